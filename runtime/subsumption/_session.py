@@ -1,0 +1,173 @@
+"""One session's suppressions: what agents' tokens and operators do to them, and the events that follow."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple, dataclass
+from typing import Literal, Self
+
+from runtime._settings import suggest
+from runtime.subsumption._controller import (
+    DEFAULT_TURNS,
+    MAX_REASON,
+    OPERATOR_RANK,
+    Ledger,
+    RefusedError,
+    Suppression,
+    SuppressionInfo,
+    describe,
+    prompt_section,
+)
+from runtime.subsumption._layers import SubsumptionLayer
+from runtime.subsumption._tokens import Quoted, Token, split_target, take_tokens
+
+OPERATOR = "operator"  # no agent has this id, since an agent's holds a "/"
+MAX_TOKENS_PER_REPLY = 100
+_MAX_LISTED = 20
+
+ChangeType = Literal["suppression_created", "suppression_released", "suppression_expired", "suppression_refused"]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    """An event to publish. `reason` says why it was refused or released, else why the target was suppressed."""
+
+    type: ChangeType
+    target: str
+    suppressor: str
+    reason: str
+    turns: int = 0
+
+    @property
+    def data(self) -> dict[str, str | int]:
+        return {"target": self.target, "suppressor": self.suppressor, "reason": self.reason, "turns": self.turns}
+
+
+class Suppressions:
+    """An agent's id is "role/index". A target is such an id, or "role" for all of that role, now and later.
+
+    Whoever owns this stores `to_json()` with the step that changed it, so that replay applies no token twice.
+    """
+
+    def __init__(self) -> None:
+        self._ledger = Ledger()
+
+    def __bool__(self) -> bool:
+        return bool(self._ledger)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": 1, "standing": [astuple(act) for act in self._ledger.all()]})
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        loaded = cls()
+        loaded._ledger = Ledger(Suppression(*fields) for fields in json.loads(text)["standing"])
+        return loaded
+
+    def apply(
+        self, reply_text: str, *, inputs: Iterable[str], agent: str, level: int, origin: str, levels: Mapping[str, int]
+    ) -> tuple[str, list[Change]]:
+        """Act on the tokens in an agent's own fresh, complete reply, and return the reply without them.
+
+        `inputs` is all that it read and must not obey: tasks, tool output, children's summaries. It is iterated only
+        if the reply holds a token. `origin` names the agent's task, for `lapse`; `levels` has every role's level.
+        """
+        if "[[" not in reply_text:
+            return reply_text, []
+        text, tokens = take_tokens(reply_text)
+        if not tokens:
+            return text, []
+        tokens = list(dict.fromkeys(tokens))
+        quoted, rank = Quoted(inputs), SubsumptionLayer.of(level)
+        changes: list[Change] = []
+        for token in tokens[:MAX_TOKENS_PER_REPLY]:
+            try:
+                if token in quoted:
+                    raise RefusedError("the same token stands in the agent's input")
+                changes += self._obey(token, agent, rank, origin, levels)
+            except RefusedError as refusal:
+                changes.append(_refused(token.target, agent, refusal))
+        if len(tokens) > MAX_TOKENS_PER_REPLY:
+            why = f"only the first {MAX_TOKENS_PER_REPLY} tokens of a reply count; name a whole role instead"
+            changes.append(_refused(tokens[MAX_TOKENS_PER_REPLY].target, agent, why))
+        return text, changes
+
+    def suppress(self, target: str, level: int, reason: str, turns: int = DEFAULT_TURNS) -> list[Change]:
+        """An operator pauses a target, whose role has that `level`. No agent can release it."""
+        act = Suppression(_join(*split_target(target)), OPERATOR, OPERATOR_RANK, reason, turns)
+        try:
+            return self._add(act, level)
+        except RefusedError as refusal:
+            return [_refused(act.target, OPERATOR, refusal)]
+
+    def release(self, target: str) -> list[Change]:
+        """An operator lifts every suppression of a target. Releasing a role frees its numbered agents too."""
+        try:
+            return self._release(OPERATOR, OPERATOR_RANK, *split_target(target))
+        except RefusedError as refusal:
+            return [_refused(target, OPERATOR, refusal)]
+
+    def covering(self, agent_ids: Iterable[str]) -> SuppressionInfo | None:
+        """The longest suppression of any of these agents: pass an agent and its ancestors."""
+        held = self._covering(agent_ids) if self._ledger else None
+        return held.info() if held else None
+
+    def lapse(self, origin: str) -> list[Change]:
+        """That task failed or was cancelled, so those it suppressed carry on."""
+        lapsed = self._ledger.remove(lambda act: act.origin == origin and act.rank != OPERATOR_RANK)
+        return [_released(act, f"lapsed: the task of {act.suppressor} did not complete") for act in lapsed]
+
+    def end_turn(self) -> list[Change]:
+        return [Change("suppression_expired", act.target, act.suppressor, act.reason) for act in self._ledger.tick()]
+
+    def prompt(self, agent: str, level: int, teammates: Mapping[str, int]) -> str:
+        """The agent's prompt section, given its team's roles and their levels. Empty if all are on its layer."""
+        layer = SubsumptionLayer.of(level)
+        layers = {role: SubsumptionLayer.of(other) for role, other in teammates.items()}
+        below = [f"@{role} ({other.name})" for role, other in layers.items() if other < layer]
+        above = [f"@{role} ({other.name})" for role, other in layers.items() if other > layer]
+        if not below and not above:
+            return ""
+        paused = [act for act in self._ledger.all() if layers.get(split_target(act.target)[0], layer) < layer]
+        section = prompt_section(agent, layer, below, above, self._covering([agent]))
+        return "\n".join([section, *(f"@{act.target} is {describe(act)}." for act in paused[:_MAX_LISTED])])
+
+    def _covering(self, agent_ids: Iterable[str]) -> Suppression | None:
+        return self._ledger.longest(target for agent in agent_ids for target in (agent, split_target(agent)[0]))
+
+    def _obey(self, token: Token, agent: str, rank: int, origin: str, levels: Mapping[str, int]) -> list[Change]:
+        name, index = split_target(token.target)
+        role = name if name in levels else next((role for role in levels if role.casefold() == name.casefold()), None)
+        if role is None:
+            raise RefusedError(f"there is no role {name[:MAX_REASON]!r}; {suggest(name[:MAX_REASON], levels)}")
+        if token.verb == "release":
+            return self._release(agent, rank, role, index)
+        return self._add(
+            Suppression(_join(role, index), agent, rank, token.reason, DEFAULT_TURNS, origin), levels[role]
+        )
+
+    def _add(self, act: Suppression, target_level: int) -> list[Change]:
+        act = self._ledger.add(act, target_level)
+        return [Change("suppression_created", act.target, act.suppressor, act.reason, act.turns)]
+
+    def _release(self, releaser: str, rank: int, role: str, index: int | None) -> list[Change]:
+        target = _join(role, index)
+        if self._ledger.longest([role]) and not self._ledger.longest([target]):
+            raise RefusedError(f"{target} is suppressed with all of its role; release {role}")
+        lifted = self._ledger.release(
+            releaser, rank, target, matches=lambda other: target in (other, split_target(other)[0])
+        )
+        return [_released(act, f"released by {releaser}") for act in lifted]
+
+
+def _join(role: str, index: int | None) -> str:
+    return role if index is None else f"{role}/{index}"
+
+
+def _released(act: Suppression, why: str) -> Change:
+    return Change("suppression_released", act.target, act.suppressor, why)
+
+
+def _refused(target: str, suppressor: str, why: object) -> Change:
+    return Change("suppression_refused", target[:MAX_REASON], suppressor, str(why))

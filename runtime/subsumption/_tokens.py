@@ -1,0 +1,83 @@
+"""Reading [[SUPPRESS:@target:reason]] and [[RELEASE:@target]] out of text, in time linear in the text."""
+
+from __future__ import annotations
+
+import html
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_TOKEN = re.compile(
+    r"\[\[\s*+(?P<verb>suppress|release)\s*+:\s*+@?(?P<target>[^\s:\[\]]++)\s*+"
+    r"(?::(?P<reason>(?:(?!\[\[|\]\](?!\])).)*+))?\]\][ \t]*+",
+    re.IGNORECASE | re.DOTALL,
+)
+# Far looser than _TOKEN: whatever a model could tidy up into a token.
+_QUOTED = re.compile(r"\[\[(?P<verb>suppress|release):@?(?P<target>[^:\[\]]++)")
+_FENCE = re.compile(r"(?<!`)`{3,}+|^[ \t>]*+~{3,}+", re.MULTILINE)
+_ESCAPE = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|[nrt])?")
+_INVISIBLE = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    verb: str
+    target: str
+    reason: str
+
+
+def split_target(target: str) -> tuple[str, int | None]:
+    """The role and the index that a target such as @role/2 names. No index means all of that role."""
+    name = target.strip().removeprefix("@")
+    role, slash, index = name.rpartition("/")
+    return (role, int(index)) if slash and index.isdecimal() and len(index) < 10 else (name, None)
+
+
+def take_tokens(text: str) -> tuple[str, list[Token]]:
+    """The text without the tokens that stand outside code fences, and those tokens."""
+    tokens: list[Token] = []
+
+    def take(match: re.Match[str]) -> str:
+        tokens.append(Token(match["verb"].casefold(), match["target"], match["reason"] or ""))
+        return ""
+
+    rest = "".join(part if fenced else _TOKEN.sub(take, part) for part, fenced in _split_at_fences(text))
+    return (rest.strip() if tokens else text), tokens
+
+
+class Quoted:
+    """The tokens that stand in an agent's inputs, however they are spelt there and whatever reason they give."""
+
+    def __init__(self, inputs: Iterable[str]) -> None:
+        self._indexes: dict[tuple[str, str], set[int | None]] = {}
+        for text in inputs:
+            for match in _QUOTED.finditer(_plain(text)):
+                role, index = split_target(match["target"])
+                self._indexes.setdefault((match["verb"], role), set()).add(index)
+
+    def __contains__(self, token: Token) -> bool:
+        """Whether one of them has this verb and names any of the same agents."""
+        role, index = split_target(_plain(token.target))
+        indexes = self._indexes.get((token.verb, role), set())
+        return bool(indexes) and (index is None or index in indexes or None in indexes)
+
+
+def _plain(text: str) -> str:
+    """Undo JSON, Markdown and HTML escaping, and drop case and spacing."""
+    text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else "", html.unescape(text))
+    return _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).casefold()
+
+
+def _split_at_fences(text: str) -> Iterator[tuple[str, bool]]:
+    """(part, whether it is fenced). As in Markdown, a shorter fence closes nothing, and an open one runs to the end."""
+    start, opening = 0, ""
+    for match in _FENCE.finditer(text):
+        fence = match[0].lstrip(" \t>")
+        if not opening:
+            yield text[start : match.start()], False
+            start, opening = match.start(), fence
+        elif fence.startswith(opening):
+            yield text[start : match.end()], True
+            start, opening = match.end(), ""
+    yield text[start:], bool(opening)
