@@ -1,0 +1,184 @@
+"""The JSON that each operation answers with. Later versions may add fields, never drop them.
+
+Keys are written `session/role/index`, durations are seconds, and moments are Unix time. Strings come from users,
+models and tools as they are: whoever shows one must escape it.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+Json = dict[str, Any]
+
+
+class Failure(TypedDict):
+    kind: str
+    message: str
+
+
+class Usage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+    cached_tokens: int
+    cost: float
+
+
+class Result(TypedDict):
+    """A run as it stands."""
+
+    id: str
+    session: str
+    status: Literal["completed", "failed", "cancelled", "timed_out", "suppressed", "running", "waiting"]
+    output: str | None
+    error: Failure | None
+    usage: Usage
+    members: list[Json]
+
+
+class Report(Result):
+    """A run with each of its agents, and its team's notes: `runtime.sessions.Report` as JSON."""
+
+    agents: list[Json]
+    notes: Json
+
+
+class RunSummary(TypedDict):
+    id: str
+    session: str
+    status: str
+    role: str | None
+    team: str | None
+    accepted_at: float
+    finished_at: float | None
+    error: Failure | None
+    usage: Usage | None  # None until the run has finished
+    task: NotRequired[str]  # only with `prompts`
+
+
+class RunList(TypedDict):
+    runs: list[RunSummary]  # newest first
+
+
+class Actor(TypedDict):
+    """One row of a dump. An actor's own `describe()` may add fields."""
+
+    key: str
+    session: str
+    role: str
+    index: int
+    parent: str | None  # its supervisor; a filter may have left that row out
+    type: str  # its class
+    status: str
+    waiting_on: str | None  # in words
+    idle: float  # since its last progress
+    stuck: bool
+    mailbox: int
+    capacity: int
+    dropped: int
+    restarts: int
+    last_exit: str | None
+    handler: str | None  # the message that it is handling
+    worker: NotRequired[str]  # in a cluster
+    # Agents only:
+    waits_for: NotRequired[list[str]]  # the keys of those it waits for
+    run: NotRequired[str]
+    task_id: NotRequired[str]
+    parent_key: NotRequired[str | None]  # the agent that delegated to it
+    depth: NotRequired[int]
+    layer: NotRequired[int]
+    tokens: NotRequired[int]
+    cost: NotRequired[float]
+    tags: NotRequired[list[str]]
+    suppression: NotRequired[Json | None]
+    todos: NotRequired[list[Json]]  # without `prompts`, each has only its id and status
+    task: NotRequired[str]  # only with `prompts`
+
+
+class Frame(TypedDict):
+    file: str
+    line: int
+    function: str
+
+
+class Blockage(TypedDict):
+    """Code that keeps the event loop from turning. `file`, `line` and `function` are the innermost of the user's own."""
+
+    seconds: float
+    actor: str | None  # None if the code is no actor's
+    file: str
+    line: int
+    function: str
+    stack: list[Frame]  # outermost first
+
+
+class Tree(TypedDict):
+    actors: list[Actor]  # in no promised order; `parent` makes the tree
+    providers: list[Json]  # name, breaker, in_flight, queued, and the limits
+    blocked: Blockage | None
+    offline: bool  # read from the journal: these are the agents that a restart would resume
+    at: float
+
+
+class Event(TypedDict):
+    """`runtime.events.Event` as JSON."""
+
+    type: str
+    session: str | None
+    run: str | None
+    key: str | None
+    task: str | None
+    depth: int | None
+    data: Json
+    at: float
+
+
+class EventList(TypedDict):
+    events: list[Event]  # oldest first
+
+
+class Explanation(TypedDict):
+    chain: list[Actor]  # the actor asked about, whom it waits for, and so on down to the cause
+    cause: str  # one sentence
+    stack: list[Frame]  # where the last of the chain waits, outermost first
+    events: list[Event]  # the chain's latest, oldest first
+    blocked: Blockage | None
+
+
+class DeadLetter(TypedDict):
+    """A message that nobody handled. Its arguments are left out, since they may hold prompts."""
+
+    to: str
+    handler: str
+    reason: str
+    at: float
+
+
+class DeadLetterList(TypedDict):
+    dead_letters: list[DeadLetter]  # oldest first
+
+
+class Done(TypedDict):
+    message: str  # what was done, in one line
+
+
+class Model(TypedDict):
+    name: str
+    kind: Literal["role", "team"]
+    description: str
+
+
+class ModelList(TypedDict):
+    models: list[Model]
+
+
+class Condition(TypedDict):
+    alive: bool  # the event loop turns
+    ready: bool  # and new runs are accepted
+    reason: str | None  # why not
+    pid: int
+    uptime: float
+    url: str | None  # where HTTP is served over TCP
+
+
+class Exposition(TypedDict):
+    text: str  # in Prometheus's text format

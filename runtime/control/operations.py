@@ -1,0 +1,230 @@
+"""All that a client can ask of a runtime, whether that is in this process, behind a socket or a cluster.
+
+    tree = await runtime.perform(Dump(stuck=True))
+    async with runtime.follow(Events(run="nightly")) as events:
+        async for event in events:
+            ...
+
+An operation is plain data that names the type of its answer. Its route and its JSON follow from its class, so
+transports list no operations. Failures are `BeamtreeError`, or `UsageError` for the caller's own mistake.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import ClassVar, Generic, Protocol, TypeVar
+
+from runtime.control import answers
+
+A = TypeVar("A")
+A_co = TypeVar("A_co", covariant=True)
+
+STUCK_AFTER = 10.0
+
+
+class Operation(Generic[A_co]):
+    """`name` is the operation's route, and one that only `reads` may be sent as a GET."""
+
+    name: ClassVar[str]
+    reads: ClassVar[bool]
+    __pydantic_config__: ClassVar = {"extra": "forbid", "allow_inf_nan": False}
+
+    def __init_subclass__(cls, *, name: str, reads: bool = False) -> None:
+        super().__init_subclass__()
+        cls.name, cls.reads = name, reads
+
+
+class Operations(Protocol):
+    """A runtime as its clients see it. Both methods work from any thread's event loop."""
+
+    async def perform(self, operation: Operation[A]) -> A:
+        """Thousands may be in flight. Cancelling one ends the wait, and does not undo what it began."""
+
+    def follow(self, events: Events) -> AbstractAsyncContextManager[AsyncIterator[answers.Event]]:
+        """Every matching event from the moment of entry; a reader that falls behind gets a "gap" for those it lost.
+
+        Following one run ends with its "run_finished", also if that is past. The run need not exist yet.
+        """
+
+
+# These answer even while the event loop is blocked.
+
+
+@dataclass(frozen=True)
+class Dump(Operation[answers.Tree], name="dump", reads=True):
+    """The actors and providers. One that has work, yet made no progress in `stuck_after` seconds, is stuck."""
+
+    session: str | None = None
+    role: str | None = None
+    run: str | None = None
+    stuck: bool = False
+    stuck_after: float = STUCK_AFTER
+    prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Why(Operation[answers.Explanation], name="why", reads=True):
+    """What one actor waits for, down to the cause."""
+
+    key: str
+    prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Events(Operation[answers.EventList], name="events", reads=True):
+    """The latest `limit` events, streamed text aside. No `types` means all. Also the filter that `follow` takes."""
+
+    session: str | None = None
+    run: str | None = None
+    key: str | None = None
+    types: Sequence[str] = ()
+    limit: int = 100
+
+
+@dataclass(frozen=True)
+class DeadLetters(Operation[answers.DeadLetterList], name="dead-letters", reads=True):
+    """The latest messages that nobody handled."""
+
+
+@dataclass(frozen=True)
+class Models(Operation[answers.ModelList], name="models", reads=True):
+    """The roles and teams that can be given a task."""
+
+
+@dataclass(frozen=True)
+class Health(Operation[answers.Condition], name="health", reads=True):
+    """Whether the runtime is alive, and ready for work."""
+
+
+@dataclass(frozen=True)
+class Metrics(Operation[answers.Exposition], name="metrics", reads=True):
+    """The Prometheus metrics."""
+
+
+# These need the event loop. While it is blocked they fail with "loop_blocked", except a Wait, which waits on.
+
+
+@dataclass(frozen=True)
+class Runs(Operation[answers.RunList], name="runs", reads=True):
+    """The latest runs that the journal holds."""
+
+    session: str | None = None
+    unfinished: bool = False
+    limit: int = 50
+    prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Show(Operation[answers.Report], name="show", reads=True):
+    """One run, with its delegation tree."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Submit(Operation[answers.Result], name="submit"):
+    """Start a run, and answer once it is journalled. An `id` that the journal holds answers with that run."""
+
+    task: str
+    role: str | None = None
+    team: str | None = None
+    session: str | None = None
+    id: str | None = None
+    model: str | None = None
+    plan: bool = False
+    depth: int | None = None
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Wait(Operation[answers.Result], name="wait", reads=True):
+    """A run's result once it has finished, or as it stands after `timeout` seconds."""
+
+    id: str
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Cancel(Operation[answers.Result], name="cancel"):
+    """End a run and all its agents."""
+
+    id: str
+
+
+@dataclass(frozen=True)
+class Steer(Operation[answers.Done], name="steer"):
+    """Give a working run a further message."""
+
+    id: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Send(Operation[answers.Done], name="send"):
+    """Give a message to the working agents of a session, to those of one role in it, or to one of those."""
+
+    text: str
+    session: str
+    role: str | None = None
+    index: int | None = None
+
+
+@dataclass(frozen=True)
+class Approve(Operation[answers.Done], name="approve"):
+    """Let a run's tool call go ahead."""
+
+    id: str
+    call_id: str | None = None
+
+
+@dataclass(frozen=True)
+class Deny(Operation[answers.Done], name="deny"):
+    """Refuse a run's tool call. The model reads the reason."""
+
+    id: str
+    call_id: str | None = None
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Suppress(Operation[answers.Done], name="suppress"):
+    """Pause `target`, a "role" or a "role/index", for some of its session's turns."""
+
+    session: str
+    target: str
+    reason: str = "paused by an operator"
+    turns: int = 3
+
+
+@dataclass(frozen=True)
+class Release(Operation[answers.Done], name="release"):
+    """End the suppressions of `target`."""
+
+    session: str
+    target: str
+
+
+@dataclass(frozen=True)
+class Kill(Operation[answers.Done], name="kill"):
+    """End an actor at once. Its supervisor treats that as a crash."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Restart(Operation[answers.Done], name="restart"):
+    """Stop an actor and all below it in good order, and start it again."""
+
+    key: str
+
+
+@dataclass(frozen=True)
+class Reload(Operation[answers.Done], name="reload"):
+    """Read the config file again. A bad one is refused, and the old one stays."""
+
+
+@dataclass(frozen=True)
+class Stop(Operation[answers.Done], name="stop"):
+    """Begin to drain and stop. Answers at once."""
