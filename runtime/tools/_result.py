@@ -1,0 +1,89 @@
+"""From whatever a tool returns or raises to text that a model can read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import pydantic_core
+
+MAX_RESULT_CHARS = 16_000_000
+_MAX_ERROR_CHARS = 4_000
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What the model is told. A tool may return one, to report an error without raising it."""
+
+    text: str
+    is_error: bool = False
+
+    @classmethod
+    def not_run(cls, name: str, why: str) -> Self:
+        """For a call that certainly had no effect."""
+        return cls(f"{name} was not run: {why}", is_error=True)
+
+    @classmethod
+    def outcome_unknown(cls, name: str, why: str) -> Self:
+        """For a call that began, and whose end nobody saw."""
+        return cls(f"{name}: outcome unknown: {why}. It may or may not have taken effect.", is_error=True)
+
+
+def result_of(value: object) -> ToolResult:
+    text, is_error = (as_text(value.text), value.is_error) if isinstance(value, ToolResult) else (as_text(value), False)
+    if len(text) > MAX_RESULT_CHARS:
+        text = f"{text[:MAX_RESULT_CHARS]}\n[cut: the output is longer than {MAX_RESULT_CHARS:,} characters]"
+    return ToolResult(_encodable(text), is_error)
+
+
+def failure_of(error: BaseException) -> ToolResult:
+    return ToolResult(explain(error), is_error=True)
+
+
+def as_text(value: object) -> str:
+    if value is None:
+        return "Done."  # some providers refuse an empty result, and "null" reads as a failure
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _decode(bytes(value))
+    if type(value) is str:
+        return value
+    try:
+        text = pydantic_core.to_json(value, fallback=_plain).decode()
+    except Exception:  # a cycle, or bytes that are not text; the call itself succeeded
+        return str(value)
+    # A date, a path or an enum is one JSON string, and reads better without the quotes.
+    return str(pydantic_core.from_json(text)) if text.startswith('"') else text
+
+
+def explain(error: BaseException) -> str:
+    """The type and message of an exception, or of those in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        text = "; ".join(dict.fromkeys(map(explain, error.exceptions)))
+    else:
+        try:
+            text = f"{type(error).__name__}: {error}".removesuffix(": ")
+        except Exception:
+            text = type(error).__name__
+    return _encodable(text if len(text) <= _MAX_ERROR_CHARS else f"{text[:_MAX_ERROR_CHARS]} [cut]")
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if callable(tolist := getattr(value, "tolist", None)):  # array, numpy
+        return tolist()
+    has_own_text = type(value).__str__ is not object.__str__
+    return list(value) if isinstance(value, Iterable) and not has_own_text else str(value)
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return f"[{len(data):,} bytes of binary data]"
+
+
+def _encodable(text: str) -> str:
+    """A lone surrogate, as in a file name that is not UTF-8, could be neither journalled nor sent."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()

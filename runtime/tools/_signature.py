@@ -1,0 +1,202 @@
+"""A function's parameters as the model sees them: a JSON schema, and the way from JSON text to a call."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from inspect import Parameter
+from types import SimpleNamespace, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin, get_type_hints
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import ErrorDetails
+
+from runtime.errors import UsageError
+from runtime.tools._context import ToolContext
+from runtime.tools._result import explain
+
+MAX_ARGUMENT_CHARS = 4_000_000
+_MAX_PROBLEMS = 10
+_MAX_PROBLEM_CHARS = 300
+
+
+class InvalidArguments(Exception):
+    """The message tells the model what to correct."""
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.description, described = _read_docstring(function)
+        parameters = list(_open_parameters(function, name))
+        self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
+        self.context_types = {p.name: cls for p in self._parameters if (cls := _context_type(p.annotation))}
+        self._reserved = {*self.context_types, *_bound_keywords(function)}
+        fields = [p for p in self._parameters if p.name not in self.context_types]
+        takes_extras = len(parameters) > len(self._parameters)
+        try:
+            self._model, self.schema = _model_and_schema(fields, described, takes_extras)
+        except Exception as error:
+            raise UsageError("bad_tool", f"tool {name!r}: {_blame(fields, error)}") from error
+
+    def validate(self, arguments: str) -> BaseModel:
+        if len(arguments) > MAX_ARGUMENT_CHARS:
+            raise InvalidArguments(f"they are {len(arguments):,} characters long; the limit is {MAX_ARGUMENT_CHARS:,}")
+        text = arguments.strip()
+        try:
+            # pydantic's parser refuses more than 200 levels of nesting.
+            values = self._model.model_validate_json("{}" if text in ("", "null") else text)
+        except ValidationError as error:
+            raise InvalidArguments(self._problems(error)) from None
+        except Exception as error:  # raised by a validator of the user's
+            raise InvalidArguments(explain(error)) from None
+        if reserved := self._reserved.intersection(values.model_extra or ()):
+            raise InvalidArguments(f"{', '.join(sorted(reserved))}: no such parameter")
+        return values
+
+    def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> Callable[[], Any]:
+        """The call that `arguments` ask for, not yet made."""
+        values = self.validate(arguments)
+        positional, keywords = [], dict(values.model_extra or {})
+        for parameter in self._parameters:
+            field = _field_name(parameter)
+            if parameter.name in self.context_types:
+                value = context
+            elif field in values.model_fields_set or isinstance(parameter.default, FieldInfo):
+                value = getattr(values, field)
+            else:
+                value = parameter.default  # not pydantic's copy of it: a sentinel keeps its identity
+            if parameter.kind is Parameter.POSITIONAL_ONLY:
+                positional.append(value)
+            else:
+                keywords[parameter.name] = value
+        return functools.partial(function, *positional, **keywords)
+
+    def _problems(self, error: ValidationError) -> str:
+        problems = error.errors(include_url=False, include_input=False, include_context=False)
+        shown = [self._problem(problem)[:_MAX_PROBLEM_CHARS] for problem in problems[:_MAX_PROBLEMS]]
+        more = [f"and {len(problems) - len(shown)} more"] if len(problems) > len(shown) else []
+        return "; ".join(shown + more)
+
+    def _problem(self, problem: ErrorDetails) -> str:
+        where, what = ".".join(map(str, problem["loc"])), problem["msg"]
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+            what = f"no such parameter (this tool takes {', '.join(self.schema['properties']) or 'none'})"
+        return f"{where}: {what}" if where else what
+
+
+def underlying(function: Callable[..., Any]) -> Any:
+    """The function or callable object inside any partials."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    return function
+
+
+def _definition(function: Callable[..., Any]) -> Any:
+    """The `def` whose parameters these are."""
+    inner = inspect.unwrap(underlying(function))
+    if isinstance(inner, functools.partial):
+        return _definition(inner)
+    return inner if inspect.isroutine(inner) or inspect.isclass(inner) else inspect.unwrap(type(inner).__call__)
+
+
+def _bound_keywords(function: Callable[..., Any]) -> set[str]:
+    """What a partial has fixed, such as a key, is neither shown to the model nor open to it."""
+    return {*function.keywords, *_bound_keywords(function.func)} if isinstance(function, functools.partial) else set()
+
+
+def _open_parameters(function: Callable[..., Any], name: str) -> Iterator[Parameter]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError) as error:
+        raise UsageError("bad_tool", f"tool {name!r} has no signature to read; wrap it in a def") from error
+    bound = _bound_keywords(function)
+    module = sys.modules.get(getattr(_definition(function), "__module__", ""))
+    names = getattr(_definition(function), "__globals__", vars(module) if module else {})
+    for parameter in parameters:
+        if parameter.name not in bound and parameter.kind is not Parameter.VAR_POSITIONAL:
+            yield parameter.replace(annotation=_evaluate(parameter, names, name))
+
+
+def _evaluate(parameter: Parameter, names: dict[str, Any], tool: str) -> Any:
+    """One annotation at a time, so that a return type imported only for type checkers does no harm."""
+    if parameter.annotation is Parameter.empty:
+        return Any
+    holder = SimpleNamespace(__annotations__={parameter.name: parameter.annotation})
+    try:
+        return get_type_hints(holder, names, include_extras=True)[parameter.name]
+    except Exception as error:
+        raise UsageError(
+            "bad_tool",
+            f"tool {tool!r}: the annotation of {parameter.name!r} cannot be read ({explain(error)}); "
+            "define or import its type at the top level of the module, above the tool",
+        ) from error
+
+
+def _context_type(annotation: Any) -> type[ToolContext] | None:
+    if get_origin(annotation) in (Annotated, Union, UnionType):
+        return next(filter(None, map(_context_type, get_args(annotation))), None)
+    is_class = isinstance(annotation, type) and get_origin(annotation) is None
+    return annotation if is_class and issubclass(annotation, ToolContext) else None
+
+
+def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
+    """The description, and that of each parameter, from a Google, NumPy, Sphinx or Epydoc docstring."""
+    text = inspect.cleandoc(_definition(function).__doc__ or underlying(function).__doc__ or "")
+    with suppress(docstring_parser.ParseError):
+        parsed = docstring_parser.parse(text)
+        if parsed.params:
+            returns = parsed.returns and parsed.returns.description
+            parts = [(parsed.description or "").strip(), f"Returns: {returns}" if returns else ""]
+            return "\n\n".join(filter(None, parts)), {p.arg_name: p.description for p in parsed.params if p.description}
+    return text, {}
+
+
+class _LeanSchema(GenerateJsonSchema):
+    """Titles only repeat the names, and the schema is paid for in every request."""
+
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _field_name(parameter: Parameter) -> str:
+    """Parameters go by alias, since pydantic keeps names such as `json`, `model_config` and `_x` for itself."""
+    return f"parameter {parameter.name}"
+
+
+def _field(parameter: Parameter, description: str | None) -> tuple[Any, Any]:
+    annotation = parameter.annotation
+    notes = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
+    declared = [note for note in (*notes, parameter.default) if isinstance(note, FieldInfo)]
+    descriptions = [*(info.description for info in declared), *(n for n in notes if isinstance(n, str)), description]
+    field = Field(alias=parameter.name, description=next(filter(None, descriptions), None))
+    return Annotated[annotation, field], ... if parameter.default is Parameter.empty else parameter.default
+
+
+def _model_and_schema(
+    parameters: list[Parameter], described: dict[str, str], takes_extras: bool
+) -> tuple[type[BaseModel], dict[str, Any]]:
+    fields: dict[str, Any] = {_field_name(p): _field(p, described.get(p.name)) for p in parameters}
+    model = create_model("Arguments", __config__=ConfigDict(extra="allow" if takes_extras else "forbid"), **fields)
+    schema = model.model_json_schema(schema_generator=_LeanSchema)
+    del schema["title"]
+    return model, schema
+
+
+def _blame(parameters: list[Parameter], error: Exception) -> str:
+    for parameter in parameters:
+        try:
+            _model_and_schema([parameter], {}, takes_extras=False)
+        except Exception as own:
+            return (
+                f"parameter {parameter.name!r} cannot be given as JSON ({explain(own).splitlines()[0].split('. ')[0]}); "
+                "use a plain type or a pydantic model, or fix its value with functools.partial"
+            )
+    return explain(error).splitlines()[0]

@@ -1,0 +1,157 @@
+"""A function with a schema and the options for running it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+from types import MethodType
+from typing import Any, Generic, Literal, TypedDict, Unpack, overload
+
+from pydantic_core import CoreSchema, core_schema
+from typing_extensions import ParamSpec, TypeVar
+
+from runtime._settings import parse_duration
+from runtime.errors import UsageError
+from runtime.model import ToolSchema
+from runtime.tools._signature import InvalidArguments, Signature, underlying
+
+P = ParamSpec("P", default=...)
+R = TypeVar("R", default=Any)
+
+DEFAULT_TIMEOUT = 300.0
+VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every model API accepts
+
+
+@dataclass(frozen=True, eq=False)
+class Tool(Generic[P, R]):
+    """Made by `tool`. Calling it calls the function, with no validation, timeout or isolation."""
+
+    function: Callable[P, R]
+    schema: ToolSchema
+    signature: Signature = field(repr=False)
+    idempotent: bool = False
+    timeout: float | None = DEFAULT_TIMEOUT
+    isolate: Literal["process"] | None = None
+    approval: bool = False
+
+    def __post_init__(self) -> None:
+        vars(self).update(__wrapped__=self.function, __name__=self.name, __doc__=self.schema.description)
+
+    @property
+    def name(self) -> str:
+        return self.schema.name
+
+    def check(self, arguments: str) -> str | None:
+        """Why this JSON text is no valid call, in words for the model; None if it is one."""
+        try:
+            self.signature.validate(arguments)
+        except InvalidArguments as problem:
+            return f"{self.name} was not run: invalid arguments: {problem}"
+        return None
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool[..., R]:
+        """Lets `@tool` decorate a method: each instance has a tool without the `self` parameter."""
+        if instance is None or not hasattr(self.function, "__get__"):
+            return self
+        method = self.function.__get__(instance, owner)
+        signature = Signature(method, self.name) if isinstance(method, MethodType) else self.signature
+        schema = self.schema.model_copy(update={"parameters": signature.schema})
+        return replace(self, function=method, schema=schema, signature=signature)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> CoreSchema:
+        return core_schema.is_instance_schema(cls)
+
+
+class _Options(TypedDict, total=False):
+    name: str
+    description: str
+    idempotent: bool
+    timeout: float | str | timedelta | None
+    isolate: Literal["process"] | None
+    approval: bool
+
+
+@overload
+def tool(function: Callable[P, R], /, **options: Unpack[_Options]) -> Tool[P, R]: ...
+@overload
+def tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Options]) -> Any:
+    """Give a function options as a tool: `@tool`, `@tool(timeout="10s")` or `tool(function, approval=True)`.
+
+    Args:
+        name: What the model calls it; by default the function's name.
+        description: What the model reads about it; by default the docstring.
+        idempotent: A call that a crash interrupted may be run again.
+        timeout: Seconds or a duration such as "10s", 5 minutes by default; None for no limit.
+        isolate: "process" runs it in another process, which a timeout or a cancel kills.
+        approval: Each call waits for an operator's `approve` or `deny`.
+
+    Raises:
+        UsageError: An option is wrong, or a parameter cannot be described in JSON.
+    """
+    if function is None:
+        return functools.partial(tool, **options)
+    if not callable(function):
+        raise UsageError("bad_tool", f"a tool is a function, not {function!r}; options go by keyword: tool(name=...)")
+    name = options.get("name") or _name_of(function)
+    _check_options(name, options)
+    base = function if isinstance(function, Tool) else _plain_tool(function, name)
+    description = options.get("description", base.schema.description)
+    return replace(
+        base,
+        schema=ToolSchema(name=name, description=description, parameters=base.schema.parameters),
+        idempotent=options.get("idempotent", base.idempotent),
+        timeout=_seconds(name, options.get("timeout", base.timeout)),
+        isolate=options.get("isolate", base.isolate),
+        approval=options.get("approval", base.approval),
+    )
+
+
+def _plain_tool(function: Callable[..., Any], name: str) -> Tool:
+    signature = Signature(function, name)
+    schema = ToolSchema(name=name, description=signature.description, parameters=signature.schema)
+    inner = underlying(function)
+    if isinstance(inner, Tool):  # a partial of a tool must not shed its approval or isolation
+        schema = schema.model_copy(update={"description": inner.schema.description})
+        return replace(inner, function=function, schema=schema, signature=signature)
+    return Tool(function, schema, signature)
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    inner = underlying(function)
+    return getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
+
+
+def _check_options(name: str, options: _Options) -> None:
+    def refuse(problem: str) -> UsageError:
+        return UsageError("bad_tool", f"tool {name!r}: {problem}")
+
+    if not (isinstance(name, str) and VALID_NAME.fullmatch(name)):
+        raise refuse("a name has 1 to 64 ASCII letters, digits, '_' or '-'; give one with tool(..., name=...)")
+    if unknown := sorted(options.keys() - _Options.__optional_keys__):
+        raise refuse(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(_Options.__optional_keys__))}")
+    if options.get("isolate") not in (None, "process"):
+        raise refuse(f'isolate is "process" or None, not {options["isolate"]!r}')
+    for option, kind in (("idempotent", bool), ("approval", bool), ("description", str)):
+        if not isinstance(value := options.get(option, kind()), kind):
+            raise refuse(f"{option} is a {kind.__name__}, not {value!r}")
+
+
+def _seconds(name: str, timeout: object) -> float | None:
+    if timeout is None:
+        return None
+    try:
+        seconds = parse_duration(timeout)
+    except ValueError as error:
+        raise UsageError("bad_tool", f"tool {name!r}: timeout {error}") from None
+    if not 0 < seconds < math.inf:
+        raise UsageError("bad_tool", f"tool {name!r}: timeout is above 0, or None for no limit, not {timeout!r}")
+    return seconds
