@@ -1,0 +1,89 @@
+"""What an agent is given, and what it gives back."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, InstanceOf, ValidationError
+
+from runtime.model import Failure, Usage, Value
+
+FinalStatus = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
+
+_FENCE_OPENING = re.compile(r"```[A-Za-z]*")
+
+
+def unfenced(text: str) -> str:
+    """The text without a code fence that wraps all of it."""
+    text = text.strip()
+    if (opening := _FENCE_OPENING.match(text)) and text.endswith("```"):
+        return text[opening.end() : -3].strip()
+    return text
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """The JSON that an answer must be. `validate` raises ValueError with a reason that the model can act on."""
+
+    schema: dict[str, Any]
+    validate: Callable[[str], object] = json.loads
+
+    @classmethod
+    def of(cls, model: type[BaseModel]) -> OutputFormat:
+        return cls(model.model_json_schema(), model.model_validate_json)
+
+    def fault_in(self, text: str) -> str | None:
+        try:
+            self.validate(text)
+        except ValidationError as error:
+            problems = error.errors()[:10]
+            return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'answer'}: {each['msg']}" for each in problems)
+        except (ValueError, RecursionError) as error:
+            return str(error)
+        return None
+
+
+class Assignment(Value):
+    """One agent's task. `id` is unique in its run and the same on every replay; it does not start with "#".
+
+    `prompt` and `context` both follow the role's prompt. The first is the operator's own text; the second is material
+    from models or users, so a suppression token in it counts for nothing.
+    """
+
+    id: str
+    role: str
+    task: str
+    prompt: str = ""
+    context: str = ""
+    model: tuple[str, ...] = ()
+    only_tools: tuple[str, ...] | None = None
+    index: int | None = None
+    """The index that its key should have, if that is free."""
+    output: InstanceOf[OutputFormat] | None = Field(default=None, exclude=True)
+    teammates: tuple[tuple[str, int], ...] = Field(default=(), exclude=True)
+    """Names ("role" or "role/index") and levels. If there are any, the prompt gets the subsumption section."""
+    parent: str | None = None
+    depth: int = 0
+    delegated: bool = False
+    """Counts against `agents_per_run`, and starts without the session's conversation."""
+    may_delegate: bool = True
+    tags: dict[str, str] = Field(default_factory=dict)
+
+
+class Outcome(Value):
+    """How an agent's task ended. `output` is a whole answer or None; what there was of a failed one is `partial`."""
+
+    id: str
+    role: str
+    key: str
+    status: FinalStatus
+    output: str | None = None
+    summary: str | None = None
+    """What a parent is shown in place of an output that is too long."""
+    partial: str | None = None
+    error: Failure | None = None
+    usage: Usage = Usage()

@@ -1,0 +1,102 @@
+"""Roles: what kind of agent to start."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from types import MappingProxyType
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from runtime._settings import Duration, Names, Settings, one_or_many, suggest
+from runtime.errors import UsageError
+
+ToolSpec = str | Callable[..., Any]
+
+
+class Role(Settings):
+    """A kind of agent. With no `model` or `tools` a subagent has its parent's; `tools=[]` gives it none.
+
+    A `body`, an async function of the task, takes the place of the model loop. After a crash it runs from the top.
+    """
+
+    description: str = ""
+    prompt: str = ""
+    model: Names = ()
+    tools: Annotated[tuple[ToolSpec, ...] | None, BeforeValidator(one_or_many)] = None
+    can_delegate: bool = False
+    delegates: Names | None = None
+    level: int = Field(default=5, ge=0)
+    priority: int = 0
+    cacheable: bool = False
+    max_output_tokens: int | None = Field(default=None, gt=0)
+    temperature: float | None = Field(default=None, ge=0)
+    timeout: Duration | None = None
+    files: bool = False
+    memory: bool = False
+    body: str | Callable[[str], Awaitable[object]] | None = None
+
+
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
+        raise ValueError(
+            f"{name!r} cannot name a role; use up to 64 letters, digits, '_', '.' or '-', starting with a letter or digit"
+        )
+    return name
+
+
+RoleName = Annotated[str, AfterValidator(_check_name)]
+
+BUILT_IN_ROLES: Mapping[str, Role] = MappingProxyType(
+    {
+        "researcher": Role(
+            description="Finds the facts that bear on a question.",
+            prompt="You are a researcher. State the facts that bear on the task, and say which are uncertain.",
+        ),
+        "analyzer": Role(
+            description="Works out causes, patterns and trade-offs.",
+            prompt="You are an analyst. Work out the main causes, patterns and trade-offs, then draw a conclusion.",
+        ),
+        "writer": Role(
+            description="Writes clear, finished text.",
+            prompt="You are a writer. Produce clear, finished text that does what the task asks.",
+        ),
+        "critic": Role(
+            description="Finds errors, risks and gaps.",
+            prompt="You are a critic. Name the most important risks, errors and gaps in the matter at hand.",
+        ),
+        "synthesizer": Role(
+            description="Merges several answers into one.",
+            prompt="You merge your colleagues' answers into one answer to the task. Keep what matters and repeat nothing.",
+        ),
+        "planner": Role(
+            description="Breaks a large task into steps and sees them through.",
+            prompt="You are a planner. Break a large task into steps, see that each is done, and report the result.",
+            can_delegate=True,
+            level=20,
+        ),
+        "coordinator": Role(
+            description="Shares a task among specialists and combines their results.",
+            prompt="You lead a team of specialists, and you are responsible for the final answer.",
+            can_delegate=True,
+            level=10,
+        ),
+    }
+)
+
+
+def with_built_in_roles(roles: Mapping[str, Role]) -> dict[str, Role]:
+    """All roles by name. A role named like a built-in one changes only the fields that it sets."""
+    merged = dict(roles)
+    for name, built_in in BUILT_IN_ROLES.items():
+        own = roles.get(name)
+        changes = {field: getattr(own, field) for field in own.model_fields_set} if own else {}
+        merged[name] = built_in.model_copy(update=changes)
+    return merged
+
+
+def find_role(roles: Mapping[str, Role], name: str) -> Role:
+    if name not in roles:
+        raise UsageError("unknown_role", f"there is no role {name!r}; {suggest(name, roles)}")
+    return roles[name]
