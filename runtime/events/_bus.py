@@ -1,0 +1,144 @@
+"""Delivers each event to the listeners and subscriptions that want it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import cast, get_args
+
+import structlog
+
+from runtime._settings import suggest
+from runtime.errors import UsageError
+from runtime.events._event import EVENT_TYPES, Event, EventType
+from runtime.events._subscription import DropStrategy, Subscription
+
+log = structlog.get_logger(__name__)
+
+_RECENT_EVENTS = 1000
+
+_Listener = Callable[[Event], object]
+_Topic = tuple[str | None, str | None]  # a session or a run, or neither for everything
+
+
+class EventBus:
+    """One runtime's events. Use it on the runtime's loop; only `recent` may be called from another thread."""
+
+    def __init__(self) -> None:
+        # By topic, so that an event costs nothing for the subscribers of other runs.
+        self._subscriptions: dict[_Topic, dict[Subscription, None]] = {}
+        self._listeners: dict[EventType, dict[object, _Listener]] = {}
+        self._recent: deque[Event] = deque(maxlen=_RECENT_EVENTS)
+        self._closed = False
+
+    async def publish(self, event: Event) -> None:
+        """Deliver an event, then wait for any "block" subscriber that is full. Cancelling does not withdraw it."""
+        for room in self._deliver(event, can_wait=True):
+            await room
+
+    def publish_nowait(self, event: Event) -> None:
+        """Deliver an event. A "block" subscriber that is far behind gets a gap in its place."""
+        self._deliver(event, can_wait=False)
+
+    def wants(self, type: EventType, session: str | None = None, run: str | None = None) -> bool:
+        """Whether such an event is worth building. All but text are, since `recent` keeps them."""
+        if type != "text" or self._listeners.get(type):
+            return True
+        return bool(self._subscriptions) and any(type in each._types for each in self._audience(session, run))
+
+    def subscribe(
+        self,
+        *,
+        session: str | None = None,
+        run: str | None = None,
+        types: Iterable[str] | None = None,
+        max_queue: int = 1000,
+        drop_strategy: DropStrategy = "drop_oldest",
+    ) -> Subscription:
+        """Queue matching events from this moment on.
+
+        A subscription to one run ends after its `run_finished`, which is never dropped.
+        """
+        _check_queue(max_queue, drop_strategy)
+        subscription = Subscription(session, run, _known(types), max_queue, drop_strategy, self._detach)
+        self._subscriptions.setdefault(_topic(subscription), {})[subscription] = None
+        if self._closed:
+            subscription._end()
+        return subscription
+
+    def listen(self, callback: _Listener, types: Iterable[str] | None = None) -> Callable[[], None]:
+        """Call `callback` inside each publish, until the returned function is called. Its exceptions are logged."""
+        token = object()
+        tables = [self._listeners.setdefault(type, {}) for type in _known(types)]
+        for table in tables:
+            table[token] = callback
+
+        def remove() -> None:
+            for table in tables:
+                table.pop(token, None)
+
+        return remove
+
+    def recent(self, key: str | None = None) -> list[Event]:
+        """The latest events other than text, oldest first: all of them, or one agent's."""
+        events = self._recent.copy()  # one step under the GIL, where iterating is not
+        return [event for event in events if key is None or event.key == key]
+
+    def close(self) -> None:
+        """End every subscription, once it has read what it holds."""
+        self._closed = True
+        for subscription in [each for group in self._subscriptions.values() for each in group]:
+            subscription._end()
+
+    def _deliver(self, event: Event, can_wait: bool) -> list[asyncio.Future[None]]:
+        if event.type != "text":
+            self._recent.append(event)
+        waits = []
+        if self._subscriptions:
+            for subscription in self._audience(event.session, event.run):
+                if (room := subscription._offer(event, can_wait)) is not None:
+                    waits.append(room)
+        if listeners := self._listeners.get(event.type):
+            for listener in tuple(listeners.values()):
+                try:
+                    listener(event)
+                except Exception:
+                    log.exception("events.listener_failed", type=event.type)
+        return waits
+
+    def _audience(self, session: str | None, run: str | None) -> list[Subscription]:
+        audience = list(self._subscriptions.get((None, None), ()))
+        if session is not None:
+            audience += self._subscriptions.get((session, None), ())
+        if run is not None:
+            audience += self._subscriptions.get((None, run), ())
+        return audience
+
+    def _detach(self, subscription: Subscription) -> None:
+        topic = _topic(subscription)
+        del self._subscriptions[topic][subscription]
+        if not self._subscriptions[topic]:
+            del self._subscriptions[topic]
+
+
+def _topic(subscription: Subscription) -> _Topic:
+    return (subscription._session, None) if subscription._run is None else (None, subscription._run)
+
+
+def _known(types: Iterable[str] | None) -> frozenset[EventType]:
+    if types is None:
+        return EVENT_TYPES
+    names = frozenset([types] if isinstance(types, str) else types)
+    if unknown := names - EVENT_TYPES:
+        name = min(unknown)
+        raise UsageError("bad_subscription", f"unknown event type {name!r}; {suggest(name, EVENT_TYPES)}")
+    return cast("frozenset[EventType]", names)
+
+
+def _check_queue(max_queue: int, drop_strategy: str) -> None:
+    if not isinstance(max_queue, int) or max_queue < 1:
+        raise UsageError("bad_subscription", f"max_queue must be a whole number, 1 or more, not {max_queue!r}")
+    if drop_strategy not in (strategies := get_args(DropStrategy)):
+        remedy = suggest(str(drop_strategy), strategies)
+        raise UsageError("bad_subscription", f"unknown drop_strategy {drop_strategy!r}; {remedy}")

@@ -1,0 +1,57 @@
+"""The event, and its JSON form."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self, get_args
+
+EventType = Literal[
+    "run_accepted",  # role or team
+    "run_finished",  # status, error, usage, seconds
+    "agent_started",  # role, parent, parent_key, task, resumed
+    "agent_finished",  # role, status, error, usage, output
+    "agent_crashed",  # reason, restarting
+    "model_started",  # models
+    "text",  # text
+    "reset",  # reason; forget the text since model_started
+    "model_finished",  # model, stop, usage, error
+    "tool_started",  # name, call_id
+    "tool_finished",  # name, call_id, is_error
+    "approval_requested",  # name, call_id, arguments
+    "todos",  # todos
+    "plan",  # steps
+    "compacted",
+    "suppression_created",  # all four: target, suppressor, reason, turns
+    "suppression_released",
+    "suppression_expired",
+    "suppression_refused",
+    "gap",  # lost: how many events this subscriber missed here
+]
+EVENT_TYPES: frozenset[EventType] = frozenset(get_args(EventType))
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    """Something that happened. Every subscriber gets the same object, so leave `data` as it is."""
+
+    type: EventType
+    session: str | None = None
+    run: str | None = None
+    key: str | None = None
+    """The agent's key, as `session/role/index`."""
+    task: str | None = None
+    """The id of the agent's task within its run."""
+    depth: int = 0
+    data: Mapping[str, Any] = field(default_factory=dict)
+    at: float = field(default_factory=time.time)
+
+    def to_json(self) -> dict[str, Any]:
+        """A dict for `json.dumps`."""
+        return {name: getattr(self, name) for name in self.__slots__} | {"data": dict(self.data)}
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+        """The reverse of `to_json`. Fields that a newer version added are ignored."""
+        return cls(**{name: fields[name] for name in cls.__slots__ if name in fields})

@@ -1,0 +1,70 @@
+"""What the rest of the runtime may ask of a journal."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from typing import Protocol
+
+from runtime.journal._records import Entry, Lease, Opened, RunRecord, Write
+
+
+class Journal(Protocol):
+    """Durable runs, their steps, and sessions' values.
+
+    A read sees every commit queued before it. While storage is full, read-only or away, calls wait for it to
+    return; `fail_fast` is for callers that must not.
+    """
+
+    @property
+    def fail_fast(self) -> Journal:
+        """The same journal, for admitting new work and for answering operators.
+
+        Its calls raise BeamtreeError("storage_unavailable") rather than wait for storage. Where storage can be
+        read but not written, its reads answer from what is stored, without the commits that are waiting.
+        """
+
+    def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
+        """Apply all the writes or none, exactly once; they are durable when the result is ready.
+
+        Commits are queued at once, in call order, and go through even if the caller is cancelled. Raises
+        BeamtreeError: "fenced", "run_exists", "unknown_run", "unstorable", "journal_closed", and, for a commit
+        with an `Accept`, which never waits for storage, "storage_unavailable".
+        """
+
+    async def run(self, id: str) -> RunRecord | None:
+        """The run, unless it was never accepted or retention has removed it."""
+
+    async def runs(
+        self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
+    ) -> list[RunRecord]:
+        """Newest first."""
+
+    async def entries(self, run: str, task: str | None = None) -> list[Entry]:
+        """By task, and by `seq` within a task."""
+
+    async def values(self, session: str, prefix: str = "") -> dict[str, str]:
+        """In order of name. A counter reads as its number, such as "3" or "0.25"."""
+
+    async def value(self, session: str, name: str) -> str | None:
+        """One value or counter."""
+
+    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
+        """Take the session's lease, which makes every earlier one stale. None if another live owner has it."""
+
+    async def renew(self, owner: str) -> set[str]:
+        """Keep an owner live for another lease period. Returns the sessions that are still its own.
+
+        An owner that has expired keeps, and may commit for, each session until somebody else opens it.
+        """
+
+    async def release(self, lease: Lease) -> None:
+        """Give a session up. Does nothing if the lease is stale."""
+
+    async def expire(self, owner: str) -> None:
+        """Make all an owner's leases stale now, because it is known to be dead."""
+
+    async def owner(self, session: str) -> str | None:
+        """The session's live owner."""
+
+    async def orphans(self, owner: str) -> list[str]:
+        """The sessions that have unfinished runs and no live owner other than `owner`, longest waiting first."""
