@@ -2,7 +2,7 @@
 
 from runtime.tools._context import ToolContext
 from runtime.tools._importing import import_object
-from runtime.tools._mcp_settings import McpSettings
+from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._result import ToolResult
 from runtime.tools._tool import Tool, tool
 

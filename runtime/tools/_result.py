@@ -30,6 +30,14 @@ class ToolResult:
         return cls(f"{name}: outcome unknown: {why}. It may or may not have taken effect.", is_error=True)
 
 
+class NotRun(Exception):
+    """Raised by what runs a tool, with the reason, when the call certainly had no effect."""
+
+
+class OutcomeUnknown(Exception):
+    """Raised by what runs a tool, with the reason, when the call began and nobody saw it end."""
+
+
 def result_of(value: object) -> ToolResult:
     text, is_error = (as_text(value.text), value.is_error) if isinstance(value, ToolResult) else (as_text(value), False)
     if len(text) > MAX_RESULT_CHARS:

@@ -195,8 +195,9 @@ def _blame(parameters: list[Parameter], error: Exception) -> str:
         try:
             _model_and_schema([parameter], {}, takes_extras=False)
         except Exception as own:
+            cause = explain(own).splitlines()[0].partition(". ")[0]
             return (
-                f"parameter {parameter.name!r} cannot be given as JSON ({explain(own).splitlines()[0].split('. ')[0]}); "
+                f"parameter {parameter.name!r} cannot be given as JSON ({cause}); "
                 "use a plain type or a pydantic model, or fix its value with functools.partial"
             )
     return explain(error).splitlines()[0]
