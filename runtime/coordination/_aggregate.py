@@ -1,0 +1,155 @@
+"""What a set of reports adds up to. Nothing here depends on the order in which they came."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import get_args
+
+from runtime.coordination._reports import LinkT, Severity, SpecialistReport
+from runtime.model import Value
+from runtime.subsumption import SubsumptionLayer
+
+TOP = 5
+
+_WORD = re.compile(r"\w+")
+_STEM = 5  # "working" and "worker" differ, "promotion" and "promoted" do not
+_FILLER = frozenset(
+    re.split(
+        r"\s",
+        "a an and are as at be but by can could for from has have in is it its less may more no not of on or should "
+        "than that the their this to too vs will with would you your",
+    )
+)
+
+
+class Standing(Value):
+    """What decides between two specialists: layer, then their role's priority, then confidence, then name."""
+
+    name: str
+    layer: SubsumptionLayer
+    priority: int
+    confidence: float
+
+    @property
+    def order(self) -> tuple[int, int, float, str]:
+        return -self.layer, -self.priority, -self.confidence, self.name
+
+
+class Ranked(Value):
+    specialist: str
+    title: str
+    priority: int
+
+
+class Link(Value):
+    """One subject between two specialists. `descriptions` has the words of each side that reported it."""
+
+    between: tuple[str, str]
+    descriptions: dict[str, str]
+
+    @property
+    def description(self) -> str:
+        return " / ".join({_plain(words): words for words in self.descriptions.values()}.values())
+
+
+class Conflict(Link):
+    severity: Severity
+
+
+class Synergy(Link):
+    strength: float
+
+
+class Aggregate(Value):
+    """`specialists` is in order of standing; the rest have the gravest, strongest or most urgent first."""
+
+    specialists: tuple[Standing, ...]
+    conflicts: tuple[Conflict, ...]
+    synergies: tuple[Synergy, ...]
+    top_recommendations: tuple[Ranked, ...]
+
+
+def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int, int]]) -> Aggregate:
+    """`ranks` has the level and the priority of each specialist's role."""
+    by_name = {report.specialist_name: report for report in reports}
+    standings = sorted((_standing(report, *ranks[name]) for name, report in by_name.items()), key=lambda s: s.order)
+    ordered = [by_name[standing.name] for standing in standings]
+    gravity = get_args(Severity).index
+    conflicts = [
+        Conflict(between=pair, descriptions=said, severity=max((link.severity for link in links), key=gravity))
+        for pair, said, links in _subjects(ordered, lambda report: report.conflicts_with_other_domains)
+    ]
+    synergies = [
+        Synergy(between=pair, descriptions=said, strength=max(link.strength for link in links))
+        for pair, said, links in _subjects(ordered, lambda report: report.synergies_with_other_domains)
+    ]
+    ranked = sorted((item for report in ordered for item in ranked_of(report)), key=lambda item: -item.priority)
+    return Aggregate(
+        specialists=tuple(standings),
+        conflicts=tuple(sorted(conflicts, key=lambda conflict: -gravity(conflict.severity))),
+        synergies=tuple(sorted(synergies, key=lambda synergy: -synergy.strength)),
+        top_recommendations=top(ranked),
+    )
+
+
+def ranked_of(report: SpecialistReport) -> list[Ranked]:
+    items = sorted(report.recommendations, key=lambda item: -item.priority)
+    return [Ranked(specialist=report.specialist_name, title=item.title, priority=item.priority) for item in items]
+
+
+def top(ranked: Iterable[Ranked]) -> tuple[Ranked, ...]:
+    """The first few, each title once."""
+    distinct: dict[str, Ranked] = {}
+    for item in ranked:
+        distinct.setdefault(_plain(item.title), item)
+    return tuple(distinct.values())[:TOP]
+
+
+def keywords(text: str) -> set[str]:
+    return {word[:_STEM] for word in _WORD.findall(text.casefold()) if word not in _FILLER}
+
+
+def _standing(report: SpecialistReport, level: int, priority: int) -> Standing:
+    layer = SubsumptionLayer.of(level)
+    return Standing(name=report.specialist_name, layer=layer, priority=priority, confidence=report.confidence_level)
+
+
+def _plain(text: str) -> str:
+    return " ".join(_WORD.findall(text.casefold())) or text
+
+
+def _subjects(
+    reports: Sequence[SpecialistReport], links_of: Callable[[SpecialistReport], Iterable[LinkT]]
+) -> Iterator[tuple[tuple[str, str], dict[str, str], list[LinkT]]]:
+    """For each pair and subject: the pair, each side's description, and all the links that are about it."""
+    stated: dict[tuple[str, str], dict[str, list[LinkT]]] = defaultdict(dict)
+    for report in reports:
+        for link in links_of(report):
+            stated[report.specialist_name, link.domain].setdefault(_plain(link.description), []).append(link)
+    while stated:
+        one, other = next(iter(stated))
+        ours, theirs = stated.pop((one, other)), stated.pop((other, one), {})
+        for our, their in _matched(list(ours), list(theirs)):
+            sides = {one: ours.get(our, []), other: theirs.get(their, [])}
+            said = {name: links[0].description for name, links in sides.items() if links}
+            yield (one, other), said, sides[one] + sides[other]
+
+
+def _matched(ours: list[str], theirs: list[str]) -> list[tuple[str, str]]:
+    """Pair up two sides' descriptions of the same subjects, with "" where only one side has one.
+
+    Two models seldom use the same words. If each side names one thing, it is taken to be the same thing; otherwise
+    those that share the most words go together, and those that share none stay apart.
+    """
+    if len(ours) == len(theirs) == 1:
+        return [(ours[0], theirs[0])]
+    words = {description: keywords(description) for description in ours + theirs}
+    close = [(our, their) for our in ours for their in theirs if our == their or words[our] & words[their]]
+    partner: dict[str, str] = {}
+    for our, their in sorted(close, key=lambda pair: (pair[0] != pair[1], -len(words[pair[0]] & words[pair[1]]))):
+        if our not in partner and their not in partner.values():
+            partner[our] = their
+    alone = [("", their) for their in theirs if their not in partner.values()]
+    return [(our, partner.get(our, "")) for our in ours] + alone

@@ -1,0 +1,159 @@
+"""The policies that can end a round early. Each is fed answers as they come, and says when the outcome is settled."""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import ConfigDict
+
+from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed
+from runtime.coordination._structured import FRACTION, Confidence, read, record, text
+from runtime.coordination._team import Team
+from runtime.errors import BeamtreeError
+from runtime.model import Value
+
+VOTE_SCHEMA = record(answer=text(1000), confidence=FRACTION)
+VOTE_PROMPT = 'Reply with only a JSON object: {"answer": your short answer, "confidence": a number from 0 to 1}.'
+
+_ROUNDING = 1e-9  # 0.7 + 0.1 is a little under 0.8
+
+
+class Vote(Value):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    answer: str
+    confidence: Confidence = 0.8
+
+
+class Tally(Protocol):
+    def count(self, seat: int, member: MemberResult) -> None:
+        """Take in a completed member."""
+
+    def verdict(self, pending: int) -> TeamOutcome | None:
+        """The outcome, if the members still at work cannot change it."""
+
+
+def new_tally(team: Team) -> Tally:
+    if callable(team.policy):
+        return Own(team.policy)
+    if team.policy == "first":
+        return First()
+    return Quorum(team) if team.policy == "quorum" else Everyone()
+
+
+class Everyone:
+    """Waits for all."""
+
+    def count(self, seat: int, member: MemberResult) -> None:
+        pass
+
+    def verdict(self, pending: int) -> None:
+        return None
+
+
+class First:
+    def __init__(self) -> None:
+        self._answer = ""
+
+    def count(self, seat: int, member: MemberResult) -> None:
+        if not self._answer.strip():
+            self._answer = member.output or ""
+
+    def verdict(self, pending: int) -> TeamOutcome | None:
+        return answered(self._answer) if self._answer.strip() else None
+
+
+@dataclass(slots=True)
+class _Camp:
+    answer: str
+    votes: float = 0.0
+
+
+class Quorum:
+    def __init__(self, team: Team) -> None:
+        majority = len(team.roles) / 2 + 2 * _ROUNDING if team.weighted else len(team.roles) // 2 + 1
+        self._needed = team.quorum or majority
+        self._weighted = team.weighted
+        self._agree = team.agree
+        self._camps: dict[str, _Camp] = {}
+        self._leader = _Camp("")
+
+    def count(self, seat: int, member: MemberResult) -> None:
+        reply = member.output or ""
+        vote = read(Vote, reply) if self._weighted else Vote(answer=reply, confidence=1)
+        if vote.answer.strip():
+            camp = self._camp_of(vote.answer)
+            camp.votes += vote.confidence
+            self._leader = max(self._leader, camp, key=lambda camp: camp.votes)
+
+    def verdict(self, pending: int) -> TeamOutcome | None:
+        votes = self._leader.votes
+        if votes + _ROUNDING >= self._needed:
+            return answered(self._leader.answer)
+        if votes + pending + _ROUNDING >= self._needed:
+            return None
+        return failed("no_quorum", f"no answer can get {self._needed:g} votes; the most that one has is {votes:g}")
+
+    def _camp_of(self, answer: str) -> _Camp:
+        if not callable(self._agree):
+            return self._camps.setdefault(" ".join(answer.casefold().split()), _Camp(answer))
+        for camp in self._camps.values():
+            if call_own("agree", self._agree, camp.answer, answer):
+                return camp
+        return self._camps.setdefault(answer, _Camp(answer))
+
+
+class Own:
+    """The user's function. It gets the answers in the team's order, so that it need not depend on who was faster."""
+
+    def __init__(self, policy: Callable[..., Any]) -> None:
+        self._policy = policy
+        self._seats: list[int] = []
+        self._answers: list[MemberResult] = []
+
+    def count(self, seat: int, member: MemberResult) -> None:
+        place = bisect(self._seats, seat)
+        self._seats.insert(place, seat)
+        self._answers.insert(place, member)
+
+    def verdict(self, pending: int) -> TeamOutcome | None:
+        if not self._answers:
+            return None
+        answer = call_own("policy", self._policy, self._answers.copy(), pending)
+        if answer is None:
+            return None if pending else failed("undecided", "the team's policy function chose no answer")
+        if not isinstance(answer, str):
+            raise _faulty("policy", f"returned {type(answer).__name__}; it must return a str or None")
+        return answered(answer)
+
+
+def best_scored(answers: list[MemberResult], score: Callable[..., Any]) -> MemberResult:
+    """A tie goes to the member listed first."""
+
+    def points(member: MemberResult) -> float:
+        given: float = call_own("score", lambda: float(score(member.output)))
+        if math.isnan(given):
+            raise _faulty("score", "returned NaN; it must return a number")
+        return given
+
+    return max(answers, key=points)
+
+
+def call_own(option: str, function: Callable[..., Any], *args: object) -> Any:
+    """A fault in the user's function fails the round; crashing the coordinator would only repeat it."""
+    try:
+        return function(*args)
+    except Exception as error:
+        raise _faulty(option, f"raised {type(error).__name__}: {error}") from error
+
+
+class PolicyError(BeamtreeError):
+    """The user's own function raised, or returned something of the wrong type."""
+
+
+def _faulty(option: str, problem: str) -> PolicyError:
+    return PolicyError("policy_failed", f"the team's {option} function {problem}")

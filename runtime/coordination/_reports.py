@@ -1,0 +1,116 @@
+"""A specialist's report: what a model is asked for, and what is accepted from it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from datetime import datetime
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import BeforeValidator, Field, StringConstraints
+
+from runtime._settings import suggest
+from runtime.coordination._structured import FRACTION, Confidence, Schema, one_of, read, record, several, text
+from runtime.model import Value
+
+Severity = Literal["low", "medium", "high"]
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+
+MAX_ITEMS = 20
+
+
+class Recommendation(Value):
+    title: Text
+    priority: int = Field(ge=1, le=10, description="1 to 10, higher first")
+
+
+class DomainSynergy(Value):
+    domain: Text
+    description: Text
+    strength: float = Field(default=0.5, ge=0, le=1)
+
+
+class DomainConflict(Value):
+    domain: Text
+    description: Text
+    severity: Annotated[Severity, BeforeValidator(lambda value: str(value).strip().lower())]
+
+
+class Findings(Value):
+    """The part of a report that the specialist writes."""
+
+    analysis: Text
+    recommendations: tuple[Recommendation, ...] = Field(default=(), max_length=MAX_ITEMS)
+    synergies_with_other_domains: tuple[DomainSynergy, ...] = Field(default=(), max_length=MAX_ITEMS)
+    conflicts_with_other_domains: tuple[DomainConflict, ...] = Field(default=(), max_length=MAX_ITEMS)
+    confidence_level: Confidence = 0.8
+    requires_cross_consultation: bool = False
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class SpecialistReport(Findings):
+    """Who reported, when and on what comes from the runtime, never from the model."""
+
+    specialist_name: str
+    timestamp: datetime
+    user_query: str
+
+
+LinkT = TypeVar("LinkT", DomainSynergy, DomainConflict)
+
+
+def read_findings(reply: str, name: str, team: Collection[str]) -> Findings:
+    """Raises ValueError in words for the model."""
+    return among(read(Findings, reply), name, team)
+
+
+def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
+    """The findings of `name`, with each domain spelt as the team spells it. Raises ValueError for a stranger."""
+
+    def links(stated: tuple[LinkT, ...]) -> tuple[LinkT, ...]:
+        named = (link.model_copy(update={"domain": member_named(link.domain, team)}) for link in stated)
+        return tuple(link for link in named if link.domain != name)
+
+    return findings.model_copy(
+        update={
+            "synergies_with_other_domains": links(findings.synergies_with_other_domains),
+            "conflicts_with_other_domains": links(findings.conflicts_with_other_domains),
+        }
+    )
+
+
+def member_named(name: str, team: Collection[str]) -> str:
+    if name in team:
+        return name
+    for member in team:
+        if member.casefold() == name.strip().removeprefix("@").casefold():
+            return member
+    raise ValueError(f"{name[:100]!r} is not a specialist of this team; {suggest(name[:100], team)}")
+
+
+def signed(findings: Findings, name: str, query: str, at: datetime) -> SpecialistReport:
+    return SpecialistReport(**dict(findings), specialist_name=name, timestamp=at, user_query=query)
+
+
+def findings_schema(others: Collection[str]) -> Schema:
+    """Tighter than what is accepted: without bounds, a small model goes on until its output is cut off."""
+    link = {"domain": one_of(others) if others else text(50), "description": text(200)}
+    most = min(len(others), 5)
+    priority = {"type": "integer", "minimum": 1, "maximum": 10}
+    return record(
+        analysis=text(1000),
+        recommendations=several(record(title=text(150), priority=priority), least=1, most=5),
+        synergies_with_other_domains=several(record(**link, strength=FRACTION), most=most),
+        conflicts_with_other_domains=several(record(**link, severity=one_of(get_args(Severity))), most=most),
+        confidence_level=FRACTION,
+        requires_cross_consultation={"type": "boolean"},
+    )
+
+
+def findings_prompt(name: str, others: Collection[str]) -> str:
+    return (
+        f"You report as the specialist {name}. The other domains are: {', '.join(others) or 'none'}.\n"
+        "Reply with only a JSON object: analysis (a few sentences); recommendations (each a title and a priority "
+        "from 1 to 10, higher first); synergies_with_other_domains (each a domain, a description and a strength from "
+        "0 to 1); conflicts_with_other_domains (each a domain, a description and a severity: low, medium or high); "
+        "confidence_level (0 to 1); requires_cross_consultation (true or false)."
+    )
