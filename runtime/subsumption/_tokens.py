@@ -14,10 +14,10 @@ _TOKEN = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 # Far looser than _TOKEN: whatever a model could tidy up into a token.
-_QUOTED = re.compile(r"\[\[(?P<verb>suppress|release):@?(?P<target>[^:\[\]]++)")
+_QUOTED = re.compile(r"\[ ?\[ ?(?P<verb>suppress|release) ?: ?@? ?(?P<target>[\w.-]++(?: ?/ ?\d++)?)")
 _FENCE = re.compile(r"(?<!`)`{3,}+|^[ \t>]*+~{3,}+", re.MULTILINE)
-_ESCAPE = re.compile(r"\\++(?:u([0-9a-fA-F]{4})|[nrt])?")
-_INVISIBLE = re.compile(r"[\s\u00ad\u200b-\u200f\u2060\ufeff]+")
+_ESCAPE = re.compile(r"\\++(?:u(?P<code>[0-9a-fA-F]{4})|(?P<space>[nrt]))?|&#?\w{1,8};")
+_INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +53,7 @@ class Quoted:
         self._indexes: dict[tuple[str, str], set[int | None]] = {}
         for text in inputs:
             for match in _QUOTED.finditer(_plain(text)):
-                role, index = split_target(match["target"])
+                role, index = split_target(match["target"].replace(" ", ""))
                 self._indexes.setdefault((match["verb"], role), set()).add(index)
 
     def __contains__(self, token: Token) -> bool:
@@ -64,9 +64,15 @@ class Quoted:
 
 
 def _plain(text: str) -> str:
-    """Undo JSON, Markdown and HTML escaping, and drop case and spacing."""
-    text = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else "", html.unescape(text))
-    return _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).casefold()
+    """Undo JSON, Markdown and HTML escaping, and even out case and spacing."""
+    text = unicodedata.normalize("NFKC", _ESCAPE.sub(_unescaped, text))
+    return " ".join(_INVISIBLE.sub("", text).casefold().split())
+
+
+def _unescaped(match: re.Match[str]) -> str:
+    if match["code"]:
+        return chr(int(match["code"], 16))
+    return " " if match["space"] else html.unescape(match[0].lstrip("\\"))
 
 
 def _split_at_fences(text: str) -> Iterator[tuple[str, bool]]:
