@@ -1,0 +1,42 @@
+"""Supervision trees, with OTP's semantics.
+
+tree = Supervisor.spec(Key("app", "root"), [ChildSpec(Counter, Key("app", "counter"))])
+async with supervise(tree, registry) as root:
+    worker = await start_child(root, ChildSpec(Worker, Key("app", "worker")))
+"""
+
+from supervisors._base import ChildCounts, ChildInfo, TooManyRestarts
+from supervisors._child import ChildError
+from supervisors._dynamic import DynamicSupervisor
+from supervisors._requests import (
+    count_children,
+    delete_child,
+    restart_child,
+    start_child,
+    terminate_child,
+    which_children,
+)
+from supervisors._restarts import Backoff, RestartBudget
+from supervisors._root import start_link, supervise
+from supervisors._spec import ChildSpec
+from supervisors._supervisor import Supervisor
+
+__all__ = [
+    "Backoff",
+    "ChildCounts",
+    "ChildError",
+    "ChildInfo",
+    "ChildSpec",
+    "DynamicSupervisor",
+    "RestartBudget",
+    "Supervisor",
+    "TooManyRestarts",
+    "count_children",
+    "delete_child",
+    "restart_child",
+    "start_child",
+    "start_link",
+    "supervise",
+    "terminate_child",
+    "which_children",
+]

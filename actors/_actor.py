@@ -1,0 +1,140 @@
+"""The class that users subclass."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AsyncExitStack
+from inspect import iscoroutinefunction
+from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
+
+from actors._exits import NOPROC, NORMAL, ActorDied, Reason
+from actors._mailbox import Handler
+from actors._owned import Monitor, Timer
+from actors._process import Process
+from actors._ref import Ref
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+
+class Actor:
+    """State, and `async` methods that handle one message at a time. An exception, other than a Refusal, crashes it.
+
+    Each start makes a new instance, as `cls(*args)`, inside the actor's own task.
+    """
+
+    trap_exit: bool = False
+    """If true, exit signals go to `handle_exit`, and a shutdown by the supervisor runs `terminate`."""
+
+    max_deferred: int = 10_000
+    """The most deferred replies at one time. Past it, `defer` refuses with Overloaded."""
+
+    _overrides_: ClassVar[dict[Handler, Handler]] = {}
+    __process: Process
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # A message that names Base.handler must run the subclass's override, as a method call would.
+        cls._overrides_ = {
+            inherited: getattr(cls, name)
+            for base in cls.__mro__[1:]
+            for name, inherited in vars(base).items()
+            if iscoroutinefunction(inherited) and getattr(cls, name) is not inherited
+        }
+
+    @classmethod
+    def _embody_(cls, process: Process) -> Self:
+        actor = object.__new__(cls)
+        actor.__process = process
+        return actor
+
+    # Callbacks
+
+    async def init(self) -> None:
+        """Runs before any message; the start waits for it. Raise Ignore to decline to start."""
+
+    async def terminate(self, reason: Reason) -> None:
+        """Runs after a stop or a crash; after a supervisor's shutdown only with `trap_exit`; never after a kill.
+
+        What must always be released belongs on `exit_stack`.
+        """
+
+    async def handle_exit(self, sender: Ref[Any] | None, reason: Reason) -> None:
+        """A trapped exit signal. `sender` is None if it came from outside any actor."""
+
+    async def handle_down(self, monitor: Monitor, reason: Reason) -> None:
+        """The monitored actor, `monitor.ref`, has ended."""
+
+    def describe(self) -> Mapping[str, object]:
+        """JSON-able extras for snapshots; `status` and `waiting_on` replace the kernel's own.
+
+        It may be called from another thread at any time after `init`, so it must only read.
+        """
+        return {}
+
+    # Services
+
+    @property
+    def ref(self) -> Ref[Self]:
+        return self.__process.ref
+
+    @property
+    def exit_stack(self) -> AsyncExitStack:
+        """Unwound however the actor ends: after its tasks have ended, and before it is restarted."""
+        owned = self.__process.belongings()
+        if owned.stack is None:
+            owned.stack = AsyncExitStack()
+        return owned.stack
+
+    def stop(self, reason: Reason = NORMAL) -> None:
+        """End once the running handler has replied, ahead of any queued message. It works from a task too."""
+        self.__process.stop(reason)
+
+    def defer(self, work: Coroutine[Any, Any, R]) -> R:
+        """`return self.defer(work())` replies with the result of `work`, and frees the mailbox meanwhile.
+
+        The work is cancelled if the caller gives up or the actor ends. Its exceptions count as the handler's.
+        """
+        self.__process.belongings().defer(work)
+        return cast("R", None)
+
+    def start_task(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+        """Run `work` beside the handlers until the actor ends. If it raises, the actor crashes."""
+        return self.__process.belongings().start_task(work)
+
+    def send_after(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
+        """Send this actor a message later."""
+        return Timer(self.__process.belongings(), seconds, handler, args, repeat=False)
+
+    def send_every(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
+        """Send this actor a message again and again. At most one is queued at a time."""
+        return Timer(self.__process.belongings(), seconds, handler, args, repeat=True)
+
+    def monitor(self, other: Ref[Any]) -> Monitor:
+        """Have `handle_down` run when `other` ends; with NOPROC if it already has."""
+        return Monitor(self.__process.belongings(), other)
+
+    def link(self, other: Ref[Any]) -> None:
+        """Tie two actors together: when either ends, the other gets an exit signal.
+
+        If `other` is dead this raises ActorDied or, with `trap_exit`, signals NOPROC.
+        """
+        me, peer = self.__process, other._process
+        if me is peer or not me.alive:
+            return
+        if peer.alive:
+            me.add_link(peer)
+            peer.add_link(me)
+        elif self.trap_exit:
+            me.signal(peer, NOPROC)
+        else:
+            raise ActorDied(other.name, NOPROC)
+
+    def unlink(self, other: Ref[Any]) -> None:
+        """Remove a link, whichever side made it. The link between a parent and its child stays."""
+        me, peer = self.__process, other._process
+        if peer.parent is not me:
+            me.remove_link(peer)
+        if me.parent is not peer:
+            peer.remove_link(me)

@@ -1,0 +1,46 @@
+"""Crash reports. They go through structlog, which is imported at the first one."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import TYPE_CHECKING
+
+from actors._node import handler_name
+
+if TYPE_CHECKING:
+    from actors._process import Process
+
+
+def log(level: int, event: str, **fields: object) -> None:
+    """Log through the host's structlog set-up or, if it has none, to the standard logger "beamtree".
+
+    Left to its defaults structlog prints to stdout, which belongs to the host.
+    """
+    if "structlog" in sys.modules and sys.modules["structlog"].is_configured():
+        sys.modules["structlog"].get_logger("beamtree").log(level, event, **fields)
+        return
+    standard = logging.getLogger("beamtree")
+    if standard.isEnabledFor(level):
+        import structlog
+
+        render = structlog.processors.KeyValueRenderer(key_order=["event"])
+        exception = fields.pop("exc_info", None)
+        line = render(standard, "log", {"event": event, **fields})
+        standard.log(level, "%s", line, exc_info=exception if isinstance(exception, BaseException) else None)
+
+
+def report_crash(process: Process, action: str, **fields: object) -> None:
+    """Say why `process` ended, and what its supervisor did about it."""
+    assert process.reason is not None
+    if process.reason.exception is not None:
+        fields["exc_info"] = process.reason.exception
+    log(
+        logging.ERROR,
+        "actor.crashed",
+        key=process.name,
+        reason=str(process.reason),
+        handler=process.handler and handler_name(process.handler),
+        action=action,
+        **fields,
+    )

@@ -1,0 +1,120 @@
+"""A bounded mailbox. An idle one holds no queue at all."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Awaitable, Callable
+from typing import Any, Final, Literal, TypeAlias
+
+from actors._exits import ActorDied, MailboxFull, Reason
+from actors._node import Node
+from actors._waiting import Wait, Waiter
+
+Overflow: TypeAlias = Literal["block", "drop_oldest", "drop_newest"]
+Handler: TypeAlias = Callable[..., Awaitable[Any]]
+# The last item says who is owed a reply: a caller, nobody (a cast), or SIGNAL.
+Message: TypeAlias = tuple[Handler, tuple[Any, ...], Wait | Literal[False] | None]
+
+SIGNAL: Final = False
+DEFAULT_CAPACITY: Final = 1000
+
+
+class Mailbox:
+    """Messages and signals in one queue, in order of arrival.
+
+    A signal takes no slot: `limit` is the capacity plus the signals that are queued. While any sender is blocked
+    the queue is at its limit, so a newcomer cannot overtake.
+    """
+
+    __slots__ = ("blocked", "capacity", "dropped", "idle", "limit", "node", "overflow", "queue")
+
+    def __init__(self, node: Node, capacity: int, overflow: Overflow) -> None:
+        self.node = node
+        self.capacity = self.limit = capacity
+        self.overflow = overflow
+        self.dropped = 0
+        self.queue: deque[Message] | None = None
+        self.blocked: OrderedDict[Wait, Message] | None = None
+        self.idle: Waiter | None = None
+
+    @property
+    def name(self) -> str:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        # Another thread may look between the two updates that a signal makes, hence the clamp.
+        return min(self.capacity, max(0, len(self.queue or ()) - self.limit + self.capacity))
+
+    def offer(self, message: Message) -> bool:
+        """Queue the message if there is room."""
+        queue = self.queue
+        if queue is None:
+            queue = self.queue = deque()
+            if self.idle is not None:
+                self.idle.resolve()
+        elif len(queue) >= self.limit:
+            return False
+        queue.append(message)
+        return True
+
+    def post(self, handler: Handler, *args: object) -> None:
+        """Queue a signal, which always fits."""
+        self.limit += 1
+        self.offer((handler, args, SIGNAL))
+
+    def shed(self, message: Message) -> bool:
+        """Apply a dropping policy to a full mailbox. Returns whether `message` got in."""
+        assert self.queue is not None
+        victim = message
+        if self.overflow == "drop_oldest":
+            position = next(i for i, queued in enumerate(self.queue) if queued[2] is not SIGNAL)
+            victim = self.queue[position]
+            del self.queue[position]
+            self.queue.append(message)
+        self.dropped += 1
+        handler, _, call = victim
+        if call:
+            call.fail(self.full())
+        else:
+            self.node.dead_letter(self.name, handler, "mailbox full")
+        return victim is not message
+
+    def full(self) -> MailboxFull:
+        return MailboxFull(f"the mailbox of {self.name} is full ({self.capacity} messages)")
+
+    def block(self, sender: Wait, message: Message) -> None:
+        if self.blocked is None:
+            self.blocked = OrderedDict()
+        self.blocked[sender] = message
+
+    def unblock(self, sender: Wait) -> None:
+        if self.blocked is not None:
+            self.blocked.pop(sender, None)
+
+    def admit(self) -> None:
+        """Give the slot that was just freed to the sender that has waited longest."""
+        assert self.queue is not None
+        while self.blocked:
+            sender, message = self.blocked.popitem(last=False)
+            if not sender.finished:
+                self.queue.append(message)
+                if message[2] is None:
+                    sender.resolve()
+                return
+        self.blocked = None
+
+    def bounce(self, reason: Reason) -> None:
+        """Answer everything that will now never be handled."""
+        messages = list(self.queue or ())
+        for sender, message in (self.blocked or {}).items():
+            if not sender.finished:
+                messages.append(message)
+                if message[2] is None:
+                    sender.resolve()
+        self.queue, self.blocked, self.limit = None, None, self.capacity
+        for handler, _, call in messages:
+            if call:
+                call.fail(ActorDied(self.name, reason))
+            elif call is None:
+                self.node.dead_letter(self.name, handler, f"exited ({reason})")

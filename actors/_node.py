@@ -1,0 +1,160 @@
+"""What the actors of one tree share: a run queue, one timer for all deadlines, and the dead letters."""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from contextvars import Context
+from dataclasses import dataclass
+from math import inf
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from actors._process import Process
+    from actors._waiting import Waiter
+
+WAKEUPS_PER_TURN = 64
+DEAD_LETTERS_KEPT = 1000
+_SMALLEST_SWEEP = 64
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """A cast that was not handled. Its arguments are not kept: they may be large or secret."""
+
+    to: str
+    handler: str
+    why: str
+    at: float
+
+
+class Expiring(Protocol):
+    finished: bool
+
+    def expire(self) -> None: ...
+
+
+class Alarm:
+    """Runs `action` at a deadline, unless cancelled first."""
+
+    __slots__ = ("_action", "finished")
+
+    def __init__(self, node: Node, seconds: float, action: Callable[[], object]) -> None:
+        self.finished = False
+        self._action: Callable[[], object] | None = action
+        node.expire_after(seconds, self)
+
+    def cancel(self) -> None:
+        self.finished = True
+        self._action = None
+
+    def expire(self) -> None:
+        action = self._action
+        self.cancel()
+        if action is not None:
+            action()
+
+
+class Node:
+    """The home of a set of actors, on one event loop."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __init__(self, registry: object = None) -> None:
+        self.registry = registry
+        self.thread: int | None = None
+        self.context = Context()  # For the node's own callbacks, which belong to no actor.
+        self.tasks: dict[asyncio.Task[Any], Process] = {}
+        self.zombies: dict[Process, None] = {}
+        self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
+        self._ready: deque[Waiter] = deque()
+        self._draining = False
+        self._deadlines: list[tuple[float, int, Expiring]] = []
+        self._order = itertools.count()
+        self._sweep_at = _SMALLEST_SWEEP
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = inf
+
+    def attach(self) -> None:
+        """Adopt the running loop. A node moves to another only while it has no actors."""
+        loop = asyncio.get_running_loop()
+        if self.thread is not None and loop is self.loop:
+            return
+        if len(self.tasks) and not self.loop.is_closed():
+            raise RuntimeError("these actors run on another event loop; give each loop its own Registry")
+        self.loop, self.thread = loop, threading.get_ident()
+        self._ready.clear()
+        self._deadlines.clear()
+        self._draining, self._timer, self._timer_due = False, None, inf
+
+    def forget(self, task: asyncio.Task[Any]) -> None:
+        del self.tasks[task]
+        if not self.tasks:
+            self._sweep()
+            self._rearm()
+
+    def dead_letter(self, to: str, handler: object, why: str) -> None:
+        self.dead_letters.append(DeadLetter(to, handler_name(handler), why, time.time()))
+
+    def schedule(self, waiter: Waiter) -> None:
+        """Resume the task that awaits `waiter`. Many share one turn of the loop, which is what makes calls cheap."""
+        self._ready.append(waiter)
+        if not self._draining:
+            self._draining = True
+            self.loop.call_soon(self._drain, context=self.context)
+
+    def _drain(self) -> None:
+        ready = self._ready
+        try:
+            for _ in range(max(WAKEUPS_PER_TURN, len(ready))):
+                if not ready:
+                    break
+                waiter = ready.popleft()
+                resume, waiter.resume = waiter.resume, None
+                assert resume is not None
+                waiter.context.run(resume, waiter)
+        finally:
+            if ready:
+                self.loop.call_soon(self._drain, context=self.context)
+            else:
+                self._draining = False
+
+    def expire_after(self, seconds: float, item: Expiring) -> None:
+        """Call `item.expire()` in `seconds`, unless it has finished. Finished items are swept out in batches."""
+        due = self.loop.time() + seconds
+        if len(self._deadlines) >= self._sweep_at:
+            self._sweep()
+        heapq.heappush(self._deadlines, (due, next(self._order), item))
+        if due < self._timer_due:
+            self._rearm()
+
+    def _sweep(self) -> None:
+        self._deadlines = [entry for entry in self._deadlines if not entry[2].finished]
+        heapq.heapify(self._deadlines)
+        self._sweep_at = max(_SMALLEST_SWEEP, 2 * len(self._deadlines))
+
+    def _rearm(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_due = None, self._deadlines[0][0] if self._deadlines else inf
+        if self._timer_due < inf:
+            self._timer = self.loop.call_at(self._timer_due, self._expire, context=self.context)
+
+    def _expire(self) -> None:
+        now = max(self.loop.time(), self._timer_due)  # A loop may fire a timer slightly early.
+        try:
+            while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][2].finished):
+                item = heapq.heappop(self._deadlines)[2]
+                if not item.finished:
+                    item.expire()
+        finally:
+            self._rearm()
+
+
+def handler_name(handler: object) -> str:
+    return getattr(handler, "__qualname__", None) or type(handler).__name__

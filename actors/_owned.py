@@ -1,0 +1,193 @@
+"""What an actor owns, and takes with it when it ends: tasks, timers, monitors and an exit stack."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
+from contextvars import copy_context
+from functools import partial
+from time import monotonic
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from actors._exits import ActorDied, Overloaded, Reason, Refusal, Stop
+from actors._log import log
+from actors._mailbox import Handler
+from actors._waiting import Wait, current
+
+if TYPE_CHECKING:
+    from actors._actor import Actor
+    from actors._process import Process
+    from actors._ref import Ref
+
+R = TypeVar("R")
+
+
+class Timer:
+    """A message that an actor will send itself. It takes no mailbox slot."""
+
+    __slots__ = ("_args", "_handle", "_handler", "_interval", "_owned")
+
+    def __init__(self, owned: Owned, delay: float, handler: Handler, args: tuple[Any, ...], *, repeat: bool) -> None:
+        self._owned = owned
+        self._handler = handler
+        self._args = args
+        self._interval = delay if repeat else None
+        self._arm(delay)
+        owned.hold(self)
+
+    def cancel(self) -> None:
+        """The handler will not run again, even if the timer has already fired."""
+        self._handle.cancel()
+        self._owned.pending.discard(self)
+
+    def _arm(self, delay: float) -> None:
+        process = self._owned.process
+        self._handle = process.node.loop.call_later(delay, process.post, self._fire)
+
+    async def _fire(self, actor: Actor) -> None:
+        owned = self._owned
+        if self not in owned.pending:
+            return
+        if self._interval is None:
+            owned.pending.remove(self)
+        else:
+            self._arm(self._interval)  # Only now, so that ticks cannot pile up behind a busy actor.
+        owned.process.handler = self._handler
+        await actor._overrides_.get(self._handler, self._handler)(actor, *self._args)
+
+
+class Monitor:
+    """One actor's watch on another, `ref`. It fires once."""
+
+    __slots__ = ("_owned", "ref")
+
+    def __init__(self, owned: Owned, ref: Ref[Any]) -> None:
+        self._owned = owned
+        self.ref = ref
+        ref._process.watch(self)
+        owned.hold(self)
+
+    def cancel(self) -> None:
+        """`handle_down` will not run for this monitor, even if the other actor has already ended."""
+        self.ref._process.unwatch(self)
+        self._owned.pending.discard(self)
+
+    def notify(self, reason: Reason) -> None:
+        self._owned.process.post(self._fire, reason)
+
+    async def _fire(self, actor: Actor, reason: Reason) -> None:
+        if self in self._owned.pending:
+            self._owned.pending.remove(self)
+            self._owned.process.handler = type(actor).handle_down
+            await actor.handle_down(self, reason)
+
+
+class Owned:
+    """Made on first use, so that an actor that owns nothing pays nothing."""
+
+    __slots__ = ("deferred", "pending", "process", "stack", "tasks")
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.tasks: dict[asyncio.Task[Any], Wait | None] = {}
+        self.deferred = 0
+        self.pending: set[Timer | Monitor] = set()
+        self.stack: AsyncExitStack | None = None
+
+    def hold(self, item: Timer | Monitor) -> None:
+        if self.process.alive:
+            self.pending.add(item)
+        else:
+            item.cancel()
+
+    def start_task(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+        return self._start(work, deferred=False)
+
+    def defer(self, work: Coroutine[Any, Any, object]) -> None:
+        process = self.process
+        if asyncio.current_task(process.node.loop) is not process.task:
+            work.close()
+            raise RuntimeError("defer() belongs in a handler; in a task, just await the work")
+        if self.deferred >= process.actor.max_deferred:
+            work.close()
+            raise Overloaded(f"{process.name} already has {self.deferred} deferred replies (its max_deferred)")
+        self.deferred += 1
+        task = self._start(work, deferred=True)
+        call = self.tasks[task] = process.take_call()
+        if call is not None:
+            call.task = task
+            if call.finished:
+                task.cancel()
+
+    def _start(self, work: Coroutine[Any, Any, R], *, deferred: bool) -> asyncio.Task[R]:
+        process, node = self.process, self.process.node
+        context = copy_context()
+        if context.get(current) is not process:
+            context.run(current.set, process)
+        task = node.loop.create_task(_contain_exit(work), name=work.__qualname__, context=context)
+        task.add_done_callback(partial(self._task_done, work, deferred), context=node.context)
+        self.tasks[task] = None
+        node.tasks[task] = process
+        if not process.alive:
+            task.cancel()
+        return task
+
+    def _task_done(self, work: Coroutine[Any, Any, Any], deferred: bool, task: asyncio.Task[Any]) -> None:
+        work.close()  # A task that was cancelled before its first step never started it.
+        process = self.process
+        process.progress = monotonic()
+        call = self.tasks.pop(task)
+        self.deferred -= deferred
+        error = None if task.cancelled() else task.exception()
+        if call is not None and not process.alive:
+            call.fail(ActorDied(process.name, process.exit_reason))
+        if task.cancelled():
+            if call is not None and not call.finished:
+                self._crash(work, asyncio.CancelledError("a deferred reply was cancelled"), call)
+        elif error is None:
+            if call is not None:
+                call.resolve(task.result())
+        elif deferred and isinstance(error, Refusal):
+            process.refuse(call, work, error)
+        else:
+            self._crash(work, error, call)
+        process.task_ended(task)
+
+    def _crash(self, work: object, error: BaseException, call: Wait | None) -> None:
+        reason = Reason.of(error)
+        if not self.process.interrupt(reason, work) and not reason.clean:
+            log(logging.ERROR, "actor.cleanup_failed", key=self.process.name, exc_info=error)
+        if call is not None:
+            call.fail(ActorDied(self.process.name, reason))
+
+    def cancel(self) -> None:
+        for item in list(self.pending):
+            item.cancel()
+        for task in self.tasks:
+            task.cancel()
+
+    def bounce(self, reason: Reason) -> None:
+        for call in self.tasks.values():
+            if call is not None:
+                call.fail(ActorDied(self.process.name, reason))
+
+    async def unwind(self, reason: Reason) -> None:
+        """Leave the exit stack as `async with` would: with the exception, if the actor failed."""
+        stack, self.stack = self.stack, None
+        if stack is None:
+            return
+        cause = None if reason.clean else reason.exception or asyncio.CancelledError()
+        try:
+            await stack.__aexit__(None if cause is None else type(cause), cause, cause and cause.__traceback__)
+        except (Exception, SystemExit, BaseExceptionGroup) as error:
+            if error is not cause:
+                log(logging.ERROR, "actor.cleanup_failed", key=self.process.name, exc_info=error)
+
+
+async def _contain_exit(work: Coroutine[Any, Any, R]) -> R:
+    try:
+        return await work
+    except SystemExit as error:  # asyncio would let it stop the whole loop.
+        raise Stop(Reason.of(error)) from error

@@ -1,0 +1,413 @@
+"""One incarnation of an actor: its task, its links, and how it ends.
+
+Every end, whatever its cause, takes the same three steps:
+
+1. close: the actor is dead. It takes no messages, its links are signalled, and what it owns is cancelled.
+2. clean up: its own task waits for its other tasks, and unwinds the exit stack.
+3. report: its supervisor, callers and monitors are told, so that a restart finds the resources free.
+
+Cancellation is only a request, so step 3 does not wait for ever. An actor that overstays is reported anyway, and
+is listed as a zombie until its last task ends.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import deque
+from contextlib import suppress
+from contextvars import copy_context
+from time import monotonic
+from typing import TYPE_CHECKING, Any, Final, Protocol
+
+from actors._exits import KILLED, NOPROC, NORMAL, ActorDied, Ignore, Reason, Refusal, Stop, summarize
+from actors._log import log
+from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Mailbox, Overflow
+from actors._node import Alarm, Node, handler_name
+from actors._owned import Owned
+from actors._ref import Ref
+from actors._states import CLEANING, CLOSED, RUNNING, STARTING, STOPPING
+from actors._waiting import Wait, Waiter, current
+
+if TYPE_CHECKING:
+    from actors._actor import Actor
+
+MESSAGES_PER_TURN: Final = 128
+KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
+CLEANUP_TIMEOUT: Final = 5.0  # Seconds for the owned tasks to end, and again for the exit stack.
+
+
+class Keeper(Protocol):
+    """Whoever started a process. It is told first, and synchronously, and it writes the crash report."""
+
+    restarts: int
+    last_exit: str | None
+
+    def started(self, process: Process) -> None: ...
+    def exited(self, process: Process) -> None: ...
+
+
+class Watcher(Protocol):
+    def notify(self, reason: Reason) -> None: ...
+
+
+class Process(Mailbox):
+    __slots__ = (
+        "actor", "alarm", "call", "cls", "handler", "ignored", "keeper", "key", "links", "owned", "parent",
+        "progress", "reason", "ref", "reported", "state", "task", "waiting", "watchers",
+    )  # fmt: skip
+
+    actor: Actor
+    task: asyncio.Task[None]
+
+    def __init__(
+        self,
+        node: Node,
+        cls: type[Actor],
+        keeper: Keeper,
+        key: object = None,
+        parent: Process | None = None,
+        capacity: int = DEFAULT_CAPACITY,
+        overflow: Overflow = "block",
+    ) -> None:
+        Mailbox.__init__(self, node, capacity, overflow)
+        self.cls = cls
+        self.keeper = keeper
+        self.key = key
+        self.parent = parent
+        self.ref: Ref[Any] = Ref(self)
+        self.state = STARTING
+        self.reported = self.ignored = False
+        self.progress = monotonic()
+        self.reason: Reason | None = None  # Set as soon as the actor means to end.
+        self.handler: object = None
+        self.call: Wait | None = None
+        self.waiting: Wait | None = None
+        self.owned: Owned | None = None
+        self.alarm: Alarm | None = None
+        self.links: dict[Process, None] | None = None  # The link to the parent is kept on the parent's side alone.
+        self.watchers: dict[Watcher, None] | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.cls.__name__}@{id(self):x}" if self.key is None else str(self.key)
+
+    @property
+    def alive(self) -> bool:
+        return self.state < CLOSED
+
+    @property
+    def exit_reason(self) -> Reason:
+        assert self.reason is not None
+        return self.reason
+
+    def activity(self) -> str:
+        if not self.alive:
+            return "not running"
+        return "idle" if self.handler is None else f"in {handler_name(self.handler)}"
+
+    def belongings(self) -> Owned:
+        if self.owned is None:
+            self.owned = Owned(self)
+        return self.owned
+
+    def start(self, args: tuple[Any, ...]) -> None:
+        node = self.node
+        self.actor = self.cls._embody_(self)
+        self.handler = self.cls.init
+        # Not loop.create_task: an eager task factory would run `init` before the starter is ready for it.
+        self.task = asyncio.Task(self._run(args), loop=node.loop, name=self.cls.__name__, context=copy_context())
+        self.task.add_done_callback(self._task_done, context=node.context)
+        node.tasks[self.task] = self
+        if self.parent is not None:
+            self.parent.add_link(self)
+
+    async def _run(self, args: tuple[Any, ...]) -> None:
+        current.set(self)
+        actor, overrides, turn = self.actor, self.cls._overrides_, MESSAGES_PER_TURN
+        try:
+            if self.reason is None:
+                type(actor).__init__(actor, *args)
+                await actor.init()
+                if self.state == STARTING:
+                    self.state = RUNNING
+                    self.keeper.started(self)
+            while self.reason is None:
+                if not self.queue:
+                    self.queue = self.handler = None
+                    args, turn = (), MESSAGES_PER_TURN
+                    self.idle = Waiter(self.node)
+                    await self.idle
+                    self.idle = None
+                    continue
+                handler, args, call = self.queue.popleft()
+                if call is SIGNAL:
+                    self.limit -= 1
+                else:
+                    self.call = call
+                    if self.blocked is not None:
+                        self.admit()
+                self.handler = handler
+                self.progress = monotonic()
+                try:
+                    reply = await overrides.get(handler, handler)(actor, *args)
+                except Refusal as refusal:
+                    self.refuse(self.take_call(), handler, refusal)
+                else:
+                    if self.call is not None and self.state == RUNNING:
+                        self.call.resolve(reply)
+                        self.call = None
+                    reply = None
+                turn -= 1
+                if not turn:
+                    turn, self.handler = MESSAGES_PER_TURN, None
+                    await asyncio.sleep(0)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            self._failed(error)
+        self.idle = None
+        await self._finish()
+
+    def take_call(self) -> Wait | None:
+        """Take over the duty to answer the message that is being handled. None if it is a cast."""
+        call, self.call = self.call, None
+        return call
+
+    def refuse(self, call: Wait | None, handler: object, refusal: Refusal) -> None:
+        if call is not None:
+            call.fail(refusal)
+        else:
+            self.node.dead_letter(self.name, handler, f"refused ({summarize(refusal)})")
+
+    # Ways to end
+
+    def stop(self, reason: Reason) -> None:
+        """End after the running handler, ahead of whatever is queued."""
+        if self.reason is None:
+            self.reason = reason
+            if self.idle is not None:
+                self.idle.resolve()
+
+    def interrupt(self, reason: Reason, culprit: object = None) -> bool:
+        """End now, as if the running handler had raised. False if the actor is already ending."""
+        if self.state > RUNNING or (self.reason is not None and not self.reason.clean):
+            return False
+        self.reason = reason
+        self.handler = culprit or self.handler
+        self._rouse()
+        return True
+
+    def kill(self, reason: Reason = KILLED) -> None:
+        """End now, without `terminate`."""
+        if self.alive:
+            self._abort(reason)
+            self._signal_links()
+
+    def signal(self, sender: Process | None, reason: Reason) -> None:
+        """Deliver an exit signal."""
+        if self._is_fatal(sender, reason):
+            self.kill(reason)
+
+    def _is_fatal(self, sender: Process | None, reason: Reason) -> bool:
+        """Whether an exit signal ends this actor. One that it traps is queued instead."""
+        if not self.alive:
+            return False
+        if not self.actor.trap_exit:
+            return reason != NORMAL or sender is self
+        if sender is not None and sender is self.parent:
+            self.request_stop(reason)
+        else:
+            self.post(self.cls.handle_exit, sender and sender.ref, reason)
+        return False
+
+    def request_stop(self, reason: Reason) -> None:
+        """End after the messages that are already queued."""
+        self.post(_stop, reason)
+
+    def _rouse(self) -> None:
+        if self.idle is not None:
+            self.idle.resolve()
+        else:
+            self.task.cancel()
+
+    def _abort(self, reason: Reason) -> None:
+        self.reason = reason
+        self._close()
+        if self.idle is None:
+            self._set_alarm(KILL_GRACE)
+        self._rouse()
+
+    def _failed(self, error: BaseException) -> None:
+        asked_for = isinstance(error, asyncio.CancelledError) and self.reason is not None
+        if self.alive and not asked_for:
+            self.reason = Reason.of(error)
+            self.ignored = self.state == STARTING and isinstance(error, Ignore)
+
+    async def _finish(self) -> None:
+        if self.state == RUNNING:
+            await self._terminate()
+        if self.alive:
+            self._close()
+            self._signal_links()
+        self.state = CLEANING
+        if self.owned is not None and (self.owned.tasks or self.owned.stack):
+            await self._clean_up(self.owned)
+
+    async def _terminate(self) -> None:
+        self.state = STOPPING
+        await self._absorb_cancellation()
+        if not self.alive:
+            return
+        culprit, self.handler = self.handler, self.cls.terminate
+        try:
+            await self.actor.terminate(self.exit_reason)
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as error:
+            if not self.exit_reason.clean and self.alive:
+                log(logging.ERROR, "actor.cleanup_failed", key=self.name, exc_info=error)
+            elif self.alive:
+                self.reason, culprit = Reason.of(error), self.handler
+            else:
+                culprit = self.handler
+        self.handler = culprit
+
+    async def _absorb_cancellation(self) -> None:
+        """Use up a cancellation meant for a handler, so that it does not hit `terminate` or the exit stack."""
+        if self.task.cancelling():
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+            while self.task.uncancel():
+                pass
+
+    def _close(self) -> None:
+        self.state = CLOSED
+        if self.owned is not None:
+            self.owned.cancel()
+
+    async def _clean_up(self, owned: Owned) -> None:
+        await self._absorb_cancellation()
+        self._set_alarm(None)
+        if owned.tasks:
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait(owned.tasks, timeout=KILL_GRACE if self.reason == KILLED else CLEANUP_TIMEOUT)
+        self._set_alarm(CLEANUP_TIMEOUT)
+        await owned.unwind(self.exit_reason)
+
+    def _set_alarm(self, seconds: float | None) -> None:
+        if self.alarm is not None:
+            self.alarm.cancel()
+        self.alarm = None if seconds is None else Alarm(self.node, seconds, self._overstayed)
+
+    def _overstayed(self) -> None:
+        if self.state == CLEANING:
+            self.task.cancel()  # The exit stack moves on to its next callback.
+            self._set_alarm(CLEANUP_TIMEOUT)
+        elif not self.reported:
+            self._set_alarm(CLEANUP_TIMEOUT)
+        elif self.owned is not None and self.owned.stack is not None:
+            # The handler will not give its task back, so another task has to release the resources.
+            task = self.node.loop.create_task(self.owned.unwind(self.exit_reason))
+            self.node.tasks[task] = self
+            task.add_done_callback(self.node.forget)
+        self.node.zombies[self] = None
+        self._report()
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
+            self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
+            self._close()
+            self._signal_links()
+        if self.alarm is not None:
+            self._set_alarm(None)
+        self._report()
+        self.task_ended(task)
+
+    def task_ended(self, task: asyncio.Task[Any]) -> None:
+        self.node.forget(task)
+        if not self.reported or self.task in self.node.tasks:
+            return
+        if self.owned is not None and self.owned.tasks:
+            self.node.zombies[self] = None
+        else:
+            self.node.zombies.pop(self, None)
+            self.owned = self.queue = None
+            del self.actor  # A Ref may outlive its actor by weeks; the actor's state should not.
+
+    def _report(self) -> None:
+        if self.reported:
+            return
+        self.reported = True
+        self.progress = monotonic()
+        reason = self.exit_reason
+        self.keeper.exited(self)
+        if (call := self.take_call()) is not None:
+            call.fail(ActorDied(self.name, reason))
+        if self.owned is not None:
+            self.owned.bounce(reason)
+        if self.queue:
+            self.bounce(reason)
+        watchers, self.watchers = self.watchers, None
+        for watcher in watchers or ():
+            watcher.notify(reason)
+
+    # Links and watchers
+
+    def add_link(self, other: Process) -> None:
+        if other is not self.parent:
+            if self.links is None:
+                self.links = {}
+            self.links[other] = None
+
+    def remove_link(self, other: Process) -> None:
+        if self.links is not None:
+            self.links.pop(other, None)
+
+    def _signal_links(self) -> None:
+        """Spread this exit along the links, breadth first: a chain may be far longer than the call stack."""
+        dead = deque((self,))
+        while dead:
+            process = dead.popleft()
+            reason, links, process.links = process.exit_reason, process.links, None
+            if process.parent is not None:
+                process.parent.remove_link(process)
+            for other in links or ():
+                other.remove_link(process)
+                if other._is_fatal(process, reason):
+                    other._abort(reason)
+                    dead.append(other)
+
+    def watch(self, watcher: Watcher) -> None:
+        if self.reported:
+            watcher.notify(NOPROC)
+        elif self.watchers is None:
+            self.watchers = {watcher: None}
+        else:
+            self.watchers[watcher] = None
+
+    def unwatch(self, watcher: Watcher) -> None:
+        if self.watchers is not None:
+            self.watchers.pop(watcher, None)
+
+    async def wait(self, timeout: float | None = None) -> Reason:
+        if not self.reported:
+            wait = Wait(self, "exit")
+            self.watch(wait)
+            try:
+                await wait.outcome(timeout)
+            finally:
+                self.unwatch(wait)
+        return self.exit_reason
+
+    def silenced(self) -> bool:
+        """Whether the current task is this dead actor carrying on regardless. Cleaning up does not count."""
+        task = asyncio.current_task(self.node.loop)
+        if task is self.task:
+            return self.state == CLOSED
+        return self.reported and self.owned is not None and task in self.owned.tasks
+
+
+async def _stop(actor: Actor, reason: Reason) -> None:
+    raise Stop(reason)

@@ -1,0 +1,134 @@
+"""Waiting: a light future that is woken through the node's run queue, and the graph of who waits for whom."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Generator
+from contextvars import Context, ContextVar
+from typing import TYPE_CHECKING, Any
+
+from actors._exits import CallTimeout, Deadlock, Reason
+from actors._node import Node, handler_name
+
+if TYPE_CHECKING:
+    from actors._process import Process
+
+current: ContextVar[Process | None] = ContextVar("actor", default=None)
+
+
+class Waiter:
+    """A future for exactly one task. It has just the methods that `asyncio.Task` asks of a future-like object."""
+
+    __slots__ = ("_asyncio_future_blocking", "_loop", "context", "error", "finished", "node", "resume", "value")
+
+    context: Context
+    value: Any
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self._loop = node.loop
+        self.finished = False
+        self.error: BaseException | None = None
+        self.resume: Callable[[Waiter], object] | None = None
+
+    def resolve(self, value: object = None) -> None:
+        """The first outcome wins; a late one is dropped."""
+        if not self.finished:
+            self.finished = True
+            self.value = value
+            if self.resume is not None:
+                self.node.schedule(self)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.finished:
+            self.error = error
+            self.resolve()
+
+    def __await__(self) -> Generator[Any, None, Any]:
+        if self.finished:
+            self.result()
+        else:
+            self._asyncio_future_blocking = True
+            yield self
+        value, self.value = self.value, None  # The deadline heap may hold on to this waiter for a while.
+        return value
+
+    def add_done_callback(self, resume: Callable[[Waiter], object], *, context: Context) -> None:
+        self.resume = resume
+        self.context = context
+
+    def result(self) -> None:
+        if self.error is not None:
+            try:
+                raise self.error
+            finally:
+                self.error = None
+
+    def cancel(self, msg: object = None) -> bool:
+        if self.finished:
+            return False
+        self.fail(asyncio.CancelledError() if msg is None else asyncio.CancelledError(msg))
+        return True
+
+
+class Wait(Waiter):
+    """A wait for another actor, and so an edge of the wait-for graph. `what` is a handler, or words for people."""
+
+    __slots__ = ("target", "task", "what")
+
+    def __init__(self, target: Process, what: object) -> None:
+        # Waiter.__init__, inlined: every call makes one of these.
+        node = self.node = target.node
+        self._loop = node.loop
+        self.finished = False
+        self.error = self.resume = None
+        self.target = target
+        self.what = what
+        self.task: asyncio.Task[Any] | None = None  # The task that owes the reply, once it is deferred.
+
+    def __str__(self) -> str:
+        return f"{self.target.name} ({self.what if isinstance(self.what, str) else handler_name(self.what)})"
+
+    def expire(self) -> None:
+        self.fail(CallTimeout(f"timed out waiting for {self}, which is {self.target.activity()}"))
+
+    def notify(self, reason: Reason) -> None:
+        self.resolve(reason)
+
+    async def outcome(self, timeout: float | None = None) -> Any:
+        """Wait, and meanwhile show as what the current actor is waiting on."""
+        if timeout is not None:
+            self.node.expire_after(timeout, self)
+        waiter = current.get()
+        if waiter is None or asyncio.current_task(self._loop) is not waiter.task:
+            return await self
+        waiter.waiting = self
+        try:
+            return await self
+        finally:
+            waiter.waiting = None
+
+
+def refuse_cycle(target: Process) -> None:
+    """Raise Deadlock if `target` cannot read its mailbox until the current task has moved on.
+
+    An actor's own task waits for one thing at a time, so the graph is a set of chains, and this walks one.
+    """
+    task = asyncio.current_task(target.node.loop)
+    chain: dict[Process, None] = {}
+    while target not in chain:
+        if target.task is task:
+            raise _deadlock(target, chain)
+        chain[target] = None
+        wait = target.waiting
+        if wait is None or wait.finished:
+            return
+        if wait.task is task:
+            raise _deadlock(wait.target, chain)
+        if wait.task is not None:
+            return
+        target = wait.target
+
+
+def _deadlock(me: Process, chain: dict[Process, None]) -> Deadlock:
+    return Deadlock(tuple(process.name for process in (me, *chain, me)))

@@ -1,0 +1,37 @@
+"""What the other packages of beamtree are built on. Unlike `actors` itself, it may change between releases."""
+
+from typing import Any
+
+from actors._log import log, report_crash
+from actors._mailbox import DEFAULT_CAPACITY, Overflow
+from actors._node import Alarm, Node, handler_name
+from actors._process import KILL_GRACE, Process
+from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
+from actors._states import RUNNING, STARTING, STOPPING
+from actors._waiting import Wait, current, refuse_cycle
+
+__all__ = [
+    "CALL_TIMEOUT",
+    "DEFAULT_CAPACITY",
+    "KILL_GRACE",
+    "RUNNING",
+    "STARTING",
+    "STOPPING",
+    "STOP_TIMEOUT",
+    "Alarm",
+    "Node",
+    "Overflow",
+    "Process",
+    "Wait",
+    "current",
+    "deliver",
+    "handler_name",
+    "log",
+    "process_of",
+    "refuse_cycle",
+    "report_crash",
+]
+
+
+def process_of(ref: Ref[Any]) -> Process:
+    return ref._process

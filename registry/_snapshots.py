@@ -1,0 +1,127 @@
+"""Looking at an actor without asking it. All of this only reads, and works from any thread."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from time import monotonic
+from types import FrameType
+from typing import Any
+
+from actors.lowlevel import RUNNING, STARTING, STOPPING, Node, Process, current, handler_name
+from registry._key import Key
+
+_TASKS_SHOWN = 20
+
+
+@dataclass(frozen=True, slots=True)
+class Snapshot:
+    """One actor at one moment. Taken from another thread, its fields may be a message apart."""
+
+    key: Key
+    parent: Key | None
+    cls: type
+    status: str
+    """starting, idle, running, waiting, stopping, restarting or zombie; or whatever `describe` says."""
+    mailbox: int
+    capacity: int
+    blocked_senders: int
+    dropped: int
+    tasks: int
+    restarts: int
+    last_exit: str | None
+    waiting_on: str | None
+    waits_for: Key | None
+    """The actor that this one's handler is blocked on."""
+    handler: str | None
+    since_progress: float
+    """Seconds since it last began a message, or one of its tasks ended."""
+    extras: Mapping[str, object]
+
+
+def key_of(process: Process | None) -> Key | None:
+    return process.key if process is not None and isinstance(process.key, Key) else None
+
+
+def label_of(process: Process) -> Key:
+    """An actor's key or, for one without, a stand-in to list it under."""
+    return key_of(process) or Key("_unnamed", process.cls.__name__, id(process))
+
+
+def take_snapshot(key: Key, process: Process, status: str | None = None) -> Snapshot:
+    wait, handler, owned = process.waiting, process.handler, process.owned
+    extras = _describe(process) if process.state == RUNNING else {}
+    own_status, own_wait = extras.pop("status", None), extras.pop("waiting_on", None) or wait
+    return Snapshot(
+        key=key,
+        parent=key_of(process.parent),
+        cls=process.cls,
+        status=status or str(own_status or _status(process)),
+        mailbox=process.size,
+        capacity=process.capacity,
+        blocked_senders=len(process.blocked or ()),
+        dropped=process.dropped,
+        tasks=len(owned.tasks) if owned else 0,
+        restarts=process.keeper.restarts,
+        last_exit=process.keeper.last_exit,
+        waiting_on=str(own_wait) if own_wait else None,
+        waits_for=key_of(wait.target) if wait else None,
+        handler=handler_name(handler) if handler and (process.alive or status) else None,
+        since_progress=max(0.0, monotonic() - process.progress),
+        extras=extras,
+    )
+
+
+def _status(process: Process) -> str:
+    if process.reported:
+        return "restarting"
+    if process.state == STARTING:
+        return "starting"
+    if process.state >= STOPPING:
+        return "stopping"
+    if process.waiting is not None:
+        return "waiting"
+    return "idle" if process.handler is None else "running"
+
+
+def _describe(process: Process) -> dict[str, object]:
+    try:
+        return dict(process.actor.describe())
+    except Exception as error:  # It is the user's code, and may be racing with the loop.
+        return {"describe_error": repr(error)}
+
+
+def running_process(node: Node) -> Process | None:
+    task = None if node.thread is None else asyncio.current_task(node.loop)
+    if task is None:
+        return None
+    process = node.tasks.get(task)
+    if process is None and sys.version_info >= (3, 12):
+        process = task.get_context().get(current)
+    return process
+
+
+def stack_of(process: Process) -> list[str]:
+    owned = process.owned
+    lines = _task_stack(process.node, process.task)
+    for task in list(owned.tasks)[:_TASKS_SHOWN] if owned else ():
+        lines += [f"task {task.get_name()}:", *(f"  {line}" for line in _task_stack(process.node, task))]
+    return lines
+
+
+def _task_stack(node: Node, task: asyncio.Task[Any]) -> list[str]:
+    frames = list(_awaited_frames(task.get_coro()))
+    if frames and node.thread is not None and asyncio.current_task(node.loop) is task:
+        # A task that is running awaits nothing: its frames are on its thread's stack.
+        live = [frame for frame, _ in traceback.walk_stack(sys._current_frames().get(node.thread))][::-1]
+        frames = live[live.index(frames[0]) :] if frames[0] in live else frames
+    return [f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_qualname}" for frame in frames]
+
+
+def _awaited_frames(awaitable: object) -> Iterator[FrameType]:
+    while frame := getattr(awaitable, "cr_frame", None) or getattr(awaitable, "gi_frame", None):
+        yield frame
+        awaitable = getattr(awaitable, "cr_await", None) or getattr(awaitable, "gi_yieldfrom", None)

@@ -1,0 +1,106 @@
+"""The stable address of whoever holds a key."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Generic, TypeVar, TypeVarTuple
+
+from actors import NOPROC, NORMAL, Actor, ActorDied, Reason, Ref
+from actors.lowlevel import CALL_TIMEOUT, RUNNING, STARTING, STOP_TIMEOUT, Node, Process, current, refuse_cycle
+from registry._key import Key
+from registry._table import Table
+
+A_co = TypeVar("A_co", bound=Actor, covariant=True)
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+
+class Via(Generic[A_co]):
+    """Has the methods of a Ref, and looks the key up afresh for each.
+
+    `call` and `cast` wait out a restart, within their timeout. A message that has reached an actor is never sent
+    again: if that actor then dies, the caller gets ActorDied.
+    """
+
+    __slots__ = ("_cls", "_node", "_table", "key")
+
+    def __init__(self, node: Node, table: Table, key: Key, cls: type[A_co]) -> None:
+        self._node = node
+        self._table = table
+        self._cls = cls
+        self.key = key
+
+    def __repr__(self) -> str:
+        return f"<Via {self.key}>"
+
+    @property
+    def alive(self) -> bool:
+        holder = self._table.get(self.key)
+        return holder is not None and holder.alive
+
+    async def call(
+        self, handler: Callable[[A_co, *Ts], Awaitable[R]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> R:
+        holder = self._table.get(self.key)
+        if holder is None or holder.state != RUNNING:
+            holder, timeout = await self._wait_out_restart(timeout)
+        if holder is None:
+            raise ActorDied(str(self.key), NOPROC)
+        return await self._checked(holder).call(handler, *args, timeout=timeout)
+
+    async def cast(
+        self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> None:
+        holder = self._table.get(self.key)
+        if holder is None or (holder.state != RUNNING and holder is not current.get()):
+            holder, timeout = await self._wait_out_restart(timeout)
+        if holder is None:
+            self._node.dead_letter(str(self.key), handler, "not running")
+        else:
+            await self._checked(holder).cast(handler, *args, timeout=timeout)
+
+    def cast_nowait(self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts) -> None:
+        """It cannot wait, so between two incarnations the message becomes a dead letter."""
+        holder = self._table.get(self.key)
+        if holder is None:
+            self._node.dead_letter(str(self.key), handler, "not running")
+        else:
+            self._checked(holder).cast_nowait(handler, *args)
+
+    def exit(self, reason: Reason) -> None:
+        if (holder := self._table.get(self.key)) is not None:
+            holder.ref.exit(reason)
+
+    def kill(self) -> None:
+        if (holder := self._table.get(self.key)) is not None:
+            holder.ref.kill()
+
+    async def stop(self, reason: Reason = NORMAL, *, timeout: float | None = STOP_TIMEOUT) -> Reason:
+        holder = self._table.get(self.key)
+        return NOPROC if holder is None else await holder.ref.stop(reason, timeout=timeout)
+
+    async def wait(self, *, timeout: float | None = None) -> Reason:
+        """Wait for the end of the present incarnation. NOPROC if nobody holds the key."""
+        holder = self._table.get(self.key)
+        return NOPROC if holder is None else await holder.ref.wait(timeout=timeout)
+
+    def _checked(self, holder: Process) -> Ref[Any]:
+        if holder.cls is not self._cls and not issubclass(holder.cls, self._cls):
+            raise TypeError(f"{self.key} is a {holder.cls.__name__}, not a {self._cls.__name__}")
+        return holder.ref
+
+    async def _wait_out_restart(self, timeout: float | None) -> tuple[Process | None, float | None]:
+        """The holder once it is ready, and what is left of the timeout."""
+        while (holder := self._table.get(self.key)) is not None and not _ready(holder):
+            if holder.alive:
+                refuse_cycle(holder)
+            began = self._node.loop.time()
+            await self._table.wait_for_change(self.key, holder, timeout)
+            if timeout is not None:
+                timeout -= self._node.loop.time() - began
+        return holder, timeout
+
+
+def _ready(holder: Process) -> bool:
+    # A restart may fail and be tried again, and would take its queued messages with it. A first start is not retried.
+    return holder.state == RUNNING or (holder.state == STARTING and not holder.keeper.restarts)

@@ -1,0 +1,241 @@
+"""What all supervisors do: keep children, decide on restarts, give up, and answer requests."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from actors import Actor, CallTimeout, Reason, Ref, Stop
+from actors.lowlevel import KILL_GRACE, Process, Wait, process_of
+from registry import Key, Registry
+from supervisors._child import Child, ChildError, Phase
+from supervisors._restarts import RestartBudget, RestartWindow
+from supervisors._spec import ChildSpec
+
+ORPHAN_GRACE = 4.0  # Seconds. Within the time that an exit stack is given.
+
+
+class TooManyRestarts(Exception):
+    """Why a supervisor gave up. It is the `exception` of that supervisor's exit reason, which is `shutdown`."""
+
+
+@dataclass(frozen=True, slots=True)
+class ChildInfo:
+    spec: ChildSpec[Any]
+    ref: Ref[Any] | None
+    """None while the child is down."""
+    restarting: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ChildCounts:
+    specs: int
+    active: int
+    supervisors: int
+    workers: int
+
+
+class BaseSupervisor(Actor):
+    """Treats each child by itself: no child's start, backoff or shutdown holds up another's."""
+
+    trap_exit = True
+
+    def __init__(self, intensity: RestartBudget) -> None:
+        self._registry = Registry.current()
+        self._me = process_of(self.ref)
+        self._process: Process | None = self._me
+        self._window = RestartWindow(intensity)
+        self._children: dict[Hashable, Child] = {}
+        self.exit_stack.push_async_callback(self._abandon_children)
+
+    def describe(self) -> Mapping[str, object]:
+        return {"children": len(self._children)}
+
+    async def terminate(self, reason: Reason) -> None:
+        await self._stop_children()
+
+    # What differs between supervisors
+
+    def _admit(self, spec: ChildSpec[Any]) -> Child:
+        """Make the record of a new child, or refuse."""
+        raise NotImplementedError
+
+    def _find(self, which: Hashable) -> Child | None:
+        raise NotImplementedError
+
+    def _child_stopped(self, child: Child) -> None:
+        raise NotImplementedError
+
+    async def _stop_children(self) -> None:
+        raise NotImplementedError
+
+    def _child_finished(self, child: Child) -> None:
+        """A child has ended by itself, for good."""
+
+    # Requests
+
+    async def _start_child(self, spec: ChildSpec[Any], free_index: bool) -> Ref[Any] | None:
+        if free_index and (key := spec.key) is not None:
+            spec = replace(spec, key=Key(key.session, key.role, self._registry.next_index(key.session, key.role)))
+        child = self._admit(spec)
+        child.start()
+        self._children[child.id] = child
+        return await self._answer_when_started(child)
+
+    async def _answer_when_started(self, child: Child) -> Ref[Any] | None:
+        child.caller = self._hand_over(child.process)
+        return None
+
+    async def _terminate_child(self, which: Hashable) -> None:
+        process = self._known(which).stop()
+        if process is not None and (call := self._hand_over(process)) is not None:
+            process.watch(call)
+
+    async def _restart_child(self, which: Hashable) -> Ref[Any] | None:
+        child = self._stopped(which)
+        child.start()
+        return await self._answer_when_started(child)
+
+    async def _delete_child(self, which: Hashable) -> None:
+        del self._children[self._stopped(which).id]
+
+    def _stopped(self, which: Hashable) -> Child:
+        child = self._known(which)
+        if child.phase in (Phase.PENDING, Phase.RESTARTING, Phase.EXITED):
+            raise ChildError("restarting", f"{child.name} is being restarted; use terminate_child first")
+        if child.phase is not Phase.STOPPED:
+            raise ChildError("running", f"{child.name} is running; use terminate_child first")
+        return child
+
+    def _hand_over(self, process: Process) -> Wait | None:
+        """Leave the caller waiting for a child rather than for this supervisor, which can then get on."""
+        call = self._me.take_call()
+        if call is not None:
+            call.target = process
+        return call
+
+    def _known(self, which: Hashable) -> Child:
+        child = self._find(which)
+        if child is None:
+            raise ChildError("not_found", f"{self.ref.name} has no child {which}")
+        return child
+
+    def _child_at(self, process: Process | None) -> Child | None:
+        child = process and process.keeper
+        if isinstance(child, Child) and child.process is process and self._children.get(child.id) is child:
+            return child
+        return None
+
+    async def _which_children(self) -> list[ChildInfo]:
+        return [
+            ChildInfo(child.spec, _living(child), child.phase in (Phase.PENDING, Phase.RESTARTING))
+            for child in self._children.values()
+        ]
+
+    async def _count_children(self) -> ChildCounts:
+        children = self._children.values()
+        active = sum(_living(child) is not None for child in children)
+        supervisors = sum(issubclass(child.spec.cls, BaseSupervisor) for child in children)
+        return ChildCounts(len(children), active, supervisors, len(children) - supervisors)
+
+    # Restarts
+
+    def _child_exited(self, child: Child) -> None:
+        if self._me.alive:
+            self._me.post(BaseSupervisor._decide, child, child.process)
+        else:
+            child.retire("stopped")
+
+    async def _decide(self, child: Child, process: Process) -> None:
+        if child.process is not process or child.phase is not Phase.EXITED:
+            return  # A request, or a sibling's restart, has dealt with it meanwhile.
+        now = process.node.loop.time()
+        if not child.wants_restart:
+            child.retire("left stopped")
+            self._child_finished(child)
+        elif self._window_of(child).spend(now):
+            delay = _next_delay(child, now)
+            child.hold("restarted", **({"delay": round(delay, 3)} if delay else {}))
+            if delay:
+                child.set_alarm(delay, partial(self._me.post, BaseSupervisor._end_backoff, child, process))
+            await self._restart(child)
+        elif child.spec.budget is not None:
+            child.retire("dropped")
+            self._children.pop(child.id, None)
+            self._child_finished(child)
+            await self._resume(child)
+        else:
+            child.retire("escalated")
+            cause = TooManyRestarts(f"over {self._window.budget}; the last was {child.name}, {process.exit_reason}")
+            cause.__cause__ = process.exit_reason.exception
+            raise Stop(Reason("shutdown", exception=cause))
+
+    def _window_of(self, child: Child) -> RestartWindow:
+        if child.spec.budget is None:
+            return self._window
+        if child.window is None:
+            child.window = RestartWindow(child.spec.budget)
+        return child.window
+
+    async def _restart(self, child: Child) -> None:
+        await self._resume(child)
+
+    async def _end_backoff(self, child: Child, process: Process) -> None:
+        if child.process is process and child.phase is Phase.PENDING:
+            child.set_alarm(None)
+            await self._resume(child)
+
+    async def _resume(self, child: Child) -> None:
+        """Start whatever was waiting on `child` and need wait no longer."""
+        if child.phase is Phase.PENDING and child.alarm is None:
+            child.start(Phase.RESTARTING)
+
+    # Stopping
+
+    async def _let_starts_finish(self) -> None:
+        """OTP never interrupts an `init`. We do, but give a quick one the moment it needs."""
+        clock = self._me.node.loop.time
+        deadline = clock() + KILL_GRACE
+        for child in [child for child in self._children.values() if child.in_init]:
+            while child.in_init and clock() < deadline:
+                await asyncio.sleep(KILL_GRACE / 100)
+
+    async def _abandon_children(self) -> None:
+        """After a kill, the children go down through their links. Their keys should be free before a restart."""
+        leaving = []
+        for child in list(self._children.values()):
+            if child.phase in (Phase.EXITED, Phase.PENDING):
+                child.retire("stopped")
+            elif child.phase in (Phase.STOPPING, Phase.RECYCLING):
+                child.phase = Phase.STOPPING
+                child.set_alarm(None)
+            elif child.phase is not Phase.STOPPED:
+                leaving.append(child.process)
+        with suppress(CallTimeout):
+            await wait_for_all(leaving, ORPHAN_GRACE)
+
+
+async def wait_for_all(processes: Iterable[Process | None], timeout: float | None = None) -> None:
+    for process in processes:
+        if process is not None and not process.reported:
+            began = process.node.loop.time()
+            await process.wait(timeout)
+            if timeout is not None:
+                timeout -= process.node.loop.time() - began
+
+
+def _living(child: Child) -> Ref[Any] | None:
+    return child.process.ref if child.phase not in (Phase.STOPPED, Phase.PENDING) and child.process.alive else None
+
+
+def _next_delay(child: Child, now: float) -> float:
+    backoff = child.spec.backoff
+    if backoff is None:
+        return 0.0
+    child.delay = backoff.after(child.delay, 0.0 if child.up_since is None else now - child.up_since)
+    return child.delay * (1 - backoff.jitter * random.random())

@@ -1,0 +1,233 @@
+"""One child across its incarnations: starting it, stopping it, and holding its key in between.
+
+Nothing here waits. A child's start and end arrive as callbacks, so a supervisor blocks only where order matters.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Hashable
+from enum import Enum, auto
+from typing import Any, Literal, Protocol, TypeAlias
+
+from actors import SHUTDOWN, Reason, Refusal, StartFailed
+from actors.lowlevel import Alarm, Process, Wait, log, report_crash
+from registry import Registry
+from supervisors._restarts import RestartWindow
+from supervisors._spec import ChildSpec
+
+ChildErrorKind: TypeAlias = Literal[
+    "already_started", "already_present", "max_children", "ignored", "not_found", "running", "restarting", "invalid"
+]
+
+
+class ChildError(Refusal):
+    """A supervisor refused a request. `kind` is OTP's word for why."""
+
+    def __init__(self, kind: ChildErrorKind, message: str) -> None:
+        super().__init__(kind, message)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class Phase(Enum):
+    STOPPED = auto()
+    STARTING = auto()  # In `init`, because somebody asked.
+    RESTARTING = auto()  # In `init`, because the supervisor is restarting it.
+    RUNNING = auto()
+    EXITED = auto()  # Ended by itself; the supervisor has yet to decide.
+    STOPPING = auto()
+    RECYCLING = auto()  # Stopping, to be restarted with its siblings.
+    PENDING = auto()  # Down until its backoff is over, or its turn comes.
+
+
+class Parent(Protocol):
+    """What a child needs from whoever looks after it."""
+
+    _registry: Registry
+    _process: Process | None
+
+    def _child_exited(self, child: Child) -> None:
+        """It ended by itself. Sooner or later, call `retire` or `hold`."""
+
+    def _child_stopped(self, child: Child) -> None:
+        """It is down, and nothing is going to restart it."""
+
+
+class Child:
+    __slots__ = (
+        "alarm", "caller", "delay", "id", "last_exit", "parent", "phase", "process", "restarts", "spec", "up_since",
+        "window",
+    )  # fmt: skip
+
+    process: Process
+
+    def __init__(self, parent: Parent, spec: ChildSpec[Any], id: Hashable = None) -> None:
+        self.parent = parent
+        self.spec = spec
+        self.id = self if id is None else id
+        self.phase = Phase.STOPPED
+        self.restarts = 0
+        self.last_exit: str | None = None
+        self.caller: Wait | None = None  # Who waits for the start.
+        self.alarm: Alarm | None = None  # The start timeout, the shutdown timeout or the backoff.
+        self.window: RestartWindow | None = None
+        self.delay = 0.0
+        self.up_since: float | None = None
+
+    @property
+    def name(self) -> str:
+        return str(self.spec.key or self.spec.id or self.spec.cls.__name__)
+
+    @property
+    def in_init(self) -> bool:
+        return self.phase is Phase.STARTING or self.phase is Phase.RESTARTING
+
+    @property
+    def wants_restart(self) -> bool:
+        if self.up_since is None:  # A failed restart is tried again, whatever its reason.
+            return True
+        restart = self.spec.restart
+        return restart == "permanent" or (restart == "transient" and not self.process.exit_reason.clean)
+
+    def start(self, phase: Phase = Phase.STARTING) -> None:
+        """Take the key and begin `init`. Raises ChildError if the key is taken."""
+        spec, registry = self.spec, self.parent._registry
+        key, node = spec.key, registry._node
+        holder = None if key is None else registry._table.get(key)
+        taken = holder is not None and not self._may_replace(holder)
+        if taken and phase is Phase.STARTING:
+            raise ChildError("already_started", f"{key} is already registered")
+        process = self.process = Process(node, spec.cls, self, key, self.parent._process, spec.capacity, spec.overflow)
+        self.phase, self.up_since = phase, None
+        self.restarts += phase is Phase.RESTARTING
+        process.start(spec.args)
+        self.set_alarm(spec.start_timeout, self._start_timed_out)
+        if taken:
+            process.kill(Reason.of(ChildError("already_started", f"{key} was taken by another actor")))
+        elif key is not None:
+            registry._table.put(key, process)
+
+    def _may_replace(self, holder: Process) -> bool:
+        """A key that is kept for a restart goes to its owner or, as in OTP, to whoever the same restart starts first."""
+        owner = holder.keeper
+        if not holder.reported or not isinstance(owner, Child):
+            return False
+        if owner is self:
+            return True
+        ancestor = self.parent._process
+        while ancestor is not None and ancestor is not holder.parent:
+            ancestor = ancestor.parent
+        return ancestor is not None and owner.phase is Phase.PENDING and owner.alarm is None
+
+    def stop(self, phase: Phase = Phase.STOPPING) -> Process | None:
+        """Begin to shut down. Returns the process to wait for, if there is one."""
+        if self.phase is Phase.STOPPED:
+            self.phase = Phase.PENDING if phase is Phase.RECYCLING else Phase.STOPPED
+            return None
+        if self.phase is Phase.EXITED or self.phase is Phase.PENDING:
+            self._conclude(phase)
+            return None
+        process, shutdown = self.process, self.spec.shutdown
+        already_asked, self.phase = self.phase in (Phase.STOPPING, Phase.RECYCLING), phase
+        if shutdown == "brutal_kill":
+            process.kill()
+        elif not already_asked:
+            process.signal(process.parent, SHUTDOWN) if process.parent else _shut_down_root(process)
+            self.set_alarm(shutdown if process.alive and shutdown != "infinity" else None, process.kill)
+        return process
+
+    def _conclude(self, phase: Phase) -> None:
+        if phase is Phase.STOPPING:
+            self.retire("stopped")
+        elif self.phase is not Phase.PENDING:
+            self.hold("restarted")
+
+    def hold(self, action: str, **fields: object) -> None:
+        """Stay down for now, and keep the key."""
+        self._tell(action, restarting=True, **fields)
+        self.phase = Phase.PENDING
+
+    def retire(self, action: str) -> None:
+        """Stay down for good."""
+        self._release()
+        self._tell(action, restarting=False)
+        self.phase = Phase.STOPPED
+        self.parent._child_stopped(self)
+
+    def set_alarm(self, seconds: float | None, action: Any = None) -> None:
+        if self.alarm is not None:
+            self.alarm.cancel()
+        self.alarm = None if seconds is None else Alarm(self.process.node, seconds, action)
+
+    def _start_timed_out(self) -> None:
+        self.process.kill(Reason.of(TimeoutError(f"init took over {self.spec.start_timeout:g} s (its start_timeout)")))
+
+    def _release(self) -> None:
+        self.set_alarm(None)
+        if self.spec.key is not None:
+            self.parent._registry._table.release(self.spec.key, self.process)
+
+    def _tell(self, action: str, *, restarting: bool, **fields: object) -> None:
+        process = self.process
+        reason = SHUTDOWN if self.phase is Phase.PENDING else process.exit_reason
+        if self._worth_reporting(reason, action):
+            report_crash(process, action, supervisor=process.parent and process.parent.name, **fields)
+        if self.spec.on_exit is not None:
+            try:
+                self.spec.on_exit(reason, restarting)
+            except Exception as error:
+                log(logging.ERROR, "supervisor.on_exit_failed", key=self.name, exc_info=error)
+
+    def _worth_reporting(self, reason: Reason, action: str) -> bool:
+        if reason.clean:
+            return reason.exception is not None or action in ("dropped", "escalated")
+        parent = self.process.parent
+        if parent is not None and parent.reason is reason and not parent.alive:
+            return False  # It only went down with its parent, which has its own report.
+        return self.phase is Phase.EXITED or self.spec.shutdown != "brutal_kill"
+
+    # Called by the process
+
+    def started(self, process: Process) -> None:
+        self.up_since = process.node.loop.time()
+        if self.in_init:
+            self.phase = Phase.RUNNING
+            self.set_alarm(None)
+        if self.restarts and self.spec.key is not None:
+            self.parent._registry._table.announce(self.spec.key)
+        caller, self.caller = self.caller, None
+        if caller is not None:
+            caller.resolve(process.ref)
+
+    def exited(self, process: Process) -> None:
+        self.set_alarm(None)
+        self.last_exit = str(process.exit_reason)
+        caller, self.caller = self.caller, None
+        if self.phase is Phase.STARTING:
+            self._release()
+            self.phase = Phase.STOPPED
+            self.parent._child_stopped(self)
+        elif self.phase is Phase.STOPPING or self.phase is Phase.RECYCLING:
+            self._conclude(self.phase)
+        elif process.ignored:
+            self.retire("left stopped")
+        else:
+            self.phase = Phase.EXITED
+            if not self.wants_restart:
+                self._release()
+            self.parent._child_exited(self)
+        if caller is not None and process.ignored:
+            caller.fail(ChildError("ignored", f"{self.name} declined to start"))
+        elif caller is not None:
+            caller.fail(StartFailed(self.name, process.exit_reason))
+
+
+def _shut_down_root(process: Process) -> None:
+    """What an exit signal from its parent would do, for an actor that has none."""
+    if process.alive and process.actor.trap_exit:
+        process.request_stop(SHUTDOWN)
+    else:
+        process.kill(SHUTDOWN)

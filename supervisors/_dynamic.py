@@ -1,0 +1,59 @@
+"""The supervisor of children that come and go."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any, Self, Unpack
+
+from actors import Ref
+from actors.lowlevel import process_of
+from registry import Key
+from supervisors._base import BaseSupervisor, wait_for_all
+from supervisors._child import Child, ChildError
+from supervisors._restarts import RestartBudget
+from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option
+
+
+class DynamicSupervisor(BaseSupervisor):
+    """Starts empty. Its children start, restart and stop side by side, and one that has stopped is forgotten."""
+
+    def __init__(self, intensity: RestartBudget | None = None, max_children: int | None = None) -> None:
+        super().__init__(intensity or RestartBudget())
+        self._max_children = max_children
+
+    @classmethod
+    def spec(
+        cls,
+        key: Key | None = None,
+        *,
+        max_restarts: int = 3,
+        max_seconds: float = 5.0,
+        max_children: int | None = None,
+        **options: Unpack[ChildOptions],
+    ) -> ChildSpec[Self]:
+        if max_children is not None and max_children < 0:
+            raise bad_option("max_children", "0 or more, or None", max_children)
+        args = (RestartBudget(max_restarts, max_seconds), max_children)
+        return ChildSpec(cls, key, args, **(SUPERVISOR_DEFAULTS | options))
+
+    def describe(self) -> Mapping[str, object]:
+        return {**super().describe(), "strategy": "dynamic"}
+
+    def _admit(self, spec: ChildSpec[Any]) -> Child:
+        if spec.significant:
+            raise ChildError("invalid", "a DynamicSupervisor has no significant children; use a Supervisor")
+        if self._max_children is not None and len(self._children) >= self._max_children:
+            raise ChildError("max_children", f"{self.ref.name} already has its {self._max_children} children")
+        return Child(self, spec)
+
+    def _find(self, which: Hashable) -> Child | None:
+        if isinstance(which, Key):
+            return self._child_at(self._registry._table.get(which))
+        return self._child_at(process_of(which)) if isinstance(which, Ref) else None
+
+    def _child_stopped(self, child: Child) -> None:
+        self._children.pop(child.id, None)
+
+    async def _stop_children(self) -> None:
+        await self._let_starts_finish()
+        await wait_for_all([child.stop() for child in list(self._children.values())])

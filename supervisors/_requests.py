@@ -1,0 +1,58 @@
+"""Asking things of a running supervisor, by Ref or by `via`.
+
+These set no deadline of their own: a child's `start_timeout` and `shutdown` bound the wait. A request that has
+reached the supervisor goes through even if the caller is cancelled. Each raises ActorDied if the supervisor is gone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any, TypeAlias, TypeVar, cast
+
+from actors import Actor, Ref
+from registry import Via
+from supervisors._base import BaseSupervisor, ChildCounts, ChildInfo
+from supervisors._spec import ChildSpec
+from supervisors._supervisor import Supervisor
+
+A = TypeVar("A", bound=Actor)
+AnySupervisor: TypeAlias = Ref[BaseSupervisor] | Via[BaseSupervisor]
+
+
+async def start_child(supervisor: AnySupervisor, spec: ChildSpec[A], *, free_index: bool = False) -> Ref[A]:
+    """Add a child, and return once its `init` has finished. With `free_index`, its key gets the lowest free index.
+
+    Raises StartFailed, or ChildError: already_started, already_present, max_children or ignored.
+    """
+    if not isinstance(spec, ChildSpec):
+        raise TypeError(f"start_child needs a ChildSpec, such as ChildSpec(Worker, key), not {spec!r}")
+    return cast("Ref[A]", await supervisor.call(BaseSupervisor._start_child, spec, free_index, timeout=None))
+
+
+async def terminate_child(supervisor: AnySupervisor, child: Hashable) -> None:
+    """Shut down a child, named by its Ref, key or id, and do not restart it. Raises ChildError: not_found."""
+    await supervisor.call(BaseSupervisor._terminate_child, _hashable(child), timeout=None)
+
+
+async def restart_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Hashable) -> Ref[Any]:
+    """Start a stopped child again. Raises StartFailed, or ChildError: not_found, running, restarting or ignored."""
+    return cast("Ref[Any]", await supervisor.call(BaseSupervisor._restart_child, _hashable(child), timeout=None))
+
+
+async def delete_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Hashable) -> None:
+    """Forget a stopped child. Raises ChildError: not_found, running or restarting."""
+    await supervisor.call(BaseSupervisor._delete_child, _hashable(child), timeout=None)
+
+
+async def which_children(supervisor: AnySupervisor) -> list[ChildInfo]:
+    """The direct children, in the order that they were added."""
+    return await supervisor.call(BaseSupervisor._which_children, timeout=None)
+
+
+async def count_children(supervisor: AnySupervisor) -> ChildCounts:
+    return await supervisor.call(BaseSupervisor._count_children, timeout=None)
+
+
+def _hashable(child: Hashable) -> Hashable:
+    hash(child)  # Fail here, in the caller, rather than crash the supervisor.
+    return child

@@ -1,0 +1,88 @@
+"""The top of a tree, which has no supervisor above it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+from actors import SHUTDOWN, Actor, ActorDied, Ref
+from actors.lowlevel import STARTING, Process, Wait, current
+from registry import Registry
+from supervisors._child import Child, Phase
+from supervisors._spec import ChildSpec
+
+A = TypeVar("A", bound=Actor)
+
+
+class _Unsupervised:
+    """Stands where a supervisor would, and never restarts. An actor that is the parent gets the exit signal."""
+
+    def __init__(self, registry: Registry, parent: Process | None) -> None:
+        self._registry = registry
+        self._process = parent
+
+    def _child_exited(self, child: Child) -> None:
+        child.retire("not supervised")
+        if self._process is not None:
+            self._process.signal(child.process, child.process.exit_reason)
+
+    def _child_stopped(self, child: Child) -> None:
+        pass
+
+
+async def _start(child: Child) -> Ref[Any]:
+    child.start()
+    child.caller = Wait(child.process, "init")
+    ref: Ref[Any] = await child.caller.outcome()
+    return ref
+
+
+async def start_link(spec: ChildSpec[A]) -> Ref[A]:
+    """From inside an actor, start another that is linked to it and has it as its parent. Nothing restarts it.
+
+    Raises StartFailed, or ChildError: already_started or ignored.
+    """
+    return await _start(Child(_Unsupervised(Registry.current(), current.get()), spec))
+
+
+@asynccontextmanager
+async def supervise(spec: ChildSpec[A], registry: Registry | None = None) -> AsyncIterator[Ref[A]]:
+    """Run a tree for the length of an `async with` block, and shut it down in order at the end.
+
+    Entering raises StartFailed. If the root crashes or gives up, `await root.wait()` returns at once, and leaving
+    the block raises ActorDied. Cancelling the shutdown kills what is left.
+    """
+    registry = Registry() if registry is None else registry
+    registry._node.attach()
+    root = Child(_Unsupervised(registry, None), spec)
+    try:
+        yield await _start(root)
+    finally:
+        died_unasked = root.phase is Phase.STOPPED
+        await _shut_down(root)
+    reason = root.process.exit_reason
+    if died_unasked and (reason.exception is not None or not reason.clean):
+        raise ActorDied(root.name, reason)
+
+
+async def _shut_down(root: Child) -> None:
+    process = root.stop()
+    if process is None:
+        return
+    if process.state == STARTING:
+        process.interrupt(SHUTDOWN)
+    try:
+        await process.wait()
+    except asyncio.CancelledError:
+        _kill_tree(process)
+        raise
+
+
+def _kill_tree(root: Process) -> None:
+    tree = [root]
+    for process in tree:
+        tree += [linked for linked in process.links or () if linked.parent is process]
+    for process in tree:
+        process.kill()

@@ -1,0 +1,92 @@
+"""A child, described as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+
+from actors import Actor, Reason
+from actors.lowlevel import DEFAULT_CAPACITY, Overflow
+from registry import Key
+from supervisors._restarts import Backoff, RestartBudget
+
+A_co = TypeVar("A_co", bound=Actor, covariant=True)
+
+Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+Shutdown: TypeAlias = float | Literal["brutal_kill", "infinity"]
+
+
+@dataclass(frozen=True, slots=True)
+class ChildSpec(Generic[A_co]):
+    """How to start, restart and stop one child. For a supervisor, use its class's `spec` method."""
+
+    cls: type[A_co]
+    key: Key | None = None
+    """Taken before `init` runs, and kept across restarts. A child without one is not in the registry."""
+    args: tuple[Any, ...] = ()
+    _: KW_ONLY
+    id: Hashable = None
+    """What a Supervisor knows the child by. The default is its key."""
+    restart: Restart = "permanent"
+    shutdown: Shutdown = 5.0
+    """Seconds between the request to shut down and the kill."""
+    start_timeout: float | None = 60.0
+    """Seconds for `init`, after which the start fails."""
+    significant: bool = False
+    capacity: int = DEFAULT_CAPACITY
+    overflow: Overflow = "block"
+    backoff: Backoff | None = None
+    budget: RestartBudget | None = None
+    """Counted instead of the supervisor's own. When it runs out, this child alone is dropped."""
+    on_exit: Callable[[Reason, bool], object] | None = None
+    """Called with (reason, restarting) after each end, and each failed restart. The last call says False.
+
+    It is not called for a start that was asked for and failed: the one who asked gets the exception.
+    """
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.cls, type) and issubclass(self.cls, Actor)):
+            raise TypeError(f"a child must be a subclass of Actor (the class, not an instance), not {self.cls!r}")
+        if not (self.key is None or isinstance(self.key, Key)):
+            raise TypeError(f"key must be a Key(session, role, index) or None, not {self.key!r}")
+        if not isinstance(self.args, tuple):
+            raise TypeError(f"args must be a tuple, such as (value,), not a {type(self.args).__name__}")
+        if self.restart not in ("permanent", "transient", "temporary"):
+            raise bad_option("restart", "permanent, transient or temporary", self.restart)
+        if not (self.shutdown in ("brutal_kill", "infinity") or _is_seconds(self.shutdown)):
+            raise bad_option("shutdown", "seconds, brutal_kill or infinity", self.shutdown)
+        if not (self.start_timeout is None or _is_seconds(self.start_timeout)):
+            raise bad_option("start_timeout", "seconds or None", self.start_timeout)
+        if not (isinstance(self.capacity, int) and self.capacity > 0):
+            raise bad_option("capacity", "a whole number from 1", self.capacity)
+        if self.overflow not in ("block", "drop_oldest", "drop_newest"):
+            raise bad_option("overflow", "block, drop_oldest or drop_newest", self.overflow)
+        if self.significant and self.restart == "permanent":
+            raise bad_option("restart", "transient or temporary for a significant child", self.restart)
+
+
+class ChildOptions(TypedDict, total=False):
+    """The options of ChildSpec that apply to a supervisor."""
+
+    id: Hashable
+    restart: Restart
+    shutdown: Shutdown
+    start_timeout: float | None
+    significant: bool
+    capacity: int
+    backoff: Backoff | None
+    budget: RestartBudget | None
+    on_exit: Callable[[Reason, bool], object] | None
+
+
+# A supervisor needs no limits of its own, since each of its children has them.
+SUPERVISOR_DEFAULTS: ChildOptions = {"shutdown": "infinity", "start_timeout": None}
+
+
+def bad_option(name: str, accepted: str, value: object) -> ValueError:
+    return ValueError(f"{name} must be {accepted}, not {value!r}")
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, (float, int)) and value >= 0

@@ -1,0 +1,185 @@
+"""The supervisor of a fixed, ordered list of children."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Self, TypeAlias, Unpack
+
+from actors import SHUTDOWN, Reason, Ref, StartFailed, Stop
+from actors.lowlevel import Wait, process_of
+from registry import Key
+from supervisors._base import BaseSupervisor, wait_for_all
+from supervisors._child import Child, ChildError, Phase
+from supervisors._restarts import RestartBudget
+from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option
+
+Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
+AutoShutdown: TypeAlias = Literal["never", "any_significant", "all_significant"]
+
+
+class Supervisor(BaseSupervisor):
+    """Starts its children in order, each after the one before has finished `init`, and stops them in reverse."""
+
+    def __init__(
+        self,
+        children: Sequence[ChildSpec[Any]] = (),
+        strategy: Strategy = "one_for_one",
+        intensity: RestartBudget | None = None,
+        auto_shutdown: AutoShutdown = "never",
+    ) -> None:
+        super().__init__(intensity or RestartBudget())
+        _check(children, strategy, auto_shutdown)
+        self._specs = children
+        self._strategy = strategy
+        self._auto_shutdown = auto_shutdown
+        self._significant: set[Child] = set()  # Those that are up, or will be again.
+        self._on_trial: set[Child] = set()  # Added by start_child, and forgotten if that start fails.
+
+    @classmethod
+    def spec(
+        cls,
+        key: Key | None = None,
+        children: Iterable[ChildSpec[Any]] = (),
+        *,
+        strategy: Strategy = "one_for_one",
+        max_restarts: int = 3,
+        max_seconds: float = 5.0,
+        auto_shutdown: AutoShutdown = "never",
+        **options: Unpack[ChildOptions],
+    ) -> ChildSpec[Self]:
+        """Describe a supervisor. After more than `max_restarts` in `max_seconds` it stops its children and exits."""
+        children = tuple(children)
+        _check(children, strategy, auto_shutdown)
+        args = (children, strategy, RestartBudget(max_restarts, max_seconds), auto_shutdown)
+        return ChildSpec(cls, key, args, **(SUPERVISOR_DEFAULTS | options))
+
+    def describe(self) -> Mapping[str, object]:
+        return {**super().describe(), "strategy": self._strategy}
+
+    async def init(self) -> None:
+        try:
+            for spec in self._specs:
+                await self._start_declared(Child(self, spec, _id_of(spec)))
+        except BaseException:
+            if self.ref.alive:
+                await self._stop_children()
+            raise
+
+    async def _start_declared(self, child: Child) -> None:
+        self._children[child.id] = child
+        try:
+            child.start()
+            await self._started(child)
+        except (StartFailed, ChildError) as error:
+            if not _is_ignore(error):
+                raise Stop(Reason("shutdown", "failed_to_start_child", error)) from error
+
+    async def _started(self, child: Child) -> Ref[Any]:
+        self._track(child)
+        child.caller = Wait(child.process, "init")
+        ref: Ref[Any] = await child.caller.outcome()
+        return ref
+
+    def _track(self, child: Child) -> None:
+        if child.spec.significant:
+            self._significant.add(child)
+
+    # Requests
+
+    def _admit(self, spec: ChildSpec[Any]) -> Child:
+        if spec.significant and self._auto_shutdown == "never":
+            raise ChildError("invalid", f"a significant child needs auto_shutdown, which {self.ref.name} has off")
+        child = Child(self, spec, _id_of(spec))
+        if (present := self._children.get(child.id)) is None:
+            return child
+        if present.phase is Phase.STOPPED:
+            raise ChildError("already_present", f"{child.name} is stopped; use restart_child or delete_child")
+        raise ChildError("already_started", f"{child.name} is already started")
+
+    def _find(self, which: Hashable) -> Child | None:
+        return self._child_at(process_of(which)) if isinstance(which, Ref) else self._children.get(which)
+
+    async def _answer_when_started(self, child: Child) -> Ref[Any] | None:
+        if child.last_exit is None:
+            self._on_trial.add(child)
+        if self._strategy != "one_for_one":  # A restart of its siblings must not begin halfway through.
+            return await self._started(child)
+        self._track(child)
+        return await super()._answer_when_started(child)
+
+    async def _terminate_child(self, which: Hashable) -> None:
+        if self._strategy == "one_for_one":
+            await super()._terminate_child(which)
+        else:
+            child = self._known(which)
+            await wait_for_all([child.stop()])
+            await self._resume(child)
+
+    # Ends and restarts
+
+    def _child_stopped(self, child: Child) -> None:
+        failed_trial = child in self._on_trial and not (child.up_since is not None or child.restarts)
+        self._on_trial.discard(child)
+        self._significant.discard(child)
+        if child.spec.restart == "temporary" or child.id is child or (failed_trial and not child.process.ignored):
+            self._children.pop(child.id, None)
+
+    def _child_finished(self, child: Child) -> None:
+        if child.spec.significant and (self._auto_shutdown == "any_significant" or not self._significant):
+            raise Stop(SHUTDOWN)
+
+    async def _restart(self, child: Child) -> None:
+        if self._strategy != "one_for_one":
+            group = list(self._children.values())
+            if self._strategy == "rest_for_one":
+                group = group[group.index(child) :]
+            for sibling in reversed(group):
+                temporary = sibling.spec.restart == "temporary"
+                await wait_for_all([sibling.stop(Phase.STOPPING if temporary else Phase.RECYCLING)])
+        await self._resume(child)
+
+    async def _resume(self, child: Child) -> None:
+        if self._strategy == "one_for_one":
+            await super()._resume(child)
+            return
+        down = [each for each in self._children.values() if each.phase is Phase.PENDING]
+        if self._strategy == "one_for_all" and any(each.alarm for each in down):
+            return
+        for each in down:
+            if each.alarm is not None:
+                return
+            each.start(Phase.RESTARTING)
+            try:
+                await self._started(each)
+            except (StartFailed, ChildError) as error:
+                if not _is_ignore(error):
+                    return  # The failure is in the mailbox, and is handled like any other exit.
+
+    async def _stop_children(self) -> None:
+        await self._let_starts_finish()
+        for child in reversed(list(self._children.values())):
+            await wait_for_all([child.stop()])
+
+
+def _id_of(spec: ChildSpec[Any]) -> Hashable:
+    return spec.key if spec.id is None else spec.id
+
+
+def _is_ignore(error: Exception) -> bool:
+    return isinstance(error, ChildError) and error.kind == "ignored"
+
+
+def _check(children: Sequence[ChildSpec[Any]], strategy: str, auto_shutdown: str) -> None:
+    if strategy not in ("one_for_one", "one_for_all", "rest_for_one"):
+        raise bad_option("strategy", "one_for_one, one_for_all or rest_for_one", strategy)
+    if auto_shutdown not in ("never", "any_significant", "all_significant"):
+        raise bad_option("auto_shutdown", "never, any_significant or all_significant", auto_shutdown)
+    for child in children:
+        if not isinstance(child, ChildSpec):
+            raise TypeError(f"each child must be a ChildSpec, such as ChildSpec(Worker, key), not {child!r}")
+        if child.significant and auto_shutdown == "never":
+            raise bad_option("auto_shutdown", "any_significant or all_significant with a significant child", "never")
+    for id, count in Counter(map(_id_of, children)).items():
+        if id is not None and count > 1:
+            raise ValueError(f"{count} children are called {id}; give each its own key or id")
