@@ -170,7 +170,7 @@ class Server:
             while not out.is_closing():
                 line, *lines = (await reader.readuntil(b"\r\n\r\n")).decode("latin-1").split("\r\n")
                 method, target, version = line.split(" ")
-                headers = {k.lower(): v.strip() for k, _, v in (text.partition(":") for text in lines)}
+                headers = {k.lower(): v.strip() for k, _, v in (text.partition(":") for text in lines if text)}
                 length = int(headers.get("content-length", 0))
                 if "transfer-encoding" in headers or not 0 <= length <= MAX_BODY:
                     raise ValueError(f"send a content-length of at most {MAX_BODY}")
