@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import cast, get_args
 
-import structlog
-
+from actors.lowlevel import log
 from runtime._settings import suggest
 from runtime.errors import UsageError
 from runtime.events._event import EVENT_TYPES, Event, EventType
 from runtime.events._subscription import DropStrategy, Subscription
-
-log = structlog.get_logger(__name__)
 
 _RECENT_EVENTS = 1000
 
@@ -103,8 +101,8 @@ class EventBus:
             for listener in tuple(listeners.values()):
                 try:
                     listener(event)
-                except Exception:
-                    log.exception("events.listener_failed", type=event.type)
+                except Exception as error:
+                    log(logging.ERROR, "events.listener_failed", type=event.type, exc_info=error)
         return waits
 
     def _audience(self, session: str | None, run: str | None) -> list[Subscription]:

@@ -1,20 +1,36 @@
-"""The durable record of runs, their steps and sessions' values."""
+"""The durable record of runs, their steps and sessions' values, in SQLite or PostgreSQL.
 
+async with open_journal(JournalSettings(), state_dir, registry) as journal, supervise(journal.child_spec(), registry):
+    opened = await journal.open_session("s1", owner="me")
+    await journal.commit(opened.lease, Accept("r1", "s1", request))
+"""
+
+from runtime.journal._actor import OwnedJournal
+from runtime.journal._batch import Answer, Batch
+from runtime.journal._open import open_journal, read_journal, relayed_journal
 from runtime.journal._protocol import Journal
+from runtime.journal._reader import JournalReader
 from runtime.journal._records import Accept, Add, Append, Entry, Finish, Lease, Opened, Put, RunRecord, Write
 from runtime.journal._settings import JournalSettings
 
 __all__ = [
     "Accept",
     "Add",
+    "Answer",
     "Append",
+    "Batch",
     "Entry",
     "Finish",
     "Journal",
+    "JournalReader",
     "JournalSettings",
     "Lease",
     "Opened",
+    "OwnedJournal",
     "Put",
     "RunRecord",
     "Write",
+    "open_journal",
+    "read_journal",
+    "relayed_journal",
 ]

@@ -20,7 +20,7 @@ class JournalSettings(Settings):
 
     url: SecretStr | None = None
     """A PostgreSQL URL. Without one, the journal is SQLite: in the state folder, or else in memory."""
-    url_env: Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    url_env: str | None = None
     """The name of an environment variable that holds the URL."""
     max_age: Annotated[Duration, Field(gt=0)] = 30 * 86400.0
     """How long finished runs and idle sessions are kept."""
@@ -35,6 +35,13 @@ class JournalSettings(Settings):
         if url is not None and not _is_postgres_url(url.get_secret_value()):
             raise ValueError("must start with postgresql://; leave it out to use SQLite in the state folder")
         return url
+
+    @field_validator("url_env")
+    @classmethod
+    def _is_a_name(cls, name: str | None) -> str | None:
+        if name is not None and not name.isidentifier():
+            raise ValueError('must be the name of an environment variable, such as "DATABASE_URL"')
+        return name
 
     @field_validator("max_size")
     @classmethod

@@ -1,0 +1,111 @@
+"""The plain, picklable data that passes between a journal's client and its store, directly or through a relay."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from runtime.journal._records import Lease, Write
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    lease: Lease | None
+    writes: tuple[Write, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSession:
+    session: str
+    owner: str
+    prefix: str
+
+
+@dataclass(frozen=True, slots=True)
+class Renew:
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class Release:
+    lease: Lease
+
+
+@dataclass(frozen=True, slots=True)
+class Expire:
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetRun:
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetRuns:
+    session: str | None
+    unfinished: bool
+    limit: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class GetEntries:
+    run: str
+    task: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class GetValues:
+    session: str
+    prefix: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetValue:
+    session: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetOwner:
+    session: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetOrphans:
+    owner: str
+
+
+Change = Commit | OpenSession | Renew | Release | Expire
+Read = GetRun | GetRuns | GetEntries | GetValues | GetValue | GetOwner | GetOrphans
+Operation = Change | Read
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Operations for one transaction.
+
+    A client numbers its batches, and sends no change until its last batch is answered. So the store need only
+    remember each client's latest number, to apply a batch's commits once however often it is sent.
+    """
+
+    client: str
+    number: int
+    operations: tuple[Operation, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """Storage could not take a batch."""
+
+    cause: str
+    in_doubt: bool = False
+    """Whether it may have been applied all the same."""
+    readable: bool = False
+    """Whether reads may still work."""
+
+
+Answer = list[object] | Trouble
+"""A result for each operation, or the BeamtreeError with which that one alone failed."""
+
+Send = Callable[[Batch], Awaitable[Answer]]

@@ -1,0 +1,237 @@
+"""The journal as its callers see it: a queue of operations, sent to the store a batch at a time.
+
+While one batch is on its way the next gathers, so the busier the runtime, the more commits share a write to disk.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import time
+import uuid
+from collections import deque
+from collections.abc import Awaitable, Iterable
+from dataclasses import dataclass
+from typing import Any, cast
+
+from actors.lowlevel import log
+from runtime.errors import BeamtreeError
+from runtime.journal import _batch as ops
+from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, Trouble
+from runtime.journal._records import Accept, Entry, Lease, Opened, RunRecord, Write
+
+_MOST_OPERATIONS = 1000
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_SILENT_SECONDS = 10
+_CLOSING_SECONDS = 5.0
+
+
+@dataclass(slots=True)
+class _Call:
+    operation: Operation
+    patient: bool
+    result: asyncio.Future[Any]
+
+
+class Outbox:
+    """Sends operations in order, and each batch again until storage has answered it."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self._client = uuid.uuid4().hex
+        self._number = 0
+        self._queued: deque[_Call] = deque()
+        self._sending: list[_Call] = []
+        self._sender: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+        self._closed = False
+        self.stuck: Trouble | None = None
+        """Why the operations that are waiting cannot go through."""
+
+    def __len__(self) -> int:
+        return len(self._queued) + len(self._sending)
+
+    def put(self, operation: Operation, *, patient: bool) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        call = _Call(operation, patient, loop.create_future())
+        if self._closed:
+            _settle(call, _closed())
+        elif self.stuck is not None and not patient:
+            _settle(call, _Unavailable.of(self.stuck))
+        else:
+            self._queued.append(call)
+            if self._sender is None:
+                # In a context of its own: it works for every caller, and must not die with, or act as, this one.
+                self._sender = loop.create_task(self._send_all(), name="journal", context=contextvars.Context())
+        return call.result
+
+    async def read_out_of_turn(self, read: Read) -> Any:
+        answer = await self._try(Batch(self._client, 0, (read,)))
+        result = _Unavailable.of(answer) if isinstance(answer, Trouble) else answer[0]
+        if isinstance(result, BeamtreeError):
+            raise result
+        return result
+
+    async def close(self) -> None:
+        """Give what is queued a last chance, and fail the rest."""
+        self._closed = True
+        if (sender := self._sender) is None:
+            return
+        try:
+            await asyncio.wait([sender], timeout=_CLOSING_SECONDS if self.stuck is None else _LONGEST_PAUSE)
+        finally:
+            unsent = [*self._sending, *self._queued]
+            self._queued.clear()
+            sender.cancel()
+            for call in unsent:
+                _settle(call, _closed())
+        await asyncio.wait([sender])
+
+    async def _send_all(self) -> None:
+        try:
+            while self._queued:
+                self._sending = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_OPERATIONS))]
+                await self._see_through()
+        finally:
+            self._sender, self._sending, self.stuck = None, [], None
+
+    async def _see_through(self) -> None:
+        self._number += 1
+        in_doubt, pause = False, _FIRST_PAUSE
+        while isinstance(answer := await self._send_watched(), Trouble):
+            in_doubt = in_doubt or answer.in_doubt
+            self._give_up_hurry(answer)
+            # Changes that may have been made cannot be refused: they wait until storage says which it was.
+            self._sending = _refuse_impatient(self._sending, answer, reads_only=in_doubt)
+            if not self._sending:
+                self.stuck = None
+                return
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+        self.stuck = None
+        for call, result in zip(self._sending, answer, strict=True):
+            _settle(call, result)
+
+    def _give_up_hurry(self, trouble: Trouble) -> None:
+        self.stuck = trouble
+        self._queued = deque(_refuse_impatient(self._queued, trouble, reads_only=False))
+
+    async def _send_watched(self) -> Answer:
+        self._watch(time.monotonic(), 0)
+        try:
+            return await self._try(Batch(self._client, self._number, tuple(call.operation for call in self._sending)))
+        finally:
+            if self._watchdog is not None:
+                self._watchdog.cancel()
+
+    def _watch(self, since: float, ticks: int) -> None:
+        """Storage that says nothing is away too. In ticks, so that a pause of our own does not count."""
+        if ticks < _SILENT_SECONDS:
+            self._watchdog = asyncio.get_running_loop().call_later(1, self._watch, since, ticks + 1)
+        elif time.monotonic() - since >= _SILENT_SECONDS:  # else the loop runs on virtual time
+            trouble = Trouble(f"the journal has not answered for {_SILENT_SECONDS} s; check its disk or its server")
+            log(logging.ERROR, "journal.storage_unavailable", cause=trouble.cause)
+            self._give_up_hurry(trouble)
+            _refuse_impatient(self._sending, trouble, reads_only=True)
+
+    async def _try(self, batch: Batch) -> Answer:
+        try:
+            return await self._send(batch)
+        except Exception as error:
+            return Trouble(f"cannot reach the journal: {type(error).__name__}: {error}", in_doubt=True)
+
+
+class _Unavailable(BeamtreeError):
+    readable = False
+
+    @classmethod
+    def of(cls, trouble: Trouble) -> _Unavailable:
+        error = cls("storage_unavailable", trouble.cause)
+        error.readable = trouble.readable
+        return error
+
+
+def _closed() -> BeamtreeError:
+    return BeamtreeError("journal_closed", "the runtime has stopped; start it again to resume its unfinished runs")
+
+
+def _refuse_impatient(calls: Iterable[_Call], trouble: Trouble, *, reads_only: bool) -> list[_Call]:
+    """Returns the calls that go on waiting. Reads whose callers have left do not."""
+    waiting = []
+    for call in calls:
+        is_read = isinstance(call.operation, Read)
+        if not call.patient and (is_read or not reads_only):
+            _settle(call, _Unavailable.of(trouble))
+        elif not (is_read and call.result.done()):
+            waiting.append(call)
+    return waiting
+
+
+def _settle(call: _Call, result: object) -> None:
+    if call.result.done():
+        if isinstance(result, BeamtreeError) and isinstance(call.operation, Commit) and call.result.cancelled():
+            log(logging.INFO, "journal.abandoned_commit_failed", kind=result.kind, cause=result.message)
+    elif isinstance(result, BeamtreeError):
+        call.result.set_exception(result)
+    else:
+        call.result.set_result(result)
+
+
+class Client:
+    """The `Journal` protocol, over an outbox."""
+
+    def __init__(self, outbox: Outbox, *, patient: bool = True) -> None:
+        self._outbox = outbox
+        self._patient = patient
+
+    @property
+    def fail_fast(self) -> Client:
+        return Client(self._outbox, patient=False)
+
+    def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
+        patient = self._patient and Accept not in map(type, writes)
+        return self._outbox.put(Commit(lease, writes), patient=patient)
+
+    async def run(self, id: str) -> RunRecord | None:
+        return cast("RunRecord | None", await self._ask(ops.GetRun(id)))
+
+    async def runs(
+        self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
+    ) -> list[RunRecord]:
+        return cast("list[RunRecord]", await self._ask(ops.GetRuns(session, unfinished, limit)))
+
+    async def entries(self, run: str, task: str | None = None) -> list[Entry]:
+        return cast("list[Entry]", await self._ask(ops.GetEntries(run, task)))
+
+    async def values(self, session: str, prefix: str = "") -> dict[str, str]:
+        return cast("dict[str, str]", await self._ask(ops.GetValues(session, prefix)))
+
+    async def value(self, session: str, name: str) -> str | None:
+        return cast("str | None", await self._ask(ops.GetValue(session, name)))
+
+    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
+        return cast("Opened | None", await self._ask(ops.OpenSession(session, owner, prefix)))
+
+    async def renew(self, owner: str) -> set[str]:
+        return cast("set[str]", await self._ask(ops.Renew(owner)))
+
+    async def release(self, lease: Lease) -> None:
+        await self._ask(ops.Release(lease))
+
+    async def expire(self, owner: str) -> None:
+        await self._ask(ops.Expire(owner))
+
+    async def owner(self, session: str) -> str | None:
+        return cast("str | None", await self._ask(ops.GetOwner(session)))
+
+    async def orphans(self, owner: str) -> list[str]:
+        return cast("list[str]", await self._ask(ops.GetOrphans(owner)))
+
+    async def _ask(self, operation: Operation) -> object:
+        try:
+            return await self._outbox.put(operation, patient=self._patient)
+        except _Unavailable as error:
+            if not (error.readable and isinstance(operation, Read)):
+                raise
+        return await self._outbox.read_out_of_turn(operation)

@@ -1,0 +1,144 @@
+"""Applies a group of commits as if they were one.
+
+If any of them fails, so does the group; the store then splits it until the culprit stands alone. So an error's
+message need only be right for a group of one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from runtime.errors import BeamtreeError
+from runtime.journal._batch import Commit
+from runtime.journal._database import Dangling, Database, Duplicate
+from runtime.journal._records import Accept, Add, Append, Finish, Lease, Put
+
+ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
+
+
+def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
+    _check_leases(db, {commit.lease for commit in commits if commit.lease is not None})
+    _note_use(db, [commit for commit in commits if commit.lease is None])
+    writes: defaultdict[type, list[Any]] = defaultdict(list)
+    for commit in commits:
+        for write in commit.writes:
+            writes[Put if isinstance(write, Add) else type(write)].append(write)  # their order matters
+    _accept(db, writes.pop(Accept, []))
+    _append(db, writes.pop(Append, []))
+    _finish(db, writes.pop(Finish, []))
+    _set_values(db, writes.pop(Put, []))
+    if writes:
+        raise TypeError(f"{next(iter(writes)).__name__} is not a kind of write")
+    return [None] * len(commits)
+
+
+def estimate_bytes(commit: Commit) -> int:
+    total = 0
+    for write in commit.writes:
+        match write:
+            case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
+                total += len(text)
+    return total + ROW_BYTES * len(commit.writes)
+
+
+def _check_leases(db: Database, leases: set[Lease]) -> None:
+    """Locks the rows too, so that no lease changes hands before this transaction ends."""
+    held = db.select(
+        "session",
+        f"""(SELECT s.session FROM ROWS(session, owner, epoch) CROSS JOIN sessions s
+            WHERE s.session = given.session AND (s.owner = given.owner) IS TRUE AND s.epoch = given.epoch
+            {db.FOR_UPDATE}) AS held""",
+        [(lease.session, lease.owner, lease.epoch) for lease in leases],
+    )
+    if len(held) < len(leases):
+        names = _names(lease.session for lease in leases)
+        raise BeamtreeError("fenced", f"session {names} was released or opened again since this writer took its lease")
+
+
+def _note_use(db: Database, unleased: list[Commit]) -> None:
+    """Retention finds values by their session's row, which only taking a lease would otherwise create."""
+    sessions = {write.session for commit in unleased for write in commit.writes if isinstance(write, Put | Add)}
+    db.change(
+        """INSERT INTO sessions (session, epoch, expires_at, used_at) ROWS
+        ON CONFLICT (session) DO UPDATE SET used_at = excluded.used_at""",
+        [(session, 0, 0.0, db.now) for session in sorted(sessions - {""})],
+    )
+
+
+def _accept(db: Database, accepts: list[Accept]) -> None:
+    try:
+        db.change(
+            "INSERT INTO runs (id, session, status, accepted_at, request) ROWS",
+            [(each.run, each.session, "running", db.now, each.request) for each in accepts],
+        )
+    except Duplicate:
+        names = _names(each.run for each in accepts)
+        raise BeamtreeError("run_exists", f"run {names} exists already; attach to it, or choose another id") from None
+
+
+def _append(db: Database, appends: list[Append]) -> None:
+    try:
+        db.change(
+            "INSERT INTO entries (run, task, seq, at, data) ROWS",
+            [(each.run, each.task, each.seq, db.now, each.data) for each in appends],
+        )
+    except Duplicate:
+        names = _names(each.task for each in appends)
+        raise BeamtreeError("fenced", f"another writer has journalled this step of task {names} already") from None
+    except Dangling:
+        raise _unknown_run(each.run for each in appends) from None
+
+
+def _finish(db: Database, finishes: list[Finish]) -> None:
+    # `IS TRUE`, here and elsewhere, keeps SQLite's planner from searching by that condition instead of by key.
+    finished = db.change(
+        """UPDATE runs SET status = given.status, result = given.result, finished_at = given.at
+        FROM ROWS(id, status, result, at) WHERE runs.id = given.id AND (runs.finished_at IS NULL) IS TRUE""",
+        [(each.run, each.status, each.result, db.now) for each in finishes],
+    )
+    if finished < len(finishes):
+        ids = {each.run for each in finishes}
+        if len(db.select("id", "runs WHERE id IN (ROWS)", [(id,) for id in ids])) < len(ids):
+            raise _unknown_run(ids)
+        raise BeamtreeError("fenced", f"run {_names(ids)} has finished already")
+
+
+def _set_values(db: Database, writes: list[Put | Add]) -> None:
+    """Only a name's last Put counts, and the Adds after it. Sorted, so that writers lock rows in one order."""
+    texts: dict[tuple[str, str], str | None] = {}
+    amounts: dict[tuple[str, str], float] = {}
+    for write in writes:
+        key = write.session, write.name
+        if isinstance(write, Put):
+            texts[key] = write.value
+            amounts.pop(key, None)
+        elif math.isfinite(write.amount):
+            amounts[key] = amounts.get(key, 0.0) + write.amount
+        else:
+            raise ValueError(f"counter {write.name!r} cannot add {write.amount}")
+    db.change(
+        """DELETE FROM session_values WHERE (session, name) IN (SELECT session, name FROM ROWS(session, name))""",
+        sorted(key for key, text in texts.items() if text is None),
+    )
+    db.change(
+        """INSERT INTO session_values (session, name, value) ROWS
+        ON CONFLICT (session, name) DO UPDATE SET value = excluded.value, amount = NULL""",
+        sorted((*key, text) for key, text in texts.items() if text is not None),
+    )
+    db.change(
+        """INSERT INTO session_values (session, name, amount) ROWS
+        ON CONFLICT (session, name)
+        DO UPDATE SET value = NULL, amount = coalesce(session_values.amount, 0) + excluded.amount""",
+        sorted((*key, amount) for key, amount in amounts.items()),
+    )
+
+
+def _unknown_run(ids: Iterable[str]) -> BeamtreeError:
+    return BeamtreeError("unknown_run", f"run {_names(ids)} was never accepted, or retention has removed it")
+
+
+def _names(names: Iterable[str]) -> str:
+    return " or ".join(repr(name) for name in dict.fromkeys(names))

@@ -1,0 +1,166 @@
+"""The little that differs between SQLite and PostgreSQL. All other SQL in this package is written once, for both.
+
+Statements work on many rows at a time. Each statement costs PostgreSQL a round trip; and Python's sqlite3 gives up
+the GIL for each statement and each row fetched, then waits for a busy event loop to hand it back.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from runtime.errors import BeamtreeError
+
+Row = Sequence[Any]
+
+_MOST_ROWS = 128
+_ROWS = re.compile(r"ROWS(?:\(([\w, ]+)\))?")
+
+# Neither database takes NUL or a lone surrogate as text. Such a character is stored as U+FFFF and its number,
+# and so is the very last character, which leaves it free for `Beyond`.
+_UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff\U0010ffff]")
+_ESCAPED = re.compile("\uffff([0-9a-f]{6})")
+
+
+@dataclass(frozen=True, slots=True)
+class Beyond:
+    """As a parameter: text that sorts after all that starts with the prefix."""
+
+    prefix: str
+
+
+class StorageError(BeamtreeError):
+    """The database cannot be used just now, through no fault of the operation at hand."""
+
+    def __init__(
+        self,
+        kind: str,
+        message: str,
+        *,
+        in_doubt: bool = False,
+        readable: bool = False,
+        passing: bool = False,
+    ) -> None:
+        super().__init__(kind, message)
+        self.in_doubt = in_doubt
+        self.readable = readable
+        self.passing = passing  # worth another try at once, as after a deadlock or on a stale connection
+
+
+class Duplicate(Exception):
+    """A row with that key exists."""
+
+
+class Dangling(Exception):
+    """A row refers to one that does not exist."""
+
+
+class Database(ABC):
+    """A connection, made when first needed and again after a failure. For one thread at a time."""
+
+    name: str
+    """Where it is, for people. Never a password."""
+    now: float
+    """When the current transaction began, by the database's clock."""
+
+    TYPES: ClassVar[dict[str, str]]
+    FOR_UPDATE: ClassVar[str]
+    SIZE_OF: ClassVar[str]
+    JSON_ROWS: ClassVar[str]
+
+    @abstractmethod
+    def open(self) -> None:
+        """Check the journal, and create or migrate it. Once, before anything else."""
+
+    @abstractmethod
+    def begin(self, *, write: bool) -> None:
+        """Start a transaction, and set `now`."""
+
+    @abstractmethod
+    def commit(self) -> None: ...
+
+    @abstractmethod
+    def rollback(self) -> None:
+        """End the transaction, if there is one. Never raises."""
+
+    @abstractmethod
+    def used_bytes(self) -> int:
+        """How much the rows take up, without the space that deleted ones have left."""
+
+    @abstractmethod
+    def shrink(self, max_size: int) -> bool:
+        """Give some free space back to the system. Returns whether there is more to give."""
+
+    @abstractmethod
+    def disconnect(self) -> None:
+        """Drop the connection, unless the data would go with it."""
+
+    def close(self) -> None:
+        self.disconnect()
+
+    @abstractmethod
+    def _execute(self, sql: str, parameters: list[Any]) -> tuple[list[Row], int]:
+        """The rows, and how many were changed. Raises StorageError, Duplicate or Dangling where they apply."""
+
+    def query(self, sql: str, *parameters: object) -> list[Row]:
+        rows, _ = self._execute(sql, [_stored(each) for each in parameters])
+        return [[_restored(each) for each in row] for row in rows]
+
+    def execute(self, sql: str, *parameters: object) -> int:
+        """Returns how many rows it changed."""
+        return self._execute(sql, [_stored(each) for each in parameters])[1]
+
+    def change(self, sql: str, rows: Sequence[Row]) -> int:
+        """Run a statement in which `ROWS` stands for the rows as VALUES, or `ROWS(a, b)` for a table of them."""
+        return sum(self._execute(*chunk)[1] for chunk in _chunks(sql, rows))
+
+    def select(self, columns: str, source: str, rows: Sequence[Row]) -> list[Row]:
+        """The columns from a source that mentions `ROWS`, in no order. They travel as a single JSON value."""
+        found: list[Row] = []
+        for chunk in _chunks(f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}", rows):
+            text = self._execute(*chunk)[0][0][0] or "[]"
+            part = json.loads(text)
+            found += [[_restored(each) for each in row] for row in part] if "\uffff" in text else part
+        return found
+
+
+def _chunks(sql: str, rows: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
+    """In powers of two, so that a few prepared statements serve for any number of rows."""
+    start = 0
+    while left := len(rows) - start:
+        count = min(_MOST_ROWS, 1 << (left.bit_length() - 1))
+        parameters = [_stored(each) for row in rows[start : start + count] for each in row]
+        yield _expanded(sql, len(rows[0]), count), parameters
+        start += count
+
+
+@lru_cache(maxsize=512)
+def _expanded(sql: str, width: int, count: int) -> str:
+    values = "VALUES " + ",".join([f"({','.join('?' * width)})"] * count)
+
+    def expand(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return values
+        names = ", ".join(f"column{n} AS {name}" for n, name in enumerate(match[1].split(", "), 1))
+        return f"(SELECT {names} FROM ({values}) AS listed) AS given"
+
+    return _ROWS.sub(expand, sql)
+
+
+def _stored(value: object) -> object:
+    if not isinstance(value, str):
+        return f"{_stored(value.prefix)}\U0010ffff" if isinstance(value, Beyond) else value
+    if value.isascii() and "\0" not in value:
+        return value
+    return _UNSTORABLE.sub(lambda match: f"\uffff{ord(match[0]):06x}", value)
+
+
+def _restored(value: object) -> object:
+    if isinstance(value, str) and "\uffff" in value:
+        return _ESCAPED.sub(lambda match: chr(int(match[1], 16)), value)
+    return value

@@ -1,0 +1,84 @@
+"""Who owns each session.
+
+Expiry only lets another owner take a session. What stops the old one is the epoch, which each commit must match,
+so safety never rests on a clock.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runtime.journal._batch import Expire, GetOrphans, GetOwner, GetValues, OpenSession, Release, Renew
+from runtime.journal._database import Database
+from runtime.journal._reads import get_values, unfinished_runs
+from runtime.journal._records import Lease, Opened
+
+
+@dataclass(frozen=True)
+class Leases:
+    seconds: float
+
+    def open(self, db: Database, opens: Sequence[OpenSession]) -> list[Opened | None]:
+        sessions = [each.session for each in opens]
+        if len(set(sessions)) < len(sessions):  # a statement can change a row only once
+            half = len(opens) // 2
+            return self.open(db, opens[:half]) + self.open(db, opens[half:])
+        leases = self._take(db, opens)
+        values = get_values(db, [GetValues(each.session, each.prefix) for each in opens])
+        return [
+            Opened(leases[each.session], its_values, runs) if leases[each.session].owner == each.owner else None
+            for each, its_values, runs in zip(opens, values, unfinished_runs(db, sessions), strict=True)
+        ]
+
+    def _take(self, db: Database, opens: Sequence[OpenSession]) -> dict[str, Lease]:
+        """Returns each session's lease afterwards, whoever has it."""
+        # Epochs start from the time, so that none recurs after retention has removed a session.
+        db.change(
+            """INSERT INTO sessions (session, owner, epoch, expires_at, used_at) ROWS
+            ON CONFLICT (session) DO UPDATE SET
+                owner = excluded.owner, epoch = sessions.epoch + 1,
+                expires_at = excluded.expires_at, used_at = excluded.used_at
+            WHERE sessions.owner IS NULL OR sessions.owner = excluded.owner
+                OR sessions.expires_at <= excluded.used_at""",
+            sorted((each.session, each.owner, int(db.now * 1e6), db.now + self.seconds, db.now) for each in opens),
+        )
+        rows = db.select(
+            "session, owner, epoch", "sessions WHERE session IN (ROWS)", [(each.session,) for each in opens]
+        )
+        return {row[0]: Lease(*row) for row in rows}
+
+    def renew(self, db: Database, renewals: Sequence[Renew]) -> list[set[str]]:
+        held = []
+        for each in renewals:
+            db.execute("UPDATE sessions SET expires_at = ? WHERE owner = ?", db.now + self.seconds, each.owner)
+            held.append({row[0] for row in db.select("session", "sessions WHERE owner IN (ROWS)", [(each.owner,)])})
+        return held
+
+    def release(self, db: Database, releases: Sequence[Release]) -> list[None]:
+        db.change(
+            """UPDATE sessions SET owner = NULL, used_at = given.at FROM ROWS(session, owner, epoch, at)
+            WHERE sessions.session = given.session AND (sessions.owner = given.owner) IS TRUE
+                AND sessions.epoch = given.epoch""",
+            [(each.lease.session, each.lease.owner, each.lease.epoch, db.now) for each in releases],
+        )
+        return [None] * len(releases)
+
+    def expire(self, db: Database, expiries: Sequence[Expire]) -> list[None]:
+        for each in expiries:
+            db.execute("UPDATE sessions SET owner = NULL, used_at = ? WHERE owner = ?", db.now, each.owner)
+        return [None] * len(expiries)
+
+    def owner(self, db: Database, reads: Sequence[GetOwner]) -> list[str | None]:
+        rows = db.select(
+            "session, owner, expires_at", "sessions WHERE session IN (ROWS)", [(each.session,) for each in reads]
+        )
+        owners = {session: owner for session, owner, expires_at in rows if expires_at > db.now}
+        return [owners.get(each.session) for each in reads]
+
+    def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
+        source = """ROWS(owner, at) CROSS JOIN runs r WHERE r.finished_at IS NULL AND NOT EXISTS (
+            SELECT 1 FROM sessions s
+            WHERE s.session = r.session AND s.owner <> given.owner AND s.expires_at > given.at)"""
+        found = [db.select("r.n, r.session", source, [(each.owner, db.now)]) for each in reads]
+        return [list(dict.fromkeys(session for _, session in sorted(runs))) for runs in found]

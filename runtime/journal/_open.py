@@ -1,0 +1,90 @@
+"""The three ways to a journal: own it, reach its owner through a relay, or only read it."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from pathlib import Path
+
+from registry import Registry
+from runtime.errors import UsageError
+from runtime.journal._actor import OwnedJournal
+from runtime.journal._batch import Send
+from runtime.journal._client import Client, Outbox
+from runtime.journal._database import Database, StorageError
+from runtime.journal._folder import JOURNAL_FILE, hold_folder, private_journal_file
+from runtime.journal._protocol import Journal
+from runtime.journal._reader import JournalReader
+from runtime.journal._retention import Retention
+from runtime.journal._settings import JournalSettings
+from runtime.journal._sqlite import Sqlite
+from runtime.journal._store import Store
+
+_MAX_SIZE_STORED = 1_000_000_000
+_MAX_SIZE_IN_MEMORY = 64_000_000
+
+
+@asynccontextmanager
+async def open_journal(
+    settings: JournalSettings, state_dir: Path | None, registry: Registry
+) -> AsyncIterator[OwnedJournal]:
+    """Lock the state folder, and check or create the journal. It answers once its `child_spec()` is started.
+
+    Enter this before the tree starts and leave it after the tree stops. Raises UsageError: "state_locked",
+    "journal_corrupt", "journal_too_new", "storage_unavailable" or "bad_config".
+    """
+    url = settings.postgres_url()
+    default_size = _MAX_SIZE_IN_MEMORY if url is None and state_dir is None else _MAX_SIZE_STORED
+    async with AsyncExitStack() as stack:
+        if state_dir is not None:
+            stack.enter_context(hold_folder(state_dir))
+        db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir))
+        store = Store(db, settings.lease, Retention(settings.max_age, int(settings.max_size or default_size)))
+        stack.push_async_callback(asyncio.to_thread, store.close)
+        with _as_usage_error():
+            await asyncio.to_thread(store.open)
+        journal = OwnedJournal(store, registry)
+        stack.push_async_callback(journal._close)
+        yield journal
+
+
+@asynccontextmanager
+async def relayed_journal(send: Send) -> AsyncIterator[Journal]:
+    """A journal that another process owns. `send` carries a batch to its `run_batch`, and brings back the answer.
+
+    Both can be pickled. If `send` raises, the batch is sent again; its commits are applied only once.
+    """
+    outbox = Outbox(send)
+    try:
+        yield Client(outbox)
+    finally:
+        await outbox.close()
+
+
+@contextmanager
+def read_journal(settings: JournalSettings, state_dir: Path) -> Iterator[JournalReader]:
+    """Read without the lock, and without changing anything. Raises UsageError, "no_journal" among others."""
+    url = settings.postgres_url()
+    db = _postgres(url, read_only=True) if url else Sqlite(state_dir / JOURNAL_FILE, read_only=True)
+    with closing(db), _as_usage_error():
+        db.open()
+        yield JournalReader(db)
+
+
+def _postgres(url: str, *, read_only: bool = False) -> Database:
+    try:
+        from runtime.journal._postgres import Postgres
+    except ImportError as error:
+        raise UsageError(
+            "missing_extra", "a PostgreSQL journal needs psycopg; run: pip install 'beamtree[postgres]'"
+        ) from error
+    return Postgres(url, read_only=read_only)
+
+
+@contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise UsageError(error.kind, error.message) from None

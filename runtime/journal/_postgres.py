@@ -1,0 +1,183 @@
+"""The journal in PostgreSQL, in the schema `beamtree`. Any number of runtimes may share it."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import psycopg
+from psycopg import errors
+from psycopg.conninfo import conninfo_to_dict
+
+from runtime.errors import UsageError
+from runtime.journal._commits import ROW_BYTES
+from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
+from runtime.journal._schema import migrate, stored_format
+
+# A client that is paused inside a transaction holds locks that others need, so the server ends it.
+_PATIENCE = "3s"
+_SET_UP = f"""
+    SET search_path = beamtree; SET jit = off; SET default_transaction_isolation = 'read committed';
+    SET idle_in_transaction_session_timeout = '{_PATIENCE}'; SET lock_timeout = '{_PATIENCE}';
+    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# That timeout misses a client that was paused in the middle of sending a statement, or of reading its result.
+_END_PAUSED_CLIENTS = f"""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user AND application_name = 'beamtree'
+        AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - interval '{_PATIENCE}'"""
+_DEFAULTS = {
+    "connect_timeout": "5",
+    "keepalives_idle": "5",
+    "keepalives_interval": "2",
+    "keepalives_count": "3",
+    "tcp_user_timeout": "15000",
+}
+_MIGRATION_LOCK = int.from_bytes(b"beamtree")
+_SAMPLED_BYTES = 16_000_000
+_PAYLOADS = {"runs": ("request", "result"), "entries": ("data",), "session_values": ("value",), "sessions": ("owner",)}
+_FAULTS_OF_THE_DATA = ("21", "22", "23", "54", "42804", "42883")  # SQLSTATE classes and codes
+
+
+class Postgres(Database):
+    TYPES: ClassVar = {"text": 'TEXT COLLATE "C"', "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"}
+    FOR_UPDATE = "FOR UPDATE OF s"
+    SIZE_OF = "pg_column_size"
+    JSON_ROWS = "json_agg(json_build_array({}))::text"
+
+    def __init__(self, url: str, *, read_only: bool = False) -> None:
+        given = _parse(url)
+        self._options: dict[str, Any] = _DEFAULTS | given | {"application_name": "beamtree", "client_encoding": "UTF8"}
+        self._secrets = [given[name] for name in ("password", "sslpassword") if given.get(name)]
+        self._read_only = read_only
+        self._connection: psycopg.Connection[Any] | None = None
+        port = f":{given['port']}" if "port" in given else ""
+        self.name = f"postgresql://{given.get('host', '')}{port}/{given.get('dbname', '')}"
+
+    def open(self) -> None:
+        self.begin(write=not self._read_only)
+        [[encoding]] = self.query("SHOW server_encoding")
+        if encoding != "UTF8":
+            raise UsageError("bad_config", f"{self.name} is encoded in {encoding}; create it with ENCODING 'UTF8'")
+        if not self._read_only:
+            self.execute("SET LOCAL lock_timeout = '10min'")  # another runtime may be migrating it
+            self.query("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
+        [[has_schema, has_journal]] = self.query(
+            """SELECT EXISTS (SELECT 1 FROM pg_namespace WHERE nspname = 'beamtree'),
+            EXISTS (SELECT 1 FROM pg_tables WHERE schemaname = 'beamtree' AND tablename = 'journal_format')"""
+        )
+        version = stored_format(self) if has_journal else 0
+        if not self._read_only:
+            if not has_schema:
+                self.execute("CREATE SCHEMA beamtree")
+            migrate(self, version)
+        elif not version:
+            raise UsageError("no_journal", f"there is no journal in {self.name}; check journal.url")
+        self.commit()
+
+    def begin(self, *, write: bool) -> None:
+        self.execute("BEGIN" if write else "BEGIN READ ONLY")
+        [[self.now]] = self.query("SELECT extract(epoch FROM clock_timestamp())::float8")
+
+    def commit(self) -> None:
+        try:
+            self.execute("COMMIT")
+        except StorageError as error:
+            error.in_doubt = True
+            raise
+
+    def rollback(self) -> None:
+        if self._connection is not None:
+            try:
+                self._connection.rollback()
+            except psycopg.Error:
+                self.disconnect()
+
+    def used_bytes(self) -> int:
+        """Files do not shrink when rows go, so this adds up the rows: all of a small table, a sample of a large one."""
+        total = 0.0
+        for table, columns in _PAYLOADS.items():
+            [[on_disk]] = self.query(f"SELECT pg_relation_size('{table}')")
+            share = min(1.0, _SAMPLED_BYTES / max(on_disk, 1))
+            payload = " + ".join(f"coalesce(pg_column_size({column}), 0)" for column in columns)
+            [[sampled]] = self.query(
+                f"SELECT coalesce(sum({ROW_BYTES} + {payload}), 0) FROM {table} TABLESAMPLE SYSTEM ({share * 100:f})"
+            )
+            total += sampled / share
+        return int(total)
+
+    def shrink(self, max_size: int) -> bool:
+        return False  # autovacuum's job
+
+    def disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            connection.close()
+
+    def _execute(self, sql: str, parameters: list[Any]) -> tuple[list[Row], int]:
+        connection = self._connection or self._connect()
+        try:
+            cursor = psycopg.RawCursor(connection).execute(_numbered(sql), parameters)
+            return cursor.fetchall() if cursor.description else [], cursor.rowcount
+        except psycopg.Error as error:
+            raise self._translated(connection, error) from None
+
+    def _connect(self) -> psycopg.Connection[Any]:
+        try:
+            # Nothing is prepared: a plan made while the tables were empty would serve them badly later.
+            self._connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+            self._connection.execute(_SET_UP)
+        except psycopg.Error as error:
+            self.disconnect()
+            raise self._unavailable(error, "check that PostgreSQL is running, and journal.url") from None
+        return self._connection
+
+    def _translated(self, connection: psycopg.Connection[Any], error: psycopg.Error) -> Exception:
+        if isinstance(error, errors.UniqueViolation):
+            return Duplicate()
+        if isinstance(error, errors.ForeignKeyViolation):
+            return Dangling()
+        if connection.closed:
+            self.disconnect()
+            return self._unavailable(error, "check that PostgreSQL is running", passing=True)
+        if error.sqlstate is None or error.sqlstate.startswith(_FAULTS_OF_THE_DATA):
+            return ValueError(str(error))
+        if isinstance(error, errors.LockNotAvailable):
+            with suppress(psycopg.Error):
+                connection.rollback()
+                connection.execute(_END_PAUSED_CLIENTS)
+        if isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected):
+            return self._unavailable(error, "end the transaction that holds its locks", passing=True)
+        self.disconnect()  # after a failover, the same address may lead to a server that can write
+        return self._unavailable(error, "see the server's log", readable=True)
+
+    def _unavailable(
+        self, error: psycopg.Error, remedy: str, *, passing: bool = False, readable: bool = False
+    ) -> StorageError:
+        cause = str(error).strip().partition("\n")[0]
+        for secret in self._secrets:
+            cause = cause.replace(secret, "***")
+        message = f"cannot use the journal {self.name}: {cause}; {remedy}"
+        return StorageError("storage_unavailable", message, passing=passing, readable=readable)
+
+
+def _parse(url: str) -> dict[str, str]:
+    """libpq quotes what it cannot parse, and takes part of an unescaped password for the host or the database."""
+    with suppress(psycopg.Error, UnicodeError):
+        options = {name: str(value) for name, value in conninfo_to_dict(url).items()}
+        misread = "@" in options.get("host", "")[1:] + options.get("dbname", "")
+        if not misread and re.fullmatch(r"[\d,]*", options.get("port", "")):
+            return options
+    raise UsageError(
+        "bad_config",
+        "the journal's URL is not valid; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE, "
+        "with @ / % and spaces in the password as %40 %2F %25 and %20",
+    )
+
+
+@lru_cache(maxsize=512)
+def _numbered(sql: str) -> str:
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", sql)

@@ -1,0 +1,199 @@
+"""The journal in SQLite: a file in WAL mode, or memory."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import Any, ClassVar
+
+from runtime.errors import UsageError
+from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
+from runtime.journal._schema import migrate, stored_format
+
+_OLDEST_SQLITE = (3, 35)
+_CHECKED_UP_TO = 64_000_000  # bytes; a larger file would hold up the start, and its damage is found when it is read
+_SMALLEST_FILE = 512
+_SHRINK_PAGES = 256
+_CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_FAULTS_OF_THE_DATA = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH)
+_REMEDIES = {
+    sqlite3.SQLITE_FULL: "free some space",
+    sqlite3.SQLITE_IOERR: "check the disk, its free space and any quota",
+    sqlite3.SQLITE_BUSY: "close the other program that is writing to it",
+}
+
+
+class Sqlite(Database):
+    """With a path, whoever writes must hold the state folder's lock."""
+
+    TYPES: ClassVar = {"text": "TEXT", "serial": "INTEGER PRIMARY KEY"}
+    FOR_UPDATE = ""  # a writing transaction has the whole database
+    SIZE_OF = "length"
+    JSON_ROWS = "json_group_array(json_array({}))"
+
+    def __init__(self, path: Path | None, *, read_only: bool = False) -> None:
+        self.name = "in memory" if path is None else str(path)
+        self._path = path
+        self._read_only = read_only
+        self._connection: sqlite3.Connection | None = None
+        self._damage: str | None = None
+        self._page_size = 0
+
+    def open(self) -> None:
+        if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
+            found = sqlite3.sqlite_version
+            raise UsageError("old_sqlite", f"this Python has SQLite {found}; use one with SQLite 3.35 or later")
+        version = 0 if self._path is None else self._inspect(self._path)
+        if self._read_only and not version:
+            raise UsageError("no_journal", f"there is no journal at {self.name}; check the state folder's path")
+        if self._read_only:
+            return
+        if not version:
+            self.execute("PRAGMA auto_vacuum = INCREMENTAL")
+        self.execute("PRAGMA journal_mode = WAL")
+        self.begin(write=True)
+        migrate(self, version)
+        # The folder's lock is ours, so every earlier owner is dead.
+        self.execute("UPDATE sessions SET owner = NULL, used_at = ? WHERE owner IS NOT NULL", self.now)
+        self.commit()
+
+    def _inspect(self, path: Path) -> int:
+        """The file's format, or 0 if it is yet to be made. Looks through a connection that cannot write."""
+        size, log_size = _size(path), _size(Path(f"{path}-wal"))
+        if size < _SMALLEST_FILE and (size or log_size):  # SQLite would take it for new, and start afresh
+            raise self._corrupt("it has been cut short")
+        if not size:
+            return 0
+        read_only, self._read_only = self._read_only, True
+        try:
+            tables = {name for [name] in self.query("SELECT name FROM sqlite_master")}
+            if tables and "journal_format" not in tables:
+                raise self._corrupt("it is some other program's database")
+            version = stored_format(self) if tables else 0
+            if size <= _CHECKED_UP_TO and not read_only and (found := self.query("PRAGMA quick_check(1)")) != [["ok"]]:
+                raise self._corrupt(found[0][0].splitlines()[-1])
+            return version
+        finally:
+            self.disconnect()
+            self._read_only = read_only
+
+    def begin(self, *, write: bool) -> None:
+        if write and self._damage is not None:
+            raise self._corrupt(self._damage)
+        self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        self.now = time.time()
+
+    def commit(self) -> None:
+        self.execute("COMMIT")
+
+    def rollback(self) -> None:
+        if self._connection is not None:
+            try:
+                self._connection.rollback()
+            except sqlite3.Error:
+                self.disconnect()
+
+    def used_bytes(self) -> int:
+        pages, free = self._pages()
+        return (pages - free) * self._page_size
+
+    def shrink(self, max_size: int) -> bool:
+        pages, free = self._pages()
+        spare = free if pages * self._page_size > max_size else free - max(pages // 4, _SHRINK_PAGES)
+        for _ in range(min(spare, _SHRINK_PAGES)):
+            self.execute("PRAGMA incremental_vacuum(1)")
+        return spare > _SHRINK_PAGES and self._pages()[0] < pages
+
+    def _pages(self) -> tuple[int, int]:
+        [[pages, free, self._page_size]] = self.query(
+            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        return pages, free
+
+    def disconnect(self) -> None:
+        if self._path is not None:
+            self.close()
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is None:
+            return
+        if self._damage is not None and not self._read_only:
+            # The last connection to close copies the log into the file, unless it is read-only. So let such a one be.
+            with suppress(sqlite3.Error), closing(self._connect(read_only=True)):
+                connection.close()
+        connection.close()
+
+    def _execute(self, sql: str, parameters: list[Any]) -> tuple[list[Row], int]:
+        try:
+            if self._connection is None:
+                self._connection = self._connect(read_only=self._read_only)
+            cursor = self._connection.execute(sql, parameters)
+            return cursor.fetchall(), cursor.rowcount
+        except sqlite3.Error as error:
+            raise self._translated(error) from None
+
+    def _connect(self, *, read_only: bool) -> sqlite3.Connection:
+        connection = sqlite3.connect(
+            self._address(read_only), uri=True, timeout=2, isolation_level=None, check_same_thread=False
+        )
+        try:
+            connection.executescript(
+                """PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;
+                PRAGMA journal_size_limit = 4200000; PRAGMA cell_size_check = ON"""
+            )
+        except sqlite3.Error:
+            connection.close()
+            raise
+        return connection
+
+    def _address(self, read_only: bool) -> str:
+        if self._path is None:
+            return ":memory:"
+        address = self._path.absolute().as_uri()
+        if not read_only:
+            return f"{address}?mode=rw"
+        # Reading a WAL database creates files beside it. Where that cannot be done, nobody is writing either.
+        frozen = not os.access(self._path.parent, os.W_OK, effective_ids=True) and not _size(Path(f"{self._path}-wal"))
+        return f"{address}?mode=ro&immutable={int(frozen)}"
+
+    def _translated(self, error: sqlite3.Error) -> Exception:
+        extended: int | None = getattr(error, "sqlite_errorcode", None)
+        if extended is None and isinstance(error, sqlite3.OperationalError):
+            return self._corrupt("it holds text that is not UTF-8")
+        if extended in (sqlite3.SQLITE_CONSTRAINT_UNIQUE, sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY):
+            return Duplicate()
+        if extended == sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY:
+            return Dangling()
+        if extended is None or (code := extended & 0xFF) in _FAULTS_OF_THE_DATA:
+            return ValueError(str(error))
+        if code in _CORRUPT:
+            return self._corrupt(str(error))
+        if code == sqlite3.SQLITE_READONLY:
+            self.disconnect()  # a connection that opened read-only stays so
+        remedy = _REMEDIES.get(code, "check that it and its folder exist and are writable")
+        return StorageError(
+            "storage_unavailable",
+            f"cannot use the journal {self.name}: {error}; {remedy}",
+            in_doubt=extended == sqlite3.SQLITE_IOERR_FSYNC,
+            readable=True,
+        )
+
+    def _corrupt(self, damage: str) -> StorageError:
+        self._damage = damage
+        return StorageError(
+            "journal_corrupt",
+            f"the journal {self.name} is corrupt ({damage}) and has been left as it is; "
+            "restore a backup, or move it and its -wal file aside to start afresh",
+            readable=True,
+        )
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

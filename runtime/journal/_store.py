@@ -1,0 +1,196 @@
+"""Runs a batch as one transaction. Everything here blocks, so it belongs on the journal's own thread."""
+
+from __future__ import annotations
+
+import json
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from actors.lowlevel import log
+from runtime.errors import BeamtreeError
+from runtime.journal import _batch as ops
+from runtime.journal import _reads as reads
+from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, Trouble
+from runtime.journal._commits import apply_commits, estimate_bytes
+from runtime.journal._database import Database, StorageError
+from runtime.journal._leases import Leases
+from runtime.journal._retention import Retention
+
+_Handler = Callable[[Database, Sequence[Any]], Sequence[object]]
+
+_ATTEMPTS = 3
+_CLOSING_SECONDS = 5
+_OPERATIONS_PER_SWEEP = 50
+
+
+class Store:
+    def __init__(self, db: Database, lease_seconds: float, retention: Retention) -> None:
+        self.db = db
+        self.retention = retention
+        self.trouble: str | None = None
+        self.last_batch = 0
+        # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
+        self._turn = threading.Lock()
+        leases = Leases(lease_seconds)
+        # A batch's callers are all still waiting, so any order is fair that keeps the commits first and in order.
+        self._handlers: dict[type, _Handler] = {
+            Commit: apply_commits,
+            ops.Release: leases.release,
+            ops.Expire: leases.expire,
+            ops.OpenSession: leases.open,
+            ops.Renew: leases.renew,
+            ops.GetOwner: leases.owner,
+            ops.GetOrphans: leases.orphans,
+            ops.GetRun: reads.get_run,
+            ops.GetRuns: reads.get_runs,
+            ops.GetEntries: reads.get_entries,
+            ops.GetValues: reads.get_values,
+            ops.GetValue: reads.get_value,
+        }
+
+    def open(self) -> None:
+        with self._turn:
+            self.db.open()
+
+    def run(self, batch: Batch) -> Answer:
+        with self._turn:
+            answer = self._run_with_retries(batch)
+            self.last_batch = len(batch.operations)
+            if not isinstance(answer, Trouble):
+                # Retention keeps step with the writes, so that no load can outrun it.
+                self.retention.wrote(sum(estimate_bytes(op) for op in batch.operations if isinstance(op, Commit)))
+                for _ in range(len(batch.operations) // _OPERATIONS_PER_SWEEP):
+                    self._sweep()
+            return answer
+
+    def sweep(self) -> None:
+        """Take a step of retention, if one is due."""
+        with self._turn:
+            self._sweep()
+
+    def disconnect(self) -> None:
+        with self._turn:
+            self.db.disconnect()
+
+    def close(self) -> None:
+        if self._turn.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
+            try:
+                self.db.close()
+            finally:
+                self._turn.release()
+
+    def _sweep(self) -> None:
+        if not self.retention.due:
+            return
+        try:
+            with self._transaction(write=True):
+                self.retention.step(self.db)
+        except StorageError as error:
+            self.retention.due = False
+            log(logging.WARNING, "journal.retention_failed", cause=error.message)
+
+    def _run_with_retries(self, batch: Batch) -> Answer:
+        write = any(isinstance(op, Change) for op in batch.operations)
+        in_doubt, attempts = False, 0
+        while True:
+            try:
+                results = self._run(batch, write)
+            except StorageError as error:
+                in_doubt, attempts = in_doubt or error.in_doubt, attempts + 1
+                if not error.passing or attempts == _ATTEMPTS:
+                    self._report(error.message)
+                    return Trouble(error.message, in_doubt, error.readable)
+            else:
+                if write:
+                    self._report(None)
+                return results
+
+    def _report(self, trouble: str | None) -> None:
+        if trouble is not None and trouble != self.trouble:
+            log(logging.ERROR, "journal.storage_unavailable", cause=trouble)
+        elif trouble is None and self.trouble is not None:
+            log(logging.INFO, "journal.storage_recovered")
+        self.trouble = trouble
+
+    def _run(self, batch: Batch, write: bool) -> Answer:
+        """Failures are rare and savepoints cost, so a batch first runs without them."""
+        try:
+            return self._run_once(batch, write, lambda handler, group: handler(self.db, group))
+        except StorageError:
+            raise
+        except Exception:
+            return self._run_once(batch, write, self._isolating_failures)
+
+    def _run_once(
+        self, batch: Batch, write: bool, apply: Callable[[_Handler, Sequence[Any]], Sequence[object]]
+    ) -> Answer:
+        groups: defaultdict[type, list[Operation]] = defaultdict(list)
+        for operation in batch.operations:
+            groups[type(operation)].append(operation)
+        results: dict[type, Sequence[object]] = {}
+        with self._transaction(write=write):
+            if write and not self._write_receipt(batch):
+                if (earlier := self._earlier_results(batch, len(groups.pop(Commit, ())))) is None:
+                    return Trouble("a later batch has overtaken this one")
+                results[Commit] = earlier
+            for kind, handler in self._handlers.items():
+                if kind in groups:
+                    results[kind] = apply(handler, groups[kind])
+            self._note_failures(batch, results.get(Commit, ()))
+        in_turn = {kind: iter(found) for kind, found in results.items()}
+        return [next(in_turn[type(operation)]) for operation in batch.operations]
+
+    def _isolating_failures(self, handler: _Handler, group: Sequence[Any]) -> list[object]:
+        """Halve a failing group until each failure stands alone."""
+        self.db.execute("SAVEPOINT part")
+        try:
+            results = list(handler(self.db, group))
+        except StorageError:
+            raise
+        except Exception as error:
+            self.db.execute("ROLLBACK TO part")
+            self.db.execute("RELEASE part")
+            if len(group) == 1:
+                return [_as_failure(error)]
+            halves = group[: len(group) // 2], group[len(group) // 2 :]
+            return [result for half in halves for result in self._isolating_failures(handler, half)]
+        self.db.execute("RELEASE part")
+        return results
+
+    def _write_receipt(self, batch: Batch) -> bool:
+        """False if this batch was applied before. Waits for an earlier attempt that is still committing."""
+        sql = """INSERT INTO receipts (client, batch, at) VALUES (?, ?, ?)
+            ON CONFLICT (client) DO UPDATE SET batch = excluded.batch, at = excluded.at, failures = NULL
+            WHERE receipts.batch < excluded.batch"""
+        return self.db.execute(sql, batch.client, batch.number, self.db.now) == 1
+
+    def _note_failures(self, batch: Batch, results: Sequence[object]) -> None:
+        if any(results):
+            failures = [[each.kind, each.message] if isinstance(each, BeamtreeError) else None for each in results]
+            self.db.execute("UPDATE receipts SET failures = ? WHERE client = ?", json.dumps(failures), batch.client)
+
+    def _earlier_results(self, batch: Batch, commits: int) -> list[object] | None:
+        [[number, failures]] = self.db.query("SELECT batch, failures FROM receipts WHERE client = ?", batch.client)
+        if number != batch.number:
+            return None
+        return [each and BeamtreeError(*each) for each in json.loads(failures)] if failures else [None] * commits
+
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[None]:
+        try:
+            self.db.begin(write=write)
+            yield
+            self.db.commit()
+        except BaseException:
+            self.db.rollback()
+            raise
+
+
+def _as_failure(error: Exception) -> BeamtreeError:
+    if isinstance(error, BeamtreeError):
+        return BeamtreeError(error.kind, error.message)  # without the traceback, which holds the whole batch
+    return BeamtreeError("unstorable", f"the journal cannot take this: {str(error).partition(chr(10))[0]}")

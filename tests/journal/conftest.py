@@ -1,0 +1,42 @@
+import pytest
+
+from tests.journal.rig import Place, running
+from tests.support.postgres import postgres_server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def database(postgres):
+    postgres.start()
+    return Place(None, postgres.new_database())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return Place(tmp_path / "state")
+
+
+@pytest.fixture(params=["memory", "folder", pytest.param("database", marks=pytest.mark.postgres)])
+def place(request):
+    return Place(None) if request.param == "memory" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["folder", pytest.param("database", marks=pytest.mark.postgres)])
+def durable(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+async def rig(place):
+    async with running(place) as rig:
+        yield rig
+
+
+@pytest.fixture
+def journal(rig):
+    return rig.journal
