@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from actors._exits import ActorDied, Overloaded, Reason, Refusal, Stop
 from actors._log import log
 from actors._mailbox import Handler
+from actors._node import handler_name
 from actors._waiting import Wait, current
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ class Owned:
         context = copy_context()
         if context.get(current) is not process:
             context.run(current.set, process)
-        task = node.loop.create_task(_contain_exit(work), name=work.__qualname__, context=context)
+        task = node.loop.create_task(_contain_exit(work), name=handler_name(work), context=context)
         task.add_done_callback(partial(self._task_done, work, deferred), context=node.context)
         self.tasks[task] = None
         node.tasks[task] = process
@@ -178,9 +179,9 @@ class Owned:
         stack, self.stack = self.stack, None
         if stack is None:
             return
-        cause = None if reason.clean else reason.exception or asyncio.CancelledError()
+        cause = reason.exception or asyncio.CancelledError()
         try:
-            await stack.__aexit__(None if cause is None else type(cause), cause, cause and cause.__traceback__)
+            await (stack.aclose() if reason.clean else stack.__aexit__(type(cause), cause, cause.__traceback__))
         except (Exception, SystemExit, BaseExceptionGroup) as error:
             if error is not cause:
                 log(logging.ERROR, "actor.cleanup_failed", key=self.process.name, exc_info=error)

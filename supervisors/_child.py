@@ -111,7 +111,7 @@ class Child:
             registry._table.put(key, process)
 
     def _may_replace(self, holder: Process) -> bool:
-        """A key that is kept for a restart goes to its owner or, as in OTP, to whoever the same restart starts first."""
+        """A key kept for a restart goes to its owner or, as in OTP, to whoever that same restart starts first."""
         owner = holder.keeper
         if not holder.reported or not isinstance(owner, Child):
             return False
