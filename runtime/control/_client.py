@@ -3,7 +3,7 @@
     async with Client(state_dir) as daemon:
         tree = await daemon.perform(Dump())
 
-Only the standard library is imported, so that `dump` starts fast. All operations share one HTTP request, a JSON line
+Only the standard library is imported, so that `dump` starts fast. All operations share one HTTP request, one line
 each way for each, so a batch with thousands of runs in flight needs one descriptor. Each `follow` has a connection of
 its own, so that a slow reader holds up nothing else.
 """
@@ -28,7 +28,7 @@ _GREETING_TIMEOUT = 10.0
 
 
 class Client:
-    """Entering raises "no_daemon" if nothing listens. If the daemon goes away, what is in flight raises "daemon_gone"."""
+    """Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away."""
 
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
@@ -47,7 +47,7 @@ class Client:
 
     async def perform(self, operation: Operation[A]) -> A:
         number = next(self._numbers)
-        request = _chunk({"n": number, "operation": operation.name, "arguments": _arguments(operation)})
+        request = _chunk(f"{number} {operation.name} {_arguments(operation)}")
         if len(request) > MAX_MESSAGE:
             raise _error("too_large", f"the request is over {MAX_MESSAGE >> 20} MiB; send less at once", usage=True)
         async with self._room:
@@ -76,7 +76,7 @@ class Client:
         finally:
             del self._waiting[number]
             if reply.cancelled() and not self._writer.is_closing():
-                self._writer.write(_chunk({"n": number, "operation": None}))
+                self._writer.write(_chunk(str(number)))
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
         try:
@@ -142,14 +142,14 @@ class Client:
         )
 
 
-def _arguments(operation: Operation[Any]) -> Json:
+def _arguments(operation: Operation[Any]) -> str:
     """Defaults are left out, so that a daemon that is older than this client refuses only what it cannot do."""
-    return {name: value for name, value in vars(operation).items() if value != getattr(type(operation), name, ...)}
+    kind = type(operation)
+    return json.dumps({name: value for name, value in vars(operation).items() if value != getattr(kind, name, ...)})
 
 
-def _chunk(message: Json) -> bytes:
-    line = json.dumps(message).encode() + b"\n"
-    return b"%x\r\n%b\r\n" % (len(line), line)
+def _chunk(line: str) -> bytes:
+    return f"{len(line) + 1:x}\r\n{line}\n\r\n".encode("ascii")
 
 
 async def _lines(reader: asyncio.StreamReader) -> AsyncIterator[bytes]:

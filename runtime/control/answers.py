@@ -88,27 +88,21 @@ class Actor(TypedDict):
     layer: NotRequired[int]
     tokens: NotRequired[int]
     cost: NotRequired[float]
-    tags: NotRequired[list[str]]
+    tags: NotRequired[dict[str, str]]
     suppression: NotRequired[Json | None]
     todos: NotRequired[list[Json]]  # without `prompts`, each has only its id and status
     task: NotRequired[str]  # only with `prompts`
 
 
-class Frame(TypedDict):
-    file: str
-    line: int
-    function: str
-
-
 class Blockage(TypedDict):
-    """Code that keeps the event loop from turning. `file`, `line` and `function` are the innermost of the user's own."""
+    """Code that keeps the event loop from turning. `file` and `line` are the innermost that is no library's."""
 
     seconds: float
     actor: str | None  # None if the code is no actor's
     file: str
     line: int
     function: str
-    stack: list[Frame]  # outermost first
+    stack: list[str]  # "file:line in function", outermost first
 
 
 class Tree(TypedDict):
@@ -127,7 +121,7 @@ class Event(TypedDict):
     run: str | None
     key: str | None
     task: str | None
-    depth: int | None
+    depth: int
     data: Json
     at: float
 
@@ -139,7 +133,7 @@ class EventList(TypedDict):
 class Explanation(TypedDict):
     chain: list[Actor]  # the actor asked about, whom it waits for, and so on down to the cause
     cause: str  # one sentence
-    stack: list[Frame]  # where the last of the chain waits, outermost first
+    stack: list[str]  # where the last of the chain waits, outermost first
     events: list[Event]  # the chain's latest, oldest first
     blocked: Blockage | None
 
@@ -178,6 +172,7 @@ class Condition(TypedDict):
     pid: int
     uptime: float
     url: str | None  # where HTTP is served over TCP
+    config: str | None  # the file that it was started with
 
 
 class Exposition(TypedDict):

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Protocol, TypeVar
+from typing import ClassVar, Generic, Literal, Protocol, TypeVar
 
 from runtime.control import answers
 
@@ -136,6 +136,8 @@ class Submit(Operation[answers.Result], name="submit"):
     plan: bool = False
     depth: int | None = None
     timeout: float | None = None
+    history: Sequence[tuple[Literal["user", "assistant"], str]] = ()  # the turns before `task`
+    instructions: str = ""  # follows the role's prompt
 
 
 @dataclass(frozen=True)

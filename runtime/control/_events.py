@@ -1,0 +1,138 @@
+"""Events for clients: those just past, and those to come."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from typing import Self, cast
+
+from runtime._settings import suggest
+from runtime.control import answers
+from runtime.control._main_loop import MainLoop
+from runtime.control.operations import Events
+from runtime.errors import UsageError
+from runtime.events import EVENT_TYPES, Event, EventBus
+from runtime.sessions import Sessions
+
+_BATCH = 200
+_GATHER_FOR = 0.01
+_TRAIL = 6
+_MAX_TRAILS = 100_000
+_PROMPT_FIELDS = frozenset({"task", "output", "arguments", "todos", "steps"})
+
+
+def as_json(event: Event, *, prompts: bool = True) -> answers.Event:
+    fields = event.to_json()
+    if not prompts:
+        fields["data"] = {name: value for name, value in event.data.items() if name not in _PROMPT_FIELDS}
+    return cast("answers.Event", fields)
+
+
+def check_types(wanted: Events) -> None:
+    for name in wanted.types:
+        if name not in EVENT_TYPES:
+            raise UsageError("bad_request", f"there is no event type {name[:80]!r}; {suggest(name[:80], EVENT_TYPES)}")
+
+
+def matches(wanted: Events, event: Event) -> bool:
+    return event.type == "gap" or (
+        wanted.session in (None, event.session)
+        and wanted.run in (None, event.run)
+        and wanted.key in (None, event.key)
+        and (not wanted.types or event.type in wanted.types)
+    )
+
+
+def latest(wanted: Events, events: Iterable[Event]) -> answers.EventList:
+    check_types(wanted)
+    found = [event for event in events if matches(wanted, event)]
+    return {"events": [as_json(event) for event in found[max(0, len(found) - wanted.limit) :]]}
+
+
+class Feed:
+    """Events for a reader on any thread, who pulls them a batch at a time.
+
+    If the reader stops, nothing is pulled, and the subscription's own bound applies.
+    """
+
+    def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
+        check_types(wanted)
+        self._wanted = wanted
+        self._bus = bus
+        self._sessions = sessions
+        self._loop = loop
+        self._subscribed = ExitStack()
+        self._batch: deque[Event] = deque()
+
+    async def open(self) -> None:
+        await self._loop.run(self._subscribe)
+
+    def close(self) -> None:
+        self._loop.call_soon(self._subscribed.close)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> answers.Event:
+        while True:
+            if not self._batch:
+                await self._loop.run(self._pull, patient=True)
+            if not self._batch:
+                raise StopAsyncIteration
+            if matches(self._wanted, event := self._batch.popleft()):
+                return as_json(event)
+
+    async def _subscribe(self) -> None:
+        wanted = self._wanted
+        session = wanted.session or (wanted.key and wanted.key.rsplit("/", 2)[0])
+        subscription = self._bus.subscribe(session=session, run=wanted.run, types=wanted.types or None)
+        self._subscription = self._subscribed.enter_context(subscription)
+        if wanted.run is not None and (ending := await self._past_ending(wanted.run)):
+            await self._gather(math.inf)
+            subscription.close()
+            if not any(event.type == "run_finished" for event in self._batch):
+                self._batch.append(ending)
+
+    async def _past_ending(self, run: str) -> Event | None:
+        try:
+            result = await self._sessions.result(run)
+        except UsageError:  # it is yet to be submitted
+            return None
+        data = result.model_dump(mode="json", include={"status", "error", "usage"})
+        return Event("run_finished", result.session, run, data=data) if result.finished else None
+
+    async def _pull(self) -> None:
+        if (first := await anext(self._subscription, None)) is not None:
+            self._batch.append(first)
+            await self._gather(_BATCH)
+
+    async def _gather(self, most: float) -> None:
+        with suppress(TimeoutError, StopAsyncIteration):
+            async with asyncio.timeout(_GATHER_FOR):
+                while len(self._batch) < most:
+                    self._batch.append(await anext(self._subscription))
+
+
+class Trails:
+    """Each working agent's last few events. Those of one that hung long ago have left the bus's short memory."""
+
+    TYPES = EVENT_TYPES - {"text", "gap", "run_accepted", "run_finished"}
+
+    def __init__(self) -> None:
+        self._trails: dict[str, tuple[Event, ...]] = {}
+
+    def record(self, event: Event) -> None:
+        if event.key is None:
+            return
+        if event.type == "agent_finished":
+            self._trails.pop(event.key, None)
+        elif (trail := self._trails.get(event.key)) is not None:
+            self._trails[event.key] = (*trail[1 - _TRAIL :], event)
+        elif event.type == "agent_started" and len(self._trails) < _MAX_TRAILS:
+            self._trails[event.key] = (event,)
+
+    def of(self, keys: Iterable[str]) -> list[Event]:
+        return sorted((event for key in keys for event in self._trails.get(key, ())), key=lambda event: event.at)

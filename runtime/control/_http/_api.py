@@ -1,0 +1,72 @@
+"""The routes of the control API. docs/http-api.md describes them."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from aiohttp import web
+
+from runtime.control._http import _wire
+from runtime.control._http._pipe import Pipe
+from runtime.control.answers import Event, Json
+from runtime.control.operations import Events, Health, Metrics, Operations
+from runtime.errors import UsageError
+
+T = TypeVar("T")
+
+
+class Api:
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+
+    async def perform(self, request: web.Request) -> web.StreamResponse:
+        kind = _wire.operation_named(request.match_info["name"])
+        if request.method != "POST" and not kind.reads:
+            raise web.HTTPMethodNotAllowed(request.method, ["POST"])
+        answer = await self._operations.perform(await _arguments(request, kind))
+        response = await _wire.open_stream(request, "application/json")
+        async for piece in _wire.encode_gradually(answer):
+            await response.write(piece)
+        await response.write_eof(b"\n")
+        return response
+
+    async def pipe(self, request: web.Request) -> web.StreamResponse:
+        return await Pipe(self._operations).serve(request)
+
+    async def follow(self, request: web.Request) -> web.StreamResponse:
+        async with self._operations.follow(await _arguments(request, Events)) as events:
+            stream = await _wire.EventStream.open(request)
+            await stream.keeping_alive(_forward(events, stream))
+        return stream.response
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        text = (await self._operations.perform(Metrics()))["text"]
+        return web.Response(body=text.encode(), headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"})
+
+    async def alive(self, _: web.Request) -> web.Response:
+        return _probe((await self._operations.perform(Health()))["alive"])
+
+    async def ready(self, _: web.Request) -> web.Response:
+        return _probe((await self._operations.perform(Health()))["ready"])
+
+
+async def _arguments(request: web.Request, kind: type[T]) -> T:
+    if request.method == "POST":
+        if request.query:
+            raise UsageError("bad_request", "a POST takes its arguments as a JSON body; move them out of the query")
+        return _wire.parse(kind, await _wire.read_body(request))
+    query: Json = dict(request.query)
+    if "types" in query:
+        query["types"] = [name.strip() for names in request.query.getall("types") for name in names.split(",") if name]
+    return _wire.parse(kind, query)
+
+
+async def _forward(events: AsyncIterator[Event], stream: _wire.EventStream) -> None:
+    async for event in events:
+        await stream.send(_wire.encode(event))
+
+
+def _probe(ok: bool) -> web.Response:
+    """Yes or no and nothing more, since probes carry no token."""
+    return _wire.json_response({"ok": ok}, 200 if ok else 503)

@@ -1,0 +1,164 @@
+"""OpenAI's Chat Completions protocol, in which a model is a role or a team.
+
+That protocol cannot take text back, and a model's stream can still fail, be retried or be suppressed. So the only
+text that is sent is the run's journalled answer; until then a stream carries comments.
+"""
+
+from __future__ import annotations
+
+import time
+import uuid
+from contextlib import suppress
+from typing import Any, Literal
+
+from aiohttp import web
+from pydantic import BaseModel, Field
+
+from runtime._settings import suggest
+from runtime.control._http import _wire
+from runtime.control.answers import Json, Model, Result
+from runtime.control.operations import Cancel, Models, Operations, Submit, Wait
+from runtime.errors import BeamtreeError, UsageError
+
+
+class _Part(BaseModel):
+    type: str
+    text: str = ""
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[_Part] | str
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, str):
+            return self.content
+        if any(part.type != "text" for part in self.content):
+            raise UsageError("bad_request", "messages: only text is supported; leave out images, audio and files")
+        return "\n".join(part.text for part in self.content)
+
+
+class _ChatRequest(BaseModel):
+    """Other fields, such as temperature, are the role's to decide, and are ignored."""
+
+    model: str
+    messages: list[_Message] = Field(fail_fast=True)
+    stream: bool | None = None
+    stream_options: dict[str, Any] | None = None
+    n: int | None = None
+    tools: list[Any] | None = None
+    functions: list[Any] | None = None
+    response_format: dict[str, Any] | None = None
+
+    def check_supported(self) -> None:
+        if self.tools or self.functions:
+            raise UsageError("bad_request", "tools: a role calls its own tools; give them to it in the config")
+        if self.n not in (None, 1):
+            raise UsageError("bad_request", "n: a run has one answer; leave n out")
+        if self.response_format and self.response_format.get("type") != "text":
+            raise UsageError("bad_request", "response_format: only text is supported; leave it out")
+
+    def as_run(self, model: Model) -> Submit:
+        turns = [(m.role, m.text) for m in self.messages if m.role == "user" or m.role == "assistant"]
+        if not turns or turns[-1][0] != "user":
+            raise UsageError("bad_request", "messages: the last one must be the user's, since it is the task")
+        return Submit(
+            task=turns[-1][1],
+            role=model["name"] if model["kind"] == "role" else None,
+            team=model["name"] if model["kind"] == "team" else None,
+            id=f"chatcmpl-{uuid.uuid4().hex}",
+            history=turns[:-1],
+            instructions="\n\n".join(m.text for m in self.messages if m.role in ("system", "developer")),
+        )
+
+
+class OpenAI:
+    def __init__(self, operations: Operations) -> None:
+        self._operations = operations
+        self._started = int(time.time())
+
+    async def models(self, _: web.Request) -> web.Response:
+        return _wire.json_response({"object": "list", "data": [self._card(*m) for m in (await self._named()).items()]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        return _wire.json_response(self._card(name, await self._find(name)))
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        chat = _wire.parse(_ChatRequest, await _wire.read_body(request))
+        chat.check_supported()
+        run = chat.as_run(await self._find(chat.model))
+        try:
+            accepted = await self._operations.perform(run)
+            head = {"id": accepted["id"], "created": int(time.time()), "model": chat.model}
+            return await (self._stream(request, chat, head) if chat.stream else self._whole(head))
+        except BaseException:
+            # The caller hung up or was refused. Nobody can fetch this answer any more, so stop paying for it.
+            with suppress(BeamtreeError):
+                await self._operations.perform(Cancel(str(run.id)))
+            raise
+
+    async def _whole(self, head: Json) -> web.Response:
+        try:
+            result = await self._answer(head["id"])
+        except BeamtreeError as error:
+            response = _wire.json_response(openai_failure(error, 502), 502)
+            response.headers["X-Should-Retry"] = "false"  # or the official clients would repeat the run's side effects
+            return response
+        message = {"role": "assistant", "content": result["output"] or ""}
+        choice = {"index": 0, "message": message, "finish_reason": "stop"}
+        return _wire.json_response({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(result)})
+
+    async def _stream(self, request: web.Request, chat: _ChatRequest, head: Json) -> web.StreamResponse:
+        head = {**head, "object": "chat.completion.chunk"}
+        stream = await _wire.EventStream.open(request)
+        await stream.send(_delta(head, {"role": "assistant", "content": ""}))
+        try:
+            result = await stream.keeping_alive(self._answer(head["id"]))
+        except BeamtreeError as error:
+            await stream.send(_wire.encode(openai_failure(error, 502)))
+            return stream.response
+        await stream.send(_delta(head, {"content": result["output"] or ""}))
+        await stream.send(_delta(head, {}, "stop"))
+        if (chat.stream_options or {}).get("include_usage"):
+            await stream.send(_wire.encode({**head, "choices": [], "usage": _usage(result)}))
+        await stream.send(b"[DONE]")
+        return stream.response
+
+    async def _answer(self, run: str) -> Result:
+        result = await self._operations.perform(Wait(run))
+        if result["status"] != "completed":
+            error = result["error"] or {"kind": result["status"], "message": f"it is {result['status']}"}
+            raise BeamtreeError(error["kind"], f"run {run} did not complete: {error['message']}")
+        return result
+
+    async def _named(self) -> dict[str, Model]:
+        """Each model under its own name, except that a team with a role's name is `team/NAME`."""
+        models = (await self._operations.perform(Models()))["models"]
+        roles = {m["name"]: m for m in models if m["kind"] == "role"}
+        return roles | {("team/" * (m["name"] in roles)) + m["name"]: m for m in models if m["kind"] == "team"}
+
+    async def _find(self, name: str) -> Model:
+        named = await self._named()
+        if name not in named:
+            raise UsageError("unknown_model", f"no role or team is named {name[:80]!r}; {suggest(name[:80], named)}")
+        return named[name]
+
+    def _card(self, name: str, model: Model) -> Json:
+        card = {"id": name, "object": "model", "created": self._started, "owned_by": "beamtree"}
+        return {**card, "kind": model["kind"], "description": model["description"]}
+
+
+def openai_failure(error: BeamtreeError, status: int) -> Json:
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.kind}}
+
+
+def _delta(head: Json, delta: Json, finish_reason: str | None = None) -> bytes:
+    return _wire.encode({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+
+
+def _usage(result: Result) -> Json:
+    prompt, completion = result["usage"]["input_tokens"], result["usage"]["output_tokens"]
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}

@@ -1,0 +1,103 @@
+"""The thread. Nothing here waits for the main loop, so it answers while that is blocked."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import threading
+import weakref
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from pathlib import Path
+
+from aiohttp import web
+
+from runtime.config import HttpSettings
+from runtime.control._http._app import socket_app, tcp_app
+from runtime.control._http._guard import Guard, load_token
+from runtime.control._http._listeners import Door, tcp_listener, unix_listener
+from runtime.control.operations import Operations
+
+_SOCKET_CONNECTIONS = 512
+_IDLE_CONNECTION = 30.0
+_LAST_WORDS = 0.1  # for answers that are ready when we stop
+
+_Site = tuple[socket.socket, web.Application, int]
+
+
+class Server:
+    """Listens from its construction, which raises UsageError if it cannot, until `close`."""
+
+    def __init__(self, operations: Operations, state_dir: Path | None, http: HttpSettings) -> None:
+        self.url: str | None = None
+        sites: list[_Site] = []
+        with ExitStack() as listeners:
+            if state_dir is not None:
+                listener = listeners.enter_context(unix_listener(state_dir))
+                sites.append((listener, socket_app(operations), _SOCKET_CONNECTIONS))
+            if http.enabled:
+                guard = Guard(load_token(http.token_env, state_dir), (http.host, *http.allowed_hosts))
+                listener = listeners.enter_context(tcp_listener(http.host, http.port))
+                sites.append((listener, tcp_app(operations, guard, http.max_body), http.max_connections))
+                self.url = _url(listener)
+            self._closing: Future[None] = Future()
+            self._ended: Future[None] = Future()
+            self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
+            self._thread = threading.Thread(target=self._main, args=(sites,), name="beamtree-control", daemon=True)
+            self._thread.start()
+            self._listeners = listeners.pop_all()
+
+    async def wait_ended(self) -> None:
+        """Raises what ended the thread, if that was not `close`."""
+        await asyncio.wrap_future(self._ended)
+
+    async def close(self) -> None:
+        with self._listeners:
+            self._closing.cancel()
+            await asyncio.gather(self.wait_ended(), return_exceptions=True)
+            self._thread.join()
+
+    def _main(self, sites: list[_Site]) -> None:
+        try:
+            with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+                runner.run(self._serve(sites))
+        except BaseException as error:
+            self._ended.set_exception(error)
+        else:
+            self._ended.set_result(None)
+
+    async def _serve(self, sites: list[_Site]) -> None:
+        async with AsyncExitStack() as stack:
+            for site in sites:
+                await stack.enter_async_context(_serving(*site))
+            await asyncio.wait([asyncio.wrap_future(self._closing)])
+
+
+@asynccontextmanager
+async def _serving(listener: socket.socket, app: web.Application, limit: int) -> AsyncIterator[None]:
+    runner = web.AppRunner(
+        app,
+        handler_cancellation=True,
+        access_log=None,
+        auto_decompress=False,
+        keepalive_timeout=_IDLE_CONNECTION,
+        shutdown_timeout=_LAST_WORDS,
+    )
+    await runner.setup()
+    handlers = runner.server
+    assert handlers is not None
+    transports: weakref.WeakSet[asyncio.Transport] = weakref.WeakSet()
+    server = await asyncio.get_running_loop().create_server(lambda: Door(handlers, limit, transports), sock=listener)
+    try:
+        yield
+    finally:
+        server.close()
+        await runner.cleanup()
+        for transport in list(transports):
+            transport.abort()  # one whose peer stopped reading would never close by itself
+
+
+def _url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,0 +1,169 @@
+"""Operations, answers, failures and event streams as HTTP carries them."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+from aiohttp import web
+from pydantic import TypeAdapter, ValidationError
+
+from actors.lowlevel import log
+from runtime._settings import suggest
+from runtime.control._pace import SLICE, give_way
+from runtime.control.answers import Json
+from runtime.control.operations import Operation
+from runtime.errors import BeamtreeError, UsageError
+
+T = TypeVar("T")
+
+KEEP_ALIVE = 15.0  # proxies close a stream that is silent for long
+BODY_TIMEOUT = 30.0
+RETRY_AFTER = "1"
+
+_OPERATIONS = {kind.name: kind for kind in Operation.__subclasses__()}
+_STATUSES = {
+    "unauthorized": 401,
+    "forbidden": 403,
+    "wrong_method": 405,
+    "slow_request": 408,
+    "too_large": 413,
+    "busy": 429,
+    "queue_full": 429,
+    "internal": 500,
+    "draining": 503,
+    "loop_blocked": 503,
+    "stopped": 503,
+    "storage_unavailable": 503,
+}
+_encoder = json.JSONEncoder(separators=(",", ":"), default=str)
+
+
+def operation_named(name: str) -> type[Operation[Any]]:
+    if name not in _OPERATIONS:
+        raise UsageError("unknown_operation", f"there is no operation {name[:80]!r}; {suggest(name[:80], _OPERATIONS)}")
+    return _OPERATIONS[name]
+
+
+def parse(kind: type[T], source: bytes | Json) -> T:
+    """Validate a JSON body or a query. The parser refuses nesting past 200 levels, and text that is not Unicode."""
+    adapter = _adapter(kind)  # type: ignore[arg-type]  # a class is hashable
+    try:
+        if isinstance(source, dict):
+            parsed: T = adapter.validate_python(source)
+        else:
+            parsed = adapter.validate_json(source.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+    except ValidationError as error:
+        problem = error.errors(include_url=False, include_input=False)[0]
+        place = ".".join(map(str, problem["loc"]))[:80] or "the body"
+        raise UsageError("bad_request", f"{place}: {problem['msg']}") from None
+    return parsed
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+async def read_body(request: web.Request) -> bytes:
+    too_large = UsageError(
+        "too_large", f"the body is over {request.client_max_size} bytes; send less, or raise http.max_body"
+    )
+    if (request.content_length or 0) > request.client_max_size:
+        raise too_large
+    try:
+        async with asyncio.timeout(BODY_TIMEOUT):
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        raise too_large from None
+    except web.RequestPayloadError:
+        raise UsageError("bad_request", "the body is not framed as its headers say") from None
+    except TimeoutError:
+        raise UsageError("slow_request", f"the body did not arrive within {BODY_TIMEOUT:.0f} s") from None
+
+
+def encode(value: object) -> bytes:
+    return _encoder.encode(value).encode()
+
+
+async def encode_gradually(answer: Mapping[str, Any]) -> AsyncIterator[bytes]:
+    """The answer's JSON in pieces, using up its long list.
+
+    Encoding 100,000 rows in one call would hold the GIL throughout, and so would freeing them together.
+    """
+    name = next((name for name, value in answer.items() if isinstance(value, list) and len(value) > SLICE), None)
+    if name is None:
+        yield encode(answer)
+        return
+    rows = answer[name]
+    yield encode({**{field: value for field, value in answer.items() if field != name}, name: []}).removesuffix(b"]}")
+    while rows:
+        piece = encode(rows[:SLICE])[1:-1]
+        del rows[:SLICE]
+        yield piece + (b"," if rows else b"]}")
+        await give_way()
+
+
+def as_failure(error: Exception) -> BeamtreeError:
+    if isinstance(error, BeamtreeError):
+        return error
+    log(logging.ERROR, "control.operation_failed", exc_info=error)
+    return BeamtreeError("internal", f"the runtime failed with {type(error).__name__}; its log has the traceback")
+
+
+def failure_json(error: BeamtreeError) -> Json:
+    return {"kind": error.kind, "message": error.message, "usage": isinstance(error, UsageError)}
+
+
+def failure_status(error: BeamtreeError) -> int:
+    if error.kind.startswith("unknown_"):
+        return 404
+    return _STATUSES.get(error.kind, 400 if isinstance(error, UsageError) else 409)
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    response = web.Response(body=encode(body) + b"\n", status=status, content_type="application/json")
+    if status in (429, 503):
+        response.headers["Retry-After"] = RETRY_AFTER
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+async def open_stream(request: web.Request, content_type: str) -> web.StreamResponse:
+    response = web.StreamResponse(headers={"Content-Type": content_type, "X-Accel-Buffering": "no"})
+    await response.prepare(request)
+    return response
+
+
+class EventStream:
+    """Server-sent events. Sending waits for the reader, so nothing piles up here."""
+
+    def __init__(self, response: web.StreamResponse) -> None:
+        self.response = response
+
+    @classmethod
+    async def open(cls, request: web.Request) -> EventStream:
+        return cls(await open_stream(request, "text/event-stream"))
+
+    async def send(self, data: bytes) -> None:
+        await self.response.write(b"data: %b\n\n" % data)
+
+    async def keeping_alive(self, work: Awaitable[T]) -> T:
+        """Await `work`, with a comment now and then to show that we are still here."""
+        comments = asyncio.create_task(self._comment())
+        try:
+            return await work
+        finally:
+            comments.cancel()
+            await asyncio.gather(comments, return_exceptions=True)
+
+    async def _comment(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE)
+            await self.response.write(b": waiting\n\n")

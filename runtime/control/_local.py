@@ -1,0 +1,198 @@
+"""The operations of the runtime in this process.
+
+Those that look only read, on the caller's own thread, so they answer while the event loop is frozen. Those that act
+are handed to the loop.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any, Self, cast
+
+from registry import Key, Registry
+from runtime.config import Config
+from runtime.control import _events, answers
+from runtime.control import operations as ops
+from runtime.control._actions import Actions, find_actor
+from runtime.control._actor import CONTROL
+from runtime.control._main_loop import MainLoop
+from runtime.control._metrics import Meters
+from runtime.control._rows import is_wanted, paced, plain, row_of
+from runtime.control._runs import check_amounts, list_runs
+from runtime.control._watchdog import Watchdog, describe_blockage
+from runtime.control._why import cause_of, chain_from
+from runtime.errors import UsageError
+from runtime.events import EventBus
+from runtime.journal import Journal
+from runtime.providers import Providers
+from runtime.sessions import Sessions
+
+_EVENTS_EXPLAINED = 12
+
+
+class LocalOperations:
+    """Build it on the runtime's loop. The watchdog runs while it is entered, which the control actor sees to.
+
+    Attributes:
+        on_stop: Called on the loop for a `Stop`. Without it, stopping is left to the host.
+        on_reload: Awaited on the loop for a `Reload`. It raises UsageError for a bad file.
+    """
+
+    def __init__(
+        self,
+        *,
+        registry: Registry,
+        sessions: Sessions,
+        providers: Providers,
+        journal: Journal,
+        bus: EventBus,
+        config: Callable[[], Config],
+    ) -> None:
+        self.on_stop: Callable[[], object] | None = None
+        self.on_reload: Callable[[], Awaitable[object]] | None = None
+        self._registry = registry
+        self._sessions = sessions
+        self._providers = providers
+        self._journal = journal.fail_fast
+        self._bus = bus
+        self._config = config
+        self._actions = Actions(registry, sessions)
+        self._watchdog = Watchdog(registry)
+        self._loop = MainLoop(self._watchdog)
+        self._watching = ExitStack()
+        self._started = time.monotonic()
+        self._meters = Meters()
+        self._trails = _events.Trails()
+        bus.listen(self._meters.record, Meters.TYPES)
+        bus.listen(self._trails.record, _events.Trails.TYPES)
+
+    def __enter__(self) -> Self:
+        self._watching.enter_context(self._watchdog.watching())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._watching.close()
+
+    async def perform(self, operation: ops.Operation[ops.A]) -> ops.A:
+        check_amounts(operation)
+        return cast("ops.A", await self._perform(operation))
+
+    async def _perform(self, operation: ops.Operation[Any]) -> object:
+        match operation:
+            case ops.Dump():
+                return await self._dump(operation)
+            case ops.Why():
+                return await self._why(operation)
+            case ops.Events():
+                return _events.latest(operation, self._bus.recent())
+            case ops.DeadLetters():
+                return self._dead_letters()
+            case ops.Models():
+                return self._models()
+            case ops.Health():
+                return self._health()
+            case ops.Metrics():
+                return await self._metrics()
+            case ops.Runs():
+                return await list_runs(operation, lambda **query: self._loop.run(partial(self._journal.runs, **query)))
+            case ops.Stop():
+                return await self._loop.run(self._stop)
+            case ops.Reload():
+                return await self._loop.run(self._reload)
+        return await self._loop.run(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+
+    @asynccontextmanager
+    async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:
+        feed = _events.Feed(events, self._bus, self._sessions, self._loop)
+        try:
+            await feed.open()
+            yield feed
+        finally:
+            feed.close()
+
+    async def _dump(self, wanted: ops.Dump) -> answers.Tree:
+        blockage = self._watchdog.blockage()
+        snapshots = paced(self._registry.snapshots(session=wanted.session, role=wanted.role))
+        actors = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), wanted)]
+        providers = self._provider_rows()
+        return {"actors": actors, "providers": providers, "blocked": blockage, "offline": False, "at": time.time()}
+
+    async def _why(self, asked: ops.Why) -> answers.Explanation:
+        blockage = self._watchdog.blockage()
+        as_row = partial(row_of, wanted=ops.Dump(prompts=asked.prompts), blockage=blockage)
+
+        def awaited(key: str) -> answers.Actor | None:
+            try:
+                return as_row(find_actor(self._registry, key))
+            except UsageError:  # it has just ended
+                return None
+
+        chain = await chain_from(as_row(find_actor(self._registry, asked.key)), awaited)
+        last = chain[-1]
+        events = self._trails.of(row["key"] for row in chain)[-_EVENTS_EXPLAINED:]
+        return {
+            "chain": chain,
+            "cause": cause_of(last, self._provider_rows(), blockage),
+            "stack": self._registry.stack(Key(last["session"], last["role"], last["index"])),
+            "events": [_events.as_json(event, prompts=asked.prompts) for event in events],
+            "blocked": blockage,
+        }
+
+    def _provider_rows(self) -> list[answers.Json]:
+        return [plain(asdict(provider)) for provider in self._providers.snapshot()]
+
+    def _dead_letters(self) -> answers.DeadLetterList:
+        letters = self._registry.dead_letters()
+        return {"dead_letters": [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in letters]}
+
+    def _models(self) -> answers.ModelList:
+        roles, teams = self._sessions.roles.items(), self._sessions.teams.items()
+        models: list[answers.Model] = [{"name": n, "kind": "role", "description": r.description} for n, r in roles]
+        for name, team in teams:
+            members = ", ".join(dict.fromkeys(member.role for member in team.roles))
+            models.append({"name": name, "kind": "team", "description": members})
+        return {"models": models}
+
+    def _health(self) -> answers.Condition:
+        frozen = self._watchdog.frozen()
+        reason = describe_blockage(frozen) if frozen else self._why_not_ready()
+        control, path = self._registry.snapshot(CONTROL), self._config().path
+        return {
+            "alive": frozen is None,
+            "ready": reason is None,
+            "reason": reason,
+            "pid": os.getpid(),
+            "uptime": round(time.monotonic() - self._started, 1),
+            "url": control and plain(control.extras.get("url")),
+            "config": path and str(path),
+        }
+
+    def _why_not_ready(self) -> str | None:
+        return "draining" if self._sessions.draining else None
+
+    async def _metrics(self) -> answers.Exposition:
+        blockage = self._watchdog.blockage()
+        text = await self._meters.exposition(
+            paced(self._registry.snapshots()),
+            self._provider_rows(),
+            lag=self._watchdog.lag,
+            blocked=blockage["seconds"] if blockage else 0,
+        )
+        return {"text": text}
+
+    async def _stop(self) -> answers.Done:
+        if self.on_stop is None:
+            raise UsageError("embedded", "this runtime is embedded in another program; stop that program")
+        self.on_stop()
+        return {"message": "stopping"}
+
+    async def _reload(self) -> answers.Done:
+        if self.on_reload is None:
+            raise UsageError("embedded", "this runtime is embedded in another program; have that call reload()")
+        await self.on_reload()
+        return {"message": "reloaded the config"}

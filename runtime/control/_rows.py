@@ -1,0 +1,102 @@
+"""From the registry's snapshots to the rows of a dump, and the rule for what is stuck."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Iterable, Mapping
+from typing import Any, cast
+
+from registry import Snapshot
+from runtime.control._pace import SLICE, give_way
+from runtime.control.answers import Actor, Blockage, Json
+from runtime.control.operations import Dump
+
+_AT_REST = frozenset({"idle", "suppressed", "draining"})
+_IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
+_MAX_NESTING = 8
+
+
+def is_stuck(snapshot: Snapshot, after: float) -> bool:
+    """It has work in hand, and has got no further with it for `after` seconds.
+
+    One that waits for the agents it gave work to is not: either they are getting on, or they are the ones to list.
+    """
+    if snapshot.status == "zombie":
+        return True
+    if snapshot.status in _AT_REST or snapshot.extras.get("waits_for"):
+        return False
+    has_work = snapshot.handler or snapshot.waiting_on or "idle" in snapshot.extras or snapshot.status in _IN_TRANSIT
+    return bool(has_work) and _idle(snapshot) >= after
+
+
+def _idle(snapshot: Snapshot) -> float:
+    """An actor that works in tasks, as agents do, knows of progress that the kernel cannot see."""
+    own = snapshot.extras.get("idle")
+    return own if isinstance(own, int | float) else snapshot.since_progress
+
+
+def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor:
+    key = snapshot.key
+    row: Json = {
+        "key": str(key),
+        "session": key.session,
+        "role": key.role,
+        "index": key.index,
+        "parent": snapshot.parent and str(snapshot.parent),
+        "type": snapshot.cls.__name__,
+        "status": snapshot.status,
+        "waiting_on": snapshot.waiting_on,
+        "idle": round(_idle(snapshot), 3),
+        "stuck": is_stuck(snapshot, wanted.stuck_after),
+        "mailbox": snapshot.mailbox,
+        "capacity": snapshot.capacity,
+        "dropped": snapshot.dropped,
+        "restarts": snapshot.restarts,
+        "last_exit": snapshot.last_exit,
+        "handler": snapshot.handler,
+    }
+    for name, value in snapshot.extras.items():
+        row.setdefault(str(name), plain(value))
+    if snapshot.waits_for is not None and not row.get("waits_for"):
+        row["waits_for"] = [str(snapshot.waits_for)]
+    if blockage and blockage["actor"] == row["key"]:
+        row.update(status="blocking", stuck=True, waiting_on=f"{blockage['file']}:{blockage['line']}")
+    return cast("Actor", row if wanted.prompts else without_prompts(row))
+
+
+def without_prompts(row: Json) -> Json:
+    row.pop("task", None)
+    if isinstance(todos := row.get("todos"), list):
+        row["todos"] = [{"id": todo.get("id"), "status": todo.get("status")} for todo in todos if type(todo) is dict]
+    return row
+
+
+def is_wanted(row: Actor, wanted: Dump) -> bool:
+    return (
+        wanted.session in (None, row["session"])
+        and wanted.role in (None, row["role"])
+        and wanted.run in (None, row.get("run"))
+        and (row["stuck"] or not wanted.stuck)
+    )
+
+
+async def paced(snapshots: Iterable[Snapshot]) -> AsyncIterator[Snapshot]:
+    for count, snapshot in enumerate(snapshots, start=1):
+        yield snapshot
+        if count % SLICE == 0:
+            await give_way()
+
+
+def plain(value: object, depth: int = 0) -> Any:
+    """A copy that is JSON, whatever somebody's `describe` returned."""
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if depth == _MAX_NESTING:
+        return "..."
+    if isinstance(value, Mapping):
+        return {str(name): plain(each, depth + 1) for name, each in dict(value).items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [plain(each, depth + 1) for each in tuple(value)]
+    return str(value)

@@ -1,0 +1,125 @@
+"""Names the code that blocks the event loop. BEAM would pre-empt it; we can only tell.
+
+A thread pings the loop. While a ping goes unanswered, the loop is either busy, and runs one task after another, or
+blocked, and stays in one. Only the second is reported.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import sys
+import sysconfig
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import actors
+from actors.lowlevel import log
+from registry import Registry
+from runtime.control.answers import Blockage
+
+PING_EVERY = 0.2
+BLOCKED_AFTER = 0.5
+FROZEN_AFTER = 2.0
+
+_OUR_FOLDER = Path(actors.__file__).parent.parent
+_OURS = tuple(f"{_OUR_FOLDER / package}/" for package in ("actors", "registry", "supervisors", "runtime"))
+_STANDARD = sysconfig.get_path("stdlib")
+_LOOP_ENTRIES = (asyncio.Handle._run.__code__, asyncio.Runner.run.__code__)  # uvloop has no frame for the first
+
+
+class Watchdog:
+    """Build it on the loop. It may then be asked from any thread."""
+
+    def __init__(self, registry: Registry) -> None:
+        self.lag = 0.0  # how long the last ping waited
+        self._registry = registry
+        self._loop = asyncio.get_running_loop()
+        self._loop_thread = threading.get_ident()
+        self._answered = True
+        self._suspect: tuple[object, float] | None = None  # the task that has the loop, and since when
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        done = threading.Event()
+        thread = threading.Thread(target=self._watch, args=(done,), name="beamtree-watchdog", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+    def blockage(self, after: float = BLOCKED_AFTER) -> Blockage | None:
+        """What has held the loop for over `after` seconds, if anything has."""
+        suspect = self._suspect
+        if suspect is None or self._answered or (seconds := time.monotonic() - suspect[1]) < after:
+            return None
+        running = self._registry.running()
+        frames = _frames_of(self._loop_thread)
+        if not frames or asyncio.current_task(self._loop) is not suspect[0] or not self._loop.is_running():
+            return None
+        file, line, function = min(reversed(frames), key=lambda frame: _distance_from_user(frame[0]))
+        return {
+            "seconds": round(seconds, 1),
+            "actor": str(running.key) if running else None,
+            "file": file,
+            "line": line,
+            "function": function,
+            "stack": [f"{file}:{line} in {function}" for file, line, function in frames],
+        }
+
+    def frozen(self) -> Blockage | None:
+        """A blockage that has gone on for too long to wait out."""
+        return self.blockage(FROZEN_AFTER)
+
+    def _watch(self, done: threading.Event) -> None:
+        reported = None
+        while not done.wait(PING_EVERY):
+            task = asyncio.current_task(self._loop)
+            if self._answered:
+                self._ping()
+            elif self._suspect is None or self._suspect[0] is not task:
+                self._suspect = (task, time.monotonic() - PING_EVERY)
+            elif self._suspect is not reported and (blockage := self.blockage()):
+                reported = self._suspect
+                log(logging.WARNING, "loop.blocked", **blockage)
+
+    def _ping(self) -> None:
+        self._suspect, self._answered = None, False
+        with suppress(RuntimeError):  # it was closed without stopping the runtime
+            self._loop.call_soon_threadsafe(self._answer, time.monotonic())
+
+    def _answer(self, asked_at: float) -> None:
+        self.lag = time.monotonic() - asked_at
+        self._answered = True
+
+
+def describe_blockage(blockage: Blockage) -> str:
+    place = f"{blockage['file']}:{blockage['line']} in {blockage['function']}"
+    culprit = blockage["actor"] or "code outside any actor"
+    return f"{culprit} has blocked the event loop for {blockage['seconds']:.1f} s, at {place}"
+
+
+def _frames_of(thread: int) -> list[tuple[str, int, str]]:
+    """The frames of the callback that the loop is running, outermost first."""
+    frames = []
+    innermost = sys._current_frames().get(thread)
+    for frame, line in traceback.walk_stack(innermost) if innermost else ():
+        if frame.f_code in _LOOP_ENTRIES:
+            break
+        frames.append((frame.f_code.co_filename, line, frame.f_code.co_qualname))
+    return frames[::-1]
+
+
+def _distance_from_user(file: str) -> int:
+    """The line to show is the user's call to requests.get, say, and not the socket read that it came to."""
+    if file.startswith(_OURS):
+        return 2
+    if "site-packages" in file or "dist-packages" in file:
+        return 1
+    return 3 if file.startswith((_STANDARD, "<frozen")) else 0
