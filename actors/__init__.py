@@ -10,6 +10,8 @@ class Counter(Actor):
 total = await ref.call(Counter.add, 2)
 """
 
+from typing import TYPE_CHECKING
+
 from actors._actor import Actor
 from actors._exits import (
     KILLED,
@@ -29,8 +31,23 @@ from actors._exits import (
     Stop,
 )
 from actors._node import DeadLetter
+from actors._os_process import ProcessActor
 from actors._owned import Monitor, Timer
+from actors._process_group import Command, ProcessExited, ProcessGroup, open_process
 from actors._ref import Ref
+
+if TYPE_CHECKING:
+    from actors._pykka import PykkaActor, threaded
+else:
+
+    def __getattr__(name):
+        """Import pykka only for those who use it."""
+        if name not in ("PykkaActor", "threaded"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from actors import _pykka
+
+        return getattr(_pykka, name)
+
 
 __all__ = [
     "KILLED",
@@ -41,16 +58,23 @@ __all__ = [
     "ActorDied",
     "ActorError",
     "CallTimeout",
+    "Command",
     "DeadLetter",
     "Deadlock",
     "Ignore",
     "MailboxFull",
     "Monitor",
     "Overloaded",
+    "ProcessActor",
+    "ProcessExited",
+    "ProcessGroup",
+    "PykkaActor",
     "Reason",
     "Ref",
     "Refusal",
     "StartFailed",
     "Stop",
     "Timer",
+    "open_process",
+    "threaded",
 ]

@@ -190,9 +190,7 @@ async def open_process(
         process = ProcessGroup(command, group, child, stderr)
         stack.push_async_callback(child.wait)
         stack.callback(process._kill)
-        for pipe in filter(None, (popen.stdin, popen.stdout, popen.stderr)):
-            stack.callback(pipe.close)
-        await _read(stack, popen.stderr, stderr)
+        await _read(stack, popen.stderr, stderr)  # From here a transport owns each pipe, and it alone may close it.
         if command.pipes:
             process.stdout = await _reader(stack, popen.stdout, command.read_limit)
             process.stdin = await _writer(stack, popen.stdin)
@@ -207,7 +205,6 @@ async def _start_guard(stack: AsyncExitStack) -> int:
     assert guard.stdout
     _lifelines.add(guard.stdin)
     stack.push_async_callback(_Child(guard).wait)
-    stack.callback(guard.stdout.close)
     stack.callback(guard.stdin.close)
     stack.callback(_lifelines.discard, guard.stdin)
     stack.callback(_signal_group, guard.pid, signal.SIGKILL)
@@ -234,7 +231,8 @@ async def _reader(stack: AsyncExitStack, pipe: IO[bytes] | None, limit: int) -> 
 
 async def _writer(stack: AsyncExitStack, pipe: IO[bytes] | None) -> asyncio.StreamWriter:
     loop = asyncio.get_running_loop()
-    transport, protocol = await loop.connect_write_pipe(lambda: asyncio.StreamReaderProtocol(None), pipe)  # type: ignore[arg-type]
+    protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+    transport, _ = await loop.connect_write_pipe(lambda: protocol, pipe)
 
     @stack.callback
     def discard_unwritten() -> None:

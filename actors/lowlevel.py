@@ -1,5 +1,6 @@
 """What the other packages of beamtree are built on. Unlike `actors` itself, it may change between releases."""
 
+import sys
 from typing import Any
 
 from actors._log import log, report_crash
@@ -23,6 +24,7 @@ __all__ = [
     "Overflow",
     "Process",
     "Wait",
+    "actor_class",
     "current",
     "deliver",
     "handler_name",
@@ -31,6 +33,15 @@ __all__ = [
     "refuse_cycle",
     "report_crash",
 ]
+
+
+def actor_class(cls: Any) -> Any:
+    """The Actor class that stands for a pykka class. Anything else is returned as it is."""
+    if "pykka" in sys.modules and isinstance(cls, type) and issubclass(cls, sys.modules["pykka"].ThreadingActor):
+        from actors._pykka import threaded
+
+        return threaded(cls)
+    return cls
 
 
 def process_of(ref: Ref[Any]) -> Process:

@@ -60,7 +60,7 @@ def take_snapshot(key: Key, process: Process, status: str | None = None) -> Snap
         parent=key_of(process.parent),
         cls=process.cls,
         status=status or str(own_status or _status(process)),
-        mailbox=process.size,
+        mailbox=max(process.size, inbox) if isinstance(inbox := extras.get("pykka_inbox"), int) else process.size,
         capacity=process.capacity,
         blocked_senders=len(process.blocked or ()),
         dropped=process.dropped,

@@ -6,7 +6,17 @@ from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
 from actors import NOPROC, NORMAL, Actor, ActorDied, Reason, Ref
-from actors.lowlevel import CALL_TIMEOUT, RUNNING, STARTING, STOP_TIMEOUT, Node, Process, current, refuse_cycle
+from actors.lowlevel import (
+    CALL_TIMEOUT,
+    RUNNING,
+    STARTING,
+    STOP_TIMEOUT,
+    Node,
+    Process,
+    actor_class,
+    current,
+    refuse_cycle,
+)
 from registry._key import Key
 from registry._table import Table
 
@@ -85,7 +95,7 @@ class Via(Generic[A_co]):
         return NOPROC if holder is None else await holder.ref.wait(timeout=timeout)
 
     def _checked(self, holder: Process) -> Ref[Any]:
-        if holder.cls is not self._cls and not issubclass(holder.cls, self._cls):
+        if holder.cls is not self._cls and not issubclass(holder.cls, actor_class(self._cls)):
             raise TypeError(f"{self.key} is a {holder.cls.__name__}, not a {self._cls.__name__}")
         return holder.ref
 

@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
 
 from actors import Actor, Reason
-from actors.lowlevel import DEFAULT_CAPACITY, Overflow
+from actors.lowlevel import DEFAULT_CAPACITY, Overflow, actor_class
 from registry import Key
 from supervisors._restarts import Backoff, RestartBudget
 
@@ -46,8 +46,10 @@ class ChildSpec(Generic[A_co]):
     """
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.cls, type) and issubclass(self.cls, Actor)):
-            raise TypeError(f"a child must be a subclass of Actor (the class, not an instance), not {self.cls!r}")
+        if not _is_actor_class(self.cls):
+            object.__setattr__(self, "cls", actor_class(self.cls))
+            if not _is_actor_class(self.cls):
+                raise TypeError(f"a child must be a subclass of Actor (the class, not an instance), not {self.cls!r}")
         if not (self.key is None or isinstance(self.key, Key)):
             raise TypeError(f"key must be a Key(session, role, index) or None, not {self.key!r}")
         if not isinstance(self.args, tuple):
@@ -86,6 +88,10 @@ SUPERVISOR_DEFAULTS: ChildOptions = {"shutdown": "infinity", "start_timeout": No
 
 def bad_option(name: str, accepted: str, value: object) -> ValueError:
     return ValueError(f"{name} must be {accepted}, not {value!r}")
+
+
+def _is_actor_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, Actor)
 
 
 def _is_seconds(value: object) -> bool:

@@ -1,0 +1,17 @@
+"""Watching processes that are not our children, and so cannot be waited for."""
+
+import subprocess
+import time
+
+
+def is_running(pid: int) -> bool:
+    """A zombie is not: it only waits for whoever adopted it to notice."""
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def survivors(*pids: int, within: float = 10) -> list[int]:
+    deadline = time.monotonic() + within
+    while (running := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return running
