@@ -8,6 +8,7 @@ async with supervise(tree, registry) as root:
 from supervisors._base import ChildCounts, ChildInfo, TooManyRestarts
 from supervisors._child import ChildError
 from supervisors._dynamic import DynamicSupervisor
+from supervisors._portal import Portal, PortalClosed
 from supervisors._requests import (
     count_children,
     delete_child,
@@ -28,6 +29,8 @@ __all__ = [
     "ChildInfo",
     "ChildSpec",
     "DynamicSupervisor",
+    "Portal",
+    "PortalClosed",
     "RestartBudget",
     "Supervisor",
     "TooManyRestarts",
