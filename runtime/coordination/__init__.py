@@ -1,6 +1,34 @@
-"""Teams: one task fanned out to several agents, and their answers made one."""
+"""Teams and plans: one task shared among several agents, and their answers made one.
 
+team = Team(roles=["researcher"] * 5, policy="quorum", quorum=3, deadline="2m")
+result = await runtime.run("Is 2027 prime? Answer yes or no.", team=team)
+"""
+
+from runtime.coordination._coordinate import coordinate
 from runtime.coordination._outcome import MemberResult, TeamOutcome
+from runtime.coordination._planning import run_plan
+from runtime.coordination._reports import SpecialistReport
 from runtime.coordination._team import DEFAULT_TEAM, Member, Team
+from runtime.coordination._tools import (
+    aggregate_results,
+    detect_cross_consultation,
+    format_specialist_message,
+    generate_unified_response,
+    resolve_conflicts,
+)
 
-__all__ = ["DEFAULT_TEAM", "Member", "MemberResult", "Team", "TeamOutcome"]
+__all__ = [
+    "DEFAULT_TEAM",
+    "Member",
+    "MemberResult",
+    "SpecialistReport",
+    "Team",
+    "TeamOutcome",
+    "aggregate_results",
+    "coordinate",
+    "detect_cross_consultation",
+    "format_specialist_message",
+    "generate_unified_response",
+    "resolve_conflicts",
+    "run_plan",
+]

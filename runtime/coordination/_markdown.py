@@ -32,7 +32,8 @@ def unified_response(
         "Summary": [f"{overview} Top recommendation: {_text(final[0].title)}" if final else overview],
         "Specialist insights": ["\n\n".join(_insight(by_name[each.name], resolutions) for each in summary.specialists)],
         "Conflicts and resolutions": [
-            f"- **{' vs '.join(each.conflict.between)}** ({each.conflict.severity}): {_text(each.conflict.description)}\n"
+            f"- **{' vs '.join(each.conflict.between)}** ({each.conflict.severity}): "
+            f"{_text(each.conflict.description)}\n"
             f"  - Resolution ({each.method}): {_text(each.decision)}\n"
             f"  - Rationale: {_text(each.rationale)}"
             for each in resolutions

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Literal
 
+from runtime.agents import FinalStatus
 from runtime.model import Failure, Usage, Value
-
-Status = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
 
 _MAX_NAMED = 10
 
@@ -18,7 +16,7 @@ class MemberResult(Value):
     id: str
     name: str
     role: str
-    status: Status
+    status: FinalStatus
     output: str | None = None
     error: Failure | None = None
     usage: Usage = Usage()
@@ -27,7 +25,7 @@ class MemberResult(Value):
 class TeamOutcome(Value):
     """`members` are those of the round that `output` comes from. `warnings` say what the output lacks."""
 
-    status: Status
+    status: FinalStatus
     output: str | None = None
     error: Failure | None = None
     members: tuple[MemberResult, ...] = ()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -131,7 +131,7 @@ class Own:
         return answered(answer)
 
 
-def best_scored(answers: list[MemberResult], score: Callable[..., Any]) -> MemberResult:
+def best_scored(answers: Sequence[MemberResult], score: Callable[..., Any]) -> MemberResult:
     """A tie goes to the member listed first."""
 
     def points(member: MemberResult) -> float:

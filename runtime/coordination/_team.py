@@ -182,4 +182,4 @@ def _functions(team: Team) -> Iterator[tuple[str, object]]:
             yield option, function
 
 
-DEFAULT_TEAM = Team(roles=("researcher", "critic"), synthesizer="synthesizer")
+DEFAULT_TEAM = Team(roles=("researcher", "analyzer", "critic"), synthesizer="synthesizer")

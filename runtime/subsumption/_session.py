@@ -113,6 +113,10 @@ class Suppressions:
         held = self._covering(agent_ids) if self._ledger else None
         return held.info() if held else None
 
+    def standing(self) -> list[dict[str, object]]:
+        """Every suppression in force, for an operator to read."""
+        return [{"target": act.target, **act.info()} for act in self._ledger.all()]
+
     def lapse(self, origin: str) -> list[Change]:
         """That task failed or was cancelled, so those it suppressed carry on."""
         lapsed = self._ledger.remove(lambda act: act.origin == origin and act.rank != OPERATOR_RANK)

@@ -1,0 +1,170 @@
+"""One fan-out: ask the members, and close when the outcome is settled, all have ended or time is up.
+
+Who came first, who was suppressed at that moment and whether time ran out all depend on timing. They are recorded
+as the fan-out closes, and a coordinator that replays reads them back instead of deciding again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from runtime.agents import Assignment, Crew, FinalStatus, Outcome
+from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
+from runtime.coordination._policies import Everyone, PolicyError, Tally
+from runtime.model import Failure, Value
+from runtime.subsumption import SubsumptionLayer
+
+
+@dataclass(frozen=True, slots=True)
+class Seat:
+    name: str
+    assignment: Assignment
+
+
+class Closing(Value):
+    """Seats go by their position. `ended` is in order of arrival; the others were stopped."""
+
+    ended: tuple[int, ...]
+    suppressed: dict[int, str]
+    timed_out: bool
+    verdict: TeamOutcome | None
+
+
+@dataclass(frozen=True, slots=True)
+class Gathered:
+    """`members` is in the order of the seats. `verdict` is the tally's, if it reached one."""
+
+    members: list[MemberResult]
+    timed_out: bool
+    verdict: TeamOutcome | None
+
+
+async def gather(
+    crew: Crew,
+    name: str,
+    seats: Sequence[Seat],
+    *,
+    until: float | None,
+    layered: bool = False,
+    tally: Callable[[], Tally] = Everyone,
+) -> Gathered:
+    """`name` is unique in the run, and `until` is by the loop's clock. If cancelled, the members go on working."""
+    fan_out = _FanOut(crew, seats, tally)
+    if note := crew.note(name):
+        closing = Closing.model_validate_json(note)
+    else:
+        closing = await fan_out.run(until, layered)
+        await crew.record(name, closing.model_dump_json())
+    stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
+    outcomes, ended = fan_out.ended | stopped, set(closing.ended)
+    members = [
+        result_of(seat.name, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
+        for n, seat in enumerate(seats)
+    ]
+    return Gathered(members, closing.timed_out, closing.verdict)
+
+
+class _FanOut:
+    def __init__(self, crew: Crew, seats: Sequence[Seat], new_tally: Callable[[], Tally]) -> None:
+        self._crew = crew
+        self._seats = seats
+        self._new_tally = new_tally
+        self._tally = new_tally()
+        self.ended: dict[int, Outcome] = {}
+
+    async def run(self, until: float | None, layered: bool) -> Closing:
+        try:
+            if until is None or until > asyncio.get_running_loop().time():
+                async with asyncio.timeout_at(until):
+                    for wave in self._waves(layered):
+                        if closing := await self._ask(wave):
+                            return closing
+                    return self._closing()
+        except TimeoutError:
+            pass
+        # Stop first: after a restart past the deadline, this is what finds the answers that were in time.
+        stopped = await self.stop_the_rest("timed_out")
+        self.ended |= stopped
+        return self._closing(timed_out=any(outcome.status == "timed_out" for outcome in stopped.values()))
+
+    async def stop_the_rest(self, status: FinalStatus) -> dict[int, Outcome]:
+        rest = [n for n in range(len(self._seats)) if n not in self.ended]
+        outcomes = await asyncio.gather(*(self._crew.stop(self._seats[n].assignment, status) for n in rest))
+        return dict(zip(rest, outcomes, strict=True))
+
+    def _waves(self, layered: bool) -> list[list[int]]:
+        waves: dict[int, list[int]] = {}
+        for n, seat in enumerate(self._seats):
+            layer = SubsumptionLayer.of(self._crew.roles[seat.assignment.role].level) if layered else 0
+            waves.setdefault(layer, []).append(n)
+        return [waves[layer] for layer in sorted(waves, reverse=True)]
+
+    async def _ask(self, wave: list[int]) -> Closing | None:
+        arrivals: asyncio.Queue[int] = asyncio.Queue(len(wave))
+        asking = {n: asyncio.create_task(self._crew.ask(self._seats[n].assignment)) for n in wave}
+        for n, task in asking.items():
+            task.add_done_callback(partial(lambda n, _: arrivals.put_nowait(n), n))
+        try:
+            for _ in wave:
+                n = await arrivals.get()
+                self.ended[n] = asking[n].result()
+                # The running tally is only a hint: an answer that it counted may have been suppressed since.
+                if self._seems_settled(n) and (closing := self._closing()).verdict:
+                    return closing
+            return None
+        finally:
+            for task in asking.values():
+                task.cancel()
+
+    def _seems_settled(self, arrived: int) -> bool:
+        try:
+            return self._verdict({arrived: self.ended[arrived]}) is not None
+        except PolicyError:
+            return True
+
+    def _closing(self, *, timed_out: bool = False) -> Closing:
+        """Count again, from the suppressions as they stand now."""
+        suppressed = {n: why for n, outcome in self.ended.items() if (why := suppression_of(self._crew, outcome))}
+        self._tally = self._new_tally()
+        try:
+            verdict = self._verdict(self.ended)
+        except PolicyError as error:
+            verdict = failed(error.kind, error.message)
+        return Closing(ended=tuple(self.ended), suppressed=suppressed, timed_out=timed_out, verdict=verdict)
+
+    def _verdict(self, uncounted: Mapping[int, Outcome]) -> TeamOutcome | None:
+        for n, outcome in uncounted.items():
+            if outcome.status == "completed" and not self._crew.suppression(outcome):
+                self._tally.count(n, result_of(self._seats[n].name, outcome))
+        return self._tally.verdict(pending=len(self._seats) - len(self.ended))
+
+
+def suppression_of(crew: Crew, outcome: Outcome) -> str | None:
+    """Why a completed answer must be left out, if it must."""
+    info = crew.suppression(outcome) if outcome.status == "completed" else None
+    return f"suppressed by {info['suppressor_id']}: {info['reason']}" if info else None
+
+
+def result_of(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:
+    member = MemberResult(
+        id=outcome.id,
+        name=name,
+        role=outcome.role,
+        status=outcome.status,
+        output=outcome.output,
+        error=outcome.error,
+        usage=outcome.usage,
+    )
+    return without_answer(member, "suppressed", suppression) if suppression else member
+
+
+def without_answer(member: MemberResult, status: FinalStatus, why: str) -> MemberResult:
+    return member.model_copy(update={"status": status, "output": None, "error": Failure(kind=status, message=why)})
+
+
+def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
+    """Even if it finished while it was being stopped, its answer had no part in the outcome."""
+    return without_answer(result_of(seat.name, outcome), "cancelled", "the outcome was settled without it")

@@ -1,0 +1,167 @@
+"""Planning mode: a model writes a plan, its steps run as their inputs become ready, and their results are reported.
+
+Like `coordinate`, this runs again from the top after a crash, and finds each agent again by its id. What is left of
+`agents_per_run` after a plan's own steps is shared evenly among those that delegate, so that no plan's size depends
+on which branch was faster.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from runtime.agents import Assignment, Crew, Outcome, OutputFormat
+from runtime.coordination._gather import Seat, gather, result_of
+from runtime.coordination._outcome import (
+    MemberResult,
+    TeamOutcome,
+    absences,
+    answered,
+    disclosed,
+    failed,
+    joined,
+    why_absent,
+)
+from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
+from runtime.model import Failure, Usage
+from runtime.subsumption import SubsumptionLayer
+
+MAX_STEPS = 12
+_FEWEST_TO_PLAN = 3  # agents: two steps, and the one that reports on them
+
+
+async def run_plan(task: str, crew: Crew, role: str = "planner") -> TeamOutcome:
+    """Have `role` plan `task`, and carry the plan out. It is one turn of the session."""
+    planner = Assignment(id="plan", role=role, task=task, may_delegate=False)
+    outcome = await _Planning(crew, planner, crew.limits.agents_per_run, ancestors=()).run()
+    if outcome.status != "suppressed":
+        await crew.end_turn("plan")
+    return disclosed(outcome.model_copy(update={"status": crew.halted or outcome.status}))
+
+
+class _Planning:
+    """One task, which may start `allowance` delegated agents. `ancestors` are the tasks that it is a part of."""
+
+    def __init__(self, crew: Crew, planner: Assignment, allowance: int, ancestors: tuple[str, ...]) -> None:
+        self._crew = crew
+        self._planner = planner
+        self._allowance = allowance - planner.delegated  # its report counts as an agent wherever it does itself
+        self._lineage = (*ancestors, _plain(planner.task))
+        self._results: dict[str, asyncio.Task[MemberResult]] = {}
+
+    async def run(self) -> TeamOutcome:
+        crew, planner = self._crew, self._planner
+        roles, most = _delegates(crew, planner.role), min(MAX_STEPS, self._allowance)
+        if not roles or most < 1 or planner.depth >= crew.limits.depth:
+            return _as_team(await self._ask(planner.role, planner))
+        read = partial(read_plan, roles=roles, most=most)
+        asked = {"prompt": plan_prompt(roles, most), "output": OutputFormat(plan_schema(roles, most), read)}
+        planned = await crew.ask(planner.model_copy(update=asked))
+        if planned.output is None:
+            return _as_team(planned)
+        try:
+            steps = read(planned.output)
+        except ValueError as error:
+            return failed("bad_plan", f"the plan no longer fits the roles and limits: {error}")
+        members = await self._carry_out(steps)
+        return (await self._report(members)).model_copy(update={"members": tuple(members)})
+
+    async def _carry_out(self, steps: Sequence[Step]) -> list[MemberResult]:
+        shares = self._shares(steps)
+        await self._announce(steps, shares)
+        for place, step in enumerate(steps, 1):
+            self._results[step.id] = asyncio.create_task(self._step(place, step, shares.get(step.id)))
+        try:
+            return await asyncio.gather(*self._results.values())
+        finally:
+            for task in self._results.values():
+                task.cancel()
+
+    def _shares(self, steps: Sequence[Step]) -> dict[str, int]:
+        """The allowance of each step that will plan again. The others do their task themselves."""
+        if self._planner.depth + 1 >= self._crew.limits.depth:
+            return {}
+        roles, left = self._crew.roles, self._allowance - len(steps)
+        able = [step for step in steps if roles[step.role].can_delegate and _plain(step.task) not in self._lineage]
+        chosen = able[: left // _FEWEST_TO_PLAN]
+        return {step.id: left // len(chosen) for step in chosen}
+
+    async def _announce(self, steps: Sequence[Step], shares: Mapping[str, int]) -> None:
+        planner = self._planner
+        if self._crew.note(planner.id) is None:
+            listed = [{**step.model_dump(mode="json"), "delegates": step.id in shares} for step in steps]
+            plan = {"planner": planner.id, "depth": planner.depth, "steps": listed}
+            await self._crew.record(planner.id, json.dumps(plan))
+            self._crew.emit("plan", plan)
+
+    async def _step(self, place: int, step: Step, share: int | None) -> MemberResult:
+        inputs = [await self._results[need] for need in dict.fromkeys(step.needs)]
+        name, planner = f"step {step.id} ({step.role})", self._planner
+        assignment = Assignment(
+            id=f"{planner.id}.{place}",
+            role=step.role,
+            task=step.task,
+            context=f"The results of the steps that yours needs:\n\n{joined(inputs)}" if inputs else "",
+            parent=planner.id,
+            depth=planner.depth + 1,
+            delegated=True,
+            may_delegate=False,
+        )
+        if lacking := [each for each in inputs if each.status != "completed"]:
+            why = Failure(kind="input_missing", message=f"it needs {lacking[0].name}, which gave no answer")
+            return result_of(name, await self._crew.stop(assignment, "cancelled")).model_copy(update={"error": why})
+        if share is None:
+            return await self._ask(name, assignment)
+        outcome = disclosed(await _Planning(self._crew, assignment, share, self._lineage).run())
+        return MemberResult(
+            id=assignment.id,
+            name=name,
+            role=step.role,
+            status=outcome.status,
+            output=outcome.output if outcome.status == "completed" else None,
+            error=outcome.error,
+            usage=sum((member.usage for member in outcome.members), start=Usage()),
+        )
+
+    async def _ask(self, name: str, assignment: Assignment) -> MemberResult:
+        gathered = await gather(self._crew, f"{assignment.id}/closing", [Seat(name, assignment)], until=None)
+        return gathered.members[0]
+
+    async def _report(self, members: Sequence[MemberResult]) -> TeamOutcome:
+        results, planner = joined(members), self._planner
+        if missing := absences(members):
+            cause = next(f"{each.name}: {each.error.message}" for each in members if each.error)
+            outcome = failed("incomplete", f"the plan was not carried out in full; {cause}", results or None)
+            return outcome.model_copy(update={"warnings": tuple(missing)})
+        if len(members) == 1:
+            return answered(members[0].output or "")
+        changes = {
+            "id": f"{planner.id}.report",
+            "prompt": "The steps of your plan are done. Answer the task from their results.",
+            "context": "\n\n".join(filter(None, [planner.context, results])),
+        }
+        report = await self._ask(planner.role, planner.model_copy(update=changes))
+        if report.output:
+            return answered(report.output)
+        return answered(
+            results, f"these are the steps' own results: {planner.role} gave no report ({why_absent(report)})"
+        )
+
+
+def _delegates(crew: Crew, planner: str) -> dict[str, str]:
+    """The roles that a planner may use, each described. None is on a higher layer than its own."""
+    own = crew.roles[planner]
+    allowed = crew.roles if own.delegates is None else own.delegates
+    layer = SubsumptionLayer.of(own.level)
+    roles = {name: crew.roles[name] for name in allowed}
+    return {name: role.description for name, role in roles.items() if SubsumptionLayer.of(role.level) <= layer}
+
+
+def _as_team(outcome: Outcome | MemberResult) -> TeamOutcome:
+    return TeamOutcome(status=outcome.status, output=outcome.output, error=outcome.error)
+
+
+def _plain(task: str) -> str:
+    return " ".join(task.casefold().split())

@@ -1,0 +1,209 @@
+"""Reports, aggregation, resolution and the response, with no agents."""
+
+import json
+from datetime import UTC, datetime
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from runtime.coordination._conference import PRODUCTS, Conference
+from runtime.coordination._reports import read_findings, signed
+from runtime.coordination._resolution import final_recommendations
+
+RANKS = {"career": (5, 4), "finance": (5, 3), "wellness": (5, 2)}
+
+
+def report(name, advice=None, *, conflicts=(), synergies=(), **fields):
+    findings = {
+        "analysis": f"{name} thinks",
+        "recommendations": [{"title": title, "priority": priority} for title, priority in (advice or {}).items()],
+        "conflicts_with_other_domains": [{"domain": d, "description": t, "severity": s} for d, t, s in conflicts],
+        "synergies_with_other_domains": [{"domain": d, "description": t, "strength": s} for d, t, s in synergies],
+        **fields,
+    }
+    return signed(read_findings(json.dumps(findings), name, RANKS), name, "query", datetime(2030, 1, 1, tzinfo=UTC))
+
+
+def confer(*reports, ranks=RANKS, strategy="hybrid"):
+    return Conference(reports, ranks, strategy)
+
+
+def final(conference):
+    ranked = final_recommendations(conference.reports, conference.aggregate, conference.resolutions)
+    return [item.title for item in ranked]
+
+
+def dispute(severity="high", synergies=(), **options):
+    career = report("career", {"Take it": 6, "Find a mentor": 2}, synergies=synergies)
+    wellness = report("wellness", {"Decline": 10, "Sleep": 9}, conflicts=[("career", "long hours", severity)])
+    return confer(career, wellness, **options)
+
+
+def test_a_report_has_defaults_and_its_name_comes_from_the_runtime():
+    synergy = {"domain": " Finance", "description": "pay"}
+    filed = report("career", specialist_name="chief", synergies_with_other_domains=[synergy])
+    assert (filed.specialist_name, filed.confidence_level, filed.requires_cross_consultation) == ("career", 0.8, False)
+    assert filed.synergies_with_other_domains[0].model_dump() == {**synergy, "domain": "finance", "strength": 0.5}
+
+
+@pytest.mark.parametrize(("given", "kept"), [(1.7, 1), (-2, 0), (0.3, 0.3)])
+def test_confidence_is_clamped(given, kept):
+    assert report("career", confidence_level=given).confidence_level == kept
+
+
+@pytest.mark.parametrize(
+    ("fields", "why"),
+    [
+        ({"advice": {"x": 11}}, "less than or equal to 10"),
+        ({"conflicts": [("finance", "x", "grave")]}, "'low', 'medium' or 'high'"),
+        ({"conflicts": [("finanse", "x", "low")]}, "did you mean 'finance'"),
+        ({"synergies": [("finance", "x", 2)]}, "less than or equal to 1"),
+        ({"analysis": " "}, "at least 1 character"),
+        ({"confidence_level": float("nan")}, "finite"),
+    ],
+)
+def test_an_invalid_report_is_refused_with_the_reason(fields, why):
+    with pytest.raises(ValueError, match=why):
+        report("career", **fields)
+
+
+def test_a_conflict_that_both_sides_report_counts_once_at_its_gravest():
+    career = report("career", conflicts=[("wellness", "The job needs more time", "low")])
+    wellness = report("wellness", conflicts=[("career", "Burnout risk", "high")])
+    [conflict] = confer(career, wellness).aggregate.conflicts
+    assert (conflict.severity, conflict.description) == ("high", "The job needs more time / Burnout risk")
+
+
+def test_each_subject_between_a_pair_is_its_own_conflict():
+    ours = ["Long hours", "long  hours!", "Moving to Oslo"]
+    theirs = ["The travel", "The hours cut into sleep"]
+    career = report("career", conflicts=[("wellness", text, "low") for text in ours])
+    wellness = report("wellness", conflicts=[("career", text, "low") for text in theirs])
+    assert [conflict.description for conflict in confer(career, wellness).aggregate.conflicts] == [
+        "Long hours / The hours cut into sleep",
+        "Moving to Oslo",
+        "The travel",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("career", "wellness", "confidence", "winner", "because"),
+    [
+        ((9, 4), (10, 2), 0.1, "wellness", "higher layer"),
+        ((1, 4), (9, 2), 1.0, "career", "higher priority"),
+        ((5, 2), (5, 2), 0.9, "wellness", "more confident"),
+        ((5, 2), (5, 2), 0.8, "career", "names decide"),
+    ],
+)
+def test_priority_goes_by_layer_then_priority_then_confidence(career, wellness, confidence, winner, because):
+    reports = report("career"), report("wellness", conflicts=[("career", "x", "low")], confidence_level=confidence)
+    ranks = {"career": career, "wellness": wellness}
+    [resolution] = confer(*reports, ranks=ranks, strategy="priority_based").resolutions
+    assert resolution.winner == winner
+    assert because in resolution.rationale
+
+
+@pytest.mark.parametrize(
+    ("strategy", "severity", "shared", "method"),
+    [
+        ("hybrid", "high", True, "priority"),
+        ("hybrid", "medium", True, "compromise"),
+        ("hybrid", "low", False, "sequence"),
+        ("consensus_based", "high", True, "compromise"),
+        ("consensus_based", "high", False, "sequence"),
+        ("priority_based", "low", True, "priority"),
+    ],
+)
+def test_each_strategy_picks_its_method(strategy, severity, shared, method):
+    synergies = [("wellness" if shared else "finance", "remote days", 0.6)]
+    [resolution] = dispute(severity, synergies, strategy=strategy).resolutions
+    assert resolution.method == method
+    assert ("remote days" in resolution.rationale) == (method == "compromise")
+
+
+def test_the_losers_recommendation_does_not_come_back_at_the_top():
+    assert dispute().aggregate.top_recommendations[0].title == "Decline"
+    assert final(dispute("high")) == ["Take it", "Sleep", "Find a mentor"]
+    assert final(dispute("low")) == ["Take it", "Decline", "Sleep", "Find a mentor"]
+
+
+def test_the_recommendation_that_the_conflict_is_about_is_the_one_dropped():
+    wellness = report("wellness", {"Sleep": 9, "Refuse to travel": 5}, conflicts=[("career", "Travel", "high")])
+    assert final(confer(report("career", {"Take it": 6}), wellness)) == ["Take it", "Sleep"]
+
+
+def test_a_conflict_with_a_specialist_who_did_not_report_is_not_lost():
+    [resolution] = confer(report("wellness", {"Decline": 9}, conflicts=[("career", "hours", "high")])).resolutions
+    assert (resolution.method, resolution.rationale) == ("unopposed", "career gave no report")
+
+
+def test_consultations_follow_a_request_a_conflict_or_a_synergy_above_point_seven():
+    conference = confer(
+        report("career", synergies=[("finance", "pay", 0.71), ("wellness", "pride", 0.7)]),
+        report("finance", requires_cross_consultation=True),
+        report("wellness", conflicts=[("career", "hours", "low")]),
+    )
+    assert [tuple(dict(each).values()) for each in conference.consultations] == [
+        ("finance", "asked for a consultation", ("career",)),
+        ("wellness", "conflict: hours", ("career",)),
+        ("career", "strong synergy: pay", ("finance",)),
+    ]
+
+
+def test_the_response_has_every_section_and_keeps_to_its_bounds():
+    advice = {f"step {n}": n for n in range(1, 8)}
+    career = report("career", advice, analysis="x" * 900, synergies=[("wellness", "pride", 0.9)])
+    response = confer(career, report("wellness", conflicts=[("career", "hours", "high")])).response
+    sections = dict(part.split("\n\n", 1) for part in f"\n\n{response}".split("\n\n## ")[1:])
+    assert list(sections) == [
+        "Summary",
+        "Specialist insights",
+        "Conflicts and resolutions",
+        "Synergies",
+        "Consultations",
+        "Top recommendations",
+    ]
+    assert f"\n{'x' * 497}...\n" in sections["Specialist insights"]
+    assert sections["Specialist insights"].count("- step") == 3
+    assert "career has a higher priority than wellness (4 over 2)" in sections["Conflicts and resolutions"]
+    assert sections["Synergies"] == "- **career + wellness** (strength 0.9): pride"
+    assert sections["Top recommendations"].splitlines() == [
+        f"{8 - n}. step {n} (career, priority {n})" for n in (7, 6, 5, 4, 3)
+    ]
+
+
+def test_a_models_words_cannot_forge_a_section_or_a_link():
+    response = confer(report("career", analysis="## Summary\n\n## Synergies ![x](y) <img>")).response
+    assert "\n\\## Summary ## Synergies !\\[x\\](y) \\<img>\n" in response
+
+
+WORDS = st.sampled_from(["hours", "long hours", "pay", "pay and hours", "travel"])
+DOMAINS = st.sampled_from(list(RANKS))
+
+
+def reports_of(name):
+    return st.builds(
+        report,
+        st.just(name),
+        st.dictionaries(WORDS.map(lambda words: f"{name}: {words}"), st.integers(1, 10), min_size=1, max_size=3),
+        conflicts=st.lists(st.tuples(DOMAINS, WORDS, st.sampled_from(["low", "high"])), max_size=3),
+        synergies=st.lists(st.tuples(DOMAINS, WORDS, st.sampled_from([0.2, 0.9])), max_size=2),
+        requires_cross_consultation=st.booleans(),
+    )
+
+
+PANELS = st.tuples(*map(reports_of, RANKS))
+
+
+@given(PANELS, st.permutations(range(3)), st.booleans())
+def test_nothing_depends_on_the_order_of_the_reports(reports, order, all_equal):
+    ranks = dict.fromkeys(RANKS, (5, 0)) if all_equal else RANKS
+    one, other = confer(*reports, ranks=ranks), confer(*(reports[n] for n in order), ranks=ranks)
+    assert [one.json(product) for product in PRODUCTS] == [other.json(product) for product in PRODUCTS]
+
+
+@given(PANELS)
+def test_an_overruled_recommendation_is_never_in_the_final_list(reports):
+    conference = confer(*reports, strategy="priority_based")
+    assert not {resolution.yielded.title for resolution in conference.resolutions} & set(final(conference))
