@@ -119,9 +119,9 @@ class Database(ABC):
         """Run a statement in which `ROWS` stands for the rows as VALUES, or `ROWS(a, b)` for a table of them."""
         return sum(self._execute(*chunk)[1] for chunk in _chunks(sql, rows))
 
-    def select(self, columns: str, source: str, rows: Sequence[Row]) -> list[Row]:
+    def select(self, columns: str, source: str, rows: Sequence[Row]) -> list[list[Any]]:
         """The columns from a source that mentions `ROWS`, in no order. They travel as a single JSON value."""
-        found: list[Row] = []
+        found: list[list[Any]] = []
         for chunk in _chunks(f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}", rows):
             text = self._execute(*chunk)[0][0][0] or "[]"
             part = json.loads(text)

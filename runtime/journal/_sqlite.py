@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sqlite3
 import time
 from contextlib import closing, suppress
@@ -84,7 +83,7 @@ class Sqlite(Database):
         if write and self._damage is not None:
             raise self._corrupt(self._damage)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        self.now = time.time()
+        self.now = round(time.time(), 4)  # SQLite's JSON keeps 15 digits
 
     def commit(self) -> None:
         self.execute("COMMIT")
@@ -156,9 +155,9 @@ class Sqlite(Database):
         address = self._path.absolute().as_uri()
         if not read_only:
             return f"{address}?mode=rw"
-        # Reading a WAL database creates files beside it. Where that cannot be done, nobody is writing either.
-        frozen = not os.access(self._path.parent, os.W_OK, effective_ids=True) and not _size(Path(f"{self._path}-wal"))
-        return f"{address}?mode=ro&immutable={int(frozen)}"
+        # With nothing in the log the file stands alone, and can be read even where no file can be made beside it.
+        stands_alone = not _size(Path(f"{self._path}-wal"))
+        return f"{address}?mode=ro&immutable={int(stands_alone)}"
 
     def _translated(self, error: sqlite3.Error) -> Exception:
         extended: int | None = getattr(error, "sqlite_errorcode", None)

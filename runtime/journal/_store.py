@@ -31,8 +31,9 @@ class Store:
     def __init__(self, db: Database, lease_seconds: float, retention: Retention) -> None:
         self.db = db
         self.retention = retention
-        self.trouble: str | None = None
-        self.last_batch = 0
+        self.trouble: Trouble | None = None
+        self._writers = 0
+        self._connected_for = 1
         # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
         self._turn = threading.Lock()
         leases = Leases(lease_seconds)
@@ -59,7 +60,6 @@ class Store:
     def run(self, batch: Batch) -> Answer:
         with self._turn:
             answer = self._run_with_retries(batch)
-            self.last_batch = len(batch.operations)
             if not isinstance(answer, Trouble):
                 # Retention keeps step with the writes, so that no load can outrun it.
                 self.retention.wrote(sum(estimate_bytes(op) for op in batch.operations if isinstance(op, Commit)))
@@ -72,9 +72,9 @@ class Store:
         with self._turn:
             self._sweep()
 
-    def disconnect(self) -> None:
-        with self._turn:
-            self.db.disconnect()
+    def take_over(self) -> None:
+        """A new writer has started. If it follows another, it gets a new connection."""
+        self._writers += 1
 
     def close(self) -> None:
         if self._turn.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
@@ -89,9 +89,9 @@ class Store:
         try:
             with self._transaction(write=True):
                 self.retention.step(self.db)
-        except StorageError as error:
+        except Exception as error:  # it is tried again later, and is no reason to hold up the work
             self.retention.due = False
-            log(logging.WARNING, "journal.retention_failed", cause=error.message)
+            log(logging.WARNING, "journal.retention_failed", cause=str(error))
 
     def _run_with_retries(self, batch: Batch) -> Answer:
         write = any(isinstance(op, Change) for op in batch.operations)
@@ -102,18 +102,19 @@ class Store:
             except StorageError as error:
                 in_doubt, attempts = in_doubt or error.in_doubt, attempts + 1
                 if not error.passing or attempts == _ATTEMPTS:
-                    self._report(error.message)
-                    return Trouble(error.message, in_doubt, error.readable)
+                    trouble = Trouble(error.message, in_doubt, error.readable)
+                    self._report(trouble)
+                    return trouble
             else:
-                if write:
+                if self.trouble is not None and (write or not self.trouble.readable):
                     self._report(None)
                 return results
 
-    def _report(self, trouble: str | None) -> None:
-        if trouble is not None and trouble != self.trouble:
-            log(logging.ERROR, "journal.storage_unavailable", cause=trouble)
-        elif trouble is None and self.trouble is not None:
+    def _report(self, trouble: Trouble | None) -> None:
+        if trouble is None:
             log(logging.INFO, "journal.storage_recovered")
+        elif self.trouble is None or trouble.cause != self.trouble.cause:
+            log(logging.ERROR, "journal.storage_unavailable", cause=trouble.cause)
         self.trouble = trouble
 
     def _run(self, batch: Batch, write: bool) -> Answer:
@@ -181,6 +182,9 @@ class Store:
 
     @contextmanager
     def _transaction(self, *, write: bool) -> Iterator[None]:
+        if self._connected_for < self._writers:
+            self._connected_for = self._writers
+            self.db.disconnect()
         try:
             self.db.begin(write=write)
             yield

@@ -33,6 +33,7 @@ async def test_a_run_is_kept_from_acceptance_to_result(journal):
     run = await journal.run("r")
     assert (run.status, run.result) == ("completed", "result")
     assert before < run.accepted_at <= run.finished_at < time.time() + 1
+    assert await journal.runs() == [run]
     assert await journal.run("other") is None
 
 
@@ -195,11 +196,10 @@ async def test_an_expired_owner_loses_only_what_another_has_taken(place):
 
 
 async def test_renewing_makes_an_expired_owner_live_again(place):
-    async with running(place, lease="0.4s") as rig:
+    async with running(place, lease="10ms") as rig:
         await rig.journal.commit((await rig.journal.open_session("s", "a")).lease, Accept("r", "s", ""))
         await until(lambda: rig.journal.orphans("b"))
-        renewed, rival = await asyncio.gather(rig.journal.renew("a"), rig.journal.owner("s"))
-        assert (renewed, rival) == ({"s"}, "a")
+        assert await asyncio.gather(rig.journal.renew("a"), rig.journal.owner("s")) == [{"s"}, "a"]
 
 
 async def test_a_dead_owners_sessions_can_be_taken_at_once(journal):

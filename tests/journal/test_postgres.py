@@ -20,6 +20,7 @@ class Wire:
     def __init__(self):
         self.lose_answer_to = None
         self.freeze_in = None
+        self.freeze_answer_at = None
         self.sprung = asyncio.Event()
         self.thawed = asyncio.Event()
 
@@ -57,6 +58,10 @@ class Wire:
             if lost.is_set():
                 self.sprung.set()
                 break
+            if self.freeze_answer_at and self.freeze_answer_at in data:
+                self.freeze_answer_at = None
+                self.sprung.set()
+                await self.thawed.wait()
             writer.write(data)
         writer.close()
 
@@ -124,6 +129,21 @@ async def test_a_client_paused_in_a_transaction_does_not_keep_its_session(databa
             wire.thawed.set()
         assert await failure(late) == "fenced"
         assert opened.values == await other.journal.values("s") == {}
+
+
+async def test_a_client_paused_while_reading_a_long_answer_does_not_keep_its_session(database):
+    wire = Wire()
+    async with wire.to(database) as place, running(place) as paused, running(database) as other:
+        await other.journal.commit(None, Put("s", "long", "long answer " * 300_000))
+        wire.freeze_answer_at = b"long answer"
+        late = asyncio.create_task(paused.journal.open_session("s", "paused"))
+        await wire.sprung.wait()
+        try:
+            async with asyncio.timeout(20):
+                assert await other.journal.open_session("s", "other")
+        finally:
+            wire.thawed.set()
+        assert await late is None
 
 
 async def test_runtimes_that_start_together_agree_on_every_owner_and_count(database):

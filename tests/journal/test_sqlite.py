@@ -146,6 +146,12 @@ async def test_without_room_new_work_is_refused_and_accepted_work_goes_on_once_t
         assert (await journal.value("s", "n"), rig.describe()["trouble"]) == ("3", None)
 
 
+async def test_a_journal_can_be_read_with_no_room_at_all(folder):
+    await fill(folder)
+    with files_limited_to(0), read_journal(folder.settings(), folder.folder) as reader:
+        assert len(reader.entries("r")) == 200
+
+
 async def test_a_runtime_can_stop_while_there_is_no_room(folder):
     with files_limited_to(2_000_000):
         async with running(folder) as rig:
