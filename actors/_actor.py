@@ -9,6 +9,7 @@ from inspect import iscoroutinefunction
 from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
 
 from actors._exits import NOPROC, NORMAL, ActorDied, Reason
+from actors._links import add_link, remove_link, send_signal
 from actors._mailbox import Handler
 from actors._owned import Monitor, Timer
 from actors._process import Process
@@ -124,10 +125,10 @@ class Actor:
         if me is peer or not me.alive:
             return
         if peer.alive:
-            me.add_link(peer)
-            peer.add_link(me)
+            add_link(me, peer)
+            add_link(peer, me)
         elif self.trap_exit:
-            me.signal(peer, NOPROC)
+            send_signal(me, peer, NOPROC)
         else:
             raise ActorDied(other.name, NOPROC)
 
@@ -135,6 +136,6 @@ class Actor:
         """Remove a link, whichever side made it. The link between a parent and its child stays."""
         me, peer = self.__process, other._process
         if peer.parent is not me:
-            me.remove_link(peer)
+            remove_link(me, peer)
         if me.parent is not peer:
-            peer.remove_link(me)
+            remove_link(peer, me)

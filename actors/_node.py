@@ -72,8 +72,9 @@ class Node:
         self.tasks: dict[asyncio.Task[Any], Process] = {}
         self.zombies: dict[Process, None] = {}
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
+        self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self._ready: deque[Waiter] = deque()
-        self._draining = False
+        self._draining = self._expecting = False
         self._deadlines: list[tuple[float, int, Expiring]] = []
         self._order = itertools.count()
         self._sweep_at = _SMALLEST_SWEEP
@@ -91,6 +92,11 @@ class Node:
         self._ready.clear()
         self._deadlines.clear()
         self._draining, self._timer, self._timer_due = False, None, inf
+
+    def adopt(self, task: asyncio.Task[Any], process: Process) -> None:
+        self.tasks[task] = process
+        # Its first step will wake whoever started it. Draining right behind that step saves a turn of the loop.
+        self._expecting = self._draining
 
     def forget(self, task: asyncio.Task[Any]) -> None:
         del self.tasks[task]
@@ -110,16 +116,17 @@ class Node:
 
     def _drain(self) -> None:
         ready = self._ready
+        allowance = len(ready) + WAKEUPS_PER_TURN
         try:
-            for _ in range(max(WAKEUPS_PER_TURN, len(ready))):
-                if not ready:
-                    break
+            while ready and allowance:
+                allowance -= 1
                 waiter = ready.popleft()
                 resume, waiter.resume = waiter.resume, None
                 assert resume is not None
                 waiter.context.run(resume, waiter)
         finally:
-            if ready:
+            if ready or self._expecting:
+                self._expecting = False
                 self.loop.call_soon(self._drain, context=self.context)
             else:
                 self._draining = False

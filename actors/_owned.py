@@ -88,12 +88,13 @@ class Monitor:
 class Owned:
     """Made on first use, so that an actor that owns nothing pays nothing."""
 
-    __slots__ = ("deferred", "pending", "process", "stack", "tasks")
+    __slots__ = ("deferred", "pending", "process", "stack", "tasks", "unanswered")
 
     def __init__(self, process: Process) -> None:
         self.process = process
-        self.tasks: dict[asyncio.Task[Any], Wait | None] = {}
-        self.deferred = 0
+        self.tasks: dict[asyncio.Task[Any], None] = {}  # Dicts, for an order that is the same in every run.
+        self.deferred: set[asyncio.Task[Any] | None] = set()
+        self.unanswered: dict[Wait, None] = {}
         self.pending: set[Timer | Monitor] = set()
         self.stack: AsyncExitStack | None = None
 
@@ -104,64 +105,67 @@ class Owned:
             item.cancel()
 
     def start_task(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
-        return self._start(work, deferred=False)
+        return self._start(_contain_exit(work), work, None)
 
     def defer(self, work: Coroutine[Any, Any, object]) -> None:
         process = self.process
         if asyncio.current_task(process.node.loop) is not process.task:
             work.close()
             raise RuntimeError("defer() belongs in a handler; in a task, just await the work")
-        if self.deferred >= process.actor.max_deferred:
+        if len(self.deferred) >= process.actor.max_deferred:
             work.close()
-            raise Overloaded(f"{process.name} already has {self.deferred} deferred replies (its max_deferred)")
-        self.deferred += 1
-        task = self._start(work, deferred=True)
-        call = self.tasks[task] = process.take_call()
+            raise Overloaded(f"{process.name} already has {len(self.deferred)} deferred replies (its max_deferred)")
+        call = process.take_call()
+        task = self._start(self._reply(work, call), work, call)
+        self.deferred.add(task)
         if call is not None:
+            self.unanswered[call] = None
             call.task = task
             if call.finished:
                 task.cancel()
 
-    def _start(self, work: Coroutine[Any, Any, R], *, deferred: bool) -> asyncio.Task[R]:
+    async def _reply(self, work: Coroutine[Any, Any, object], call: Wait | None) -> None:
+        try:
+            reply = await _contain_exit(work)
+        except Refusal as refusal:
+            self.process.refuse(call, work, refusal)
+        else:
+            if call is not None and self.process.alive:
+                call.resolve(reply)
+        # Now, not in the done callback: the caller may be back with its next call before that runs.
+        self.deferred.discard(asyncio.current_task(self.process.node.loop))
+
+    def _start(
+        self, wrapper: Coroutine[Any, Any, R], work: Coroutine[Any, Any, object], call: Wait | None
+    ) -> asyncio.Task[R]:
         process, node = self.process, self.process.node
         context = copy_context()
         if context.get(current) is not process:
             context.run(current.set, process)
-        task = node.loop.create_task(_contain_exit(work), name=handler_name(work), context=context)
-        task.add_done_callback(partial(self._task_done, work, deferred), context=node.context)
+        task = asyncio.Task(wrapper, loop=node.loop, name=handler_name(work), context=context)
+        task.add_done_callback(partial(self._task_done, work, call), context=node.context)
         self.tasks[task] = None
-        node.tasks[task] = process
+        node.adopt(task, process)
         if not process.alive:
             task.cancel()
         return task
 
-    def _task_done(self, work: Coroutine[Any, Any, Any], deferred: bool, task: asyncio.Task[Any]) -> None:
+    def _task_done(self, work: Coroutine[Any, Any, object], call: Wait | None, task: asyncio.Task[Any]) -> None:
         work.close()  # A task that was cancelled before its first step never started it.
         process = self.process
         process.progress = monotonic()
-        call = self.tasks.pop(task)
-        self.deferred -= deferred
+        del self.tasks[task]
+        self.deferred.discard(task)
         error = None if task.cancelled() else task.exception()
-        if call is not None and not process.alive:
-            call.fail(ActorDied(process.name, process.exit_reason))
-        if task.cancelled():
-            if call is not None and not call.finished:
-                self._crash(work, asyncio.CancelledError("a deferred reply was cancelled"), call)
-        elif error is None:
-            if call is not None:
-                call.resolve(task.result())
-        elif deferred and isinstance(error, Refusal):
-            process.refuse(call, work, error)
-        else:
-            self._crash(work, error, call)
+        if call is not None and call.finished:
+            self.unanswered.pop(call, None)
+        elif call is not None and task.cancelled() and process.alive:
+            error = asyncio.CancelledError("a deferred reply was cancelled")
+        if error is not None:
+            reason = Reason.of(error)
+            if not process.interrupt(reason, work) and not reason.clean and error is not process.exit_reason.exception:
+                log(logging.ERROR, "actor.task_failed", key=process.name, exc_info=error)
         process.task_ended(task)
-
-    def _crash(self, work: object, error: BaseException, call: Wait | None) -> None:
-        reason = Reason.of(error)
-        if not self.process.interrupt(reason, work) and not reason.clean:
-            log(logging.ERROR, "actor.cleanup_failed", key=self.process.name, exc_info=error)
-        if call is not None:
-            call.fail(ActorDied(self.process.name, reason))
 
     def cancel(self) -> None:
         for item in list(self.pending):
@@ -170,9 +174,8 @@ class Owned:
             task.cancel()
 
     def bounce(self, reason: Reason) -> None:
-        for call in self.tasks.values():
-            if call is not None:
-                call.fail(ActorDied(self.process.name, reason))
+        for call in self.unanswered:
+            call.fail(ActorDied(self.process.name, reason))
 
     async def unwind(self, reason: Reason) -> None:
         """Leave the exit stack as `async with` would: with the exception, if the actor failed."""

@@ -14,13 +14,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections import deque
 from contextlib import suppress
 from contextvars import copy_context
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from actors._exits import KILLED, NOPROC, NORMAL, ActorDied, Ignore, Reason, Refusal, Stop, summarize
+from actors._exits import KILLED, NOPROC, ActorDied, Ignore, Reason, Refusal, Stop, summarize
+from actors._links import add_link, signal_links
 from actors._log import log
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Mailbox, Overflow
 from actors._node import Alarm, Node, handler_name
@@ -85,7 +85,7 @@ class Process(Mailbox):
         self.waiting: Wait | None = None
         self.owned: Owned | None = None
         self.alarm: Alarm | None = None
-        self.links: dict[Process, None] | None = None  # The link to the parent is kept on the parent's side alone.
+        self.links: dict[Process, None] | None = None
         self.watchers: dict[Watcher, None] | None = None
 
     @property
@@ -118,13 +118,13 @@ class Process(Mailbox):
         # Not loop.create_task: an eager task factory would run `init` before the starter is ready for it.
         self.task = asyncio.Task(self._run(args), loop=node.loop, name=self.cls.__name__, context=copy_context())
         self.task.add_done_callback(self._task_done, context=node.context)
-        node.tasks[self.task] = self
+        node.adopt(self.task, self)
         if self.parent is not None:
-            self.parent.add_link(self)
+            add_link(self.parent, self)
 
     async def _run(self, args: tuple[Any, ...]) -> None:
         current.set(self)
-        actor, overrides, turn = self.actor, self.cls._overrides_, MESSAGES_PER_TURN
+        actor, overrides, turn, idle = self.actor, self.cls._overrides_, MESSAGES_PER_TURN, Waiter(self.node)
         try:
             if self.reason is None:
                 type(actor).__init__(actor, *args)
@@ -136,8 +136,8 @@ class Process(Mailbox):
                 if not self.queue:
                     self.queue = self.handler = None
                     args, turn = (), MESSAGES_PER_TURN
-                    self.idle = Waiter(self.node)
-                    await self.idle
+                    self.idle, idle.finished = idle, False
+                    await idle
                     self.idle = None
                     continue
                 handler, args, call = self.queue.popleft()
@@ -201,25 +201,11 @@ class Process(Mailbox):
     def kill(self, reason: Reason = KILLED) -> None:
         """End now, without `terminate`."""
         if self.alive:
-            self._abort(reason)
-            self._signal_links()
-
-    def signal(self, sender: Process | None, reason: Reason) -> None:
-        """Deliver an exit signal."""
-        if self._is_fatal(sender, reason):
-            self.kill(reason)
-
-    def _is_fatal(self, sender: Process | None, reason: Reason) -> bool:
-        """Whether an exit signal ends this actor. One that it traps is queued instead."""
-        if not self.alive:
-            return False
-        if not self.actor.trap_exit:
-            return reason != NORMAL or sender is self
-        if sender is not None and sender is self.parent:
-            self.request_stop(reason)
-        else:
-            self.post(self.cls.handle_exit, sender and sender.ref, reason)
-        return False
+            self.reason = reason
+            self._close()
+            if self.idle is None:
+                self._set_alarm(KILL_GRACE)
+            self._rouse()
 
     def request_stop(self, reason: Reason) -> None:
         """End after the messages that are already queued."""
@@ -230,13 +216,6 @@ class Process(Mailbox):
             self.idle.resolve()
         else:
             self.task.cancel()
-
-    def _abort(self, reason: Reason) -> None:
-        self.reason = reason
-        self._close()
-        if self.idle is None:
-            self._set_alarm(KILL_GRACE)
-        self._rouse()
 
     def _failed(self, error: BaseException) -> None:
         asked_for = isinstance(error, asyncio.CancelledError) and self.reason is not None
@@ -249,7 +228,6 @@ class Process(Mailbox):
             await self._terminate()
         if self.alive:
             self._close()
-            self._signal_links()
         self.state = CLEANING
         if self.owned is not None and (self.owned.tasks or self.owned.stack):
             await self._clean_up(self.owned)
@@ -285,6 +263,7 @@ class Process(Mailbox):
         self.state = CLOSED
         if self.owned is not None:
             self.owned.cancel()
+        signal_links(self)
 
     async def _clean_up(self, owned: Owned) -> None:
         await self._absorb_cancellation()
@@ -319,7 +298,6 @@ class Process(Mailbox):
         if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
             self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
             self._close()
-            self._signal_links()
         if self.alarm is not None:
             self._set_alarm(None)
         self._report()
@@ -353,31 +331,7 @@ class Process(Mailbox):
         for watcher in watchers or ():
             watcher.notify(reason)
 
-    # Links and watchers
-
-    def add_link(self, other: Process) -> None:
-        if other is not self.parent:
-            if self.links is None:
-                self.links = {}
-            self.links[other] = None
-
-    def remove_link(self, other: Process) -> None:
-        if self.links is not None:
-            self.links.pop(other, None)
-
-    def _signal_links(self) -> None:
-        """Spread this exit along the links, breadth first: a chain may be far longer than the call stack."""
-        dead = deque((self,))
-        while dead:
-            process = dead.popleft()
-            reason, links, process.links = process.exit_reason, process.links, None
-            if process.parent is not None:
-                process.parent.remove_link(process)
-            for other in links or ():
-                other.remove_link(process)
-                if other._is_fatal(process, reason):
-                    other._abort(reason)
-                    dead.append(other)
+    # Watchers
 
     def watch(self, watcher: Watcher) -> None:
         if self.reported:

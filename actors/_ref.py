@@ -8,6 +8,7 @@ from threading import get_ident
 from typing import TYPE_CHECKING, Final, Generic, NoReturn, TypeVar, TypeVarTuple
 
 from actors._exits import NOPROC, NORMAL, ActorDied, Reason
+from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
 from actors._waiting import Wait, current, refuse_cycle
@@ -130,7 +131,7 @@ class Ref(Generic[A_co]):
     def exit(self, reason: Reason) -> None:
         """Send an exit signal. It ends an actor that does not trap exits, unless the reason is NORMAL."""
         if _can_reach(self._process):
-            self._process.signal(current.get(), reason)
+            send_signal(self._process, current.get(), reason)
 
     def kill(self) -> None:
         """End the actor at once, without `terminate`. Its exit stack is still unwound."""

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from actors._links import exits_held, send_signal
 from actors._log import log, report_crash
 from actors._mailbox import DEFAULT_CAPACITY, Overflow
 from actors._node import Alarm, Node, handler_name
@@ -27,11 +28,13 @@ __all__ = [
     "actor_class",
     "current",
     "deliver",
+    "exits_held",
     "handler_name",
     "log",
     "process_of",
     "refuse_cycle",
     "report_crash",
+    "send_signal",
 ]
 
 

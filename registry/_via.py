@@ -52,7 +52,7 @@ class Via(Generic[A_co]):
         self, handler: Callable[[A_co, *Ts], Awaitable[R]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
     ) -> R:
         holder = self._table.get(self.key)
-        if holder is None or holder.state != RUNNING:
+        if holder is None or not _ready(holder):
             holder, timeout = await self._wait_out_restart(timeout)
         if holder is None:
             raise ActorDied(str(self.key), NOPROC)
@@ -62,7 +62,7 @@ class Via(Generic[A_co]):
         self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
     ) -> None:
         holder = self._table.get(self.key)
-        if holder is None or (holder.state != RUNNING and holder is not current.get()):
+        if holder is None or (not _ready(holder) and holder is not current.get()):
             holder, timeout = await self._wait_out_restart(timeout)
         if holder is None:
             self._node.dead_letter(str(self.key), handler, "not running")
@@ -112,5 +112,7 @@ class Via(Generic[A_co]):
 
 
 def _ready(holder: Process) -> bool:
+    if holder.reason is not None:
+        return False
     # A restart may fail and be tried again, and would take its queued messages with it. A first start is not retried.
     return holder.state == RUNNING or (holder.state == STARTING and not holder.keeper.restarts)

@@ -5,13 +5,14 @@ async with supervise(tree, registry) as root:
     worker = await start_child(root, ChildSpec(Worker, Key("app", "worker")))
 """
 
-from supervisors._base import ChildCounts, ChildInfo, TooManyRestarts
+from supervisors._base import BaseSupervisor, ChildCounts, ChildInfo, TooManyRestarts
 from supervisors._child import ChildError
 from supervisors._dynamic import DynamicSupervisor
 from supervisors._portal import Portal, PortalClosed
 from supervisors._requests import (
     count_children,
     delete_child,
+    recycle_child,
     restart_child,
     start_child,
     terminate_child,
@@ -21,9 +22,11 @@ from supervisors._restarts import Backoff, RestartBudget
 from supervisors._root import start_link, supervise
 from supervisors._spec import ChildSpec
 from supervisors._supervisor import Supervisor
+from supervisors._tasks import TaskResult, TaskSupervisor, map_tasks, run_task, start_task
 
 __all__ = [
     "Backoff",
+    "BaseSupervisor",
     "ChildCounts",
     "ChildError",
     "ChildInfo",
@@ -33,12 +36,18 @@ __all__ = [
     "PortalClosed",
     "RestartBudget",
     "Supervisor",
+    "TaskResult",
+    "TaskSupervisor",
     "TooManyRestarts",
     "count_children",
     "delete_child",
+    "map_tasks",
+    "recycle_child",
     "restart_child",
+    "run_task",
     "start_child",
     "start_link",
+    "start_task",
     "supervise",
     "terminate_child",
     "which_children",

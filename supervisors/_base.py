@@ -112,6 +112,28 @@ class BaseSupervisor(Actor):
             raise ChildError("running", f"{child.name} is running; use terminate_child first")
         return child
 
+    async def _recycle_child(self, which: Hashable) -> Ref[Any]:
+        child = self._known(which)
+        if child.spec.restart == "temporary":
+            raise ChildError("invalid", f"{child.name} is temporary, so it is never restarted")
+        if child.in_init or child.phase in (Phase.STOPPING, Phase.RECYCLING):
+            raise ChildError("restarting", f"{child.name} is starting or stopping; try again when it has finished")
+        child.set_alarm(None)
+        return await self._recycle(child)
+
+    async def _recycle(self, child: Child) -> Ref[Any]:
+        # In a task that the caller cannot cancel, or the child might be left down.
+        relaunch = self.start_task(self._relaunch(child, child.stop(Phase.RECYCLING)))
+        return self.defer(_outcome_of(child, relaunch))
+
+    async def _relaunch(self, child: Child, old: Process | None) -> Wait | None:
+        await wait_for_all([old])
+        if child.phase is not Phase.PENDING:
+            return None
+        child.start(Phase.RESTARTING)
+        child.caller = Wait(child.process, "init")
+        return child.caller
+
     def _hand_over(self, process: Process) -> Wait | None:
         """Leave the caller waiting for a child rather than for this supervisor, which can then get on."""
         call = self._me.take_call()
@@ -227,6 +249,14 @@ async def wait_for_all(processes: Iterable[Process | None], timeout: float | Non
             await process.wait(timeout)
             if timeout is not None:
                 timeout -= process.node.loop.time() - began
+
+
+async def _outcome_of(child: Child, relaunch: asyncio.Task[Wait | None]) -> Ref[Any]:
+    start = await asyncio.shield(relaunch)
+    if start is None:
+        raise ChildError("not_found", f"{child.name} was terminated before it could start again")
+    ref: Ref[Any] = await start
+    return ref
 
 
 def _living(child: Child) -> Ref[Any] | None:

@@ -6,11 +6,11 @@ Nothing here waits. A child's start and end arrive as callbacks, so a supervisor
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from typing import Any, Literal, Protocol, TypeAlias
 
-from actors import SHUTDOWN, Reason, Refusal, StartFailed
+from actors import SHUTDOWN, Actor, Reason, Refusal, StartFailed
 from actors.lowlevel import Alarm, Process, Wait, log, report_crash
 from registry import Registry
 from supervisors._restarts import RestartWindow
@@ -104,7 +104,8 @@ class Child:
         self.phase, self.up_since = phase, None
         self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)
-        self.set_alarm(spec.start_timeout, self._start_timed_out)
+        if self.alarm is not None or spec.cls.init is not Actor.init:
+            self.set_alarm(spec.start_timeout, self._start_timed_out)
         if taken:
             process.kill(Reason.of(ChildError("already_started", f"{key} was taken by another actor")))
         elif key is not None:
@@ -135,7 +136,7 @@ class Child:
         if shutdown == "brutal_kill":
             process.kill()
         elif not already_asked:
-            process.signal(process.parent, SHUTDOWN) if process.parent else _shut_down_root(process)
+            _ask_to_shut_down(process)
             self.set_alarm(shutdown if process.alive and shutdown != "infinity" else None, process.kill)
         return process
 
@@ -157,10 +158,10 @@ class Child:
         self.phase = Phase.STOPPED
         self.parent._child_stopped(self)
 
-    def set_alarm(self, seconds: float | None, action: Any = None) -> None:
+    def set_alarm(self, seconds: float | None, action: Callable[[], object] | None = None) -> None:
         if self.alarm is not None:
             self.alarm.cancel()
-        self.alarm = None if seconds is None else Alarm(self.process.node, seconds, action)
+        self.alarm = None if seconds is None or action is None else Alarm(self.process.node, seconds, action)
 
     def _start_timed_out(self) -> None:
         self.process.kill(Reason.of(TimeoutError(f"init took over {self.spec.start_timeout:g} s (its start_timeout)")))
@@ -225,8 +226,8 @@ class Child:
             caller.fail(StartFailed(self.name, process.exit_reason))
 
 
-def _shut_down_root(process: Process) -> None:
-    """What an exit signal from its parent would do, for an actor that has none."""
+def _ask_to_shut_down(process: Process) -> None:
+    """What an exit signal from its parent does, also for a root, which has none."""
     if process.alive and process.actor.trap_exit:
         process.request_stop(SHUTDOWN)
     else:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any, Self, Unpack
 
 from actors import Ref
-from actors.lowlevel import process_of
+from actors.lowlevel import exits_held, process_of
 from registry import Key
 from supervisors._base import BaseSupervisor, wait_for_all
 from supervisors._child import Child, ChildError
@@ -56,4 +56,6 @@ class DynamicSupervisor(BaseSupervisor):
 
     async def _stop_children(self) -> None:
         await self._let_starts_finish()
-        await wait_for_all([child.stop() for child in list(self._children.values())])
+        with exits_held(self._me.node):  # Each child hears from its supervisor before it hears of a linked sibling.
+            stopping = [child.stop() for child in list(self._children.values())]
+        await wait_for_all(stopping)

@@ -39,6 +39,15 @@ async def restart_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Ha
     return cast("Ref[Any]", await supervisor.call(BaseSupervisor._restart_child, _hashable(child), timeout=None))
 
 
+async def recycle_child(supervisor: AnySupervisor, child: Hashable) -> Ref[Any]:
+    """Shut a child down and start it again, with the siblings that its strategy ties to it.
+
+    It keeps its key meanwhile, skips any backoff, and counts against no budget. A start that fails is retried as
+    after a crash. Raises StartFailed, or ChildError: not_found, restarting, ignored, or invalid if it is temporary.
+    """
+    return await supervisor.call(BaseSupervisor._recycle_child, _hashable(child), timeout=None)
+
+
 async def delete_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Hashable) -> None:
     """Forget a stopped child. Raises ChildError: not_found, running or restarting."""
     await supervisor.call(BaseSupervisor._delete_child, _hashable(child), timeout=None)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from actors import SHUTDOWN, Actor, ActorDied, Ref
-from actors.lowlevel import STARTING, Process, Wait, current
+from actors.lowlevel import STARTING, Process, Wait, current, send_signal
 from registry import Registry
 from supervisors._child import Child, Phase
 from supervisors._spec import ChildSpec
@@ -26,7 +26,7 @@ class _Unsupervised:
     def _child_exited(self, child: Child) -> None:
         child.retire("not supervised")
         if self._process is not None:
-            self._process.signal(child.process, child.process.exit_reason)
+            send_signal(self._process, child.process, child.process.exit_reason)
 
     def _child_stopped(self, child: Child) -> None:
         pass

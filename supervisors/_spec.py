@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar
+from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 from actors import Actor, Reason
 from actors.lowlevel import DEFAULT_CAPACITY, Overflow, actor_class
@@ -13,11 +13,28 @@ from supervisors._restarts import Backoff, RestartBudget
 
 A_co = TypeVar("A_co", bound=Actor, covariant=True)
 
+_set = object.__setattr__
+
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
 Shutdown: TypeAlias = float | Literal["brutal_kill", "infinity"]
 
 
-@dataclass(frozen=True, slots=True)
+class ChildOptions(TypedDict, total=False):
+    """The keyword options of ChildSpec."""
+
+    id: Hashable
+    restart: Restart
+    shutdown: Shutdown
+    start_timeout: float | None
+    significant: bool
+    capacity: int
+    overflow: Overflow
+    backoff: Backoff | None
+    budget: RestartBudget | None
+    on_exit: Callable[[Reason, bool], object] | None
+
+
+@dataclass(frozen=True, init=False)
 class ChildSpec(Generic[A_co]):
     """How to start, restart and stop one child. For a supervisor, use its class's `spec` method."""
 
@@ -45,15 +62,27 @@ class ChildSpec(Generic[A_co]):
     It is not called for a start that was asked for and failed: the one who asked gets the exception.
     """
 
-    def __post_init__(self) -> None:
-        if not _is_actor_class(self.cls):
-            object.__setattr__(self, "cls", actor_class(self.cls))
-            if not _is_actor_class(self.cls):
-                raise TypeError(f"a child must be a subclass of Actor (the class, not an instance), not {self.cls!r}")
-        if not (self.key is None or isinstance(self.key, Key)):
-            raise TypeError(f"key must be a Key(session, role, index) or None, not {self.key!r}")
-        if not isinstance(self.args, tuple):
-            raise TypeError(f"args must be a tuple, such as (value,), not a {type(self.args).__name__}")
+    def __init__(
+        self, cls: type[A_co], key: Key | None = None, args: tuple[Any, ...] = (), **options: Unpack[ChildOptions]
+    ) -> None:
+        # By hand, so that options left at their defaults cost nothing: there is a spec for every child started.
+        if not _is_actor_class(cls) and not _is_actor_class(cls := actor_class(cls)):
+            raise TypeError(f"a child must be a subclass of Actor (the class, not an instance), not {cls!r}")
+        if not (key is None or isinstance(key, Key)):
+            raise TypeError(f"key must be a Key(session, role, index) or None, not {key!r}")
+        if not isinstance(args, tuple):
+            raise TypeError(f"args must be a tuple, such as (value,), not a {type(args).__name__}")
+        _set(self, "cls", cls)
+        _set(self, "key", key)
+        _set(self, "args", args)
+        if options:
+            for name, value in options.items():
+                if name not in ChildOptions.__annotations__:
+                    raise TypeError(f"ChildSpec has no option {name!r}, only {', '.join(ChildOptions.__annotations__)}")
+                _set(self, name, value)
+            self._check_options()
+
+    def _check_options(self) -> None:
         if self.restart not in ("permanent", "transient", "temporary"):
             raise bad_option("restart", "permanent, transient or temporary", self.restart)
         if not (self.shutdown in ("brutal_kill", "infinity") or _is_seconds(self.shutdown)):
@@ -64,22 +93,13 @@ class ChildSpec(Generic[A_co]):
             raise bad_option("capacity", "a whole number from 1", self.capacity)
         if self.overflow not in ("block", "drop_oldest", "drop_newest"):
             raise bad_option("overflow", "block, drop_oldest or drop_newest", self.overflow)
+        if not isinstance(self.backoff, Backoff | None):
+            raise bad_option("backoff", "a Backoff or None", self.backoff)
+        if not isinstance(self.budget, RestartBudget | None):
+            raise bad_option("budget", "a RestartBudget or None", self.budget)
+        hash(self.id)  # Fail here rather than in the supervisor.
         if self.significant and self.restart == "permanent":
             raise bad_option("restart", "transient or temporary for a significant child", self.restart)
-
-
-class ChildOptions(TypedDict, total=False):
-    """The options of ChildSpec that apply to a supervisor."""
-
-    id: Hashable
-    restart: Restart
-    shutdown: Shutdown
-    start_timeout: float | None
-    significant: bool
-    capacity: int
-    backoff: Backoff | None
-    budget: RestartBudget | None
-    on_exit: Callable[[Reason, bool], object] | None
 
 
 # A supervisor needs no limits of its own, since each of its children has them.

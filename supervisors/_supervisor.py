@@ -116,6 +116,17 @@ class Supervisor(BaseSupervisor):
             await wait_for_all([child.stop()])
             await self._resume(child)
 
+    async def _recycle(self, child: Child) -> Ref[Any]:
+        if self._strategy == "one_for_one":
+            self._track(child)
+            return await super()._recycle(child)
+        await self._restart(child)
+        if child.phase is Phase.RUNNING:
+            return child.process.ref
+        if child.phase is Phase.PENDING:
+            raise ChildError("restarting", f"{child.name} has stopped, and is waiting for a sibling to start")
+        raise StartFailed(child.name, child.process.exit_reason)
+
     # Ends and restarts
 
     def _child_stopped(self, child: Child) -> None:
