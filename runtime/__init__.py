@@ -1,0 +1,62 @@
+"""beamtree: an OTP-style supervision runtime for LLM agents.
+
+    async with Runtime(state_dir="state") as rt:
+        print(await rt.ask("researcher", "Why is the sky blue?"))
+
+Names are imported when first used, so that `beamtree dump` starts fast.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from runtime._run import Run
+    from runtime._runtime import Runtime
+    from runtime.agents import Limits, Role
+    from runtime.coordination import Member, Team
+    from runtime.errors import BeamtreeError, UsageError
+    from runtime.events import Event
+    from runtime.providers import ProviderSettings
+    from runtime.sessions import Result
+    from runtime.tools import McpSettings, ToolContext, ToolResult, tool
+
+__all__ = [
+    "BeamtreeError",
+    "Event",
+    "Limits",
+    "McpSettings",
+    "Member",
+    "ProviderSettings",
+    "Result",
+    "Role",
+    "Run",
+    "Runtime",
+    "Team",
+    "ToolContext",
+    "ToolResult",
+    "UsageError",
+    "tool",
+]
+
+_EXPORTS = {
+    "_run": "Run",
+    "_runtime": "Runtime",
+    "agents": "Limits Role",
+    "coordination": "Member Team",
+    "errors": "BeamtreeError UsageError",
+    "events": "Event",
+    "providers": "ProviderSettings",
+    "sessions": "Result",
+    "tools": "McpSettings ToolContext ToolResult tool",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _EXPORTS.items():
+            if name in names.split():
+                return getattr(import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

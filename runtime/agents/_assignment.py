@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -50,8 +50,8 @@ class OutputFormat:
 class Assignment(Value):
     """One agent's task. `id` is unique in its run and the same on every replay; it does not start with "#".
 
-    `prompt` and `context` both follow the role's prompt. The first is the operator's own text; the second is material
-    from models or users, so a suppression token in it counts for nothing.
+    `prompt` is the operator's own text, and follows the role's. `context` is material from models or users: it is
+    shown before the task, and a suppression token in it counts for nothing.
     """
 
     id: str
@@ -64,8 +64,8 @@ class Assignment(Value):
     index: int | None = None
     """The index that its key should have, if that is free."""
     output: InstanceOf[OutputFormat] | None = Field(default=None, exclude=True)
-    teammates: tuple[tuple[str, int], ...] = Field(default=(), exclude=True)
-    """Names ("role" or "role/index") and levels. If there are any, the prompt gets the subsumption section."""
+    teammates: Mapping[str, int] = Field(default_factory=dict, exclude=True)
+    """The team's roles and their levels, for the prompt's section on subsumption."""
     parent: str | None = None
     depth: int = 0
     delegated: bool = False

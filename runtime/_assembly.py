@@ -1,0 +1,102 @@
+"""Puts a runtime's parts together, and runs them as one supervision tree."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from actors import Ref, StartFailed
+from registry import Registry
+from runtime._keys import system_key
+from runtime.agents import Catalog, DayBudget, Purse, Services, with_built_in_roles
+from runtime.config import Config
+from runtime.control import LocalOperations, control_spec
+from runtime.errors import BeamtreeError
+from runtime.events import EventBus
+from runtime.journal import Journal, open_journal
+from runtime.providers import Admission, Providers
+from runtime.sessions import Sessions
+from runtime.tools import Toolbox
+from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
+
+CHILDREN = system_key("children")
+LOCAL_MODEL = ("local",)
+
+
+@dataclass(frozen=True, slots=True)
+class Shared:
+    """The parts that a cluster's workers have in common. A runtime makes its own for each that is None."""
+
+    journal: Journal | None = None
+    admission: Admission | None = None
+    day: Purse | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tree:
+    root: Ref[Supervisor]
+    services: Services
+    sessions: Sessions
+    operations: LocalOperations
+
+    async def reconfigure(self, config: Config) -> None:
+        await self.services.providers.reconfigure(config.providers)
+        await self.services.toolbox.reconfigure(config.mcp)
+        self.sessions.reconfigure(_catalog(config), config.teams)
+
+
+@asynccontextmanager
+async def running_tree(
+    current: Callable[[], Config], registry: Registry, bus: EventBus, *, resume: bool, shared: Shared
+) -> AsyncIterator[Tree]:
+    """Children stop in reverse order, so the control API answers until the very end."""
+    config = current()
+    async with AsyncExitStack() as stack:
+        stack.callback(bus.close)
+        journal, storage = shared.journal, list[ChildSpec[Any]]()
+        if journal is None:
+            owned = await stack.enter_async_context(open_journal(config.journal, config.runtime.state_dir, registry))
+            journal, storage = owned, [owned.child_spec()]
+        providers = Providers(config.providers, registry, shared.admission)
+        toolbox = Toolbox(config.mcp, registry, config.folder)
+        services = Services(registry, journal, providers, toolbox, bus, shared.day or DayBudget(journal))
+        sessions = Sessions(services, _catalog(config), config.teams)
+        operations = LocalOperations(
+            registry=registry,
+            sessions=sessions,
+            providers=providers,
+            journal=journal,
+            bus=bus,
+            config=current,
+            temporary=not resume,
+        )
+        children = [
+            control_spec(operations, config.runtime.state_dir, config.http),
+            *storage,
+            providers.child_spec(),
+            toolbox.child_spec(),
+            DynamicSupervisor.spec(CHILDREN),
+            sessions.child_spec(lease=config.journal.lease, resume=resume),
+        ]
+        stack.callback(sessions.close)
+        try:
+            spec = Supervisor.spec(system_key("root"), children, max_restarts=20)
+            root = await stack.enter_async_context(supervise(spec, registry))
+        except StartFailed as error:
+            raise _cause_of(error) from None
+        stack.callback(sessions.begin_drain)
+        yield Tree(root, services, sessions, operations)
+
+
+def _catalog(config: Config) -> Catalog:
+    return Catalog(with_built_in_roles(config.roles), config.limits, config.runtime.model or LOCAL_MODEL, config.folder)
+
+
+def _cause_of(error: StartFailed) -> Exception:
+    """The error that names the remedy, such as a port in use, from under the supervisors that passed it up."""
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, BeamtreeError):
+        cause = cause.__cause__
+    return cause or error

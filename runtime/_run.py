@@ -1,0 +1,58 @@
+"""A handle on one run."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Iterable
+
+from runtime.events import DropStrategy, Event, EventBus
+from runtime.sessions import Report, Result, Sessions
+
+
+class Run:
+    """The run belongs to the runtime: dropping the handle, or cancelling a wait on it, leaves it working."""
+
+    def __init__(self, id: str, session: str, sessions: Sessions, bus: EventBus) -> None:
+        self.id = id
+        self.session = session
+        self._sessions = sessions
+        self._bus = bus
+
+    def __repr__(self) -> str:
+        return f"<Run {self.id}>"
+
+    async def result(self) -> Result:
+        """Wait for the end. A run that failed is a result too; this raises only if the runtime stops first."""
+        return await self._sessions.wait(self.id)
+
+    async def report(self) -> Report:
+        """How it stands now, with each of its agents."""
+        return await self._sessions.report(self.id)
+
+    async def events(
+        self, types: Iterable[str] | None = None, *, max_queue: int = 1000, drop_strategy: DropStrategy = "drop_oldest"
+    ) -> AsyncGenerator[Event, None]:
+        """Its events from the first iteration on, until it has finished."""
+        with self._bus.subscribe(run=self.id, types=types, max_queue=max_queue, drop_strategy=drop_strategy) as events:
+            if (result := await self._sessions.result(self.id)).finished:
+                if types is None or "run_finished" in types:
+                    data = result.model_dump(include={"status", "error", "usage"})
+                    yield Event("run_finished", self.session, self.id, data=data)
+                return
+            async for event in events:
+                yield event
+
+    async def steer(self, text: str) -> None:
+        """Give it a further message, which its top-level agents read before their next step."""
+        await self._sessions.steer(self.id, text)
+
+    async def cancel(self) -> Result:
+        """End it and all its agents. If it has finished, its result stands."""
+        return await self._sessions.cancel(self.id)
+
+    async def approve(self, call_id: str | None = None) -> None:
+        """Let a parked tool call go ahead. `call_id` is needed only if several wait."""
+        await self._sessions.decide(self.id, True, call_id)
+
+    async def deny(self, call_id: str | None = None, *, reason: str = "") -> None:
+        """Refuse a parked tool call. The model reads the reason."""
+        await self._sessions.decide(self.id, False, call_id, reason)

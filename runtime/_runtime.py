@@ -1,0 +1,276 @@
+"""The runtime as a program embeds it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+
+from pydantic import BaseModel, ValidationError
+
+from actors import Actor, ActorDied, Ref
+from registry import Registry
+from runtime._assembly import CHILDREN, LOCAL_MODEL, Shared, Tree, running_tree
+from runtime._run import Run
+from runtime.agents import Limits, OutputFormat, Role
+from runtime.config import Config, RuntimeSettings, load_config
+from runtime.coordination import Team
+from runtime.errors import BeamtreeError, UsageError
+from runtime.events import DropStrategy, EventBus, Subscription
+from runtime.model import Message, Reply, Request
+from runtime.providers import Observer, ProviderSettings, Wire
+from runtime.sessions import Result, RunRequest
+from runtime.tools import McpSettings
+from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, start_child
+
+A = TypeVar("A", bound=Actor)
+M = TypeVar("M", bound=BaseModel)
+
+_CHILD_BUDGET = RestartBudget(max_restarts=10, max_seconds=5.0)
+_IN_PROCESS = "scripted"
+
+
+class _RunOptions(TypedDict, total=False):
+    session: str | None
+    id: str | None
+    model: str | None
+    depth: int | None
+    timeout: float | str | None
+
+
+class Runtime:
+    """Agents, and the host's own actors, under one supervision tree.
+
+        async with Runtime(state_dir="state", roles={"triage": Role(prompt="Sort tickets.", tools=[lookup])}) as rt:
+            print(await rt.ask("triage", "Ticket 7 has come in."))
+
+    With a state folder it is durable, resumes unfinished runs, and answers `beamtree dump`; without one its journal
+    is in memory. It installs no signal handlers and sets up no logging. The other arguments add to `config`, a TOML
+    file, and win over it. With `resume=False`, an unfinished run is taken up only when its session is used.
+    """
+
+    def __init__(
+        self,
+        config: Config | str | os.PathLike[str] | None = None,
+        *,
+        state_dir: str | os.PathLike[str] | None = None,
+        model: str | Sequence[str] | Wire | None = None,
+        providers: Mapping[str, ProviderSettings] | None = None,
+        roles: Mapping[str, Role] | None = None,
+        teams: Mapping[str, Team] | None = None,
+        mcp: Mapping[str, McpSettings] | None = None,
+        limits: Limits | None = None,
+        resume: bool = True,
+    ) -> None:
+        if model is not None and not isinstance(model, Sequence):
+            providers, model = {**(providers or {}), _IN_PROCESS: ProviderSettings(wire=model)}, _IN_PROCESS
+        folder = None if state_dir is None else Path(state_dir).expanduser().absolute()
+        self._given = _settings(
+            runtime={name: value for name, value in (("state_dir", folder), ("model", model)) if value is not None},
+            providers=providers or {},
+            roles=roles or {},
+            teams=teams or {},
+            mcp=mcp or {},
+            limits=limits or {},
+        )
+        self._config = self._with_given(config)
+        self._resume = resume
+        self._shared = Shared()
+        self._bus = EventBus()
+        self._stack: AsyncExitStack | None = None
+        self._running: Tree | None = None
+        self.registry = Registry()
+
+    # Starting and stopping
+
+    async def __aenter__(self) -> Self:
+        if self._stack is not None:
+            raise UsageError("already_started", "a Runtime can be entered only once; make a new one")
+        self._stack = AsyncExitStack()
+        tree = running_tree(lambda: self._config, self.registry, self._bus, resume=self._resume, shared=self._shared)
+        self._running = await self._stack.enter_async_context(tree)
+        if self._config.path:
+            self._running.operations.on_reload = self.reload
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        """Leaving a durable runtime normally drains it. Raises ActorDied if the root supervisor has died."""
+        assert self._stack is not None
+        durable = self._config.runtime.state_dir or self._config.journal.postgres_url()
+        try:
+            if kind is None and durable and self._running and self._running.root.alive:
+                await self.drain()
+        finally:
+            self._running = None
+            await self._stack.__aexit__(kind, error, traceback)
+
+    async def drain(self, seconds: float | None = None) -> bool:
+        """Refuse new runs, and let the steps under way finish. Returns whether they all did in time."""
+        sessions = self._tree.sessions
+        if seconds is None:
+            seconds = 0 if sessions.draining else self._config.runtime.drain
+        return await sessions.drain(seconds)
+
+    async def wait_stopped(self) -> None:
+        """Return when an operator runs `beamtree stop`. Raises ActorDied if the root supervisor dies first."""
+        tree = self._tree
+        death = asyncio.ensure_future(tree.root.wait())
+        tree.operations.on_stop = death.cancel
+        try:
+            await asyncio.wait([death])
+        finally:
+            tree.operations.on_stop = None
+            death.cancel()
+        if not death.cancelled() and self._running:
+            raise ActorDied(tree.root.name, death.result())
+
+    async def reload(self, config: Config | str | os.PathLike[str] | None = None) -> None:
+        """Take new roles, teams, limits, providers and MCP servers; by default from the same file.
+
+        Runs under way keep their roles and limits. A bad config raises UsageError, and the old one stays.
+        """
+        old = self._config
+        new = await asyncio.to_thread(self._with_given, config or old.path or old)
+        runtime = new.runtime.model_copy(update={"state_dir": old.runtime.state_dir})
+        new = new.model_copy(update={"runtime": runtime, "journal": old.journal, "http": old.http})
+        await self._tree.reconfigure(new)
+        self._config = new
+
+    # Actors
+
+    async def start_child(self, spec: ChildSpec[A]) -> Ref[A]:
+        """Supervise an actor of the host's. Unless it has a budget, it is dropped after 10 restarts in 5 seconds."""
+        children = self._tree.services.registry.via(CHILDREN, DynamicSupervisor)
+        return await start_child(children, replace(spec, budget=spec.budget or _CHILD_BUDGET))
+
+    # Runs
+
+    async def submit(
+        self,
+        task: str,
+        *,
+        role: str | None = None,
+        team: str | Team | None = None,
+        plan: bool = False,
+        **options: Unpack[_RunOptions],
+    ) -> Run:
+        """Start a run, and return once it is in the journal. With no role or team, the default team gets it.
+
+        An `id` that the journal holds gives that run. Raises UsageError, or BeamtreeError: "busy", "draining" or
+        "storage_unavailable".
+        """
+        return await self._submit(RunRequest.of(task=task, role=role, team=team, plan=plan, **options))
+
+    async def run(
+        self,
+        task: str,
+        *,
+        role: str | None = None,
+        team: str | Team | None = None,
+        plan: bool = False,
+        **options: Unpack[_RunOptions],
+    ) -> Result:
+        """`submit`, then wait for the result. Cancelling the wait leaves the run working."""
+        return await (await self.submit(task, role=role, team=team, plan=plan, **options)).result()
+
+    @overload
+    async def ask(self, role: str, task: str, **options: Unpack[_RunOptions]) -> str: ...
+    @overload
+    async def ask(self, role: str, task: str, *, output: type[M], **options: Unpack[_RunOptions]) -> M: ...
+    async def ask(
+        self, role: str, task: str, *, output: type[M] | None = None, **options: Unpack[_RunOptions]
+    ) -> str | M:
+        """One role's whole answer, as text or as an `output` model. Raises BeamtreeError if the run gives none."""
+        form = OutputFormat.of(output) if output else None
+        request = RunRequest.of(task=task, role=role, output_schema=form and form.schema, **options)
+        result = await (await self._submit(request, form)).result()
+        if result.output is None:
+            assert result.error is not None
+            raise BeamtreeError(result.error.kind, result.error.message)
+        if form and (fault := form.fault_in(result.output)):  # it finished with nobody there to check it
+            raise BeamtreeError("invalid_output", f"the stored answer does not fit its schema: {fault}")
+        return output.model_validate_json(result.output) if output else result.output
+
+    async def attach(self, id: str) -> Run:
+        """A run that the journal holds, finished or not. Raises UsageError."""
+        return self._handle(await self._tree.sessions.result(id))
+
+    def events(
+        self,
+        types: Iterable[str] | None = None,
+        *,
+        session: str | None = None,
+        run: str | None = None,
+        max_queue: int = 1000,
+        drop_strategy: DropStrategy = "drop_oldest",
+    ) -> Subscription:
+        """Events from this moment on: `with rt.events() as events: async for event in events: ...`."""
+        return self._bus.subscribe(
+            session=session, run=run, types=types, max_queue=max_queue, drop_strategy=drop_strategy
+        )
+
+    async def suppress(self, session: str, target: str, reason: str, *, turns: int = 3) -> None:
+        """Pause "role" or "role/index" for some of a session's turns, as an operator."""
+        await self._tree.sessions.suppress(session, target, reason, turns)
+
+    async def release(self, session: str, target: str) -> None:
+        await self._tree.sessions.release(session, target)
+
+    # Models
+
+    async def complete(
+        self,
+        request: str | Request,
+        *,
+        model: str | Sequence[str] | None = None,
+        session: str = "",
+        timeout: float | None = None,
+        observer: Observer | None = None,
+    ) -> Reply:
+        """One model call through the dispatcher, with no agent, journal or budget. Check the reply's `stop`."""
+        if isinstance(request, str):
+            request = Request(messages=(Message(role="user", text=request),))
+        models = model or self._config.runtime.model or LOCAL_MODEL
+        providers = self._tree.services.providers
+        return await providers.complete(models, request, session=session, timeout=timeout, observer=observer)
+
+    @property
+    def _tree(self) -> Tree:
+        if self._running is None:
+            raise UsageError("not_running", "the runtime is not running; use it inside `async with Runtime() as rt:`")
+        if not self._running.root.alive:
+            raise BeamtreeError("stopped", "the root supervisor has died; leave the `async with` to see why")
+        return self._running
+
+    async def _submit(self, request: RunRequest, output: OutputFormat | None = None) -> Run:
+        return self._handle(await self._tree.sessions.submit(request, output))
+
+    def _handle(self, result: Result) -> Run:
+        return Run(result.id, result.session, self._tree.sessions, self._bus)
+
+    def _with_given(self, config: Config | str | os.PathLike[str] | None) -> Config:
+        base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
+        given = self._given
+        tables = {name: getattr(base, name) | getattr(given, name) for name in ("providers", "roles", "teams", "mcp")}
+        sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
+        return base.model_copy(update=tables | sections)
+
+
+def _settings(**sections: Any) -> Config:
+    try:
+        return Config.model_validate(sections)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+        raise UsageError("bad_config", f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def _overlaid(base: RuntimeSettings | Limits, given: RuntimeSettings | Limits) -> RuntimeSettings | Limits:
+    return base.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

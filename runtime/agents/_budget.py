@@ -1,0 +1,138 @@
+"""Budgets. A model call reserves the most it could spend and settles after, so parallel calls cannot overshoot."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, Protocol
+
+from runtime.agents._limits import Limits
+from runtime.errors import BeamtreeError
+from runtime.journal import Add, Journal, Put
+
+Scope = Literal["run", "session", "day"]
+SPENT = "spent/"
+
+
+class Spend(NamedTuple):
+    steps: float = 0
+    tokens: float = 0
+    cost: float = 0
+
+    @classmethod
+    def allowed(cls, limits: Limits, scope: Scope) -> Spend:
+        return cls(*(getattr(limits, f"{measure}_per_{scope}") or math.inf for measure in cls._fields))
+
+    @classmethod
+    def stored(cls, counters: Mapping[str, str], prefix: str) -> Spend:
+        return cls(*(float(counters.get(prefix + measure, 0)) for measure in cls._fields))
+
+    def plus(self, other: Spend) -> Spend:
+        return Spend(self.steps + other.steps, self.tokens + other.tokens, self.cost + other.cost)
+
+    def minus(self, other: Spend) -> Spend:
+        return Spend(self.steps - other.steps, self.tokens - other.tokens, self.cost - other.cost)
+
+    def exceeds(self, room: Spend) -> str | None:
+        """The first measure that does not fit."""
+        return next((name for name, own, most in zip(self._fields, self, room, strict=True) if own > most + 1e-9), None)
+
+    def counted(self, limit: Spend, session: str, prefix: str) -> list[Add]:
+        """The journal writes for this spend. Only a measure that has a limit is counted."""
+        measures = zip(self._fields, self, limit, strict=True)
+        return [Add(session, prefix + name, amount) for name, amount, most in measures if most < math.inf]
+
+
+UNLIMITED = Spend(math.inf, math.inf, math.inf)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """What one call could spend. Its output cap may be lowered as far as `least_output`. Prices are per token."""
+
+    input_tokens: int
+    output_tokens: int
+    least_output: int
+    input_price: float = 0.0
+    output_price: float = 0.0
+
+    @property
+    def most(self) -> Spend:
+        cost = self.input_tokens * self.input_price + self.output_tokens * self.output_price
+        return Spend(1, self.input_tokens + self.output_tokens, cost)
+
+    def lowered_to(self, room: Spend) -> Claim:
+        """This claim with the largest output cap that fits, or else with its least."""
+        fits = min(self.output_tokens, room.tokens - self.input_tokens)
+        if self.output_price:
+            fits = min(fits, (room.cost - self.input_tokens * self.input_price) / self.output_price)
+        return replace(self, output_tokens=max(int(fits), self.least_output))
+
+
+class Purse(Protocol):
+    """A budget as its spenders see it. A cluster shares the day's among its workers."""
+
+    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+        """Wait until the claim fits. With nothing in flight, lower it, or raise "budget_exceeded"."""
+
+    def settle(self, claim: Claim, spent: Spend) -> None:
+        """Give back a claim that `reserve` returned."""
+
+
+class Budget:
+    def __init__(self, scope: Scope, spent: Spend) -> None:
+        self.spent = spent
+        self._scope = scope
+        self._reserved = Spend()
+        self._line = asyncio.Lock()
+        self._settled = asyncio.Event()
+
+    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+        async with self._line:
+            while self._reserved.steps and claim.most.plus(self._reserved).exceeds(limit.minus(self.spent)):
+                self._settled.clear()
+                await self._settled.wait()
+            room = limit.minus(self.spent)
+            claim = claim.lowered_to(room)
+            if measure := claim.most.exceeds(room):
+                raise BeamtreeError(
+                    "budget_exceeded",
+                    f"the next step does not fit the {self._scope}'s budget, with {getattr(self.spent, measure):,.10g} "
+                    f"{measure} spent; raise limits.{measure}_per_{self._scope}",
+                )
+            self._reserved = self._reserved.plus(claim.most)
+            return claim
+
+    def settle(self, claim: Claim, spent: Spend) -> None:
+        self._reserved = self._reserved.minus(claim.most)
+        self.spent = self.spent.plus(spent)
+        self._settled.set()
+
+
+def today() -> str:
+    """The prefix of today's counters."""
+    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime())
+
+
+class DayBudget:
+    """Starts each UTC day from the journal's counters. A call in flight at midnight is charged to the new day."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._day = ""
+        self._budget = Budget("day", Spend())
+
+    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+        if (day := today()) != self._day:
+            counters = await self._journal.values("", SPENT)
+            if day != self._day:
+                self._day, self._budget.spent = day, Spend.stored(counters, day)
+                if past := [Put("", name, None) for name in counters if name < day]:
+                    await self._journal.commit(None, *past)
+        return await self._budget.reserve(claim, limit)
+
+    def settle(self, claim: Claim, spent: Spend) -> None:
+        self._budget.settle(claim, spent)

@@ -1,0 +1,92 @@
+"""The conversation that a session keeps from one run to the next."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Container, Iterable, Mapping, Sequence
+
+from runtime.model import Message, ToolCall, Value
+
+PREFIX = "turn/"
+
+
+class Turn(Value):
+    """One run. Its own role sees it in `full`, tool calls and all; others, which may lack those tools, in `brief`."""
+
+    role: str | None = None
+    brief: tuple[Message, ...]
+    full: tuple[Message, ...] = ()
+
+
+class Conversation:
+    def __init__(self, values: Mapping[str, str]) -> None:
+        self._turns = {
+            int(name.removeprefix(PREFIX)): Turn.model_validate_json(value)
+            for name, value in values.items()
+            if name.startswith(PREFIX)
+        }
+
+    @property
+    def last(self) -> int:
+        return next(reversed(self._turns), 0)
+
+    def messages(self, role: str, until: int) -> list[Message]:
+        return [
+            message
+            for number, turn in self._turns.items()
+            if number <= until
+            for message in (turn.full if turn.role == role else turn.brief)
+        ]
+
+    def add(self, turn: Turn, *, replaces_until: int, most: int) -> dict[str, str | None]:
+        """Append a turn, and drop those that it sums up or pushes out. Returns the session values to change."""
+        number = self.last + 1
+        dropped = [old for old in self._turns if old <= max(replaces_until, number - most)]
+        for old in dropped:
+            del self._turns[old]
+        # Runs that overlap in one session choose their call ids without seeing each other's.
+        taken = call_ids(message for earlier in self._turns.values() for message in earlier.full)
+        self._turns[number] = turn = turn.model_copy(update={"full": _renamed(turn.full, taken)})
+        return {**{turn_name(old): None for old in dropped}, turn_name(number): turn.model_dump_json()}
+
+
+def turn_name(number: int) -> str:
+    return f"{PREFIX}{number:012}"
+
+
+def briefing(text: str | None) -> list[Message]:
+    """Material to read before the task. It has an answer, since some servers insist that the speakers alternate."""
+    return [Message(role="user", text=text), Message(role="assistant", text="Understood.")] if text else []
+
+
+def summary_briefing(summary: str | None) -> list[Message]:
+    return briefing(summary and f"A summary of the conversation and of your work so far:\n\n{summary}")
+
+
+def call_ids(messages: Iterable[Message]) -> set[str]:
+    return {call.id for message in messages for call in message.tool_calls}
+
+
+def with_unique_ids(message: Message, *taken: Container[str]) -> Message:
+    """The message, with a new id for each call whose own is empty or in use."""
+    calls: dict[str, ToolCall] = {}
+    for call in message.tool_calls:
+        id = call.id
+        while not id or id in calls or any(id in ids for ids in taken):
+            id = f"{call.id[:30] or 'call'}_{secrets.token_hex(4)}"
+        calls[id] = call if id == call.id else call.model_copy(update={"id": id})
+    return message.model_copy(update={"tool_calls": tuple(calls.values())}) if calls else message
+
+
+def _renamed(messages: Sequence[Message], taken: set[str]) -> tuple[Message, ...]:
+    renamed: list[Message] = []
+    new_ids: dict[str | None, str] = {}
+    for message in messages:
+        unique = with_unique_ids(message, taken)
+        for old, new in zip(message.tool_calls, unique.tool_calls, strict=True):
+            new_ids[old.id] = new.id
+            taken.add(new.id)
+        if message.role == "tool":
+            unique = message.model_copy(update={"call_id": new_ids[message.call_id]})
+        renamed.append(unique)
+    return tuple(renamed)

@@ -1,0 +1,185 @@
+"""The agents of one run. They belong to the run: a parent or a coordinator that crashes finds them again by id."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Literal
+
+from runtime.agents import _steps as steps
+from runtime.agents._assignment import Assignment, FinalStatus, Outcome
+from runtime.agents._budget import UNLIMITED, Budget, Scope, Spend
+from runtime.agents._history import History
+from runtime.agents._past import NOTES, Past
+from runtime.agents._roster import Roster
+from runtime.agents._services import Catalog
+from runtime.agents._task import AgentTask
+from runtime.events import Event, EventType
+from runtime.journal import Append, Write
+from runtime.model import Failure, Usage
+from runtime.subsumption import SuppressionInfo
+
+Halt = Literal["cancelled", "timed_out"]
+_SCOPES: tuple[Scope, ...] = ("run", "session", "day")
+_WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": "its answer was no longer needed"}
+
+
+class Crew:
+    def __init__(self, run: str, roster: Roster, catalog: Catalog, past: Past) -> None:
+        self.run = run
+        self.roster = roster
+        self.services = roster.services
+        self.store = roster.store
+        self.session = roster.store.name
+        self.catalog = catalog
+        self.roles = catalog.roles
+        self.limits = catalog.limits
+        self.search_path = catalog.search_path
+        self.tasks: dict[str, AgentTask] = {}
+        self.children: defaultdict[str | None, list[AgentTask]] = defaultdict(list)
+        self.agents_left = self.limits.agents_per_run
+        self.call_ids: set[str] = set()
+        self.stored_aside = past.stored_aside
+        self.begun = asyncio.Event()
+        """Set once there is a task, or the run has been halted."""
+        self.halted: Halt | None = None
+        self.halt_cause: Failure | None = None
+        self.on_halt: Callable[[], object] | None = None
+        self._notes = past.notes
+        self._notes_written = past.notes_written
+        self._by_work: dict[tuple[object, ...], AgentTask] = {}
+
+        for each in past.tasks:
+            self._enlist(AgentTask(self, each.history, written=each.written, started_at=each.first_at))
+        self.allowed = {scope: Spend.allowed(self.limits, scope) for scope in _SCOPES}
+        self.budgeted = any(limit != UNLIMITED for limit in self.allowed.values())
+        usage, calls = self.usage, sum(task.history.model_calls for task in self.tasks.values())
+        self.budget = Budget("run", Spend(calls, usage.tokens, usage.cost))
+        if halt := self.note("halted"):
+            self._halt(*json.loads(halt))
+
+    @property
+    def usage(self) -> Usage:
+        return sum((task.history.usage for task in self.tasks.values()), Usage())
+
+    # Agents
+
+    async def ask(self, assignment: Assignment) -> Outcome:
+        """Have an agent do it, unless one has. Cancelling this wait leaves the agent working."""
+        if task := self.tasks.get(assignment.id):
+            unstored = {"output": assignment.output, "teammates": assignment.teammates}
+            task.assignment = task.assignment.model_copy(update=unstored)
+        return await self.outcome_of(task or self.add(assignment))
+
+    async def stop(self, assignment: Assignment, status: FinalStatus) -> Outcome:
+        """End a task, with its subagents. One that has finished keeps its outcome; one not begun never begins."""
+        task = self.tasks.get(assignment.id) or self.add(assignment)
+        task.fail(status, _WHY_STOPPED.get(status, status))
+        return await self.outcome_of(task)
+
+    def add(self, assignment: Assignment) -> AgentTask:
+        key = self.roster.take_key(assignment.role, assignment.index)
+        after_turn = 0 if assignment.delegated else self.store.conversation.last
+        started = steps.Started(assignment=assignment, index=key.index, after_turn=after_turn)
+        task = AgentTask(self, History(started), written=0, started_at=time.time())
+        task.write(started)
+        self._enlist(task, has_key=True)
+        if self.halt_cause:
+            task.fail(self.halt_cause.kind, self.halt_cause.message)
+        return task
+
+    def start(self, task: AgentTask) -> None:
+        self.roster.staff(task)
+
+    async def outcome_of(self, task: AgentTask) -> Outcome:
+        self.start(task)
+        await task.closed.wait()
+        assert task.history.outcome is not None
+        return task.history.outcome
+
+    def outcome(self, id: str) -> Outcome | None:
+        return task.history.outcome if (task := self.tasks.get(id)) else None
+
+    def same_task(self, assignment: Assignment) -> AgentTask | None:
+        """An agent of this run that does, or did, the very same work."""
+        task = self._by_work.get(_work_of(assignment))
+        return task if task and (task.history.outcome is None or task.history.outcome.status == "completed") else None
+
+    def suppression(self, outcome: Outcome) -> SuppressionInfo | None:
+        return self.tasks[outcome.id].suppression()
+
+    def halt(self, status: Halt, why: str) -> asyncio.Future[None]:
+        """End every task, now and to come. The first halt stands."""
+        if not self.halted:
+            committed = self._note("halted", json.dumps([status, why]))
+            self._halt(status, why)
+            if self.on_halt:
+                self.on_halt()
+            return committed
+        return self.store.commit()
+
+    async def dismiss(self) -> None:
+        """End whatever still works, and wait until every agent is gone."""
+        leaving = [task for task in self.tasks.values() if not task.closed.is_set()]
+        for task in leaving:
+            task.fail("cancelled", "its run ended first")
+            self.start(task)
+        for task in leaving:
+            await task.closed.wait()
+
+    def _halt(self, status: Halt, why: str) -> None:
+        self.halted, self.halt_cause = status, Failure(kind=status, message=why)
+        self.begun.set()
+        for task in reversed(self.tasks.values()):  # children first, so that each is told the real cause
+            task.fail(status, why)
+
+    def _enlist(self, task: AgentTask, *, has_key: bool = False) -> None:
+        assignment = task.assignment
+        self.tasks[task.id] = task
+        self.children[assignment.parent].append(task)
+        self.call_ids |= task.history.call_ids
+        self.begun.set()
+        if assignment.delegated:
+            self.agents_left -= 1
+            self._by_work[_work_of(assignment)] = task
+        if task.history.outcome:
+            task.closed.set()
+        elif not has_key:
+            task.key = self.roster.take_key(assignment.role, task.key.index)
+
+    # The coordinator's own state
+
+    def note(self, name: str) -> str | None:
+        return self._notes.get(name)
+
+    async def record(self, name: str, value: str) -> None:
+        """Keep JSON with the run, for a replay to find and for `show`."""
+        await self._note(name, value)
+
+    async def recall(self, name: str) -> str | None:
+        return self.store.values.get(f"kept/{name}")
+
+    async def remember(self, name: str, value: str) -> None:
+        """Keep JSON with the session."""
+        await self.store.commit(self.store.put(f"kept/{name}", value))
+
+    async def end_turn(self, name: str) -> None:
+        """Count the session's suppressions down, once for each name."""
+        if self.note(note := f"turn_ended/{name}") is None:
+            await self._note(note, "true", *self.store.end_turn(self.run))
+
+    def emit(self, type: EventType, data: Mapping[str, object]) -> None:
+        self.services.bus.publish_nowait(Event(type, self.session, self.run, data=data))
+
+    def _note(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
+        committed = self.store.commit(Append(self.run, NOTES, self._notes_written, json.dumps([name, value])), *also)
+        self._notes_written += 1
+        self._notes[name] = value
+        return committed
+
+
+def _work_of(assignment: Assignment) -> tuple[object, ...]:
+    return assignment.role, assignment.task, assignment.context, assignment.only_tools

@@ -1,0 +1,128 @@
+"""Sees one run through, from wherever it stands to its result."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+
+from actors.lowlevel import log
+from runtime.agents import SPENT, AgentTask, Assignment, Crew, Roster, Turn, summary_briefing, today
+from runtime.coordination import TeamOutcome, coordinate, run_plan
+from runtime.errors import BeamtreeError
+from runtime.journal import Add, Finish, Put, Write
+from runtime.model import Failure, Message
+from runtime.sessions._board import Board, LiveRun
+from runtime.sessions._result import Result
+
+ROOT = "0"
+_GRACE = 5.0  # for a team to list its members after a halt, should a user's own policy hang
+
+
+async def see_through(run: LiveRun, roster: Roster, board: Board) -> None:
+    crew = await run.crew_on(roster)
+    outcome = await _within_deadline(run, crew)
+    await crew.dismiss()
+    writes: list[Write] = []
+    root = crew.tasks.get(ROOT) if run.request.role and not run.request.plan else None
+    if root and (outcome.status != "suppressed" or root.history.replies):
+        writes += crew.store.end_turn(run.id)
+    result = _result(run, crew, outcome)
+    writes += _remember_turn(run, crew, result, root)
+    writes += _charge_time(run, crew)
+    board.conclude(run, result, crew.store.commit(Finish(run.id, result.status, result.model_dump_json()), *writes))
+
+
+async def _within_deadline(run: LiveRun, crew: Crew) -> TeamOutcome:
+    loop = asyncio.get_running_loop()
+    seconds, limit = await _time_allowed(run, crew)
+    timer = None
+    if limit:
+        why = f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
+        if (left := run.accepted_at + seconds - time.time()) > 0:
+            timer = loop.call_later(left, crew.halt, "timed_out", why)
+        else:
+            crew.halt("timed_out", why)
+    try:
+        async with asyncio.timeout(_GRACE if crew.halted else None) as grace:
+            crew.on_halt = lambda: grace.reschedule(loop.time() + _GRACE)
+            return await _work(run, crew)
+    except BeamtreeError as error:
+        return TeamOutcome(status="failed", error=Failure(kind=error.kind, message=error.message))
+    except Exception as error:  # a fault in one run, as in its team's policy, must not end the session's others
+        if not grace.expired():
+            log(logging.ERROR, "run.crashed", run=run.id, exc_info=error)
+        return TeamOutcome(status="failed", error=Failure(kind="crashed", message=f"the run crashed: {error!r}"))
+    finally:
+        crew.on_halt = None
+        if timer:
+            timer.cancel()
+
+
+async def _work(run: LiveRun, crew: Crew) -> TeamOutcome:
+    request = run.request
+    if request.lead is None:
+        return await coordinate(request.find_team(run.teams), request.task, crew)
+    if request.plan:
+        return await run_plan(request.task, crew, request.lead)
+    outcome = await crew.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
+    if outcome.status == "completed" and (held := crew.suppression(outcome)):
+        why = f"suppressed by {held['suppressor_id']}: {held['reason']}"
+        return TeamOutcome(status="suppressed", error=Failure(kind="suppressed", message=why))
+    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)
+
+
+def _result(run: LiveRun, crew: Crew, outcome: TeamOutcome) -> Result:
+    status = crew.halted or outcome.status
+    whole = status == "completed"
+    return Result(
+        id=run.id,
+        session=run.session,
+        status=status,
+        output=(outcome.output or "") if whole else None,
+        partial=None if whole else outcome.output,
+        error=crew.halt_cause or outcome.error,
+        usage=crew.usage,
+        members=outcome.members,
+        warnings=outcome.warnings,
+    )
+
+
+def _remember_turn(run: LiveRun, crew: Crew, result: Result, root: AgentTask | None) -> list[Put]:
+    """A run that failed is remembered only if it called tools, since what they did stays done."""
+    history = root.history if root else None
+    if result.output is None and not (history and history.call_ids):
+        return []
+    asked = Message(role="user", text=run.request.task)
+    said = Message(role="assistant", text=result.output or f"[This turn ended with no answer: {result.status}.]")
+    turn, replaces_until = Turn(brief=(asked, said)), 0
+    if history and (history.summary or len(history.messages) > 1 or history.call_ids):
+        opening = (*summary_briefing(history.summary), asked)
+        ending = () if result.output and history.answer else (said,)
+        full = (*opening, *history.closed_messages(), *ending)
+        turn = Turn(role=run.request.role, brief=(*opening, said), full=full)
+        replaces_until = history.started.after_turn if history.summary else 0
+    changes = crew.store.conversation.add(turn, replaces_until=replaces_until, most=crew.limits.turns_per_session)
+    return [Put(run.session, name, value) for name, value in changes.items()]
+
+
+async def _time_allowed(run: LiveRun, crew: Crew) -> tuple[float, str]:
+    """Seconds from its acceptance, and the limit that says so; no name if there is none."""
+    limits, journal = crew.limits, crew.services.journal
+    allowed = {"its timeout": run.request.timeout, "limits.time_per_run": limits.time_per_run}
+    for name, most, session, counter in _time_counters(crew):
+        allowed[name] = most - float(await journal.value(session, counter) or 0)
+    return min(((seconds, name) for name, seconds in allowed.items() if seconds is not None), default=(0.0, ""))
+
+
+def _charge_time(run: LiveRun, crew: Crew) -> list[Add]:
+    return [Add(session, counter, time.time() - run.accepted_at) for _, _, session, counter in _time_counters(crew)]
+
+
+def _time_counters(crew: Crew) -> list[tuple[str, float, str, str]]:
+    limits, counters = crew.limits, []
+    if limits.time_per_session is not None:
+        counters.append(("limits.time_per_session", limits.time_per_session, crew.session, f"{SPENT}seconds"))
+    if limits.time_per_day is not None:
+        counters.append(("limits.time_per_day", limits.time_per_day, "", f"{today()}seconds"))
+    return counters

@@ -1,0 +1,100 @@
+"""Keeps awake the sessions that have work, and lets the others hibernate to the journal."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+
+from actors import Actor, StartFailed
+from runtime._keys import system_key
+from runtime.journal import Finish
+from runtime.model import Failure, Usage
+from runtime.sessions._board import Board, Slot
+from runtime.sessions._result import Result
+from runtime.sessions._session import session_spec
+from supervisors import ChildError, DynamicSupervisor, start_child, terminate_child
+
+SESSIONS = system_key("sessions")
+
+
+class Resumer(Actor):
+    """With `resume`, it also reopens every session that has unfinished runs and no live owner."""
+
+    def __init__(self, board: Board, lease: float, resume: bool) -> None:
+        self._board = board
+        self._lease = lease
+        self._resume = resume
+        self._registry = board.services.registry
+        self._sessions = self._registry.via(SESSIONS, DynamicSupervisor)
+
+    async def init(self) -> None:
+        self.start_task(self._wake_sessions())
+        self.start_task(self._keep_leases())
+
+    def describe(self) -> Mapping[str, object]:
+        return {"status": "idle", "sessions": len(self._board.slots), "runs": len(self._board.runs)}
+
+    async def _wake_sessions(self) -> None:
+        board = self._board
+        board.new_slots.clear()
+        board.new_slots.extend(board.slots.values())
+        while True:
+            while board.new_slots:
+                self.start_task(self._keep(board.new_slots.popleft()))
+            board.has_new_slots.clear()
+            await board.has_new_slots.wait()
+
+    async def _keep_leases(self) -> None:
+        board, journal = self._board, self._board.services.journal
+        while True:
+            held = [slot.roster.store for slot in board.slots.values() if slot.roster]
+            still_ours = await journal.renew(board.owner)
+            for store in held:
+                if store.name not in still_ours:
+                    store.lose("its lease has passed to another process")
+            if self._resume and not board.services.drain.begun:
+                for session in await journal.orphans(board.owner):
+                    board.slot(session)
+            await asyncio.sleep(self._lease / 3)
+
+    async def _keep(self, slot: Slot) -> None:
+        key = system_key("session", slot.name)
+        while not slot.fault and (slot.needed or key in self._registry):
+            if key not in self._registry:
+                with suppress(StartFailed, ChildError):  # killed as it started, or started by our predecessor
+                    await start_child(self._sessions, session_spec(self._board, slot))
+            elif slot.needed:
+                await slot.changed.wait()
+            elif not await self._is_disturbed(slot):
+                await self._close(slot)
+        await self._close(slot)
+        del self._board.slots[slot.name]
+        self._give_up(slot)
+
+    async def _is_disturbed(self, slot: Slot) -> bool:
+        if slot.lingers:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._board.catalog.limits.session_idle):
+                    await slot.changed.wait()
+                    return True
+        return slot.needed
+
+    async def _close(self, slot: Slot) -> None:
+        if (key := system_key("session", slot.name)) in self._registry:
+            slot.roster = None
+            with suppress(ChildError):
+                await terminate_child(self._sessions, key)
+
+    def _give_up(self, slot: Slot) -> None:
+        """The runs of a session that cannot be opened here fail, unless they are now another process's."""
+        slot.notify()
+        for run in slot.runs.values():
+            if slot.fault and slot.fault.kind == "crashed" and not run.closing:
+                error = Failure(kind=slot.fault.kind, message=slot.fault.message)
+                usage = run.crew.usage if run.crew else Usage()
+                result = Result(id=run.id, session=run.session, status="failed", error=error, usage=usage)
+                commit = self._board.services.journal.commit(None, Finish(run.id, "failed", result.model_dump_json()))
+                self._board.conclude(run, result, asyncio.ensure_future(commit))
+            else:
+                self._board.remove(run)
