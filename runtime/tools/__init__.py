@@ -5,5 +5,6 @@ from runtime.tools._importing import import_object
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._result import ToolResult
 from runtime.tools._tool import Tool, tool
+from runtime.tools._toolbox import Toolbox
 
-__all__ = ["McpSettings", "Tool", "ToolContext", "ToolResult", "import_object", "tool"]
+__all__ = ["McpSettings", "Tool", "ToolContext", "ToolResult", "Toolbox", "import_object", "tool"]

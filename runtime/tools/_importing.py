@@ -19,6 +19,8 @@ from runtime.tools._result import explain
 
 SearchPath = Sequence[str | Path] | str | Path | None
 
+_PACKAGE_PREFIX = "_beamtree_folder_"
+
 
 def import_object(spec: str, search_path: SearchPath = None) -> Any:
     """The object that "module:name" names. A module in a folder of `search_path` wins over an installed one.
@@ -86,9 +88,15 @@ def _same_file(origin: str, top: str) -> bool:
 
 def folder_package(folder: str) -> str:
     """The name of a package, made on first use, whose modules are the files in `folder`."""
-    name = f"_beamtree_{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
+    name = f"{_PACKAGE_PREFIX}{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
     if name not in sys.modules:
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [folder]
         sys.modules[name] = importlib.util.module_from_spec(spec)
     return name
+
+
+def packaged_folders() -> list[str]:
+    """The folders that `folder_package` has been asked for, which a worker process needs too."""
+    names = [name for name in list(sys.modules) if name.startswith(_PACKAGE_PREFIX) and "." not in name]
+    return [sys.modules[name].__path__[0] for name in names]

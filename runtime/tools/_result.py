@@ -8,6 +8,8 @@ from typing import Self
 
 import pydantic_core
 
+from runtime.errors import BeamtreeError
+
 MAX_RESULT_CHARS = 16_000_000
 _MAX_ERROR_CHARS = 4_000
 
@@ -30,14 +32,6 @@ class ToolResult:
         return cls(f"{name}: outcome unknown: {why}. It may or may not have taken effect.", is_error=True)
 
 
-class NotRun(Exception):
-    """Raised by what runs a tool, with the reason, when the call certainly had no effect."""
-
-
-class OutcomeUnknown(Exception):
-    """Raised by what runs a tool, with the reason, when the call began and nobody saw it end."""
-
-
 def result_of(value: object) -> ToolResult:
     text, is_error = (as_text(value.text), value.is_error) if isinstance(value, ToolResult) else (as_text(value), False)
     if len(text) > MAX_RESULT_CHARS:
@@ -46,7 +40,7 @@ def result_of(value: object) -> ToolResult:
 
 
 def failure_of(error: BaseException) -> ToolResult:
-    return ToolResult(explain(error), is_error=True)
+    return result_of(ToolResult(error.message if isinstance(error, BeamtreeError) else explain(error), is_error=True))
 
 
 def as_text(value: object) -> str:

@@ -33,11 +33,12 @@ class InvalidArguments(Exception):
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.description, described = _read_docstring(function)
+        self.is_async = _is_async(function)
         parameters = list(_open_parameters(function, name))
         self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
-        self.context_types = {p.name: cls for p in self._parameters if (cls := _context_type(p.annotation))}
-        self._reserved = {*self.context_types, *_bound_keywords(function)}
-        fields = [p for p in self._parameters if p.name not in self.context_types]
+        self._injected = {p.name for p in self._parameters if _is_context(p.annotation)}
+        self._reserved = {*self._injected, *_bound_keywords(function)}
+        fields = [p for p in self._parameters if p.name not in self._injected]
         takes_extras = len(parameters) > len(self._parameters)
         try:
             self._model, self.schema = _model_and_schema(fields, described, takes_extras)
@@ -59,13 +60,13 @@ class Signature:
             raise InvalidArguments(f"{', '.join(sorted(reserved))}: no such parameter")
         return values
 
-    def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> Callable[[], Any]:
+    def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> functools.partial[Any]:
         """The call that `arguments` ask for, not yet made."""
         values = self.validate(arguments)
         positional, keywords = [], dict(values.model_extra or {})
         for parameter in self._parameters:
             field = _field_name(parameter)
-            if parameter.name in self.context_types:
+            if parameter.name in self._injected:
                 value = context
             elif field in values.model_fields_set or isinstance(parameter.default, FieldInfo):
                 value = getattr(values, field)
@@ -105,6 +106,12 @@ def _definition(function: Callable[..., Any]) -> Any:
     return inner if inspect.isroutine(inner) or inspect.isclass(inner) else inspect.unwrap(type(inner).__call__)
 
 
+def _is_async(function: Callable[..., Any]) -> bool:
+    """Whether calling it cannot block. A plain wrapper around an async function may, so it does not count."""
+    inner = underlying(function)
+    return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in (inner, type(inner).__call__))
+
+
 def _bound_keywords(function: Callable[..., Any]) -> set[str]:
     """What a partial has fixed, such as a key, is neither shown to the model nor open to it."""
     return {*function.keywords, *_bound_keywords(function.func)} if isinstance(function, functools.partial) else set()
@@ -138,11 +145,10 @@ def _evaluate(parameter: Parameter, names: dict[str, Any], tool: str) -> Any:
         ) from error
 
 
-def _context_type(annotation: Any) -> type[ToolContext] | None:
+def _is_context(annotation: Any) -> bool:
     if get_origin(annotation) in (Annotated, Union, UnionType):
-        return next(filter(None, map(_context_type, get_args(annotation))), None)
-    is_class = isinstance(annotation, type) and get_origin(annotation) is None
-    return annotation if is_class and issubclass(annotation, ToolContext) else None
+        return any(map(_is_context, get_args(annotation)))
+    return isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, ToolContext)
 
 
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:

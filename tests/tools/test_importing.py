@@ -1,14 +1,7 @@
-import sys
-
 import pytest
 
 from runtime.errors import UsageError
 from runtime.tools import import_object
-
-
-@pytest.fixture(autouse=True)
-def own_path(monkeypatch):
-    monkeypatch.setattr(sys, "path", sys.path.copy())
 
 
 def test_installed_modules_and_dotted_names_are_found():

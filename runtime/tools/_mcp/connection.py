@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import os
 import sys
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,50 +15,64 @@ from urllib.parse import urlsplit
 
 import httpx2
 import mcp
-import structlog
 from mcp import types
+from mcp.client.stdio import get_default_environment
 from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
+from actors import Command
+from actors.lowlevel import log
 from runtime.model import ToolSchema
-from runtime.tools._mcp import guard
+from runtime.tools._call import NotRun, OutcomeUnknown
 from runtime.tools._mcp.settings import McpSettings
-from runtime.tools._result import MAX_RESULT_CHARS, NotRun, OutcomeUnknown, ToolResult, explain
-
-log = structlog.get_logger("beamtree.tools")
+from runtime.tools._mcp.stdio import Stdio
+from runtime.tools._result import ToolResult, explain
 
 _MAX_TOOLS = 10_000
-_MAX_LINE = 1_000
-_STDERR_LINES = 3
+_MAX_MESSAGE_BYTES = 64 * 2**20
+_MAX_CAUSE_CHARS = 600
 _SHORTEST_SECRET = 8
+_FAREWELL_SECONDS = 2.0
 
 
 class Connection:
-    """`on_change` is called when the server may have gone or changed its tools; `list_tools` then tells which."""
+    """`doubt` is called when the server may have gone or changed its tools; `list_tools` then tells which."""
 
     _client: mcp.Client
 
-    def __init__(self, name: str, settings: McpSettings, on_change: Callable[[], None]) -> None:
+    def __init__(self, name: str, settings: McpSettings, folder: Path | None, doubt: Callable[[], None]) -> None:
         self._name = name
         self._settings = settings
-        self._on_change = on_change
+        self._folder = folder
+        self.doubt = doubt
         self._secrets: list[str] = []
-        self._stderr: deque[str] = deque(maxlen=_STDERR_LINES)
+        self._stdio: Stdio | None = None
         self._ending: str | None = None
         self._http_error: str | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Enter and leave in one task, as the SDK requires."""
-        transport = self._http(self._settings.url) if self._settings.url else self._stdio()
+        if self._settings.url:
+            transport = self._http(self._settings.url)
+        else:
+            self._stdio = Stdio(self._command(), self._log_output, self._ended)
+            transport = self._stdio.streams()
         # The model only reads the result, so one that misses its own output schema is still worth having.
         self._client = mcp.Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False)
         async with self._client:
             yield
 
+    async def hang_up(self) -> None:
+        """Give a server of our own the chance to exit cleanly."""
+        if self._stdio:
+            await self._stdio.hang_up()
+
+    @property
+    def pid(self) -> int | None:
+        return self._stdio.process.pid if self._stdio and self._stdio.process else None
+
     async def list_tools(self) -> list[ToolSchema]:
-        if self._ending:
-            raise ConnectionError(self._ending)
         tools: list[ToolSchema] = []
         cursor = None
         while len(tools) <= _MAX_TOOLS:
@@ -73,7 +87,7 @@ class Connection:
         try:
             result = await self._client.call_tool(tool, arguments)
         except (ConnectionClosedError, SessionNotFoundError) as error:
-            self._on_change()
+            self.doubt()
             unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
             if unsent or isinstance(error, SessionNotFoundError):
                 raise NotRun(f"MCP server {self._name!r} is unreachable ({self.explain(error)})") from None
@@ -87,50 +101,38 @@ class Connection:
         """The cause of a failure in one line, with what the server last said and without any key."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        gone = isinstance(error, ConnectionClosedError | ConnectionError)
-        if gone and self._ending:
+        if self._ending:
             cause = self._ending
         elif isinstance(error, MCPError | ValueError | TimeoutError) and not error.__cause__:
             cause = str(error)
         else:
             cause = explain(error.__cause__ or error)
-        notes = [self._http_error] if self._http_error else []
-        if self._stderr and (gone or isinstance(error, TimeoutError)):
-            notes.append(f"its last output: {' | '.join(self._stderr)}")
-        return " ".join(self._redact("; ".join([cause, *notes])).split())
+        if isinstance(error, TimeoutError) and self._stdio and self._stdio.process and self._stdio.process.stderr:
+            cause += f"; its last output: {self._stdio.process.stderr[-1]}"
+        cause = " ".join(self._redact(f"{cause} ({self._http_error})" if self._http_error else cause).split())
+        half = _MAX_CAUSE_CHARS // 2  # a traceback's point is at its end
+        return cause if len(cause) <= _MAX_CAUSE_CHARS else f"{cause[:half]} ... {cause[-half:]}"
 
     async def _notified(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
-            self._on_change()
+            self.doubt()
 
-    @asynccontextmanager
-    async def _stdio(self) -> AsyncIterator[Any]:
+    def _command(self) -> Command:
         settings = self._settings
-        env = {**settings.env, **{name: self._variable(name) for name in settings.pass_env}}
-        self._keep_secret(env.values())
+        self._keep_secret(settings.env.values())
+        env = get_default_environment()  # a few harmless variables, so that our API keys stay ours
         # Last on the path: a service rarely has its own virtual environment activated.
-        env.setdefault("PATH", os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)]))
-        arguments = ["-I", "-S", guard.__file__, str(os.getpid()), *settings.command]
-        server = mcp.StdioServerParameters(command=sys.executable, args=arguments, env=env, cwd=settings.cwd)
-        reader, writer = os.pipe()
-        with open(reader, "rb", buffering=0) as stderr, open(writer, "w") as errlog:
-            loop = asyncio.get_running_loop()
-            pipe, _ = await loop.connect_read_pipe(lambda: _Lines(self._heard), stderr)
-            try:
-                async with mcp.stdio_client(server, errlog) as streams:
-                    errlog.close()
-                    yield streams
-            finally:
-                pipe.close()
+        env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+        env |= settings.env | {name: self._variable(name) for name in settings.pass_env}
+        cwd = Path(self._folder or "", settings.cwd or "")
+        return Command(settings.command, env=env, cwd=cwd, pipes=True, read_limit=_MAX_MESSAGE_BYTES)
 
-    def _heard(self, line: str | None) -> None:
-        """The SDK says nothing when an idle server dies; its stderr does."""
-        if line is None or line.startswith(guard.LAST_WORDS):
-            self._ending = self._ending or (line or "it exited").removeprefix(guard.LAST_WORDS)
-            self._on_change()
-        elif line := self._redact(line)[:_MAX_LINE]:
-            self._stderr.append(line)
-            log.debug("mcp.stderr", server=self._name, line=line)
+    def _log_output(self, line: str) -> None:
+        log(logging.DEBUG, "mcp.output", server=self._name, line=self._redact(line)[:_MAX_CAUSE_CHARS])
+
+    def _ended(self, how: str) -> None:
+        self._ending = how
+        self.doubt()
 
     @asynccontextmanager
     async def _http(self, url: str) -> AsyncIterator[Any]:
@@ -142,10 +144,10 @@ class Connection:
             httpx2.AsyncClient,
             headers=headers,
             timeout=httpx2.Timeout(None, connect=self._settings.start_timeout),  # each call has its own deadline
-            event_hooks={"response": [self._note_status]},
+            event_hooks={"request": [_bound_farewell], "response": [self._note_status]},
         )
         transport = streamable_http_client(
-            url, http_client=client, max_sse_event_size=4 * MAX_RESULT_CHARS, keep_open_on_network_error=True
+            url, http_client=client, max_sse_event_size=_MAX_MESSAGE_BYTES, keep_open_on_network_error=True
         )
         async with client, transport as streams:
             yield streams
@@ -170,21 +172,10 @@ class Connection:
         return text
 
 
-class _Lines(asyncio.Protocol):
-    """Passes on each line of a pipe, then None."""
-
-    def __init__(self, deliver: Callable[[str | None], None]) -> None:
-        self._deliver = deliver
-        self._unfinished = b""
-
-    def data_received(self, data: bytes) -> None:
-        *lines, rest = (self._unfinished + data).split(b"\n")
-        self._unfinished = rest[: 16 * _MAX_LINE]
-        for line in lines:
-            self._deliver(line.decode(errors="replace").strip())
-
-    def eof_received(self) -> None:
-        self._deliver(None)
+async def _bound_farewell(request: httpx2.Request) -> None:
+    """The request that ends a session has no caller's deadline over it, and may go to a server that hangs."""
+    if request.method == "DELETE":
+        request.extensions["timeout"] = httpx2.Timeout(_FAREWELL_SECONDS).as_dict()
 
 
 def _schema_of(tool: types.Tool) -> ToolSchema:

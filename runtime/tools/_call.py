@@ -1,0 +1,67 @@
+"""One call of a tool: its deadline, and whether it has begun."""
+
+from __future__ import annotations
+
+import asyncio
+from contextvars import copy_context
+from time import monotonic
+
+from actors import Refusal
+from runtime.tools._context import ToolContext
+from runtime.tools._result import ToolResult
+from runtime.tools._tool import Tool
+
+
+class NotRun(Refusal):
+    """Raised by what runs a tool, with the reason, when the call certainly had no effect."""
+
+
+class OutcomeUnknown(Refusal):
+    """Raised by what runs a tool, with the reason, when the call began and nobody saw it end."""
+
+
+class Call:
+    """The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short."""
+
+    def __init__(self, tool: Tool, arguments: str, context: ToolContext) -> None:
+        self.tool = tool
+        self.context = context
+        self.invoke = tool.signature.bind(tool.function, arguments, context)
+        self.variables = copy_context()
+        self.deadline = asyncio.timeout(None)
+        self.began: float | None = None
+        self.over = False
+        self._waiting = ""
+
+    def wait_for(self, what: str, seconds: float | None) -> None:
+        self._allow(seconds)
+        self.began = None
+        self._waiting = f"it waited {seconds or 0:g} s for {what}"
+
+    def begin(self) -> None:
+        """Call this just before the first step that can have an effect. Raises NotRun if that is too late."""
+        self._allow(self.tool.timeout)
+        self.began = monotonic()
+
+    def timed_out(self) -> ToolResult:
+        return self.interrupted(self._waiting if self.began is None else f"it timed out after {self.tool.timeout:g} s")
+
+    def interrupted(self, why: str) -> ToolResult:
+        report = ToolResult.not_run if self.began is None else ToolResult.outcome_unknown
+        return report(self.tool.name, why)
+
+    def describe(self) -> dict[str, object]:
+        """For the snapshot of the worker that has it."""
+        age = 0.0 if (began := self.began) is None else monotonic() - began
+        facts: dict[str, object] = {"tool": self.tool.name, "age": round(age, 1), "caller": str(self.context.key)}
+        if self.over:
+            return facts | {
+                "status": "zombie",
+                "waiting_on": f"tool {self.tool.name}, abandoned but running for {age:.0f} s",
+            }
+        return facts | {"waiting_on": f"tool {self.tool.name}"}
+
+    def _allow(self, seconds: float | None) -> None:
+        if self.over or self.deadline.expired():
+            raise NotRun("its caller has given up")
+        self.deadline.reschedule(None if seconds is None else asyncio.get_running_loop().time() + seconds)

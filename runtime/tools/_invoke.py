@@ -1,0 +1,53 @@
+"""Calls the user's function, wherever that happens, and turns every way it can end into a result."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from itertools import islice
+from typing import Any, TypeAlias
+
+from runtime.tools._result import ToolResult, failure_of, result_of
+
+Unfinished: TypeAlias = Awaitable[object] | AsyncIterator[object]
+
+_MAX_ITEMS = 100_000
+
+
+def invoke(function: Callable[[], object]) -> ToolResult | Unfinished:
+    """What an async function returns, even from behind a plain wrapper, is left for `finish`."""
+    try:
+        value = function()
+        if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
+            return value
+        return _result(value)
+    except BaseException as error:  # SystemExit, as from argparse, must not end the worker
+        return failure_of(error)
+
+
+async def finish(work: Unfinished) -> ToolResult:
+    try:
+        value = await work if inspect.isawaitable(work) else work
+        return _result(await _collect(value) if isinstance(value, AsyncIterator) else value)
+    except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
+        raise
+    except BaseException as error:
+        return failure_of(error)
+
+
+def _result(value: object) -> ToolResult:
+    return result_of(_bounded(list(islice(value, _MAX_ITEMS + 1))) if isinstance(value, Iterator) else value)
+
+
+async def _collect(source: AsyncIterator[object]) -> list[object]:
+    items = []
+    async for item in source:
+        items.append(item)
+        if len(items) > _MAX_ITEMS:
+            break
+    return _bounded(items)
+
+
+def _bounded(items: list[Any]) -> list[Any]:
+    return items if len(items) <= _MAX_ITEMS else [*items[:_MAX_ITEMS], f"[cut after {_MAX_ITEMS:,} items]"]

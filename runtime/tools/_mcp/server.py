@@ -1,0 +1,133 @@
+"""An MCP server as its users see it, across restarts, and the actor that keeps it connected."""
+
+from __future__ import annotations
+
+import asyncio
+import importlib
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from actors import Actor, Reason
+from actors.lowlevel import log
+from runtime._keys import system_key
+from runtime.model import ToolSchema
+from runtime.tools._call import NotRun
+from runtime.tools._mcp.settings import McpSettings
+from runtime.tools._result import explain
+from supervisors import Backoff, ChildSpec, RestartBudget
+
+if TYPE_CHECKING:
+    from runtime.tools._mcp.connection import Connection
+
+_BACKOFF = Backoff(initial=0.1, maximum=10.0)
+_NEVER_SPENT = RestartBudget(max_restarts=100, max_seconds=1)  # the backoff allows far fewer
+_STOPPED = "it has been stopped"
+
+
+class Server:
+    """Calls go straight to the connection, not through the actor: only so is it known whether one was sent."""
+
+    def __init__(self, name: str, settings: McpSettings, folder: Path | None) -> None:
+        self.name = name
+        self.settings = settings
+        self.folder = folder
+        self.key = system_key(f"mcp.{name.replace('/', '%2F')}")
+        self.listing: list[ToolSchema] | None = None  # the latest, which outlasts an outage
+        self.connection: Connection | None = None
+        self.failure: str | None = None  # why it cannot start; None while there is reason to wait
+        self._changed = asyncio.Event()
+
+    @property
+    def patience(self) -> float:
+        """The longest that a restart can take before it has either succeeded or failed."""
+        return _BACKOFF.maximum + 2 * self.settings.start_timeout
+
+    def child_spec(self) -> ChildSpec[McpServer]:
+        return ChildSpec(McpServer, self.key, (self,), backoff=_BACKOFF, budget=_NEVER_SPENT, on_exit=self._exited)
+
+    async def connected(self) -> Connection:
+        """Waits out a start or a restart. Once a start has failed, raises NotRun at once, until one succeeds."""
+        while self.connection is None:
+            if self.failure:
+                raise NotRun(f"MCP server {self.name!r} is unavailable: {self.failure}")
+            await self._changed.wait()
+        return self.connection
+
+    def report(self, connection: Connection | None, failure: str | None = None) -> None:
+        self.connection, self.failure = connection, failure
+        self._changed.set()
+        self._changed.clear()
+
+    def _exited(self, reason: Reason, restarting: bool) -> None:
+        self.report(None, self.failure if restarting else _STOPPED)
+
+
+class McpServer(Actor):
+    """Connects after `init`, so that a slow or broken server holds up nothing but its own tools."""
+
+    trap_exit = True
+
+    def __init__(self, server: Server) -> None:
+        self._server = server
+        self._connection: Connection | None = None
+        self._in_doubt = asyncio.Event()
+        self._has_worked = False
+
+    async def init(self) -> None:
+        if self._server.failure is _STOPPED:
+            self._server.report(None)
+        self._task = self.start_task(self._run())
+
+    async def terminate(self, reason: Reason) -> None:
+        if self._connection and not self._task.done():
+            self._server.connection = None
+            await self._connection.hang_up()
+
+    def describe(self) -> Mapping[str, object]:
+        server, connection = self._server, self._connection
+        facts = {"tools": len(server.listing or ()), "pid": connection and connection.pid, "error": server.failure}
+        return facts if server.connection else {**facts, "status": "waiting", "waiting_on": "its server to answer"}
+
+    async def _run(self) -> None:
+        server = self._server
+        try:
+            module = await asyncio.to_thread(importlib.import_module, "runtime.tools._mcp.connection")
+            self._connection = module.Connection(server.name, server.settings, server.folder, self._doubt)
+            assert self._connection
+            await self._stay_connected(self._connection)
+        except Exception as error:
+            cause = self._connection.explain(error) if self._connection else explain(error)
+            if not self._has_worked:
+                server.report(None, cause)
+            self.stop(Reason("error", cause))
+
+    async def _stay_connected(self, connection: Connection) -> None:
+        seconds = self._server.settings.start_timeout
+        try:
+            async with asyncio.timeout(seconds) as deadline, connection.open():
+                try:
+                    while True:
+                        await self._refresh(connection)
+                        deadline.reschedule(None)
+                        await self._in_doubt.wait()
+                        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
+                finally:
+                    self._server.connection = None
+        except TimeoutError:
+            raise TimeoutError(f"it did not answer within {seconds:g} s (its start_timeout)") from None
+
+    async def _refresh(self, connection: Connection) -> None:
+        self._in_doubt.clear()
+        self._server.listing = await connection.list_tools()
+        if not self._has_worked:
+            log(logging.INFO, "mcp.connected", server=self._server.name, tools=len(self._server.listing))
+        self._has_worked = True
+        if not self._in_doubt.is_set():
+            self._server.report(connection)
+
+    def _doubt(self) -> None:
+        """New calls wait until the server has answered again."""
+        self._server.connection = None
+        self._in_doubt.set()

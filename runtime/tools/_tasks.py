@@ -1,0 +1,37 @@
+"""Async tools run on the event loop, each in a task of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+
+from actors.lowlevel import current
+from runtime.tools._call import OutcomeUnknown
+from runtime.tools._invoke import Unfinished, finish
+from runtime.tools._result import ToolResult
+
+_CLEANUP_SECONDS = 1.0
+
+
+async def run_in_task(work: Unfinished, name: str) -> ToolResult:
+    """Apart from its caller, a tool cannot hold it up by swallowing a cancellation, nor hand it one of its own.
+
+    The calling actor owns the task, so that it is shown in that actor's stack, or as its zombie.
+    """
+    owner = current.get()
+    task = owner.belongings().start_task(finish(work)) if owner else asyncio.create_task(finish(work))
+    task.set_name(f"tool {name}")
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.wait([task], timeout=_CLEANUP_SECONDS)
+        raise
+    finally:
+        if task.done() and inspect.iscoroutine(work):
+            work.close()  # a task that is cancelled before its first step never starts it
+    if owner and not owner.alive:
+        raise asyncio.CancelledError
+    if task.cancelled():
+        raise OutcomeUnknown("something that it waited for was cancelled")
+    return task.result()

@@ -1,0 +1,52 @@
+"""A running Toolbox, and ways to watch real processes."""
+
+import asyncio
+import json
+import subprocess
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from registry import Key, Registry
+from runtime.tools import Toolbox, ToolContext
+from supervisors import supervise
+
+CONTEXT = ToolContext("s1", "r1", Key("s1", "worker", 0), "call_1")
+
+
+@dataclass
+class Bench:
+    toolbox: Toolbox
+    registry: Registry
+
+    async def call(self, spec, /, **arguments):
+        (tool,) = (await self.toolbox.resolve([spec])).values()
+        return await self.toolbox.run(tool, json.dumps(arguments), CONTEXT)
+
+    def actors(self, role):
+        return list(self.registry.snapshots(role=role))
+
+
+@asynccontextmanager
+async def running(mcp=None, search_path=None):
+    registry = Registry()
+    toolbox = Toolbox(mcp or {}, registry, search_path)
+    async with supervise(toolbox.child_spec(), registry):
+        yield Bench(toolbox, registry)
+
+
+async def until(condition):
+    """For what happens on another thread or in another process, and sends no event."""
+    async with asyncio.timeout(45):
+        while not (value := condition()):
+            await asyncio.sleep(0.01)
+    return value
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+async def pids_in(marker):
+    await until(lambda: marker.exists() and marker.read_text().endswith("\n"))
+    return [int(word) for word in marker.read_text().split()]
