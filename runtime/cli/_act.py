@@ -1,0 +1,107 @@
+"""The commands that change something in a running daemon."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from dataclasses import replace
+
+from runtime.control import Client, Operation, answers
+from runtime.control import operations as ops
+
+from ._exit import CommandError, Status, kind_of
+from ._place import Place
+from ._terminal import one_line, out
+
+
+async def kill(place: Place, key: str) -> None:
+    await _do(place, ops.Kill(key))
+
+
+async def restart(place: Place, key: str) -> None:
+    await _do(place, ops.Restart(key))
+
+
+async def cancel(place: Place, id: str) -> None:
+    async with Client(place.state_dir) as daemon:
+        status = (await daemon.perform(ops.Cancel(id)))["status"]
+    out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
+
+
+async def send(
+    place: Place, text: str, session: str | None, role: str | None, key: str | None, run: str | None
+) -> None:
+    if session is not None:
+        await _do(place, ops.Send(text, session, role))
+    elif role is not None:
+        raise CommandError(Status.USAGE, "--role goes with --session; name the session too")
+    elif key is not None:
+        await _do(place, ops.Send(text, *_split(key)))
+    elif run is not None:
+        await _do(place, ops.Steer(run, text))
+
+
+async def suppress(place: Place, target: str, session: str | None, reason: str | None, turns: int | None) -> None:
+    usual = ops.Suppress(*_locate(target, session))
+    await _do(place, replace(usual, reason=reason or usual.reason, turns=usual.turns if turns is None else turns))
+
+
+async def release(place: Place, target: str, session: str | None) -> None:
+    await _do(place, ops.Release(*_locate(target, session)))
+
+
+async def approve(place: Place, id: str, call: str | None) -> None:
+    await _do(place, ops.Approve(id, call))
+
+
+async def deny(place: Place, id: str, call: str | None, reason: str) -> None:
+    await _do(place, ops.Deny(id, call, reason))
+
+
+async def reload(place: Place) -> None:
+    await _do(place, ops.Reload())
+
+
+async def stop(place: Place) -> None:
+    """Returns once the state folder is free, so that a script can start the next daemon at once."""
+    async with Client(place.state_dir) as daemon:
+        pid = (await daemon.perform(ops.Health()))["pid"]
+        try:
+            await daemon.perform(ops.Stop())
+            while True:
+                await daemon.perform(ops.Health())
+                await asyncio.sleep(0.05)
+        except Exception as error:
+            if kind_of(error) != "daemon_gone":
+                raise
+    await _wait_exit(pid)
+    out("the daemon has stopped")
+
+
+async def _wait_exit(pid: int) -> None:
+    """Briefly: a process that its parent has not reaped seems to be there for ever."""
+    for _ in range(20):
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            return
+        await asyncio.sleep(0.05)
+
+
+async def _do(place: Place, operation: Operation[answers.Done]) -> None:
+    async with Client(place.state_dir) as daemon:
+        out(one_line((await daemon.perform(operation))["message"]))
+
+
+def _locate(target: str, session: str | None) -> tuple[str, str]:
+    if session is not None:
+        return session, target.removeprefix("@")
+    session, role, index = _split(target, remedy="write session/role/index, or add --session")
+    return session, f"{role}/{index}"
+
+
+def _split(key: str, remedy: str = "write session/role/index, as `dump` shows it") -> tuple[str, str, int]:
+    parts = key.rsplit("/", 2)
+    if len(parts) != 3 or not parts[2].isdecimal():
+        raise CommandError(Status.USAGE, f"{key!r} is not a key; {remedy}")
+    return parts[0], parts[1], int(parts[2])

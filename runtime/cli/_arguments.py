@@ -1,0 +1,223 @@
+"""Every command and option. Parsing imports none of the commands, so that each loads only what it needs."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ._exit import CommandError, Status
+
+_KEY = "an actor's key as `dump` shows it: session/role/index"
+_TARGET = "a role, or role/index"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise CommandError(Status.USAGE, f"{message}; see `{self.prog} --help`")
+
+    def flag(self, name: str, text: str) -> None:
+        self.add_argument(name, action="store_true", help=text)
+
+    def option(self, name: str, metavar: str, text: str, **more: Any) -> None:
+        self.add_argument(name, metavar=metavar, help=text, **more)
+
+    def operand(self, name: str, text: str, **more: Any) -> None:
+        self.add_argument(name, metavar=name.upper(), help=text, **more)
+
+
+class _Commands:
+    def __init__(self, parser: _Parser) -> None:
+        self.parsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+
+    def add(self, name: str, module: str, text: str) -> _Parser:
+        """The command is the function of that name in `module`, which takes its options as keywords."""
+        command = self.parsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        command.set_defaults(command=(module, name.replace("-", "_")))
+        place = command.add_argument_group("where")
+        place.add_argument("--config", metavar="FILE", type=_path, help="default: beamtree.toml, if present")
+        place.add_argument(
+            "--state-dir", metavar="DIR", type=_path, help="default: BEAMTREE_STATE_DIR, the config's, then the user's"
+        )
+        return command
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    parser = _Parser(
+        prog="beamtree",
+        description="A supervision runtime for LLM agents. With no command, runs the daemon.",
+        epilog="Exit status: 0 done, 1 the work failed, 2 bad usage or config, 3 no daemon where one is needed.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=_version() if "--version" in arguments else "")
+    commands = _Commands(parser)
+    for add in (_add_work, _add_looking, _add_acting, _add_setup):
+        add(commands)
+    known = commands.parsers.choices
+    name, *rest = arguments or ["serve"]
+    if name in ("-h", "--help", "--version"):
+        parser.parse_args([name])
+    if name.startswith("-"):
+        name, rest = "serve", [name, *rest]
+    if name not in known:
+        from runtime._settings import suggest
+
+        raise CommandError(Status.USAGE, f"there is no command {name!r}; {suggest(name, known)}")
+    options, extra = known[name].parse_known_args(rest)
+    if extra:
+        known[name].error(_unexpected(extra[0], known[name].format_usage(), is_command=extra[0] in known))
+    return vars(options)
+
+
+def _add_work(commands: _Commands) -> None:
+    serve = commands.add("serve", "_serve", "Run the daemon in the foreground, and resume unfinished runs")
+    serve.option(
+        "--http", "HOST:PORT", "also serve the dashboard and HTTP API, here or as in the config", nargs="?", const=""
+    )
+    serve.option("--model", "P/M", "the model for roles that name none")
+
+    run = commands.add("run", "_run", "Run a task, on the daemon if there is one")
+    run.operand("task", "the task; - reads it from standard input")
+    _add_request_options(run)
+    run.option("--id", "ID", "name the run; with a known id, attach to that run or print its result")
+    run.flag("--detach", "print the run's id and leave it to the daemon")
+    run.flag("--json", "print the result as JSON")
+    run.flag("--verbose", "tell each delegation and return")
+    run.flag("--chaos", "kill working agents at random, to watch them come back")
+
+    batch = commands.add("batch", "_batch", "Run one task a line, and print one JSON result a line")
+    batch.operand("file", "text or JSON Lines; - is standard input", type=_path)
+    _add_request_options(batch)
+    batch.flag("--retry-failed", "run again the lines that ended badly in an earlier batch")
+
+    chat = commands.add("chat", "_chat", "Talk with a lead agent in one session")
+    _add_request_options(chat)
+
+
+def _add_request_options(command: _Parser) -> None:
+    who = command.add_mutually_exclusive_group()
+    who.add_argument("--role", metavar="R", help="give the work to one agent of this role")
+    who.add_argument("--team", metavar="T", help="give the work to this team")
+    command.option("--model", "P/M", "the model for roles that name none, as provider/model")
+    command.option("--session", "S", "carry on this session's conversation")
+    command.flag("--plan", "write a plan of steps first, then run them")
+    command.option("--depth", "N", "lower the limit on delegation depth", type=_count)
+    command.option("--timeout", "TIME", "give up on a run after this long, such as 90s or 5m", type=_duration)
+
+
+def _add_looking(commands: _Commands) -> None:
+    dump = commands.add("dump", "_dump", "Show the supervision tree and the providers")
+    dump.option("--session", "S", "only this session's actors")
+    dump.option("--role", "R", "only actors of this role")
+    dump.option("--run", "ID", "only this run's agents")
+    dump.flag("--stuck", "only actors that have work but make no progress")
+    dump.option("--stuck-after", "TIME", "how long without progress counts as stuck (default: 10s)", type=_duration)
+    dump.flag("--prompts", "show tasks and TODOs, which are otherwise hidden")
+    dump.flag("--watch", "refresh every second")
+    dump.flag("--offline", "read the journal of a daemon that is not running")
+
+    why = commands.add("why", "_dump", "Follow an actor's waits down to their cause")
+    why.operand("key", _KEY)
+    why.flag("--prompts", "show tasks and outputs, which are otherwise hidden")
+
+    events = commands.add("events", "_events", "List the latest events, or follow them")
+    events.flag("--follow", "print events as they happen")
+    events.option("--session", "S", "only this session's")
+    events.option("--run", "ID", "only this run's")
+    events.option("--key", "KEY", "only this agent's")
+    events.option("--type", "TYPE", "only this type; may be repeated", action="append", dest="types", default=[])
+    events.option("--limit", "N", "how many past events (default: 100)", type=_count, default=100)
+
+    runs = commands.add("runs", "_history", "List the latest runs")
+    runs.option("--session", "S", "only this session's")
+    runs.flag("--unfinished", "only those that have not finished")
+    runs.option("--limit", "N", "how many (default: 50)", type=_count, default=50)
+    runs.flag("--prompts", "show their tasks")
+
+    show = commands.add("show", "_history", "Show one run's delegation tree and result")
+    show.operand("id", "the run's id")
+    form = show.add_mutually_exclusive_group()
+    for name, text in (("json", "JSON"), ("mermaid", "a Mermaid flowchart"), ("markdown", "a Markdown report")):
+        form.add_argument(f"--{name}", action="store_const", dest="form", const=name, help=f"print {text}")
+
+    letters = commands.add("dead-letters", "_dump", "List the latest messages that nobody handled")
+    for command in (dump, why, events, runs, letters):
+        command.flag("--json", "print JSON")
+
+
+def _add_acting(commands: _Commands) -> None:
+    commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash").operand("key", _KEY)
+    commands.add("restart", "_act", "Stop an actor and all below it, and start it again").operand("key", _KEY)
+    commands.add("cancel", "_act", "End a run and all its agents").operand("id", "the run's id")
+
+    send = commands.add("send", "_act", "Give working agents a further message")
+    send.operand("text", "the message")
+    to = send.add_mutually_exclusive_group(required=True)
+    to.add_argument("--session", metavar="S", help="to this session's agents")
+    to.add_argument("--key", metavar="KEY", help="to one agent")
+    to.add_argument("--run", metavar="ID", help="to this run")
+    send.option("--role", "R", "with --session: only to agents of this role")
+
+    suppress = commands.add("suppress", "_act", "Pause agents for some of their session's turns")
+    release = commands.add("release", "_act", "End a suppression")
+    for command in (suppress, release):
+        command.operand("target", f"with --session, {_TARGET}; otherwise {_KEY}")
+        command.option("--session", "S", "the target's session")
+    suppress.option("--reason", "TEXT", "shown in `dump`")
+    suppress.option("--turns", "N", "for how many turns (default: 3)", type=_count)
+
+    approve = commands.add("approve", "_act", "Let a run's waiting tool call go ahead")
+    deny = commands.add("deny", "_act", "Refuse a run's waiting tool call")
+    for command in (approve, deny):
+        command.operand("id", "the run's id")
+        command.option("--call", "CALL", "the call's id, if the run waits on several")
+    deny.option("--reason", "TEXT", "what the model is told", default="")
+
+    commands.add("reload", "_act", "Have the daemon read its config again, as SIGHUP does")
+    commands.add("stop", "_act", "Drain and stop the daemon, and wait until it has gone")
+
+
+def _add_setup(commands: _Commands) -> None:
+    commands.add("init", "_setup", "Write a starter config")
+    commands.add("check", "_setup", "Report every problem in the config")
+
+
+def _unexpected(word: str, usage: str, *, is_command: bool) -> str:
+    if is_command:
+        return f"options go after the command's name, as in `beamtree {word} --config FILE`"
+    if not word.startswith("-"):
+        return f"{word!r} is one argument too many; put quotes around text that has spaces"
+    import difflib
+    import re
+
+    name = word.partition("=")[0]
+    close = difflib.get_close_matches(name, re.findall(r"--[a-z-]+", usage), n=1, cutoff=0.7)
+    return f"there is no option {name}" + (f" (did you mean {close[0]}?)" if close else "")
+
+
+def _version() -> str:
+    from importlib.metadata import version
+
+    return f"beamtree {version('beamtree')}"
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)
+
+
+def _count(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
+    return int(text)
+
+
+def _duration(text: str) -> float:
+    from runtime._settings import parse_duration
+
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None

@@ -1,0 +1,192 @@
+"""`batch`: many tasks at once, with the results in input order.
+
+Each line is a run with a stable id. So the journal, not this command, knows what is done, and starting over is safe.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import sys
+import time
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from runtime.control import Operations, answers
+from runtime.control import operations as ops
+
+from ._batch_file import BatchFile, Line
+from ._exit import CommandError, Status, command_error, kind_of
+from ._hosting import LEAVING, with_runtime
+from ._layout import count, duration, facts, spent
+from ._place import Place
+from ._progress import narrate
+from ._request import UNFINISHED, finished, submit, task_group
+from ._terminal import is_interactive, one_line, out_json, styled, tell
+
+IN_FLIGHT = 2_000
+AHEAD = 20_000  # results that may wait behind a slow line
+_FAILURES_TOLD = 5
+_BAR_WIDTH = 30
+
+
+async def batch(place: Place, file: Path, retry_failed: bool, **options: Any) -> Status:
+    lines = BatchFile(
+        file, {name: value for name, value in options.items() if value is not None and value is not False}
+    )
+    job = _Batch(lines, retry_failed=retry_failed)
+    try:
+        await with_runtime(place, job.run)
+    except asyncio.CancelledError:
+        tell(f"beamtree: stopped after {job.tally.total:,} of {len(lines):,} lines; the same command does the rest")
+        raise
+    tell(*job.tally.summary())
+    return Status.DONE if job.tally.statuses["completed"] == len(lines) else Status.FAILED
+
+
+class _Batch:
+    def __init__(self, lines: BatchFile, *, retry_failed: bool) -> None:
+        self._lines = lines
+        self._retry_failed = retry_failed
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._ended = 0
+        self.tally = _Tally()
+
+    async def run(self, runtime: Operations) -> None:
+        """Carries on from the first line that has not been printed."""
+        self._ended = self.tally.total
+        results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
+        async with runtime.follow(ops.Events(types=("approval_requested",))) as approvals, task_group() as tasks:
+
+            async def feed() -> None:
+                room = asyncio.Semaphore(IN_FLIGHT)
+                for line in itertools.islice(self._lines, self.tally.total, None):
+                    await room.acquire()
+                    await results.put((line, tasks.create_task(self._do(runtime, line, room))))
+
+            async def pass_on_approvals() -> None:
+                async for event in approvals:
+                    tell(*narrate(event))
+
+            extras = [tasks.create_task(extra) for extra in (feed(), pass_on_approvals(), self._show_bar())]
+            while self.tally.total < len(self._lines):
+                line, result = await results.get()
+                self._print(line, await result)
+            for extra in extras:
+                extra.cancel()
+
+    def _print(self, line: Line, result: answers.Result) -> None:
+        out_json({**result, "line": line.number})
+        self.tally.add(line.number, result)
+
+    async def _do(self, runtime: Operations, line: Line, room: asyncio.Semaphore) -> answers.Result:
+        try:
+            if line.problem:
+                return _refused(line, "bad_line", line.problem)
+            return await finished(runtime, await self._submit_in_turn(runtime, ops.Submit(**line.request)))
+        except Exception as error:
+            kind, ending = kind_of(error), command_error(error)
+            if kind is None or ending is None or kind in LEAVING:
+                raise
+            if ending.status is Status.USAGE and _is_every_lines_fault(kind, line):
+                raise CommandError(Status.USAGE, *ending.problems) from None
+            return _refused(line, kind, "; ".join(ending.problems))
+        finally:
+            self._ended += 1
+            room.release()
+
+    async def _submit_in_turn(self, runtime: Operations, request: ops.Submit) -> answers.Result:
+        """Lines of one session are a conversation, so they must be accepted in order."""
+        if request.session is None:
+            return await self._latest_attempt(runtime, request)
+        async with self._turns.setdefault(request.session, asyncio.Lock()):
+            return await self._latest_attempt(runtime, request)
+
+    async def _latest_attempt(self, runtime: Operations, request: ops.Submit) -> answers.Result:
+        """A line that ended badly may have had effects, so only --retry-failed gives it another run."""
+        result = await submit(runtime, request)
+        for attempt in itertools.count(2):
+            if result["status"] in ("completed", *UNFINISHED):
+                break
+            again = f"{request.id}~{attempt}"
+            try:
+                result = await runtime.perform(ops.Wait(again, timeout=0))
+            except Exception as error:
+                if kind_of(error) != "unknown_run":
+                    raise
+                return await submit(runtime, replace(request, id=again)) if self._retry_failed else result
+        return result
+
+    async def _show_bar(self) -> None:
+        if not is_interactive(sys.stderr):
+            return
+        from ._screen import redrawn
+
+        with redrawn(sys.stderr) as draw:
+            while True:
+                draw([self._bar()])
+                await asyncio.sleep(0.2)
+
+    def _bar(self) -> str:
+        filled = _BAR_WIDTH * self._ended // len(self._lines)
+        failed = self.tally.total - self.tally.statuses["completed"]
+        return facts(
+            styled("━" * filled, "green") + styled("─" * (_BAR_WIDTH - filled), dim=True),
+            f"{self._ended:,}/{len(self._lines):,}",
+            failed and styled(f"{failed:,} failed", "red"),
+            duration(self.tally.seconds),
+        )
+
+
+def _is_every_lines_fault(kind: str, line: Line) -> bool:
+    """A wrong --role or a missing key is bad usage, and would otherwise be told once for each line."""
+    return line.is_plain and kind not in ("empty_task", "too_large")
+
+
+def _refused(line: Line, kind: str, message: str) -> answers.Result:
+    return {
+        "id": line.request["id"],
+        "session": line.request.get("session", ""),
+        "status": "failed",
+        "output": None,
+        "error": {"kind": kind, "message": message},
+        "usage": {"input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0},
+        "members": [],
+    }
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.statuses: Counter[str] = Counter()
+        self.total = 0
+        self._usage: Counter[str] = Counter()
+        self._failures: list[str] = []
+        self._can_retry = False
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    def add(self, number: int, result: answers.Result) -> None:
+        self.total += 1
+        self.statuses[result["status"]] += 1
+        self._usage.update(result["usage"])
+        if result["status"] != "completed":
+            self._can_retry |= bool(result["session"])
+            if len(self._failures) < _FAILURES_TOLD:
+                cause = result["error"]["message"] if result["error"] else result["status"]
+                self._failures.append(one_line(f"line {number}: {cause}"))
+
+    def summary(self) -> list[str]:
+        untold = self.total - self.statuses["completed"] - len(self._failures)
+        statuses = ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in self.statuses.most_common())
+        return [
+            *self._failures,
+            *([f"and {untold:,} more"] if untold else []),
+            facts(f"{count(self.total, 'line')}: {statuses}", spent(self._usage), duration(self.seconds)),
+            *(["--retry-failed runs the lines that ended badly again"] if self._can_retry else []),
+        ]

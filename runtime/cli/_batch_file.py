@@ -1,0 +1,145 @@
+"""A batch file: one task a line, as text or as a JSON object."""
+
+from __future__ import annotations
+
+import difflib
+import hashlib
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runtime.config._text import NOT_UNICODE, decode, is_undecoded
+
+from ._exit import CommandError, Status
+
+MAX_BYTES = 256 * 1024 * 1024
+
+_OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout")
+_FIELDS = ("task", "id", *_OPTIONS)
+_MEANT_AS_JSON = re.compile(r"""\{\s*(?:["'\u201c}]|\w+\s*:|$)""")
+_ONE_JSON_DOCUMENT = re.compile(r"""[\[{]$|\[\s*\{\s*(?:"|$)|\[\s*".*"\s*[,\]]$""")
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """A request to submit, with its id; or, if `problem` is set, why the line holds none."""
+
+    number: int
+    request: dict[str, Any]
+    problem: str | None = None
+    is_plain: bool = False  # it brings a task and at most an id: all else is the command's
+
+
+class BatchFile:
+    """`defaults` are the command's options, which a JSON line may override. "-" reads standard input."""
+
+    def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
+        self._defaults = defaults
+        self._identity = "-" if str(path) == "-" else str(path.resolve())
+        self._only_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
+        try:
+            self._lines = _lines_of(path)
+        except OSError as error:
+            raise CommandError(Status.USAGE, f"{path}: {error.strerror}; name a file with one task a line") from None
+        except ValueError as error:
+            raise CommandError(Status.USAGE, f"{path}: {error}") from None
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[Line]:
+        repeats: Counter[str] = Counter()
+        first_use: dict[str, int] = {}
+        for number, text in self._lines:
+            try:
+                request = self._request(text)
+            except ValueError as error:
+                yield Line(number, {"id": self._id({"task": text}, repeats)}, str(error))
+                continue
+            is_plain = all(request.get(name) == self._defaults.get(name) for name in _OPTIONS)
+            if "id" not in request:
+                yield Line(number, request | {"id": self._id(request, repeats)}, is_plain=is_plain)
+            elif (first := first_use.setdefault(request["id"], number)) != number:
+                yield Line(number, request, f"line {first} has the same id; give each line its own")
+            else:
+                yield Line(number, request, is_plain=is_plain)
+
+    def _request(self, text: str) -> dict[str, Any]:
+        if is_undecoded(text):
+            raise ValueError(f"the line {NOT_UNICODE}")
+        own = _parse_json(text) if self._only_json or _MEANT_AS_JSON.match(text) else {"task": text}
+        replaced = ("role", "team") if "role" in own or "team" in own else ()
+        return {name: value for name, value in self._defaults.items() if name not in replaced} | own
+
+    def _id(self, request: Mapping[str, Any], repeats: Counter[str]) -> str:
+        """The same for as long as the line means the same, wherever in the file it moves."""
+        meaning = [self._identity, *(request.get(name) for name in _FIELDS if name not in ("id", "timeout"))]
+        digest = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:20]
+        repeats[digest] += 1
+        return digest if repeats[digest] == 1 else f"{digest}-{repeats[digest]}"
+
+
+def _lines_of(path: Path) -> list[tuple[int, str]]:
+    if path.suffix.lower() in (".csv", ".tsv", ".xls", ".xlsx", ".ods"):
+        raise ValueError("a table is not a batch file; save its tasks as text, one a line, or as JSON Lines")
+    with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ValueError(f"it is larger than a batch may be ({MAX_BYTES // 2**20} MiB); split it")
+    numbered = enumerate(decode(data).split("\n"), start=1)
+    lines = [(number, text) for number, line in numbered if (text := line.strip().strip("\u200b").strip())]
+    if not lines:
+        raise ValueError("it holds no task; write one a line")
+    if _ONE_JSON_DOCUMENT.match(lines[0][1]):
+        raise ValueError("it is a JSON array or indented JSON; write one object a line, as `jq -c '.[]'` does")
+    return lines
+
+
+def _parse_json(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text, object_pairs_hook=tuple)
+    except json.JSONDecodeError as error:
+        raise ValueError(f'not valid JSON ({error.msg}, column {error.colno}); write {{"task": "..."}}') from None
+    except RecursionError:
+        raise ValueError('the JSON is nested too deeply; write {"task": "..."}') from None
+    if isinstance(value, str):
+        value = (("task", value),)
+    if not isinstance(value, tuple):
+        raise ValueError('the JSON is not an object; write {"task": "..."}')
+    fields: dict[str, Any] = {}
+    for written, item in value:
+        name = written.strip().lower()
+        if name in fields:
+            raise ValueError(f'"{name}" is given twice; keep one')
+        if name in _FIELDS:
+            fields[name] = _field(name, item)
+        elif close := difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.82):
+            raise ValueError(f"unknown field {written!r}; did you mean {close[0]!r}?")
+    if not (fields.get("task") or "").strip():
+        raise ValueError('the line has no task; write {"task": "..."}')
+    return {name: item for name, item in fields.items() if item is not None}
+
+
+def _field(name: str, value: object) -> object:
+    if value is None:
+        return None
+    if name == "timeout":
+        from runtime._settings import parse_duration
+
+        return parse_duration(value)
+    if name in ("plan", "depth"):
+        if type(value) is not (bool if name == "plan" else int):
+            raise ValueError('"plan" must be true or false' if name == "plan" else '"depth" must be a whole number')
+        return value
+    if name in ("id", "session") and type(value) is int:
+        return str(value)
+    if not isinstance(value, str):
+        raise ValueError(f'"{name}" must be text, in quotes')
+    if is_undecoded(value):
+        raise ValueError(f'"{name}" holds half of a surrogate pair; write the whole character')
+    return value if name == "task" else value.strip() or None

@@ -1,0 +1,161 @@
+"""`chat`: one run for each thing said, all in one session."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import sys
+import threading
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+from runtime.control import Operations, answers
+from runtime.control import operations as ops
+
+from ._exit import Status
+from ._hosting import with_runtime
+from ._place import Place
+from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
+from ._request import finished, new_id, shortfalls, submit, task_group
+from ._terminal import one_line, out_text, safe, styled, tell
+
+DEFAULT_LEAD = "coordinator"
+_TOLD = (*ALWAYS_TOLD, *TOLD_IF_VERBOSE)
+
+
+async def chat(place: Place, role: str | None, team: str | None, session: str | None, **options: Any) -> Status:
+    role = DEFAULT_LEAD if role is None and team is None else role
+    session = new_id("chat") if session is None else session
+    if sys.stdin.isatty():
+        tell(styled(f"{role or team}, in session {session}. Ctrl-C cancels a turn; Ctrl-D leaves.", dim=True))
+    return await with_runtime(place, _Chat({"role": role, "team": team, "session": session, **options}).run)
+
+
+class _Chat:
+    def __init__(self, options: dict[str, Any]) -> None:
+        self._options = options
+        self._turn: ops.Submit | None = None
+        self._interrupted = asyncio.Event()
+        self._status = Status.DONE
+
+    async def run(self, runtime: Operations) -> Status:
+        if sys.stdin.isatty():
+            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
+        while self._turn or (await self._read_turn()):
+            assert self._turn
+            result = await self._take_turn(runtime, self._turn)
+            self._turn = None
+            if result["status"] == "cancelled":
+                tell(styled("cancelled", "yellow"))
+            else:
+                tell(*shortfalls(result))
+            if result["status"] not in ("completed", "cancelled"):
+                self._status = Status.FAILED
+        return self._status
+
+    def _interrupt(self) -> None:
+        if self._turn:
+            self._interrupted.set()
+        else:
+            tell(styled("  (Ctrl-D leaves)", dim=True))
+            _prompt()
+
+    async def _read_turn(self) -> bool:
+        while True:
+            _prompt()
+            line = await _read_line()
+            if not line:
+                if sys.stdin.isatty():
+                    tell("", styled(f"To carry on: beamtree chat --session {self._options['session']}", dim=True))
+                return False
+            if text := line.decode(errors="replace").lstrip("\ufeff").strip():
+                self._interrupted.clear()
+                self._turn = ops.Submit(text, id=new_id(), **self._options)
+                return True
+
+    async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
+        streams = sys.stdout.isatty() and turn.team is None
+        types = (*_TOLD, *(("text", "reset", "model_started") if streams else ()))
+        reply = _Reply(lead_is_told=turn.team is not None)
+        async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
+            accepted = await submit(runtime, turn)
+            async with task_group() as tasks:
+                cancelling = tasks.create_task(self._cancel_on_interrupt(runtime, accepted["id"]))
+                tasks.create_task(reply.stream(events))
+                try:
+                    result = await finished(runtime, accepted)
+                except asyncio.CancelledError:
+                    with suppress(Exception):
+                        await runtime.perform(ops.Cancel(accepted["id"]))
+                    raise
+                cancelling.cancel()
+        reply.finish(result["output"])
+        return result
+
+    async def _cancel_on_interrupt(self, runtime: Operations, id: str) -> None:
+        await self._interrupted.wait()
+        await runtime.perform(ops.Cancel(id))
+
+
+class _Reply:
+    """The lead's text as it comes. A pipe cannot take text back, so it gets only the final answer."""
+
+    def __init__(self, *, lead_is_told: bool) -> None:
+        self._lead_is_told = lead_is_told
+        self._shown: list[str] = []
+        self._in_line = False
+
+    async def stream(self, events: AsyncIterator[answers.Event]) -> None:
+        async for event in events:
+            kind, is_lead = event["type"], not event["depth"]
+            if kind == "text" and is_lead:
+                self._show(event["data"]["text"])
+            elif kind in ("reset", "model_started") and is_lead:
+                self._end_line()
+                if kind == "reset" and self._shown:
+                    tell(styled(f"(that was cut off: {one_line(event['data']['reason'])}; starting again)", "yellow"))
+                self._shown.clear()
+            elif kind in _TOLD and (
+                self._lead_is_told or not is_lead or kind not in ("agent_started", "agent_finished")
+            ):
+                self._end_line()
+                tell(*narrate(event))
+
+    def finish(self, output: str | None) -> None:
+        self._end_line()
+        if output and output.strip() != "".join(self._shown).strip():
+            out_text(output)
+
+    def _show(self, text: str) -> None:
+        self._shown.append(text)
+        self._in_line = not text.endswith("\n")
+        sys.stdout.write(safe(text))
+        sys.stdout.flush()
+
+    def _end_line(self) -> None:
+        if self._in_line:
+            out_text("")
+        self._in_line = False
+
+
+def _prompt() -> None:
+    if sys.stdin.isatty():
+        sys.stderr.write("> ")
+        sys.stderr.flush()
+
+
+async def _read_line() -> bytes:
+    """In a thread that cannot hold up the exit, while the loop serves whoever else uses this runtime."""
+    loop = asyncio.get_running_loop()
+    lines: asyncio.Queue[bytes] = asyncio.Queue()
+
+    def read() -> None:
+        line = b""
+        with suppress(OSError), open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
+            line = stdin.readline()
+        with suppress(RuntimeError):  # the loop has closed
+            loop.call_soon_threadsafe(lines.put_nowait, line)
+
+    threading.Thread(target=read, daemon=True).start()
+    return await lines.get()

@@ -1,0 +1,144 @@
+"""`dump`, `why` and `dead-letters`: a look inside a runtime."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+from runtime.control import Client, Operations, answers
+from runtime.control import operations as ops
+
+from ._events import event_line
+from ._exit import CommandError, Status
+from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
+from ._place import Place
+from ._terminal import is_interactive, one_line, out, out_json, styled
+
+_WATCH_EVERY = 1.0
+
+
+async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
+    wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
+    source: AbstractAsyncContextManager[Operations] = place.offline() if offline else Client(place.state_dir)
+    async with source as runtime:
+        if watch and not json and is_interactive(sys.stdout):
+            await _watch_in_place(runtime, wanted)
+        while True:
+            answer = await runtime.perform(wanted)
+            out_json(answer) if json else out(*dump_lines(answer, wanted), *([""] if watch else []))
+            if not watch:
+                return
+            await asyncio.sleep(_WATCH_EVERY)
+
+
+async def _watch_in_place(runtime: Operations, wanted: ops.Dump) -> None:
+    from ._screen import redrawn
+
+    with redrawn(sys.stdout) as draw:
+        while True:
+            draw(list(dump_lines(await runtime.perform(wanted), wanted)))
+            await asyncio.sleep(_WATCH_EVERY)
+
+
+async def why(place: Place, key: str, prompts: bool, json: bool) -> None:
+    if key.count("/") < 2:
+        raise CommandError(Status.USAGE, f"{key!r} is not a key; write session/role/index, as `dump` shows it")
+    async with Client(place.state_dir) as daemon:
+        answer = await daemon.perform(ops.Why(key, prompts))
+    out_json(answer) if json else out(*why_lines(answer))
+
+
+async def dead_letters(place: Place, json: bool) -> None:
+    async with Client(place.state_dir) as daemon:
+        answer = await daemon.perform(ops.DeadLetters())
+    if json:
+        out_json(answer)
+    elif letters := answer["dead_letters"]:
+        rows = ([moment(each["at"]), *map(one_line, (each["to"], each["handler"], each["reason"]))] for each in letters)
+        out(*table(("TIME", "TO", "MESSAGE", "REASON"), rows))
+    else:
+        out("no dead letters")
+
+
+def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
+    if answer["offline"]:
+        yield styled("Read from the journal: these agents resume when the daemon starts.", dim=True)
+    if answer["blocked"]:
+        yield from (*_blockage_lines(answer["blocked"]), "")
+    if not answer["actors"]:
+        yield "nothing is stuck" if wanted.stuck else "no actors"
+    yield from tree(answer["actors"], lambda actor: actor["key"], lambda actor: actor["parent"], _actor_lines)
+    if answer["providers"]:
+        header = ("PROVIDER", "BREAKER", "IN FLIGHT", "QUEUED", "LIMITS", "")
+        yield from ("", *table(header, map(_provider_row, answer["providers"])))
+
+
+def why_lines(answer: answers.Explanation) -> Iterator[str]:
+    yield from (styled(answer["cause"], bold=True), "")
+    links = list(enumerate(answer["chain"]))
+    yield from tree(links, lambda link: link[0], lambda link: link[0] - 1, lambda link: _actor_lines(link[1]))
+    if answer["blocked"]:
+        yield from ("", *_blockage_lines(answer["blocked"]))
+    if answer["stack"]:
+        yield from ("", "Waiting at (innermost last):", *_stack_lines(answer["stack"]))
+    if answer["events"]:
+        yield from ("", "Latest events:", *(f"  {event_line(event)}" for event in answer["events"]))
+
+
+def _actor_lines(actor: answers.Actor) -> list[str]:
+    has_work = actor["status"] != "idle"
+    head = facts(
+        styled(actor["key"], bold="run" in actor),
+        "run" not in actor and styled(actor["type"], dim=True),
+        status(actor["status"]),
+        actor["stuck"] and styled("STUCK", "red", bold=True),
+        one_line(actor["waiting_on"] or (f"in {actor['handler']}" if actor["handler"] else "")),
+        has_work and styled(f"progress {duration(actor['idle'])} ago", dim=True),
+        actor["mailbox"] and f"mailbox {actor['mailbox']:,}/{actor['capacity']:,}",
+        actor["dropped"] and styled(f"{actor['dropped']:,} dropped", "yellow"),
+        actor["restarts"] and styled(count(actor["restarts"], "restart"), "yellow"),
+        actor["last_exit"] and styled(f"last exit: {one_line(actor['last_exit'], 200)}", "yellow"),
+        "layer" in actor and f"layer {actor['layer']}",
+        "tokens" in actor and count(actor["tokens"], "token"),
+        money(actor.get("cost", 0)),
+        "run" in actor and styled(f"run {actor['run']}", dim=True),
+        "worker" in actor and styled(f"on {actor['worker']}", dim=True),
+    )
+    return [head, *_agent_details(actor)]
+
+
+def _agent_details(actor: answers.Actor) -> Iterator[str]:
+    if held := actor.get("suppression"):
+        left = count(held["turns_remaining"], "turn")
+        yield styled(f"suppressed by {held['suppressor_id']}, {left} left: {held['reason']}", "magenta")
+    if "task" in actor:
+        yield styled(f"task: {one_line(actor['task'], 200)}", dim=True)
+    if (todos := actor.get("todos")) and "content" in todos[0]:
+        yield from todo_lines(todos)
+    elif todos:
+        yield styled(f"TODOs: {sum(todo['status'] == 'completed' for todo in todos)} of {len(todos)} done", dim=True)
+
+
+def _provider_row(provider: Json) -> list[str]:
+    units = {"concurrency": "at once", "requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min"}
+    limits = ", ".join(f"{provider[name]:,.0f} {unit}" for name, unit in units.items() if provider.get(name))
+    news = facts(
+        provider.get("paused_for") and styled(f"paused for {duration(provider['paused_for'])}", "yellow"),
+        provider.get("last_error") and styled(f"last error: {one_line(provider['last_error'], 200)}", dim=True),
+    )
+    counts = (f"{provider[name]:,}" for name in ("in_flight", "queued"))
+    return [one_line(provider["name"]), status(provider["breaker"]), *counts, limits, news]
+
+
+def _blockage_lines(blocked: answers.Blockage) -> Iterator[str]:
+    who = blocked["actor"] or "code that is no actor's"
+    where = f"{blocked['file']}:{blocked['line']} in {blocked['function']}"
+    yield styled(f"The event loop is blocked, for {duration(blocked['seconds'])} now, by {who} at {where}", "red")
+    yield from _stack_lines(blocked["stack"][-5:])
+
+
+def _stack_lines(stack: Sequence[str]) -> Iterator[str]:
+    return (styled(f"  {frame}", dim=True) for frame in stack)

@@ -1,0 +1,113 @@
+"""Finds a runtime for `run`, `batch` and `chat`: the one that holds the state folder, or else one in this process.
+
+A command that hosts a runtime serves other commands too, but leaves when its own work is done. Its guests then
+start over: one becomes the host, and each finds its runs again by their ids.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
+from pathlib import Path
+from typing import TypeVar
+
+from runtime.control import Client, Operations
+from runtime.control import operations as ops
+
+from ._exit import CommandError, Status, kind_of
+from ._place import Place
+from ._terminal import one_line, tell
+
+T = TypeVar("T")
+Work = Callable[[Operations], Awaitable[T]]
+
+LEAVING = ("daemon_gone", "no_daemon", "draining", "stopped")
+_HELD = ("already_running", "state_locked")
+_POLL = 0.1
+_PATIENCE = 60.0
+
+
+class _TryAgain(Exception):
+    """The state folder is changing hands."""
+
+
+async def with_runtime(place: Place, work: Work[T], *, daemon_only: bool = False) -> T:
+    """Call `work` with a runtime's operations; again if a hosting command leaves, so it must be able to carry on."""
+    loop = asyncio.get_running_loop()
+    if task := asyncio.current_task():
+        loop.add_signal_handler(signal.SIGTERM, task.cancel)
+    held_since = None
+    while True:
+        try:
+            async with AsyncExitStack() as stack:
+                if holder := await _connect(place, stack, required=daemon_only):
+                    held_since = None
+                    return await _as_guest(place, holder, work, daemon_only=daemon_only)
+                return await work(await _host(place, stack))
+        except _TryAgain as again:
+            held_since = held_since or loop.time()
+            if again.__cause__ and loop.time() - held_since > _PATIENCE:
+                raise again.__cause__ from None
+            await asyncio.sleep(_POLL)
+
+
+async def _connect(place: Place, stack: AsyncExitStack, *, required: bool) -> Client | None:
+    try:
+        return await stack.enter_async_context(Client(place.state_dir))
+    except Exception as error:
+        if required or kind_of(error) not in LEAVING:
+            raise
+        return None
+
+
+async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only: bool) -> T:
+    is_daemon = False
+    try:
+        health = await holder.perform(ops.Health())
+        is_daemon = not health["temporary"]
+        if daemon_only and not is_daemon:
+            raise CommandError(Status.NO_DAEMON, "--detach needs a daemon; start one with `beamtree serve`")
+        if not _same_file(health["config"], place.config_file):
+            if not is_daemon:
+                await _wait_until_gone(place, holder)
+            elif place.config_file:
+                theirs = health["config"] or "no config file"
+                tell(one_line(f"beamtree: the daemon does the work, with {theirs} and not {place.config_file}"))
+        return await work(holder)
+    except Exception as error:
+        # A daemon's place is not taken: it was stopped on purpose, or is about to be started again.
+        if is_daemon or kind_of(error) not in LEAVING:
+            raise
+        raise _TryAgain from None
+
+
+async def _wait_until_gone(place: Place, holder: Client) -> None:
+    """Ends by raising "daemon_gone". That command's roles and models are not the ones that this one was given."""
+    busy = f"a command with another config holds {place.state_dir}"
+    tell(one_line(f"beamtree: waiting, since {busy}; give this one its own --state-dir to go ahead"))
+    while True:
+        await asyncio.sleep(_POLL)
+        await holder.perform(ops.Health())
+
+
+async def _host(place: Place, stack: AsyncExitStack) -> Operations:
+    from runtime.daemon import host_for_command
+
+    config = place.load_config()
+    try:
+        return await stack.enter_async_context(host_for_command(config, place.state_dir, _note))
+    except Exception as error:
+        if kind_of(error) in _HELD:
+            raise _TryAgain from error
+        raise
+
+
+def _note(text: str) -> None:
+    tell(one_line(f"beamtree: {text}"))
+
+
+def _same_file(theirs: str | None, ours: Path | None) -> bool:
+    return (theirs and os.path.realpath(theirs)) == (ours and os.path.realpath(ours))

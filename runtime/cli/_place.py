@@ -1,0 +1,57 @@
+"""Which config file and which state folder a command means."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ._exit import CommandError, Status
+
+if TYPE_CHECKING:
+    from runtime.config import Config
+    from runtime.control import Operations
+
+DEFAULT_CONFIG = Path("beamtree.toml")
+
+
+class Place:
+    def __init__(self, config: Path | None, state_dir: Path | None) -> None:
+        self.config_file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
+        self._state_dir = state_dir or os.environ.get("BEAMTREE_STATE_DIR")
+
+    def load_config(self) -> Config:
+        from runtime.config import Config, load_config
+
+        return load_config(self.config_file) if self.config_file else Config()
+
+    @asynccontextmanager
+    async def offline(self) -> AsyncIterator[Operations]:
+        """The operations that the journal alone can answer."""
+        from runtime.config._load import load_journal_settings
+        from runtime.control import OfflineOperations
+
+        yield OfflineOperations(load_journal_settings(self.config_file), self.state_dir)
+
+    @cached_property
+    def state_dir(self) -> Path:
+        """Found without validating the config: that is slow, and a mistake in a role must not stop a `dump`."""
+        if self._state_dir:
+            return Path(os.path.expanduser(self._state_dir)).absolute()  # noqa: PTH111 - leaves an unknown ~name alone
+        if self.config_file and (configured := _configured_state_dir(self.config_file)):
+            return configured
+        from platformdirs import user_state_path
+
+        return user_state_path("beamtree")
+
+
+def _configured_state_dir(file: Path) -> Path | None:
+    from runtime.config._toml import state_dir_in
+
+    try:
+        return state_dir_in(file)
+    except ValueError as error:
+        raise CommandError(Status.USAGE, f"{file}: {error}") from None

@@ -1,0 +1,175 @@
+"""One run's report, as a tree, a Mermaid flowchart or Markdown."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from ._layout import Json, duration, facts, failure, moment, money, spent, status, table, todo_lines, tokens_in, tree
+from ._progress import agent_name, plan_lines
+from ._terminal import one_line, safe, styled
+
+_DEPTH_HEADER = ("Depth", "Agents", "Time", "Tokens", "Cost")
+_MERMAID_FILLS = ("#dbeafe", "#dcfce7", "#fef9c3", "#fde2e4", "#ede9fe")
+_MARKUP = re.compile(r"[\\`*_\[\]<>|#~&!]")
+
+
+def tree_lines(report: Json) -> Iterator[str]:
+    yield facts(styled(f"run {report['id']}", bold=True), status(report["status"]), *_overview(report))
+    yield styled(f"task: {one_line(report['task'], 200)}", dim=True)
+    if report["agents"]:
+        yield from ("", *tree(report["agents"], lambda agent: agent["id"], lambda agent: agent["parent"], _agent_lines))
+        yield from ("", *table([title.upper() for title in _DEPTH_HEADER], _depth_rows(report["agents"])))
+    for plan in _plans(report):
+        yield from ("", f"Plan at depth {plan['depth']}:", *plan_lines(plan["steps"]))
+    if report["members"]:
+        rows = ([one_line(each["name"]), status(each["status"]), failure(each["error"])] for each in report["members"])
+        yield from ("", *table(("MEMBER", "STATUS", ""), rows))
+    if specialists := _specialists(report):
+        yield from ("", *table(("SPECIALIST", "CONFIDENCE", "FIRST RECOMMENDATION"), map(_specialist_row, specialists)))
+    for call in report.get("approvals", ()):
+        yield from (
+            "",
+            styled(f"Waits for approval of call {call['id']}: {call['name']}({call['arguments']})", "yellow"),
+        )
+    if report["error"]:
+        yield from ("", failure(report["error"]))
+    if report["output"]:
+        yield from ("", safe(report["output"]))
+    elif report.get("partial"):
+        yield from ("", styled("Only a part of an answer:", "yellow"), safe(report["partial"]))
+
+
+def mermaid_lines(report: Json) -> Iterator[str]:
+    nodes = {agent["id"]: f"a{number}" for number, agent in enumerate(report["agents"])}
+    yield "flowchart TD"
+    yield f"  run([{_label('run ' + report['id'], report['status'])}])"
+    for agent in report["agents"]:
+        figures = facts(agent["status"], duration(_seconds(agent)), spent(agent["usage"]))
+        label = _label(agent_name(agent["key"]), one_line(agent["task"], 60), figures)
+        yield f"  {nodes.get(agent['parent'], 'run')} --> {nodes[agent['id']]}[{label}]:::depth{agent['depth']}"
+    for depth in sorted({agent["depth"] for agent in report["agents"]}):
+        yield f"  classDef depth{depth} fill:{_MERMAID_FILLS[depth % len(_MERMAID_FILLS)]},color:#111"
+
+
+def markdown_lines(report: Json) -> Iterator[str]:
+    yield from (f"# Run {_text(report['id'])}", "", ", ".join(map(_text, (report["status"], *_overview(report)))))
+    yield from ("", "## Task", "", *_fenced(report["task"]))
+    if report["error"]:
+        yield from ("", "## Error", "", _text(f"{report['error']['kind']}: {report['error']['message']}"))
+    if answer := report["output"] or report.get("partial"):
+        # The runtime's own response is Markdown, with the specialists' words already escaped.
+        is_ours = any(name.endswith("/response") and note == answer for name, note in report["notes"].items())
+        body = [safe(re.sub(r"(?m)^#", "###", answer))] if is_ours else _fenced(answer)
+        yield from ("", "## Answer" if report["output"] else "## Partial answer", "", *body)
+    header = ("Agent", "Depth", "Status", "Time", "Tokens", "Cost", "Task")
+    yield from ("", "## Agents", "", *_markdown_table(header, map(_agent_row, report["agents"])))
+    yield from ("", *_markdown_table(_DEPTH_HEADER, _depth_rows(report["agents"])))
+    if report["members"]:
+        rows = ([each["name"], each["status"], (each["error"] or {}).get("message", "")] for each in report["members"])
+        yield from ("", "## Members", "", *_markdown_table(("Member", "Status", "Error"), rows))
+    for specialist in _specialists(report):
+        yield from _specialist_section(specialist)
+    for name, response in report["notes"].items():
+        if name.endswith("/response") and response != answer:
+            yield from ("", f"## Response {_text(name.removesuffix('/response'))}", "")
+            yield safe(re.sub(r"(?m)^#", "###", response))
+
+
+def _overview(report: Json) -> list[str]:
+    took = duration((report["finished_at"] or time.time()) - report["accepted_at"])
+    parts = (took, spent(report["usage"]), one_line(f"session {report['session']}"), moment(report["accepted_at"]))
+    return [part for part in parts if part]
+
+
+def _seconds(agent: Json) -> float:
+    return float((agent["finished_at"] or time.time()) - agent["started_at"])
+
+
+def _agent_lines(agent: Json) -> list[str]:
+    head = facts(
+        styled(agent_name(agent["key"]), bold=True),
+        status(agent["status"]),
+        duration(_seconds(agent)),
+        spent(agent["usage"]),
+        agent["parent"] and styled(one_line(agent["task"], 80), dim=True),
+        failure(agent["error"]),
+        agent["last_crash"] and styled(f"last crash: {one_line(agent['last_crash'], 200)}", "yellow"),
+    )
+    return [head, *todo_lines(agent["todos"])]
+
+
+def _agent_row(agent: Json) -> list[str]:
+    figures = duration(_seconds(agent)), f"{tokens_in(agent['usage']):,}", money(agent["usage"]["cost"])
+    return [agent_name(agent["key"]), str(agent["depth"]), agent["status"], *figures, one_line(agent["task"], 80)]
+
+
+def _depth_rows(agents: Sequence[Json]) -> Iterator[list[str]]:
+    """The time of a depth runs from its first agent's start to its last one's end."""
+    by_depth: dict[int, list[Json]] = defaultdict(list)
+    for agent in agents:
+        by_depth[agent["depth"]].append(agent)
+    for depth, level in sorted(by_depth.items()):
+        usage: Counter[str] = Counter()
+        for agent in level:
+            usage.update(agent["usage"])
+        span = max(each["started_at"] + _seconds(each) for each in level) - min(each["started_at"] for each in level)
+        yield [str(depth), f"{len(level):,}", duration(span), f"{tokens_in(usage):,}", money(usage["cost"])]
+
+
+def _plans(report: Json) -> list[Json]:
+    return [
+        note for note in report["notes"].values() if isinstance(note, dict) and "planner" in note and "steps" in note
+    ]
+
+
+def _specialists(report: Json) -> list[Json]:
+    """Each one's latest report."""
+    latest: dict[str, Json] = {}
+    for name, note in report["notes"].items():
+        if name.endswith("/reports"):
+            latest |= {each["specialist_name"]: each for each in note}
+    return list(latest.values())
+
+
+def _specialist_row(specialist: Json) -> list[str]:
+    best = max(specialist["recommendations"], key=lambda each: each["priority"], default={"title": ""})
+    return [
+        one_line(specialist["specialist_name"]),
+        f"{specialist['confidence_level']:.0%}",
+        one_line(best["title"], 100),
+    ]
+
+
+def _specialist_section(specialist: Json) -> Iterator[str]:
+    yield from ("", f"## Report of {_text(specialist['specialist_name'])}", "", _text(specialist["analysis"]), "")
+    yield f"- Confidence: {specialist['confidence_level']:.0%}"
+    for each in specialist["recommendations"]:
+        yield f"- Recommends (priority {each['priority']}): {_text(each['title'])}"
+    for each in specialist["synergies_with_other_domains"]:
+        yield f"- Synergy with {_text(each['domain'])} ({each['strength']:g}): {_text(each['description'])}"
+    for each in specialist["conflicts_with_other_domains"]:
+        yield f"- Conflict with {_text(each['domain'])} ({each['severity']}): {_text(each['description'])}"
+
+
+def _label(*lines: str) -> str:
+    """Mermaid reads #code; as a character, whatever that character would mean to it."""
+    escaped = (re.sub(r"[^\w ,./-]", lambda found: f"#{ord(found[0])};", one_line(line)) for line in lines)
+    return f'"{"<br>".join(escaped)}"'
+
+
+def _text(text: str) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text))
+
+
+def _fenced(text: str) -> list[str]:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return [f"{fence}text", safe(text), fence]
+
+
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Iterator[str]:
+    yield f"| {' | '.join(header)} |"
+    yield "|---" * len(header) + "|"
+    yield from (f"| {' | '.join(map(_text, row))} |" for row in rows)

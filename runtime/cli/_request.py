@@ -1,0 +1,68 @@
+"""What `run`, `batch` and `chat` share: handing in a task, and telling how it ended."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+
+from runtime.control import Operations, answers
+from runtime.control import operations as ops
+
+from ._exit import kind_of
+from ._terminal import one_line
+
+UNFINISHED = ("running", "waiting")
+_LONGEST_PAUSE = 2.0
+
+
+def new_id(prefix: str = "r") -> str:
+    return f"{prefix}-{secrets.token_hex(6)}"
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first error alone: when a daemon goes away, every task has the same to say."""
+    try:
+        async with asyncio.TaskGroup() as tasks:
+            yield tasks
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+
+
+async def submit(runtime: Operations, request: ops.Submit) -> answers.Result:
+    """Submit, and wait for as long as the runtime has no room. The request's id makes repeating it safe."""
+    pause = 0.05
+    while True:
+        try:
+            return await runtime.perform(request)
+        except Exception as error:
+            if kind_of(error) not in ("busy", "loop_blocked"):
+                raise
+        await asyncio.sleep(pause)
+        pause = min(pause * 2, _LONGEST_PAUSE)
+
+
+async def finished(runtime: Operations, result: answers.Result) -> answers.Result:
+    return await runtime.perform(ops.Wait(result["id"])) if result["status"] in UNFINISHED else result
+
+
+def shortfalls(result: answers.Result) -> Iterator[str]:
+    """Whatever keeps this from being a whole answer, a line each."""
+    error = result["error"]
+    if result["status"] != "completed":
+        partial = f" (`beamtree show {result['id']}` has the partial result)" if result.get("partial") else ""
+        cause = f": {error['message']}" if error else ""
+        yield one_line(f"beamtree: run {result['id']} {_ended(result['status'])}{cause}{partial}")
+    for member in result["members"]:
+        # A policy cancels members once their answers cannot matter, and a cause that is the run's was just told.
+        cause = member["error"]["message"] if member.get("error") else ""
+        if member["status"] not in ("completed", "cancelled") and not (error and cause in error["message"]):
+            yield one_line(
+                f"beamtree: member {member['name']} {_ended(member['status'])}" + (f": {cause}" if cause else "")
+            )
+
+
+def _ended(status: str) -> str:
+    return {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")

@@ -1,0 +1,129 @@
+"""`run`: one task, watched until it ends."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from runtime.config._text import NOT_UNICODE, decode, is_undecoded
+from runtime.control import Operations, answers
+from runtime.control import operations as ops
+
+from ._chaos import Chaos
+from ._exit import CommandError, Status, kind_of
+from ._hosting import with_runtime
+from ._layout import duration, facts, spent, status
+from ._place import Place
+from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
+from ._request import UNFINISHED, finished, new_id, shortfalls, submit, task_group
+from ._terminal import is_interactive, one_line, out, out_json, out_text, styled, tell
+
+_REFRESH = 0.2
+_MAX_TASK_BYTES = 16 * 2**20
+
+
+async def run(
+    place: Place, task: str, id: str | None, detach: bool, json: bool, verbose: bool, chaos: bool, **options: Any
+) -> Status:
+    if detach and (verbose or chaos):
+        raise CommandError(Status.USAGE, "--verbose and --chaos need to watch the run; leave out --detach")
+    request = ops.Submit(_read_task(task), id=new_id() if id is None else id, **options)
+    if detach:
+        result = await with_runtime(place, lambda daemon: submit(daemon, request), daemon_only=True)
+        out_json(result) if json else out(one_line(result["id"]))
+        return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
+    live = not json and is_interactive(sys.stdout) and is_interactive(sys.stderr)
+    watcher = _Watcher(request, named=id is not None, verbose=verbose, live=live, chaos=chaos)
+    result = await with_runtime(place, watcher.run)
+    if json:
+        out_json(result)
+    elif result["output"]:
+        out_text(result["output"])
+    tell(*shortfalls(result))
+    return Status.DONE if result["status"] == "completed" else Status.FAILED
+
+
+def _read_task(task: str) -> str:
+    if task == "-":
+        if len(data := sys.stdin.buffer.read(_MAX_TASK_BYTES + 1)) > _MAX_TASK_BYTES:
+            raise CommandError(Status.USAGE, f"the task is over {_MAX_TASK_BYTES // 2**20} MiB; send less at once")
+        try:
+            task = decode(data)
+        except ValueError as error:
+            raise CommandError(Status.USAGE, f"standard input: {error}") from None
+    if is_undecoded(task):
+        raise CommandError(Status.USAGE, f"the task {NOT_UNICODE}")
+    if not task.strip():
+        raise CommandError(Status.USAGE, 'the task is empty; say what to do, as in: beamtree run "Explain tides"')
+    return task
+
+
+class _Watcher:
+    def __init__(self, request: ops.Submit, *, named: bool, verbose: bool, live: bool, chaos: bool) -> None:
+        self._request = request
+        self._id = str(request.id)
+        self._named = named
+        self._told = (*ALWAYS_TOLD, *(TOLD_IF_VERBOSE if verbose else ()))
+        self._tree = RunTree() if live else None
+        self._chaos = Chaos() if chaos else None
+        self._began = time.monotonic()
+
+    async def run(self, runtime: Operations) -> answers.Result:
+        try:
+            result = await self._watch(runtime)
+        except (asyncio.CancelledError, BrokenPipeError):
+            await self._give_up(runtime)
+            raise
+        if self._tree:
+            tell(*self._tree.lines(self._title(status(result["status"]), spent(result["usage"]))), "")
+        return result
+
+    async def _watch(self, runtime: Operations) -> answers.Result:
+        types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
+        async with runtime.follow(ops.Events(run=self._id, types=sorted(types))) as events:
+            accepted = await submit(runtime, self._request)
+            if accepted["status"] not in UNFINISHED:
+                return accepted
+            async with task_group() as tasks:
+                listening = tasks.create_task(self._listen(events))
+                extras = [tasks.create_task(self._draw(runtime, self._tree))] if self._tree else []
+                extras += [tasks.create_task(self._chaos.strike(runtime))] if self._chaos else []
+                result = await finished(runtime, accepted)
+                await listening
+                for extra in extras:
+                    extra.cancel()
+        return result
+
+    async def _listen(self, events: AsyncIterator[answers.Event]) -> None:
+        async for event in events:
+            for listener in (self._tree, self._chaos):
+                if listener:
+                    listener.hear(event)
+            if event["type"] in self._told:
+                tell(*narrate(event))
+
+    async def _draw(self, runtime: Operations, tree: RunTree) -> None:
+        from ._screen import redrawn
+
+        with redrawn(sys.stderr) as draw:
+            while True:
+                tree.see((await runtime.perform(ops.Dump(run=self._id, prompts=True)))["actors"])
+                draw(tree.lines(self._title()))
+                await asyncio.sleep(_REFRESH)
+
+    def _title(self, *more: str) -> str:
+        return facts(styled(f"run {self._id}", bold=True), *more, duration(time.monotonic() - self._began))
+
+    async def _give_up(self, runtime: Operations) -> None:
+        """Nobody would come back for a run that has no name, so it must not go on spending."""
+        if self._named:
+            tell(one_line(f"beamtree: run {self._id} is not cancelled; the same command takes it up again"))
+            return
+        try:
+            await runtime.perform(ops.Cancel(self._id))
+        except Exception as error:
+            if kind_of(error) is None:
+                raise

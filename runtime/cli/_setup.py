@@ -1,0 +1,34 @@
+"""`init` and `check`."""
+
+from __future__ import annotations
+
+from importlib.resources import files
+
+from ._exit import CommandError, Status
+from ._layout import count
+from ._place import DEFAULT_CONFIG, Place
+from ._terminal import one_line, out, tell
+
+
+async def init(place: Place) -> None:
+    file = place.config_file or DEFAULT_CONFIG
+    try:
+        with file.open("xb") as config:
+            config.write(files("runtime.config").joinpath("starter.toml").read_bytes())
+    except FileExistsError:
+        raise CommandError(Status.USAGE, f"{file} exists already; move it, or name another with --config") from None
+    except OSError as error:
+        raise CommandError(Status.USAGE, f"cannot write {file}: {error.strerror}; name another with --config") from None
+    out(one_line(f"wrote {file}"))
+
+
+async def check(place: Place) -> None:
+    from runtime.config import load_config
+    from runtime.config._references import unmet_needs
+
+    file = place.config_file or DEFAULT_CONFIG
+    config = load_config(file)
+    # Not failures: the file may be checked where the keys are not.
+    tell(*(one_line(f"beamtree: {file}: warning: {need}") for need in unmet_needs(config)))
+    sections = {"provider": config.providers, "role": config.roles, "team": config.teams, "MCP server": config.mcp}
+    out(one_line(f"{file} is valid: {', '.join(count(len(each), noun) for noun, each in sections.items())}"))

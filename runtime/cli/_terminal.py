@@ -1,0 +1,70 @@
+"""Writing to a terminal or a pipe. Text from users, models and tools goes through `safe`, so it stays text."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+# Control characters, line separators, direction overrides and lone surrogates; not tab or newline.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_COLORS = {"red": "31", "green": "32", "yellow": "33", "magenta": "35", "cyan": "36"}
+_STYLES = re.compile("\x1b\\[[0-9;]*m")
+
+
+def safe(text: str) -> str:
+    """`text` with whatever a terminal would obey written out as an escape."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def one_line(value: object, limit: int | None = None) -> str:
+    text = str(value)
+    if limit is not None and len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return safe(text).replace("\n", " ").replace("\t", " ")
+
+
+def styled(value: object, color: str | None = None, *, bold: bool = False, dim: bool = False) -> str:
+    """One safe line, in a style that `write` drops unless it goes to a terminal."""
+    codes = ";".join(code for code in (color and _COLORS[color], bold and "1", dim and "2") if code)
+    text = one_line(value)
+    return f"\x1b[{codes}m{text}\x1b[0m" if codes and text else text
+
+
+def unstyled(line: str) -> str:
+    return _STYLES.sub("", line)
+
+
+def is_interactive(stream: TextIO) -> bool:
+    return stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def write(stream: TextIO, lines: Iterable[str]) -> None:
+    """Write lines that are already safe."""
+    text = "".join(f"{line}\n" for line in lines)
+    stream.write(text if is_interactive(stream) and not os.environ.get("NO_COLOR") else unstyled(text))
+    stream.flush()
+
+
+def out(*lines: str) -> None:
+    write(sys.stdout, lines)
+
+
+def tell(*lines: str) -> None:
+    write(sys.stderr, lines)
+
+
+def out_text(text: str) -> None:
+    """An answer: as the model wrote it for a pipe, made safe for a terminal."""
+    sys.stdout.write((safe(text) if sys.stdout.isatty() else text) + ("" if text.endswith("\n") else "\n"))
+    sys.stdout.flush()
+
+
+def out_json(value: object) -> None:
+    """One line of JSON; it is safe on a terminal, and decodes to the same value."""
+    text = json.dumps(value, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
+    sys.stdout.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
+    sys.stdout.flush()

@@ -1,0 +1,111 @@
+"""Checks what one part of a config says about another: roles, teams, models and tools."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+
+from registry import Registry
+from runtime._settings import suggest
+from runtime.agents import BUILT_IN_ROLES
+from runtime.errors import UsageError
+from runtime.providers import Providers, ProviderSettings
+from runtime.tools import McpSettings, Toolbox, import_object
+
+from ._model import Config
+from ._problems import ConfigError, Location, Problem
+
+
+def check_references(config: Config) -> None:
+    """For a Config made in code; `load_config` does this itself. Raises ConfigError with every problem."""
+    if problems := list(broken_references(config, {})):
+        raise ConfigError.of(config.path, problems)
+
+
+def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -> Iterator[Problem]:
+    """`declared` has each section's names, with those whose own tables are at fault: naming one is no second fault."""
+    roles = {*BUILT_IN_ROLES, *config.roles, *declared.get("roles", ())}
+    yield from _lookalikes("roles", config.roles, BUILT_IN_ROLES)
+    yield from _lookalikes("teams", config.teams, ("default",))
+    yield from _unknown_models(config, declared.get("providers", ()))
+    yield from _broken_tools(config, declared.get("mcp", ()))
+    for name, role in config.roles.items():
+        for delegate in role.delegates or ():
+            yield from _unknown_role(("roles", name, "delegates"), delegate, roles)
+        if isinstance(role.body, str):
+            yield from _refusal(("roles", name, "body"), _function, role.body, config)
+    for name, team in config.teams.items():
+        for member in team.roles:
+            yield from _unknown_role(("teams", name, "roles"), member.role, roles)
+        for option, closer in (("synthesizer", team.synthesizer), ("judge", team.judge)):
+            if closer is not None:
+                yield from _unknown_role(("teams", name, option), closer, roles)
+        for option, spec in (("policy", team.policy), ("score", team.score), ("agree", team.agree)):
+            if isinstance(spec, str) and ":" in spec:
+                yield from _refusal(("teams", name, option), _function, spec, config)
+
+
+def unmet_needs(config: Config) -> Iterator[Problem]:
+    """What a sound config needs of this environment and does not find, such as a key's variable."""
+    providers = Providers(config.providers, Registry())
+    told: set[str] = set()
+    for location, model in _models(config):
+        for problem in _refusal(location, providers.check, model):
+            if problem.message not in told:
+                told.add(problem.message)
+                yield problem
+
+
+def _models(config: Config) -> Iterator[tuple[Location, str]]:
+    yield from ((("runtime", "model"), model) for model in config.runtime.model)
+    yield from ((("roles", name, "model"), model) for name, role in config.roles.items() for model in role.model)
+    yield from ((("teams", name, "roles"), model) for name, team in config.teams.items() for model in team.models)
+
+
+def _unknown_models(config: Config, declared: Collection[str]) -> Iterator[Problem]:
+    usable = {}
+    for name, settings in (dict.fromkeys(declared, ProviderSettings()) | config.providers).items():
+        if problems := list(_refusal(("providers", name), Providers, {name: settings}, Registry())):
+            yield from problems
+        else:
+            usable[name] = settings
+    providers = Providers(usable, Registry())
+    for location, model in _models(config):
+        yield from _refusal(location, providers.model_settings, model)
+
+
+def _lookalikes(section: str, names: Collection[str], built_in: Collection[str]) -> Iterator[Problem]:
+    """[roles.Critic] would quietly make a new role, where the built-in one was meant to change."""
+    seen = {name: name for name in built_in}
+    for name in names:
+        if (other := seen.setdefault(name.casefold(), name)) != name:
+            yield Problem((section, name), f"it differs from {other!r} only in case; write that, or another name")
+
+
+def _unknown_role(location: Location, name: str, roles: Collection[str]) -> Iterator[Problem]:
+    if name not in roles:
+        yield Problem(location, f"there is no role {name!r}; {suggest(name, roles)}")
+
+
+def _broken_tools(config: Config, declared: Collection[str]) -> Iterator[Problem]:
+    servers = dict.fromkeys(declared, McpSettings(command=("unknown",))) | config.mcp
+    try:
+        toolbox = Toolbox(servers, Registry(), config.folder)
+    except UsageError as error:
+        yield Problem(("mcp",), error.message)
+        return
+    for name, role in config.roles.items():
+        location, specs = ("roles", name, "tools"), role.tools or ()
+        alone = [problem for spec in specs for problem in _refusal(location, toolbox.check, [spec])]
+        yield from alone or _refusal(location, toolbox.check, specs)
+
+
+def _function(spec: str, config: Config) -> None:
+    if not callable(import_object(spec, config.folder)):
+        raise UsageError("bad_import", f"{spec!r} is not a function; name one")
+
+
+def _refusal(location: Location, check: Callable[..., object], *arguments: object) -> Iterator[Problem]:
+    try:
+        check(*arguments)
+    except UsageError as error:
+        yield Problem(location, error.message)

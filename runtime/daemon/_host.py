@@ -1,0 +1,68 @@
+"""Starting whatever does the work. This is the only place that knows whether that is one process or many."""
+
+from __future__ import annotations
+
+import resource
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from runtime._runtime import Runtime
+from runtime.config import Config, HttpSettings
+from runtime.control import Operations
+
+from ._logging import log_for_command
+
+_MOST_DESCRIPTORS = 65_536
+_QUIET_DRAIN = 1.0
+
+
+class Host(Protocol):
+    """What the daemon needs of the thing that it runs, besides its `Operations`."""
+
+    async def wait_stopped(self) -> None:
+        """Returns when a client asks it to stop, and raises ActorDied if it dies."""
+
+    async def reload(self) -> None:
+        """Raises UsageError for a bad file, and keeps the old config."""
+
+    async def drain(self, seconds: float | None = None) -> bool:
+        """Returns whether every step under way finished."""
+
+
+@asynccontextmanager
+async def open_host(
+    config: Config, state_dir: Path, *, model: str | None = None, resume: bool = True
+) -> AsyncIterator[tuple[Host, Operations]]:
+    _allow_many_sockets()
+    async with Runtime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
+        yield runtime, runtime._tree.operations
+
+
+@asynccontextmanager
+async def host_for_command(config: Config, state_dir: Path, note: Callable[[str], None]) -> AsyncIterator[Operations]:
+    """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port."""
+    log_for_command(note)
+    async with open_host(config.model_copy(update={"http": HttpSettings()}), state_dir, resume=False) as opened:
+        host, operations = opened
+        try:
+            yield operations
+        finally:
+            # Also after Ctrl-C: a tool call that is cut short is left with an unknown outcome.
+            await _drain(host, config.runtime.drain, note)
+
+
+async def _drain(host: Host, seconds: float, note: Callable[[str], None]) -> None:
+    if not await host.drain(min(seconds, _QUIET_DRAIN)) and seconds > _QUIET_DRAIN:
+        note(f"letting the steps under way finish, for up to {seconds:g} s; Ctrl-C leaves them")
+        await host.drain(seconds - _QUIET_DRAIN)
+
+
+def _allow_many_sockets() -> None:
+    """Each model call in flight holds one, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
