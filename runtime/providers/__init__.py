@@ -1,0 +1,26 @@
+"""Model calls that get through: queued fairly, paced, retried, and moved to a fallback when a provider fails.
+
+    reply = await providers.complete(["main/large", "spare/small"], Request(messages=(...,)), timeout=60)
+
+`_admission` decides when a request may go, `_wires` sends it, and `_call` joins the two.
+"""
+
+from runtime.providers._admission import Admission, ProviderSnapshot
+from runtime.providers._attempt import Observer
+from runtime.providers._providers import Providers
+from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._tokens import estimate_tokens
+from runtime.providers._wire import Fault, Listener, Wire
+
+__all__ = [
+    "Admission",
+    "Fault",
+    "Listener",
+    "ModelSettings",
+    "Observer",
+    "ProviderSettings",
+    "ProviderSnapshot",
+    "Providers",
+    "Wire",
+    "estimate_tokens",
+]

@@ -1,0 +1,6 @@
+"""When a request may go: the fair queue, configured and learned limits, pauses and the circuit breaker."""
+
+from runtime.providers._admission._dispatcher import Dispatchers
+from runtime.providers._admission._protocol import Admission, Denial, Outcome, Permit, ProviderSnapshot, Ticket
+
+__all__ = ["Admission", "Denial", "Dispatchers", "Outcome", "Permit", "ProviderSnapshot", "Ticket"]

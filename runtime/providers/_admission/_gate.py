@@ -1,0 +1,205 @@
+"""All that is known about one provider, and the rules that follow from it. No I/O, and no clock of its own."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from runtime.providers._admission._breaker import Breaker
+from runtime.providers._admission._buckets import Allowance, Amounts, amounts
+from runtime.providers._admission._pace import Pace
+from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._wire import OUTAGES, Quota
+
+# A provider that has never worked is more likely misconfigured than down, so calls wait less for it.
+WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
+OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
+
+
+@dataclass
+class Account:
+    """What the providers that use one key share."""
+
+    pace: Pace
+    allowance: Allowance = field(default_factory=Allowance)
+
+
+@dataclass(slots=True)
+class _Model:
+    max_concurrent: float = math.inf
+    in_flight: int = 0
+    configured: Allowance = field(default_factory=Allowance)
+    stated: Allowance = field(default_factory=Allowance)  # by the server's headers
+    spent: Amounts = field(default_factory=lambda: amounts(0, 0, 0))  # running totals, replaced and never changed
+    stated_after: float = 0  # the number of the request whose headers those were
+
+
+@dataclass(frozen=True, slots=True)
+class _Grant:
+    at: float
+    spent: Amounts
+
+
+@dataclass(frozen=True, slots=True)
+class Closure:
+    """The provider takes no requests, and has not served one `since`. It will not before `until`."""
+
+    kind: str
+    since: float
+    until: float
+
+
+class Gate:
+    def __init__(self, name: str, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
+        self.name = name
+        self.breaker = Breaker()
+        self._allowance = Allowance()
+        self._models: dict[str, _Model] = {}
+        self._grants: dict[str, _Grant] = {}
+        self._reached = settings.api == "local"  # its supervisor knows that it is there
+        self._worked = False
+        self._failing_since = now
+        self._no_money: tuple[float, str] = (-math.inf, "")
+        self._requests = 0
+        self._faults: Counter[str] = Counter()
+        self._last_error: str | None = None
+        self.configure(settings, account, concurrency, now)
+
+    def configure(self, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
+        self.settings, self.account, self._concurrency = settings, account, concurrency
+        self._allowance.configure(settings, now)
+        for name in self._models.keys() | settings.models.keys():
+            limits, model = settings.models.get(name) or ModelSettings(), self._model(name)
+            model.max_concurrent = limits.max_concurrent or math.inf
+            model.configured.configure(limits, now)
+
+    def closure(self, now: float) -> Closure | None:
+        pace = self.account.pace
+        if self.breaker.delay(now):
+            kind = "circuit_open" if self._reached else "unreachable"
+            return Closure(kind, self._failing_since, max(now, pace.paused_until))
+        if now < pace.paused_until:
+            return Closure("rate_limited", now if pace.limited_since is None else pace.limited_since, pace.paused_until)
+        return None
+
+    def denial(self, ticket: Ticket, arrived: float, closure: Closure | None, now: float) -> Denial | None:
+        """Why this ticket should wait no longer, if so."""
+        if ticket.has_fallback and now < self._no_money[0]:
+            return Denial("out_of_money", self._no_money[1], final=True)
+        if closure is None:
+            return None
+        final = closure.until >= max(closure.since, arrived - ticket.age) + self._longest_wait()
+        if not final and closure.until < arrived + ticket.patience:
+            return None
+        return Denial(closure.kind, self._explain(closure, now), final)
+
+    def delay(self, ticket: Ticket, now: float) -> float:
+        """Seconds until the key and the provider have room; infinite if that takes the end of a request."""
+        if len(self._grants) >= self._concurrency:
+            return math.inf
+        if len(self._grants) >= self.account.pace.ceiling(now):
+            return 1.0  # the ceiling rises with time
+        wanted, account = _wanted(ticket), self.account
+        delays = account.pace.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now)
+        return max(self.breaker.delay(now), *delays)
+
+    def model_delay(self, ticket: Ticket, now: float) -> float:
+        """The same for the ticket's model."""
+        model, wanted = self._model(ticket.model), _wanted(ticket)
+        if model.in_flight >= model.max_concurrent:
+            return math.inf
+        return max(model.configured.delay(wanted, now), model.stated.delay(wanted, now))
+
+    def grant(self, ticket: Ticket, now: float) -> Permit:
+        model, wanted = self._model(ticket.model), _wanted(ticket)
+        for allowance in (self.account.allowance, self._allowance, model.configured, model.stated):
+            allowance.take(wanted, now)
+        model.in_flight += 1
+        model.spent = {measure: total + wanted[measure] for measure, total in model.spent.items()}
+        self._grants[ticket.id] = _Grant(now, model.spent)
+        self._requests += 1
+        self.account.pace.sent(now)
+        self.breaker.sent(ticket.id, now)
+        return Permit(in_outage=self._worked and self.breaker.opened_at is not None)
+
+    def observe(self, ticket: Ticket, quotas: Sequence[Quota], now: float) -> None:
+        model, grant = self._model(ticket.model), self._grants.get(ticket.id)
+        if grant and grant.spent["requests"] > model.stated_after:
+            model.stated_after = grant.spent["requests"]
+            for quota in quotas:
+                model.stated.adopt(quota, model.spent[quota.measure] - grant.spent[quota.measure], now)
+
+    def settle(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+        if (grant := self._grants.pop(ticket.id, None)) is None:
+            return
+        model = self._model(ticket.model)
+        model.in_flight -= 1
+        if outcome.kind != "cancelled":  # nobody knows what that one used, so its estimate stands
+            extra = amounts(0, outcome.input_tokens - ticket.input_tokens, outcome.output_tokens - ticket.output_tokens)
+            for allowance in (self.account.allowance, self._allowance, model.configured):
+                allowance.take(extra, now)
+        if outcome.kind == "ok":
+            self._succeeded(grant, now)
+        elif outcome.kind != "cancelled":
+            self._failed(ticket, grant, outcome, now)
+        self.breaker.withdrawn(ticket.id, now)
+
+    def snapshot(self, queued: int, now: float) -> ProviderSnapshot:
+        pace = self.account.pace
+        rates = (self.settings.requests_per_minute, round(60 * pace.rate) if pace.learned else None)
+        return ProviderSnapshot(
+            name=self.name,
+            breaker=self.breaker.state(now),
+            in_flight=len(self._grants),
+            queued=queued,
+            paused_for=round(max(0.0, pace.paused_until - now), 3),
+            concurrency=int(min(self._concurrency, pace.ceiling(now))),
+            requests_per_minute=min(filter(None, rates), default=None),
+            requests=self._requests,
+            faults=dict(self._faults),
+            last_error=self._last_error,
+        )
+
+    def _succeeded(self, grant: _Grant, now: float) -> None:
+        self._reached = self._worked = True
+        self._no_money = (-math.inf, "")
+        self.account.pace.succeeded()
+        self.breaker.succeeded(grant.at, now)
+
+    def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
+        self._faults[outcome.kind] += 1
+        self._last_error = outcome.message
+        self._reached |= outcome.kind != "unreachable"
+        if outcome.kind == "rate_limited":
+            self.account.pace.refused(grant.at, outcome.retry_after, len(self._grants), now)
+        elif outcome.retry_after:
+            self.account.pace.pause(outcome.retry_after, now)
+        if outcome.kind == "out_of_money":
+            self._no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
+        if outcome.kind in OUTAGES:
+            if self.breaker.opened_at is None:
+                self._failing_since = now if self._reached else grant.at
+            self.breaker.failed(ticket.id, grant.at, now, never_reached=not self._reached)
+
+    def _longest_wait(self) -> float:
+        if self._worked or self.account.pace.limited_since is not None:
+            return self.settings.max_wait
+        return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
+
+    def _explain(self, closure: Closure, now: float) -> str:
+        cause = self._last_error or "another provider on the same key was refused"
+        if closure.kind == "rate_limited":
+            return f"rate-limited for another {closure.until - now:.3g} s ({cause}); wait, or add a fallback model"
+        if closure.kind == "circuit_open":
+            return f"failing for {now - closure.since:.0f} s, so its circuit is open ({cause}); wait, or add a fallback"
+        return cause
+
+    def _model(self, name: str) -> _Model:
+        return self._models.get(name) or self._models.setdefault(name, _Model())
+
+
+def _wanted(ticket: Ticket) -> Amounts:
+    return amounts(1, ticket.input_tokens, ticket.output_tokens)

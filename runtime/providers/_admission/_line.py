@@ -1,0 +1,118 @@
+"""The calls that wait for one provider."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from runtime.providers._admission._gate import Closure, Gate
+from runtime.providers._admission._protocol import Denial, Permit, Ticket
+from runtime.providers._admission._queue import FairQueue
+
+_REVIEW_EVERY = 0.25  # seconds; a review reads every waiting ticket
+
+
+@dataclass(frozen=True, slots=True)
+class _Waiter:
+    ticket: Ticket
+    arrived: float
+    waiting: Callable[[str], None]
+    answer: asyncio.Future[Permit | Denial]
+
+
+class Line:
+    """It outlives its dispatcher, as an ETS table with an heir does: a crash forgets no call, permit or pause."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.gate = gate
+        self.changed = asyncio.Event()
+        self.served = False
+        self._waiters: dict[str, _Waiter] = {}
+        self._queue = FairQueue()
+        self._announced = "queue"
+        self._next_review = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._waiters)
+
+    def rebuild(self) -> None:
+        """A crash may have come between two steps of a change to the queue."""
+        self._queue = FairQueue()
+        for waiter in self._waiters.values():
+            self._queue.push(waiter.ticket)
+
+    async def join(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
+        loop, gate = asyncio.get_running_loop(), self.gate
+        now = loop.time()
+        closure = gate.closure(now)
+        if denial := gate.denial(ticket, now, closure, now):
+            return denial
+        if self.served and not (self._waiters or gate.delay(ticket, now) or gate.model_delay(ticket, now)):
+            return gate.grant(ticket, now)
+        if len(self._waiters) >= gate.settings.max_queue:
+            return Denial("queue_full", f"{len(self)} calls are waiting; try later, or raise max_queue", final=True)
+        waiting(closure.kind if closure else "queue")
+        waiter = self._waiters[ticket.id] = _Waiter(ticket, now, waiting, loop.create_future())
+        self._queue.push(ticket)
+        self.changed.set()
+        return await waiter.answer
+
+    def leave(self, ticket: Ticket) -> None:
+        if self._waiters.pop(ticket.id, None):
+            self._queue.remove(ticket)
+        if self._waiters:
+            self.changed.set()
+
+    def serve(self, now: float) -> float:
+        """Answer whoever can be answered, and return the seconds until that may change by itself."""
+        delay, closure = self._grant_all(now), self.gate.closure(now)
+        if not self._waiters or (closure is None and self._announced == "queue"):
+            return delay
+        if now >= self._next_review:
+            self._review(closure, now)
+        return min(delay, self._next_review - now)
+
+    def dismiss(self, denial: Denial) -> None:
+        for waiter in self._waiters.values():
+            if not waiter.answer.done():
+                waiter.answer.set_result(denial)
+        self._waiters.clear()
+        self.rebuild()
+
+    def _grant_all(self, now: float) -> float:
+        while True:
+            soonest = math.inf
+            for ticket in self._queue.heads():
+                if delay := self.gate.model_delay(ticket, now):
+                    soonest = min(soonest, delay)
+                elif delay := self.gate.delay(ticket, now):
+                    return min(soonest, delay)  # nobody overtakes it, or large requests would starve
+                else:
+                    self._grant(ticket, now)
+                    break
+            else:
+                return soonest
+
+    def _grant(self, ticket: Ticket, now: float) -> None:
+        answer = self._waiters[ticket.id].answer
+        if not answer.done():
+            answer.set_result(self.gate.grant(ticket, now))
+        del self._waiters[ticket.id]
+        self._queue.take(ticket)
+
+    def _review(self, closure: Closure | None, now: float) -> None:
+        """Send away those who have waited long enough, and tell the others if the reason has changed."""
+        reason = closure.kind if closure else "queue"
+        news, self._announced, self._next_review = reason != self._announced, reason, now + _REVIEW_EVERY
+        for waiter in list(self._waiters.values()):
+            if waiter.answer.done():
+                continue
+            if denial := self.gate.denial(waiter.ticket, waiter.arrived, closure, now):
+                waiter.answer.set_result(denial)
+            elif news:
+                try:
+                    waiter.waiting(reason)
+                except Exception as error:  # the caller's code, and so the caller's failure
+                    waiter.answer.set_exception(error)

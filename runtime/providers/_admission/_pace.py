@@ -1,0 +1,106 @@
+"""Finds a key's limits from its 429s.
+
+Requests leave at a rate that grows for as long as they have to wait for it: slowly at first, then ever faster. A 429
+starts an episode: everybody pauses, and the rate drops to a little under what the server was just seen to take. The
+other 429s of that episode, whose requests were already on their way, only lengthen the pause.
+
+A server that limits concurrency, not rate, gives itself away by refusing twice with the same number in flight. That
+number then becomes a ceiling, which rises in the same way.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+
+from runtime.providers._admission._buckets import Bucket
+
+FIRST_RATE, FIRST_BURST = 50.0, 32.0
+SLOWEST, FASTEST = 0.5, 100_000.0
+LONGEST_PAUSE = 3600.0
+_FIRST_DOUBLING, _RATE_DOUBLING, _CEILING_DOUBLING = 0.5, 6.0, 20.0  # seconds
+_BURST_SECONDS = 0.1
+_MARGIN = 0.9
+_STEEPEST_DROP = 4  # one stray 429 says little about the limit
+_MEMORY = 10.0  # seconds of traffic from which the server's rate is judged
+
+
+def _growth(seconds: float, doubling: float) -> float:
+    return float(2 ** min((seconds / doubling) ** 2, 30))
+
+
+class Pace:
+    """With `gentle` false, nothing is paced before the first 429."""
+
+    def __init__(self, *, gentle: bool = True) -> None:
+        self.paused_until = -math.inf
+        self.limited_since: float | None = None  # the first 429 since the last success
+        self.learned = False
+        self._base = FIRST_RATE if gentle else FASTEST
+        self._strain = 0.0  # seconds for which the rate has held requests back since it was last set
+        self._bucket = Bucket(self._base, max(FIRST_BURST, self._base * _BURST_SECONDS))
+        self._sent: deque[float] = deque()
+        self._episode_began = -math.inf
+        self._fruitless_episodes = 0
+        self._in_flight_then = self._in_flight_now = 0  # the least in flight at the last episode's 429s, and this one's
+        self._ceiling: int | None = None
+
+    @property
+    def rate(self) -> float:
+        return self._bucket.rate
+
+    def ceiling(self, now: float) -> float:
+        if self._ceiling is None:
+            return math.inf
+        return math.floor(self._ceiling * _growth(now - self._episode_began, _CEILING_DOUBLING))
+
+    def delay(self, now: float) -> float:
+        return self.paused_until - now if now < self.paused_until else self._bucket.delay(1, now)
+
+    def sent(self, now: float) -> None:
+        self._bucket.take(1, now)
+        self._sent.append(now)
+        while self._sent[0] < now - _MEMORY:
+            self._sent.popleft()
+        if self._bucket.level(now) < self._bucket.capacity / 2:
+            self._strain += 1 / self.rate
+            self._set_rate(self._base * _growth(self._strain, _RATE_DOUBLING if self.learned else _FIRST_DOUBLING))
+
+    def succeeded(self) -> None:
+        self.limited_since, self._fruitless_episodes = None, 0
+
+    def pause(self, seconds: float, now: float) -> None:
+        """Afterwards requests leave one by one, since the bucket is then all but empty."""
+        self.paused_until = max(self.paused_until, now + min(seconds, LONGEST_PAUSE))
+        self._bucket.set(min(1.0, seconds * self.rate), self.paused_until)
+        if self.limited_since is None:
+            self.limited_since = now
+
+    def refused(self, sent_at: float, retry_after: float | None, others_in_flight: int, now: float) -> None:
+        """A request got a 429."""
+        begins_episode = sent_at > self._episode_began
+        if begins_episode:
+            self._episode_began, self._ceiling = now, None
+            self._fruitless_episodes += 1
+            self._in_flight_then, self._in_flight_now = self._in_flight_now, others_in_flight
+        self._in_flight_now = min(self._in_flight_now, others_in_flight)
+        if 0 < others_in_flight == self._in_flight_then:
+            self._ceiling = others_in_flight
+        if retry_after is None:
+            retry_after = min(2.0 ** min(self._fruitless_episodes - 2, 5), 30.0)
+        if begins_episode:
+            self._slow_down(retry_after, now)
+        self.pause(retry_after, now)
+
+    def _slow_down(self, pause: float, now: float) -> None:
+        rate = self.rate
+        if self._ceiling is None:
+            seen = len(self._sent) / max(now - self._sent[0] + pause, _BURST_SECONDS) if self._sent else 0.0
+            rate = max(_MARGIN * min(rate, seen), min(rate, FIRST_RATE) / _STEEPEST_DROP, SLOWEST)
+        self.learned, self._base, self._strain = True, rate, 0.0
+        self._sent.clear()
+        self._set_rate(rate)
+
+    def _set_rate(self, rate: float) -> None:
+        self._bucket.rate = rate = min(rate, FASTEST)
+        self._bucket.capacity = max(1.5 if self.learned else FIRST_BURST, rate * _BURST_SECONDS)

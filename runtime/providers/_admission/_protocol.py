@@ -1,0 +1,87 @@
+"""Admission decides when a request may go; it never sees the request. Its messages are plain data with no clock
+readings in them, so that one authority can serve several processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from runtime.providers._wire import Quota
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """Asks leave for one request.
+
+    `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
+    that is down or paused; `has_fallback` says that it has somewhere else to go.
+    """
+
+    id: str
+    provider: str
+    model: str
+    session: str = ""
+    layer: int = 1
+    input_tokens: int = 0
+    output_tokens: int = 0
+    age: float = 0.0
+    patience: float = float("inf")
+    has_fallback: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Permit:
+    """`in_outage`: the provider used to work, and this request is a probe of its open circuit."""
+
+    in_outage: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Denial:
+    """`final`: this call should not ask this provider again."""
+
+    kind: str
+    message: str
+    final: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How a ticket ended: "ok", "cancelled", or the kind of its fault."""
+
+    kind: str
+    message: str = ""
+    retry_after: float | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class ProviderSnapshot:
+    """`concurrency` and `requests_per_minute` are the limits in force, whether configured or learned."""
+
+    name: str
+    breaker: Literal["closed", "open", "half_open"]
+    in_flight: int
+    queued: int
+    paused_for: float
+    concurrency: int
+    requests_per_minute: float | None
+    requests: int
+    faults: dict[str, int]
+    last_error: str | None
+
+
+class Admission(Protocol):
+    async def acquire(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
+        """Wait for the ticket's turn. `waiting` hears why: "queue", "rate_limited" or "circuit_open"."""
+
+    def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
+        """Pass on what the response's headers said, without waiting for the stream to end."""
+
+    def settle(self, ticket: Ticket, outcome: Outcome) -> None:
+        """End a ticket, be it queued, granted or denied. Every `acquire` is followed by this, even a cancelled one."""
+
+    def snapshot(self) -> list[ProviderSnapshot]:
+        """May be called from any thread."""

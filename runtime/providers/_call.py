@@ -1,0 +1,213 @@
+"""One model call, from the first ticket to a whole reply: retries, fallbacks and the deadline.
+
+It runs in the caller's task. So cancelling the caller closes its stream, and a dispatcher's crash does not touch it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import math
+import os
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from actors.lowlevel import log
+from runtime.errors import BeamtreeError
+from runtime.model import Reply, Request
+from runtime.providers._admission import Admission, Denial, Outcome, Permit, Ticket
+from runtime.providers._attempt import Attempt, Observer
+from runtime.providers._provider import Provider
+from runtime.providers._tokens import estimate_tokens
+from runtime.providers._wire import Fault
+
+FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 8.0
+_LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying the next again
+_USUAL_OUTPUT_TOKENS = 500
+_CANCELLED = Outcome("cancelled")
+_NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup")
+
+
+def backoff(failures: int, chance: float) -> float:
+    """Seconds to wait after that many failures; `chance` is between 0 and 1."""
+    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), LONGEST_BACKOFF) * (1 + chance) / 2
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """One entry of a call's model list, and how it has fared in this call."""
+
+    provider: Provider
+    model: str
+    failures: int = 0
+    refusals: int = 0
+    refused_at: float = math.inf
+    denial: Denial | None = None
+
+    @property
+    def name(self) -> str:
+        return f"{self.provider.name}/{self.model}" if self.model else self.provider.name
+
+
+class Call:
+    def __init__(
+        self,
+        admission: Admission,
+        routes: Sequence[Route],
+        request: Request,
+        session: str,
+        layer: int,
+        observer: Observer | None,
+    ) -> None:
+        self._admission = admission
+        self._routes = routes
+        self._request = request
+        self._session = session
+        self._layer = layer
+        self._observer = observer
+        self._input_tokens = estimate_tokens(request)
+        self._now = asyncio.get_running_loop().time
+        self._began = self._now()
+        self._waiting_on = ("queue", routes[0])
+        self._last_fault = ""
+
+    async def run(self, timeout: float | None) -> Reply:
+        try:
+            async with asyncio.timeout(timeout) as self._deadline:
+                return await self._try_routes()
+        except TimeoutError:
+            if not self._deadline.expired():
+                raise
+        what, route = self._waiting_on
+        kind = what if what in ("rate_limited", "circuit_open", "unreachable") else "timed_out"
+        cause = f"; the last fault: {self._last_fault}" if self._last_fault else ""
+        raise BeamtreeError(kind, f"{route.name}: no reply within {timeout:g} s (waiting on: {what}){cause}")
+
+    async def _try_routes(self) -> Reply:
+        """Go down the list without waiting. If all are closed, wait for each in turn, longer each time round."""
+        open_routes, patience = list(self._routes), 0.0
+        while open_routes:
+            for route in list(open_routes):
+                result = await self._try(route, patience if len(open_routes) > 1 else None)
+                if isinstance(result, Reply):
+                    return result
+                route.denial = result
+                if result.final:
+                    open_routes.remove(route)
+                else:
+                    last_denial = result
+            patience = min(2 * patience or 1.0, _LONGEST_TURN)
+            if patience > 1 and open_routes:  # a long pause is denied at once, however patient we are
+                self._waiting(open_routes[0], last_denial.kind)
+                await asyncio.sleep(patience / _LONGEST_TURN)
+        causes = "; then ".join(f"{route.name}: {route.denial.message}" for route in self._routes if route.denial)
+        raise BeamtreeError(result.kind, causes)
+
+    async def _try(self, route: Route, patience: float | None) -> Reply | Denial:
+        """Retry one model until it answers or should be left. `patience` is None if there is no other."""
+        while True:
+            if not route.provider.ready and (denial := await self._prepare(route)):
+                return denial
+            ticket, outcome = self._ticket(route, patience), _CANCELLED
+            attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
+            try:
+                permit = await self._admission.acquire(ticket, partial(self._waiting, route))
+                if isinstance(permit, Denial):
+                    return Denial(permit.kind, permit.message, permit.final or patience is None)
+                self._waiting(route, "model")
+                reply = await attempt.run(route.provider.wire, route.model, self._request)
+                outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
+                return _finished(reply, route, self._request)
+            except Fault as error:
+                fault = error
+                outcome = Outcome(fault.kind, fault.message, fault.retry_after, ticket.input_tokens * attempt.spoke)
+            finally:
+                self._admission.settle(ticket, outcome)
+            if attempt.spoke and self._observer:
+                await self._observer.reset(fault.kind)
+            assert isinstance(permit, Permit)
+            if denial := await self._recover(route, fault, permit):
+                return denial
+
+    async def _recover(self, route: Route, fault: Fault, permit: Permit) -> Denial | None:
+        """Get ready for another attempt, or say why there is none. The permit is back by now."""
+        settings, self._last_fault = route.provider.settings, fault.message
+        log(
+            logging.INFO,
+            "provider.fault",
+            model=route.name,
+            kind=fault.kind,
+            error=fault.message,
+            session=self._session,
+        )
+        if not fault.retry:
+            if fault.kind in _NOT_THE_REQUESTS_FAULT:
+                return Denial(fault.kind, fault.message, final=True)
+            raise BeamtreeError(fault.kind, f"{route.name}: {fault.message}")
+        if fault.kind == "rate_limited":  # admission does the waiting
+            route.refusals, route.refused_at = route.refusals + 1, min(route.refused_at, self._now())
+            if route.refusals >= settings.max_attempts and self._now() >= route.refused_at + settings.max_wait:
+                return Denial(fault.kind, f"{fault.message} (refused {route.refusals} times)", final=True)
+            return None
+        if permit.in_outage and fault.kind in ("server_error", "unreachable"):
+            return None  # a probe is made for everybody's sake, so it is not one of this call's attempts
+        route.failures += 1
+        if route.failures >= settings.max_attempts:
+            return Denial(fault.kind, f"{fault.message} (attempts: {route.failures})", final=True)
+        self._waiting(route, "backoff")
+        await asyncio.sleep(backoff(route.failures, random.random()))
+        return None
+
+    async def _prepare(self, route: Route) -> Denial | None:
+        """Importing an SDK or downloading the local model happens once, and is not charged to the deadline."""
+        self._waiting(route, "setup")
+        began, deadline = self._now(), self._deadline.when()
+        self._deadline.reschedule(None)
+        try:
+            while True:
+                try:
+                    await route.provider.prepare()
+                    return None
+                except Fault as fault:
+                    route.failures += 1
+                    if not fault.retry or route.failures >= route.provider.settings.max_attempts:
+                        return Denial(fault.kind, fault.message, final=True)
+        finally:
+            self._began += self._now() - began
+            self._deadline.reschedule(deadline and deadline + self._now() - began)
+
+    def _ticket(self, route: Route, patience: float | None) -> Ticket:
+        now, deadline = self._now(), self._deadline.when()
+        return Ticket(
+            id=os.urandom(12).hex(),
+            provider=route.provider.name,
+            model=route.model,
+            session=self._session,
+            layer=self._layer,
+            input_tokens=self._input_tokens,
+            output_tokens=self._request.max_output_tokens or _USUAL_OUTPUT_TOKENS,
+            age=now - self._began,
+            patience=patience if patience is not None else math.inf if deadline is None else deadline - now,
+            has_fallback=patience is not None,
+        )
+
+    def _waiting(self, route: Route, what: str) -> None:
+        self._waiting_on = (what, route)
+        if self._observer:
+            self._observer.waiting("circuit_open" if what == "unreachable" else what, route.provider.name)
+
+
+def _finished(reply: Reply, route: Route, request: Request) -> Reply:
+    changes: dict[str, object] = {} if reply.model == route.name else {"model": route.name}
+    if cost := route.provider.model_settings(route.model).cost(reply.usage):
+        changes["usage"] = reply.usage.model_copy(update={"cost": reply.usage.cost + cost})
+    if reply.message.tool_calls:
+        taken = {"", *(call.id for message in request.messages for call in message.tool_calls)}
+        calls = []
+        for call in reply.message.tool_calls:  # some servers send no ids, or the same ones in every reply
+            calls.append(call.model_copy(update={"id": f"call_{os.urandom(8).hex()}"}) if call.id in taken else call)
+            taken.add(call.id)
+        changes["message"] = reply.message.model_copy(update={"tool_calls": tuple(calls)})
+    return reply.model_copy(update=changes) if changes else reply

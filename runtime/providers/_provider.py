@@ -1,0 +1,128 @@
+"""One provider as a call sees it: its settings, its wire, and the actors that must be up before it is used."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+from actors import ActorDied, StartFailed
+from registry import Registry
+from runtime._keys import system_key
+from runtime.providers._admission import Dispatchers
+from runtime.providers._endpoint import find_endpoint
+from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._wire import Fault, Wire
+from runtime.providers._wires import HttpWire, LocalWire
+from runtime.providers.local import check_local, local_server_spec
+from supervisors import ChildError, ChildSpec, Supervisor, delete_child, restart_child, start_child, terminate_child
+
+SUPERVISOR = system_key("providers")
+
+
+class Provider:
+    """`dispatchers` is None if admission is served from elsewhere."""
+
+    def __init__(
+        self, name: str, settings: ProviderSettings, registry: Registry, dispatchers: Dispatchers | None
+    ) -> None:
+        self.name = name
+        self.settings = settings
+        self._registry = registry
+        self._supervisor = registry.via(SUPERVISOR, Supervisor)
+        self._dispatchers = dispatchers
+        self._needs = Dispatchers.key(name) if dispatchers else SUPERVISOR
+        self._server = system_key(f"server-{name}")
+        self._own_wire: HttpWire | LocalWire | None = None
+        self._any_model: ModelSettings | None = None
+        self._removed = False
+
+    @property
+    def wire(self) -> Wire:
+        """Raises UsageError if a key or an extra is missing."""
+        if self.settings.wire is not None:
+            return self.settings.wire
+        if self._own_wire is None and self.settings.api == "local":
+            check_local(self.settings.local)
+            self._own_wire = LocalWire(self.name, self.settings, self._registry, self._server)
+        elif self._own_wire is None:
+            self._own_wire = HttpWire(self.name, self.settings, find_endpoint(self.name, self.settings))
+        return self._own_wire
+
+    @property
+    def ready(self) -> bool:
+        wired = self.settings.wire is not None or (self._own_wire is not None and self._own_wire.ready)
+        return wired and self._needs in self._registry
+
+    def model_settings(self, model: str) -> ModelSettings:
+        if self._any_model is None:
+            local = {"context_window", "max_output_tokens"} if self.settings.api == "local" else set()
+            self._any_model = ModelSettings(**self.settings.local.model_dump(include=local))
+        return self.settings.models.get(model, self._any_model)
+
+    def dispatcher_specs(self) -> list[ChildSpec[Any]]:
+        if self._dispatchers is None:
+            return []
+        self._dispatchers.configure(self.name, self.settings)
+        return [self._dispatchers.child_spec(self.name)]
+
+    async def prepare(self) -> None:
+        """Start whatever is not up. Raises Fault."""
+        if self._removed:
+            raise Fault("unknown_provider", "it has been removed from the config")
+        await self.start()
+        if isinstance(wire := self.wire, LocalWire) and self._server not in self._registry:
+            await self._start(local_server_spec(self.settings.local, self._server))
+        if isinstance(wire, HttpWire | LocalWire):
+            await wire.prepare()
+
+    async def start(self) -> None:
+        if SUPERVISOR not in self._registry:
+            raise _not_running()
+        if self._needs not in self._registry:
+            for spec in self.dispatcher_specs():
+                await self._start(spec)
+
+    async def change(self, settings: ProviderSettings) -> None:
+        """Requests under way end as they began; their retries use the new settings."""
+        before, self.settings, self._any_model = self.settings, settings, None
+        self.dispatcher_specs()
+        wire, self._own_wire = self._own_wire, None
+        if wire:
+            await wire.close(when_idle=True)
+        if (before.api, before.local) != (settings.api, settings.local):
+            await self._stop(self._server)
+
+    async def remove(self) -> None:
+        self._removed = True
+        if self._own_wire:
+            await self._own_wire.close(when_idle=True)
+        await self._stop(self._server)
+        if self._dispatchers:
+            await self._stop(self._needs)
+            self._dispatchers.remove(self.name)
+
+    async def close(self) -> None:
+        if self._own_wire:
+            await self._own_wire.close()
+
+    async def _start(self, spec: ChildSpec[Any]) -> None:
+        try:
+            try:
+                await start_child(self._supervisor, spec)
+            except ChildError as error:  # another call got there first, or it has used up its restarts
+                if error.kind == "already_present":
+                    with suppress(ChildError):
+                        await restart_child(self._supervisor, spec.key)
+        except ActorDied:
+            raise Fault("not_running", "the providers' supervisor has stopped", retry=True) from None
+        except StartFailed as error:
+            raise Fault("not_running", str(error)) from None
+
+    async def _stop(self, key: object) -> None:
+        with suppress(ChildError, ActorDied):
+            await terminate_child(self._supervisor, key)
+            await delete_child(self._supervisor, key)
+
+
+def _not_running() -> Fault:
+    return Fault("not_running", "the runtime is not running; call inside `async with Runtime()`")

@@ -1,0 +1,87 @@
+"""The `[providers.NAME]` tables of the config."""
+
+from __future__ import annotations
+
+import re
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import ConfigDict, Field, field_validator
+
+from runtime._settings import Duration, Settings
+from runtime.model import Usage
+from runtime.providers._wire import Wire
+from runtime.providers.local import LocalSettings
+
+_Count = Annotated[int, Field(ge=1)]
+_Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+_Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Timeout = Annotated[Duration, Field(gt=0)]
+
+
+class RateSettings(Settings):
+    requests_per_minute: _Rate | None = None
+    tokens_per_minute: _Rate | None = None
+
+
+class ModelSettings(RateSettings):
+    """What is known about one model. Prices are per million tokens; `extra_body` is added to each request."""
+
+    max_concurrent: _Count | None = None
+    context_window: _Count | None = None
+    max_output_tokens: _Count | None = None
+    input_price: _Price = 0.0
+    output_price: _Price = 0.0
+    cached_price: _Price | None = None
+    cache_write_price: _Price | None = None
+    extra_body: dict[str, Any] = Field(default_factory=dict)
+
+    def cost(self, usage: Usage) -> float:
+        cached_price = self.input_price if self.cached_price is None else self.cached_price
+        fresh = usage.input_tokens - usage.cached_tokens
+        read = fresh * self.input_price + usage.cached_tokens * cached_price
+        return (read + usage.output_tokens * self.output_price) / 1e6
+
+
+class ProviderSettings(RateSettings):
+    """One endpoint. With `wire`, that object answers in place of a server."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)  # a key pasted into the wrong place must not be echoed
+
+    api: Literal["openai-chat", "openai-responses", "anthropic", "local"] = "openai-chat"
+    base_url: str | None = None
+    api_key_env: str | None = None
+    max_concurrent: _Count | None = None
+    key_limits: RateSettings | None = None
+    max_queue: Annotated[int, Field(ge=0)] = 100_000
+    max_attempts: _Count = 10
+    max_wait: Duration = 600.0
+    first_byte: _Timeout = 300.0
+    stream_idle: _Timeout = 120.0
+    prompt_cache: bool = True
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
+    local: LocalSettings = Field(default_factory=LocalSettings)
+    wire: Wire | None = Field(default=None, exclude=True)
+
+    @field_validator("base_url")
+    @classmethod
+    def _is_a_url(cls, url: str | None) -> str | None:
+        if url is not None and not is_http_url(url := url.strip()):
+            raise ValueError('must be an http:// or https:// address, such as "http://127.0.0.1:8000/v1"')
+        return url
+
+    @field_validator("api_key_env")
+    @classmethod
+    def _is_a_variable(cls, name: str | None) -> str | None:
+        if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise ValueError('must be the name of an environment variable, such as "LLM_KEY", and not the key itself')
+        return name
+
+
+def is_http_url(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+    return valid and url.isprintable() and " " not in url

@@ -1,0 +1,56 @@
+"""The seam between a call and whatever answers it: an SDK, the local server or a scripted model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol, Self, runtime_checkable
+
+from runtime.errors import BeamtreeError
+from runtime.model import Reply, Request
+
+Measure = Literal["requests", "tokens", "input-tokens", "output-tokens"]
+
+OUTAGES = frozenset({"server_error", "unreachable", "broken_stream", "stalled"})
+"""The faults that count against a provider's circuit."""
+
+RETRIED = OUTAGES | {"rate_limited", "bad_reply"}
+
+
+class Fault(BeamtreeError):
+    """One request failed. Its `kind` decides what happens next, unless `retry` overrules it."""
+
+    def __init__(self, kind: str, message: str, *, retry_after: float | None = None, retry: bool | None = None) -> None:
+        super().__init__(kind, message)
+        self.retry_after = retry_after
+        self.retry = kind in RETRIED if retry is None else retry
+
+    def reworded(self, message: str) -> Self:
+        return type(self)(self.kind, message, retry_after=self.retry_after, retry=self.retry)
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    """One limit, as a response's headers state it. `reset` is the seconds until all of it is available again."""
+
+    measure: Measure
+    limit: float
+    remaining: float
+    reset: float | None
+
+
+class Listener(Protocol):
+    """Hears how one request is going."""
+
+    def heard(self) -> None:
+        """Bytes arrived, so the stream is not silent."""
+
+    def quotas(self, quotas: Sequence[Quota]) -> None: ...
+
+    async def text(self, chunk: str) -> None: ...
+
+
+@runtime_checkable
+class Wire(Protocol):
+    async def send(self, model: str, request: Request, listener: Listener) -> Reply:
+        """Make one request, with no retries. Raise `Fault` unless the reply is complete."""

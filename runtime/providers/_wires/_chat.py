@@ -1,0 +1,161 @@
+"""OpenAI Chat Completions, and the habits of the servers that imitate it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers._wire import Fault
+from runtime.providers._wires._dialect import (
+    Decoder,
+    Dialect,
+    Json,
+    Stop,
+    Target,
+    arguments_text,
+    count,
+    output_cap,
+    own_blocks,
+    portable_id,
+    portable_name,
+)
+from runtime.providers._wires._errors import stream_fault
+
+_STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refused"}
+_ABORTED = ("error", "abort", "insufficient_system_resource")
+
+
+def encode(request: Request, target: Target) -> Json:
+    messages = [{"role": "system", "content": request.system}] if request.system else []
+    messages += [_message(message, target) for message in request.messages]
+    body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
+    if request.tools:
+        body["tools"] = [
+            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
+            for t in request.tools
+        ]
+    if cap := output_cap(request, target):
+        # Compatible servers may ignore the newer name without a word.
+        body["max_completion_tokens" if target.vendors else "max_tokens"] = cap
+    if request.temperature is not None:
+        body["temperature"] = request.temperature
+    if request.output_schema is not None:
+        schema = {"name": "output", "schema": request.output_schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+    return body
+
+
+def _message(message: Message, target: Target) -> Json:
+    if message.role == "tool":
+        return {"role": "tool", "tool_call_id": portable_id(message.call_id), "content": message.text}
+    encoded: Json = {"role": message.role, "content": message.text}
+    if message.tool_calls:
+        encoded["tool_calls"] = calls = [_call(call) for call in message.tool_calls]
+        for block in own_blocks(message, target, "reasoning_content", "extra_content"):
+            if block["type"] == "reasoning_content":
+                encoded["reasoning_content"] = block["value"]
+            elif block["call"] < len(calls):
+                calls[block["call"]]["extra_content"] = block["value"]
+    return encoded
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": portable_name(call.name), "arguments": arguments_text(call)}
+    return {"id": portable_id(call.id), "type": "function", "function": function}
+
+
+@dataclass(slots=True)
+class _PartialCall:
+    id: str = ""
+    name: str = ""
+    arguments: list[str] = field(default_factory=list)
+    extra_content: object = None  # where some servers put a call's thought signature
+
+
+class ChatDecoder(Decoder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._text: list[str] = []
+        self._reasoning: list[str] = []
+        self._calls: list[_PartialCall] = []
+        self._call_at: dict[int | None, _PartialCall] = {}
+        self._finish: str | None = None
+        self._refused = False
+        self._usage: object = None
+
+    def feed(self, event: Json) -> str:
+        if event.get("error"):
+            raise stream_fault(event)
+        self._usage = event.get("usage") or self._usage
+        if not (choices := event.get("choices")):
+            return ""
+        self._finish = choices[0].get("finish_reason") or self._finish
+        delta = choices[0].get("delta") or {}
+        for part in delta.get("tool_calls") or ():
+            self._add_to_call(part)
+        if thought := delta.get("reasoning_content"):
+            self._reasoning.append(thought)
+        text = delta.get("content") or ""
+        if type(text) is list:
+            text = "".join(part["text"] for part in text if part.get("type") == "text")
+        if refusal := delta.get("refusal"):
+            self._refused, text = True, text + refusal
+        self._text.append(text)
+        return text
+
+    def _add_to_call(self, part: Json) -> None:
+        function = part.get("function") or {}
+        call_id, name, arguments = part.get("id"), function.get("name"), function.get("arguments")
+        call = self._call_at.get(part.get("index"))
+        if call is None or _starts_another(call, call_id, name, arguments):
+            call = self._call_at[part.get("index")] = _PartialCall()
+            self._calls.append(call)
+        call.id = call.id or call_id or ""
+        call.name = call.name or name or ""
+        call.extra_content = part.get("extra_content") or call.extra_content
+        if arguments:
+            call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
+
+    def reply(self) -> Reply | None:
+        if self._finish is None:
+            return None
+        if self._finish in _ABORTED:
+            raise Fault("broken_stream", f"the server gave up on the reply ({self._finish})")
+        calls = [ToolCall(id=c.id, name=c.name, arguments="".join(c.arguments) or "{}") for c in self._calls]
+        usage = Usage(
+            input_tokens=count(self._usage, "prompt_tokens"),
+            output_tokens=count(self._usage, "completion_tokens"),
+            cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
+        )
+        stop = "refused" if self._refused else _STOPS.get(self._finish, "end")
+        return self._reply("".join(self._text), calls, self._blocks(), stop, usage)
+
+    def _blocks(self) -> list[Json]:
+        blocks: list[Json] = [
+            {"type": "extra_content", "call": position, "value": call.extra_content}
+            for position, call in enumerate(self._calls)
+            if call.extra_content
+        ]
+        if self._calls and self._reasoning:  # servers want it back only within a tool loop
+            blocks.append({"type": "reasoning_content", "value": "".join(self._reasoning)})
+        return blocks
+
+
+def _starts_another(call: _PartialCall, call_id: str | None, name: str | None, arguments: object) -> bool:
+    """Some servers give all calls one index, or none; others repeat the id and the name in every fragment."""
+    if not (name and call.name):
+        return False
+    if name != call.name or (call_id and call.id and call_id != call.id):
+        return True
+    closed = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
+    return closed and str(arguments).lstrip().startswith("{")
+
+
+CHAT = Dialect(
+    "openai",
+    "/chat/completions",
+    encode,
+    ChatDecoder,
+    {"max_tokens": "max_completion_tokens", "stream_options": None, "temperature": None},
+)

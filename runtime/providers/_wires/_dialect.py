@@ -1,0 +1,119 @@
+"""What the three protocols share: the shape of a codec, and the rules that let a history move between them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jiter
+
+from runtime.model import Message, Reasoning, Reply, Request, ToolCall, Usage
+from runtime.providers._settings import ModelSettings
+
+Json = dict[str, Any]
+Stop = Literal["end", "length", "refused"]
+
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+_UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The model that a request is for. `name` is "provider/model"; `vendors` is false for a compatible server."""
+
+    name: str
+    model: str
+    settings: ModelSettings
+    vendors: bool
+    prompt_cache: bool
+
+
+class Decoder(ABC):
+    """Assembles one reply from its events. A malformed event raises ValueError, LookupError or the like."""
+
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.ended = False  # nothing more can follow
+
+    @abstractmethod
+    def feed(self, event: Json) -> str:
+        """Return the text that the event adds. An error event raises Fault."""
+
+    @abstractmethod
+    def reply(self) -> Reply | None:
+        """None unless the protocol's proof of completion has arrived."""
+
+    def continuation(self, body: Json) -> Json | None:
+        """The request that carries on a turn which the server paused."""
+        return None
+
+    def _reply(self, text: str, calls: Iterable[ToolCall], blocks: Iterable[Json], stop: Stop, usage: Usage) -> Reply:
+        # A call cut off by the output cap can still parse, as plausible but wrong arguments.
+        whole_calls = tuple(calls) if stop == "end" else ()
+        reasoning = tuple(Reasoning(model=self.target.name, block=block) for block in blocks)
+        message = Message(role="assistant", text=text, tool_calls=whole_calls, reasoning=reasoning)
+        return Reply(message=message, stop="tool_calls" if whole_calls else stop, usage=usage, model=self.target.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Dialect:
+    """`optional` maps each parameter that a server may not know to its other name, or to None if it can be dropped."""
+
+    sdk: Literal["openai", "anthropic"]
+    path: str
+    encode: Callable[[Request, Target], Json]
+    decoder: Callable[[Target], Decoder]
+    optional: dict[str, str | None]
+
+
+def portable_id(call_id: str | None) -> str:
+    """An id that every API accepts. It depends on nothing but the id, so a call and its result stay paired."""
+    if call_id and _PORTABLE_ID.fullmatch(call_id):
+        return call_id
+    return "call_" + hashlib.sha256((call_id or "").encode(errors="replace")).hexdigest()[:24]
+
+
+def portable_name(name: str) -> str:
+    """A model may call a tool by a name that its API then refuses in the history."""
+    return _UNPORTABLE.sub("_", name)[:64] or "unnamed"
+
+
+def arguments_object(call: ToolCall) -> Json:
+    return _parse_object(call.arguments) or ({} if _is_empty(call) else {"invalid_json": call.arguments})
+
+
+def arguments_text(call: ToolCall) -> str:
+    """The arguments as written, unless they are no JSON object: servers parse the history, and would refuse it."""
+    return call.arguments if _parse_object(call.arguments) is not None else json.dumps(arguments_object(call))
+
+
+def own_blocks(message: Message, target: Target, *types: str) -> list[Json]:
+    return [each.block for each in message.reasoning if each.model == target.name and each.block.get("type") in types]
+
+
+def output_cap(request: Request, target: Target) -> int | None:
+    return min(filter(None, (request.max_output_tokens, target.settings.max_output_tokens)), default=None)
+
+
+def count(usage: Any, *path: str) -> int:
+    """A token count, or 0 where the server sent none, null or nonsense."""
+    for name in path:
+        usage = usage.get(name) if isinstance(usage, dict) else None
+    return int(usage) if isinstance(usage, int | float) and 0 < usage < 1e12 else 0
+
+
+def _is_empty(call: ToolCall) -> bool:
+    return "".join(call.arguments.split()) in ("", "{}")
+
+
+def _parse_object(text: str) -> Json | None:
+    try:
+        value = jiter.from_json(text.encode(errors="replace"), allow_inf_nan=False)
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None

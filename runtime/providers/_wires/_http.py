@@ -1,0 +1,193 @@
+"""One request to an HTTP provider, and its stream."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+import time
+from collections.abc import AsyncIterator
+from contextlib import aclosing, suppress
+from typing import Any
+
+from pydantic_core import to_json
+
+from runtime.model import Reply, Request
+from runtime.providers._endpoint import Endpoint
+from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._tokens import estimate_message, estimate_tokens
+from runtime.providers._wire import Fault, Listener
+from runtime.providers._wires._chat import CHAT
+from runtime.providers._wires._dialect import Json, Target
+from runtime.providers._wires._headers import quotas
+from runtime.providers._wires._messages import MESSAGES
+from runtime.providers._wires._responses import RESPONSES
+from runtime.providers._wires._sdk import Sdk, describe
+from runtime.providers._wires._sse import EventStream
+
+_DIALECTS = {"openai-chat": CHAT, "local": CHAT, "openai-responses": RESPONSES, "anthropic": MESSAGES}
+_UNKNOWN_PARAMETER = re.compile(
+    r"unsupported|not support|unknown|unrecognized|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE
+)
+_CONTINUATIONS = 8
+_LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
+_MESSAGE_LENGTH = 400
+
+
+class HttpWire:
+    def __init__(self, name: str, settings: ProviderSettings, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._name = name
+        self._settings = settings
+        self._dialect = _DIALECTS[settings.api]
+        self._vendors = endpoint.is_vendors
+        self._any_model = ModelSettings()
+        self._refused: set[tuple[str, str]] = set()  # (model, parameter)
+        self._sdk: Sdk | None = None
+        self._sending = 0
+        self._retired = False
+        self._loading = asyncio.Lock()
+
+    @property
+    def ready(self) -> bool:
+        return self._sdk is not None
+
+    async def prepare(self) -> Sdk:
+        async with self._loading:
+            if self._sdk is None:
+                self._sdk = await asyncio.to_thread(Sdk, self._dialect.sdk, self.endpoint)
+            return self._sdk
+
+    async def close(self, *, when_idle: bool = False) -> None:
+        self._retired |= when_idle
+        if self._sdk and not (when_idle and self._sending):
+            sdk, self._sdk = self._sdk, None
+            await sdk.close()
+
+    async def send(self, model: str, request: Request, listener: Listener) -> Reply:
+        sdk = self._sdk or await self.prepare()
+        settings = self._settings.models.get(model, self._any_model)
+        target = Target(f"{self._name}/{model}", model, settings, self._vendors, self._settings.prompt_cache)
+        body = self._encode(request, target)
+        self._sending += 1
+        try:
+            return _with_usage(await self._turn(sdk, body, target, listener), request)
+        except Fault as error:
+            fault = error.reworded(self._explain(error))
+        finally:
+            self._sending -= 1
+            if self._retired:
+                await self.close(when_idle=True)
+        fault.retry |= fault.kind == "bad_request" and self._learn_from(fault, body)
+        raise fault  # outside the handler, so that the unredacted error is not its context
+
+    def _encode(self, request: Request, target: Target) -> Json:
+        body = {**self._dialect.encode(request, target), "model": target.model, "stream": True}
+        body = _merged(target.settings.extra_body, body)
+        for parameter, other_name in self._dialect.optional.items():
+            if parameter in body and (target.model, parameter) in self._refused:
+                value = body.pop(parameter)
+                if other_name:
+                    body[other_name] = value
+        return body
+
+    def _learn_from(self, fault: Fault, body: Json) -> bool:
+        """Whether the server refused a parameter that the next request can do without."""
+        if not _UNKNOWN_PARAMETER.search(fault.message):
+            return False
+        named = {(body["model"], name) for name in self._dialect.optional if name in body and name in fault.message}
+        self._refused |= named
+        return bool(named)
+
+    async def _turn(self, sdk: Sdk, body: Json, target: Target, listener: Listener) -> Reply:
+        reply: Reply | None = None
+        for _ in range(_CONTINUATIONS):
+            stream = EventStream(self._dialect.decoder(target))
+            await self._exchange(sdk, body, stream, listener)
+            reply = _joined(reply, stream.reply())
+            if not (body := stream.decoder.continuation(body) or {}):
+                break
+        assert reply
+        return reply
+
+    async def _exchange(self, sdk: Sdk, body: Json, stream: EventStream, listener: Listener) -> None:
+        response = await sdk.post(self._dialect.path, _serialise(body))
+        try:
+            if stated := quotas(dict(response.headers.items()), time.time()):
+                listener.quotas(stated)
+            chunks: Any = response.aiter_bytes()
+            async with aclosing(chunks):
+                await _read(chunks, stream, listener, sdk.transport_errors)
+        finally:
+            await response.aclose()
+
+    def _explain(self, fault: Fault) -> str:
+        """One line without the key: where, what, and the remedy."""
+        words = self.endpoint.redact(fault.message).split()
+        said = "".join(filter(str.isprintable, " ".join(words)[:_MESSAGE_LENGTH])).rstrip(".")
+        variable = self.endpoint.key_variable
+        remedy = {
+            "unreachable": "; check base_url, and that the server is running",
+            "bad_key": f"; check the key in {variable}" if variable else "; name the key's variable in api_key_env",
+            "out_of_money": "; add credit, or give the role a fallback model",
+            "bad_request": "; check the model's name and base_url" if "HTTP 404" in said else "",
+        }
+        return f"{self.endpoint.address}: {said}{remedy.get(fault.kind, '')}"
+
+
+async def _read(
+    chunks: AsyncIterator[bytes], stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
+) -> None:
+    while not stream.decoder.ended:
+        try:
+            chunk = await anext(chunks, None)
+        except errors as error:
+            with suppress(Fault):
+                stream.reply()
+                return  # only what follows the proof of completion was lost
+            raise Fault("broken_stream", f"the connection broke in mid-reply ({describe(error)})") from None
+        listener.heard()
+        if text := stream.feed(b"\n\n" if chunk is None else chunk):  # the last event may lack its blank line
+            await listener.text(text)
+        if chunk is None:
+            return
+    with suppress(TimeoutError, *errors):
+        async with asyncio.timeout(_LINGER):
+            async for _ in chunks:
+                pass
+
+
+def _serialise(body: Json) -> bytes:
+    try:
+        return to_json(body)
+    except ValueError:  # a lone surrogate, as in a file name that is not UTF-8
+        return json.dumps(body, ensure_ascii=False).encode(errors="replace")
+
+
+def _merged(extra: Json, body: Json) -> Json:
+    """The user's additions, under ours. Lists such as `tools` are joined, and objects such as `text` are merged."""
+    for name, value in extra.items():
+        ours = body.setdefault(name, value)
+        if ours is not value and isinstance(ours, list) and isinstance(value, list):
+            body[name] = ours + value
+        elif name != "thinking" and isinstance(ours, dict) and isinstance(value, dict):
+            body[name] = value | ours
+    return body
+
+
+def _joined(earlier: Reply | None, reply: Reply) -> Reply:
+    if earlier is None:
+        return reply
+    first, second = earlier.message, reply.message
+    message = second.model_copy(
+        update={"text": first.text + second.text, "reasoning": first.reasoning + second.reasoning}
+    )
+    return reply.model_copy(update={"message": message, "usage": earlier.usage + reply.usage})
+
+
+def _with_usage(reply: Reply, request: Request) -> Reply:
+    """Budgets must hold with a server that counts nothing."""
+    if reply.usage.tokens:
+        return reply
+    guess = {"input_tokens": estimate_tokens(request), "output_tokens": estimate_message(reply.message)}
+    return reply.model_copy(update={"usage": reply.usage.model_copy(update=guess)})

@@ -1,0 +1,179 @@
+"""Anthropic Messages."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+
+from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers._wire import Fault
+from runtime.providers._wires._dialect import (
+    Decoder,
+    Dialect,
+    Json,
+    Stop,
+    Target,
+    arguments_object,
+    count,
+    output_cap,
+    own_blocks,
+    portable_id,
+    portable_name,
+)
+from runtime.providers._wires._errors import stream_fault
+
+_DEFAULT_CAP = 4096  # the API requires one
+_CACHE = {"type": "ephemeral"}
+_CACHEABLE_CHARACTERS = 2048
+_THINKING = ("thinking", "redacted_thinking")
+_STOPS: dict[str, Stop] = {"max_tokens": "length", "pause_turn": "length", "refusal": "refused"}
+_DELTA_FIELDS = {
+    "text_delta": "text",
+    "input_json_delta": "partial_json",
+    "thinking_delta": "thinking",
+    "signature_delta": "signature",
+}
+
+
+def encode(request: Request, target: Target) -> Json:
+    turns = _turns(request, target)
+    body: Json = {"messages": turns, "max_tokens": output_cap(request, target) or _DEFAULT_CAP}
+    if request.system:
+        body["system"] = request.system
+    if target.prompt_cache:
+        body["cache_control"] = _CACHE  # for this conversation's next step
+        if len(request.system) >= _CACHEABLE_CHARACTERS:  # for other agents of the same role
+            body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
+    if request.tools:
+        body["tools"] = [
+            {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+            for tool in request.tools
+        ]
+    if request.temperature is not None and not target.vendors:  # only compatible servers still take it
+        body["temperature"] = request.temperature
+    if request.output_schema is not None:
+        body["output_config"] = {"format": {"type": "json_schema", "schema": _supported(request.output_schema)}}
+    if "thinking" in target.settings.extra_body and _continues_a_turn_without_thinking(turns):
+        body["thinking"] = {"type": "disabled"}
+    return body
+
+
+def _turns(request: Request, target: Target) -> list[Json]:
+    """Roles alternate, so the results of parallel calls share one user turn."""
+    turns: list[Json] = []
+    for message in request.messages:
+        role = "assistant" if message.role == "assistant" else "user"
+        blocks = _blocks(message, target)
+        if turns and turns[-1]["role"] == role:
+            turns[-1]["content"] += blocks
+        elif blocks:
+            turns.append({"role": role, "content": blocks})
+    if not turns or turns[-1]["role"] == "assistant":  # some models refuse to extend their own turn
+        turns.append({"role": "user", "content": [{"type": "text", "text": "Continue."}]})
+    return turns
+
+
+def _blocks(message: Message, target: Target) -> list[Json]:
+    if message.role == "tool":
+        result = {"type": "tool_result", "tool_use_id": portable_id(message.call_id), "content": message.text}
+        return [{**result, "is_error": True} if message.is_error else result]
+    blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
+    blocks += [
+        {"type": "tool_use", "id": portable_id(c.id), "name": portable_name(c.name), "input": arguments_object(c)}
+        for c in message.tool_calls
+    ]
+    return blocks and own_blocks(message, target, *_THINKING) + blocks
+
+
+def _continues_a_turn_without_thinking(turns: list[Json]) -> bool:
+    """After a fallback, the tool loop under way was begun by another model, and the API would refuse it."""
+    start = len(turns) - 1
+    while start >= 2 and turns[start]["content"][0]["type"] == "tool_result":
+        start -= 2
+    return start + 1 < len(turns) and turns[start + 1]["content"][0]["type"] not in _THINKING
+
+
+def _supported(schema: Json) -> Json:
+    """The API takes a subset of JSON Schema; the SDK moves the rest into descriptions."""
+    from anthropic import transform_schema
+
+    try:
+        return transform_schema(schema)
+    except (ValueError, AssertionError):
+        return schema  # let the server say what it cannot take
+
+
+class MessagesDecoder(Decoder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._blocks: dict[int, Json] = {}
+        self._deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._usage: Json = {}
+        self._stop: str | None = None
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "content_block_delta":
+                if name := _DELTA_FIELDS.get(event["delta"]["type"]):
+                    piece: str = event["delta"][name]
+                    self._deltas[event["index"], name].append(piece)
+                    return piece if name == "text" else ""
+            case "content_block_start":
+                self._blocks[event["index"]] = event["content_block"]
+                return event["content_block"].get("text") or ""
+            case "message_start":
+                self._usage = event["message"].get("usage") or {}
+            case "message_delta":
+                self._stop = event["delta"].get("stop_reason") or self._stop
+                self._usage |= {name: total for name, total in (event.get("usage") or {}).items() if total}
+            case "message_stop":
+                self.ended = True
+                for (index, name), pieces in self._deltas.items():
+                    self._blocks[index][name] = (self._blocks[index].get(name) or "") + "".join(pieces)
+                self._deltas.clear()
+            case kind if kind == "error" or event.get("error"):
+                raise stream_fault(event)
+        return ""
+
+    def reply(self) -> Reply | None:
+        if not (self.ended and self._stop):
+            return None
+        if self._stop == "schema_enforcement_failed":
+            raise Fault("bad_reply", "the model could not keep to the schema; simplify the schema")
+        if self._stop == "model_context_window_exceeded":
+            raise Fault("context_overflow", "the context window filled up during the reply; shorten the conversation")
+        blocks = self._blocks.values()
+        text = "".join(block["text"] for block in blocks if block["type"] == "text")
+        calls = [_call(block) for block in blocks if block["type"] == "tool_use"]
+        thinking = [block for block in blocks if block["type"] in _THINKING]
+        return self._reply(text, calls, thinking, _STOPS.get(self._stop, "end"), self._counted())
+
+    def continuation(self, body: Json) -> Json | None:
+        if self._stop != "pause_turn":
+            return None
+        content = [_as_sent(block) for block in self._blocks.values()]
+        return {**body, "messages": [*body["messages"], {"role": "assistant", "content": content}]}
+
+    def _counted(self) -> Usage:
+        prices = self.target.settings
+        read, written = count(self._usage, "cache_read_input_tokens"), count(self._usage, "cache_creation_input_tokens")
+        premium = 0.0 if prices.cache_write_price is None else prices.cache_write_price - prices.input_price
+        return Usage(
+            input_tokens=count(self._usage, "input_tokens") + read + written,
+            output_tokens=count(self._usage, "output_tokens"),
+            cached_tokens=read,
+            cost=written * premium / 1e6,  # the ordinary prices are added for every protocol alike
+        )
+
+
+def _call(block: Json) -> ToolCall:
+    arguments = block.get("partial_json") or json.dumps(block.get("input") or {})
+    return ToolCall(id=block.get("id") or "", name=block["name"], arguments=arguments)
+
+
+def _as_sent(block: Json) -> Json:
+    whole = {name: value for name, value in block.items() if name != "partial_json"}
+    return {**whole, "input": json.loads(block["partial_json"])} if block.get("partial_json") else whole
+
+
+MESSAGES = Dialect("anthropic", "/v1/messages", encode, MessagesDecoder, {"cache_control": None, "temperature": None})

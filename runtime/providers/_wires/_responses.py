@@ -1,0 +1,110 @@
+"""OpenAI Responses, used without server-side state: the journal holds the conversation."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers._wires._dialect import (
+    Decoder,
+    Dialect,
+    Json,
+    Stop,
+    Target,
+    arguments_text,
+    count,
+    output_cap,
+    own_blocks,
+    portable_id,
+    portable_name,
+)
+from runtime.providers._wires._errors import stream_fault
+
+
+def encode(request: Request, target: Target) -> Json:
+    items = [item for message in request.messages for item in _items(message, target)]
+    body: Json = {"input": items, "store": False, "include": ["reasoning.encrypted_content"]}
+    if request.system:
+        body["instructions"] = request.system
+    if request.tools:
+        body["tools"] = [{"type": "function", **tool.model_dump(), "strict": False} for tool in request.tools]
+    if cap := output_cap(request, target):
+        body["max_output_tokens"] = cap
+    if request.temperature is not None:
+        body["temperature"] = request.temperature
+    if request.output_schema is not None:
+        schema = {"type": "json_schema", "name": "output", "schema": request.output_schema, "strict": False}
+        body["text"] = {"format": schema}
+    return body
+
+
+def _items(message: Message, target: Target) -> Iterator[Json]:
+    if message.role == "tool":
+        yield {"type": "function_call_output", "call_id": portable_id(message.call_id), "output": message.text}
+        return
+    if message.text or message.tool_calls:  # a reasoning item is refused without the item that followed it
+        yield from own_blocks(message, target, "reasoning")
+    if message.text or message.role == "user":
+        phases = own_blocks(message, target, "message") or [{}]
+        yield {**phases[-1], "type": "message", "role": message.role, "content": message.text}
+    for call in message.tool_calls:
+        name, arguments = portable_name(call.name), arguments_text(call)
+        yield {"type": "function_call", "call_id": portable_id(call.id), "name": name, "arguments": arguments}
+
+
+class ResponsesDecoder(Decoder):
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        self._text: list[str] = []
+        self._items: list[Json] = []
+        self._refused = False
+        self._stop: Stop = "end"
+        self._response: Json = {}
+
+    def feed(self, event: Json) -> str:
+        match event.get("type"):
+            case "response.output_text.delta" | "response.refusal.delta" as kind:
+                self._refused |= kind == "response.refusal.delta"
+                text: str = event["delta"]
+                self._text.append(text)
+                return text
+            case "response.output_item.done":  # only here is a reasoning item's encrypted content whole
+                self._items.append(event["item"])
+            case "response.completed" | "response.incomplete" as kind:
+                self._response, self.ended = event["response"], True
+                if kind == "response.incomplete" or self._response.get("status") == "incomplete":
+                    reason = (self._response.get("incomplete_details") or {}).get("reason")
+                    self._stop = "refused" if reason == "content_filter" else "length"
+            case "response.failed":
+                raise stream_fault(event["response"])
+            case kind if kind == "error" or event.get("error"):
+                raise stream_fault(event)
+        return ""
+
+    def reply(self) -> Reply | None:
+        if not self.ended:
+            return None
+        items = self._items or self._response.get("output") or []
+        calls = [
+            ToolCall(id=item.get("call_id") or "", name=item["name"], arguments=item.get("arguments") or "{}")
+            for item in items
+            if item["type"] == "function_call"
+        ]
+        blocks = [item for item in items if item["type"] == "reasoning" and item.get("encrypted_content")]
+        blocks += [{"type": "message", "phase": item["phase"]} for item in items if item.get("phase")]
+        usage = Usage(
+            input_tokens=count(self._response, "usage", "input_tokens"),
+            output_tokens=count(self._response, "usage", "output_tokens"),
+            cached_tokens=count(self._response, "usage", "input_tokens_details", "cached_tokens"),
+        )
+        text = "".join(self._text) or _text_in(items)
+        return self._reply(text, calls, blocks, "refused" if self._refused else self._stop, usage)
+
+
+def _text_in(items: list[Json]) -> str:
+    """For a server that sends no deltas."""
+    parts = [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
+    return "".join(part.get("text") or "" for part in parts)
+
+
+RESPONSES = Dialect("openai", "/responses", encode, ResponsesDecoder, {"include": None, "temperature": None})
