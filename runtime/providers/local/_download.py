@@ -56,6 +56,21 @@ async def install_server(cache: Cache, packages: list[RepoDataRecord]) -> None:
 
 
 def find_weights(weights: str) -> list[HubFile]:
+    import httpx2
+    from huggingface_hub.errors import HfHubHTTPError
+
+    try:
+        return _list_files(weights)
+    except HfHubHTTPError as error:
+        if error.response.status_code not in (401, 403, 404):
+            raise
+        cause = f"Hugging Face has no {weights} open to you; check `weights`, or set HF_TOKEN if it is private or gated"
+        raise BeamtreeError("local_setup", cause) from error
+    except httpx2.TransportError as error:
+        raise BeamtreeError("local_setup", f"Hugging Face cannot be reached ({error}); check the network") from error
+
+
+def _list_files(weights: str) -> list[HubFile]:
     import huggingface_hub as hub
 
     owner, name, *gguf = weights.split("/", 2)

@@ -116,6 +116,7 @@ async def convert(cache: Cache, url: str, source: Path) -> None:
     async with open_process(command) as creating:
         ended = await creating.wait()
     if ended.status:
+        delete_unused_blobs(cache)
         cause = ended.stderr[-1].rpartition("Error: ")[2] if ended.stderr else ended
         raise BeamtreeError("local_setup", f"ollama cannot use {cache.settings.weights}: {cause}")
 
