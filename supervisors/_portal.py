@@ -13,9 +13,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
-from inspect import isawaitable, iscoroutinefunction
+from inspect import isawaitable
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+from actors import Ref
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -29,8 +31,8 @@ class PortalClosed(RuntimeError):
 class Portal(Generic[T]):
     """Runs an async context manager on its own thread and event loop. It installs no signal handlers.
 
-    If the manager's value has an `async wait()`, as a root's Ref and a Runtime do, the portal closes when that
-    returns. `ended` then holds whatever leaving the manager raised, and `close` raises it too.
+    If the manager's value is a Ref, or has `async wait_stopped()` as a Runtime does, the portal closes when that
+    ends. `ended` then holds whatever leaving the manager raised, and `close` raises it too.
     """
 
     value: T
@@ -189,7 +191,7 @@ def _settle(setter: Callable[[Any], None], outcome: object) -> None:
 async def _either(stop: asyncio.Event, root: object) -> None:
     """Wait until asked to stop, or until the root has ended."""
     waits: list[asyncio.Task[Any]] = [asyncio.create_task(stop.wait())]
-    if iscoroutinefunction(wait := getattr(root, "wait", None)):
+    if wait := root.wait if isinstance(root, Ref) else getattr(root, "wait_stopped", None):
         waits.append(asyncio.create_task(wait()))
     done, pending = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
     for task in pending:
