@@ -42,6 +42,7 @@ class Route:
     provider: Provider
     model: str
     failures: int = 0
+    backoff: float = 0.0
     refusals: int = 0
     refused_at: float = math.inf
     denial: Denial | None = None
@@ -111,12 +112,13 @@ class Call:
             if not route.provider.ready and (denial := await self._prepare(route)):
                 return denial
             ticket, outcome = self._ticket(route, patience), _CANCELLED
-            attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
+            route.backoff = 0.0
             try:
                 permit = await self._admission.acquire(ticket, partial(self._waiting, route))
                 if isinstance(permit, Denial):
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
                 self._waiting(route, "model")
+                attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
                 reply = await attempt.run(route.provider.wire, route.model, self._request)
                 outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
                 return _finished(reply, route, self._request)
@@ -128,11 +130,11 @@ class Call:
             if attempt.spoke and self._observer:
                 await self._observer.reset(fault.kind)
             assert isinstance(permit, Permit)
-            if denial := await self._recover(route, fault, permit):
+            if denial := self._recover(route, fault, permit):
                 return denial
 
-    async def _recover(self, route: Route, fault: Fault, permit: Permit) -> Denial | None:
-        """Get ready for another attempt, or say why there is none. The permit is back by now."""
+    def _recover(self, route: Route, fault: Fault, permit: Permit) -> Denial | None:
+        """Decide on another attempt, or say why there is none."""
         settings, self._last_fault = route.provider.settings, fault.message
         log(
             logging.INFO,
@@ -156,8 +158,7 @@ class Call:
         route.failures += 1
         if route.failures >= settings.max_attempts:
             return Denial(fault.kind, f"{fault.message} (attempts: {route.failures})", final=True)
-        self._waiting(route, "backoff")
-        await asyncio.sleep(backoff(route.failures, random.random()))
+        route.backoff = backoff(route.failures, random.random())
         return None
 
     async def _prepare(self, route: Route) -> Denial | None:
@@ -191,6 +192,7 @@ class Call:
             age=now - self._began,
             patience=patience if patience is not None else math.inf if deadline is None else deadline - now,
             has_fallback=patience is not None,
+            backoff=route.backoff,
         )
 
     def _waiting(self, route: Route, what: str) -> None:

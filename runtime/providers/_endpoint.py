@@ -28,8 +28,8 @@ class Endpoint:
 
     @property
     def address(self) -> str:
-        """Host and port, without the credentials that a URL may hold."""
-        return urlsplit(self.url).netloc.rpartition("@")[2]
+        """Host and port: the rest of a URL may hold a secret."""
+        return urlsplit(self.url).netloc
 
     @property
     def is_vendors(self) -> bool:
@@ -45,9 +45,8 @@ class Endpoint:
 
     def redact(self, text: str) -> str:
         """Servers echo keys, whole or in part."""
-        for secret in (self.key, urlsplit(self.url).password or ""):
-            if len(secret) >= _SHORTEST_SECRET:
-                text = text.replace(secret, "[key]")
+        if len(self.key) >= _SHORTEST_SECRET:
+            text = text.replace(self.key, "[key]")
         return _KEY_SHAPED.sub("[key]", text)
 
 

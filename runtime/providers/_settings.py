@@ -67,7 +67,7 @@ class ProviderSettings(RateSettings):
     @classmethod
     def _is_a_url(cls, url: str | None) -> str | None:
         if url is not None and not is_http_url(url := url.strip()):
-            raise ValueError('must be an http:// or https:// address, such as "http://127.0.0.1:8000/v1"')
+            raise ValueError('must be an http:// or https:// address with no password, such as "http://localhost/v1"')
         return url
 
     @field_validator("api_key_env")
@@ -81,7 +81,7 @@ class ProviderSettings(RateSettings):
 def is_http_url(url: str) -> bool:
     try:
         parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+        valid = parts.scheme in ("http", "https") and bool((parts.hostname or "").encode("idna")) and parts.port != 0
     except ValueError:
         return False
-    return valid and url.isprintable() and " " not in url
+    return valid and url.isprintable() and " " not in url and "@" not in parts.netloc

@@ -35,8 +35,7 @@ class Dispatcher(Actor):
         self._line = line
 
     async def init(self) -> None:
-        self._line.rebuild()
-        self._line.served = True
+        self._line.open()
         self.exit_stack.callback(setattr, self._line, "served", False)
         self.start_task(self._serve())
 

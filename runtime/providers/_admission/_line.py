@@ -33,20 +33,26 @@ class Line:
         self._queue = FairQueue()
         self._announced = "queue"
         self._next_review = -math.inf
+        self._dismissal: Denial | None = None
 
     def __len__(self) -> int:
         return len(self._waiters)
 
-    def rebuild(self) -> None:
-        """A crash may have come between two steps of a change to the queue."""
-        self._queue = FairQueue()
+    def open(self) -> None:
+        """A dispatcher takes over. The last one may have crashed between two steps of a change to the queue."""
+        self.served, self._dismissal, self._queue = True, None, FairQueue()
         for waiter in self._waiters.values():
             self._queue.push(waiter.ticket)
 
     async def join(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
         loop, gate = asyncio.get_running_loop(), self.gate
+        if ticket.backoff and gate.closure(loop.time()) is None:
+            waiting("backoff")
+            await asyncio.sleep(ticket.backoff)
         now = loop.time()
         closure = gate.closure(now)
+        if self._dismissal:
+            return self._dismissal
         if denial := gate.denial(ticket, now, closure, now):
             return denial
         if self.served and not (self._waiters or gate.delay(ticket, now) or gate.model_delay(ticket, now)):
@@ -75,11 +81,11 @@ class Line:
         return min(delay, self._next_review - now)
 
     def dismiss(self, denial: Denial) -> None:
+        """No dispatcher is coming back."""
         for waiter in self._waiters.values():
             if not waiter.answer.done():
                 waiter.answer.set_result(denial)
-        self._waiters.clear()
-        self.rebuild()
+        self._waiters, self._queue, self._dismissal = {}, FairQueue(), denial
 
     def _grant_all(self, now: float) -> float:
         while True:

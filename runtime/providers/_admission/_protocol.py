@@ -15,7 +15,8 @@ class Ticket:
     """Asks leave for one request.
 
     `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
-    that is down or paused; `has_fallback` says that it has somewhere else to go.
+    that is down or paused; `has_fallback` says that it has somewhere else to go. A retry waits for `backoff`
+    seconds before it joins the queue, unless the provider is closed, which is wait enough.
     """
 
     id: str
@@ -28,6 +29,7 @@ class Ticket:
     age: float = 0.0
     patience: float = float("inf")
     has_fallback: bool = False
+    backoff: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,7 +77,7 @@ class ProviderSnapshot:
 
 class Admission(Protocol):
     async def acquire(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
-        """Wait for the ticket's turn. `waiting` hears why: "queue", "rate_limited" or "circuit_open"."""
+        """Wait for the ticket's turn. `waiting` hears why: "backoff", "queue", "rate_limited" or "circuit_open"."""
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
         """Pass on what the response's headers said, without waiting for the stream to end."""

@@ -74,8 +74,8 @@ class _PartialCall:
 
 
 class ChatDecoder(Decoder):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, target: Target, request_body: Json) -> None:
+        super().__init__(target, request_body)
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._calls: list[_PartialCall] = []

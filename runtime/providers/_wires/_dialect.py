@@ -36,9 +36,10 @@ class Target:
 class Decoder(ABC):
     """Assembles one reply from its events. A malformed event raises ValueError, LookupError or the like."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, request_body: Json) -> None:
         self.target = target
-        self.ended = False  # nothing more can follow
+        self.request_body = request_body
+        self.ended = False  # by the protocol's last event
 
     @abstractmethod
     def feed(self, event: Json) -> str:
@@ -48,7 +49,7 @@ class Decoder(ABC):
     def reply(self) -> Reply | None:
         """None unless the protocol's proof of completion has arrived."""
 
-    def continuation(self, body: Json) -> Json | None:
+    def continuation(self) -> Json | None:
         """The request that carries on a turn which the server paused."""
         return None
 
@@ -67,7 +68,7 @@ class Dialect:
     sdk: Literal["openai", "anthropic"]
     path: str
     encode: Callable[[Request, Target], Json]
-    decoder: Callable[[Target], Decoder]
+    decoder: Callable[[Target, Json], Decoder]
     optional: dict[str, str | None]
 
 

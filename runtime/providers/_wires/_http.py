@@ -55,7 +55,11 @@ class HttpWire:
     async def prepare(self) -> Sdk:
         async with self._loading:
             if self._sdk is None:
-                self._sdk = await asyncio.to_thread(Sdk, self._dialect.sdk, self.endpoint)
+                try:
+                    self._sdk = await asyncio.to_thread(Sdk, self._dialect.sdk, self.endpoint)
+                except (OSError, ValueError, ImportError) as error:
+                    remedy = "check the proxy and SSL_CERT variables"
+                    raise Fault("bad_config", f"no HTTP client ({type(error).__name__}); {remedy}") from None
             return self._sdk
 
     async def close(self, *, when_idle: bool = False) -> None:
@@ -102,11 +106,12 @@ class HttpWire:
     async def _turn(self, sdk: Sdk, body: Json, target: Target, listener: Listener) -> Reply:
         reply: Reply | None = None
         for _ in range(_CONTINUATIONS):
-            stream = EventStream(self._dialect.decoder(target))
+            stream = EventStream(self._dialect.decoder(target, body))
             await self._exchange(sdk, body, stream, listener)
             reply = _joined(reply, stream.reply())
-            if not (body := stream.decoder.continuation(body) or {}):
+            if (continuation := stream.decoder.continuation()) is None:
                 break
+            body = continuation
         assert reply
         return reply
 
@@ -138,7 +143,7 @@ class HttpWire:
 async def _read(
     chunks: AsyncIterator[bytes], stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
 ) -> None:
-    while not stream.decoder.ended:
+    while not stream.ended:
         try:
             chunk = await anext(chunks, None)
         except errors as error:

@@ -104,8 +104,8 @@ def _supported(schema: Json) -> Json:
 
 
 class MessagesDecoder(Decoder):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, target: Target, request_body: Json) -> None:
+        super().__init__(target, request_body)
         self._blocks: dict[int, Json] = {}
         self._deltas: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._usage: Json = {}
@@ -148,10 +148,10 @@ class MessagesDecoder(Decoder):
         thinking = [block for block in blocks if block["type"] in _THINKING]
         return self._reply(text, calls, thinking, _STOPS.get(self._stop, "end"), self._counted())
 
-    def continuation(self, body: Json) -> Json | None:
+    def continuation(self) -> Json | None:
         if self._stop != "pause_turn":
             return None
-        content = [_as_sent(block) for block in self._blocks.values()]
+        body, content = self.request_body, [_as_sent(block) for block in self._blocks.values()]
         return {**body, "messages": [*body["messages"], {"role": "assistant", "content": content}]}
 
     def _counted(self) -> Usage:

@@ -53,8 +53,8 @@ def _items(message: Message, target: Target) -> Iterator[Json]:
 
 
 class ResponsesDecoder(Decoder):
-    def __init__(self, target: Target) -> None:
-        super().__init__(target)
+    def __init__(self, target: Target, request_body: Json) -> None:
+        super().__init__(target, request_body)
         self._text: list[str] = []
         self._items: list[Json] = []
         self._refused = False
@@ -97,6 +97,9 @@ class ResponsesDecoder(Decoder):
             output_tokens=count(self._response, "usage", "output_tokens"),
             cached_tokens=count(self._response, "usage", "input_tokens_details", "cached_tokens"),
         )
+        cap = self.request_body.get("max_output_tokens")
+        if cap and usage.output_tokens >= cap and not self.target.vendors:  # ollama calls even this "completed"
+            self._stop = "length"
         text = "".join(self._text) or _text_in(items)
         return self._reply(text, calls, blocks, "refused" if self._refused else self._stop, usage)
 

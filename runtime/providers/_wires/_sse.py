@@ -27,7 +27,13 @@ class EventStream:
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._size = 0
+        self._done = False
         self._head: bytes | None = b""  # kept until the first event, to say what came instead
+
+    @property
+    def ended(self) -> bool:
+        """Nothing more can follow, which is not to say that the reply is whole."""
+        return self._done or self.decoder.ended
 
     def feed(self, chunk: bytes) -> str:
         """Return the text that these bytes complete. Raises Fault."""
@@ -65,7 +71,7 @@ class EventStream:
                 payload, self._head = b"\n".join(data).strip(), None
                 data.clear()
                 if payload == b"[DONE]":
-                    decoder.ended = True
+                    self._done = True
                 elif payload:
                     texts.append(decoder.feed(_parse(payload)))
         return "".join(texts)

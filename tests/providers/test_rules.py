@@ -1,0 +1,240 @@
+"""The pure rules, with the time as an argument."""
+
+import heapq
+import json
+from collections import Counter
+from itertools import count
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from runtime.providers import ModelSettings, ProviderSettings, estimate_tokens
+from runtime.providers._admission import Outcome, Ticket
+from runtime.providers._admission._breaker import LONGEST_COOL_DOWN, PROBE_LEASE, RUN_OF_FAULTS, Breaker
+from runtime.providers._admission._buckets import Bucket
+from runtime.providers._admission._gate import Account, Gate
+from runtime.providers._admission._pace import Pace
+from runtime.providers._admission._queue import LAYER_ADVANTAGE, FairQueue
+from runtime.providers._call import LONGEST_BACKOFF, backoff
+from runtime.providers._wire import Quota
+from runtime.providers._wires._chat import ChatDecoder
+from runtime.providers._wires._dialect import Target
+from runtime.providers._wires._headers import quotas, retry_after
+from runtime.providers._wires._sse import EventStream
+from tests.providers.canned import delta
+from tests.providers.support import ask
+
+quick = settings(max_examples=40)
+seconds = st.floats(0, 20)
+NOON = 1_767_268_800  # 2026-01-01T12:00:00Z
+
+
+@quick
+@given(st.floats(0.1, 100), st.floats(1, 50), st.lists(st.tuples(seconds, st.floats(0, 1)), max_size=40))
+def test_a_bucket_gives_no_more_than_its_burst_and_rate_over_any_span(rate, capacity, demands):
+    bucket, now, taken = Bucket(rate, capacity), 0.0, []
+    for gap, share in demands:
+        now += gap + bucket.delay(share * capacity, now + gap)
+        assert bucket.delay(share * capacity, now) == 0
+        bucket.take(share * capacity, now)
+        taken.append((now, share * capacity))
+    for n, (since, _) in enumerate(taken):
+        assert sum(amount for _, amount in taken[n:]) <= capacity + rate * (now - since) + 1e-6
+
+
+@quick
+@given(st.integers(1, 10_000), st.floats(0, 1))
+def test_backoff_grows_and_is_bounded(failures, chance):
+    assert 0 < backoff(failures, chance) <= backoff(failures + 1, chance) <= LONGEST_BACKOFF
+
+
+def drain(queue, turns=None):
+    order = []
+    while (heads := queue.heads()) and len(order) != turns:
+        queue.take(heads[0])
+        order.append(heads[0])
+    return order
+
+
+@quick
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 4), st.booleans()), max_size=60))
+def test_the_queue_serves_each_ticket_once_in_order_with_sessions_taking_turns(arrivals):
+    queue, tickets = FairQueue(), [Ticket(f"{n:02}", "p", "m", s, layer) for n, (s, layer, _) in enumerate(arrivals)]
+    for ticket in tickets:
+        queue.push(ticket)
+    for ticket, (*_, cancelled) in zip(list(tickets), arrivals, strict=True):
+        if cancelled:
+            queue.remove(ticket)
+            tickets.remove(ticket)
+    order = drain(queue)
+    assert sorted(order, key=lambda t: (t.layer, t.session)) == sorted(tickets, key=lambda t: (t.layer, t.session))
+    for layer in range(5):
+        served = Counter()
+        rounds = [(served.update(t.session), served[t.session])[1] for t in order if t.layer == layer]
+        assert rounds == sorted(rounds)
+
+
+@pytest.mark.parametrize("gap", [1, 2, 3])
+def test_a_higher_layer_goes_first_but_starves_nobody_however_it_arrives(gap):
+    queue, ids, served = FairQueue(), map(str, count()), []
+    for _ in range(5):
+        queue.push(Ticket(next(ids), "p", "m", layer=1))
+    while served.count(1) < 5:
+        queue.push(Ticket(next(ids), "p", "m", layer=1 + gap))
+        served += [ticket.layer for ticket in drain(queue, 1)]
+        assert len(served) <= 5 * (LAYER_ADVANTAGE**gap + 1)
+    assert served.count(1 + gap) >= 4 * LAYER_ADVANTAGE**gap
+
+
+@quick
+@given(
+    st.lists(
+        st.tuples(seconds, st.sampled_from(["send", "succeed", "fail", "fail", "withdraw"])), min_size=30, max_size=80
+    )
+)
+def test_a_breaker_opens_only_on_a_run_of_faults_sends_one_probe_and_never_sticks(steps):
+    breaker, now, flying, run, probe = Breaker(), 0.0, [], 0, None
+    for n, (gap, action) in enumerate(steps):
+        now, was_closed = now + gap / 10 + 0.001, breaker.opened_at is None
+        if not breaker.delay(now) and (action == "send" or not flying):
+            assert was_closed or probe not in flying or now >= probe[1] + PROBE_LEASE
+            breaker.sent(str(n), now)
+            flying.append((str(n), now))
+            probe = None if was_closed else flying[-1]
+        if action != "send" and flying:
+            request, sent_at = flying.pop(0)
+            if action == "succeed":
+                breaker.succeeded(sent_at, now)
+            elif action == "fail":
+                breaker.failed(request, sent_at, now)
+            breaker.withdrawn(request, now)
+            run = {"succeed": 0, "fail": run + 1}.get(action, run)
+        if was_closed and breaker.opened_at is not None:
+            assert run >= RUN_OF_FAULTS
+        assert breaker.delay(now) <= (PROBE_LEASE if probe in flying else LONGEST_COOL_DOWN) + 1e-9
+
+
+class Simulation:
+    """A gate with an endless backlog, before a server that has a rate limit, a concurrency limit or both."""
+
+    def __init__(self, *, latency, rps=1e9, concurrency=1e9, burst_seconds=1, headers=False):
+        self.gate = Gate("p", ProviderSettings(), Account(Pace()), 1000, 0.0)
+        self.latency, self.concurrency, self.headers = latency, concurrency, headers
+        self.bucket = Bucket(rps, max(1, rps * burst_seconds))
+        self.now, self.serving, self.ends, self.ids = 0.0, 0, [], map(str, count())
+
+    def run(self, seconds):
+        """Returns the share of requests that were refused, and the requests served per second."""
+        tally, until = Counter(), self.now + seconds
+        while self.now < until:
+            ticket = Ticket(next(self.ids), "p", "m")
+            delay = self.gate.delay(ticket, self.now) or self.gate.model_delay(ticket, self.now)
+            if self.ends and self.ends[0][0] <= self.now + delay:
+                self.now, _, ticket, kind = heapq.heappop(self.ends)
+                self.serving -= kind == "ok"
+                self.gate.settle(ticket, Outcome(kind, retry_after=None if kind == "ok" else 1), self.now)
+            elif delay:
+                self.now += delay + 1e-9
+            else:
+                tally[self.send(ticket)] += 1
+        return tally["rate_limited"] / tally.total(), tally["ok"] / seconds
+
+    def send(self, ticket):
+        self.gate.grant(ticket, self.now)
+        kind = "rate_limited" if self.bucket.delay(1, self.now) or self.serving >= self.concurrency else "ok"
+        if kind == "ok":
+            self.bucket.take(1, self.now)
+            self.serving += 1
+        if self.headers:
+            limit, left = self.bucket.capacity, self.bucket.level(self.now)
+            self.gate.observe(
+                ticket, [Quota("requests", limit, int(left), (limit - left) / self.bucket.rate)], self.now
+            )
+        heapq.heappush(self.ends, (self.now + (self.latency if kind == "ok" else 0.02), ticket.id, ticket, kind))
+        return kind
+
+
+@settings(max_examples=8)
+@given(st.floats(5, 100), st.floats(0.05, 5), st.sampled_from([1, 10]))
+def test_an_unknown_rate_is_found_and_mostly_used(rps, latency, burst_seconds):
+    simulation = Simulation(rps=rps, latency=latency, burst_seconds=burst_seconds)
+    simulation.run(20)
+    refused, served = simulation.run(40)
+    assert refused < 0.08
+    assert served > 0.7 * rps
+
+
+@pytest.mark.parametrize(("concurrency", "latency"), [(1, 0.5), (8, 0.2), (10, 20), (60, 2)])
+def test_an_unknown_concurrency_limit_is_found_and_mostly_used(concurrency, latency):
+    simulation = Simulation(concurrency=concurrency, latency=latency)
+    simulation.run(30)
+    refused, served = simulation.run(100)
+    assert refused < 0.3 if latency > 10 else refused < 0.05
+    assert served > 0.7 * concurrency / latency
+
+
+def test_the_pace_recovers_when_a_limit_is_lifted():
+    simulation = Simulation(rps=2, latency=0.1)
+    simulation.run(60)
+    simulation.bucket = Bucket(100, 100)
+    simulation.run(20)
+    assert simulation.run(10)[1] > 70
+
+
+def test_limits_stated_in_headers_are_kept_without_a_429():
+    refused, served = Simulation(rps=5, latency=1, burst_seconds=60, headers=True).run(120)
+    assert (refused, served > 0.9 * (5 + 300 / 120)) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"retry-after": "2"}, 2),
+        ({"retry-after": "1.5"}, 1.5),
+        ({"retry-after": "9", "retry-after-ms": "250"}, 0.25),
+        ({"retry-after": "Thu, 01 Jan 2026 12:00:30 GMT"}, 30),
+        ({"retry-after": "Thu, 01 Jan 2026 11:00:00 GMT"}, 0),
+        ({"retry-after": "Thu, 01 Jan 2026 11:00:30 GMT", "date": "Thu, 01 Jan 2026 11:00:00 GMT"}, 30),
+        ({"retry-after": str(NOON + 7)}, 7),
+        ({"retry-after": "soon", "retry-after-ms": "nan"}, None),
+        ({"retry-after": "-5"}, None),
+        (
+            {"x-ratelimit-limit-tokens": "9", "x-ratelimit-remaining-tokens": "0", "x-ratelimit-reset-tokens": "1m30s"},
+            90,
+        ),
+        ({}, None),
+    ],
+)
+def test_retry_after_is_read_in_every_form(headers, wait):
+    assert retry_after(headers, NOON) == wait
+
+
+def test_both_vendors_limit_headers_are_read_and_nonsense_is_ignored():
+    headers = {
+        "x-ratelimit-limit-requests": "500",
+        "x-ratelimit-remaining-requests": "499",
+        "x-ratelimit-reset-requests": "120ms",
+        "x-ratelimit-limit-tokens": "-1",
+        "x-ratelimit-remaining-tokens": "-1",
+        "anthropic-ratelimit-input-tokens-limit": "900",
+        "anthropic-ratelimit-input-tokens-remaining": "0",
+        "anthropic-ratelimit-input-tokens-reset": "2026-01-01T12:00:45Z",
+    }
+    assert quotas(headers, NOON) == [Quota("requests", 500, 499, 0.12), Quota("input-tokens", 900, 0, 45)]
+
+
+@quick
+@given(st.lists(st.text(max_size=8), max_size=6), st.sampled_from(["\n", "\r\n"]), st.integers(1, 40), st.booleans())
+def test_a_stream_reads_the_same_however_it_is_split_and_spelt(pieces, newline, size, bom):
+    events = [*(delta(content=piece) for piece in pieces), delta("stop")]
+    lines = (f"data:{json.dumps(event, ensure_ascii=False)}{newline * 2}: keep-alive{newline * 2}" for event in events)
+    data = ("\ufeff" * bom + "".join(lines)).encode()
+    stream = EventStream(ChatDecoder(Target("p/m", "m", ModelSettings(), vendors=False, prompt_cache=False), {}))
+    streamed = "".join(stream.feed(data[at : at + size]) for at in range(0, len(data), size))
+    assert streamed == stream.reply().message.text == "".join(pieces)
+
+
+@pytest.mark.parametrize(("text", "at_least"), [("plain words " * 100, 300), ("漢字" * 100, 400), ("", 4)])
+def test_the_estimate_errs_high(text, at_least):
+    assert at_least <= estimate_tokens(ask(text)) <= 1.5 * at_least + 12
