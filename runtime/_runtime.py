@@ -103,9 +103,8 @@ class Runtime:
     ) -> None:
         """Leaving a durable runtime normally drains it. Raises ActorDied if the root supervisor has died."""
         assert self._stack is not None
-        durable = self._config.runtime.state_dir or self._config.journal.postgres_url()
         try:
-            if kind is None and durable and self._running and self._running.root.alive:
+            if kind is None and self._durable and self._running and self._running.root.alive:
                 await self.drain()
         finally:
             self._running = None
@@ -242,6 +241,10 @@ class Runtime:
         return await providers.complete(models, request, session=session, timeout=timeout, observer=observer)
 
     @property
+    def _durable(self) -> bool:
+        return bool(self._config.runtime.state_dir or self._config.journal.url or self._config.journal.url_env)
+
+    @property
     def _tree(self) -> Tree:
         if self._running is None:
             raise UsageError("not_running", "the runtime is not running; use it inside `async with Runtime() as rt:`")
@@ -250,6 +253,8 @@ class Runtime:
         return self._running
 
     async def _submit(self, request: RunRequest, output: OutputFormat | None = None) -> Run:
+        if self._durable and isinstance(request.team, Team):
+            request.team.to_json()  # refuses a function that a restart could not find again
         return self._handle(await self._tree.sessions.submit(request, output))
 
     def _handle(self, result: Result) -> Run:

@@ -16,6 +16,12 @@ from runtime.subsumption import SubsumptionLayer
 
 BUDGETED_OUTPUT = 4096  # a reservation needs a cap, if neither the role nor the model has one
 LEAST_OUTPUT = 256  # a call with less room than this would only be cut off
+_WAITS = {
+    "setup": "set-up",
+    "rate_limited": "a rate limit",
+    "circuit_open": "an open circuit",
+    "model": "the first token",
+}
 
 
 async def call_model(agent: Incarnation, request: Request, *, streamed: bool = True) -> Reply:
@@ -135,7 +141,8 @@ class _Observer:
 
     def waiting(self, what: str, provider: str) -> None:
         self._wait.provider = provider
-        self._wait.status, self._wait.what = "calling", f"provider {provider}: {what}"
+        self._wait.status = "calling" if what == "model" else "queued" if what == "queue" else what
+        self._wait.what = f"provider {provider}: {_WAITS.get(what, what)}"
 
     async def text(self, chunk: str) -> None:
         agent = self._agent

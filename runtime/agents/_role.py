@@ -41,7 +41,7 @@ class Role(Settings):
 def _check_name(name: str) -> str:
     if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
         raise ValueError(
-            f"{name!r} cannot name a role; use up to 64 letters, digits, '_', '.' or '-', starting with a letter or digit"
+            f"{name!r} cannot name a role; use a letter or digit, then up to 63 of those or of '_', '.' and '-'"
         )
     return name
 
@@ -68,7 +68,7 @@ BUILT_IN_ROLES: Mapping[str, Role] = MappingProxyType(
         ),
         "synthesizer": Role(
             description="Merges several answers into one.",
-            prompt="You merge your colleagues' answers into one answer to the task. Keep what matters and repeat nothing.",
+            prompt="You merge your colleagues' answers into one answer to the task. Keep only what matters.",
         ),
         "planner": Role(
             description="Breaks a large task into steps and sees them through.",

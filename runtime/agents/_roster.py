@@ -69,6 +69,7 @@ class Roster:
                 parent=task.assignment.parent,
                 parent_key=str(parent.key) if parent else None,
                 task=task.assignment.task,
+                call_id=task.assignment.tags.get("call"),
                 resumed=task.interrupted,
             )
         )

@@ -59,9 +59,6 @@ class SessionStore:
     def end_turn(self, run: str) -> list[Put]:
         return [self.announce(self.suppressions.end_turn(), run)] if self.suppressions else []
 
-    def standing_suppressions(self) -> list[dict[str, object]]:
-        return [{"target": act.target, **act.info()} for act in self.suppressions.standing()]
-
     def lose(self, why: str) -> None:
         self._on_lost(BeamtreeError("fenced", f"session {self.name} must stop: {why}"))
 

@@ -82,8 +82,6 @@ class RunRequest(Settings):
         return models
 
     def to_json(self) -> str:
-        if isinstance(self.team, Team):
-            self.team.to_json()  # for its error, which names the remedy
         return self.model_dump_json(exclude_defaults=True, exclude={"id", "history"})
 
 

@@ -88,7 +88,7 @@ class SessionState(Actor):
     def describe(self) -> Mapping[str, object]:
         if self._store is None:
             return {"waiting_on": "the journal"}
-        return {"turns": self._store.conversation.last, "suppressions": self._store.standing_suppressions()}
+        return {"turns": self._store.conversation.last, "suppressions": self._store.suppressions.standing()}
 
 
 class Coordinator(Actor):

@@ -100,7 +100,8 @@ class Sessions:
 
     async def _admit(self, request: RunRequest) -> LiveRun:
         board = self._board
-        self._services.providers.check(sorted(request.check(board.catalog, board.teams)))
+        for model in request.check(board.catalog, board.teams):
+            self._services.providers.check(model)
         named = request.session
         if named and named not in board.slots and await self._journal.owner(named) not in (None, board.owner):
             raise elsewhere(named)

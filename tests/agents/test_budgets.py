@@ -1,0 +1,93 @@
+import asyncio
+
+import pytest
+
+from runtime import Limits, ProviderSettings, Role, Runtime, Team
+from runtime.model import Message, Reply, Usage
+from runtime.testing import ScriptedModel, hang, tool_call
+from tests.support.agents import results_in
+
+
+def greedy():
+    """Each call would use 500 tokens, were it allowed to."""
+
+    def respond(request):
+        used = min(490, request.max_output_tokens or 490)
+        usage = Usage(input_tokens=10, output_tokens=used)
+        message = Message(role="assistant", text="answer")
+        return Reply(message=message, stop="end" if used == 490 else "length", usage=usage, model="m")
+
+    return ScriptedModel(respond, delay=0.001)
+
+
+@pytest.mark.parametrize("cap", [None, 490])
+@pytest.mark.parametrize("scope", ["run", "session", "day"])
+async def test_twenty_parallel_calls_cannot_overshoot(scope, cap):
+    limits = Limits(**{f"tokens_per_{scope}": 1000})
+    async with Runtime(model=greedy(), limits=limits, roles={"w": Role(max_output_tokens=cap)}) as rt:
+        if scope == "run":
+            results = (await rt.run("go", team=Team(roles=["w"] * 20, policy="all"))).members
+        else:
+            session = "s" if scope == "session" else None
+            results = await asyncio.gather(*(rt.run("go", role="w", session=session) for _ in range(20)))
+    assert 500 <= sum(each.usage.tokens for each in results) <= 1000
+    assert any(each.output == "answer" for each in results)
+    assert {each.error.kind for each in results if each.error} == {"budget_exceeded"}
+
+
+async def test_a_reservation_that_does_not_fit_waits_for_the_others_to_settle():
+    roles = {"w": Role(max_output_tokens=600)}
+    async with Runtime(model=ScriptedModel(lambda _: "ok"), limits=Limits(tokens_per_run=1000), roles=roles) as rt:
+        result = await rt.run("go", team=Team(roles=["w"] * 20, policy="all"))
+    assert [member.output for member in result.members] == ["ok"] * 20
+
+
+@pytest.mark.parametrize("scope", ["session", "day"])
+async def test_what_was_spent_survives_a_restart(tmp_path, scope):
+    statuses = []
+    for _ in range(3):
+        limits = Limits(**{f"steps_per_{scope}": 2})
+        async with Runtime(state_dir=tmp_path, model=ScriptedModel(["ok"]), limits=limits) as rt:
+            result = await rt.run("go", role="writer", session="s")
+        statuses.append(result.status)
+    assert statuses == ["completed", "completed", "failed"]
+    assert f"limits.steps_per_{scope}" in result.error.message
+
+
+async def test_cost_comes_from_the_configured_prices_and_is_bounded():
+    provider = ProviderSettings(wire=greedy(), models={"m": {"input_price": 1000, "output_price": 2000}})
+    setup = {"model": "p/m", "providers": {"p": provider}, "roles": {"w": Role(max_output_tokens=490)}}
+    async with Runtime(**setup, limits=Limits(cost_per_run=2.5)) as rt:
+        result = await rt.run("go", team=Team(roles=["w"] * 5, policy="all"))
+    assert result.usage.cost == pytest.approx(2 * 0.99)
+
+
+async def test_a_cost_limit_without_a_price_is_an_error_and_not_a_free_pass():
+    model = ScriptedModel(["ok"])
+    async with Runtime(model=model, limits=Limits(cost_per_day=1)) as rt:
+        assert (await rt.run("go", role="writer")).error.kind == "no_price"
+    assert not model.requests
+
+
+async def test_hitting_a_limit_keeps_what_the_subagents_found():
+    def respond(request):
+        if "lead" not in request.system:
+            return "a finding"
+        return ["thinking", tool_call("task", description=f"look {len(results_in(request))}", subagent_type="critic")]
+
+    async with Runtime(model=ScriptedModel(respond), limits=Limits(steps_per_run=4)) as rt:
+        result = await rt.run("go", role="coordinator")
+    assert (result.status, result.error.kind, result.output) == ("failed", "budget_exceeded", None)
+    assert "critic: a finding" in result.partial
+
+
+@pytest.mark.parametrize("limit", ["time_per_run", "time_per_session", "time_per_day"])
+async def test_wall_time_is_bounded(limit):
+    model = ScriptedModel(lambda _: hang())
+    async with Runtime(model=model, limits=Limits(**{limit: 0.05})) as rt:
+        first = await rt.run("go", role="writer", session="s")
+        asked = len(model.requests)
+        second = await rt.run("go", role="writer", session="s")
+    assert (first.status, second.status) == ("timed_out", "timed_out")
+    assert limit in first.error.message
+    assert limit == "time_per_run" or len(model.requests) == asked

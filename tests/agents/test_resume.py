@@ -1,0 +1,201 @@
+import asyncio
+import itertools
+from collections import Counter
+
+import pytest
+
+from registry import Key
+from runtime import BeamtreeError, Limits, Role, Runtime, Team, tool
+from runtime.agents._task import AgentTask
+from runtime.testing import ScriptedModel, crash, hang, tool_call
+from tests.support.agents import Gate, assert_valid, results_in, take, task_of, until
+
+
+class Mailer:
+    """A tool with an effect, and a model that uses it three times."""
+
+    def __init__(self):
+        self.sent = Counter()
+        self.model = ScriptedModel(self.respond)
+
+    async def send(self, to: str):
+        self.sent[to] += 1
+        await asyncio.sleep(0)
+        return "sent"
+
+    def respond(self, request):
+        replies = {0: [tool_call("send", to="a"), tool_call("send", to="b")], 2: tool_call("send", to="c")}
+        return replies.get(len(results_in(request)), "all done")
+
+
+@pytest.mark.parametrize("victim", ["worker", "_state", "_agents", "_coordinator", "_session"])
+async def test_a_crash_at_each_journal_write_in_turn_repeats_nothing(monkeypatch, victim):
+    write = AgentTask.write
+    for fatal in itertools.count(1):
+        writes, mailer = itertools.count(), Mailer()
+
+        def write_then_die(task, *args, fatal=fatal, writes=writes):
+            committed = write(task, *args)
+            if next(writes) == fatal and (ref := task.crew.services.registry.lookup(Key("s", victim))):
+                ref.kill()
+            return committed
+
+        monkeypatch.setattr(AgentTask, "write", write_then_die)
+        async with Runtime(model=mailer.model, roles={"worker": Role(tools=[mailer.send])}) as rt:
+            assert await rt.ask("worker", "go", session="s") == "all done"
+            report = await (await rt.attach((await rt._tree.sessions.runs())[0].id)).report()
+        assert_valid(mailer.model.requests)
+        assert max(mailer.sent.values()) == 1
+        for to, result in zip("abc", results_in(mailer.model.requests[-1]), strict=True):
+            assert "outcome unknown" in result or (result, mailer.sent[to]) == ("sent", 1)
+        assert len(report.agents) == 1
+        if victim == "worker":
+            assert len(mailer.model.requests) == 3
+        if next(writes) <= fatal:
+            break
+    assert fatal >= 11
+
+
+@pytest.mark.parametrize(
+    ("idempotent", "runs", "told"), [(False, 1, "outcome unknown"), (True, 2, "Done.")], ids=["effect", "idempotent"]
+)
+@pytest.mark.parametrize("depth", ["agent", "session", "process"])
+async def test_an_interrupted_call_is_repeated_only_if_it_is_idempotent(tmp_path, depth, idempotent, runs, told):
+    gate = Gate()
+    model = ScriptedModel([tool_call("hold"), lambda request: results_in(request)[0]])
+    setup = {
+        "state_dir": tmp_path,
+        "model": model,
+        "roles": {"w": Role(tools=[tool(gate, name="hold", idempotent=idempotent)])},
+    }
+    async with Runtime(**setup) as rt:
+        run = await rt.submit("go", role="w", session="s", id="r")
+        await gate.reached()
+        if depth == "process":
+            await rt.drain(0)
+        else:
+            await crash(rt.registry, "s/w/0" if depth == "agent" else "s/_session/0")
+            gate.open()
+            await run.result()
+    gate.open()
+    async with Runtime(**setup) as rt:
+        result = await (await rt.attach("r")).result()
+    assert told in result.output
+    assert (gate.arrivals, len(model.requests)) == (runs, 2)
+
+
+async def test_unfinished_runs_resume_unasked_only_where_that_is_wanted(tmp_path):
+    model = ScriptedModel([hang(), "done"])
+    async with Runtime(state_dir=tmp_path, model=model) as rt:
+        waiting = asyncio.create_task((await rt.submit("go", role="writer", id="r")).result())
+        await until(lambda: model.requests)
+        await rt.drain(0)
+    with pytest.raises(BeamtreeError, match="attach to it after a restart"):
+        await waiting
+    async with Runtime(state_dir=tmp_path, model=ScriptedModel(["other"]), resume=False) as rt:
+        assert await rt.ask("writer", "something else") == "other"
+        assert (await (await rt.attach("r")).report()).status == "running"
+    rt = Runtime(state_dir=tmp_path, model=model)
+    with rt.events(["run_finished"]) as events:
+        async with rt:
+            assert [(event.run, event.data["status"]) for event in await take(events)] == [("r", "completed")]
+
+
+async def test_a_task_that_always_crashes_its_agent_fails_alone_with_its_cause():
+    def respond(request):
+        return ZeroDivisionError("poison") if "poison" in request.system else "fine"
+
+    model = ScriptedModel(respond)
+    roles = {"bad": Role(prompt="poison")}
+    async with Runtime(model=model, roles=roles, limits=Limits(crashes_per_step=2)) as rt:
+        result = await rt.run("go", team=Team(roles=["bad", "writer"], policy="all"), session="s")
+        assert await rt.ask("writer", "still there?", session="s") == "fine"
+        assert rt.registry.snapshot(Key("s", "_session")).restarts == 0
+    bad, good = result.members
+    assert (bad.status, bad.error.kind, good.output) == ("failed", "crashed", "fine")
+    assert "ZeroDivisionError: poison" in bad.error.message
+    assert sum("poison" in request.system for request in model.requests) == 3
+
+
+async def test_a_step_that_keeps_taking_the_process_down_is_given_up(tmp_path):
+    model = ScriptedModel(lambda request: hang())
+    setup = {"state_dir": tmp_path, "model": model, "limits": Limits(interruptions_per_step=2)}
+    for life in range(1, 4):
+        async with Runtime(**setup) as rt:
+            await rt.submit("go", role="writer", id="r")
+            await until(lambda life=life: len(model.requests) == life)
+            await rt.drain(0)
+    async with Runtime(**setup) as rt:
+        assert (await rt.run("go", id="r")).error.kind == "interrupted"
+
+
+async def test_a_tool_that_swallows_its_kill_cannot_write():
+    released = asyncio.Event()
+    gate = Gate()
+
+    async def stubborn():
+        try:
+            await gate()
+        except asyncio.CancelledError:
+            await released.wait()
+        return "from the dead"
+
+    model = ScriptedModel([tool_call("stubborn"), lambda request: results_in(request)[0]])
+    async with Runtime(model=model, roles={"w": Role(tools=[stubborn])}) as rt:
+        run = await rt.submit("go", role="w", session="s")
+        await gate.reached()
+        rt.registry.lookup(Key("s", "w")).kill()
+        released.set()
+        assert "outcome unknown" in (await run.result()).output
+
+
+@pytest.mark.parametrize(("approved", "told"), [(True, "sent"), (False, "an operator denied it: not today")])
+async def test_approval_parks_the_run_across_restarts(tmp_path, approved, told):
+    mailer = Mailer()
+    model = ScriptedModel([tool_call("send", to="boss"), lambda request: results_in(request)[0]])
+    setup = {"state_dir": tmp_path, "model": model, "roles": {"w": Role(tools=[tool(mailer.send, approval=True)])}}
+    async with Runtime(**setup) as rt:
+        await anext((await rt.submit("go", role="w", id="r")).events(["approval_requested"]))
+    async with Runtime(**setup, resume=False) as rt:
+        run = await rt.attach("r")
+        parked = await run.report()
+        assert (parked.status, [call.arguments for call in parked.approvals]) == ("waiting", ['{"to":"boss"}'])
+        assert not mailer.sent
+        await (run.approve() if approved else run.deny(reason="not today"))
+        assert (await run.result()).output.endswith(told)
+    assert mailer.sent["boss"] == approved
+
+
+async def test_a_drain_lets_the_step_finish_and_begins_no_other(tmp_path):
+    gate = Gate()
+    model = ScriptedModel([tool_call("hold"), lambda request: results_in(request)[0]])
+    setup = {"state_dir": tmp_path, "model": model, "roles": {"w": Role(tools=[tool(gate, name="hold")])}}
+    async with Runtime(**setup) as rt:
+        await rt.submit("go", role="w", id="r")
+        await gate.reached()
+        draining = asyncio.create_task(rt.drain(60))
+        await asyncio.sleep(0)
+        with pytest.raises(BeamtreeError) as refused:
+            await rt.submit("more", role="w")
+        gate.open()
+        assert await draining
+    assert (refused.value.kind, len(model.requests)) == ("draining", 1)
+    async with Runtime(**setup) as rt:
+        assert (await rt.run("go", id="r")).output == "Done."
+
+
+@pytest.mark.parametrize("victim", ["_journal", "_sessions", "_resumer", "_work", "_providers", "_tools", "_control"])
+async def test_runs_complete_when_one_of_the_runtimes_own_actors_is_killed(tmp_path, victim):
+    gate = Gate()
+
+    async def respond(request):
+        await gate()
+        return task_of(request)
+
+    async with Runtime(state_dir=tmp_path, model=ScriptedModel(respond)) as rt:
+        runs = [await rt.submit(f"task {n}", role="writer") for n in range(3)]
+        await gate.reached(3)
+        await crash(rt.registry, Key("_runtime", victim))
+        gate.open()
+        assert [(await run.result()).output for run in runs] == ["task 0", "task 1", "task 2"]
+        assert await rt.ask("writer", "new") == "new"

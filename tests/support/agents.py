@@ -1,0 +1,63 @@
+"""Helpers for tests that drive a whole Runtime."""
+
+import asyncio
+
+from tests.support.faultline._conversation import validate
+
+
+async def until(condition):
+    """For state that has no event of its own. pytest-timeout bounds it."""
+    while not (value := condition()):
+        await asyncio.sleep(0.002)
+    return value
+
+
+async def take(events, count=1):
+    """The next `count` events of a subscription."""
+    return [await anext(events) for _ in range(count)]
+
+
+def task_of(request):
+    """The last thing that a user said."""
+    return next(message.text for message in reversed(request.messages) if message.role == "user")
+
+
+def results_in(request):
+    return [message.text for message in request.messages if message.role == "tool"]
+
+
+def tools_in(request):
+    return [tool.name for tool in request.tools]
+
+
+def agents_in(rt):
+    return sorted(str(each.key) for each in rt.registry.snapshots() if not each.key.role.startswith("_"))
+
+
+def assert_valid(requests):
+    """Every call has a unique id and exactly one result, straight after it, as the real services demand."""
+    assert requests
+    for request in requests:
+        steps = [
+            ("result", each.call_id) if each.role == "tool" else ("calls", [call.id for call in each.tool_calls])
+            for each in request.messages
+        ]
+        validate(steps)
+
+
+class Gate:
+    """Holds whoever passes until it is opened."""
+
+    def __init__(self):
+        self.arrivals = 0
+        self._open = asyncio.Event()
+
+    async def __call__(self):
+        self.arrivals += 1
+        await self._open.wait()
+
+    async def reached(self, times=1):
+        await until(lambda: self.arrivals >= times)
+
+    def open(self):
+        self._open.set()
