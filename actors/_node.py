@@ -70,6 +70,7 @@ class Node:
         self.thread: int | None = None
         self.context = Context()  # For the node's own callbacks, which belong to no actor.
         self.tasks: dict[asyncio.Task[Any], Process] = {}
+        self.on_actor_done = self._actor_done  # Bound once, rather than once for each actor.
         self.zombies: dict[Process, None] = {}
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
@@ -97,6 +98,9 @@ class Node:
         self.tasks[task] = process
         # Its first step will wake whoever started it. Draining right behind that step saves a turn of the loop.
         self._expecting = self._draining
+
+    def _actor_done(self, task: asyncio.Task[None]) -> None:
+        self.tasks[task].ended(task)
 
     def forget(self, task: asyncio.Task[Any]) -> None:
         del self.tasks[task]

@@ -117,7 +117,7 @@ class Process(Mailbox):
         self.handler = self.cls.init
         # Not loop.create_task: an eager task factory would run `init` before the starter is ready for it.
         self.task = asyncio.Task(self._run(args), loop=node.loop, name=self.cls.__name__, context=copy_context())
-        self.task.add_done_callback(self._task_done, context=node.context)
+        self.task.add_done_callback(node.on_actor_done, context=node.context)
         node.adopt(self.task, self)
         if self.parent is not None:
             add_link(self.parent, self)
@@ -293,7 +293,7 @@ class Process(Mailbox):
         self.node.zombies[self] = None
         self._report()
 
-    def _task_done(self, task: asyncio.Task[None]) -> None:
+    def ended(self, task: asyncio.Task[None]) -> None:
         error = None if task.cancelled() else task.exception()
         if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
             self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
