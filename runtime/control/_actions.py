@@ -43,21 +43,19 @@ class Actions:
         sessions = self._sessions
         match operation:
             case ops.Steer(id, text):
-                await sessions.steer(id, text)
-                return f"run {id} will read it before its next step"
+                return f"sent to {_count(await sessions.steer(id, text), 'agent')}"
             case ops.Send(text, session, role, index):
-                count = await sessions.send(text, session, role, index)
-                return f"sent to {count} agent{'s' * (count != 1)}"
+                return f"sent to {_count(await sessions.send(text, session, role, index), 'agent')}"
             case ops.Approve(id, call_id):
-                await sessions.decide(id, True, call_id, "")
-                return f"approved; run {id} goes on"
+                return f"approved {await sessions.decide(id, True, call_id)} in run {id}"
             case ops.Deny(id, call_id, reason):
-                await sessions.decide(id, False, call_id, reason)
-                return f"denied; run {id} goes on"
+                return f"denied {await sessions.decide(id, False, call_id, reason)} in run {id}"
             case ops.Suppress(session, target, reason, turns):
-                return await sessions.suppress(session, target, reason, turns)
+                made = (await sessions.suppress(session, target, reason, turns))[-1]
+                return f"suppressed {made.target} in session {session} for {_count(made.turns, 'turn')}"
             case ops.Release(session, target):
-                return await sessions.release(session, target)
+                await sessions.release(session, target)
+                return f"released {target} in session {session}"
             case ops.Kill(key):
                 return self._kill(self._supervised(key))
             case ops.Restart(key):
@@ -112,3 +110,7 @@ def find_actor(registry: Registry, text: str) -> Snapshot:
 def _request(submit: ops.Submit) -> RunRequest:
     history = [Message(role=role, text=text) for role, text in submit.history]
     return RunRequest.of(**{**vars(submit), "history": history})
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

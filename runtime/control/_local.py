@@ -6,19 +6,22 @@ are handed to the loop.
 
 from __future__ import annotations
 
+import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
+from actors import ActorError
 from registry import Key, Registry
+from runtime._keys import system_key
 from runtime.config import Config
 from runtime.control import _events, answers
 from runtime.control import operations as ops
-from runtime.control._actions import Actions, find_actor
+from runtime.control._actions import ROOT, Actions, find_actor
 from runtime.control._actor import CONTROL
 from runtime.control._main_loop import MainLoop
 from runtime.control._metrics import Meters
@@ -26,13 +29,16 @@ from runtime.control._rows import is_wanted, paced, plain, row_of
 from runtime.control._runs import check_amounts, list_runs
 from runtime.control._watchdog import Watchdog, describe_blockage
 from runtime.control._why import cause_of, chain_from
-from runtime.errors import UsageError
+from runtime.coordination import DEFAULT_TEAM
+from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
-from runtime.journal import Journal
 from runtime.providers import Providers
 from runtime.sessions import Sessions
 
+T = TypeVar("T")
+
 _EVENTS_EXPLAINED = 12
+_START_POLL = 0.05
 
 
 class LocalOperations:
@@ -49,18 +55,18 @@ class LocalOperations:
         registry: Registry,
         sessions: Sessions,
         providers: Providers,
-        journal: Journal,
         bus: EventBus,
         config: Callable[[], Config],
+        temporary: bool = False,
     ) -> None:
         self.on_stop: Callable[[], object] | None = None
         self.on_reload: Callable[[], Awaitable[object]] | None = None
         self._registry = registry
         self._sessions = sessions
         self._providers = providers
-        self._journal = journal.fail_fast
         self._bus = bus
         self._config = config
+        self._temporary = temporary
         self._actions = Actions(registry, sessions)
         self._watchdog = Watchdog(registry)
         self._loop = MainLoop(self._watchdog)
@@ -99,12 +105,27 @@ class LocalOperations:
             case ops.Metrics():
                 return await self._metrics()
             case ops.Runs():
-                return await list_runs(operation, lambda **query: self._loop.run(partial(self._journal.runs, **query)))
+                return await list_runs(operation, lambda **query: self._on_loop(partial(self._sessions.runs, **query)))
             case ops.Stop():
-                return await self._loop.run(self._stop)
+                return await self._on_loop(self._stop)
             case ops.Reload():
-                return await self._loop.run(self._reload)
-        return await self._loop.run(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+                return await self._on_loop(self._reload)
+        return await self._on_loop(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+
+    async def _on_loop(self, work: Callable[[], Awaitable[T]], *, patient: bool = False) -> T:
+        async def once_started() -> T:
+            while self._is_starting():  # the socket opens first
+                await asyncio.sleep(_START_POLL)
+            try:
+                return await work()
+            except ActorError as error:
+                raise BeamtreeError("restarting", f"{error}; try again") from None
+
+        return await self._loop.run(once_started, patient=patient)
+
+    def _is_starting(self) -> bool:
+        root = self._registry.snapshot(ROOT)
+        return root is not None and root.status == "starting"
 
     @asynccontextmanager
     async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:
@@ -151,7 +172,7 @@ class LocalOperations:
         return {"dead_letters": [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in letters]}
 
     def _models(self) -> answers.ModelList:
-        roles, teams = self._sessions.roles.items(), self._sessions.teams.items()
+        roles, teams = self._sessions.roles.items(), {"default": DEFAULT_TEAM, **self._sessions.teams}.items()
         models: list[answers.Model] = [{"name": n, "kind": "role", "description": r.description} for n, r in roles]
         for name, team in teams:
             members = ", ".join(dict.fromkeys(member.role for member in team.roles))
@@ -166,6 +187,7 @@ class LocalOperations:
             "alive": frozen is None,
             "ready": reason is None,
             "reason": reason,
+            "temporary": self._temporary,
             "pid": os.getpid(),
             "uptime": round(time.monotonic() - self._started, 1),
             "url": control and plain(control.extras.get("url")),
@@ -173,7 +195,12 @@ class LocalOperations:
         }
 
     def _why_not_ready(self) -> str | None:
-        return "draining" if self._sessions.draining else None
+        if self._is_starting():
+            return "starting"
+        if self._sessions.draining:
+            return "draining"
+        journal = self._registry.snapshot(system_key("journal"))
+        return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else None
 
     async def _metrics(self) -> answers.Exposition:
         blockage = self._watchdog.blockage()
@@ -193,6 +220,6 @@ class LocalOperations:
 
     async def _reload(self) -> answers.Done:
         if self.on_reload is None:
-            raise UsageError("embedded", "this runtime is embedded in another program; have that call reload()")
+            raise UsageError("no_config", "this runtime has no config file to read again; start it with one")
         await self.on_reload()
         return {"message": "reloaded the config"}

@@ -93,7 +93,7 @@ def _row(agent: AgentReport, parent: AgentReport | None, waits_for: list[str], n
         "depth": agent.depth,
         "tokens": agent.usage.tokens,
         "cost": agent.usage.cost,
-        "tags": agent.tags,
+        "tags": [f"{name}={value}" for name, value in agent.tags.items()],
         "todos": [todo.model_dump() for todo in agent.todos],
         "task": agent.task,
     }

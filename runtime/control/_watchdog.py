@@ -54,10 +54,10 @@ class Watchdog:
             done.set()
             thread.join()
 
-    def blockage(self, after: float = BLOCKED_AFTER) -> Blockage | None:
-        """What has held the loop for over `after` seconds, if anything has."""
+    def blockage(self) -> Blockage | None:
+        """What has held the loop for long enough to be named, if anything has."""
         suspect = self._suspect
-        if suspect is None or self._answered or (seconds := time.monotonic() - suspect[1]) < after:
+        if suspect is None or self._answered or (seconds := time.monotonic() - suspect[1]) < BLOCKED_AFTER:
             return None
         running = self._registry.running()
         frames = _frames_of(self._loop_thread)
@@ -75,7 +75,8 @@ class Watchdog:
 
     def frozen(self) -> Blockage | None:
         """A blockage that has gone on for too long to wait out."""
-        return self.blockage(FROZEN_AFTER)
+        blockage = self.blockage()
+        return blockage if blockage and blockage["seconds"] >= FROZEN_AFTER else None
 
     def _watch(self, done: threading.Event) -> None:
         reported = None

@@ -32,12 +32,18 @@ class Result(TypedDict):
     output: str | None
     error: Failure | None
     usage: Usage
-    members: list[Json]
+    partial: str | None  # what there was of an answer, if the run did not complete
+    members: list[Json]  # how each member of a team ended
+    warnings: list[str]  # what a team's output lacks
+    approvals: list[Json]  # the tool calls that a "waiting" run waits on
 
 
 class Report(Result):
     """A run with each of its agents, and its team's notes: `runtime.sessions.Report` as JSON."""
 
+    task: str
+    accepted_at: float
+    finished_at: float | None
     agents: list[Json]
     notes: Json
 
@@ -81,6 +87,7 @@ class Actor(TypedDict):
     worker: NotRequired[str]  # in a cluster
     # Agents only:
     waits_for: NotRequired[list[str]]  # the keys of those it waits for
+    provider: NotRequired[str | None]  # during a model call
     run: NotRequired[str]
     task_id: NotRequired[str]
     parent_key: NotRequired[str | None]  # the agent that delegated to it
@@ -88,7 +95,7 @@ class Actor(TypedDict):
     layer: NotRequired[int]
     tokens: NotRequired[int]
     cost: NotRequired[float]
-    tags: NotRequired[dict[str, str]]
+    tags: NotRequired[list[str]]  # "name=value"
     suppression: NotRequired[Json | None]
     todos: NotRequired[list[Json]]  # without `prompts`, each has only its id and status
     task: NotRequired[str]  # only with `prompts`
@@ -169,6 +176,7 @@ class Condition(TypedDict):
     alive: bool  # the event loop turns
     ready: bool  # and new runs are accepted
     reason: str | None  # why not
+    temporary: bool  # a one-off command hosts it, and will leave when its own work is done
     pid: int
     uptime: float
     url: str | None  # where HTTP is served over TCP

@@ -54,7 +54,7 @@ def load_token(variable: str | None, state_dir: Path | None) -> str:
 
 
 def _stored_token(path: Path) -> str:
-    with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+    with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
         os.fchmod(file.fileno(), 0o600)
         if not (token := file.read().decode("utf-8-sig").strip()):
             token = secrets.token_urlsafe(32)

@@ -1,7 +1,7 @@
 """Many operations at once over one request, for `Client`.
 
-Each line in is `NUMBER NAME JSON`, or just `NUMBER` to give that one up. Each line out is `{"n": NUMBER, "answer": ...}`
-or `{"n": NUMBER, "error": ...}`, in the order in which they finish.
+Each line in is `NUMBER NAME JSON`, or just `NUMBER` to give that one up. Each line out is
+`{"n": NUMBER, "answer": ...}` or `{"n": NUMBER, "error": ...}`, in the order in which they finish.
 """
 
 from __future__ import annotations
