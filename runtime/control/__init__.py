@@ -20,15 +20,24 @@ __all__ = [
     "Operations",
     "answers",
     "control_spec",
+    "exporting_spans",
     "operations",
+    "tracing",
 ]
 
-_LAZY = {"LocalOperations": "_local", "OfflineOperations": "_offline", "control_spec": "_actor"}
+_LAZY = {
+    "LocalOperations": "_local",
+    "OfflineOperations": "_offline",
+    "control_spec": "_actor",
+    "exporting_spans": "_tracing",
+    "tracing": "_tracing",
+}
 
 if TYPE_CHECKING:
     from runtime.control._actor import control_spec
     from runtime.control._local import LocalOperations
     from runtime.control._offline import OfflineOperations
+    from runtime.control._tracing import exporting_spans, tracing
 else:
 
     def __getattr__(name: str) -> object:

@@ -46,7 +46,7 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> obje
             return await list_runs(operation, read)
         case ops.Show(id):
             if (record := journal.run(id)) is None:
-                raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs --offline` lists them")
+                raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
             return report_of(record, journal.entries(id)).model_dump(mode="json")
     raise _needs_a_runtime(operation)
 

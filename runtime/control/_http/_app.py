@@ -10,26 +10,27 @@ from runtime.control._http._api import Api
 from runtime.control._http._guard import Guard
 from runtime.control._http._openai import OpenAI, openai_failure
 from runtime.control._socket import MAX_MESSAGE
+from runtime.control.dashboard import dashboard_routes
 from runtime.control.operations import Operations
 from runtime.errors import BeamtreeError, UsageError
 
 
 def socket_app(operations: Operations) -> web.Application:
     app = web.Application(middlewares=[_report_failures], client_max_size=MAX_MESSAGE)
-    app.add_routes([web.post("/api/pipe", Api(operations).pipe), *_public_routes(operations), *_routes(operations)])
+    app.add_routes([web.post("/api/pipe", Api(operations).pipe), *_probes(operations), *_routes(operations)])
     return app
 
 
 def tcp_app(operations: Operations, guard: Guard, max_body: int) -> web.Application:
     app = web.Application(middlewares=[_report_failures], client_max_size=max_body)
-    app.middlewares.append(_guarded(guard, public=set(app.add_routes(_public_routes(operations)))))
+    public = app.add_routes([*_probes(operations), *dashboard_routes()])  # these give nothing away
+    app.middlewares.append(_guarded(guard, public))
     app.add_routes(_routes(operations))
     app.on_response_prepare.append(_keep_private)
     return app
 
 
-def _public_routes(operations: Operations) -> list[web.AbstractRouteDef]:
-    """What needs no token because it gives nothing away. Static files belong here."""
+def _probes(operations: Operations) -> list[web.AbstractRouteDef]:
     api = Api(operations)
     return [web.get("/healthz", api.alive), web.get("/readyz", api.ready)]
 
@@ -48,7 +49,7 @@ def _routes(operations: Operations) -> list[web.AbstractRouteDef]:
     ]
 
 
-def _guarded(guard: Guard, public: set[web.AbstractRoute]) -> Middleware:
+def _guarded(guard: Guard, public: list[web.AbstractRoute]) -> Middleware:
     resources = {route.resource for route in public}
 
     @web.middleware
