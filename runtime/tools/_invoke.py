@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import inspect
+import logging
+import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import islice
 from typing import Any, TypeAlias
 
+from actors.lowlevel import log
 from runtime.tools._result import ToolResult, failure_of, result_of
 
 Unfinished: TypeAlias = Awaitable[object] | AsyncIterator[object]
 
 _MAX_ITEMS = 100_000
+_FRAMES_LOGGED = 10
 
 
 def invoke(function: Callable[[], object]) -> ToolResult | Unfinished:
@@ -23,7 +27,7 @@ def invoke(function: Callable[[], object]) -> ToolResult | Unfinished:
             return value
         return _result(value)
     except BaseException as error:  # SystemExit, as from argparse, must not end the worker
-        return failure_of(error)
+        return _failed(error)
 
 
 async def finish(work: Unfinished) -> ToolResult:
@@ -33,7 +37,15 @@ async def finish(work: Unfinished) -> ToolResult:
     except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
-        return failure_of(error)
+        return _failed(error)
+
+
+def _failed(error: BaseException) -> ToolResult:
+    """The model gets the message, and the log gets the place: the message may hold the user's data."""
+    frames = traceback.walk_tb(error.__traceback__)
+    stack = [f"{frame.f_code.co_filename}:{line} in {frame.f_code.co_name}" for frame, line in frames]
+    log(logging.INFO, "tool.raised", error=type(error).__name__, stack=stack[1:][-_FRAMES_LOGGED:])
+    return failure_of(error)
 
 
 def _result(value: object) -> ToolResult:

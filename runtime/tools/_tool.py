@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import re
 from collections.abc import Callable
@@ -118,8 +119,8 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
 def _plain_tool(function: Callable[..., Any], name: str) -> Tool:
     signature = Signature(function, name)
     schema = ToolSchema(name=name, description=signature.description, parameters=signature.schema)
-    inner = underlying(function)
-    if isinstance(inner, Tool):  # a partial of a tool must not shed its approval or isolation
+    inner = underlying(inspect.unwrap(underlying(function), stop=lambda wrapped: isinstance(wrapped, Tool)))
+    if isinstance(inner, Tool):  # a tool must not shed its approval or isolation under a partial or a decorator
         schema = schema.model_copy(update={"description": inner.schema.description})
         return replace(inner, function=function, schema=schema, signature=signature)
     return Tool(function, schema, signature)

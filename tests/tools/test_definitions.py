@@ -97,6 +97,10 @@ def test_a_partial_of_a_tool_still_needs_approval():
     assert list(fixed.schema.parameters["properties"]) == ["item", "to", "count"]
 
 
+def test_a_decorator_above_a_tool_keeps_its_approval():
+    assert tool(functools.cache(tool(ship, approval=True))).approval
+
+
 def test_a_tool_is_still_its_function_and_options_add_up():
     @tool(timeout="1.5m", idempotent=True)
     def double(n: int) -> int:
@@ -167,7 +171,7 @@ def test_nothing_means_no_arguments(arguments):
     assert tool(lambda: 1, name="one").check(arguments) is None
 
 
-@given(st.text())
+@given(st.text('{}[]":,\\ item01\0é'))
 def test_no_text_makes_the_check_raise(text):
     assert tool(ship).check(text).startswith("ship was not run")
 

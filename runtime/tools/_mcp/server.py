@@ -104,19 +104,25 @@ class McpServer(Actor):
             self.stop(Reason("error", cause))
 
     async def _stay_connected(self, connection: Connection) -> None:
-        seconds = self._server.settings.start_timeout
+        server = self._server
         try:
-            async with asyncio.timeout(seconds) as deadline, connection.open():
-                try:
-                    while True:
-                        await self._refresh(connection)
-                        deadline.reschedule(None)
-                        await self._in_doubt.wait()
-                        deadline.reschedule(asyncio.get_running_loop().time() + seconds)
-                finally:
-                    self._server.connection = None
+            async with asyncio.timeout(server.settings.start_timeout) as deadline, connection.open():
+                await self._watch(connection, deadline)
         except TimeoutError:
-            raise TimeoutError(f"it did not answer within {seconds:g} s (its start_timeout)") from None
+            raise TimeoutError(
+                f"it did not answer within {server.settings.start_timeout:g} s (start_timeout)"
+            ) from None
+
+    async def _watch(self, connection: Connection, deadline: asyncio.Timeout) -> None:
+        """The protocol has no ping, so a server in doubt proves itself by listing its tools."""
+        try:
+            while True:
+                await self._refresh(connection)
+                deadline.reschedule(None)
+                await self._in_doubt.wait()
+                deadline.reschedule(asyncio.get_running_loop().time() + self._server.settings.start_timeout)
+        finally:
+            self._server.connection = None
 
     async def _refresh(self, connection: Connection) -> None:
         self._in_doubt.clear()

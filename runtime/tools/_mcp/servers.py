@@ -20,8 +20,6 @@ from runtime.tools._result import ToolResult, result_of
 from runtime.tools._tool import Tool
 from supervisors import Supervisor, delete_child, start_child, terminate_child
 
-_NEED_NO_RESTART = {"timeout", "start_timeout", "idempotent", "approval"}
-
 
 class Servers:
     def __init__(self, settings: Mapping[str, McpSettings], folder: Path | None) -> None:
@@ -85,9 +83,7 @@ class Servers:
                     await start_child(supervisor, server.child_spec())
 
     def _reuse(self, server: Server | None, name: str, settings: McpSettings) -> Server:
-        if server and server.settings.model_dump(exclude=_NEED_NO_RESTART) == settings.model_dump(
-            exclude=_NEED_NO_RESTART
-        ):
+        if server and _how_to_reach(server.settings) == _how_to_reach(settings):
             server.settings = settings
             return server
         return Server(name, settings, self._folder)
@@ -102,6 +98,10 @@ async def _first_listing(server: Server) -> list[ToolSchema]:
     except TimeoutError:
         raise BeamtreeError("mcp_unavailable", f"MCP server {server.name!r} has not started") from None
     return server.listing or []
+
+
+def _how_to_reach(settings: McpSettings) -> dict[str, object]:
+    return settings.model_dump(exclude={"timeout", "start_timeout", "idempotent", "approval"})
 
 
 def _require_sdk(settings: Mapping[str, McpSettings]) -> None:
