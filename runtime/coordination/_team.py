@@ -53,13 +53,12 @@ def _one_of(value: object, known: Collection[str], what: str) -> str:
 
 
 def _import_path(function: object) -> str:
+    """As "module:name", with the name in angle brackets if importing it would not give this function."""
     if isinstance(function, str):
         return function
     module, name = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
     found: object = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), sys.modules.get(module))
-    if found != function:
-        raise ValueError(f"{name or function!r} cannot be imported after a restart; define it at the top of a module")
-    return f"{module}:{name}"
+    return f"{module}:{name}" if found == function else f"{module}:<{name or type(function).__name__}>"
 
 
 _AS_IMPORT_PATH = PlainSerializer(_import_path, return_type=str, when_used="json")
@@ -148,11 +147,10 @@ class Team(Settings):
 
     def to_json(self) -> str:
         """For `model_validate_json`. Raises UsageError for a function that has no import path, such as a lambda."""
-        try:
-            for _, function in _functions(self):
-                _import_path(function)
-        except ValueError as error:
-            raise UsageError("bad_team", f"the team cannot be journalled: {error}") from None
+        for option, function in _functions(self):
+            if _import_path(function).endswith(">"):
+                problem = f"the team's {option} function could not be imported after a restart"
+                raise UsageError("bad_team", f"{problem}; define it at the top of a module")
         return self.model_dump_json(exclude_defaults=True)
 
 

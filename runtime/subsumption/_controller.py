@@ -43,7 +43,10 @@ class RefusedError(Exception):
 
 
 class Ledger:
-    """The suppressions that stand. Several may stand on one target, each running down by itself."""
+    """The suppressions that stand. Several may stand on one target, each running down by itself.
+
+    `dump` reads this from another thread, so `all` and `longest` copy a table before they go through it.
+    """
 
     def __init__(self, standing: Iterable[Suppression] = ()) -> None:
         self._by_target: dict[str, dict[tuple[str, str], Suppression]] = {}
@@ -55,10 +58,10 @@ class Ledger:
         return self._size
 
     def all(self) -> list[Suppression]:
-        return [act for acts in self._by_target.values() for act in acts.values()]
+        return [act for acts in list(self._by_target.values()) for act in list(acts.values())]
 
     def longest(self, targets: Iterable[str]) -> Suppression | None:
-        acts = (act for target in targets for act in self._by_target.get(target, {}).values())
+        acts = (act for target in targets for act in list(self._by_target.get(target, {}).values()))
         return max(acts, key=lambda act: (act.turns, act.rank, act.suppressor), default=None)
 
     def add(self, act: Suppression, target_level: int) -> Suppression:
