@@ -67,7 +67,6 @@ async def running_tree(
             registry=registry,
             sessions=sessions,
             providers=providers,
-            journal=journal,
             bus=bus,
             config=current,
             temporary=not resume,

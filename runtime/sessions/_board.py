@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from runtime.agents import Catalog, Crew, OutputFormat, Past, Roster, Services
-from runtime.coordination import Team
+from runtime.coordination import DEFAULT_TEAM, Team
 from runtime.errors import BeamtreeError
 from runtime.events import Event
 from runtime.journal import RunRecord
-from runtime.sessions._request import RunRequest
+from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._result import Result
 
 
@@ -74,13 +74,16 @@ class Slot:
 class Board:
     def __init__(self, services: Services, catalog: Catalog, teams: Mapping[str, Team], owner: str) -> None:
         self.services = services
-        self.catalog = catalog
-        self.teams = teams
+        self.configure(catalog, teams)
         self.owner = owner
         self.runs: dict[str, LiveRun] = {}
         self.slots: dict[str, Slot] = {}
         self.new_slots: deque[Slot] = deque()
         self.has_new_slots = asyncio.Event()
+
+    def configure(self, catalog: Catalog, teams: Mapping[str, Team]) -> None:
+        self.catalog = catalog
+        self.teams = {DEFAULT: DEFAULT_TEAM, **teams}
 
     def slot(self, session: str) -> Slot:
         """Wakes the session, if it sleeps."""

@@ -9,12 +9,13 @@ from pydantic import NonNegativeInt, ValidationError
 
 from runtime._settings import Duration, Settings, suggest
 from runtime.agents import Catalog, find_role
-from runtime.coordination import DEFAULT_TEAM, Team
+from runtime.coordination import Team
 from runtime.errors import UsageError
 from runtime.model import Message
 
 MAX_NAME_CHARS = 200
 PLANNER = "planner"
+DEFAULT = "default"
 
 
 class RunRequest(Settings):
@@ -53,11 +54,10 @@ class RunRequest(Settings):
     def find_team(self, teams: Mapping[str, Team]) -> Team:
         if isinstance(self.team, Team):
             return self.team
-        if self.team is None:
-            return teams.get("default", DEFAULT_TEAM)
-        if self.team not in teams:
-            raise UsageError("unknown_team", f"there is no team {self.team!r}; {suggest(self.team, teams)}")
-        return teams[self.team]
+        name = DEFAULT if self.team is None else self.team
+        if name not in teams:
+            raise UsageError("unknown_team", f"there is no team {name!r}; {suggest(name, teams)}")
+        return teams[name]
 
     def check(self, catalog: Catalog, teams: Mapping[str, Team]) -> set[str]:
         """Raises UsageError for a request that could only fail. Returns the models that its first agents use."""

@@ -1,0 +1,45 @@
+"""In the manual, each Python block is a whole script, each TOML block a valid config, and no link is broken."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from runtime.config import load_config
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    found = ((page, re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES)
+    return [pytest.param(code, id=f"{page.name}-{n}") for page, codes in found for n, code in enumerate(codes, 1)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", blocks("python"))
+def test_a_python_block_runs_and_prints_what_its_comments_say(code, tmp_path):
+    (tmp_path / "example.py").write_text(code)
+    ran = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert ran.returncode == 0, ran.stderr
+    for promised in re.findall(r"^\s*print\(.*\)  # (.+)$", code, re.M):
+        assert promised in ran.stdout
+
+
+@pytest.mark.parametrize("text", blocks("toml"))
+def test_a_toml_block_is_a_valid_config(text, tmp_path):
+    (tmp_path / "beamtree.toml").write_text(text)
+    assert load_config(tmp_path / "beamtree.toml").model_fields_set - {"path"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.M | re.S)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)$", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
