@@ -85,7 +85,7 @@ class Actions:
         return f"killed {actor.key}"
 
     async def _restart(self, actor: Snapshot) -> str:
-        supervisor = actor.parent and self._registry.lookup(actor.parent)
+        supervisor = self._registry.lookup(actor.parent) if actor.parent else None
         if supervisor is None:
             raise BeamtreeError("not_restarted", f"{actor.key} has no running supervisor with a key; use `kill`")
         try:

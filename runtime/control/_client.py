@@ -69,7 +69,8 @@ class Client:
     async def _exchange(self, number: int, request: bytes) -> Json | None:
         if self._receiver.done():
             return None
-        reply = self._waiting[number] = asyncio.get_running_loop().create_future()
+        reply: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
+        self._waiting[number] = reply
         self._writer.write(request)
         try:
             return await reply

@@ -190,8 +190,8 @@ class LocalOperations:
             "temporary": self._temporary,
             "pid": os.getpid(),
             "uptime": round(time.monotonic() - self._started, 1),
-            "url": control and plain(control.extras.get("url")),
-            "config": path and str(path),
+            "url": plain(control.extras.get("url")) if control else None,
+            "config": str(path) if path else None,
         }
 
     def _why_not_ready(self) -> str | None:
