@@ -12,7 +12,7 @@ from registry import Registry
 from runtime._keys import system_key
 from runtime.agents import Catalog, DayBudget, Purse, Services, with_built_in_roles
 from runtime.config import Config
-from runtime.control import LocalOperations, control_spec
+from runtime.control import LocalOperations, control_spec, tracing
 from runtime.errors import BeamtreeError
 from runtime.events import EventBus
 from runtime.journal import Journal, open_journal
@@ -55,6 +55,7 @@ async def running_tree(
     config = current()
     async with AsyncExitStack() as stack:
         stack.callback(bus.close)
+        stack.enter_context(tracing(bus))
         journal, storage = shared.journal, list[ChildSpec[Any]]()
         if journal is None:
             owned = await stack.enter_async_context(open_journal(config.journal, config.runtime.state_dir, registry))
