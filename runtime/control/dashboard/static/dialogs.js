@@ -1,0 +1,80 @@
+// Asking the operator, and telling them what came of it.
+
+import { perform } from "./api.js";
+import { byId, h, render } from "./dom.js";
+
+const TOAST_MS = 6000;
+
+/** Resolves to the reason typed, which may be "", or to null if the operator backs out. */
+export function confirm({ title, explanation, verb, asksReason = false }) {
+  const dialog = byId("confirm-dialog");
+  const form = dialog.querySelector("form");
+  form.reset();
+  render(form.querySelector("h2"), title);
+  render(form.querySelector("p"), explanation);
+  render(form.go, verb);
+  form.querySelector("label").hidden = !asksReason;
+  return ask(dialog, async () => form.reason.value.trim());
+}
+
+/** Resolves to the run that was started, or to null. What was typed stays until a run is accepted. */
+export async function askForTask() {
+  const dialog = byId("task-dialog");
+  const form = dialog.querySelector("form");
+  const complain = (error) => render(form.querySelector(".error"), error?.message);
+  complain(null);
+  perform("models").then(({ models }) => render(form.to, choices(models)), complain);
+  // If an answer is lost, pressing Start again finds the same run. A changed form is another run.
+  let id = newRunId();
+  form.oninput = () => (id = newRunId());
+  return ask(dialog, async () => {
+    const [kind, name] = JSON.parse(form.to.value || "[]");
+    const request = { id, task: form.task.value, session: form.session.value.trim() || null };
+    try {
+      const run = await perform("submit", kind ? { ...request, [kind]: name } : request);
+      form.task.value = "";
+      return run;
+    } catch (error) {
+      complain(error);
+      return null;
+    }
+  });
+}
+
+export function toast(message, tone) {
+  const note = h("p.panel", { "data-tone": tone }, message);
+  byId("toast").replaceChildren(note);
+  setTimeout(() => note.remove(), TOAST_MS);
+}
+
+/** The dialog stays open for as long as `answer` gives null. */
+function ask(dialog, answer) {
+  const form = dialog.querySelector("form");
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.onclose = () => dialog.open || resolve(null);
+    form.close.onclick = () => dialog.close();
+    form.onkeydown = (event) => {
+      if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+    };
+    form.onsubmit = async (event) => {
+      event.preventDefault();
+      const given = await answer();
+      if (given === null) return;
+      resolve(given);
+      dialog.close();
+    };
+  });
+}
+
+function choices(models) {
+  const option = ({ kind, name, description }) =>
+    h("option", { key: name, value: JSON.stringify([kind, name]), title: description }, name);
+  const group = (label, kind) => h("optgroup", { label }, models.filter((model) => model.kind === kind).map(option));
+  return [group("Teams", "team"), group("Roles", "role")];
+}
+
+function newRunId() {
+  const bytes = crypto.getRandomValues(new Uint8Array(6));
+  return `r-${Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
+}

@@ -1,0 +1,54 @@
+// From a dump's flat list of actors to the lines of the tree that is on show.
+
+const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
+
+// The order is steady from one dump to the next, with the branches that hold agents on top.
+const inOrder = (a, b) =>
+  b.holdsAgents - a.holdsAgents ||
+  compare(a.actor.session, b.actor.session) ||
+  compare(a.actor.role, b.actor.role) ||
+  a.actor.index - b.actor.index;
+
+/** The roots. A zombie may share its key with its successor, so each node has an `id` of its own. */
+export function grow(actors, isAgent) {
+  const nodes = new Map();
+  for (const actor of actors.toSorted((a, b) => (a.status === "zombie") - (b.status === "zombie"))) {
+    let id = actor.key;
+    if (nodes.has(id)) id += ` ${nodes.size}`;
+    nodes.set(id, { id, actor, parent: null, children: [], holdsAgents: isAgent(actor), size: 0, stuckBelow: 0 });
+  }
+  const roots = [];
+  for (const node of nodes.values()) {
+    node.parent = nodes.get(node.actor.parent) ?? null;
+    (node.parent?.children ?? roots).push(node);
+  }
+  roots.forEach(sumUp);
+  return roots.sort(inOrder);
+}
+
+function sumUp(node) {
+  for (const child of node.children) {
+    sumUp(child);
+    node.size += child.size + 1;
+    node.stuckBelow += child.stuckBelow + child.actor.stuck;
+    node.holdsAgents ||= child.holdsAgents;
+  }
+  node.children.sort(inOrder);
+}
+
+/** The actors that match, each under its supervisors, and how many they are. */
+export function linesOf(roots, matches, isFolded) {
+  const lines = [];
+  let found = 0;
+  const visit = (node, level) => {
+    const [start, foundBefore] = [lines.length, found];
+    const folded = node.children.length > 0 && isFolded(node);
+    lines.push({ node, level, folded });
+    if (matches(node.actor)) found += 1;
+    for (const child of node.children) visit(child, level + 1);
+    if (found === foundBefore) lines.length = start;
+    else if (folded) lines.length = start + 1;
+  };
+  for (const root of roots) visit(root, 0);
+  return { lines, found };
+}

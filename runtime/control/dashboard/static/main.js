@@ -1,0 +1,98 @@
+// Joins the views to the runtime and to each other.
+
+import { perform, signOut } from "./api.js";
+import { Charts } from "./charts.js";
+import { commands } from "./commands.js";
+import { askForTask } from "./dialogs.js";
+import { byId } from "./dom.js";
+import { Inspector } from "./inspector.js";
+import { showCondition, showOverview, showRuns } from "./overview.js";
+import { poll } from "./poll.js";
+import { RunView } from "./run.js";
+import { signIn } from "./signin.js";
+import { Tree } from "./tree.js";
+
+const THEME = "beamtree.theme";
+
+document.documentElement.style.colorScheme = localStorage.getItem(THEME) ?? "";
+await signIn();
+byId("app").hidden = false;
+
+let dump = { actors: [], at: Date.now() / 1000 };
+let runs = [];
+
+const actions = { ...commands(refreshAll), showRun, newTask, inspect: (key) => inspector.open(key) };
+const inspector = new Inspector(actions);
+const runView = new RunView(actions);
+const charts = new Charts();
+const tree = new Tree((actor) => inspector.open(actor.key));
+
+// Runs have a poll of their own, since a dump answers while the event loop is blocked, and they do not.
+const refreshDump = poll(loadDump, (error) => showCondition("offline", `This is out of date: ${error.message}.`));
+const refreshRuns = poll(loadRuns, () => {});
+
+async function loadDump() {
+  const [latest, health] = await Promise.all([perform("dump"), perform("health")]);
+  dump = latest;
+  tree.show(dump.actors);
+  charts.show(dump);
+  runView.showActors(dump);
+  showOverview(dump, health, actions);
+}
+
+async function loadRuns() {
+  ({ runs } = await perform("runs", { prompts: true, unfinished: byId("unfinished").checked }));
+  if (runView.id === undefined && runs.length) openRun(runs[0].id);
+  showRuns(runs, dump, runView.id, actions);
+}
+
+function refreshAll() {
+  for (const refresh of [refreshDump, refreshRuns, runView.refresh, inspector.refresh]) refresh();
+}
+
+function showRun(id) {
+  location.hash = new URLSearchParams({ run: id });
+}
+
+function openRun(id) {
+  runView.open(id);
+  runView.showActors(dump);
+  showRuns(runs, dump, id, actions);
+}
+
+function followAddress() {
+  const address = new URLSearchParams(location.hash.slice(1));
+  if (address.has("token")) location.reload();
+  else if (address.get("run")) openRun(address.get("run"));
+}
+
+async function newTask() {
+  const run = await askForTask();
+  if (run) showRun(run.id);
+  refreshAll();
+}
+
+function switchTheme() {
+  const { style } = document.documentElement;
+  const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
+  const next = (style.colorScheme || system) === "dark" ? "light" : "dark";
+  style.colorScheme = next === system ? "" : next;
+  localStorage.setItem(THEME, style.colorScheme);
+}
+
+function shortcut(event) {
+  if (event.ctrlKey || event.metaKey || event.altKey || document.querySelector("dialog[open]")) return;
+  if (event.key === "Escape") return inspector.close();
+  const act = { "/": () => byId("filter").focus(), n: newTask }[event.key];
+  if (!act || event.target.matches("input[type=search], select")) return;
+  event.preventDefault();
+  act();
+}
+
+byId("new-task").onclick = newTask;
+byId("theme").onclick = switchTheme;
+byId("sign-out").onclick = signOut;
+byId("unfinished").onchange = refreshRuns;
+addEventListener("keydown", shortcut);
+addEventListener("hashchange", followAddress);
+followAddress();

@@ -1,0 +1,96 @@
+// The totals, the banner, and the lists at the side.
+
+import { byId, h, render } from "./dom.js";
+import {
+  button, clip, cost, count, duration, facts, isAgent, plural, short, status, statusOf, toneOf,
+} from "./parts.js";
+
+const MOST_LISTED = 50;
+
+const awaitsApproval = (actor) => isAgent(actor) && actor.status === "waiting";
+
+export function showOverview({ actors, blocked }, health, actions) {
+  const troubled = actors.filter((actor) => actor.stuck || awaitsApproval(actor));
+  showTotals(actors, health);
+  showAttention(troubled, actions);
+  showSuppressions(actors, actions);
+  document.title = troubled.length ? `(${count(troubled.length)}) beamtree` : "beamtree";
+  if (blocked) {
+    const { actor, seconds, file, line } = blocked;
+    const culprit = `${actor ?? "Code outside any actor"} has blocked the event loop for ${duration(seconds)}`;
+    showCondition("blocked", `${culprit}, at ${file}:${line} in ${blocked.function}.`);
+  } else if (health.ready) showCondition("live");
+  else showCondition("paused", `No new runs are accepted: ${health.reason}.`);
+}
+
+export function showCondition(condition, message) {
+  byId("app").dataset.condition = condition;
+  byId("connection").dataset.tone = toneOf(condition);
+  render(byId("connection"), condition);
+  byId("banner").hidden = !message;
+  render(byId("banner"), message);
+}
+
+export function showRuns(runs, { actors, at }, chosen, actions) {
+  const waiting = new Set(actors.filter(awaitsApproval).map((actor) => actor.run));
+  fill("run-list", runs, "No runs.", (run) => {
+    const state = run.finished_at === null && waiting.has(run.id) ? "waiting" : run.status;
+    const took = duration((run.finished_at ?? at) - run.accepted_at);
+    const properties = { "aria-current": run.id === chosen, onclick: () => actions.showRun(run.id) };
+    const about = [run.role ?? `team ${run.team}`, took, run.session].join(" · ");
+    return h("li", { key: run.id }, h("button.item", properties, item(run.task, status(state), about)));
+  });
+}
+
+function showTotals(actors, health) {
+  const agents = actors.filter(isAgent);
+  const sum = (rows, field) => rows.reduce((total, row) => total + row[field], 0);
+  const totals = {
+    actors: count(actors.length),
+    agents: count(agents.length),
+    workers: new Set(actors.map((actor) => actor.worker).filter(Boolean)).size || null,
+    restarts: count(sum(actors, "restarts")),
+    "tokens in live agents": short(sum(agents, "tokens")),
+    "their cost": cost(sum(agents, "cost")),
+    uptime: duration(health.uptime),
+  };
+  render(byId("totals"), facts(totals));
+}
+
+function showAttention(troubled, actions) {
+  const longestFirst = troubled.toSorted((a, b) => b.idle - a.idle);
+  fill("attention-list", longestFirst, "Nothing is stuck, and no approval is due.", (actor) => {
+    const approval = awaitsApproval(actor);
+    const onclick = () => (approval ? actions.showRun(actor.run) : actions.inspect(actor.key));
+    const state = approval ? status("waiting", "approval") : status(statusOf(actor));
+    const about = `${duration(actor.idle)} · ${actor.waiting_on ?? actor.handler ?? actor.status}`;
+    return h("li", { key: actor.key }, h("button.item", { onclick, title: actor.key }, item(actor.key, state, about)));
+  });
+}
+
+function showSuppressions(actors, actions) {
+  const standing = actors
+    .filter((actor) => actor.role === "_state")
+    .flatMap(({ session, suppressions }) => (suppressions ?? []).map((each) => ({ ...each, session })));
+  fill("suppression-list", standing, "No agent is suppressed.", (each) => {
+    const { session, target, suppressor_id: by, turns_remaining: turns, reason } = each;
+    const release = button("Release", () => actions.release(session, target));
+    const about = `${plural(turns, "turn")} left · by ${by}: ${reason}`;
+    const key = JSON.stringify([session, target, by]);
+    return h("li.item", { key, title: about }, item(`${session}/${target}`, release, about));
+  });
+}
+
+function item(title, aside, about) {
+  return [h("span.name", {}, clip(title, 200)), aside, h("span.detail", {}, clip(about, 300))];
+}
+
+function fill(id, things, none, view) {
+  const more = things.length - MOST_LISTED;
+  render(
+    byId(id),
+    things.slice(0, MOST_LISTED).map(view),
+    !things.length && h("li.empty", {}, none),
+    more > 0 && h("li.empty", {}, `and ${count(more)} more`),
+  );
+}

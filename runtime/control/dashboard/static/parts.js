@@ -1,0 +1,50 @@
+// Formats and small elements that several views share.
+
+import { h } from "./dom.js";
+
+const TONES = {
+  good: ["completed", "closed", "live"],
+  busy: ["running", "working", "streaming", "calling", "tool", "journal", "busy", "starting"],
+  waits: ["delegating", "coordinating"],
+  warn: ["waiting", "budget", "suppressed", "restarting", "stopping", "draining", "half_open", "paused"],
+  bad: ["failed", "timed_out", "stuck", "zombie", "blocking", "blocked", "open", "offline"],
+};
+const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, statuses]) => statuses.map((each) => [each, tone])));
+const DEPTH_COLOURS = 5;
+const whole = new Intl.NumberFormat("en");
+const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+
+export const count = (number) => whole.format(number);
+export const short = (number) => compact.format(number);
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const cost = (amount) => `$${amount.toFixed(amount > 0 && amount < 1 ? 4 : 2)}`;
+export const tokensOf = (usage) => usage.input_tokens + usage.output_tokens;
+export const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
+export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
+export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
+export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
+export const isAgent = (actor) => actor.task_id !== undefined;
+export const statusOf = (actor) => (actor.stuck && toneOf(actor.status) !== "bad" ? "stuck" : actor.status);
+
+/** "role/index". A session's name may hold slashes too. */
+export const nameOf = (key) => key.split("/").slice(-2).join("/");
+
+export function duration(seconds) {
+  const all = Math.max(0, Math.floor(seconds));
+  if (seconds < 10) return `${Math.max(0, seconds).toFixed(1)}s`;
+  if (all < 60) return `${all}s`;
+  if (all < 3600) return `${Math.floor(all / 60)}m ${all % 60}s`;
+  if (all < 86400) return `${Math.floor(all / 3600)}h ${Math.floor((all % 3600) / 60)}m`;
+  return `${Math.floor(all / 86400)}d ${Math.floor((all % 86400) / 3600)}h`;
+}
+
+export const status = (name, label = name.replaceAll("_", " ")) => h("span.status", { "data-tone": toneOf(name) }, label);
+export const button = (label, onclick, kind) => h(kind ? `button.${kind}` : "button", { key: label, onclick }, label);
+
+/** The entries of a description list. Those with no value are left out. */
+export function facts(entries) {
+  return Object.entries(entries)
+    .filter(([, value]) => value || value === 0)
+    .map(([name, value]) => h("div", { key: name }, h("dt", {}, name), h("dd", {}, value)));
+}
