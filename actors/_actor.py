@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
 from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
 
-from actors._exits import NOPROC, NORMAL, ActorDied, Reason
+from actors._exits import NOPROC, NORMAL, ActorDied, Reason, checked
 from actors._links import add_link, remove_link, send_signal
 from actors._mailbox import Handler
 from actors._owned import Monitor, Timer
@@ -90,7 +90,7 @@ class Actor:
 
     def stop(self, reason: Reason = NORMAL) -> None:
         """End once the running handler has replied, ahead of any queued message. It works from a task too."""
-        self.__process.stop(reason)
+        self.__process.stop(checked(reason))
 
     def defer(self, work: Coroutine[Any, Any, R]) -> R:
         """`return self.defer(work())` replies with the result of `work`, and frees the mailbox meanwhile.

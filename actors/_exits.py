@@ -14,6 +14,10 @@ class Reason:
     detail: str = ""
     exception: BaseException | None = field(default=None, compare=False)
 
+    def __post_init__(self) -> None:
+        if self.kind not in ("normal", "shutdown", "killed", "error", "noproc"):
+            raise ValueError(f"kind must be normal, shutdown, killed, error or noproc, not {self.kind!r}")
+
     @classmethod
     def of(cls, exception: BaseException) -> Reason:
         """The reason of an actor that let `exception` escape."""
@@ -37,6 +41,13 @@ KILLED: Final = Reason("killed")
 NOPROC: Final = Reason("noproc")
 
 
+def checked(reason: Reason) -> Reason:
+    """Fail in the sender, since a bad reason would travel on to the supervisor."""
+    if not isinstance(reason, Reason):
+        raise TypeError(f"an exit reason must be a Reason, such as Reason('shutdown', 'idle'), not {reason!r}")
+    return reason
+
+
 def summarize(exception: BaseException) -> str:
     try:
         message = str(exception)
@@ -54,7 +65,7 @@ class Stop(Exception):
 
     def __init__(self, reason: Reason = NORMAL) -> None:
         super().__init__(reason)
-        self.reason = reason
+        self.reason = checked(reason)
 
 
 class Ignore(Stop):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from actors._node import handler_name
@@ -17,14 +18,17 @@ def log(level: int, event: str, **fields: object) -> None:
 
     Left to its defaults structlog prints to stdout, which belongs to the host.
     """
-    if "structlog" in sys.modules and sys.modules["structlog"].is_configured():
-        sys.modules["structlog"].get_logger("beamtree").log(level, event, **fields)
-        return
+    structlog = sys.modules.get("structlog")
+    # A log that fails, say on a full disk, must not take a supervisor with it. The standard logger never raises.
+    with suppress(Exception):
+        if structlog is not None and structlog.is_configured():
+            structlog.get_logger("beamtree").log(level, event, **fields)
+            return
     standard = logging.getLogger("beamtree")
     if standard.isEnabledFor(level):
-        import structlog
+        from structlog.processors import KeyValueRenderer
 
-        render = structlog.processors.KeyValueRenderer(key_order=["event"])
+        render = KeyValueRenderer(key_order=["event"])
         exception = fields.pop("exc_info", None)
         line = render(standard, "log", {"event": event, **fields})
         standard.log(level, "%s", line, exc_info=exception if isinstance(exception, BaseException) else None)

@@ -177,6 +177,14 @@ class Owned:
         for call in self.unanswered:
             call.fail(ActorDied(self.process.name, reason))
 
+    def unwind_elsewhere(self) -> None:
+        """The actor's own task is stuck or gone, so another has to release whatever is left."""
+        if self.stack is not None:
+            node = self.process.node
+            task = node.loop.create_task(self.unwind(self.process.exit_reason))
+            node.adopt(task, self.process)
+            task.add_done_callback(node.forget)
+
     async def unwind(self, reason: Reason) -> None:
         """Leave the exit stack as `async with` would: with the exception, if the actor failed."""
         stack, self.stack = self.stack, None

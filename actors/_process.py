@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 MESSAGES_PER_TURN: Final = 128
 KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
-CLEANUP_TIMEOUT: Final = 5.0  # Seconds for the owned tasks to end, and again for the exit stack.
+CLEANUP_TIMEOUT: Final = 5.0  # The same after a shutdown; and for the owned tasks, and for the exit stack.
 
 
 class Keeper(Protocol):
@@ -57,7 +57,6 @@ class Process(Mailbox):
         "progress", "reason", "ref", "reported", "state", "task", "waiting", "watchers",
     )  # fmt: skip
 
-    actor: Actor
     task: asyncio.Task[None]
 
     def __init__(
@@ -72,6 +71,7 @@ class Process(Mailbox):
     ) -> None:
         Mailbox.__init__(self, node, capacity, overflow)
         self.cls = cls
+        self.actor = cls._embody_(self)
         self.keeper = keeper
         self.key = key
         self.parent = parent
@@ -113,7 +113,6 @@ class Process(Mailbox):
 
     def start(self, args: tuple[Any, ...]) -> None:
         node = self.node
-        self.actor = self.cls._embody_(self)
         self.handler = self.cls.init
         # Not loop.create_task: an eager task factory would run `init` before the starter is ready for it.
         self.task = asyncio.Task(self._run(args), loop=node.loop, name=self.cls.__name__, context=copy_context())
@@ -204,8 +203,11 @@ class Process(Mailbox):
             self.reason = reason
             self._close()
             if self.idle is None:
-                self._set_alarm(KILL_GRACE)
+                self._set_alarm(CLEANUP_TIMEOUT if reason.clean else KILL_GRACE)
             self._rouse()
+        elif self.state == CLOSED and self.idle is None and not self.reported and self.exit_reason.clean:
+            self.reason = reason
+            self._set_alarm(KILL_GRACE)
 
     def request_stop(self, reason: Reason) -> None:
         """End after the messages that are already queued."""
@@ -285,11 +287,8 @@ class Process(Mailbox):
             self._set_alarm(CLEANUP_TIMEOUT)
         elif not self.reported:
             self._set_alarm(CLEANUP_TIMEOUT)
-        elif self.owned is not None and self.owned.stack is not None:
-            # The handler will not give its task back, so another task has to release the resources.
-            task = self.node.loop.create_task(self.owned.unwind(self.exit_reason))
-            self.node.tasks[task] = self
-            task.add_done_callback(self.node.forget)
+        elif self.owned is not None:
+            self.owned.unwind_elsewhere()
         self.node.zombies[self] = None
         self._report()
 
@@ -298,6 +297,8 @@ class Process(Mailbox):
         if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
             self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
             self._close()
+        if self.owned is not None:
+            self.owned.unwind_elsewhere()
         if self.alarm is not None:
             self._set_alarm(None)
         self._report()

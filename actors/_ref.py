@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Final, Generic, NoReturn, TypeVar, TypeVarTuple
 
-from actors._exits import NOPROC, NORMAL, ActorDied, Reason
+from actors._exits import NOPROC, NORMAL, ActorDied, Reason, checked
 from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
@@ -69,14 +69,14 @@ class Ref(Generic[A_co]):
         if target.state >= CLOSED:
             raise ActorDied(target.name, NOPROC)
         call = Wait(target, handler)
+        if timeout is not None:
+            node.expire_after(timeout, call)
         message = (handler, args, call)
         if not target.offer(message):
             if target.overflow == "block":
                 target.block(call, message)
             else:
                 target.shed(message)
-        if timeout is not None:
-            node.expire_after(timeout, call)
         if sender is not None:
             sender.waiting = call
         try:
@@ -131,7 +131,7 @@ class Ref(Generic[A_co]):
     def exit(self, reason: Reason) -> None:
         """Send an exit signal. It ends an actor that does not trap exits, unless the reason is NORMAL."""
         if _can_reach(self._process):
-            send_signal(self._process, current.get(), reason)
+            send_signal(self._process, current.get(), checked(reason))
 
     def kill(self) -> None:
         """End the actor at once, without `terminate`. Its exit stack is still unwound."""
@@ -148,7 +148,7 @@ class Ref(Generic[A_co]):
         if not _can_reach(target):
             await target.wait(timeout)
             return NOPROC
-        target.request_stop(reason)
+        target.request_stop(checked(reason))
         return await target.wait(timeout)
 
     async def wait(self, *, timeout: float | None = None) -> Reason:

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from actors.lowlevel import Process, Wait
 from registry._key import Key
 
+_RESTART = "restart"
+
 
 class _Group(dict[int, Process]):
     """The holders of one role in one session. Every free index below `scanned` is in `freed`."""
@@ -90,7 +92,7 @@ class Table:
                     yield name, role_name, group
 
     async def wait_for_change(self, key: Key, holder: Process, timeout: float | None) -> None:
-        wait = Wait(holder, "restart")
+        wait = Wait(holder, _RESTART)
         waiting = self._waiting.setdefault(key, {})
         waiting[wait] = None
         try:
@@ -99,6 +101,11 @@ class Table:
             del waiting[wait]
             if not waiting and self._waiting.get(key) is waiting:
                 del self._waiting[key]
+
+    def nudge(self, process: Process) -> None:
+        """If `process` is waiting for a restart, have it look again: that wait may now be part of a cycle."""
+        if process.waiting is not None and process.waiting.what is _RESTART:
+            process.waiting.resolve()
 
     def announce(self, key: Key) -> None:
         """Wake those who wait on this key, in the order they came."""

@@ -9,7 +9,6 @@ from actors import NOPROC, NORMAL, Actor, ActorDied, Reason, Ref
 from actors.lowlevel import (
     CALL_TIMEOUT,
     RUNNING,
-    STARTING,
     STOP_TIMEOUT,
     Node,
     Process,
@@ -52,7 +51,7 @@ class Via(Generic[A_co]):
         self, handler: Callable[[A_co, *Ts], Awaitable[R]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
     ) -> R:
         holder = self._table.get(self.key)
-        if holder is None or not _ready(holder):
+        if holder is None or not self._ready(holder):
             holder, timeout = await self._wait_out_restart(timeout)
         if holder is None:
             raise ActorDied(str(self.key), NOPROC)
@@ -62,7 +61,7 @@ class Via(Generic[A_co]):
         self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
     ) -> None:
         holder = self._table.get(self.key)
-        if holder is None or (not _ready(holder) and holder is not current.get()):
+        if holder is None or (not self._ready(holder) and holder is not current.get()):
             holder, timeout = await self._wait_out_restart(timeout)
         if holder is None:
             self._node.dead_letter(str(self.key), handler, "not running")
@@ -101,18 +100,19 @@ class Via(Generic[A_co]):
 
     async def _wait_out_restart(self, timeout: float | None) -> tuple[Process | None, float | None]:
         """The holder once it is ready, and what is left of the timeout."""
-        while (holder := self._table.get(self.key)) is not None and not _ready(holder):
+        while (holder := self._table.get(self.key)) is not None and not self._ready(holder):
             if holder.alive:
                 refuse_cycle(holder)
+            elif holder.parent is not None:
+                refuse_cycle(holder.parent)  # Only its supervisor can bring it back.
             began = self._node.loop.time()
             await self._table.wait_for_change(self.key, holder, timeout)
             if timeout is not None:
                 timeout -= self._node.loop.time() - began
         return holder, timeout
 
-
-def _ready(holder: Process) -> bool:
-    if holder.reason is not None:
-        return False
-    # A restart may fail and be tried again, and would take its queued messages with it. A first start is not retried.
-    return holder.state == RUNNING or (holder.state == STARTING and not holder.keeper.restarts)
+    def _ready(self, holder: Process) -> bool:
+        if holder.reason is not None:
+            return False
+        # A restart may fail and be tried again, and would take its queued messages with it.
+        return holder.state == RUNNING or not holder.keeper.restarts or holder.key != self.key

@@ -93,15 +93,18 @@ class Child:
         return restart == "permanent" or (restart == "transient" and not self.process.exit_reason.clean)
 
     def start(self, phase: Phase = Phase.STARTING) -> None:
-        """Take the key and begin `init`. Raises ChildError if the key is taken."""
+        """Take the key and begin `init`. Raises ChildError if the key is taken, or StartFailed."""
         spec, registry = self.spec, self.parent._registry
         key, node = spec.key, registry._node
         holder = None if key is None else registry._table.get(key)
         taken = holder is not None and not self._may_replace(holder)
         if taken and phase is Phase.STARTING:
             raise ChildError("already_started", f"{key} is already registered")
-        process = self.process = Process(node, spec.cls, self, key, self.parent._process, spec.capacity, spec.overflow)
-        self.phase, self.up_since = phase, None
+        try:
+            process = Process(node, spec.cls, self, key, self.parent._process, spec.capacity, spec.overflow)
+        except Exception as error:  # Such as an abstract class.
+            raise StartFailed(self.name, Reason.of(error)) from error
+        self.process, self.phase, self.up_since = process, phase, None
         self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)
         if self.alarm is not None or spec.cls.init is not Actor.init:
@@ -137,7 +140,8 @@ class Child:
             process.kill()
         elif not already_asked:
             _ask_to_shut_down(process)
-            self.set_alarm(shutdown if process.alive and shutdown != "infinity" else None, process.kill)
+            self.parent._registry._table.nudge(process)
+            self.set_alarm(None if shutdown == "infinity" else shutdown, process.kill)
         return process
 
     def _conclude(self, phase: Phase) -> None:

@@ -1,12 +1,14 @@
 """What goes beyond OTP. What OTP itself does is checked by tests/conformance."""
 
+import abc
 import asyncio
 import itertools
 from dataclasses import replace
 
 import pytest
+import structlog
 
-from actors import NOPROC, SHUTDOWN, ActorDied, CallTimeout, StartFailed
+from actors import NOPROC, SHUTDOWN, ActorDied, CallTimeout, Reason, StartFailed, Stop
 from registry import Key
 from supervisors import (
     Backoff,
@@ -162,6 +164,60 @@ async def test_a_killed_subtree_comes_back_without_tripping_over_its_own_keys(re
         assert registry.lookup(key("leaf")) not in (None, old)
 
 
+async def test_a_sibling_that_waits_for_the_restart_does_not_hold_it_up(registry):
+    tree = Supervisor.spec(key("top"), [spec("a"), spec("b", cls=Trapper)], strategy="rest_for_one")
+    a = registry.via(key("a"), Puppet)
+    async with supervise(tree, registry):
+        began = now()
+        with pytest.raises(ActorDied, match="wait cycle s/b/0 -> s/top/0 -> s/b/0"):
+            await registry.lookup(key("b")).call(Puppet.do, lambda _: a.kill() or a.call(Puppet.note, 1))
+        assert (await a.call(Puppet.note, 2), now() - began) == (2, 0)
+
+
+async def test_a_key_registered_in_init_is_reachable_during_a_restart(root, registry):
+    async def init(me):
+        registry.register(key("leader"), me.ref)
+        await asyncio.sleep(1)
+
+    (await start_child(root, spec("a", init=init))).kill()
+    await settle()
+    assert await registry.via(key("leader"), Puppet).call(Puppet.note, 1) == 1
+
+
+@pytest.mark.parametrize(("shutdown", "reason", "took"), [(5, "shutdown", 2), (1, "killed", 1.1)])
+async def test_a_shutdown_lets_a_cancelled_handler_unwind_within_its_time(root, shutdown, reason, took):
+    async def handler(_):
+        try:
+            await forever()
+        finally:
+            await asyncio.sleep(2)
+
+    ref = await spawn(root, shutdown=shutdown)
+    await ref.cast(Puppet.do, handler)
+    await settle()
+    began = now()
+    await terminate_child(root, ref)
+    assert (str(await ref.wait()), now() - began) == (reason, pytest.approx(took))
+    await asyncio.sleep(2)
+
+
+async def test_a_class_that_cannot_be_made_fails_its_own_start_only(root):
+    class Abstract(Puppet, abc.ABC):
+        @abc.abstractmethod
+        def missing(self): ...
+
+    with pytest.raises(StartFailed, match="abstract"):
+        await spawn(root, cls=Abstract)
+    assert (await count_children(root)).specs == 0
+
+
+async def test_a_broken_log_does_not_stop_a_restart(root, registry, reports, caplog):
+    structlog.configure(processors=[lambda *_: 1 / 0])
+    (await start_child(root, spec("a"))).kill()
+    assert await registry.via(key("a"), Puppet).call(Puppet.note, 1) == 1
+    assert "actor.crashed" in caplog.text
+
+
 async def test_concurrent_starts_each_get_a_free_index(root, registry):
     refs = await asyncio.gather(*(start_child(root, spec("a"), free_index=True) for _ in range(5)))
     assert [registry.key_of(ref).index for ref in refs] == [0, 1, 2, 3, 4]
@@ -231,6 +287,8 @@ async def test_cancelling_the_shutdown_kills_what_is_left(registry):
         (lambda: Supervisor.spec(None, [spec("a"), spec("a")]), "2 children are called s/a/0"),
         (lambda: Supervisor.spec(strategy="one_for_two"), "strategy must be"),
         (lambda: DynamicSupervisor.spec(max_seconds=0), "max_seconds must be"),
+        (lambda: Stop("normal"), "must be a Reason"),
+        (lambda: Reason("done"), "kind must be"),
         (lambda: Backoff(initial=60), "initial <= maximum"),
         (lambda: Key("s", "a/b"), "without '/'"),
         (lambda: Key.parse("s/a"), "session/role/index"),
