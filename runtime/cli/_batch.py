@@ -11,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -91,12 +92,20 @@ class _Batch:
             kind, ending = kind_of(error), command_error(error)
             if kind is None or ending is None or kind in LEAVING:
                 raise
-            if ending.status is Status.USAGE and _is_every_lines_fault(kind, line):
+            if ending.status is Status.USAGE and self._is_every_lines_fault(kind):
                 raise CommandError(Status.USAGE, *ending.problems) from None
             return _refused(line, kind, "; ".join(ending.problems))
         finally:
             self._ended += 1
             room.release()
+
+    def _is_every_lines_fault(self, kind: str) -> bool:
+        """A wrong --role or a missing key is bad usage, and would otherwise be told once for each line."""
+        return kind not in ("too_large", "bad_request") and self._all_alike
+
+    @cached_property
+    def _all_alike(self) -> bool:
+        return not self._lines.has_own_options()
 
     async def _submit_in_turn(self, runtime: Operations, request: ops.Submit) -> answers.Result:
         """Lines of one session are a conversation, so they must be accepted in order."""
@@ -141,15 +150,10 @@ class _Batch:
         )
 
 
-def _is_every_lines_fault(kind: str, line: Line) -> bool:
-    """A wrong --role or a missing key is bad usage, and would otherwise be told once for each line."""
-    return line.is_plain and kind not in ("empty_task", "too_large")
-
-
 def _refused(line: Line, kind: str, message: str) -> answers.Result:
     return {
         "id": line.request["id"],
-        "session": line.request.get("session", ""),
+        "session": "",
         "status": "failed",
         "output": None,
         "error": {"kind": kind, "message": message},
@@ -176,7 +180,7 @@ class _Tally:
         self.statuses[result["status"]] += 1
         self._usage.update(result["usage"])
         if result["status"] != "completed":
-            self._can_retry |= bool(result["session"])
+            self._can_retry |= bool(result["session"])  # a refused line never had a run
             if len(self._failures) < _FAILURES_TOLD:
                 cause = result["error"]["message"] if result["error"] else result["status"]
                 self._failures.append(one_line(f"line {number}: {cause}"))

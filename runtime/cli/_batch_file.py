@@ -32,7 +32,6 @@ class Line:
     number: int
     request: dict[str, Any]
     problem: str | None = None
-    is_plain: bool = False  # it brings a task and at most an id: all else is the command's
 
 
 class BatchFile:
@@ -61,13 +60,18 @@ class BatchFile:
             except ValueError as error:
                 yield Line(number, {"id": self._id({"task": text}, repeats)}, str(error))
                 continue
-            is_plain = all(request.get(name) == self._defaults.get(name) for name in _OPTIONS)
             if "id" not in request:
-                yield Line(number, request | {"id": self._id(request, repeats)}, is_plain=is_plain)
+                yield Line(number, request | {"id": self._id(request, repeats)})
             elif (first := first_use.setdefault(request["id"], number)) != number:
                 yield Line(number, request, f"line {first} has the same id; give each line its own")
             else:
-                yield Line(number, request, is_plain=is_plain)
+                yield Line(number, request)
+
+    def has_own_options(self) -> bool:
+        """Whether any line asks for another role, model or the like than the command does."""
+        return any(
+            line.request.get(name) != self._defaults.get(name) for line in self if not line.problem for name in _OPTIONS
+        )
 
     def _request(self, text: str) -> dict[str, Any]:
         if is_undecoded(text):
@@ -104,7 +108,9 @@ def _parse_json(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
-        raise ValueError(f'not valid JSON ({error.msg}, column {error.colno}); write {{"task": "..."}}') from None
+        raise ValueError(
+            f'not valid JSON ({error.msg.removesuffix(" at")} at column {error.colno}); write {{"task": "..."}}'
+        ) from None
     except RecursionError:
         raise ValueError('the JSON is nested too deeply; write {"task": "..."}') from None
     if isinstance(value, str):

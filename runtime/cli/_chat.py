@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
+from runtime.config._text import is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
@@ -17,7 +18,7 @@ from ._exit import Status
 from ._hosting import with_runtime
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
-from ._request import finished, new_id, shortfalls, submit, task_group
+from ._request import abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import one_line, out_text, safe, styled, tell
 
 DEFAULT_LEAD = "coordinator"
@@ -40,39 +41,48 @@ class _Chat:
         self._status = Status.DONE
 
     async def run(self, runtime: Operations) -> Status:
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        loop.add_signal_handler(signal.SIGINT, self._interrupt, task)
+        try:
+            while turn := self._turn or await self._read_turn():
+                self._turn = turn
+                result = await self._take_turn(runtime, turn)
+                self._turn = None
+                self._tell_ending(result)
+        finally:
+            loop.remove_signal_handler(signal.SIGINT)
         if sys.stdin.isatty():
-            asyncio.get_running_loop().add_signal_handler(signal.SIGINT, self._interrupt)
-        while self._turn or (await self._read_turn()):
-            assert self._turn
-            result = await self._take_turn(runtime, self._turn)
-            self._turn = None
-            if result["status"] == "cancelled":
-                tell(styled("cancelled", "yellow"))
-            else:
-                tell(*shortfalls(result))
-            if result["status"] not in ("completed", "cancelled"):
-                self._status = Status.FAILED
+            tell("", styled(f"To carry on: beamtree chat --session {self._options['session']}", dim=True))
         return self._status
 
-    def _interrupt(self) -> None:
+    def _interrupt(self, chatting: asyncio.Task[object]) -> None:
         if self._turn:
             self._interrupted.set()
-        else:
+        elif sys.stdin.isatty():
             tell(styled("  (Ctrl-D leaves)", dim=True))
             _prompt()
+        else:
+            chatting.cancel()
 
-    async def _read_turn(self) -> bool:
+    def _tell_ending(self, result: answers.Result) -> None:
+        if result["status"] == "cancelled":
+            tell(styled("cancelled", "yellow"))
+            return
+        tell(*shortfalls(result))
+        if result["status"] != "completed":
+            self._status = Status.FAILED
+
+    async def _read_turn(self) -> ops.Submit | None:
         while True:
             _prompt()
-            line = await _read_line()
-            if not line:
-                if sys.stdin.isatty():
-                    tell("", styled(f"To carry on: beamtree chat --session {self._options['session']}", dim=True))
-                return False
-            if text := line.decode(errors="replace").lstrip("\ufeff").strip():
+            if not (line := await _read_line()):
+                return None
+            text = line.decode(errors="surrogateescape").lstrip("\ufeff").strip()
+            if is_undecoded(text) or "\0" in text:
+                tell("beamtree: that line is not UTF-8, so it was left out; set the terminal or the file to UTF-8")
+            elif text:
                 self._interrupted.clear()
-                self._turn = ops.Submit(text, id=new_id(), **self._options)
-                return True
+                return ops.Submit(text, id=new_id(), **self._options)
 
     async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
         streams = sys.stdout.isatty() and turn.team is None
@@ -86,8 +96,7 @@ class _Chat:
                 try:
                     result = await finished(runtime, accepted)
                 except asyncio.CancelledError:
-                    with suppress(Exception):
-                        await runtime.perform(ops.Cancel(accepted["id"]))
+                    await abandon(runtime, accepted["id"])
                     raise
                 cancelling.cancel()
         reply.finish(result["output"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-_NO_DAEMON = ("no_daemon", "daemon_gone", "not_answering", "no_access")
+_NO_DAEMON = ("no_daemon", "daemon_gone", "stopped", "not_answering", "no_access")
 
 
 class Status(IntEnum):

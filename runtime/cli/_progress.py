@@ -10,6 +10,7 @@ from runtime.control import answers
 from ._layout import Json, count, facts, failure, money, spent, status, todo_lines, tokens_in, tree
 from ._terminal import one_line, styled
 
+_TAIL = 60
 ALWAYS_TOLD = ("approval_requested", "plan")
 TOLD_IF_VERBOSE = (
     "agent_started",
@@ -79,6 +80,7 @@ class _Agent:
     parent: str | None = None
     status: str = "starting"
     detail: str = ""
+    writing: str = ""
     tokens: int = 0
     cost: float = 0.0
     restarts: int = 0
@@ -88,19 +90,21 @@ class _Agent:
     def lines(self) -> list[str]:
         restarts = self.restarts and styled(count(self.restarts, "restart"), "yellow")
         head = styled(self.name, bold=True), status(self.status), count(self.tokens, "token"), money(self.cost)
-        return [facts(*head, restarts, self.detail), *todo_lines(self.todos)]
+        doing = styled(self.writing, dim=True) if self.status == "streaming" and self.writing else self.detail
+        return [facts(*head, restarts, doing), *todo_lines(self.todos)]
 
 
 class RunTree:
     """Events bring the agents that come and go between two dumps; dumps bring what each is waiting for."""
 
     EVENTS = ("agent_started", "agent_finished", "agent_crashed", "todos")
+    TEXT_EVENTS = ("model_started", "text", "reset")
 
     def __init__(self) -> None:
         self._agents: dict[str, _Agent] = {}
 
     def hear(self, event: answers.Event) -> None:
-        if event["type"] not in self.EVENTS or event["task"] is None:
+        if event["type"] not in (*self.EVENTS, *self.TEXT_EVENTS) or event["task"] is None:
             return
         agent, data = self._agent(event["task"], event["key"]), event["data"]
         match event["type"]:
@@ -109,6 +113,10 @@ class RunTree:
             case "agent_crashed":
                 agent.status, agent.detail = "restarting", one_line(data["reason"])
                 agent.restarts += bool(data["restarting"])
+            case "text":
+                agent.writing = (agent.writing + data["text"])[-_TAIL:]
+            case "model_started" | "reset":
+                agent.writing = ""
             case "todos":
                 agent.todos = data["todos"]
             case "agent_finished":

@@ -48,6 +48,15 @@ async def finished(runtime: Operations, result: answers.Result) -> answers.Resul
     return await runtime.perform(ops.Wait(result["id"])) if result["status"] in UNFINISHED else result
 
 
+async def abandon(runtime: Operations, id: str) -> None:
+    """Cancel a run that nobody will come back for, so that it spends no more; as far as that can be done."""
+    try:
+        await runtime.perform(ops.Cancel(id))
+    except Exception as error:
+        if kind_of(error) is None:
+            raise
+
+
 def shortfalls(result: answers.Result) -> Iterator[str]:
     """Whatever keeps this from being a whole answer, a line each."""
     error = result["error"]

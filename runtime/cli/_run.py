@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
 from runtime.config._text import NOT_UNICODE, decode, is_undecoded
@@ -18,7 +18,7 @@ from ._hosting import with_runtime
 from ._layout import duration, facts, spent, status
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
-from ._request import UNFINISHED, finished, new_id, shortfalls, submit, task_group
+from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import is_interactive, one_line, out, out_json, out_text, styled, tell
 
 _REFRESH = 0.2
@@ -37,7 +37,12 @@ async def run(
         return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
     live = not json and is_interactive(sys.stdout) and is_interactive(sys.stderr)
     watcher = _Watcher(request, named=id is not None, verbose=verbose, live=live, chaos=chaos)
-    result = await with_runtime(place, watcher.run)
+    try:
+        result = await with_runtime(place, watcher.run)
+    except Exception as error:
+        if kind_of(error) not in ("daemon_gone", "stopped"):
+            raise
+        raise CommandError(Status.NO_DAEMON, f"{error}; to attach then, add --id {request.id}") from None
     if json:
         out_json(result)
     elif result["output"]:
@@ -89,13 +94,25 @@ class _Watcher:
                 return accepted
             async with task_group() as tasks:
                 listening = tasks.create_task(self._listen(events))
-                extras = [tasks.create_task(self._draw(runtime, self._tree))] if self._tree else []
-                extras += [tasks.create_task(self._chaos.strike(runtime))] if self._chaos else []
+                extras = [tasks.create_task(extra) for extra in self._extras(runtime)]
                 result = await finished(runtime, accepted)
                 await listening
                 for extra in extras:
                     extra.cancel()
         return result
+
+    def _extras(self, runtime: Operations) -> Iterator[Coroutine[Any, Any, None]]:
+        if self._chaos:
+            yield self._chaos.strike(runtime)
+        if self._tree:
+            yield self._draw(runtime, self._tree)
+            yield self._read_along(runtime, self._tree)
+
+    async def _read_along(self, runtime: Operations, tree: RunTree) -> None:
+        """Text has a stream of its own, so that a flood of it pushes out no other event."""
+        async with runtime.follow(ops.Events(run=self._id, types=RunTree.TEXT_EVENTS)) as events:
+            async for event in events:
+                tree.hear(event)
 
     async def _listen(self, events: AsyncIterator[answers.Event]) -> None:
         async for event in events:
@@ -118,12 +135,7 @@ class _Watcher:
         return facts(styled(f"run {self._id}", bold=True), *more, duration(time.monotonic() - self._began))
 
     async def _give_up(self, runtime: Operations) -> None:
-        """Nobody would come back for a run that has no name, so it must not go on spending."""
         if self._named:
             tell(one_line(f"beamtree: run {self._id} is not cancelled; the same command takes it up again"))
-            return
-        try:
-            await runtime.perform(ops.Cancel(self._id))
-        except Exception as error:
-            if kind_of(error) is None:
-                raise
+        else:
+            await abandon(runtime, self._id)

@@ -1,0 +1,92 @@
+import json
+import os
+import signal
+import socket
+import urllib.request
+
+import pytest
+
+from tests.cli.conftest import ROLES
+from tests.cli.test_run import wait_for_tool
+from tests.support.cli import PATIENCE, Project, eventually
+from tests.support.faultline import answer
+
+
+@pytest.fixture
+def systemd(tmp_path_factory):
+    path = str(tmp_path_factory.mktemp("sd") / "notify")
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as listener:
+        listener.bind(path)
+        listener.settimeout(PATIENCE)
+        yield listener, os.environ | {"NOTIFY_SOCKET": path, "WATCHDOG_USEC": "300000"}
+
+
+def hear(listener, message):
+    while listener.recv(4096).decode() != message:
+        pass
+
+
+def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, systemd):
+    listener, environment = systemd
+    project = Project(tmp_path)
+    project.config.unlink()
+    state = ("--state-dir", "deep/" * 30)
+    with project.daemon(*state, "--http", "127.0.0.1:0", env=environment) as daemon:
+        for message in ("READY=1", "WATCHDOG=1", "WATCHDOG=1"):
+            hear(listener, message)
+        ready = daemon.wait_log("daemon.ready")
+        with open(ready["token_in"]) as token:  # noqa: PTH123
+            request = urllib.request.Request(ready["url"] + "/v1/models")
+            request.add_header("Authorization", f"Bearer {token.read().strip()}")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+            assert "critic" in [model["id"] for model in json.load(response)["data"]]
+        assert project.run("stop", *state).status == 0
+        assert project.run("dump", *state).status == 3
+        finished = daemon.wait()
+    assert (finished.status, finished.out) == (0, "")
+    assert [json.loads(line)["event"] for line in finished.err.splitlines()] == [
+        "daemon.ready",
+        "daemon.draining",
+        "daemon.stopped",
+    ]
+
+
+def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, service):
+    with project.daemon() as daemon:
+        project.run("run", "hi", "--role", "waiter", "--id", "long", "--detach")
+        wait_for_tool(project)
+        project.configure(service, ROLES + '[roles.parrot]\nbody = "my_tools:echo"')
+        daemon.popen.send_signal(signal.SIGHUP)
+        daemon.wait_log("daemon.reloaded")
+        assert project.run("run", "polly", "--role", "parrot").out == "polly\n"
+
+        project.configure(service, "[limits]\ndepht = 1")
+        daemon.popen.send_signal(signal.SIGHUP)
+        assert "limits.depht" in daemon.wait_log("daemon.reload_rejected")["problems"][0]
+        assert project.run("reload").status == 2
+        assert project.run("run", "polly", "--role", "parrot").out == "polly\n"
+
+        daemon.popen.terminate()
+        daemon.wait_log("daemon.draining")
+        refused = project.run("run", "late", "--role", "echo")
+        assert (refused.status, "stopping" in refused.err) == (1, True)
+        project.write("go", "")
+        assert daemon.wait().status == 0
+    assert "waiter/0" in project.run("dump", "--offline").out
+    (project.folder / "waiting").unlink()
+    project.configure(service, ROLES)
+    assert project.run("run", "hi", "--id", "long").out == answer("hi") + "\n"
+    assert not (project.folder / "waiting").exists(), "the tool's result was not kept"
+
+
+def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
+    with project.daemon() as daemon, project.start("run", "hi", "--role", "waiter") as client:
+        wait_for_tool(project)
+        project.run("kill", "_runtime/_root/0")
+        assert daemon.wait().status == 1
+        assert "killed" in daemon.wait_log("daemon.died")["cause"]
+        assert client.wait().status == 3
+    id = client.err.split()[-1]
+    project.write("go", "")
+    with project.daemon():
+        eventually(lambda: project.run("show", id, "--json").json["output"] == answer("hi"))
