@@ -190,10 +190,13 @@ async def open_process(
         process = ProcessGroup(command, group, child, stderr)
         stack.push_async_callback(child.wait)
         stack.callback(process._kill)
-        await _read(stack, popen.stderr, stderr)  # From here a transport owns each pipe, and it alone may close it.
+        # A pipe that a transport has taken is that transport's alone to close: uvloop aborts otherwise.
+        untaken = [pipe for pipe in (popen.stdin, popen.stdout, popen.stderr) if pipe]
+        stack.callback(lambda: [pipe.close() for pipe in untaken])
+        await _read(stack, untaken.pop(), stderr)
         if command.pipes:
-            process.stdout = await _reader(stack, popen.stdout, command.read_limit)
-            process.stdin = await _writer(stack, popen.stdin)
+            process.stdout = await _reader(stack, untaken.pop(), command.read_limit)
+            process.stdin = await _writer(stack, untaken.pop())
         yield process
 
 
@@ -218,18 +221,18 @@ def _signal_group(group: int, number: int) -> None:
         os.killpg(group, number)
 
 
-async def _read(stack: AsyncExitStack, pipe: IO[bytes] | None, protocol: asyncio.Protocol) -> None:
+async def _read(stack: AsyncExitStack, pipe: IO[bytes], protocol: asyncio.Protocol) -> None:
     transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
     stack.callback(transport.close)
 
 
-async def _reader(stack: AsyncExitStack, pipe: IO[bytes] | None, limit: int) -> asyncio.StreamReader:
+async def _reader(stack: AsyncExitStack, pipe: IO[bytes], limit: int) -> asyncio.StreamReader:
     reader = asyncio.StreamReader(limit)
     await _read(stack, pipe, asyncio.StreamReaderProtocol(reader))
     return reader
 
 
-async def _writer(stack: AsyncExitStack, pipe: IO[bytes] | None) -> asyncio.StreamWriter:
+async def _writer(stack: AsyncExitStack, pipe: IO[bytes]) -> asyncio.StreamWriter:
     loop = asyncio.get_running_loop()
     protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
     transport, _ = await loop.connect_write_pipe(lambda: protocol, pipe)

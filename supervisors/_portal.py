@@ -70,13 +70,14 @@ class Portal(Generic[T]):
 
     def close(self) -> None:
         """Refuse new calls, leave the manager, and wait for that. Calls that outlast it get PortalClosed."""
-        self._refuse_own_thread()
+        if not self.ended.done():
+            self._refuse_own_thread()
         with self._lock:
             self._open = False
             if not self._closing and self._interrupt is not None:
                 self._loop.call_soon_threadsafe(self._interrupt)
             self._closing = True
-        if self._thread.is_alive():
+        if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
         if self.ended.done():
             self.ended.result()

@@ -10,6 +10,8 @@ import pytest
 
 from actors import Actor, ActorDied, Refusal, StartFailed
 from registry import Key, Registry
+from runtime import Runtime
+from runtime.testing import ScriptedModel
 from supervisors import ChildSpec, Portal, PortalClosed, Supervisor, supervise
 
 KEY = Key("app", "counter", 0)
@@ -99,6 +101,14 @@ def test_the_roots_death_reaches_watchers_waiting_calls_later_calls_and_close():
         portal.call(print)
     with pytest.raises(ActorDied):
         portal.close()
+
+
+def test_a_runtime_runs_tasks_and_reports_its_roots_death():
+    portal = Portal(Runtime(model=ScriptedModel(["Paris"]))).start()
+    assert portal.call(portal.value.run, "Capital of France?", role="writer").output == "Paris"
+    [root] = [each.key for each in portal.value.registry.snapshots() if each.parent is None]
+    portal.submit(lambda: portal.value.registry.lookup(root).kill())
+    assert isinstance(portal.ended.exception(timeout=30), ActorDied)
 
 
 def test_cancelling_the_future_cancels_the_work():

@@ -1,6 +1,5 @@
 import asyncio
 import contextvars
-import sqlite3
 import threading
 
 import pykka
@@ -20,25 +19,24 @@ class Legacy(pykka.ThreadingActor):
     def __init__(self, events):
         super().__init__()
         self._events = events
-        self._db = sqlite3.connect(":memory:")  # Usable only on the thread that made it.
+        self._home = threading.get_ident()
         self.total = 0
 
     def on_start(self):
         self._events.append("start")
 
     def on_stop(self):
-        self._db.close()
         self._events.append("stop")
 
     def on_failure(self, kind, error, traceback):
-        self._db.close()
         self._events.append(f"failure {kind.__name__}")
 
     def on_receive(self, message):
         return ("got", message)
 
     def add(self, n):
-        self.total = self._db.execute("select ? + ?", (self.total, n)).fetchone()[0]
+        assert threading.get_ident() == self._home
+        self.total += n
         return self.total
 
     def run(self, function):
@@ -290,4 +288,5 @@ def test_a_stuck_thread_holds_up_neither_the_shutdown_nor_the_loops_end(events, 
             await gate.hold((await ref.call(PykkaActor.pykka_ref)).proxy())
         return await ref.wait()
 
-    assert asyncio.run(main()) == KILLED
+    with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
+        assert runner.run(main()) == KILLED

@@ -1,0 +1,16 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+USAGE = Path(__file__).with_name("typed_usage.py")
+
+
+@pytest.mark.slow
+def test_a_wrong_pykka_or_portal_call_fails_mypy():
+    options = ["--strict", "--follow-imports=silent", f"--config-file={os.devnull}", "--cache-dir=.mypy_cache/usage"]
+    command = [sys.executable, "-m", "mypy", *options, USAGE]
+    done = subprocess.run(command, cwd=USAGE.parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
