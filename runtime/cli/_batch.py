@@ -26,12 +26,12 @@ from ._layout import count, duration, facts, spent
 from ._place import Place
 from ._progress import narrate
 from ._request import UNFINISHED, finished, submit, task_group
-from ._terminal import is_interactive, one_line, out_json, styled, tell
+from ._terminal import is_interactive, one_line, out_json, styled, tell, tell_in_place
 
 IN_FLIGHT = 2_000
 AHEAD = 20_000  # results that may wait behind a slow line
 _FAILURES_TOLD = 5
-_BAR_WIDTH = 30
+_BAR_WIDTH = 24
 
 
 async def batch(place: Place, file: Path, retry_failed: bool, **options: Any) -> Status:
@@ -132,12 +132,12 @@ class _Batch:
     async def _show_bar(self) -> None:
         if not is_interactive(sys.stderr):
             return
-        from ._screen import redrawn
-
-        with redrawn(sys.stderr) as draw:
+        try:
             while True:
-                draw([self._bar()])
-                await asyncio.sleep(0.2)
+                tell_in_place(self._bar())
+                await asyncio.sleep(0.1)
+        finally:
+            tell_in_place("")
 
     def _bar(self) -> str:
         filled = _BAR_WIDTH * self._ended // len(self._lines)
@@ -158,7 +158,10 @@ def _refused(line: Line, kind: str, message: str) -> answers.Result:
         "output": None,
         "error": {"kind": kind, "message": message},
         "usage": {"input_tokens": 0, "output_tokens": 0, "cached_tokens": 0, "cost": 0.0},
+        "partial": None,
         "members": [],
+        "warnings": [],
+        "approvals": [],
     }
 
 

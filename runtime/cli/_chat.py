@@ -19,7 +19,7 @@ from ._hosting import with_runtime
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
 from ._request import abandon, finished, new_id, shortfalls, submit, task_group
-from ._terminal import one_line, out_text, safe, styled, tell
+from ._terminal import one_line, out_text, results, safe, styled, tell, write
 
 DEFAULT_LEAD = "coordinator"
 _TOLD = (*ALWAYS_TOLD, *TOLD_IF_VERBOSE)
@@ -55,13 +55,13 @@ class _Chat:
             tell("", styled(f"To carry on: beamtree chat --session {self._options['session']}", dim=True))
         return self._status
 
-    def _interrupt(self, chatting: asyncio.Task[object]) -> None:
+    def _interrupt(self, chatting: asyncio.Task[object] | None) -> None:
         if self._turn:
             self._interrupted.set()
         elif sys.stdin.isatty():
             tell(styled("  (Ctrl-D leaves)", dim=True))
             _prompt()
-        else:
+        elif chatting:
             chatting.cancel()
 
     def _tell_ending(self, result: answers.Result) -> None:
@@ -85,7 +85,7 @@ class _Chat:
                 return ops.Submit(text, id=new_id(), **self._options)
 
     async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
-        streams = sys.stdout.isatty() and turn.team is None
+        streams = results().isatty() and turn.team is None
         types = (*_TOLD, *(("text", "reset", "model_started") if streams else ()))
         reply = _Reply(lead_is_told=turn.team is not None)
         async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
@@ -139,8 +139,7 @@ class _Reply:
     def _show(self, text: str) -> None:
         self._shown.append(text)
         self._in_line = not text.endswith("\n")
-        sys.stdout.write(safe(text))
-        sys.stdout.flush()
+        write(results(), safe(text))
 
     def _end_line(self) -> None:
         if self._in_line:
@@ -150,8 +149,7 @@ class _Reply:
 
 def _prompt() -> None:
     if sys.stdin.isatty():
-        sys.stderr.write("> ")
-        sys.stderr.flush()
+        write(sys.stderr, "> ")
 
 
 async def _read_line() -> bytes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any
@@ -15,7 +14,7 @@ from ._events import event_line
 from ._exit import CommandError, Status
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._place import Place
-from ._terminal import is_interactive, one_line, out, out_json, styled
+from ._terminal import is_interactive, one_line, out, out_json, results, styled
 
 _WATCH_EVERY = 1.0
 
@@ -24,7 +23,7 @@ async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after
     wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
     source: AbstractAsyncContextManager[Operations] = place.offline() if offline else Client(place.state_dir)
     async with source as runtime:
-        if watch and not json and is_interactive(sys.stdout):
+        if watch and not json and is_interactive(results()):
             await _watch_in_place(runtime, wanted)
         while True:
             answer = await runtime.perform(wanted)
@@ -37,7 +36,7 @@ async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after
 async def _watch_in_place(runtime: Operations, wanted: ops.Dump) -> None:
     from ._screen import redrawn
 
-    with redrawn(sys.stdout) as draw:
+    with redrawn(results()) as draw:
         while True:
             draw(list(dump_lines(await runtime.perform(wanted), wanted)))
             await asyncio.sleep(_WATCH_EVERY)

@@ -75,7 +75,9 @@ async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only:
                 await _wait_until_gone(place, holder)
             elif place.config_file:
                 theirs = health["config"] or "no config file"
-                tell(one_line(f"beamtree: the daemon does the work, with {theirs} and not {place.config_file}"))
+                _note(f"the daemon does the work, with {theirs} and not {place.config_file}")
+        if not health["alive"]:
+            _note(f"waiting, since {health['reason']}")
         return await work(holder)
     except Exception as error:
         # A daemon's place is not taken: it was stopped on purpose, or is about to be started again.
@@ -87,7 +89,7 @@ async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only:
 async def _wait_until_gone(place: Place, holder: Client) -> None:
     """Ends by raising "daemon_gone". That command's roles and models are not the ones that this one was given."""
     busy = f"a command with another config holds {place.state_dir}"
-    tell(one_line(f"beamtree: waiting, since {busy}; give this one its own --state-dir to go ahead"))
+    _note(f"waiting, since {busy}; give this one its own --state-dir to go ahead")
     while True:
         await asyncio.sleep(_POLL)
         await holder.perform(ops.Health())

@@ -4,26 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import importlib
-import io
-import os
-import sys
 from collections.abc import Sequence
 
 from ._arguments import parse
 from ._exit import CommandError, Status, command_error
 from ._place import Place
-from ._terminal import one_line, tell
+from ._terminal import one_line, results_apart, tell
 
 
 def main(arguments: Sequence[str]) -> int:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         return _run(arguments)
     except (KeyboardInterrupt, asyncio.CancelledError):
         return Status.INTERRUPTED
     except BrokenPipeError:
-        _discard_output()
         return Status.BROKEN_PIPE
     except Exception as error:
         if (ending := command_error(error)) is None:
@@ -36,15 +30,11 @@ def _run(arguments: Sequence[str]) -> Status:
     module, name = options.pop("command")
     place = Place(options.pop("config"), options.pop("state_dir"))
     command = getattr(importlib.import_module(f"runtime.cli.{module}"), name)
-    status: Status | None = asyncio.run(command(place, **options))
+    with results_apart():
+        status: Status | None = asyncio.run(command(place, **options))
     return status or Status.DONE
 
 
 def _report(ending: CommandError) -> Status:
     tell(*(f"beamtree: {one_line(problem)}" for problem in ending.problems))
     return ending.status
-
-
-def _discard_output() -> None:
-    """Python flushes stdout once more as it exits, and would complain."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -19,7 +19,7 @@ from ._layout import duration, facts, spent, status
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
 from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit, task_group
-from ._terminal import is_interactive, one_line, out, out_json, out_text, styled, tell
+from ._terminal import is_interactive, one_line, out, out_json, out_text, results, styled, tell
 
 _REFRESH = 0.2
 _MAX_TASK_BYTES = 16 * 2**20
@@ -35,7 +35,7 @@ async def run(
         result = await with_runtime(place, lambda daemon: submit(daemon, request), daemon_only=True)
         out_json(result) if json else out(one_line(result["id"]))
         return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
-    live = not json and is_interactive(sys.stdout) and is_interactive(sys.stderr)
+    live = not json and is_interactive(results()) and is_interactive(sys.stderr)
     watcher = _Watcher(request, named=id is not None, verbose=verbose, live=live, chaos=chaos)
     try:
         result = await with_runtime(place, watcher.run)

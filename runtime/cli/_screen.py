@@ -24,5 +24,5 @@ def redrawn(stream: TextIO) -> Iterator[Callable[[Sequence[str]], None]]:
             lines = [*lines[:room], styled(f"… and {len(lines) - room:,} more lines", dim=True)]
         live.update(Text.from_ansi("\n".join(lines), no_wrap=True, overflow="ellipsis"), refresh=True)
 
-    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+    with Live(console=console, auto_refresh=False, transient=True) as live:
         yield draw

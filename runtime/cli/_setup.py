@@ -30,5 +30,5 @@ async def check(place: Place) -> None:
     config = load_config(file)
     # Not failures: the file may be checked where the keys are not.
     tell(*(one_line(f"beamtree: {file}: warning: {need}") for need in unmet_needs(config)))
-    sections = {"provider": config.providers, "role": config.roles, "team": config.teams, "MCP server": config.mcp}
-    out(one_line(f"{file} is valid: {', '.join(count(len(each), noun) for noun, each in sections.items())}"))
+    sizes = map(len, (config.providers, config.roles, config.teams, config.mcp))
+    out(one_line(f"{file} is valid: {', '.join(map(count, sizes, ('provider', 'role', 'team', 'MCP server')))}"))

@@ -6,13 +6,16 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import TextIO
 
 # Control characters, line separators, direction overrides and lone surrogates; not tab or newline.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _COLORS = {"red": "31", "green": "32", "yellow": "33", "magenta": "35", "cyan": "36"}
 _STYLES = re.compile("\x1b\\[[0-9;]*m")
+_RESULTS: ContextVar[TextIO] = ContextVar("results")
 
 
 def safe(text: str) -> str:
@@ -42,29 +45,57 @@ def is_interactive(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
 
 
-def write(stream: TextIO, lines: Iterable[str]) -> None:
-    """Write lines that are already safe."""
-    text = "".join(f"{line}\n" for line in lines)
+@contextmanager
+def results_apart() -> Iterator[None]:
+    """Keep stdout for results. Tools run in this process, and what they or their children print goes to stderr."""
+    stream = sys.stdout
+    if is_real := stream is sys.__stdout__:
+        descriptor = stream.fileno()
+        stream = os.fdopen(os.dup(descriptor), "w", encoding=stream.encoding, errors="backslashreplace")
+        os.dup2(sys.stderr.fileno(), descriptor)
+    token = _RESULTS.set(stream)
+    try:
+        yield
+    finally:
+        _RESULTS.reset(token)
+        if is_real:
+            with suppress(OSError):  # every write was flushed, so this error has been raised already
+                stream.close()
+
+
+def results() -> TextIO:
+    return _RESULTS.get()
+
+
+def write(stream: TextIO, text: str) -> None:
+    """Write text that is already safe."""
     stream.write(text if is_interactive(stream) and not os.environ.get("NO_COLOR") else unstyled(text))
     stream.flush()
 
 
 def out(*lines: str) -> None:
-    write(sys.stdout, lines)
+    write(results(), "".join(f"{line}\n" for line in lines))
 
 
 def tell(*lines: str) -> None:
-    write(sys.stderr, lines)
+    write(sys.stderr, "".join(f"{line}\n" for line in lines))
+
+
+def tell_in_place(line: str) -> None:
+    """A line on a terminal that whatever comes next writes over."""
+    write(sys.stderr, f"\x1b[K{line}\r")
 
 
 def out_text(text: str) -> None:
     """An answer: as the model wrote it for a pipe, made safe for a terminal."""
-    sys.stdout.write((safe(text) if sys.stdout.isatty() else text) + ("" if text.endswith("\n") else "\n"))
-    sys.stdout.flush()
+    stream = results()
+    stream.write((safe(text) if stream.isatty() else text) + ("" if text.endswith("\n") else "\n"))
+    stream.flush()
 
 
 def out_json(value: object) -> None:
     """One line of JSON; it is safe on a terminal, and decodes to the same value."""
-    text = json.dumps(value, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
-    sys.stdout.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
-    sys.stdout.flush()
+    stream = results()
+    text = json.dumps(value, ensure_ascii=stream.encoding.lower() != "utf-8")
+    stream.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
+    stream.flush()

@@ -82,7 +82,7 @@ def explain(error: ErrorDetails, location: Location, root: type[BaseModel]) -> P
 
 def unknown_key(location: Location, root: type[BaseModel]) -> str:
     name, model = str(location[-1]), _model_at(location[:-1], root)
-    known = [field for field in model.model_fields if (model, field) != (root, "path")]
+    known = [key for key, field in model.model_fields.items() if not field.exclude and (model, key) != (root, "path")]
     if _KEY_NAMES.fullmatch(name) and (variables := [field for field in known if field.endswith("_env")]):
         instead = next((field for field in variables if "key" in field or "token" in field), variables[0])
         return f"secrets do not go in this file; put it in an environment variable, and name that in {instead}"

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from runtime._runtime import Runtime
 from runtime.config import Config, HttpSettings
-from runtime.control import Operations
+from runtime.control import Operations, exporting_spans
 
 from ._logging import log_for_command
 
@@ -36,8 +36,9 @@ async def open_host(
     config: Config, state_dir: Path, *, model: str | None = None, resume: bool = True
 ) -> AsyncIterator[tuple[Host, Operations]]:
     _allow_many_sockets()
-    async with Runtime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
-        yield runtime, runtime._tree.operations
+    with exporting_spans():
+        async with Runtime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
+            yield runtime, runtime._tree.operations
 
 
 @asynccontextmanager

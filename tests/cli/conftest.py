@@ -15,6 +15,7 @@ HERE = pathlib.Path(__file__).parent
 def lookup(city: str) -> str:
     with (HERE / "calls").open("a") as calls:
         calls.write(city + "\\n")
+    print("a tool's own chatter")
     return city
 
 @tool(idempotent=True)

@@ -34,6 +34,15 @@ def test_results_come_in_input_order_and_a_bad_line_fails_alone(served, tmp_path
     assert "5 lines: 2 failed, 2 completed, 1 timed out" in finished.err
 
 
+def test_a_terminal_gets_a_progress_bar(served, tmp_path):
+    (tmp_path / "tasks").write_text('{"task": "a", "role": "waiter"}\n{"task": "b", "role": "echo"}')
+    with served.terminal("batch", tmp_path / "tasks") as terminal:
+        terminal.wait_for("1/2")
+        served.write("go", "")
+        assert terminal.wait() == 0
+        assert "2 lines: 2 completed" in terminal.screen
+
+
 def test_a_mistake_in_the_options_is_told_once(served, tmp_path):
     (tmp_path / "tasks").write_text("a\nb\n")
     finished = served.run("batch", tmp_path / "tasks", "--role", "critik")
@@ -86,9 +95,11 @@ def test_an_interrupted_batch_does_only_what_is_left_the_next_time(project, serv
         eventually(lambda: process.out.count("\n") == 2 and "approve parked" in process.err)
         process.popen.send_signal(signal.SIGINT)
         assert process.wait().status == 130
+    assert [each["line"] for each in process.wait().json_lines] == [1, 2], "a tool's print() got among the results"
     assert process.err.endswith("stopped after 2 of 4 lines; the same command does the rest\n")
     project.write("tasks", "a\nb\nd\n")
-    again = project.run("batch", "tasks", "--role", "clerk")
+    with project.start("batch", "tasks", "--role", "clerk") as process:
+        again = process.wait()
     assert [each["output"] for each in again.json_lines] == [answer(task) for task in "abd"]
     assert (project.folder / "calls").read_text().count("\n") == 3
     assert service.stats()["requests"] == 3 * 2 + 1

@@ -3,6 +3,7 @@ import os
 import signal
 import socket
 import urllib.request
+from pathlib import Path
 
 import pytest
 
@@ -35,9 +36,9 @@ def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, 
         for message in ("READY=1", "WATCHDOG=1", "WATCHDOG=1"):
             hear(listener, message)
         ready = daemon.wait_log("daemon.ready")
-        with open(ready["token_in"]) as token:  # noqa: PTH123
-            request = urllib.request.Request(ready["url"] + "/v1/models")
-            request.add_header("Authorization", f"Bearer {token.read().strip()}")
+        token = Path(ready["token_in"]).read_text().strip()
+        assert token not in daemon.err
+        request = urllib.request.Request(ready["url"] + "/v1/models", headers={"Authorization": f"Bearer {token}"})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
             assert "critic" in [model["id"] for model in json.load(response)["data"]]
         assert project.run("stop", *state).status == 0
@@ -82,9 +83,9 @@ def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, servi
 def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
     with project.daemon() as daemon, project.start("run", "hi", "--role", "waiter") as client:
         wait_for_tool(project)
-        project.run("kill", "_runtime/_root/0")
+        eventually(lambda: project.run("kill", "_runtime/_children/0").status == 3)
         assert daemon.wait().status == 1
-        assert "killed" in daemon.wait_log("daemon.died")["cause"]
+        assert "restart" in daemon.wait_log("daemon.died")["cause"]
         assert client.wait().status == 3
     id = client.err.split()[-1]
     project.write("go", "")

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.cli.conftest import TOOLS
 from tests.cli.test_run import AS_TEXT, HOSTILE, wait_for_tool
 from tests.support.cli import eventually
 from tests.support.faultline import answer
@@ -15,6 +16,10 @@ def waiting(served, request):
     wait_for_tool(served)
     yield name
     served.run("cancel", name)
+
+
+def line_of(code):
+    return f"my_tools.py:{TOOLS[: TOOLS.index(code)].count(chr(10)) + 1}"
 
 
 def agent_of(project, session):
@@ -52,13 +57,13 @@ def test_stuck_and_why_lead_to_the_line_in_the_hung_tool(served, waiting):
     assert f"{waiting}/waiter/0  tool  STUCK" in served.run("dump", "--stuck", "--stuck-after", "0").out
     why = served.run("why", f"{waiting}/_coordinator/0").out
     assert f"└─ {waiting}/waiter/0" in why
-    assert "my_tools.py:18 in wait_for_go" in why
+    assert f"{line_of('asyncio.sleep')} in wait_for_go" in why
 
 
 def test_dump_names_the_line_that_blocks_the_loop(served):
     served.run("run", "hi", "--role", "freezer", "--session", "frozen", "--id", "frozen", "--detach")
     try:
-        eventually(lambda: "by frozen/freezer/0 at" in (out := served.run("dump").out) and "my_tools.py:23 in" in out)
+        eventually(lambda: "by frozen/freezer/0 at" in (out := served.run("dump").out) and line_of("time.sleep") in out)
     finally:
         served.write("go", "")
     assert served.run("run", "hi", "--id", "frozen").status == 0

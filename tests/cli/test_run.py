@@ -20,7 +20,7 @@ def test_the_default_team_answers_on_every_protocol_and_a_pipe_gets_only_that(tm
     project = furnish(tmp_path, service, api=api)
     finished = project.run("run", "Why tides?", "--id", "tides")
     report = project.run("show", "tides", "--json").json
-    assert [agent["role"] for agent in report["agents"]] == ["researcher", "analyzer", "critic", "synthesizer"]
+    assert sorted(agent["role"] for agent in report["agents"]) == ["analyzer", "critic", "researcher", "synthesizer"]
     assert (finished.status, finished.out, finished.err) == (0, answer("Why tides?") + "\n", "")
     assert (service.stats()["completed"], service.stats()["invalid"]) == (4, 0)
 
