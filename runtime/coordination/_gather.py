@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -73,18 +74,17 @@ class _FanOut:
         self._seats = seats
         self._new_tally = new_tally
         self._tally = new_tally()
+        self._asking: dict[int, asyncio.Task[Outcome]] = {}
+        self._arrivals: asyncio.Queue[int] = asyncio.Queue(len(seats))
         self.ended: dict[int, Outcome] = {}
 
     async def run(self, until: float | None, layered: bool) -> Closing:
         try:
-            if until is None or until > asyncio.get_running_loop().time():
-                async with asyncio.timeout_at(until):
-                    for wave in self._waves(layered):
-                        if closing := await self._ask(wave):
-                            return closing
-                    return self._closing()
-        except TimeoutError:
-            pass
+            if closing := await self._ask_in_waves(self._waves(layered), until):
+                return closing
+        finally:
+            for task in self._asking.values():
+                task.cancel()
         # Stop first: after a restart past the deadline, this is what finds the answers that were in time.
         stopped = await self.stop_the_rest("timed_out")
         self.ended |= stopped
@@ -102,22 +102,33 @@ class _FanOut:
             waves.setdefault(layer, []).append(n)
         return [waves[layer] for layer in sorted(waves, reverse=True)]
 
-    async def _ask(self, wave: list[int]) -> Closing | None:
-        arrivals: asyncio.Queue[int] = asyncio.Queue(len(wave))
-        asking = {n: asyncio.create_task(self._crew.ask(self._seats[n].assignment)) for n in wave}
-        for n, task in asking.items():
-            task.add_done_callback(partial(lambda n, _: arrivals.put_nowait(n), n))
-        try:
-            for _ in wave:
-                n = await arrivals.get()
-                self.ended[n] = asking[n].result()
-                # The running tally is only a hint: an answer that it counted may have been suppressed since.
-                if self._seems_settled(n) and (closing := self._closing()).verdict:
-                    return closing
-            return None
-        finally:
-            for task in asking.values():
-                task.cancel()
+    async def _ask_in_waves(self, waves: list[list[int]], until: float | None) -> Closing | None:
+        """None if time runs out. A layer that overruns its share of it works on, but no longer holds up those below."""
+        for begun, wave in enumerate(waves):
+            share = None if until is None else (until - asyncio.get_running_loop().time()) / (len(waves) - begun)
+            if share is not None and share <= 0:
+                return None
+            for n in wave:
+                self._asking[n] = asyncio.create_task(self._crew.ask(self._seats[n].assignment))
+                self._asking[n].add_done_callback(partial(self._arrive, n))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(share):
+                    if closing := await self._take_arrivals():
+                        return closing
+        return self._closing() if len(self.ended) == len(self._seats) else None
+
+    def _arrive(self, seat: int, _: object) -> None:
+        self._arrivals.put_nowait(seat)
+
+    async def _take_arrivals(self) -> Closing | None:
+        """Until all who were asked have ended, or sooner with a verdict."""
+        while len(self.ended) < len(self._asking):
+            n = await self._arrivals.get()
+            self.ended[n] = self._asking[n].result()
+            # The running tally is only a hint: an answer that it counted may have been suppressed since.
+            if self._seems_settled(n) and (closing := self._closing()).verdict:
+                return closing
+        return None
 
     def _seems_settled(self, arrived: int) -> bool:
         try:

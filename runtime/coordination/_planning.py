@@ -25,7 +25,7 @@ from runtime.coordination._outcome import (
     why_absent,
 )
 from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
-from runtime.model import Failure, Usage
+from runtime.model import Failure
 from runtime.subsumption import SubsumptionLayer
 
 MAX_STEPS = 12
@@ -115,15 +115,9 @@ class _Planning:
         if share is None:
             return await self._ask(name, assignment)
         outcome = disclosed(await _Planning(self._crew, assignment, share, self._lineage).run())
-        return MemberResult(
-            id=assignment.id,
-            name=name,
-            role=step.role,
-            status=outcome.status,
-            output=outcome.output if outcome.status == "completed" else None,
-            error=outcome.error,
-            usage=sum((member.usage for member in outcome.members), start=Usage()),
-        )
+        output = outcome.output if outcome.status == "completed" else None
+        own = result_of(name, await self._crew.ask(assignment))  # the agent that planned, which has ended
+        return own.model_copy(update={"status": outcome.status, "output": output, "error": outcome.error})
 
     async def _ask(self, name: str, assignment: Assignment) -> MemberResult:
         gathered = await gather(self._crew, f"{assignment.id}/closing", [Seat(name, assignment)], until=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -156,11 +157,12 @@ class Team(Settings):
 
 def with_functions(team: Team, search_path: SearchPath) -> Team:
     """The team with each "module:function" imported."""
-    paths = {option: path for option, path in _functions(team) if isinstance(path, str)}
-    functions = {option: import_object(path, search_path) for option, path in paths.items()}
-    for option, function in functions.items():
-        if not callable(function):
-            raise UsageError("bad_team", f"the team's {option} must be a function, which {paths[option]!r} is not")
+    functions = {}
+    for option, given in _functions(team):
+        functions[option] = function = import_object(given, search_path) if isinstance(given, str) else given
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            problem = f"must be a function that is not async, which {_import_path(given)!r} is not"
+            raise UsageError("bad_team", f"the team's {option} {problem}")
     return team.model_copy(update=functions)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from registry import Key
 from runtime import Team
 from runtime.testing import hang, tool_call
-from tests.coordination.cast import Cast, after, crashing, statuses
+from tests.coordination.cast import Cast, after, crashing, skip_ahead, statuses
 
 PAUSE = "[[SUPPRESS:@worker:wait]]"
 
@@ -119,6 +119,18 @@ async def test_with_every_higher_layer_crashing_for_good_the_workers_results_com
     team = Team(roles=["chief", "boss", "worker", "worker"], order=order, synthesizer="lead")
     result = await Cast(worker="W").run(team, settings=broken)
     assert result.output.startswith("## worker/0\n\nW\n\n## worker/1\n\nW\n\nNote:")
+
+
+async def test_a_higher_layer_that_hangs_holds_up_the_workers_for_only_its_share_of_the_deadline():
+    cast = Cast(worker="W", boss=hang())
+    async with cast.runtime() as rt:
+        run = await rt.submit("t", team=Team(roles=["worker", "boss"], order="layered", deadline=100))
+        await cast.until(asked="boss")
+        assert cast.calls == {"boss": 1}
+        skip_ahead(50)
+        await cast.until(finished="worker")
+        skip_ahead(50)
+        assert statuses(await run.result()) == {"worker": "completed", "boss": "timed_out"}
 
 
 async def test_a_suppression_lapses_when_its_suppressor_fails():

@@ -49,6 +49,7 @@ def test_a_team_that_makes_no_sense_is_refused_with_the_remedy(settings, message
         (Team(roles=["critic"], synthesizer="nobody"), "unknown role 'nobody'"),
         (Team(roles=["critic"], policy="no_such_module:f"), "no module"),
         (Team(roles=["critic"], policy="math:pi"), "must be a function"),
+        (Team(roles=["critic"], policy="quorum", agree="asyncio:sleep"), "not async"),
     ],
 )
 def test_check_finds_unknown_roles_and_functions(team, message):

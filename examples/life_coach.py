@@ -1,0 +1,36 @@
+"""Four specialists weigh a promotion. They report, consult each other once, and their conflicts are resolved.
+
+python examples/life_coach.py [PROVIDER/MODEL]      # the local model by default
+"""
+
+import asyncio
+import sys
+
+from runtime import Role, Runtime, Team
+
+QUESTION = "I have been offered a promotion with 20% more pay, but I would work 55 hours a week. Should I take it?"
+
+
+def specialist(concern: str, priority: int) -> Role:
+    return Role(prompt=f"You are a life coach. You advise only on {concern}. Be brief.", priority=priority)
+
+
+ROLES = {
+    "career": specialist("careers: growth, skills and opportunity", priority=4),
+    "finance": specialist("money: income, savings and risk", priority=3),
+    "wellness": specialist("health: sleep, stress and exercise", priority=2),
+    "relationship": specialist("relationships: family, partner and friends", priority=1),
+}
+COACHES = Team(roles=list(ROLES), policy="resolve", consult=1)
+
+
+async def main(model=None):
+    async with Runtime(model=model, roles=ROLES) as rt:
+        result = await rt.run(QUESTION, team=COACHES)
+    if result.error:
+        sys.exit(result.error.message)
+    print(result.output)
+
+
+if __name__ == "__main__":
+    asyncio.run(main(*sys.argv[1:2]))
