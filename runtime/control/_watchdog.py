@@ -1,7 +1,8 @@
 """Names the code that blocks the event loop. BEAM would pre-empt it; we can only tell.
 
 A thread pings the loop. While a ping goes unanswered, the loop is either busy, and runs one task after another, or
-blocked, and stays in one. Only the second is reported.
+blocked, and stays in one. Only the second is reported. What counts is how often the thread has seen that task, not for
+how long: a garbage collection or a SIGSTOP stops the thread too, and is no fault of whoever was running.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import actors
@@ -23,13 +25,21 @@ from registry import Registry
 from runtime.control.answers import Blockage
 
 PING_EVERY = 0.2
-BLOCKED_AFTER = 0.5
+BLOCKED_AFTER = 0.6
 FROZEN_AFTER = 2.0
 
 _OUR_FOLDER = Path(actors.__file__).parent.parent
 _OURS = tuple(f"{_OUR_FOLDER / package}/" for package in ("actors", "registry", "supervisors", "runtime"))
 _STANDARD = sysconfig.get_path("stdlib")
 _LOOP_ENTRIES = (asyncio.Handle._run.__code__, asyncio.Runner.run.__code__)  # uvloop has no frame for the first
+
+
+@dataclass(slots=True)
+class _Suspect:
+    task: object
+    since: float
+    sightings: int = 0
+    logged: bool = False
 
 
 class Watchdog:
@@ -41,7 +51,7 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._answered = True
-        self._suspect: tuple[object, float] | None = None  # the task that has the loop, and since when
+        self._suspect: _Suspect | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,16 +66,23 @@ class Watchdog:
 
     def blockage(self) -> Blockage | None:
         """What has held the loop for long enough to be named, if anything has."""
+        return self._held_for(BLOCKED_AFTER)
+
+    def frozen(self) -> Blockage | None:
+        """A blockage that has gone on for too long to wait out."""
+        return self._held_for(FROZEN_AFTER)
+
+    def _held_for(self, seconds: float) -> Blockage | None:
         suspect = self._suspect
-        if suspect is None or self._answered or (seconds := time.monotonic() - suspect[1]) < BLOCKED_AFTER:
+        if suspect is None or self._answered or suspect.sightings * PING_EVERY < seconds:
             return None
         running = self._registry.running()
         frames = _frames_of(self._loop_thread)
-        if not frames or asyncio.current_task(self._loop) is not suspect[0] or not self._loop.is_running():
+        if not frames or asyncio.current_task(self._loop) is not suspect.task or not self._loop.is_running():
             return None
         file, line, function = min(reversed(frames), key=lambda frame: _distance_from_user(frame[0]))
         return {
-            "seconds": round(seconds, 1),
+            "seconds": round(time.monotonic() - suspect.since, 1),
             "actor": str(running.key) if running else None,
             "file": file,
             "line": line,
@@ -73,22 +90,20 @@ class Watchdog:
             "stack": [f"{file}:{line} in {function}" for file, line, function in frames],
         }
 
-    def frozen(self) -> Blockage | None:
-        """A blockage that has gone on for too long to wait out."""
-        blockage = self.blockage()
-        return blockage if blockage and blockage["seconds"] >= FROZEN_AFTER else None
-
     def _watch(self, done: threading.Event) -> None:
-        reported = None
         while not done.wait(PING_EVERY):
-            task = asyncio.current_task(self._loop)
             if self._answered:
                 self._ping()
-            elif self._suspect is None or self._suspect[0] is not task:
-                self._suspect = (task, time.monotonic() - PING_EVERY)
-            elif self._suspect is not reported and (blockage := self.blockage()):
-                reported = self._suspect
-                log(logging.WARNING, "loop.blocked", **blockage)
+            else:
+                self._sight(asyncio.current_task(self._loop))
+
+    def _sight(self, task: object) -> None:
+        if self._suspect is None or self._suspect.task is not task:
+            self._suspect = _Suspect(task, time.monotonic() - PING_EVERY)
+        self._suspect.sightings += 1
+        if not self._suspect.logged and (blockage := self.blockage()):
+            self._suspect.logged = True
+            log(logging.WARNING, "loop.blocked", **blockage)
 
     def _ping(self) -> None:
         self._suspect, self._answered = None, False

@@ -89,9 +89,11 @@ async def eventually(look):
 
 
 @asynccontextmanager
-async def serving(state_dir, *, script=respond, http=None, roles=None, **options):
+async def serving(state_dir, *, script=respond, http=None, roles=None, lease=15, **options):
     model = ScriptedModel(script)
-    config = Config(runtime={"drain": 0}, http=HttpSettings(enabled=True, port=0, **(http or {})))
+    config = Config(
+        runtime={"drain": 0}, journal={"lease": lease}, http=HttpSettings(enabled=True, port=0, **(http or {}))
+    )
     async with (
         Runtime(config, state_dir=state_dir, model=model, roles=ROLES | (roles or {}), **options) as rt,
         Client(state_dir) as client,

@@ -1,6 +1,7 @@
 """The control API while a handler holds the event loop."""
 
 import asyncio
+import ctypes
 import inspect
 import logging
 import subprocess
@@ -43,7 +44,7 @@ asyncio.run(main())
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name, seconds in (("PING_EVERY", 0.02), ("BLOCKED_AFTER", 0.15), ("FROZEN_AFTER", 0.2)):
+    for name, seconds in (("PING_EVERY", 0.02), ("BLOCKED_AFTER", 0.3), ("FROZEN_AFTER", 0.3)):
         monkeypatch.setattr(_watchdog, name, seconds)
 
 
@@ -116,7 +117,6 @@ async def test_a_frozen_loop_is_explained_and_refused_actions_never_happen(impat
 
 
 async def test_a_loop_that_is_only_busy_is_not_called_blocked(impatient, tmp_path, monkeypatch):
-    monkeypatch.setattr(_watchdog, "BLOCKED_AFTER", 0.4)
     reports = []
 
     async def short_step():
@@ -124,5 +124,15 @@ async def test_a_loop_that_is_only_busy_is_not_called_blocked(impatient, tmp_pat
 
     async with serving(tmp_path):
         monkeypatch.setattr(_watchdog, "log", lambda *_, **fields: reports.append(fields))
-        await asyncio.gather(*(short_step() for _ in range(160)))  # all in one turn of the loop
+        await asyncio.gather(*(short_step() for _ in range(100)))  # all in one turn of the loop
+    assert reports == []
+
+
+async def test_a_pause_of_the_whole_process_is_blamed_on_nobody(impatient, tmp_path, monkeypatch):
+    reports = []
+    async with serving(tmp_path):
+        monkeypatch.setattr(_watchdog, "log", lambda *_, **fields: reports.append(fields))
+        time.sleep(0.05)  # seen once
+        ctypes.PyDLL(None).usleep(400_000)  # keeps the GIL, as a garbage collection does
+        time.sleep(0.01)  # and again
     assert reports == []

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import io
 import json
+import resource
 import socket
 import stat
 from urllib.parse import urlsplit
@@ -158,6 +159,7 @@ async def test_connections_past_the_limit_get_429_while_the_socket_still_answers
             return (await live.http.get("/api/health")).ok
 
         await eventually(admitted)
+        held[1].close()
 
 
 async def test_runs_past_the_limit_get_429(tmp_path):
@@ -172,3 +174,19 @@ async def test_a_draining_runtime_is_alive_but_not_ready(live):
     assert [(await live.http.get(probe)).status for probe in ("/healthz", "/readyz")] == [200, 503]
     assert (await live.perform(ops.Health()))["reason"] == "draining"
     assert await refusal(await live.http.post("/api/submit", json={"task": "x"})) == (503, "draining")
+
+
+async def test_a_full_disk_is_not_ready_until_there_is_room_again(tmp_path):
+    async def ready():
+        return (await live.http.get("/readyz")).ok
+
+    async with serving(tmp_path, lease=0.3) as live:
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max(file.stat().st_size for file in tmp_path.iterdir()), limits[1]))
+        try:
+            refused = await live.http.post("/api/submit", json={"task": "x" * 500_000, "role": "writer"})
+            assert await refusal(refused) == (503, "storage_unavailable")
+            assert not await ready()
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        await eventually(ready)  # with no further run, since a load balancer would send none

@@ -67,6 +67,8 @@ async def test_streaming_rate_limited_hung_and_suppressed_agents_are_told_apart(
         assert hung["waiting_on"] == "tool wait_for_ever"
         assert (paused["suppression"]["reason"], paused["suppression"]["turns_remaining"]) == ("too costly", 2)
 
+        assert "too costly" in (await live.perform(ops.Why(paused["key"])))["cause"]
+
         async def only_the_stalled():
             return await stuck_keys(live, 0.3) == {"hanger/hanger/0", "throttled/throttled/0"}
 

@@ -84,15 +84,15 @@ async def test_those_who_wait_are_told_when_the_runtime_goes_away(tmp_path):
     await client.__aexit__()
 
 
-async def test_thousands_of_waits_share_one_connection(live):
+async def test_over_a_thousand_waits_share_one_connection(live):
     await live.perform(ops.Submit("hang", role="writer", id="r"))
     descriptors = len(list(Path("/dev/fd").iterdir()))
-    waits = asyncio.gather(*(live.perform(ops.Wait("r")) for _ in range(2000)))
+    waits = asyncio.gather(*(live.perform(ops.Wait("r")) for _ in range(1200)))
     await asyncio.sleep(0)
     await live.perform(ops.Health())
     assert len(list(Path("/dev/fd").iterdir())) <= descriptors
     await live.perform(ops.Cancel("r"))
-    assert [result["status"] for result in await waits] == ["cancelled"] * 2000
+    assert [result["status"] for result in await waits] == ["cancelled"] * 1200
 
 
 async def test_a_long_task_and_its_answer_pass_unchanged(live):

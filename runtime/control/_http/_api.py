@@ -25,6 +25,8 @@ class Api:
         if request.method != "POST" and not kind.reads:
             raise web.HTTPMethodNotAllowed(request.method, ["POST"])
         answer = await self._operations.perform(await _arguments(request, kind))
+        if _wire.long_list_in(answer) is None:
+            return _wire.json_response(answer)
         response = await _wire.open_stream(request, "application/json")
         async for piece in _wire.encode_gradually(answer):
             await response.write(piece)

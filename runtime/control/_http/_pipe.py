@@ -28,23 +28,23 @@ class Pipe:
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         response = await _wire.open_stream(request, "application/x-ndjson")
-        writer = asyncio.create_task(self._write(response))
         try:
-            await self._read(request.content)
-        finally:
-            tasks = [writer, *self._working.values()]
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            async with asyncio.TaskGroup() as tasks:
+                writer = tasks.create_task(self._write(response))
+                await self._read(request.content, tasks)
+                for task in (writer, *self._working.values()):
+                    task.cancel()
+        except* ConnectionError:
+            pass  # the client has gone, and so has the need to answer
         return response
 
-    async def _read(self, lines: StreamReader) -> None:
+    async def _read(self, lines: StreamReader, tasks: asyncio.TaskGroup) -> None:
         while line := await lines.readuntil(max_size=MAX_MESSAGE):
             head, _, request = line.partition(b" ")
             number = int(head)
             if request:
                 await self._room.acquire()
-                self._working[number] = asyncio.create_task(self._perform(number, request))
+                self._working[number] = tasks.create_task(self._perform(number, request))
             elif task := self._working.pop(number, None):
                 task.cancel()
                 self._room.release()

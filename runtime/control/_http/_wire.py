@@ -91,13 +91,16 @@ def encode(value: object) -> bytes:
     return _encoder.encode(value).encode()
 
 
+def long_list_in(answer: Mapping[str, Any]) -> str | None:
+    return next((name for name, value in answer.items() if isinstance(value, list) and len(value) > SLICE), None)
+
+
 async def encode_gradually(answer: Mapping[str, Any]) -> AsyncIterator[bytes]:
     """The answer's JSON in pieces, using up its long list.
 
     Encoding 100,000 rows in one call would hold the GIL throughout, and so would freeing them together.
     """
-    name = next((name for name, value in answer.items() if isinstance(value, list) and len(value) > SLICE), None)
-    if name is None:
+    if (name := long_list_in(answer)) is None:
         yield encode(answer)
         return
     rows = answer[name]
