@@ -76,6 +76,7 @@ def _add_work(commands: _Commands) -> None:
         "--http", "HOST:PORT", "also serve the dashboard and HTTP API, here or as in the config", nargs="?", const=""
     )
     serve.option("--model", "P/M", "the model for roles that name none")
+    serve.option("--workers", "N", "spread sessions over this many processes, on Ray", type=_count)
 
     run = commands.add("run", "_run", "Run a task, on the daemon if there is one")
     run.operand("task", "the task; - reads it from standard input")

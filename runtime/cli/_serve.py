@@ -4,17 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
+from runtime.config import ClusterSettings
 from runtime.daemon import run_daemon
 
 from ._exit import CommandError, Status
 from ._place import Place
 
 
-async def serve(place: Place, http: str | None, model: str | None) -> Status:
+async def serve(place: Place, http: str | None, model: str | None, workers: int | None) -> Status:
+    if workers == 0:
+        raise CommandError(Status.USAGE, "--workers must be at least 1; leave it out to work in this process")
     listening = {} if http is None else {"enabled": True, **_address(http)}
     config = place.load_config()
     config = config.model_copy(update={"http": config.http.model_copy(update=listening)})
-    return Status.DONE if await run_daemon(config, place.state_dir, model) else Status.FAILED
+    if workers is not None:
+        cluster = (config.cluster or ClusterSettings()).model_copy(update={"workers": workers})
+        config = config.model_copy(update={"cluster": cluster})
+    if config.cluster is None:
+        stopped = await run_daemon(config, place.state_dir, model)
+    else:
+        from runtime.cluster import open_cluster
+
+        stopped = await run_daemon(config, place.state_dir, model, open_cluster)
+    return Status.DONE if stopped else Status.FAILED
 
 
 def _address(text: str) -> dict[str, Any]:

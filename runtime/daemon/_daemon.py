@@ -16,14 +16,16 @@ from runtime.control import Operations
 from runtime.control.operations import Health
 from runtime.errors import BeamtreeError
 
-from ._host import Host, open_host
+from ._host import Host, OpenHost, open_runtime
 from ._logging import log_for_daemon
 from ._systemd import Systemd
 
 log = structlog.get_logger()
 
 
-async def run_daemon(config: Config, state_dir: Path, model: str | None = None) -> bool:
+async def run_daemon(
+    config: Config, state_dir: Path, model: str | None = None, open_host: OpenHost = open_runtime
+) -> bool:
     """Serve until SIGTERM, SIGINT or `stop`. Returns False if the root supervisor died instead.
 
     Raises BeamtreeError if it cannot start.

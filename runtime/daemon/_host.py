@@ -1,20 +1,19 @@
-"""Starting whatever does the work. This is the only place that knows whether that is one process or many."""
+"""What the daemon runs, and the usual one: a Runtime in this process."""
 
 from __future__ import annotations
 
-import resource
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
+from runtime._descriptors import allow_many_sockets
 from runtime._runtime import Runtime
 from runtime.config import Config, HttpSettings
 from runtime.control import Operations, exporting_spans
 
 from ._logging import log_for_command
 
-_MOST_DESCRIPTORS = 65_536
 _QUIET_DRAIN = 1.0
 
 
@@ -31,11 +30,17 @@ class Host(Protocol):
         """Returns whether every step under way finished."""
 
 
+class OpenHost(Protocol):
+    def __call__(
+        self, config: Config, state_dir: Path, *, model: str | None
+    ) -> AbstractAsyncContextManager[tuple[Host, Operations]]: ...
+
+
 @asynccontextmanager
-async def open_host(
+async def open_runtime(
     config: Config, state_dir: Path, *, model: str | None = None, resume: bool = True
 ) -> AsyncIterator[tuple[Host, Operations]]:
-    _allow_many_sockets()
+    allow_many_sockets()
     with exporting_spans():
         async with Runtime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
             yield runtime, runtime._tree.operations
@@ -45,7 +50,7 @@ async def open_host(
 async def host_for_command(config: Config, state_dir: Path, note: Callable[[str], None]) -> AsyncIterator[Operations]:
     """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port."""
     log_for_command(note)
-    async with open_host(config.model_copy(update={"http": HttpSettings()}), state_dir, resume=False) as opened:
+    async with open_runtime(config.model_copy(update={"http": HttpSettings()}), state_dir, resume=False) as opened:
         host, operations = opened
         try:
             yield operations
@@ -58,12 +63,3 @@ async def _drain(host: Host, seconds: float, note: Callable[[str], None]) -> Non
     if not await host.drain(min(seconds, _QUIET_DRAIN)) and seconds > _QUIET_DRAIN:
         note(f"letting the steps under way finish, for up to {seconds:g} s; Ctrl-C leaves them")
         await host.drain(seconds - _QUIET_DRAIN)
-
-
-def _allow_many_sockets() -> None:
-    """Each model call in flight holds one, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = _MOST_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _MOST_DESCRIPTORS)
-    if soft != resource.RLIM_INFINITY and soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
