@@ -5,22 +5,27 @@
 `_admission` decides when a request may go, `_wires` sends it, and `_call` joins the two.
 """
 
-from runtime.providers._admission import Admission, ProviderSnapshot
+from runtime.providers._admission import Admission, Denial, Outcome, Permit, ProviderSnapshot, Ticket
 from runtime.providers._attempt import Observer
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
-from runtime.providers._wire import Fault, Listener, Wire
+from runtime.providers._wire import Fault, Listener, Quota, Wire
 
 __all__ = [
     "Admission",
+    "Denial",
     "Fault",
     "Listener",
     "ModelSettings",
     "Observer",
+    "Outcome",
+    "Permit",
     "ProviderSettings",
     "ProviderSnapshot",
     "Providers",
+    "Quota",
+    "Ticket",
     "Wire",
     "estimate_tokens",
 ]

@@ -45,7 +45,6 @@ class Route:
     backoff: float = 0.0
     refusals: int = 0
     refused_at: float = math.inf
-    denial: Denial | None = None
 
     @property
     def name(self) -> str:
@@ -88,23 +87,23 @@ class Call:
 
     async def _try_routes(self) -> Reply:
         """Go down the list without waiting. If all are closed, wait for each in turn, longer each time round."""
-        open_routes, patience = list(self._routes), 0.0
-        while open_routes:
-            for route in list(open_routes):
-                result = await self._try(route, patience if len(open_routes) > 1 else None)
+        routes, patience = list(self._routes), 0.0
+        denials: dict[Route, Denial] = {}
+        while True:
+            for route in list(routes):
+                result = await self._try(route, patience if len(routes) > 1 else None)
                 if isinstance(result, Reply):
                     return result
-                route.denial = result
+                denials[route] = result
                 if result.final:
-                    open_routes.remove(route)
-                else:
-                    last_denial = result
-            patience = min(2 * patience or 1.0, _LONGEST_TURN)
-            if patience > 1 and open_routes:  # a long pause is denied at once, however patient we are
-                self._waiting(open_routes[0], last_denial.kind)
+                    routes.remove(route)
+                if not routes:
+                    causes = "; then ".join(f"{each.name}: {denial.message}" for each, denial in denials.items())
+                    raise BeamtreeError(result.kind, causes)
+            if patience:  # a long pause is denied at once, however patient we are
+                self._waiting(routes[0], denials[routes[0]].kind)
                 await asyncio.sleep(patience / _LONGEST_TURN)
-        causes = "; then ".join(f"{route.name}: {route.denial.message}" for route in self._routes if route.denial)
-        raise BeamtreeError(result.kind, causes)
+            patience = min(2 * patience or 1.0, _LONGEST_TURN)
 
     async def _try(self, route: Route, patience: float | None) -> Reply | Denial:
         """Retry one model until it answers or should be left. `patience` is None if there is no other."""

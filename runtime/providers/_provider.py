@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from actors import ActorDied, StartFailed
-from registry import Registry
+from registry import Key, Registry
 from runtime._keys import system_key
 from runtime.providers._admission import Dispatchers
 from runtime.providers._endpoint import find_endpoint
@@ -77,7 +77,7 @@ class Provider:
 
     async def start(self) -> None:
         if SUPERVISOR not in self._registry:
-            raise _not_running()
+            raise Fault("not_running", "the runtime is not running; call inside `async with Runtime()`")
         if self._needs not in self._registry:
             for spec in self.dispatcher_specs():
                 await self._start(spec)
@@ -85,7 +85,8 @@ class Provider:
     async def change(self, settings: ProviderSettings) -> None:
         """Requests under way end as they began; their retries use the new settings."""
         before, self.settings, self._any_model = self.settings, settings, None
-        self.dispatcher_specs()
+        if self._dispatchers:
+            self._dispatchers.configure(self.name, settings)
         wire, self._own_wire = self._own_wire, None
         if wire:
             await wire.close(when_idle=True)
@@ -118,11 +119,7 @@ class Provider:
         except StartFailed as error:
             raise Fault("not_running", str(error)) from None
 
-    async def _stop(self, key: object) -> None:
+    async def _stop(self, key: Key) -> None:
         with suppress(ChildError, ActorDied):
             await terminate_child(self._supervisor, key)
             await delete_child(self._supervisor, key)
-
-
-def _not_running() -> Fault:
-    return Fault("not_running", "the runtime is not running; call inside `async with Runtime()`")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from registry import Registry
 from runtime._settings import suggest
-from runtime.errors import UsageError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Request
-from runtime.providers._admission import Admission, Dispatchers, ProviderSnapshot
+from runtime.providers._admission import Admission, Denial, Dispatchers, Permit, ProviderSnapshot, Ticket
 from runtime.providers._attempt import Observer
 from runtime.providers._call import Call, Route
 from runtime.providers._endpoint import ollama_url
@@ -35,7 +35,7 @@ class Providers:
         self._dispatchers: Dispatchers | None = None
         if admission is None:
             admission = self._dispatchers = Dispatchers()
-        self._admission = admission
+        self.admission = admission
         self._configured = set(settings)
         self._providers = {name: self._make(name, each) for name, each in settings.items()}
 
@@ -64,11 +64,19 @@ class Providers:
 
         `timeout` covers queueing, retries and fallbacks. Cancelling closes the stream and returns the permit.
         """
-        return await Call(self._admission, self._routes(models), request, session, layer, observer).run(timeout)
+        return await Call(self.admission, self._routes(models), request, session, layer, observer).run(timeout)
+
+    async def admit(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
+        """`admission.acquire` for a call made in another process. It needs no key here, and starts no local server."""
+        try:
+            await self._route(f"{ticket.provider}/{ticket.model}").provider.start()
+        except BeamtreeError as error:
+            return Denial(error.kind, error.message, final=True)
+        return await self.admission.acquire(ticket, waiting)
 
     def snapshot(self) -> list[ProviderSnapshot]:
         """The configured providers, and the built-in ones that have been used. May be called from any thread."""
-        return self._admission.snapshot()
+        return self.admission.snapshot()
 
     async def reconfigure(self, settings: Mapping[str, ProviderSettings]) -> None:
         """Streams under way finish, and waiting calls keep their places, unless their provider is removed."""

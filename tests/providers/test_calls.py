@@ -7,7 +7,7 @@ import pytest
 
 from runtime._keys import system_key
 from runtime.errors import BeamtreeError, UsageError
-from runtime.providers import ProviderSettings
+from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
 from runtime.testing import ScriptedModel, crash, fault, hang
 from tests.providers.support import Watcher, ask, now, state, until
 
@@ -287,6 +287,23 @@ async def test_killing_the_dispatcher_loses_no_call_and_breaks_no_limit(start, r
         assert await crash(registry, DISPATCHER)
     await calls
     assert (len(model.times), model.peak, registry.snapshot(DISPATCHER).restarts) == (30, 3, 12)
+
+
+async def test_another_process_is_admitted_with_no_key_here_and_shares_the_limits(start):
+    providers, waits = await start(p={"wire": Timed(), "max_concurrent": 1}), []
+    assert await providers.admit(Ticket("1", "anthropic", "m"), waits.append) == Permit()
+    assert isinstance(await providers.admit(Ticket("2", "nobody", "m"), waits.append), Denial)
+    await providers.admit(theirs := Ticket("3", "p", "m"), waits.append)
+    asyncio.get_running_loop().call_later(7, providers.admission.settle, theirs, Outcome("ok"))
+    began = now()
+    await providers.complete("p", ask())
+    assert now() - began == pytest.approx(7)
+
+
+async def test_a_burst_is_let_out_a_few_a_turn_so_that_its_first_429_stops_the_rest(start):
+    model = Timed(fault("rate_limited", retry_after=5))
+    await many(await start(p={"wire": model}), 200)
+    assert sum(time < model.times[0] + 5 for time in model.times) <= 12
 
 
 async def test_an_observers_exception_ends_its_own_call_only(start, registry):

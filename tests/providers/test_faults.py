@@ -131,6 +131,34 @@ async def test_a_refused_connection_is_named_with_its_remedy(start, api):
     )
 
 
+async def test_a_host_name_that_does_not_resolve_is_unreachable(start, monkeypatch):
+    def no_such_name(*args, **kwargs):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr("socket.getaddrinfo", no_such_name)
+    fault = await failure(await start(p={"base_url": "http://localhost:9/v1", "max_wait": 0}))
+    assert (fault.kind, "Name or service not known" in fault.message) == ("unreachable", True)
+
+
+async def test_a_client_that_cannot_be_built_is_a_typed_error(start, monkeypatch):
+    def no_certificates(**options):
+        raise FileNotFoundError
+
+    monkeypatch.setattr("openai.DefaultAioHttpClient", no_certificates)
+    assert "SSL_CERT" in (await failure(await start(p={"base_url": "http://127.0.0.1:9/v1"}))).message
+
+
+async def test_an_endless_stream_is_cut_off_and_not_retried(start, server, monkeypatch):
+    monkeypatch.setattr("runtime.providers._wires._sse.MAX_STREAM_BYTES", 1 << 20)
+    fault = await failure(await start(p=server.provider(CHAT, Canned("data: " + "x" * (2 << 20), ending="hang"))))
+    assert (fault.kind, "passed 1 MB" in fault.message, len(server.bodies)) == ("bad_reply", True, 1)
+
+
+async def test_half_a_character_does_not_spoil_the_reply(start, server):
+    reply = await (await start(p=server.provider(CHAT, says(CHAT, "a \ud83d b")))).complete("p/m", ask())
+    assert '"a ? b"' in reply.model_dump_json()
+
+
 @every_api
 async def test_a_key_that_the_server_echoes_appears_nowhere(start, server, api, monkeypatch):
     monkeypatch.setenv("LLM_KEY", f" {KEY}\r\n")

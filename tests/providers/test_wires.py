@@ -1,12 +1,15 @@
 """What goes on the wire and what is made of the answer, through the official SDKs."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Reasoning, ToolCall, Usage
 from runtime.providers import estimate_tokens
+from runtime.providers._endpoint import Endpoint
 from tests.providers.canned import (
     block,
     delta,
@@ -279,6 +282,21 @@ async def test_anthropic_is_asked_to_cache_the_conversation_and_a_long_system_pr
     providers = await start(p=server.provider(MESSAGES, says(MESSAGES), prompt_cache=prompt_cache))
     await providers.complete("p/m", ask(system="Rules. " * 500))
     assert json.dumps(server.bodies).count('"cache_control": {"type": "ephemeral"}') == breakpoints
+
+
+async def test_the_vendors_own_endpoints_get_their_newer_parameters(start, server, monkeypatch):
+    assert Endpoint("https://api.openai.com/v1").is_vendors
+    monkeypatch.setattr("runtime.providers._endpoint._VENDOR_HOSTS", ("127.0.0.1",))
+    providers = await start(a=server.provider(CHAT, says(CHAT)), b=server.provider(MESSAGES, says(MESSAGES)))
+    for model in ("a/m", "b/m"):
+        await providers.complete(model, ask(max_output_tokens=9, temperature=1))
+    chat, messages = server.bodies
+    assert (chat["max_completion_tokens"], "max_tokens" in chat, "temperature" in messages) == (9, False, False)
+
+
+def test_no_sdk_is_imported_before_it_is_needed():
+    code = "import sys, runtime.testing; print({'openai', 'anthropic', 'httpx2', 'aiohttp'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 async def test_parameters_that_a_server_does_not_know_are_renamed_or_dropped_from_then_on(start, server):

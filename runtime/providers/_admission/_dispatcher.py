@@ -74,7 +74,7 @@ class Dispatchers:
         )
 
     def configure(self, name: str, settings: ProviderSettings) -> None:
-        """Add a provider, or change it. What was learned stays, unless it is now another server."""
+        """Add a provider, or change it. The limits learned for a key stay with that key."""
         self._now = asyncio.get_running_loop().time
         account = self._accounts.setdefault(account_of(name, settings), Account(Pace(gentle=settings.wire is None)))
         if (line := self._lines.get(name)) is None:

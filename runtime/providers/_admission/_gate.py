@@ -17,6 +17,7 @@ from runtime.providers._wire import OUTAGES, Quota
 # A provider that has never worked is more likely misconfigured than down, so calls wait less for it.
 WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
+_PROOF_TAKES = 2.0  # seconds, since any server takes a short burst
 
 
 @dataclass
@@ -63,6 +64,8 @@ class Gate:
         self._worked = False
         self._failing_since = now
         self._no_money: tuple[float, str] = (-math.inf, "")
+        self._proven_level = 0  # the most in flight at a success, since the last 429
+        self._served_since = math.inf  # the first of those successes
         self._requests = 0
         self._faults: Counter[str] = Counter()
         self._last_error: str | None = None
@@ -98,13 +101,19 @@ class Gate:
 
     def delay(self, ticket: Ticket, now: float) -> float:
         """Seconds until the key and the provider have room; infinite if that takes the end of a request."""
-        if len(self._grants) >= self._concurrency:
+        if self.free_places() <= 0:
             return math.inf
         if len(self._grants) >= self.account.pace.ceiling(now):
             return 1.0  # the ceiling rises with time
         wanted, account = _wanted(ticket), self.account
         delays = account.pace.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now)
         return max(self.breaker.delay(now), *delays)
+
+    def free_places(self) -> int:
+        return self._concurrency - len(self._grants)
+
+    def below_proven_level(self, now: float) -> bool:
+        return len(self._grants) < self._proven_level and now >= self._served_since + _PROOF_TAKES
 
     def model_delay(self, ticket: Ticket, now: float) -> float:
         """The same for the ticket's model."""
@@ -165,6 +174,8 @@ class Gate:
 
     def _succeeded(self, grant: _Grant, now: float) -> None:
         self._reached = self._worked = True
+        self._proven_level = max(self._proven_level, len(self._grants))
+        self._served_since = min(self._served_since, now)
         self._no_money = (-math.inf, "")
         self.account.pace.succeeded()
         self.breaker.succeeded(grant.at, now)
@@ -174,6 +185,7 @@ class Gate:
         self._last_error = outcome.message
         self._reached |= outcome.kind != "unreachable"
         if outcome.kind == "rate_limited":
+            self._proven_level, self._served_since = 0, math.inf
             self.account.pace.refused(grant.at, outcome.retry_after, len(self._grants), now)
         elif outcome.retry_after:
             self.account.pace.pause(outcome.retry_after, now)

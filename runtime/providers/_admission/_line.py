@@ -13,6 +13,11 @@ from runtime.providers._admission._queue import FairQueue
 
 _REVIEW_EVERY = 0.25  # seconds; a review reads every waiting ticket
 
+# A request takes several turns of the loop to reach the server, and its 429 several more to come back. On a busy loop
+# turns are long, and hundreds of permits would be out before the first refusal was seen. So the number in flight
+# climbs by only this much a turn, beyond the level at which the server has been keeping up.
+_GRANTS_PER_TURN = 4
+
 
 @dataclass(frozen=True, slots=True)
 class _Waiter:
@@ -34,6 +39,7 @@ class Line:
         self._announced = "queue"
         self._next_review = -math.inf
         self._dismissal: Denial | None = None
+        self._granted_this_turn = 0
 
     def __len__(self) -> int:
         return len(self._waiters)
@@ -55,9 +61,10 @@ class Line:
             return self._dismissal
         if denial := gate.denial(ticket, now, closure, now):
             return denial
-        if self.served and not (self._waiters or gate.delay(ticket, now) or gate.model_delay(ticket, now)):
-            return gate.grant(ticket, now)
-        if len(self._waiters) >= gate.settings.max_queue:
+        free = self.served and not (gate.delay(ticket, now) or gate.model_delay(ticket, now))
+        if free and not self._waiters and self._turn_has_room(now):
+            return self._permit(ticket, now)
+        if len(self._waiters) >= gate.settings.max_queue + free * gate.free_places():
             return Denial("queue_full", f"{len(self)} calls are waiting; try later, or raise max_queue", final=True)
         waiting(closure.kind if closure else "queue")
         waiter = self._waiters[ticket.id] = _Waiter(ticket, now, waiting, loop.create_future())
@@ -88,7 +95,7 @@ class Line:
         self._waiters, self._queue, self._dismissal = {}, FairQueue(), denial
 
     def _grant_all(self, now: float) -> float:
-        while True:
+        while self._turn_has_room(now):
             soonest = math.inf
             for ticket in self._queue.heads():
                 if delay := self.gate.model_delay(ticket, now):
@@ -100,13 +107,28 @@ class Line:
                     break
             else:
                 return soonest
+        return math.inf  # the next turn sets `changed`
 
     def _grant(self, ticket: Ticket, now: float) -> None:
         answer = self._waiters[ticket.id].answer
         if not answer.done():
-            answer.set_result(self.gate.grant(ticket, now))
+            answer.set_result(self._permit(ticket, now))
         del self._waiters[ticket.id]
         self._queue.take(ticket)
+
+    def _turn_has_room(self, now: float) -> bool:
+        return self._granted_this_turn < _GRANTS_PER_TURN or self.gate.below_proven_level(now)
+
+    def _permit(self, ticket: Ticket, now: float) -> Permit:
+        if not self._granted_this_turn:
+            asyncio.get_running_loop().call_soon(self._next_turn)
+        self._granted_this_turn += 1
+        return self.gate.grant(ticket, now)
+
+    def _next_turn(self) -> None:
+        self._granted_this_turn = 0
+        if self._waiters:
+            self.changed.set()
 
     def _review(self, closure: Closure | None, now: float) -> None:
         """Send away those who have waited long enough, and tell the others if the reason has changed."""

@@ -12,8 +12,8 @@ from runtime._settings import parse_duration
 from runtime.providers._wire import Measure, Quota
 
 _MEASURES: tuple[Measure, ...] = get_args(Measure)
-_NAMES = [
-    (measure, *(pattern.format(measure=measure, part=part) for part in ("limit", "remaining", "reset")))
+_NAMES: list[tuple[Measure, list[str]]] = [
+    (measure, [pattern.format(measure=measure, part=part) for part in ("limit", "remaining", "reset")])
     for measure in _MEASURES
     for pattern in ("x-ratelimit-{part}-{measure}", "anthropic-ratelimit-{measure}-{part}")
 ]
@@ -31,7 +31,7 @@ def retry_after(headers: Mapping[str, str], wall_time: float) -> float | None:
 
 def quotas(headers: Mapping[str, str], wall_time: float) -> list[Quota]:
     found = []
-    for measure, limit_name, remaining_name, reset_name in _NAMES:
+    for measure, (limit_name, remaining_name, reset_name) in _NAMES:
         if (limit := _number(headers.get(limit_name))) and (left := _number(headers.get(remaining_name))) is not None:
             found.append(Quota(measure, limit, min(left, limit), _seconds(headers.get(reset_name), headers, wall_time)))
     return found
