@@ -13,30 +13,39 @@ if TYPE_CHECKING:
     from actors._process import Process
 
 
+_standard = logging.getLogger("beamtree")
+
+
 def log(level: int, event: str, **fields: object) -> None:
     """Log through the host's structlog set-up or, if it has none, to the standard logger "beamtree".
 
     Left to its defaults structlog prints to stdout, which belongs to the host.
     """
-    structlog = sys.modules.get("structlog")
-    # A log that fails, say on a full disk, must not take a supervisor with it. The standard logger never raises.
-    with suppress(Exception):
-        if structlog is not None and structlog.is_configured():
-            structlog.get_logger("beamtree").log(level, event, **fields)
+    if _structlog_is_configured():
+        # A log that fails, say on a full disk, must not take a supervisor with it. The standard logger never raises.
+        with suppress(Exception):
+            sys.modules["structlog"].get_logger("beamtree").log(level, event, **fields)
             return
-    standard = logging.getLogger("beamtree")
-    if standard.isEnabledFor(level):
+    if _standard.isEnabledFor(level):
         from structlog.processors import KeyValueRenderer
 
-        render = KeyValueRenderer(key_order=["event"])
         exception = fields.pop("exc_info", None)
-        line = render(standard, "log", {"event": event, **fields})
-        standard.log(level, "%s", line, exc_info=exception if isinstance(exception, BaseException) else None)
+        line = KeyValueRenderer(key_order=["event"])(_standard, "log", {"event": event, **fields})
+        _standard.log(
+            level, "%s", line, exc_info=exception if isinstance(exception, BaseException) else bool(exception)
+        )
+
+
+def _structlog_is_configured() -> bool:
+    is_configured = getattr(sys.modules.get("structlog"), "is_configured", None)  # It may be halfway imported.
+    return is_configured is not None and is_configured()
 
 
 def report_crash(process: Process, action: str, **fields: object) -> None:
     """Say why `process` ended, and what its supervisor did about it."""
     assert process.reason is not None
+    if not (_standard.isEnabledFor(logging.ERROR) or _structlog_is_configured()):
+        return
     if process.reason.exception is not None:
         fields["exc_info"] = process.reason.exception
     log(
@@ -46,5 +55,6 @@ def report_crash(process: Process, action: str, **fields: object) -> None:
         reason=str(process.reason),
         handler=process.handler and handler_name(process.handler),
         action=action,
+        supervisor=process.parent and process.parent.name,
         **fields,
     )

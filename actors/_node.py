@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from actors._process import Process
     from actors._waiting import Waiter
 
-WAKEUPS_PER_TURN = 64
+WAKEUPS_PER_TURN = 128
 DEAD_LETTERS_KEPT = 1000
 _SMALLEST_SWEEP = 64
 
@@ -74,8 +74,8 @@ class Node:
         self.zombies: dict[Process, None] = {}
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
-        self._ready: deque[Waiter] = deque()
-        self._draining = self._expecting = False
+        self.ready: deque[Waiter] = deque()
+        self.draining = self._expecting = False
         self._deadlines: list[tuple[float, int, Expiring]] = []
         self._order = itertools.count()
         self._sweep_at = _SMALLEST_SWEEP
@@ -90,17 +90,19 @@ class Node:
         if len(self.tasks) and not self.loop.is_closed():
             raise RuntimeError("these actors run on another event loop; give each loop its own Registry")
         self.loop, self.thread = loop, threading.get_ident()
-        self._ready.clear()
+        self._success = loop.create_future()
+        self._success.set_result(None)
+        self.ready.clear()
         self._deadlines.clear()
-        self._draining, self._timer, self._timer_due = False, None, inf
+        self.draining, self._timer, self._timer_due = False, None, inf
 
     def adopt(self, task: asyncio.Task[Any], process: Process) -> None:
         self.tasks[task] = process
         # Its first step will wake whoever started it. Draining right behind that step saves a turn of the loop.
-        self._expecting = self._draining
+        self._expecting = self.draining
 
     def _actor_done(self, task: asyncio.Task[None]) -> None:
-        self.tasks[task].ended(task)
+        self.tasks[task].ended(None if task.cancelled() else task.exception())
 
     def forget(self, task: asyncio.Task[Any]) -> None:
         del self.tasks[task]
@@ -111,15 +113,13 @@ class Node:
     def dead_letter(self, to: str, handler: object, why: str) -> None:
         self.dead_letters.append(DeadLetter(to, handler_name(handler), why, time.time()))
 
-    def schedule(self, waiter: Waiter) -> None:
-        """Resume the task that awaits `waiter`. Many share one turn of the loop, which is what makes calls cheap."""
-        self._ready.append(waiter)
-        if not self._draining:
-            self._draining = True
-            self.loop.call_soon(self._drain, context=self.context)
+    def start_draining(self) -> None:
+        """Resume the tasks whose waiters are `ready`. Many share one turn of the loop, which makes calls cheap."""
+        self.draining = True
+        self.loop.call_soon(self._drain, context=self.context)
 
     def _drain(self) -> None:
-        ready = self._ready
+        ready = self.ready
         allowance = len(ready) + WAKEUPS_PER_TURN
         try:
             while ready and allowance:
@@ -127,13 +127,14 @@ class Node:
                 waiter = ready.popleft()
                 resume, waiter.resume = waiter.resume, None
                 assert resume is not None
-                waiter.context.run(resume, waiter)
+                # A task reads its outcome from what it is handed, and reads a real future fastest.
+                waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:
             if ready or self._expecting:
                 self._expecting = False
                 self.loop.call_soon(self._drain, context=self.context)
             else:
-                self._draining = False
+                self.draining = False
 
     def expire_after(self, seconds: float, item: Expiring) -> None:
         """Call `item.expire()` in `seconds`, unless it has finished. Finished items are swept out in batches."""

@@ -32,7 +32,7 @@ from actors._waiting import Wait, Waiter, current
 if TYPE_CHECKING:
     from actors._actor import Actor
 
-MESSAGES_PER_TURN: Final = 128
+MESSAGES_PER_TURN: Final = 256
 KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
 CLEANUP_TIMEOUT: Final = 5.0  # The same after a shutdown; and for the owned tasks, and for the exit stack.
 
@@ -121,16 +121,20 @@ class Process(Mailbox):
         if self.parent is not None:
             add_link(self.parent, self)
 
+    def open(self) -> None:
+        """The start has succeeded."""
+        if self.state == STARTING:
+            self.state, self.handler = RUNNING, None
+            self.keeper.started(self)
+
     async def _run(self, args: tuple[Any, ...]) -> None:
         current.set(self)
         actor, overrides, turn, idle = self.actor, self.cls._overrides_, MESSAGES_PER_TURN, Waiter(self.node)
         try:
-            if self.reason is None:
+            if self.state == STARTING and self.reason is None:
                 type(actor).__init__(actor, *args)
                 await actor.init()
-                if self.state == STARTING:
-                    self.state = RUNNING
-                    self.keeper.started(self)
+                self.open()
             while self.reason is None:
                 if not self.queue:
                     self.queue = self.handler = None
@@ -148,8 +152,9 @@ class Process(Mailbox):
                         self.admit()
                 self.handler = handler
                 self.progress = monotonic()
+                handler = overrides.get(handler, handler)
                 try:
-                    reply = await overrides.get(handler, handler)(actor, *args)
+                    reply = await (handler(actor, *args) if args else handler(actor))
                 except Refusal as refusal:
                     self.refuse(self.take_call(), handler, refusal)
                 else:
@@ -201,10 +206,10 @@ class Process(Mailbox):
         """End now, without `terminate`."""
         if self.alive:
             self.reason = reason
-            self._close()
             if self.idle is None:
                 self._set_alarm(CLEANUP_TIMEOUT if reason.clean else KILL_GRACE)
-            self._rouse()
+            self._rouse()  # Ahead of its links, so that a supervisor hears of the cause before the effects.
+            self._close()
         elif self.state == CLOSED and self.idle is None and not self.reported and self.exit_reason.clean:
             self.reason = reason
             self._set_alarm(KILL_GRACE)
@@ -233,6 +238,10 @@ class Process(Mailbox):
         self.state = CLEANING
         if self.owned is not None and (self.owned.tasks or self.owned.stack):
             await self._clean_up(self.owned)
+        # The done callback is for a task that never gets here. Not waiting for it saves two turns of the loop.
+        self.task.remove_done_callback(self.node.on_actor_done)
+        current.set(None)
+        self.ended()
 
     async def _terminate(self) -> None:
         self.state = STOPPING
@@ -292,8 +301,7 @@ class Process(Mailbox):
         self.node.zombies[self] = None
         self._report()
 
-    def ended(self, task: asyncio.Task[None]) -> None:
-        error = None if task.cancelled() else task.exception()
+    def ended(self, error: BaseException | None = None) -> None:
         if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
             self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
             self._close()
@@ -302,7 +310,7 @@ class Process(Mailbox):
         if self.alarm is not None:
             self._set_alarm(None)
         self._report()
-        self.task_ended(task)
+        self.task_ended(self.task)
 
     def task_ended(self, task: asyncio.Task[Any]) -> None:
         self.node.forget(task)
@@ -329,7 +337,8 @@ class Process(Mailbox):
         if self.queue:
             self.bounce(reason)
         watchers, self.watchers = self.watchers, None
-        for watcher in watchers or ():
+        # As on BEAM, a supervisor that is waiting moves on before any monitor's handler runs.
+        for watcher in sorted(watchers, key=lambda each: not isinstance(each, Wait)) if watchers else ():
             watcher.notify(reason)
 
     # Watchers

@@ -80,7 +80,7 @@ class Ref(Generic[A_co]):
         if sender is not None:
             sender.waiting = call
         try:
-            reply: R = await call
+            await call
         except BaseException:
             target.unblock(call)
             if call.task is not None and target.state < CLOSED:
@@ -90,6 +90,8 @@ class Ref(Generic[A_co]):
             call.task = None
             if sender is not None:
                 sender.waiting = None
+        reply: R = call.value
+        call.value = None  # The deadline heap holds on to the call for a while.
         return reply
 
     async def cast(
@@ -100,13 +102,14 @@ class Ref(Generic[A_co]):
         Raises CallTimeout or Deadlock, and then nothing was sent.
         """
         target = self._process
-        if get_ident() != target.node.thread:
-            raise wrong_thread()
-        sender = current.get()
+        queue, sender = target.queue, current.get()
         if sender is not None and sender.state >= CLOSED and sender.silenced():
             await _die_again()
-        if target.state >= CLOSED or not target.offer((handler, args, None)):
-            await self._cast_slowly((handler, args, None), timeout)
+        message = (handler, args, None)
+        if queue and len(queue) < target.limit and target.state < CLOSED:
+            queue.append(message)
+        elif not (_can_reach(target) and target.offer(message)):
+            await self._cast_slowly(message, timeout)
 
     async def _cast_slowly(self, message: Message, timeout: float | None) -> None:
         target = self._process

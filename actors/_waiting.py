@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar
+from itertools import repeat
 from typing import TYPE_CHECKING, Any
 
 from actors._exits import CallTimeout, Deadlock, Reason
@@ -29,7 +30,7 @@ class Waiter:
         self._loop = node.loop
         self.finished = False
         self.error: BaseException | None = None
-        self.resume: Callable[[Waiter], object] | None = None
+        self.resume: Callable[[object], object] | None = None
 
     def resolve(self, value: object = None) -> None:
         """The first outcome wins; a late one is dropped."""
@@ -37,23 +38,25 @@ class Waiter:
             self.finished = True
             self.value = value
             if self.resume is not None:
-                self.node.schedule(self)
+                node = self.node
+                node.ready.append(self)
+                if not node.draining:
+                    node.start_draining()
 
     def fail(self, error: BaseException) -> None:
         if not self.finished:
             self.error = error
             self.resolve()
 
-    def __await__(self) -> Generator[Any, None, Any]:
+    def __await__(self) -> Generator[Any, None, None]:
+        """Gives nothing; read `value` afterwards. That spares every waiting task a generator."""
         if self.finished:
             self.result()
-        else:
-            self._asyncio_future_blocking = True
-            yield self
-        value, self.value = self.value, None  # The deadline heap may hold on to this waiter for a while.
-        return value
+            return repeat(self, 0)  # type: ignore[return-value]
+        self._asyncio_future_blocking = True
+        return repeat(self, 1)  # type: ignore[return-value]
 
-    def add_done_callback(self, resume: Callable[[Waiter], object], *, context: Context) -> None:
+    def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
         self.resume = resume
         self.context = context
 
@@ -100,13 +103,14 @@ class Wait(Waiter):
         if timeout is not None:
             self.node.expire_after(timeout, self)
         waiter = current.get()
-        if waiter is None or asyncio.current_task(self._loop) is not waiter.task:
-            return await self
-        waiter.waiting = self
+        if waiter is not None and asyncio.current_task(self._loop) is waiter.task:
+            waiter.waiting = self
         try:
-            return await self
+            await self
         finally:
-            waiter.waiting = None
+            if waiter is not None and waiter.waiting is self:
+                waiter.waiting = None
+        return self.value
 
 
 def refuse_cycle(target: Process) -> None:

@@ -88,7 +88,7 @@ class BaseSupervisor(Actor):
         return await self._answer_when_started(child)
 
     async def _answer_when_started(self, child: Child) -> Ref[Any] | None:
-        child.caller = self._hand_over(child.process)
+        child.answer_when_started(self._hand_over(child.process))
         return None
 
     async def _terminate_child(self, which: Hashable) -> None:
@@ -131,8 +131,9 @@ class BaseSupervisor(Actor):
         if child.phase is not Phase.PENDING:
             return None
         child.start(Phase.RESTARTING)
-        child.caller = Wait(child.process, "init")
-        return child.caller
+        start = Wait(child.process, "init")
+        child.answer_when_started(start)
+        return start
 
     def _hand_over(self, process: Process) -> Wait | None:
         """Leave the caller waiting for a child rather than for this supervisor, which can then get on."""
@@ -255,7 +256,7 @@ async def _outcome_of(child: Child, relaunch: asyncio.Task[Wait | None]) -> Ref[
     start = await asyncio.shield(relaunch)
     if start is None:
         raise ChildError("not_found", f"{child.name} was terminated before it could start again")
-    ref: Ref[Any] = await start
+    ref: Ref[Any] = await start.outcome()
     return ref
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from typing import Any, Literal, Protocol, TypeAlias
 
-from actors import SHUTDOWN, Actor, Reason, Refusal, StartFailed
+from actors import SHUTDOWN, Actor, Reason, Ref, Refusal, StartFailed
 from actors.lowlevel import Alarm, Process, Wait, log, report_crash
 from registry import Registry
 from supervisors._restarts import RestartWindow
@@ -107,12 +107,28 @@ class Child:
         self.process, self.phase, self.up_since = process, phase, None
         self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)
-        if self.alarm is not None or spec.cls.init is not Actor.init:
-            self.set_alarm(spec.start_timeout, self._start_timed_out)
         if taken:
             process.kill(Reason.of(ChildError("already_started", f"{key} was taken by another actor")))
-        elif key is not None:
+            return
+        if key is not None:
             registry._table.put(key, process)
+        if spec.args or spec.cls.init is not Actor.init or spec.cls.__init__ is not object.__init__:
+            self.set_alarm(spec.start_timeout, self._start_timed_out)
+        else:
+            process.open()  # It has no code that could fail, so nobody need wait for its task's first step.
+
+    def answer_when_started(self, caller: Wait | None) -> None:
+        if self.phase is not Phase.RUNNING:
+            self.caller = caller
+        elif caller is not None:
+            caller.resolve(self.process.ref)
+
+    async def wait_started(self) -> Ref[Any]:
+        """Raises StartFailed or ChildError."""
+        wait = Wait(self.process, "init")
+        self.answer_when_started(wait)
+        ref: Ref[Any] = await wait.outcome()
+        return ref
 
     def _may_replace(self, holder: Process) -> bool:
         """A key kept for a restart goes to its owner or, as in OTP, to whoever that same restart starts first."""
@@ -179,7 +195,7 @@ class Child:
         process = self.process
         reason = SHUTDOWN if self.phase is Phase.PENDING else process.exit_reason
         if self._worth_reporting(reason, action):
-            report_crash(process, action, supervisor=process.parent and process.parent.name, **fields)
+            report_crash(process, action, **fields)
         if self.spec.on_exit is not None:
             try:
                 self.spec.on_exit(reason, restarting)

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from actors import SHUTDOWN, Actor, ActorDied, Ref
-from actors.lowlevel import STARTING, Process, Wait, current, send_signal
+from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
 from supervisors._child import Child, Phase
 from supervisors._spec import ChildSpec
@@ -34,9 +34,7 @@ class _Unsupervised:
 
 async def _start(child: Child) -> Ref[Any]:
     child.start()
-    child.caller = Wait(child.process, "init")
-    ref: Ref[Any] = await child.caller.outcome()
-    return ref
+    return await child.wait_started()
 
 
 async def start_link(spec: ChildSpec[A]) -> Ref[A]:

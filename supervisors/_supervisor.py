@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, Unpack
 
 from actors import SHUTDOWN, Reason, Ref, StartFailed, Stop
-from actors.lowlevel import Wait, process_of
+from actors.lowlevel import process_of
 from registry import Key
 from supervisors._base import BaseSupervisor, wait_for_all
 from supervisors._child import Child, ChildError, Phase
@@ -77,9 +77,7 @@ class Supervisor(BaseSupervisor):
 
     async def _started(self, child: Child) -> Ref[Any]:
         self._track(child)
-        child.caller = Wait(child.process, "init")
-        ref: Ref[Any] = await child.caller.outcome()
-        return ref
+        return await child.wait_started()
 
     def _track(self, child: Child) -> None:
         if child.spec.significant:

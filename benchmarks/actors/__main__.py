@@ -20,6 +20,7 @@ ROWS = (
     ("ring hop, µs", "ring_cpu_us", "asyncio", None),
     ("idle actor, bytes", "rss_bytes_per_actor", "beam", 0.75),
     ("spawn, µs", "spawn_cpu_us", "beam", 3.0),
+    ("spawn with init, µs", "spawn_init_cpu_us", "beam", None),
     ("crash to answer, µs", "restart_cpu_us", "beam", 3.0),
     ("stop 10,000, ms", "stop_all_cpu_ms", "beam", 0.5),
 )
@@ -41,7 +42,7 @@ def medians(runs):
 def goals(results):
     for _, measure, peer, limit in ROWS:
         if peer in results:
-            ratio = results["beamtree"][measure] / results[peer][measure]
+            ratio = results["beamtree"][measure] / results[peer][measure.replace("_init", "")]  # BEAM always runs one.
             met = None if limit is None else ratio <= limit
             yield measure, {"peer": peer, "ratio": round(ratio, 3), "limit": limit, "met": met}
 

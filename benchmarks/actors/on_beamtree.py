@@ -1,6 +1,7 @@
 """The workloads on beamtree. Every actor is supervised and registered, and has the default options."""
 
 import asyncio
+import gc
 import logging
 
 from actors import Actor
@@ -24,6 +25,13 @@ class Counter(Actor):
         raise RuntimeError("crash")
 
 
+class Initialised(Counter):
+    """Its starter has to wait for `init`, which costs a turn of the loop."""
+
+    async def init(self):
+        self.count = 0
+
+
 class Node(Actor):
     async def wire(self, following, done):
         self.next, self.done = following, done
@@ -39,9 +47,9 @@ def supervisor(registry=None):
     return supervise(DynamicSupervisor.spec(Key("session", "supervisor"), max_restarts=1_000_000), registry)
 
 
-async def populate(root, indexes):
+async def populate(root, indexes, cls=Counter):
     for index in indexes:
-        await start_child(root, ChildSpec(Counter, Key("session", "worker", index)))
+        await start_child(root, ChildSpec(cls, Key("session", "worker", index)))
 
 
 async def population(bench):
@@ -50,12 +58,16 @@ async def population(bench):
             await populate(root, range(bench.actors))
         with bench.timed("stop_all_cpu_ms", 1):
             await root.stop()
+    async with supervisor() as root:
+        gc.collect()
+        with bench.timed("spawn_init_cpu_us", bench.actors):
+            await populate(root, range(bench.actors), Initialised)
 
 
 async def messaging(bench):
     n, registry, key = bench.messages, Registry(), Key("session", "counter")
     async with supervisor(registry) as root:
-        counter = await start_child(root, ChildSpec(Counter, key))
+        counter = await start_child(root, ChildSpec(Initialised, key))
         with bench.timed("call_cpu_us", n):
             for _ in range(n):
                 await counter.call(Counter.get)

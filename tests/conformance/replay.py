@@ -108,7 +108,7 @@ class Book:
 
 class Participant(Actor):
     async def ping(self):
-        pass
+        return True
 
 
 class Logged(Participant):
@@ -273,19 +273,18 @@ def send_exit(ref, reason):
 
 
 async def is_quiet(book, ref):
-    if ref.alive and ref not in book.hung:
-        with suppress(CallTimeout, ActorDied):
-            await ref.call(Participant.ping, timeout=0.005)
-            return True
-        return False
-    return ref.alive
+    if not ref.alive:
+        return ref not in book.watcher.watched
+    with suppress(CallTimeout, ActorDied):
+        return ref in book.hung or await ref.call(Participant.ping, timeout=0.005)
+    return False
 
 
 async def settle(book):
     while True:
         await asyncio.sleep(0.001)  # Virtual time moves only once nothing is ready to run.
         logged = len(book.log)
-        if all([await is_quiet(book, ref) for ref in list(book.watcher.watched)]) and len(book.log) == logged:
+        if all([await is_quiet(book, ref) for ref in list(book.labels)]) and len(book.log) == logged:
             return
 
 

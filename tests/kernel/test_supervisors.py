@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import structlog
 
-from actors import NOPROC, SHUTDOWN, ActorDied, CallTimeout, Reason, StartFailed, Stop
+from actors import NOPROC, SHUTDOWN, Actor, ActorDied, CallTimeout, Reason, StartFailed, Stop
 from registry import Key
 from supervisors import (
     Backoff,
@@ -216,6 +216,12 @@ async def test_a_broken_log_does_not_stop_a_restart(root, registry, reports, cap
     (await start_child(root, spec("a"))).kill()
     assert await registry.via(key("a"), Puppet).call(Puppet.note, 1) == 1
     assert "actor.crashed" in caplog.text
+
+
+async def test_a_child_killed_before_its_task_has_run_is_restarted(root, registry):
+    (await start_child(root, ChildSpec(Actor, key("a")))).kill()
+    await settle()
+    assert (registry.snapshot(key("a")).status, registry.snapshot(key("a")).restarts) == ("idle", 1)
 
 
 async def test_concurrent_starts_each_get_a_free_index(root, registry):
