@@ -57,7 +57,9 @@ function figure({ id, title, values, remark, state }, samples) {
     const style = `--series: var(--series-${number});`;
     return {
       legend: h("span.legend", { style }, h("strong", {}, count(values[name])), ` ${name}`),
-      paths: [h("path.area", { d: `${d}V100H${x(samples[0])}Z`, style }), h("path.line", { d, style })],
+      paths: number
+        ? h("path.line.second", { d, style })
+        : [h("path.area", { d: `${d}V100H${x(samples[0])}Z`, style }), h("path.line", { d, style })],
     };
   });
   return h(

@@ -1,25 +1,31 @@
 // From a dump's flat list of actors to the lines of the tree that is on show.
 
+import { isAgent } from "./parts.js";
+
 const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
 
 // The order is steady from one dump to the next, with the branches that hold agents on top.
 const inOrder = (a, b) =>
   b.holdsAgents - a.holdsAgents ||
   compare(a.actor.session, b.actor.session) ||
+  compare(a.actor.depth, b.actor.depth) ||
   compare(a.actor.role, b.actor.role) ||
-  a.actor.index - b.actor.index;
+  a.actor.index - b.actor.index ||
+  compare(a.actor.worker, b.actor.worker);
 
-/** The roots. A zombie may share its key with its successor, so each node has an `id` of its own. */
-export function grow(actors, isAgent) {
+const idOf = (key, worker) => `${worker ?? ""} ${key}`;
+
+/** The roots. A key may stand on several workers, or on a zombie and its successor, so each node has its own `id`. */
+export function grow(actors) {
   const nodes = new Map();
   for (const actor of actors.toSorted((a, b) => (a.status === "zombie") - (b.status === "zombie"))) {
-    let id = actor.key;
+    let id = idOf(actor.key, actor.worker);
     if (nodes.has(id)) id += ` ${nodes.size}`;
     nodes.set(id, { id, actor, parent: null, children: [], holdsAgents: isAgent(actor), size: 0, stuckBelow: 0 });
   }
   const roots = [];
   for (const node of nodes.values()) {
-    node.parent = nodes.get(node.actor.parent) ?? null;
+    node.parent = nodes.get(idOf(node.actor.parent, node.actor.worker)) ?? null;
     (node.parent?.children ?? roots).push(node);
   }
   roots.forEach(sumUp);

@@ -3,7 +3,7 @@
 import { byId, h, render } from "./dom.js";
 import { clip, cost, count, depthColour, duration, facts, nameOf, short, status, tokensOf } from "./parts.js";
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [144, 48, 170, 58];
+const [WIDTH, HEIGHT, COLUMN, ROW] = [150, 48, 174, 58];
 const MOST_AGENTS = 500;
 const LONGEST_TASK = 280;
 
@@ -19,11 +19,11 @@ export class Graph {
     this.#view.onscroll = () => this.#explain();
   }
 
-  /** `agents` are in the order they started, so each follows its parent. */
+  /** Each of `agents` follows its parent, so cutting the list short orphans none. */
   show(agents, chosen) {
     const shown = agents.slice(0, MOST_AGENTS);
     this.#agents = new Map(shown.map((agent) => [agent.id, agent]));
-    const places = [...arrange(shown)];
+    const places = arrange(shown, Math.max(1, Math.floor(this.#view.clientWidth / COLUMN)));
     const width = Math.max(0, ...places.map((place) => place.x + WIDTH));
     const height = Math.max(0, ...places.map((place) => place.y + HEIGHT));
     render(
@@ -57,7 +57,7 @@ export class Graph {
         onblur: leave,
       },
       h("span.name", {}, nameOf(agent.key)),
-      h("span.line", {}, status(agent.doing), h("span.quiet", {}, short(tokensOf(agent.usage)))),
+      h("span.line", {}, status(agent.doing), h("span.quiet", {}, `${short(tokensOf(agent.usage))} tok`)),
     );
   }
 
@@ -79,10 +79,16 @@ export class Graph {
   }
 }
 
-/** Each leaf takes the next row, and a parent stands level with the middle of its first few children. */
-function arrange(agents) {
+/**
+ * Each leaf takes the next row, and a parent stands level with the middle of its first few children.
+ * Where nobody has delegated, as in most teams, the agents fill `columns` instead.
+ */
+function arrange(agents, columns) {
   const ids = new Set(agents.map((agent) => agent.id));
   const childrenOf = Map.groupBy(agents, (agent) => (ids.has(agent.parent) ? agent.parent : null));
+  if (childrenOf.size === 1) {
+    return agents.map((agent, n) => ({ agent, x: (n % columns) * COLUMN, y: Math.floor(n / columns) * ROW }));
+  }
   const places = [];
   let rows = 0;
   const place = (agent, from) => {

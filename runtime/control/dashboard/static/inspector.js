@@ -2,7 +2,9 @@
 
 import { perform } from "./api.js";
 import { byId, h, render } from "./dom.js";
-import { button, clip, clock, cost, count, duration, facts, isAgent, nameOf, status, statusOf } from "./parts.js";
+import {
+  button, clip, clock, cost, count, duration, facts, isAgent, nameOf, status, statusOf, waitOf,
+} from "./parts.js";
 import { poll } from "./poll.js";
 
 const LONGEST_TEXT = 2000;
@@ -26,6 +28,7 @@ export class Inspector {
     this.#key = key;
     this.#panel.hidden = false;
     this.#draw(null, h("p.empty", {}, "Asking…"));
+    this.#panel.focus();
     this.refresh();
   }
 
@@ -57,13 +60,17 @@ export class Inspector {
 
   #explanation({ chain, cause, stack, events }) {
     const [actor] = chain;
-    const { kill, restart, suppress, showRun } = this.#actions;
+    const { kill, restart, suppress } = this.#actions;
+    const showRun = () => {
+      this.close();
+      this.#actions.showRun(actor.run);
+    };
     return [
       h("p.cause", { "data-stuck": chain.at(-1).stuck }, cause),
       h(
         "div.buttons",
         {},
-        isAgent(actor) && button("Show run", () => (showRun(actor.run), this.close())),
+        isAgent(actor) && button("Show run", showRun),
         isAgent(actor) && button("Suppress", () => suppress(actor)),
         button("Restart", () => restart(actor.key)),
         button("Kill", () => kill(actor.key), "danger"),
@@ -78,7 +85,7 @@ export class Inspector {
 
   #link(actor) {
     const name = button(nameOf(actor.key), () => this.open(actor.key), "link");
-    return h("li", { key: actor.key }, name, h("span.detail", {}, actor.waiting_on), status(statusOf(actor)));
+    return h("li", { key: actor.key }, name, h("span.detail", {}, waitOf(actor)), status(statusOf(actor)));
   }
 }
 

@@ -61,9 +61,8 @@ function openRun(id) {
 }
 
 function followAddress() {
-  const address = new URLSearchParams(location.hash.slice(1));
-  if (address.has("token")) location.reload();
-  else if (address.get("run")) openRun(address.get("run"));
+  const id = new URLSearchParams(location.hash.slice(1)).get("run");
+  if (id) openRun(id);
 }
 
 async function newTask() {

@@ -2,12 +2,10 @@
 
 import { byId, h, render } from "./dom.js";
 import {
-  button, clip, cost, count, duration, facts, isAgent, plural, short, status, statusOf, toneOf,
+  awaitsApproval, button, clip, count, duration, facts, isAgent, plural, status, statusOf, toneOf, waitOf,
 } from "./parts.js";
 
 const MOST_LISTED = 50;
-
-const awaitsApproval = (actor) => isAgent(actor) && actor.status === "waiting";
 
 export function showOverview({ actors, blocked }, health, actions) {
   const troubled = actors.filter((actor) => actor.stuck || awaitsApproval(actor));
@@ -43,15 +41,13 @@ export function showRuns(runs, { actors, at }, chosen, actions) {
 }
 
 function showTotals(actors, health) {
-  const agents = actors.filter(isAgent);
-  const sum = (rows, field) => rows.reduce((total, row) => total + row[field], 0);
   const totals = {
     actors: count(actors.length),
-    agents: count(agents.length),
+    agents: count(actors.filter(isAgent).length),
     workers: new Set(actors.map((actor) => actor.worker).filter(Boolean)).size || null,
-    restarts: count(sum(actors, "restarts")),
-    "tokens in live agents": short(sum(agents, "tokens")),
-    "their cost": cost(sum(agents, "cost")),
+    "open sessions": count(actors.filter((actor) => actor.role === "_session").length),
+    stuck: count(actors.filter((actor) => actor.stuck).length),
+    restarts: count(actors.reduce((sum, actor) => sum + actor.restarts, 0)),
     uptime: duration(health.uptime),
   };
   render(byId("totals"), facts(totals));
@@ -59,11 +55,10 @@ function showTotals(actors, health) {
 
 function showAttention(troubled, actions) {
   const longestFirst = troubled.toSorted((a, b) => b.idle - a.idle);
-  fill("attention-list", longestFirst, "Nothing is stuck, and no approval is due.", (actor) => {
-    const approval = awaitsApproval(actor);
-    const onclick = () => (approval ? actions.showRun(actor.run) : actions.inspect(actor.key));
-    const state = approval ? status("waiting", "approval") : status(statusOf(actor));
-    const about = `${duration(actor.idle)} · ${actor.waiting_on ?? actor.handler ?? actor.status}`;
+  fill("attention-list", longestFirst, "Nothing is stuck.", (actor) => {
+    const onclick = () => (awaitsApproval(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
+    const state = status(statusOf(actor));
+    const about = `${duration(actor.idle)} · ${waitOf(actor) ?? actor.handler ?? actor.status}`;
     return h("li", { key: actor.key }, h("button.item", { onclick, title: actor.key }, item(actor.key, state, about)));
   });
 }
@@ -72,7 +67,7 @@ function showSuppressions(actors, actions) {
   const standing = actors
     .filter((actor) => actor.role === "_state")
     .flatMap(({ session, suppressions }) => (suppressions ?? []).map((each) => ({ ...each, session })));
-  fill("suppression-list", standing, "No agent is suppressed.", (each) => {
+  fill("suppression-list", standing, "None in an open session.", (each) => {
     const { session, target, suppressor_id: by, turns_remaining: turns, reason } = each;
     const release = button("Release", () => actions.release(session, target));
     const about = `${plural(turns, "turn")} left · by ${by}: ${reason}`;

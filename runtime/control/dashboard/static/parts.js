@@ -5,8 +5,7 @@ import { h } from "./dom.js";
 const TONES = {
   good: ["completed", "closed", "live"],
   busy: ["running", "working", "streaming", "calling", "tool", "journal", "busy", "starting"],
-  waits: ["delegating", "coordinating"],
-  warn: ["waiting", "budget", "suppressed", "restarting", "stopping", "draining", "half_open", "paused"],
+  warn: ["waiting", "approval", "budget", "suppressed", "restarting", "stopping", "draining", "half_open", "paused"],
   bad: ["failed", "timed_out", "stuck", "zombie", "blocking", "blocked", "open", "offline"],
 };
 const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, statuses]) => statuses.map((each) => [each, tone])));
@@ -24,8 +23,17 @@ export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
 export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
 export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
 export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
-export const isAgent = (actor) => actor.task_id !== undefined;
-export const statusOf = (actor) => (actor.stuck && toneOf(actor.status) !== "bad" ? "stuck" : actor.status);
+export const isAgent = (actor) => actor.type === "Agent" && actor.task_id !== undefined;
+export const awaitsApproval = (actor) => isAgent(actor) && actor.status === "waiting";
+
+/** One word for an actor: the one that tells an operator most. */
+export function statusOf(actor) {
+  if (awaitsApproval(actor)) return "approval";
+  return actor.stuck && toneOf(actor.status) !== "bad" ? "stuck" : actor.status;
+}
+
+/** What it waits on, with its own session left out of the keys. */
+export const waitOf = (actor) => actor.waiting_on?.replaceAll(` ${actor.session}/`, " ");
 
 /** "role/index". A session's name may hold slashes too. */
 export const nameOf = (key) => key.split("/").slice(-2).join("/");

@@ -2,7 +2,7 @@
 
 const SHORTEST_MS = 1000;
 const LONGEST_MS = 30_000;
-const REST_PER_WORK = 9; // so that we keep the runtime busy for a tenth of the time at most
+const REST_PER_WORK = 9; // so that we keep the runtime busy for about a tenth of the time at most
 
 export function pause(tookMs, failures) {
   return Math.min(LONGEST_MS, Math.max(SHORTEST_MS * 2 ** failures, tookMs * REST_PER_WORK));
@@ -20,7 +20,7 @@ export async function whenVisible() {
 export function poll(refresh, onFailure) {
   let hurry;
   (async () => {
-    for (let failures = 0; ; ) {
+    for (let failures = 0, tookBefore = 0; ; ) {
       await whenVisible();
       const hurried = new Promise((resolve) => (hurry = resolve));
       const began = performance.now();
@@ -31,7 +31,9 @@ export function poll(refresh, onFailure) {
         failures += 1;
         onFailure(error);
       }
-      await Promise.race([hurried, sleep(pause(performance.now() - began, failures))]);
+      const took = performance.now() - began;
+      await Promise.race([hurried, sleep(pause(Math.min(took, tookBefore), failures))]); // one slow answer is no trend
+      tookBefore = took;
     }
   })();
   return () => hurry?.();

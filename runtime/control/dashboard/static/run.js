@@ -103,12 +103,14 @@ export class RunView {
 
   /** The arguments are never cut: the operator must see all that they approve. */
   #approval(id, call) {
+    // The second click of a double one would land on the next call, which has moved up.
+    const approve = (click) => click.detail < 2 && this.#actions.approve(id, call);
     return h(
       "div.approval",
       { key: `${id} ${call.id} ${call.name} ${call.arguments}` },
       h("div", {}, h("strong", {}, call.name), " needs approval", h("pre", { tabindex: 0 }, call.arguments)),
       button("Deny", () => this.#actions.deny(id, call)),
-      button("Approve", () => this.#actions.approve(id, call), "primary"),
+      button("Approve", approve, "primary"),
     );
   }
 

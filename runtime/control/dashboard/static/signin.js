@@ -4,6 +4,7 @@ import { hasToken, useToken } from "./api.js";
 import { byId, render } from "./dom.js";
 
 export async function signIn() {
+  addEventListener("hashchange", () => /[#&]token=/.test(location.hash) && location.reload());
   const offered = takeFromAddress();
   if (offered ? await attempt(offered) : hasToken()) return;
   const form = byId("sign-in");

@@ -2,7 +2,7 @@
 
 import { byId, h, oncePerFrame, render } from "./dom.js";
 import { grow, linesOf } from "./forest.js";
-import { count, depthColour, duration, isAgent, plural, status, statusOf } from "./parts.js";
+import { count, depthColour, duration, isAgent, plural, status, statusOf, toneOf, waitOf } from "./parts.js";
 
 const ROW_HEIGHT = 26;
 const SPARE_ROWS = 8;
@@ -39,7 +39,7 @@ export class Tree {
   }
 
   show(actors) {
-    this.#roots = grow(actors, isAgent);
+    this.#roots = grow(actors);
     this.#total = actors.length;
     this.#list();
   }
@@ -96,7 +96,7 @@ export class Tree {
         "aria-expanded": branches ? !folded : null,
         "aria-selected": node.id === this.#cursor,
         "data-key": actor.key,
-        "data-stuck": actor.stuck,
+        "data-alarm": actor.stuck ? toneOf(statusOf(actor)) : null,
         title: [actor.key, actor.waiting_on].filter(Boolean).join("\n"),
         style: `top: ${position * ROW_HEIGHT}px; height: ${ROW_HEIGHT}px; --level: ${level};`,
         onclick: () => this.#choose(position),
@@ -173,7 +173,7 @@ function label({ actor, parent }) {
 
 function detail({ actor, size }, folded) {
   if (folded) return plural(size, "actor");
-  const doing = actor.waiting_on ?? actor.handler ?? actor.strategy ?? actor.provider ?? "";
+  const doing = waitOf(actor) ?? actor.handler ?? actor.strategy ?? "";
   return actor.stuck ? `${duration(actor.idle)} · ${doing}` : doing;
 }
 

@@ -9,7 +9,8 @@ export class Watch {
   report = null;
   transcript = new Transcript();
   #stopped = new AbortController();
-  #behind = true; // agents may have finished unheard
+  #lapses = 1; // times when agents may have finished unheard, which the next report makes up for
+  #madeUp = 0;
   #onOutput;
   #onEnd;
 
@@ -25,10 +26,11 @@ export class Watch {
   }
 
   async load() {
-    if (this.report && !isUnfinished(this.report) && !this.#behind) return;
+    if (this.report && !isUnfinished(this.report) && this.#madeUp === this.#lapses) return;
+    const lapses = this.#lapses;
     this.report = await perform("show", { id: this.id });
-    if (!this.#behind) return;
-    this.#behind = false;
+    if (this.#madeUp === lapses) return;
+    this.#madeUp = lapses;
     const finished = this.report.agents.filter((agent) => !isUnfinished(agent));
     for (const agent of finished.sort((a, b) => a.finished_at - b.finished_at)) {
       this.transcript.settle({ task: agent.id, key: agent.key, depth: agent.depth }, agent);
@@ -44,7 +46,7 @@ export class Watch {
       try {
         for await (const event of follow({ run: this.id }, AbortSignal.any([this.#stopped.signal, hidden.signal]))) {
           failures = 0;
-          this.#behind ||= event.type === "gap" || event.type === "run_finished";
+          if (event.type === "gap" || event.type === "run_finished") this.#lapses += 1;
           if (event.type === "run_finished") return this.#onEnd();
           this.transcript.apply(event);
           this.#onOutput();
@@ -56,7 +58,7 @@ export class Watch {
       }
       this.transcript.interrupt();
       await sleep(pause(0, failures++));
-      this.#behind = true;
+      this.#lapses += 1;
     }
   }
 }

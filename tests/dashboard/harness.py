@@ -1,0 +1,40 @@
+"""A real runtime that serves HTTP on loopback, and a headless Chromium to look at it."""
+
+import shutil
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from registry import Key
+from runtime import Runtime
+from runtime.config import Config, HttpSettings
+
+QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@dataclass
+class Site:
+    rt: Runtime
+    url: str
+    token: str
+
+
+@asynccontextmanager
+async def serving(state_dir, port=0, **options):
+    config = Config(http=HttpSettings(enabled=True, port=port), runtime={"drain": 0})
+    async with Runtime(config, state_dir=state_dir, **options) as rt:
+        url = rt.registry.snapshot(Key("_runtime", "_control", 0)).extras["url"]
+        yield Site(rt, url, (state_dir / "http-token").read_text().strip())
+
+
+@asynccontextmanager
+async def chromium():
+    from playwright.async_api import async_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    assert program, "these tests need chromium on PATH"
+    async with async_playwright() as playwright:
+        browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
+        try:
+            yield browser
+        finally:
+            await browser.close()

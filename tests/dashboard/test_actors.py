@@ -1,0 +1,121 @@
+import asyncio
+import time
+
+import pytest
+from playwright.async_api import expect
+
+from actors import Actor
+from registry import Key
+from runtime.agents import Role
+from runtime.providers import ProviderSettings
+from runtime.testing import ScriptedModel, hang, tool_call
+from supervisors import ChildSpec
+
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+
+
+class Clerk(Actor):
+    async def hang(self):
+        await asyncio.Event().wait()
+
+    async def block(self):
+        time.sleep(6)
+
+
+def row(page, key):
+    return page.locator(f".row[data-key='{key}']")
+
+
+async def test_a_hung_tool_is_stuck_and_a_click_says_why_and_kills_its_agent(page, visit):
+    async def lookup() -> str:
+        await asyncio.Event().wait()
+
+    await page.route("**/api/dump", lambda route: route.continue_(post_data={"stuck_after": 0.5}))
+    script = [tool_call("task", subagent_type="clerk", description="Look"), tool_call("lookup"), "Lost", "Done"]
+    site = await visit(model=ScriptedModel(script), roles={"clerk": Role(tools=[lookup])})
+    run = await site.rt.submit("Lead", role="coordinator", session="s")
+
+    await expect(page.locator("#attention .name")).to_have_text(["s/clerk/0"])
+    await expect(row(page, "s/clerk/0")).to_contain_text("tool lookup")
+    await page.get_by_label("Show only").select_option("stuck")
+    await expect(page.locator(".row .agent")).to_have_text(["clerk/0"])
+    await page.get_by_label("Show only").select_option("all")
+
+    await row(page, "s/coordinator/0").click()
+    await expect(page.locator(".cause")).to_contain_text("s/clerk/0 waits on tool lookup")
+    await expect(page.locator("#inspector pre")).to_contain_text("<locals>.lookup")
+    await page.locator(".chain").get_by_role("button", name="clerk/0").click()
+    await page.get_by_role("button", name="Kill").click()
+    await page.locator("dialog").get_by_role("button", name="Kill").click()
+
+    assert (await run.result()).output == "Done"
+    await expect(page.locator("#inspector")).to_contain_text("This actor has ended.")
+
+
+async def test_ten_thousand_actors_are_scrolled_folded_and_filtered_from_the_keyboard(page, visit):
+    site = await visit()
+    for index in range(10_000):
+        await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", index)))
+    await page.reload()
+    await expect(page.locator("#shown")).to_contain_text("10,0")
+    assert await page.locator(".row").count() < 60
+
+    await page.locator("#tree").evaluate("tree => tree.scrollTop = tree.scrollHeight / 2")
+    await expect(row(page, "office/clerk/5000")).to_be_attached()
+    assert await page.locator(".row").count() < 60
+
+    await page.keyboard.press("/")
+    await page.keyboard.type("CLERK/987")
+    await expect(page.locator("#shown")).to_contain_text("11 of 10,0")
+    for key in ("ArrowDown", "End", "ArrowUp", "Enter"):
+        await page.keyboard.press(key)
+    await expect(page.locator("#inspector h2")).to_have_text("office/clerk/9878")
+    for key in ("Escape", "ArrowLeft", "ArrowLeft"):
+        await page.keyboard.press(key)
+    await expect(page.locator(".row")).to_contain_text(["_root", "_children10,000 actors"])
+    await expect(page.locator(".row")).to_have_count(2)
+
+
+async def test_the_charts_follow_mailboxes_and_a_providers_queue(page, visit):
+    providers = {"main": ProviderSettings(wire=ScriptedModel(lambda _: hang()), max_concurrent=2)}
+    site = await visit(providers=providers, model="main/m")
+    for index, messages in enumerate((4, 8)):
+        clerk = await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", index), shutdown="brutal_kill"))
+        for _ in range(messages):
+            clerk.cast_nowait(Clerk.hang)
+    for _ in range(5):
+        await site.rt.submit("Wait", role="writer")
+
+    await expect(page.get_by_label("Mailboxes").locator(".legend")).to_have_text(["10 messages", "7 deepest"])
+    await expect(page.get_by_label("Provider main").locator(".legend")).to_have_text(["2 in flight", "3 queued"])
+    line = await page.get_by_label("Mailboxes").locator(".line").first.get_attribute("d")
+    heights = [float(point.split()[1]) for point in line.removeprefix("M").split("L")]
+    assert heights[-1] < heights[0]  # it has risen, since y grows downwards
+
+
+async def test_actors_with_one_key_on_two_workers_are_told_apart(page, visit):
+    async def on_two_workers(route):
+        dump = await (await route.fetch()).json()
+        actors = [actor | {"worker": name} for name in ("w1", "w2") for actor in dump["actors"]]
+        await route.fulfill(json=dump | {"actors": actors})
+
+    await page.route("**/api/dump", on_two_workers)
+    await visit()
+
+    await page.get_by_label("Filter actors").fill("_journal")
+    await expect(page.locator(".row")).to_contain_text(["_root", "_journal", "_root", "_journal"])
+    await expect(page.locator(".row .worker")).to_have_text(["w1", "w1", "w2", "w2"])
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_a_blocked_loop_is_named_while_it_is_blocked(page, visit):
+    site = await visit()
+    clerk = await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", 0)))
+    banner = asyncio.create_task(page.locator("#banner", has_text="blocked").text_content())
+    await expect(row(page, "office/clerk/0")).to_be_visible()
+
+    await clerk.call(Clerk.block, timeout=None)
+
+    assert (await banner).startswith("office/clerk/0 has blocked the event loop")
+    assert f"test_actors.py:{Clerk.block.__code__.co_firstlineno + 1}" in await banner
+    await expect(page.locator("#banner")).to_be_hidden()

@@ -1,0 +1,206 @@
+import asyncio
+
+import pytest
+from playwright.async_api import expect
+
+from runtime import tool
+from runtime.agents import Role
+from runtime.model import Message, Reply, Usage
+from runtime.providers import Fault, ProviderSettings
+from runtime.testing import ScriptedModel, hang, tool_call
+
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+
+
+class Dictated:
+    """A model that streams what the test puts in `words`. An exception breaks the stream, and None ends the reply."""
+
+    def __init__(self):
+        self.words = asyncio.Queue()
+
+    async def send(self, model, request, listener):
+        text = ""
+        while (word := await self.words.get()) is not None:
+            if isinstance(word, Exception):
+                raise word
+            text += word
+            await listener.text(word)
+        return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model=model)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+async def watch(page, site, run):
+    async with page.expect_response("**/api/follow"):
+        await page.goto(f"{site.url}/#run={run}")
+
+
+async def test_a_task_is_started_from_the_keyboard_and_its_answer_shown(page, visit):
+    model = ScriptedModel(["It is noon."])
+    site = await visit(model=model)
+
+    await page.keyboard.press("n")
+    await page.keyboard.type("What time is it?")
+    await page.get_by_label("Give it to").select_option(label="writer")
+    await page.locator("[name=session]").fill("desk")
+    await page.keyboard.press("Control+Enter")
+
+    await expect(page.locator(".result .text")).to_have_text("It is noon.")
+    result = await (await site.rt.attach(page.url.partition("#run=")[2])).result()
+    assert (result.session, model.requests[0].messages[0].text) == ("desk", "What time is it?")
+    await expect(page.locator(".node")).to_contain_text(["writer/0"])
+
+
+async def test_a_refused_task_says_why_and_stays_in_the_form(page, visit):
+    site = await visit(model=ScriptedModel([]))
+    await site.rt.drain(0)
+
+    await page.keyboard.press("n")
+    await page.keyboard.type("A long task")
+    await button(page, "Start").click()
+
+    await expect(page.locator("#task-dialog .error")).to_contain_text("the runtime is stopping")
+    await expect(page.locator("textarea")).to_have_value("A long task")
+
+
+async def test_the_graph_is_coloured_by_depth_and_tells_parent_task_depth_and_cost(page, visit):
+    roles = {name: Role(can_delegate=True) for name in ("lead", "one", "two", "three")}
+    calls = [tool_call("task", subagent_type=role, description=f"Job {role}") for role in ("one", "two", "three")]
+    wire = ScriptedModel([*calls, "Forty characters make ten tokens, a cent", "b", "c", "d"])
+    providers = {"main": ProviderSettings(wire=wire, models={"m": {"output_price": 1000}})}
+    site = await visit(providers=providers, model="main/m", roles=roles)
+    await site.rt.run("Go deep", role="lead")
+
+    await expect(page.locator(".node .name")).to_have_text(["lead/0", "one/0", "two/0", "three/0"])
+    await expect(page.locator(".result")).to_be_visible()
+    colours = await page.locator(".node .name").evaluate_all("names => names.map(x => getComputedStyle(x).color)")
+    assert len(set(colours)) == 4
+    await expect(page.locator("#graph path")).to_have_count(3)
+
+    await page.locator(".node").last.hover()
+    await expect(page.locator("#tooltip div")).to_contain_text(["Job three", "Parent taskJob two", "Depth3", "$0.0100"])
+    await page.mouse.move(0, 0)
+    await expect(page.locator("#tooltip")).to_be_hidden()
+    await page.locator(".node").nth(2).focus()
+    await expect(page.locator("#tooltip")).to_contain_text("Parent taskJob one")
+    await page.keyboard.press("Enter")
+    await expect(page.locator("#output .text")).to_have_text(["b"])
+
+
+async def test_output_streams_and_a_reset_takes_the_broken_reply_back(page, visit):
+    model = Dictated()
+    site = await visit(model=model)
+    await watch(page, site, "job")
+    await site.rt.submit("Count", role="writer", id="job")
+    said = page.locator(".entry[data-kind=text] .text")
+
+    for word in ("One, ", "too, "):
+        model.words.put_nowait(word)
+    await expect(said).to_have_text(["One, too, "])
+    for word in (Fault("broken_stream", "the line dropped"), "One, two"):
+        model.words.put_nowait(word)
+    await expect(said).to_have_text(["One, two"])
+    await expect(page.locator(".entry[data-kind=trouble]")).to_contain_text("its reply starts over")
+    model.words.put_nowait(None)
+
+    await expect(page.locator(".result .text")).to_have_text("One, two")
+    await expect(said).to_have_count(0)
+
+
+async def test_a_reply_joined_midway_is_marked_until_the_whole_is_known(page, visit):
+    model = Dictated()
+    site = await visit(model=model)
+    await site.rt.submit("Count", role="writer", id="job")
+    model.words.put_nowait("One, ")
+    await expect(page.locator(".node")).to_contain_text("streaming")
+    async with page.expect_response("**/api/follow"):
+        await page.reload()
+
+    model.words.put_nowait("two")
+    await expect(page.locator(".entry .text")).to_have_text("…two")
+    model.words.put_nowait(None)
+    await page.locator(".node").click()
+    await expect(page.locator(".entry .text")).to_have_text("One, two")
+
+
+async def test_each_approval_goes_to_its_own_call(page, visit):
+    paid = []
+
+    @tool(approval=True)
+    async def pay(to: str) -> str:
+        paid.append(to)
+        return "paid"
+
+    model = ScriptedModel([[tool_call("pay", to="Ann"), tool_call("pay", to="Bo")], "Done"])
+    site = await visit(model=model, roles={"clerk": Role(tools=[pay])})
+    run = await site.rt.submit("Pay them", role="clerk")
+    await expect(page.locator("#attention")).to_contain_text("approval of pay")
+
+    await button(page.locator(".approval", has_text="Bo"), "Approve").click()
+    await expect(page.locator(".approval")).to_have_count(1)
+    await button(page, "Approve").dispatch_event("click", {"detail": 2})  # the rest of a double click
+    await button(page.locator(".approval", has_text="Ann"), "Deny").click()
+    await page.get_by_label("Reason").fill("she was paid on Monday")
+    await page.keyboard.press("Enter")
+
+    assert (await run.result()).output == "Done"
+    assert paid == ["Bo"]
+    assert any("she was paid on Monday" in message.text for message in model.requests[1].messages)
+
+
+async def test_cancelling_asks_first(page, visit):
+    site = await visit(model=ScriptedModel([hang()]))
+    run = await site.rt.submit("Wait", role="writer")
+    posted = []
+    page.on("request", lambda request: request.url.endswith("/cancel") and posted.append(request))
+
+    await button(page, "Cancel run").click()
+    await page.keyboard.press("Escape")
+    await button(page.locator("#run"), "Cancel run").click()
+    await button(page.locator("dialog"), "Cancel run").click()
+
+    assert (await run.result()).status == "cancelled"
+    await expect(page.locator(".result .status")).to_have_text("cancelled")
+    assert len(posted) == 1
+
+
+async def test_a_suppression_is_listed_and_can_be_released(page, visit):
+    site = await visit(model=ScriptedModel(lambda _: "Fine"))
+    await site.rt.suppress("desk", "writer", "new tone guide", turns=2)
+
+    await expect(page.locator("#suppressions")).to_contain_text("desk/writer")
+    await expect(page.locator("#suppressions")).to_contain_text("2 turns left · by operator: new tone guide")
+    await button(page, "Release").click()
+
+    await expect(page.locator("#suppressions")).not_to_contain_text("desk/writer")
+    assert await site.rt.ask("writer", "Hello", session="desk") == "Fine"
+
+
+async def test_markup_links_and_escape_codes_show_as_text(page, visit):
+    markup = "<img src=x onerror=alert(1)><b>[go](javascript:alert(1))"
+    hostile, shown = f"{markup}\x1b[2J\u202e", f"{markup}\\x1b[2J\\u202e"
+
+    @tool(approval=True)
+    async def note(text: str) -> str:
+        return text
+
+    model = ScriptedModel([[hostile, tool_call("note", text=markup)], hostile])
+    site = await visit(model=model, roles={"clerk": Role(tools=[note])})
+    await watch(page, site, "job")
+    await site.rt.suppress(hostile, "writer", markup)
+    await site.rt.submit(hostile, role="clerk", session=hostile, id="job")
+
+    for place in ("#run-head h2", "#output", "#run-list", "#tree", "#attention", "#suppressions"):
+        await expect(page.locator(place)).to_contain_text(shown)
+    await expect(page.locator(".approval")).to_contain_text(markup)
+    await page.locator(".node").hover()
+    await expect(page.locator("#tooltip")).to_contain_text(shown)
+    await page.locator(".row", has_text="clerk/0").filter(has=page.locator(".agent")).click()
+    await expect(page.locator("#inspector .text")).to_have_text(shown)
+    await expect(page.locator("a, b, img:not(h1 img)")).to_have_count(0)
+    await page.keyboard.press("Escape")
+    await button(page, "Approve").click()
+    await expect(page.locator(".result .text")).to_have_text(shown)
+    await expect(page.locator("a, b, img:not(h1 img)")).to_have_count(0)
