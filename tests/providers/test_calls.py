@@ -306,6 +306,17 @@ async def test_a_burst_is_let_out_a_few_a_turn_so_that_its_first_429_stops_the_r
     assert sum(time < model.times[0] + 5 for time in model.times) <= 12
 
 
+async def test_a_level_that_the_server_has_kept_up_with_is_let_out_at_once(start):
+    model = Timed(delay=3)
+    providers = await start(p={"wire": model})
+    await many(providers, 100)
+    await asyncio.sleep(3)
+    again = many(providers, 150)
+    await asyncio.sleep(0)
+    assert 90 < model.in_flight <= 100
+    await again
+
+
 async def test_an_observers_exception_ends_its_own_call_only(start, registry):
     class Broken(Watcher):
         def waiting(self, what, provider):

@@ -17,7 +17,7 @@ from runtime.providers._wire import OUTAGES, Quota
 # A provider that has never worked is more likely misconfigured than down, so calls wait less for it.
 WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
-_PROOF_TAKES = 2.0  # seconds, since any server takes a short burst
+_PROOF_LEVEL, _PROOF_SECONDS = 64, 2.0  # any server takes a small or a short burst
 
 
 @dataclass
@@ -113,7 +113,8 @@ class Gate:
         return self._concurrency - len(self._grants)
 
     def below_proven_level(self, now: float) -> bool:
-        return len(self._grants) < self._proven_level and now >= self._served_since + _PROOF_TAKES
+        proven = self._proven_level >= _PROOF_LEVEL and now >= self._served_since + _PROOF_SECONDS
+        return proven and len(self._grants) < self._proven_level
 
     def model_delay(self, ticket: Ticket, now: float) -> float:
         """The same for the ticket's model."""
