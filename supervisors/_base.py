@@ -102,7 +102,7 @@ class BaseSupervisor(Actor):
         return await self._answer_when_started(child)
 
     async def _delete_child(self, which: Hashable) -> None:
-        del self._children[self._stopped(which).id]
+        self._forget(self._stopped(which))
 
     def _stopped(self, which: Hashable) -> Child:
         child = self._known(which)
@@ -141,6 +141,10 @@ class BaseSupervisor(Actor):
         if call is not None:
             call.target = process
         return call
+
+    def _forget(self, child: Child) -> None:
+        self._children.pop(child.id, None)
+        child.forget()
 
     def _known(self, which: Hashable) -> Child:
         child = self._find(which)
@@ -189,7 +193,7 @@ class BaseSupervisor(Actor):
             await self._restart(child)
         elif child.spec.budget is not None:
             child.retire("dropped")
-            self._children.pop(child.id, None)
+            self._forget(child)
             self._child_finished(child)
             await self._resume(child)
         else:

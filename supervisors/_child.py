@@ -56,6 +56,16 @@ class Parent(Protocol):
         """It is down, and nothing is going to restart it."""
 
 
+class _Forgotten:
+    """The keeper of a dead process whose record is gone."""
+
+    restarts = 0
+    last_exit: str | None = None
+
+    def started(self, process: Process) -> None: ...
+    def exited(self, process: Process) -> None: ...
+
+
 class Child:
     __slots__ = (
         "alarm", "caller", "delay", "id", "last_exit", "parent", "phase", "process", "restarts", "spec", "up_since",
@@ -64,10 +74,10 @@ class Child:
 
     process: Process
 
-    def __init__(self, parent: Parent, spec: ChildSpec[Any], id: Hashable = None) -> None:
+    def __init__(self, parent: Parent, spec: ChildSpec[Any], known_as: Hashable = None) -> None:
         self.parent = parent
         self.spec = spec
-        self.id = self if id is None else id
+        self.id = object() if known_as is None else known_as
         self.phase = Phase.STOPPED
         self.restarts = 0
         self.last_exit: str | None = None
@@ -177,6 +187,11 @@ class Child:
         self._tell(action, restarting=False)
         self.phase = Phase.STOPPED
         self.parent._child_stopped(self)
+
+    def forget(self) -> None:
+        """Free the spec and its arguments now, however long somebody keeps a Ref."""
+        if self.last_exit is not None:
+            self.process.keeper = _Forgotten()
 
     def set_alarm(self, seconds: float | None, action: Callable[[], object] | None = None) -> None:
         if self.alarm is not None:

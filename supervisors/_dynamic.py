@@ -52,7 +52,7 @@ class DynamicSupervisor(BaseSupervisor):
         return self._child_at(process_of(which)) if isinstance(which, Ref) else None
 
     def _child_stopped(self, child: Child) -> None:
-        self._children.pop(child.id, None)
+        self._forget(child)
 
     async def _stop_children(self) -> None:
         await self._let_starts_finish()

@@ -29,7 +29,7 @@ class _Unsupervised:
             send_signal(self._process, child.process, child.process.exit_reason)
 
     def _child_stopped(self, child: Child) -> None:
-        pass
+        child.forget()
 
 
 async def _start(child: Child) -> Ref[Any]:

@@ -131,8 +131,9 @@ class Supervisor(BaseSupervisor):
         failed_trial = child in self._on_trial and not (child.up_since is not None or child.restarts)
         self._on_trial.discard(child)
         self._significant.discard(child)
-        if child.spec.restart == "temporary" or child.id is child or (failed_trial and not child.process.ignored):
-            self._children.pop(child.id, None)
+        nameless = _id_of(child.spec) is None
+        if child.spec.restart == "temporary" or nameless or (failed_trial and not child.process.ignored):
+            self._forget(child)
 
     def _child_finished(self, child: Child) -> None:
         if child.spec.significant and (self._auto_shutdown == "any_significant" or not self._significant):

@@ -62,6 +62,7 @@ class Worker(Actor):
         self.world.resources += 1
         self.exit_stack.callback(self.release)
         self.send_every(0.7, Worker.tick)
+        self.send_after(1000, Worker.tick)
         self.start_task(asyncio.Event().wait())
         await asyncio.sleep(self.init_time)
         if self.world.failing_inits[self.role] > 0:
@@ -198,6 +199,12 @@ class Chaos(RuleBasedStateMachine):
     @rule(role=anyone)
     def kill(self, role):
         self.loop.call_soon(self.via(role).kill)
+
+    @rule(role=workers, turns=st.integers(1, 6))
+    def kill_the_supervisor_mid_restart(self, role, turns):
+        self.kill(role)
+        self.turn(turns)
+        self.kill(PARENTS[role])
 
     @rule(role=anyone)
     def stop(self, role):

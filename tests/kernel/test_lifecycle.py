@@ -1,5 +1,4 @@
 import asyncio
-import gc
 import subprocess
 import sys
 import weakref
@@ -174,12 +173,12 @@ async def test_an_exit_spreads_along_a_chain_longer_than_the_call_stack(root):
     assert await refs[-1].wait() == KILLED
 
 
-async def test_a_ref_does_not_keep_a_dead_actor_s_state(root):
-    ref = await spawn(root)
-    actor = await ref.call(Puppet.do, weakref.ref)
+async def test_a_ref_keeps_neither_a_dead_actor_s_state_nor_its_arguments(root):
+    ref = await spawn(root, init=lambda _: None)
+    actor, argument = await ref.call(Puppet.do, lambda me: (weakref.ref(me), weakref.ref(me._init)))
     await ref.stop()
-    gc.collect()
-    assert actor() is None
+    await settle()
+    assert (actor(), argument()) == (None, None)
 
 
 async def test_timers_fire_in_order_take_no_slot_and_end_with_the_actor(root):
