@@ -12,7 +12,7 @@ from registry import Registry
 from runtime._keys import system_key
 from runtime.agents import Catalog, DayBudget, Purse, Services, with_built_in_roles
 from runtime.config import Config
-from runtime.control import LocalOperations, control_spec, tracing
+from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
 from runtime.events import EventBus
 from runtime.journal import Journal, open_journal
@@ -32,6 +32,8 @@ class Shared:
     journal: Journal | None = None
     admission: Admission | None = None
     day: Purse | None = None
+    front: Callable[[LocalOperations], Operations] | None = None
+    """What the control API serves in place of this process's own operations."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,8 +74,9 @@ async def running_tree(
             config=current,
             temporary=not resume,
         )
+        served = shared.front(operations) if shared.front else operations
         children = [
-            control_spec(operations, config.runtime.state_dir, config.http),
+            control_spec(served, config.runtime.state_dir, config.http),
             *storage,
             providers.child_spec(),
             toolbox.child_spec(),

@@ -1,7 +1,7 @@
 """Agents: supervised actors that work on one task each, and carry on from the journal after a crash."""
 
 from runtime.agents._assignment import Assignment, FinalStatus, Outcome, OutputFormat, unfenced
-from runtime.agents._budget import SPENT, DayBudget, Purse, today
+from runtime.agents._budget import SPENT, Claim, DayBudget, Purse, Spend, today
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
 from runtime.agents._crew import Crew
 from runtime.agents._history import History
@@ -22,6 +22,7 @@ __all__ = [
     "AgentTask",
     "Assignment",
     "Catalog",
+    "Claim",
     "Crew",
     "DayBudget",
     "FinalStatus",
@@ -36,6 +37,7 @@ __all__ = [
     "Roster",
     "Services",
     "SessionStore",
+    "Spend",
     "Todo",
     "Turn",
     "find_role",

@@ -1,0 +1,137 @@
+"""The fan-out job on beamtree, the bare SDK, and whichever frameworks are installed.
+
+Prints JSON to stdout and a table to stderr. The exit status is 1 if a goal is missed.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.goals import Goals
+from tests.support.faultline import Faultline
+
+ROOT = Path(__file__).parents[2]
+PEERS = ROOT / ".venv-peers"  # one environment each, since their pins clash
+FRAMEWORKS = {
+    "autogen": ["autogen-agentchat==0.7.5", "autogen-ext[openai]==0.7.5"],
+    "openai_agents": ["openai-agents==0.28.0"],
+    "langgraph": ["langgraph==1.3.6", "langchain==1.7.1", "langchain-openai==1.8.11"],
+    "pydantic_ai": ["pydantic-ai-slim[openai]==2.82.0"],
+}
+ENVIRONMENT = {  # a contender's whole environment: no keys, no proxies, no telemetry
+    "PYTHONPATH": str(ROOT),
+    "DO_NOT_TRACK": "1",
+    "OTEL_SDK_DISABLED": "true",
+    "LANGSMITH_TRACING": "false",
+    "LANGCHAIN_TRACING_V2": "false",
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "AUTOGEN_DISABLE_RUNTIME_TRACING": "true",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "PYDANTIC_AI_NO_BANNER": "1",
+}
+STORM = {"rps": 50, "p500": 0.05, "p529": 0.05, "p_reset": 0.03, "p_truncate": 0.02, "p_stall": 0.01}
+
+
+def run(contender, subagents, *options, **service_options):
+    python = PEERS / contender / "bin" / "python" if contender in FRAMEWORKS else sys.executable
+    with Faultline(tool_rounds=1, latency=0.1) as service, tempfile.TemporaryDirectory() as folder:
+        command = [python, "-m", f"benchmarks.fanout.on_{contender}", service.openai_url, str(subagents), *options]
+        environment = ENVIRONMENT | {"OPENAI_BASE_URL": service.openai_url}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, cwd=folder, env=environment, **pipes) as process:
+            try:
+                process.stdout.readline()
+                service.control(reset=True, **service_options)
+                return json.loads(process.communicate("\n", timeout=500)[0]) | {"server": service.stats()}
+            finally:
+                process.kill()
+
+
+def cost(goals, rounds):
+    installed = [name for name in FRAMEWORKS if (PEERS / name).exists()]
+    contenders = [("beamtree", 1000), ("beamtree", 10_000), ("floor", 1000), ("bare", 1000)]
+    runs = {each: [] for each in contenders + [(name, 1000) for name in installed]}
+    for turn in range(rounds):  # they take turns, so that a slow spell hits them all
+        for name, subagents in runs if turn == 0 else contenders:
+            figures = run(name, subagents)
+            assert figures["right"] == subagents, (name, figures)
+            runs[name, subagents].append(figures)
+    cpu, memory = (
+        {each: statistics.median(one[key] for one in runs[each]) for each in runs} for key in ("cpu_ms_each", "peak_mb")
+    )
+    for name, subagents in runs:
+        goals.note(
+            f"{name}, {subagents:,} subagents", cpu_ms_each=cpu[name, subagents], peak_mb=memory[name, subagents]
+        )
+    ours = cpu["beamtree", 1000]
+    goals.at_most("CPU against the bare SDK", ours / cpu["bare", 1000], 0.5)
+    if installed:
+        goals.at_most("CPU against the best framework", ours / min(cpu[name, 1000] for name in installed), 0.25)
+    goals.at_most("peak memory, MB", memory["beamtree", 1000], 150)
+    goals.at_most("CPU each at 10,000 against 1,000", cpu["beamtree", 10_000] / ours, 1.2)
+
+
+def storm(goals, rounds):
+    for seed in range(1, rounds + 1):
+        ours = run("beamtree", 200, "--stream-idle=2", seed=seed, **STORM)
+        glue = run("bare", 200, "--glue", seed=seed, **STORM)
+        for name, figures in (("beamtree", ours), ("hand-tuned glue", glue)):
+            server = {key: figures["server"][key] for key in ("requests", "early_requests", "invalid")}
+            goals.note(
+                f"{name}, seed {seed}", **{key: figures[key] for key in ("right", "tool_calls", "wall_s")}, **server
+            )
+        goals.at_most(f"wrong or missing answers, seed {seed}", 200 - ours["right"], 0)
+        goals.at_most(f"wall time against the glue, seed {seed}", ours["wall_s"] / glue["wall_s"], 1.0)
+
+
+def paced(goals, rounds):
+    """The most streams, at up to 50 chunks a second each, that keep the loop's 99th-percentile lag under 100 ms."""
+    for name in ("beamtree", "bare"):
+        carried, too_many, best = 0, None, {}
+        while too_many is None or too_many - carried > max(10, carried // 10):
+            streams = max(50, carried * 2) if too_many is None else (carried + too_many) // 2
+            figures = run(name, streams, "--ramp=1", "--repeat=5", chunk_delay=0.02, tool_rounds=0, latency=0.0)
+            # A reader that falls behind gets several chunks in one read, so lag alone would flatter it.
+            if figures["lag_ms"] < 100 and figures["wall_s"] < 1.5 * (1 + 5 * 53 * 0.02):
+                carried, best = streams, figures
+            else:
+                too_many = streams
+        load = best["cpu_ms_each"] * carried / 1000 / best["wall_s"]
+        goals.note(
+            name,
+            live_streams=carried,
+            lag_ms=best["lag_ms"],
+            own_core_used=load,
+            server_core_used=best["server"]["cpu_s"] / best["wall_s"],
+        )
+
+
+def install_frameworks():
+    for name, requirements in FRAMEWORKS.items():
+        subprocess.run([sys.executable, "-m", "venv", PEERS / name], check=True)
+        subprocess.run(
+            [PEERS / name / "bin" / "pip", "install", "--quiet", "openai==3.76.1", *requirements], check=True
+        )
+
+
+def main():
+    parts = {"cost": cost, "storm": storm, "paced": paced}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.fanout", description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of; seeds for the storm")
+    parser.add_argument("--install", action="store_true", help=f"first install the frameworks, in {PEERS.name}")
+    options = parser.parse_args()
+    if options.install:
+        install_frameworks()
+    goals = Goals()
+    for name in [options.only] if options.only else parts:
+        parts[name](goals, options.rounds)
+    return goals.finish()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
