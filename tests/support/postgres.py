@@ -32,6 +32,10 @@ class PostgresServer:
         with (self._data / "postgresql.conf").open("a") as config:
             config.write(f"listen_addresses = ''\nunix_socket_directories = '{folder}'\nshared_buffers = 32MB\n")
 
+    @property
+    def pid(self) -> int:
+        return int((self._data / "postmaster.pid").read_text().split()[0])
+
     def start(self) -> None:
         """Does nothing if it is running."""
         if not (self._data / "postmaster.pid").exists():

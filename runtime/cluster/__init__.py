@@ -1,0 +1,13 @@
+"""The same runtime on many cores and machines, on Ray.
+
+    async with open_cluster(config, state_dir) as (cluster, operations):
+        await operations.perform(Submit("Sort ticket 7.", role="triage"))
+
+The head is a Runtime that takes no sessions. It supervises a `Member` for each worker, places sessions, and owns what
+must hold across the cluster: provider limits, the day's budget, and the journal if that is SQLite. A worker is a Ray
+actor that hosts a Runtime. Between the two is a `Link`, which carries calls both ways in batches.
+"""
+
+from runtime.cluster._open import open_cluster
+
+__all__ = ["open_cluster"]

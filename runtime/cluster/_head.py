@@ -1,0 +1,121 @@
+"""The head, as the daemon runs it.
+
+_children
+└─ _cluster (one_for_one)
+    ├─ _worker/1 ...   each stands for a worker's whole tree
+    └─ _keeper         gives the sessions of lost workers to the others
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from runtime._assembly import Shared
+from runtime._descriptors import allow_many_sockets
+from runtime._keys import system_key
+from runtime._runtime import Runtime
+from runtime.cluster._keeper import Keeper
+from runtime.cluster._link import LinkClosed
+from runtime.cluster._member import START_SECONDS, member_spec
+from runtime.cluster._operations import ClusterOperations
+from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._protocol import ToWorker
+from runtime.cluster._ray import Placement
+from runtime.cluster._setup import Setup
+from runtime.config import Config, load_config
+from runtime.control import LocalOperations, Operations, exporting_spans
+from runtime.errors import BeamtreeError
+from supervisors import ChildSpec, Supervisor
+
+_STRAGGLERS = 15.0  # how long the start waits for more workers, once it has one
+_LATE_ANSWER = 1.0
+
+
+class Head:
+    def __init__(self, config: Config, state_dir: Path, model: str | None, placement: Placement) -> None:
+        self._config = config
+        self._placement = placement
+        self._runtime = Runtime(_without_servers(config), state_dir=state_dir, model=model, resume=False)
+        self._runtime._shared = Shared(front=self._front)
+        self._reloading = asyncio.Lock()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Operations]:
+        allow_many_sockets()
+        with exporting_spans():
+            async with self._runtime as runtime:
+                self._pool = Pool(runtime._tree, self._setup(self._config))
+                self._operations.use(self._pool)
+                if self._config.path:
+                    runtime._tree.operations.on_reload = self.reload
+                try:
+                    await runtime.start_child(self._spec())
+                    await self._wait_for_workers()
+                    yield self._operations
+                finally:
+                    self._pool.tree.sessions.begin_drain()
+                    self._pool.close()
+
+    async def wait_stopped(self) -> None:
+        await self._runtime.wait_stopped()
+
+    async def reload(self) -> None:
+        """A worker that is lost meanwhile, or is still starting, gets the new config when it starts."""
+        async with self._reloading:
+            path = self._config.path
+            config = await asyncio.to_thread(load_config, path) if path else self._config
+            await self._runtime.reload(_without_servers(config))
+            self._pool.setup = await asyncio.to_thread(self._setup, config)
+            await asyncio.gather(*map(self._reload, self._pool.ready.values()))
+
+    async def drain(self, seconds: float | None = None) -> bool:
+        seconds = self._runtime._config.runtime.drain if seconds is None else seconds
+        self._pool.tree.sessions.begin_drain()
+        return all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
+
+    def _front(self, local: LocalOperations) -> Operations:
+        self._operations = ClusterOperations(local)
+        return self._operations
+
+    def _setup(self, config: Config) -> Setup:
+        in_force = self._runtime._config.model_copy(update={"mcp": config.mcp})
+        return Setup.gather(in_force, remote=self._placement.remote)
+
+    def _spec(self) -> ChildSpec[Supervisor]:
+        # On a private Ray nobody competes for CPUs, and a replacement need not wait for a paused worker's.
+        cpus = int(self._placement.remote)
+        children: list[ChildSpec[Any]] = [member_spec(self._pool, n + 1, cpus) for n in range(self._placement.workers)]
+        children.append(ChildSpec(Keeper, system_key("keeper"), (self._pool,)))
+        return Supervisor.spec(system_key("cluster"), children, max_restarts=20)
+
+    async def _wait_for_workers(self) -> None:
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                await self._pool.wait_started(1)
+        except TimeoutError:
+            remedy = "each needs a free CPU in Ray; see `ray status`"
+            raise BeamtreeError("no_cluster", f"no worker was up in {START_SECONDS:g} s; {remedy}") from None
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STRAGGLERS):
+                await self._pool.wait_started(self._placement.workers)
+        self._operations.started = True
+
+    async def _reload(self, peer: Peer) -> None:
+        with suppress(LinkClosed):
+            await peer.link.call(ToWorker.reload, self._pool.setup)
+
+
+async def _drain(peer: Peer, seconds: float) -> bool:
+    with suppress(LinkClosed, TimeoutError, BeamtreeError):
+        async with asyncio.timeout(seconds + _LATE_ANSWER):
+            return await peer.link.call(ToWorker.drain, seconds)
+    return False
+
+
+def _without_servers(config: Config) -> Config:
+    """The head calls no tools."""
+    return config.model_copy(update={"mcp": {}})

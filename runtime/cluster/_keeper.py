@@ -1,0 +1,70 @@
+"""Sees that every unfinished run has a worker."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+
+from actors import Actor
+from actors.lowlevel import log
+from runtime.cluster._member import STOP_SECONDS
+from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._protocol import ToWorker
+from runtime.events import Event
+
+
+class Keeper(Actor):
+    """It only hurries things: should it forget a lost worker, that worker's leases run out by themselves."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._journal = pool.tree.services.journal
+
+    async def init(self) -> None:
+        self.start_task(self._bury_the_lost())
+        self.start_task(self._look_for_orphans())
+
+    async def _bury_the_lost(self) -> None:
+        while True:
+            peer = await self._pool.lost.get()
+            self.start_task(self._end(peer))
+            if peer.identity:
+                self.start_task(self._take_over_from(peer.identity.owner))
+
+    async def _end(self, peer: Peer) -> None:
+        """One that was only paused can commit nothing, but need not be cut off in the middle of a tool."""
+        await peer.process.stop(self._pool.setup.config.runtime.drain + STOP_SECONDS if peer.identity else 0)
+        if peer.identity:  # it may have opened sessions since it was given up
+            await self._journal.expire(peer.identity.owner)
+
+    async def _take_over_from(self, owner: str) -> None:
+        await self._journal.expire(owner)
+        await self._announce_missed_endings()
+        await self._resume_orphans()
+
+    async def _look_for_orphans(self) -> None:
+        while True:
+            await self._resume_orphans()
+            await asyncio.sleep(self._pool.setup.config.journal.lease / 3)
+
+    async def _resume_orphans(self) -> None:
+        pool, nobody = self._pool, self._pool.tree.sessions.owner
+        if pool.tree.sessions.draining or not await self._journal.orphans(nobody):
+            return
+        await pool.wait_any()
+        # After an outage of the journal every lease has run out, though the workers are well.
+        await asyncio.gather(*(self._journal.renew(owner) for owner in pool.ready))
+        for session in (orphans := await self._journal.orphans(nobody)):
+            (await pool.place(session)).link.cast(ToWorker.resume, session)
+        log(logging.DEBUG, "cluster.sessions_placed", sessions=len(orphans))
+
+    async def _announce_missed_endings(self) -> None:
+        """A worker may die between a run's last commit and its event, for which a follower would wait for ever."""
+        followed = [run for _, run in self._pool.watched if run]
+        for record in await asyncio.gather(*map(self._journal.run, followed)):
+            if record and record.result and record.finished_at:
+                result = json.loads(record.result)
+                data = {name: result[name] for name in ("status", "error", "usage")}
+                data["seconds"] = record.finished_at - record.accepted_at
+                self._pool.tree.services.bus.publish_nowait(Event("run_finished", record.session, record.id, data=data))

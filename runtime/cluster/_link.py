@@ -1,0 +1,128 @@
+"""Calls and casts between the head and one worker, both ways, in order and in batches.
+
+A Ray call costs as much CPU as a model request, and a run needs a few dozen messages. So nothing crosses alone: each
+end queues its messages, and whoever carries them takes all that have gathered. A batch is never sent twice. If one may
+have been lost, the link is closed and the worker is replaced.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import itertools
+import logging
+import math
+import pickle
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, TypeVarTuple, cast
+
+from actors.lowlevel import log
+from runtime.errors import BeamtreeError, UsageError
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+_PACE = 0.01  # the least time between two batches
+_CROWDED = 50_000
+_CAST, _CALL, _CANCEL, _ANSWER = range(4)
+
+
+class LinkClosed(Exception):
+    """The other end is gone. What was asked of it may or may not have been done."""
+
+
+class Link:
+    """One end. `served` has the methods that the other end names, as in `link.call(Worker.drain, 20.0)`."""
+
+    def __init__(self, served: object) -> None:
+        self._served = served
+        self._outbox: list[tuple[int, int, str, Any]] = []
+        self._has_mail = asyncio.Event()
+        self._taken_at = -math.inf
+        self._numbers = itertools.count()
+        self._asked: dict[int, asyncio.Future[Any]] = {}
+        self._serving: dict[int, asyncio.Task[None]] = {}
+        self._closed = False
+
+    @property
+    def crowded(self) -> bool:
+        """The other end is far behind. Calls are bounded by their callers; a flood of casts must stop itself."""
+        return len(self._outbox) >= _CROWDED
+
+    def cast(self, handler: Callable[[Any, *Ts], None], /, *args: *Ts) -> None:
+        self._post(_CAST, 0, handler.__name__, args)
+
+    async def call(self, handler: Callable[[Any, *Ts], Awaitable[R]], /, *args: *Ts) -> R:
+        """Raises the handler's BeamtreeError, or LinkClosed. Cancelling this cancels the handler."""
+        if self._closed:
+            raise LinkClosed
+        number = next(self._numbers)
+        answer = self._asked[number] = asyncio.get_running_loop().create_future()
+        self._post(_CALL, number, handler.__name__, args)
+        try:
+            return cast("R", unwrap(await answer))
+        finally:
+            if self._asked.pop(number, None):
+                self._post(_CANCEL, number, "", None)
+
+    async def take(self) -> bytes:
+        """The next batch for the other end's `deliver`."""
+        await self._has_mail.wait()
+        loop = asyncio.get_running_loop()
+        await asyncio.sleep(self._taken_at + _PACE - loop.time())
+        self._has_mail.clear()
+        batch, self._outbox, self._taken_at = self._outbox, [], loop.time()
+        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+
+    def deliver(self, batch: bytes) -> None:
+        if self._closed:
+            return
+        loop = asyncio.get_running_loop()
+        for kind, number, name, body in pickle.loads(batch):
+            if kind == _CAST:
+                getattr(self._served, name)(*body)
+            elif kind == _CALL:
+                # In a context of its own, so that it does not act as whichever actor carried the batch.
+                self._serving[number] = loop.create_task(self._serve(number, name, body), context=contextvars.Context())
+            elif kind == _CANCEL:
+                if task := self._serving.pop(number, None):
+                    task.cancel()
+            elif (answer := self._asked.pop(number, None)) and not answer.done():
+                answer.set_result(body)
+
+    def close(self) -> None:
+        self._closed = True
+        self._outbox.clear()
+        for task in self._serving.values():
+            task.cancel()
+        for answer in self._asked.values():
+            if not answer.done():
+                answer.set_result(LinkClosed())
+        self._serving.clear()
+
+    async def _serve(self, number: int, name: str, args: tuple[object, ...]) -> None:
+        answer = await wrap(getattr(self._served, name)(*args))
+        self._serving.pop(number, None)
+        self._post(_ANSWER, number, "", answer)
+
+    def _post(self, kind: int, number: int, name: str, body: object) -> None:
+        if not self._closed:
+            self._outbox.append((kind, number, name, body))
+            self._has_mail.set()
+
+
+async def wrap(work: Awaitable[R]) -> R | BeamtreeError:
+    """Its result, or its failure in a form that is sure to cross, and that Ray does not log."""
+    try:
+        return await work
+    except BeamtreeError as error:
+        return (UsageError if isinstance(error, UsageError) else BeamtreeError)(error.kind, error.message)
+    except Exception as error:
+        log(logging.ERROR, "cluster.call_failed", exc_info=error)
+        return BeamtreeError("internal", f"{type(error).__name__}: {error}; see the daemon's log")
+
+
+def unwrap(answer: R | Exception) -> R:
+    if isinstance(answer, Exception):
+        raise answer
+    return answer

@@ -1,0 +1,139 @@
+"""A worker's place in the head's tree. The two live and die together, so its supervisor is the worker's."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from actors import Actor, Reason
+from actors.lowlevel import log
+from registry import Key
+from runtime._keys import RUNTIME_SESSION
+from runtime.cluster._lender import Lender
+from runtime.cluster._link import LinkClosed
+from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._process import Process
+from runtime.cluster._protocol import ToWorker
+from runtime.errors import BeamtreeError
+from supervisors import Backoff, ChildSpec, RestartBudget
+
+START_SECONDS = 120.0
+STOP_SECONDS = 5.0  # besides its drain
+_LONGEST_BEAT = 0.5
+
+
+def member_key(number: int) -> Key:
+    return Key(RUNTIME_SESSION, "_worker", number)
+
+
+def member_spec(pool: Pool, number: int, cpus: int) -> ChildSpec[Member]:
+    """The backoff keeps it within its budget, so a worker is replaced however often it dies."""
+    return ChildSpec(
+        Member,
+        member_key(number),
+        (pool, number, cpus),
+        shutdown="infinity",
+        backoff=Backoff(initial=0.2),
+        budget=RestartBudget(10, 1.0),
+    )
+
+
+class Member(Actor):
+    """Starts at once, and joins the pool when its worker is up."""
+
+    trap_exit = True
+
+    def __init__(self, pool: Pool, number: int, cpus: int) -> None:
+        self._pool = pool
+        self._lease = pool.setup.config.journal.lease
+        self._beat = min(_LONGEST_BEAT, self._lease / 5)
+        self._waiting_on = "Ray, to find a node with a free CPU"
+        self._lender = Lender(f"worker-{number}", pool.tree.services)
+        self._peer = Peer(number, Process(cpus=cpus), self._lender.link)
+
+    async def init(self) -> None:
+        self.exit_stack.callback(self._leave)
+        self._work(self._join())
+
+    async def terminate(self, reason: Reason) -> None:
+        """The link stays up meanwhile, so that the worker can finish its steps and release its sessions."""
+        if reason.clean and self._peer in self._pool:
+            self._pool.remove(self._peer)
+            drain = 0 if self._pool.tree.sessions.draining else self._pool.setup.config.runtime.drain
+            await self._peer.process.stop(drain + STOP_SECONDS)
+
+    def describe(self) -> Mapping[str, object]:
+        peer = self._peer
+        if peer.identity is None:
+            return {"worker": peer.name, "status": "starting", "waiting_on": self._waiting_on}
+        facts = {"worker": peer.name, "host": peer.identity.host, "pid": peer.identity.pid, "runs": peer.load}
+        if peer.quiet:
+            waiting_on = f"its process, which is paused, blocked or cut off; it is replaced after {self._lease:g} s"
+            return facts | {"status": "silent", "waiting_on": waiting_on, "idle": peer.silence}
+        return facts | {"status": "idle"}
+
+    def _leave(self) -> None:
+        self._pool.remove(self._peer)
+        self._lender.close()
+        self._pool.lost.put_nowait(self._peer)
+
+    def _work(self, work: Coroutine[Any, Any, None]) -> None:
+        self.start_task(self._until_lost(work))
+
+    async def _until_lost(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except LinkClosed as closed:
+            self._give_up(BeamtreeError("worker_lost", f"{self._peer.name} is gone: {closed}"))
+        except BeamtreeError as error:
+            self._give_up(error)
+
+    def _give_up(self, error: BeamtreeError) -> None:
+        if self._peer.identity is None:
+            self._pool.fail(type(error)(error.kind, f"{self._peer.name} could not start: {error.message}"))
+        self._lender.close()
+        self.stop(Reason.of(type(error)(error.kind, error.message)))
+
+    async def _join(self) -> None:
+        peer, pool = self._peer, self._pool
+        await peer.process.wait_placed()
+        self._waiting_on = "its runtime, to start"
+        self._work(self._push())
+        self._work(self._pull())
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                identity = await peer.link.call(ToWorker.start, setup := pool.setup)
+                while setup is not pool.setup:
+                    await peer.link.call(ToWorker.reload, setup := pool.setup)
+        except TimeoutError:
+            raise BeamtreeError("worker_lost", f"it was not up in {START_SECONDS:g} s; check its node") from None
+        peer.identity = identity
+        if not pool.tree.sessions.draining:
+            pool.add(peer)
+        log(logging.INFO, "cluster.worker_ready", worker=peer.name, host=identity.host, pid=identity.pid)
+        self._work(self._pulse())
+        await self._listen()
+
+    async def _push(self) -> None:
+        while True:
+            await self._peer.process.push(await self._peer.link.take())
+
+    async def _pull(self) -> None:
+        while True:
+            self._peer.link.deliver(await self._peer.process.pull())
+            self._peer.silence = 0.0
+
+    async def _pulse(self) -> None:
+        providers = self._pool.tree.services.providers
+        while True:
+            self._peer.load = await self._peer.link.call(ToWorker.pulse, providers.snapshot())
+            await asyncio.sleep(self._beat)
+
+    async def _listen(self) -> None:
+        """Ray does not notice a paused worker. Counted in beats, so that a pause of our own is not held against it."""
+        while self._peer.silence < self._lease:
+            await asyncio.sleep(self._beat)
+            self._peer.silence += self._beat
+        raise BeamtreeError("worker_lost", f"{self._peer.name} was silent for journal.lease, {self._lease:g} s")

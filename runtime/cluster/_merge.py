@@ -1,0 +1,79 @@
+"""Makes one answer of many workers' answers.
+
+Every Runtime has its own actors in the session "_runtime". So that keys stay unique, a worker's are shown in a
+session named for it, such as "_worker-1".
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from prometheus_client import Metric, generate_latest
+from prometheus_client.parser import text_string_to_metric_families
+
+from runtime._keys import RUNTIME_SESSION
+from runtime.control import answers
+from runtime.control import operations as ops
+
+O = TypeVar("O", bound=ops.Operation[Any])  # noqa: E741
+
+HEAD = "head"
+
+
+def session_of(worker: str) -> str:
+    return f"_{worker}"
+
+
+def as_its_own(operation: O, worker: str) -> O:
+    """The operation in the worker's own terms."""
+    match operation:
+        case ops.Kill(key) | ops.Restart(key) | ops.Why(key):
+            return cast("O", replace(operation, key=_moved(key, session_of(worker), RUNTIME_SESSION)))
+        case ops.Dump(session) if session == session_of(worker):
+            return cast("O", replace(operation, session=RUNTIME_SESSION))
+    return operation
+
+
+def relabel(row: answers.Actor, worker: str, member: str) -> answers.Actor:
+    """Changes the row. The worker's root goes under `member`, the head's actor for it."""
+    session, parent = session_of(worker), row["parent"]
+    row["worker"] = worker
+    row["parent"] = parent and _moved(parent, RUNTIME_SESSION, session)
+    if row["session"] == RUNTIME_SESSION:
+        row["session"], row["key"] = session, _moved(row["key"], RUNTIME_SESSION, session)
+        row["parent"] = row["parent"] or member
+    if waits_for := row.get("waits_for"):
+        row["waits_for"] = [_moved(key, RUNTIME_SESSION, session) for key in waits_for]
+    return row
+
+
+def _moved(key: str, old: str, new: str) -> str:
+    return new + key.removeprefix(old) if key.startswith(f"{old}/") else key
+
+
+def merge_metrics(texts: Mapping[str, str]) -> str:
+    """What describes a process is labelled with its worker. The rest is the head's, which hears every event."""
+    families: dict[str, Metric] = {}
+    for worker, text in texts.items():
+        for family in text_string_to_metric_families(text):
+            if _describes_a_process(family):
+                samples = [each._replace(labels={**each.labels, "worker": worker}) for each in family.samples]
+                family.samples = []
+                families.setdefault(family.name, family).samples += samples
+            elif worker == HEAD:
+                families[family.name] = family
+    return generate_latest(_Families(families)).decode()
+
+
+def _describes_a_process(family: Metric) -> bool:
+    return family.name.startswith("process_") or (family.type == "gauge" and "_provider_" not in family.name)
+
+
+class _Families:
+    def __init__(self, families: Mapping[str, Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._families.values()

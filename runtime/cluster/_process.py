@@ -1,0 +1,81 @@
+"""A worker's process: the Ray actor, and the head's handle on it."""
+
+from __future__ import annotations
+
+import asyncio
+import textwrap
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast
+
+import ray
+from ray.exceptions import RayError
+
+from runtime.cluster._link import LinkClosed, unwrap, wrap
+from runtime.cluster._worker import Worker
+from runtime.control import Operation
+
+A = TypeVar("A")
+
+
+class BeamtreeWorker:
+    """Its methods run on Ray's threads, and the Runtime has one to itself. So `look` answers while that is blocked."""
+
+    def __init__(self) -> None:
+        self._worker = Worker()
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._loop.run_forever, name="beamtree", daemon=True).start()
+
+    def hello(self) -> None:
+        pass
+
+    def push(self, batch: bytes) -> None:
+        asyncio.run_coroutine_threadsafe(self._worker.deliver(batch), self._loop).result()
+
+    def pull(self) -> bytes:
+        return asyncio.run_coroutine_threadsafe(self._worker.link.take(), self._loop).result()
+
+    def stop(self) -> None:
+        asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result()
+
+    def look(self, operation: Operation[Any]) -> object:
+        return asyncio.run(wrap(self._worker.perform(operation)))
+
+
+class Process:
+    """The head owns the actor, so Ray ends it when the head ends. Whatever finds it dead raises LinkClosed."""
+
+    def __init__(self, *, cpus: int) -> None:
+        options = {"num_cpus": cpus, "scheduling_strategy": "SPREAD", "enable_task_events": False}
+        threads = {"max_concurrency": 4, "concurrency_groups": {"looks": 4}}
+        self._actor: Any = cast("Any", ray.remote)(**options, **threads)(BeamtreeWorker).remote()
+
+    async def wait_placed(self) -> None:
+        await _answer(self._actor.hello.remote)
+
+    async def push(self, batch: bytes) -> None:
+        await _answer(self._actor.push.remote, batch)
+
+    async def pull(self) -> bytes:
+        return cast("bytes", await _answer(self._actor.pull.remote))
+
+    async def look(self, operation: Operation[A]) -> A:
+        """For the operations that only read. From any thread."""
+        return cast("A", unwrap(await _answer(self._actor.look.options(concurrency_group="looks").remote, operation)))
+
+    async def stop(self, within: float) -> None:
+        """Let it drain and stop if it can, and then end it."""
+        try:
+            with suppress(LinkClosed, TimeoutError):
+                async with asyncio.timeout(within):
+                    await _answer(self._actor.stop.remote)
+        finally:
+            await asyncio.to_thread(ray.kill, self._actor)
+
+
+async def _answer(method: Callable[..., Any], *args: object) -> object:
+    try:
+        return await method(*args)
+    except RayError as error:
+        raise LinkClosed(textwrap.shorten(str(error), 350)) from None

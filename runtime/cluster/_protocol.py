@@ -1,0 +1,63 @@
+"""What each end of a link may ask of the other. Methods that are `async` are called, and the rest are cast."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from runtime.agents import Claim, Spend
+from runtime.cluster._setup import Setup
+from runtime.control import Operation
+from runtime.journal import Answer, Batch
+from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
+
+Topic = tuple[str | None, str | None]
+"""A session, or a run, or neither for everything."""
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    owner: str
+    """The name on its sessions' leases."""
+    host: str
+    pid: int
+
+
+class ToWorker(Protocol):
+    async def start(self, setup: Setup) -> Identity: ...
+
+    async def pulse(self, providers: list[ProviderSnapshot]) -> int:
+        """Returns how many runs it has in hand."""
+
+    async def perform(self, operation: Operation[Any]) -> Any: ...
+
+    async def reload(self, setup: Setup) -> None: ...
+
+    async def drain(self, seconds: float) -> bool: ...
+
+    def resume(self, session: str) -> None: ...
+
+    def watch(self, topic: Topic, wanted: bool) -> None:
+        """Streamed text crosses only while somebody reads it."""
+
+    def waiting(self, ticket: str, what: str) -> None: ...
+
+
+class ToHead(Protocol):
+    async def run_batch(self, batch: Batch) -> Answer: ...
+
+    async def acquire(self, ticket: Ticket) -> Permit | Denial: ...
+
+    def observe(self, ticket: str, quotas: Sequence[Quota]) -> None: ...
+
+    def settle(self, ticket: str, outcome: Outcome) -> None: ...
+
+    async def reserve(self, number: int, claim: Claim, limit: Spend) -> Claim: ...
+
+    def spend(self, number: int, spent: Spend) -> None: ...
+
+    def publish(self, event: tuple[Any, ...]) -> None:
+        """An event's fields, in order: a tuple pickles many times faster."""
+
+    def log(self, level: int, event: str, fields: Mapping[str, object]) -> None: ...

@@ -1,0 +1,121 @@
+"""Takes an operation to the worker that has its session, and to the next one if that worker is lost."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from registry import Key
+from runtime.cluster._link import LinkClosed
+from runtime.cluster._merge import as_its_own, session_of
+from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._protocol import ToWorker
+from runtime.control import operations as ops
+from runtime.errors import BeamtreeError, UsageError
+
+_REPEATABLE = (ops.Submit, ops.Wait, ops.Cancel)
+_LEAVING = ("stopped", "draining", "not_running")
+_PATIENCE = 30.0  # for there to be any worker
+_PAUSE = 0.1
+
+
+class Router:
+    """Use it on the head's loop."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._sessions = pool.tree.sessions
+
+    async def perform(self, operation: ops.Operation[Any]) -> Any:
+        match operation:
+            case ops.Submit(id=None):  # with an id, it is safe to send again
+                operation = replace(operation, id=f"r-{secrets.token_hex(8)}")
+            case ops.Wait(id, timeout) if timeout is not None:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(timeout):
+                        return await self._send(ops.Wait(id))
+                return (await self._sessions.result(id)).model_dump(mode="json")
+        return await self._send(operation)
+
+    async def _send(self, operation: ops.Operation[Any]) -> Any:
+        # A lease that a dead process holds, such as a worker of the last daemon, runs out within this many tries.
+        tries = int(self._pool.setup.config.journal.lease / _PAUSE) + 10
+        while True:
+            peer = await self._choose(operation)
+            try:
+                return await self._ask(peer, operation)
+            except LinkClosed:
+                if not isinstance(operation, _REPEATABLE):
+                    effect = "this may or may not have taken effect; look, and try again"
+                    raise BeamtreeError("worker_lost", f"{peer.name} was lost, and {effect}") from None
+            except BeamtreeError as error:
+                tries -= 1
+                moving = error.kind == "session_elsewhere" or (error.kind in _LEAVING and peer not in self._pool)
+                if not (moving and tries):
+                    raise
+            await asyncio.sleep(_PAUSE)
+
+    async def _ask(self, peer: Peer, operation: ops.Operation[Any]) -> Any:
+        if peer.quiet and not isinstance(operation, _REPEATABLE):
+            silence = f"{peer.name} has been silent for {peer.silence:g} s"
+            raise BeamtreeError("loop_blocked", f"{silence}; nothing was done. Try again once it is back or replaced")
+        answer = await peer.link.call(ToWorker.perform, as_its_own(operation, peer.name))
+        if isinstance(operation, ops.Submit):
+            self._pool.runs.put(answer["id"], peer)
+            if self._pool.sessions.get(answer["session"]) is None:
+                self._pool.sessions.put(answer["session"], peer)
+        return answer
+
+    async def _choose(self, operation: ops.Operation[Any]) -> Peer:
+        pool = self._pool
+        if isinstance(operation, ops.Wait):
+            # Any worker can wait for any run, so a guess will do.
+            if (peer := pool.runs.get(operation.id)) and peer in pool:
+                return peer
+        elif isinstance(operation, ops.Submit) and self._sessions.draining:
+            raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
+        elif not pool.ready:
+            await self._wait_for_a_worker()
+        session, owner = await self._find(operation)
+        if session and session.startswith("_") and isinstance(operation, ops.Kill | ops.Restart):
+            return self._named(session, operation.key)
+        return await pool.place(session, owner)
+
+    async def _wait_for_a_worker(self) -> None:
+        try:
+            async with asyncio.timeout(_PATIENCE):
+                await self._pool.wait_any()
+        except TimeoutError:
+            raise BeamtreeError("busy", "no worker is up; `dump` shows what they wait for") from None
+
+    async def _find(self, operation: ops.Operation[Any]) -> tuple[str | None, str | None]:
+        """Its session and that session's owner. A name that is wrong is left for a worker to refuse."""
+        journal = self._pool.tree.services.journal
+        journal = journal if isinstance(operation, ops.Wait) else journal.fail_fast
+        try:
+            match operation:
+                case ops.Submit(session=session) | ops.Send(session=session):
+                    pass
+                case ops.Suppress(session=session) | ops.Release(session=session):
+                    pass
+                case ops.Kill(key) | ops.Restart(key):
+                    session = Key.parse(key).session
+                case _:
+                    record = await journal.run(vars(operation)["id"])
+                    session = record.session if record else None
+            return session, await journal.owner(session) if session else None
+        except BeamtreeError as error:
+            if error.kind != "unstorable":
+                raise
+        except ValueError:
+            pass
+        return None, None
+
+    def _named(self, session: str, key: str) -> Peer:
+        for peer in self._pool.ready.values():
+            if session == session_of(peer.name):
+                return peer
+        raise UsageError("unknown_actor", f"no actor has the key {key}; it may have finished. `dump` lists them")

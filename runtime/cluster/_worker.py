@@ -1,0 +1,95 @@
+"""A worker: one Runtime, which does as its head asks. It resumes no session unless it is given it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import secrets
+import shutil
+import tempfile
+from contextlib import AsyncExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from runtime._assembly import Shared
+from runtime._descriptors import allow_many_sockets
+from runtime._runtime import Runtime
+from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
+from runtime.cluster._link import Link
+from runtime.cluster._protocol import Identity, ToHead, Topic
+from runtime.cluster._reporter import Reporter, log_through
+from runtime.cluster._setup import Setup
+from runtime.control import Operation
+from runtime.journal import relayed_journal
+from runtime.providers import ProviderSnapshot
+
+
+class Worker:
+    """Serves `ToWorker` on its `link`.
+
+    This end is never closed. Without a head, calls wait until Ray ends the process: if they failed, so would runs that
+    another worker could finish.
+    """
+
+    def __init__(self) -> None:
+        self.link = Link(self)
+        self._admission = BorrowedAdmission(self.link)
+        self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
+        self._stopping = asyncio.Event()
+        self._life: asyncio.Task[None] | None = None
+
+    async def deliver(self, batch: bytes) -> None:
+        self.link.deliver(batch)
+
+    async def start(self, setup: Setup) -> Identity:
+        allow_many_sockets()
+        log_through(self.link, setup.log_level)
+        started = asyncio.get_running_loop().create_future()
+        self._life = asyncio.create_task(self._live(setup, started))
+        await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
+        if self._life.done():
+            self._life.result()
+        return Identity(self._runtime._tree.sessions.owner, os.uname().nodename, os.getpid())
+
+    async def _live(self, setup: Setup, started: asyncio.Future[None]) -> None:
+        async with AsyncExitStack() as stack:
+            stack.callback(shutil.rmtree, self._spare, ignore_errors=True)
+            config, journal = setup.install(self._spare), None
+            if config.journal.postgres_url() is None:
+                journal = await stack.enter_async_context(relayed_journal(partial(self.link.call, ToHead.run_batch)))
+            self._runtime = Runtime(config, resume=False)
+            self._runtime._shared = Shared(journal, self._admission, BorrowedPurse(self.link))
+            await stack.enter_async_context(self._runtime)
+            self._reporter = Reporter(self.link, self._runtime._tree.services.bus)
+            started.set_result(None)
+            await self._stopping.wait()
+            await self._runtime.drain()
+
+    async def stop(self) -> None:
+        self._stopping.set()
+        if self._life:
+            await self._life
+
+    async def pulse(self, providers: list[ProviderSnapshot]) -> int:
+        self._admission.providers = providers
+        return 0 if self._stopping.is_set() else self._runtime._tree.sessions.active
+
+    async def perform(self, operation: Operation[Any]) -> Any:
+        """From any thread."""
+        return await self._runtime._tree.operations.perform(operation)
+
+    async def reload(self, setup: Setup) -> None:
+        await self._runtime.reload(setup.install(self._spare))
+
+    async def drain(self, seconds: float) -> bool:
+        return await self._runtime.drain(seconds)
+
+    def resume(self, session: str) -> None:
+        self._runtime._tree.sessions.resume(session)
+
+    def watch(self, topic: Topic, wanted: bool) -> None:
+        self._reporter.watch(topic, wanted)
+
+    def waiting(self, ticket: str, what: str) -> None:
+        self._admission.tell(ticket, what)

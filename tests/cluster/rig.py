@@ -1,0 +1,126 @@
+"""A daemon with two workers, and a tool whose effects can be counted."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from runtime.control import Client
+from runtime.control import operations as ops
+from tests.support.cli import PATIENCE, Process, Project
+from tests.support.faultline import answer
+from tests.support.ray import ENVIRONMENT, ISOLATED, is_isolated
+
+LEASE = 4
+KEY = "sk-key-of-the-cluster-test"
+
+TOOLS = '''
+import asyncio, os, time
+from pathlib import Path
+import runtime
+
+def note(name, run):
+    with open(name, "a") as file:
+        file.write(f"{{run}} {{os.getpid()}}\\n")
+
+async def pay(context: runtime.ToolContext) -> str:
+    """Not idempotent. Runs whose id starts with "held" stay in it while the file `hold` exists."""
+    note("{folder}/effects", context.run)
+    while context.run.startswith("held") and Path("{folder}/hold").exists():
+        await asyncio.sleep(0.05)
+    while context.run.startswith("blocking") and Path("{folder}/hold").exists():
+        time.sleep(0.05)
+    note("{folder}/returns", context.run)
+    return "paid"
+'''
+
+
+async def until(look):
+    """What `look` gives, once that is true."""
+    async with asyncio.timeout(PATIENCE):
+        while not (seen := await look() if asyncio.iscoroutinefunction(look) else look()):
+            await asyncio.sleep(0.05)
+    return seen
+
+
+@dataclass
+class Served:
+    project: Project
+    daemon: Process
+    client: Client
+
+    async def submit(self, id, **options):
+        return await self.client.perform(ops.Submit(f"task {id}", id=id, **{"role": "clerk", **options}))
+
+    async def run(self, id, **options):
+        await self.submit(id, **options)
+        return await self.client.perform(ops.Wait(id))
+
+    def start(self, ids):
+        return asyncio.gather(*map(self.run, ids))
+
+    async def dump(self, **filters):
+        return await self.client.perform(ops.Dump(**filters))
+
+    async def agents(self):
+        return {row["run"]: row for row in (await self.dump(role="clerk"))["actors"] if "run" in row}
+
+    async def workers(self):
+        """The process of each that is up."""
+        rows = (await self.dump(role="_worker"))["actors"]
+        return {row["worker"]: row["pid"] for row in rows if row["status"] == "idle" and "pid" in row}
+
+    def noted(self, name="effects"):
+        """(run, process) for each call of the tool."""
+        file = self.project.folder / name
+        lines = file.read_text().split("\n")[:-1] if file.exists() else []
+        return [(run, int(pid)) for run, pid in map(str.split, lines)]
+
+    def repeated_effects(self):
+        return [run for run, times in Counter(run for run, _ in self.noted()).items() if times > 1]
+
+    def hold(self):
+        self.project.write("hold", "")
+
+    def let_go(self):
+        (self.project.folder / "hold").unlink()
+
+
+def all_answered(results):
+    return [(each["status"], each["output"]) for each in results] == [
+        ("completed", answer(f"task {each['id']}")) for each in results
+    ]
+
+
+def configure(project, service, *, ray=None, database=None, more="", lease=LEASE, **provider):
+    service.control(tool_rounds=1)
+    project.write("desk.py", TOOLS.format(folder=project.folder))
+    sections = ['[roles.clerk]\ntools = ["desk:pay"]', f"[journal]\nlease = {lease}"]
+    sections += [f"url = {json.dumps(database)}"] if database else []
+    sections += [f'[cluster]\naddress = "{ray.address}"'] if ray else []
+    project.configure(service, "\n".join([*sections, more]), api_key_env="CLUSTER_KEY", **provider)
+
+
+def environment():
+    assert is_isolated(), f"Ray probes outside addresses; run this under {ISOLATED}"
+    return os.environ | ENVIRONMENT | {"CLUSTER_KEY": KEY}
+
+
+@asynccontextmanager
+async def serving(project) -> AsyncIterator[Served]:
+    with project.daemon("serve", "--workers", 2, env=environment()) as daemon:
+        try:
+            async with Client(project.state_dir) as client:
+                yield Served(project, daemon, client)
+        finally:
+            (project.folder / "hold").unlink(missing_ok=True)
+            daemon.popen.terminate()
+            try:
+                daemon.popen.wait(PATIENCE)
+            finally:
+                print(daemon.err[-6000:])

@@ -1,0 +1,152 @@
+"""Two Ray nodes and PostgreSQL, and each thing that can happen to them."""
+
+import asyncio
+import os
+import signal
+import time
+
+import pytest
+
+from runtime.control import operations as ops
+from runtime.errors import BeamtreeError
+from tests.cluster.rig import KEY, LEASE, all_answered, configure, serving, until
+from tests.support.postgres import PASSWORD
+from tests.support.processes import survivors
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
+
+RUNS = [f"{'held' if n % 3 == 0 else 'free'}-{n}" for n in range(200)]
+
+
+async def worker_on(node, served):
+    workers = await served.workers()
+    [found] = [(name, pid) for name, pid in workers.items() if pid in node.pids]
+    assert len(workers) == 2
+    return found
+
+
+@pytest.mark.parametrize("loss", ["worker", "node"])
+async def test_all_of_200_runs_complete_and_no_effect_repeats_after_the_loss_of_a(
+    loss, project, faultline, ray, database
+):
+    faultline.control(latency=0.3)
+    configure(project, faultline, ray=ray, database=database, max_concurrent=30)
+    async with serving(project) as served:
+        _, pid = await worker_on(ray.second, served)
+        served.hold()
+        results = served.start(RUNS)
+        await until(lambda: sum(run.startswith("held") and by == pid for run, by in served.noted()) >= 5)
+        assert len(served.noted()) < len(RUNS)
+        os.kill(pid, signal.SIGKILL) if loss == "worker" else ray.second.pull_the_plug()
+        served.let_go()
+
+        assert all_answered(await results)
+        assert served.repeated_effects() == []
+        told = [message["content"] for request in faultline.requests() for message in request["body"]["messages"]]
+        assert sum("unknown" in (text or "") for text in told) >= 5
+        assert faultline.stats()["invalid"] == 0
+        assert (await served.dump())["providers"][0]["in_flight"] == 0
+
+        async def replaced():
+            workers = await served.workers()
+            return len(workers) == 2 and pid not in workers.values()
+
+        await until(replaced)
+
+
+async def test_a_worker_paused_until_its_sessions_have_moved_commits_nothing(project, faultline, ray, database):
+    import psycopg
+
+    def journal():
+        with psycopg.connect(database) as connection:
+            tables = ("entries", "runs", "session_values")
+            return [sorted(connection.execute(f"SELECT * FROM beamtree.{table}")) for table in tables]
+
+    configure(project, faultline, ray=ray, database=database)
+    async with serving(project) as served:
+        name, pid = await worker_on(ray.second, served)
+        served.hold()
+        results = served.start([f"held-{n}" for n in range(20)])
+        await until(lambda: len(served.noted()) == 20)
+        its_runs = {run for run, by in served.noted() if by == pid}
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            served.let_go()
+            began = time.monotonic()
+            seen = await served.dump()
+            assert time.monotonic() - began < LEASE
+            assert [row["status"] for row in seen["actors"] if row["worker"] == name] == ["silent"]
+            assert all_answered(await results)
+            before, asked = journal(), faultline.stats()["requests"]
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+        assert survivors(pid, within=40) == []
+        assert its_runs
+        assert {run for run, by in served.noted("returns") if by == pid} == its_runs, "it had results to commit"
+        assert (journal(), faultline.stats()["requests"]) == (before, asked)
+        assert served.repeated_effects() == []
+
+
+async def test_while_postgres_is_away_work_waits_new_work_is_refused_and_nothing_is_lost(
+    project, faultline, ray, postgres, database
+):
+    configure(project, faultline, ray=ray, database=database)
+    async with serving(project) as served:
+        workers = await served.workers()
+        served.hold()
+        results = served.start([f"held-{n}" for n in range(40)])
+        await until(lambda: len(served.noted()) == 40)
+        postgres.stop("immediate")
+        served.let_go()
+
+        for session in (None, "named"):
+            with pytest.raises(BeamtreeError, match="check that PostgreSQL is running") as refusal:
+                await served.submit("late", session=session)
+            assert refusal.value.kind == "storage_unavailable"
+        await asyncio.sleep(LEASE + 1)  # every lease runs out
+        assert len(await served.agents()) == 40
+        assert not (await served.client.perform(ops.Health()))["ready"]
+        postgres.start()
+
+        assert all_answered(await results)
+        assert len(served.noted()) == 40
+        assert "unknown" not in str([request["body"]["messages"] for request in faultline.requests()])
+        assert await served.workers() == workers
+        assert len((await served.client.perform(ops.Runs()))["runs"]) == 40
+
+
+async def test_two_workers_keep_to_one_rate_limit_and_keys_stay_out_of_ray(project, faultline, ray, database):
+    faultline.control(rps=50)
+    configure(project, faultline, ray=ray, database=database, requests_per_minute=3000)
+    async with serving(project) as served:
+        assert all_answered(await served.start([f"run-{n}" for n in range(250)]))
+        stats = faultline.stats()
+        assert stats["by_status"].get("429", 0) < 0.02 * stats["requests"]
+        assert {by for _, by in served.noted()} == set((await served.workers()).values())
+        assert KEY in str(faultline.requests()[-1]["headers"])
+
+    logs = [file for file in ray.folder.rglob("*") if file.is_file()]
+    assert any(b"BeamtreeWorker" in file.read_bytes() for file in logs)
+    assert [file for file in logs for secret in (KEY, PASSWORD) if secret.encode() in file.read_bytes()] == []
+
+
+async def test_workers_die_with_the_head_and_the_next_head_finishes_their_runs(project, faultline, ray, database):
+    configure(project, faultline, ray=ray, database=database)
+    ids = [f"held-{n}" for n in range(10)]
+    async with serving(project) as served:
+        workers = await served.workers()
+        served.hold()
+        await asyncio.gather(*map(served.submit, ids))
+        await until(lambda: len(served.noted()) == 10)
+        served.daemon.popen.kill()
+        assert survivors(*workers.values(), within=30) == []
+
+    async with serving(project) as served:
+
+        async def resumed_unasked():
+            return not (await served.client.perform(ops.Runs(unfinished=True)))["runs"]
+
+        await until(resumed_unasked)
+        assert all_answered(await served.start(ids))
+        assert len(served.noted()) == 10

@@ -1,0 +1,177 @@
+"""`serve --workers 2` with nothing set up: a private Ray, and the head's SQLite."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from runtime.control import operations as ops
+from runtime.errors import BeamtreeError, UsageError
+from tests.cluster.rig import all_answered, configure, environment, serving, until
+from tests.support.faultline import answer
+from tests.support.processes import survivors
+from tests.support.ray import family_of
+
+pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
+
+
+async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline):
+    configure(project, faultline, lease=60)
+    project.write("actors.py", "raise SystemExit('a module of the user shadowed ours')")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONSAFEPATH", "1")  # as under the console script
+        async with serving(project) as served:
+            await check_commands(served)
+            await check_streaming(served)
+            await check_one_session_has_one_worker(served)
+            await check_looking(served)
+            await check_a_blocked_worker(served)
+            await check_reload(served, faultline)
+            assert served.daemon.out == ""
+
+
+async def check_commands(served):
+    def command(*arguments):
+        program = [sys.executable, "-m", "runtime", *arguments]
+        return subprocess.run(program, cwd=served.project.folder, capture_output=True, text=True, check=True).stdout
+
+    assert command("run", "Hello", "--role", "clerk").strip() == answer("Hello")
+    served.project.write("tasks.txt", "\n".join(f"task {n}" for n in range(20)))
+    assert command("batch", "tasks.txt", "--role", "clerk").count('"completed"') == 20
+    assert {by for _, by in served.noted()} == set((await served.workers()).values())
+    assert "worker-2" in command("dump")
+    for mistake in (ops.Submit("x", role="nobody"), ops.Submit("x", session="_x"), ops.Wait("no"), ops.Kill("?")):
+        with pytest.raises(UsageError):
+            await served.client.perform(mistake)
+
+
+async def check_streaming(served):
+    async with served.client.follow(ops.Events(run="streamed")) as feed:
+        await served.submit("streamed")
+        events = [event async for event in feed]
+    assert "".join(event["data"]["text"] for event in events if event["type"] == "text") == answer("task streamed")
+    assert (events[0]["type"], events[-1]["type"]) == ("run_accepted", "run_finished")
+    assert {event["data"]["worker"] for event in events} < {"worker-1", "worker-2"}
+
+
+async def check_one_session_has_one_worker(served):
+    results = await asyncio.gather(*(served.run(f"turn-{n}", session="talk") for n in range(6)))
+    assert {result["status"] for result in results} == {"completed"}
+    assert len({row["worker"] for row in (await served.dump(session="talk"))["actors"]}) == 1
+    assert "suppressed" in (await served.client.perform(ops.Suppress("talk", "clerk")))["message"]
+    assert (await served.run("refused", session="talk"))["status"] == "suppressed"
+
+
+async def check_looking(served):
+    perform, ids = served.client.perform, [f"held-{n}" for n in range(6)]
+    served.hold()
+    results = served.start(ids)
+    await until(lambda: {run for run, _ in served.noted()} >= set(ids))
+    agents, rows = await served.agents(), (await served.dump())["actors"]
+    workers = await served.workers()
+    assert {(run, workers[agents[run]["worker"]]) for run in ids} <= set(served.noted())
+    assert {agents[run]["worker"] for run in ids} == {"worker-1", "worker-2"}
+    keys = [row["key"] for row in rows]
+    assert len(set(keys)) == len(keys)
+    assert [row["key"] for row in rows if row["parent"] not in keys] == ["_runtime/_root/0"]
+    for agent in agents.values():
+        why = await perform(ops.Why(agent["key"]))
+        assert ("pay" in why["cause"], why["chain"][0]["worker"]) == (True, agent["worker"])
+    assert (await perform(ops.Wait("held-0", timeout=0.1)))["status"] == "running"
+
+    assert (await perform(ops.Cancel("held-0")))["status"] == "cancelled"
+    await perform(ops.Kill(agents["held-1"]["key"]))
+    await perform(ops.Restart("_worker-2/_resumer/0"))
+    served.let_go()
+    assert all_answered((await results)[1:])
+    assert served.daemon.wait_log("actor.crashed")["worker"] == agents["held-1"]["worker"]
+
+    metrics = (await perform(ops.Metrics()))["text"]
+    assert 'beamtree_runs_finished_total{status="cancelled"} 1.0' in metrics
+    assert all(f'process_cpu_seconds_total{{worker="{name}"}}' in metrics for name in ("head", *workers))
+    assert (await perform(ops.Events(run="held-0")))["events"][-1]["type"] == "run_finished"
+
+
+async def check_a_blocked_worker(served):
+    served.hold()
+    result = served.start(["blocking"])
+
+    async def blamed():
+        tree = await served.dump()
+        return tree["blocked"] and any(row["status"] == "silent" for row in tree["actors"]) and tree["blocked"]
+
+    assert (await until(blamed))["function"] == "pay"
+    with pytest.raises(BeamtreeError, match="nothing was done"):
+        await served.client.perform(ops.Steer("blocking", "Hurry"))
+    assert all_answered(await served.start([f"beside-{n}" for n in range(4)]))
+    served.let_go()
+    assert all_answered(await result)
+
+
+async def check_reload(served, faultline):
+    configure(served.project, faultline, more='[roles.newcomer]\ntools = ["desk:pay"]')
+    await served.client.perform(ops.Reload())
+    assert all_answered(await asyncio.gather(*(served.run(f"new-{n}", role="newcomer") for n in range(10))))
+    assert len({by for run, by in served.noted() if run.startswith("new")}) == 2
+    configure(served.project, faultline, more="[roles.broken]\nlevel = 'high'")
+    with pytest.raises(UsageError, match="level"):
+        await served.client.perform(ops.Reload())
+
+
+async def test_the_days_budget_is_shared_and_a_dead_workers_share_comes_back(project, faultline):
+    configure(project, faultline, more="[limits]\nsteps_per_day = 10")
+    faultline.control(latency=600, tool_rounds=0)
+    async with serving(project) as served:
+        results = served.start([f"run-{n}" for n in range(16)])
+        await until(lambda: faultline.stats()["in_flight"] == 10)
+        faultline.control(latency=0)
+        for pid in (await served.workers()).values():
+            os.kill(pid, signal.SIGKILL)
+
+        endings = [result["error"] and result["error"]["kind"] for result in await results]
+        assert (endings.count(None), endings.count("budget_exceeded")) == (10, 6)
+        assert (await served.dump())["providers"][0]["in_flight"] == 0
+
+        assert served.daemon.out == ""
+
+        await until(served.workers)
+        workers, ray_and_all = await served.workers(), family_of(served.daemon.popen.pid)
+        served.daemon.popen.kill()
+        assert survivors(*workers.values(), within=30) == []
+        for pid in survivors(*ray_and_all, within=0):  # Ray's own agents take a minute to give up
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+async def test_a_stop_lets_the_steps_on_every_worker_finish_and_leaves_no_process(project, faultline):
+    configure(project, faultline)
+    ids = [f"held-{n}" for n in range(6)]
+    async with serving(project) as served:
+        served.hold()
+        await asyncio.gather(*map(served.submit, ids))
+        await until(lambda: len(served.noted()) == 6)
+        ray_and_all = family_of(served.daemon.popen.pid)
+        served.daemon.popen.terminate()
+        served.daemon.wait_log("daemon.draining")
+        with pytest.raises(BeamtreeError, match="stopping"):
+            await served.submit("late")
+        served.let_go()
+        assert served.daemon.wait().status == 0
+        assert survivors(*ray_and_all) == []
+        assert faultline.stats()["requests"] == 6
+
+    async with serving(project) as served:
+        assert all_answered(await served.start(ids))
+    assert [request["body"]["messages"][-1]["content"] for request in faultline.requests()[6:]] == ["paid"] * 6
+
+
+@pytest.mark.parametrize(("address", "status", "cause"), [("127.0.0.1:1", 1, "no Ray answers"), ("x", 2, "HOST:PORT")])
+def test_an_address_that_leads_nowhere_is_refused_at_once(project, address, status, cause):
+    project.configure(more=f'[cluster]\naddress = "{address}"')
+    with project.start("serve", env=environment()) as daemon:
+        ended = daemon.wait()
+    assert (ended.status, cause in ended.err, "Traceback" in ended.err) == (status, True, False)
