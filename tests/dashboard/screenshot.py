@@ -16,6 +16,7 @@ from supervisors import ChildSpec
 from tests.dashboard.harness import chromium, serving
 
 INCIDENT = "Find out why checkout got slow last night, and put it right"
+EARLIER = ("Check the backups", "Triage new issues", "Summarise the tickets", "Draft the release notes")
 FINDINGS = (
     "The slow requests all pass through one query on order_items. Release 4.18 changed its filter from order_id to a "
     "join on customer_id, which has no index, so each checkout now scans about 2.1 million rows. That fits the graph: "
@@ -96,16 +97,20 @@ async def main(folder):
     with tempfile.TemporaryDirectory() as state:
         async with serving(Path(state), **options) as site, chromium() as browser:
             rt = site.rt
-            for task in ("Summarise yesterday's support tickets", "Draft the release notes for 4.18"):
+            for task in EARLIER:
                 await rt.run(task, role="writer", session="reports")
-            await rt.suppress("reports", "writer", "the tone guide is being revised")
-            page = await browser.new_page(viewport={"width": 1440, "height": 860})
+            page = await browser.new_page(viewport={"width": 1440, "height": 860}, device_scale_factor=1.5)
             await page.goto(f"{site.url}/#token={site.token}")
             await page.wait_for_selector(".row")
-            await page.goto(f"{site.url}/#run=r-7c41e09b")
+            async with page.expect_response(
+                lambda answer: "r-7c41e09b" in (answer.request.post_data or "") and answer.ok
+            ):
+                await page.goto(f"{site.url}/#run=r-7c41e09b")
             await rt.submit(INCIDENT, role="coordinator", session="incident-214", id="r-7c41e09b")
             work = asyncio.create_task(background_work(rt))
-            await asyncio.sleep(24)
+            await asyncio.sleep(16)
+            await rt.suppress("reports", "writer", "new tone guide")
+            await asyncio.sleep(8)
             for scheme in ("dark", "light"):
                 await page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
                 await page.screenshot(path=folder / f"{scheme}.png")

@@ -5,9 +5,10 @@ from playwright.async_api import expect
 
 from runtime import tool
 from runtime.agents import Role
+from runtime.coordination import Team
 from runtime.model import Message, Reply, Usage
 from runtime.providers import Fault, ProviderSettings
-from runtime.testing import ScriptedModel, hang, tool_call
+from runtime.testing import ScriptedModel, fault, hang, tool_call
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
@@ -87,6 +88,17 @@ async def test_the_graph_is_coloured_by_depth_and_tells_parent_task_depth_and_co
     await expect(page.locator("#tooltip")).to_contain_text("Parent taskJob one")
     await page.keyboard.press("Enter")
     await expect(page.locator("#output .text")).to_have_text(["b"])
+
+
+async def test_a_team_shows_every_member_and_what_its_answer_lacks(page, visit):
+    team = Team(roles=["writer", "critic", "researcher"] * 2, policy="merge")
+    site = await visit(model=ScriptedModel([fault("bad_request"), *["Fine"] * 5]), teams={"review": team})
+    result = await site.rt.run("Review it", team="review")
+
+    await expect(page.locator(".result .warning")).to_have_text(list(result.warnings))
+    await expect(page.locator(".node", has_text="failed")).to_have_count(1)
+    await expect(page.locator(".node", has_text="completed")).to_have_count(5)
+    await expect(page.locator(".node").last).to_be_in_viewport(ratio=1)
 
 
 async def test_output_streams_and_a_reset_takes_the_broken_reply_back(page, visit):
