@@ -26,7 +26,7 @@ from ._layout import count, duration, facts, spent
 from ._place import Place
 from ._progress import narrate
 from ._request import UNFINISHED, finished, submit, task_group
-from ._terminal import is_interactive, one_line, out_json, styled, tell, tell_in_place
+from ._terminal import JsonLines, is_interactive, one_line, styled, tell, tell_in_place
 
 IN_FLIGHT = 2_000
 AHEAD = 20_000  # results that may wait behind a slow line
@@ -53,6 +53,7 @@ class _Batch:
         self._lines = lines
         self._retry_failed = retry_failed
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._output = JsonLines()
         self._ended = 0
         self.tally = _Tally()
 
@@ -75,13 +76,15 @@ class _Batch:
             extras = [tasks.create_task(extra) for extra in (feed(), pass_on_approvals(), self._show_bar())]
             while self.tally.total < len(self._lines):
                 line, result = await results.get()
-                self._print(line, await result)
+                await self._print(line, await result)
+            await self._output.flush()
             for extra in extras:
                 extra.cancel()
 
-    def _print(self, line: Line, result: answers.Result) -> None:
-        out_json({**result, "line": line.number})
+    async def _print(self, line: Line, result: answers.Result) -> None:
+        self._output.add({**result, "line": line.number})
         self.tally.add(line.number, result)
+        await self._output.flush()
 
     async def _do(self, runtime: Operations, line: Line, room: asyncio.Semaphore) -> answers.Result:
         try:

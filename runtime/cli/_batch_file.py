@@ -138,9 +138,13 @@ def _field(name: str, value: object) -> object:
         from runtime._settings import parse_duration
 
         return parse_duration(value)
-    if name in ("plan", "depth"):
-        if type(value) is not (bool if name == "plan" else int):
-            raise ValueError('"plan" must be true or false' if name == "plan" else '"depth" must be a whole number')
+    if name == "depth":
+        if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
+            raise ValueError('"depth" must be a whole number of 0 or more')
+        return int(digits)
+    if name == "plan":
+        if not isinstance(value, bool):
+            raise ValueError('"plan" must be true or false')
         return value
     if name in ("id", "session") and type(value) is int:
         return str(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
-from typing import Any
+from typing import Any, cast
 
 from runtime.control import Client, Operations, answers
 from runtime.control import operations as ops
@@ -106,19 +106,24 @@ def _actor_lines(actor: answers.Actor) -> list[str]:
         "run" in actor and styled(f"run {actor['run']}", dim=True),
         "worker" in actor and styled(f"on {actor['worker']}", dim=True),
     )
-    return [head, *_agent_details(actor)]
+    return [head, *_details(actor)]
 
 
-def _agent_details(actor: answers.Actor) -> Iterator[str]:
+def _details(actor: answers.Actor) -> Iterator[str]:
     if held := actor.get("suppression"):
-        left = count(held["turns_remaining"], "turn")
-        yield styled(f"suppressed by {held['suppressor_id']}, {left} left: {held['reason']}", "magenta")
+        yield styled(_suppression(held), "magenta")
+    for held in cast("Json", actor).get("suppressions", ()):
+        yield styled(f"{held['target']} is {_suppression(held)}", "magenta")
     if "task" in actor:
         yield styled(f"task: {one_line(actor['task'], 200)}", dim=True)
     if (todos := actor.get("todos")) and "content" in todos[0]:
         yield from todo_lines(todos)
     elif todos:
         yield styled(f"TODOs: {sum(todo['status'] == 'completed' for todo in todos)} of {len(todos)} done", dim=True)
+
+
+def _suppression(held: Json) -> str:
+    return f"suppressed by {held['suppressor_id']}, {count(held['turns_remaining'], 'turn')} left: {held['reason']}"
 
 
 def _provider_row(provider: Json) -> list[str]:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import sys
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
-from runtime.config._text import NOT_UNICODE, decode, is_undecoded
+from runtime.config._text import decode, is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
@@ -59,8 +60,10 @@ def _read_task(task: str) -> str:
             task = decode(data)
         except ValueError as error:
             raise CommandError(Status.USAGE, f"standard input: {error}") from None
+    elif is_undecoded(task):  # by an ASCII locale, which cron may give us
+        task = os.fsencode(task).decode(errors="surrogateescape")
     if is_undecoded(task):
-        raise CommandError(Status.USAGE, f"the task {NOT_UNICODE}")
+        raise CommandError(Status.USAGE, "the task is not UTF-8; convert it, with iconv for example")
     if not task.strip():
         raise CommandError(Status.USAGE, 'the task is empty; say what to do, as in: beamtree run "Explain tides"')
     return task

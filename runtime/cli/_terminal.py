@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import os
 import re
+import select
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -94,8 +96,30 @@ def out_text(text: str) -> None:
 
 
 def out_json(value: object) -> None:
-    """One line of JSON; it is safe on a terminal, and decodes to the same value."""
-    stream = results()
-    text = json.dumps(value, ensure_ascii=stream.encoding.lower() != "utf-8")
-    stream.write(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n")
-    stream.flush()
+    results().write(_json_line(value))
+    results().flush()
+
+
+class JsonLines:
+    """Results for a reader that may be slow. Waiting for it must not block the loop that the agents work on."""
+
+    def __init__(self) -> None:
+        self._unwritten = bytearray()
+
+    def add(self, value: object) -> None:
+        self._unwritten += _json_line(value).encode()
+
+    async def flush(self) -> None:
+        """If this is cancelled, the next call carries on from the same byte."""
+        descriptor = results().fileno()
+        while self._unwritten:
+            if select.select([], [descriptor], [], 0)[1]:
+                del self._unwritten[: os.write(descriptor, self._unwritten[: select.PIPE_BUF])]
+            else:
+                await asyncio.sleep(0.01)
+
+
+def _json_line(value: object) -> str:
+    """It is safe on a terminal, and decodes to the same value."""
+    text = json.dumps(value, ensure_ascii=results().encoding.lower() != "utf-8")
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text) + "\n"

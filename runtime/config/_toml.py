@@ -19,6 +19,7 @@ _HINTS = (
     (r"=\s*(?:True|False|TRUE|FALSE)\b", "write true and false in lower case"),
     (r"=\s*\d+,\d", "write numbers with a decimal point and without commas"),
     (r"""=\s*(?!true\b|false\b|[\d_.+-]+\s*(?:#|$))[^\s"'\[{]""", 'put text and durations in quotes, such as "20s"'),
+    (r"^\s*```", "remove the Markdown fence"),
     (r"^\s*(?:;|//)", "a comment starts with #"),
     (r"^\s*[\w.-]+\s*:", "write key = value"),
 )

@@ -37,6 +37,12 @@ def send_mail(to: str) -> str:
 async def echo(task: str) -> str:
     return task
 
+async def idle(task: str) -> str:
+    (HERE / f"{task}.waiting").touch()
+    while not (HERE / task).exists():
+        await asyncio.sleep(0.01)
+    return task
+
 async def broken(task: str) -> str:
     from runtime import BeamtreeError
     raise BeamtreeError("no_luck", "it was not to be")
@@ -51,10 +57,9 @@ waiter.tools = ["my_tools:wait_for_go"]
 freezer.tools = ["my_tools:freeze"]
 mailer.tools = ["my_tools:send_mail"]
 echo.body = "my_tools:echo"
+idler.body = "my_tools:idle"
 broken.body = "my_tools:broken"
 lead = {can_delegate = true, delegates = ["critic"], level = 10}
-[limits]
-crashes_per_step = 3
 [teams]
 limping.roles = ["critic", "broken"]
 """

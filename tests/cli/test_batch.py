@@ -1,10 +1,12 @@
 import json
+import select
 import signal
+import subprocess
 
 import pytest
 
 from tests.cli.conftest import ROLES, furnish
-from tests.support.cli import eventually
+from tests.support.cli import PATIENCE, eventually
 from tests.support.faultline import answer
 
 
@@ -74,7 +76,7 @@ def test_a_failed_line_runs_again_only_when_asked(served, service, tmp_path):
 
 
 def test_a_busy_runtime_slows_the_batch_and_keeps_a_sessions_order(project, service):
-    project.configure(service, ROLES.replace("[limits]", "[limits]\nactive_runs = 3"))
+    project.configure(service, ROLES + "[limits]\nactive_runs = 3")
     project.write("tasks", "\n".join(f"task {number}" for number in range(10)))
     finished = project.run("batch", "tasks", "--role", "echo", "--session", "one")
     assert [each["output"] for each in finished.json_lines] == [f"task {number}" for number in range(10)]
@@ -89,6 +91,17 @@ def test_a_thousand_lines_are_in_flight_at_once(served, tmp_path):
         eventually(lambda: process.err.count("asks to call") == 1000)
 
 
+def test_a_reader_that_stalls_holds_up_no_agent(project):
+    project.write("tasks", "x" * 200_000 + '\n{"task": "go", "role": "idler", "id": "behind"}')
+    with project.start("batch", "tasks", "--role", "echo", stdout=subprocess.PIPE) as process:
+        assert select.select([process.popen.stdout], [], [], PATIENCE)[0]
+        project.write("go", "")
+        eventually(lambda: project.run("show", "behind").out.endswith("\ngo\n"))
+        outputs = [json.loads(line)["output"] for line in process.popen.stdout]
+    assert outputs == ["x" * 200_000, "go"]
+
+
+@pytest.mark.slow
 def test_an_interrupted_batch_does_only_what_is_left_the_next_time(project, service):
     project.write("tasks", 'a\nb\n{"task": "c", "role": "mailer", "id": "parked"}\nd\n')
     with project.start("batch", "tasks", "--role", "clerk") as process:

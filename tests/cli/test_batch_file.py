@@ -65,9 +65,18 @@ def test_another_file_role_team_or_model_gives_another_id(read):
 
 
 def test_a_json_line_overrides_the_options_and_keeps_its_task_unchanged(read):
-    line = json.dumps({" Task": " two\nlines ", "ID": 7, "team": " review", "timeout": "1m", "source": "crm"})
+    line = json.dumps(
+        {" Task": " two\nlines ", "ID": 7, "team": " review", "timeout": "1m", "depth": 2.0, "source": "crm"}
+    )
     (parsed,) = read(line, role="writer", model="p/m")
-    assert parsed.request == {"task": " two\nlines ", "id": "7", "team": "review", "model": "p/m", "timeout": 60}
+    assert parsed.request == {
+        "task": " two\nlines ",
+        "id": "7",
+        "team": "review",
+        "model": "p/m",
+        "timeout": 60,
+        "depth": 2,
+    }
 
 
 def test_text_that_only_resembles_json_is_a_task(read):

@@ -81,8 +81,8 @@ def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, servi
 
 
 def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
-    with project.daemon() as daemon, project.start("run", "hi", "--role", "waiter") as client:
-        wait_for_tool(project)
+    with project.daemon() as daemon, project.start("run", "go", "--role", "idler") as client:
+        eventually((project.folder / "go.waiting").exists)
         eventually(lambda: project.run("kill", "_runtime/_children/0").status == 3)
         assert daemon.wait().status == 1
         assert "restart" in daemon.wait_log("daemon.died")["cause"]
@@ -90,4 +90,4 @@ def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
     id = client.err.split()[-1]
     project.write("go", "")
     with project.daemon():
-        eventually(lambda: project.run("show", id, "--json").json["output"] == answer("hi"))
+        eventually(lambda: project.run("show", id, "--json").json["output"] == "go")

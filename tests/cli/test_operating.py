@@ -76,6 +76,14 @@ def test_a_suppression_shows_in_dump_until_it_is_released(served, waiting):
     assert "suppressed" not in served.run("dump").out
 
 
+def test_a_suppression_shows_in_dump_when_its_target_is_not_running(served):
+    served.run("suppress", "critic", "--session", "paused", "--reason", "later")
+    assert "critic is suppressed by operator, 3 turns left: later" in served.run("dump", "--session", "paused").out
+    refused = served.run("run", "hi", "--role", "critic", "--session", "paused")
+    assert (refused.status, "was suppressed" in refused.err) == (1, True)
+    served.run("release", "critic", "--session", "paused")
+
+
 @pytest.mark.parametrize("to", ["--key={}/waiter/0", "--session={}", "--run={}"], ids=["key", "session", "run"])
 def test_a_message_reaches_the_agent(served, waiting, to):
     assert served.run("send", "think again", to.format(waiting)).status == 0

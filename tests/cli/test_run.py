@@ -99,14 +99,27 @@ def test_ctrl_c_cancels_the_run_quietly(served):
 
 
 def test_a_command_carries_on_when_the_command_that_hosted_it_leaves(project):
-    with project.start("run", "first", "--role", "mailer", "--id", "host") as host:
-        eventually(lambda: "beamtree approve host" in host.err)
-        with project.start("run", "second", "--role", "mailer", "--id", "guest") as guest:
-            eventually(lambda: "beamtree approve guest" in guest.err)
-            assert project.run("approve", "host").status == 0
-            assert (host.wait().status, host.out) == (0, answer("first") + "\n")
-            eventually(lambda: project.run("approve", "guest").status == 0)
-            assert (guest.wait().status, guest.out) == (0, answer("second") + "\n")
+    project.config.write_text(project.config.read_text().replace("[runtime]", "[runtime]\ndrain = 0"))
+    with project.start("run", "first", "--role", "idler") as host:
+        eventually((project.folder / "first.waiting").exists)
+        with project.start("run", "second", "--role", "idler") as guest:
+            eventually((project.folder / "second.waiting").exists)
+            assert project.run("run", "third", "--role", "echo", "--detach").status == 3
+            project.write("first", "")
+            assert (host.wait().status, host.out) == (0, "first\n")
+            project.write("second", "")
+            assert (guest.wait().status, guest.out) == (0, "second\n")
+
+
+@pytest.mark.slow
+def test_a_command_with_another_config_waits_rather_than_borrow_the_hosts_roles(project):
+    project.write("other.toml", '[runtime]\nstate_dir = "state"\n[roles.parrot]\nbody = "my_tools:echo"')
+    with project.start("run", "first", "--role", "idler") as host:
+        eventually((project.folder / "first.waiting").exists)
+        with project.start("run", "polly", "--role", "parrot", "--config", "other.toml") as other:
+            eventually(lambda: "a command with another config" in other.err)
+            project.write("first", "")
+            assert (host.wait().status, other.wait().status, other.out) == (0, 0, "polly\n")
 
 
 def test_a_terminal_gets_the_live_tree_and_then_the_answer_as_text(served):

@@ -138,12 +138,11 @@ class Project:
         return self.folder / name
 
     def run(self, *arguments: object) -> Finished:
-        out, err = (io.TextIOWrapper(io.BytesIO(), encoding="utf-8") for _ in range(2))
-        with contextlib.chdir(self.folder), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-            with _logging_restored():
+        with tempfile.TemporaryFile("w+", encoding="utf-8") as out, io.StringIO() as err, _logging_restored():
+            with contextlib.chdir(self.folder), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 status = main([str(argument) for argument in arguments])
-            out.seek(0), err.seek(0)
-        return Finished(status, out.read(), err.read())
+            out.seek(0)
+            return Finished(status, out.read(), err.getvalue())
 
     @contextlib.contextmanager
     def start(self, *arguments: object, **popen: Any) -> Iterator[Process]:
