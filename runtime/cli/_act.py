@@ -59,7 +59,10 @@ async def deny(place: Place, id: str, call: str | None, reason: str) -> None:
 
 
 async def reload(place: Place) -> None:
-    await _do(place, ops.Reload())
+    async with Client(place.state_dir) as daemon:
+        if (await daemon.perform(ops.Health()))["config"] is None:
+            raise CommandError(Status.USAGE, "the daemon has no config file to read again; restart it with one")
+        out(one_line((await daemon.perform(ops.Reload()))["message"]))
 
 
 async def stop(place: Place) -> None:

@@ -64,11 +64,11 @@ async def dead_letters(place: Place, json: bool) -> None:
 
 def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if answer["offline"]:
-        yield styled("Read from the journal: these agents resume when the daemon starts.", dim=True)
+        yield styled("From the journal: the agents that a daemon would resume.", dim=True)
     if answer["blocked"]:
         yield from (*_blockage_lines(answer["blocked"]), "")
     if not answer["actors"]:
-        yield "nothing is stuck" if wanted.stuck else "no actors"
+        yield "nothing is stuck" if wanted.stuck else "no agents" if answer["offline"] else "no actors"
     yield from tree(answer["actors"], lambda actor: actor["key"], lambda actor: actor["parent"], _actor_lines)
     if answer["providers"]:
         header = ("PROVIDER", "BREAKER", "IN FLIGHT", "QUEUED", "LIMITS", "")

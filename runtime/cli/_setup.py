@@ -30,5 +30,5 @@ async def check(place: Place) -> None:
     config = load_config(file)
     # Not failures: the file may be checked where the keys are not.
     tell(*(one_line(f"beamtree: {file}: warning: {need}") for need in unmet_needs(config)))
-    sizes = map(len, (config.providers, config.roles, config.teams, config.mcp))
+    sizes = len(config.providers), len(config.roles), len(config.teams), len(config.mcp)
     out(one_line(f"{file} is valid: {', '.join(map(count, sizes, ('provider', 'role', 'team', 'MCP server')))}"))

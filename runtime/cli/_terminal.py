@@ -50,8 +50,9 @@ def is_interactive(stream: TextIO) -> bool:
 @contextmanager
 def results_apart() -> Iterator[None]:
     """Keep stdout for results. Tools run in this process, and what they or their children print goes to stderr."""
-    stream = sys.stdout
-    if is_real := stream is sys.__stdout__:
+    stream: TextIO = sys.stdout
+    is_real = sys.stdout is sys.__stdout__
+    if is_real:
         descriptor = stream.fileno()
         stream = os.fdopen(os.dup(descriptor), "w", encoding=stream.encoding, errors="backslashreplace")
         os.dup2(sys.stderr.fileno(), descriptor)

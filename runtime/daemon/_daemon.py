@@ -83,8 +83,9 @@ class _Daemon:
             self._reload.clear()
             try:
                 await host.reload()
-            except BeamtreeError as error:
-                log.error("daemon.reload_rejected", problems=error.message.splitlines())
+            except Exception as error:  # whatever a file can cause, the runs under way must not pay for it
+                bug = None if isinstance(error, BeamtreeError) else error
+                log.error("daemon.reload_rejected", problems=str(error).splitlines(), exc_info=bug)
                 self._systemd.notify("STATUS=The changed config was rejected; see `beamtree check`")
             else:
                 log.info("daemon.reloaded")

@@ -41,6 +41,7 @@ def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, 
         request = urllib.request.Request(ready["url"] + "/v1/models", headers={"Authorization": f"Bearer {token}"})
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
             assert "critic" in [model["id"] for model in json.load(response)["data"]]
+        assert "no config file" in project.run("reload", *state).err
         assert project.run("stop", *state).status == 0
         assert project.run("dump", *state).status == 3
         finished = daemon.wait()

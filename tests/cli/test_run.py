@@ -48,6 +48,19 @@ def test_the_state_folder_is_the_options_then_the_variables_then_the_configs(pro
     assert journals() == {"option", "variable", "state"}
 
 
+def test_the_local_models_progress_is_told_and_other_logs_are_not(project):
+    project.write(
+        "noisy.py",
+        "from actors.lowlevel import log\n"
+        "async def body(task):\n"
+        "    log(30, 'local_model.progress', message='downloading weights: 10%')\n"
+        "    log(40, 'actor.crashed', message='noise')\n"
+        "    return task\n",
+    )
+    project.configure(more='[roles.noisy]\nbody = "noisy:body"')
+    assert project.run("run", "hi", "--role", "noisy").err == "beamtree: downloading weights: 10%\n"
+
+
 def test_a_known_id_gives_the_stored_result_at_no_cost(project, service):
     first, again = (project.run("run", "hi", "--role", "critic", "--id", "once", "--json").json for _ in range(2))
     assert first == again
