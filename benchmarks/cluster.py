@@ -71,7 +71,7 @@ async def drive(client: Client, runs: int, concurrency: int, chunks: int) -> Non
 
 async def measure(client: Client, processes: Processes, service: Faultline, args: argparse.Namespace) -> dict:
     await drive(client, 20, 20, args.chunks)
-    memory = await measure_memory(client, processes, service)
+    memory = await measure_memory(client, processes, service) if args.memory else {}
     rounds = []
     for _ in range(args.rounds):
         before, began = processes.cpu_seconds(), time.perf_counter()
@@ -140,6 +140,7 @@ def main() -> int:
     parser.add_argument("--chunks", type=int, default=50, help="in each answer")
     parser.add_argument("--chunk-delay", type=float, default=0.0, help="seconds between chunks; 0 sends all at once")
     parser.add_argument("--postgres", action="store_true", help="keep the journal in PostgreSQL")
+    parser.add_argument("--memory", action="store_true", help=f"first measure it, with {WAITING} agents waiting")
     args = parser.parse_args()
     if not is_isolated():
         os.execv(ISOLATED, [ISOLATED, *sys.orig_argv])

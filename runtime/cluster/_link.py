@@ -22,7 +22,8 @@ from runtime.errors import BeamtreeError, UsageError
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-_PACE = 0.01  # the least time between two batches
+# The fuller a batch, the longer the next one gathers: a lone run is quick, and a busy link is cheap.
+_PAUSE_PER_MESSAGE, _LONGEST_PAUSE = 0.003, 0.025
 _CROWDED = 50_000
 _CAST, _CALL, _CANCEL, _ANSWER = range(4)
 
@@ -38,7 +39,7 @@ class Link:
         self._served = served
         self._outbox: list[tuple[int, int, str, Any]] = []
         self._has_mail = asyncio.Event()
-        self._taken_at = -math.inf
+        self._next_at = -math.inf
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Any]] = {}
         self._serving: dict[int, asyncio.Task[None]] = {}
@@ -69,9 +70,10 @@ class Link:
         """The next batch for the other end's `deliver`."""
         await self._has_mail.wait()
         loop = asyncio.get_running_loop()
-        await asyncio.sleep(self._taken_at + _PACE - loop.time())
+        await asyncio.sleep(self._next_at - loop.time())
         self._has_mail.clear()
-        batch, self._outbox, self._taken_at = self._outbox, [], loop.time()
+        batch, self._outbox = self._outbox, []
+        self._next_at = loop.time() + min(len(batch) * _PAUSE_PER_MESSAGE, _LONGEST_PAUSE)
         return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
 
     def deliver(self, batch: bytes) -> None:

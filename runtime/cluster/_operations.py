@@ -99,10 +99,12 @@ class ClusterOperations:
         return list(self._pool.result().ready.values()) if self._pool.done() else []
 
     async def _dump(self, wanted: ops.Dump) -> answers.Tree:
-        tree = await self._local.perform(wanted)
+        parts = await _look_at_all(peers := self._concerned(wanted.session), wanted)
+        tree = await self._local.perform(wanted)  # last, so that it knows who has turned out to be silent
+        tree["unanswered"] = sorted({peer.name for peer in peers} - {peer.name for peer, _ in parts})
         for row in tree["actors"]:
             row.setdefault("worker", HEAD)
-        for peer, part in await _look_at_all(self._concerned(wanted.session), wanted):
+        for peer, part in parts:
             member = str(member_key(peer.number))
             tree["actors"] += [relabel(row, peer.name, member) for row in part["actors"]]
             tree["blocked"] = tree["blocked"] or part["blocked"]

@@ -117,6 +117,7 @@ class Tree(TypedDict):
     providers: list[Json]  # name, breaker, in_flight, queued, and the limits
     blocked: Blockage | None
     offline: bool  # read from the journal: these are the agents that a restart would resume
+    unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
     at: float
 
 
@@ -152,6 +153,7 @@ class DeadLetter(TypedDict):
     handler: str
     reason: str
     at: float
+    worker: NotRequired[str]  # in a cluster
 
 
 class DeadLetterList(TypedDict):

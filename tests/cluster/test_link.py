@@ -70,7 +70,7 @@ async def test_a_steady_trickle_of_casts_keeps_its_order_and_is_batched():
             await asyncio.sleep(0.001)
         await asyncio.sleep(1)
     assert far.heard == list(range(1000))
-    assert len(batches) <= 110
+    assert len(batches) <= 50
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,7 @@ async def test_a_worker_paused_until_its_sessions_have_moved_commits_nothing(pro
             seen = await served.dump()
             assert time.monotonic() - began < LEASE
             assert [row["status"] for row in seen["actors"] if row["worker"] == name] == ["silent"]
+            assert seen["unanswered"] == [name]
             assert all_answered(await results)
             before, asked = journal(), faultline.stats()["requests"]
         finally:
