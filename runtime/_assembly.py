@@ -83,9 +83,13 @@ async def running_tree(
             DynamicSupervisor.spec(CHILDREN),
             sessions.child_spec(lease=config.journal.lease, resume=resume),
         ]
-        stack.callback(sessions.close)
+
+        def release_waiters(*_: object) -> None:
+            sessions.close()
+            bus.close()
+
         try:
-            spec = Supervisor.spec(system_key("root"), children, max_restarts=20)
+            spec = Supervisor.spec(system_key("root"), children, max_restarts=20, on_exit=release_waiters)
             root = await stack.enter_async_context(supervise(spec, registry))
         except StartFailed as error:
             raise _cause_of(error) from None

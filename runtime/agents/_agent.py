@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Mapping
 
 from structlog.contextvars import bind_contextvars
 
 from actors import Actor
-from runtime.agents._incarnation import Incarnation
+from runtime.agents._incarnation import Incarnation, Wait
 from runtime.agents._loop import Loop
 from runtime.agents._summary import summary_for_parent
 from runtime.agents._task import AgentTask
@@ -30,14 +31,21 @@ class Agent(Actor):
     async def _work(self) -> None:
         task, life = self._task, self._life
         try:
-            answer = await Loop(life).answer()
+            answer, warning = await Loop(life).answer()
             task.answered = True
             summary, writes = await summary_for_parent(life, answer) if task.awaited_by else (None, [])
             life.check_alive()
-            task.finish("completed", *writes, output=answer, summary=summary)
+            task.finish("completed", *writes, output=answer, summary=summary, warning=warning)
         except BeamtreeError as error:
             life.check_alive()
-            task.fail(error.kind, error.message)
+            if error.kind in ("draining", "stopped") and life.services.drain.begun:
+                life.waits.append(Wait("draining", "the runtime to stop"))  # the next start takes the task up
+            else:
+                task.fail(error.kind, error.message)
+        except asyncio.CancelledError as error:
+            if life.alive:  # not our own cancellation, but one that a body let out
+                raise RuntimeError("something that the agent awaited was cancelled") from error
+            raise
 
     def describe(self) -> Mapping[str, object]:
         task, life = self._task, self._life

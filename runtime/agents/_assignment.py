@@ -84,6 +84,7 @@ class Outcome(Value):
     output: str | None = None
     summary: str | None = None
     """What a parent is shown in place of an output that is too long."""
+    warning: str | None = None
     partial: str | None = None
     error: Failure | None = None
     usage: Usage = Usage()

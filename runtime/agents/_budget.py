@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, Protocol
 
+from runtime._signals import Pulse
 from runtime.agents._limits import Limits
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Journal, Put
@@ -88,12 +89,11 @@ class Budget:
         self._scope = scope
         self._reserved = Spend()
         self._line = asyncio.Lock()
-        self._settled = asyncio.Event()
+        self._settled = Pulse()
 
     async def reserve(self, claim: Claim, limit: Spend) -> Claim:
         async with self._line:
             while self._reserved.steps and claim.most.plus(self._reserved).exceeds(limit.minus(self.spent)):
-                self._settled.clear()
                 await self._settled.wait()
             room = limit.minus(self.spent)
             claim = claim.lowered_to(room)
@@ -109,7 +109,7 @@ class Budget:
     def settle(self, claim: Claim, spent: Spend) -> None:
         self._reserved = self._reserved.minus(claim.most)
         self.spent = self.spent.plus(spent)
-        self._settled.set()
+        self._settled.notify()
 
 
 def today() -> str:

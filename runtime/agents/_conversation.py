@@ -16,6 +16,8 @@ class Turn(Value):
     role: str | None = None
     brief: tuple[Message, ...]
     full: tuple[Message, ...] = ()
+    sums_up: int = 0
+    """It opens with a summary that takes the place of the turns up to this one."""
 
 
 class Conversation:
@@ -31,17 +33,18 @@ class Conversation:
         return next(reversed(self._turns), 0)
 
     def messages(self, role: str, until: int) -> list[Message]:
+        """The turns up to `until`, and any later one that has since taken the place of some of those."""
         return [
             message
             for number, turn in self._turns.items()
-            if number <= until
-            for message in (turn.full if turn.role == role else turn.brief)
+            if number <= until or (until and turn.sums_up)
+            for message in (turn.full if turn.role == role and number <= until else turn.brief)
         ]
 
-    def add(self, turn: Turn, *, replaces_until: int, most: int) -> dict[str, str | None]:
+    def add(self, turn: Turn, *, most: int) -> dict[str, str | None]:
         """Append a turn, and drop those that it sums up or pushes out. Returns the session values to change."""
         number = self.last + 1
-        dropped = [old for old in self._turns if old <= max(replaces_until, number - most)]
+        dropped = [old for old in self._turns if old <= max(turn.sums_up, number - most)]
         for old in dropped:
             del self._turns[old]
         # Runs that overlap in one session choose their call ids without seeing each other's.

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Literal
 
+from runtime._signals import Latch
 from runtime.agents import _steps as steps
 from runtime.agents._assignment import Assignment, FinalStatus, Outcome
 from runtime.agents._budget import UNLIMITED, Budget, Scope, Spend
@@ -43,7 +44,7 @@ class Crew:
         self.agents_left = self.limits.agents_per_run
         self.call_ids: set[str] = set()
         self.stored_aside = past.stored_aside
-        self.begun = asyncio.Event()
+        self.begun = Latch()
         """Set once there is a task, or the run has been halted."""
         self.halted: Halt | None = None
         self.halt_cause: Failure | None = None
@@ -123,7 +124,7 @@ class Crew:
 
     async def dismiss(self) -> None:
         """End whatever still works, and wait until every agent is gone."""
-        leaving = [task for task in self.tasks.values() if not task.closed.is_set()]
+        leaving = [task for task in self.tasks.values() if not task.closed.is_set]
         for task in leaving:
             task.fail("cancelled", "its run ended first")
             self.start(task)

@@ -126,15 +126,18 @@ def refusals_in_a_row(history: History) -> list[Message]:
     return refusals
 
 
-def results_so_far(task: AgentTask, why: str) -> str | None:
-    """The answer of an agent that does nothing but delegate: what its subagents brought back, said to be just that."""
+def results_so_far(task: AgentTask) -> str | None:
+    """What the subagents brought back, if the agent does nothing but delegate and that may stand for its answer.
+
+    It may not where an answer has a schema, or competes with those of a team.
+    """
     last_round = next(task.history.rounds(), [])
-    outcomes = [child.history.outcome for child in task.crew.children.get(task.id, ())]
-    if not (outcomes and last_round and all(call.name in _TOOLS for call, _ in last_round)):
+    if task.assignment.output or task.assignment.teammates or not last_round:
         return None
-    results = dict.fromkeys(f"{each.role}: {_shown(each).text}" for each in outcomes if each)
-    heading = f"The {task.key.role} kept delegating and gave no answer of its own ({why}). Its subagents' results:"
-    return "\n\n".join([heading, *results])[: task.crew.limits.summary_chars if task.parent else None]
+    if not all(call.name in _TOOLS for call, _ in last_round):
+        return None
+    outcomes = (child.heeded_outcome() for child in task.crew.children.get(task.id, ()))
+    return "\n\n".join(dict.fromkeys(f"{each.role}: {_shown(each).text}" for each in outcomes if each))
 
 
 async def _delegate(context: AgentContext, name: str, subtasks: Sequence[Subtask]) -> ToolResult:
@@ -155,7 +158,8 @@ async def _delegate(context: AgentContext, name: str, subtasks: Sequence[Subtask
         if isinstance(child, str):
             results.append(ToolResult(f"Error (refused): {child}", is_error=True))
         else:
-            results.append(_shown(await crew.outcome_of(child)))
+            outcome = await crew.outcome_of(child)
+            results.append(_shown(child.heeded_outcome() or outcome))
             parent.stop_awaiting(child)
     if name == "task":
         return results[0]

@@ -29,6 +29,7 @@ class History:
         self.last_reply: Reply | None = None
         self.answer: Reply | None = None
         """The last reply, if it called no tool and nothing has been said since."""
+        self.gave_orders = False
         self.summaries: list[str] = []
 
         self.call_ids: set[str] = set()
@@ -64,6 +65,7 @@ class History:
     def apply(self, step: steps.Step) -> None:
         match step:
             case steps.Replied(reply=reply):
+                self.gave_orders = step.had_tokens
                 self._replied(reply)
             case steps.Intended(call_id=call_id):
                 self.intended.add(call_id)
@@ -89,8 +91,9 @@ class History:
             case steps.Compacted(summary=summary, kept=kept, usage=usage):
                 self._paid(usage)
                 self.compactions += 1
-                self.summary = summary
-                del self.messages[: len(self.messages) - kept]
+                if summary:
+                    self.summary = summary
+                    del self.messages[: len(self.messages) - kept]
             case steps.Summarised(summary=summary, usage=usage):
                 self._paid(usage)
                 self.summaries.append(summary)

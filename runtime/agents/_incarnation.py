@@ -40,9 +40,13 @@ class Incarnation:
         self.progressed_at = self.clock()
         self._actor = actor
 
+    @property
+    def alive(self) -> bool:
+        return self._actor.alive and not self.history.outcome
+
     def check_alive(self) -> None:
         """A tool or a body may swallow the kill. What it returns to must then neither write nor spend."""
-        if self.history.outcome or not self._actor.alive:
+        if not self.alive:
             raise asyncio.CancelledError
 
     async def commit(self, step: steps.Step, *also: Write) -> None:
@@ -62,19 +66,17 @@ class Incarnation:
             self.waits.remove(wait)
             self.progressed_at = self.clock()
 
-    async def pass_gate(self) -> None:
-        """Return if a new step may begin."""
+    def check_may_step(self) -> None:
         self.check_alive()
         if self.services.drain.begun:
-            with self.waiting("draining", "the runtime to stop"):
-                await asyncio.Event().wait()
-        if held := self.task.suppression():
-            raise BeamtreeError("suppressed", f"suppressed by {held['suppressor_id']}: {held['reason']}")
+            raise BeamtreeError("draining", "the runtime is stopping")
+        if held := self.task.suppressed():
+            raise BeamtreeError(held.kind, held.message)
 
     @asynccontextmanager
     async def step(self) -> AsyncIterator[None]:
         """A model call, a tool call or a body, with its commit. A drain waits for it to end."""
-        await self.pass_gate()
+        self.check_may_step()
         with self.services.drain.step():
             if self.task.interrupted:
                 await self._count_interruption()

@@ -3,16 +3,14 @@ different from carrying on."""
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections.abc import Iterator
-
-import pydantic_core
 
 from runtime.agents import _delegation as delegation
 from runtime.agents import _steps as steps
 from runtime.agents._aside import POINTER, read_output
 from runtime.agents._assignment import unfenced
+from runtime.agents._body import run_body
 from runtime.agents._compaction import compact, nearly_full
 from runtime.agents._conversation import briefing, call_ids, summary_briefing, with_unique_ids
 from runtime.agents._equipment import tools_of
@@ -23,8 +21,8 @@ from runtime.agents._todos import TODO_TOOLS
 from runtime.agents._tool_calls import answer_open_calls
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Write
-from runtime.model import Message, Reply, Request, Usage
-from runtime.tools import Tool, import_object
+from runtime.model import Message, Reply, Request
+from runtime.tools import Tool
 
 _CUT_OFF = "Your reply was cut off at the output limit, so it was not used. Answer again, much more briefly."
 
@@ -39,8 +37,8 @@ class Loop:
         self._conversation = agent.crew.store.conversation.messages(task.key.role, task.history.started.after_turn)
         self._notes = ""
 
-    async def answer(self) -> str:
-        """The whole answer. Raises BeamtreeError if there can be none."""
+    async def answer(self) -> tuple[str, str | None]:
+        """The whole answer, and any warning about it. Raises BeamtreeError if there can be none."""
         agent, history = self._agent, self._history
         if self._role.memory:
             self._notes = await recall(agent)
@@ -52,11 +50,12 @@ class Loop:
             elif history.answer:
                 if (correction := self._fault_in(history.answer)) is None:
                     text = history.answer.message.text
-                    return unfenced(text) if self._task.assignment.output else text
+                    return unfenced(text) if self._task.assignment.output else text, None
                 await agent.commit(steps.Corrected(text=correction))
             elif stop := self._going_nowhere():
-                if results := self._delegates and delegation.results_so_far(self._task, stop.message):
-                    return results
+                if results := self._delegates and delegation.results_so_far(self._task):
+                    warning = f"{self._task.name} kept delegating and gave no answer of its own ({stop.message})"
+                    return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
                 raise stop
             elif self._role.body:
                 await self._run_body()
@@ -74,6 +73,10 @@ class Loop:
             ):
                 raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
             return _CUT_OFF
+        if not (answer.message.text.strip() or self._history.gave_orders or self._role.body):
+            if corrections >= self._agent.limits.repairs:
+                raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
+            return "Your reply was empty. Give your answer now."
         if output is None or (fault := output.fault_in(unfenced(answer.message.text))) is None:
             return None
         if corrections >= self._agent.limits.repairs or self._role.body:
@@ -107,16 +110,8 @@ class Loop:
                 raise
 
     async def _run_body(self) -> None:
-        agent, body = self._agent, self._role.body
-        function = import_object(body, agent.crew.search_path) if isinstance(body, str) else body
-        async with agent.step():
-            with agent.waiting("working", f"the body of {self._task.key.role}"):
-                if not (callable(function) and inspect.isawaitable(running := function(self._task.assignment.task))):
-                    raise UsageError("bad_role", f"the body of {self._task.key.role} must be an async function")
-                value = await running
-            text = value if isinstance(value, str) else pydantic_core.to_json(value, fallback=str).decode()
-            message = Message(role="assistant", text=text)
-            await self._commit(Reply(message=message, stop="end", usage=Usage(), model="body"))
+        async with self._agent.step():
+            await self._commit(await run_body(self._agent))
 
     async def _commit(self, reply: Reply) -> None:
         """Store a fresh reply together with what its tokens did, so that no replay applies them again."""
@@ -132,9 +127,10 @@ class Loop:
         if reply.stop in ("end", "tool_calls") and "[[" in message.text:
             text, writes = self._obey_tokens(message.text)
             message = message.model_copy(update={"text": text})
+        had_tokens = message.text != reply.message.text
         if message is not reply.message:
             reply = reply.model_copy(update={"message": message})
-        await self._agent.commit(steps.Replied(reply=reply), *writes)
+        await self._agent.commit(steps.Replied(reply=reply, had_tokens=had_tokens), *writes)
 
     def _obey_tokens(self, text: str) -> tuple[str, list[Write]]:
         task, crew = self._task, self._agent.crew

@@ -34,8 +34,10 @@ async def call_model(agent: Incarnation, request: Request, *, streamed: bool = T
             for purse, limit in _budgets(agent.task):
                 claim = await purse.reserve(claim, limit)
                 held.claims.append((purse, claim))
-        await agent.pass_gate()
-        reply = await _send(agent, request.model_copy(update={"max_output_tokens": claim.output_tokens}), streamed)
+        agent.check_may_step()
+        if any(min(limit.tokens, limit.cost) < math.inf for limit in agent.crew.allowed.values()):
+            request = request.model_copy(update={"max_output_tokens": claim.output_tokens})
+        reply = await _send(agent, request, streamed)
         held.spent = Spend(1, reply.usage.tokens, reply.usage.cost)
     if reply.stop == "length" and claim.output_tokens < wanted.output_tokens:
         raise CutByBudget(reply, claim.output_tokens)

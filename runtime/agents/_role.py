@@ -35,7 +35,7 @@ class Role(Settings):
     timeout: Duration | None = None
     files: bool = False
     memory: bool = False
-    body: str | Callable[[str], Awaitable[object]] | None = None
+    body: str | Callable[..., Awaitable[object]] | None = None
 
 
 def _check_name(name: str) -> str:

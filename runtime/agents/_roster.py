@@ -50,7 +50,7 @@ class Roster:
         return key
 
     def staff(self, task: AgentTask) -> None:
-        if not task.staffed and not task.closed.is_set():
+        if not task.staffed and not task.closed.is_set:
             task.staffed = True
             keeper = self._start_task(self._keep(task))
             self._keepers.add(keeper)
@@ -73,7 +73,7 @@ class Roster:
                 resumed=task.interrupted,
             )
         )
-        if not task.ended.is_set():
+        if not task.ended.is_set:
             await self._supervise(task)
         assert task.final_commit is not None
         assert task.history.outcome is not None
@@ -89,7 +89,10 @@ class Roster:
             return task.fail(
                 "unknown_role", f"the role {task.key.role!r} is no longer defined; define it and run again"
             )
-        spec = ChildSpec(Agent, task.key, (task,), backoff=_BACKOFF, budget=_BUDGET, on_exit=partial(_exited, task))
+        on_exit = partial(_exited, task)
+        spec = ChildSpec(
+            Agent, task.key, (task,), start_timeout=None, backoff=_BACKOFF, budget=_BUDGET, on_exit=on_exit
+        )
         await start_child(self.supervisor, spec)
         try:
             async with asyncio.timeout(role.timeout and task.started_at + role.timeout - time.time()):

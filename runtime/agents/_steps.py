@@ -29,6 +29,8 @@ class Started(Value):
 class Replied(Value):
     kind: Literal["replied"] = "replied"
     reply: Reply
+    had_tokens: bool = False
+    """Suppression tokens were taken out of its text."""
 
 
 class Corrected(Value):
@@ -79,7 +81,7 @@ class Planned(Value):
 
 
 class Compacted(Value):
-    """`summary` stands for all but the task and the last `kept` messages."""
+    """`summary` stands for all but the task and the last `kept` messages. If it is empty, the attempt failed."""
 
     kind: Literal["compacted"] = "compacted"
     summary: str

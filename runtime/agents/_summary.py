@@ -24,16 +24,18 @@ async def summary_for_parent(agent: Incarnation, answer: str) -> tuple[str | Non
     note_size = len(agent.crew.run) + 90
     words, chars = max(words - 6, 1), max(chars - note_size, 1)
     summaries = agent.history.summaries
-    while len(summaries) < _ATTEMPTS and not (summaries and _cut(summaries[-1], words, chars) == summaries[-1]):
+    while len(summaries) < _ATTEMPTS and not any(each and _cut(each, words, chars) == each for each in summaries):
         aim = min(words, chars // 8) * 4 // (5 + 5 * len(summaries)) + 1
         try:
             async with agent.step():
-                reply = await summarise(agent, _PROMPT, [answer], words=aim)
-                await agent.commit(steps.Summarised(summary=reply.message.text, usage=reply.usage))
-        except BeamtreeError:  # the answer is whole and paid for: a cut that says so is better than a failure
-            break
+                summary, usage = await summarise(agent, _PROMPT, [answer], words=aim)
+                await agent.commit(steps.Summarised(summary=summary, usage=usage))
+        except BeamtreeError as error:
+            if error.kind == "draining":
+                raise
+            break  # the answer is whole and paid for: a cut that says so is better than a failure
     agent.check_alive()
-    best = (summaries[-1] if summaries else "") or answer
+    best = next(filter(None, reversed(summaries)), answer)
     shown = _cut(best, words, chars)
     handle, writes = store_aside(agent.crew, answer)
     label = "Summary." if shown == best != answer else "Cut."

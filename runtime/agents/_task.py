@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from registry import Key
+from runtime._signals import Latch, Pulse
 from runtime.agents import _steps as steps
 from runtime.agents._assignment import FinalStatus, Outcome
 from runtime.agents._history import History
@@ -38,12 +39,12 @@ class AgentTask:
         """Its answer is final, so a further message would go unread."""
         self.awaited: set[AgentTask] = set()
         self.awaited_by: set[AgentTask] = set()
-        self.decided = asyncio.Event()
+        self.decided = Pulse()
         self.staffed = False
-        self.ended = asyncio.Event()
+        self.ended = Latch()
         """Set once there is an outcome, whose commit is `final_commit`."""
         self.final_commit: asyncio.Future[None] | None = None
-        self.closed = asyncio.Event()
+        self.closed = Latch()
         """Set once the outcome is durable and the agent has left the registry."""
         self._written = written
 
@@ -63,6 +64,11 @@ class AgentTask:
     def parent(self) -> AgentTask | None:
         return self.crew.tasks.get(self.assignment.parent or "")
 
+    @property
+    def leads(self) -> bool:
+        """No working agent stands above it."""
+        return self.parent is None or self.parent.history.outcome is not None
+
     def lineage(self) -> Iterator[AgentTask]:
         """This task, its parent, and so on to the root."""
         task: AgentTask | None = self
@@ -77,6 +83,21 @@ class AgentTask:
 
     def suppression(self) -> SuppressionInfo | None:
         return self.crew.store.suppressions.covering(task.name for task in self.lineage())
+
+    def suppressed(self) -> Failure | None:
+        held = self.suppression()
+        return (
+            Failure(kind="suppressed", message=f"suppressed by {held['suppressor_id']}: {held['reason']}")
+            if held
+            else None
+        )
+
+    def heeded_outcome(self) -> Outcome | None:
+        """The outcome as others may use it: an answer is left out while its agent is suppressed."""
+        outcome = self.history.outcome
+        if outcome and outcome.status == "completed" and (held := self.suppressed()):
+            return outcome.model_copy(update={"status": "suppressed", "output": None, "summary": None, "error": held})
+        return outcome
 
     def write(self, step: steps.Step, *also: Write) -> asyncio.Future[None]:
         """Queue a step, in one commit with the other writes, and apply it to the history."""
@@ -99,6 +120,7 @@ class AgentTask:
         *also: Write,
         output: str | None = None,
         summary: str | None = None,
+        warning: str | None = None,
         error: Failure | None = None,
     ) -> None:
         """End the task, unless it has ended. Subagents that nobody else waits for are cancelled."""
@@ -112,6 +134,7 @@ class AgentTask:
             output=output,
             summary=summary,
             partial=None if status in ("completed", "suppressed") else self._partial(),
+            warning=warning,
             error=error,
             usage=self.history.usage,
         )
@@ -146,12 +169,12 @@ class AgentTask:
         return self.write(steps.Steered(text=text))
 
     def decide(self, call_id: str, *, approved: bool, reason: str) -> asyncio.Future[None]:
-        self.decided.set()
+        self.decided.notify()
         return self.write(steps.Decided(call_id=call_id, approved=approved, reason=reason))
 
     def _partial(self) -> str | None:
         """What was worth keeping: the last thing that it said, and what its subagents found."""
         said = self.history.last_reply.message.text if self.history.last_reply else ""
-        outcomes = (child.history.outcome for child in self.crew.children.get(self.id, ()))
+        outcomes = (child.heeded_outcome() for child in self.crew.children.get(self.id, ()))
         found = (f"{each.role}: {each.summary or each.output}" for each in outcomes if each and each.output)
         return "\n\n".join(filter(None, [said, *found])) or None

@@ -52,7 +52,7 @@ async def _answer(agent: Incarnation, tools: Mapping[str, Tool], position: int, 
     context = AgentContext(task.key.session, agent.crew.run, task.key, call.id, agent, position)
     delegating = is_delegation(tool)
     if delegating:  # its subagents take steps of their own, so a drain must not wait for it
-        await agent.pass_gate()
+        agent.check_may_step()
     async with nullcontext() if delegating else agent.step():
         await agent.publish("tool_started", name=call.name, call_id=call.id)
         if call.id not in agent.history.intended:
@@ -83,7 +83,6 @@ async def _await_approval(agent: Incarnation, tool: Tool, call: ToolCall) -> Too
         await agent.publish("approval_requested", name=call.name, call_id=call.id, arguments=call.arguments)
     with agent.waiting("waiting", f"approval of {call.name} (run {agent.crew.run}, call {call.id})"):
         while call.id not in history.decisions:
-            agent.task.decided.clear()
             await agent.task.decided.wait()
     decision = history.decisions[call.id]
     if decision.approved:

@@ -216,8 +216,8 @@ class Client:
     async def renew(self, owner: str) -> set[str]:
         return cast("set[str]", await self._ask(ops.Renew(owner)))
 
-    async def release(self, lease: Lease) -> None:
-        await self._ask(ops.Release(lease))
+    def release(self, lease: Lease) -> Awaitable[None]:
+        return self._outbox.put(ops.Release(lease), patient=self._patient)
 
     async def expire(self, owner: str) -> None:
         await self._ask(ops.Expire(owner))

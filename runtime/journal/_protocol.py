@@ -57,8 +57,8 @@ class Journal(Protocol):
         An owner that has expired keeps, and may commit for, each session until somebody else opens it.
         """
 
-    async def release(self, lease: Lease) -> None:
-        """Give a session up. Does nothing if the lease is stale."""
+    def release(self, lease: Lease) -> Awaitable[None]:
+        """Give a session up; queued at once, like a commit. Does nothing if the lease is stale."""
 
     async def expire(self, owner: str) -> None:
         """Make all an owner's leases stale now, because it is known to be dead."""

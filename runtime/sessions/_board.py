@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from runtime._signals import Latch, Pulse
 from runtime.agents import Catalog, Crew, OutputFormat, Past, Roster, Services
 from runtime.coordination import DEFAULT_TEAM, Team
 from runtime.errors import BeamtreeError
 from runtime.events import Event
-from runtime.journal import RunRecord
+from runtime.journal import Lease, RunRecord
 from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._result import Result
 
@@ -36,8 +37,13 @@ class LiveRun:
     closing: bool = False
     """Its result is on its way to the journal."""
     result: Result | None = None
-    left: asyncio.Event = field(default_factory=asyncio.Event)
+    left: Latch = field(default_factory=Latch)
     """Set when it leaves the board: with a result, or because it is no longer this process's to finish."""
+
+    @property
+    def is_wrapping_up(self) -> bool:
+        """All its agents have ended, so its result, or its next agent, is a moment away."""
+        return self.crew is not None and all(task.history.outcome for task in self.crew.tasks.values())
 
     async def crew_on(self, roster: Roster) -> Crew:
         if self.crew is None or self.crew.roster is not roster:
@@ -53,22 +59,19 @@ class Slot:
 
     name: str
     runs: dict[str, LiveRun] = field(default_factory=dict)
-    arrivals: asyncio.Queue[LiveRun] = field(default_factory=asyncio.Queue)  # bounded by limits.active_runs
+    arrivals: list[LiveRun] = field(default_factory=list)
+    """Runs that the present coordinator has yet to take."""
     holds: int = 0
     unopened: bool = True
     lingers: bool = False
     """A named session is likely to be used again, so it stays awake for a while."""
     roster: Roster | None = None
     fault: BeamtreeError | None = None
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    changed: Pulse = field(default_factory=Pulse)
 
     @property
     def needed(self) -> bool:
         return bool(self.runs or self.holds or self.unopened)
-
-    def notify(self) -> None:
-        changed, self.changed = self.changed, asyncio.Event()
-        changed.set()
 
 
 class Board:
@@ -78,19 +81,21 @@ class Board:
         self.owner = owner
         self.runs: dict[str, LiveRun] = {}
         self.slots: dict[str, Slot] = {}
-        self.new_slots: deque[Slot] = deque()
-        self.has_new_slots = asyncio.Event()
+        self.waking: OrderedDict[str, Slot] = OrderedDict()
+        """Slots in line for the resumer."""
+        self.line_grew = Pulse()
 
     def configure(self, catalog: Catalog, teams: Mapping[str, Team]) -> None:
         self.catalog = catalog
         self.teams = {DEFAULT: DEFAULT_TEAM, **teams}
 
-    def slot(self, session: str) -> Slot:
-        """Wakes the session, if it sleeps."""
+    def slot(self, session: str, *, urgent: bool = False) -> Slot:
+        """Wakes the session, if it sleeps; ahead of the others, if that is `urgent`."""
         if (slot := self.slots.get(session)) is None:
-            slot = self.slots[session] = Slot(session)
-            self.new_slots.append(slot)
-            self.has_new_slots.set()
+            slot = self.slots[session] = self.waking[session] = Slot(session)
+            self.line_grew.notify()
+        if urgent and session in self.waking:
+            self.waking.move_to_end(session, last=False)
         return slot
 
     def live_run(self, id: str, session: str, request: RunRequest, accepted_at: float) -> LiveRun:
@@ -109,8 +114,8 @@ class Board:
         if run.id not in slot.runs:
             self.runs[run.id] = slot.runs[run.id] = run
             slot.lingers |= run.request.session is not None
-            slot.arrivals.put_nowait(run)
-            slot.notify()
+            slot.arrivals.append(run)
+            slot.changed.notify()
 
     def adopt(self, record: RunRecord) -> LiveRun:
         """Take up an unfinished run from the journal."""
@@ -125,9 +130,13 @@ class Board:
             del self.runs[run.id]
         if (slot := self.slots.get(run.session)) and slot.runs.get(run.id) is run:
             del slot.runs[run.id]
-            slot.notify()
+            slot.changed.notify()
         run.crew = None
         run.left.set()
+
+    def release(self, lease: Lease) -> None:
+        """Nobody waits for it: a session must be able to close while storage is away."""
+        asyncio.ensure_future(self.services.journal.release(lease)).add_done_callback(_ignore_failure)
 
     def conclude(self, run: LiveRun, result: Result, committed: asyncio.Future[None]) -> None:
         """Announce a result once it is durable, even if whoever reached it has died by then."""
@@ -143,3 +152,8 @@ class Board:
 
         run.closing = True
         committed.add_done_callback(announce)
+
+
+def _ignore_failure(done: asyncio.Future[None]) -> None:
+    """A lease that was not released ends with its owner."""
+    _ = done.cancelled() or done.exception()

@@ -49,7 +49,10 @@ async def _within_deadline(run: LiveRun, crew: Crew) -> TeamOutcome:
             return await _work(run, crew)
     except BeamtreeError as error:
         return TeamOutcome(status="failed", error=Failure(kind=error.kind, message=error.message))
-    except Exception as error:  # a fault in one run, as in its team's policy, must not end the session's others
+    except (Exception, asyncio.CancelledError) as error:
+        # A fault in one run, as in its team's own policy, must not end the session's others.
+        if (this_task := asyncio.current_task()) and this_task.cancelling():
+            raise
         if not grace.expired():
             log(logging.ERROR, "run.crashed", run=run.id, exc_info=error)
         return TeamOutcome(status="failed", error=Failure(kind="crashed", message=f"the run crashed: {error!r}"))
@@ -66,10 +69,11 @@ async def _work(run: LiveRun, crew: Crew) -> TeamOutcome:
     if request.plan:
         return await run_plan(request.task, crew, request.lead)
     outcome = await crew.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
-    if outcome.status == "completed" and (held := crew.suppression(outcome)):
-        why = f"suppressed by {held['suppressor_id']}: {held['reason']}"
-        return TeamOutcome(status="suppressed", error=Failure(kind="suppressed", message=why))
-    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)
+    outcome = crew.tasks[ROOT].heeded_outcome() or outcome
+    warnings = (outcome.warning,) if outcome.warning else ()
+    return TeamOutcome(
+        status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error, warnings=warnings
+    )
 
 
 def _result(run: LiveRun, crew: Crew, outcome: TeamOutcome) -> Result:
@@ -93,16 +97,17 @@ def _remember_turn(run: LiveRun, crew: Crew, result: Result, root: AgentTask | N
     history = root.history if root else None
     if result.output is None and not (history and history.call_ids):
         return []
-    asked = Message(role="user", text=run.request.task)
-    said = Message(role="assistant", text=result.output or f"[This turn ended with no answer: {result.status}.]")
-    turn, replaces_until = Turn(brief=(asked, said)), 0
-    if history and (history.summary or len(history.messages) > 1 or history.call_ids):
-        opening = (*summary_briefing(history.summary), asked)
+    # One agent's summary of the earlier turns saves every later run from making its own.
+    compacted = next((task.history for task in crew.children.get(None, ()) if task.history.summary), None)
+    opening = (*summary_briefing(compacted.summary if compacted else None), Message(role="user", text=run.request.task))
+    said = Message(role="assistant", text=result.output or f"[This turn ended, {result.status}, with no text.]")
+    turn = Turn(brief=(*opening, said), sums_up=compacted.started.after_turn if compacted else 0)
+    if history and (len(history.messages) > 1 or history.call_ids):
         ending = () if result.output and history.answer else (said,)
-        full = (*opening, *history.closed_messages(), *ending)
-        turn = Turn(role=run.request.role, brief=(*opening, said), full=full)
-        replaces_until = history.started.after_turn if history.summary else 0
-    changes = crew.store.conversation.add(turn, replaces_until=replaces_until, most=crew.limits.turns_per_session)
+        turn = turn.model_copy(
+            update={"role": run.request.role, "full": (*opening, *history.closed_messages(), *ending)}
+        )
+    changes = crew.store.conversation.add(turn, most=crew.limits.turns_per_session)
     return [Put(run.session, name, value) for name, value in changes.items()]
 
 

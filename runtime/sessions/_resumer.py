@@ -16,6 +16,7 @@ from runtime.sessions._session import session_spec
 from supervisors import ChildError, DynamicSupervisor, start_child, terminate_child
 
 SESSIONS = system_key("sessions")
+_ON_SHOW = 86_400.0  # `dump` sees only the suppressions of a session that is awake
 
 
 class Resumer(Actor):
@@ -33,17 +34,18 @@ class Resumer(Actor):
         self.start_task(self._keep_leases())
 
     def describe(self) -> Mapping[str, object]:
-        return {"status": "idle", "sessions": len(self._board.slots), "runs": len(self._board.runs)}
+        board = self._board
+        return {"status": "idle", "runs": len(board.runs), "sessions": len(board.slots), "waking": len(board.waking)}
 
     async def _wake_sessions(self) -> None:
+        """One to a turn of the loop. The busier it is, the longer a burst waits on the board, where a run is small."""
         board = self._board
-        board.new_slots.clear()
-        board.new_slots.extend(board.slots.values())
+        board.waking.update(board.slots)
         while True:
-            while board.new_slots:
-                self.start_task(self._keep(board.new_slots.popleft()))
-            board.has_new_slots.clear()
-            await board.has_new_slots.wait()
+            while not board.waking:
+                await board.line_grew.wait()
+            self.start_task(self._keep(board.waking.popitem(last=False)[1]))
+            await asyncio.sleep(0)
 
     async def _keep_leases(self) -> None:
         board, journal = self._board, self._board.services.journal
@@ -74,8 +76,9 @@ class Resumer(Actor):
 
     async def _is_disturbed(self, slot: Slot) -> bool:
         if slot.lingers:
+            suppressing = bool(slot.roster and slot.roster.store.suppressions)
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._board.catalog.limits.session_idle):
+                async with asyncio.timeout(max(self._board.catalog.limits.session_idle, suppressing * _ON_SHOW)):
                     await slot.changed.wait()
                     return True
         return slot.needed
@@ -88,7 +91,7 @@ class Resumer(Actor):
 
     def _give_up(self, slot: Slot) -> None:
         """The runs of a session that cannot be opened here fail, unless they are now another process's."""
-        slot.notify()
+        slot.changed.notify()
         for run in slot.runs.values():
             if slot.fault and slot.fault.kind == "crashed" and not run.closing:
                 error = Failure(kind=slot.fault.kind, message=slot.fault.message)

@@ -14,7 +14,7 @@ from actors import Actor, Reason, Ref
 from runtime._keys import system_key
 from runtime.agents import Roster, SessionStore
 from runtime.errors import BeamtreeError
-from runtime.sessions._board import Board, LiveRun, Slot
+from runtime.sessions._board import Board, Slot
 from runtime.sessions._conduct import see_through
 from supervisors import Backoff, ChildSpec, DynamicSupervisor, RestartBudget, Supervisor, TooManyRestarts
 
@@ -27,12 +27,12 @@ def session_spec(board: Board, slot: Slot) -> ChildSpec[Supervisor]:
         if not restarting:
             if isinstance(reason.exception, TooManyRestarts) and not board.services.drain.begun:
                 slot.fault = BeamtreeError("crashed", f"session {slot.name} keeps crashing: {reason.exception}")
-            slot.notify()
+            slot.changed.notify()
 
     children = [
-        ChildSpec(SessionState, system_key("state", slot.name), (board, slot)),
+        ChildSpec(SessionState, system_key("state", slot.name), (board, slot), start_timeout=None),
         DynamicSupervisor.spec(system_key("agents", slot.name)),
-        ChildSpec(Coordinator, system_key("coordinator", slot.name), (board, slot)),
+        ChildSpec(Coordinator, system_key("coordinator", slot.name), (board, slot), start_timeout=None),
     ]
     key = system_key("session", slot.name)
     return Supervisor.spec(key, children, strategy="rest_for_one", backoff=_BACKOFF, budget=_BUDGET, on_exit=on_exit)
@@ -64,7 +64,7 @@ class SessionState(Actor):
                 self._roster.disband()
             self._roster = Roster(self._board.services, self._store, agents, self.start_task)
         self._slot.roster, self._slot.unopened = self._roster, False
-        self._slot.notify()
+        self._slot.changed.notify()
         return self._roster
 
     async def _take_lease(self) -> SessionStore | None:
@@ -83,7 +83,7 @@ class SessionState(Actor):
 
     async def terminate(self, reason: Reason) -> None:
         if self._store and reason.clean:
-            await self._board.services.journal.release(self._store.lease)
+            self._board.release(self._store.lease)
 
     def describe(self) -> Mapping[str, object]:
         if self._store is None:
@@ -107,21 +107,18 @@ class Coordinator(Actor):
         state = registry.via(system_key("state", slot.name), SessionState)
         if agents is None or (roster := await state.call(SessionState.open, agents, timeout=None)) is None:
             return
-        while not slot.arrivals.empty():
-            slot.arrivals.get_nowait()
-        for run in list(slot.runs.values()):
-            self._take(run, roster)
+        slot.arrivals[:] = slot.runs.values()
         while True:
-            self._take(await slot.arrivals.get(), roster)
-
-    def _take(self, run: LiveRun, roster: Roster) -> None:
-        if not run.closing:
-            self.start_task(see_through(run, roster, self._board))
+            for run in slot.arrivals:
+                if not run.closing:
+                    self.start_task(see_through(run, roster, self._board))
+            slot.arrivals.clear()
+            await slot.changed.wait()
 
     def describe(self) -> Mapping[str, object]:
         crews = [run.crew for run in list(self._slot.runs.values()) if run.crew]
         tasks = (task for crew in crews for task in list(crew.tasks.values()))
-        waits_for = [str(task.key) for task in tasks if not task.history.outcome and not task.awaited_by]
+        waits_for = [str(task.key) for task in tasks if not task.history.outcome and task.leads]
         if not waits_for:
             return {"status": "working" if crews else "idle"}
         more = f" and {len(waits_for) - 1} more" if len(waits_for) > 1 else ""

@@ -16,6 +16,7 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import Accept, Put, RunRecord, Write
 from runtime.sessions._board import Board, LiveRun
+from runtime.sessions._conduct import ROOT
 from runtime.sessions._request import DEFAULT, RunRequest, check_name, check_text
 from runtime.sessions._result import Report, Result, report_of, standing
 from runtime.sessions._resumer import SESSIONS, Resumer
@@ -96,6 +97,8 @@ class Sessions:
         run = self._board.runs.get(id) or (record and await self._take_up(record))
         if run and output and run.request.output_schema == output.schema:
             run.output = output  # the journal holds the schema, but not the class that checks it
+            if run.crew and (root := run.crew.tasks.get(ROOT)):
+                root.assignment = root.assignment.model_copy(update={"output": output})
         return await self.result(id)
 
     async def _admit(self, request: RunRequest) -> LiveRun:
@@ -186,7 +189,7 @@ class Sessions:
         async with self._crew(id) as crew:
             if crew:
                 await crew.begun.wait()
-            tasks = [task for task in crew.tasks.values() if not task.awaited_by] if crew else []
+            tasks = [task for task in crew.tasks.values() if task.leads] if crew else []
             return await self._tell(tasks, text, f"run {id} has no agent that can still read a message")
 
     async def send(self, text: str, session: str, role: str | None = None, index: int | None = None) -> int:
@@ -244,6 +247,8 @@ class Sessions:
         try:
             async with asyncio.timeout(seconds):
                 await self._services.drain.finish()
+                while any(run.is_wrapping_up for run in self._board.runs.values()):
+                    await asyncio.sleep(0.005)
         except TimeoutError:
             return False
         return True
@@ -253,7 +258,7 @@ class Sessions:
 
     def close(self) -> None:
         """Tell all who still wait. Their runs stay in the journal."""
-        self._closed = True
+        self._closed = self._services.drain.begun = True
         for run in list(self._board.runs.values()):
             self._board.remove(run)
 
@@ -280,15 +285,15 @@ class Sessions:
                 yield None
                 return
         async with self._awake(run.session, linger=False) as roster:
-            yield None if run.closing or run.left.is_set() else await run.crew_on(roster)
+            yield None if run.closing or run.left.is_set else await run.crew_on(roster)
 
     @asynccontextmanager
     async def _awake(self, session: str, *, linger: bool = True) -> AsyncIterator[Roster]:
         check_name("session", session)
-        slot = self._board.slot(session)
+        slot = self._board.slot(session, urgent=True)
         slot.holds += 1
         slot.lingers |= linger
-        slot.notify()
+        slot.changed.notify()
         try:
             async with asyncio.timeout(_PATIENCE):
                 while not (roster := slot.roster):
@@ -300,7 +305,7 @@ class Sessions:
             raise BeamtreeError("busy", f"session {session!r} did not answer; `dump` shows what it waits for") from None
         finally:
             slot.holds -= 1
-            slot.notify()
+            slot.changed.notify()
 
 
 async def _stored(roster: Roster, changes: list[Change]) -> list[Change]:

@@ -91,3 +91,10 @@ async def test_wall_time_is_bounded(limit):
     assert (first.status, second.status) == ("timed_out", "timed_out")
     assert limit in first.error.message
     assert limit == "time_per_run" or len(model.requests) == asked
+
+
+async def test_a_limit_on_steps_alone_puts_no_cap_on_answers():
+    model = ScriptedModel(["ok"])
+    async with Runtime(model=model, limits=Limits(steps_per_run=5)) as rt:
+        await rt.ask("writer", "go")
+    assert model.requests[0].max_output_tokens is None

@@ -1,7 +1,9 @@
 import pytest
 
-from runtime import ProviderSettings, Role, Runtime
+from runtime import ProviderSettings, Role, Runtime, Team
 from runtime.agents._compaction import clipped
+from runtime.agents._conversation import Conversation, Turn
+from runtime.model import Message, Reply, Usage
 from runtime.providers import estimate_tokens
 from runtime.testing import ScriptedModel, fault, tool_call
 from tests.support.agents import assert_valid
@@ -71,3 +73,43 @@ async def test_attempts_are_bounded_when_nothing_helps():
 def test_clipping_takes_from_the_longest_parts_only():
     assert clipped(["short", "a" * 100 + "z" * 100], 25) == "short\n" + "a" * 10 + " [...] " + "z" * 10
     assert clipped(["ab", "cdef"], 6) == "ab\ncdef"
+
+
+def forgetful(summary):
+    """Overflows at its third turn."""
+
+    def respond(request):
+        if request.system.startswith("Summarise"):
+            return summary
+        return (
+            fault("context_overflow") if len(request.messages) > 4 and "SUM" not in request.messages[0].text else "ok"
+        )
+
+    return ScriptedModel(respond)
+
+
+@pytest.mark.parametrize(("text", "stop"), [("I cannot help.", "refused"), ("half a", "length"), ("", "end")])
+async def test_a_summary_that_is_not_whole_replaces_nothing(text, stop):
+    model = forgetful(Reply(message=Message(role="assistant", text=text), stop=stop, usage=Usage(), model="m"))
+    async with Runtime(model=model) as rt:
+        results = [await rt.run(task, role="writer", session="s") for task in ("my code is 4711", "b", "c", "d")]
+    assert [result.error and result.error.kind for result in results] == [None, None, *["context_overflow"] * 2]
+    assert model.requests[-1].messages[0].text == "my code is 4711"
+
+
+async def test_a_teams_session_keeps_the_summary_that_a_member_made():
+    model, team = forgetful("SUM"), Team(roles=["writer", "critic"])
+    async with Runtime(model=model) as rt:
+        for task in "abc":
+            await rt.run(task, team=team, session="s")
+        model.requests.clear()
+        await rt.run("d", team=team, session="s")
+    assert ["SUM" in request.messages[0].text for request in model.requests] == [True, True]
+
+
+def test_a_run_that_resumes_finds_the_summary_of_the_turns_that_it_began_with():
+    conversation = Conversation({})
+    conversation.add(Turn(brief=(Message(role="user", text="my code is 4711"),)), most=9)
+    conversation.add(Turn(brief=(Message(role="user", text="SUM: 4711"),), sums_up=1), most=9)
+    assert [message.text for message in conversation.messages("w", until=1)] == ["SUM: 4711"]
+    assert conversation.messages("w", until=0) == []

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from runtime import Limits, ProviderSettings, Role, Runtime
+from runtime import Limits, ProviderSettings, Role, Runtime, Team
 from runtime.testing import ScriptedModel, crash, fault, hang, tool_call
 from tests.support.agents import Gate, agents_in, assert_valid, results_in, task_of, tools_in, until
 
@@ -189,6 +189,7 @@ async def test_a_model_that_always_delegates_ends_at_the_caps_with_a_completed_r
         result, report = await run.result(), await run.report()
     assert result.status == "completed"
     assert "gave no answer of its own" in result.output
+    assert result.warnings
     assert len(report.agents) == 21
     assert max(agent.depth for agent in report.agents) == (3 if novel else 2)
 
@@ -257,3 +258,37 @@ async def test_a_killed_parent_finds_its_children_again(tmp_path, death):
     assert len(report.agents) == 3
     asked = Counter(task_of(request) for request in model.requests)
     assert asked == {"root": 2, "quick": 1, "slow": 2 if death == "process" else 1}
+
+
+async def test_a_member_that_only_delegates_fails_and_cannot_win():
+    model = ScriptedModel(lambda request: delegate("part") if request.tools else "an answer")
+    async with Runtime(model=model) as rt:
+        result = await rt.run("root", team=Team(roles=["coordinator", "writer"], policy="all"))
+    assert [member.status for member in result.members] == ["failed", "completed"]
+
+
+async def test_the_answer_of_a_subagent_suppressed_in_mid_call_does_not_reach_its_parent():
+    gate = Gate()
+
+    async def slowly(request):
+        await gate()
+        return "unwanted"
+
+    async with Runtime(model=scripted(root=delegate("slow"), slow=slowly)) as rt:
+        run = await rt.submit("root", role="coordinator", session="s")
+        await gate.reached()
+        await rt.suppress("s", "researcher", "stop that")
+        gate.open()
+        assert (await run.result()).output == "Error (suppressed): suppressed by operator: stop that"
+
+
+async def test_steering_a_resumed_run_reaches_only_its_lead(tmp_path):
+    model = scripted(root=delegate("slow"), slow=hang())
+    async with Runtime(state_dir=tmp_path, model=model) as rt:
+        await rt.submit("root", role="coordinator", id="r")
+        await until(lambda: len(model.requests) == 2)
+        await rt.drain(0)
+    async with Runtime(state_dir=tmp_path, model=scripted(), resume=False) as rt:
+        run = await rt.attach("r")
+        await run.steer("for the lead")
+        assert (await run.result()).output == "did slow"

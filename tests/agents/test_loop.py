@@ -1,9 +1,10 @@
 import asyncio
+import re
 
 import pytest
 from pydantic import BaseModel
 
-from runtime import BeamtreeError, Limits, Role, Runtime, tool
+from runtime import BeamtreeError, Limits, Role, Runtime, Team, tool
 from runtime.model import ToolCall
 from runtime.testing import ScriptedModel, fault, tool_call
 from tests.support.agents import Gate, assert_valid, results_in, take, task_of, tools_in
@@ -90,6 +91,12 @@ async def test_a_cut_off_answer_gets_one_chance_to_be_shorter():
     model = ScriptedModel(["word " * 100, "short"])
     async with runtime(model, max_output_tokens=5) as rt:
         assert await rt.ask("worker", "go") == "short"
+
+
+async def test_an_empty_reply_is_no_answer():
+    async with runtime(ScriptedModel(["", "here it is", "", " \n"]), limits=Limits(repairs=1)) as rt:
+        assert await rt.ask("worker", "go") == "here it is"
+        assert (await rt.run("go", role="worker")).error.kind == "empty_answer"
 
 
 async def test_a_providers_error_is_a_result_and_not_a_crash():
@@ -208,3 +215,22 @@ async def test_a_body_is_supervised_like_any_agent():
     async with Runtime(roles={"foreign": Role(body=foreign_agent)}) as rt:
         assert await rt.ask("foreign", "Lima", output=City) == City(name="Lima", people=1)
     assert attempts == ["Lima"] * 3
+
+
+async def test_a_body_that_lets_out_a_cancellation_crashes_rather_than_hangs():
+    async def body(task):
+        future = asyncio.get_running_loop().create_future()
+        future.cancel()
+        await future
+
+    async with Runtime(roles={"w": Role(body=body)}, limits=Limits(crashes_per_step=1)) as rt:
+        assert "awaited was cancelled" in (await rt.run("go", role="w")).error.message
+
+
+async def test_a_body_that_merges_gets_the_answers_and_may_ask_for_its_context():
+    async def merge(task, context):
+        return f"{context.run}: {task}"
+
+    async with Runtime(model=ScriptedModel(["apples", "pears"]), roles={"merger": Role(body=merge)}) as rt:
+        result = await rt.run("fruit?", team=Team(roles=["writer", "critic"], synthesizer="merger"), id="r")
+    assert re.fullmatch(r"r: .*apples.*pears.*fruit\?", result.output, re.S)

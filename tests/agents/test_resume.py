@@ -199,3 +199,40 @@ async def test_runs_complete_when_one_of_the_runtimes_own_actors_is_killed(tmp_p
         gate.open()
         assert [(await run.result()).output for run in runs] == ["task 0", "task 1", "task 2"]
         assert await rt.ask("writer", "new") == "new"
+
+
+async def test_a_drain_delivers_the_answer_in_flight_and_is_not_held_up_by_a_wait_for_budget(tmp_path):
+    gate = Gate()
+
+    async def respond(request):
+        await gate()
+        return "done"
+
+    setup = {"state_dir": tmp_path, "model": ScriptedModel(respond), "limits": Limits(tokens_per_day=6000)}
+    async with Runtime(**setup) as rt:
+        first = asyncio.create_task(rt.ask("writer", "go"))
+        await gate.reached()
+        await rt.submit("go", role="writer", session="s", id="second")
+        await until(lambda: (agent := rt.registry.snapshot(Key("s", "writer"))) and agent.status == "budget")
+        asyncio.get_running_loop().call_soon(gate.open)
+        assert await rt.drain(60)
+    assert (await first, gate.arrivals) == ("done", 1)
+    async with Runtime(**setup) as rt:
+        assert await rt.ask("writer", "go", id="second") == "done"
+
+
+async def test_a_body_that_is_refused_by_a_drain_resumes_later(tmp_path):
+    gate = Gate()
+
+    async def body(task):
+        await gate()
+        return await rt.ask("writer", task)
+
+    setup = {"state_dir": tmp_path, "model": ScriptedModel(["done"]), "roles": {"w": Role(body=body)}}
+    async with Runtime(**setup) as rt:
+        await rt.submit("go", role="w", id="r")
+        await gate.reached()
+        asyncio.get_running_loop().call_soon(gate.open)
+    rt = Runtime(**setup, resume=False)
+    async with rt:
+        assert await rt.ask("w", "go", id="r") == "done"

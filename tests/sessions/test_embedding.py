@@ -7,8 +7,8 @@ import structlog
 
 from actors import Actor, ActorDied
 from registry import Key
-from runtime import Role, Runtime, UsageError
-from runtime.testing import ScriptedModel, crash
+from runtime import BeamtreeError, Role, Runtime, UsageError
+from runtime.testing import ScriptedModel, crash, hang
 from supervisors import ChildSpec, Portal
 from tests.support.agents import Gate, until
 
@@ -68,12 +68,15 @@ async def test_an_embedded_runtime_leaves_signals_logging_and_stdout_to_its_host
 
 
 async def test_the_host_hears_of_the_roots_death():
-    rt = await Runtime().__aenter__()
+    rt = await Runtime(model=ScriptedModel([hang()])).__aenter__()
+    result = asyncio.create_task((await rt.submit("go", role="writer")).result())
     waiting = asyncio.create_task(rt.wait_stopped())
     await asyncio.sleep(0)
     rt.registry.lookup(Key("_runtime", "_root")).kill()
     with pytest.raises(ActorDied, match="killed"):
         await waiting
+    with pytest.raises(BeamtreeError, match="the runtime stopped"):
+        await result
     with pytest.raises(ActorDied, match="killed"):
         await rt.__aexit__(None, None, None)
 

@@ -1,0 +1,47 @@
+"""Things to wait for. Every run has several, and an asyncio.Event, with its deque, takes ten times the memory."""
+
+from __future__ import annotations
+
+import asyncio
+
+
+class Pulse:
+    """Wakes those who are waiting now."""
+
+    __slots__ = ("_waiters",)
+
+    def __init__(self) -> None:
+        self._waiters: dict[asyncio.Future[None], None] | None = None
+
+    def notify(self) -> None:
+        waiters, self._waiters = self._waiters, None
+        for waiter in waiters or ():
+            if not waiter.done():
+                waiter.set_result(None)
+
+    async def wait(self) -> None:
+        if (waiters := self._waiters) is None:
+            waiters = self._waiters = {}
+        waiters[waiter := asyncio.get_running_loop().create_future()] = None
+        try:
+            await waiter
+        finally:
+            del waiters[waiter]
+
+
+class Latch(Pulse):
+    """Once it is set, nobody waits."""
+
+    __slots__ = ("is_set",)
+
+    def __init__(self) -> None:
+        self._waiters = None
+        self.is_set = False
+
+    def set(self) -> None:
+        self.is_set = True
+        self.notify()
+
+    async def wait(self) -> None:
+        if not self.is_set:
+            await super().wait()
