@@ -11,7 +11,8 @@ Schema = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 Confidence = Annotated[float, Field(allow_inf_nan=False), AfterValidator(lambda value: min(1.0, max(0.0, value)))]
-FRACTION: Schema = {"type": "number", "minimum": 0, "maximum": 1}
+# Listed, because servers that decode by grammar ignore the minimum and maximum of a number that is not an integer.
+FRACTION: Schema = {"type": "number", "enum": [tenths / 10 for tenths in range(11)]}
 
 
 def record(**properties: Schema) -> Schema:
