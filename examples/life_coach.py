@@ -1,4 +1,4 @@
-"""Four specialists weigh a promotion. They report, consult each other once, and their conflicts are resolved.
+"""Four specialists weigh a promotion. Each reports, and their conflicts are resolved into one response.
 
 python examples/life_coach.py [PROVIDER/MODEL]      # the local model by default
 """
@@ -21,7 +21,7 @@ ROLES = {
     "wellness": specialist("health: sleep, stress and exercise", priority=2),
     "relationship": specialist("relationships: family, partner and friends", priority=1),
 }
-COACHES = Team(roles=list(ROLES), policy="resolve", consult=1)
+COACHES = Team(roles=list(ROLES), policy="resolve")  # with consult=1 they also read each other's reports, and revise
 
 
 async def main(model=None):

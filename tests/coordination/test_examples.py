@@ -62,7 +62,7 @@ async def test_the_life_coach_weighs_a_promotion(capsys):
         "2. Talk to your partner (relationship, priority 9)\n"
         "3. Save the raise (finance, priority 6)\n"
     )
-    assert len(model.requests) == 8
+    assert len(model.requests) == 4
 
 
 @pytest.mark.local_model
