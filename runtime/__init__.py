@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from runtime._run import Run
+    from runtime._run import Run, RunFailed
     from runtime._runtime import Runtime
     from runtime.agents import Limits, Role
     from runtime.coordination import Member, Team
@@ -30,6 +30,7 @@ __all__ = [
     "Result",
     "Role",
     "Run",
+    "RunFailed",
     "Runtime",
     "Team",
     "ToolContext",
@@ -39,7 +40,7 @@ __all__ = [
 ]
 
 _EXPORTS = {
-    "_run": "Run",
+    "_run": "Run RunFailed",
     "_runtime": "Runtime",
     "agents": "Limits Role",
     "coordination": "Member Team",

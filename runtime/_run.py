@@ -3,9 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable
+from typing import Self
 
+from runtime.errors import BeamtreeError
 from runtime.events import DropStrategy, Event, EventBus
 from runtime.sessions import Report, Result, Sessions
+
+
+class RunFailed(BeamtreeError):
+    """`ask` got no answer. `result` has the run's id, its usage, and what there was of an answer."""
+
+    def __init__(self, result: Result) -> None:
+        assert result.error is not None
+        super().__init__(result.error.kind, result.error.message)
+        self.result = result
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), (self.result,)
 
 
 class Run:
@@ -16,13 +30,15 @@ class Run:
         self.session = session
         self._sessions = sessions
         self._bus = bus
+        self._result: Result | None = None
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
     async def result(self) -> Result:
         """Wait for the end. A run that failed is a result too; this raises only if the runtime stops first."""
-        return await self._sessions.wait(self.id)
+        self._result = self._result or await self._sessions.wait(self.id)
+        return self._result
 
     async def report(self) -> Report:
         """How it stands now, with each of its agents."""
@@ -38,6 +54,7 @@ class Run:
                     data = result.model_dump(include={"status", "error", "usage"})
                     yield Event("run_finished", self.session, self.id, data=data)
                 return
+            self._sessions.resume(self.session)
             async for event in events:
                 yield event
 

@@ -16,13 +16,14 @@ from pydantic import BaseModel, ValidationError
 from actors import Actor, ActorDied, Ref
 from registry import Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Shared, Tree, running_tree
-from runtime._run import Run
+from runtime._run import Run, RunFailed
+from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role
-from runtime.config import Config, RuntimeSettings, load_config
+from runtime.config import Config, RuntimeSettings, check_references, load_config
 from runtime.coordination import Team
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
-from runtime.model import Message, Reply, Request
+from runtime.model import Failure, Message, Reply, Request
 from runtime.providers import Observer, ProviderSettings, Wire
 from runtime.sessions import Result, RunRequest
 from runtime.tools import McpSettings
@@ -158,6 +159,7 @@ class Runtime:
         role: str | None = None,
         team: str | Team | None = None,
         plan: bool = False,
+        output: type[BaseModel] | None = None,
         **options: Unpack[_RunOptions],
     ) -> Run:
         """Start a run, and return once it is in the journal. With no role or team, the default team gets it.
@@ -165,7 +167,17 @@ class Runtime:
         An `id` that the journal holds gives that run. Raises UsageError, or BeamtreeError: "busy", "draining" or
         "storage_unavailable".
         """
-        return await self._submit(RunRequest.of(task=task, role=role, team=team, plan=plan, **options))
+        if unknown := options.keys() - _RunOptions.__optional_keys__:
+            remedy = suggest(min(unknown), _RunOptions.__optional_keys__)
+            raise UsageError("bad_request", f"a run has no option {min(unknown)!r}; {remedy}")
+        form = OutputFormat.of(output) if output else None
+        request = RunRequest.of(
+            task=task, role=role, team=team, plan=plan, output_schema=form and form.schema, **options
+        )
+        if self._durable and isinstance(team, Team):
+            team.to_json()  # refuses a function that a restart could not find again
+        accepted = await self._tree.sessions.submit(request, form)
+        return self._handle(accepted.id, accepted.session)
 
     async def run(
         self,
@@ -174,10 +186,11 @@ class Runtime:
         role: str | None = None,
         team: str | Team | None = None,
         plan: bool = False,
+        output: type[BaseModel] | None = None,
         **options: Unpack[_RunOptions],
     ) -> Result:
         """`submit`, then wait for the result. Cancelling the wait leaves the run working."""
-        return await (await self.submit(task, role=role, team=team, plan=plan, **options)).result()
+        return await (await self.submit(task, role=role, team=team, plan=plan, output=output, **options)).result()
 
     @overload
     async def ask(self, role: str, task: str, **options: Unpack[_RunOptions]) -> str: ...
@@ -186,20 +199,24 @@ class Runtime:
     async def ask(
         self, role: str, task: str, *, output: type[M] | None = None, **options: Unpack[_RunOptions]
     ) -> str | M:
-        """One role's whole answer, as text or as an `output` model. Raises BeamtreeError if the run gives none."""
-        form = OutputFormat.of(output) if output else None
-        request = RunRequest.of(task=task, role=role, output_schema=form and form.schema, **options)
-        result = await (await self._submit(request, form)).result()
+        """One role's whole answer, as text or as an `output` model. Raises RunFailed if the run gives none."""
+        result = await self.run(task, role=role, output=output, **options)
         if result.output is None:
-            assert result.error is not None
-            raise BeamtreeError(result.error.kind, result.error.message)
-        if form and (fault := form.fault_in(result.output)):  # it finished with nobody there to check it
-            raise BeamtreeError("invalid_output", f"the stored answer does not fit its schema: {fault}")
-        return output.model_validate_json(result.output) if output else result.output
+            raise RunFailed(result)
+        try:
+            return output.model_validate_json(result.output) if output else result.output
+        except ValidationError as error:  # it finished in a process that had only its schema
+            why = Failure(kind="invalid_output", message=f"the stored answer is no {error.title}; ask with a new id")
+            raise RunFailed(result.model_copy(update={"error": why})) from error
 
     async def attach(self, id: str) -> Run:
         """A run that the journal holds, finished or not. Raises UsageError."""
-        return self._handle(await self._tree.sessions.result(id))
+        return self._handle(id, (await self._tree.sessions.result(id)).session)
+
+    async def runs(self, *, session: str | None = None, unfinished: bool = False, limit: int = 100) -> list[Run]:
+        """The latest runs that the journal holds, newest first."""
+        records = await self._tree.sessions.runs(session=session, unfinished=unfinished, limit=limit)
+        return [self._handle(record.id, record.session) for record in records]
 
     def events(
         self,
@@ -252,20 +269,18 @@ class Runtime:
             raise BeamtreeError("stopped", "the root supervisor has died; leave the `async with` to see why")
         return self._running
 
-    async def _submit(self, request: RunRequest, output: OutputFormat | None = None) -> Run:
-        if self._durable and isinstance(request.team, Team):
-            request.team.to_json()  # refuses a function that a restart could not find again
-        return self._handle(await self._tree.sessions.submit(request, output))
-
-    def _handle(self, result: Result) -> Run:
-        return Run(result.id, result.session, self._tree.sessions, self._bus)
+    def _handle(self, id: str, session: str) -> Run:
+        return Run(id, session, self._tree.sessions, self._bus)
 
     def _with_given(self, config: Config | str | os.PathLike[str] | None) -> Config:
         base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
         given = self._given
         tables = {name: getattr(base, name) | getattr(given, name) for name in ("providers", "roles", "teams", "mcp")}
         sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
-        return base.model_copy(update=tables | sections)
+        merged = base.model_copy(update=tables | sections)
+        if given.roles or given.teams:
+            check_references(merged)
+        return merged
 
 
 def _settings(**sections: Any) -> Config:

@@ -17,7 +17,7 @@ class BeamtreeError(Refusal):
         self.kind = kind
         self.message = message
 
-    def __reduce__(self) -> tuple[type[Self], tuple[str, str]]:
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
         return type(self), (self.kind, self.message)
 
 

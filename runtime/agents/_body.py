@@ -17,7 +17,8 @@ async def run_body(agent: Incarnation) -> Reply:
     function = import_object(body, agent.crew.search_path) if isinstance(body, str) else body
     if not callable(function):
         raise _not_async(task.key.role)
-    arguments: list[object] = ["\n\n".join(filter(None, [assignment.context, assignment.task]))]
+    steered = (message.text for message in agent.history.messages if message.role == "user")
+    arguments: list[object] = ["\n\n".join(filter(None, [assignment.context, assignment.task, *steered]))]
     parameters = inspect.signature(function).parameters.values()
     if sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) > 1:
         arguments.append(ToolContext(task.key.session, agent.crew.run, task.key, task.id))
@@ -25,7 +26,13 @@ async def run_body(agent: Incarnation) -> Reply:
         if not inspect.isawaitable(running := function(*arguments)):
             raise _not_async(task.key.role)
         value = await running
-    text = value if isinstance(value, str) else pydantic_core.to_json(value, fallback=str).decode()
+    text = (
+        ""
+        if value is None
+        else value
+        if isinstance(value, str)
+        else pydantic_core.to_json(value, fallback=str).decode()
+    )
     return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")
 
 

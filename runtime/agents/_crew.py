@@ -9,15 +9,17 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Literal
 
-from runtime._signals import Latch
 from runtime.agents import _steps as steps
 from runtime.agents._assignment import Assignment, FinalStatus, Outcome
 from runtime.agents._budget import UNLIMITED, Budget, Scope, Spend
+from runtime.agents._equipment import source_of_tools
 from runtime.agents._history import History
 from runtime.agents._past import NOTES, Past
+from runtime.agents._role import Role
 from runtime.agents._roster import Roster
 from runtime.agents._services import Catalog
-from runtime.agents._task import AgentTask
+from runtime.agents._task import MAX_INBOX, AgentTask
+from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Append, Write
 from runtime.model import Failure, Usage
@@ -36,7 +38,6 @@ class Crew:
         self.store = roster.store
         self.session = roster.store.name
         self.catalog = catalog
-        self.roles = catalog.roles
         self.limits = catalog.limits
         self.search_path = catalog.search_path
         self.tasks: dict[str, AgentTask] = {}
@@ -44,8 +45,6 @@ class Crew:
         self.agents_left = self.limits.agents_per_run
         self.call_ids: set[str] = set()
         self.stored_aside = past.stored_aside
-        self.begun = Latch()
-        """Set once there is a task, or the run has been halted."""
         self.halted: Halt | None = None
         self.halt_cause: Failure | None = None
         self.on_halt: Callable[[], object] | None = None
@@ -61,6 +60,10 @@ class Crew:
         self.budget = Budget("run", Spend(calls, usage.tokens, usage.cost))
         if halt := self.note("halted"):
             self._halt(*json.loads(halt))
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        return self.catalog.roles
 
     @property
     def usage(self) -> Usage:
@@ -83,11 +86,16 @@ class Crew:
 
     def add(self, assignment: Assignment) -> AgentTask:
         key = self.roster.take_key(assignment.role, assignment.index)
-        after_turn = 0 if assignment.delegated else self.store.conversation.last
+        first = next(iter(self.tasks.values()), None)
+        turns = first.history.started.after_turn if first else self.store.conversation.last
+        after_turn = 0 if assignment.delegated else turns
         started = steps.Started(assignment=assignment, index=key.index, after_turn=after_turn)
         task = AgentTask(self, History(started), written=0, started_at=time.time())
         task.write(started)
         self._enlist(task, has_key=True)
+        if not assignment.delegated:
+            for text in json.loads(self.note("steered") or "[]"):
+                task.steer(text)
         if self.halt_cause:
             task.fail(self.halt_cause.kind, self.halt_cause.message)
         return task
@@ -104,9 +112,19 @@ class Crew:
     def outcome(self, id: str) -> Outcome | None:
         return task.history.outcome if (task := self.tasks.get(id)) else None
 
+    async def steer(self, text: str) -> int:
+        """Tell the agents that lead now, and those that will. Returns how many, at least, will read it."""
+        hearing = [task for task in self.tasks.values() if task.leads and task.can_hear]
+        if self.tasks and not hearing:
+            return 0
+        if len(said := [*json.loads(self.note("steered") or "[]"), text]) > MAX_INBOX:
+            raise BeamtreeError("busy", f"a run takes at most {MAX_INBOX} further messages; start another")
+        await asyncio.gather(*(task.steer(text) for task in hearing), self._note("steered", json.dumps(said)))
+        return len(hearing) or 1
+
     def same_task(self, assignment: Assignment) -> AgentTask | None:
         """An agent of this run that does, or did, the very same work."""
-        task = self._by_work.get(_work_of(assignment))
+        task = self._by_work.get(self._work_of(assignment))
         return task if task and (task.history.outcome is None or task.history.outcome.status == "completed") else None
 
     def suppression(self, outcome: Outcome) -> SuppressionInfo | None:
@@ -133,7 +151,6 @@ class Crew:
 
     def _halt(self, status: Halt, why: str) -> None:
         self.halted, self.halt_cause = status, Failure(kind=status, message=why)
-        self.begun.set()
         for task in reversed(self.tasks.values()):  # children first, so that each is told the real cause
             task.fail(status, why)
 
@@ -142,14 +159,20 @@ class Crew:
         self.tasks[task.id] = task
         self.children[assignment.parent].append(task)
         self.call_ids |= task.history.call_ids
-        self.begun.set()
-        if assignment.delegated:
-            self.agents_left -= 1
-            self._by_work[_work_of(assignment)] = task
+        self.agents_left -= assignment.delegated
+        if assignment.delegated and (role := self.roles.get(assignment.role)) and role.cacheable:
+            self._by_work[self._work_of(assignment)] = task
         if task.history.outcome:
             task.closed.set()
         elif not has_key:
             task.key = self.roster.take_key(assignment.role, task.key.index)
+
+    def _work_of(self, assignment: Assignment) -> tuple[object, ...]:
+        """What makes two tasks the same: the words, and the model and tools that each would inherit."""
+        role, parent = self.roles[assignment.role], self.tasks.get(assignment.parent or "")
+        models = role.model or (parent and parent.models)
+        tools = parent and role.tools is None and source_of_tools(parent)
+        return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools
 
     # The coordinator's own state
 
@@ -180,7 +203,3 @@ class Crew:
         self._notes_written += 1
         self._notes[name] = value
         return committed
-
-
-def _work_of(assignment: Assignment) -> tuple[object, ...]:
-    return assignment.role, assignment.task, assignment.context, assignment.only_tools

@@ -27,3 +27,16 @@ async def tools_of(task: AgentTask) -> dict[str, Tool]:
     tools = await own_tools(task.crew, task.role, task.parent)
     only = task.assignment.only_tools
     return tools if only is None else {name: tool for name, tool in tools.items() if name in only}
+
+
+def source_of_tools(task: AgentTask) -> frozenset[object]:
+    """Equal for two tasks that have the same tools."""
+    sources: set[object] = set()
+    for each in task.lineage():
+        if each.assignment.only_tools is not None:
+            sources.add(each.assignment.only_tools)
+        if each.role.tools or each.role.files:
+            sources.add(each.key.role)
+        if each.role.tools is not None:
+            break
+    return frozenset(sources)

@@ -86,6 +86,7 @@ class History:
             case steps.Heard():
                 self._told("\n\n".join(self.inbox))
                 self.inbox.clear()
+                self.corrections = self.stalls = 0
             case steps.Planned(todos=todos):
                 self.todos = todos
             case steps.Compacted(summary=summary, kept=kept, usage=usage):

@@ -77,10 +77,13 @@ class Incarnation:
     async def step(self) -> AsyncIterator[None]:
         """A model call, a tool call or a body, with its commit. A drain waits for it to end."""
         self.check_may_step()
-        with self.services.drain.step():
+        self.services.drain.enter(step := asyncio.current_task())
+        try:
             if self.task.interrupted:
                 await self._count_interruption()
             yield
+        finally:
+            self.services.drain.leave(step)
 
     async def _count_interruption(self) -> None:
         """Written before the step, since a step that takes the process down leaves no other trace."""

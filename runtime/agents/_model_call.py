@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 from runtime.agents._budget import SPENT, UNLIMITED, Claim, Purse, Spend, today
 from runtime.agents._incarnation import Incarnation, Wait
@@ -26,19 +27,27 @@ _WAITS = {
 
 async def call_model(agent: Incarnation, request: Request, *, streamed: bool = True) -> Reply:
     """Raises BeamtreeError, also for a reply that a budget cut short. Only a `streamed` call publishes its text."""
+    observer = _Observer(agent, streamed)
     if not agent.crew.budgeted:
-        return await _send(agent, request, streamed)
+        return await _send(agent, request, observer)
     wanted = claim = _claim(agent.task, request)
-    with _reservations(agent) as held:
+    held: list[tuple[Purse, Claim]] = []
+    spent = Spend()
+    try:
         with agent.waiting("budget", "calls in flight to settle their share of the budget"):
             for purse, limit in _budgets(agent.task):
                 claim = await purse.reserve(claim, limit)
-                held.claims.append((purse, claim))
-        agent.check_may_step()
+                held.append((purse, claim))
         if any(min(limit.tokens, limit.cost) < math.inf for limit in agent.crew.allowed.values()):
             request = request.model_copy(update={"max_output_tokens": claim.output_tokens})
-        reply = await _send(agent, request, streamed)
-        held.spent = Spend(1, reply.usage.tokens, reply.usage.cost)
+        reply = await _send(agent, request, observer)
+        spent = Spend(1, reply.usage.tokens, reply.usage.cost)
+    except BaseException:
+        if observer.in_flight or observer.chars:  # no provider reports what an abandoned request used, yet it is billed
+            spent = replace(claim, output_tokens=min(claim.output_tokens, observer.chars // 3)).most
+        raise
+    finally:
+        _settle(agent, held, spent)
     if reply.stop == "length" and claim.output_tokens < wanted.output_tokens:
         raise CutByBudget(reply, claim.output_tokens)
     return reply
@@ -58,22 +67,14 @@ def affords_subagent(parent: AgentTask) -> bool:
     return not Spend(1, 2 * LEAST_OUTPUT, 1e-6).exceeds(room)
 
 
-class _Held:
-    def __init__(self) -> None:
-        self.claims: list[tuple[Purse, Claim]] = []
-        self.spent = Spend()
-
-
-@contextmanager
-def _reservations(agent: Incarnation) -> Iterator[_Held]:
-    held, crew = _Held(), agent.crew
-    try:
-        yield held
-    finally:
-        for purse, claim in held.claims:
-            purse.settle(claim, held.spent)
-    counters = held.spent.counted(crew.allowed["session"], crew.session, SPENT)
-    if counters := counters + held.spent.counted(crew.allowed["day"], "", today()):
+def _settle(agent: Incarnation, held: Iterable[tuple[Purse, Claim]], spent: Spend) -> None:
+    for purse, claim in held:
+        purse.settle(claim, spent)
+    crew = agent.crew
+    counters = spent.counted(crew.allowed["session"], crew.session, SPENT) + spent.counted(
+        crew.allowed["day"], "", today()
+    )
+    if spent.steps and counters:
         crew.store.commit(*counters)
 
 
@@ -115,19 +116,20 @@ def _claim(task: AgentTask, request: Request) -> Claim:
     )
 
 
-async def _send(agent: Incarnation, request: Request, streamed: bool) -> Reply:
+async def _send(agent: Incarnation, request: Request, observer: _Observer) -> Reply:
     task, models = agent.task, agent.task.models
     await agent.publish("model_started", models=list(models))
     try:
-        with agent.waiting("calling", f"model {models[0]}") as wait:
+        with agent.waiting("calling", f"model {models[0]}") as observer.wait:
             reply = await agent.services.providers.complete(
                 models,
                 request,
                 session=task.key.session,
                 layer=SubsumptionLayer.of(task.role.level),
-                observer=_Observer(agent, wait, streamed),
+                observer=observer,
             )
     except BeamtreeError as error:
+        observer.in_flight = False
         failure = {"kind": error.kind, "message": error.message}
         await agent.publish("model_finished", model=models[0], stop=None, usage=None, error=failure)
         raise
@@ -138,19 +140,34 @@ async def _send(agent: Incarnation, request: Request, streamed: bool) -> Reply:
 
 
 class _Observer:
-    def __init__(self, agent: Incarnation, wait: Wait, streamed: bool) -> None:
-        self._agent, self._wait, self._streamed = agent, wait, streamed
+    wait: Wait
+
+    def __init__(self, agent: Incarnation, streamed: bool) -> None:
+        self.in_flight = False
+        self.chars = 0
+        self._agent = agent
+        self._streamed = streamed
+        self._step = asyncio.current_task()
 
     def waiting(self, what: str, provider: str) -> None:
-        self._wait.provider = provider
-        self._wait.status = "calling" if what == "model" else "queued" if what == "queue" else what
-        self._wait.what = f"provider {provider}: {_WAITS.get(what, what)}"
+        """A call may queue for long, so its step begins only as its request is sent."""
+        self.in_flight = False
+        if what == "model":
+            self._agent.check_may_step()
+            self._agent.services.drain.enter(self._step)
+            self.in_flight = True
+        else:
+            self._agent.services.drain.leave(self._step)
+        self.wait.provider = provider
+        self.wait.status = {"model": "calling", "queue": "queued"}.get(what, what)
+        self.wait.what = f"provider {provider}: {_WAITS.get(what, what)}"
 
     async def text(self, chunk: str) -> None:
         agent = self._agent
         agent.progressed_at = agent.clock()
-        if self._wait.status != "streaming":
-            self._wait.status, self._wait.what = "streaming", f"provider {self._wait.provider}: streaming"
+        self.chars += len(chunk)
+        if self.wait.status != "streaming":
+            self.wait.status, self.wait.what = "streaming", f"provider {self.wait.provider}: streaming"
         if self._streamed and agent.services.bus.wants("text", agent.crew.session, agent.crew.run):
             await agent.publish("text", text=chunk)
 

@@ -81,8 +81,8 @@ class Roster:
         self._taken.remove(task.key)
         self._lowest_free[task.key.role] = min(self._lowest_free[task.key.role], task.key.index)
         data = task.history.outcome.model_dump(include={"role", "status", "error", "usage", "output"})
+        task.closed.set()  # first, since a subscriber that blocks us may itself be waiting for this
         await bus.publish(task.event("agent_finished", **data))
-        task.closed.set()
 
     async def _supervise(self, task: AgentTask) -> None:
         if (role := task.crew.roles.get(task.key.role)) is None:

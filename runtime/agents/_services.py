@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from registry import Registry
+from runtime._signals import Pulse
 from runtime.agents._budget import Purse
 from runtime.agents._limits import Limits
 from runtime.agents._role import Role
@@ -30,26 +29,24 @@ class Catalog:
 
 
 class Drain:
-    """Counts the steps under way. Once it has begun, no other step does."""
+    """Knows which steps are under way, each by the task that takes it. Once it has begun, no other step does."""
 
     def __init__(self) -> None:
         self.begun = False
-        self._under_way = 0
-        self._quiet = asyncio.Event()
+        self._under_way: set[object] = set()
+        self._quiet = Pulse()
 
-    @contextmanager
-    def step(self) -> Iterator[None]:
-        self._under_way += 1
-        try:
-            yield
-        finally:
-            self._under_way -= 1
-            if self.begun and not self._under_way:
-                self._quiet.set()
+    def enter(self, step: object) -> None:
+        self._under_way.add(step)
+
+    def leave(self, step: object) -> None:
+        self._under_way.discard(step)
+        if not self._under_way:
+            self._quiet.notify()
 
     async def finish(self) -> None:
         self.begun = True
-        if self._under_way:
+        while self._under_way:
             await self._quiet.wait()
 
 

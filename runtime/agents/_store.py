@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Iterable, Mapping
 
+from runtime._signals import Pulse
 from runtime.agents._budget import SPENT, Budget, Spend
 from runtime.agents._conversation import PREFIX, Conversation
 from runtime.agents._services import Services
@@ -30,6 +31,8 @@ class SessionStore:
         self.budget = Budget("session", Spend.stored(opened.values, SPENT))
         stored = self.values.pop(SUPPRESSIONS, None)
         self.suppressions = Suppressions.from_json(stored) if stored else Suppressions()
+        self.verdicts = Pulse()
+        """Wakes the agents that are parked for an approval: one was decided, or somebody was suppressed."""
         self._services = services
         self._on_lost = on_lost
 
@@ -52,6 +55,7 @@ class SessionStore:
 
     def announce(self, changes: Iterable[Change], run: str | None = None) -> Put:
         """Publish what happened to the suppressions, and return the write that stores them."""
+        self.verdicts.notify()
         for change in changes:
             self._services.bus.publish_nowait(Event(change.type, self.name, run, data=change.data))
         return Put(self.name, SUPPRESSIONS, self.suppressions.to_json() if self.suppressions else None)

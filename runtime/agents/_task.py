@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from registry import Key
-from runtime._signals import Latch, Pulse
+from runtime._signals import Latch
 from runtime.agents import _steps as steps
 from runtime.agents._assignment import FinalStatus, Outcome
 from runtime.agents._history import History
-from runtime.agents._role import Role, find_role
+from runtime.agents._role import Role
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Append, Write
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from runtime.agents._crew import Crew
 
 MAX_INBOX = 100
+_UNDEFINED = Role()
 _STATUS_OF: dict[str, FinalStatus] = {"cancelled": "cancelled", "timed_out": "timed_out", "suppressed": "suppressed"}
 
 
@@ -39,7 +40,6 @@ class AgentTask:
         """Its answer is final, so a further message would go unread."""
         self.awaited: set[AgentTask] = set()
         self.awaited_by: set[AgentTask] = set()
-        self.decided = Pulse()
         self.staffed = False
         self.ended = Latch()
         """Set once there is an outcome, whose commit is `final_commit`."""
@@ -50,7 +50,8 @@ class AgentTask:
 
     @property
     def role(self) -> Role:
-        return find_role(self.crew.roles, self.assignment.role)
+        """One that is no longer defined reads as a plain role. No agent is started with it."""
+        return self.crew.roles.get(self.assignment.role, _UNDEFINED)
 
     @property
     def name(self) -> str:
@@ -169,7 +170,7 @@ class AgentTask:
         return self.write(steps.Steered(text=text))
 
     def decide(self, call_id: str, *, approved: bool, reason: str) -> asyncio.Future[None]:
-        self.decided.notify()
+        self.crew.store.verdicts.notify()
         return self.write(steps.Decided(call_id=call_id, approved=approved, reason=reason))
 
     def _partial(self) -> str | None:

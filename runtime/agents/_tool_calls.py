@@ -8,7 +8,7 @@ from contextlib import nullcontext
 
 from runtime._settings import suggest
 from runtime.agents import _steps as steps
-from runtime.agents._aside import page, store_aside
+from runtime.agents._aside import page, read_output, store_aside
 from runtime.agents._delegation import is_delegation
 from runtime.agents._history import result_message
 from runtime.agents._incarnation import AgentContext, Incarnation
@@ -61,7 +61,7 @@ async def _answer(agent: Incarnation, tools: Mapping[str, Tool], position: int, 
         agent.history.unbegun.discard(call.id)
         with agent.waiting("delegating" if delegating else "tool", f"tool {call.name}"):
             result = await agent.services.toolbox.run(tool, call.arguments, context)
-        await _record(agent, call, result)
+        await _record(agent, call, result, bounded=delegating or tool is read_output)
     await agent.publish("tool_finished", name=call.name, call_id=call.id, is_error=result.is_error)
     return None
 
@@ -83,17 +83,18 @@ async def _await_approval(agent: Incarnation, tool: Tool, call: ToolCall) -> Too
         await agent.publish("approval_requested", name=call.name, call_id=call.id, arguments=call.arguments)
     with agent.waiting("waiting", f"approval of {call.name} (run {agent.crew.run}, call {call.id})"):
         while call.id not in history.decisions:
-            await agent.task.decided.wait()
+            agent.check_may_step()
+            await agent.crew.store.verdicts.wait()
     decision = history.decisions[call.id]
     if decision.approved:
         return None
     return ToolResult.not_run(call.name, f"an operator denied it: {decision.reason}".removesuffix(": "))
 
 
-async def _record(agent: Incarnation, call: ToolCall, result: ToolResult) -> None:
+async def _record(agent: Incarnation, call: ToolCall, result: ToolResult, *, bounded: bool = False) -> None:
     agent.check_alive()
     writes: list[Write] = []
-    if len(result.text) > (most := agent.limits.tool_output_chars) and call.name != "read_output":
+    if len(result.text) > (most := agent.limits.tool_output_chars) and not bounded:
         handle, writes = store_aside(agent.crew, result.text)
         result = ToolResult(page(result.text, handle, 0, most), result.is_error)
     await agent.commit(steps.Returned(message=result_message(call, result)), *writes)

@@ -33,6 +33,9 @@ class LiveRun:
     output: OutputFormat | None = None
     fresh: bool = False
     """It has no entries yet, so there is nothing to read back."""
+    checked: bool = False
+    """This process has the roles and models that it needs. If not, `lacks` says what is missing."""
+    lacks: str | None = None
     crew: Crew | None = None
     closing: bool = False
     """Its result is on its way to the journal."""
@@ -77,17 +80,19 @@ class Slot:
 class Board:
     def __init__(self, services: Services, catalog: Catalog, teams: Mapping[str, Team], owner: str) -> None:
         self.services = services
-        self.configure(catalog, teams)
         self.owner = owner
         self.runs: dict[str, LiveRun] = {}
         self.slots: dict[str, Slot] = {}
         self.waking: OrderedDict[str, Slot] = OrderedDict()
         """Slots in line for the resumer."""
         self.line_grew = Pulse()
+        self.configure(catalog, teams)
 
     def configure(self, catalog: Catalog, teams: Mapping[str, Team]) -> None:
         self.catalog = catalog
         self.teams = {DEFAULT: DEFAULT_TEAM, **teams}
+        for slot in self.slots.values():
+            slot.changed.notify()
 
     def slot(self, session: str, *, urgent: bool = False) -> Slot:
         """Wakes the session, if it sleeps; ahead of the others, if that is `urgent`."""
@@ -98,15 +103,23 @@ class Board:
             self.waking.move_to_end(session, last=False)
         return slot
 
-    def live_run(self, id: str, session: str, request: RunRequest, accepted_at: float) -> LiveRun:
+    def check(self, request: RunRequest) -> None:
+        """Raises UsageError for a request that could only fail."""
+        for model in request.check(self.catalog, self.teams):
+            self.services.providers.check(model)
+
+    def catalog_for(self, request: RunRequest) -> Catalog:
         catalog = self.catalog
         if request.depth is not None and request.depth < catalog.limits.depth:
             catalog = replace(catalog, limits=catalog.limits.model_copy(update={"depth": request.depth}))
         if request.model or request.instructions:
             model = (request.model,) if request.model else catalog.model
             catalog = replace(catalog, model=model, instructions=request.instructions)
+        return catalog
+
+    def live_run(self, id: str, session: str, request: RunRequest, accepted_at: float) -> LiveRun:
         output = OutputFormat(request.output_schema) if request.output_schema else None
-        return LiveRun(id, session, request, accepted_at, catalog, self.teams, output)
+        return LiveRun(id, session, request, accepted_at, self.catalog_for(request), self.teams, output)
 
     def post(self, run: LiveRun) -> None:
         """Give an accepted run to its session."""

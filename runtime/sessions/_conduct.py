@@ -9,7 +9,7 @@ import time
 from actors.lowlevel import log
 from runtime.agents import SPENT, AgentTask, Assignment, Crew, Roster, Turn, summary_briefing, today
 from runtime.coordination import TeamOutcome, coordinate, run_plan
-from runtime.errors import BeamtreeError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Add, Finish, Put, Write
 from runtime.model import Failure, Message
 from runtime.sessions._board import Board, LiveRun
@@ -21,7 +21,7 @@ _GRACE = 5.0  # for a team to list its members after a halt, should a user's own
 
 async def see_through(run: LiveRun, roster: Roster, board: Board) -> None:
     crew = await run.crew_on(roster)
-    outcome = await _within_deadline(run, crew)
+    outcome = await _within_deadline(run, crew, board)
     await crew.dismiss()
     writes: list[Write] = []
     root = crew.tasks.get(ROOT) if run.request.role and not run.request.plan else None
@@ -33,7 +33,7 @@ async def see_through(run: LiveRun, roster: Roster, board: Board) -> None:
     board.conclude(run, result, crew.store.commit(Finish(run.id, result.status, result.model_dump_json()), *writes))
 
 
-async def _within_deadline(run: LiveRun, crew: Crew) -> TeamOutcome:
+async def _within_deadline(run: LiveRun, crew: Crew, board: Board) -> TeamOutcome:
     loop = asyncio.get_running_loop()
     seconds, limit = await _time_allowed(run, crew)
     timer = None
@@ -41,11 +41,14 @@ async def _within_deadline(run: LiveRun, crew: Crew) -> TeamOutcome:
         why = f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
         if (left := run.accepted_at + seconds - time.time()) > 0:
             timer = loop.call_later(left, crew.halt, "timed_out", why)
+        elif (root := crew.tasks.get(ROOT)) and root.history.answer:  # answered, but the process died before the end
+            timer = loop.call_later(_GRACE, crew.halt, "timed_out", why)
         else:
             crew.halt("timed_out", why)
     try:
         async with asyncio.timeout(_GRACE if crew.halted else None) as grace:
             crew.on_halt = lambda: grace.reschedule(loop.time() + _GRACE)
+            await _wait_for_config(run, crew, board)
             return await _work(run, crew)
     except BeamtreeError as error:
         return TeamOutcome(status="failed", error=Failure(kind=error.kind, message=error.message))
@@ -60,6 +63,21 @@ async def _within_deadline(run: LiveRun, crew: Crew) -> TeamOutcome:
         crew.on_halt = None
         if timer:
             timer.cancel()
+
+
+async def _wait_for_config(run: LiveRun, crew: Crew, board: Board) -> None:
+    """A start with a role or a key missing must not cost the runs that were accepted before it."""
+    while not (run.checked or crew.halted):
+        try:
+            board.check(run.request)
+        except UsageError as error:
+            if run.lacks != error.message:
+                log(logging.WARNING, "run.waiting_for_config", run=run.id, cause=error.message)
+            run.lacks = error.message
+            await board.slots[run.session].changed.wait()
+        else:
+            run.checked, run.lacks, run.teams = True, None, board.teams
+            run.catalog = crew.catalog = board.catalog_for(run.request)
 
 
 async def _work(run: LiveRun, crew: Crew) -> TeamOutcome:
@@ -95,20 +113,25 @@ def _result(run: LiveRun, crew: Crew, outcome: TeamOutcome) -> Result:
 def _remember_turn(run: LiveRun, crew: Crew, result: Result, root: AgentTask | None) -> list[Put]:
     """A run that failed is remembered only if it called tools, since what they did stays done."""
     history = root.history if root else None
-    if result.output is None and not (history and history.call_ids):
+    if result.output is None and not crew.call_ids:
         return []
     # One agent's summary of the earlier turns saves every later run from making its own.
     compacted = next((task.history for task in crew.children.get(None, ()) if task.history.summary), None)
     opening = (*summary_briefing(compacted.summary if compacted else None), Message(role="user", text=run.request.task))
-    said = Message(role="assistant", text=result.output or f"[This turn ended, {result.status}, with no text.]")
+    said = Message(role="assistant", text=result.output or _no_text(result, crew))
     turn = Turn(brief=(*opening, said), sums_up=compacted.started.after_turn if compacted else 0)
     if history and (len(history.messages) > 1 or history.call_ids):
-        ending = () if result.output and history.answer else (said,)
-        turn = turn.model_copy(
-            update={"role": run.request.role, "full": (*opening, *history.closed_messages(), *ending)}
-        )
+        work = history.closed_messages()
+        if history.answer and history.answer.message.text:
+            work = work[:-1]  # `said` takes its place: an answer that was suppressed or cut off is not remembered
+        turn = turn.model_copy(update={"role": run.request.role, "full": (*opening, *work, said)})
     changes = crew.store.conversation.add(turn, most=crew.limits.turns_per_session)
     return [Put(run.session, name, value) for name, value in changes.items()]
+
+
+def _no_text(result: Result, crew: Crew) -> str:
+    tools = " Tools were called, and what they did stays done." if crew.call_ids else ""
+    return f"[This turn ended, {result.status}, with no answer.{tools}]"
 
 
 async def _time_allowed(run: LiveRun, crew: Crew) -> tuple[float, str]:

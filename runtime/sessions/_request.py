@@ -67,6 +67,8 @@ class RunRequest(Settings):
                 check_name(what, name)
         if self.team is not None and self.lead:
             raise UsageError("bad_request", "a team cannot be combined with a role or with planning; choose one")
+        if self.output_schema and (self.plan or not self.role):
+            raise UsageError("bad_request", "an output model is for one role's answer; name the role")
         if self.history and self.session:
             raise UsageError("bad_request", "a named session keeps its own conversation; leave out the history")
         if self.lead:

@@ -116,7 +116,10 @@ class Coordinator(Actor):
             await slot.changed.wait()
 
     def describe(self) -> Mapping[str, object]:
-        crews = [run.crew for run in list(self._slot.runs.values()) if run.crew]
+        runs = list(self._slot.runs.values())
+        if held := next((run for run in runs if run.lacks), None):
+            return {"status": "misconfigured", "waiting_on": f"a config for run {held.id}: {held.lacks}"}
+        crews = [run.crew for run in runs if run.crew]
         tasks = (task for crew in crews for task in list(crew.tasks.values()))
         waits_for = [str(task.key) for task in tasks if not task.history.outcome and task.leads]
         if not waits_for:

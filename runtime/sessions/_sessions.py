@@ -103,8 +103,7 @@ class Sessions:
 
     async def _admit(self, request: RunRequest) -> LiveRun:
         board = self._board
-        for model in request.check(board.catalog, board.teams):
-            self._services.providers.check(model)
+        board.check(request)
         named = request.session
         if named and named not in board.slots and await self._journal.owner(named) not in (None, board.owner):
             raise elsewhere(named)
@@ -113,7 +112,7 @@ class Sessions:
         if len(board.runs) >= (most := board.catalog.limits.active_runs):
             raise BeamtreeError("busy", f"{most:,} runs are unfinished; try again soon, or raise limits.active_runs")
         run = board.live_run(request.id or _new_name("r"), named or _new_name("s"), request, time.time())
-        run.fresh = True
+        run.fresh = run.checked = True
         return run
 
     def _accept(self, run: LiveRun) -> asyncio.Future[None]:
@@ -179,39 +178,36 @@ class Sessions:
         """Returns the final result, once every agent of the run is gone."""
         async with self._crew(id) as crew:
             if crew:
-                await crew.halt("cancelled", "the run was cancelled")
+                halted = crew.halt("cancelled", "the run was cancelled")
+                self._board.slots[crew.session].changed.notify()
+                await halted
             return await self.wait(id)
 
     # Messages and approvals
 
     async def steer(self, id: str, text: str) -> int:
-        """Give a further message to the run's top-level agents. Returns how many will read it."""
+        """Give a further message to the run's top-level agents, those that start later included."""
+        check_text("message", text, self._board.catalog.limits.task_chars)
         async with self._crew(id) as crew:
-            if crew:
-                await crew.begun.wait()
-            tasks = [task for task in crew.tasks.values() if task.leads] if crew else []
-            return await self._tell(tasks, text, f"run {id} has no agent that can still read a message")
+            if crew and (readers := await crew.steer(text)):
+                return readers
+        raise UsageError("not_working", f"run {id} has no agent that can still read a message")
 
     async def send(self, text: str, session: str, role: str | None = None, index: int | None = None) -> int:
         """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
-        tasks = [
-            task for task in self._tasks(session) if role in (None, task.key.role) and index in (None, task.key.index)
-        ]
-        whom = "/".join(str(part) for part in (session, role, index) if part is not None)
-        return await self._tell(tasks, text, f"no agent of {whom} is working; `dump` lists those that are")
+        check_text("message", text, self._board.catalog.limits.task_chars)
+        addressed = (task for task in self._tasks(session) if role in (None, task.key.role))
+        if not (hearing := [task for task in addressed if task.can_hear and index in (None, task.key.index)]):
+            whom = "/".join(str(part) for part in (session, role, index) if part is not None)
+            raise UsageError("not_working", f"no agent of {whom} is working; `dump` lists those that are")
+        await asyncio.gather(*(task.steer(text) for task in hearing))
+        return len(hearing)
 
     def _tasks(self, session: str) -> Iterator[AgentTask]:
         if slot := self._board.slots.get(session):
             for run in slot.runs.values():
                 if run.crew and run.crew.roster is slot.roster:
                     yield from run.crew.tasks.values()
-
-    async def _tell(self, tasks: list[AgentTask], text: str, if_nobody: str) -> int:
-        check_text("message", text, self._board.catalog.limits.task_chars)
-        if not (hearing := [task for task in tasks if task.can_hear]):
-            raise UsageError("not_working", if_nobody)
-        await asyncio.gather(*(task.steer(text) for task in hearing))
-        return len(hearing)
 
     async def decide(self, id: str, approved: bool, call_id: str | None = None, reason: str = "") -> str:
         """Approve or deny a parked tool call; `call_id` says which, if there are several. Returns the tool's name."""

@@ -98,3 +98,13 @@ async def test_a_limit_on_steps_alone_puts_no_cap_on_answers():
     async with Runtime(model=model, limits=Limits(steps_per_run=5)) as rt:
         await rt.ask("writer", "go")
     assert model.requests[0].max_output_tokens is None
+
+
+async def test_calls_that_are_cancelled_in_flight_are_charged_too():
+    model = ScriptedModel(lambda _: hang(after="word " * 50))
+    async with Runtime(model=model, limits=Limits(steps_per_day=2)) as rt:
+        for _ in range(2):
+            run = await rt.submit("go", role="writer")
+            await anext(run.events(["text"]))
+            await run.cancel()
+        assert (await rt.run("go", role="writer")).error.kind == "budget_exceeded"

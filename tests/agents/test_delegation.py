@@ -288,7 +288,19 @@ async def test_steering_a_resumed_run_reaches_only_its_lead(tmp_path):
         await rt.submit("root", role="coordinator", id="r")
         await until(lambda: len(model.requests) == 2)
         await rt.drain(0)
-    async with Runtime(state_dir=tmp_path, model=scripted(), resume=False) as rt:
+    async with Runtime(state_dir=tmp_path, model=(later := scripted()), resume=False) as rt:
         run = await rt.attach("r")
         await run.steer("for the lead")
-        assert (await run.result()).output == "did slow"
+        await run.result()
+    assert {task_of(request) for request in later.requests} == {"slow", "for the lead"}
+    assert [message.text for message in request_for(later, "slow").messages] == ["slow"]
+
+
+async def test_tasks_that_inherit_different_tools_are_not_the_same():
+    async def look(): ...
+
+    model = scripted(root=[delegate("a", "with"), delegate("b", "without")], a=delegate("same"), b=delegate("same"))
+    leads = {"with": Role(can_delegate=True, tools=[look]), "without": Role(can_delegate=True)}
+    async with Runtime(model=model, roles={"researcher": Role(cacheable=True), **leads}) as rt:
+        await rt.ask("coordinator", "root")
+    assert sorted(tools_in(request) for request in model.requests if task_of(request) == "same") == [[], ["look"]]

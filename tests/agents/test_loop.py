@@ -104,7 +104,7 @@ async def test_a_providers_error_is_a_result_and_not_a_crash():
         with pytest.raises(BeamtreeError) as raised:
             await rt.ask("worker", "go", id="r")
         (agent,) = (await (await rt.attach("r")).report()).agents
-    assert raised.value.kind == "bad_key"
+    assert (raised.value.kind, raised.value.result.id) == ("bad_key", "r")
     assert agent.last_crash is None
 
 
@@ -234,3 +234,12 @@ async def test_a_body_that_merges_gets_the_answers_and_may_ask_for_its_context()
     async with Runtime(model=ScriptedModel(["apples", "pears"]), roles={"merger": Role(body=merge)}) as rt:
         result = await rt.run("fruit?", team=Team(roles=["writer", "critic"], synthesizer="merger"), id="r")
     assert re.fullmatch(r"r: .*apples.*pears.*fruit\?", result.output, re.S)
+
+
+async def test_a_message_steered_into_a_team_reaches_those_who_start_later():
+    model = ScriptedModel(task_of)
+    async with Runtime(model=model) as rt:
+        run = await rt.submit("go", team=Team(roles=["writer", "critic"], synthesizer="synthesizer"))
+        await run.steer("in French")
+        assert (await run.result()).output == "in French"
+    assert "merge" in model.requests[-1].system

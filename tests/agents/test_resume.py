@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from registry import Key
-from runtime import BeamtreeError, Limits, Role, Runtime, Team, tool
+from runtime import BeamtreeError, Limits, ProviderSettings, Role, Runtime, Team, tool
 from runtime.agents._task import AgentTask
+from runtime.config import Config
 from runtime.testing import ScriptedModel, crash, hang, tool_call
 from tests.support.agents import Gate, assert_valid, results_in, take, task_of, until
 
@@ -43,7 +44,7 @@ async def test_a_crash_at_each_journal_write_in_turn_repeats_nothing(monkeypatch
         monkeypatch.setattr(AgentTask, "write", write_then_die)
         async with Runtime(model=mailer.model, roles={"worker": Role(tools=[mailer.send])}) as rt:
             assert await rt.ask("worker", "go", session="s") == "all done"
-            report = await (await rt.attach((await rt._tree.sessions.runs())[0].id)).report()
+            report = await (await rt.runs())[0].report()
         assert_valid(mailer.model.requests)
         assert max(mailer.sent.values()) == 1
         for to, result in zip("abc", results_in(mailer.model.requests[-1]), strict=True):
@@ -236,3 +237,52 @@ async def test_a_body_that_is_refused_by_a_drain_resumes_later(tmp_path):
     rt = Runtime(**setup, resume=False)
     async with rt:
         assert await rt.ask("w", "go", id="r") == "done"
+
+
+@pytest.mark.parametrize("gate_by", ["suppression", "drain"])
+async def test_a_call_that_is_still_queued_is_never_sent_past_a_gate(gate_by):
+    gate = Gate()
+
+    async def respond(request):
+        await gate()
+        return "done"
+
+    providers = {"p": ProviderSettings(wire=ScriptedModel(respond), max_concurrent=1)}
+    async with Runtime(model="p", providers=providers) as rt:
+        run = await rt.submit("go", team=Team(roles=["writer"] * 5, policy="all"), session="s")
+        await until(lambda: sum(each.status == "queued" for each in rt.registry.snapshots(role="writer")) == 4)
+        await gate.reached()
+        if gate_by == "drain":
+            asyncio.get_running_loop().call_soon(gate.open)
+            assert await rt.drain(60)
+        else:
+            await rt.suppress("s", "writer", "enough")
+            gate.open()
+            assert (await run.result()).status == "suppressed"
+    assert gate.arrivals == 1
+
+
+@pytest.mark.parametrize("remedy", ["reload", "cancel"])
+async def test_a_start_without_a_runs_role_leaves_the_run_waiting(tmp_path, remedy):
+    model = ScriptedModel([hang(), "done"])
+    async with Runtime(state_dir=tmp_path, model=model, roles={"mine": Role()}) as rt:
+        await rt.submit("go", role="mine", session="s", id="r")
+        await until(lambda: model.requests)
+        await rt.drain(0)
+    async with Runtime(state_dir=tmp_path, model=model) as rt:
+        (run,) = await rt.runs(unfinished=True)
+        await until(lambda: any("no role 'mine'" in str(each.waiting_on) for each in rt.registry.snapshots()))
+        if remedy == "reload":
+            await rt.reload(Config(roles={"mine": Role()}))
+            assert (await run.result()).output == "done"
+        else:
+            assert (await run.cancel()).status == "cancelled"
+
+
+async def test_suppression_ends_an_agent_that_is_parked_for_approval():
+    model = ScriptedModel([tool_call("send", to="boss")])
+    async with Runtime(model=model, roles={"w": Role(tools=[tool(Mailer().send, approval=True)])}) as rt:
+        run = await rt.submit("go", role="w", session="s")
+        await anext(run.events(["approval_requested"]))
+        await rt.suppress("s", "w", "not now")
+        assert (await run.result()).status == "suppressed"

@@ -112,3 +112,5 @@ async def test_misuse_names_the_remedy():
         await Runtime().run("go")
     with pytest.raises(UsageError, match="cannot name a role"):
         Runtime(roles={"_mine": Role()})
+    with pytest.raises(UsageError, match="did you mean 'researcher'"):
+        Runtime(roles={"lead": Role(can_delegate=True, delegates=["reseacher"])})

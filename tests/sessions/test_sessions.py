@@ -126,6 +126,7 @@ async def test_past_the_bound_on_runs_the_answer_is_busy():
         ({"session": "_runtime"}, "the runtime's own"),
         ({"id": ""}, "1 to 200 characters"),
         ({"model": "nowhere/m"}, "known provider"),
+        ({"sesion": "s"}, "did you mean 'session'"),
         ({"timeout": "soon"}, "not a duration"),
     ],
 )
@@ -133,7 +134,7 @@ async def test_a_request_that_could_only_fail_is_refused(arguments, message):
     async with Runtime(model=echo()) as rt:
         with pytest.raises(UsageError, match=message):
             await rt.submit(**{"task": "go"} | arguments)
-        assert await rt._tree.sessions.runs() == []
+        assert await rt.runs() == []
 
 
 async def test_a_session_whose_stored_state_is_unreadable_fails_its_runs_alone(monkeypatch):
