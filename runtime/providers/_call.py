@@ -144,7 +144,9 @@ class Call:
             session=self._session,
         )
         if not fault.retry:
-            if fault.kind in _NOT_THE_REQUESTS_FAULT:
+            # A fallback that is set up wrongly must not fail a call that the first choice may yet serve.
+            unfit = route is not self._routes[0] and fault.kind in ("bad_key", "bad_request")
+            if unfit or fault.kind in _NOT_THE_REQUESTS_FAULT:
                 return Denial(fault.kind, fault.message, final=True)
             raise BeamtreeError(fault.kind, f"{route.name}: {fault.message}")
         if fault.kind == "rate_limited":  # admission does the waiting

@@ -7,9 +7,9 @@ import inspect
 import json
 import random
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, get_args
+from typing import Any, Literal, TypeAlias, cast, get_args
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -20,7 +20,7 @@ from runtime.model import Message, Reply, Request, ToolCall, Usage
 from runtime.providers import Fault, Listener
 
 FaultKind = Literal[
-    "server_error", "broken_stream", "stalled", "unreachable", "rate_limited",
+    "server_error", "broken_stream", "stalled", "unreachable", "rate_limited", "bad_reply",
     "out_of_money", "bad_key", "bad_request", "context_overflow",
 ]  # fmt: skip
 
@@ -69,7 +69,7 @@ class ScriptedModel:
 
     def __init__(
         self,
-        script: Iterable[Step | Responder] | Responder,
+        script: Iterable[Step | Responder] | Step | Responder,
         *,
         delay: float = 0.0,
         faults: Mapping[FaultKind, float] | None = None,
@@ -82,7 +82,8 @@ class ScriptedModel:
             fault(kind)
         self._random = random.Random(seed)
         self._respond: Responder = script if callable(script) else self._next_of_list
-        self._steps = iter(()) if callable(script) else iter([script] if isinstance(script, str) else script)
+        many = isinstance(script, Iterable) and not isinstance(script, str | BaseModel | Mapping)
+        self._steps: Iterator[Step | Responder] = iter(cast(Any, script) if many else [script])
         self._calls_made = 0
 
     async def send(self, model: str, request: Request, listener: Listener) -> Reply:

@@ -4,7 +4,9 @@ import asyncio
 
 import pytest
 
+from runtime.errors import BeamtreeError
 from runtime.model import Message, Request, ToolSchema
+from runtime.testing import ScriptedModel
 
 APIS = ["openai-chat", "openai-responses", "anthropic"]
 every_api = pytest.mark.parametrize("api", APIS)
@@ -65,3 +67,31 @@ class Watcher:
     async def reset(self, reason):
         self.seen = ""
         self.resets.append(reason)
+
+
+class Timed(ScriptedModel):
+    """Says "ok" once its script is over, and notes when each request came."""
+
+    def __init__(self, *script, **options):
+        steps = iter(script)
+        super().__init__(lambda request: next(steps, "ok"), **options)
+        self.times, self.in_flight, self.peak = [], 0, 0
+
+    async def send(self, model, request, listener):
+        self.times.append(now())
+        self.in_flight += 1
+        self.peak = max(self.peak, self.in_flight)
+        try:
+            return await super().send(model, request, listener)
+        finally:
+            self.in_flight -= 1
+
+
+def many(providers, count, models="p", **options):
+    return asyncio.gather(*(providers.complete(models, ask(str(n)), **options) for n in range(count)))
+
+
+async def failure(call):
+    with pytest.raises(BeamtreeError) as caught:
+        await call
+    return caught.value

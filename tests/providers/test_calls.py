@@ -6,43 +6,15 @@ from itertools import pairwise
 import pytest
 
 from runtime._keys import system_key
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import UsageError
 from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
 from runtime.testing import ScriptedModel, crash, fault, hang
-from tests.providers.support import Watcher, ask, now, state, until
+from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
 
 pytestmark = pytest.mark.looptime
 
 DOWN = {"server_error": 1}
 DISPATCHER = system_key("dispatcher-p")
-
-
-class Timed(ScriptedModel):
-    """Says "ok" once its script is over, and notes when each request came."""
-
-    def __init__(self, *script, **options):
-        steps = iter(script)
-        super().__init__(lambda request: next(steps, "ok"), **options)
-        self.times, self.in_flight, self.peak = [], 0, 0
-
-    async def send(self, model, request, listener):
-        self.times.append(now())
-        self.in_flight += 1
-        self.peak = max(self.peak, self.in_flight)
-        try:
-            return await super().send(model, request, listener)
-        finally:
-            self.in_flight -= 1
-
-
-def many(providers, count, models="p", **options):
-    return asyncio.gather(*(providers.complete(models, ask(str(n)), **options) for n in range(count)))
-
-
-async def failure(call):
-    with pytest.raises(BeamtreeError) as caught:
-        await call
-    return caught.value
 
 
 async def test_retries_back_off_with_jitter_up_to_the_cap_on_attempts(start):

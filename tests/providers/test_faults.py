@@ -63,6 +63,7 @@ async def test_every_broken_stream_is_retried_and_the_observer_told_to_forget_it
             "slow",
         ),
         (RESPONSES, response(end="failed", error={"code": "context_length_exceeded"}), "context_overflow", "stream"),
+        (RESPONSES, response(text="It is", status="cancelled"), "broken_stream", "stream"),
         (MESSAGES, message(text_block(0, "x"), stop=None), "broken_stream", "final event"),
         (MESSAGES, message(stop="model_context_window_exceeded"), "context_overflow", "context window"),
         (CHAT, sse(delta("error", content="x")), "broken_stream", "gave up"),

@@ -66,6 +66,11 @@ async def test_random_faults_follow_the_seed_and_use_up_no_reply(start):
     assert 22 < len(models["a"].requests) < 40
 
 
+@pytest.mark.parametrize(("step", "said"), [({"a": 1}, '{"a":1}'), ("text", "text"), (tool_call("go"), "")])
+async def test_a_script_of_one_step_needs_no_list(start, step, said):
+    assert (await (await start(p={"wire": ScriptedModel(step)})).complete("p", ask())).message.text == said
+
+
 async def test_it_stops_at_the_output_cap(start):
     reply = await (await start(p={"wire": ScriptedModel(["word " * 50])})).complete("p", ask(max_output_tokens=5))
     assert (reply.stop, reply.usage.output_tokens, reply.message.text) == ("length", 5, "word " * 4)

@@ -91,6 +91,8 @@ async def test_parallel_calls_are_assembled_and_get_ids_of_their_own(start, serv
     [
         (CHAT, sse(fragment(0, "1", "write", CUT), delta("length")), "length"),
         (CHAT, sse(fragment(0, "1", "write", "{}"), delta("content_filter")), "refused"),
+        (CHAT, sse(delta("MAX_TOKENS", content="It is")), "length"),
+        (CHAT, sse(delta("SAFETY", content="It is")), "refused"),
         (CHAT, sse(delta(refusal="I cannot."), delta("stop")), "refused"),
         (
             RESPONSES,
@@ -251,8 +253,18 @@ async def test_any_history_is_valid_on_any_protocol(start, faultline, api):
     sent = json.dumps(body)
     assert not any(unportable in sent for unportable in (*ids[:2], "my tool!", "secret", '"text": ""'))
     assert (sent.count('"fine"'), sent.count("invalid_json")) == (2, 2)
+    assert {"role": "assistant", "content": ""} not in body.get("messages", ())
     if api == MESSAGES:
         assert [turn["role"] for turn in body["messages"]] == ["user", "assistant", "user", "assistant", "user"]
+
+
+async def test_anthropic_is_told_of_past_tools_that_are_no_longer_offered(start, server, monkeypatch):
+    monkeypatch.setattr(Endpoint, "is_vendors", True)
+    providers = await start(p=server.provider(MESSAGES, message(tool_block(0, "1", "lookup"), stop="tool_use")))
+    await providers.complete("p/m", ask("hello", *results_of(await providers.complete("p/m", ask()))))
+    first, second = server.bodies
+    assert "tools" not in first
+    assert ([tool["name"] for tool in second["tools"]], second["tool_choice"]) == (["lookup"], {"type": "none"})
 
 
 @every_api

@@ -1,4 +1,4 @@
-"""The circuit breaker.
+"""The circuit breaker. Each model has its own, since one can be overloaded while its fallback next door is well.
 
 closed     --  a run of faults, when at least half of recent requests failed  -->  open
 open       --  the cool-down passes, and one request goes as a probe          -->  half_open
@@ -27,6 +27,10 @@ class Breaker:
         self._cool_down = FIRST_COOL_DOWN
         self._next_probe = 0.0
         self._probe: str | None = None
+
+    @property
+    def probing(self) -> bool:
+        return self._probe is not None
 
     def state(self, now: float) -> Literal["closed", "open", "half_open"]:
         if self.opened_at is None:

@@ -66,7 +66,10 @@ class Allowance:
     def adopt(self, quota: Quota, spent_since: float, now: float) -> None:
         """Believe the server, less what we have sent since the request that it was answering."""
         used = quota.limit - quota.remaining
-        rate = used / quota.reset if used and quota.reset else quota.limit / 60
+        reset = quota.reset if used and quota.reset else 0.0
+        rate = used / reset if reset else 0.0
+        if reset <= 60:  # resets are rounded up, so a small use would suggest a refill that takes hours
+            rate = max(rate, quota.limit / 60)
         bucket = self._buckets[quota.measure] = Bucket(rate, quota.limit)
         bucket.set(max(quota.remaining - spent_since, -quota.limit), now)
 

@@ -101,14 +101,20 @@ class Dispatchers:
     def settle(self, ticket: Ticket, outcome: Outcome) -> None:
         if (line := self._lines.get(ticket.provider)) is None:
             return
-        breaker = line.gate.breaker
+        breaker = line.gate.breaker(ticket)
         was_open = breaker.opened_at is not None
         line.gate.settle(ticket, outcome, self._now())
         line.leave(ticket)
         if was_open and breaker.opened_at is None:
-            log(logging.INFO, "provider.circuit_closed", provider=ticket.provider)
+            log(logging.INFO, "provider.circuit_closed", provider=ticket.provider, model=ticket.model)
         elif not was_open and breaker.opened_at is not None:
-            log(logging.WARNING, "provider.circuit_opened", provider=ticket.provider, error=outcome.message)
+            log(
+                logging.WARNING,
+                "provider.circuit_opened",
+                provider=ticket.provider,
+                model=ticket.model,
+                error=outcome.message,
+            )
 
     def snapshot(self) -> list[ProviderSnapshot]:
         return [line.gate.snapshot(len(line), self._now()) for line in list(self._lines.values())]

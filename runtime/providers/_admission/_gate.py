@@ -17,6 +17,7 @@ from runtime.providers._wire import OUTAGES, Quota
 # A provider that has never worked is more likely misconfigured than down, so calls wait less for it.
 WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
+_BRIEF_HOLD = 1.0  # seconds; a stated limit that holds a call for longer is as good as a 429
 _PROOF_LEVEL, _PROOF_SECONDS = 64, 2.0  # any server takes a small or a short burst
 
 
@@ -32,6 +33,9 @@ class Account:
 class _Model:
     max_concurrent: float = math.inf
     in_flight: int = 0
+    breaker: Breaker = field(default_factory=Breaker)
+    failing_since: float = -math.inf
+    last_fault: str = ""
     configured: Allowance = field(default_factory=Allowance)
     stated: Allowance = field(default_factory=Allowance)  # by the server's headers
     spent: Amounts = field(default_factory=lambda: amounts(0, 0, 0))  # running totals, replaced and never changed
@@ -46,23 +50,31 @@ class _Grant:
 
 @dataclass(frozen=True, slots=True)
 class Closure:
-    """The provider takes no requests, and has not served one `since`. It will not before `until`."""
+    """The provider takes no requests for a model, and has not served one `since`. It will not before `until`."""
 
     kind: str
     since: float
     until: float
+    cause: str
+
+    def explain(self, now: float) -> str:
+        if self.kind == "rate_limited":
+            return f"rate-limited for another {self.until - now:.5g} s ({self.cause}); wait, or add a fallback model"
+        if self.kind == "circuit_open":
+            lasted = f"failing for {now - self.since:.0f} s"
+            return f"{lasted}, so its circuit is open ({self.cause}); wait, or add a fallback"
+        return self.cause
 
 
 class Gate:
     def __init__(self, name: str, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
         self.name = name
-        self.breaker = Breaker()
         self._allowance = Allowance()
         self._models: dict[str, _Model] = {}
         self._grants: dict[str, _Grant] = {}
         self._reached = settings.api == "local"  # its supervisor knows that it is there
         self._worked = False
-        self._failing_since = now
+        self._last_heard = Breaker()  # of the model whose request ended last
         self._no_money: tuple[float, str] = (-math.inf, "")
         self._proven_level = 0  # the most in flight at a success, since the last 429
         self._served_since = math.inf  # the first of those successes
@@ -79,13 +91,23 @@ class Gate:
             model.max_concurrent = limits.max_concurrent or math.inf
             model.configured.configure(limits, now)
 
-    def closure(self, now: float) -> Closure | None:
-        pace = self.account.pace
-        if self.breaker.delay(now):
+    def breaker(self, ticket: Ticket) -> Breaker:
+        return self._model(ticket.model).breaker
+
+    def closure(self, ticket: Ticket, now: float) -> Closure | None:
+        model, pace = self._model(ticket.model), self.account.pace
+        if model.breaker.delay(now):
             kind = "circuit_open" if self._reached else "unreachable"
-            return Closure(kind, self._failing_since, max(now, pace.paused_until))
+            return Closure(kind, model.failing_since, max(now, pace.paused_until), model.last_fault)
         if now < pace.paused_until:
-            return Closure("rate_limited", now if pace.limited_since is None else pace.limited_since, pace.paused_until)
+            since = now if pace.limited_since is None else pace.limited_since
+            cause = self._last_error or "another provider on the same key was refused"
+            return Closure("rate_limited", since, pace.paused_until, cause)
+        # While a request is unanswered, its reservation may be all that makes the quota look spent.
+        if model.stated_after and (not model.in_flight or model.stated_after == model.spent["requests"]):
+            held = model.stated.delay(_wanted(ticket), now)
+            if held > _BRIEF_HOLD:
+                return Closure("rate_limited", now, now + held, "its headers say that the quota is spent")
         return None
 
     def denial(self, ticket: Ticket, arrived: float, closure: Closure | None, now: float) -> Denial | None:
@@ -94,10 +116,10 @@ class Gate:
             return Denial("out_of_money", self._no_money[1], final=True)
         if closure is None:
             return None
-        final = closure.until >= max(closure.since, arrived - ticket.age) + self._longest_wait()
+        final = closure.until >= max(closure.since, arrived - ticket.age) + self._longest_wait(ticket, closure)
         if not final and closure.until < arrived + ticket.patience:
             return None
-        return Denial(closure.kind, self._explain(closure, now), final)
+        return Denial(closure.kind, closure.explain(now), final)
 
     def delay(self, ticket: Ticket, now: float) -> float:
         """Seconds until the key and the provider have room; infinite if that takes the end of a request."""
@@ -106,8 +128,7 @@ class Gate:
         if len(self._grants) >= self.account.pace.ceiling(now):
             return 1.0  # the ceiling rises with time
         wanted, account = _wanted(ticket), self.account
-        delays = account.pace.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now)
-        return max(self.breaker.delay(now), *delays)
+        return max(account.pace.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now))
 
     def free_places(self) -> int:
         return self._concurrency - len(self._grants)
@@ -121,7 +142,7 @@ class Gate:
         model, wanted = self._model(ticket.model), _wanted(ticket)
         if model.in_flight >= model.max_concurrent:
             return math.inf
-        return max(model.configured.delay(wanted, now), model.stated.delay(wanted, now))
+        return max(model.breaker.delay(now), model.configured.delay(wanted, now), model.stated.delay(wanted, now))
 
     def grant(self, ticket: Ticket, now: float) -> Permit:
         model, wanted = self._model(ticket.model), _wanted(ticket)
@@ -132,8 +153,8 @@ class Gate:
         self._grants[ticket.id] = _Grant(now, model.spent)
         self._requests += 1
         self.account.pace.sent(now)
-        self.breaker.sent(ticket.id, now)
-        return Permit(in_outage=self._worked and self.breaker.opened_at is not None)
+        model.breaker.sent(ticket.id, now)
+        return Permit(in_outage=self._worked and model.breaker.opened_at is not None)
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota], now: float) -> None:
         model, grant = self._model(ticket.model), self._grants.get(ticket.id)
@@ -151,18 +172,23 @@ class Gate:
             extra = amounts(0, outcome.input_tokens - ticket.input_tokens, outcome.output_tokens - ticket.output_tokens)
             for allowance in (self.account.allowance, self._allowance, model.configured):
                 allowance.take(extra, now)
+            if grant.spent["requests"] > model.stated_after:  # no headers have taken it into account
+                model.stated.take(extra, now)
+            self._last_heard = model.breaker
         if outcome.kind == "ok":
-            self._succeeded(grant, now)
+            self._succeeded(model, grant, now)
         elif outcome.kind != "cancelled":
             self._failed(ticket, grant, outcome, now)
-        self.breaker.withdrawn(ticket.id, now)
+        model.breaker.withdrawn(ticket.id, now)
 
     def snapshot(self, queued: int, now: float) -> ProviderSnapshot:
         pace = self.account.pace
         rates = (self.settings.requests_per_minute, round(60 * pace.rate) if pace.learned else None)
+        # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
+        holding = (model.breaker for model in list(self._models.values()) if model.breaker.delay(now))
         return ProviderSnapshot(
             name=self.name,
-            breaker=self.breaker.state(now),
+            breaker=next(holding, self._last_heard).state(now),
             in_flight=len(self._grants),
             queued=queued,
             paused_for=round(max(0.0, pace.paused_until - now), 3),
@@ -173,13 +199,13 @@ class Gate:
             last_error=self._last_error,
         )
 
-    def _succeeded(self, grant: _Grant, now: float) -> None:
+    def _succeeded(self, model: _Model, grant: _Grant, now: float) -> None:
         self._reached = self._worked = True
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
         self._no_money = (-math.inf, "")
         self.account.pace.succeeded()
-        self.breaker.succeeded(grant.at, now)
+        model.breaker.succeeded(grant.at, now)
 
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
         self._faults[outcome.kind] += 1
@@ -193,22 +219,17 @@ class Gate:
         if outcome.kind == "out_of_money":
             self._no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
         if outcome.kind in OUTAGES:
-            if self.breaker.opened_at is None:
-                self._failing_since = now if self._reached else grant.at
-            self.breaker.failed(ticket.id, grant.at, now, never_reached=not self._reached)
+            model = self._model(ticket.model)
+            model.last_fault = outcome.message
+            if model.breaker.opened_at is None:
+                model.failing_since = now if self._reached else grant.at
+            model.breaker.failed(ticket.id, grant.at, now, never_reached=not self._reached)
 
-    def _longest_wait(self) -> float:
-        if self._worked or self.account.pace.limited_since is not None:
+    def _longest_wait(self, ticket: Ticket, closure: Closure) -> float:
+        limited = closure.kind == "rate_limited" or self.account.pace.limited_since is not None
+        if self._worked or limited or self.breaker(ticket).probing:  # a probe may be streaming its first success
             return self.settings.max_wait
         return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
-
-    def _explain(self, closure: Closure, now: float) -> str:
-        cause = self._last_error or "another provider on the same key was refused"
-        if closure.kind == "rate_limited":
-            return f"rate-limited for another {closure.until - now:.3g} s ({cause}); wait, or add a fallback model"
-        if closure.kind == "circuit_open":
-            return f"failing for {now - closure.since:.0f} s, so its circuit is open ({cause}); wait, or add a fallback"
-        return cause
 
     def _model(self, name: str) -> _Model:
         return self._models.get(name) or self._models.setdefault(name, _Model())

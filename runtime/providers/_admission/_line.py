@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runtime.providers._admission._gate import Closure, Gate
+from runtime.providers._admission._gate import Gate
 from runtime.providers._admission._protocol import Denial, Permit, Ticket
 from runtime.providers._admission._queue import FairQueue
 
@@ -19,12 +19,13 @@ _REVIEW_EVERY = 0.25  # seconds; a review reads every waiting ticket
 _GRANTS_PER_TURN = 4
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Waiter:
     ticket: Ticket
     arrived: float
     waiting: Callable[[str], None]
     answer: asyncio.Future[Permit | Denial]
+    told: str
 
 
 class Line:
@@ -36,7 +37,7 @@ class Line:
         self.served = False
         self._waiters: dict[str, _Waiter] = {}
         self._queue = FairQueue()
-        self._announced = "queue"
+        self._was_closed = False  # for some waiter, when it was last told why it waits
         self._next_review = -math.inf
         self._dismissal: Denial | None = None
         self._granted_this_turn = 0
@@ -52,11 +53,11 @@ class Line:
 
     async def join(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
         loop, gate = asyncio.get_running_loop(), self.gate
-        if ticket.backoff and gate.closure(loop.time()) is None:
+        if ticket.backoff and gate.closure(ticket, loop.time()) is None:
             waiting("backoff")
             await asyncio.sleep(ticket.backoff)
         now = loop.time()
-        closure = gate.closure(now)
+        closure = gate.closure(ticket, now)
         if self._dismissal:
             return self._dismissal
         if denial := gate.denial(ticket, now, closure, now):
@@ -66,8 +67,9 @@ class Line:
             return self._permit(ticket, now)
         if len(self._waiters) >= gate.settings.max_queue + free * gate.free_places():
             return Denial("queue_full", f"{len(self)} calls are waiting; try later, or raise max_queue", final=True)
-        waiting(closure.kind if closure else "queue")
-        waiter = self._waiters[ticket.id] = _Waiter(ticket, now, waiting, loop.create_future())
+        waiting(reason := closure.kind if closure else "queue")
+        self._was_closed |= closure is not None
+        waiter = self._waiters[ticket.id] = _Waiter(ticket, now, waiting, loop.create_future(), reason)
         self._queue.push(ticket)
         self.changed.set()
         return await waiter.answer
@@ -80,11 +82,11 @@ class Line:
 
     def serve(self, now: float) -> float:
         """Answer whoever can be answered, and return the seconds until that may change by itself."""
-        delay, closure = self._grant_all(now), self.gate.closure(now)
-        if not self._waiters or (closure is None and self._announced == "queue"):
+        delay, heads = self._grant_all(now), self._queue.heads()
+        if not heads or not (self._was_closed or any(self.gate.closure(ticket, now) for ticket in heads)):
             return delay
         if now >= self._next_review:
-            self._review(closure, now)
+            self._review(heads, now)
         return min(delay, self._next_review - now)
 
     def dismiss(self, denial: Denial) -> None:
@@ -96,17 +98,17 @@ class Line:
 
     def _grant_all(self, now: float) -> float:
         while self._turn_has_room(now):
-            soonest = math.inf
+            held: dict[str, float] = {}  # nobody overtakes at the same limit, or large requests would starve
             for ticket in self._queue.heads():
-                if delay := self.gate.model_delay(ticket, now):
-                    soonest = min(soonest, delay)
+                if delay := held.get(ticket.model) or self.gate.model_delay(ticket, now):
+                    held[ticket.model] = delay
                 elif delay := self.gate.delay(ticket, now):
-                    return min(soonest, delay)  # nobody overtakes it, or large requests would starve
+                    return min([delay, *held.values()])
                 else:
                     self._grant(ticket, now)
                     break
             else:
-                return soonest
+                return min(held.values(), default=math.inf)
         return math.inf  # the next turn sets `changed`
 
     def _grant(self, ticket: Ticket, now: float) -> None:
@@ -130,16 +132,18 @@ class Line:
         if self._waiters:
             self.changed.set()
 
-    def _review(self, closure: Closure | None, now: float) -> None:
+    def _review(self, heads: list[Ticket], now: float) -> None:
         """Send away those who have waited long enough, and tell the others if the reason has changed."""
-        reason = closure.kind if closure else "queue"
-        news, self._announced, self._next_review = reason != self._announced, reason, now + _REVIEW_EVERY
+        closures = {ticket.model: self.gate.closure(ticket, now) for ticket in reversed(heads)}
+        self._was_closed, self._next_review = any(closures.values()), now + _REVIEW_EVERY
         for waiter in list(self._waiters.values()):
             if waiter.answer.done():
                 continue
+            closure = closures[waiter.ticket.model]
             if denial := self.gate.denial(waiter.ticket, waiter.arrived, closure, now):
                 waiter.answer.set_result(denial)
-            elif news:
+            elif (reason := closure.kind if closure else "queue") != waiter.told:
+                waiter.told = reason
                 try:
                     waiter.waiting(reason)
                 except Exception as error:  # the caller's code, and so the caller's failure

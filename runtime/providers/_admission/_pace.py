@@ -6,6 +6,8 @@ other 429s of that episode, whose requests were already on their way, only lengt
 
 A server that limits concurrency, not rate, gives itself away by refusing twice with the same number in flight. That
 number then becomes a ceiling, which rises in the same way.
+
+Light traffic never tests the rate, so each stray 429 would lower it for good. A minute without one ends the caution.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ _FIRST_DOUBLING, _RATE_DOUBLING, _CEILING_DOUBLING = 0.5, 6.0, 20.0  # seconds
 _BURST_SECONDS = 0.1
 _MARGIN = 0.9
 _STEEPEST_DROP = 4  # one stray 429 says little about the limit
+_CAUTION_LASTS = 60.0
 _MEMORY = 10.0  # seconds of traffic from which the server's rate is judged
 
 
@@ -36,7 +39,7 @@ class Pace:
         self.paused_until = -math.inf
         self.limited_since: float | None = None  # the first 429 since the last success
         self.learned = False
-        self._base = FIRST_RATE if gentle else FASTEST
+        self._base = self._first_rate = FIRST_RATE if gentle else FASTEST
         self._strain = 0.0  # seconds for which the rate has held requests back since it was last set
         self._bucket = Bucket(self._base, max(FIRST_BURST, self._base * _BURST_SECONDS))
         self._sent: deque[float] = deque()
@@ -58,6 +61,8 @@ class Pace:
         return self.paused_until - now if now < self.paused_until else self._bucket.delay(1, now)
 
     def sent(self, now: float) -> None:
+        if self.learned and now >= self.paused_until + _CAUTION_LASTS:
+            self._start_again(now)
         self._bucket.take(1, now)
         self._sent.append(now)
         while self._sent[0] < now - _MEMORY:
@@ -91,6 +96,11 @@ class Pace:
         if begins_episode:
             self._slow_down(retry_after, now)
         self.pause(retry_after, now)
+
+    def _start_again(self, now: float) -> None:
+        self.learned, self._base, self._strain = False, max(self.rate, self._first_rate), 0.0
+        self._set_rate(self._base)
+        self._bucket.set(self._bucket.capacity, now)
 
     def _slow_down(self, pause: float, now: float) -> None:
         rate = self.rate

@@ -22,13 +22,16 @@ from runtime.providers._wires._dialect import (
 )
 from runtime.providers._wires._errors import stream_fault
 
-_STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refused"}
-_ABORTED = ("error", "abort", "insufficient_system_resource")
+_STOPS: dict[str, Stop] = {  # gateways pass on the words of whichever vendor is behind them
+    **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens"), "length"),
+    **dict.fromkeys(("content_filter", "refusal", "safety", "recitation", "sensitive"), "refused"),
+}
+_ABORTED = ("error", "abort", "aborted", "cancelled", "timeout", "network_error", "insufficient_system_resource")
 
 
 def encode(request: Request, target: Target) -> Json:
     messages = [{"role": "system", "content": request.system}] if request.system else []
-    messages += [_message(message, target) for message in request.messages]
+    messages += [_message(message, target) for message in request.messages if not _is_silence(message)]
     body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
     if request.tools:
         body["tools"] = [
@@ -44,6 +47,11 @@ def encode(request: Request, target: Target) -> Json:
         schema = {"name": "output", "schema": request.output_schema}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
     return body
+
+
+def _is_silence(message: Message) -> bool:
+    """An empty reply, which some servers refuse to be given back."""
+    return message.role == "assistant" and not (message.text or message.tool_calls)
 
 
 def _message(message: Message, target: Target) -> Json:
@@ -120,15 +128,15 @@ class ChatDecoder(Decoder):
     def reply(self) -> Reply | None:
         if self._finish is None:
             return None
-        if self._finish in _ABORTED:
-            raise Fault("broken_stream", f"the server gave up on the reply ({self._finish})")
+        if (finish := self._finish.lower()) in _ABORTED:
+            raise Fault("broken_stream", f"the server gave up on the reply ({finish})")
         calls = [ToolCall(id=c.id, name=c.name, arguments="".join(c.arguments) or "{}") for c in self._calls]
         usage = Usage(
             input_tokens=count(self._usage, "prompt_tokens"),
             output_tokens=count(self._usage, "completion_tokens"),
             cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
         )
-        stop = "refused" if self._refused else _STOPS.get(self._finish, "end")
+        stop = "refused" if self._refused else _STOPS.get(finish, "end")
         return self._reply("".join(self._text), calls, self._blocks(), stop, usage)
 
     def _blocks(self) -> list[Json]:

@@ -49,6 +49,8 @@ def encode(request: Request, target: Target) -> Json:
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
             for tool in request.tools
         ]
+    elif target.vendors:
+        body |= _past_tools(request)
     if request.temperature is not None and not target.vendors:  # only compatible servers still take it
         body["temperature"] = request.temperature
     if request.output_schema is not None:
@@ -56,6 +58,13 @@ def encode(request: Request, target: Target) -> Json:
     if "thinking" in target.settings.extra_body and _continues_a_turn_without_thinking(turns):
         body["thinking"] = {"type": "disabled"}
     return body
+
+
+def _past_tools(request: Request) -> Json:
+    """The API may refuse tool calls in a history if no tools are defined. So they are, and none may be called."""
+    names = sorted({portable_name(call.name) for message in request.messages for call in message.tool_calls})
+    tools = [{"name": name, "input_schema": {"type": "object"}} for name in names]
+    return {"tools": tools, "tool_choice": {"type": "none"}} if tools else {}
 
 
 def _turns(request: Request, target: Target) -> list[Json]:

@@ -72,7 +72,9 @@ class ResponsesDecoder(Decoder):
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" as kind:
                 self._response, self.ended = event["response"], True
-                if kind == "response.incomplete" or self._response.get("status") == "incomplete":
+                if (status := self._response.get("status")) in ("failed", "cancelled"):
+                    raise stream_fault(self._response)
+                if kind == "response.incomplete" or status == "incomplete":
                     reason = (self._response.get("incomplete_details") or {}).get("reason")
                     self._stop = "refused" if reason == "content_filter" else "length"
             case "response.failed":
