@@ -1,7 +1,7 @@
 """The head, as the daemon runs it.
 
-_children
-└─ _cluster (one_for_one)
+_root
+└─ _cluster (one_for_one)   started last, so that workers stop while the journal and the providers still answer
     ├─ _worker/1 ...   each stands for a worker's whole tree
     └─ _keeper         gives the sessions of lost workers to the others
 """
@@ -14,6 +14,7 @@ from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from actors import ActorDied, Reason
 from runtime._assembly import Shared
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
@@ -23,16 +24,18 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
 from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
 from runtime.errors import BeamtreeError
-from supervisors import ChildSpec, Supervisor
+from supervisors import ChildSpec, Supervisor, start_child
 
 _STRAGGLERS = 15.0  # how long the start waits for more workers, once it has one
 _LATE_ANSWER = 1.0
+_CHECK_RAY_EVERY = 1.0
 
 
 class Head:
@@ -53,7 +56,7 @@ class Head:
                 if self._config.path:
                     runtime._tree.operations.on_reload = self.reload
                 try:
-                    await runtime.start_child(self._spec())
+                    await start_child(runtime._tree.root, self._spec())
                     await self._wait_for_workers()
                     yield self._operations
                 finally:
@@ -61,7 +64,16 @@ class Head:
                     self._pool.close()
 
     async def wait_stopped(self) -> None:
-        await self._runtime.wait_stopped()
+        """Raises ActorDied if the root supervisor dies, or Ray on this machine: only a new start mends either."""
+        stopped = asyncio.ensure_future(self._runtime.wait_stopped())
+        try:
+            while not stopped.done():
+                if not (self._pool.ready or await asyncio.to_thread(is_own_node_alive)):
+                    raise ActorDied("Ray", Reason.of(BeamtreeError("no_cluster", "its node on this machine is dead")))
+                await asyncio.wait([stopped], timeout=_CHECK_RAY_EVERY)
+            stopped.result()
+        finally:
+            stopped.cancel()
 
     async def reload(self) -> None:
         """A worker that is lost meanwhile, or is still starting, gets the new config when it starts."""

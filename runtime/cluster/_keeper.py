@@ -8,8 +8,8 @@ import logging
 
 from actors import Actor
 from actors.lowlevel import log
-from runtime.cluster._member import STOP_SECONDS
 from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._process import STOP_SECONDS
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
 

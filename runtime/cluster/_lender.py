@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, cast
 
 from actors.lowlevel import log
@@ -37,7 +36,8 @@ class Lender:
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial:
         self._tickets[ticket.id] = ticket
-        return await self._services.providers.admit(ticket, partial(self.link.cast, ToWorker.waiting, ticket.id))
+        providers = self._services.providers
+        return await providers.admit(ticket, lambda what: self.link.cast(ToWorker.waiting, ticket.id, what))
 
     def observe(self, ticket: str, quotas: Sequence[Quota]) -> None:
         self._services.providers.admission.observe(self._tickets[ticket], quotas)

@@ -14,13 +14,12 @@ from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._lender import Lender
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Peer, Pool
-from runtime.cluster._process import Process
+from runtime.cluster._process import STOP_SECONDS, Process
 from runtime.cluster._protocol import ToWorker
 from runtime.errors import BeamtreeError
 from supervisors import Backoff, ChildSpec, RestartBudget
 
 START_SECONDS = 120.0
-STOP_SECONDS = 5.0  # besides its drain
 _LONGEST_BEAT = 0.5
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import textwrap
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -18,6 +20,8 @@ from runtime.control import Operation
 
 A = TypeVar("A")
 
+STOP_SECONDS = 5.0  # besides a drain
+
 
 class BeamtreeWorker:
     """Its methods run on Ray's threads, and the Runtime has one to itself. So `look` answers while that is blocked."""
@@ -25,12 +29,15 @@ class BeamtreeWorker:
     def __init__(self) -> None:
         self._worker = Worker()
         self._loop = asyncio.new_event_loop()
+        self._heard = threading.Event()
         threading.Thread(target=self._loop.run_forever, name="beamtree", daemon=True).start()
+        threading.Thread(target=self._end_without_head, name="beamtree-deadman", daemon=True).start()
 
     def hello(self) -> None:
         pass
 
     def push(self, batch: bytes) -> None:
+        self._heard.set()
         asyncio.run_coroutine_threadsafe(self._worker.deliver(batch), self._loop).result()
 
     def pull(self) -> bytes:
@@ -41,6 +48,17 @@ class BeamtreeWorker:
 
     def look(self, operation: Operation[Any]) -> object:
         return asyncio.run(wrap(self._worker.perform(operation)))
+
+    def _end_without_head(self) -> None:
+        """Ray ends a worker whose head is gone, unless what has died is the raylet that would do so."""
+        silence = 0
+        while (config := self._worker.config) is None or silence < 2 * config.journal.lease:
+            time.sleep(1)
+            silence = 0 if config is None or self._heard.is_set() else silence + 1
+            self._heard.clear()
+        with suppress(Exception):
+            asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result(STOP_SECONDS)
+        os._exit(1)
 
 
 class Process:
@@ -72,6 +90,12 @@ class Process:
                     await _answer(self._actor.stop.remote)
         finally:
             await asyncio.to_thread(ray.kill, self._actor)
+
+
+def is_own_node_alive() -> bool:
+    """Once Ray has marked it dead, this process can never start a worker again. It blocks."""
+    own = ray.get_runtime_context().get_node_id()
+    return any(node["Alive"] and node["NodeID"] == own for node in cast("Any", ray.nodes)())
 
 
 async def _answer(method: Callable[..., Any], *args: object) -> object:

@@ -123,7 +123,7 @@ def _init(address: str, **options: Any) -> int:
     import ray
 
     try:
-        ray.init(address, logging_level="ERROR", log_to_driver=False, **options)
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **options)
     except Exception as error:
         ray.shutdown()
         cause = " ".join(str(error).split())[:300]

@@ -8,7 +8,6 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from runtime.cluster._link import Link
 from runtime.cluster._protocol import Identity, ToHead, Topic
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
+from runtime.config import Config
 from runtime.control import Operation
 from runtime.journal import relayed_journal
 from runtime.providers import ProviderSnapshot
@@ -28,12 +28,14 @@ from runtime.providers import ProviderSnapshot
 class Worker:
     """Serves `ToWorker` on its `link`.
 
-    This end is never closed. Without a head, calls wait until Ray ends the process: if they failed, so would runs that
+    This end is never closed. Without a head, calls wait until the process ends: if they failed, so would runs that
     another worker could finish.
     """
 
     def __init__(self) -> None:
         self.link = Link(self)
+        self.config: Config | None = None
+        """What it started with, once it has."""
         self._admission = BorrowedAdmission(self.link)
         self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
         self._stopping = asyncio.Event()
@@ -57,11 +59,13 @@ class Worker:
             stack.callback(shutil.rmtree, self._spare, ignore_errors=True)
             config, journal = setup.install(self._spare), None
             if config.journal.postgres_url() is None:
-                journal = await stack.enter_async_context(relayed_journal(partial(self.link.call, ToHead.run_batch)))
+                relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch))
+                journal = await stack.enter_async_context(relay)
             self._runtime = Runtime(config, resume=False)
             self._runtime._shared = Shared(journal, self._admission, BorrowedPurse(self.link))
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime._tree.services.bus)
+            self.config = config
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()

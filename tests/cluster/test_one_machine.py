@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +32,7 @@ async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline)
             await check_looking(served)
             await check_a_blocked_worker(served)
             await check_reload(served, faultline)
+            await check_restarting_a_worker(served)
             assert served.daemon.out == ""
 
 
@@ -122,6 +124,25 @@ async def check_reload(served, faultline):
         await served.client.perform(ops.Reload())
 
 
+async def check_restarting_a_worker(served):
+    before, ids = await served.workers(), [f"held-again-{n}" for n in range(6)]
+    served.hold()
+    results = served.start(ids)
+    await until(lambda: {run for run, _ in served.noted()} >= set(ids))
+    restart = asyncio.ensure_future(served.client.perform(ops.Restart("_runtime/_worker/1")))
+
+    async def leaving():
+        return "worker-1" not in {agent["worker"] for agent in (await served.agents()).values()}
+
+    await until(leaving)
+    served.let_go()
+    await restart
+    assert all_answered(await results)
+    assert {run for run, by in served.noted("returns") if by == before["worker-1"]} & set(ids), "it finished its steps"
+    assert survivors(before["worker-1"]) == []
+    assert served.repeated_effects() == []
+
+
 async def test_the_days_budget_is_shared_and_a_dead_workers_share_comes_back(project, faultline):
     configure(project, faultline, more="[limits]\nsteps_per_day = 10")
     faultline.control(latency=600, tool_rounds=0)
@@ -138,13 +159,22 @@ async def test_the_days_budget_is_shared_and_a_dead_workers_share_comes_back(pro
 
         assert served.daemon.out == ""
 
-        await until(served.workers)
-        workers, ray_and_all = await served.workers(), family_of(served.daemon.popen.pid)
-        served.daemon.popen.kill()
-        assert survivors(*workers.values(), within=30) == []
-        for pid in survivors(*ray_and_all, within=0):  # Ray's own agents take a minute to give up
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+
+@pytest.mark.parametrize("victim", ["head", "raylet"])
+async def test_neither_workers_nor_the_head_outlive_the_death_of_the(victim, project, faultline):
+    configure(project, faultline)
+    async with serving(project) as served:
+        head, workers = served.daemon.popen.pid, await until(served.workers)
+        ray_and_all = family_of(head)
+        [raylet] = [pid for pid in ray_and_all if Path(f"/proc/{pid}/comm").read_text() == "raylet\n"]
+        try:
+            os.kill(head if victim == "head" else raylet, signal.SIGKILL)
+            assert served.daemon.wait().status == (-signal.SIGKILL if victim == "head" else 1)
+            assert survivors(*workers.values(), raylet, within=30) == []
+        finally:
+            for pid in survivors(*ray_and_all, within=0):  # Ray's own agents take a minute to give up
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGKILL)
 
 
 async def test_a_stop_lets_the_steps_on_every_worker_finish_and_leaves_no_process(project, faultline):
