@@ -68,7 +68,7 @@ class Head:
         stopped = asyncio.ensure_future(self._runtime.wait_stopped())
         try:
             while not stopped.done():
-                if not (self._pool.ready or await asyncio.to_thread(is_own_node_alive)):
+                if not self._pool.ready and not await asyncio.to_thread(is_own_node_alive):
                     raise ActorDied("Ray", Reason.of(BeamtreeError("no_cluster", "its node on this machine is dead")))
                 await asyncio.wait([stopped], timeout=_CHECK_RAY_EVERY)
             stopped.result()

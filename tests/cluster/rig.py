@@ -48,6 +48,25 @@ async def until(look):
     return seen
 
 
+@asynccontextmanager
+async def joined(near, far):
+    """Two ends of a link, in memory. Yields the batches that have crossed."""
+    batches = []
+
+    async def carry(source, target):
+        while True:
+            batches.append(await source.take())
+            target.deliver(batches[-1])
+
+    carriers = [asyncio.create_task(carry(*ends)) for ends in ((near, far), (far, near))]
+    try:
+        yield batches
+    finally:
+        for carrier in carriers:
+            carrier.cancel()
+        await asyncio.wait(carriers)
+
+
 @dataclass
 class Served:
     project: Project

@@ -1,7 +1,6 @@
 """Both real ends of a link, joined in memory. None of this needs Ray."""
 
 import asyncio
-from contextlib import asynccontextmanager
 
 import pytest
 
@@ -10,6 +9,7 @@ from runtime.cluster._link import Link, LinkClosed
 from runtime.cluster._reporter import Reporter
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event, EventBus
+from tests.cluster.rig import joined
 
 pytestmark = pytest.mark.looptime
 
@@ -34,25 +34,6 @@ class Far:
             await asyncio.Event().wait()
         finally:
             self.heard.append("ended")
-
-
-@asynccontextmanager
-async def joined(near, far):
-    """Yields the batches that have crossed."""
-    batches = []
-
-    async def carry(source, target):
-        while True:
-            batches.append(await source.take())
-            target.deliver(batches[-1])
-
-    carriers = [asyncio.create_task(carry(*ends)) for ends in ((near, far), (far, near))]
-    try:
-        yield batches
-    finally:
-        for carrier in carriers:
-            carrier.cancel()
-        await asyncio.wait(carriers)
 
 
 async def test_a_thousand_calls_cross_in_one_batch_each_way():

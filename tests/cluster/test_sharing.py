@@ -1,0 +1,82 @@
+"""Two workers borrow from one real head, over links joined in memory."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from runtime import Runtime
+from runtime.agents import Claim, Spend
+from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
+from runtime.cluster._lender import Lender
+from runtime.cluster._link import Link
+from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
+from tests.cluster.rig import joined
+
+
+class Borrower:
+    def __init__(self, lender):
+        self.lender = lender
+        self.link = Link(SimpleNamespace(waiting=lambda *news: self.admission.tell(*news)))
+        self.admission, self.purse = BorrowedAdmission(self.link), BorrowedPurse(self.link)
+        self.told = []
+
+    def ask(self, id, **options):
+        return asyncio.ensure_future(self.admission.acquire(Ticket(id, "main", "m", **options), self.told.append))
+
+    def settle(self, id, *outcome):
+        self.admission.settle(Ticket(id, "main", "m"), Outcome(*outcome))
+
+
+@asynccontextmanager
+async def two_workers(**limits):
+    provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
+    async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
+        workers = [Borrower(Lender(name, head._tree.services)) for name in ("one", "two")]
+        for worker in workers:
+            await stack.enter_async_context(joined(worker.link, worker.lender.link))
+            stack.callback(worker.lender.close)
+        yield workers
+
+
+async def test_a_retry_after_that_one_worker_hears_pauses_the_other():
+    async with two_workers() as (one, two):
+        await one.ask("refused")
+        one.settle("refused", "rate_limited", "slow down", 30.0)
+        await one.ask("behind the news", patience=0)
+        denial = await two.ask("next", patience=1)
+    assert (type(denial), denial.kind) == (Denial, "rate_limited")
+
+
+async def test_failures_on_one_worker_open_the_breaker_for_the_other():
+    async with two_workers() as (one, two):
+        for n in range(50):
+            if isinstance(await one.ask(str(n), patience=0), Denial):
+                break
+            one.settle(str(n), "server_error", "down")
+        denial = await two.ask("next", patience=0)
+    assert (type(denial), denial.kind) == (Denial, "circuit_open")
+
+
+async def test_a_lost_workers_permit_goes_to_the_worker_that_waits():
+    async with two_workers(max_concurrent=1) as (one, two):
+        await one.ask("first")
+        second = two.ask("second")
+        while not two.told:
+            await asyncio.sleep(0)
+        assert (two.told, second.done()) == (["queue"], False)
+        one.lender.close()
+        assert isinstance(await second, Permit)
+
+
+async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
+    claim, limit = Claim(1, 1, 1), Spend(1, 100, 100)
+    async with two_workers() as (one, two):
+        abandoned = asyncio.ensure_future(one.purse.reserve(claim, limit))
+        while not one.lender._claims:
+            await asyncio.sleep(0)
+        abandoned.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await abandoned
+        assert await two.purse.reserve(claim, limit) == claim
