@@ -118,8 +118,8 @@ def test_a_breaker_opens_only_on_a_run_of_faults_sends_one_probe_and_never_stick
 class Simulation:
     """A gate with an endless backlog, before a server that has a rate limit, a concurrency limit or both."""
 
-    def __init__(self, *, latency, rps=1e9, concurrency=1e9, burst_seconds=1, headers=False):
-        self.gate = Gate("p", ProviderSettings(), Account(Pace()), 1000, 0.0)
+    def __init__(self, *, latency, rps=1e9, concurrency=1e9, burst_seconds=1, headers=False, **configured):
+        self.gate = Gate("p", ProviderSettings(**configured), Account(Pace()), 1000, 0.0)
         self.latency, self.concurrency, self.headers = latency, concurrency, headers
         self.bucket = Bucket(rps, max(1, rps * burst_seconds))
         self.now, self.serving, self.ends, self.ids = 0.0, 0, [], map(str, count())
@@ -180,6 +180,16 @@ def test_the_pace_recovers_when_a_limit_is_lifted():
     simulation.bucket = Bucket(100, 100)
     simulation.run(20)
     assert simulation.run(10)[1] > 70
+
+
+@pytest.mark.parametrize(
+    ("calls", "configured", "within"),
+    [(32, {}, 1e-6), (100, {}, 0.6), (1000, {}, 1.1), (1000, {"requests_per_minute": 600_000}, 1e-6)],
+)
+def test_a_healthy_providers_first_burst_is_soon_out(calls, configured, within):
+    simulation = Simulation(latency=10, **configured)
+    simulation.run(within)
+    assert simulation.gate.snapshot(0, within).requests >= calls
 
 
 def test_limits_stated_in_headers_are_kept_without_a_429():

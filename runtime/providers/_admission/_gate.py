@@ -86,6 +86,7 @@ class Gate:
     def configure(self, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
         self.settings, self.account, self._concurrency = settings, account, concurrency
         self._allowance.configure(settings, now)
+        account.pace.trust((settings.requests_per_minute or 0) / 60)
         for name in self._models.keys() | settings.models.keys():
             limits, model = settings.models.get(name) or ModelSettings(), self._model(name)
             model.max_concurrent = limits.max_concurrent or math.inf

@@ -52,6 +52,13 @@ class Pace:
     def rate(self) -> float:
         return self._bucket.rate
 
+    def trust(self, rate: float) -> None:
+        """A configured rate need not be felt for, though a 429 still overrules it."""
+        self._first_rate = max(self._first_rate, rate)
+        if not self.learned and rate > self.rate:
+            self._base, self._strain = rate, 0.0
+            self._set_rate(rate)
+
     def ceiling(self, now: float) -> float:
         if self._ceiling is None:
             return math.inf
