@@ -7,7 +7,8 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, Protocol
+from functools import lru_cache
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from runtime._signals import Pulse
 from runtime.agents._limits import Limits
@@ -22,10 +23,6 @@ class Spend(NamedTuple):
     steps: float = 0
     tokens: float = 0
     cost: float = 0
-
-    @classmethod
-    def allowed(cls, limits: Limits, scope: Scope) -> Spend:
-        return cls(*(getattr(limits, f"{measure}_per_{scope}") or math.inf for measure in cls._fields))
 
     @classmethod
     def stored(cls, counters: Mapping[str, str], prefix: str) -> Spend:
@@ -48,6 +45,14 @@ class Spend(NamedTuple):
 
 
 UNLIMITED = Spend(math.inf, math.inf, math.inf)
+
+
+@lru_cache(maxsize=16)
+def allowances(limits: Limits) -> Mapping[Scope, Spend]:
+    return {
+        scope: Spend(*(getattr(limits, f"{measure}_per_{scope}") or math.inf for measure in Spend._fields))
+        for scope in get_args(Scope)
+    }
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Literal
 
 from runtime.agents import _steps as steps
 from runtime.agents._assignment import Assignment, FinalStatus, Outcome
-from runtime.agents._budget import UNLIMITED, Budget, Scope, Spend
+from runtime.agents._budget import UNLIMITED, Budget, Spend, allowances
 from runtime.agents._equipment import source_of_tools
 from runtime.agents._history import History
 from runtime.agents._past import NOTES, Past
@@ -26,7 +26,6 @@ from runtime.model import Failure, Usage
 from runtime.subsumption import SuppressionInfo
 
 Halt = Literal["cancelled", "timed_out"]
-_SCOPES: tuple[Scope, ...] = ("run", "session", "day")
 _WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": "its answer was no longer needed"}
 
 
@@ -54,7 +53,7 @@ class Crew:
 
         for each in past.tasks:
             self._enlist(AgentTask(self, each.history, written=each.written, started_at=each.first_at))
-        self.allowed = {scope: Spend.allowed(self.limits, scope) for scope in _SCOPES}
+        self.allowed = allowances(self.limits)
         self.budgeted = any(limit != UNLIMITED for limit in self.allowed.values())
         usage, calls = self.usage, sum(task.history.model_calls for task in self.tasks.values())
         self.budget = Budget("run", Spend(calls, usage.tokens, usage.cost))
@@ -148,6 +147,11 @@ class Crew:
             self.start(task)
         for task in leaving:
             await task.closed.wait()
+
+    def forget(self) -> None:
+        """For a run that has ended. Tasks refer back to their crew, and collecting cycles is dear."""
+        for table in (self.tasks, self.children, self._by_work):
+            table.clear()
 
     def _halt(self, status: Halt, why: str) -> None:
         self.halted, self.halt_cause = status, Failure(kind=status, message=why)

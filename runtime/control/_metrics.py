@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter as Tally
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
+from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -56,35 +57,37 @@ class Meters:
             "beamtree_run_duration_seconds", "From acceptance to the end", buckets=_SECONDS, registry=self._registry
         )
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"beamtree_{name}", meaning, labels, registry=self._registry)
+    def _counter(self, name: str, meaning: str, *labels: str) -> Callable[..., Counter]:
+        """The counter for some label values. Asking the library for it costs more than counting."""
+        counter = Counter(f"beamtree_{name}", meaning, labels, registry=self._registry)
+        return cache(counter.labels) if labels else lambda: counter
 
     def record(self, event: Event) -> None:
         data = event.data
         match event.type:
             case "run_accepted":
-                self._accepted.inc()
+                self._accepted().inc()
             case "run_finished":
-                self._finished.labels(data["status"]).inc()
+                self._finished(data["status"]).inc()
                 self._seconds.observe(data["seconds"])
             case "agent_finished":
-                self._agents.labels(self._role(data["role"]), data["status"]).inc()
+                self._agents(self._role(data["role"]), data["status"]).inc()
             case "agent_crashed":
-                self._crashes.labels(self._role(event.key and event.key.rsplit("/", 2)[1])).inc()
+                self._crashes(self._role(event.key and event.key.rsplit("/", 2)[1])).inc()
             case "model_finished":
                 self._record_call(self._model(data.get("model")), data.get("usage") or {}, data.get("error"))
             case "tool_finished":
-                self._tools.labels(self._tool(data["name"]), "error" if data["is_error"] else "ok").inc()
+                self._tools(self._tool(data["name"]), "error" if data["is_error"] else "ok").inc()
             case "suppression_created":
-                self._suppressions.inc()
+                self._suppressions().inc()
 
     def _record_call(self, model: str, usage: Json, error: Json | None) -> None:
-        self._calls.labels(model, self._outcome(error["kind"] if error else "ok")).inc()
+        self._calls(model, self._outcome(error["kind"] if error else "ok")).inc()
         for kind, field in _TOKENS.items():
             if usage.get(field, 0) > 0:
-                self._tokens.labels(model, kind).inc(usage[field])
+                self._tokens(model, kind).inc(usage[field])
         if usage.get("cost", 0) > 0:
-            self._cost.labels(model).inc(usage["cost"])
+            self._cost(model).inc(usage["cost"])
 
     async def exposition(
         self, snapshots: AsyncIterator[Snapshot], providers: Sequence[Json], *, lag: float, blocked: float

@@ -159,6 +159,8 @@ class Board:
             if committed.cancelled() or committed.exception():
                 return
             run.result = result
+            if run.crew:
+                run.crew.forget()
             self.remove(run)
             data = result.model_dump(include={"status", "error", "usage"}) | {"seconds": time.time() - run.accepted_at}
             self.services.bus.publish_nowait(Event("run_finished", run.session, run.id, data=data))

@@ -54,7 +54,10 @@ class SessionState(Actor):
         self._roster: Roster | None = None
 
     async def init(self) -> None:
-        self.exit_stack.callback(setattr, self._slot, "roster", None)
+        self.exit_stack.callback(self._let_go)
+
+    def _let_go(self) -> None:
+        self._slot.roster = self._roster = self._store = None
 
     async def open(self, agents: Ref[DynamicSupervisor]) -> Roster | None:
         """The roster for this supervisor of agents; None if the session is another process's."""
