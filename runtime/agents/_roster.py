@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
-from actors import Reason, Ref
+from actors import ActorDied, Reason, Ref, StartFailed
 from registry import Key
 from runtime.agents import _steps as steps
 from runtime.agents._agent import Agent
@@ -74,7 +74,12 @@ class Roster:
             )
         )
         if not task.ended.is_set:
-            await self._supervise(task)
+            try:
+                await self._supervise(task)
+            except (ActorDied, StartFailed):
+                if self.supervisor.alive:
+                    raise
+                return  # its successor gets a new roster, which takes the task up again
         assert task.final_commit is not None
         assert task.history.outcome is not None
         await task.final_commit

@@ -280,8 +280,13 @@ class Sessions:
                     raise elsewhere(record.session)
                 yield None
                 return
-        async with self._awake(run.session, linger=False) as roster:
-            yield None if run.closing or run.left.is_set else await run.crew_on(roster)
+        while True:
+            async with self._awake(run.session, linger=False) as roster:
+                crew = None if run.closing or run.left.is_set else await run.crew_on(roster)
+                # If the session restarted meanwhile, its new crew would never see what this one is told.
+                if crew is None or self._board.slots[run.session].roster is roster:
+                    yield crew
+                    return
 
     @asynccontextmanager
     async def _awake(self, session: str, *, linger: bool = True) -> AsyncIterator[Roster]:
