@@ -1,7 +1,7 @@
 """Keeps the journal within its age and size, a small step at a time.
 
 The oldest go first: finished runs, with their entries, and sessions that nobody holds and that have no run left,
-with their values. A session with an unfinished run is left whole, whatever that does to the size.
+with their values. An unfinished run and its session's values stay, whatever that does to the size.
 """
 
 from __future__ import annotations
@@ -75,9 +75,7 @@ def _oldest(db: Database, before: float) -> list[_Candidate]:
         "at, id, size",
         f"""(SELECT r.finished_at AS at, r.id, {ROW_BYTES} + {size}(r.request) + coalesce({size}(r.result), 0)
                 + (SELECT coalesce(sum({ROW_BYTES} + {size}(data)), 0) FROM entries WHERE run = r.id) AS size
-            FROM runs r WHERE r.finished_at < (ROWS)
-                AND NOT EXISTS (SELECT 1 FROM runs u WHERE u.session = r.session AND u.finished_at IS NULL)
-            ORDER BY r.finished_at LIMIT {_STEP_ITEMS}) AS oldest""",
+            FROM runs r WHERE r.finished_at < (ROWS) ORDER BY r.finished_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
     if len(runs) == _STEP_ITEMS:  # later sessions can wait for a later step, which keeps this search short

@@ -20,13 +20,13 @@ async def live_through(journal, name, size=10):
 
 async def protected_things(journal):
     """The oldest things in the journal, which must stay all the same. Returns a check that they have."""
-    await live_through(journal, "busy")
     await journal.commit(None, Accept("unfinished", "busy", ""), Append("unfinished", "t", 0, ""), Add("", "day", 1))
+    await live_through(journal, "busy")
     await journal.commit((await journal.open_session("held", "me")).lease, Put("held", "x", "1"))
 
     async def check():
-        assert [run.id for run in await journal.runs(session="busy")] == ["unfinished", "busy"]
-        assert [len(await journal.entries(run)) for run in ("unfinished", "busy")] == [1, 1]
+        assert [run.id for run in await journal.runs(session="busy")] == ["unfinished"]
+        assert [len(await journal.entries(run)) for run in ("unfinished", "busy")] == [1, 0]
         assert [list(await journal.values(name)) for name in ("busy", "held", "")] == [["turn"], ["x"], ["day"]]
 
     return check
