@@ -123,7 +123,8 @@ class Call:
                 return _finished(reply, route, self._request)
             except Fault as error:
                 fault = error
-                outcome = Outcome(fault.kind, fault.message, fault.retry_after, ticket.input_tokens * attempt.spoke)
+                read = ticket.input_tokens * attempt.spoke
+                outcome = Outcome(fault.kind, fault.message, fault.retry_after, read, down=fault.down)
             finally:
                 self._admission.settle(ticket, outcome)
             if attempt.spoke and self._observer:

@@ -6,7 +6,7 @@ import ipaddress
 import os
 import re
 from dataclasses import dataclass, field
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from runtime.errors import UsageError
 from runtime.providers._settings import ProviderSettings, is_http_url
@@ -46,7 +46,7 @@ class Endpoint:
     def redact(self, text: str) -> str:
         """Servers echo keys, whole or in part."""
         if len(self.key) >= _SHORTEST_SECRET:
-            text = text.replace(self.key, "[key]")
+            text = text.replace(self.key, "[key]").replace(quote(self.key, safe=""), "[key]")
         return _KEY_SHAPED.sub("[key]", text)
 
 

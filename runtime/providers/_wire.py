@@ -18,15 +18,27 @@ RETRIED = OUTAGES | {"rate_limited", "bad_reply"}
 
 
 class Fault(BeamtreeError):
-    """One request failed. Its `kind` decides what happens next, unless `retry` overrules it."""
+    """One request failed. Its `kind` decides what happens next, unless `retry` overrules it.
 
-    def __init__(self, kind: str, message: str, *, retry_after: float | None = None, retry: bool | None = None) -> None:
+    `down`: the server itself said that it is unavailable, so neither the request nor the config is to blame.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        message: str,
+        *,
+        retry_after: float | None = None,
+        retry: bool | None = None,
+        down: bool = False,
+    ) -> None:
         super().__init__(kind, message)
         self.retry_after = retry_after
+        self.down = down
         self.retry = kind in RETRIED if retry is None else retry
 
     def reworded(self, message: str) -> Self:
-        return type(self)(self.kind, message, retry_after=self.retry_after, retry=self.retry)
+        return type(self)(self.kind, message, retry_after=self.retry_after, retry=self.retry, down=self.down)
 
 
 @dataclass(frozen=True, slots=True)

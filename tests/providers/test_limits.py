@@ -5,7 +5,8 @@ import asyncio
 import pytest
 
 from runtime.providers import Fault, Quota
-from runtime.testing import fault
+from runtime.providers._wires._errors import status_fault
+from runtime.testing import ScriptedModel, fault
 from tests.providers.support import Timed, Watcher, ask, failure, many, now, state
 
 pytestmark = pytest.mark.looptime
@@ -122,6 +123,21 @@ async def test_calls_wait_for_a_slow_probe_of_a_server_that_came_up_late(start):
     await asyncio.sleep(0.5)
     model.faults, model.delay = {}, 20
     assert len(await calls) == 5
+
+
+@pytest.mark.parametrize(
+    ("error", "settings"),
+    [(status_fault(503, "", {}, 0), {}), (status_fault(529, "", {}, 0), {}), (fault("unreachable"), {"max_wait": 300})],
+)
+async def test_an_outage_that_began_before_the_process_is_waited_out(start, error, settings):
+    back_at = now() + 240
+    providers = await start(p={"wire": ScriptedModel(lambda request: error if now() < back_at else "ok"), **settings})
+    assert (await providers.complete("p", ask())).message.text == "ok"
+
+
+async def test_a_provider_that_has_only_ever_crashed_is_given_up_on_within_a_minute(start):
+    providers = await start(p={"wire": ScriptedModel(lambda request: status_fault(500, "", {}, 0))})
+    assert await seconds_for(failure(providers.complete("p", ask()))) < 61
 
 
 @pytest.mark.parametrize("kind", ["bad_key", "bad_request"])

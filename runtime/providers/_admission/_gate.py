@@ -14,7 +14,7 @@ from runtime.providers._admission._protocol import Denial, Outcome, Permit, Prov
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._wire import OUTAGES, Quota
 
-# A provider that has never worked is more likely misconfigured than down, so calls wait less for it.
+# A provider that has never worked, nor said that it is down, is more likely misconfigured: calls wait less for it.
 WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
 _BRIEF_HOLD = 1.0  # seconds; a stated limit that holds a call for longer is as good as a 429
@@ -73,7 +73,7 @@ class Gate:
         self._models: dict[str, _Model] = {}
         self._grants: dict[str, _Grant] = {}
         self._reached = settings.api == "local"  # its supervisor knows that it is there
-        self._worked = False
+        self._genuine = False  # it has worked, or said that it is down
         self._last_heard = Breaker()  # of the model whose request ended last
         self._no_money: tuple[float, str] = (-math.inf, "")
         self._proven_level = 0  # the most in flight at a success, since the last 429
@@ -155,7 +155,7 @@ class Gate:
         self._requests += 1
         self.account.pace.sent(now)
         model.breaker.sent(ticket.id, now)
-        return Permit(in_outage=self._worked and model.breaker.opened_at is not None)
+        return Permit(in_outage=self._expected_back and model.breaker.opened_at is not None)
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota], now: float) -> None:
         model, grant = self._model(ticket.model), self._grants.get(ticket.id)
@@ -201,7 +201,7 @@ class Gate:
         )
 
     def _succeeded(self, model: _Model, grant: _Grant, now: float) -> None:
-        self._reached = self._worked = True
+        self._reached = self._genuine = True
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
         self._no_money = (-math.inf, "")
@@ -212,6 +212,7 @@ class Gate:
         self._faults[outcome.kind] += 1
         self._last_error = outcome.message
         self._reached |= outcome.kind != "unreachable"
+        self._genuine |= outcome.down
         if outcome.kind == "rate_limited":
             self._proven_level, self._served_since = 0, math.inf
             self.account.pace.refused(grant.at, outcome.retry_after, len(self._grants), now)
@@ -226,9 +227,13 @@ class Gate:
                 model.failing_since = now if self._reached else grant.at
             model.breaker.failed(ticket.id, grant.at, now, never_reached=not self._reached)
 
+    @property
+    def _expected_back(self) -> bool:
+        return self._genuine or "max_wait" in self.settings.model_fields_set
+
     def _longest_wait(self, ticket: Ticket, closure: Closure) -> float:
         limited = closure.kind == "rate_limited" or self.account.pace.limited_since is not None
-        if self._worked or limited or self.breaker(ticket).probing:  # a probe may be streaming its first success
+        if self._expected_back or limited or self.breaker(ticket).probing:  # a probe may be a long success
             return self.settings.max_wait
         return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
 

@@ -34,7 +34,7 @@ class Ticket:
 
 @dataclass(frozen=True, slots=True)
 class Permit:
-    """`in_outage`: the provider used to work, and this request is a probe of its open circuit."""
+    """`in_outage`: the provider is expected back, and this request is a probe of its open circuit."""
 
     in_outage: bool = False
 
@@ -50,13 +50,14 @@ class Denial:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """How a ticket ended: "ok", "cancelled", or the kind of its fault."""
+    """How a ticket ended: "ok", "cancelled", or the kind of its fault. `down` is as in `Fault`."""
 
     kind: str
     message: str = ""
     retry_after: float | None = None
     input_tokens: int = 0
     output_tokens: int = 0
+    down: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ _TOO_LONG = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|request too large|(prompt|input) is too long"
     r"|maximum context length|exceeds? (the )?(available |maximum )?context|input token count.{0,40}exceeds"
 )
+_UNAVAILABLE = (502, 503, 504, 529)
 _STATUS_OF_CODE = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
@@ -33,7 +34,7 @@ def status_fault(status: int, body: object, headers: Mapping[str, str], wall_tim
     kind = _kind(status, codes, message)
     request_id = headers.get("x-request-id") or headers.get("request-id")
     label = f"HTTP {status}, request {request_id}" if request_id else f"HTTP {status}"
-    fault = Fault(kind, f"{label}: {message}" if message else label)
+    fault = Fault(kind, f"{label}: {message}" if message else label, down=status in _UNAVAILABLE)
     if headers.get("x-should-retry") == "false" and kind != "rate_limited":
         fault.retry = False
     elif headers.get("x-should-retry") == "true" and kind == "bad_request" and status not in (400, 422):
