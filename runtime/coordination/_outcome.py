@@ -73,7 +73,7 @@ def disclosed(outcome: TeamOutcome) -> TeamOutcome:
     if outcome.output is None or not outcome.warnings:
         return outcome
     notes = "\n".join(f"Note: {warning}." for warning in outcome.warnings)
-    return outcome.model_copy(update={"output": f"{outcome.output}\n\n{notes}"})
+    return outcome.model_copy(update={"output": f"{outcome.output}\n\n{notes}" if outcome.output else notes})
 
 
 def clip(text: str, limit: int) -> str:

@@ -6,17 +6,15 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from graphlib import CycleError, TopologicalSorter
 
-from pydantic import AliasChoices, ConfigDict, Field
+from pydantic import AliasChoices, Field
 
 from runtime._settings import suggest
 from runtime.coordination._reports import Text
-from runtime.coordination._structured import Schema, one_of, read, record, several, text
+from runtime.coordination._structured import Schema, Written, one_of, read, record, several, text
 from runtime.model import Value
 
 
-class Step(Value):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
+class Step(Written):
     id: Text
     role: Text
     task: Text

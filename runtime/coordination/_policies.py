@@ -8,13 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from pydantic import ConfigDict
-
 from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed
-from runtime.coordination._structured import FRACTION, Confidence, read, record, text
+from runtime.coordination._structured import FRACTION, Confidence, Written, read, record, text
 from runtime.coordination._team import Team
 from runtime.errors import BeamtreeError
-from runtime.model import Value
 
 VOTE_SCHEMA = record(answer=text(1000), confidence=FRACTION)
 VOTE_PROMPT = 'Reply with only a JSON object: {"answer": your short answer, "confidence": a number from 0 to 1}.'
@@ -22,9 +19,7 @@ VOTE_PROMPT = 'Reply with only a JSON object: {"answer": your short answer, "con
 _ROUNDING = 1e-9  # 0.7 + 0.1 is a little under 0.8
 
 
-class Vote(Value):
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
+class Vote(Written):
     answer: str
     confidence: Confidence = 0.8
 

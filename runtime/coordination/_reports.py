@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from runtime._settings import suggest
-from runtime.coordination._structured import FRACTION, Confidence, Schema, one_of, read, record, several, text
+from runtime.coordination._structured import FRACTION, Confidence, Schema, Written, one_of, read, record, several, text
 from runtime.model import Value
 
 Severity = Literal["low", "medium", "high"]
@@ -23,7 +23,7 @@ class Recommendation(Value):
     priority: int = Field(ge=1, le=10, description="1 to 10, higher first")
 
 
-class DomainSynergy(Value):
+class DomainSynergy(Written):
     domain: Text
     description: Text
     strength: float = Field(default=0.5, ge=0, le=1)
@@ -35,7 +35,7 @@ class DomainConflict(Value):
     severity: Annotated[Severity, BeforeValidator(lambda value: str(value).strip().lower())]
 
 
-class Findings(Value):
+class Findings(Written):
     """The part of a report that the specialist writes."""
 
     analysis: Text

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+
+from runtime.model import Value
 
 Schema = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -13,6 +15,17 @@ ModelT = TypeVar("ModelT", bound=BaseModel)
 Confidence = Annotated[float, Field(allow_inf_nan=False), AfterValidator(lambda value: min(1.0, max(0.0, value)))]
 # Listed, because servers that decode by grammar ignore the minimum and maximum of a number that is not an integer.
 FRACTION: Schema = {"type": "number", "enum": [tenths / 10 for tenths in range(11)]}
+
+
+class Written(Value):
+    """An object that a model writes. It may give a number for a string, and null for what it has nothing to say on."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: object) -> object:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 def record(**properties: Schema) -> Schema:

@@ -77,8 +77,8 @@ class Ledger:
             )
         if not reason:
             raise RefusedError(f"suppressing {act.target} needs a reason")
-        if act.turns < 1:
-            raise RefusedError(f"turns must be from 1 to {MAX_TURNS}, not {act.turns}")
+        if not isinstance(act.turns, int) or act.turns < 1:  # a fraction would never count down to zero
+            raise RefusedError(f"turns must be a whole number from 1 to {MAX_TURNS}, not {act.turns!r}")
         earlier = self._by_target.get(act.target, {}).get((act.suppressor, act.origin))
         if earlier is None and len(self) >= MAX_STANDING and act.rank != OPERATOR_RANK:
             raise RefusedError(f"{MAX_STANDING} suppressions stand already; release some or let them expire")

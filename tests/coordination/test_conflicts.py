@@ -47,6 +47,14 @@ def test_a_report_has_defaults_and_its_name_comes_from_the_runtime():
     assert filed.synergies_with_other_domains[0].model_dump() == {**synergy, "domain": "finance", "strength": 0.5}
 
 
+def test_null_stands_for_the_default():
+    nulls = dict.fromkeys(["conflicts_with_other_domains", "confidence_level", "metadata"])
+    synergy = {"domain": "finance", "description": "pay", "strength": None}
+    filed = report("career", synergies_with_other_domains=[synergy], **nulls)
+    assert (filed.conflicts_with_other_domains, filed.confidence_level, filed.metadata) == ((), 0.8, {})
+    assert filed.synergies_with_other_domains[0].strength == 0.5
+
+
 @pytest.mark.parametrize(("given", "kept"), [(1.7, 1), (-2, 0), (0.3, 0.3)])
 def test_confidence_is_clamped(given, kept):
     assert report("career", confidence_level=given).confidence_level == kept

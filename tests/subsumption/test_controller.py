@@ -42,7 +42,8 @@ def test_a_suppression_lasts_three_turns_by_default(controller):
         (("a", WORKER, "b", EXECUTIVE, "r"), "only a strictly higher layer"),
         (("b", EXECUTIVE, "b", WORKER, "r"), "cannot suppress itself"),
         (("a", EXECUTIVE, "b", WORKER, " "), "needs a reason"),
-        (("a", EXECUTIVE, "b", WORKER, "r", 0), "turns must be from 1 to 10"),
+        (("a", EXECUTIVE, "b", WORKER, "r", 0), "a whole number from 1 to 10"),
+        (("a", EXECUTIVE, "b", WORKER, "r", 2.5), "a whole number from 1 to 10"),
     ],
 )
 def test_a_refusal_says_why_and_changes_nothing(controller, act, why):
