@@ -16,7 +16,7 @@ from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from actors import ActorError
-from registry import Key, Registry
+from registry import Registry
 from runtime._keys import system_key
 from runtime.config import Config
 from runtime.control import _events, answers
@@ -25,10 +25,11 @@ from runtime.control._actions import ROOT, Actions, find_actor
 from runtime.control._actor import CONTROL
 from runtime.control._main_loop import MainLoop
 from runtime.control._metrics import Meters
+from runtime.control._pace import SLICE
 from runtime.control._rows import is_wanted, paced, plain, row_of
-from runtime.control._runs import check_amounts, list_runs
+from runtime.control._runs import Listed, check_amounts, list_runs
 from runtime.control._watchdog import Watchdog, describe_blockage
-from runtime.control._why import cause_of, chain_from
+from runtime.control._why import cause_of, chain_from, stack_of
 from runtime.coordination import DEFAULT_TEAM
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
@@ -105,7 +106,7 @@ class LocalOperations:
             case ops.Metrics():
                 return await self._metrics()
             case ops.Runs():
-                return await list_runs(operation, lambda **query: self._on_loop(partial(self._sessions.runs, **query)))
+                return await list_runs(operation, await self._on_loop(partial(self._runs, operation)))
             case ops.Stop():
                 return await self._on_loop(self._stop)
             case ops.Reload():
@@ -154,15 +155,24 @@ class LocalOperations:
                 return None
 
         chain = await chain_from(as_row(find_actor(self._registry, asked.key)), awaited)
-        last = chain[-1]
+        stack = stack_of(chain[-1], self._registry)
         events = self._trails.of(row["key"] for row in chain)[-_EVENTS_EXPLAINED:]
         return {
             "chain": chain,
-            "cause": cause_of(last, self._provider_rows(), blockage),
-            "stack": self._registry.stack(Key(last["session"], last["role"], last["index"])),
+            "cause": cause_of(chain[-1], stack, self._provider_rows(), blockage),
+            "stack": stack,
             "events": [_events.as_json(event, prompts=asked.prompts) for event in events],
             "blocked": blockage,
         }
+
+    async def _runs(self, wanted: ops.Runs) -> list[Listed]:
+        records = await self._sessions.runs(session=wanted.session, unfinished=wanted.unfinished, limit=wanted.limit)
+        listed: list[Listed] = []
+        for count, record in enumerate(records, start=1):
+            listed.append((record, None if record.result else await self._sessions.result(record.id)))
+            if count % SLICE == 0:
+                await asyncio.sleep(0)
+        return listed
 
     def _provider_rows(self) -> list[answers.Json]:
         return [plain(asdict(provider)) for provider in self._providers.snapshot()]

@@ -14,7 +14,7 @@ from runtime.control import operations as ops
 from runtime.control._rows import is_wanted, without_prompts
 from runtime.control._runs import check_amounts, list_runs
 from runtime.errors import UsageError
-from runtime.journal import JournalReader, JournalSettings, RunRecord, read_journal
+from runtime.journal import JournalReader, JournalSettings, read_journal
 from runtime.sessions import AgentReport, report_of
 
 
@@ -35,15 +35,14 @@ class OfflineOperations:
 
 
 async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> object:
-    async def read(**query: Any) -> list[RunRecord]:
-        return journal.runs(**query)
-
     match operation:
         case ops.Dump():
             actors = [row for row in _unfinished_agents(journal, operation) if is_wanted(row, operation)]
             return answers.Tree(actors=actors, providers=[], blocked=None, offline=True, at=time.time())
         case ops.Runs():
-            return await list_runs(operation, read)
+            records = journal.runs(session=operation.session, unfinished=operation.unfinished, limit=operation.limit)
+            listed = ((each, None if each.result else report_of(each, journal.entries(each.id))) for each in records)
+            return await list_runs(operation, listed)
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")

@@ -11,7 +11,7 @@ from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
 
-_AT_REST = frozenset({"idle", "suppressed", "draining"})
+_AT_REST = frozenset({"idle", "draining"})
 _IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
 _MAX_NESTING = 8
 
@@ -20,6 +20,7 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
     """It has work in hand, and has got no further with it for `after` seconds.
 
     One that waits for the agents it gave work to is not: either they are getting on, or they are the ones to list.
+    A suppressed agent may be: it lives only until its call in flight returns, and its run waits for that.
     """
     if snapshot.status == "zombie":
         return True

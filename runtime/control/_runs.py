@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterable
 from typing import Any
 
 from runtime.control._pace import SLICE, give_way
@@ -11,8 +11,12 @@ from runtime.control.answers import RunList, RunSummary
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
 from runtime.journal import RunRecord
+from runtime.sessions import Result
 
 MAX_LIMIT = 10_000
+
+# With how it stands if it is unfinished: a record tells neither that it waits for approval, nor what it has spent.
+Listed = tuple[RunRecord, Result | None]
 
 
 def check_amounts(operation: Operation[Any]) -> None:
@@ -23,24 +27,24 @@ def check_amounts(operation: Operation[Any]) -> None:
         raise UsageError("bad_request", f"limit must be at most {MAX_LIMIT}; narrow the list with a filter")
 
 
-async def list_runs(wanted: Runs, read: Callable[..., Awaitable[list[RunRecord]]]) -> RunList:
-    records = await read(session=wanted.session, unfinished=wanted.unfinished, limit=wanted.limit)
+async def list_runs(wanted: Runs, listed: Iterable[Listed]) -> RunList:
     runs = []
-    for count, record in enumerate(records, start=1):
-        runs.append(_summary(record, wanted.prompts))
+    for count, (record, standing) in enumerate(listed, start=1):
+        runs.append(_summary(record, standing, wanted.prompts))
         if count % SLICE == 0:
             await give_way()
     return {"runs": runs}
 
 
-def _summary(record: RunRecord, prompts: bool) -> RunSummary:
-    request, result = json.loads(record.request), json.loads(record.result or "{}")
+def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSummary:
+    request = json.loads(record.request)
+    result = standing.model_dump(mode="json") if standing else json.loads(record.result or "{}")
     role = request.get("role") or ("planner" if request.get("plan") else None)
     team = request.get("team", "default")
     summary: RunSummary = {
         "id": record.id,
         "session": record.session,
-        "status": record.status,
+        "status": standing.status if standing else record.status,
         "role": role,
         "team": None if role else team if isinstance(team, str) else "(defined in code)",
         "accepted_at": record.accepted_at,

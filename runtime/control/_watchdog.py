@@ -9,29 +9,20 @@ from __future__ import annotations
 
 import asyncio
 import logging
-import sys
-import sysconfig
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from pathlib import Path
 
-import actors
 from actors.lowlevel import log
 from registry import Registry
+from runtime.control._frames import frames_of, nearest_to_user
 from runtime.control.answers import Blockage
 
 PING_EVERY = 0.2
 BLOCKED_AFTER = 0.6
 FROZEN_AFTER = 2.0
-
-_OUR_FOLDER = Path(actors.__file__).parent.parent
-_OURS = tuple(f"{_OUR_FOLDER / package}/" for package in ("actors", "registry", "supervisors", "runtime"))
-_STANDARD = sysconfig.get_path("stdlib")
-_LOOP_ENTRIES = (asyncio.Handle._run.__code__, asyncio.Runner.run.__code__)  # uvloop has no frame for the first
 
 
 @dataclass(slots=True)
@@ -77,17 +68,17 @@ class Watchdog:
         if suspect is None or self._answered or suspect.sightings * PING_EVERY < seconds:
             return None
         running = self._registry.running()
-        frames = _frames_of(self._loop_thread)
+        frames = frames_of(self._loop_thread)
         if not frames or asyncio.current_task(self._loop) is not suspect.task or not self._loop.is_running():
             return None
-        file, line, function = min(reversed(frames), key=lambda frame: _distance_from_user(frame[0]))
+        file, line, function = nearest_to_user(frames)
         return {
             "seconds": round(time.monotonic() - suspect.since, 1),
             "actor": str(running.key) if running else None,
             "file": file,
             "line": line,
             "function": function,
-            "stack": [f"{file}:{line} in {function}" for file, line, function in frames],
+            "stack": [str(frame) for frame in frames],
         }
 
     def _watch(self, done: threading.Event) -> None:
@@ -119,23 +110,3 @@ def describe_blockage(blockage: Blockage) -> str:
     place = f"{blockage['file']}:{blockage['line']} in {blockage['function']}"
     culprit = blockage["actor"] or "code outside any actor"
     return f"{culprit} has blocked the event loop for {blockage['seconds']:.1f} s, at {place}"
-
-
-def _frames_of(thread: int) -> list[tuple[str, int, str]]:
-    """The frames of the callback that the loop is running, outermost first."""
-    frames = []
-    innermost = sys._current_frames().get(thread)
-    for frame, line in traceback.walk_stack(innermost) if innermost else ():
-        if frame.f_code in _LOOP_ENTRIES:
-            break
-        frames.append((frame.f_code.co_filename, line, frame.f_code.co_qualname))
-    return frames[::-1]
-
-
-def _distance_from_user(file: str) -> int:
-    """The line to show is the user's call to requests.get, say, and not the socket read that it came to."""
-    if file.startswith(_OURS):
-        return 2
-    if "site-packages" in file or "dist-packages" in file:
-        return 1
-    return 3 if file.startswith((_STANDARD, "<frozen")) else 0

@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from registry import Key, Registry
+from runtime._keys import system_key
+from runtime.control._frames import frames_of, users_line
 from runtime.control._pace import SLICE, give_way
 from runtime.control._watchdog import describe_blockage
 from runtime.control.answers import Actor, Blockage, Json
+
+_TOOL_THREAD = system_key("tool_thread")
 
 
 async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[Actor]:
@@ -26,10 +31,20 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
     return max(ends, key=lambda path: (not path[-1].get("waits_for"), path[-1]["stuck"], path[-1]["idle"]))
 
 
-def cause_of(last: Actor, providers: Sequence[Json], blockage: Blockage | None) -> str:
+def stack_of(actor: Actor, registry: Registry) -> list[str]:
+    """Its await stack, and then each thread that runs a blocking tool for it, or as it."""
+    stack = registry.stack(Key(actor["session"], actor["role"], actor["index"]))
+    for worker in registry.snapshots(session=_TOOL_THREAD.session, role=_TOOL_THREAD.role):
+        caller = None if worker.status == "zombie" else worker.extras.get("caller")
+        if actor["key"] in (str(worker.key), caller) and isinstance(thread := worker.extras.get("thread"), int):
+            stack += [f"thread of tool {worker.extras['tool']}:", *(f"  {frame}" for frame in frames_of(thread))]
+    return stack
+
+
+def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], blockage: Blockage | None) -> str:
     if blockage:
         return describe_blockage(blockage)
-    facts = [_doing(last)]
+    facts = [_doing(last) + (f", at {line}" if (line := users_line(stack)) else "")]
     if last["status"] != "idle":
         facts.append(f"its last progress was {last['idle']:.1f} s ago")
     facts += [_provider_state(provider) for provider in providers if provider["name"] == last.get("provider")]
@@ -41,7 +56,7 @@ def cause_of(last: Actor, providers: Sequence[Json], blockage: Blockage | None) 
 
 
 def _doing(row: Actor) -> str:
-    if row["status"] == "zombie":
+    if row["status"] == "zombie" and not row["waiting_on"]:
         return f"{row['key']} was killed, but its code swallowed the cancellation and runs on"
     if row["waiting_on"]:
         return f"{row['key']} waits on {row['waiting_on']}"
@@ -51,7 +66,10 @@ def _doing(row: Actor) -> str:
 
 
 def _provider_state(provider: Json) -> str:
+    paused, error = provider.get("paused_for"), provider.get("last_error")
     return (
         f"provider {provider['name']} has {provider['in_flight']} in flight and {provider['queued']} queued, "
         f"and its breaker is {provider['breaker']}"
+        + (f"; it is paused for {paused:.0f} s more" if paused else "")
+        + (f"; its last error was {error}" if error else "")
     )

@@ -57,7 +57,7 @@ class RunSummary(TypedDict):
     accepted_at: float
     finished_at: float | None
     error: Failure | None
-    usage: Usage | None  # None until the run has finished
+    usage: Usage | None  # so far
     task: NotRequired[str]  # only with `prompts`
 
 

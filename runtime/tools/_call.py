@@ -31,6 +31,7 @@ class Call:
         self.deadline = asyncio.timeout(None)
         self.began: float | None = None
         self.over = False
+        self.thread: int | None = None
         self._waiting = ""
 
     def wait_for(self, what: str, seconds: float | None) -> None:
@@ -54,6 +55,8 @@ class Call:
         """For the snapshot of the worker that has it."""
         age = 0.0 if (began := self.began) is None else monotonic() - began
         facts: dict[str, object] = {"tool": self.tool.name, "age": round(age, 1), "caller": str(self.context.key)}
+        if self.thread:
+            facts["thread"] = self.thread
         if self.over:
             return facts | {
                 "status": "zombie",

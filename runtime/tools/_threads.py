@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping
 from typing import Any
 
@@ -22,6 +23,7 @@ _WORKER = system_key("tool_thread")
 
 class _Runner(pykka.ThreadingActor):
     def run(self, call: Call) -> ToolResult | Unfinished:
+        call.thread = threading.get_ident()
         return call.variables.run(invoke, call.invoke)
 
 

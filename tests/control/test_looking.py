@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from contextlib import suppress
 
 import pytest
@@ -16,6 +17,7 @@ from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, fault, tool_call
 from supervisors import ChildSpec
+from tests.control import harness
 from tests.control.harness import eventually, serving
 
 
@@ -75,9 +77,50 @@ async def test_streaming_rate_limited_hung_and_suppressed_agents_are_told_apart(
         await eventually(only_the_stalled)
         provider = next(each for each in (await live.perform(ops.Dump()))["providers"] if each["name"] == "limited")
         assert (provider["breaker"], provider["in_flight"], provider["queued"]) == ("closed", 0, 1)
-        assert (
-            "provider limited has 0 in flight and 1 queued" in (await live.perform(ops.Why(throttled["key"])))["cause"]
-        )
+        cause = (await live.perform(ops.Why(throttled["key"])))["cause"]
+        assert "provider limited has 0 in flight and 1 queued" in cause
+        assert "it is paused for" in cause
+
+
+async def test_suppressing_an_agent_does_not_hide_the_hung_tool_that_its_run_waits_for(live):
+    await live.perform(ops.Submit("work", role="hanger", session="s"))
+    await live.actor("s/hanger/0", status="tool")
+    await live.perform(ops.Suppress("s", "hanger"))
+    await live.actor("s/hanger/0", status="suppressed")
+    assert "s/hanger/0" in await stuck_keys(live, 0)
+
+
+async def test_why_names_the_line_that_a_blocking_tool_hangs_on_even_once_it_is_abandoned(tmp_path):
+    release = threading.Event()
+
+    def send_mail() -> None:
+        release.wait(60)
+
+    line = f"{__file__}:{send_mail.__code__.co_firstlineno + 1} in "
+    async with serving(tmp_path, roles={"mailer": Role(tools=[send_mail])}) as live:
+        await live.perform(ops.Submit("work", role="mailer", session="s", id="r"))
+
+        async def names_the_line():
+            return line in (await live.perform(ops.Why("s/mailer/0")))["cause"]
+
+        await live.actor("s/mailer/0", status="tool")
+        await eventually(names_the_line)
+        await live.perform(ops.Cancel("r"))
+        zombie = await live.actor("_runtime/_tool_thread/0", status="zombie")
+        cause = (await live.perform(ops.Why(zombie["key"])))["cause"]
+        release.set()
+    assert "tool send_mail, abandoned" in cause
+    assert line in cause
+
+
+async def test_runs_tells_which_wait_for_approval_and_what_they_have_spent_live_or_dead(tmp_path):
+    async with serving(tmp_path) as live:
+        await live.perform(ops.Submit("work", role="mailer", session="s"))
+        await live.actor("s/mailer/0", status="waiting")
+        [run] = (await live.perform(ops.Runs()))["runs"]
+    assert (run["status"], run["finished_at"]) == ("waiting", None)
+    assert run["usage"]["input_tokens"] > 0
+    assert await OfflineOperations(JournalSettings(), tmp_path).perform(ops.Runs()) == {"runs": [run]}
 
 
 async def test_an_idle_runtime_has_nothing_stuck_at_any_threshold(live):
@@ -100,7 +143,7 @@ async def test_a_parent_is_not_stuck_and_why_leads_from_it_to_the_hung_tool(live
 
     why = await live.perform(ops.Why("s/_coordinator/0"))
     assert [row["key"] for row in why["chain"]] == ["s/_coordinator/0", "s/boss/0", "s/hanger/0"]
-    assert why["cause"].startswith("s/hanger/0 waits on tool wait_for_ever")
+    assert why["cause"].startswith(f"s/hanger/0 waits on tool wait_for_ever, at {harness.__file__}:")
     assert any("harness.py" in line and "wait_for_ever" in line for line in why["stack"])
     assert (why["events"][-1]["type"], why["events"][-1]["key"]) == ("tool_started", "s/hanger/0")
     assert "secret plan" not in json.dumps(why)
