@@ -16,6 +16,7 @@ from runtime.control import Operations
 from runtime.control.operations import Health
 from runtime.errors import BeamtreeError
 
+from ._freezing import imports_frozen
 from ._host import Host, OpenHost, open_runtime
 from ._logging import log_for_daemon
 from ._systemd import Systemd
@@ -33,8 +34,9 @@ async def run_daemon(
     log_for_daemon()
     daemon = _Daemon(config, state_dir)
     try:
-        async with open_host(config, state_dir, model=model) as (host, operations):
-            await daemon.serve(host, operations)
+        with imports_frozen():
+            async with open_host(config, state_dir, model=model) as (host, operations):
+                await daemon.serve(host, operations)
     except ActorDied as death:
         log.error("daemon.died", cause=str(death), remedy="start it again; accepted runs resume")
         return False

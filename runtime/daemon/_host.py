@@ -12,6 +12,7 @@ from runtime._runtime import Runtime
 from runtime.config import Config, HttpSettings
 from runtime.control import Operations, exporting_spans
 
+from ._freezing import imports_frozen
 from ._logging import log_for_command
 
 _QUIET_DRAIN = 1.0
@@ -50,13 +51,14 @@ async def open_runtime(
 async def host_for_command(config: Config, state_dir: Path, note: Callable[[str], None]) -> AsyncIterator[Operations]:
     """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port."""
     log_for_command(note)
-    async with open_runtime(config.model_copy(update={"http": HttpSettings()}), state_dir, resume=False) as opened:
-        host, operations = opened
-        try:
-            yield operations
-        finally:
-            # Also after Ctrl-C: a tool call that is cut short is left with an unknown outcome.
-            await _drain(host, config.runtime.drain, note)
+    config = config.model_copy(update={"http": HttpSettings()})
+    with imports_frozen():
+        async with open_runtime(config, state_dir, resume=False) as (host, operations):
+            try:
+                yield operations
+            finally:
+                # Also after Ctrl-C: a tool call that is cut short is left with an unknown outcome.
+                await _drain(host, config.runtime.drain, note)
 
 
 async def _drain(host: Host, seconds: float, note: Callable[[str], None]) -> None:
