@@ -194,6 +194,8 @@ def _unexpected(word: str, usage: str, *, is_command: bool) -> str:
 
     name = word.partition("=")[0]
     close = difflib.get_close_matches(name, re.findall(r"--[a-z-]+", usage), n=1, cutoff=0.7)
+    if close == [name]:
+        return f"{name} comes after `--`, which ends the options; move it before"
     return f"there is no option {name}" + (f" (did you mean {close[0]}?)" if close else "")
 
 

@@ -22,6 +22,7 @@ class Chaos:
     def __init__(self) -> None:
         self._working: dict[str, str] = {}  # task -> key; keys are reused, so kills are counted by task
         self._kills: Counter[str] = Counter()
+        self._returned: dict[str, str] = {}  # those that are back, and are spared until they have text to lose
         self._has_victim = asyncio.Event()
 
     def hear(self, event: answers.Event) -> None:
@@ -30,9 +31,19 @@ class Chaos:
             return
         if event["type"] != "model_started":
             self._working.pop(task, None)
+            self._returned.pop(task, None)
+        elif self._kills[task] == 0:
+            self._expose(task, key)
         elif self._kills[task] < MOST_KILLS:
-            self._working[task] = key
-            self._has_victim.set()
+            self._returned[task] = key
+
+    def hear_text(self, event: answers.Event) -> None:
+        if event["type"] == "text" and (task := event["task"]) and (key := self._returned.pop(task, None)):
+            self._expose(task, key)
+
+    def _expose(self, task: str, key: str) -> None:
+        self._working[task] = key
+        self._has_victim.set()
 
     async def strike(self, runtime: Operations) -> None:
         """Until cancelled. The first kill comes at once, so that even the shortest run has one."""
@@ -52,7 +63,8 @@ class Chaos:
                 raise
             return False  # it finished first
         self._kills[task] += 1
-        if self._kills[task] == MOST_KILLS:
-            self._working.pop(task, None)
+        back = self._working.pop(task, None) or self._returned.pop(task, None)  # its restart may outrun the answer
+        if back and self._kills[task] < MOST_KILLS:
+            self._returned[task] = back
         tell(styled(f"chaos: killed {key}", "yellow"))
         return True

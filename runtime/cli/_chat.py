@@ -5,9 +5,7 @@ from __future__ import annotations
 import asyncio
 import signal
 import sys
-import threading
 from collections.abc import AsyncIterator
-from contextlib import suppress
 from typing import Any
 
 from runtime.config._text import is_undecoded
@@ -18,6 +16,7 @@ from ._exit import Status
 from ._hosting import with_runtime
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
+from ._prompt import Prompt
 from ._request import abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import one_line, out_text, results, safe, styled, tell, write
 
@@ -37,6 +36,7 @@ class _Chat:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._turn: ops.Submit | None = None
+        self._prompt = Prompt()
         self._interrupted = asyncio.Event()
         self._status = Status.DONE
 
@@ -60,7 +60,7 @@ class _Chat:
             self._interrupted.set()
         elif sys.stdin.isatty():
             tell(styled("  (Ctrl-D leaves)", dim=True))
-            _prompt()
+            self._prompt.show()
         elif chatting:
             chatting.cancel()
 
@@ -74,10 +74,9 @@ class _Chat:
 
     async def _read_turn(self) -> ops.Submit | None:
         while True:
-            _prompt()
-            if not (line := await _read_line()):
+            if (line := await self._prompt.read()) is None:
                 return None
-            text = line.decode(errors="surrogateescape").lstrip("\ufeff").strip()
+            text = line.lstrip("\ufeff").strip()
             if is_undecoded(text) or "\0" in text:
                 tell("beamtree: that line is not UTF-8, so it was left out; set the terminal or the file to UTF-8")
             elif text:
@@ -145,24 +144,3 @@ class _Reply:
         if self._in_line:
             out_text("")
         self._in_line = False
-
-
-def _prompt() -> None:
-    if sys.stdin.isatty():
-        write(sys.stderr, "> ")
-
-
-async def _read_line() -> bytes:
-    """In a thread that cannot hold up the exit, while the loop serves whoever else uses this runtime."""
-    loop = asyncio.get_running_loop()
-    lines: asyncio.Queue[bytes] = asyncio.Queue()
-
-    def read() -> None:
-        line = b""
-        with suppress(OSError), open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as stdin:
-            line = stdin.readline()
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(lines.put_nowait, line)
-
-    threading.Thread(target=read, daemon=True).start()
-    return await lines.get()

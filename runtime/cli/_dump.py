@@ -11,7 +11,7 @@ from runtime.control import Client, Operations, answers
 from runtime.control import operations as ops
 
 from ._events import event_line
-from ._exit import CommandError, Status
+from ._exit import CommandError, Status, kind_of
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._place import Place
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
@@ -21,7 +21,15 @@ _WATCH_EVERY = 1.0
 
 async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
     wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
-    source: AbstractAsyncContextManager[Operations] = place.offline() if offline else Client(place.state_dir)
+    try:
+        await _dump(place.offline() if offline else Client(place.state_dir), wanted, json=json, watch=watch)
+    except Exception as error:
+        if kind_of(error) != "no_daemon":
+            raise
+        raise CommandError(Status.NO_DAEMON, f"{error}; `dump --offline` reads what one left unfinished") from None
+
+
+async def _dump(source: AbstractAsyncContextManager[Operations], wanted: ops.Dump, *, json: bool, watch: bool) -> None:
     async with source as runtime:
         if watch and not json and is_interactive(results()):
             await _watch_in_place(runtime, wanted)

@@ -39,13 +39,12 @@ def command_error(error: BaseException) -> CommandError | None:
     if isinstance(error, OSError):
         where = f"{error.filename}: " if error.filename else ""
         return CommandError(Status.FAILED, f"{where}{error.strerror or error}")
-    from runtime.config import ConfigError
     from runtime.errors import BeamtreeError, UsageError
 
-    if isinstance(error, ConfigError):
-        return CommandError(Status.USAGE, *error.problems)
     if isinstance(error, UsageError):
-        return CommandError(Status.USAGE, error.message)
+        # A config's problems are a line each, also when a daemon passes them on.
+        problems = error.message.split("\n") if error.kind == "bad_config" else [error.message]
+        return CommandError(Status.USAGE, *problems)
     if isinstance(error, BeamtreeError):
         return CommandError(Status.NO_DAEMON if error.kind in _NO_DAEMON else Status.FAILED, error.message)
     return None

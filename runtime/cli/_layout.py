@@ -97,7 +97,10 @@ def spent(usage: Json) -> str:
 
 
 def failure(error: Json | None, limit: int | None = None) -> str:
-    return styled(one_line(f"{error['kind']}: {error['message']}", limit), "red") if error else ""
+    if not error:
+        return ""
+    kind, message = error["kind"], error["message"]
+    return styled(one_line(message if message.startswith(kind) else f"{kind}: {message}", limit), "red")
 
 
 def todo_lines(todos: Iterable[Json]) -> list[str]:

@@ -62,16 +62,17 @@ def shortfalls(result: answers.Result) -> Iterator[str]:
     error = result["error"]
     if result["status"] != "completed":
         partial = f" (`beamtree show {result['id']}` has the partial result)" if result.get("partial") else ""
-        cause = f": {error['message']}" if error else ""
-        yield one_line(f"beamtree: run {result['id']} {_ended(result['status'])}{cause}{partial}")
+        ended = _ended(result["status"], error["message"] if error else "")
+        yield one_line(f"beamtree: run {result['id']} {ended}{partial}")
     for member in result["members"]:
         # A policy cancels members once their answers cannot matter, and a cause that is the run's was just told.
         cause = member["error"]["message"] if member.get("error") else ""
         if member["status"] not in ("completed", "cancelled") and not (error and cause in error["message"]):
-            yield one_line(
-                f"beamtree: member {member['name']} {_ended(member['status'])}" + (f": {cause}" if cause else "")
-            )
+            yield one_line(f"beamtree: member {member['name']} {_ended(member['status'], cause)}")
 
 
-def _ended(status: str) -> str:
-    return {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")
+def _ended(status: str, cause: str) -> str:
+    if cause.startswith("suppressed by"):
+        return f"was {cause}"
+    ended = {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")
+    return f"{ended}: {cause}" if cause else ended

@@ -109,13 +109,17 @@ class _Watcher:
             yield self._chaos.strike(runtime)
         if self._tree:
             yield self._draw(runtime, self._tree)
-            yield self._read_along(runtime, self._tree)
+        if self._tree or self._chaos:
+            yield self._read_along(runtime)
 
-    async def _read_along(self, runtime: Operations, tree: RunTree) -> None:
+    async def _read_along(self, runtime: Operations) -> None:
         """Text has a stream of its own, so that a flood of it pushes out no other event."""
         async with runtime.follow(ops.Events(run=self._id, types=RunTree.TEXT_EVENTS)) as events:
             async for event in events:
-                tree.hear(event)
+                if self._tree:
+                    self._tree.hear(event)
+                if self._chaos:
+                    self._chaos.hear_text(event)
 
     async def _listen(self, events: AsyncIterator[answers.Event]) -> None:
         async for event in events:

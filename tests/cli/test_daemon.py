@@ -62,10 +62,11 @@ def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, servi
         daemon.wait_log("daemon.reloaded")
         assert project.run("run", "polly", "--role", "parrot").out == "polly\n"
 
-        project.configure(service, "[limits]\ndepht = 1")
+        project.configure(service, "[limits]\ndepht = 1\nstepz = 2")
         daemon.popen.send_signal(signal.SIGHUP)
         assert "limits.depht" in daemon.wait_log("daemon.reload_rejected")["problems"][0]
-        assert project.run("reload").status == 2
+        rejected = project.run("reload")
+        assert (rejected.status, rejected.err.count("beamtree: "), rejected.err.count("\n")) == (2, 2, 2)
         assert project.run("run", "polly", "--role", "parrot").out == "polly\n"
 
         daemon.popen.terminate()

@@ -166,7 +166,10 @@ def test_chat_streams_and_ctrl_c_cancels_the_turn_but_not_the_session(served, se
         terminal.popen.send_signal(signal.SIGINT)
         terminal.wait_for("cancelled")
         service.control(chunk_delay=0)
-        terminal.type("third\n\x04")
+        terminal.wait_for("> ", times=3)
+        terminal.type("hird\x01t\x1b[C\n")  # Ctrl-A and an arrow key edit the line
+        terminal.wait_for("> ", times=4)
+        terminal.type("\x04")
         assert terminal.wait() == 0
         assert terminal.screen.count(answer("third")) == 1
     runs = served.run("runs", "--session", "talk", "--json").json["runs"]
