@@ -50,6 +50,9 @@ class Actor:
         actor.__process = process
         return actor
 
+    def _closed_(self) -> None:
+        """Called at the moment of death, whatever its cause, even if the constructor never ran."""
+
     # Callbacks
 
     async def init(self) -> None:

@@ -75,7 +75,7 @@ class Node:
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self.ready: deque[Waiter] = deque()
-        self.draining = self._expecting = False
+        self.draining = False
         self._deadlines: list[tuple[float, int, Expiring]] = []
         self._order = itertools.count()
         self._sweep_at = _SMALLEST_SWEEP
@@ -95,11 +95,6 @@ class Node:
         self.ready.clear()
         self._deadlines.clear()
         self.draining, self._timer, self._timer_due = False, None, inf
-
-    def adopt(self, task: asyncio.Task[Any], process: Process) -> None:
-        self.tasks[task] = process
-        # Its first step will wake whoever started it. Draining right behind that step saves a turn of the loop.
-        self._expecting = self.draining
 
     def _actor_done(self, task: asyncio.Task[None]) -> None:
         self.tasks[task].ended(None if task.cancelled() else task.exception())
@@ -130,8 +125,7 @@ class Node:
                 # A task reads its outcome from what it is handed, and reads a real future fastest.
                 waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:
-            if ready or self._expecting:
-                self._expecting = False
+            if ready:
                 self.loop.call_soon(self._drain, context=self.context)
             else:
                 self.draining = False
@@ -139,6 +133,8 @@ class Node:
     def expire_after(self, seconds: float, item: Expiring) -> None:
         """Call `item.expire()` in `seconds`, unless it has finished. Finished items are swept out in batches."""
         due = self.loop.time() + seconds
+        if due != due:  # NaN has no place in the order, and would hold up every other deadline.
+            raise ValueError("a timeout must be a number of seconds or None, not nan")
         if len(self._deadlines) >= self._sweep_at:
             self._sweep()
         heapq.heappush(self._deadlines, (due, next(self._order), item))

@@ -52,7 +52,7 @@ class Timer:
         if self not in owned.pending:
             return
         if self._interval is None:
-            owned.pending.remove(self)
+            self.cancel()
         else:
             self._arm(self._interval)  # Only now, so that ticks cannot pile up behind a busy actor.
         owned.process.handler = self._handler
@@ -145,7 +145,7 @@ class Owned:
         task = asyncio.Task(wrapper, loop=node.loop, name=handler_name(work), context=context)
         task.add_done_callback(partial(self._task_done, work, call), context=node.context)
         self.tasks[task] = None
-        node.adopt(task, process)
+        node.tasks[task] = process
         if not process.alive:
             task.cancel()
         return task
@@ -182,7 +182,7 @@ class Owned:
         if self.stack is not None:
             node = self.process.node
             task = node.loop.create_task(self.unwind(self.process.exit_reason))
-            node.adopt(task, self.process)
+            node.tasks[task] = self.process
             task.add_done_callback(node.forget)
 
     async def unwind(self, reason: Reason) -> None:

@@ -15,14 +15,15 @@ from __future__ import annotations
 import asyncio
 import logging
 from contextlib import suppress
-from contextvars import copy_context
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from actors._exits import KILLED, NOPROC, ActorDied, Ignore, Reason, Refusal, Stop, summarize
+from actors._eager import start_eagerly
+from actors._exits import KILLED, NOPROC, SHUTDOWN, ActorDied, Ignore, Reason, Refusal, Stop, summarize
 from actors._links import add_link, signal_links
 from actors._log import log
-from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Mailbox, Overflow
+from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Mailbox, Overflow
 from actors._node import Alarm, Node, handler_name
 from actors._owned import Owned
 from actors._ref import Ref
@@ -112,33 +113,38 @@ class Process(Mailbox):
         return self.owned
 
     def start(self, args: tuple[Any, ...]) -> None:
-        node = self.node
+        """Put the actor on the run queue. None of its code runs until the starter waits."""
+        node, parent = self.node, self.parent
         self.handler = self.cls.init
-        # Not loop.create_task: an eager task factory would run `init` before the starter is ready for it.
-        self.task = asyncio.Task(self._run(args), loop=node.loop, name=self.cls.__name__, context=copy_context())
-        self.task.add_done_callback(node.on_actor_done, context=node.context)
-        node.adopt(self.task, self)
-        if self.parent is not None:
-            add_link(self.parent, self)
+        idle = self.idle = Waiter(node)
+        task = self.task = start_eagerly(node.loop, self._run(idle, args), self.cls.__name__)
+        task.add_done_callback(node.on_actor_done, context=node.context)
+        node.tasks[task] = self
+        idle.resolve()
+        if parent is None:
+            return
+        if parent.state < CLOSED:
+            add_link(parent, self)
+        else:
+            self.kill(SHUTDOWN)  # Nobody would ever stop it.
 
-    def open(self) -> None:
-        """The start has succeeded."""
-        if self.state == STARTING:
-            self.state, self.handler = RUNNING, None
-            self.keeper.started(self)
-
-    async def _run(self, args: tuple[Any, ...]) -> None:
+    async def _run(self, idle: Waiter, args: tuple[Any, ...]) -> None:
         current.set(self)
-        actor, overrides, turn, idle = self.actor, self.cls._overrides_, MESSAGES_PER_TURN, Waiter(self.node)
+        actor, overrides, turn = self.actor, self.cls._overrides_, MESSAGES_PER_TURN
+        handler: Handler
         try:
-            if self.state == STARTING and self.reason is None:
+            await idle
+            self.idle = None
+            if self.reason is None:
                 type(actor).__init__(actor, *args)
                 await actor.init()
-                self.open()
+                if self.state == STARTING:
+                    self.state, self.handler = RUNNING, None
+                    self.keeper.started(self)
             while self.reason is None:
                 if not self.queue:
                     self.queue = self.handler = None
-                    args, turn = (), MESSAGES_PER_TURN
+                    handler, args, turn = _stop, (), MESSAGES_PER_TURN  # Let go of the last message.
                     self.idle, idle.finished = idle, False
                     await idle
                     self.idle = None
@@ -156,7 +162,7 @@ class Process(Mailbox):
                 try:
                     reply = await (handler(actor, *args) if args else handler(actor))
                 except Refusal as refusal:
-                    self.refuse(self.take_call(), handler, refusal)
+                    self.refuse(self.take_call(), self.handler, refusal)
                 else:
                     if self.call is not None and self.state == RUNNING:
                         self.call.resolve(reply)
@@ -199,6 +205,8 @@ class Process(Mailbox):
             return False
         self.reason = reason
         self.handler = culprit or self.handler
+        if self.idle is None and not reason.clean:
+            self.alarm = Alarm(self.node, CLEANUP_TIMEOUT, partial(self.kill, reason))  # The handler may not give way.
         self._rouse()
         return True
 
@@ -245,6 +253,7 @@ class Process(Mailbox):
 
     async def _terminate(self) -> None:
         self.state = STOPPING
+        self._set_alarm(None)
         await self._absorb_cancellation()
         if not self.alive:
             return
@@ -272,6 +281,7 @@ class Process(Mailbox):
 
     def _close(self) -> None:
         self.state = CLOSED
+        self.actor._closed_()
         if self.owned is not None:
             self.owned.cancel()
         signal_links(self)
@@ -302,7 +312,7 @@ class Process(Mailbox):
         self._report()
 
     def ended(self, error: BaseException | None = None) -> None:
-        if self.alive:  # Cancelled before its first step, or hit by KeyboardInterrupt.
+        if self.alive:  # It was hit by KeyboardInterrupt.
             self.reason = self.reason or Reason.of(error or asyncio.CancelledError())
             self._close()
         if self.owned is not None:

@@ -4,8 +4,8 @@ total = await registry.via(Key("s1", "counter", 0), Counter).call(Counter.add, 2
 """
 
 from registry._key import Key
-from registry._registry import Delivery, KeyTaken, Registry
+from registry._registry import KeyTaken, Registry
 from registry._snapshots import Snapshot
 from registry._via import Via
 
-__all__ = ["Delivery", "Key", "KeyTaken", "Registry", "Snapshot", "Via"]
+__all__ = ["Key", "KeyTaken", "Registry", "Snapshot", "Via"]

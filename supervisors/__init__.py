@@ -5,7 +5,7 @@ async with supervise(tree, registry) as root:
     worker = await start_child(root, ChildSpec(Worker, Key("app", "worker")))
 """
 
-from supervisors._base import BaseSupervisor, ChildCounts, ChildInfo, TooManyRestarts
+from supervisors._base import BaseSupervisor, TooManyRestarts
 from supervisors._child import ChildError
 from supervisors._dynamic import DynamicSupervisor
 from supervisors._portal import Portal, PortalClosed
@@ -27,9 +27,7 @@ from supervisors._tasks import TaskResult, TaskSupervisor, map_tasks, run_task, 
 __all__ = [
     "Backoff",
     "BaseSupervisor",
-    "ChildCounts",
     "ChildError",
-    "ChildInfo",
     "ChildSpec",
     "DynamicSupervisor",
     "Portal",

@@ -49,15 +49,17 @@ class BaseSupervisor(Actor):
         self._registry = Registry.current()
         self._me = process_of(self.ref)
         self._process: Process | None = self._me
-        self._window = RestartWindow(intensity)
+        self._intensity = intensity
+        self._window: RestartWindow | None = None
         self._children: dict[Hashable, Child] = {}
-        self.exit_stack.push_async_callback(self._abandon_children)
 
     def describe(self) -> Mapping[str, object]:
         return {"children": len(self._children)}
 
     async def terminate(self, reason: Reason) -> None:
         await self._stop_children()
+        for child in list(self._children.values()):
+            self._forget(child)
 
     # What differs between supervisors
 
@@ -88,7 +90,7 @@ class BaseSupervisor(Actor):
         return await self._answer_when_started(child)
 
     async def _answer_when_started(self, child: Child) -> Ref[Any] | None:
-        child.answer_when_started(self._hand_over(child.process))
+        child.caller = self._hand_over(child.process)
         return None
 
     async def _terminate_child(self, which: Hashable) -> None:
@@ -131,9 +133,8 @@ class BaseSupervisor(Actor):
         if child.phase is not Phase.PENDING:
             return None
         child.start(Phase.RESTARTING)
-        start = Wait(child.process, "init")
-        child.answer_when_started(start)
-        return start
+        child.caller = Wait(child.process, "init")
+        return child.caller
 
     def _hand_over(self, process: Process) -> Wait | None:
         """Leave the caller waiting for a child rather than for this supervisor, which can then get on."""
@@ -198,15 +199,15 @@ class BaseSupervisor(Actor):
             await self._resume(child)
         else:
             child.retire("escalated")
-            cause = TooManyRestarts(f"over {self._window.budget}; the last was {child.name}, {process.exit_reason}")
+            cause = TooManyRestarts(f"over {self._intensity}; the last was {child.name}, {process.exit_reason}")
             cause.__cause__ = process.exit_reason.exception
             raise Stop(Reason("shutdown", exception=cause))
 
     def _window_of(self, child: Child) -> RestartWindow:
         if child.spec.budget is None:
+            self._window = self._window or RestartWindow(self._intensity)
             return self._window
-        if child.window is None:
-            child.window = RestartWindow(child.spec.budget)
+        child.window = child.window or RestartWindow(child.spec.budget)
         return child.window
 
     async def _restart(self, child: Child) -> None:
@@ -231,6 +232,11 @@ class BaseSupervisor(Actor):
         for child in [child for child in self._children.values() if child.in_init]:
             while child.in_init and clock() < deadline:
                 await asyncio.sleep(KILL_GRACE / 100)
+
+    def _closed_(self) -> None:
+        children = getattr(self, "_children", {})  # It may have been killed before its constructor ran.
+        if any(child.phase is not Phase.STOPPED for child in children.values()):
+            self.exit_stack.push_async_callback(self._abandon_children)
 
     async def _abandon_children(self) -> None:
         """After a kill, the children go down through their links. Their keys should be free before a restart."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from enum import Enum, auto
 from typing import Any, Literal, Protocol, TypeAlias
 
-from actors import SHUTDOWN, Actor, Reason, Ref, Refusal, StartFailed
+from actors import SHUTDOWN, Reason, Ref, Refusal, StartFailed
 from actors.lowlevel import Alarm, Process, Wait, log, report_crash
 from registry import Registry
 from supervisors._restarts import RestartWindow
@@ -68,8 +68,8 @@ class _Forgotten:
 
 class Child:
     __slots__ = (
-        "alarm", "caller", "delay", "id", "last_exit", "parent", "phase", "process", "restarts", "spec", "up_since",
-        "window",
+        "alarm", "caller", "delay", "id", "last_exit", "on_trial", "parent", "phase", "process", "restarts", "spec",
+        "up_since", "window",
     )  # fmt: skip
 
     process: Process
@@ -79,6 +79,7 @@ class Child:
         self.spec = spec
         self.id = object() if known_as is None else known_as
         self.phase = Phase.STOPPED
+        self.on_trial = False  # Added by start_child, and forgotten if that start fails.
         self.restarts = 0
         self.last_exit: str | None = None
         self.caller: Wait | None = None  # Who waits for the start.
@@ -122,21 +123,11 @@ class Child:
             return
         if key is not None:
             registry._table.put(key, process)
-        if spec.args or spec.cls.init is not Actor.init or spec.cls.__init__ is not object.__init__:
-            self.set_alarm(spec.start_timeout, self._start_timed_out)
-        else:
-            process.open()  # It has no code that could fail, so nobody need wait for its task's first step.
-
-    def answer_when_started(self, caller: Wait | None) -> None:
-        if self.phase is not Phase.RUNNING:
-            self.caller = caller
-        elif caller is not None:
-            caller.resolve(self.process.ref)
+        self.set_alarm(spec.start_timeout, self._start_timed_out)
 
     async def wait_started(self) -> Ref[Any]:
         """Raises StartFailed or ChildError."""
-        wait = Wait(self.process, "init")
-        self.answer_when_started(wait)
+        wait = self.caller = Wait(self.process, "init")
         ref: Ref[Any] = await wait.outcome()
         return ref
 
@@ -167,7 +158,8 @@ class Child:
         elif not already_asked:
             _ask_to_shut_down(process)
             self.parent._registry._table.nudge(process)
-            self.set_alarm(None if shutdown == "infinity" else shutdown, process.kill)
+            ends_at_once = process.idle is not None and not process.alive
+            self.set_alarm(None if shutdown == "infinity" or ends_at_once else shutdown, process.kill)
         return process
 
     def _conclude(self, phase: Phase) -> None:
@@ -244,6 +236,8 @@ class Child:
         caller, self.caller = self.caller, None
         if self.phase is Phase.STARTING:
             self._release()
+            if (caller is None or caller.finished) and self._worth_reporting(process.exit_reason, "left stopped"):
+                report_crash(process, "left stopped")  # Whoever asked has gone, and will not hear of it.
             self.phase = Phase.STOPPED
             self.parent._child_stopped(self)
         elif self.phase is Phase.STOPPING or self.phase is Phase.RECYCLING:

@@ -26,18 +26,18 @@ class RestartBudget:
 class RestartWindow:
     """The recent restarts that count against one budget."""
 
-    __slots__ = ("_times", "budget")
+    __slots__ = ("_budget", "_times")
 
     def __init__(self, budget: RestartBudget) -> None:
-        self.budget = budget
+        self._budget = budget
         self._times: deque[float] = deque()
 
     def spend(self, now: float) -> bool:
         """Count a restart, and return whether the budget allows it."""
         self._times.append(now)
-        while now - self._times[0] > self.budget.max_seconds:
+        while now - self._times[0] > self._budget.max_seconds:
             self._times.popleft()
-        return len(self._times) <= self.budget.max_restarts
+        return len(self._times) <= self._budget.max_restarts
 
 
 @dataclass(frozen=True, slots=True)

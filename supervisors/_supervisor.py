@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Self, TypeAlias, Unpack
 
@@ -33,8 +32,7 @@ class Supervisor(BaseSupervisor):
         self._specs = children
         self._strategy = strategy
         self._auto_shutdown = auto_shutdown
-        self._significant: set[Child] = set()  # Those that are up, or will be again.
-        self._on_trial: set[Child] = set()  # Added by start_child, and forgotten if that start fails.
+        self._significant: dict[Child, None] = {}  # Those that are up, or will be again.
 
     @classmethod
     def spec(
@@ -81,7 +79,7 @@ class Supervisor(BaseSupervisor):
 
     def _track(self, child: Child) -> None:
         if child.spec.significant:
-            self._significant.add(child)
+            self._significant[child] = None
 
     # Requests
 
@@ -90,6 +88,7 @@ class Supervisor(BaseSupervisor):
             raise ChildError("invalid", f"a significant child needs auto_shutdown, which {self.ref.name} has off")
         child = Child(self, spec, _id_of(spec))
         if (present := self._children.get(child.id)) is None:
+            child.on_trial = True
             return child
         if present.phase is Phase.STOPPED:
             raise ChildError("already_present", f"{child.name} is stopped; use restart_child or delete_child")
@@ -99,8 +98,6 @@ class Supervisor(BaseSupervisor):
         return self._child_at(process_of(which)) if isinstance(which, Ref) else self._children.get(which)
 
     async def _answer_when_started(self, child: Child) -> Ref[Any] | None:
-        if child.last_exit is None:
-            self._on_trial.add(child)
         if self._strategy != "one_for_one":  # A restart of its siblings must not begin halfway through.
             return await self._started(child)
         self._track(child)
@@ -128,9 +125,9 @@ class Supervisor(BaseSupervisor):
     # Ends and restarts
 
     def _child_stopped(self, child: Child) -> None:
-        failed_trial = child in self._on_trial and not (child.up_since is not None or child.restarts)
-        self._on_trial.discard(child)
-        self._significant.discard(child)
+        failed_trial = child.on_trial and child.up_since is None and not child.restarts
+        child.on_trial = False
+        self._significant.pop(child, None)
         nameless = _id_of(child.spec) is None
         if child.spec.restart == "temporary" or nameless or (failed_trial and not child.process.ignored):
             self._forget(child)
@@ -185,11 +182,12 @@ def _check(children: Sequence[ChildSpec[Any]], strategy: str, auto_shutdown: str
         raise bad_option("strategy", "one_for_one, one_for_all or rest_for_one", strategy)
     if auto_shutdown not in ("never", "any_significant", "all_significant"):
         raise bad_option("auto_shutdown", "never, any_significant or all_significant", auto_shutdown)
+    ids: set[Hashable] = set()
     for child in children:
         if not isinstance(child, ChildSpec):
             raise TypeError(f"each child must be a ChildSpec, such as ChildSpec(Worker, key), not {child!r}")
         if child.significant and auto_shutdown == "never":
             raise bad_option("auto_shutdown", "any_significant or all_significant with a significant child", "never")
-    for id, count in Counter(map(_id_of, children)).items():
-        if id is not None and count > 1:
-            raise ValueError(f"{count} children are called {id}; give each its own key or id")
+        if (id := _id_of(child)) in ids and id is not None:
+            raise ValueError(f"two children are called {id}; give each its own key or id")
+        ids.add(id)

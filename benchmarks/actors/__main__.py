@@ -20,7 +20,7 @@ ROWS = (
     ("ring hop, µs", "ring_cpu_us", "asyncio", None),
     ("idle actor, bytes", "rss_bytes_per_actor", "beam", 0.75),
     ("spawn, µs", "spawn_cpu_us", "beam", 3.0),
-    ("spawn with init, µs", "spawn_init_cpu_us", "beam", None),
+    ("spawn with init, µs", "spawn_init_cpu_us", "beam", 3.0),
     ("crash to answer, µs", "restart_cpu_us", "beam", 3.0),
     ("stop 10,000, ms", "stop_all_cpu_ms", "beam", 0.5),
 )

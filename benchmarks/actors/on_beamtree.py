@@ -26,7 +26,8 @@ class Counter(Actor):
 
 
 class Initialised(Counter):
-    """Its starter has to wait for `init`, which costs a turn of the loop."""
+    def __init__(self):
+        self.count = None
 
     async def init(self):
         self.count = 0

@@ -8,8 +8,8 @@ import pytest
 import uvloop
 
 from actors import ActorDied, CallTimeout
-from supervisors import DynamicSupervisor, supervise
-from tests.kernel.cast import Puppet, forever, spawn
+from supervisors import DynamicSupervisor, start_link, supervise
+from tests.kernel.cast import Puppet, forever, spawn, spec
 
 colour = ContextVar("colour", default="none")
 
@@ -36,6 +36,24 @@ def on_each_loop(check):
             runner.run(main())
 
     return test
+
+
+@on_each_loop
+async def test_starting_an_actor_leaves_each_side_its_own_task_and_context(a, b):
+    async def note_task(me):
+        colour.set("child")
+        me.log.append(asyncio.current_task())
+
+    async def start_one(_):
+        tasks, mine = [], asyncio.current_task()
+        child = await start_link(spec("child", tasks, init=note_task))
+        assert (asyncio.current_task(), colour.get()) == (mine, "none")
+        await child.call(Puppet.do, note_task)
+        assert tasks[0] is tasks[1] is not mine
+        assert tasks[0] in asyncio.all_tasks()
+        await child.stop()
+
+    await a.call(Puppet.do, start_one)
 
 
 @on_each_loop

@@ -8,8 +8,8 @@ from itertools import pairwise
 import pytest
 
 from actors import KILLED, NORMAL, SHUTDOWN, ActorDied, Reason, StartFailed, Stop
-from supervisors import terminate_child
-from tests.kernel.cast import Puppet, Trapper, forever, key, now, settle, spawn
+from supervisors import start_link, terminate_child
+from tests.kernel.cast import Puppet, Trapper, forever, key, now, settle, spawn, spec
 
 pytestmark = pytest.mark.looptime
 
@@ -270,3 +270,63 @@ except Exception as error:
     assert done.stdout == ""
     assert all(text in done.stderr for text in ("actor.crashed", "Broken.fail", "Traceback", "ValueError: boom"))
     assert done.stderr.endswith("ActorDied\n")
+
+
+async def test_a_failed_task_ends_its_actor_even_if_the_handler_will_not_give_way(root):
+    freed = asyncio.Event()
+
+    async def stubborn(me):
+        me.start_task(me.fail(ValueError("lost")))
+        while not freed.is_set():
+            with suppress(asyncio.CancelledError):
+                await freed.wait()
+
+    ref = await spawn(root)
+    with pytest.raises(ActorDied, match="ValueError: lost"):
+        await ref.call(Puppet.do, stubborn, timeout=6)
+    freed.set()
+    await settle()
+
+
+async def test_a_failed_task_does_not_hurry_terminate(root):
+    async def slowly(me):
+        await asyncio.sleep(20)
+        me.log.append("saved")
+
+    async def busy(me):
+        me.start_task(me.fail(ValueError()))
+        await forever()
+
+    log = []
+    ref = await spawn(root, log=log, terminate=slowly)
+    await ref.cast(Puppet.do, busy)
+    await ref.wait()
+    assert log == ["terminate error: ValueError", "saved"]
+
+
+async def test_a_dead_actor_cannot_start_a_child_that_nobody_would_stop(root, registry):
+    async def start_late():
+        with pytest.raises(StartFailed):
+            await start_link(spec("orphan"))
+        log.append("refused")
+
+    log = []
+    ref = await spawn(root, init=lambda me: me.exit_stack.push_async_callback(start_late))
+    ref.kill()
+    await ref.wait()
+    assert log == ["refused"]
+    assert key("orphan") not in registry
+
+
+async def test_a_failed_start_is_reported_only_if_its_starter_has_gone(root, reports):
+    async def fail_late(_):
+        await asyncio.sleep(2)
+        raise ValueError("no database")
+
+    with pytest.raises(StartFailed):
+        await spawn(root, "heard", init=fail_late)
+    with suppress(TimeoutError):
+        async with asyncio.timeout(1):
+            await spawn(root, "unheard", init=fail_late)
+    await asyncio.sleep(2)
+    assert [(report["key"], report["action"]) for report in reports] == [("s/unheard/0", "left stopped")]

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -266,3 +267,26 @@ class TestDeferredReplies:
         ref = await spawn(root)
         assert await ref.call(Puppet.do, lambda me: me.defer(last_words(me))) == "bye"
         assert (await ref.wait()).kind == "normal"
+
+
+async def test_an_idle_actor_lets_go_of_its_last_timer(root):
+    payloads = [lambda _: None]
+    held = weakref.ref(payloads[0])
+    ref = await spawn(root, init=lambda me: me.send_after(1, Puppet.do, payloads.pop()))
+    await asyncio.sleep(2)
+    assert ref.alive
+    assert held() is None
+
+
+async def test_a_refused_timer_is_a_dead_letter_under_its_own_handler(root, registry):
+    await spawn(root, init=lambda me: me.send_after(0, Puppet.fail, No()))
+    await settle()
+    assert [letter.handler for letter in registry.dead_letters()] == ["Puppet.fail"]
+
+
+async def test_a_timeout_that_is_not_a_number_is_refused_and_spares_other_deadlines(root):
+    ref = await busy(root)
+    with pytest.raises(ValueError, match="not nan"):
+        await ref.call(Puppet.note, 1, timeout=float("nan"))
+    with pytest.raises(CallTimeout):
+        await ref.call(Puppet.note, 2, timeout=0.1)

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from actors import Actor
-from registry import Delivery, Key, KeyTaken, Registry
+from registry import Key, KeyTaken, Registry
 from supervisors import ChildSpec, DynamicSupervisor, start_child, supervise, terminate_child
 from tests.conformance.replay import on_virtual_time
 from tests.kernel.cast import Puppet, forever, key, settle, spawn
@@ -79,7 +79,8 @@ async def test_a_broadcast_passes_a_full_mailbox_and_reports_it(root, registry):
     down.kill()
     delivery = registry.broadcast(Puppet, Puppet.note, "hi", session="s")
     await settle()
-    assert (delivery, log) == (Delivery(delivered=(key("b"),), full=(key("a"),), down=(key("c"),)), ["hi"])
+    assert (delivery.delivered, delivery.full, delivery.down) == ((key("b"),), (key("a"),), (key("c"),))
+    assert log == ["hi"]
 
 
 async def test_a_snapshot_shows_what_a_stuck_actor_waits_on(root, registry):

@@ -3,6 +3,7 @@
 import abc
 import asyncio
 import itertools
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -290,7 +291,7 @@ async def test_cancelling_the_shutdown_kills_what_is_left(registry):
         (lambda: ChildSpec(Puppet, backoff=1), "a Backoff"),
         (lambda: ChildSpec(Puppet, significant=True), "transient or temporary for a significant child"),
         (lambda: Supervisor.spec(None, [Puppet]), "must be a ChildSpec"),
-        (lambda: Supervisor.spec(None, [spec("a"), spec("a")]), "2 children are called s/a/0"),
+        (lambda: Supervisor.spec(None, [spec("a"), spec("a")]), "two children are called s/a/0"),
         (lambda: Supervisor.spec(strategy="one_for_two"), "strategy must be"),
         (lambda: DynamicSupervisor.spec(max_seconds=0), "max_seconds must be"),
         (lambda: Stop("normal"), "must be a Reason"),
@@ -303,3 +304,14 @@ async def test_cancelling_the_shutdown_kills_what_is_left(registry):
 def test_bad_options_are_refused_at_the_door(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+async def test_a_stopped_supervisor_frees_its_childrens_arguments_though_a_ref_is_kept(root, registry):
+    arguments = [lambda _: None]
+    held = weakref.ref(arguments[0])
+    sup = await start_child(root, Supervisor.spec(key("sup"), restart="temporary"))
+    child = await spawn(sup, restart="permanent", init=arguments.pop())
+    await sup.stop()
+    await settle()
+    assert not child.alive
+    assert held() is None
