@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import importlib
 import os
 import re
 from typing import Any
@@ -57,6 +58,7 @@ class Announcement:
 
 
 async def post(url: str, path: str, **body: object) -> dict[str, Any]:
+    await asyncio.to_thread(importlib.import_module, "aiohttp")  # it loads the certificates, which would block the loop
     import aiohttp
 
     try:
