@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import weakref
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -54,8 +55,8 @@ class Watcher(Protocol):
 
 class Process(Mailbox):
     __slots__ = (
-        "actor", "alarm", "call", "cls", "handler", "ignored", "keeper", "key", "links", "owned", "parent",
-        "progress", "reason", "ref", "reported", "state", "task", "waiting", "watchers",
+        "_ref", "actor", "alarm", "call", "cls", "handler", "ignored", "keeper", "key", "links", "owned", "parent",
+        "progress", "reason", "reported", "state", "task", "waiting", "watchers",
     )  # fmt: skip
 
     task: asyncio.Task[None]
@@ -76,7 +77,7 @@ class Process(Mailbox):
         self.keeper = keeper
         self.key = key
         self.parent = parent
-        self.ref: Ref[Any] = Ref(self)
+        self._ref: Ref[Any] | weakref.ref[Ref[Any]] = Ref(self)
         self.state = STARTING
         self.reported = self.ignored = False
         self.progress = monotonic()
@@ -88,6 +89,15 @@ class Process(Mailbox):
         self.alarm: Alarm | None = None
         self.links: dict[Process, None] | None = None
         self.watchers: dict[Watcher, None] | None = None
+
+    @property
+    def ref(self) -> Ref[Any]:
+        """Its one Ref. A process that has ended holds it weakly, so that the two need no garbage collector."""
+        if isinstance(self._ref, Ref):
+            return self._ref
+        ref = self._ref() or Ref(self)
+        self._ref = weakref.ref(ref)
+        return ref
 
     @property
     def name(self) -> str:
@@ -331,6 +341,7 @@ class Process(Mailbox):
         else:
             self.node.zombies.pop(self, None)
             self.owned = self.queue = None
+            self._ref = weakref.ref(self.ref)
             del self.actor  # A Ref may outlive its actor by weeks; the actor's state should not.
 
     def _report(self) -> None:

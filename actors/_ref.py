@@ -28,7 +28,7 @@ STOP_TIMEOUT: Final = 60.0
 class Ref(Generic[A_co]):
     """A message is a handler and its positional arguments. Every `timeout` is in seconds; None waits for ever."""
 
-    __slots__ = ("_process",)
+    __slots__ = ("__weakref__", "_process")
 
     def __init__(self, process: Process) -> None:
         self._process = process

@@ -58,8 +58,6 @@ class BaseSupervisor(Actor):
 
     async def terminate(self, reason: Reason) -> None:
         await self._stop_children()
-        for child in list(self._children.values()):
-            self._forget(child)
 
     # What differs between supervisors
 
@@ -235,7 +233,9 @@ class BaseSupervisor(Actor):
 
     def _closed_(self) -> None:
         children = getattr(self, "_children", {})  # It may have been killed before its constructor ran.
-        if any(child.phase is not Phase.STOPPED for child in children.values()):
+        for child in [child for child in children.values() if child.phase is Phase.STOPPED]:
+            self._forget(child)
+        if children:
             self.exit_stack.push_async_callback(self._abandon_children)
 
     async def _abandon_children(self) -> None:

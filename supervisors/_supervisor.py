@@ -128,8 +128,8 @@ class Supervisor(BaseSupervisor):
         failed_trial = child.on_trial and child.up_since is None and not child.restarts
         child.on_trial = False
         self._significant.pop(child, None)
-        nameless = _id_of(child.spec) is None
-        if child.spec.restart == "temporary" or nameless or (failed_trial and not child.process.ignored):
+        restartable = self._me.alive and child.spec.restart != "temporary" and _id_of(child.spec) is not None
+        if not restartable or (failed_trial and not child.process.ignored):
             self._forget(child)
 
     def _child_finished(self, child: Child) -> None:

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import gc
 import itertools
 import weakref
 from dataclasses import replace
@@ -315,3 +316,44 @@ async def test_a_stopped_supervisor_frees_its_childrens_arguments_though_a_ref_i
     await settle()
     assert not child.alive
     assert held() is None
+
+
+@pytest.mark.parametrize("ending", ["stop", "kill"])
+async def test_a_tree_that_has_ended_is_freed_without_the_garbage_collector(root, registry, ending):
+    async def own_things(me):
+        me.start_task(forever())
+        me.send_every(1, Puppet.note, "tick")
+        me.monitor(root)
+        me.exit_stack.callback(me.log.clear)
+
+    async def live_and_end():
+        children = [spec("a", init=own_things), DynamicSupervisor.spec(key("pool")), spec("b", cls=Trapper)]
+        sup = await start_child(root, Supervisor.spec(key("sup"), children, restart="temporary"))
+        busy = await spawn(registry.lookup(key("pool")), "busy")
+        await busy.call(Puppet.later, settle)
+        await busy.cast(Puppet.do, forever)
+        await asyncio.sleep(2)
+        await sup.stop() if ending == "stop" else sup.kill()
+        await asyncio.sleep(100)  # Until every deadline has passed.
+
+    await live_and_end()  # The first crash report imports modules.
+    gc.collect()
+    gc.disable()
+    try:
+        await live_and_end()
+        assert gc.collect() == 0
+    finally:
+        gc.enable()
+
+
+async def test_a_dead_actor_is_still_known_by_the_ref_that_somebody_holds(root):
+    class Listener(Trapper):
+        async def handle_exit(self, sender, reason):
+            self.log.append(sender)
+
+    log = []
+    dead, listener = await spawn(root, "a"), await spawn(root, "b", log, cls=Listener)
+    await dead.stop()
+    await listener.call(Puppet.do, lambda me: me.link(dead))
+    await settle()
+    assert log == [dead]
