@@ -26,17 +26,17 @@ CONFIG = f"[limits]\nactive_runs = {ACTIVE_RUNS}\n[journal]\nmax_size = '2MB'"
 
 
 async def capacity(client, seconds):
-    ends = []
-
     async def keep_one_in_hand():
-        while time.monotonic() < deadline:
+        runs = 0
+        while time.monotonic() < started + seconds:
             await complete(client, "Work.", role="filer")
-            ends.append(time.monotonic())
+            runs += 1
+        return runs
 
     await complete(client, "Warm up.", role="filer")
-    deadline = time.monotonic() + seconds
-    await asyncio.gather(*(keep_one_in_hand() for _ in range(ACTIVE_RUNS)))
-    return (len(ends) - 1) / (ends[-1] - ends[0])
+    started = time.monotonic()
+    runs = await asyncio.gather(*(keep_one_in_hand() for _ in range(ACTIVE_RUNS)))
+    return sum(runs) / (time.monotonic() - started)
 
 
 class Flood:

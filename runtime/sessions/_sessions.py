@@ -284,7 +284,7 @@ class Sessions:
             async with self._awake(run.session, linger=False) as roster:
                 crew = None if run.closing or run.left.is_set else await run.crew_on(roster)
                 # If the session restarted meanwhile, its new crew would never see what this one is told.
-                if crew is None or self._board.slots[run.session].roster is roster:
+                if crew is None or ((slot := self._board.slots.get(run.session)) and slot.roster is roster):
                     yield crew
                     return
 
@@ -295,6 +295,7 @@ class Sessions:
         slot.holds += 1
         slot.lingers |= linger
         slot.changed.notify()
+        roster = None
         try:
             async with asyncio.timeout(_PATIENCE):
                 while not (roster := slot.roster):
@@ -303,7 +304,9 @@ class Sessions:
                     await slot.changed.wait()
                 yield roster
         except TimeoutError:
-            raise BeamtreeError("busy", f"session {session!r} did not answer; `dump` shows what it waits for") from None
+            effect = "this had begun, and may yet take effect" if roster else "nothing was done"
+            why = f"session {session!r} did not answer; {effect}. `dump` shows what it waits for"
+            raise BeamtreeError("busy", why) from None
         finally:
             slot.holds -= 1
             slot.changed.notify()

@@ -4,20 +4,22 @@ import asyncio
 import random
 import sqlite3
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from structlog.testing import capture_logs
 
 from registry import Key
-from runtime import Limits, Role, Runtime, Team, ToolContext, UsageError, tool
+from runtime import BeamtreeError, Limits, Role, Runtime, Team, ToolContext, UsageError, tool
 from runtime.journal import Put
+from runtime.sessions import _sessions
 from runtime.testing import ScriptedModel, crash, tool_call
 from tests.support.agents import assert_valid, results_in, task_of, tools_in, until
 
 RUNS = 12
 PATIENCE = 20  # less than an operator's request waits for its session
 VICTIMS = ["_session", "_state", "_agents", "_coordinator", "_sessions", "_resumer", "_journal", "clerk", "lead"]
+CASHIER = {"cashier": Role(tools=[tool(lambda: None, name="refund", approval=True)])}
 
 
 def respond(request):
@@ -98,6 +100,13 @@ class Scene:
         await self.rt.release(name, "clerk")
 
 
+@contextmanager
+def storage_held_up(state_dir):
+    with closing(sqlite3.connect(state_dir / "journal.sqlite3")) as other_writer:
+        other_writer.execute("BEGIN IMMEDIATE")
+        yield
+
+
 async def play(seed, act, victim):
     scene = Scene(seed)
     with capture_logs() as logs:
@@ -119,23 +128,33 @@ async def test_what_an_operator_was_promised_holds_whoever_dies_around_it(act):
 
 @pytest.mark.parametrize("turns", range(6))
 async def test_an_approval_counts_though_the_session_restarts_while_its_run_is_read_back(tmp_path, turns):
-    model, roles = ScriptedModel(respond), {"cashier": Role(tools=[tool(lambda: None, name="refund", approval=True)])}
-    async with Runtime(state_dir=tmp_path, model=model, roles=roles) as rt:
+    async with Runtime(state_dir=tmp_path, model=ScriptedModel(respond), roles=CASHIER) as rt:
         with rt.events(["approval_requested"]) as requests:
             await rt.submit("Refund.", role="cashier", session="s", id="r")
             await anext(requests)
-    async with Runtime(state_dir=tmp_path, model=model, roles=roles, resume=False) as rt, asyncio.timeout(PATIENCE):
+    restarted = Runtime(state_dir=tmp_path, model=ScriptedModel(respond), roles=CASHIER, resume=False)
+    async with restarted as rt, asyncio.timeout(PATIENCE):
         run = await rt.attach("r")
         approving = asyncio.create_task(run.approve())
         while not ((state := rt.registry.snapshot(Key("s", "_state", 0))) and "turns" in state.extras):
             await asyncio.sleep(0)
         for _ in range(turns):
             await asyncio.sleep(0)
-        with closing(sqlite3.connect(tmp_path / "journal.sqlite3")) as slow_disk:
-            slow_disk.execute("BEGIN IMMEDIATE")
+        with storage_held_up(tmp_path):
             rt._tree.services.journal.commit(None, Put("s", "anything", "1"))
             await crash(rt.registry, "s/_agents/0")
             await until(lambda: rt.registry.lookup(Key("s", "_coordinator", 0)))
             await asyncio.sleep(0.01)
         await approving
+        assert (await run.result()).status == "completed"
+
+
+async def test_an_approval_that_storage_keeps_waiting_is_not_passed_off_as_refused(tmp_path, monkeypatch):
+    async with Runtime(state_dir=tmp_path, model=ScriptedModel(respond), roles=CASHIER) as rt:
+        with rt.events(["approval_requested"]) as requests:
+            run = await rt.submit("Refund.", role="cashier")
+            await anext(requests)
+        monkeypatch.setattr(_sessions, "_PATIENCE", 0.01)
+        with storage_held_up(tmp_path), pytest.raises(BeamtreeError, match="may yet take effect"):
+            await run.approve()
         assert (await run.result()).status == "completed"
