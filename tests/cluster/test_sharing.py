@@ -11,7 +11,13 @@ from runtime.agents import Claim, Spend
 from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
 from runtime.cluster._lender import Lender
 from runtime.cluster._link import Link
+from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._protocol import Identity
+from runtime.cluster._setup import Setup
+from runtime.journal import Accept, Finish
 from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
+from runtime.sessions import Result
+from supervisors import ChildSpec
 from tests.cluster.rig import joined
 
 
@@ -80,3 +86,19 @@ async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
         with pytest.raises(asyncio.CancelledError):
             await abandoned
         assert await two.purse.reserve(claim, limit) == claim
+
+
+@pytest.mark.ray  # only to import it
+async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_before_telling():
+    from runtime.cluster._keeper import Keeper
+
+    async with Runtime(resume=False) as head:
+        pool = Pool(head._tree, Setup.gather(head._config, remote=False))
+        pool.watch((None, "r"), +1)
+        result = Result(id="r", session="s", status="completed", output="done").model_dump_json()
+        await pool.tree.services.journal.commit(None, Accept("r", "s", "{}"), Finish("r", "completed", result))
+        with head.events(run="r") as events:
+            await head.start_child(ChildSpec(Keeper, None, (pool,)))
+            dead = SimpleNamespace(stop=lambda within: asyncio.sleep(0))
+            pool.lost.put_nowait(Peer(1, dead, Link(None), Identity("its leases", "host", 1)))
+            assert [(event.type, event.data["status"]) async for event in events] == [("run_finished", "completed")]
