@@ -342,7 +342,8 @@ class Process(Mailbox):
             self.node.zombies.pop(self, None)
             self.owned = self.queue = None
             self._ref = weakref.ref(self.ref)
-            del self.actor  # A Ref may outlive its actor by weeks; the actor's state should not.
+            if hasattr(self, "actor"):  # A task that was started after the end comes here again.
+                del self.actor  # A Ref may outlive its actor by weeks; the actor's state should not.
 
     def _report(self) -> None:
         if self.reported:

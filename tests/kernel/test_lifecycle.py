@@ -330,3 +330,14 @@ async def test_a_failed_start_is_reported_only_if_its_starter_has_gone(root, rep
             await spawn(root, "unheard", init=fail_late)
     await asyncio.sleep(2)
     assert [(report["key"], report["action"]) for report in reports] == [("s/unheard/0", "left stopped")]
+
+
+async def test_a_task_started_on_an_actor_that_has_ended_is_quietly_cancelled(root, registry):
+    errors = []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    ref = await spawn(root)
+    actor = await ref.call(Puppet.do, lambda me: me)
+    await ref.stop()
+    late = actor.start_task(forever())
+    await settle()
+    assert (late.cancelled(), errors, registry.zombies()) == (True, [], [])
