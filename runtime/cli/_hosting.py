@@ -80,6 +80,10 @@ async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only:
             _note(f"waiting, since {health['reason']}")
         return await work(holder)
     except Exception as error:
+        if kind_of(error) == "missing_key":
+            raise CommandError(
+                Status.USAGE, f"{error} for the process that holds {place.state_dir}, and start that again"
+            ) from None
         # A daemon's place is not taken: it was stopped on purpose, or is about to be started again.
         if is_daemon or kind_of(error) not in LEAVING:
             raise

@@ -23,6 +23,8 @@ from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit,
 from ._terminal import is_interactive, one_line, out, out_json, out_text, results, styled, tell
 
 _REFRESH = 0.2
+_LONG_WAIT = 30.0
+_TOLD_ELSEWHERE = ("waiting", "setup")  # for approval, and for the local model
 _MAX_TASK_BYTES = 16 * 2**20
 
 
@@ -93,24 +95,39 @@ class _Watcher:
         types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
         async with runtime.follow(ops.Events(run=self._id, types=sorted(types))) as events:
             accepted = await submit(runtime, self._request)
+            if self._named and (await runtime.perform(ops.Show(self._id)))["task"] != self._request.task:
+                tell(one_line(f"beamtree: run {self._id} was given another task; for this one, choose a new --id"))
             if accepted["status"] not in UNFINISHED:
                 return accepted
             async with task_group() as tasks:
                 listening = tasks.create_task(self._listen(events))
-                extras = [tasks.create_task(extra) for extra in self._extras(runtime)]
+                extras = [tasks.create_task(extra) for extra in self._extras(runtime, accepted["session"])]
                 result = await finished(runtime, accepted)
                 await listening
                 for extra in extras:
                     extra.cancel()
         return result
 
-    def _extras(self, runtime: Operations) -> Iterator[Coroutine[Any, Any, None]]:
+    def _extras(self, runtime: Operations, session: str) -> Iterator[Coroutine[Any, Any, None]]:
         if self._chaos:
             yield self._chaos.strike(runtime)
         if self._tree:
             yield self._draw(runtime, self._tree)
+        else:
+            yield self._explain_long_waits(runtime, session)
         if self._tree or self._chaos:
             yield self._read_along(runtime)
+
+    async def _explain_long_waits(self, runtime: Operations, session: str) -> None:
+        """With no live tree, a provider's outage would look like a hang of ours. Each cause is told once."""
+        stuck = ops.Dump(session=session, run=self._id, stuck=True, stuck_after=_LONG_WAIT)
+        told: set[str] = set()
+        while True:
+            await asyncio.sleep(_LONG_WAIT / 3)
+            for agent in (await runtime.perform(stuck))["actors"]:
+                if (cause := agent["waiting_on"]) and cause not in told and agent["status"] not in _TOLD_ELSEWHERE:
+                    told.add(cause)
+                    tell(one_line(f"beamtree: still waiting on {cause}; see `beamtree why {agent['key']}`"))
 
     async def _read_along(self, runtime: Operations) -> None:
         """Text has a stream of its own, so that a flood of it pushes out no other event."""

@@ -7,6 +7,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from itertools import dropwhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +42,11 @@ def frames_of(thread: int) -> list[Frame]:
 def nearest_to_user(frames: Sequence[Frame]) -> Frame:
     """The line to show is the user's call to requests.get, say, and not the socket read that it came to."""
     return min(reversed(frames), key=lambda frame: _distance_from_user(frame.file))
+
+
+def below_ours(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """From where our code calls the user's or a library's, if it has."""
+    return list(dropwhile(lambda frame: _distance_from_user(frame.file) >= 2, frames)) or frames
 
 
 def users_line(stack: Sequence[str]) -> str | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from registry import Key, Registry
 from runtime._keys import system_key
-from runtime.control._frames import frames_of, users_line
+from runtime.control._frames import below_ours, frames_of, users_line
 from runtime.control._pace import SLICE, give_way
 from runtime.control._watchdog import describe_blockage
 from runtime.control.answers import Actor, Blockage, Json
@@ -37,7 +37,8 @@ def stack_of(actor: Actor, registry: Registry) -> list[str]:
     for worker in registry.snapshots(session=_TOOL_THREAD.session, role=_TOOL_THREAD.role):
         caller = None if worker.status == "zombie" else worker.extras.get("caller")
         if actor["key"] in (str(worker.key), caller) and isinstance(thread := worker.extras.get("thread"), int):
-            stack += [f"thread of tool {worker.extras['tool']}:", *(f"  {frame}" for frame in frames_of(thread))]
+            frames = below_ours(frames_of(thread))
+            stack += [f"thread of tool {worker.extras['tool']}:", *(f"  {frame}" for frame in frames)]
     return stack
 
 

@@ -53,6 +53,11 @@ def test_a_missing_key_variable_is_named_and_only_warned_of_by_check(project, se
     assert (checked.status, "warning" in checked.err, "ABSENT_LLM_KEY" in checked.err) == (0, True, True)
 
 
+def test_a_key_that_the_daemon_lacks_is_not_blamed_on_the_callers_shell(served):
+    finished = served.run("run", "hi", "--model", "anthropic/m")
+    assert_one_line(finished, 2, "ANTHROPIC_API_KEY", "export it for the process that holds")
+
+
 def test_an_unreachable_endpoint_fails_the_work_and_is_named(project, service):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -1,8 +1,10 @@
 import signal
+import threading
 from collections import Counter
 
 import pytest
 
+from runtime.cli import _run
 from tests.cli.conftest import furnish
 from tests.support.cli import Project, eventually
 from tests.support.faultline import answer
@@ -98,6 +100,26 @@ def test_chaos_kills_at_least_one_agent_and_none_thrice_and_the_run_completes(se
     assert 1 <= max(kills.values()) <= 2
     crashes = served.run("events", "--json", "--type", "agent_crashed").json_lines
     assert Counter(event["key"] for event in crashes if event["key"] in kills) == kills
+
+
+def test_a_piped_run_says_once_what_it_has_long_been_waiting_on(served, monkeypatch):
+    monkeypatch.setattr(_run, "_LONG_WAIT", 0.03)
+    told = []
+
+    def tell(*lines):
+        told.extend(lines)
+        if any("wait_for_go" in line for line in lines):
+            threading.Timer(0.2, (served.folder / "go").touch).start()
+
+    monkeypatch.setattr(_run, "tell", tell)
+    assert served.run("run", "hi", "--role", "waiter", "--session", "slow").out == answer("hi") + "\n"
+    assert told.count("beamtree: still waiting on tool wait_for_go; see `beamtree why slow/waiter/0`") == 1
+
+
+def test_an_id_that_is_used_again_for_another_task_gives_the_stored_result_and_says_so(served):
+    first, same, other = (served.run("run", task, "--role", "echo", "--id", "reused") for task in ("a ", "a ", "b"))
+    assert (first.err, same.err, other.out) == ("", "", first.out)
+    assert "was given another task" in other.err
 
 
 def test_ctrl_c_cancels_the_run_quietly(served):
