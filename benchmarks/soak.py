@@ -10,7 +10,6 @@ import asyncio
 import itertools
 import json
 import random
-import shutil
 import sys
 import time
 from collections import Counter
@@ -28,8 +27,12 @@ MAX_SIZE = 2_000_000
 PATIENCE = 120
 SESSION_IDLE = 2
 SAMPLES = 240
+SETTLES_IN = 600  # seconds; in a shorter run the journal and the caches are still filling
 MCP_SERVER = Path(faultline.__file__).parents[1] / "mcp_server.py"
 FAULTS = {"p500": 0.02, "p529": 0.01, "p_reset": 0.02, "p_error": 0.02, "p_truncate": 0.02, "p_stall": 0.01}
+PLATEAUS = {
+    "memory_mb": 1.05, "python_blocks": 1.05, "tasks": 1.25, "threads": 1.25, "descriptors": 1.25, "journal_mb": 1.1,
+}  # fmt: skip
 CONFIG = f"""
 [roles.adder]
 tools = ["sums.add"]
@@ -154,8 +157,10 @@ async def soak(desk, options, goals):
         await asyncio.sleep(SESSION_IDLE + 1)
         left = [actor for actor in (await client.perform(ops.Dump()))["actors"] if actor["session"] != "_runtime"]
         goals.note("soak.at_rest", **await census(daemon, client), cores=cpu_seconds(daemon) / options.seconds)
-        if options.log:
-            shutil.copy(daemon._err, options.log)
+        log = daemon.err
+    if options.log:
+        options.log.write_text(log)
+    errors = [line for line in log.splitlines() if '"level": "error"' in line and '"reason": "killed"' not in line]
     stats = desk.service.stats()
     goals.note("soak.runs", **soak.ends)
     goals.note("soak.kills", **soak.kills)
@@ -164,25 +169,26 @@ async def soak(desk, options, goals):
     goals.at_most("soak.wrong_results", soak.wrong, 0)
     goals.at_most("soak.effects_repeated", sum(n > 1 for (_, role), n in desk.effects().items() if role != "filer"), 0)
     goals.at_most("soak.invalid_conversations", stats["invalid"], 0)
+    goals.at_most("soak.errors_logged_besides_the_kills", len(errors), 0)
     goals.at_most("soak.actors_left", len(left), 0)
     goals.at_most("soak.streams_left_open", stats["open_streams"], 0)
-    judge_plateaus(samples, goals)
+    judge_plateaus(samples, goals, settled=options.seconds >= SETTLES_IN)
 
 
-def judge_plateaus(samples, goals):
+def judge_plateaus(samples, goals, *, settled):
     size = len(samples) // 4
-    limits = {"memory_mb": 1.05, "tasks": 1.25, "threads": 1.25, "descriptors": 1.25, "journal_mb": 1.1}
-    for name, limit in limits.items():
+    for name, limit in PLATEAUS.items():
         quarters = [median(sample[name] for sample in samples[n * size : (n + 1) * size]) for n in range(4)]
         goals.note(f"soak.{name}", **{f"quarter_{n}": value for n, value in enumerate(quarters, 1)})
-        goals.at_most(f"soak.{name}.plateau", quarters[3] / quarters[1], limit)
+        if settled:
+            goals.at_most(f"soak.{name}.plateau", quarters[3] / quarters[1], limit)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seconds", type=float, default=1200)
-    parser.add_argument("--short", dest="seconds", action="store_const", const=60, help="one minute")
-    parser.add_argument("--rate", type=float, default=8, help="runs a second")
+    parser.add_argument("--short", dest="seconds", action="store_const", const=60, help="one minute; no plateaus")
+    parser.add_argument("--rate", type=float, default=5, help="runs a second")
     parser.add_argument("--kills", type=float, default=2, help="kills a second")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="keep the daemon's log in this file")

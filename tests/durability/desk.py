@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -51,5 +52,5 @@ async def export(text: str) -> str:
     return text * 2500
 
 
-async def count_tasks(task: str) -> int:
-    return len(asyncio.all_tasks())
+async def count(task: str) -> dict[str, int]:
+    return {"tasks": len(asyncio.all_tasks()), "python_blocks": sys.getallocatedblocks()}

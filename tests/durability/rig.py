@@ -1,5 +1,6 @@
 """A real daemon with work to do, for these tests and for the chaos, soak, overload and scaling benchmarks."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -25,7 +26,7 @@ cruncher = { prompt = "cruncher", tools = ["desk:crunch"] }
 exporter = { prompt = "exporter", tools = ["desk:export"] }
 lead = { prompt = "lead", can_delegate = true, delegates = ["manager"] }
 manager = { prompt = "manager", can_delegate = true, delegates = ["sender"] }
-census = { body = "desk:count_tasks" }
+census = { body = "desk:count" }
 
 [teams.desk]
 roles = ["sender", "courier", "filer"]
@@ -79,7 +80,7 @@ def footprint(daemon):
 
 
 async def census(daemon, client):
-    return footprint(daemon) | {"tasks": int((await complete(client, "Count.", role="census"))["output"])}
+    return footprint(daemon) | json.loads((await complete(client, "Count.", role="census"))["output"])
 
 
 def cpu_seconds(daemon):
