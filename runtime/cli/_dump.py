@@ -75,6 +75,8 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
         yield styled("From the journal: the agents that a daemon would resume.", dim=True)
     if answer["blocked"]:
         yield from (*_blockage_lines(answer["blocked"]), "")
+    if silent := answer.get("unanswered"):
+        yield from (styled(f"No answer from {', '.join(silent)}: the actors there are not listed.", "red"), "")
     if not answer["actors"]:
         yield "nothing is stuck" if wanted.stuck else "no agents" if answer["offline"] else "no actors"
     yield from tree(answer["actors"], lambda actor: actor["key"], lambda actor: actor["parent"], _actor_lines)

@@ -29,7 +29,7 @@ from runtime.control._pace import SLICE
 from runtime.control._rows import is_wanted, paced, plain, row_of
 from runtime.control._runs import Listed, check_amounts, list_runs
 from runtime.control._watchdog import Watchdog, describe_blockage
-from runtime.control._why import cause_of, chain_from, stack_of
+from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.coordination import DEFAULT_TEAM
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
@@ -154,7 +154,7 @@ class LocalOperations:
             except UsageError:  # it has just ended
                 return None
 
-        chain = await chain_from(as_row(find_actor(self._registry, asked.key)), awaited)
+        chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
         stack = stack_of(chain[-1], self._registry)
         events = self._trails.of(row["key"] for row in chain)[-_EVENTS_EXPLAINED:]
         return {

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from registry import Key, Registry
+from registry import Key, Registry, Snapshot
 from runtime._keys import system_key
+from runtime.control._actions import find_actor
 from runtime.control._frames import below_ours, frames_of, users_line
 from runtime.control._pace import SLICE, give_way
+from runtime.control._rows import plain
 from runtime.control._watchdog import describe_blockage
 from runtime.control.answers import Actor, Blockage, Json
+from runtime.errors import UsageError
 
 _TOOL_THREAD = system_key("tool_thread")
 
@@ -29,6 +32,23 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
         if count % SLICE == 0:
             await give_way()
     return max(ends, key=lambda path: (not path[-1].get("waits_for"), path[-1]["stuck"], path[-1]["idle"]))
+
+
+def find_subject(registry: Registry, text: str) -> Snapshot:
+    """A suppressed agent is not started, so that is often why the key has no actor."""
+    try:
+        return find_actor(registry, text)
+    except UsageError as error:
+        if error.kind == "unknown_actor" and (held := _suppression_of(Key.parse(text), registry)):
+            cause = f"it is suppressed by {held['suppressor_id']} ({held['reason']}); `release` ends that"
+            raise UsageError(error.kind, f"no actor has the key {text}: {cause}") from None
+        raise
+
+
+def _suppression_of(key: Key, registry: Registry) -> Json | None:
+    state = registry.snapshot(system_key("state", key.session))
+    standing = plain(state.extras.get("suppressions", ())) if state else ()
+    return next((held for held in standing if held["target"] in (key.role, f"{key.role}/{key.index}")), None)
 
 
 def stack_of(actor: Actor, registry: Registry) -> list[str]:

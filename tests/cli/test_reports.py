@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from runtime import Runtime, Team
+from runtime.cli._dump import dump_lines
+from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.support.cli import Project, eventually
 
@@ -71,3 +73,8 @@ async def test_watching_an_embedded_runtime_shows_its_todos(project):
             await asyncio.to_thread(eventually, lambda: "[x] Read it" in terminal.screen)
             assert "[>] Sum it up" in terminal.screen
         await run.cancel()
+
+
+def test_a_dump_that_lacks_a_silent_workers_actors_says_so_first():
+    tree = {"actors": [], "providers": [], "blocked": None, "offline": False, "unanswered": ["worker-2"]}
+    assert "No answer from worker-2" in next(dump_lines(tree, ops.Dump(stuck=True)))

@@ -90,6 +90,14 @@ async def test_suppressing_an_agent_does_not_hide_the_hung_tool_that_its_run_wai
     assert "s/hanger/0" in await stuck_keys(live, 0)
 
 
+async def test_why_of_an_agent_that_a_suppression_keeps_from_starting_says_so(live):
+    await live.perform(ops.Suppress("s", "writer", "too costly"))
+    with pytest.raises(UsageError, match=r"suppressed by operator \(too costly\)"):
+        await live.perform(ops.Why("s/writer/0"))
+    with pytest.raises(UsageError, match="may have finished"):
+        await live.perform(ops.Why("s/critic/0"))
+
+
 async def test_why_names_the_line_that_a_blocking_tool_hangs_on_even_once_it_is_abandoned(tmp_path):
     release = threading.Event()
 
