@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import structlog
 from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["tests.support.fixtures"]
@@ -19,3 +20,10 @@ def no_real_providers():
             if name.startswith(("OPENAI_", "ANTHROPIC_", "BEAMTREE_", "OTEL_", "OLLAMA_")):
                 patch.delenv(name)
         yield
+
+
+@pytest.fixture(autouse=True)
+def unconfigured_logging():
+    """`capture_logs` leaves structlog configured, and the next test would then log to stdout."""
+    yield
+    structlog.reset_defaults()
