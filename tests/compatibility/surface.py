@@ -22,6 +22,8 @@ from runtime.events import EVENT_TYPES
 MODULES = ["actors", "registry", "supervisors", "runtime", "runtime.model", "runtime.testing"]
 DOCUMENTED = {  # modules that export more, for the layers above them
     "runtime.subsumption": ["SubsumptionController", "SubsumptionLayer"],
+    "runtime.config": ["Config", "ConfigError", "HttpSettings", "load_config"],
+    "runtime.control": ["Client"],
     "runtime.coordination": [
         "format_specialist_message",
         "aggregate_results",
