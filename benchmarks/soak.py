@@ -10,6 +10,7 @@ import asyncio
 import itertools
 import json
 import random
+import re
 import sys
 import time
 from collections import Counter
@@ -30,6 +31,9 @@ SAMPLES = 240
 SETTLES_IN = 600  # seconds; in a shorter run the journal and the caches are still filling
 MCP_SERVER = Path(faultline.__file__).parents[1] / "mcp_server.py"
 FAULTS = {"p500": 0.02, "p529": 0.01, "p_reset": 0.02, "p_error": 0.02, "p_truncate": 0.02, "p_stall": 0.01}
+OUR_DOING = re.compile(
+    r'"reason": "(killed|shutdown \(over \d+ restarts [^"]*, killed\))"'
+)  # a kill, or its escalation
 PLATEAUS = {
     "memory_mb": 1.05, "python_blocks": 1.05, "tasks": 1.25, "threads": 1.25, "descriptors": 1.25, "journal_mb": 1.1,
 }  # fmt: skip
@@ -160,7 +164,7 @@ async def soak(desk, options, goals):
         log = daemon.err
     if options.log:
         options.log.write_text(log)
-    errors = [line for line in log.splitlines() if '"level": "error"' in line and '"reason": "killed"' not in line]
+    errors = [line for line in log.splitlines() if '"level": "error"' in line and not OUR_DOING.search(line)]
     stats = desk.service.stats()
     goals.note("soak.runs", **soak.ends)
     goals.note("soak.kills", **soak.kills)
