@@ -9,6 +9,7 @@ from typing import Any
 
 from actors import Ref, StartFailed
 from registry import Registry
+from runtime._collector import collecting_less_often
 from runtime._keys import system_key
 from runtime.agents import Catalog, DayBudget, Purse, Services, with_built_in_roles
 from runtime.config import Config
@@ -56,6 +57,7 @@ async def running_tree(
     """Children stop in reverse order, so the control API answers until the very end."""
     config = current()
     async with AsyncExitStack() as stack:
+        stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
         stack.enter_context(tracing(bus))
         journal, storage = shared.journal, list[ChildSpec[Any]]()

@@ -53,7 +53,7 @@ def run(contender, subagents, *options, **service_options):
 
 def cost(goals, rounds):
     installed = [name for name in FRAMEWORKS if (PEERS / name).exists()]
-    contenders = [("beamtree", 1000), ("beamtree", 10_000), ("floor", 1000), ("bare", 1000)]
+    contenders = [("beamtree", 1000), ("beamtree", 10_000), ("floor", 1000), ("bare", 1000), ("bare_tuned", 1000)]
     runs = {each: [] for each in contenders + [(name, 1000) for name in installed]}
     for turn in range(rounds):  # they take turns, so that a slow spell hits them all
         for name, subagents in runs if turn == 0 else contenders:

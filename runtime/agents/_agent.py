@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import sys
 from collections.abc import Mapping
-
-from structlog.contextvars import bind_contextvars
 
 from actors import Actor
 from runtime.agents._incarnation import Incarnation, Wait
@@ -24,8 +23,8 @@ class Agent(Actor):
         self._life = Incarnation(task, self.ref)
 
     async def init(self) -> None:
-        task = self._task
-        bind_contextvars(**task.log_fields())
+        if structlog := sys.modules.get("structlog"):  # else nobody logs through it, and its import is large
+            structlog.contextvars.bind_contextvars(**self._task.log_fields())
         self.start_task(self._work())
 
     async def _work(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 
@@ -16,6 +17,9 @@ from runtime.sessions._session import session_spec
 from supervisors import ChildError, DynamicSupervisor, start_child, terminate_child
 
 SESSIONS = system_key("sessions")
+_BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
+_LONGEST_WAIT = 1.5
+_BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds
 _ON_SHOW = 86_400.0  # `dump` sees only the suppressions of a session that is awake
 
 
@@ -38,14 +42,16 @@ class Resumer(Actor):
         return {"status": "idle", "runs": len(board.runs), "sessions": len(board.slots), "waking": len(board.waking)}
 
     async def _wake_sessions(self) -> None:
-        """One to a turn of the loop. The busier it is, the longer a burst waits on the board, where a run is small."""
+        """Work in hand goes first: while the loop is busy, a burst waits on the board, where a run is small."""
         board = self._board
         board.waking.update(board.slots)
         while True:
             while not board.waking:
                 await board.line_grew.wait()
-            self.start_task(self._keep(board.waking.popitem(last=False)[1]))
-            await asyncio.sleep(0)
+            for _ in range(min(_BATCH, len(board.waking))):
+                self.start_task(self._keep(board.waking.popitem(last=False)[1]))
+            if board.waking:
+                await _wait_for_slack()
 
     async def _keep_leases(self) -> None:
         board, journal = self._board, self._board.services.journal
@@ -101,3 +107,12 @@ class Resumer(Actor):
                 self._board.conclude(run, result, asyncio.ensure_future(commit))
             else:
                 self._board.remove(run)
+
+
+async def _wait_for_slack() -> None:
+    give_up = time.monotonic() + _LONGEST_WAIT
+    while (wall := time.monotonic()) < give_up:
+        cpu = time.thread_time()
+        await asyncio.sleep(_SAMPLE)
+        if time.thread_time() - cpu < _BUSY * (time.monotonic() - wall):
+            return

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
 import os
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -25,6 +24,7 @@ from runtime.subsumption import Change
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor
 
 _POLL = 0.5  # for the result of a run that another process works on
+_AS_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 _PATIENCE = 30.0  # of an operator's request
 
 
@@ -320,4 +320,4 @@ async def _stored(roster: Roster, changes: list[Change]) -> list[Change]:
 
 
 def _new_name(prefix: str) -> str:
-    return f"{prefix}-{base64.b32encode(os.urandom(10)).decode().lower()[:12]}"
+    return f"{prefix}-{os.urandom(12).translate(_AS_LETTERS).decode()}"

@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import logging
 import signal
 
@@ -114,3 +115,15 @@ async def test_misuse_names_the_remedy():
         Runtime(roles={"_mine": Role()})
     with pytest.raises(UsageError, match="did you mean 'researcher'"):
         Runtime(roles={"lead": Role(can_delegate=True, delegates=["reseacher"])})
+
+
+@pytest.mark.parametrize(("hosts", "while_up"), [(700, 50_000), (123, 123)])
+async def test_the_collectors_threshold_is_raised_only_if_the_host_left_it_alone(hosts, while_up):
+    before = gc.get_threshold()
+    gc.set_threshold(hosts)
+    try:
+        async with Runtime():
+            assert gc.get_threshold()[0] == while_up
+        assert gc.get_threshold()[0] == hosts
+    finally:
+        gc.set_threshold(*before)

@@ -118,7 +118,8 @@ class HttpWire:
     async def _exchange(self, sdk: Sdk, body: Json, stream: EventStream, listener: Listener) -> None:
         response = await sdk.post(self._dialect.path, _serialise(body))
         try:
-            if stated := quotas(dict(response.headers.items()), time.time()):
+            states_limits = any(b"ratelimit" in name.lower() for name, _ in response.headers.raw)
+            if states_limits and (stated := quotas(dict(response.headers.items()), time.time())):
                 listener.quotas(stated)
             chunks: Any = response.aiter_bytes()
             async with aclosing(chunks):

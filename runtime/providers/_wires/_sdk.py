@@ -31,6 +31,8 @@ class Sdk:
             self._sdk: Any = importlib.import_module(name)
             self._client = _client(self._sdk, endpoint)
         self._response_class = httpx2.Response
+        base = self._client.base_url
+        self._prefix = "" if base.query else str(base).rstrip("/")  # the SDK's own joining parses the URL thrice
         self._connect_errors = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
         self.transport_errors = (self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError)
 
@@ -39,7 +41,7 @@ class Sdk:
         try:
             # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
             response: httpx2.Response = await self._client.post(
-                path, cast_to=self._response_class, content=content, stream=True
+                self._prefix + path, cast_to=self._response_class, content=content, stream=True
             )
         except self._sdk.APIStatusError as error:
             fault = status_fault(error.status_code, error.body, dict(error.response.headers), time.time())
@@ -85,8 +87,13 @@ def _client(sdk: Any, endpoint: Endpoint) -> Any:
         "http_client": http_client,
     }
     if sdk.__name__ == "openai":
-        return sdk.AsyncOpenAI(**options, admin_api_key="")
-    return sdk.AsyncAnthropic(**options, open_telemetry=False)
+        return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
+    return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
+
+
+def _terse(client_class: type) -> Any:
+    """Without the six headers that describe this machine. No server needs them, and each is copied many times."""
+    return type(client_class.__name__, (client_class,), {"platform_headers": lambda _: {}})
 
 
 def _own_headers_only(sdk: Any, endpoint: Endpoint) -> dict[str, object]:
