@@ -91,7 +91,8 @@ class Member(Actor):
 
     def _give_up(self, error: BeamtreeError) -> None:
         if self._peer.identity is None:
-            self._pool.fail(type(error)(error.kind, f"{self._peer.name} could not start: {error.message}"))
+            why = f"{self._peer.name} could not start: {error.message}"
+            self._pool.fail(self._peer.number, type(error)(error.kind, why))
         self._lender.close()
         self.stop(Reason.of(type(error)(error.kind, error.message)))
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from runtime.cluster._process import Process
 
 _QUIET_AFTER = 2.0
+_TRIES_TO_START = 3
 _REMEMBERED = 20_000
 _LONGEST_NAME = 200
 
@@ -72,6 +73,7 @@ class Pool:
         self.runs = Recent()
         self.watched: Counter[Topic] = Counter()
         self.start_failure: BeamtreeError | None = None
+        self._failed_starts: Counter[int] = Counter()
         self._changed = asyncio.Event()
         self._closed = False
 
@@ -88,9 +90,12 @@ class Pool:
     def remove(self, peer: Peer) -> None:
         self.ready = {owner: other for owner, other in self.ready.items() if other is not peer}
 
-    def fail(self, error: BeamtreeError) -> None:
-        self.start_failure = error
-        self._notify()
+    def fail(self, number: int, error: BeamtreeError) -> None:
+        """A worker did not start. Ray may have put it on a node that had just died, so a loss gets further tries."""
+        self._failed_starts[number] += 1
+        if error.kind != "worker_lost" or self._failed_starts[number] >= _TRIES_TO_START:
+            self.start_failure = error
+            self._notify()
 
     def close(self) -> None:
         self._closed = True

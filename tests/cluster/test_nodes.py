@@ -114,6 +114,11 @@ async def test_while_postgres_is_away_work_waits_new_work_is_refused_and_nothing
         assert len(served.noted()) == 40
         assert "unknown" not in str([request["body"]["messages"] for request in faultline.requests()])
         assert await served.workers() == workers
+
+        async def ready():
+            return (await served.client.perform(ops.Health()))["ready"]
+
+        await until(ready)
         assert len((await served.client.perform(ops.Runs()))["runs"]) == 40
 
 

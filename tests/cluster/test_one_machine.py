@@ -70,6 +70,11 @@ async def check_one_session_has_one_worker(served):
 
 async def check_looking(served):
     perform, ids = served.client.perform, [f"held-{n}" for n in range(6)]
+
+    async def known_to_be_idle():  # placement goes by each worker's last report
+        return not any(row["runs"] for row in (await served.dump(role="_worker"))["actors"])
+
+    await until(known_to_be_idle)
     served.hold()
     results = served.start(ids)
     await until(lambda: {run for run, _ in served.noted()} >= set(ids))
@@ -126,6 +131,11 @@ async def check_reload(served, faultline):
 
 async def check_restarting_a_worker(served):
     before, ids = await served.workers(), [f"held-again-{n}" for n in range(6)]
+
+    async def known_to_be_idle():  # placement goes by each worker's last report
+        return not any(row["runs"] for row in (await served.dump(role="_worker"))["actors"])
+
+    await until(known_to_be_idle)
     served.hold()
     results = served.start(ids)
     await until(lambda: {run for run, _ in served.noted()} >= set(ids))

@@ -1,0 +1,18 @@
+import asyncio
+
+import pytest
+
+from runtime.cluster._pool import Pool
+from runtime.errors import BeamtreeError
+
+
+@pytest.mark.parametrize(("kind", "tries"), [("worker_lost", 3), ("bad_config", 1)])
+async def test_a_worker_lost_as_it_starts_gets_more_tries_and_one_that_refuses_to_gets_none(kind, tries):
+    pool = Pool(None, None)
+    starting = asyncio.create_task(pool.wait_started(1))
+    for _ in range(tries):
+        await asyncio.sleep(0)
+        assert not starting.done()
+        pool.fail(1, BeamtreeError(kind, "no luck"))
+    with pytest.raises(BeamtreeError, match="no luck"):
+        await starting
