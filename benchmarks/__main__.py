@@ -21,11 +21,9 @@ def main():
     for name in QUICK + LONG * parser.parse_args().long:
         print(f"\n== {name}", file=sys.stderr, flush=True)
         command = [sys.executable, "-m", f"benchmarks.{name}"]
-        if name == "cluster":
-            if importlib.util.find_spec("ray") is None:
-                print("not run: Ray is not installed", file=sys.stderr)
-                continue
-            command.insert(0, ROOT / "tests" / "support" / "isolated")
+        if name == "cluster" and importlib.util.find_spec("ray") is None:
+            print("not run: Ray is not installed", file=sys.stderr)
+            continue
         if subprocess.run(command, cwd=ROOT).returncode:
             missed.append(name)
     return f"\nMissed a goal: {', '.join(missed)}" if missed else 0
