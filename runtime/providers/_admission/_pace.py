@@ -1,7 +1,7 @@
 """Finds a key's limits from its 429s.
 
 Requests leave at a rate that grows for as long as they have to wait for it: slowly at first, then ever faster. A 429
-starts an episode: everybody pauses, and the rate drops to a little under what the server was just seen to take. The
+starts an episode: everybody pauses, and the rate drops to about what the server was just seen to take. The
 other 429s of that episode, whose requests were already on their way, only lengthen the pause.
 
 A server that limits concurrency, not rate, gives itself away by refusing twice with the same number in flight. That
@@ -20,9 +20,10 @@ from runtime.providers._admission._buckets import Bucket
 FIRST_RATE, FIRST_BURST = 50.0, 32.0
 SLOWEST, FASTEST = 0.5, 100_000.0
 LONGEST_PAUSE = 3600.0
-_FIRST_DOUBLING, _RATE_DOUBLING, _CEILING_DOUBLING = 0.5, 6.0, 20.0  # seconds
+_FIRST_DOUBLING, _RATE_DOUBLING, _CEILING_DOUBLING = 0.5, 10.0, 20.0  # seconds
 _BURST_SECONDS = 0.1
 _MARGIN = 0.9
+_FIRST_MARGIN = 1.3  # the first 429 ends a ramp, whose slow beginning makes the server look slower than it is
 _STEEPEST_DROP = 4  # one stray 429 says little about the limit
 _CAUTION_LASTS = 60.0
 _MEMORY = 10.0  # seconds of traffic from which the server's rate is judged
@@ -113,7 +114,8 @@ class Pace:
         rate = self.rate
         if self._ceiling is None:
             seen = len(self._sent) / max(now - self._sent[0] + pause, _BURST_SECONDS) if self._sent else 0.0
-            rate = max(_MARGIN * min(rate, seen), min(rate, FIRST_RATE) / _STEEPEST_DROP, SLOWEST)
+            wanted = min(_MARGIN * rate, (_MARGIN if self.learned else _FIRST_MARGIN) * seen)
+            rate = max(wanted, min(rate, FIRST_RATE) / _STEEPEST_DROP, SLOWEST)
         self.learned, self._base, self._strain = True, rate, 0.0
         self._sent.clear()
         self._set_rate(rate)
