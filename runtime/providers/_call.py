@@ -194,6 +194,7 @@ class Call:
             age=now - self._began,
             patience=patience if patience is not None else math.inf if deadline is None else deadline - now,
             has_fallback=patience is not None,
+            retry=bool(route.failures or route.refusals),
             backoff=route.backoff,
         )
 

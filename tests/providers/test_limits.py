@@ -51,6 +51,15 @@ async def test_stray_429s_of_long_ago_do_not_slow_a_burst(start):
     assert state(providers).requests_per_minute is None
 
 
+@pytest.mark.parametrize("kind", ["server_error", "rate_limited"])
+async def test_a_retry_does_not_wait_for_the_whole_queue_again(start, kind):
+    providers = await start(p={"wire": Timed(fault(kind), delay=1), "max_concurrent": 1})
+    first, *others = [asyncio.ensure_future(providers.complete("p", ask(), session=str(n))) for n in range(20)]
+    await first
+    assert sum(call.done() for call in others) <= 2
+    await asyncio.gather(*others)
+
+
 @pytest.mark.parametrize("measure", ["requests", "tokens"])
 async def test_a_quota_that_the_headers_say_is_spent_is_a_rate_limit_like_any_other(start, measure):
     for_the_day = Stating(Quota(measure, 2, 0, 86_400))

@@ -75,6 +75,15 @@ def test_the_queue_serves_each_ticket_once_in_order_with_sessions_taking_turns(a
         assert rounds == sorted(rounds)
 
 
+def test_a_retry_goes_first_but_wins_a_busy_session_no_extra_turn():
+    queue = FairQueue()
+    for name in ("a1", "b1", "b2", "c1"):
+        queue.push(Ticket(name, "p", "m", session=name[0]))
+    for name in ("b0", "d0"):
+        queue.push(Ticket(name, "p", "m", session=name[0], retry=True))
+    assert [ticket.id for ticket in drain(queue)] == ["d0", "a1", "b0", "c1", "b1", "b2"]
+
+
 @pytest.mark.parametrize("gap", [1, 2, 3])
 def test_a_higher_layer_goes_first_but_starves_nobody_however_it_arrives(gap):
     queue, ids, served = FairQueue(), map(str, count()), []
@@ -174,9 +183,29 @@ def test_an_unknown_concurrency_limit_is_found_and_mostly_used(concurrency, late
     assert served > 0.7 * concurrency / latency
 
 
-def test_the_pace_recovers_when_a_limit_is_lifted():
+def test_what_a_pause_held_back_is_made_up_from_the_servers_refill():
+    simulation = Simulation(rps=50, latency=0.1)
+    assert simulation.run(8)[1] * 8 > 0.95 * (50 + 8 * 50)
+
+
+def test_a_server_that_refuses_the_catching_up_is_not_asked_again():
+    pace, now, haste = Pace(), 0.0, []
+    for requests in (100, 200, 10, 200, 200):  # and then a 429
+        times = []
+        for _ in range(requests):
+            while delay := pace.delay(now):
+                now += delay
+            pace.sent(now)
+            times.append((now, pace.rate))
+        haste.append(times[8][0] > times[7][0] and round(1 / (times[8][0] - times[7][0]) / times[7][1]))
+        pace.refused(now, 1, 0, now)
+    assert haste[1:] == [1, 2, 1, 1]
+
+
+@pytest.mark.parametrize("lifted_after", [56, 58, 60, 62, 64])
+def test_the_pace_recovers_when_a_limit_is_lifted(lifted_after):
     simulation = Simulation(rps=2, latency=0.1)
-    simulation.run(60)
+    simulation.run(lifted_after)
     simulation.bucket = Bucket(100, 100)
     simulation.run(20)
     assert simulation.run(10)[1] > 70

@@ -4,6 +4,9 @@ Requests leave at a rate that grows for as long as they have to wait for it: slo
 starts an episode: everybody pauses, and the rate drops to about what the server was just seen to take. The
 other 429s of that episode, whose requests were already on their way, only lengthen the pause.
 
+Most servers keep a token bucket, which fills while we pause. So once two episodes have measured the rate, the requests
+that a pause held back are made up at twice that rate. A server that refuses this is not asked to again.
+
 A server that limits concurrency, not rate, gives itself away by refusing twice with the same number in flight. That
 number then becomes a ceiling, which rises in the same way.
 
@@ -23,8 +26,9 @@ LONGEST_PAUSE = 3600.0
 _FIRST_DOUBLING, _RATE_DOUBLING, _CEILING_DOUBLING = 0.5, 10.0, 20.0  # seconds
 _BURST_SECONDS = 0.1
 _MARGIN = 0.9
-_FIRST_MARGIN = 1.3  # the first 429 ends a ramp, whose slow beginning makes the server look slower than it is
+_RAMP_MARGIN = 1.3  # the slow beginning of a steep ramp makes the server look slower than it is
 _STEEPEST_DROP = 4  # one stray 429 says little about the limit
+_CATCH_UP_JUDGED_AFTER = 3  # pauses: the pause itself, the catching up, and as long again
 _CAUTION_LASTS = 60.0
 _MEMORY = 10.0  # seconds of traffic from which the server's rate is judged
 
@@ -48,6 +52,9 @@ class Pace:
         self._fruitless_episodes = 0
         self._in_flight_then = self._in_flight_now = 0  # the least in flight at the last episode's 429s, and this one's
         self._ceiling: int | None = None
+        self._server_refills = True
+        self._arrears = 0.0  # requests that the last pause held back, and that are not yet made up
+        self._catching_up_until = -math.inf
 
     @property
     def rate(self) -> float:
@@ -71,7 +78,9 @@ class Pace:
     def sent(self, now: float) -> None:
         if self.learned and now >= self.paused_until + _CAUTION_LASTS:
             self._start_again(now)
-        self._bucket.take(1, now)
+        made_up = min(self._arrears, 0.5)
+        self._arrears -= made_up
+        self._bucket.take(1 - made_up, now)
         self._sent.append(now)
         while self._sent[0] < now - _MEMORY:
             self._sent.popleft()
@@ -107,15 +116,22 @@ class Pace:
 
     def _start_again(self, now: float) -> None:
         self.learned, self._base, self._strain = False, max(self.rate, self._first_rate), 0.0
+        self._server_refills, self._catching_up_until = True, -math.inf
         self._set_rate(self._base)
         self._bucket.set(self._bucket.capacity, now)
 
     def _slow_down(self, pause: float, now: float) -> None:
-        rate = self.rate
-        if self._ceiling is None:
+        rate, too_eager = self.rate, now < self._catching_up_until
+        self._arrears, self._catching_up_until = 0.0, -math.inf
+        if too_eager:
+            self._server_refills = False
+        elif self._ceiling is None:
             seen = len(self._sent) / max(now - self._sent[0] + pause, _BURST_SECONDS) if self._sent else 0.0
-            wanted = min(_MARGIN * rate, (_MARGIN if self.learned else _FIRST_MARGIN) * seen)
+            ramped = not self.learned or rate > 2 * self._base
+            wanted = min(_MARGIN * rate, (_RAMP_MARGIN if ramped else _MARGIN) * seen)
             rate = max(wanted, min(rate, FIRST_RATE) / _STEEPEST_DROP, SLOWEST)
+            if self._server_refills and not ramped:
+                self._arrears, self._catching_up_until = rate * pause, now + _CATCH_UP_JUDGED_AFTER * pause
         self.learned, self._base, self._strain = True, rate, 0.0
         self._sent.clear()
         self._set_rate(rate)

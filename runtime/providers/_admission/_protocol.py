@@ -15,7 +15,7 @@ class Ticket:
     """Asks leave for one request.
 
     `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
-    that is down or paused; `has_fallback` says that it has somewhere else to go. A retry waits for `backoff`
+    that is down or paused; `has_fallback` says that it has somewhere else to go. A `retry` waits for `backoff`
     seconds before it joins the queue, unless the provider is closed, which is wait enough.
     """
 
@@ -29,6 +29,7 @@ class Ticket:
     age: float = 0.0
     patience: float = float("inf")
     has_fallback: bool = False
+    retry: bool = False
     backoff: float = 0.0
 
 

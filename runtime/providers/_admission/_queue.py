@@ -3,6 +3,9 @@
 Tickets wait in a lane per layer and model. Lanes share turns by weight (stride scheduling), so a higher layer goes
 first and a lower one is never starved, and a model at its own limit holds up no other. Within a lane, sessions take
 turns, and each session's tickets keep their order.
+
+A retry has stood in line once, so it goes to the front of its session. If the session has nothing else waiting, it goes
+to the front of the lane too; otherwise one with many failing calls would take every turn.
 """
 
 from __future__ import annotations
@@ -38,7 +41,12 @@ class FairQueue:
         if lane is None:
             stride = LAYER_ADVANTAGE ** (_TOP_LAYER - min(max(ticket.layer, 0), _TOP_LAYER))
             lane = self._lanes[ticket.layer, ticket.model] = _Lane(stride, self._clock + stride)
-        lane.sessions.setdefault(ticket.session, OrderedDict())[ticket.id] = ticket
+        tickets = lane.sessions.setdefault(ticket.session, OrderedDict())
+        tickets[ticket.id] = ticket
+        if ticket.retry:
+            tickets.move_to_end(ticket.id, last=False)
+            if len(tickets) == 1:
+                lane.sessions.move_to_end(ticket.session, last=False)
 
     def heads(self) -> list[Ticket]:
         """The next ticket of each lane, the most deserving first."""
