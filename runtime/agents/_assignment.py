@@ -25,6 +25,11 @@ def unfenced(text: str) -> str:
     return text
 
 
+def folded(text: str) -> str:
+    """Equal for texts that differ only in case and spacing."""
+    return " ".join(text.casefold().split())
+
+
 @dataclass(frozen=True, slots=True)
 class OutputFormat:
     """The JSON that an answer must be. `validate` raises ValueError with a reason that the model can act on."""

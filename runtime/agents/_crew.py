@@ -92,7 +92,7 @@ class Crew:
         task = AgentTask(self, History(started), written=0, started_at=time.time())
         task.write(started)
         self._enlist(task, has_key=True)
-        if not assignment.delegated:
+        if task.leads:
             for text in json.loads(self.note("steered") or "[]"):
                 task.steer(text)
         if self.halt_cause:
@@ -118,7 +118,7 @@ class Crew:
             return 0
         if len(said := [*json.loads(self.note("steered") or "[]"), text]) > MAX_INBOX:
             raise BeamtreeError("busy", f"a run takes at most {MAX_INBOX} further messages; start another")
-        await asyncio.gather(*(task.steer(text) for task in hearing), self._note("steered", json.dumps(said)))
+        await asyncio.gather(*(task.steer(text) for task in hearing), self.record("steered", json.dumps(said)))
         return len(hearing) or 1
 
     def same_task(self, assignment: Assignment) -> AgentTask | None:
@@ -132,7 +132,7 @@ class Crew:
     def halt(self, status: Halt, why: str) -> asyncio.Future[None]:
         """End every task, now and to come. The first halt stands."""
         if not self.halted:
-            committed = self._note("halted", json.dumps([status, why]))
+            committed = self.record("halted", json.dumps([status, why]))
             self._halt(status, why)
             if self.on_halt:
                 self.on_halt()
@@ -183,11 +183,14 @@ class Crew:
     def note(self, name: str) -> str | None:
         return self._notes.get(name)
 
-    async def record(self, name: str, value: str) -> None:
-        """Keep JSON with the run, for a replay to find and for `show`."""
-        await self._note(name, value)
+    def record(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
+        """Keep JSON with the run, for a replay to find and for `show`. It is queued at once, ahead of what follows."""
+        committed = self.store.commit(Append(self.run, NOTES, self._notes_written, json.dumps([name, value])), *also)
+        self._notes_written += 1
+        self._notes[name] = value
+        return committed
 
-    async def recall(self, name: str) -> str | None:
+    def recall(self, name: str) -> str | None:
         return self.store.values.get(f"kept/{name}")
 
     async def remember(self, name: str, value: str) -> None:
@@ -197,13 +200,7 @@ class Crew:
     async def end_turn(self, name: str) -> None:
         """Count the session's suppressions down, once for each name."""
         if self.note(note := f"turn_ended/{name}") is None:
-            await self._note(note, "true", *self.store.end_turn(self.run))
+            await self.record(note, "true", *self.store.end_turn(self.run))
 
     def emit(self, type: EventType, data: Mapping[str, object]) -> None:
         self.services.bus.publish_nowait(Event(type, self.session, self.run, data=data))
-
-    def _note(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
-        committed = self.store.commit(Append(self.run, NOTES, self._notes_written, json.dumps([name, value])), *also)
-        self._notes_written += 1
-        self._notes[name] = value
-        return committed

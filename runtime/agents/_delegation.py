@@ -12,15 +12,14 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from runtime._settings import suggest
-from runtime.agents._assignment import Assignment, Outcome, unfenced
+from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._equipment import own_tools
 from runtime.agents._history import History
 from runtime.agents._incarnation import AgentContext
 from runtime.agents._model_call import affords_subagent
-from runtime.agents._role import Role
+from runtime.agents._role import Role, delegates_of
 from runtime.agents._task import AgentTask
 from runtime.model import Message, Reply, ToolCall
-from runtime.subsumption import SubsumptionLayer
 from runtime.tools import Tool, ToolResult, tool
 
 PROMPT = (
@@ -178,9 +177,9 @@ async def _admit(context: AgentContext, id: str, subtask: Subtask) -> AgentTask 
     role = wanted if wanted in allowed else next((name for name in allowed if name.lower() == wanted.lower()), None)
     if role is None:
         return f"you cannot delegate to {wanted[:80]!r}; {suggest(wanted[:80], allowed)}"
-    if subtask.tools and (extra := set(subtask.tools) - (tools := await _tools_of(parent, allowed[role]))):
+    if subtask.tools and (extra := set(subtask.tools) - set(tools := await own_tools(crew, allowed[role], parent))):
         return f"{role} has no tool {min(extra)!r}, and you can only narrow its tools; {suggest(min(extra), tools)}"
-    if any(_plain(subtask.description) == _plain(above.assignment.task) for above in parent.lineage()):
+    if any(folded(subtask.description) == folded(above.assignment.task) for above in parent.lineage()):
         return "that task repeats your own or an ancestor's; do it yourself, or hand over a smaller part"
     assignment = Assignment(
         id=id,
@@ -200,10 +199,6 @@ async def _admit(context: AgentContext, id: str, subtask: Subtask) -> AgentTask 
     return crew.add(assignment)
 
 
-async def _tools_of(parent: AgentTask, role: Role) -> set[str]:
-    return set(await own_tools(parent.crew, role, parent))
-
-
 def _waits_for(task: AgentTask, other: AgentTask) -> bool:
     """Sharing a task that waits for us, however indirectly, would leave both waiting for ever."""
     seen, stack = {task}, [task]
@@ -220,15 +215,7 @@ def _shown(outcome: Outcome) -> ToolResult:
 
 
 def _allowed_roles(task: AgentTask) -> dict[str, Role]:
-    """No agent starts one on a higher layer than its own."""
-    roles, own = task.crew.roles, task.role
-    layer = SubsumptionLayer.of(own.level)
-    names = roles if own.delegates is None else own.delegates
-    return {name: roles[name] for name in names if name in roles and SubsumptionLayer.of(roles[name].level) <= layer}
-
-
-def _plain(text: str) -> str:
-    return " ".join(text.casefold().split())
+    return delegates_of(task.role, task.crew.roles)
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from runtime._settings import Duration, Names, Settings, one_or_many, suggest
 from runtime.errors import UsageError
+from runtime.subsumption import SubsumptionLayer
 
 ToolSpec = str | Callable[..., Any]
 
@@ -100,3 +101,10 @@ def find_role(roles: Mapping[str, Role], name: str) -> Role:
     if name not in roles:
         raise UsageError("unknown_role", f"there is no role {name!r}; {suggest(name, roles)}")
     return roles[name]
+
+
+def delegates_of(own: Role, roles: Mapping[str, Role]) -> dict[str, Role]:
+    """The roles that `own` may hand work to. No agent starts one on a higher layer than its own."""
+    layer = SubsumptionLayer.of(own.level)
+    names = roles if own.delegates is None else own.delegates
+    return {name: roles[name] for name in names if name in roles and SubsumptionLayer.of(roles[name].level) <= layer}

@@ -90,11 +90,7 @@ class Roster:
         await bus.publish(task.event("agent_finished", **data))
 
     async def _supervise(self, task: AgentTask) -> None:
-        if (role := task.crew.roles.get(task.key.role)) is None:
-            return task.fail(
-                "unknown_role", f"the role {task.key.role!r} is no longer defined; define it and run again"
-            )
-        on_exit = partial(_exited, task)
+        role, on_exit = task.role, partial(_exited, task)
         spec = ChildSpec(
             Agent, task.key, (task,), start_timeout=None, backoff=_BACKOFF, budget=_BUDGET, on_exit=on_exit
         )
@@ -104,7 +100,7 @@ class Roster:
                 await task.ended.wait()
         except TimeoutError:
             task.fail("timed_out", f"no answer within {role.timeout:g} s; raise the timeout of {task.key.role}")
-        return await terminate_child(self.supervisor, task.key)
+        await terminate_child(self.supervisor, task.key)
 
 
 def _exited(task: AgentTask, reason: Reason, restarting: bool) -> None:

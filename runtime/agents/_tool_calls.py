@@ -45,7 +45,9 @@ async def _answer(agent: Incarnation, tools: Mapping[str, Tool], position: int, 
     if tool is None:
         why = f"there is no such tool; {suggest(call.name, tools)}"
         return await _record(agent, call, ToolResult.not_run(call.name, why))
-    if tool.approval and (refusal := await _await_approval(agent, tool, call)):
+    # A call that was parked needs its verdict, even if the tool has lost the option since.
+    guarded = tool.approval or call.id in agent.history.parked or call.id in agent.history.decisions
+    if guarded and (refusal := await _await_approval(agent, tool, call)):
         return await _record(agent, call, refusal)
 
     task = agent.task

@@ -6,9 +6,9 @@ result = await runtime.run("Is 2027 prime? Answer yes or no.", team=team)
 
 from runtime.coordination._coordinate import coordinate
 from runtime.coordination._outcome import MemberResult, TeamOutcome
-from runtime.coordination._planning import run_plan
+from runtime.coordination._planning import planned_roles, run_plan
 from runtime.coordination._reports import SpecialistReport
-from runtime.coordination._team import DEFAULT_TEAM, Member, Team
+from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun
 from runtime.coordination._tools import (
     aggregate_results,
     detect_cross_consultation,
@@ -25,10 +25,12 @@ __all__ = [
     "Team",
     "TeamOutcome",
     "aggregate_results",
+    "as_begun",
     "coordinate",
     "detect_cross_consultation",
     "format_specialist_message",
     "generate_unified_response",
+    "planned_roles",
     "resolve_conflicts",
     "run_plan",
 ]

@@ -33,7 +33,7 @@ class Panel:
         self._warnings: list[str] = []
 
     async def convene(self, everyone: Sequence[Seat]) -> Gathered:
-        precedents = json.loads(await self._crew.recall("resolutions") or "[]")
+        precedents = json.loads(self._crew.recall("resolutions") or "[]")
         seats = [_as_specialist(seat, everyone, precedents) for seat in everyone]
         gathered = await self._ask(f"{self._name}/closing", seats)
         self._members = {member.name: member for member in gathered.members}
@@ -111,7 +111,7 @@ class Panel:
             if each.method != "unopposed"
         ]
         if new:
-            old = [each for each in json.loads(await self._crew.recall("resolutions") or "[]") if each not in new]
+            old = [each for each in json.loads(self._crew.recall("resolutions") or "[]") if each not in new]
             await self._crew.remember("resolutions", json.dumps((old + new)[-MAX_PRECEDENTS:]))
 
 

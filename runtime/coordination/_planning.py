@@ -2,17 +2,18 @@
 
 Like `coordinate`, this runs again from the top after a crash, and finds each agent again by its id. What is left of
 `agents_per_run` after a plan's own steps is shared evenly among those that delegate, so that no plan's size depends
-on which branch was faster.
+on which branch was faster. The settings may be edited before a replay, so who plans is read back, not decided again.
 """
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
-from runtime.agents import Assignment, Crew, Outcome, OutputFormat
+from runtime.agents import Assignment, Crew, Outcome, OutputFormat, Role, delegates_of, folded
 from runtime.coordination._gather import Seat, gather, result_of
 from runtime.coordination._outcome import (
     MemberResult,
@@ -26,7 +27,6 @@ from runtime.coordination._outcome import (
 )
 from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
 from runtime.model import Failure
-from runtime.subsumption import SubsumptionLayer
 
 MAX_STEPS = 12
 _FEWEST_TO_PLAN = 3  # agents: two steps, and the one that reports on them
@@ -41,6 +41,15 @@ async def run_plan(task: str, crew: Crew, role: str = "planner") -> TeamOutcome:
     return disclosed(outcome.model_copy(update={"status": crew.halted or outcome.status}))
 
 
+def planned_roles(crew: Crew) -> set[str]:
+    """The roles of the steps of every plan that the run has made."""
+    return {step["role"] for id in crew.tasks for step in _listed_steps(crew, id)}
+
+
+def _listed_steps(crew: Crew, planner: str) -> list[dict[str, Any]]:
+    return json.loads(note)["steps"] if (note := crew.note(planner)) else []
+
+
 class _Planning:
     """One task, which may start `allowance` delegated agents. `ancestors` are the tasks that it is a part of."""
 
@@ -48,14 +57,28 @@ class _Planning:
         self._crew = crew
         self._planner = planner
         self._allowance = allowance - planner.delegated  # its report counts as an agent wherever it does itself
-        self._lineage = (*ancestors, _plain(planner.task))
+        self._lineage = (*ancestors, folded(planner.task))
         self._results: dict[str, asyncio.Task[MemberResult]] = {}
 
     async def run(self) -> TeamOutcome:
         crew, planner = self._crew, self._planner
-        roles, most = _delegates(crew, planner.role), min(MAX_STEPS, self._allowance)
-        if not roles or most < 1 or planner.depth >= crew.limits.depth:
+        if crew.note(planner.id) is None and (without_plan := await self._write_plan()):
+            return without_plan
+        members = await self._carry_out(_listed_steps(crew, planner.id))
+        return (await self._report(members)).model_copy(update={"members": tuple(members)})
+
+    async def _write_plan(self) -> TeamOutcome | None:
+        """Record a plan, or else return how the task ended without one."""
+        crew, planner = self._crew, self._planner
+        own = crew.roles.get(planner.role, Role())  # a run that waited for the role may have been cancelled
+        roles = {name: role.description for name, role in delegates_of(own, crew.roles).items()}
+        if begun := crew.tasks.get(planner.id):
+            plans = bool(begun.assignment.prompt)
+        else:
+            plans = bool(roles) and self._allowance > 0 and planner.depth < crew.limits.depth
+        if not plans:
             return _as_team(await self._ask(planner.role, planner))
+        most = max(1, min(MAX_STEPS, self._allowance))
         read = partial(read_plan, roles=roles, most=most)
         asked = {"prompt": plan_prompt(roles, most), "output": OutputFormat(plan_schema(roles, most), read)}
         planned = await crew.ask(planner.model_copy(update=asked))
@@ -65,36 +88,31 @@ class _Planning:
             steps = read(planned.output)
         except ValueError as error:
             return failed("bad_plan", f"the plan no longer fits the roles and limits: {error}")
-        members = await self._carry_out(steps)
-        return (await self._report(members)).model_copy(update={"members": tuple(members)})
+        delegating = self._delegating(steps)
+        listed = [{**step.model_dump(mode="json"), "delegates": step in delegating} for step in steps]
+        plan = {"planner": planner.id, "depth": planner.depth, "steps": listed}
+        await crew.record(planner.id, json.dumps(plan))
+        crew.emit("plan", plan)
+        return None
 
-    async def _carry_out(self, steps: Sequence[Step]) -> list[MemberResult]:
-        shares = self._shares(steps)
-        await self._announce(steps, shares)
-        for place, step in enumerate(steps, 1):
-            self._results[step.id] = asyncio.create_task(self._step(place, step, shares.get(step.id)))
+    def _delegating(self, steps: Sequence[Step]) -> list[Step]:
+        """The steps that will plan again. The others do their task themselves."""
+        if self._planner.depth + 1 >= self._crew.limits.depth:
+            return []
+        roles, left = self._crew.roles, self._allowance - len(steps)
+        able = [step for step in steps if roles[step.role].can_delegate and folded(step.task) not in self._lineage]
+        return able[: max(left, 0) // _FEWEST_TO_PLAN]
+
+    async def _carry_out(self, listed: Sequence[dict[str, Any]]) -> list[MemberResult]:
+        left, delegating = self._allowance - len(listed), sum(each["delegates"] for each in listed)
+        for place, each in enumerate(listed, 1):
+            step, share = Step.model_validate(each), left // delegating if each["delegates"] else None
+            self._results[step.id] = asyncio.create_task(self._step(place, step, share))
         try:
             return await asyncio.gather(*self._results.values())
         finally:
             for task in self._results.values():
                 task.cancel()
-
-    def _shares(self, steps: Sequence[Step]) -> dict[str, int]:
-        """The allowance of each step that will plan again. The others do their task themselves."""
-        if self._planner.depth + 1 >= self._crew.limits.depth:
-            return {}
-        roles, left = self._crew.roles, self._allowance - len(steps)
-        able = [step for step in steps if roles[step.role].can_delegate and _plain(step.task) not in self._lineage]
-        chosen = able[: left // _FEWEST_TO_PLAN]
-        return {step.id: left // len(chosen) for step in chosen}
-
-    async def _announce(self, steps: Sequence[Step], shares: Mapping[str, int]) -> None:
-        planner = self._planner
-        if self._crew.note(planner.id) is None:
-            listed = [{**step.model_dump(mode="json"), "delegates": step.id in shares} for step in steps]
-            plan = {"planner": planner.id, "depth": planner.depth, "steps": listed}
-            await self._crew.record(planner.id, json.dumps(plan))
-            self._crew.emit("plan", plan)
 
     async def _step(self, place: int, step: Step, share: int | None) -> MemberResult:
         inputs = [await self._results[need] for need in dict.fromkeys(step.needs)]
@@ -144,18 +162,5 @@ class _Planning:
         )
 
 
-def _delegates(crew: Crew, planner: str) -> dict[str, str]:
-    """The roles that a planner may use, each described. None is on a higher layer than its own."""
-    own = crew.roles[planner]
-    allowed = crew.roles if own.delegates is None else own.delegates
-    layer = SubsumptionLayer.of(own.level)
-    roles = {name: crew.roles[name] for name in allowed}
-    return {name: role.description for name, role in roles.items() if SubsumptionLayer.of(role.level) <= layer}
-
-
 def _as_team(outcome: Outcome | MemberResult) -> TeamOutcome:
     return TeamOutcome(status=outcome.status, output=outcome.output, error=outcome.error)
-
-
-def _plain(task: str) -> str:
-    return " ".join(task.casefold().split())

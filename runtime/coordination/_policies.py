@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from runtime.agents import folded
 from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed
 from runtime.coordination._structured import FRACTION, Confidence, Written, read, record, text
 from runtime.coordination._team import Team
@@ -95,7 +96,7 @@ class Quorum:
 
     def _camp_of(self, answer: str) -> _Camp:
         if not callable(self._agree):
-            return self._camps.setdefault(" ".join(answer.casefold().split()), _Camp(answer))
+            return self._camps.setdefault(folded(answer), _Camp(answer))
         for camp in self._camps.values():
             if call_own("agree", self._agree, camp.answer, answer):
                 return camp

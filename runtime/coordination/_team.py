@@ -166,6 +166,12 @@ def with_functions(team: Team, search_path: SearchPath) -> Team:
     return team.model_copy(update=functions)
 
 
+def as_begun(stored: str, now: Team | None) -> Team:
+    """A named team as a run began with it. Its functions are code, like tools, so they are those that it has now."""
+    team, functions = Team.model_validate_json(stored), dict(_functions(now)) if now else {}
+    return team.model_copy(update={option: functions.get(option, begun) for option, begun in _functions(team)})
+
+
 def seats(team: Team) -> list[tuple[Member, int]]:
     """Each member, with its number among those of its role."""
     taken: Counter[str] = Counter()

@@ -7,15 +7,17 @@ import logging
 import time
 
 from actors.lowlevel import log
-from runtime.agents import SPENT, AgentTask, Assignment, Crew, Roster, Turn, summary_briefing, today
-from runtime.coordination import TeamOutcome, coordinate, run_plan
+from runtime.agents import SPENT, AgentTask, Assignment, Crew, Roster, Turn, find_role, summary_briefing, today
+from runtime.coordination import TeamOutcome, as_begun, coordinate, planned_roles, run_plan
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Add, Finish, Put, Write
 from runtime.model import Failure, Message
 from runtime.sessions._board import Board, LiveRun
+from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Result
 
 ROOT = "0"
+_TEAM = "team"
 _GRACE = 5.0  # for a team to list its members after a halt, should a user's own policy hang
 
 
@@ -68,22 +70,46 @@ async def _within_deadline(run: LiveRun, crew: Crew, board: Board) -> TeamOutcom
 async def _wait_for_config(run: LiveRun, crew: Crew, board: Board) -> None:
     """A start with a role or a key missing must not cost the runs that were accepted before it."""
     while not (run.checked or crew.halted):
+        run.catalog = crew.catalog = board.catalog_for(run.request)
+        run.teams = board.teams
         try:
-            board.check(run.request)
+            board.check(_as_begun(run, crew))
+            _check_work_in_hand(run, crew)
         except UsageError as error:
             if run.lacks != error.message:
                 log(logging.WARNING, "run.waiting_for_config", run=run.id, cause=error.message)
             run.lacks = error.message
             await board.slots[run.session].changed.wait()
         else:
-            run.checked, run.lacks, run.teams = True, None, board.teams
-            run.catalog = crew.catalog = board.catalog_for(run.request)
+            run.checked, run.lacks = True, None
+
+
+def _check_work_in_hand(run: LiveRun, crew: Crew) -> None:
+    """The request names only the first agents. Subagents and a plan's steps need their roles and keys too."""
+    for name in planned_roles(crew) if run.request.plan else ():
+        role = find_role(crew.roles, name)
+        if role.model and not role.body:
+            crew.services.providers.check(role.model)
+    for task in crew.tasks.values():
+        if not (task.history.outcome or find_role(crew.roles, task.key.role).body):
+            crew.services.providers.check(task.models)
+
+
+def _as_begun(run: LiveRun, crew: Crew) -> RunRequest:
+    """The request, with a named team as it was then: seats and rounds cannot be replayed against another."""
+    if (stored := crew.note(_TEAM)) is None:
+        return run.request
+    return run.request.model_copy(update={"team": as_begun(stored, run.teams.get(run.request.team_name or ""))})
 
 
 async def _work(run: LiveRun, crew: Crew) -> TeamOutcome:
     request = run.request
     if request.lead is None:
-        return await coordinate(request.find_team(run.teams), request.task, crew)
+        request = _as_begun(run, crew)
+        team = request.find_team(run.teams)
+        if request.team_name:
+            crew.record(_TEAM, team.model_dump_json(exclude_defaults=True))
+        return await coordinate(team, request.task, crew)
     if request.plan:
         return await run_plan(request.task, crew, request.lead)
     outcome = await crew.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))

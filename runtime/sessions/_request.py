@@ -51,10 +51,17 @@ class RunRequest(Settings):
         """The role that gets the task, unless a team does."""
         return self.role or (PLANNER if self.plan else None)
 
+    @property
+    def team_name(self) -> str | None:
+        """None if a role gets the task, or a team that is given in full."""
+        if self.lead or isinstance(self.team, Team):
+            return None
+        return DEFAULT if self.team is None else self.team
+
     def find_team(self, teams: Mapping[str, Team]) -> Team:
         if isinstance(self.team, Team):
             return self.team
-        name = DEFAULT if self.team is None else self.team
+        name = self.team_name or ""
         if name not in teams:
             raise UsageError("unknown_team", f"there is no team {name!r}; {suggest(name, teams)}")
         return teams[name]

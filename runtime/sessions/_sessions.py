@@ -16,7 +16,7 @@ from runtime.events import Event
 from runtime.journal import Accept, Put, RunRecord, Write
 from runtime.sessions._board import Board, LiveRun
 from runtime.sessions._conduct import ROOT
-from runtime.sessions._request import DEFAULT, RunRequest, check_name, check_text
+from runtime.sessions._request import RunRequest, check_name, check_text
 from runtime.sessions._result import Report, Result, report_of, standing
 from runtime.sessions._resumer import SESSIONS, Resumer
 from runtime.sessions._session import elsewhere
@@ -126,8 +126,7 @@ class Sessions:
             del self._accepting[run.id]
             if committed.cancelled() or committed.exception():
                 return board.remove(run)
-            team = request.team if isinstance(request.team, str) else "inline" if request.team else DEFAULT
-            data = {"role": request.lead} if request.lead else {"team": team}
+            data = {"role": request.lead} if request.lead else {"team": request.team_name or "inline"}
             self._services.bus.publish_nowait(Event("run_accepted", run.session, run.id, data=data))
             return board.post(run)
 

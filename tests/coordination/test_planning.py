@@ -4,6 +4,7 @@ import pytest
 
 from runtime.testing import fault, tool_call
 from tests.coordination.cast import Cast, after, statuses
+from tests.support.agents import Gate
 
 DELEGATING = {"lead": {"can_delegate": True}}
 
@@ -103,3 +104,21 @@ async def test_a_step_has_its_planners_tools_unless_its_role_has_its_own():
 
     cast = Cast(planner=plan("a"), a=[tool_call("look"), lambda request: request.messages[-1].text])
     assert (await carry_out(cast, {"planner": {"tools": [look]}})).output == "seen"
+
+
+async def test_a_steered_message_reaches_the_steps_that_start_later():
+    gate = Gate()
+
+    async def held(request):
+        await gate()
+        return "A"
+
+    steps = [{"id": 1, "role": "a", "task": "one"}, {"id": 2, "role": "b", "task": "two", "needs": [1]}]
+    cast = Cast(planner=[{"steps": steps}, "done"], a=held, b="B")
+    async with cast.runtime() as rt:
+        run = await rt.submit("t", plan=True)
+        await gate.reached()
+        await run.steer("in French")
+        gate.open()
+        await run.result()
+    assert [role for role in cast.parts if "in French" in cast.shown(role)] == ["planner", "a", "b"]
