@@ -16,7 +16,7 @@ from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._equipment import own_tools
 from runtime.agents._history import History
 from runtime.agents._incarnation import AgentContext
-from runtime.agents._model_call import affords_subagent
+from runtime.agents._reservation import affords_subagent
 from runtime.agents._role import Role, delegates_of
 from runtime.agents._task import AgentTask
 from runtime.model import Message, Reply, ToolCall
@@ -91,7 +91,7 @@ def why_closed(task: AgentTask) -> str | None:
         return f"this run has used all its {crew.limits.agents_per_run} subagents"
     if not _allowed_roles(task):
         return "there is no role that you may delegate to"
-    return None if affords_subagent(task) else "the run's budget has no room for another subagent"
+    return None if affords_subagent(task) else "the budget has no room for another subagent"
 
 
 def as_tool_call(reply: Reply) -> Reply:

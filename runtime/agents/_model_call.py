@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from runtime.agents._budget import SPENT, UNLIMITED, Claim, Purse, Spend, today
+from runtime.agents._budget import Spend
 from runtime.agents._incarnation import Incarnation, Wait
-from runtime.agents._task import AgentTask
-from runtime.errors import BeamtreeError, UsageError
-from runtime.model import Reply, Request, Usage
-from runtime.providers import estimate_tokens
+from runtime.agents._reservation import NoRoomToRetry, Reservation, claim_for
+from runtime.errors import BeamtreeError
+from runtime.model import Reply, Request
 from runtime.subsumption import SubsumptionLayer
 
-BUDGETED_OUTPUT = 4096  # a reservation needs a cap, if neither the role nor the model has one
-LEAST_OUTPUT = 256  # a call with less room than this would only be cut off
 _WAITS = {
     "setup": "set-up",
     "rate_limited": "a rate limit",
@@ -27,29 +23,18 @@ _WAITS = {
 
 async def call_model(agent: Incarnation, request: Request, *, streamed: bool = True) -> Reply:
     """Raises BeamtreeError, also for a reply that a budget cut short. Only a `streamed` call publishes its text."""
-    observer = _Observer(agent, streamed)
     if not agent.crew.budgeted:
-        return await _send(agent, request, observer)
-    wanted = claim = _claim(agent.task, request)
-    held: list[tuple[Purse, Claim]] = []
-    spent = Spend()
-    try:
-        with agent.waiting("budget", "calls in flight to settle their share of the budget"):
-            for purse, limit in _budgets(agent.task):
-                claim = await purse.reserve(claim, limit)
-                held.append((purse, claim))
-        if any(min(limit.tokens, limit.cost) < math.inf for limit in agent.crew.allowed.values()):
-            request = request.model_copy(update={"max_output_tokens": claim.output_tokens})
-        reply = await _send(agent, request, observer)
-        spent = Spend(1, reply.usage.tokens, reply.usage.cost)
-    except BaseException:
-        if observer.in_flight or observer.chars:  # no provider reports what an abandoned request used, yet it is billed
-            spent = replace(claim, output_tokens=min(claim.output_tokens, observer.chars // 3)).most
-        raise
-    finally:
-        _settle(agent, held, spent)
-    if reply.stop == "length" and claim.output_tokens < wanted.output_tokens:
-        raise CutByBudget(reply, claim.output_tokens)
+        return await _send(agent, request, _Observer(agent, streamed))
+    wanted = claim = claim_for(agent.task, request)
+    while True:
+        reservation = Reservation(agent, claim)
+        try:
+            reply = await _send_reserved(agent, request, reservation, streamed)
+            break
+        except NoRoomToRetry:  # halved, so that this happens only a few times
+            claim = replace(claim, output_tokens=max(reservation.claim.output_tokens // 2, claim.least_output))
+    if reply.stop == "length" and (cap := reservation.claim.output_tokens) < wanted.output_tokens:
+        raise CutByBudget(reply, cap)
     return reply
 
 
@@ -59,61 +44,21 @@ class CutByBudget(BeamtreeError):
         self.reply = reply
 
 
-def affords_subagent(parent: AgentTask) -> bool:
-    """Whether the run's budget has room for a subagent's first call, beside the closing calls of those above it."""
-    if (limit := parent.crew.allowed["run"]) == UNLIMITED:
-        return True
-    room = limit.minus(parent.crew.budget.spent).minus(_closing_calls(parent))
-    return not Spend(1, 2 * LEAST_OUTPUT, 1e-6).exceeds(room)
-
-
-def _settle(agent: Incarnation, held: Iterable[tuple[Purse, Claim]], spent: Spend) -> None:
-    for purse, claim in held:
-        purse.settle(claim, spent)
-    crew = agent.crew
-    counters = spent.counted(crew.allowed["session"], crew.session, SPENT) + spent.counted(
-        crew.allowed["day"], "", today()
-    )
-    if spent.steps and counters:
-        crew.store.commit(*counters)
-
-
-def _budgets(task: AgentTask) -> Iterator[tuple[Purse, Spend]]:
-    """Always in this order, so that two calls never each hold what the other waits for."""
-    crew = task.crew
-    kept_back = _closing_calls(task.parent) if task.awaited_by and task.parent else Spend()
-    budgets = (
-        (crew.budget, crew.allowed["run"].minus(kept_back)),
-        (crew.store.budget, crew.allowed["session"]),
-        (crew.services.day, crew.allowed["day"]),
-    )
-    return ((purse, limit) for purse, limit in budgets if limit != UNLIMITED)
-
-
-def _closing_calls(parent: AgentTask) -> Spend:
-    """What subagents must leave, so that each agent above them can still read their results and answer."""
-    total = Spend()
-    for task in parent.lineage():
-        last = task.history.last_reply.usage if task.history.last_reply else Usage()
-        total = total.plus(Spend(1, 2 * last.tokens + 2 * LEAST_OUTPUT, 3 * last.cost))
-    return total
-
-
-def _claim(task: AgentTask, request: Request) -> Claim:
-    """Priced for the dearest model that the call could fall back to."""
-    models = {name: task.crew.services.providers.model_settings(name) for name in task.models}
-    if any(limit.cost < math.inf for limit in task.crew.allowed.values()):
-        for name, model in models.items():
-            if not {"input_price", "output_price"} & model.model_fields_set:
-                raise UsageError("no_price", f"a cost limit is set, but {name} has no price; give it one in the config")
-    cap = request.max_output_tokens or min(model.max_output_tokens or BUDGETED_OUTPUT for model in models.values())
-    return Claim(
-        input_tokens=estimate_tokens(request),
-        output_tokens=cap,
-        least_output=request.max_output_tokens or min(cap, LEAST_OUTPUT),
-        input_price=max(model.cost(Usage(input_tokens=1)) for model in models.values()),
-        output_price=max(model.cost(Usage(output_tokens=1)) for model in models.values()),
-    )
+async def _send_reserved(agent: Incarnation, request: Request, reservation: Reservation, streamed: bool) -> Reply:
+    observer, spent = _Observer(agent, streamed, reservation), Spend()
+    try:
+        await reservation.take()
+        if any(min(limit.tokens, limit.cost) < math.inf for limit in agent.crew.allowed.values()):
+            request = request.model_copy(update={"max_output_tokens": reservation.claim.output_tokens})
+        reply = await _send(agent, request, observer)
+        spent = Spend(1, reply.usage.tokens, reply.usage.cost)
+        return reply
+    except BaseException:
+        if observer.in_flight:
+            spent = reservation.estimate(observer.chars)
+        raise
+    finally:
+        reservation.settle(spent)
 
 
 async def _send(agent: Incarnation, request: Request, observer: _Observer) -> Reply:
@@ -142,11 +87,12 @@ async def _send(agent: Incarnation, request: Request, observer: _Observer) -> Re
 class _Observer:
     wait: Wait
 
-    def __init__(self, agent: Incarnation, streamed: bool) -> None:
+    def __init__(self, agent: Incarnation, streamed: bool, reservation: Reservation | None = None) -> None:
         self.in_flight = False
         self.chars = 0
         self._agent = agent
         self._streamed = streamed
+        self._reservation = reservation
         self._step = asyncio.current_task()
 
     def waiting(self, what: str, provider: str) -> None:
@@ -174,3 +120,7 @@ class _Observer:
     async def reset(self, reason: str) -> None:
         if self._streamed:
             await self._agent.publish("reset", reason=reason)
+        if self._reservation:
+            chars, self.chars, self.in_flight = self.chars, 0, False
+            self.wait.status, self.wait.what = "budget", "room in the budget for another attempt"
+            await self._reservation.renew(chars)

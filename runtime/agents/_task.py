@@ -177,5 +177,10 @@ class AgentTask:
         """What was worth keeping: the last thing that it said, and what its subagents found."""
         said = self.history.last_reply.message.text if self.history.last_reply else ""
         outcomes = (child.heeded_outcome() for child in self.crew.children.get(self.id, ()))
-        found = (f"{each.role}: {each.summary or each.output}" for each in outcomes if each and each.output)
-        return "\n\n".join(filter(None, [said, *found])) or None
+        return "\n\n".join(filter(None, [said, *map(_found_by, filter(None, outcomes))])) or None
+
+
+def _found_by(child: Outcome) -> str | None:
+    if child.output:
+        return f"{child.role}: {child.summary or child.output}"
+    return child.partial and f"{child.role}, unfinished: {child.partial}"

@@ -1,10 +1,11 @@
 import asyncio
+import itertools
 
 import pytest
 
 from runtime import Limits, ProviderSettings, Role, Runtime, Team
 from runtime.model import Message, Reply, Usage
-from runtime.testing import ScriptedModel, hang, tool_call
+from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.support.agents import results_in
 
 
@@ -108,3 +109,63 @@ async def test_calls_that_are_cancelled_in_flight_are_charged_too():
             await anext(run.events(["text"]))
             await run.cancel()
         assert (await rt.run("go", role="writer")).error.kind == "budget_exceeded"
+
+
+@pytest.mark.parametrize("scope", ["run", "session", "day"])
+async def test_attempts_that_break_off_are_charged_and_cannot_overshoot(scope):
+    model = ScriptedModel(lambda _: fault("broken_stream", after="x" * 1200))  # 400 tokens each
+    limits = Limits(**{f"tokens_per_{scope}": 1000})
+    async with Runtime(model=model, limits=limits, roles={"w": Role(max_output_tokens=400)}) as rt:
+        result = await rt.run("go", role="w")
+    assert (result.error.kind, len(model.requests)) == ("budget_exceeded", 2)
+
+
+async def test_a_retry_that_no_longer_fits_gets_a_lower_cap_and_is_no_further_step():
+    model = ScriptedModel([fault("broken_stream", after="x" * 1200), "ok"])
+    async with Runtime(model=model, limits=Limits(tokens_per_run=2000, steps_per_run=1)) as rt:
+        assert await rt.ask("writer", "go") == "ok"
+    first, second = (request.max_output_tokens for request in model.requests)
+    assert second == first // 2
+
+
+async def test_what_a_broken_attempt_cost_the_day_survives_a_restart(tmp_path):
+    setup = {"state_dir": tmp_path, "limits": Limits(tokens_per_day=1000)}
+    async with Runtime(model=ScriptedModel([fault("broken_stream", after="x" * 1200), "ok"]), **setup) as rt:
+        await rt.ask("writer", "go")
+    async with Runtime(model=(model := ScriptedModel("ok")), **setup) as rt:
+        await rt.ask("writer", "go")
+    assert 500 < model.requests[0].max_output_tokens < 600
+
+
+@pytest.mark.parametrize("scope", ["run", "session", "day"])
+@pytest.mark.parametrize(("measure", "most"), [("tokens", 20_000), ("steps", 10)])
+async def test_subagents_leave_the_lead_enough_of_every_budget_to_answer(scope, measure, most):
+    numbers = itertools.count()
+
+    def respond(request):
+        tasks = [{"description": f"part {next(numbers)}", "subagent_type": "lead"} for _ in range(3)]
+        return tool_call("parallel_tasks", tasks=tasks) if request.tools else "final"
+
+    roles = {"lead": Role(can_delegate=True, delegates=["lead"])}
+    limits = Limits(**{f"{measure}_per_{scope}": most})
+    async with Runtime(model=(model := ScriptedModel(respond)), limits=limits, roles=roles) as rt:
+        result = await rt.run("go", role="lead")
+    assert result.output == "final"
+    assert {"tokens": result.usage.tokens, "steps": len(model.requests)}[measure] <= most
+
+
+async def test_a_run_that_is_cut_short_keeps_what_was_found_two_levels_down():
+    def respond(request):
+        if "critic." in request.system:
+            return "a finding"
+        if results_in(request):
+            return hang(after="So")
+        below = "coordinator" if "planner" in request.system else "critic"
+        return tool_call("task", description=f"ask the {below}", subagent_type=below)
+
+    async with Runtime(model=ScriptedModel(respond)) as rt:
+        run = await rt.submit("go", role="planner")
+        async for event in run.events(["text"]):
+            if event.data["text"] == "So":
+                break
+        assert (await run.cancel()).partial == "coordinator, unfinished: critic: a finding"
