@@ -113,6 +113,15 @@ def as_tool_call(reply: Reply) -> Reply:
     return reply.model_copy(update={"message": message, "stop": "tool_calls"})
 
 
+def only_declines(text: str) -> bool:
+    """Whether a reply is the delegation JSON saying that none is needed, with no answer in it."""
+    try:
+        said = json.loads(unfenced(text)) if "needs_delegation" in text else None
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(said, dict) and "needs_delegation" in said and said.keys() <= {"needs_delegation", "subtasks"}
+
+
 def refusals_in_a_row(history: History) -> list[Message]:
     """The last result of each of the latest rounds that did nothing but delegate in vain, latest first."""
     refusals = []

@@ -73,10 +73,11 @@ class Loop:
             ):
                 raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
             return _CUT_OFF
-        if not (answer.message.text.strip() or self._history.gave_orders or self._role.body):
+        declines = self._delegates and output is None and delegation.only_declines(answer.message.text)
+        if (declines or not answer.message.text.strip()) and not (self._history.gave_orders or self._role.body):
             if corrections >= self._agent.limits.repairs:
                 raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
-            return "Your reply was empty. Give your answer now."
+            return f"Your reply {'held no answer' if declines else 'was empty'}. Give your answer now."
         if output is None or (fault := output.fault_in(unfenced(answer.message.text))) is None:
             return None
         if corrections >= self._agent.limits.repairs or self._role.body:

@@ -304,3 +304,9 @@ async def test_tasks_that_inherit_different_tools_are_not_the_same():
     async with Runtime(model=model, roles={"researcher": Role(cacheable=True), **leads}) as rt:
         await rt.ask("coordinator", "root")
     assert sorted(tools_in(request) for request in model.requests if task_of(request) == "same") == [[], ["look"]]
+
+
+async def test_saying_only_that_no_delegation_is_needed_is_no_answer():
+    model = ScriptedModel(['```json\n{"needs_delegation": false, "subtasks": []}\n```', "Four."])
+    async with Runtime(model=model) as rt:
+        assert await rt.ask("coordinator", "What is 2 + 2?") == "Four."
