@@ -13,6 +13,7 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Add, Finish, Put, Write
 from runtime.model import Failure, Message
 from runtime.sessions._board import Board, LiveRun
+from runtime.sessions._on_show import mark
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Result
 
@@ -32,6 +33,8 @@ async def see_through(run: LiveRun, roster: Roster, board: Board) -> None:
     result = _result(run, crew, outcome)
     writes += _remember_turn(run, crew, result, root)
     writes += _charge_time(run, crew)
+    if run.request.session:
+        writes += mark(crew.store)
     board.conclude(run, result, crew.store.commit(Finish(run.id, result.status, result.model_dump_json()), *writes))
 
 

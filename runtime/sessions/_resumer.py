@@ -12,6 +12,7 @@ from runtime._keys import system_key
 from runtime.journal import Finish
 from runtime.model import Failure, Usage
 from runtime.sessions._board import Board, Slot
+from runtime.sessions._on_show import ON_SHOW, marked_sessions
 from runtime.sessions._result import Result
 from runtime.sessions._session import session_spec
 from supervisors import ChildError, DynamicSupervisor, start_child, terminate_child
@@ -20,7 +21,6 @@ SESSIONS = system_key("sessions")
 _BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
 _LONGEST_WAIT = 1.5
 _BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds
-_ON_SHOW = 86_400.0  # `dump` sees only the suppressions of a session that is awake
 
 
 class Resumer(Actor):
@@ -36,6 +36,7 @@ class Resumer(Actor):
     async def init(self) -> None:
         self.start_task(self._wake_sessions())
         self.start_task(self._keep_leases())
+        self.start_task(self._show_suppressions())
 
     def describe(self) -> Mapping[str, object]:
         board = self._board
@@ -66,6 +67,13 @@ class Resumer(Actor):
                     board.slot(session)
             await asyncio.sleep(self._lease / 3)
 
+    async def _show_suppressions(self) -> None:
+        while True:
+            for session in await marked_sessions(self._board.services.journal):
+                if self._resume:
+                    self._board.slot(session).lingers = True
+            await asyncio.sleep(ON_SHOW)
+
     async def _keep(self, slot: Slot) -> None:
         key = system_key("session", slot.name)
         while not slot.fault and (slot.needed or key in self._registry):
@@ -84,7 +92,7 @@ class Resumer(Actor):
         if slot.lingers:
             suppressing = bool(slot.roster and slot.roster.store.suppressions)
             with suppress(TimeoutError):
-                async with asyncio.timeout(max(self._board.catalog.limits.session_idle, suppressing * _ON_SHOW)):
+                async with asyncio.timeout(max(self._board.catalog.limits.session_idle, suppressing * ON_SHOW)):
                     await slot.changed.wait()
                     return True
         return slot.needed

@@ -16,6 +16,7 @@ from runtime.events import Event
 from runtime.journal import Accept, Put, RunRecord, Write
 from runtime.sessions._board import Board, LiveRun
 from runtime.sessions._conduct import ROOT
+from runtime.sessions._on_show import mark
 from runtime.sessions._request import RunRequest, check_name, check_text
 from runtime.sessions._result import Report, Result, report_of, standing
 from runtime.sessions._resumer import SESSIONS, Resumer
@@ -312,7 +313,7 @@ class Sessions:
 
 
 async def _stored(roster: Roster, changes: list[Change]) -> list[Change]:
-    await roster.store.commit(roster.store.announce(changes))
+    await roster.store.commit(roster.store.announce(changes), *mark(roster.store))
     if refused := next((change for change in changes if change.type == "suppression_refused"), None):
         raise UsageError("refused", refused.reason)
     return changes

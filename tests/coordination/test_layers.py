@@ -1,6 +1,7 @@
 """Subsumption among real agents."""
 
 import asyncio
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from registry import Key
 from runtime import Team
 from runtime.testing import hang, tool_call
 from tests.coordination.cast import Cast, after, crashing, skip_ahead, statuses
+from tests.support.agents import until
 
 PAUSE = "[[SUPPRESS:@worker:wait]]"
 
@@ -158,3 +160,21 @@ def test_an_aggregate_does_not_depend_on_arrival_order_and_never_holds_a_suppres
     assert one.output == other.output
     assert not [role for role in paused if replies[role] in one.output]
     assert {name for name, status in statuses(one).items() if status == "suppressed"} == paused
+
+
+async def test_suppressions_are_on_show_again_after_a_restart_for_a_day(tmp_path, monkeypatch):
+    cast, clock = Cast(boss="[[SUPPRESS:@worker:wait]]", worker="W"), time.time
+    async with cast.runtime(state_dir=tmp_path) as rt:
+        await rt.suppress("old", "worker", "on leave")
+        monkeypatch.setattr(time, "time", lambda: clock() + 86_401)
+        await rt.suppress("by-operator", "worker", "on leave")
+        await rt.run("t", role="boss", session="by-token")
+        await rt.run("t", role="boss")
+
+    def on_show():
+        states = (each for each in rt.registry.snapshots() if each.key.role == "_state")
+        shown = {each.key.session: [act["reason"] for act in each.extras.get("suppressions", ())] for each in states}
+        return len(shown) >= 2 and all(shown.values()) and shown
+
+    async with cast.runtime(state_dir=tmp_path) as rt:
+        assert await until(on_show) == {"by-operator": ["on leave"], "by-token": ["wait"]}
