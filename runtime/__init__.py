@@ -6,8 +6,9 @@
 Names are imported when first used, so that `beamtree dump` starts fast.
 """
 
-from importlib import import_module
 from typing import TYPE_CHECKING
+
+from runtime._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from runtime._run import Run, RunFailed
@@ -52,12 +53,7 @@ _EXPORTS = {
 }
 
 if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> object:
-        for module, names in _EXPORTS.items():
-            if name in names.split():
-                return getattr(import_module(f"{__name__}.{module}"), name)
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    __getattr__ = lazy_exports(__name__, _EXPORTS)
 
     def __dir__() -> list[str]:
         return __all__

@@ -7,29 +7,43 @@ Names are imported when first used, so that the command line can find the state 
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from runtime._lazy import lazy_exports
+
 if TYPE_CHECKING:
-    from runtime.config._load import load_config
+    from runtime.config._load import load_config, load_journal_settings
     from runtime.config._model import ClusterSettings, Config, HttpSettings, RuntimeSettings
     from runtime.config._problems import ConfigError
-    from runtime.config._references import check_references
+    from runtime.config._references import check_references, unmet_needs
+    from runtime.config._text import NOT_UNICODE, decode, is_undecoded
+    from runtime.config._toml import read_only_at_start, state_dir_in
 
 __all__ = [
+    "NOT_UNICODE",
     "ClusterSettings",
     "Config",
     "ConfigError",
     "HttpSettings",
     "RuntimeSettings",
     "check_references",
+    "decode",
+    "is_undecoded",
     "load_config",
+    "load_journal_settings",
+    "read_only_at_start",
+    "state_dir_in",
+    "unmet_needs",
 ]
 
-_MODULES = {"load_config": "_load", "ConfigError": "_problems", "check_references": "_references"}
+_EXPORTS = {
+    "_load": "load_config load_journal_settings",
+    "_model": "ClusterSettings Config HttpSettings RuntimeSettings",
+    "_problems": "ConfigError",
+    "_references": "check_references unmet_needs",
+    "_text": "NOT_UNICODE decode is_undecoded",
+    "_toml": "read_only_at_start state_dir_in",
+}
 
-
-def __getattr__(name: str) -> object:
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_MODULES.get(name, '_model')}"), name)
+if not TYPE_CHECKING:
+    __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from runtime.journal import JournalSettings
 
 from ._model import Config
-from ._problems import ConfigError, Location, Problem, explain, number_expected, unknown_key
+from ._problems import Location, Problem, config_error, explain, number_expected, unknown_key
 from ._references import broken_references
 from ._text import NOT_UNICODE, is_undecoded
 from ._toml import local_path, read_toml
@@ -45,7 +45,7 @@ def _read(file: Path) -> Tables:
     try:
         return read_toml(file)
     except ValueError as error:
-        raise ConfigError.of(file, [Problem((), str(error))]) from None
+        raise config_error(file, [Problem((), str(error))]) from None
 
 
 def _config_of(file: Path, tables: Tables) -> Config:
@@ -60,7 +60,7 @@ def _config_of(file: Path, tables: Tables) -> Config:
     config = _sound_part(tables | {"path": file.absolute()}, problems)
     problems += broken_references(config, declared)
     if problems:
-        raise ConfigError.of(file, problems)
+        raise config_error(file, problems)
     return config
 
 

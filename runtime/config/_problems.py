@@ -54,12 +54,12 @@ class ConfigError(UsageError):
         self.problems = tuple(dict.fromkeys(problems))
         super().__init__("bad_config", "\n".join(self.problems))
 
-    @classmethod
-    def of(cls, path: Path | None, problems: Iterable[Problem]) -> Self:
-        return cls(f"{path}: {problem}" if path else str(problem) for problem in problems)
-
     def __reduce__(self) -> tuple[type[Self], tuple[Any, ...]]:
         return type(self), (self.problems,)
+
+
+def config_error(path: Path | None, problems: Iterable[Problem]) -> ConfigError:
+    return ConfigError(f"{path}: {problem}" if path else str(problem) for problem in problems)
 
 
 def explain(error: ErrorDetails, location: Location, root: type[BaseModel]) -> Problem:

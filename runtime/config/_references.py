@@ -12,13 +12,13 @@ from runtime.providers import Providers, ProviderSettings
 from runtime.tools import McpSettings, Toolbox, import_object
 
 from ._model import Config
-from ._problems import ConfigError, Location, Problem
+from ._problems import Location, Problem, config_error
 
 
 def check_references(config: Config) -> None:
     """For a Config made in code; `load_config` does this itself. Raises ConfigError with every problem."""
     if problems := list(broken_references(config, {})):
-        raise ConfigError.of(config.path, problems)
+        raise config_error(config.path, problems)
 
 
 def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -> Iterator[Problem]:

@@ -66,6 +66,17 @@ def state_dir_in(path: Path) -> Path | None:
         raise ValueError(f"runtime.state_dir: {error}") from None
 
 
+def read_only_at_start(path: Path | None) -> dict[str, object]:
+    """The parts of the file that a reload does not apply, as they are written."""
+    try:
+        tables = read_toml(path) if path else {}
+    except ValueError:
+        tables = {}
+    runtime = tables.get("runtime")
+    sections = {f"[{name}]": tables.get(name) for name in ("journal", "http", "cluster")}
+    return {"state_dir": runtime.get("state_dir") if isinstance(runtime, dict) else None, **sections}
+
+
 def local_path(text: str, folder: Path) -> Path:
     """The path that `text` names in a config file in `folder`. Raises ValueError for one that only Windows reads."""
     text = text.strip()

@@ -5,9 +5,9 @@ Importing this package loads only the standard library, so that `dump` starts fa
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
+from runtime._lazy import lazy_exports
 from runtime.control import answers, operations
 from runtime.control._client import Client
 from runtime.control.operations import Operation, Operations
@@ -25,12 +25,11 @@ __all__ = [
     "tracing",
 ]
 
-_LAZY = {
-    "LocalOperations": "_local",
-    "OfflineOperations": "_offline",
-    "control_spec": "_actor",
-    "exporting_spans": "_tracing",
-    "tracing": "_tracing",
+_EXPORTS = {
+    "_actor": "control_spec",
+    "_local": "LocalOperations",
+    "_offline": "OfflineOperations",
+    "_tracing": "exporting_spans tracing",
 }
 
 if TYPE_CHECKING:
@@ -39,8 +38,4 @@ if TYPE_CHECKING:
     from runtime.control._offline import OfflineOperations
     from runtime.control._tracing import exporting_spans, tracing
 else:
-
-    def __getattr__(name: str) -> object:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_LAZY[name]}"), name)
+    __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, get_args
 
 EventType = Literal[
     "run_accepted",  # role or team
@@ -50,8 +50,3 @@ class Event:
     def to_json(self) -> dict[str, Any]:
         """A dict for `json.dumps`."""
         return {name: getattr(self, name) for name in self.__slots__} | {"data": dict(self.data)}
-
-    @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
-        """The reverse of `to_json`. Fields that a newer version added are ignored."""
-        return cls(**{name: fields[name] for name in cls.__slots__ if name in fields})

@@ -28,9 +28,9 @@ async def is_waiting(task):
     return not task.done()
 
 
-def test_an_event_survives_json_and_fields_from_a_newer_version():
+def test_an_event_survives_json():
     event = Event("tool_started", "s", "r", "s/a/0", "t", 2, {"name": "x"})
-    assert Event.from_json(json.loads(json.dumps(event.to_json())) | {"novel": 1}) == event
+    assert Event(**json.loads(json.dumps(event.to_json()))) == event
 
 
 async def test_a_subscription_gets_only_what_matches_its_filter():
