@@ -95,12 +95,16 @@ class Actions:
         return f"restarted {actor.key}"
 
 
-def find_actor(registry: Registry, text: str) -> Snapshot:
-    """Works from any thread."""
+def parse_key(text: str) -> Key:
     try:
-        key = Key.parse(text)
+        return Key.parse(text)
     except ValueError as error:
         raise UsageError("bad_request", str(error)) from None
+
+
+def find_actor(registry: Registry, text: str) -> Snapshot:
+    """Works from any thread."""
+    key = parse_key(text)
     found = registry.snapshot(key) or next((zombie for zombie in registry.zombies() if zombie.key == key), None)
     if found is None:
         raise UsageError("unknown_actor", f"no actor has the key {text}; it may have finished. `dump` lists them")

@@ -11,6 +11,7 @@ from typing import Self, cast
 
 from runtime._settings import suggest
 from runtime.control import answers
+from runtime.control._actions import parse_key
 from runtime.control._main_loop import MainLoop
 from runtime.control.operations import Events
 from runtime.errors import UsageError
@@ -31,7 +32,9 @@ def as_json(event: Event, *, prompts: bool = True) -> answers.Event:
     return cast("answers.Event", fields)
 
 
-def check_types(wanted: Events) -> None:
+def check_filter(wanted: Events) -> None:
+    if wanted.key is not None:
+        parse_key(wanted.key)
     for name in wanted.types:
         if name not in EVENT_TYPES:
             raise UsageError("bad_request", f"there is no event type {name[:80]!r}; {suggest(name[:80], EVENT_TYPES)}")
@@ -47,7 +50,7 @@ def matches(wanted: Events, event: Event) -> bool:
 
 
 def latest(wanted: Events, events: Iterable[Event]) -> answers.EventList:
-    check_types(wanted)
+    check_filter(wanted)
     found = [event for event in events if matches(wanted, event)]
     return {"events": [as_json(event) for event in found[max(0, len(found) - wanted.limit) :]]}
 
@@ -59,7 +62,7 @@ class Feed:
     """
 
     def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
-        check_types(wanted)
+        check_filter(wanted)
         self._wanted = wanted
         self._bus = bus
         self._sessions = sessions
@@ -87,7 +90,7 @@ class Feed:
 
     async def _subscribe(self) -> None:
         wanted = self._wanted
-        session = wanted.session or (wanted.key and wanted.key.rsplit("/", 2)[0])
+        session = wanted.session or (wanted.key and parse_key(wanted.key).session)
         subscription = self._bus.subscribe(session=session, run=wanted.run, types=wanted.types or None)
         self._subscription = self._subscribed.enter_context(subscription)
         if wanted.run is not None and (ending := await self._past_ending(wanted.run)):

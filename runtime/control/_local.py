@@ -26,6 +26,7 @@ from runtime.control._actor import CONTROL
 from runtime.control._main_loop import MainLoop
 from runtime.control._metrics import Meters
 from runtime.control._pace import SLICE
+from runtime.control._reload import Reloader
 from runtime.control._rows import is_wanted, paced, plain, row_of
 from runtime.control._runs import Listed, check_amounts, list_runs
 from runtime.control._watchdog import Watchdog, describe_blockage
@@ -69,6 +70,7 @@ class LocalOperations:
         self._config = config
         self._temporary = temporary
         self._actions = Actions(registry, sessions)
+        self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
         self._loop = MainLoop(self._watchdog)
         self._watching = ExitStack()
@@ -229,7 +231,4 @@ class LocalOperations:
         return {"message": "stopping"}
 
     async def _reload(self) -> answers.Done:
-        if self.on_reload is None:
-            raise UsageError("no_config", "this runtime has no config file to read again; start it with one")
-        await self.on_reload()
-        return {"message": "reloaded the config"}
+        return {"message": await self._reloader.reload(self.on_reload)}

@@ -15,7 +15,7 @@ from runtime.control._rows import is_wanted, without_prompts
 from runtime.control._runs import check_amounts, list_runs
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
-from runtime.sessions import AgentReport, report_of
+from runtime.sessions import AgentReport, Report, report_of
 
 
 class OfflineOperations:
@@ -37,8 +37,7 @@ class OfflineOperations:
 async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> object:
     match operation:
         case ops.Dump():
-            actors = [row for row in _unfinished_agents(journal, operation) if is_wanted(row, operation)]
-            return answers.Tree(actors=actors, providers=[], blocked=None, offline=True, at=time.time())
+            return _dump(journal, operation)
         case ops.Runs():
             records = journal.runs(session=operation.session, unfinished=operation.unfinished, limit=operation.limit)
             listed = ((each, None if each.result else report_of(each, journal.entries(each.id))) for each in records)
@@ -50,13 +49,18 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> obje
     raise _needs_a_runtime(operation)
 
 
-def _unfinished_agents(journal: JournalReader, wanted: ops.Dump) -> Iterator[answers.Actor]:
+def _dump(journal: JournalReader, wanted: ops.Dump) -> answers.Tree:
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
     records = journal.runs(session=wanted.session, unfinished=True)
     reports = [report_of(record, journal.entries(record.id)) for record in reversed(records)]
     moments = [agent.progressed_at for report in reports for agent in report.agents]
     moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
-    last_heard = max(moments, default=0.0)
+    last_heard = max(moments, default=time.time())
+    actors = [row for row in _unfinished_agents(reports, wanted, last_heard) if is_wanted(row, wanted)]
+    return {"actors": actors, "providers": [], "blocked": None, "offline": True, "at": last_heard}
+
+
+def _unfinished_agents(reports: list[Report], wanted: ops.Dump, last_heard: float) -> Iterator[answers.Actor]:
     for report in reports:
         working = {agent.id: agent for agent in report.agents if agent.finished_at is None}
         awaited: dict[str | None, list[str]] = {}

@@ -118,7 +118,7 @@ class Tree(TypedDict):
     blocked: Blockage | None
     offline: bool  # read from the journal: these are the agents that a restart would resume
     unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
-    at: float
+    at: float  # offline, the journal's last entry
 
 
 class Event(TypedDict):

@@ -13,12 +13,12 @@ import structlog
 from actors import ActorDied
 from runtime.config import Config
 from runtime.control import Operations
-from runtime.control.operations import Health
-from runtime.errors import BeamtreeError
+from runtime.control.operations import Health, Reload
 
 from ._freezing import imports_frozen
 from ._host import Host, OpenHost, open_runtime
 from ._logging import log_for_daemon
+from ._stop_signals import on_stop_signal
 from ._systemd import Systemd
 
 log = structlog.get_logger()
@@ -53,15 +53,15 @@ class _Daemon:
         self._systemd = Systemd()
         self._stop = asyncio.Event()
         self._reload = asyncio.Event()
-        loop = asyncio.get_running_loop()
-        loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        loop.add_signal_handler(signal.SIGINT, self._stop.set)
-        loop.add_signal_handler(signal.SIGHUP, self._reload.set)
+        on_stop_signal(self._stop.set)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload.set)
 
     async def serve(self, host: Host, operations: Operations) -> None:
         watchdog = asyncio.create_task(self._systemd.feed_watchdog())
         try:
-            await _first_of(host.wait_stopped(), self._announce_and_wait(operations), self._reload_on_signal(host))
+            await _first_of(
+                host.wait_stopped(), self._announce_and_wait(operations), self._reload_on_signal(operations)
+            )
             await self._drain(host)
         finally:
             watchdog.cancel()
@@ -79,18 +79,15 @@ class _Daemon:
         self._systemd.notify("READY=1")
         await self._stop.wait()
 
-    async def _reload_on_signal(self, host: Host) -> None:
+    async def _reload_on_signal(self, operations: Operations) -> None:
         while True:
             await self._reload.wait()
             self._reload.clear()
             try:
-                await host.reload()
-            except Exception as error:  # whatever a file can cause, the runs under way must not pay for it
-                bug = None if isinstance(error, BeamtreeError) else error
-                log.error("daemon.reload_rejected", problems=str(error).splitlines(), exc_info=bug)
+                await operations.perform(Reload())
+            except Exception:  # it is logged; whatever a file can cause, the runs under way must not pay for it
                 self._systemd.notify("STATUS=The changed config was rejected; see `beamtree check`")
             else:
-                log.info("daemon.reloaded")
                 self._systemd.notify("STATUS=")
 
     async def _drain(self, host: Host) -> None:

@@ -24,9 +24,6 @@ class Host(Protocol):
     async def wait_stopped(self) -> None:
         """Returns when a client asks it to stop, and raises ActorDied if it dies."""
 
-    async def reload(self) -> None:
-        """Raises UsageError for a bad file, and keeps the old config."""
-
     async def drain(self, seconds: float | None = None) -> bool:
         """Returns whether every step under way finished."""
 
@@ -48,12 +45,19 @@ async def open_runtime(
 
 
 @asynccontextmanager
-async def host_for_command(config: Config, state_dir: Path, note: Callable[[str], None]) -> AsyncIterator[Operations]:
-    """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port."""
+async def host_for_command(
+    config: Config, state_dir: Path, note: Callable[[str], None], *, works: bool = True
+) -> AsyncIterator[Operations]:
+    """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port.
+
+    Unless it `works`, it is drained from the start, so that no agent calls a model or a tool.
+    """
     log_for_command(note)
     config = config.model_copy(update={"http": HttpSettings()})
     with imports_frozen():
         async with open_runtime(config, state_dir, resume=False) as (host, operations):
+            if not works:
+                await host.drain(0)
             try:
                 yield operations
             finally:

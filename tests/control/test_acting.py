@@ -181,7 +181,9 @@ async def test_reload_and_stop_reach_the_host(tmp_path):
         stopped = asyncio.create_task(rt.wait_stopped())
         assert not await has_poet()
         file.write_text("[roles.poet]\nprompt = 'Rhyme.'")
-        await client.perform(ops.Reload())
+        assert await client.perform(ops.Reload()) == {"message": "reloaded the config"}
+        file.write_text("[roles.poet]\n[http]\nport = 0\n[runtime]\nstate_dir = 'elsewhere'")
+        assert (await client.perform(ops.Reload()))["message"].endswith("to state_dir and [http] needs a restart")
         file.write_text("[roles.poet")
         with pytest.raises(UsageError, match=r"beamtree\.toml"):
             await client.perform(ops.Reload())

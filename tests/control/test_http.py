@@ -12,12 +12,14 @@ from urllib.parse import urlsplit
 import aiohttp
 import pytest
 
+from actors import KILLED, ActorDied
 from runtime import Runtime
 from runtime.agents import Limits
 from runtime.config import Config, HttpSettings
 from runtime.control import operations as ops
 from runtime.control._http import _wire
 from runtime.errors import UsageError
+from runtime.sessions import Sessions
 from tests.control.harness import eventually, serving
 
 
@@ -110,6 +112,7 @@ async def test_bad_requests_get_their_cause(live):
         ("POST", "/api/submit", b'{"task": "\xff"}', (400, "bad_request")),
         ("POST", "/api/submit", b'{"task": "x", "rol": "writer"}', (400, "bad_request")),
         ("POST", "/api/submit", b'{"task": ' + b"[" * 100_000, (400, "bad_request")),
+        ("POST", "/api/submit", b'{"task": "x", "timeout": true}', (400, "bad_request")),
         ("POST", "/api/wait", b'{"id": "r", "timeout": NaN}', (400, "bad_request")),
         ("POST", "/api/dump?session=s", b"", (400, "bad_request")),
         ("GET", "/api/dump?stuck=perhaps", None, (400, "bad_request")),
@@ -124,6 +127,24 @@ async def test_bad_requests_get_their_cause(live):
     packed = await live.http.post("/api/submit", data=gzip.compress(b"{}"), headers={"Content-Encoding": "gzip"})
     assert packed.status == 400
     assert await live.perform(ops.Runs()) == {"runs": []}
+
+
+async def test_a_wrong_argument_is_named_with_its_remedy(live):
+    for body, message in (
+        ({"tsak": "x"}, "there is no argument 'tsak'; did you mean 'task'?"),
+        ({}, "task is missing; add it"),
+        ({"task": "x", "depth": True}, "depth: it must be a valid integer"),
+    ):
+        assert (await (await live.http.post("/api/submit", json=body)).json())["error"]["message"] == message
+
+
+async def test_a_part_that_is_restarting_is_worth_a_retry(live, monkeypatch):
+    async def die(*_):
+        raise ActorDied("_journal", KILLED)
+
+    monkeypatch.setattr(Sessions, "report", die)
+    response = await live.http.get("/api/show?id=r")
+    assert (await refusal(response), response.headers["Retry-After"]) == ((503, "restarting"), "1")
 
 
 async def test_a_body_past_the_limit_is_refused_before_it_is_sent(tmp_path):

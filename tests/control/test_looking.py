@@ -258,6 +258,7 @@ async def test_a_dead_runtimes_journal_gives_dump_runs_and_show(tmp_path):
 
     tree = await offline.perform(ops.Dump())
     assert tree["offline"]
+    assert tree["at"] == (await offline.perform(ops.Dump()))["at"], "it is the journal's moment, not the reader's"
     assert "secret" not in json.dumps(tree)
     assert [(row["key"], row["parent"], row["waiting_on"]) for row in tree["actors"]] == [
         ("s/boss/0", None, "1 subagent"),

@@ -7,6 +7,7 @@ import codecs
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Mapping
+from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar
 
@@ -38,6 +39,7 @@ _STATUSES = {
     "internal": 500,
     "draining": 503,
     "loop_blocked": 503,
+    "restarting": 503,
     "stopped": 503,
     "storage_unavailable": 503,
 }
@@ -57,12 +59,24 @@ def parse(kind: type[T], source: bytes | Json) -> T:
         if isinstance(source, dict):
             parsed: T = adapter.validate_python(source)
         else:
-            parsed = adapter.validate_json(source.removeprefix(codecs.BOM_UTF8).strip() or b"{}")
+            parsed = adapter.validate_json(
+                source.removeprefix(codecs.BOM_UTF8).strip() or b"{}", strict=is_dataclass(kind)
+            )
     except ValidationError as error:
-        problem = error.errors(include_url=False, include_input=False)[0]
-        place = ".".join(map(str, problem["loc"]))[:80] or "the body"
-        raise UsageError("bad_request", f"{place}: {problem['msg']}") from None
+        raise UsageError("bad_request", _explain(error, kind)) from None
     return parsed
+
+
+def _explain(error: ValidationError, kind: type) -> str:
+    """A misspelt name comes first, since it is also why the right one is missing."""
+    problems = error.errors(include_url=False, include_input=False)
+    problem = next((each for each in problems if each["type"] == "unexpected_keyword_argument"), problems[0])
+    place = ".".join(map(str, problem["loc"]))[:80] or "the body"
+    if problem["type"] == "unexpected_keyword_argument":
+        return f"there is no argument {place!r}; {suggest(place, (field.name for field in fields(kind)))}"
+    if problem["type"] == "missing":
+        return f"{place} is missing; add it"
+    return f"{place}: {problem['msg'].replace('Input should', 'it must')}"
 
 
 @cache

@@ -41,13 +41,15 @@ export function showRuns(runs, { actors, at }, chosen, actions) {
 }
 
 function showTotals(actors, health) {
+  const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
+  const workers = new Set(actors.map((actor) => actor.worker).filter(Boolean)).size;
   const totals = {
-    actors: count(actors.length),
-    agents: count(actors.filter(isAgent).length),
-    workers: new Set(actors.map((actor) => actor.worker).filter(Boolean)).size || null,
-    "open sessions": count(actors.filter((actor) => actor.role === "_session").length),
+    ...tally(actors.length, "actor"),
+    ...tally(actors.filter(isAgent).length, "agent"),
+    ...(workers ? tally(workers, "worker") : {}),
+    ...tally(actors.filter((actor) => actor.role === "_session").length, "open session"),
     stuck: count(actors.filter((actor) => actor.stuck).length),
-    restarts: count(actors.reduce((sum, actor) => sum + actor.restarts, 0)),
+    ...tally(actors.reduce((sum, actor) => sum + actor.restarts, 0), "restart"),
     uptime: duration(health.uptime),
   };
   render(byId("totals"), facts(totals));
