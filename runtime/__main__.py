@@ -1,11 +1,13 @@
 """`python -m runtime` and `beamtree`."""
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 
 def main() -> int:
+    _fill_closed_streams()
     if shadow := _shadowing_file():
         sys.stderr.write(
             f"beamtree: {shadow} hides beamtree's own package of that name; "
@@ -18,6 +20,16 @@ def main() -> int:
         return run_command(sys.argv[1:])
     except KeyboardInterrupt:
         return 130
+
+
+def _fill_closed_streams() -> None:
+    """After `>&-`, the journal or a socket would be given that descriptor, and whatever is printed would go into it."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            stream = Path(os.devnull).open(mode, encoding="utf-8", errors="backslashreplace")  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
 
 
 def _shadowing_file() -> str | None:

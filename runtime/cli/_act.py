@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import replace
 
-from runtime.control import Client, Operation, answers
+from runtime.control import Client, Operation, Operations, answers
 from runtime.control import operations as ops
 
 from ._exit import CommandError, Status, kind_of
+from ._keys import split_key
 from ._place import Place
-from ._terminal import one_line, out
+from ._terminal import note, one_line, out
 
 
 async def kill(place: Place, key: str) -> None:
@@ -22,10 +25,26 @@ async def restart(place: Place, key: str) -> None:
     await _do(place, ops.Restart(key))
 
 
-async def cancel(place: Place, id: str) -> None:
-    async with Client(place.state_dir) as daemon:
-        status = (await daemon.perform(ops.Cancel(id)))["status"]
+async def cancel(place: Place, id: str, offline: bool) -> None:
+    try:
+        async with _at_a_standstill(place, id) if offline else Client(place.state_dir) as runtime:
+            status = (await runtime.perform(ops.Cancel(id)))["status"]
+    except Exception as error:
+        if kind_of(error) != "no_daemon":
+            raise
+        raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
     out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
+
+
+@asynccontextmanager
+async def _at_a_standstill(place: Place, run: str) -> AsyncIterator[Operations]:
+    """A runtime that takes no step, since the run may be what brought the daemon down."""
+    from runtime.daemon import host_for_command
+
+    async with place.offline() as journal:
+        await journal.perform(ops.Show(run))  # or a wrong state folder would be given a journal
+    async with host_for_command(place.load_config(), place.state_dir, note, works=False) as runtime:
+        yield runtime
 
 
 async def send(
@@ -59,10 +78,7 @@ async def deny(place: Place, id: str, call: str | None, reason: str) -> None:
 
 
 async def reload(place: Place) -> None:
-    async with Client(place.state_dir) as daemon:
-        if (await daemon.perform(ops.Health()))["config"] is None:
-            raise CommandError(Status.USAGE, "the daemon has no config file to read again; restart it with one")
-        out(one_line((await daemon.perform(ops.Reload()))["message"]))
+    await _do(place, ops.Reload())
 
 
 async def stop(place: Place) -> None:
@@ -104,7 +120,6 @@ def _locate(target: str, session: str | None) -> tuple[str, str]:
 
 
 def _split(key: str, remedy: str = "write session/role/index, as `dump` shows it") -> tuple[str, str, int]:
-    parts = key.rsplit("/", 2)
-    if len(parts) != 3 or not parts[2].isdecimal():
+    if (parts := split_key(key)) is None:
         raise CommandError(Status.USAGE, f"{key!r} is not a key; {remedy}")
-    return parts[0], parts[1], int(parts[2])
+    return parts

@@ -118,8 +118,8 @@ def _add_looking(commands: _Commands) -> None:
     dump.flag("--watch", "refresh every second")
     dump.flag("--offline", "read the journal of a daemon that is not running")
 
-    why = commands.add("why", "_dump", "Follow an actor's waits down to their cause")
-    why.operand("key", _KEY)
+    why = commands.add("why", "_dump", "Follow an actor's or a run's waits down to their cause")
+    why.operand("key", f"{_KEY}; or a run's id")
     why.flag("--prompts", "show tasks and outputs, which are otherwise hidden")
 
     events = commands.add("events", "_events", "List the latest events, or follow them")
@@ -150,7 +150,9 @@ def _add_looking(commands: _Commands) -> None:
 def _add_acting(commands: _Commands) -> None:
     commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash").operand("key", _KEY)
     commands.add("restart", "_act", "Stop an actor and all below it, and start it again").operand("key", _KEY)
-    commands.add("cancel", "_act", "End a run and all its agents").operand("id", "the run's id")
+    cancel = commands.add("cancel", "_act", "End a run and all its agents")
+    cancel.operand("id", "the run's id")
+    cancel.flag("--offline", "with no daemon running, so that the next one does not resume the run")
 
     send = commands.add("send", "_act", "Give working agents a further message")
     send.operand("text", "the message")

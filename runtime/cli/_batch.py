@@ -54,6 +54,7 @@ class _Batch:
         self._retry_failed = retry_failed
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._output = JsonLines()
+        self._stored: set[int] = set()  # lines yet to be printed whose runs had ended before we asked
         self._ended = 0
         self.tally = _Tally()
 
@@ -83,14 +84,18 @@ class _Batch:
 
     async def _print(self, line: Line, result: answers.Result) -> None:
         self._output.add({**result, "line": line.number})
-        self.tally.add(line.number, result)
+        self.tally.add(line.number, result, stored=line.number in self._stored)
+        self._stored.discard(line.number)
         await self._output.flush()
 
     async def _do(self, runtime: Operations, line: Line, room: asyncio.Semaphore) -> answers.Result:
         try:
             if line.problem:
                 return _refused(line, "bad_line", line.problem)
-            return await finished(runtime, await self._submit_in_turn(runtime, ops.Submit(**line.request)))
+            accepted = await self._submit_in_turn(runtime, ops.Submit(**line.request))
+            if accepted["status"] not in UNFINISHED:
+                self._stored.add(line.number)
+            return await finished(runtime, accepted)
         except Exception as error:
             kind, ending = kind_of(error), command_error(error)
             if kind is None or ending is None or kind in LEAVING:
@@ -174,6 +179,7 @@ class _Tally:
         self.total = 0
         self._usage: Counter[str] = Counter()
         self._failures: list[str] = []
+        self._stored = 0
         self._can_retry = False
         self._began = time.monotonic()
 
@@ -181,8 +187,9 @@ class _Tally:
     def seconds(self) -> float:
         return time.monotonic() - self._began
 
-    def add(self, number: int, result: answers.Result) -> None:
+    def add(self, number: int, result: answers.Result, *, stored: bool) -> None:
         self.total += 1
+        self._stored += stored
         self.statuses[result["status"]] += 1
         self._usage.update(result["usage"])
         if result["status"] != "completed":
@@ -198,5 +205,10 @@ class _Tally:
             *self._failures,
             *([f"and {untold:,} more"] if untold else []),
             facts(f"{count(self.total, 'line')}: {statuses}", spent(self._usage), duration(self.seconds)),
+            *(
+                [f"the journal already held {count(self._stored, 'result')}, which did not run again"]
+                if self._stored
+                else []
+            ),
             *(["--retry-failed runs the lines that ended badly again"] if self._can_retry else []),
         ]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runtime.config._text import NOT_UNICODE, decode, is_undecoded
+from runtime.config import NOT_UNICODE, decode, is_undecoded
 
 from ._exit import CommandError, Status
 

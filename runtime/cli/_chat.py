@@ -8,7 +8,7 @@ import sys
 from collections.abc import AsyncIterator
 from typing import Any
 
-from runtime.config._text import is_undecoded
+from runtime.config import is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 

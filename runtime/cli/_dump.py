@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, cast
@@ -12,11 +13,13 @@ from runtime.control import operations as ops
 
 from ._events import event_line
 from ._exit import CommandError, Status, kind_of
+from ._keys import split_key
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._place import Place
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
 
 _WATCH_EVERY = 1.0
+_INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 
 
 async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
@@ -51,11 +54,24 @@ async def _watch_in_place(runtime: Operations, wanted: ops.Dump) -> None:
 
 
 async def why(place: Place, key: str, prompts: bool, json: bool) -> None:
-    if key.count("/") < 2:
-        raise CommandError(Status.USAGE, f"{key!r} is not a key; write session/role/index, as `dump` shows it")
     async with Client(place.state_dir) as daemon:
-        answer = await daemon.perform(ops.Why(key, prompts))
+        answer = await daemon.perform(ops.Why(key if split_key(key) else await _slowest_in(daemon, key), prompts))
     out_json(answer) if json else out(*why_lines(answer))
+
+
+async def _slowest_in(runtime: Operations, run: str) -> str:
+    """The key of the actor that holds a run up the most."""
+    if agents := (await runtime.perform(ops.Dump(run=run)))["actors"]:
+        return max(agents, key=lambda agent: (not agent.get("waits_for"), agent["stuck"], agent["idle"]))["key"]
+    try:
+        report = await runtime.perform(ops.Show(run))
+    except Exception as error:
+        if kind_of(error) != "unknown_run":
+            raise
+        raise CommandError(
+            Status.USAGE, f"{run!r} is neither a key (session/role/index) nor a run's id; `dump` and `runs` list them"
+        ) from None
+    raise CommandError(Status.USAGE, f"run {run} has no agent at work ({report['status']}); `show` tells how it stands")
 
 
 async def dead_letters(place: Place, json: bool) -> None:
@@ -72,7 +88,9 @@ async def dead_letters(place: Place, json: bool) -> None:
 
 def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if answer["offline"]:
-        yield styled("From the journal: the agents that a daemon would resume.", dim=True)
+        yield styled(
+            f"From the journal, as of {moment(answer['at'])}: the agents that a daemon would resume.", dim=True
+        )
     if answer["blocked"]:
         yield from (*_blockage_lines(answer["blocked"]), "")
     if silent := answer.get("unanswered"):
@@ -155,4 +173,4 @@ def _blockage_lines(blocked: answers.Blockage) -> Iterator[str]:
 
 
 def _stack_lines(stack: Sequence[str]) -> Iterator[str]:
-    return (styled(f"  {frame}", dim=True) for frame in stack)
+    return (styled(f"  {_INSTALLED.sub('', frame)}", dim=True) for frame in stack)

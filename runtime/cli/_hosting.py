@@ -19,7 +19,7 @@ from runtime.control import operations as ops
 
 from ._exit import CommandError, Status, kind_of
 from ._place import Place
-from ._terminal import one_line, tell
+from ._terminal import note
 
 T = TypeVar("T")
 Work = Callable[[Operations], Awaitable[T]]
@@ -35,10 +35,20 @@ class _TryAgain(Exception):
 
 
 async def with_runtime(place: Place, work: Work[T], *, daemon_only: bool = False) -> T:
-    """Call `work` with a runtime's operations; again if a hosting command leaves, so it must be able to carry on."""
+    """Call `work` with a runtime's operations; again if its host leaves or freezes, so it must be able to carry on."""
+    if place.config_file and not place.config_file.exists():
+        place.load_config()  # raises; a daemon's config must not quietly stand in for a misspelt one
     loop = asyncio.get_running_loop()
     if task := asyncio.current_task():
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
+    try:
+        return await _as_guest_or_host(place, work, daemon_only=daemon_only)
+    finally:
+        loop.remove_signal_handler(signal.SIGTERM)  # one that reaches a closing loop prints a traceback
+
+
+async def _as_guest_or_host(place: Place, work: Work[T], *, daemon_only: bool) -> T:
+    loop = asyncio.get_running_loop()
     held_since = None
     while True:
         try:
@@ -75,10 +85,8 @@ async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only:
                 await _wait_until_gone(place, holder)
             elif place.config_file:
                 theirs = health["config"] or "no config file"
-                _note(f"the daemon does the work, with {theirs} and not {place.config_file}")
-        if not health["alive"]:
-            _note(f"waiting, since {health['reason']}")
-        return await work(holder)
+                note(f"the daemon does the work, with {theirs} and not {place.config_file}")
+        return await _outlasting_blockages(holder, work)
     except Exception as error:
         if kind_of(error) == "missing_key":
             raise CommandError(
@@ -90,10 +98,24 @@ async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only:
         raise _TryAgain from None
 
 
+async def _outlasting_blockages(holder: Client, work: Work[T]) -> T:
+    while True:
+        if not (health := await holder.perform(ops.Health()))["alive"]:
+            note(f"waiting, since {health['reason']}")
+            while not (await holder.perform(ops.Health()))["alive"]:
+                await asyncio.sleep(_POLL)
+        try:
+            return await work(holder)
+        except Exception as error:
+            if kind_of(error) != "loop_blocked":
+                raise
+        await asyncio.sleep(_POLL)
+
+
 async def _wait_until_gone(place: Place, holder: Client) -> None:
     """Ends by raising "daemon_gone". That command's roles and models are not the ones that this one was given."""
     busy = f"a command with another config holds {place.state_dir}"
-    _note(f"waiting, since {busy}; give this one its own --state-dir to go ahead")
+    note(f"waiting, since {busy}; give this one its own --state-dir to go ahead")
     while True:
         await asyncio.sleep(_POLL)
         await holder.perform(ops.Health())
@@ -104,15 +126,11 @@ async def _host(place: Place, stack: AsyncExitStack) -> Operations:
 
     config = place.load_config()
     try:
-        return await stack.enter_async_context(host_for_command(config, place.state_dir, _note))
+        return await stack.enter_async_context(host_for_command(config, place.state_dir, note))
     except Exception as error:
         if kind_of(error) in _HELD:
             raise _TryAgain from error
         raise
-
-
-def _note(text: str) -> None:
-    tell(one_line(f"beamtree: {text}"))
 
 
 def _same_file(theirs: str | None, ours: Path | None) -> bool:

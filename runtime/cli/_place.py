@@ -31,7 +31,7 @@ class Place:
     @asynccontextmanager
     async def offline(self) -> AsyncIterator[Operations]:
         """The operations that the journal alone can answer."""
-        from runtime.config._load import load_journal_settings
+        from runtime.config import load_journal_settings
         from runtime.control import OfflineOperations
 
         yield OfflineOperations(load_journal_settings(self.config_file), self.state_dir)
@@ -49,7 +49,7 @@ class Place:
 
 
 def _configured_state_dir(file: Path) -> Path | None:
-    from runtime.config._toml import state_dir_in
+    from runtime.config import state_dir_in
 
     try:
         return state_dir_in(file)

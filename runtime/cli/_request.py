@@ -75,4 +75,4 @@ def _ended(status: str, cause: str) -> str:
     if cause.startswith("suppressed by"):
         return f"was {cause}"
     ended = {"failed": "failed", "timed_out": "timed out"}.get(status, f"was {status}")
-    return f"{ended}: {cause}" if cause else ended
+    return f"{ended}: {cause}" if cause and not cause.endswith(ended) else ended

@@ -9,7 +9,7 @@ import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
 from typing import Any
 
-from runtime.config._text import decode, is_undecoded
+from runtime.config import decode, is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
@@ -20,7 +20,7 @@ from ._layout import duration, facts, spent, status
 from ._place import Place
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
 from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit, task_group
-from ._terminal import is_interactive, one_line, out, out_json, out_text, results, styled, tell
+from ._terminal import is_interactive, note, one_line, out, out_json, out_text, results, styled, tell
 
 _REFRESH = 0.2
 _LONG_WAIT = 30.0
@@ -35,7 +35,9 @@ async def run(
         raise CommandError(Status.USAGE, "--verbose and --chaos need to watch the run; leave out --detach")
     request = ops.Submit(_read_task(task), id=new_id() if id is None else id, **options)
     if detach:
-        result = await with_runtime(place, lambda daemon: submit(daemon, request), daemon_only=True)
+        result = await with_runtime(
+            place, lambda daemon: _hand_in(daemon, request, named=id is not None), daemon_only=True
+        )
         out_json(result) if json else out(one_line(result["id"]))
         return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
     live = not json and is_interactive(results()) and is_interactive(sys.stderr)
@@ -71,6 +73,16 @@ def _read_task(task: str) -> str:
     return task
 
 
+async def _hand_in(runtime: Operations, request: ops.Submit, *, named: bool) -> answers.Result:
+    try:
+        if named and (await runtime.perform(ops.Show(str(request.id))))["task"] != request.task:
+            note(f"run {request.id} was given another task; for this one, choose a new --id")
+    except Exception as error:
+        if kind_of(error) != "unknown_run":
+            raise
+    return await submit(runtime, request)
+
+
 class _Watcher:
     def __init__(self, request: ops.Submit, *, named: bool, verbose: bool, live: bool, chaos: bool) -> None:
         self._request = request
@@ -94,9 +106,7 @@ class _Watcher:
     async def _watch(self, runtime: Operations) -> answers.Result:
         types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
         async with runtime.follow(ops.Events(run=self._id, types=sorted(types))) as events:
-            accepted = await submit(runtime, self._request)
-            if self._named and (await runtime.perform(ops.Show(self._id)))["task"] != self._request.task:
-                tell(one_line(f"beamtree: run {self._id} was given another task; for this one, choose a new --id"))
+            accepted = await _hand_in(runtime, self._request, named=self._named)
             if accepted["status"] not in UNFINISHED:
                 return accepted
             async with task_group() as tasks:
@@ -127,7 +137,7 @@ class _Watcher:
             for agent in (await runtime.perform(stuck))["actors"]:
                 if (cause := agent["waiting_on"]) and cause not in told and agent["status"] not in _TOLD_ELSEWHERE:
                     told.add(cause)
-                    tell(one_line(f"beamtree: still waiting on {cause}; see `beamtree why {agent['key']}`"))
+                    note(f"still waiting on {cause}; see `beamtree why {agent['key']}`")
 
     async def _read_along(self, runtime: Operations) -> None:
         """Text has a stream of its own, so that a flood of it pushes out no other event."""
@@ -160,6 +170,6 @@ class _Watcher:
 
     async def _give_up(self, runtime: Operations) -> None:
         if self._named:
-            tell(one_line(f"beamtree: run {self._id} is not cancelled; the same command takes it up again"))
+            note(f"run {self._id} is not cancelled; the same command takes it up again")
         else:
             await abandon(runtime, self._id)

@@ -23,8 +23,7 @@ async def init(place: Place) -> None:
 
 
 async def check(place: Place) -> None:
-    from runtime.config import load_config
-    from runtime.config._references import unmet_needs
+    from runtime.config import load_config, unmet_needs
 
     file = place.config_file or DEFAULT_CONFIG
     config = load_config(file)

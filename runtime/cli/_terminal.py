@@ -84,6 +84,10 @@ def tell(*lines: str) -> None:
     write(sys.stderr, "".join(f"{line}\n" for line in lines))
 
 
+def note(text: str) -> None:
+    tell(one_line(f"beamtree: {text}"))
+
+
 def tell_in_place(line: str) -> None:
     """A line on a terminal that whatever comes next writes over."""
     write(sys.stderr, f"\x1b[K{line}\r")

@@ -36,6 +36,13 @@ def test_results_come_in_input_order_and_a_bad_line_fails_alone(served, tmp_path
     assert "5 lines: 2 failed, 2 completed, 1 timed out" in finished.err
 
 
+def test_the_summary_tells_how_many_results_are_old(served, tmp_path):
+    (tmp_path / "tasks").write_text("a\nb\n")
+    assert "already held" not in served.run("batch", tmp_path / "tasks", "--role", "echo").err
+    (tmp_path / "tasks").write_text("a\nnew\nb\n")
+    assert "the journal already held 2 results" in served.run("batch", tmp_path / "tasks", "--role", "echo").err
+
+
 def test_a_terminal_gets_a_progress_bar(served, tmp_path):
     (tmp_path / "tasks").write_text('{"task": "a", "role": "waiter"}\n{"task": "b", "role": "echo"}')
     with served.terminal("batch", tmp_path / "tasks") as terminal:

@@ -48,6 +48,7 @@ def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, 
     assert (finished.status, finished.out) == (0, "")
     assert [json.loads(line)["event"] for line in finished.err.splitlines()] == [
         "daemon.ready",
+        "daemon.reload_rejected",
         "daemon.draining",
         "daemon.stopped",
     ]
@@ -59,7 +60,7 @@ def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, servi
         wait_for_tool(project)
         project.configure(service, ROLES + '[roles.parrot]\nbody = "my_tools:echo"')
         daemon.popen.send_signal(signal.SIGHUP)
-        daemon.wait_log("daemon.reloaded")
+        assert daemon.wait_log("daemon.reloaded")["needs_restart"] == []
         assert project.run("run", "polly", "--role", "parrot").out == "polly\n"
 
         project.configure(service, "[limits]\ndepht = 1\nstepz = 2")
@@ -80,6 +81,30 @@ def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, servi
     project.configure(service, ROLES)
     assert project.run("run", "hi", "--id", "long").out == answer("hi") + "\n"
     assert not (project.folder / "waiting").exists(), "the tool's result was not kept"
+
+
+@pytest.mark.slow
+def test_a_repeated_signal_ends_a_daemon_whose_loop_is_blocked(project):
+    with project.daemon() as daemon:
+        project.run("run", "hi", "--role", "freezer", "--id", "frozen", "--detach")
+        daemon.wait_log("loop.blocked")
+        eventually(lambda: daemon.popen.terminate() or daemon.popen.poll() is not None)
+        assert daemon.wait().status == 1
+        assert "blocked" in daemon.wait_log("daemon.died")["cause"]
+    assert "tool freeze" in project.run("dump", "--offline").out
+
+
+def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(project):
+    with project.daemon():
+        for id in ("doomed", "spared"):
+            project.run("run", id, "--role", "waiter", "--session", "shared", "--id", id, "--detach")
+        eventually(lambda: project.run("dump", "--offline").out.count("tool wait_for_go") == 2)
+        assert "holds the state folder" in project.run("cancel", "doomed", "--offline").err
+    (project.folder / "waiting").unlink(missing_ok=True)
+    assert project.run("cancel", "doomed", "--offline").out == "cancelled run doomed\n"
+    assert not (project.folder / "waiting").exists()
+    runs = project.run("runs", "--json").json["runs"]
+    assert {run["id"]: run["status"] for run in runs} == {"doomed": "cancelled", "spared": "running"}
 
 
 def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):

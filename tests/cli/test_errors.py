@@ -31,6 +31,8 @@ def assert_one_line(finished, status, *words):
         (["run", "--", "-x", "--json"], 2, ["--json comes after `--`"]),
         (["dump"], 3, ["no daemon", "beamtree serve", "dump --offline"]),
         (["kill", "s/critic/0"], 3, ["no daemon"]),
+        (["cancel", "r"], 3, ["no daemon", "cancel --offline"]),
+        (["cancel", "r", "--offline"], 2, ["no journal"]),
         (["stop"], 3, ["no daemon"]),
         (["dmup"], 2, ["did you mean 'dump'?"]),
         (["--config", "beamtree.toml", "dump"], 2, ["options go after the command's name"]),
@@ -69,6 +71,21 @@ def test_an_unreachable_endpoint_fails_the_work_and_is_named(project, service):
 def test_a_second_daemon_on_one_state_folder_is_refused_and_the_first_lives(served):
     assert_one_line(served.run("serve"), 2, "holds the state folder", "stop it")
     assert served.run("dump").status == 0
+
+
+def test_a_daemon_does_not_hide_a_misspelt_config_or_key(served):
+    ran = served.run("run", "hi", "--config", "absent.toml", "--state-dir", "state")
+    assert_one_line(ran, 2, "absent.toml", "no such file")
+    assert_one_line(served.run("events", "--key", "desk/triage"), 2, "is not a key")
+
+
+def test_closed_standard_streams_are_taken_for_empty_ones(served):
+    def closing(redirections, *arguments):
+        shell = ["sh", "-c", f'exec "$0" -m runtime "$@" {redirections}', sys.executable]
+        return subprocess.run([*shell, *arguments], cwd=served.folder, capture_output=True, text=True)
+
+    assert closing(">&- 2>&-", "dump").returncode == 0
+    assert closing("<&-", "run", "-").stderr.startswith("beamtree: the task is empty")
 
 
 def test_check_prints_each_problem_on_its_own_line(project):

@@ -60,6 +60,14 @@ def test_stuck_and_why_lead_to_the_line_in_the_hung_tool(served, waiting):
     assert f"{line_of('asyncio.sleep')} in wait_for_go" in why
 
 
+def test_why_takes_a_runs_id(served, waiting):
+    assert served.run("why", waiting).out.startswith(f"{waiting}/waiter/0 waits on tool wait_for_go")
+    served.run("cancel", waiting)
+    ended, unknown = served.run("why", waiting), served.run("why", "desk/triage")
+    assert (ended.status, "has no agent at work (cancelled)" in ended.err) == (2, True)
+    assert (unknown.status, "neither a key" in unknown.err) == (2, True)
+
+
 def test_dump_names_the_line_that_blocks_the_loop(served):
     served.run("run", "hi", "--role", "freezer", "--session", "frozen", "--id", "frozen", "--detach")
     try:
@@ -67,6 +75,20 @@ def test_dump_names_the_line_that_blocks_the_loop(served):
     finally:
         served.write("go", "")
     assert served.run("run", "hi", "--id", "frozen").status == 0
+
+
+@pytest.mark.slow
+def test_run_waits_for_a_blocked_loop_and_says_why(served):
+    served.run("run", "hi", "--role", "freezer", "--detach")
+    try:
+        eventually(lambda: "has blocked the event loop" in served.run("cancel", "nothing").err)
+        with served.start("run", "later", "--role", "echo") as process:
+            eventually(lambda: "waiting, since" in process.err)
+            served.write("go", "")
+            finished = process.wait()
+    finally:
+        served.write("go", "")
+    assert (finished.status, finished.out) == (0, "later\n")
 
 
 def test_a_suppression_shows_in_dump_until_it_is_released(served, waiting):
@@ -93,7 +115,8 @@ def test_a_message_reaches_the_agent(served, waiting, to):
 
 def test_cancel_ends_the_run_and_says_if_it_came_too_late(served, waiting):
     assert served.run("cancel", waiting).out == f"cancelled run {waiting}\n"
-    assert served.run("run", "x", "--id", waiting).status == 1
+    attached = served.run("run", "secret task", "--id", waiting)
+    assert (attached.status, attached.err) == (1, f"beamtree: run {waiting} was cancelled\n")
     served.run("run", "x", "--role", "echo", "--id", "done")
     assert served.run("cancel", "done").out == "run done had already ended: completed\n"
 

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from runtime.cli import _run
+from runtime.cli import _run, _terminal
 from tests.cli.conftest import furnish
 from tests.support.cli import Project, eventually
 from tests.support.faultline import answer
@@ -111,7 +111,7 @@ def test_a_piped_run_says_once_what_it_has_long_been_waiting_on(served, monkeypa
         if any("wait_for_go" in line for line in lines):
             threading.Timer(0.2, (served.folder / "go").touch).start()
 
-    monkeypatch.setattr(_run, "tell", tell)
+    monkeypatch.setattr(_terminal, "tell", tell)
     assert served.run("run", "hi", "--role", "waiter", "--session", "slow").out == answer("hi") + "\n"
     assert told.count("beamtree: still waiting on tool wait_for_go; see `beamtree why slow/waiter/0`") == 1
 
@@ -120,6 +120,7 @@ def test_an_id_that_is_used_again_for_another_task_gives_the_stored_result_and_s
     first, same, other = (served.run("run", task, "--role", "echo", "--id", "reused") for task in ("a ", "a ", "b"))
     assert (first.err, same.err, other.out) == ("", "", first.out)
     assert "was given another task" in other.err
+    assert "was given another task" in served.run("run", "b", "--role", "echo", "--id", "reused", "--detach").err
 
 
 def test_ctrl_c_cancels_the_run_quietly(served):
