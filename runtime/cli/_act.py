@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
 from runtime.control import Client, Operation, Operations, answers
@@ -26,13 +26,16 @@ async def restart(place: Place, key: str) -> None:
 
 
 async def cancel(place: Place, id: str, offline: bool) -> None:
-    try:
-        async with _at_a_standstill(place, id) if offline else Client(place.state_dir) as runtime:
-            status = (await runtime.perform(ops.Cancel(id)))["status"]
-    except Exception as error:
-        if kind_of(error) != "no_daemon":
-            raise
-        raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
+    async with AsyncExitStack() as stack:
+        try:
+            runtime: Operations = await stack.enter_async_context(Client(place.state_dir))
+        except Exception as error:
+            if kind_of(error) != "no_daemon":
+                raise
+            if not offline:
+                raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
+            runtime = await stack.enter_async_context(_at_a_standstill(place, id))
+        status = (await runtime.perform(ops.Cancel(id)))["status"]
     out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
 
 

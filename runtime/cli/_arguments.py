@@ -152,7 +152,7 @@ def _add_acting(commands: _Commands) -> None:
     commands.add("restart", "_act", "Stop an actor and all below it, and start it again").operand("key", _KEY)
     cancel = commands.add("cancel", "_act", "End a run and all its agents")
     cancel.operand("id", "the run's id")
-    cancel.flag("--offline", "with no daemon running, so that the next one does not resume the run")
+    cancel.flag("--offline", "even if no daemon is running, so that the next one does not resume the run")
 
     send = commands.add("send", "_act", "Give working agents a further message")
     send.operand("text", "the message")

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from registry import Registry
 from runtime.config import ClusterSettings
 from runtime.daemon import run_daemon
+from runtime.providers import Providers
 
 from ._exit import CommandError, Status
 from ._place import Place
@@ -16,6 +18,8 @@ async def serve(place: Place, http: str | None, model: str | None, workers: int 
         raise CommandError(Status.USAGE, "--workers must be at least 1; leave it out to work in this process")
     listening = {} if http is None else {"enabled": True, **_address(http)}
     config = place.load_config()
+    if model is not None:
+        Providers(config.providers, Registry()).model_settings(model)  # a typo would fail every run that resumes
     config = config.model_copy(update={"http": config.http.model_copy(update=listening)})
     if workers is not None:
         cluster = (config.cluster or ClusterSettings()).model_copy(update={"workers": workers})

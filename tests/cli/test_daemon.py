@@ -99,7 +99,6 @@ def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(pr
         for id in ("doomed", "spared"):
             project.run("run", id, "--role", "waiter", "--session", "shared", "--id", id, "--detach")
         eventually(lambda: project.run("dump", "--offline").out.count("tool wait_for_go") == 2)
-        assert "holds the state folder" in project.run("cancel", "doomed", "--offline").err
     (project.folder / "waiting").unlink(missing_ok=True)
     assert project.run("cancel", "doomed", "--offline").out == "cancelled run doomed\n"
     assert not (project.folder / "waiting").exists()

@@ -38,6 +38,7 @@ def assert_one_line(finished, status, *words):
         (["--config", "beamtree.toml", "dump"], 2, ["options go after the command's name"]),
         (["dump", "--config", "other.toml"], 2, ["other.toml", "no such file"]),
         (["serve", "--http", "nonsense"], 2, ["host:port"]),
+        (["serve", "--model", "mian/m"], 2, ["did you mean 'main'?"]),
         (["batch", "absent.txt"], 2, ["absent.txt", "No such file"]),
         (["suppress", "critic"], 2, ["add --session"]),
         (["init"], 2, ["exists already"]),
