@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import TYPE_CHECKING
 
 from runtime.agents._files import FILE_TOOLS
+from runtime.agents._incarnation import Incarnation
 from runtime.agents._role import Role
 from runtime.agents._task import AgentTask
+from runtime.errors import BeamtreeError
 from runtime.tools import Tool
 
 if TYPE_CHECKING:
     from runtime.agents._crew import Crew
+
+_RECHECK = 0.25
 
 
 async def own_tools(crew: Crew, role: Role, parent: AgentTask | None) -> dict[str, Tool]:
@@ -27,6 +32,22 @@ async def tools_of(task: AgentTask) -> dict[str, Tool]:
     tools = await own_tools(task.crew, task.role, task.parent)
     only = task.assignment.only_tools
     return tools if only is None else {name: tool for name, tool in tools.items() if name in only}
+
+
+async def wait_for_tools(agent: Incarnation, error: BeamtreeError) -> dict[str, Tool]:
+    """Raises `error`, unless an agent that has done work lacks only an MCP server, as it may after a reboot."""
+    if not agent.history.replies:
+        raise error
+    with agent.waiting("misconfigured", "") as wait:
+        while error.kind == "mcp_unavailable":
+            wait.what = f"its tools: {error.message}"
+            await asyncio.sleep(_RECHECK)
+            agent.check_may_step()
+            try:
+                return await tools_of(agent.task)
+            except BeamtreeError as again:
+                error = again
+    raise error
 
 
 def source_of_tools(task: AgentTask) -> frozenset[object]:

@@ -13,7 +13,7 @@ from runtime.agents._assignment import unfenced
 from runtime.agents._body import run_body
 from runtime.agents._compaction import compact, nearly_full
 from runtime.agents._conversation import briefing, call_ids, summary_briefing, with_unique_ids
-from runtime.agents._equipment import tools_of
+from runtime.agents._equipment import tools_of, wait_for_tools
 from runtime.agents._incarnation import Incarnation
 from runtime.agents._memory import recall, remember
 from runtime.agents._model_call import CutByBudget, call_model
@@ -186,7 +186,10 @@ class Loop:
             built_in[remember.name] = remember
         if any(POINTER in text for text in self._inputs()):
             built_in[read_output.name] = read_output
-        tools = await tools_of(self._task)
+        try:
+            tools = await tools_of(self._task)
+        except BeamtreeError as error:
+            tools = await wait_for_tools(self._agent, error)
         if clash := tools.keys() & built_in:
             raise UsageError("bad_tool", f"{min(clash)!r} is a built-in tool of {self._task.key.role}; rename yours")
         return tools | built_in

@@ -5,19 +5,17 @@ from __future__ import annotations
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from functools import reduce
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
 
 from runtime._settings import Duration, Names, Settings, one_or_many, suggest
 from runtime.errors import UsageError
-from runtime.tools import import_object
+from runtime.tools import SearchPath, import_object
 
 Strategy = Literal["hybrid", "priority_based", "consensus_based"]
-SearchPath = Sequence[str | Path] | str | Path | None
 
 POLICIES = ("merge", "best_of", "quorum", "first", "all", "resolve")
 DEFAULT_JUDGE = "critic"

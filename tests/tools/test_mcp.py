@@ -12,8 +12,10 @@ from pathlib import Path
 
 import pytest
 
+from runtime import Role, Runtime
 from runtime._keys import system_key
 from runtime.errors import BeamtreeError, UsageError
+from runtime.testing import ScriptedModel, tool_call
 from runtime.tools import McpSettings, ToolResult
 from runtime.tools._tool import VALID_NAME
 from tests.tools.harness import CONTEXT, is_running, pids_in, running, until
@@ -222,3 +224,24 @@ async def test_the_reference_time_server_works(tmp_path):
 def test_the_sdk_is_not_imported_until_a_server_needs_it():
     code = "import sys, runtime.tools; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+async def test_a_resumed_agent_waits_for_a_server_that_starts_late_and_a_new_one_does_not(tmp_path):
+    ready = tmp_path / "ready"
+    command = ["sh", "-c", 'test -e "$0" && exec "$@"', str(ready), *SERVER]
+    setup = {
+        "state_dir": tmp_path / "state",
+        "model": ScriptedModel([tool_call("desk_add", a=1, b=2), lambda request: request.messages[-1].text]),
+        "roles": {"clerk": Role(tools=["desk.add"])},
+        "mcp": {"desk": McpSettings(command=command, approval=["add"])},
+    }
+    ready.touch()
+    async with Runtime(**setup) as rt:
+        await anext((await rt.submit("add", role="clerk", id="r")).events(["approval_requested"]))
+    ready.unlink()
+    async with Runtime(**setup) as rt:
+        assert (await rt.run("new", role="clerk")).error.kind == "mcp_unavailable"
+        await until(lambda: any(each.status == "misconfigured" for each in rt.registry.snapshots()))
+        await (run := await rt.attach("r")).approve()
+        ready.touch()
+        assert (await run.result()).output == "3"
