@@ -49,8 +49,8 @@ async def batch(place: Place, file: Path, retry_failed: bool, **options: Any) ->
 
 
 class _Batch:
-    def __init__(self, lines: BatchFile, *, retry_failed: bool) -> None:
-        self._lines = lines
+    def __init__(self, file: BatchFile, *, retry_failed: bool) -> None:
+        self._file = file
         self._retry_failed = retry_failed
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._output = JsonLines()
@@ -61,12 +61,13 @@ class _Batch:
     async def run(self, runtime: Operations) -> None:
         """Carries on from the first line that has not been printed."""
         self._ended = self.tally.total
+        default_model = (await runtime.perform(ops.Models()))["default_model"]
         results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
         async with runtime.follow(ops.Events(types=("approval_requested",))) as approvals, task_group() as tasks:
 
             async def feed() -> None:
                 room = asyncio.Semaphore(IN_FLIGHT)
-                for line in itertools.islice(self._lines, self.tally.total, None):
+                for line in itertools.islice(self._file.lines(default_model), self.tally.total, None):
                     await room.acquire()
                     await results.put((line, tasks.create_task(self._do(runtime, line, room))))
 
@@ -75,7 +76,7 @@ class _Batch:
                     tell(*narrate(event))
 
             extras = [tasks.create_task(extra) for extra in (feed(), pass_on_approvals(), self._show_bar())]
-            while self.tally.total < len(self._lines):
+            while self.tally.total < len(self._file):
                 line, result = await results.get()
                 await self._print(line, await result)
             await self._output.flush()
@@ -113,7 +114,7 @@ class _Batch:
 
     @cached_property
     def _all_alike(self) -> bool:
-        return not self._lines.has_own_options()
+        return not self._file.has_own_options()
 
     async def _submit_in_turn(self, runtime: Operations, request: ops.Submit) -> answers.Result:
         """Lines of one session are a conversation, so they must be accepted in order."""
@@ -148,11 +149,11 @@ class _Batch:
             tell_in_place("")
 
     def _bar(self) -> str:
-        filled = _BAR_WIDTH * self._ended // len(self._lines)
+        filled = _BAR_WIDTH * self._ended // len(self._file)
         failed = self.tally.total - self.tally.statuses["completed"]
         return facts(
             styled("━" * filled, "green") + styled("─" * (_BAR_WIDTH - filled), dim=True),
-            f"{self._ended:,}/{len(self._lines):,}",
+            f"{self._ended:,}/{len(self._file):,}",
             failed and styled(f"{failed:,} failed", "red"),
             duration(self.tally.seconds),
         )

@@ -8,7 +8,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,9 @@ class BatchFile:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def __iter__(self) -> Iterator[Line]:
+    def lines(self, default_model: Sequence[str] = ()) -> Iterator[Line]:
+        """`default_model` is the runtime's. A line that names no model is another run once its first choice changes."""
+        first_choice = {"model": default_model[0]} if default_model else {}
         repeats: Counter[str] = Counter()
         first_use: dict[str, int] = {}
         for number, text in self._lines:
@@ -61,7 +63,7 @@ class BatchFile:
                 yield Line(number, {"id": self._id({"task": text}, repeats)}, str(error))
                 continue
             if "id" not in request:
-                yield Line(number, request | {"id": self._id(request, repeats)})
+                yield Line(number, request | {"id": self._id(first_choice | request, repeats)})
             elif (first := first_use.setdefault(request["id"], number)) != number:
                 yield Line(number, request, f"line {first} has the same id; give each line its own")
             else:
@@ -69,9 +71,8 @@ class BatchFile:
 
     def has_own_options(self) -> bool:
         """Whether any line asks for another role, model or the like than the command does."""
-        return any(
-            line.request.get(name) != self._defaults.get(name) for line in self if not line.problem for name in _OPTIONS
-        )
+        requests = (line.request for line in self.lines() if not line.problem)
+        return any(request.get(name) != self._defaults.get(name) for request in requests for name in _OPTIONS)
 
     def _request(self, text: str) -> dict[str, Any]:
         if is_undecoded(text):

@@ -189,7 +189,7 @@ class LocalOperations:
         for name, team in teams:
             members = ", ".join(dict.fromkeys(member.role for member in team.roles))
             models.append({"name": name, "kind": "team", "description": members})
-        return {"models": models}
+        return {"models": models, "default_model": list(self._config().runtime.model)}
 
     def _health(self) -> answers.Condition:
         frozen = self._watchdog.frozen()

@@ -172,6 +172,7 @@ class Model(TypedDict):
 
 class ModelList(TypedDict):
     models: list[Model]
+    default_model: list[str]  # for roles that name none, with its fallbacks; empty means the local model
 
 
 class Condition(TypedDict):

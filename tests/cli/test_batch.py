@@ -68,6 +68,16 @@ def test_an_edited_file_redoes_only_what_changed(project, service):
     assert (after.status, service.stats()["requests"]) == (0, 4)
 
 
+def test_another_default_model_redoes_the_lines_and_a_new_fallback_does_not(project, service):
+    project.write("tasks", "a\n")
+    config, requests = project.config.read_text(), []
+    for model in ('"main/m"', '["main/m", "main/spare"]', '"main/better"'):
+        project.config.write_text(config.replace('"main/m"', model))
+        assert project.run("batch", "tasks", "--role", "critic").status == 0
+        requests.append(service.stats()["requests"])
+    assert requests == [1, 1, 2]
+
+
 def test_a_failed_line_runs_again_only_when_asked(served, service, tmp_path):
     def statuses(*options):
         return [each["status"] for each in served.run("batch", tmp_path / "tasks", *options).json_lines]

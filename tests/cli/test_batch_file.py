@@ -14,7 +14,7 @@ CLEAN = "\n".join(TASKS) + "\n"
 def read(tmp_path):
     def read(content, name="tasks.txt", **defaults):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return list(BatchFile(tmp_path / name, defaults))
+        return list(BatchFile(tmp_path / name, defaults).lines())
 
     return read
 
