@@ -10,6 +10,7 @@ from actors import ActorDied, StartFailed
 from registry import Key, Registry, Snapshot
 from runtime._keys import system_key
 from runtime.control import operations as ops
+from runtime.control._actor import CONTROL
 from runtime.control.answers import Done, Json
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Message
@@ -85,6 +86,8 @@ class Actions:
         return f"killed {actor.key}"
 
     async def _restart(self, actor: Snapshot) -> str:
+        if actor.key == CONTROL:
+            raise UsageError("bad_request", f"{actor.key} carries this request, so it could not answer; use `kill`")
         supervisor = self._registry.lookup(actor.parent) if actor.parent else None
         if supervisor is None:
             raise BeamtreeError("not_restarted", f"{actor.key} has no running supervisor with a key; use `kill`")

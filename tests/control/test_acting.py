@@ -155,6 +155,7 @@ async def test_dead_letters_name_the_handler_but_not_its_arguments(live):
         (ops.Wait("nothing"), "unknown_run"),
         (ops.Kill("s/nobody/0"), "unknown_actor"),
         (ops.Kill("_runtime/_root/0"), "bad_request"),
+        (ops.Restart("_runtime/_control/0"), "bad_request"),
         (ops.Runs(limit=-1), "bad_request"),
         (ops.Events(types=["txet"]), "bad_request"),
         (ops.Stop(), "embedded"),
