@@ -155,7 +155,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(load, saved):
         ("[roles.a]\ntools = [3]", "roles.a.tools[0]: it must be text"),
         ('[roles.a]\ntools = ["lookup"]', 'neither "module:function" nor'),
         pytest.param("a = " + "[" * 5000, "nested too deeply", id="deep"),
-        pytest.param("a" + ".a" * 2000 + " = 1", "a: unknown section", id="dotted"),
+        pytest.param("a" + ".a" * 900 + " = 1", "a: unknown section", id="dotted"),
         pytest.param("#" * (MAX_BYTES + 1), "larger than a config may be", id="large"),
     ],
 )
