@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -21,6 +22,7 @@ from ._request import abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import one_line, out_text, results, safe, styled, tell, write
 
 DEFAULT_LEAD = "coordinator"
+_MAY_BE_JSON = re.compile(r"\s*(?:`{1,3}|```(?:j|js|jso|json)\s*|```\s+)?(?:\{|\Z)")
 _TOLD = (*ALWAYS_TOLD, *TOLD_IF_VERBOSE)
 
 
@@ -112,6 +114,7 @@ class _Reply:
     def __init__(self, *, lead_is_told: bool) -> None:
         self._lead_is_told = lead_is_told
         self._shown: list[str] = []
+        self._opening = ""
         self._in_line = False
 
     async def stream(self, events: AsyncIterator[answers.Event]) -> None:
@@ -123,7 +126,7 @@ class _Reply:
                 self._end_line()
                 if kind == "reset" and self._shown:
                     tell(styled(f"(that was cut off: {one_line(event['data']['reason'])}; starting again)", "yellow"))
-                self._shown.clear()
+                self._shown, self._opening = [], ""
             elif kind in _TOLD and (
                 self._lead_is_told or not is_lead or kind not in ("agent_started", "agent_finished")
             ):
@@ -136,6 +139,11 @@ class _Reply:
             out_text(output)
 
     def _show(self, text: str) -> None:
+        if not self._shown:
+            text = self._opening + text
+            if opening := _MAY_BE_JSON.match(text):  # a delegation is narrated, and an answer is left to `finish`
+                self._opening = opening[0]
+                return
         self._shown.append(text)
         self._in_line = not text.endswith("\n")
         write(results(), safe(text))

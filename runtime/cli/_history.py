@@ -58,5 +58,5 @@ def _run_row(run: answers.RunSummary) -> list[str]:
         duration((run["finished_at"] or time.time()) - run["accepted_at"]),
         f"{tokens_in(usage):,}" if usage else "",
         money(usage["cost"]) if usage else "",
-        one_line(run["task"], 80) if "task" in run else failure(run["error"], 80),
+        one_line(run["task"], 80) if "task" in run else failure(run, 80),
     ]

@@ -96,11 +96,13 @@ def spent(usage: Json) -> str:
     return facts(tokens and count(tokens, "token"), money(usage.get("cost", 0)))
 
 
-def failure(error: Json | None, limit: int | None = None) -> str:
-    if not error:
+def failure(ended: Json, limit: int | None = None) -> str:
+    """The error of a run, agent or member, to stand beside its status."""
+    if not (error := ended.get("error")):
         return ""
     kind, message = error["kind"], error["message"]
-    return styled(one_line(message if message.startswith(kind) else f"{kind}: {message}", limit), "red")
+    told = kind == ended["status"] or message.startswith(kind)
+    return styled(one_line(message if told else f"{kind}: {message}", limit), "red")
 
 
 def todo_lines(todos: Iterable[Json]) -> list[str]:

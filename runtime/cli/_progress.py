@@ -30,7 +30,7 @@ def narrate(event: answers.Event) -> list[str]:
             task = "carries on" if data.get("resumed") else one_line(data.get("task", ""), 100)
             lines = [facts("→ " + styled(name, bold=True), task)]
         case "agent_finished":
-            outcome = failure(data.get("error")) or one_line(data.get("output") or "", 100)
+            outcome = failure(data) or one_line(data.get("output") or "", 100)
             lines = [facts("← " + styled(name, bold=True), status(data["status"]), spent(data["usage"]), outcome)]
         case "agent_crashed":
             lines = [styled(f"! {name} crashed: {data['reason']}", "red")]
@@ -120,7 +120,7 @@ class RunTree:
             case "todos":
                 agent.todos = data["todos"]
             case "agent_finished":
-                agent.status, agent.detail, agent.finished = data["status"], failure(data.get("error")), True
+                agent.status, agent.detail, agent.finished = data["status"], failure(data), True
                 agent.tokens, agent.cost = tokens_in(data["usage"]), data["usage"].get("cost", 0)
 
     def see(self, actors: Sequence[answers.Actor]) -> None:

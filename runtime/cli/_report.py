@@ -13,6 +13,7 @@ from ._terminal import one_line, safe, styled
 
 _DEPTH_HEADER = ("Depth", "Agents", "Time", "Tokens", "Cost")
 _MERMAID_FILLS = ("#dbeafe", "#dcfce7", "#fef9c3", "#fde2e4", "#ede9fe")
+_TURN = re.compile(r"round(?P<round>\d+)\..*?(?:\.consult(?P<consultation>\d+))?")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|#~&!]")
 
 
@@ -25,7 +26,7 @@ def tree_lines(report: Json) -> Iterator[str]:
     for plan in _plans(report):
         yield from ("", f"Plan at depth {plan['depth']}:", *plan_lines(plan["steps"]))
     if report["members"]:
-        rows = ([one_line(each["name"]), status(each["status"]), failure(each["error"])] for each in report["members"])
+        rows = ([one_line(each["name"]), status(each["status"]), failure(each)] for each in report["members"])
         yield from ("", *table(("MEMBER", "STATUS", ""), rows))
     if specialists := _specialists(report):
         yield from ("", *table(("SPECIALIST", "CONFIDENCE", "FIRST RECOMMENDATION"), map(_specialist_row, specialists)))
@@ -35,7 +36,7 @@ def tree_lines(report: Json) -> Iterator[str]:
             styled(f"Waits for approval of call {call['id']}: {call['name']}({call['arguments']})", "yellow"),
         )
     if report["error"]:
-        yield from ("", failure(report["error"]))
+        yield from ("", failure(report))
     if report["output"]:
         yield from ("", safe(report["output"]))
     elif report.get("partial"):
@@ -67,6 +68,9 @@ def markdown_lines(report: Json) -> Iterator[str]:
     header = ("Agent", "Depth", "Status", "Time", "Tokens", "Cost", "Task")
     yield from ("", "## Agents", "", *_markdown_table(header, map(_agent_row, report["agents"])))
     yield from ("", *_markdown_table(_DEPTH_HEADER, _depth_rows(report["agents"])))
+    for plan in _plans(report):
+        yield from ("", f"## Plan at depth {plan['depth']}", "")
+        yield from _markdown_table(("Step", "Role", "Needs", "Task"), map(_step_row, plan["steps"]))
     if report["members"]:
         rows = ([each["name"], each["status"], (each["error"] or {}).get("message", "")] for each in report["members"])
         yield from ("", "## Members", "", *_markdown_table(("Member", "Status", "Error"), rows))
@@ -91,19 +95,28 @@ def _seconds(agent: Json) -> float:
 def _agent_lines(agent: Json) -> list[str]:
     head = facts(
         styled(agent_name(agent["key"]), bold=True),
+        styled(_occasion(agent), dim=True),
         status(agent["status"]),
         duration(_seconds(agent)),
         spent(agent["usage"]),
         agent["parent"] and styled(one_line(agent["task"], 80), dim=True),
-        failure(agent["error"]),
+        failure(agent),
         agent["last_crash"] and styled(f"last crash: {one_line(agent['last_crash'], 200)}", "yellow"),
     )
     return [head, *todo_lines(agent["todos"])]
 
 
+def _occasion(agent: Json) -> str:
+    """What tells a member's later turns from its first."""
+    if agent["parent"] or not (turn := _TURN.fullmatch(agent["id"])):
+        return ""
+    return ", ".join(f"{what} {n}" for what, n in turn.groupdict().items() if n and (what, n) != ("round", "1"))
+
+
 def _agent_row(agent: Json) -> list[str]:
     figures = duration(_seconds(agent)), f"{tokens_in(agent['usage']):,}", money(agent["usage"]["cost"])
-    return [agent_name(agent["key"]), str(agent["depth"]), agent["status"], *figures, one_line(agent["task"], 80)]
+    name = f"{agent_name(agent['key'])} {_occasion(agent)}"
+    return [name, str(agent["depth"]), agent["status"], *figures, one_line(agent["task"], 80)]
 
 
 def _depth_rows(agents: Sequence[Json]) -> Iterator[list[str]]:
@@ -123,6 +136,11 @@ def _plans(report: Json) -> list[Json]:
     return [
         note for note in report["notes"].values() if isinstance(note, dict) and "planner" in note and "steps" in note
     ]
+
+
+def _step_row(step: Json) -> list[str]:
+    role = step["role"] + " (delegates)" * bool(step.get("delegates"))
+    return [str(step["id"]), role, ", ".join(map(str, step.get("needs", ()))), step["task"]]
 
 
 def _specialists(report: Json) -> list[Json]:

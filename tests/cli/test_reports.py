@@ -43,6 +43,41 @@ async def test_a_plan_is_shown_as_a_tree_when_made_and_afterwards(project):
     assert finished.err.splitlines() == ["plan:", *(f"  {step}" for step in steps)]
     with project.start("show", "planned") as process:
         assert "\n".join(steps) in process.wait().out
+    with project.start("show", "planned", "--markdown") as process:
+        assert "| 2 | writer | 1 | Write them up |" in process.wait().out
+
+
+def test_a_members_later_turns_are_told_apart(project):
+    async def consult():
+        model = ScriptedModel(lambda request: findings("Wait") | {"requires_cross_consultation": True})
+        async with Runtime(project.config, model=model) as rt:
+            await rt.run("Move?", team=Team(roles=["critic", "writer"], policy="resolve", rounds=2, consult=1), id="r")
+
+    asyncio.run(consult())
+    rows = [line.split(" | ")[0] for line in project.run("show", "r", "--markdown").out.splitlines()]
+    assert [row.removeprefix("| critic/0").strip() for row in rows if row.startswith("| critic/0")] == [
+        "",
+        "consultation 1",
+        "round 2",
+        "round 2, consultation 1",
+    ]
+
+
+@pytest.mark.parametrize("fence", ["{}", "```json\n{}\n```"])
+async def test_chat_narrates_a_delegation_in_place_of_its_json(project, fence):
+    asked = fence.format('{"needs_delegation": true, "subtasks": [{"role": "critic", "task": "Judge it"}]}')
+
+    def talk():
+        with project.terminal("chat") as terminal:
+            terminal.type("Is it good?\n")
+            terminal.wait_for('{"good": true}')
+            terminal.type("\x04")
+            assert terminal.wait() == 0
+            return terminal.screen
+
+    async with Runtime(project.config, model=ScriptedModel([asked, "Fine.", '{"good": true}'])):
+        screen = await asyncio.to_thread(talk)
+    assert ("Judge it" in screen, "needs_delegation" in screen, "```" in screen) == (True, False, False)
 
 
 def test_specialists_reports_are_exported(project):
