@@ -6,6 +6,7 @@ import hashlib
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder
@@ -35,6 +36,8 @@ def import_object(spec: str, search_path: SearchPath = None) -> Any:
     found: Any = _import(module_name, spec, folders_of(search_path))
     for name in path.split("."):
         if not hasattr(found, name):
+            if _is_newer_than_import(found, name):
+                raise UsageError("bad_import", f"{spec!r}: {module_name} was imported before it had {name!r}; restart")
             known = [n for n in dir(found) if not n.startswith("_") and callable(getattr(found, n, None))]
             raise UsageError("bad_import", f"{spec!r}: {module_name} has no {name!r}; {suggest(name, known)}")
         found = getattr(found, name)
@@ -48,6 +51,14 @@ def folders_of(search_path: SearchPath) -> list[str]:
 
 def _is_file(name: str, search_path: SearchPath) -> bool:
     return any(Path(folder, name).is_file() for folder in folders_of(search_path))
+
+
+def _is_newer_than_import(module: object, name: str) -> bool:
+    try:
+        source = Path(getattr(module, "__file__", None) or "").read_text(errors="replace")
+    except OSError:
+        return False
+    return re.search(rf"^(?:(?:async )?def {re.escape(name)}\b|{re.escape(name)} *=)", source, re.M) is not None
 
 
 def _import(name: str, spec: str, folders: list[str]) -> ModuleType:

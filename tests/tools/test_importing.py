@@ -16,6 +16,16 @@ def test_a_module_beside_the_config_is_found_and_imports_its_neighbours(tmp_path
     assert import_object(spec, tmp_path)() == 7
 
 
+def test_a_function_added_since_the_import_is_said_to_need_a_restart(tmp_path):
+    (tmp_path / "growing.py").write_text("def old(): ...\n")
+    import_object("growing:old", tmp_path)
+    (tmp_path / "growing.py").write_text("def old(): ...\nasync def new(): ...\n")
+    with pytest.raises(UsageError, match="imported before it had 'new'; restart"):
+        import_object("growing:new", tmp_path)
+    with pytest.raises(UsageError, match="did you mean 'old'"):
+        import_object("growing:olde", tmp_path)
+
+
 def test_two_configs_keep_their_own_module_of_one_name(tmp_path):
     for folder in "ab":
         (tmp_path / folder).mkdir()
