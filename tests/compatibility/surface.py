@@ -32,6 +32,16 @@ DOCUMENTED = {  # modules that export more, for the layers above them
         "generate_unified_response",
     ],
 }
+INTERNAL = (  # methods of public classes that only our own layers call, and that the manual does not mention
+    "actors.Monitor.notify",
+    "supervisors.Backoff.after",
+    "runtime.Team.check",
+    "runtime.Team.closer",
+    "runtime.Team.models",
+    "runtime.Team.to_json",
+    "runtime.ToolResult.not_run",
+    "runtime.ToolResult.outcome_unknown",
+)
 
 
 def parameters(name, function):
@@ -56,9 +66,11 @@ def members(name, cls):
     elif name == "runtime.Runtime":
         yield from parameters(name, cls)
     for attribute, value in vars(cls).items():
-        if not attribute.startswith("_") and (inspect.isfunction(value) or isinstance(value, classmethod)):
+        if attribute.startswith("_") or f"{name}.{attribute}" in INTERNAL:
+            continue
+        if inspect.isfunction(value) or isinstance(value, classmethod):
             yield from parameters(f"{name}.{attribute}", getattr(cls, attribute))
-        elif not attribute.startswith("_") and isinstance(value, property):
+        elif isinstance(value, property):
             yield f"{name}.{attribute}"
 
 
