@@ -5,7 +5,8 @@
 
 The head is a Runtime that takes no sessions. It supervises a `Member` for each worker, places sessions, and owns what
 must hold across the cluster: provider limits, the day's budget, and the journal if that is SQLite. A worker is a Ray
-actor that hosts a Runtime. Between the two is a `Link`, which carries calls both ways in batches.
+actor that hosts a Runtime. Between the two is a `Link`, which gathers calls both ways into batches, and
+`_exchange` carries those.
 """
 
 from runtime.cluster._open import open_cluster

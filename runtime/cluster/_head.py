@@ -52,7 +52,7 @@ class Head:
         with exporting_spans():
             async with self._runtime as runtime:
                 self._pool = Pool(runtime._tree, self._setup(self._config))
-                self._operations.use(self._pool)
+                self._operations.pool.set_result(self._pool)
                 if self._config.path:
                     runtime._tree.operations.on_reload = self.reload
                 try:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from actors.lowlevel import log
@@ -11,16 +11,18 @@ from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
-from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
+from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
 
 
 class Lender:
     """Serves `ToHead` on its `link`."""
 
-    def __init__(self, worker: str, services: Services) -> None:
+    def __init__(self, worker: str, services: Services, note_load: Callable[[int], None]) -> None:
         self.link = Link(self)
+        self.resignation: str | None = None
         self._worker = worker
         self._services = services
+        self._note_load = note_load
         self._tickets: dict[str, Ticket] = {}
         self._claims: dict[int, Claim] = {}
 
@@ -30,6 +32,13 @@ class Lender:
             self.settle(ticket, Outcome("cancelled"))
         for number in list(self._claims):
             self.spend(number, Spend())
+
+    async def pulse(self, runs: int) -> list[ProviderSnapshot]:
+        self._note_load(runs)
+        return self._services.providers.snapshot()
+
+    def resign(self, why: str) -> None:
+        self.resignation = why
 
     async def run_batch(self, batch: Batch) -> Answer:
         return await cast("OwnedJournal", self._services.journal).run_batch(batch)

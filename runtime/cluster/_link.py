@@ -23,7 +23,7 @@ R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 # The fuller a batch, the longer the next one gathers: a lone run is quick, and a busy link is cheap.
-_PAUSE_PER_MESSAGE, _LONGEST_PAUSE = 0.003, 0.025
+_PAUSE_PER_MESSAGE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.001, 0.025
 _CROWDED = 50_000
 _CAST, _CALL, _CANCEL, _ANSWER = range(4)
 
@@ -38,7 +38,10 @@ class Link:
     def __init__(self, served: object) -> None:
         self._served = served
         self._outbox: list[tuple[int, int, str, Any]] = []
-        self._has_mail = asyncio.Event()
+        self._due: asyncio.Future[None] | None = None
+        self._due_at = math.inf
+        self._last_call = asyncio.Event()
+        self._alarm: asyncio.TimerHandle | None = None
         self._next_at = -math.inf
         self._numbers = itertools.count()
         self._asked: dict[int, asyncio.Future[Any]] = {}
@@ -50,7 +53,14 @@ class Link:
         """The other end is far behind. Calls are bounded by their callers; a flood of casts must stop itself."""
         return len(self._outbox) >= _CROWDED
 
+    @property
+    def due(self) -> asyncio.Future[None]:
+        """Done when it is time to `take` the next batch."""
+        self._due = self._due or asyncio.get_running_loop().create_future()
+        return self._due
+
     def cast(self, handler: Callable[[Any, *Ts], None], /, *args: *Ts) -> None:
+        """Nobody waits for it, so it waits for company."""
         self._post(_CAST, 0, handler.__name__, args)
 
     async def call(self, handler: Callable[[Any, *Ts], Awaitable[R]], /, *args: *Ts) -> R:
@@ -66,31 +76,40 @@ class Link:
             if self._asked.pop(number, None):
                 self._post(_CANCEL, number, "", None)
 
-    async def take(self) -> bytes:
-        """The next batch for the other end's `deliver`."""
-        await self._has_mail.wait()
-        loop = asyncio.get_running_loop()
-        await asyncio.sleep(self._next_at - loop.time())
-        self._has_mail.clear()
-        batch, self._outbox = self._outbox, []
-        self._next_at = loop.time() + min(len(batch) * _PAUSE_PER_MESSAGE, _LONGEST_PAUSE)
-        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL)
+    async def wait_last_call(self) -> None:
+        """For a caller that gathers a batch of its own: what it asks on waking goes with the one that is leaving."""
+        self._leave_in(_SHORTEST_PAUSE)
+        await self._last_call.wait()
 
-    def deliver(self, batch: bytes) -> None:
-        if self._closed:
-            return
-        loop = asyncio.get_running_loop()
+    def take(self) -> bytes:
+        """All that has gathered, for the other end's `deliver`."""
+        batch, self._outbox = self._outbox, []
+        if self._alarm:
+            self._alarm.cancel()
+        self._last_call.set()
+        self._last_call.clear()
+        self._due_at, self._alarm, self._due = math.inf, None, None
+        self._next_at = asyncio.get_running_loop().time() + min(len(batch) * _PAUSE_PER_MESSAGE, _LONGEST_PAUSE)
+        return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL) if batch else b""
+
+    def deliver(self, batch: bytes) -> list[asyncio.Task[None]]:
+        """Returns the tasks that answer its calls."""
+        if self._closed or not batch:
+            return []
+        loop, asked = asyncio.get_running_loop(), []
         for kind, number, name, body in pickle.loads(batch):
             if kind == _CAST:
                 getattr(self._served, name)(*body)
             elif kind == _CALL:
                 # In a context of its own, so that it does not act as whichever actor carried the batch.
                 self._serving[number] = loop.create_task(self._serve(number, name, body), context=contextvars.Context())
+                asked.append(self._serving[number])
             elif kind == _CANCEL:
                 if task := self._serving.pop(number, None):
                     task.cancel()
             elif (answer := self._asked.pop(number, None)) and not answer.done():
                 answer.set_result(body)
+        return asked
 
     def close(self) -> None:
         self._closed = True
@@ -110,7 +129,20 @@ class Link:
     def _post(self, kind: int, number: int, name: str, body: object) -> None:
         if not self._closed:
             self._outbox.append((kind, number, name, body))
-            self._has_mail.set()
+            self._leave_in(_LONGEST_PAUSE if kind == _CAST else _SHORTEST_PAUSE)
+
+    def _leave_in(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        when = max(loop.time() + seconds, self._next_at)
+        if when < self._due_at:
+            if self._alarm:
+                self._alarm.cancel()
+            self._due_at, self._alarm = when, loop.call_at(when, self._ring, context=contextvars.Context())
+
+    def _ring(self) -> None:
+        self._last_call.set()  # first, so that those who wait for it wake before the carrier
+        if not self.due.done():
+            self.due.set_result(None)
 
 
 async def wrap(work: Awaitable[R]) -> R | BeamtreeError:

@@ -9,22 +9,16 @@ from typing import Any
 
 from actors import Actor, Reason
 from actors.lowlevel import log
-from registry import Key
-from runtime._keys import RUNTIME_SESSION
+from runtime.cluster._exchange import carry
 from runtime.cluster._lender import Lender
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._pool import Peer, Pool, member_key
 from runtime.cluster._process import STOP_SECONDS, Process
-from runtime.cluster._protocol import ToWorker
+from runtime.cluster._protocol import ToWorker, beat_for
 from runtime.errors import BeamtreeError
 from supervisors import Backoff, ChildSpec, RestartBudget
 
 START_SECONDS = 120.0
-_LONGEST_BEAT = 0.5
-
-
-def member_key(number: int) -> Key:
-    return Key(RUNTIME_SESSION, "_worker", number)
 
 
 def member_spec(pool: Pool, number: int, cpus: int) -> ChildSpec[Member]:
@@ -47,9 +41,9 @@ class Member(Actor):
     def __init__(self, pool: Pool, number: int, cpus: int) -> None:
         self._pool = pool
         self._lease = pool.setup.config.journal.lease
-        self._beat = min(_LONGEST_BEAT, self._lease / 5)
+        self._beat = beat_for(self._lease)
         self._waiting_on = "Ray, to find a node with a free CPU"
-        self._lender = Lender(f"worker-{number}", pool.tree.services)
+        self._lender = Lender(f"worker-{number}", pool.tree.services, self._note_load)
         self._peer = Peer(number, Process(cpus=cpus), self._lender.link)
 
     async def init(self) -> None:
@@ -100,8 +94,7 @@ class Member(Actor):
         peer, pool = self._peer, self._pool
         await peer.process.wait_placed()
         self._waiting_on = "its runtime, to start"
-        self._work(self._push())
-        self._work(self._pull())
+        self._work(carry(peer.link, self._exchange))
         try:
             async with asyncio.timeout(START_SECONDS):
                 identity = await peer.link.call(ToWorker.start, setup := pool.setup)
@@ -113,27 +106,21 @@ class Member(Actor):
         if not pool.tree.sessions.draining:
             pool.add(peer)
         log(logging.INFO, "cluster.worker_ready", worker=peer.name, host=identity.host, pid=identity.pid)
-        self._work(self._pulse())
         await self._listen()
 
-    async def _push(self) -> None:
-        while True:
-            await self._peer.process.push(await self._peer.link.take())
+    async def _exchange(self, number: int, batch: bytes) -> bytes:
+        reply = await self._peer.process.exchange(number, batch)
+        self._peer.silence = 0.0
+        return reply
 
-    async def _pull(self) -> None:
-        while True:
-            self._peer.link.deliver(await self._peer.process.pull())
-            self._peer.silence = 0.0
-
-    async def _pulse(self) -> None:
-        providers = self._pool.tree.services.providers
-        while True:
-            self._peer.load = await self._peer.link.call(ToWorker.pulse, providers.snapshot())
-            await asyncio.sleep(self._beat)
+    def _note_load(self, runs: int) -> None:
+        self._peer.load = runs
 
     async def _listen(self) -> None:
         """Ray does not notice a paused worker. Counted in beats, so that a pause of our own is not held against it."""
         while self._peer.silence < self._lease:
             await asyncio.sleep(self._beat)
             self._peer.silence += self._beat
+            if why := self._lender.resignation:
+                raise BeamtreeError("worker_lost", f"{self._peer.name} has stopped: {why}")
         raise BeamtreeError("worker_lost", f"{self._peer.name} was silent for journal.lease, {self._lease:g} s")

@@ -14,6 +14,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from runtime._keys import RUNTIME_SESSION
+from runtime.cluster._pool import Peer, member_key
 from runtime.control import answers
 from runtime.control import operations as ops
 
@@ -36,14 +37,36 @@ def as_its_own(operation: O, worker: str) -> O:
     return operation
 
 
-def relabel(row: answers.Actor, worker: str, member: str) -> answers.Actor:
-    """Changes the row. The worker's root goes under `member`, the head's actor for it."""
-    session, parent = session_of(worker), row["parent"]
-    row["worker"] = worker
+def merge(operation: ops.Dump | ops.DeadLetters | ops.Metrics, own: Any, parts: Mapping[Peer, Any]) -> object:
+    """`own` is the head's answer. A worker that gave none has None in `parts`."""
+    if isinstance(operation, ops.Dump):
+        return _merge_trees(own, parts)
+    named = {HEAD: own} | {peer.name: part for peer, part in parts.items() if part}
+    if isinstance(operation, ops.Metrics):
+        return {"text": _merge_metrics({worker: part["text"] for worker, part in named.items()})}
+    letters = [{**letter, "worker": worker} for worker, part in named.items() for letter in part["dead_letters"]]
+    return {"dead_letters": sorted(letters, key=lambda letter: letter["at"])}
+
+
+def _merge_trees(tree: answers.Tree, parts: Mapping[Peer, answers.Tree | None]) -> answers.Tree:
+    tree["unanswered"] = sorted(peer.name for peer, part in parts.items() if part is None)
+    for row in tree["actors"]:
+        row.setdefault("worker", HEAD)
+    for peer, part in parts.items():
+        if part:
+            tree["actors"] += [relabel(row, peer) for row in part["actors"]]
+            tree["blocked"] = tree["blocked"] or part["blocked"]
+    return tree
+
+
+def relabel(row: answers.Actor, peer: Peer) -> answers.Actor:
+    """Changes the row. The worker's root goes under the head's actor for it."""
+    session, parent = session_of(peer.name), row["parent"]
+    row["worker"] = peer.name
     row["parent"] = parent and _moved(parent, RUNTIME_SESSION, session)
     if row["session"] == RUNTIME_SESSION:
         row["session"], row["key"] = session, _moved(row["key"], RUNTIME_SESSION, session)
-        row["parent"] = row["parent"] or member
+        row["parent"] = row["parent"] or str(member_key(peer.number))
     if waits_for := row.get("waits_for"):
         row["waits_for"] = [_moved(key, RUNTIME_SESSION, session) for key in waits_for]
     return row
@@ -53,7 +76,7 @@ def _moved(key: str, old: str, new: str) -> str:
     return new + key.removeprefix(old) if key.startswith(f"{old}/") else key
 
 
-def merge_metrics(texts: Mapping[str, str]) -> str:
+def _merge_metrics(texts: Mapping[str, str]) -> str:
     """What describes a process is labelled with its worker. The rest is the head's, which hears every event."""
     families: dict[str, Metric] = {}
     for worker, text in texts.items():

@@ -7,7 +7,9 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from registry import Key
 from runtime._assembly import Tree
+from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import Identity, Topic, ToWorker
 from runtime.cluster._setup import Setup
@@ -20,6 +22,10 @@ _QUIET_AFTER = 2.0
 _TRIES_TO_START = 3
 _REMEMBERED = 20_000
 _LONGEST_NAME = 200
+
+
+def member_key(number: int) -> Key:
+    return Key(RUNTIME_SESSION, "_worker", number)
 
 
 @dataclass(eq=False, slots=True)
@@ -130,7 +136,7 @@ class Pool:
         self.watched[topic] = after = before + change
         if not after:
             del self.watched[topic]
-        if not (before and after):
+        if bool(before) != bool(after):
             for peer in self.ready.values():
                 peer.link.cast(ToWorker.watch, topic, bool(after))
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import RayError
 
+from runtime.cluster._exchange import Counterpart
 from runtime.cluster._link import LinkClosed, unwrap, wrap
 from runtime.cluster._worker import Worker
 from runtime.control import Operation
@@ -28,6 +29,7 @@ class BeamtreeWorker:
 
     def __init__(self) -> None:
         self._worker = Worker()
+        self._counterpart = Counterpart(self._worker.link)
         self._loop = asyncio.new_event_loop()
         self._heard = threading.Event()
         threading.Thread(target=self._loop.run_forever, name="beamtree", daemon=True).start()
@@ -36,12 +38,9 @@ class BeamtreeWorker:
     def hello(self) -> None:
         pass
 
-    def push(self, batch: bytes) -> None:
+    def exchange(self, number: int, batch: bytes) -> bytes:
         self._heard.set()
-        asyncio.run_coroutine_threadsafe(self._worker.deliver(batch), self._loop).result()
-
-    def pull(self) -> bytes:
-        return asyncio.run_coroutine_threadsafe(self._worker.link.take(), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(self._counterpart.exchange(number, batch), self._loop).result()
 
     def stop(self) -> None:
         asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result()
@@ -57,7 +56,7 @@ class BeamtreeWorker:
             silence = 0 if config is None or self._heard.is_set() else silence + 1
             self._heard.clear()
         with suppress(Exception):
-            asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result(STOP_SECONDS)
+            asyncio.run_coroutine_threadsafe(self._worker.stop_without_head(), self._loop).result(STOP_SECONDS)
         os._exit(1)
 
 
@@ -72,11 +71,8 @@ class Process:
     async def wait_placed(self) -> None:
         await _answer(self._actor.hello.remote)
 
-    async def push(self, batch: bytes) -> None:
-        await _answer(self._actor.push.remote, batch)
-
-    async def pull(self) -> bytes:
-        return cast("bytes", await _answer(self._actor.pull.remote))
+    async def exchange(self, number: int, batch: bytes) -> bytes:
+        return cast("bytes", await _answer(self._actor.exchange.remote, number, batch))
 
     async def look(self, operation: Operation[A]) -> A:
         """For the operations that only read. From any thread."""

@@ -15,6 +15,8 @@ from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
 
+_LONGEST_BEAT = 0.5
+
 
 @dataclass(frozen=True, slots=True)
 class Identity:
@@ -24,11 +26,12 @@ class Identity:
     pid: int
 
 
+def beat_for(lease: float) -> float:
+    return min(_LONGEST_BEAT, lease / 5)
+
+
 class ToWorker(Protocol):
     async def start(self, setup: Setup) -> Identity: ...
-
-    async def pulse(self, providers: list[ProviderSnapshot]) -> int:
-        """Returns how many runs it has in hand."""
 
     async def perform(self, operation: Operation[Any]) -> Any: ...
 
@@ -45,6 +48,12 @@ class ToWorker(Protocol):
 
 
 class ToHead(Protocol):
+    async def pulse(self, runs: int) -> list[ProviderSnapshot]:
+        """Once a beat, with how many runs the worker has in hand."""
+
+    def resign(self, why: str) -> None:
+        """It will do no more, though its process lives."""
+
     async def run_batch(self, batch: Batch) -> Answer: ...
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial: ...

@@ -14,10 +14,10 @@ from runtime.cluster._merge import as_its_own, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
 from runtime.control import operations as ops
+from runtime.control._runs import check_amounts
 from runtime.errors import BeamtreeError, UsageError
 
 _REPEATABLE = (ops.Submit, ops.Wait, ops.Cancel)
-_LEAVING = ("stopped", "draining", "not_running")
 _PATIENCE = 30.0  # for there to be any worker
 _PAUSE = 0.1
 
@@ -30,6 +30,7 @@ class Router:
         self._sessions = pool.tree.sessions
 
     async def perform(self, operation: ops.Operation[Any]) -> Any:
+        check_amounts(operation)
         match operation:
             case ops.Submit(id=None):  # with an id, it is safe to send again
                 operation = replace(operation, id=f"r-{secrets.token_hex(8)}")
@@ -53,10 +54,15 @@ class Router:
                     raise BeamtreeError("worker_lost", f"{peer.name} was lost, and {effect}") from None
             except BeamtreeError as error:
                 tries -= 1
-                moving = error.kind == "session_elsewhere" or (error.kind in _LEAVING and peer not in self._pool)
-                if not (moving and tries):
+                if not (tries and self._is_moving(error.kind, peer)):
                     raise
             await asyncio.sleep(_PAUSE)
+
+    def _is_moving(self, refusal: str, peer: Peer) -> bool:
+        """A worker that stops while the daemon goes on is about to be replaced, even if the pool has yet to hear."""
+        if refusal in ("stopped", "draining"):
+            return peer not in self._pool or not self._sessions.draining
+        return refusal == "session_elsewhere" or (refusal == "not_running" and peer not in self._pool)
 
     async def _ask(self, peer: Peer, operation: ops.Operation[Any]) -> Any:
         if peer.quiet and not isinstance(operation, _REPEATABLE):

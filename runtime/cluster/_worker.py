@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import os
 import secrets
 import shutil
@@ -11,18 +12,19 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
-from runtime._assembly import Shared
+from actors.lowlevel import log
+from runtime._assembly import Shared, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import Runtime
 from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
 from runtime.cluster._link import Link
-from runtime.cluster._protocol import Identity, ToHead, Topic
+from runtime.cluster._protocol import Identity, ToHead, Topic, beat_for
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
-from runtime.config import Config
+from runtime.config import Config, check_references
 from runtime.control import Operation
+from runtime.errors import UsageError
 from runtime.journal import relayed_journal
-from runtime.providers import ProviderSnapshot
 
 
 class Worker:
@@ -41,9 +43,6 @@ class Worker:
         self._stopping = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
 
-    async def deliver(self, batch: bytes) -> None:
-        self.link.deliver(batch)
-
     async def start(self, setup: Setup) -> Identity:
         allow_many_sockets()
         log_through(self.link, setup.log_level)
@@ -58,14 +57,16 @@ class Worker:
         async with AsyncExitStack() as stack:
             stack.callback(shutil.rmtree, self._spare, ignore_errors=True)
             config, journal = setup.install(self._spare), None
+            await _import_code(config)
             if config.journal.postgres_url() is None:
-                relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch))
+                relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
             self._runtime = Runtime(config, resume=False)
             self._runtime._shared = Shared(journal, self._admission, BorrowedPurse(self.link))
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime._tree.services.bus)
             self.config = config
+            self._pulsing = asyncio.create_task(self._pulse(self._runtime._tree, beat_for(config.journal.lease)))
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
@@ -75,16 +76,29 @@ class Worker:
         if self._life:
             await self._life
 
-    async def pulse(self, providers: list[ProviderSnapshot]) -> int:
-        self._admission.providers = providers
-        return 0 if self._stopping.is_set() else self._runtime._tree.sessions.active
+    async def stop_without_head(self) -> None:
+        """A head that was only paused may be back before the process has ended."""
+        self.link.cast(ToHead.resign, "it had not heard from the head for twice journal.lease")
+        await self.stop()
+
+    async def _pulse(self, tree: Tree, beat: float) -> None:
+        while tree.root.alive:
+            self._admission.providers = await self.link.call(ToHead.pulse, tree.sessions.active)
+            await asyncio.sleep(beat)
+        if not self._stopping.is_set():
+            self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")
 
     async def perform(self, operation: Operation[Any]) -> Any:
         """From any thread."""
         return await self._runtime._tree.operations.perform(operation)
 
     async def reload(self, setup: Setup) -> None:
-        await self._runtime.reload(setup.install(self._spare))
+        config = setup.install(self._spare)
+        try:
+            await _import_code(config)
+        except UsageError as error:  # the head and the other workers have taken it, so this one does too
+            log(logging.ERROR, "cluster.import_failed", cause=error.message)
+        await self._runtime.reload(config)
 
     async def drain(self, seconds: float) -> bool:
         return await self._runtime.drain(seconds)
@@ -97,3 +111,11 @@ class Worker:
 
     def waiting(self, ticket: str, what: str) -> None:
         self._admission.tell(ticket, what)
+
+
+async def _import_code(config: Config) -> None:
+    """As the head did on reading it. At first use, a module might have changed, or be missing, and fail a run."""
+    try:
+        await asyncio.to_thread(check_references, config)
+    except UsageError as error:
+        raise UsageError(error.kind, f"on {os.uname().nodename}: {error.message}") from None

@@ -11,7 +11,7 @@ import logging
 import time
 import uuid
 from collections import deque
-from collections.abc import Awaitable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -37,8 +37,9 @@ class _Call:
 class Outbox:
     """Sends operations in order, and each batch again until storage has answered it."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, wait_ready: Callable[[], Awaitable[None]] | None = None) -> None:
         self._send = send
+        self._wait_ready = wait_ready
         self._client = uuid.uuid4().hex
         self._number = 0
         self._queued: deque[_Call] = deque()
@@ -91,6 +92,8 @@ class Outbox:
     async def _send_all(self) -> None:
         try:
             while self._queued:
+                if self._wait_ready:
+                    await self._wait_ready()
                 self._sending = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_OPERATIONS))]
                 await self._see_through()
         finally:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
@@ -50,12 +50,15 @@ async def open_journal(
 
 
 @asynccontextmanager
-async def relayed_journal(send: Send) -> AsyncIterator[Journal]:
+async def relayed_journal(
+    send: Send, wait_ready: Callable[[], Awaitable[None]] | None = None
+) -> AsyncIterator[Journal]:
     """A journal that another process owns. `send` carries a batch to its `run_batch`, and brings back the answer.
 
-    Both can be pickled. If `send` raises, the batch is sent again; its commits are applied only once.
+    Both can be pickled. If `send` raises, the batch is sent again; its commits are applied only once. A relay that
+    leaves only now and then gives `wait_ready`, and each batch gathers until that returns.
     """
-    outbox = Outbox(send)
+    outbox = Outbox(send, wait_ready)
     try:
         yield Client(outbox)
     finally:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from runtime.cluster._exchange import Counterpart, carry
 from runtime.control import Client
 from runtime.control import operations as ops
 from tests.support.cli import PATIENCE, Process, Project
@@ -49,22 +50,20 @@ async def until(look):
 
 
 @asynccontextmanager
-async def joined(near, far):
-    """Two ends of a link, in memory. Yields the batches that have crossed."""
-    batches = []
+async def joined(head, worker):
+    """Two ends of a link, in memory. Yields the batches that have set out, one for each call that Ray would make."""
+    calls, counterpart = [], Counterpart(worker)
 
-    async def carry(source, target):
-        while True:
-            batches.append(await source.take())
-            target.deliver(batches[-1])
+    def exchange(number, batch):
+        calls.append(batch)
+        return counterpart.exchange(number, batch)
 
-    carriers = [asyncio.create_task(carry(*ends)) for ends in ((near, far), (far, near))]
+    carrier = asyncio.create_task(carry(head, exchange))
     try:
-        yield batches
+        yield calls
     finally:
-        for carrier in carriers:
-            carrier.cancel()
-        await asyncio.wait(carriers)
+        carrier.cancel()
+        await asyncio.wait([carrier])
 
 
 @dataclass
@@ -93,6 +92,18 @@ class Served:
         """The process of each that is up."""
         rows = (await self.dump(role="_worker"))["actors"]
         return {row["worker"]: row["pid"] for row in rows if row["status"] == "idle" and "pid" in row}
+
+    async def hold_six(self, name):
+        """Runs on both workers, in their tool. Returns their ids, and their results to come."""
+
+        async def known_to_be_idle():  # placement goes by each worker's last report
+            return [row.get("runs") for row in (await self.dump(role="_worker"))["actors"]] == [0, 0]
+
+        await until(known_to_be_idle)
+        self.hold()
+        results = self.start(ids := [f"{name}-{n}" for n in range(6)])
+        await until(lambda: {run for run, _ in self.noted()} >= set(ids))
+        return ids, results
 
     def noted(self, name="effects"):
         """(run, process) for each call of the tool."""
@@ -127,7 +138,8 @@ def configure(project, service, *, ray=None, database=None, more="", lease=LEASE
 
 def environment():
     assert is_isolated(), f"Ray probes outside addresses; run this under {ISOLATED}"
-    return os.environ | ENVIRONMENT | {"CLUSTER_KEY": KEY}
+    # Ray gives workers uvloop if it is installed. Those of a private Ray do without here, so that both are tested.
+    return os.environ | ENVIRONMENT | {"CLUSTER_KEY": KEY, "RAY_USE_UVLOOP": "0"}
 
 
 @asynccontextmanager

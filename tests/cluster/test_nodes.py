@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 
@@ -9,7 +10,7 @@ import pytest
 
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
-from tests.cluster.rig import KEY, LEASE, all_answered, configure, serving, until
+from tests.cluster.rig import KEY, LEASE, all_answered, configure, environment, serving, until
 from tests.support.postgres import PASSWORD
 from tests.support.processes import survivors
 
@@ -23,35 +24,6 @@ async def worker_on(node, served):
     [found] = [(name, pid) for name, pid in workers.items() if pid in node.pids]
     assert len(workers) == 2
     return found
-
-
-@pytest.mark.parametrize("loss", ["worker", "node"])
-async def test_all_of_200_runs_complete_and_no_effect_repeats_after_the_loss_of_a(
-    loss, project, faultline, ray, database
-):
-    faultline.control(latency=0.3)
-    configure(project, faultline, ray=ray, database=database, max_concurrent=30)
-    async with serving(project) as served:
-        _, pid = await worker_on(ray.second, served)
-        served.hold()
-        results = served.start(RUNS)
-        await until(lambda: sum(run.startswith("held") and by == pid for run, by in served.noted()) >= 5)
-        assert len(served.noted()) < len(RUNS)
-        os.kill(pid, signal.SIGKILL) if loss == "worker" else ray.second.pull_the_plug()
-        served.let_go()
-
-        assert all_answered(await results)
-        assert served.repeated_effects() == []
-        told = [message["content"] for request in faultline.requests() for message in request["body"]["messages"]]
-        assert sum("unknown" in (text or "") for text in told) >= 5
-        assert faultline.stats()["invalid"] == 0
-        assert (await served.dump())["providers"][0]["in_flight"] == 0
-
-        async def replaced():
-            workers = await served.workers()
-            return len(workers) == 2 and pid not in workers.values()
-
-        await until(replaced)
 
 
 async def test_a_worker_paused_until_its_sessions_have_moved_commits_nothing(project, faultline, ray, database):
@@ -156,3 +128,47 @@ async def test_workers_die_with_the_head_and_the_next_head_finishes_their_runs(p
         await until(resumed_unasked)
         assert all_answered(await served.start(ids))
         assert len(served.noted()) == 10
+
+
+def test_a_worker_that_cannot_import_a_tool_says_so_at_the_start(project, faultline, ray):
+    configure(project, faultline, ray=ray)
+    (elsewhere := project.folder / "only-the-head-has-this").mkdir()
+    (elsewhere / "installed.py").touch()
+    project.write("desk.py", "import installed\nasync def pay() -> str: ...")
+    with project.start("serve", "--workers", 1, env=environment() | {"PYTHONPATH": str(elsewhere)}) as daemon:
+        ended = daemon.wait()
+    assert ended.status == 2
+    assert re.search("worker-1 could not start: on .*roles.clerk.tools.*'installed'", ended.err)
+
+
+# Last, since Ray goes on placing workers on a lost node for a while, and their replacements are not spread.
+@pytest.mark.parametrize("loss", ["worker", "node"])
+async def test_all_of_200_runs_complete_and_no_effect_repeats_after_the_loss_of_a(
+    loss, project, faultline, ray, database
+):
+    faultline.control(latency=0.3)
+    configure(project, faultline, ray=ray, database=database, max_concurrent=30)
+    async with serving(project) as served:
+        name, pid = await worker_on(ray.second, served)
+        (project.folder / "desk.py").unlink()  # so its replacement is like one on a machine without the file
+        served.hold()
+        results = served.start(RUNS)
+        await until(lambda: sum(run.startswith("held") and by == pid for run, by in served.noted()) >= 5)
+        assert len(served.noted()) < len(RUNS)
+        os.kill(pid, signal.SIGKILL) if loss == "worker" else ray.second.pull_the_plug()
+        served.let_go()
+
+        assert all_answered(await results)
+        assert served.repeated_effects() == []
+        told = [message["content"] for request in faultline.requests() for message in request["body"]["messages"]]
+        assert sum("unknown" in (text or "") for text in told) >= 5
+        assert faultline.stats()["invalid"] == 0
+        assert (await served.dump())["providers"][0]["in_flight"] == 0
+
+        async def replaced():
+            workers = await served.workers()
+            return len(workers) == 2 and pid not in workers.values()
+
+        await until(replaced)
+        assert all_answered(await served.start([f"later-{n}" for n in range(30)]))
+        assert (await served.workers())[name] in {by for _, by in served.noted()}

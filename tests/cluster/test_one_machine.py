@@ -32,6 +32,7 @@ async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline)
             await check_looking(served)
             await check_a_blocked_worker(served)
             await check_reload(served, faultline)
+            await check_a_worker_whose_root_dies(served)
             await check_restarting_a_worker(served)
             assert served.daemon.out == ""
 
@@ -69,15 +70,8 @@ async def check_one_session_has_one_worker(served):
 
 
 async def check_looking(served):
-    perform, ids = served.client.perform, [f"held-{n}" for n in range(6)]
-
-    async def known_to_be_idle():  # placement goes by each worker's last report
-        return not any(row["runs"] for row in (await served.dump(role="_worker"))["actors"])
-
-    await until(known_to_be_idle)
-    served.hold()
-    results = served.start(ids)
-    await until(lambda: {run for run, _ in served.noted()} >= set(ids))
+    perform = served.client.perform
+    ids, results = await served.hold_six("held")
     agents, rows = await served.agents(), (await served.dump())["actors"]
     workers = await served.workers()
     assert {(run, workers[agents[run]["worker"]]) for run in ids} <= set(served.noted())
@@ -130,15 +124,8 @@ async def check_reload(served, faultline):
 
 
 async def check_restarting_a_worker(served):
-    before, ids = await served.workers(), [f"held-again-{n}" for n in range(6)]
-
-    async def known_to_be_idle():  # placement goes by each worker's last report
-        return not any(row["runs"] for row in (await served.dump(role="_worker"))["actors"])
-
-    await until(known_to_be_idle)
-    served.hold()
-    results = served.start(ids)
-    await until(lambda: {run for run, _ in served.noted()} >= set(ids))
+    ids, results = await served.hold_six("held-again")
+    before = await served.workers()
     restart = asyncio.ensure_future(served.client.perform(ops.Restart("_runtime/_worker/1")))
 
     async def leaving():
@@ -151,6 +138,35 @@ async def check_restarting_a_worker(served):
     assert {run for run, by in served.noted("returns") if by == before["worker-1"]} & set(ids), "it finished its steps"
     assert survivors(before["worker-1"]) == []
     assert served.repeated_effects() == []
+
+
+async def check_a_worker_whose_root_dies(served):
+    pid = (await served.workers())["worker-2"]
+    _, results = await served.hold_six("held-to-the-end")
+
+    async def given_up():
+        with contextlib.suppress(BeamtreeError):
+            await served.client.perform(ops.Kill("_worker-2/_children/0"))
+        return "its root supervisor has died" in served.daemon.err
+
+    await until(given_up)
+    served.let_go()
+    assert all_answered(await results)
+    assert (survivors(pid), served.repeated_effects()) == ([], [])
+
+
+async def test_workers_end_themselves_under_a_paused_head_and_its_clients_still_get_their_answers(project, faultline):
+    configure(project, faultline, lease=2)
+    async with serving(project) as served:
+        _, results = await served.hold_six("held")
+        served.daemon.popen.send_signal(signal.SIGSTOP)
+        try:
+            served.let_go()
+            assert survivors(*{by for _, by in served.noted()}, within=30) == []
+        finally:
+            served.daemon.popen.send_signal(signal.SIGCONT)
+        assert all_answered(await results)
+        assert served.repeated_effects() == []
 
 
 async def test_the_days_budget_is_shared_and_a_dead_workers_share_comes_back(project, faultline):

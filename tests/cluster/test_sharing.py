@@ -13,7 +13,10 @@ from runtime.cluster._lender import Lender
 from runtime.cluster._link import Link
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import Identity
+from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
+from runtime.control import operations as ops
+from runtime.errors import BeamtreeError
 from runtime.journal import Accept, Finish
 from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
 from runtime.sessions import Result
@@ -39,9 +42,9 @@ class Borrower:
 async def two_workers(**limits):
     provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
     async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
-        workers = [Borrower(Lender(name, head._tree.services)) for name in ("one", "two")]
+        workers = [Borrower(Lender(name, head._tree.services, lambda runs: None)) for name in ("one", "two")]
         for worker in workers:
-            await stack.enter_async_context(joined(worker.link, worker.lender.link))
+            await stack.enter_async_context(joined(worker.lender.link, worker.link))
             stack.callback(worker.lender.close)
         yield workers
 
@@ -86,6 +89,25 @@ async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
         with pytest.raises(asyncio.CancelledError):
             await abandoned
         assert await two.purse.reserve(claim, limit) == claim
+
+
+@pytest.mark.parametrize("refusal", ["stopped", "draining"])
+async def test_a_client_never_hears_that_a_worker_is_stopping_while_the_daemon_goes_on(refusal):
+    async def perform(operation):
+        if refusals:
+            raise BeamtreeError(refusals.pop(), ".")
+        return "its result"
+
+    refusals = [refusal]
+    async with Runtime(resume=False) as head, joined(link := Link(None), Link(SimpleNamespace(perform=perform))):
+        pool = Pool(head._tree, Setup.gather(head._config, remote=False))
+        pool.add(Peer(1, None, link, Identity("its leases", "host", 1)))
+        assert await Router(pool).perform(ops.Wait("r")) == "its result"
+        refusals.append(refusal)
+        pool.tree.sessions.begin_drain()
+        with pytest.raises(BeamtreeError) as heard:
+            await Router(pool).perform(ops.Wait("r"))
+        assert heard.value.kind == refusal
 
 
 @pytest.mark.ray  # only to import it
