@@ -144,6 +144,7 @@ def main() -> int:
     args = parser.parse_args()
     if not is_isolated():
         os.execv(ISOLATED, [ISOLATED, *sys.orig_argv])
+    os.environ["RAY_USE_UVLOOP"] = "0"  # or, where it is installed, workers would get a faster loop than `serve` has
     with postgres_server() if args.postgres else nullcontext() as postgres:
         rows = [asyncio.run(arrangement(workers, postgres, args)) for workers in (0, 1, 2)]
     for row in rows:
