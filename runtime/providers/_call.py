@@ -25,6 +25,7 @@ from runtime.providers._wire import Fault
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 8.0
 _LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying the next again
+_RETRIES_IN_PLACE = 2  # a request that fails every time must not be each probe, or the first after each pause
 _USUAL_OUTPUT_TOKENS = 500
 _CANCELLED = Outcome("cancelled")
 _NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup")
@@ -41,6 +42,7 @@ class Route:
 
     provider: Provider
     model: str
+    faults: int = 0  # of every kind, where `failures` are those that use up attempts
     failures: int = 0
     backoff: float = 0.0
     refusals: int = 0
@@ -136,6 +138,7 @@ class Call:
     def _recover(self, route: Route, fault: Fault, permit: Permit) -> Denial | None:
         """Decide on another attempt, or say why there is none."""
         settings, self._last_fault = route.provider.settings, fault.message
+        route.faults += 1
         log(
             logging.INFO,
             "provider.fault",
@@ -194,7 +197,7 @@ class Call:
             age=now - self._began,
             patience=patience if patience is not None else math.inf if deadline is None else deadline - now,
             has_fallback=patience is not None,
-            retry=bool(route.failures or route.refusals),
+            retry=0 < route.faults <= _RETRIES_IN_PLACE,
             backoff=route.backoff,
         )
 

@@ -7,7 +7,7 @@ import pytest
 from runtime.providers import Fault, Quota
 from runtime.providers._wires._errors import status_fault
 from runtime.testing import ScriptedModel, fault
-from tests.providers.support import Timed, Watcher, ask, failure, many, now, state
+from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
 
 pytestmark = pytest.mark.looptime
 
@@ -160,3 +160,28 @@ async def test_when_the_fallback_is_broken_too_both_causes_are_named(start):
     providers = await start(p={"wire": Timed(fault("out_of_money"))}, spare={"wire": Timed(fault("bad_key"))})
     error = await failure(providers.complete(["p", "spare"], ask()))
     assert (error.kind, error.message) == ("bad_key", "p: a scripted out_of_money; then spare: a scripted bad_key")
+
+
+async def test_a_request_that_is_always_refused_does_not_keep_the_others_out(start):
+    def refuse_the_first(request):
+        return fault("rate_limited", retry_after=5) if request.messages[0].text == "0" else "ok"
+
+    providers = await start(p={"wire": ScriptedModel(refuse_the_first, delay=0.1), "max_concurrent": 1})
+    first, *others = [asyncio.ensure_future(providers.complete("p", ask(str(n)), session=str(n))) for n in range(10)]
+    began = now()
+    await asyncio.gather(*others)
+    assert now() - began < 60
+    assert (await failure(first)).kind == "rate_limited"
+
+
+async def test_a_request_that_always_fails_is_not_every_probe(start):
+    def fail_the_first(request):
+        return fault("server_error") if request.messages[0].text == "0" else "ok"
+
+    providers = await start(p={"wire": ScriptedModel(fail_the_first, delay=0.1), "max_wait": 600})
+    first = asyncio.ensure_future(providers.complete("p", ask("0"), session="0"))
+    await until(lambda: any(each.breaker == "open" for each in providers.snapshot()))
+    began = now()
+    await providers.complete("p", ask(), session="other")
+    assert now() - began < 60
+    assert (await failure(first)).kind == "server_error"

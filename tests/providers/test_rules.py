@@ -202,6 +202,18 @@ def test_a_server_that_refuses_the_catching_up_is_not_asked_again():
     assert haste[1:] == [1, 2, 1, 1]
 
 
+def test_arrears_that_nobody_made_up_end_with_the_caution():
+    pace, burst = Pace(), 0
+    for now in (1, 40):
+        pace.sent(now)
+        pace.refused(now, 30, 0, now)
+    pace.sent(1000)
+    while not pace.delay(1000):
+        pace.sent(1000)
+        burst += 1
+    assert burst == 31
+
+
 @pytest.mark.parametrize("lifted_after", [56, 58, 60, 62, 64])
 def test_the_pace_recovers_when_a_limit_is_lifted(lifted_after):
     simulation = Simulation(rps=2, latency=0.1)

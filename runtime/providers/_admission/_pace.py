@@ -116,7 +116,7 @@ class Pace:
 
     def _start_again(self, now: float) -> None:
         self.learned, self._base, self._strain = False, max(self.rate, self._first_rate), 0.0
-        self._server_refills, self._catching_up_until = True, -math.inf
+        self._server_refills, self._arrears, self._catching_up_until = True, 0.0, -math.inf
         self._set_rate(self._base)
         self._bucket.set(self._bucket.capacity, now)
 

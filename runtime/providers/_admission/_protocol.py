@@ -15,8 +15,8 @@ class Ticket:
     """Asks leave for one request.
 
     `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
-    that is down or paused; `has_fallback` says that it has somewhere else to go. A `retry` waits for `backoff`
-    seconds before it joins the queue, unless the provider is closed, which is wait enough.
+    that is down or paused; `has_fallback` says that it has somewhere else to go. It waits for `backoff` seconds
+    before it joins the queue, unless the provider is closed, which is wait enough. A `retry` joins at the front.
     """
 
     id: str
