@@ -34,6 +34,7 @@ class Lender:
             self.spend(number, Spend())
 
     async def pulse(self, runs: int) -> list[ProviderSnapshot]:
+        self.link.runs = runs
         self._note_load(runs)
         return self._services.providers.snapshot()
 

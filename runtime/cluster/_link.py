@@ -22,7 +22,9 @@ from runtime.errors import BeamtreeError, UsageError
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
-# The fuller a batch, the longer the next one gathers: a lone run is quick, and a busy link is cheap.
+# The fuller a batch, the longer the next one gathers, so a busy link is cheap. But a few runs soon all wait for it, and
+# then there is nothing more to gather.
+_PAUSE_PER_RUN = 0.0005
 _PAUSE_PER_MESSAGE, _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.001, 0.025
 _CROWDED = 50_000
 _CAST, _CALL, _CANCEL, _ANSWER = range(4)
@@ -36,6 +38,8 @@ class Link:
     """One end. `served` has the methods that the other end names, as in `link.call(Worker.drain, 20.0)`."""
 
     def __init__(self, served: object) -> None:
+        self.runs = math.inf
+        """How many the worker had at its last pulse."""
         self._served = served
         self._outbox: list[tuple[int, int, str, Any]] = []
         self._due: asyncio.Future[None] | None = None
@@ -89,7 +93,8 @@ class Link:
         self._last_call.set()
         self._last_call.clear()
         self._due_at, self._alarm, self._due = math.inf, None, None
-        self._next_at = asyncio.get_running_loop().time() + min(len(batch) * _PAUSE_PER_MESSAGE, _LONGEST_PAUSE)
+        pause = min(len(batch) * _PAUSE_PER_MESSAGE, self.runs * _PAUSE_PER_RUN, _LONGEST_PAUSE)
+        self._next_at = asyncio.get_running_loop().time() + pause
         return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL) if batch else b""
 
     def deliver(self, batch: bytes) -> list[asyncio.Task[None]]:

@@ -83,7 +83,8 @@ class Worker:
 
     async def _pulse(self, tree: Tree, beat: float) -> None:
         while tree.root.alive:
-            self._admission.providers = await self.link.call(ToHead.pulse, tree.sessions.active)
+            self.link.runs = runs = tree.sessions.active
+            self._admission.providers = await self.link.call(ToHead.pulse, runs)
             await asyncio.sleep(beat)
         if not self._stopping.is_set():
             self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")

@@ -123,6 +123,18 @@ async def test_order_is_kept_both_ways_however_the_calls_are_delayed(seed):
     assert [end.heard for end in ends] == [list(range(100))] * 2
 
 
+@pytest.mark.parametrize(("runs", "seconds"), [(4, 0.002), (400, 0.025)])
+async def test_a_full_batch_holds_up_the_next_only_if_there_are_many_runs_to_fill_it(runs, seconds):
+    link, loop = Link(None), asyncio.get_running_loop()
+    link.runs = runs
+    for n in range(20):
+        link.cast(Far.note, n)
+    link.take()
+    began = loop.time()
+    await link.wait_last_call()
+    assert loop.time() - began == pytest.approx(seconds)
+
+
 async def test_a_steady_trickle_of_casts_keeps_its_order_and_is_batched():
     near, far = Link(None), Far()
     async with joined(near, Link(far)) as batches:
