@@ -20,6 +20,7 @@ from pydantic_core import ErrorDetails
 from runtime.errors import UsageError
 from runtime.tools._context import ToolContext
 from runtime.tools._result import explain
+from runtime.tools._schema import portable_schema
 
 MAX_ARGUMENT_CHARS = 4_000_000
 _MAX_PROBLEMS = 10
@@ -193,7 +194,7 @@ def _model_and_schema(
     model = create_model("Arguments", __config__=ConfigDict(extra="allow" if takes_extras else "forbid"), **fields)
     schema = model.model_json_schema(schema_generator=_LeanSchema)
     del schema["title"]
-    return model, schema
+    return model, portable_schema(schema)
 
 
 def _blame(parameters: list[Parameter], error: Exception) -> str:

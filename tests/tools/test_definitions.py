@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from runtime.errors import UsageError
 from runtime.tools import McpSettings, ToolContext, tool
+from runtime.tools._schema import portable_schema
 
 if TYPE_CHECKING:
     from decimal import Decimal
@@ -194,3 +195,21 @@ def test_mcp_settings_take_the_short_forms():
     settings = McpSettings(command="python 'my server.py'", approval=True, idempotent="get_*", timeout="2m")
     assert settings.command == ("python", "my server.py")
     assert (settings.approval, settings.idempotent, settings.timeout) == (("*",), ("get_*",), 120)
+
+
+def test_a_tuple_and_an_infinite_default_give_a_schema_that_the_apis_take():
+    def search(near: tuple[int, int] | None, radius: float = float("inf"), default: int = 1):
+        return near, radius, default
+
+    made = tool(search)
+    near, radius, default = made.schema.parameters["properties"].values()
+    assert (near["anyOf"][0]["items"], radius, default["default"]) == ({}, {"type": "number"}, 1)
+    assert "near" in made.check('{"near": [1, 2, 3]}')
+
+
+def test_alternatives_at_the_top_of_a_servers_schema_become_words():
+    by_id, by_tags = {"id": {"type": "integer"}}, {"tags": {"type": ["array", "null"]}}
+    schema = portable_schema({"oneOf": [{"properties": by_id, "required": ["id"]}, {"properties": by_tags}]})
+    assert schema.keys() == {"type", "properties", "description"}
+    assert schema["properties"] == {**by_id, "tags": {"type": ["array", "null"], "items": {}}}
+    assert '"required": ["id"]' in schema["description"]

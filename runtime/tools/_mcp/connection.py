@@ -27,6 +27,7 @@ from runtime.tools._call import NotRun, OutcomeUnknown
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._mcp.stdio import Stdio
 from runtime.tools._result import ToolResult, explain
+from runtime.tools._schema import portable_schema
 
 _MAX_TOOLS = 10_000
 _MAX_MESSAGE_BYTES = 64 * 2**20
@@ -179,7 +180,7 @@ async def _bound_farewell(request: httpx2.Request) -> None:
 
 
 def _schema_of(tool: types.Tool) -> ToolSchema:
-    parameters = {"type": "object", "properties": {}, **tool.input_schema}  # OpenAI insists on both
+    parameters = portable_schema(tool.input_schema)
     return ToolSchema(name=tool.name, description=tool.description or tool.title or "", parameters=parameters)
 
 
