@@ -92,6 +92,8 @@ async def test_parallel_calls_are_assembled_and_get_ids_of_their_own(start, serv
         (CHAT, sse(fragment(0, "1", "write", CUT), delta("length")), "length"),
         (CHAT, sse(fragment(0, "1", "write", "{}"), delta("content_filter")), "refused"),
         (CHAT, sse(delta("MAX_TOKENS", content="It is")), "length"),
+        (CHAT, sse(delta("content_filter: RECITATION", content="It is")), "refused"),
+        (CHAT, sse(delta("model_context_window_exceeded", content="It is")), "length"),
         (CHAT, sse(delta("SAFETY", content="It is")), "refused"),
         (CHAT, sse(delta(refusal="I cannot."), delta("stop")), "refused"),
         (

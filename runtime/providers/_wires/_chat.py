@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from runtime.model import Message, Reply, Request, ToolCall, Usage
@@ -14,22 +15,30 @@ from runtime.providers._wires._dialect import (
     Stop,
     Target,
     arguments_text,
+    cache_premium,
     count,
     output_cap,
     own_blocks,
     portable_id,
     portable_name,
+    with_tools_usable,
 )
 from runtime.providers._wires._errors import stream_fault
 
 _STOPS: dict[str, Stop] = {  # gateways pass on the words of whichever vendor is behind them
     **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens"), "length"),
+    **dict.fromkeys(("model_context_window_exceeded", "repetition"), "length"),
     **dict.fromkeys(("content_filter", "refusal", "safety", "recitation", "sensitive"), "refused"),
+    **dict.fromkeys(("prohibited_content", "blocklist", "spii", "content_filtered"), "refused"),
 }
 _ABORTED = ("error", "abort", "aborted", "cancelled", "timeout", "network_error", "insufficient_system_resource")
+_GARBLED = ("function_call_filter", "malformed_function_call")
+_DETAIL_WORDS = {"reasoning.text": "text", "reasoning.summary": "summary"}
+_UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
 def encode(request: Request, target: Target) -> Json:
+    request = with_tools_usable(request, target)
     messages = [{"role": "system", "content": request.system}] if request.system else []
     messages += [_message(message, target) for message in request.messages if not _is_silence(message)]
     body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
@@ -60,9 +69,9 @@ def _message(message: Message, target: Target) -> Json:
     encoded: Json = {"role": message.role, "content": message.text}
     if message.tool_calls:
         encoded["tool_calls"] = calls = [_call(call) for call in message.tool_calls]
-        for block in own_blocks(message, target, "reasoning_content", "extra_content"):
-            if block["type"] == "reasoning_content":
-                encoded["reasoning_content"] = block["value"]
+        for block in own_blocks(message, target, "reasoning_content", "reasoning_details", "extra_content"):
+            if block["type"] != "extra_content":
+                encoded[block["type"]] = block["value"]
             elif block["call"] < len(calls):
                 calls[block["call"]]["extra_content"] = block["value"]
     return encoded
@@ -71,6 +80,23 @@ def _message(message: Message, target: Target) -> Json:
 def _call(call: ToolCall) -> Json:
     function = {"name": portable_name(call.name), "arguments": arguments_text(call)}
     return {"id": portable_id(call.id), "type": "function", "function": function}
+
+
+def _fill_in_reasoning(body: Json) -> bool:
+    """DeepSeek and Kimi, while thinking."""
+    lacking = [each for each in body["messages"] if each["role"] == "assistant" and "reasoning_content" not in each]
+    for message in lacking:
+        message["reasoning_content"] = " "
+    return bool(lacking)
+
+
+def _fill_in_signatures(body: Json) -> bool:
+    """Gemini signs the first call of each turn."""
+    firsts = [message["tool_calls"][0] for message in body["messages"] if "tool_calls" in message]
+    lacking = [call for call in firsts if "extra_content" not in call]
+    for call in lacking:
+        call["extra_content"] = _UNSIGNED
+    return bool(lacking)
 
 
 @dataclass(slots=True)
@@ -86,6 +112,7 @@ class ChatDecoder(Decoder):
         super().__init__(target, request_body)
         self._text: list[str] = []
         self._reasoning: list[str] = []
+        self._details: tuple[Json, ...] = ()
         self._calls: list[_PartialCall] = []
         self._call_at: dict[int | None, _PartialCall] = {}
         self._finish: str | None = None
@@ -104,6 +131,8 @@ class ChatDecoder(Decoder):
             self._add_to_call(part)
         if thought := delta.get("reasoning_content"):
             self._reasoning.append(thought)
+        if "reasoning_details" in delta:
+            self._add_details(delta["reasoning_details"] or ())
         text = delta.get("content") or ""
         if type(text) is list:
             text = "".join(part["text"] for part in text if part.get("type") == "text")
@@ -125,15 +154,32 @@ class ChatDecoder(Decoder):
         if arguments:
             call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
 
+    def _add_details(self, pieces: Iterable[Json]) -> None:
+        """OpenRouter streams a block in pieces, and its signature holds only for the whole."""
+        for piece in pieces:
+            last = self._details[-1] if self._details else {}
+            words = _DETAIL_WORDS.get(piece.get("type", ""))
+            same = all(last.get(name) == piece.get(name) for name in ("type", "index")) and not last.get("signature")
+            if words and same:
+                whole = (last.get(words) or "") + (piece.get(words) or "")
+                last.update({name: value for name, value in piece.items() if value}, **{words: whole})
+            else:
+                self._details += (piece,)
+
     def reply(self) -> Reply | None:
         if self._finish is None:
             return None
-        if (finish := self._finish.lower()) in _ABORTED:
+        finish = self._finish.lower().partition(":")[0]  # Gemini adds a cause
+        if finish in _ABORTED:
             raise Fault("broken_stream", f"the server gave up on the reply ({finish})")
+        if finish in _GARBLED:
+            raise Fault("bad_reply", f"the server could not read the model's tool call ({self._finish})")
         calls = [ToolCall(id=c.id, name=c.name, arguments="".join(c.arguments) or "{}") for c in self._calls]
+        read, written = count(self._usage, "prompt_tokens"), count(self._usage, "completion_tokens")
         usage = Usage(
-            input_tokens=count(self._usage, "prompt_tokens"),
-            output_tokens=count(self._usage, "completion_tokens"),
+            input_tokens=read,
+            output_tokens=max(written, count(self._usage, "total_tokens") - read),  # some count thinking only there
+            cost=cache_premium(self.target, self._usage, "prompt_tokens_details", "cache_write_tokens"),
             cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
         )
         stop = "refused" if self._refused else _STOPS.get(finish, "end")
@@ -147,6 +193,10 @@ class ChatDecoder(Decoder):
         ]
         if self._calls and self._reasoning:  # servers want it back only within a tool loop
             blocks.append({"type": "reasoning_content", "value": "".join(self._reasoning)})
+        if self._calls and self._details:
+            ids = {call.id: portable_id(call.id) for call in self._calls}  # a signature names its call
+            details = [{**each, "id": ids[each["id"]]} if each.get("id") in ids else each for each in self._details]
+            blocks.append({"type": "reasoning_details", "value": details})
         return blocks
 
 
@@ -166,4 +216,5 @@ CHAT = Dialect(
     encode,
     ChatDecoder,
     {"max_tokens": "max_completion_tokens", "stream_options": None, "temperature": None},
+    {"reasoning_content": _fill_in_reasoning, "thought_signature": _fill_in_signatures},
 )

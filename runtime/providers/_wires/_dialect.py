@@ -7,7 +7,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import jiter
@@ -63,13 +63,18 @@ class Decoder(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """`optional` maps each parameter that a server may not know to its other name, or to None if it can be dropped."""
+    """`optional` maps each parameter that a server may not know to its other name, or to None if it can be dropped.
+
+    `fillers` are for fields that a server may demand of turns which another model wrote. Each puts a placeholder where
+    a body lacks its field, and says whether it had to.
+    """
 
     sdk: Literal["openai", "anthropic"]
     path: str
     encode: Callable[[Request, Target], Json]
     decoder: Callable[[Target, Json], Decoder]
     optional: dict[str, str | None]
+    fillers: dict[str, Callable[[Json], bool]] = field(default_factory=dict)
 
 
 def portable_id(call_id: str | None) -> str:
@@ -99,6 +104,27 @@ def own_blocks(message: Message, target: Target, *types: str) -> list[Json]:
 
 def output_cap(request: Request, target: Target) -> int | None:
     return min(filter(None, (request.max_output_tokens, target.settings.max_output_tokens)), default=None)
+
+
+def schema_in_words(request: Request) -> Request:
+    """For a server that cannot enforce the output schema. An agent's prompt has it already."""
+    schema, system = json.dumps(request.output_schema), request.system
+    if schema not in system:
+        system = f"{system}\n\nAnswer with only JSON that fits this schema: {schema}".lstrip()
+    return request.model_copy(update={"system": system, "output_schema": None})
+
+
+def with_tools_usable(request: Request, target: Target) -> Request:
+    """Compatible servers hold the whole reply to an output schema, so that no tool call can be written."""
+    clash = request.output_schema is not None and request.tools and not target.vendors
+    return schema_in_words(request) if clash else request
+
+
+def cache_premium(target: Target, usage: Any, *path: str) -> float:
+    """What writing to the cache cost above the ordinary price, which is added for every protocol alike."""
+    if (price := target.settings.cache_write_price) is None:
+        return 0.0
+    return count(usage, *path) * (price - target.settings.input_price) / 1e6
 
 
 def count(usage: Any, *path: str) -> int:

@@ -11,15 +11,21 @@ from runtime.providers._wires._headers import retry_after
 
 _NO_MONEY = re.compile(
     r"insufficient_quota|billing_(not_active|error|hard_limit)|credit[_ ]balance|spend_limit_(exceeded|reached)"
+    r"|reached your specified (workspace )?api usage limits"
 )
 _TOO_LONG = re.compile(
     r"context_length_exceeded|exceed_context_size|request_too_large|request too large|(prompt|input) is too long"
-    r"|maximum context length|exceeds? (the )?(available |maximum )?context|input token count.{0,40}exceeds"
+    r"|maximum (context|prompt|model) length|exceeds? (the )?(model's )?(available |maximum )?context"
+    r"|input token count.{0,40}exceeds|reduce the length of the messages|exceeded model token limit"
+    r"|(greater|longer) than the (model's )?context length|context window exceeds"
 )
 _UNAVAILABLE = (502, 503, 504, 529)
 _STATUS_OF_CODE = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
+    "bio_policy": 400,
+    "misalignment_policy_violation": 400,
+    "data_residency_mismatch": 400,
     "authentication_error": 401,
     "invalid_api_key": 401,
     "permission_error": 403,
@@ -62,7 +68,7 @@ def _kind(status: int, codes: list[str], message: str) -> str:
         return "context_overflow"
     if status == 429:
         return "rate_limited"
-    if status in (408, 409):  # worth another try, but like any 4xx no sign of an outage
+    if status in (408, 409) or "tool_use_failed" in codes:  # worth another try, but like any 4xx no sign of an outage
         return "bad_reply"
     return "server_error" if status >= 500 else "bad_request"
 
@@ -78,4 +84,9 @@ def _read(body: Any) -> tuple[list[str], str]:
         return [], "an HTML page" if text.lstrip().startswith("<") else text
     details = body.get("details")
     codes = (details.get("error_code") if isinstance(details, dict) else None, body.get("code"), body.get("type"))
-    return [str(code) for code in codes if code], str(body.get("message") or body.get("detail") or "")
+    message = str(body.get("message") or body.get("detail") or "")
+    if isinstance(parameter := body.get("param"), str) and parameter not in message:
+        message += f" (parameter: {parameter})"
+    if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's own says nothing
+        message += f": {metadata['raw']}"
+    return [str(code) for code in codes if code], message

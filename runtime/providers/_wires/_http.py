@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -20,15 +19,13 @@ from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._chat import CHAT
 from runtime.providers._wires._dialect import Json, Target
 from runtime.providers._wires._headers import quotas
+from runtime.providers._wires._lessons import Lessons
 from runtime.providers._wires._messages import MESSAGES
 from runtime.providers._wires._responses import RESPONSES
 from runtime.providers._wires._sdk import Sdk, describe
 from runtime.providers._wires._sse import EventStream
 
 _DIALECTS = {"openai-chat": CHAT, "local": CHAT, "openai-responses": RESPONSES, "anthropic": MESSAGES}
-_UNKNOWN_PARAMETER = re.compile(
-    r"unsupported|not support|unknown|unrecognized|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE
-)
 _CONTINUATIONS = 8
 _LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
 _MESSAGE_LENGTH = 400
@@ -42,7 +39,7 @@ class HttpWire:
         self._dialect = _DIALECTS[settings.api]
         self._vendors = endpoint.is_vendors
         self._any_model = ModelSettings()
-        self._refused: set[tuple[str, str]] = set()  # (model, parameter)
+        self._lessons = Lessons(self._dialect)
         self._sdk: Sdk | None = None
         self._sending = 0
         self._retired = False
@@ -72,36 +69,25 @@ class HttpWire:
         sdk = self._sdk or await self.prepare()
         settings = self._settings.models.get(model, self._any_model)
         target = Target(f"{self._name}/{model}", model, settings, self._vendors, self._settings.prompt_cache)
+        request = self._lessons.acceptable(request, target)
         body = self._encode(request, target)
         self._sending += 1
         try:
             return _with_usage(await self._turn(sdk, body, target, listener), request)
         except Fault as error:
             fault = error.reworded(self._explain(error))
+            fault.retry |= fault.kind == "bad_request" and self._lessons.learn(error.message, request, body, target)
         finally:
             self._sending -= 1
             if self._retired:
                 await self.close(when_idle=True)
-        fault.retry |= fault.kind == "bad_request" and self._learn_from(fault, body)
         raise fault  # outside the handler, so that the unredacted error is not its context
 
     def _encode(self, request: Request, target: Target) -> Json:
         body = {**self._dialect.encode(request, target), "model": target.model, "stream": True}
         body = _merged(target.settings.extra_body, body)
-        for parameter, other_name in self._dialect.optional.items():
-            if parameter in body and (target.model, parameter) in self._refused:
-                value = body.pop(parameter)
-                if other_name:
-                    body[other_name] = value
+        self._lessons.amend(body, target)
         return body
-
-    def _learn_from(self, fault: Fault, body: Json) -> bool:
-        """Whether the server refused a parameter that the next request can do without."""
-        if not _UNKNOWN_PARAMETER.search(fault.message):
-            return False
-        named = {(body["model"], name) for name in self._dialect.optional if name in body and name in fault.message}
-        self._refused |= named
-        return bool(named)
 
     async def _turn(self, sdk: Sdk, body: Json, target: Target, listener: Listener) -> Reply:
         reply: Reply | None = None

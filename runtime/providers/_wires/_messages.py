@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
+from collections.abc import Collection
 
 from runtime.model import Message, Reply, Request, ToolCall, Usage
 from runtime.providers._wire import Fault
@@ -14,15 +15,18 @@ from runtime.providers._wires._dialect import (
     Stop,
     Target,
     arguments_object,
+    cache_premium,
     count,
     output_cap,
     own_blocks,
     portable_id,
     portable_name,
+    schema_in_words,
 )
 from runtime.providers._wires._errors import stream_fault
 
 _DEFAULT_CAP = 4096  # the API requires one
+_LEAST_THINKING = 1024
 _CACHE = {"type": "ephemeral"}
 _CACHEABLE_CHARACTERS = 2048
 _THINKING = ("thinking", "redacted_thinking")
@@ -36,14 +40,20 @@ _DELTA_FIELDS = {
 
 
 def encode(request: Request, target: Target) -> Json:
-    turns = _turns(request, target)
-    body: Json = {"messages": turns, "max_tokens": output_cap(request, target) or _DEFAULT_CAP}
+    schema = request.output_schema
+    if schema is not None and (schema := _supported(schema)) is None:
+        request = schema_in_words(request)
+    turns, extra = _turns(request, target), target.settings.extra_body
+    budget = count(extra, "thinking", "budget_tokens") if extra else 0
+    cap = output_cap(request, target) or count(extra, "max_tokens") or _DEFAULT_CAP + budget
+    body: Json = {"messages": turns, "max_tokens": cap}
     if request.system:
         body["system"] = request.system
     if target.prompt_cache:
         body["cache_control"] = _CACHE  # for this conversation's next step
         if len(request.system) >= _CACHEABLE_CHARACTERS:  # for other agents of the same role
-            body["system"] = [{"type": "text", "text": request.system, "cache_control": _CACHE}]
+            cache = _CACHE | (extra.get("cache_control") or {})  # a shorter ttl may not come before a longer one
+            body["system"] = [{"type": "text", "text": request.system, "cache_control": cache}]
     if request.tools:
         body["tools"] = [
             {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
@@ -53,10 +63,12 @@ def encode(request: Request, target: Target) -> Json:
         body |= _past_tools(request)
     if request.temperature is not None and not target.vendors:  # only compatible servers still take it
         body["temperature"] = request.temperature
-    if request.output_schema is not None:
-        body["output_config"] = {"format": {"type": "json_schema", "schema": _supported(request.output_schema)}}
-    if "thinking" in target.settings.extra_body and _continues_a_turn_without_thinking(turns):
-        body["thinking"] = {"type": "disabled"}
+    if schema is not None:
+        body["output_config"] = {"format": {"type": "json_schema", "schema": schema}}
+    if budget:  # adaptive thinking has neither rule, and some models refuse to have it disabled
+        budget = budget if budget < cap else cap // 2  # it must be below the cap, which a token limit may have lowered
+        thinks = budget >= _LEAST_THINKING and not _continues_a_turn_without_thinking(turns)
+        body["thinking"] = {**extra["thinking"], "budget_tokens": budget} if thinks else {"type": "disabled"}
     return body
 
 
@@ -91,7 +103,34 @@ def _blocks(message: Message, target: Target) -> list[Json]:
         {"type": "tool_use", "id": portable_id(c.id), "name": portable_name(c.name), "input": arguments_object(c)}
         for c in message.tool_calls
     ]
-    return blocks and own_blocks(message, target, *_THINKING) + blocks
+    if not (blocks and message.reasoning):
+        return blocks
+    blocks = own_blocks(message, target, *_THINKING) + blocks
+    layouts = own_blocks(message, target, "layout")
+    return _laid_out(blocks, message.text, layouts[0]["parts"]) if len(layouts) == 1 else blocks
+
+
+def _layout(blocks: Collection[Json]) -> list[Json]:
+    """Thinking must go back where it stood. Only if that was not at the front is there anything to note."""
+    thinks = [block["type"] in _THINKING for block in blocks]
+    if thinks == sorted(thinks, reverse=True):
+        return []
+    return [{"type": "layout", "parts": [len(b["text"]) if b["type"] == "text" else b["type"] for b in blocks]}]
+
+
+def _laid_out(blocks: list[Json], text: str, parts: list[str | int]) -> list[Json]:
+    """`parts` has the type of each block or, for text, its length."""
+    if sum(part for part in parts if isinstance(part, int)) != len(text):
+        return blocks  # the turn has been edited
+    rest, ordered = [block for block in blocks if block["type"] != "text"], []
+    for part in parts:
+        if isinstance(part, int):
+            piece, text = text[:part], text[part:]
+            ordered += [{"type": "text", "text": piece}] if piece.strip() else []
+        elif block := next((block for block in rest if block["type"] == part), None):
+            rest.remove(block)
+            ordered.append(block)
+    return ordered + rest
 
 
 def _continues_a_turn_without_thinking(turns: list[Json]) -> bool:
@@ -102,14 +141,23 @@ def _continues_a_turn_without_thinking(turns: list[Json]) -> bool:
     return start + 1 < len(turns) and turns[start + 1]["content"][0]["type"] not in _THINKING
 
 
-def _supported(schema: Json) -> Json:
-    """The API takes a subset of JSON Schema; the SDK moves the rest into descriptions."""
+def _supported(schema: Json) -> Json | None:
+    """The API takes a subset of JSON Schema; the SDK moves the rest into descriptions. None if that will not do."""
     from anthropic import transform_schema
 
     try:
-        return transform_schema(schema)
-    except (ValueError, AssertionError):
-        return schema  # let the server say what it cannot take
+        return None if _has_a_mapping(schema) else transform_schema(schema)
+    except (ValueError, TypeError, AssertionError):
+        return None
+
+
+def _has_a_mapping(node: object) -> bool:
+    """The SDK closes every object, so a `dict[str, int]` could only ever be empty."""
+    if not isinstance(node, dict):
+        return isinstance(node, list) and any(map(_has_a_mapping, node))
+    if node.get("type") == "object" and node.get("additionalProperties", "properties" not in node) is not False:
+        return True
+    return any(map(_has_a_mapping, node.values()))
 
 
 class MessagesDecoder(Decoder):
@@ -155,6 +203,7 @@ class MessagesDecoder(Decoder):
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         calls = [_call(block) for block in blocks if block["type"] == "tool_use"]
         thinking = [block for block in blocks if block["type"] in _THINKING]
+        thinking += thinking and _layout(blocks)
         return self._reply(text, calls, thinking, _STOPS.get(self._stop, "end"), self._counted())
 
     def continuation(self) -> Json | None:
@@ -164,14 +213,12 @@ class MessagesDecoder(Decoder):
         return {**body, "messages": [*body["messages"], {"role": "assistant", "content": content}]}
 
     def _counted(self) -> Usage:
-        prices = self.target.settings
         read, written = count(self._usage, "cache_read_input_tokens"), count(self._usage, "cache_creation_input_tokens")
-        premium = 0.0 if prices.cache_write_price is None else prices.cache_write_price - prices.input_price
         return Usage(
             input_tokens=count(self._usage, "input_tokens") + read + written,
             output_tokens=count(self._usage, "output_tokens"),
             cached_tokens=read,
-            cost=written * premium / 1e6,  # the ordinary prices are added for every protocol alike
+            cost=cache_premium(self.target, self._usage, "cache_creation_input_tokens"),
         )
 
 

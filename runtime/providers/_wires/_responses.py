@@ -12,16 +12,19 @@ from runtime.providers._wires._dialect import (
     Stop,
     Target,
     arguments_text,
+    cache_premium,
     count,
     output_cap,
     own_blocks,
     portable_id,
     portable_name,
+    with_tools_usable,
 )
 from runtime.providers._wires._errors import stream_fault
 
 
 def encode(request: Request, target: Target) -> Json:
+    request = with_tools_usable(request, target)
     items = [item for message in request.messages for item in _items(message, target)]
     body: Json = {"input": items, "store": False, "include": ["reasoning.encrypted_content"]}
     if request.system:
@@ -98,16 +101,18 @@ class ResponsesDecoder(Decoder):
             input_tokens=count(self._response, "usage", "input_tokens"),
             output_tokens=count(self._response, "usage", "output_tokens"),
             cached_tokens=count(self._response, "usage", "input_tokens_details", "cached_tokens"),
+            cost=cache_premium(self.target, self._response, "usage", "input_tokens_details", "cache_write_tokens"),
         )
         cap = self.request_body.get("max_output_tokens")
         if cap and usage.output_tokens >= cap and not self.target.vendors:  # ollama calls even this "completed"
             self._stop = "length"
         text = "".join(self._text) or _text_in(items)
+        if blocks and not calls:  # commentary that came before the answer is no part of it
+            text = _text_in([item for item in items if item.get("phase") == "final_answer"]) or text
         return self._reply(text, calls, blocks, "refused" if self._refused else self._stop, usage)
 
 
 def _text_in(items: list[Json]) -> str:
-    """For a server that sends no deltas."""
     parts = [part for item in items if item["type"] == "message" for part in item.get("content") or ()]
     return "".join(part.get("text") or "" for part in parts)
 
