@@ -245,3 +245,13 @@ async def test_a_resumed_agent_waits_for_a_server_that_starts_late_and_a_new_one
         await (run := await rt.attach("r")).approve()
         ready.touch()
         assert (await run.result()).output == "3"
+
+
+async def test_a_server_on_this_machine_is_not_reached_through_a_proxy(monkeypatch):
+    with socket.socket() as proxy, http_server() as port:
+        proxy.bind(("127.0.0.1", 0))  # bound, but not listening
+        for name in ("NO_PROXY", "no_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
+        async with running({"desk": McpSettings(url=f"http://127.0.0.1:{port}/mcp")}) as bench:
+            assert await bench.call("desk.add", a=1, b=2) == THREE

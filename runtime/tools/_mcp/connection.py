@@ -34,6 +34,7 @@ _MAX_MESSAGE_BYTES = 64 * 2**20
 _MAX_CAUSE_CHARS = 600
 _SHORTEST_SECRET = 8
 _FAREWELL_SECONDS = 2.0
+_LOOPBACK = ("all://127.0.0.1", "all://localhost", "all://[::1]")
 
 
 class Connection:
@@ -144,6 +145,7 @@ class Connection:
         client = await asyncio.to_thread(  # loading the certificates blocks
             httpx2.AsyncClient,
             headers=headers,
+            mounts=dict.fromkeys(_LOOPBACK),  # a proxy cannot reach these, and must not be given their keys
             timeout=httpx2.Timeout(None, connect=self._settings.start_timeout),  # each call has its own deadline
             event_hooks={"request": [_bound_farewell], "response": [self._note_status]},
         )
