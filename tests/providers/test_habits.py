@@ -6,13 +6,16 @@ from typing import Any
 import pytest
 from pydantic import BaseModel, create_model
 
+from runtime import Role, Runtime
 from runtime.model import Message, Reasoning, ToolCall
+from runtime.providers import ProviderSettings
 from runtime.providers._endpoint import Endpoint
 from tests.providers.canned import block, delta, error, fragment, message, response, says, sse, text_block, tool_block
 from tests.providers.support import APIS, LOOKUP, ask, failure, results_of
 
 CHAT, RESPONSES, MESSAGES = APIS
-SCHEMA = create_model("Answer", n=int).model_json_schema()
+Answer = create_model("Answer", n=int)
+SCHEMA = Answer.model_json_schema()
 
 pytestmark = pytest.mark.usefixtures("no_backoff")
 
@@ -80,6 +83,13 @@ async def test_thinking_between_other_blocks_goes_back_in_its_place(start, serve
     assert sent == ["a", "One.", "1", "b", "Two.", "2"]
 
 
+async def test_an_error_result_is_never_empty(start, server):
+    call, result = tool_round("1")
+    request = ask("hello", call, result.model_copy(update={"text": "", "is_error": True}))
+    await (await start(p=server.provider(MESSAGES, says(MESSAGES)))).complete("p/m", request)
+    assert server.bodies[0]["messages"][2]["content"][0].items() >= {"is_error": True, "content": "It failed."}.items()
+
+
 async def test_adaptive_thinking_stays_on_after_a_step_that_did_not_think(start, server):
     models = {"m": {"extra_body": {"thinking": {"type": "adaptive"}}}}
     providers = await start(p=server.provider(MESSAGES, says(MESSAGES), models=models))
@@ -143,6 +153,17 @@ async def test_a_schema_does_not_silence_a_compatible_servers_tools(start, serve
     providers, system = await start(p=server.provider(api, says(api))), f"Fit {json.dumps(SCHEMA)}"
     await providers.complete("p/m", ask(system=system, tools=(LOOKUP,), output_schema=SCHEMA))
     assert (enforced(server.bodies[0]), prompt_of(server.bodies[0])) == (vendors, system)
+
+
+async def test_an_agent_with_tools_is_held_to_its_schema_once_it_has_missed_it(server):
+    async def count() -> int:
+        return 3
+
+    replies = sse(fragment(0, "1", "count"), delta("tool_calls")), says(CHAT, "Three."), says(CHAT, '{"n": 3}')
+    providers = {"p": ProviderSettings(**server.provider(CHAT, *replies))}
+    async with Runtime(model="p/m", providers=providers, roles={"clerk": Role(tools=[count])}) as rt:
+        assert await rt.ask("clerk", "How many?", output=Answer) == Answer(n=3)
+    assert [enforced(body) for body in server.bodies] == [False, False, True]
 
 
 async def test_a_model_that_does_not_reason_is_not_asked_for_its_reasoning(start, server):

@@ -18,6 +18,7 @@ from runtime.providers._settings import ModelSettings
 Json = dict[str, Any]
 Stop = Literal["end", "length", "refused"]
 
+_MEND = "Reply with only the corrected JSON."  # how an agent sends an invalid answer back
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -115,9 +116,14 @@ def schema_in_words(request: Request) -> Request:
 
 
 def with_tools_usable(request: Request, target: Target) -> Request:
-    """Compatible servers hold the whole reply to an output schema, so that no tool call can be written."""
-    clash = request.output_schema is not None and request.tools and not target.vendors
-    return schema_in_words(request) if clash else request
+    """Compatible servers hold the whole reply to an output schema, so that no tool call can be written.
+
+    It is therefore enforced only once the model has given an answer, and is asked to mend it.
+    """
+    if request.output_schema is None or not request.tools or target.vendors:
+        return request
+    mending = any(last.role == "user" and last.text.endswith(_MEND) for last in request.messages[-1:])
+    return request if mending else schema_in_words(request)
 
 
 def cache_premium(target: Target, usage: Any, *path: str) -> float:

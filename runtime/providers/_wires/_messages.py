@@ -96,8 +96,10 @@ def _turns(request: Request, target: Target) -> list[Json]:
 
 def _blocks(message: Message, target: Target) -> list[Json]:
     if message.role == "tool":
-        result = {"type": "tool_result", "tool_use_id": portable_id(message.call_id), "content": message.text}
-        return [{**result, "is_error": True} if message.is_error else result]
+        result: Json = {"type": "tool_result", "tool_use_id": portable_id(message.call_id), "content": message.text}
+        if message.is_error:  # the API refuses an empty one
+            result |= {"is_error": True, "content": message.text or "It failed."}
+        return [result]
     blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
     blocks += [
         {"type": "tool_use", "id": portable_id(c.id), "name": portable_name(c.name), "input": arguments_object(c)}
