@@ -22,6 +22,7 @@ from runtime.agents._tool_calls import answer_open_calls
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Write
 from runtime.model import Message, Reply, Request
+from runtime.providers import MEND_JSON
 from runtime.tools import Tool
 
 _CUT_OFF = "Your reply was cut off at the output limit, so it was not used. Answer again, much more briefly."
@@ -82,7 +83,7 @@ class Loop:
             return None
         if corrections >= self._agent.limits.repairs or self._role.body:
             raise BeamtreeError("invalid_output", f"the answer does not fit its schema: {fault}")
-        return f"That answer is not valid: {fault}\nReply with only the corrected JSON."
+        return f"That answer is not valid: {fault}\n{MEND_JSON}"
 
     def _going_nowhere(self) -> BeamtreeError | None:
         history, limits = self._history, self._agent.limits

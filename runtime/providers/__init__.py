@@ -10,9 +10,10 @@ from runtime.providers._attempt import Observer
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
-from runtime.providers._wire import Fault, Listener, Quota, Wire
+from runtime.providers._wire import MEND_JSON, Fault, Listener, Quota, Wire
 
 __all__ = [
+    "MEND_JSON",
     "Admission",
     "Denial",
     "Fault",

@@ -16,6 +16,9 @@ OUTAGES = frozenset({"server_error", "unreachable", "broken_stream", "stalled"})
 
 RETRIED = OUTAGES | {"rate_limited", "bad_reply"}
 
+MEND_JSON = "Reply with only the corrected JSON."
+"""Ends the message that sends an invalid answer back. A wire that has withheld the schema enforces it from then on."""
+
 
 class Fault(BeamtreeError):
     """One request failed. Its `kind` decides what happens next, unless `retry` overrules it.

@@ -14,11 +14,11 @@ import jiter
 
 from runtime.model import Message, Reasoning, Reply, Request, ToolCall, Usage
 from runtime.providers._settings import ModelSettings
+from runtime.providers._wire import MEND_JSON
 
 Json = dict[str, Any]
 Stop = Literal["end", "length", "refused"]
 
-_MEND = "Reply with only the corrected JSON."  # how an agent sends an invalid answer back
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")
 
@@ -122,7 +122,7 @@ def with_tools_usable(request: Request, target: Target) -> Request:
     """
     if request.output_schema is None or not request.tools or target.vendors:
         return request
-    mending = any(last.role == "user" and last.text.endswith(_MEND) for last in request.messages[-1:])
+    mending = any(last.role == "user" and last.text.endswith(MEND_JSON) for last in request.messages[-1:])
     return request if mending else schema_in_words(request)
 
 
