@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from inspect import iscoroutinefunction
 from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
@@ -95,7 +95,7 @@ class Actor:
         """End once the running handler has replied, ahead of any queued message. It works from a task too."""
         self.__process.stop(checked(reason))
 
-    def defer(self, work: Coroutine[Any, Any, R]) -> R:
+    def defer(self, work: Awaitable[R]) -> R:
         """`return self.defer(work())` replies with the result of `work`, and frees the mailbox meanwhile.
 
         The work is cancelled if the caller gives up or the actor ends. Its exceptions count as the handler's.
@@ -103,7 +103,7 @@ class Actor:
         self.__process.belongings().defer(work)
         return cast("R", None)
 
-    def start_task(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+    def start_task(self, work: Awaitable[R]) -> asyncio.Task[R]:
         """Run `work` beside the handlers until the actor ends. If it raises, the actor crashes."""
         return self.__process.belongings().start_task(work)
 
@@ -117,14 +117,14 @@ class Actor:
 
     def monitor(self, other: Ref[Any]) -> Monitor:
         """Have `handle_down` run when `other` ends; with NOPROC if it already has."""
-        return Monitor(self.__process.belongings(), other)
+        return Monitor(self.__process.belongings(), _incarnation(other))
 
     def link(self, other: Ref[Any]) -> None:
         """Tie two actors together: when either ends, the other gets an exit signal.
 
         If `other` is dead this raises ActorDied or, with `trap_exit`, signals NOPROC.
         """
-        me, peer = self.__process, other._process
+        me, peer = self.__process, _incarnation(other)._process
         if me is peer or not me.alive:
             return
         if peer.alive:
@@ -137,8 +137,14 @@ class Actor:
 
     def unlink(self, other: Ref[Any]) -> None:
         """Remove a link, whichever side made it. The link between a parent and its child stays."""
-        me, peer = self.__process, other._process
+        me, peer = self.__process, _incarnation(other)._process
         if peer.parent is not me:
             remove_link(me, peer)
         if me.parent is not peer:
             remove_link(peer, me)
+
+
+def _incarnation(other: Ref[Any]) -> Ref[Any]:
+    if not isinstance(other, Ref):
+        raise TypeError(f"links and monitors take a Ref, such as registry.lookup(key), not {other!r}")
+    return other

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
 from contextlib import AsyncExitStack
 from contextvars import copy_context
 from functools import partial
+from inspect import isawaitable
 from time import monotonic
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from actors._exits import ActorDied, Overloaded, Reason, Refusal, Stop
@@ -104,16 +106,18 @@ class Owned:
         else:
             item.cancel()
 
-    def start_task(self, work: Coroutine[Any, Any, R]) -> asyncio.Task[R]:
+    def start_task(self, work: Awaitable[R]) -> asyncio.Task[R]:
+        _check(work)
         return self._start(_contain_exit(work), work, None)
 
-    def defer(self, work: Coroutine[Any, Any, object]) -> None:
+    def defer(self, work: Awaitable[object]) -> None:
+        _check(work)
         process = self.process
         if asyncio.current_task(process.node.loop) is not process.task:
-            work.close()
+            _discard(work)
             raise RuntimeError("defer() belongs in a handler; in a task, just await the work")
         if len(self.deferred) >= process.actor.max_deferred:
-            work.close()
+            _discard(work)
             raise Overloaded(f"{process.name} already has {len(self.deferred)} deferred replies (its max_deferred)")
         call = process.take_call()
         task = self._start(self._reply(work, call), work, call)
@@ -124,7 +128,7 @@ class Owned:
             if call.finished:
                 task.cancel()
 
-    async def _reply(self, work: Coroutine[Any, Any, object], call: Wait | None) -> None:
+    async def _reply(self, work: Awaitable[object], call: Wait | None) -> None:
         try:
             reply = await _contain_exit(work)
         except Refusal as refusal:
@@ -135,9 +139,7 @@ class Owned:
         # Now, not in the done callback: the caller may be back with its next call before that runs.
         self.deferred.discard(asyncio.current_task(self.process.node.loop))
 
-    def _start(
-        self, wrapper: Coroutine[Any, Any, R], work: Coroutine[Any, Any, object], call: Wait | None
-    ) -> asyncio.Task[R]:
+    def _start(self, wrapper: Coroutine[Any, Any, R], work: Awaitable[object], call: Wait | None) -> asyncio.Task[R]:
         process, node = self.process, self.process.node
         context = copy_context()
         if context.get(current) is not process:
@@ -150,8 +152,8 @@ class Owned:
             task.cancel()
         return task
 
-    def _task_done(self, work: Coroutine[Any, Any, object], call: Wait | None, task: asyncio.Task[Any]) -> None:
-        work.close()  # A task that was cancelled before its first step never started it.
+    def _task_done(self, work: Awaitable[object], call: Wait | None, task: asyncio.Task[Any]) -> None:
+        _discard(work)  # A task that was cancelled before its first step never started it.
         process = self.process
         process.progress = monotonic()
         del self.tasks[task]
@@ -198,7 +200,19 @@ class Owned:
                 log(logging.ERROR, "actor.cleanup_failed", key=self.process.name, exc_info=error)
 
 
-async def _contain_exit(work: Coroutine[Any, Any, R]) -> R:
+def _check(work: object) -> None:
+    if not isawaitable(work):
+        raise TypeError(f"pass something to await, such as work(1) rather than work, not {work!r}")
+
+
+def _discard(work: Awaitable[object]) -> None:
+    if isinstance(work, CoroutineType):
+        work.close()
+    elif asyncio.isfuture(work):
+        work.cancel()
+
+
+async def _contain_exit(work: Awaitable[R]) -> R:
     try:
         return await work
     except SystemExit as error:  # asyncio would let it stop the whole loop.

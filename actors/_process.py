@@ -38,6 +38,9 @@ MESSAGES_PER_TURN: Final = 256
 KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
 CLEANUP_TIMEOUT: Final = 5.0  # The same after a shutdown; and for the owned tasks, and for the exit stack.
 
+_HOW_TO_START: Final = "a ChildSpec's args go to __init__, and init is `async def init(self)`"
+_HOW_TO_SEND: Final = "a message is an `async def` method and its arguments, as in ref.call(Counter.add, 1)"
+
 
 class Keeper(Protocol):
     """Whoever started a process. It is told first, and synchronously, and it writes the crash report."""
@@ -247,6 +250,10 @@ class Process(Mailbox):
         if self.alive and not asked_for:
             self.reason = Reason.of(error)
             self.ignored = self.state == STARTING and isinstance(error, Ignore)
+            if type(error) is TypeError and error.__traceback__ and error.__traceback__.tb_next is None:
+                # Raised by our own attempt to call or await, so the traceback shows the user nothing of theirs.
+                remedy = _HOW_TO_START if self.state == STARTING else _HOW_TO_SEND
+                self.reason = Reason("error", f"{self.reason.detail}; {remedy}", error)
 
     async def _finish(self) -> None:
         if self.state == RUNNING:

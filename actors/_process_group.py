@@ -130,15 +130,21 @@ class _Child:
 class ProcessGroup:
     """A running program, with all that it has started. Made by `open_process`."""
 
-    stdin: asyncio.StreamWriter
-    stdout: asyncio.StreamReader
-
     def __init__(self, command: Command, group: int, child: _Child, stderr: _StderrTail) -> None:
         self.command = command
         self.pid = child.popen.pid
         self._group: int | None = group
         self._child = child
         self._stderr = stderr
+        self._pipes: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+
+    @property
+    def stdin(self) -> asyncio.StreamWriter:
+        return self._piped()[1]
+
+    @property
+    def stdout(self) -> asyncio.StreamReader:
+        return self._piped()[0]
 
     @property
     def stderr(self) -> tuple[str, ...]:
@@ -159,6 +165,11 @@ class ProcessGroup:
                 await self._stderr.closed.wait()
         return ProcessExited(self.command.program, status, self.stderr)
 
+    def _piped(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        if self._pipes is None:
+            raise RuntimeError(f"{self.command.program} has no stdin or stdout; give its Command pipes=True")
+        return self._pipes
+
     def _kill(self) -> None:
         self.send_signal(signal.SIGKILL)
         self._group = None
@@ -173,6 +184,8 @@ async def open_process(
 
     `on_stderr` is called with each line of its stderr.
     """
+    if not isinstance(command, Command):
+        raise TypeError(f"a program is a Command, such as Command(['sleep', '1']), not a {type(command).__name__}")
     async with AsyncExitStack() as stack:
         group = await _start_guard(stack)
         stdio = subprocess.PIPE if command.pipes else subprocess.DEVNULL
@@ -195,8 +208,8 @@ async def open_process(
         stack.callback(lambda: [pipe.close() for pipe in untaken])
         await _read(stack, untaken.pop(), stderr)
         if command.pipes:
-            process.stdout = await _reader(stack, untaken.pop(), command.read_limit)
-            process.stdin = await _writer(stack, untaken.pop())
+            stdout = await _reader(stack, untaken.pop(), command.read_limit)
+            process._pipes = stdout, await _writer(stack, untaken.pop())
         yield process
 
 

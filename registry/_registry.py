@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar, TypeVarTuple
 
 from actors import NOPROC, Actor, ActorDied, DeadLetter, Reason, Ref, Refusal
-from actors.lowlevel import Node, Process, current, deliver, process_of
+from actors.lowlevel import Node, Process, actor_class, current, deliver, process_of
 from registry._key import Key
 from registry._snapshots import Snapshot, key_of, label_of, running_process, stack_of, take_snapshot
 from registry._table import Table
@@ -110,6 +110,7 @@ class Registry:
         delivered: list[Key] = []
         full: list[Key] = []
         down: list[Key] = []
+        cls = actor_class(cls)
         holders = {holder: key for key, holder in self._table.select(session, role) if issubclass(holder.cls, cls)}
         for holder, key in holders.items():
             (delivered if deliver(holder, (handler, args, None)) else full if holder.alive else down).append(key)

@@ -46,7 +46,10 @@ class Table:
         self._waiting: dict[Key, dict[Wait, None]] = {}
 
     def get(self, key: Key) -> Process | None:
-        roles = self._by_session.get(key.session)
+        try:
+            roles = self._by_session.get(key.session)
+        except AttributeError:  # Unlike a check, this costs a good key nothing.
+            raise TypeError(f"a key is a Key(session, role, index), or Key.parse(text), not {key!r}") from None
         group = roles.get(key.role) if roles else None
         return group.get(key.index) if group else None
 

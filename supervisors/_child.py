@@ -11,7 +11,7 @@ from enum import Enum, auto
 from typing import Any, Literal, Protocol, TypeAlias
 
 from actors import SHUTDOWN, Reason, Ref, Refusal, StartFailed
-from actors.lowlevel import Alarm, Process, Wait, log, report_crash
+from actors.lowlevel import STARTING, Alarm, Process, Wait, log, report_crash
 from registry import Registry
 from supervisors._restarts import RestartWindow
 from supervisors._spec import ChildSpec
@@ -158,8 +158,12 @@ class Child:
         elif not already_asked:
             _ask_to_shut_down(process)
             self.parent._registry._table.nudge(process)
-            ends_at_once = process.idle is not None and not process.alive
-            self.set_alarm(None if shutdown == "infinity" or ends_at_once else shutdown, process.kill)
+            if process.idle is not None and not process.alive:
+                self.set_alarm(None)  # It ends at once.
+            elif shutdown == 0 and process.alive:
+                process.kill()
+            elif shutdown != "infinity":  # Otherwise an `init` that is under way keeps its start timeout.
+                self.set_alarm(shutdown, process.kill)
         return process
 
     def _conclude(self, phase: Phase) -> None:
@@ -191,7 +195,9 @@ class Child:
         self.alarm = None if seconds is None or action is None else Alarm(self.process.node, seconds, action)
 
     def _start_timed_out(self) -> None:
-        self.process.kill(Reason.of(TimeoutError(f"init took over {self.spec.start_timeout:g} s (its start_timeout)")))
+        if self.process.state == STARTING:
+            late = TimeoutError(f"init took over {self.spec.start_timeout:g} s (its start_timeout)")
+            self.process.kill(Reason.of(late))
 
     def _release(self) -> None:
         self.set_alarm(None)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 from actors import Actor, Ref
 from registry import Via
 from supervisors._base import BaseSupervisor, ChildCounts, ChildInfo
-from supervisors._spec import ChildSpec
+from supervisors._spec import ChildSpec, not_a_spec
 from supervisors._supervisor import Supervisor
 
 A = TypeVar("A", bound=Actor)
@@ -25,12 +25,12 @@ async def start_child(supervisor: AnySupervisor, spec: ChildSpec[A], *, free_ind
     Raises StartFailed, or ChildError: already_started, already_present, max_children or ignored.
     """
     if not isinstance(spec, ChildSpec):
-        raise TypeError(f"start_child needs a ChildSpec, such as ChildSpec(Worker, key), not {spec!r}")
+        raise not_a_spec(spec)
     return cast("Ref[A]", await supervisor.call(BaseSupervisor._start_child, spec, free_index, timeout=None))
 
 
 async def terminate_child(supervisor: AnySupervisor, child: Hashable) -> None:
-    """Shut down a child, named by its Ref, key or id, and do not restart it. Raises ChildError: not_found."""
+    """Shut down a child, named by Ref or id (by default its key), and leave it down. Raises ChildError: not_found."""
     await supervisor.call(BaseSupervisor._terminate_child, _hashable(child), timeout=None)
 
 

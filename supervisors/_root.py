@@ -11,7 +11,7 @@ from actors import SHUTDOWN, Actor, ActorDied, Ref
 from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
 from supervisors._child import Child, Phase
-from supervisors._spec import ChildSpec
+from supervisors._spec import ChildSpec, not_a_spec
 
 A = TypeVar("A", bound=Actor)
 
@@ -22,6 +22,11 @@ class _Unsupervised:
     def __init__(self, registry: Registry, parent: Process | None) -> None:
         self._registry = registry
         self._process = parent
+
+    def child(self, spec: ChildSpec[Any]) -> Child:
+        if not isinstance(spec, ChildSpec):
+            raise not_a_spec(spec)
+        return Child(self, spec)
 
     def _child_exited(self, child: Child) -> None:
         child.retire("not supervised")
@@ -42,7 +47,7 @@ async def start_link(spec: ChildSpec[A]) -> Ref[A]:
 
     Raises StartFailed, or ChildError: already_started or ignored.
     """
-    return await _start(Child(_Unsupervised(Registry.current(), current.get()), spec))
+    return await _start(_Unsupervised(Registry.current(), current.get()).child(spec))
 
 
 @asynccontextmanager
@@ -54,7 +59,7 @@ async def supervise(spec: ChildSpec[A], registry: Registry | None = None) -> Asy
     """
     registry = Registry() if registry is None else registry
     registry._node.attach()
-    root = Child(_Unsupervised(registry, None), spec)
+    root = _Unsupervised(registry, None).child(spec)
     try:
         yield await _start(root)
     finally:

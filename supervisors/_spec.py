@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 from dataclasses import KW_ONLY, dataclass
+from inspect import iscoroutinefunction
 from typing import Any, Generic, Literal, TypeAlias, TypedDict, TypeVar, Unpack
 
 from actors import Actor, Reason
@@ -97,6 +98,8 @@ class ChildSpec(Generic[A_co]):
             raise bad_option("backoff", "a Backoff or None", self.backoff)
         if not isinstance(self.budget, RestartBudget | None):
             raise bad_option("budget", "a RestartBudget or None", self.budget)
+        if self.on_exit is not None and (not callable(self.on_exit) or iscoroutinefunction(self.on_exit)):
+            raise bad_option("on_exit", "a plain function, not an async one, or None", self.on_exit)
         hash(self.id)  # Fail here rather than in the supervisor.
         if self.significant and self.restart == "permanent":
             raise bad_option("restart", "transient or temporary for a significant child", self.restart)
@@ -104,6 +107,10 @@ class ChildSpec(Generic[A_co]):
 
 # A supervisor needs no limits of its own, since each of its children has them.
 SUPERVISOR_DEFAULTS: ChildOptions = {"shutdown": "infinity", "start_timeout": None}
+
+
+def not_a_spec(value: object) -> TypeError:
+    return TypeError(f"a child must be a ChildSpec, such as ChildSpec(Worker, key), not {value!r}")
 
 
 def bad_option(name: str, accepted: str, value: object) -> ValueError:

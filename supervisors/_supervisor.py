@@ -11,7 +11,7 @@ from registry import Key
 from supervisors._base import BaseSupervisor, wait_for_all
 from supervisors._child import Child, ChildError, Phase
 from supervisors._restarts import RestartBudget
-from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option
+from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option, not_a_spec
 
 Strategy: TypeAlias = Literal["one_for_one", "one_for_all", "rest_for_one"]
 AutoShutdown: TypeAlias = Literal["never", "any_significant", "all_significant"]
@@ -185,7 +185,7 @@ def _check(children: Sequence[ChildSpec[Any]], strategy: str, auto_shutdown: str
     ids: set[Hashable] = set()
     for child in children:
         if not isinstance(child, ChildSpec):
-            raise TypeError(f"each child must be a ChildSpec, such as ChildSpec(Worker, key), not {child!r}")
+            raise not_a_spec(child)
         if child.significant and auto_shutdown == "never":
             raise bad_option("auto_shutdown", "any_significant or all_significant with a significant child", "never")
         if (id := _id_of(child)) in ids and id is not None:

@@ -88,6 +88,7 @@ async def start_task(
     **options: Unpack[ChildOptions],
 ) -> Ref[Actor]:
     """Run `function(*args)` in the background, as a child that is temporary unless `restart` says otherwise."""
+    _check(function)
     options.setdefault("restart", "temporary")
     return await start_child(supervisor, ChildSpec(Task, key, (_Job(function, args),), **options))
 
@@ -103,6 +104,7 @@ async def run_task(
 
     Raises ActorDied if it fails or runs out of time; `reason.exception` is the cause.
     """
+    _check(function)
     results = map_tasks(supervisor, lambda _: function(*args), [None], limit=1, timeout=timeout)
     async with aclosing(results):
         result = await anext(results)
@@ -125,6 +127,7 @@ async def map_tasks(
 
     Items are taken only as they are needed. Closing the generator ends the tasks that are still running.
     """
+    _check(function)
     if limit < 1:
         raise bad_option("limit", "1 or more", limit)
     waiting = enumerate(items)
@@ -149,6 +152,11 @@ async def map_tasks(
     finally:
         for job in running.values():
             job.abandon()
+
+
+def _check(function: object) -> None:
+    if not callable(function):
+        raise TypeError(f"pass a function and its arguments, as in `work, 1` rather than `work(1)`, not {function!r}")
 
 
 def _spec_of(job: _Job, number: int, ended: asyncio.Queue[tuple[int, Reason]]) -> ChildSpec[Task]:

@@ -116,3 +116,12 @@ def test_the_group_ends_after_kill_9_of_its_owner_even_in_mid_shutdown_and_with_
         finally:
             os.kill(owner.pid, signal.SIGKILL)
         assert survivors(*family) == []
+
+
+async def test_a_bare_argv_and_missing_pipes_are_refused_with_the_remedy():
+    with pytest.raises(TypeError, match="such as Command"):
+        async with open_process(["cat"]):
+            pass
+    async with open_process(Command(["cat"])) as cat:
+        with pytest.raises(RuntimeError, match="pipes=True"):
+            cat.stdin.write(b"x")

@@ -290,3 +290,10 @@ def test_a_stuck_thread_holds_up_neither_the_shutdown_nor_the_loops_end(events, 
 
     with asyncio.Runner(loop_factory=asyncio.new_event_loop) as runner:
         assert runner.run(main()) == KILLED
+
+
+async def test_a_broadcast_reaches_it_under_its_own_class(events):
+    registry = Registry()
+    async with supervise(ChildSpec(Legacy, KEY, (events,)), registry) as ref:
+        assert registry.broadcast(Legacy, Legacy.add, 2, role="legacy").delivered == (KEY,)
+        assert await ref.call(Legacy.add, 0) == 2

@@ -5,8 +5,9 @@ from functools import partial
 
 import pytest
 
-from actors import KILLED, NOPROC, ActorDied, CallTimeout, Deadlock, MailboxFull, Overloaded, Reason, StartFailed
-from supervisors import ChildError, start_child
+from actors import KILLED, NOPROC, Actor, ActorDied, CallTimeout, Deadlock, MailboxFull, Overloaded, Reason, StartFailed
+from registry import Registry
+from supervisors import ChildError, ChildSpec, start_child
 from tests.kernel.cast import No, Puppet, forever, key, now, settle, spawn, spec
 
 pytestmark = pytest.mark.looptime
@@ -290,3 +291,52 @@ async def test_a_timeout_that_is_not_a_number_is_refused_and_spares_other_deadli
         await ref.call(Puppet.note, 1, timeout=float("nan"))
     with pytest.raises(CallTimeout):
         await ref.call(Puppet.note, 2, timeout=0.1)
+
+
+async def test_a_future_can_be_deferred_and_leaves_nothing_behind(root, registry):
+    ref = await spawn(root)
+    assert await ref.call(Puppet.later, lambda: asyncio.gather(asyncio.sleep(1, "a"))) == ["a"]
+    await ref.stop()
+    assert registry.zombies() == []
+
+
+async def test_a_future_that_is_given_as_a_task_ends_with_the_actor_before_its_first_step(root):
+    future = asyncio.get_running_loop().create_future()
+    ref = await spawn(root)
+    await ref.cast(Puppet.do, lambda me: (me.start_task(future), me.ref.kill()))
+    await ref.wait()
+    assert future.cancelled()
+
+
+@pytest.mark.parametrize(
+    ("message", "remedy"),
+    [
+        ((Puppet.do, lambda me: me.start_task(forever)), "work(1) rather than work"),
+        ((Puppet.do, lambda me: me.defer(forever)), "work(1) rather than work"),
+        ((Puppet.do, lambda me: me.monitor(Registry.current().via(key("a"), Puppet))), "registry.lookup(key)"),
+        ((Puppet.do, lambda me: me.link(key("a"))), "registry.lookup(key)"),
+        (("note", 1), "as in ref.call(Counter.add, 1)"),
+        ((Puppet().note, 1), "as in ref.call(Counter.add, 1)"),
+        ((Puppet.describe,), "`async def` method"),
+    ],
+)
+async def test_a_common_mistake_crashes_the_actor_with_the_remedy(root, registry, message, remedy):
+    with pytest.raises(ActorDied) as died:
+        await (await spawn(root)).call(*message)
+    assert remedy in str(died.value)
+    assert registry.zombies() == []
+
+
+async def test_a_handlers_own_type_error_gets_no_advice(root):
+    with pytest.raises(ActorDied) as died:
+        await (await spawn(root)).call(Puppet.fail, TypeError("mine"))
+    assert died.value.reason.detail == "TypeError: mine"
+
+
+async def test_an_init_that_expects_the_arguments_is_told_where_they_go(root):
+    class FromOtp(Actor):
+        async def init(self, path):
+            pass
+
+    with pytest.raises(StartFailed, match="args go to __init__"):
+        await start_child(root, ChildSpec(FromOtp, args=("data.db",)))

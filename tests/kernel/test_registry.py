@@ -133,3 +133,8 @@ async def test_snapshots_from_another_thread_survive_churn(root, registry):
         finally:
             done.set()
         assert looking.result() is None
+
+
+def test_text_is_not_a_key(registry):
+    with pytest.raises(TypeError, match=r"Key\.parse"):
+        registry.lookup("s/a/0")

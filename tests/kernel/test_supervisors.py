@@ -290,6 +290,7 @@ async def test_cancelling_the_shutdown_kills_what_is_left(registry):
         (lambda: ChildSpec(Puppet, shutdown=None), "brutal_kill or infinity"),
         (lambda: replace(ChildSpec(Puppet), capacity=0), "capacity must be"),
         (lambda: ChildSpec(Puppet, backoff=1), "a Backoff"),
+        (lambda: ChildSpec(Puppet, on_exit=forever), "not an async one"),
         (lambda: ChildSpec(Puppet, significant=True), "transient or temporary for a significant child"),
         (lambda: Supervisor.spec(None, [Puppet]), "must be a ChildSpec"),
         (lambda: Supervisor.spec(None, [spec("a"), spec("a")]), "two children are called s/a/0"),
@@ -305,6 +306,24 @@ async def test_cancelling_the_shutdown_kills_what_is_left(registry):
 def test_bad_options_are_refused_at_the_door(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+async def test_only_a_spec_can_be_supervised():
+    with pytest.raises(TypeError, match="must be a ChildSpec"):
+        async with supervise(Puppet):
+            pass
+
+
+@pytest.mark.parametrize(("init_takes", "ends_at", "log"), [(1000, 10, []), (5, 25, ["terminate shutdown"])])
+async def test_an_endless_shutdown_keeps_the_start_timeout_for_init_alone(root, init_takes, ends_at, log):
+    seen, began = [], now()
+    slow = {"init": lambda me: me.sleep(init_takes), "terminate": lambda me: me.sleep(20)}
+    start = asyncio.create_task(spawn(root, "a", seen, cls=Trapper, shutdown="infinity", start_timeout=10, **slow))
+    await settle()
+    async with asyncio.timeout(100):
+        await terminate_child(root, key("a"))
+    await asyncio.gather(start, return_exceptions=True)
+    assert (round(now() - began), seen) == (ends_at, log)
 
 
 async def test_a_stopped_supervisor_frees_its_childrens_arguments_though_a_ref_is_kept(root, registry):

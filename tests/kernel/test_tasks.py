@@ -1,6 +1,6 @@
 import asyncio
 import itertools
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
 import pytest
 
@@ -75,3 +75,9 @@ async def test_a_map_reads_only_so_far_ahead_and_closing_it_ends_its_tasks(root)
         await anext(results)
     await settle()
     assert (await count_children(root)).specs == 0
+
+
+@pytest.mark.parametrize("run", [start_task, run_task, lambda *args: anext(map_tasks(*args, [1]))])
+async def test_a_coroutine_in_place_of_its_function_fails_in_the_caller(root, run):
+    with closing(nap(1)) as called, pytest.raises(TypeError, match="rather than `work"):
+        await run(root, called)
