@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tests.conformance.replay import by_incarnation, load, milestones, observe, on_virtual_time
 
-REASONS = ["normal", "shutdown", "shutdown:x", "error:x"]
+REASONS = ["normal", "shutdown", "shutdown:x", "error:x", "killed", "noproc", "timeout"]
 NAMES = ["n1", "n2", "n3", "n4", "n5", "n6"]
 
 
@@ -30,7 +30,7 @@ class Author:
     def child(self, parent, depth):
         spec = self.supervisor(depth + 1) if depth < 3 and self.rng.random() < 0.25 else self.worker()
         self.maybe(spec, 0.4, "restart", "transient", "temporary")
-        if "restart" in spec and "auto_shutdown" in parent:
+        if "restart" in spec and ("auto_shutdown" in parent or parent["strategy"] == "dynamic"):
             self.maybe(spec, 0.6, "significant", True)
         self.children[parent["id"]].append(spec)
         return spec
@@ -42,7 +42,9 @@ class Author:
         self.maybe(spec, 0.2, "name", *NAMES)
         self.maybe(spec, 0.15, "linger", 20, "forever")
         self.maybe(spec, 1 if spec.get("linger") == "forever" else 0.15, "shutdown", 100, "brutal_kill")
-        later = self.rng.choices(["ok", "error:init", "ignore"], [3, 4, 2], k=self.rng.randint(1, 3))
+        later = self.rng.choices(
+            ["ok", "error:init", "ignore", self.rng.choice(REASONS)], [3, 3, 2, 1], k=self.rng.randint(1, 3)
+        )
         self.maybe(spec, 0.2, "init", *[["ok", *later]] * 9, later)
         return spec
 
@@ -52,7 +54,7 @@ class Author:
         self.supervisors.append(spec)
         self.children[spec["id"]] = []
         self.maybe(spec, 0.8, "max_restarts", 0, 1, 2, 5, 8)
-        self.maybe(spec, 0.05, "shutdown", "brutal_kill")
+        self.maybe(spec, 0.05, "shutdown", "brutal_kill", 60)
         if spec["strategy"] == "dynamic":
             self.maybe(spec, 0.3, "max_children", 1, 2, 3)
         else:
@@ -68,6 +70,7 @@ class Author:
             lambda: ["start_child", sup["id"], self.child(sup, 2)],
             lambda: ["exit", anyone, pick(["kill", "kill", "kill", *REASONS])],
             lambda: pick([["count_children", sup["id"]], ["whereis", pick(NAMES)], ["stop", anyone, pick(REASONS)]]),
+            lambda: pick([["parent_exit", anyone, pick(REASONS)], ["start", self.worker()]]),
         ]
         if children := self.children[sup["id"]]:
             verbs = ["terminate_child"] * 2 + ["restart_child", "delete_child"] * (sup["strategy"] != "dynamic")
@@ -79,6 +82,7 @@ class Author:
             naming = [pick(["register", "unregister"]), pick(NAMES)]
             options += [lambda: [pick(["call", "cast"]), worker, fault]] * 3
             options += [lambda: ["call", worker, tie]] * 2 + [lambda: ["call", worker, pick([naming, ["incr"]])]]
+            options.append(lambda: ["call", f"@{pick(NAMES)}", pick([fault, ["sleep", 60]]), 30])
         return pick(options)()
 
     def scenario(self, name):
@@ -92,7 +96,7 @@ def is_playable(scenario):
         seen = on_virtual_time(observe(scenario))
     except Exception:
         return False
-    return "KeyError" not in json.dumps(seen) and '"timeout"' not in json.dumps(seen)
+    return "KeyError" not in json.dumps(seen)
 
 
 def record(scenarios, runs):

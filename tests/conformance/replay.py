@@ -15,7 +15,7 @@ from pathlib import Path
 
 import looptime
 
-from actors import NOPROC, Actor, ActorDied, CallTimeout, Ignore, Reason, StartFailed, Stop
+from actors import Actor, ActorDied, CallTimeout, Ignore, Reason, StartFailed, Stop
 from registry import Key, KeyTaken, Registry
 from supervisors import (
     ChildError,
@@ -39,6 +39,8 @@ class Raised(Exception):
 
 
 def parse_reason(text):
+    if text == "timeout":
+        return Reason.of(CallTimeout())
     kind, _, detail = text.partition(":")
     return Reason(kind, detail)
 
@@ -46,6 +48,8 @@ def parse_reason(text):
 def show_reason(reason):
     if isinstance(reason.exception, Raised):
         return f"error:{reason.exception}"
+    if isinstance(reason.exception, CallTimeout):
+        return "timeout"
     if isinstance(reason.exception, ActorDied):
         return show_reason(reason.exception.reason)
     return f"{reason.kind}:{reason.detail}" if reason.detail else reason.kind
@@ -84,11 +88,11 @@ class Book:
     def target(self, id):
         return self.registry.via(key(id[1:]), Worker) if id.startswith("@") else self.latest[id]
 
-    def child_spec(self, spec):
+    def child_spec(self, spec, under_static=True):
         options = {
             "id": spec["id"],
             "restart": spec.get("restart", "permanent"),
-            "significant": spec.get("significant", False),
+            "significant": under_static and spec.get("significant", False),  # Nothing else on BEAM reads it.
         }
         shutdown = spec.get("shutdown", "infinity" if "strategy" in spec else 5000)
         options["shutdown"] = shutdown if isinstance(shutdown, str) else shutdown / 1000
@@ -229,25 +233,27 @@ class Driver(Actor):
         except (ActorDied, StartFailed) as error:
             return {"error": show_reason(error.reason)}
         except ChildError as error:
-            return "ignore" if error.kind == "ignored" else {"error": error.kind}
+            kind = "bad_combination" if error.kind == "invalid" else error.kind
+            return "ignore" if kind == "ignored" else {"error": kind}
 
     async def perform(self, step):
         book = self.book
         match step:
             case ["start", spec]:
-                await start_link(book.child_spec(spec))
+                await start_link(book.child_spec(spec, under_static=False))
             case ["call", id, command, *ms]:
                 return await book.target(id).call(Worker.run, command, timeout=ms[0] / 1000 if ms else 5)
             case ["cast", id, command]:
                 await book.target(id).cast(Worker.run, command)
             case ["stop", id, reason]:
+                was_alive = book.latest[id].alive
                 ended = await book.latest[id].stop(parse_reason(reason), timeout=None)
-                if ended == NOPROC or show_reason(ended) != reason:
+                if not was_alive or show_reason(ended) != reason:
                     return {"error": show_reason(ended)}
             case ["parent_exit", id, reason]:
                 send_exit(book.latest[id], reason)
             case ["start_child", sup, spec]:
-                await start_child(book.latest[sup], book.child_spec(spec))
+                await start_child(book.latest[sup], book.child_spec(spec, book.latest[sup] not in book.dynamic))
             case ["terminate_child", sup, id]:
                 await terminate_child(book.latest[sup], book.latest[id] if book.latest[sup] in book.dynamic else id)
             case ["restart_child", sup, id]:
@@ -289,7 +295,7 @@ async def settle(book):
 
 
 async def run_step(book, step):
-    async with asyncio.timeout(PATIENCE):
+    async with asyncio.timeout(PATIENCE + (step[1] / 1000 if step[0] == "sleep" else 0)):
         if step[0] == "exit":
             send_exit(book.latest[step[1]], step[2])
             result = "ok"
@@ -300,12 +306,20 @@ async def run_step(book, step):
     return {"result": result, "log": log}
 
 
+def without_nulls(part):
+    """To the recorder, an option that is null is one that is absent."""
+    if isinstance(part, dict):
+        return {name: without_nulls(value) for name, value in part.items() if value is not None}
+    return list(map(without_nulls, part)) if isinstance(part, list) else part
+
+
 async def observe(scenario):
     """What beamtree does with a scenario, in the form that record.exs writes."""
+    plan = without_nulls([["start", scenario["tree"]], *scenario["steps"]])
     book = Book()
     async with supervise(ChildSpec(Driver, args=(book,), shutdown="brutal_kill"), book.registry) as book.driver:
         try:
-            steps = [await run_step(book, step) for step in [["start", scenario["tree"]], *scenario["steps"]]]
+            steps = [await run_step(book, step) for step in plan]
             alive = sorted(label for ref, label in book.labels.items() if ref.alive)
             return {"steps": steps, "final": {"alive": alive, "starts": dict(book.starts)}}
         finally:

@@ -17,6 +17,13 @@ def test_behaves_as_beam_did(scenario):
     assert replay.replay(scenario) is None
 
 
+def test_null_options_are_absent_and_a_sleep_may_be_long():
+    tree = {"id": "a", "name": None, "shutdown": None, "restart": None, "init": None}
+    expect = [{"result": "ok", "events": {"a.1": ["init"]}}, {"result": "ok"}]
+    final = {"alive": ["a.1"], "starts": {"a": 1}}
+    assert replay.replay({"tree": tree, "steps": [["sleep", 3_600_000]], "expect": expect, "final": final}) is None
+
+
 def test_the_script_reports_each_kind_of_difference(tmp_path):
     good = next(each for each in SCENARIOS if each["name"] == "strategy/one_for_all_restarts_everyone")
     wrong = [copy.deepcopy(good) for _ in range(4)]
