@@ -1,4 +1,5 @@
 import asyncio
+import re
 import time
 
 import pytest
@@ -105,6 +106,22 @@ async def test_actors_with_one_key_on_two_workers_are_told_apart(page, visit):
     await page.get_by_label("Filter actors").fill("_journal")
     await expect(page.locator(".row")).to_contain_text(["_root", "_journal", "_root", "_journal"])
     await expect(page.locator(".row .worker")).to_have_text(["w1", "w1", "w2", "w2"])
+    await page.unroute_all(behavior="ignoreErrors")
+
+
+async def test_a_clusters_workers_stand_under_its_head_which_is_no_worker(page, visit):
+    async def with_a_worker(route):
+        dump = await (await route.fetch()).json()
+        root = dump["actors"][0]
+        member = root | {"key": "_runtime/_worker/1", "role": "_worker", "parent": root["key"], "worker": "worker-1"}
+        await route.fulfill(json=dump | {"actors": [root | {"worker": "head"}, member]})
+
+    await page.route("**/api/dump", with_a_worker)
+    await visit()
+
+    await page.get_by_label("Filter actors").fill("_worker/1")
+    await expect(page.locator(".row .worker")).to_have_text(["head", "worker-1"])
+    await expect(page.locator("#totals")).to_contain_text(re.compile(r"worker(?!s)"))
     await page.unroute_all(behavior="ignoreErrors")
 
 

@@ -1,6 +1,6 @@
 // From a dump's flat list of actors to the lines of the tree that is on show.
 
-import { isAgent } from "./parts.js";
+import { HEAD, isAgent } from "./parts.js";
 
 const compare = (a, b) => (a < b ? -1 : a > b ? 1 : 0);
 
@@ -25,7 +25,8 @@ export function grow(actors) {
   }
   const roots = [];
   for (const node of nodes.values()) {
-    node.parent = nodes.get(idOf(node.actor.parent, node.actor.worker)) ?? null;
+    const parentOn = (worker) => nodes.get(idOf(node.actor.parent, worker));
+    node.parent = parentOn(node.actor.worker) ?? parentOn(HEAD) ?? null; // the head supervises a cluster's workers
     (node.parent?.children ?? roots).push(node);
   }
   roots.forEach(sumUp);

@@ -2,7 +2,7 @@
 
 import { byId, h, render } from "./dom.js";
 import {
-  awaitsApproval, button, clip, count, duration, facts, isAgent, plural, status, statusOf, toneOf, waitOf,
+  HEAD, awaitsApproval, button, clip, count, duration, facts, isAgent, plural, status, statusOf, toneOf, waitOf,
 } from "./parts.js";
 
 const MOST_LISTED = 50;
@@ -42,7 +42,7 @@ export function showRuns(runs, { actors, at }, chosen, actions) {
 
 function showTotals(actors, health) {
   const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
-  const workers = new Set(actors.map((actor) => actor.worker).filter(Boolean)).size;
+  const workers = new Set(actors.map((actor) => actor.worker).filter((name) => name && name !== HEAD)).size;
   const totals = {
     ...tally(actors.length, "actor"),
     ...tally(actors.filter(isAgent).length, "agent"),

@@ -23,6 +23,8 @@ export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
 export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
 export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
 export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
+export const HEAD = "head";
+
 export const isAgent = (actor) => actor.type === "Agent" && actor.task_id !== undefined;
 export const awaitsApproval = (actor) => isAgent(actor) && actor.status === "waiting";
 
