@@ -34,7 +34,7 @@ from actors._waiting import Wait, Waiter, current
 if TYPE_CHECKING:
     from actors._actor import Actor
 
-MESSAGES_PER_TURN: Final = 256
+MESSAGES_PER_TURN: Final = 512
 KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
 CLEANUP_TIMEOUT: Final = 5.0  # The same after a shutdown; and for the owned tasks, and for the exit stack.
 

@@ -65,7 +65,7 @@ def main():
     args = parser.parse_args()
     peers = [peer for peer in PEERS if peer not in args.without and (peer != "beam" or shutil.which("elixir"))]
     runs = {peer: [] for peer in peers}
-    for turn in range(1 if args.quick else 3):  # The peers take turns, so that a slow spell hits them all.
+    for turn in range(1 if args.quick else 7):  # The peers take turns, so that a slow spell hits them all.
         for peer in peers:
             if peer != "pykka" or turn == 0:
                 runs[peer].append(run(peer, args.quick))
