@@ -100,12 +100,13 @@ class MailboxFull(ActorError):
 class Deadlock(ActorError):
     """Waiting would close a cycle, so the message was not sent. `cycle` names the actors in order."""
 
-    def __init__(self, cycle: tuple[str, ...]) -> None:
+    def __init__(self, cycle: tuple[str, ...], remedy: str = "make one of these a cast, or defer the reply") -> None:
         super().__init__(cycle)
         self.cycle = cycle
+        self._remedy = remedy
 
     def __str__(self) -> str:
-        return f"wait cycle {' -> '.join(self.cycle)}; make one of these a cast, or defer the reply"
+        return f"wait cycle {' -> '.join(self.cycle)}; {self._remedy}"
 
 
 class Overloaded(Refusal):

@@ -23,16 +23,18 @@ class Mailbox:
     """Messages and signals in one queue, in order of arrival.
 
     A signal takes no slot: `limit` is the capacity plus the signals that are queued. While any sender is blocked
-    the queue is at its limit, so a newcomer cannot overtake.
+    the queue is at its limit, so a newcomer cannot overtake. An actor that keeps messages for later can `hold`
+    their slots.
     """
 
-    __slots__ = ("blocked", "capacity", "dropped", "idle", "limit", "node", "overflow", "queue")
+    __slots__ = ("blocked", "capacity", "dropped", "held", "idle", "limit", "node", "overflow", "queue")
 
     def __init__(self, node: Node, capacity: int, overflow: Overflow) -> None:
         self.node = node
         self.capacity = self.limit = capacity
         self.overflow = overflow
         self.dropped = 0
+        self.held: int | None = None
         self.queue: deque[Message] | None = None
         self.blocked: OrderedDict[Wait, Message] | None = None
         self.idle: Waiter | None = None
@@ -50,6 +52,8 @@ class Mailbox:
         """Queue the message if there is room."""
         queue = self.queue
         if queue is None:
+            if self.limit <= 0:
+                return False
             queue = self.queue = deque()
             if self.idle is not None:
                 self.idle.resolve()
@@ -61,7 +65,24 @@ class Mailbox:
     def post(self, handler: Handler, *args: object) -> None:
         """Queue a signal, which always fits."""
         self.limit += 1
-        self.offer((handler, args, SIGNAL))
+        self._append((handler, args, SIGNAL))
+
+    def _append(self, message: Message) -> None:
+        if self.queue is None:
+            self.queue = deque()
+            if self.idle is not None:
+                self.idle.resolve()
+        self.queue.append(message)
+
+    def hold(self, slots: int) -> None:
+        """Say how many messages have left the queue and still take a slot.
+
+        From the first call on, blocked senders get in only here, so every handler that takes a slot must call it.
+        """
+        self.limit += (self.held or 0) - slots
+        self.held = slots
+        while self.blocked is not None and len(self.queue or ()) < self.limit:
+            self.admit()
 
     def shed(self, message: Message) -> bool:
         """Apply a dropping policy to a full mailbox. Returns whether `message` got in."""
@@ -94,11 +115,10 @@ class Mailbox:
 
     def admit(self) -> None:
         """Give the slot that was just freed to the sender that has waited longest."""
-        assert self.queue is not None
         while self.blocked:
             sender, message = self.blocked.popitem(last=False)
             if not sender.finished:
-                self.queue.append(message)
+                self._append(message)
                 if message[2] is None:
                     sender.resolve()
                 return
@@ -112,7 +132,7 @@ class Mailbox:
                 messages.append(message)
                 if message[2] is None:
                     sender.resolve()
-        self.queue, self.blocked, self.limit = None, None, self.capacity
+        self.queue, self.blocked, self.limit = None, None, self.capacity - (self.held or 0)
         for handler, _, call in messages:
             if call:
                 call.fail(ActorDied(self.name, reason))

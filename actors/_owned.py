@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from contextvars import copy_context
 from functools import partial
@@ -90,7 +90,7 @@ class Monitor:
 class Owned:
     """Made on first use, so that an actor that owns nothing pays nothing."""
 
-    __slots__ = ("deferred", "pending", "process", "stack", "tasks", "unanswered")
+    __slots__ = ("awaited", "deferred", "pending", "process", "stack", "tasks", "unanswered")
 
     def __init__(self, process: Process) -> None:
         self.process = process
@@ -99,6 +99,7 @@ class Owned:
         self.unanswered: dict[Wait, None] = {}
         self.pending: set[Timer | Monitor] = set()
         self.stack: AsyncExitStack | None = None
+        self.awaited: dict[Callable[[], Iterable[Process]], None] = {}  # Its tasks' edges of the wait-for graph.
 
     def hold(self, item: Timer | Monitor) -> None:
         if self.process.alive:

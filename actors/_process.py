@@ -120,6 +120,10 @@ class Process(Mailbox):
             return "not running"
         return "idle" if self.handler is None else f"in {handler_name(self.handler)}"
 
+    def awaited(self) -> list[Process]:
+        """The actors whose end its tasks wait for. It may be called from another thread."""
+        return [each for find in list(self.owned.awaited) for each in find()] if self.owned else []
+
     def belongings(self) -> Owned:
         if self.owned is None:
             self.owned = Owned(self)
@@ -167,7 +171,7 @@ class Process(Mailbox):
                     self.limit -= 1
                 else:
                     self.call = call
-                    if self.blocked is not None:
+                    if self.blocked is not None and self.held is None:
                         self.admit()
                 self.handler = handler
                 self.progress = monotonic()
@@ -363,7 +367,7 @@ class Process(Mailbox):
             call.fail(ActorDied(self.name, reason))
         if self.owned is not None:
             self.owned.bounce(reason)
-        if self.queue:
+        if self.queue or self.blocked:
             self.bounce(reason)
         watchers, self.watchers = self.watchers, None
         # As on BEAM, a supervisor that is waiting moves on before any monitor's handler runs.

@@ -11,7 +11,7 @@ from actors._exits import NOPROC, NORMAL, ActorDied, Reason, checked
 from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
-from actors._waiting import Wait, current, refuse_cycle
+from actors._waiting import Wait, current, refuse_cycle, refuse_held_cycle
 
 if TYPE_CHECKING:
     from actors._actor import Actor
@@ -74,6 +74,7 @@ class Ref(Generic[A_co]):
         message = (handler, args, call)
         if not target.offer(message):
             if target.overflow == "block":
+                refuse_held_cycle(target)
                 target.block(call, message)
             else:
                 target.shed(message)
@@ -118,6 +119,7 @@ class Ref(Generic[A_co]):
             await asyncio.sleep(0)  # Or a producer in a tight loop would never let anybody else run.
             return
         refuse_cycle(target)
+        refuse_held_cycle(target)
         room = Wait(target, "room in its mailbox")
         target.block(room, message)
         try:

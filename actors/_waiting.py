@@ -134,5 +134,19 @@ def refuse_cycle(target: Process) -> None:
         target = wait.target
 
 
+def refuse_held_cycle(target: Process) -> None:
+    """Raise Deadlock if `target` holds its slots, and has a task that waits for the current actor to end."""
+    if not target.held or (me := current.get()) is None:
+        return
+    paths, seen = [[target]], {target}
+    for path in paths:  # It grows as we go.
+        if path[-1] is me:
+            remedy = f"the mailbox of {target.name} stays full until the sender has finished; raise its capacity"
+            raise Deadlock(tuple(process.name for process in (me, *path)), remedy)
+        onward = [each for each in path[-1].awaited() if each not in seen]
+        seen.update(onward)
+        paths += ([*path, each] for each in onward)
+
+
 def _deadlock(me: Process, chain: dict[Process, None]) -> Deadlock:
     return Deadlock(tuple(process.name for process in (me, *chain, me)))

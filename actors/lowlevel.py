@@ -10,7 +10,7 @@ from actors._node import Alarm, Node, handler_name
 from actors._process import KILL_GRACE, Process
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
 from actors._states import RUNNING, STARTING, STOPPING
-from actors._waiting import Wait, current, refuse_cycle
+from actors._waiting import Wait, current, refuse_cycle, refuse_held_cycle
 
 __all__ = [
     "CALL_TIMEOUT",
@@ -33,6 +33,7 @@ __all__ = [
     "log",
     "process_of",
     "refuse_cycle",
+    "refuse_held_cycle",
     "report_crash",
     "send_signal",
 ]

@@ -35,7 +35,7 @@ class Snapshot:
     last_exit: str | None
     waiting_on: str | None
     waits_for: Key | None
-    """The actor that this one's handler is blocked on."""
+    """The actor that this one's handler is blocked on, or else the first whose end one of its tasks waits for."""
     handler: str | None
     since_progress: float
     """Seconds since it last began a message, or one of its tasks ended."""
@@ -68,7 +68,7 @@ def take_snapshot(key: Key, process: Process, status: str | None = None) -> Snap
         restarts=process.keeper.restarts,
         last_exit=process.keeper.last_exit,
         waiting_on=str(own_wait) if own_wait else None,
-        waits_for=key_of(wait.target) if wait else None,
+        waits_for=key_of(wait.target if wait else next(iter(process.awaited()), None)),
         handler=handler_name(handler) if handler and (process.alive or status) else None,
         since_progress=max(0.0, monotonic() - process.progress),
         extras=extras,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from actors.lowlevel import Process, Wait
 from registry._key import Key
 
 _RESTART = "restart"
+
+Waker = Callable[[Key], Awaitable[object]]
 
 
 class _Group(dict[int, Process]):
@@ -44,6 +46,8 @@ class Table:
         self._by_session: dict[str, dict[str, _Group]] = {}
         self._by_role: dict[str, dict[str, _Group]] = {}
         self._waiting: dict[Key, dict[Wait, None]] = {}
+        self.wakers: dict[type, Waker] = {}
+        """For classes whose actors may leave memory: what a `Via` awaits when nobody holds its key."""
 
     def get(self, key: Key) -> Process | None:
         try:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, Generic, TypeVar, TypeVarTuple
 
-from actors import NOPROC, NORMAL, Actor, ActorDied, Reason, Ref
+from actors import NOPROC, NORMAL, Actor, ActorDied, CallTimeout, Reason, Ref
 from actors.lowlevel import (
     CALL_TIMEOUT,
     RUNNING,
@@ -17,7 +18,7 @@ from actors.lowlevel import (
     refuse_cycle,
 )
 from registry._key import Key
-from registry._table import Table
+from registry._table import Table, Waker
 
 A_co = TypeVar("A_co", bound=Actor, covariant=True)
 R = TypeVar("R")
@@ -100,6 +101,8 @@ class Via(Generic[A_co]):
 
     async def _wait_out_restart(self, timeout: float | None) -> tuple[Process | None, float | None]:
         """The holder once it is ready, and what is left of the timeout."""
+        if self._table.get(self.key) is None and (wake := self._table.wakers.get(self._cls)):
+            timeout = await self._wake(wake, timeout)
         while (holder := self._table.get(self.key)) is not None and not self._ready(holder):
             if holder.alive:
                 refuse_cycle(holder)
@@ -110,6 +113,15 @@ class Via(Generic[A_co]):
             if timeout is not None:
                 timeout -= self._node.loop.time() - began
         return holder, timeout
+
+    async def _wake(self, wake: Waker, timeout: float | None) -> float | None:
+        began = self._node.loop.time()
+        try:
+            async with asyncio.timeout(timeout):
+                await wake(self.key)
+        except TimeoutError:
+            raise CallTimeout(f"timed out waiting for {self.key} to be woken") from None
+        return None if timeout is None else timeout - (self._node.loop.time() - began)
 
     def _ready(self, holder: Process) -> bool:
         if holder.reason is not None:

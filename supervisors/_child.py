@@ -13,6 +13,7 @@ from typing import Any, Literal, Protocol, TypeAlias
 from actors import SHUTDOWN, Reason, Ref, Refusal, StartFailed
 from actors.lowlevel import STARTING, Alarm, Process, Wait, log, report_crash
 from registry import Registry
+from registry.lowlevel import node_of, table_of
 from supervisors._restarts import RestartWindow
 from supervisors._spec import ChildSpec
 
@@ -105,9 +106,9 @@ class Child:
 
     def start(self, phase: Phase = Phase.STARTING) -> None:
         """Take the key and begin `init`. Raises ChildError if the key is taken, or StartFailed."""
-        spec, registry = self.spec, self.parent._registry
-        key, node = spec.key, registry._node
-        holder = None if key is None else registry._table.get(key)
+        spec, table = self.spec, table_of(self.parent._registry)
+        key, node = spec.key, node_of(self.parent._registry)
+        holder = None if key is None else table.get(key)
         taken = holder is not None and not self._may_replace(holder)
         if taken and phase is Phase.STARTING:
             raise ChildError("already_started", f"{key} is already registered")
@@ -122,7 +123,7 @@ class Child:
             process.kill(Reason.of(ChildError("already_started", f"{key} was taken by another actor")))
             return
         if key is not None:
-            registry._table.put(key, process)
+            table.put(key, process)
         self.set_alarm(spec.start_timeout, self._start_timed_out)
 
     async def wait_started(self) -> Ref[Any]:
@@ -143,7 +144,7 @@ class Child:
             ancestor = ancestor.parent
         return ancestor is not None and owner.phase is Phase.PENDING and owner.alarm is None
 
-    def stop(self, phase: Phase = Phase.STOPPING) -> Process | None:
+    def stop(self, phase: Phase = Phase.STOPPING, reason: Reason = SHUTDOWN) -> Process | None:
         """Begin to shut down. Returns the process to wait for, if there is one."""
         if self.phase is Phase.STOPPED:
             self.phase = Phase.PENDING if phase is Phase.RECYCLING else Phase.STOPPED
@@ -156,8 +157,8 @@ class Child:
         if shutdown == "brutal_kill":
             process.kill()
         elif not already_asked:
-            _ask_to_shut_down(process)
-            self.parent._registry._table.nudge(process)
+            _ask_to_shut_down(process, reason)
+            table_of(self.parent._registry).nudge(process)
             if process.idle is not None and not process.alive:
                 self.set_alarm(None)  # It ends at once.
             elif shutdown == 0 and process.alive:
@@ -202,7 +203,7 @@ class Child:
     def _release(self) -> None:
         self.set_alarm(None)
         if self.spec.key is not None:
-            self.parent._registry._table.release(self.spec.key, self.process)
+            table_of(self.parent._registry).release(self.spec.key, self.process)
 
     def _tell(self, action: str, *, restarting: bool, **fields: object) -> None:
         process = self.process
@@ -231,7 +232,7 @@ class Child:
             self.phase = Phase.RUNNING
             self.set_alarm(None)
         if self.restarts and self.spec.key is not None:
-            self.parent._registry._table.announce(self.spec.key)
+            table_of(self.parent._registry).announce(self.spec.key)
         caller, self.caller = self.caller, None
         if caller is not None:
             caller.resolve(process.ref)
@@ -261,9 +262,9 @@ class Child:
             caller.fail(StartFailed(self.name, process.exit_reason))
 
 
-def _ask_to_shut_down(process: Process) -> None:
+def _ask_to_shut_down(process: Process, reason: Reason) -> None:
     """What an exit signal from its parent does, also for a root, which has none."""
     if process.alive and process.actor.trap_exit:
-        process.request_stop(SHUTDOWN)
+        process.request_stop(reason)
     else:
-        process.kill(SHUTDOWN)
+        process.kill(reason)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import Any, Self, Unpack
 
-from actors import Ref
+from actors import Reason, Ref
 from actors.lowlevel import exits_held, process_of
 from registry import Key
+from registry.lowlevel import table_of
 from supervisors._base import BaseSupervisor, wait_for_all
-from supervisors._child import Child, ChildError
+from supervisors._child import Child, ChildError, Phase
 from supervisors._restarts import RestartBudget
 from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option
 
@@ -46,9 +47,18 @@ class DynamicSupervisor(BaseSupervisor):
             raise ChildError("max_children", f"{self.ref.name} already has its {self._max_children} children")
         return Child(self, spec)
 
+    async def _launch(self, spec: ChildSpec[Any], known_as: Hashable) -> None:
+        child = self._children[known_as] = Child(self, spec, known_as)
+        child.start(Phase.RESTARTING)  # Nobody waits for this start, so a failure is retried like a crash.
+        child.restarts = 0
+
+    async def _stop_launched(self, known_as: Hashable, reason: Reason) -> None:
+        if child := self._children.get(known_as):
+            child.stop(reason=reason)
+
     def _find(self, which: Hashable) -> Child | None:
         if isinstance(which, Key):
-            return self._child_at(self._registry._table.get(which))
+            return self._child_at(table_of(self._registry).get(which))
         return self._child_at(process_of(which)) if isinstance(which, Ref) else None
 
     def _child_stopped(self, child: Child) -> None:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from actors import SHUTDOWN, Actor, ActorDied, Ref
 from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
+from registry.lowlevel import node_of
 from supervisors._child import Child, Phase
 from supervisors._spec import ChildSpec, not_a_spec
 
@@ -58,7 +59,7 @@ async def supervise(spec: ChildSpec[A], registry: Registry | None = None) -> Asy
     the block raises ActorDied. Cancelling the shutdown kills what is left.
     """
     registry = Registry() if registry is None else registry
-    registry._node.attach()
+    node_of(registry).attach()
     root = _Unsupervised(registry, None).child(spec)
     try:
         yield await _start(root)
