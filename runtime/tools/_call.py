@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextvars import copy_context
 from time import monotonic
 
@@ -10,6 +11,8 @@ from actors import Refusal
 from runtime.tools._context import ToolContext
 from runtime.tools._result import ToolResult
 from runtime.tools._tool import Tool
+
+BeforeStart = Callable[[], Awaitable[None]]
 
 
 class NotRun(Refusal):
@@ -20,10 +23,17 @@ class OutcomeUnknown(Refusal):
     """Raised by what runs a tool, with the reason, when the call began and nobody saw it end."""
 
 
+class Withdrawn(Exception):
+    """Carries what `before_start` raised past the handlers of the tool's own failures."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Call:
     """The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short."""
 
-    def __init__(self, tool: Tool, arguments: str, context: ToolContext) -> None:
+    def __init__(self, tool: Tool, arguments: str, context: ToolContext, before_start: BeforeStart | None) -> None:
         self.tool = tool
         self.context = context
         self.invoke = tool.signature.bind(tool.function, arguments, context)
@@ -33,11 +43,24 @@ class Call:
         self.over = False
         self.thread: int | None = None
         self._waiting = ""
+        self._before_start = before_start
+        self._caller = asyncio.current_task()
+        self._earlier_cancels = self._cancels()
 
     def wait_for(self, what: str, seconds: float | None) -> None:
         self._allow(seconds)
         self.began = None
         self._waiting = f"it waited {seconds or 0:g} s for {what}"
+
+    async def announce(self) -> None:
+        """Runs `before_start`, once, with no deadline. Await it in the caller's task when the call has its place."""
+        before_start, self._before_start = self._before_start, None
+        if before_start is not None:
+            self._allow(None)
+            try:
+                await before_start()
+            except Exception as error:
+                raise Withdrawn(error) from None
 
     def begin(self) -> None:
         """Call this just before the first step that can have an effect. Raises NotRun if that is too late."""
@@ -64,7 +87,11 @@ class Call:
             }
         return facts | {"waiting_on": f"tool {self.tool.name}"}
 
+    def _cancels(self) -> int:
+        return self._caller.cancelling() if self._caller else 0
+
     def _allow(self, seconds: float | None) -> None:
-        if self.over or self.deadline.expired():
+        # A cancel counts from when it is asked for: the caller may hear of it only after a worker has had its turn.
+        if self.over or self.deadline.expired() or self._cancels() > self._earlier_cancels:
             raise NotRun("its caller has given up")
         self.deadline.reschedule(None if seconds is None else asyncio.get_running_loop().time() + seconds)

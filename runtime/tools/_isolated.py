@@ -17,6 +17,7 @@ from runtime.tools._invoke import finish, invoke
 from runtime.tools._result import ToolResult, explain
 
 HEADER = struct.Struct("!Q")
+GO = "go"
 
 
 def frame(message: object) -> bytes:
@@ -57,17 +58,19 @@ class _Channel:
 def serve() -> None:
     channel = _Channel()
     with asyncio.Runner() as runner:  # one loop for all calls, since a module's clients are tied to theirs
+        request = channel.receive()
         while True:
-            request = channel.receive()
             try:
                 function = _load(*request)
             except BaseException as error:
                 return channel.send(explain(error))
             channel.send(None)
-            channel.receive()
+            if (request := channel.receive()) != GO:
+                continue  # that call was withdrawn, and this is the next
             outcome = invoke(function)
             result = outcome if isinstance(outcome, ToolResult) else runner.run(finish(outcome))
             channel.send((result.text, result.is_error))
+            request = channel.receive()
 
 
 def _load(import_path: list[str], folders: list[str], job: bytes) -> Callable[[], object]:

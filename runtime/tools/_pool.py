@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from actors import SHUTDOWN, ActorDied, Ref, Refusal, Timer
+from registry import Via
 from runtime.tools._call import Call, NotRun
 from runtime.tools._invoke import Unfinished
 from runtime.tools._result import ToolResult
@@ -16,8 +17,37 @@ from supervisors import ChildSpec, DynamicSupervisor, start_child
 IDLE_SECONDS = 60.0
 
 
+class _Turn:
+    """The pool says when a worker is ready for a call, and holds it until the caller says to go."""
+
+    def __init__(self) -> None:
+        self.ready = asyncio.Event()
+        self.go = asyncio.Event()
+
+
+async def run_in_pool(pool: Via[Any], call: Call) -> ToolResult | Unfinished:
+    """The request waits in a task of its own, which leaves the caller's free to announce the call."""
+    turn = _Turn()
+
+    def ended(request: asyncio.Task[Any]) -> None:
+        turn.ready.set()
+        if not request.cancelled():
+            request.exception()  # a caller that has left has no use for it
+
+    request = asyncio.create_task(pool.call(Pool.run, call, turn, timeout=None))
+    request.add_done_callback(ended)
+    try:
+        await turn.ready.wait()
+        if not request.done():
+            await call.announce()
+            turn.go.set()
+        return await request
+    finally:
+        request.cancel()
+
+
 class Pool(DynamicSupervisor):
-    """Each worker serves one call at a time. One whose call does not end well is dismissed, never used again."""
+    """Each worker serves one call at a time. One whose work does not end well is dismissed, never used again."""
 
     size: ClassVar[int]
     worker: ClassVar[ChildSpec[Any]]
@@ -31,11 +61,14 @@ class Pool(DynamicSupervisor):
     def describe(self) -> Mapping[str, object]:
         return {**super().describe(), "size": self.size, "busy": self._busy, "queued": self._calls - self._busy}
 
-    async def run(self, call: Call) -> ToolResult | Unfinished:
-        return self.defer(self._queue(call))
+    async def run(self, call: Call, turn: _Turn) -> ToolResult | Unfinished:
+        return self.defer(self._queue(call, turn))
 
     def _check(self, call: Call) -> None:
         """Raise NotRun to refuse a call whose turn has come."""
+
+    async def _load(self, worker: Ref[Any], call: Call) -> None:
+        """Do what must come before the work, and has no effect. The worker may be given another call instead."""
 
     async def _work(self, worker: Ref[Any], call: Call) -> ToolResult | Unfinished:
         raise NotImplementedError
@@ -44,23 +77,29 @@ class Pool(DynamicSupervisor):
         """The call's slot is free once this returns."""
         raise NotImplementedError
 
-    async def _queue(self, call: Call) -> ToolResult | Unfinished:
+    async def _queue(self, call: Call, turn: _Turn) -> ToolResult | Unfinished:
         self._calls += 1
         try:
             async with self._slots:
                 self._check(call)
-                return await self._serve(await self._hire(), call)
+                return await self._serve(await self._hire(), call, turn)
         finally:
             self._calls -= 1
 
-    async def _serve(self, worker: Ref[Any], call: Call) -> ToolResult | Unfinished:
+    async def _serve(self, worker: Ref[Any], call: Call, turn: _Turn) -> ToolResult | Unfinished:
         self._busy += 1
         try:
+            await self._load(worker, call)
+            turn.ready.set()
+            await turn.go.wait()
             outcome = await self._work(worker, call)
         except ActorDied as death:
             return call.interrupted(f"its worker ended ({death.reason})")
         except (asyncio.CancelledError, Refusal):
-            await self._dismiss(worker, call)
+            if turn.ready.is_set() and call.began is None:
+                self._rest(worker)  # it was only waiting for the caller
+            else:
+                await self._dismiss(worker, call)
             raise
         finally:
             self._busy -= 1

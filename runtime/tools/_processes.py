@@ -76,28 +76,30 @@ class ToolProcess(Actor):
         self._process = await self.exit_stack.enter_async_context(open_process(command, on_stderr=self._log))
         self.start_task(self._end_with_process())
 
-    async def work(self, call: Call, job: bytes) -> ToolResult:
-        self._call = call
-        try:
-            call.wait_for("a worker process to load it", _LOAD_SECONDS)
-            if failure := await self._exchange((_import_path(), packaged_folders(), job)):
-                raise NotRun(f"a worker process could not load it: {failure}")
-            call.begin()
-            return ToolResult(*await self._exchange("go"))
-        except (asyncio.IncompleteReadError, OSError):
-            ended = await self._process.wait()
-            raise (NotRun if call.began is None else OutcomeUnknown)(f"its process ended: {ended}") from None
-        finally:
-            self._call = None
+    async def load(self, call: Call, job: bytes) -> None:
+        call.wait_for("a worker process to load it", _LOAD_SECONDS)
+        if failure := await self._exchange(call, (_import_path(), packaged_folders(), job)):
+            raise NotRun(f"a worker process could not load it: {failure}")
+
+    async def work(self, call: Call) -> ToolResult:
+        call.begin()
+        return ToolResult(*await self._exchange(call, _isolated.GO))
 
     def describe(self) -> Mapping[str, object]:
         call = self._call
         return {"pid": self._process.pid, **(call.describe() if call else {})}
 
-    async def _exchange(self, message: object) -> Any:
-        self._process.stdin.write(_isolated.frame(message))
-        (size,) = _isolated.HEADER.unpack(await self._process.stdout.readexactly(_isolated.HEADER.size))
-        return pickle.loads(await self._process.stdout.readexactly(size))
+    async def _exchange(self, call: Call, message: object) -> Any:
+        self._call = call
+        try:
+            self._process.stdin.write(_isolated.frame(message))
+            (size,) = _isolated.HEADER.unpack(await self._process.stdout.readexactly(_isolated.HEADER.size))
+            return pickle.loads(await self._process.stdout.readexactly(size))
+        except (asyncio.IncompleteReadError, OSError):
+            ended = await self._process.wait()
+            raise (NotRun if call.began is None else OutcomeUnknown)(f"its process ended: {ended}") from None
+        finally:
+            self._call = None
 
     async def _end_with_process(self) -> None:
         await self._process.wait()
@@ -111,12 +113,15 @@ class ProcessPool(Pool):
     size = max(8, os.cpu_count() or 1)
     worker = ChildSpec(ToolProcess, system_key("tool_process"), restart="temporary")
 
-    async def _work(self, worker: Ref[ToolProcess], call: Call) -> ToolResult:
+    async def _load(self, worker: Ref[ToolProcess], call: Call) -> None:
         try:
             job = _pickled(call.invoke)
         except Exception as error:
             raise NotRun(f"it cannot be sent to another process ({explain(error)})") from error
-        return await worker.call(ToolProcess.work, call, job, timeout=None)
+        await worker.call(ToolProcess.load, call, job, timeout=None)
+
+    async def _work(self, worker: Ref[ToolProcess], call: Call) -> ToolResult:
+        return await worker.call(ToolProcess.work, call, timeout=None)
 
     async def _dismiss(self, worker: Ref[Any], call: Call) -> None:
         worker.exit(SHUTDOWN)

@@ -38,6 +38,7 @@ class Tool(Generic[P, R]):
     timeout: float | None = DEFAULT_TIMEOUT
     isolate: Literal["process"] | None = None
     approval: bool = False
+    serial: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(__wrapped__=self.function, __name__=self.name, __doc__=self.schema.description)
@@ -78,6 +79,7 @@ class _Options(TypedDict, total=False):
     timeout: float | str | timedelta | None
     isolate: Literal["process"] | None
     approval: bool
+    serial: bool
 
 
 @overload
@@ -94,6 +96,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
         timeout: Seconds or a duration such as "10s", 5 minutes by default; None for no limit.
         isolate: "process" runs it in another process, which a timeout or a cancel kills.
         approval: Each call waits for an operator's `approve` or `deny`.
+        serial: The calls of serial tools in one reply run one at a time, in the model's order.
 
     Raises:
         UsageError: An option is wrong, or a parameter cannot be described in JSON.
@@ -113,6 +116,7 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
         timeout=_seconds(name, options.get("timeout", base.timeout)),
         isolate=options.get("isolate", base.isolate),
         approval=options.get("approval", base.approval),
+        serial=options.get("serial", base.serial),
     )
 
 
@@ -141,7 +145,7 @@ def _check_options(name: str, options: _Options) -> None:
         raise refuse(f"unknown option {unknown[0]!r}; choose from {', '.join(sorted(_Options.__optional_keys__))}")
     if options.get("isolate") not in (None, "process"):
         raise refuse(f'isolate is "process" or None, not {options["isolate"]!r}')
-    for option, kind in (("idempotent", bool), ("approval", bool), ("description", str)):
+    for option, kind in (("idempotent", bool), ("approval", bool), ("serial", bool), ("description", str)):
         if not isinstance(value := options.get(option, kind()), kind):
             raise refuse(f"{option} is a {kind.__name__}, not {value!r}")
 

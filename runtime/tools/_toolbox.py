@@ -13,14 +13,14 @@ from actors.lowlevel import log
 from registry import Registry
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.tools._call import Call, NotRun, OutcomeUnknown
+from runtime.tools._call import BeforeStart, Call, NotRun, OutcomeUnknown, Withdrawn
 from runtime.tools._context import ToolContext
 from runtime.tools._importing import SearchPath, folders_of, import_object
 from runtime.tools._invoke import Unfinished, invoke
 from runtime.tools._mcp.servers import Servers
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._mcp.tools import RemoteFunction
-from runtime.tools._pool import Pool
+from runtime.tools._pool import run_in_pool
 from runtime.tools._processes import ProcessPool, check_isolatable
 from runtime.tools._result import ToolResult, explain
 from runtime.tools._signature import InvalidArguments, underlying
@@ -82,16 +82,25 @@ class Toolbox:
                 _add(tools, each)
         return tools
 
-    async def run(self, tool: Tool, arguments: str, context: ToolContext) -> ToolResult:
-        """Make one call. Whatever goes wrong comes back as a result; only CancelledError is raised."""
+    async def run(
+        self, tool: Tool, arguments: str, context: ToolContext, before_start: BeforeStart | None = None
+    ) -> ToolResult:
+        """Make one call. Whatever goes wrong with it comes back as a result.
+
+        `before_start` is awaited at most once, in this task and outside the tool's timeout, when the call has its
+        worker or connection and has had no effect yet. If it raises, the tool does not begin and the exception comes
+        out of here. If the worker or connection is lost meanwhile, the result still says that the tool was not run.
+        """
         try:
-            call = Call(tool, arguments, _plain(context) if tool.isolate else context)
+            call = Call(tool, arguments, _plain(context) if tool.isolate else context, before_start)
         except InvalidArguments as problem:
             return ToolResult.not_run(tool.name, f"invalid arguments: {problem}")
         try:
             async with call.deadline:
                 outcome = await self._dispatch(call)
                 return outcome if isinstance(outcome, ToolResult) else await run_in_task(outcome, tool.name)
+        except Withdrawn as withdrawn:
+            raised = withdrawn.error
         except NotRun as why:
             return call.timed_out() if call.deadline.expired() else ToolResult.not_run(tool.name, str(why))
         except (OutcomeUnknown, Overloaded, ActorDied) as why:
@@ -104,16 +113,18 @@ class Toolbox:
             return call.interrupted(explain(error))
         finally:
             call.over = True
+        raise raised  # out here, so that its context stays its own
 
     async def _dispatch(self, call: Call) -> ToolResult | Unfinished:
         tool = call.tool
         if isinstance(tool.function, RemoteFunction):
             return await self._servers.call(tool.function, call)
         if tool.signature.is_async and not tool.isolate:
+            await call.announce()
             call.begin()
             return invoke(call.invoke)
         call.wait_for("a free worker", tool.timeout)
-        return await (self._processes if tool.isolate else self._threads).call(Pool.run, call, timeout=None)
+        return await run_in_pool(self._processes if tool.isolate else self._threads, call)
 
     def _local(self, spec: Spec) -> Tool:
         if isinstance(spec, Tool) and not spec.isolate:

@@ -52,6 +52,13 @@ async def hang() -> str:
 
 
 @server.tool()
+def note(effects: str) -> str:
+    with Path(effects).open("a") as file:
+        file.write("effect\n")
+    return "noted"
+
+
+@server.tool()
 def die(effects: str) -> str:
     with Path(effects).open("a") as file:
         file.write("effect\n")

@@ -18,9 +18,9 @@ class Bench:
     toolbox: Toolbox
     registry: Registry
 
-    async def call(self, spec, /, **arguments):
+    async def call(self, spec, before_start=None, /, **arguments):
         (tool,) = (await self.toolbox.resolve([spec])).values()
-        return await self.toolbox.run(tool, json.dumps(arguments), CONTEXT)
+        return await self.toolbox.run(tool, json.dumps(arguments), CONTEXT, before_start)
 
     def actors(self, role):
         return list(self.registry.snapshots(role=role))

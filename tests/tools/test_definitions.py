@@ -213,3 +213,13 @@ def test_alternatives_at_the_top_of_a_servers_schema_become_words():
     assert schema.keys() == {"type", "properties", "description"}
     assert schema["properties"] == {**by_id, "tags": {"type": ["array", "null"], "items": {}}}
     assert '"required": ["id"]' in schema["description"]
+
+
+def test_serial_is_off_by_default_and_survives_wrapping():
+    def edit(path: str, text: str): ...
+
+    assert not tool(edit).serial
+    assert tool(tool(edit, serial=True), timeout=1).serial
+    assert tool(functools.partial(tool(edit, serial=True), path="a")).serial
+    with pytest.raises(UsageError, match="serial is a bool"):
+        tool(edit, serial="yes")

@@ -55,6 +55,11 @@ async def test_a_stdio_server_is_a_source_of_tools(monkeypatch):
         assert [name for name in tools if tools[name].idempotent] == ["desk_add", "desk_pid", "desk_picture"]
         assert ([name for name in tools if tools[name].approval], add.timeout) == (["desk_die"], 60)
 
+        assert not any(tool.serial for tool in tools.values())
+        for serial, expected in [(True, list(tools)), (["n*", "die"], ["desk_note", "desk_die"])]:
+            await bench.toolbox.reconfigure({"desk": McpSettings(**settings["desk"].model_dump() | {"serial": serial})})
+            assert [tool.name for tool in (await bench.toolbox.resolve(["desk.*"])).values() if tool.serial] == expected
+
         assert all(VALID_NAME.fullmatch(name) for name in tools)
         odd = [await bench.toolbox.run(tool, "", CONTEXT) for tool in list(tools.values())[-3:]]
         assert [result.text for result in odd] == ["dotted", "plain", "long"]

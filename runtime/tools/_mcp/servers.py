@@ -57,9 +57,9 @@ class Servers:
             return await self._send(function, call)
 
     async def _send(self, function: RemoteFunction, call: Call) -> ToolResult:
-        if (server := self.by_name.get(function.server)) is None:
-            raise NotRun(f"MCP server {function.server!r} is no longer configured")
-        call.wait_for(f"MCP server {server.name!r} to start", server.patience)
+        await self._server_for(function, call).connected()
+        await call.announce()
+        server = self._server_for(function, call)  # a restart or a reload may have come meanwhile
         connection = await server.connected()
         call.begin()
         try:
@@ -67,6 +67,13 @@ class Servers:
         finally:
             if call.deadline.expired() and server.connection is connection:
                 connection.doubt()  # if the whole server hangs, and not just this call, it is restarted
+
+    def _server_for(self, function: RemoteFunction, call: Call) -> Server:
+        """Also bounds the call's wait for it."""
+        if (server := self.by_name.get(function.server)) is None:
+            raise NotRun(f"MCP server {function.server!r} is no longer configured")
+        call.wait_for(f"MCP server {server.name!r} to start", server.patience)
+        return server
 
     async def reconfigure(self, settings: Mapping[str, McpSettings], supervisor: Via[Supervisor]) -> None:
         _require_sdk(settings)
@@ -101,7 +108,7 @@ async def _first_listing(server: Server) -> list[ToolSchema]:
 
 
 def _how_to_reach(settings: McpSettings) -> dict[str, object]:
-    return settings.model_dump(exclude={"timeout", "start_timeout", "idempotent", "approval"})
+    return settings.model_dump(exclude={"timeout", "start_timeout", "idempotent", "approval", "serial"})
 
 
 def _require_sdk(settings: Mapping[str, McpSettings]) -> None:

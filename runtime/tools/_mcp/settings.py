@@ -38,6 +38,7 @@ class McpSettings(Settings):
     start_timeout: Annotated[Duration, Field(gt=0)] = 30.0
     idempotent: Annotated[Names, BeforeValidator(_patterns)] = ()
     approval: Annotated[Names, BeforeValidator(_patterns)] = ()
+    serial: Annotated[Names, BeforeValidator(_patterns)] = ()
 
     @model_validator(mode="after")
     def _has_one_transport(self) -> Self:

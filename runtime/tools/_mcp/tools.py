@@ -31,10 +31,11 @@ class RemoteFunction:
 def tools_of(server: str, settings: McpSettings, listing: list[ToolSchema]) -> dict[str, Tool]:
     """By the names that the server gives them."""
     shown = _names_for_models(server, {schema.name for schema in listing})
-    for pattern in settings.approval:  # a misspelt name would leave a tool unguarded
-        if shown and not any(fnmatchcase(name, pattern) for name in shown):
-            problem = f"mcp.{server}.approval: the server has no tool {pattern!r}; {suggest(pattern, shown)}"
-            raise UsageError("unknown_tool", problem)
+    for option, patterns in (("approval", settings.approval), ("serial", settings.serial)):
+        for pattern in patterns:  # a misspelt name would leave a tool unguarded
+            if shown and not any(fnmatchcase(name, pattern) for name in shown):
+                problem = f"mcp.{server}.{option}: the server has no tool {pattern!r}; {suggest(pattern, shown)}"
+                raise UsageError("unknown_tool", problem)
     signature = Signature(RemoteFunction(server, ""), server)
     return {
         schema.name: Tool(
@@ -44,6 +45,7 @@ def tools_of(server: str, settings: McpSettings, listing: list[ToolSchema]) -> d
             idempotent=_matches(schema.name, settings.idempotent),
             timeout=settings.timeout,
             approval=_matches(schema.name, settings.approval),
+            serial=_matches(schema.name, settings.serial),
         )
         for schema in listing
     }
