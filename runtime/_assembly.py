@@ -27,8 +27,8 @@ LOCAL_MODEL = ("local",)
 
 
 @dataclass(frozen=True, slots=True)
-class Shared:
-    """The parts that a cluster's workers have in common. A runtime makes its own for each that is None."""
+class Parts:
+    """What a cluster or a test gives a runtime. It makes its own for each that is None."""
 
     journal: Journal | None = None
     admission: Admission | None = None
@@ -52,7 +52,7 @@ class Tree:
 
 @asynccontextmanager
 async def running_tree(
-    current: Callable[[], Config], registry: Registry, bus: EventBus, *, resume: bool, shared: Shared
+    current: Callable[[], Config], registry: Registry, bus: EventBus, *, resume: bool, parts: Parts
 ) -> AsyncIterator[Tree]:
     """Children stop in reverse order, so the control API answers until the very end."""
     config = current()
@@ -60,13 +60,13 @@ async def running_tree(
         stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
         stack.enter_context(tracing(bus))
-        journal, storage = shared.journal, list[ChildSpec[Any]]()
+        journal, storage = parts.journal, list[ChildSpec[Any]]()
         if journal is None:
             owned = await stack.enter_async_context(open_journal(config.journal, config.runtime.state_dir, registry))
             journal, storage = owned, [owned.child_spec()]
-        providers = Providers(config.providers, registry, shared.admission)
+        providers = Providers(config.providers, registry, parts.admission)
         toolbox = Toolbox(config.mcp, registry, config.folder)
-        services = Services(registry, journal, providers, toolbox, bus, shared.day or DayBudget(journal))
+        services = Services(registry, journal, providers, toolbox, bus, parts.day or DayBudget(journal))
         sessions = Sessions(services, _catalog(config), config.teams)
         operations = LocalOperations(
             registry=registry,
@@ -76,7 +76,7 @@ async def running_tree(
             config=current,
             temporary=not resume,
         )
-        served = shared.front(operations) if shared.front else operations
+        served = parts.front(operations) if parts.front else operations
         children = [
             control_spec(served, config.runtime.state_dir, config.http),
             *storage,

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from actors import Actor, ActorDied, Ref
 from registry import Registry
-from runtime._assembly import CHILDREN, LOCAL_MODEL, Shared, Tree, running_tree
+from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._run import Run, RunFailed
 from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role
@@ -81,7 +81,7 @@ class Runtime:
         )
         self._config = self._with_given(config)
         self._resume = resume
-        self._shared = Shared()
+        self._parts = Parts()
         self._bus = EventBus()
         self._stack: AsyncExitStack | None = None
         self._running: Tree | None = None
@@ -93,7 +93,7 @@ class Runtime:
         if self._stack is not None:
             raise UsageError("already_started", "a Runtime can be entered only once; make a new one")
         self._stack = AsyncExitStack()
-        tree = running_tree(lambda: self._config, self.registry, self._bus, resume=self._resume, shared=self._shared)
+        tree = running_tree(lambda: self._config, self.registry, self._bus, resume=self._resume, parts=self._parts)
         self._running = await self._stack.enter_async_context(tree)
         if self._config.path:
             self._running.operations.on_reload = self.reload
@@ -281,6 +281,22 @@ class Runtime:
         if given.roles or given.teams:
             check_references(merged)
         return merged
+
+
+class HostedRuntime(Runtime):
+    """A Runtime as the daemon, a cluster and tests use it: built from given parts, with its tree in view."""
+
+    def __init__(self, config: Config | None = None, *, parts: Parts | None = None, **options: Any) -> None:
+        super().__init__(config, **options)
+        self._parts = parts or Parts()
+
+    @property
+    def tree(self) -> Tree:
+        return self._tree
+
+    @property
+    def config(self) -> Config:
+        return self._config
 
 
 def _settings(**sections: Any) -> Config:

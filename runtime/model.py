@@ -4,13 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from runtime._values import Failure, Value
 
 __all__ = ["Failure", "Message", "Reasoning", "Reply", "Request", "ToolCall", "ToolSchema", "Usage"]
-
-
-class Value(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Usage(Value):
@@ -32,13 +28,6 @@ class Usage(Value):
             cached_tokens=self.cached_tokens + other.cached_tokens,
             cost=self.cost + other.cost,
         )
-
-
-class Failure(Value):
-    """An error as data: a stable kind, and a message for people."""
-
-    kind: str
-    message: str
 
 
 class ToolCall(Value):

@@ -10,7 +10,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, InstanceOf, ValidationError
 
-from runtime.model import Failure, Usage, Value
+from runtime._values import Value
+from runtime.model import Failure, Usage
 
 FinalStatus = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import secrets
 from collections.abc import Container, Iterable, Mapping, Sequence
 
-from runtime.model import Message, ToolCall, Value
+from runtime._values import Value
+from runtime.model import Message, ToolCall
 
 PREFIX = "turn/"
 

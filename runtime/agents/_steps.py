@@ -7,8 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from runtime._values import Value
 from runtime.agents._assignment import Assignment, Outcome
-from runtime.model import Message, Reply, Usage, Value
+from runtime.model import Message, Reply, Usage
 
 
 class Todo(Value):

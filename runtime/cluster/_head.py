@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from actors import ActorDied, Reason
-from runtime._assembly import Shared
+from runtime._assembly import Parts
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
-from runtime._runtime import Runtime
+from runtime._runtime import HostedRuntime
 from runtime.cluster._keeper import Keeper
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
@@ -42,8 +42,9 @@ class Head:
     def __init__(self, config: Config, state_dir: Path, model: str | None, placement: Placement) -> None:
         self._config = config
         self._placement = placement
-        self._runtime = Runtime(_without_servers(config), state_dir=state_dir, model=model, resume=False)
-        self._runtime._shared = Shared(front=self._front)
+        self._runtime = HostedRuntime(
+            _without_servers(config), parts=Parts(front=self._front), state_dir=state_dir, model=model, resume=False
+        )
         self._reloading = asyncio.Lock()
 
     @asynccontextmanager
@@ -51,12 +52,12 @@ class Head:
         allow_many_sockets()
         with exporting_spans():
             async with self._runtime as runtime:
-                self._pool = Pool(runtime._tree, self._setup(self._config))
+                self._pool = Pool(runtime.tree, self._setup(self._config))
                 self._operations.pool.set_result(self._pool)
                 if self._config.path:
-                    runtime._tree.operations.on_reload = self.reload
+                    runtime.tree.operations.on_reload = self.reload
                 try:
-                    await start_child(runtime._tree.root, self._spec())
+                    await start_child(runtime.tree.root, self._spec())
                     await self._wait_for_workers()
                     yield self._operations
                 finally:
@@ -85,7 +86,7 @@ class Head:
             await asyncio.gather(*map(self._reload, self._pool.ready.values()))
 
     async def drain(self, seconds: float | None = None) -> bool:
-        seconds = self._runtime._config.runtime.drain if seconds is None else seconds
+        seconds = self._runtime.config.runtime.drain if seconds is None else seconds
         self._pool.tree.sessions.begin_drain()
         return all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
 
@@ -94,7 +95,7 @@ class Head:
         return self._operations
 
     def _setup(self, config: Config) -> Setup:
-        in_force = self._runtime._config.model_copy(update={"mcp": config.mcp})
+        in_force = self._runtime.config.model_copy(update={"mcp": config.mcp})
         return Setup.gather(in_force, remote=self._placement.remote)
 
     def _spec(self) -> ChildSpec[Supervisor]:

@@ -34,7 +34,7 @@ class ClusterOperations:
 
     def __init__(self, local: LocalOperations) -> None:
         self._local = local
-        self._loop = local._loop
+        self._loop = local.loop
         self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
         self.started = False
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from actors.lowlevel import log
-from runtime._assembly import Shared, Tree
+from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
-from runtime._runtime import Runtime
+from runtime._runtime import HostedRuntime
 from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import Identity, ToHead, Topic, beat_for
@@ -51,7 +51,7 @@ class Worker:
         await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
         if self._life.done():
             self._life.result()
-        return Identity(self._runtime._tree.sessions.owner, os.uname().nodename, os.getpid())
+        return Identity(self._runtime.tree.sessions.owner, os.uname().nodename, os.getpid())
 
     async def _live(self, setup: Setup, started: asyncio.Future[None]) -> None:
         async with AsyncExitStack() as stack:
@@ -61,12 +61,12 @@ class Worker:
             if config.journal.postgres_url() is None:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
-            self._runtime = Runtime(config, resume=False)
-            self._runtime._shared = Shared(journal, self._admission, BorrowedPurse(self.link))
+            parts = Parts(journal, self._admission, BorrowedPurse(self.link))
+            self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
-            self._reporter = Reporter(self.link, self._runtime._tree.services.bus)
+            self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
             self.config = config
-            self._pulsing = asyncio.create_task(self._pulse(self._runtime._tree, beat_for(config.journal.lease)))
+            self._pulsing = asyncio.create_task(self._pulse(self._runtime.tree, beat_for(config.journal.lease)))
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
@@ -91,7 +91,7 @@ class Worker:
 
     async def perform(self, operation: Operation[Any]) -> Any:
         """From any thread."""
-        return await self._runtime._tree.operations.perform(operation)
+        return await self._runtime.tree.operations.perform(operation)
 
     async def reload(self, setup: Setup) -> None:
         config = setup.install(self._spare)
@@ -105,7 +105,7 @@ class Worker:
         return await self._runtime.drain(seconds)
 
     def resume(self, session: str) -> None:
-        self._runtime._tree.sessions.resume(session)
+        self._runtime.tree.sessions.resume(session)
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         self._reporter.watch(topic, wanted)

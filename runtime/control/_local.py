@@ -47,6 +47,7 @@ class LocalOperations:
     """Build it on the runtime's loop. The watchdog runs while it is entered, which the control actor sees to.
 
     Attributes:
+        loop: The runtime's loop, for callers on other threads.
         on_stop: Called on the loop for a `Stop`. Without it, stopping is left to the host.
         on_reload: Awaited on the loop for a `Reload`. It raises UsageError for a bad file.
     """
@@ -72,7 +73,7 @@ class LocalOperations:
         self._actions = Actions(registry, sessions)
         self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
-        self._loop = MainLoop(self._watchdog)
+        self.loop = MainLoop(self._watchdog)
         self._watching = ExitStack()
         self._started = time.monotonic()
         self._meters = Meters()
@@ -124,7 +125,7 @@ class LocalOperations:
             except ActorError as error:
                 raise BeamtreeError("restarting", f"{error}; try again") from None
 
-        return await self._loop.run(once_started, patient=patient)
+        return await self.loop.run(once_started, patient=patient)
 
     def _is_starting(self) -> bool:
         root = self._registry.snapshot(ROOT)
@@ -132,7 +133,7 @@ class LocalOperations:
 
     @asynccontextmanager
     async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:
-        feed = _events.Feed(events, self._bus, self._sessions, self._loop)
+        feed = _events.Feed(events, self._bus, self._sessions, self.loop)
         try:
             await feed.open()
             yield feed

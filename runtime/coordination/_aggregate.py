@@ -7,8 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
+from runtime._values import Value
 from runtime.coordination._reports import LinkT, Severity, SpecialistReport
-from runtime.model import Value
 from runtime.subsumption import SubsumptionLayer
 
 TOP = 5

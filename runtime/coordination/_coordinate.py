@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 
+from runtime._values import Value
 from runtime.agents import Assignment, Crew, OutputFormat
 from runtime.coordination._gather import Gathered, Seat, gather
 from runtime.coordination._outcome import (
@@ -33,7 +34,7 @@ from runtime.coordination._policies import VOTE_PROMPT, VOTE_SCHEMA, PolicyError
 from runtime.coordination._structured import read, record
 from runtime.coordination._team import Team, seats, with_functions
 from runtime.errors import UsageError
-from runtime.model import Failure, Value
+from runtime.model import Failure
 
 MEMBERS_SHARE = 0.8  # of the deadline, when a judge or synthesizer needs the rest
 MAX_RECAP = 20_000  # characters; every member is sent it, so unbounded it would grow with the square of the team

@@ -12,10 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from runtime._values import Value
 from runtime.agents import Assignment, Crew, FinalStatus, Outcome
 from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally
-from runtime.model import Failure, Value
+from runtime.model import Failure
 from runtime.subsumption import SubsumptionLayer
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from runtime._values import Value
 from runtime.agents import FinalStatus
-from runtime.model import Failure, Usage, Value
+from runtime.model import Failure, Usage
 
 _MAX_NAMED = 10
 

@@ -9,9 +9,9 @@ from graphlib import CycleError, TopologicalSorter
 from pydantic import AliasChoices, Field
 
 from runtime._settings import suggest
+from runtime._values import Value
 from runtime.coordination._reports import Text
 from runtime.coordination._structured import Schema, Written, one_of, read, record, several, text
-from runtime.model import Value
 
 
 class Step(Written):

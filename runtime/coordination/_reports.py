@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from runtime._settings import suggest
+from runtime._values import Value
 from runtime.coordination._structured import FRACTION, Confidence, Schema, Written, one_of, read, record, several, text
-from runtime.model import Value
 
 Severity = Literal["low", "medium", "high"]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

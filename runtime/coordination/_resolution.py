@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal
 
+from runtime._values import Value
 from runtime.coordination._aggregate import Aggregate, Conflict, Ranked, Standing, keywords, ranked_of, top
 from runtime.coordination._reports import SpecialistReport
 from runtime.coordination._team import Strategy
-from runtime.model import Value
 
 STRONG_SYNERGY = 0.7
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
-from runtime.model import Value
+from runtime._values import Value
 
 Schema = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)

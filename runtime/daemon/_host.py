@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from runtime._descriptors import allow_many_sockets
-from runtime._runtime import Runtime
+from runtime._runtime import HostedRuntime
 from runtime.config import Config, HttpSettings
 from runtime.control import Operations, exporting_spans
 
@@ -40,8 +40,8 @@ async def open_runtime(
 ) -> AsyncIterator[tuple[Host, Operations]]:
     allow_many_sockets()
     with exporting_spans():
-        async with Runtime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
-            yield runtime, runtime._tree.operations
+        async with HostedRuntime(config, state_dir=state_dir, model=model, resume=resume) as runtime:
+            yield runtime, runtime.tree.operations
 
 
 @asynccontextmanager

@@ -6,10 +6,11 @@ import json
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+from runtime._values import Value
 from runtime.agents import FinalStatus, History, Past, Todo
 from runtime.coordination import MemberResult
 from runtime.journal import Entry, RunRecord
-from runtime.model import Failure, ToolCall, Usage, Value
+from runtime.model import Failure, ToolCall, Usage
 
 Status = FinalStatus | Literal["running", "waiting"]
 

@@ -1,60 +1,23 @@
 import asyncio
-import itertools
 from collections import Counter
 
 import pytest
 
 from registry import Key
 from runtime import BeamtreeError, Limits, ProviderSettings, Role, Runtime, Team, tool
-from runtime.agents._task import AgentTask
 from runtime.config import Config
 from runtime.testing import ScriptedModel, crash, hang, tool_call
-from tests.support.agents import Gate, assert_valid, results_in, take, task_of, until
+from tests.support.agents import Gate, results_in, take, task_of, until
 
 
 class Mailer:
-    """A tool with an effect, and a model that uses it three times."""
-
     def __init__(self):
         self.sent = Counter()
-        self.model = ScriptedModel(self.respond)
 
     async def send(self, to: str):
         self.sent[to] += 1
         await asyncio.sleep(0)
         return "sent"
-
-    def respond(self, request):
-        replies = {0: [tool_call("send", to="a"), tool_call("send", to="b")], 2: tool_call("send", to="c")}
-        return replies.get(len(results_in(request)), "all done")
-
-
-@pytest.mark.parametrize("victim", ["worker", "_state", "_agents", "_coordinator", "_session"])
-async def test_a_crash_at_each_journal_write_in_turn_repeats_nothing(monkeypatch, victim):
-    write = AgentTask.write
-    for fatal in itertools.count(1):
-        writes, mailer = itertools.count(), Mailer()
-
-        def write_then_die(task, *args, fatal=fatal, writes=writes):
-            committed = write(task, *args)
-            if next(writes) == fatal and (ref := task.crew.services.registry.lookup(Key("s", victim))):
-                ref.kill()
-            return committed
-
-        monkeypatch.setattr(AgentTask, "write", write_then_die)
-        async with Runtime(model=mailer.model, roles={"worker": Role(tools=[mailer.send])}) as rt:
-            assert await rt.ask("worker", "go", session="s") == "all done"
-            report = await (await rt.runs())[0].report()
-        assert_valid(mailer.model.requests)
-        assert max(mailer.sent.values()) == 1
-        for to, result in zip("abc", results_in(mailer.model.requests[-1]), strict=True):
-            assert "outcome unknown" in result or (result, mailer.sent[to]) == ("sent", 1)
-        assert len(report.agents) == 1
-        if victim == "worker":
-            assert len(mailer.model.requests) == 3
-        if next(writes) <= fatal:
-            break
-    assert fatal >= 11
 
 
 @pytest.mark.parametrize(

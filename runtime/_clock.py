@@ -1,0 +1,43 @@
+"""The one clock that a runtime reads dates from."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable
+
+_SLEW = 0.05  # seconds of correction for each second that passes
+
+
+class Clock:
+    """Unix time that never jumps or runs backwards. Make it on the runtime's loop; any thread may read it.
+
+    It starts at the wall clock's time and advances with the loop's, so it follows virtual time too. When the wall
+    clock is stepped, it runs a little fast or slow until the two agree.
+    """
+
+    def __init__(self, wall: Callable[[], float] | None = None) -> None:
+        self._wall = wall or (lambda: time.time())
+        self._loop = asyncio.get_running_loop()
+        self._last = self._ticks(), self._wall()
+
+    def now(self) -> float:
+        (then, reading), ticks = self._last, self._ticks()
+        passed = max(ticks - then, 0.0)
+        reading += passed
+        reading += max(-passed * _SLEW, min(self._wall() - reading, passed * _SLEW))
+        self._last = ticks, reading
+        return reading
+
+    def call_at(self, moment: float, action: Callable[[], object]) -> asyncio.TimerHandle:
+        return self._loop.call_later(moment - self.now(), action)
+
+    def _ticks(self) -> float:
+        return self._loop.time() + _suspended()
+
+
+def _suspended() -> float:
+    """Whole seconds that the machine has slept, which a loop's clock leaves out."""
+    if not hasattr(time, "CLOCK_BOOTTIME"):
+        return 0
+    return round(time.clock_gettime(time.CLOCK_BOOTTIME) - time.clock_gettime(time.CLOCK_MONOTONIC))
