@@ -10,7 +10,25 @@ from runtime.journal._batch import Answer, Batch
 from runtime.journal._open import open_journal, read_journal, relayed_journal
 from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
-from runtime.journal._records import Accept, Add, Append, Entry, Finish, Lease, Opened, Put, RunRecord, Write
+from runtime.journal._records import (
+    Accept,
+    Add,
+    Append,
+    Delivered,
+    Due,
+    Entry,
+    Finish,
+    Keep,
+    Lease,
+    Opened,
+    Park,
+    Parked,
+    Put,
+    RunRecord,
+    Unpark,
+    Waiter,
+    Write,
+)
 from runtime.journal._settings import JournalSettings
 
 __all__ = [
@@ -19,16 +37,23 @@ __all__ = [
     "Answer",
     "Append",
     "Batch",
+    "Delivered",
+    "Due",
     "Entry",
     "Finish",
     "Journal",
     "JournalReader",
     "JournalSettings",
+    "Keep",
     "Lease",
     "Opened",
     "OwnedJournal",
+    "Park",
+    "Parked",
     "Put",
     "RunRecord",
+    "Unpark",
+    "Waiter",
     "Write",
     "open_journal",
     "read_journal",

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
 
 import pykka
 
-from actors import ActorDied, PykkaActor, threaded
+from actors import Actor, ActorDied, PykkaActor, threaded
 from registry import Registry
 from runtime._keys import system_key
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._client import Client, Outbox
 from runtime.journal._store import Store
 from supervisors import ChildSpec
+
+T = TypeVar("T")
 
 _SWEEP_SECONDS = 60.0
 _RESTART_PAUSE = 0.01
@@ -72,41 +76,80 @@ class JournalActor(PykkaActor[Writer]):
         self.send_every(min(_SWEEP_SECONDS, self._store.retention.max_age), threaded(Writer.sweep))
 
     def describe(self) -> Mapping[str, object]:
-        store, stuck = self._store, self._outbox.stuck
-        trouble = stuck or store.trouble
-        facts = {
-            **super().describe(),
-            "storage": store.db.name,
-            "queued": len(self._outbox),
-            "size": store.retention.size,
-            "max_size": store.retention.max_size,
-            "trouble": trouble and trouble.cause,
-        }
-        if stuck is not None:
-            facts |= {"status": "waiting", "waiting_on": f"storage: {stuck.cause}"}
-        return facts
+        return {**super().describe(), **_describe(self._store, self._outbox)}
+
+
+class LoopJournalActor(Actor):
+    """Does the writer's work on the event loop, for a runtime on virtual time."""
+
+    def __init__(self, store: Store, outbox: Outbox) -> None:
+        self._store = store
+        self._outbox = outbox
+
+    async def init(self) -> None:
+        self._store.take_over()
+        await self.sweep()
+        self.send_every(min(_SWEEP_SECONDS, self._store.retention.max_age), LoopJournalActor.sweep)
+
+    async def run(self, batch: Batch) -> Answer:
+        answer = self._store.run(batch)
+        self._finish_retention()
+        return answer
+
+    async def sweep(self) -> None:
+        self._store.retention.due = True
+        self._finish_retention()
+
+    def describe(self) -> Mapping[str, object]:
+        return _describe(self._store, self._outbox)
+
+    def _finish_retention(self) -> None:
+        while self._store.retention.due:
+            self._store.sweep()
+
+
+def _describe(store: Store, outbox: Outbox) -> dict[str, object]:
+    stuck = outbox.stuck
+    failure = stuck or store.failure
+    facts: dict[str, object] = {
+        "storage": store.db.name,
+        "queued": len(outbox),
+        "size": store.retention.size,
+        "max_size": store.retention.max_size,
+        "trouble": failure and failure.cause,
+    }
+    if stuck is not None:
+        facts |= {"status": "waiting", "waiting_on": f"storage: {stuck.cause}"}
+    return facts
+
+
+async def run_blocking(work: Callable[[], T], *, threaded: bool) -> T:
+    return await asyncio.to_thread(work) if threaded else work()
 
 
 class OwnedJournal(Client):
     """A journal whose connection is in this process."""
 
-    def __init__(self, store: Store, registry: Registry) -> None:
+    def __init__(self, store: Store, registry: Registry, *, threaded: bool) -> None:
         super().__init__(Outbox(self.run_batch))
         self._store = store
-        self._actor = registry.via(system_key("journal"), JournalActor)
+        self._threaded = threaded
+        self._class: type[Any] = JournalActor if threaded else LoopJournalActor
+        self._run: Callable[[Any, Batch], Awaitable[Answer]] = _RUN if threaded else LoopJournalActor.run
+        self._actor = registry.via(system_key("journal"), self._class)
         self._closing = False
 
-    def child_spec(self) -> ChildSpec[JournalActor]:
-        return ChildSpec(JournalActor, self._actor.key, (self._store, self._outbox))
+    def child_spec(self) -> ChildSpec[Any]:
+        return ChildSpec(self._class, self._actor.key, (self._store, self._outbox))
 
     async def run_batch(self, batch: Batch) -> Answer:
         """Answer a batch, such as one from a `relayed_journal`. Waits out a restart of the journal's actor."""
         while not self._closing:
             try:
-                return await self._actor.call(_RUN, batch, timeout=None)
+                return await self._actor.call(self._run, batch, timeout=None)
             except ActorDied:
                 await asyncio.sleep(_RESTART_PAUSE)
-        return await asyncio.to_thread(self._store.run, batch)
+        return await run_blocking(partial(self._store.run, batch), threaded=self._threaded)
 
     async def _close(self) -> None:
         """The actor has stopped by now, so whatever is still queued goes to the store directly."""

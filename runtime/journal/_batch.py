@@ -76,8 +76,54 @@ class GetOrphans:
     owner: str
 
 
+@dataclass(frozen=True, slots=True)
+class GetParked:
+    session: str | None
+    role: str | None
+    run: str | None
+    key: str | None
+    limit: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class GetDue:
+    owner: str
+    now: float
+
+
+@dataclass(frozen=True, slots=True)
+class GetBlob:
+    run: str
+    name: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetDelivered:
+    session: str
+    recipient: str
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetEvicted:
+    id: str
+
+
 Change = Commit | OpenSession | Renew | Release | Expire
-Read = GetRun | GetRuns | GetEntries | GetValues | GetValue | GetOwner | GetOrphans
+Read = (
+    GetRun
+    | GetRuns
+    | GetEntries
+    | GetValues
+    | GetValue
+    | GetOwner
+    | GetOrphans
+    | GetParked
+    | GetDue
+    | GetBlob
+    | GetDelivered
+    | GetEvicted
+)
 Operation = Change | Read
 
 
@@ -95,7 +141,7 @@ class Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class Trouble:
+class StorageFailure:
     """Storage could not take a batch."""
 
     cause: str
@@ -105,7 +151,7 @@ class Trouble:
     """Whether reads may still work."""
 
 
-Answer = list[object] | Trouble
+Answer = list[object] | StorageFailure
 """A result for each operation, or the BeamtreeError with which that one alone failed."""
 
 Send = Callable[[Batch], Awaitable[Answer]]

@@ -18,8 +18,8 @@ from typing import Any, cast
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
-from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, Trouble
-from runtime.journal._records import Accept, Entry, Lease, Opened, RunRecord, Write
+from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, StorageFailure
+from runtime.journal._records import Accept, Due, Entry, Lease, Opened, Parked, RunRecord, Write
 
 _MOST_OPERATIONS = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -30,7 +30,7 @@ _CLOSING_SECONDS = 5.0
 @dataclass(slots=True)
 class _Call:
     operation: Operation
-    patient: bool
+    wait_for_storage: bool
     result: asyncio.Future[Any]
 
 
@@ -47,18 +47,18 @@ class Outbox:
         self._sender: asyncio.Task[None] | None = None
         self._watchdog: asyncio.TimerHandle | None = None
         self._closed = False
-        self.stuck: Trouble | None = None
+        self.stuck: StorageFailure | None = None
         """Why the operations that are waiting cannot go through."""
 
     def __len__(self) -> int:
         return len(self._queued) + len(self._sending)
 
-    def put(self, operation: Operation, *, patient: bool) -> asyncio.Future[Any]:
+    def put(self, operation: Operation, *, wait_for_storage: bool) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
-        call = _Call(operation, patient, loop.create_future())
+        call = _Call(operation, wait_for_storage, loop.create_future())
         if self._closed:
             _settle(call, _closed())
-        elif self.stuck is not None and not patient:
+        elif self.stuck is not None and not wait_for_storage:
             _settle(call, _Unavailable.of(self.stuck))
         else:
             self._queued.append(call)
@@ -69,7 +69,7 @@ class Outbox:
 
     async def read_out_of_turn(self, read: Read) -> Any:
         answer = await self._try(Batch(self._client, 0, (read,)))
-        result = _Unavailable.of(answer) if isinstance(answer, Trouble) else answer[0]
+        result = _Unavailable.of(answer) if isinstance(answer, StorageFailure) else answer[0]
         if isinstance(result, BeamtreeError):
             raise result
         return result
@@ -95,18 +95,18 @@ class Outbox:
                 if self._wait_ready:
                     await self._wait_ready()
                 self._sending = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_OPERATIONS))]
-                await self._see_through()
+                await self._send_until_answered()
         finally:
             self._sender, self._sending, self.stuck = None, [], None
 
-    async def _see_through(self) -> None:
+    async def _send_until_answered(self) -> None:
         self._number += 1
         in_doubt, pause = False, _FIRST_PAUSE
-        while isinstance(answer := await self._send_watched(), Trouble):
+        while isinstance(answer := await self._send_watched(), StorageFailure):
             in_doubt = in_doubt or answer.in_doubt
-            self._give_up_hurry(answer)
+            self._become_stuck(answer)
             # Changes that may have been made cannot be refused: they wait until storage says which it was.
-            self._sending = _refuse_impatient(self._sending, answer, reads_only=in_doubt)
+            self._sending = _refuse_fail_fast(self._sending, answer, reads_only=in_doubt)
             if not self._sending:
                 self.stuck = None
                 return
@@ -116,9 +116,9 @@ class Outbox:
         for call, result in zip(self._sending, answer, strict=True):
             _settle(call, result)
 
-    def _give_up_hurry(self, trouble: Trouble) -> None:
-        self.stuck = trouble
-        self._queued = deque(_refuse_impatient(self._queued, trouble, reads_only=False))
+    def _become_stuck(self, failure: StorageFailure) -> None:
+        self.stuck = failure
+        self._queued = deque(_refuse_fail_fast(self._queued, failure, reads_only=False))
 
     async def _send_watched(self) -> Answer:
         self._watch(time.monotonic(), 0)
@@ -133,25 +133,27 @@ class Outbox:
         if ticks < _SILENT_SECONDS:
             self._watchdog = asyncio.get_running_loop().call_later(1, self._watch, since, ticks + 1)
         elif time.monotonic() - since >= _SILENT_SECONDS:  # else the loop runs on virtual time
-            trouble = Trouble(f"the journal has not answered for {_SILENT_SECONDS} s; check its disk or its server")
-            log(logging.ERROR, "journal.storage_unavailable", cause=trouble.cause)
-            self._give_up_hurry(trouble)
-            _refuse_impatient(self._sending, trouble, reads_only=True)
+            failure = StorageFailure(
+                f"the journal has not answered for {_SILENT_SECONDS} s; check its disk or its server"
+            )
+            log(logging.ERROR, "journal.storage_unavailable", cause=failure.cause)
+            self._become_stuck(failure)
+            _refuse_fail_fast(self._sending, failure, reads_only=True)
 
     async def _try(self, batch: Batch) -> Answer:
         try:
             return await self._send(batch)
         except Exception as error:
-            return Trouble(f"cannot reach the journal: {type(error).__name__}: {error}", in_doubt=True)
+            return StorageFailure(f"cannot reach the journal: {type(error).__name__}: {error}", in_doubt=True)
 
 
 class _Unavailable(BeamtreeError):
     readable = False
 
     @classmethod
-    def of(cls, trouble: Trouble) -> _Unavailable:
-        error = cls("storage_unavailable", trouble.cause)
-        error.readable = trouble.readable
+    def of(cls, failure: StorageFailure) -> _Unavailable:
+        error = cls("storage_unavailable", failure.cause)
+        error.readable = failure.readable
         return error
 
 
@@ -159,13 +161,13 @@ def _closed() -> BeamtreeError:
     return BeamtreeError("journal_closed", "the runtime has stopped; start it again to resume its unfinished runs")
 
 
-def _refuse_impatient(calls: Iterable[_Call], trouble: Trouble, *, reads_only: bool) -> list[_Call]:
+def _refuse_fail_fast(calls: Iterable[_Call], failure: StorageFailure, *, reads_only: bool) -> list[_Call]:
     """Returns the calls that go on waiting. Reads whose callers have left do not."""
     waiting = []
     for call in calls:
         is_read = isinstance(call.operation, Read)
-        if not call.patient and (is_read or not reads_only):
-            _settle(call, _Unavailable.of(trouble))
+        if not call.wait_for_storage and (is_read or not reads_only):
+            _settle(call, _Unavailable.of(failure))
         elif not (is_read and call.result.done()):
             waiting.append(call)
     return waiting
@@ -184,17 +186,17 @@ def _settle(call: _Call, result: object) -> None:
 class Client:
     """The `Journal` protocol, over an outbox."""
 
-    def __init__(self, outbox: Outbox, *, patient: bool = True) -> None:
+    def __init__(self, outbox: Outbox, *, wait_for_storage: bool = True) -> None:
         self._outbox = outbox
-        self._patient = patient
+        self._wait_for_storage = wait_for_storage
 
     @property
     def fail_fast(self) -> Client:
-        return Client(self._outbox, patient=False)
+        return Client(self._outbox, wait_for_storage=False)
 
     def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
-        patient = self._patient and Accept not in map(type, writes)
-        return self._outbox.put(Commit(lease, writes), patient=patient)
+        wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
+        return self._outbox.put(Commit(lease, writes), wait_for_storage=wait_for_storage)
 
     async def run(self, id: str) -> RunRecord | None:
         return cast("RunRecord | None", await self._ask(ops.GetRun(id)))
@@ -220,7 +222,7 @@ class Client:
         return cast("set[str]", await self._ask(ops.Renew(owner)))
 
     def release(self, lease: Lease) -> Awaitable[None]:
-        return self._outbox.put(ops.Release(lease), patient=self._patient)
+        return self._outbox.put(ops.Release(lease), wait_for_storage=self._wait_for_storage)
 
     async def expire(self, owner: str) -> None:
         await self._ask(ops.Expire(owner))
@@ -231,9 +233,32 @@ class Client:
     async def orphans(self, owner: str) -> list[str]:
         return cast("list[str]", await self._ask(ops.GetOrphans(owner)))
 
+    async def parked(
+        self,
+        *,
+        session: str | None = None,
+        role: str | None = None,
+        run: str | None = None,
+        key: str | None = None,
+        limit: int | None = None,
+    ) -> list[Parked]:
+        return cast("list[Parked]", await self._ask(ops.GetParked(session, role, run, key, limit)))
+
+    async def due(self, owner: str, now: float) -> Due:
+        return cast("Due", await self._ask(ops.GetDue(owner, now)))
+
+    async def blob(self, run: str, name: str) -> bytes | None:
+        return cast("bytes | None", await self._ask(ops.GetBlob(run, name)))
+
+    async def delivered(self, session: str, recipient: str, id: str) -> bool:
+        return cast("bool", await self._ask(ops.GetDelivered(session, recipient, id)))
+
+    async def evicted(self, id: str) -> str | None:
+        return cast("str | None", await self._ask(ops.GetEvicted(id)))
+
     async def _ask(self, operation: Operation) -> object:
         try:
-            return await self._outbox.put(operation, patient=self._patient)
+            return await self._outbox.put(operation, wait_for_storage=self._wait_for_storage)
         except _Unavailable as error:
             if not (error.readable and isinstance(operation, Read)):
                 raise

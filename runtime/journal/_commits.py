@@ -8,15 +8,21 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import Commit
+from runtime.journal._blobs import keep
 from runtime.journal._database import Dangling, Database, Duplicate
-from runtime.journal._records import Accept, Add, Append, Finish, Lease, Put
+from runtime.journal._errors import quoted, unknown_run
+from runtime.journal._evictions import refuse_evicted
+from runtime.journal._messages import note_delivered
+from runtime.journal._parking import AWAKE, remove_waiters, set_parking
+from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Put, Unpark
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
+_IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
 
 
 def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
@@ -25,10 +31,13 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     writes: defaultdict[type, list[Any]] = defaultdict(list)
     for commit in commits:
         for write in commit.writes:
-            writes[Put if isinstance(write, Add) else type(write)].append(write)  # their order matters
+            writes[_IN_ORDER_WITH.get(type(write), type(write))].append(write)
     _accept(db, writes.pop(Accept, []))
     _append(db, writes.pop(Append, []))
     _finish(db, writes.pop(Finish, []))
+    set_parking(db, writes.pop(Park, []))
+    keep(db, writes.pop(Keep, []))
+    note_delivered(db, writes.pop(Delivered, []))
     _set_values(db, writes.pop(Put, []))
     if writes:
         raise TypeError(f"{next(iter(writes)).__name__} is not a kind of write")
@@ -41,6 +50,10 @@ def estimate_bytes(commit: Commit) -> int:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
                 total += len(text)
+            case Keep(data=bytes(data)):
+                total += len(data)
+            case Park(waiters=waiters):
+                total += sum(ROW_BYTES + len(each.data) for each in waiters)
     return total + ROW_BYTES * len(commit.writes)
 
 
@@ -54,7 +67,7 @@ def _check_leases(db: Database, leases: set[Lease]) -> None:
         [(lease.session, lease.owner, lease.epoch) for lease in leases],
     )
     if len(held) < len(leases):
-        names = _names(lease.session for lease in leases)
+        names = quoted(lease.session for lease in leases)
         raise BeamtreeError("fenced", f"session {names} was released or opened again since this writer took its lease")
 
 
@@ -71,12 +84,13 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
 def _accept(db: Database, accepts: list[Accept]) -> None:
     try:
         db.change(
-            "INSERT INTO runs (id, session, status, accepted_at, request) ROWS",
-            [(each.run, each.session, "running", db.now, each.request) for each in accepts],
+            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id) ROWS",
+            [(each.run, each.session, "running", db.now, each.request, int(each.chosen_id)) for each in accepts],
         )
     except Duplicate:
-        names = _names(each.run for each in accepts)
+        names = quoted(each.run for each in accepts)
         raise BeamtreeError("run_exists", f"run {names} exists already; attach to it, or choose another id") from None
+    refuse_evicted(db, [each.run for each in accepts])  # afterwards, to see an eviction that the insert waited for
 
 
 def _append(db: Database, appends: list[Append]) -> None:
@@ -86,24 +100,25 @@ def _append(db: Database, appends: list[Append]) -> None:
             [(each.run, each.task, each.seq, db.now, each.data) for each in appends],
         )
     except Duplicate:
-        names = _names(each.task for each in appends)
+        names = quoted(each.task for each in appends)
         raise BeamtreeError("fenced", f"another writer has journalled this step of task {names} already") from None
     except Dangling:
-        raise _unknown_run(each.run for each in appends) from None
+        raise unknown_run(each.run for each in appends) from None
 
 
 def _finish(db: Database, finishes: list[Finish]) -> None:
     # `IS TRUE`, here and elsewhere, keeps SQLite's planner from searching by that condition instead of by key.
     finished = db.change(
-        """UPDATE runs SET status = given.status, result = given.result, finished_at = given.at
+        f"""UPDATE runs SET status = given.status, result = given.result, finished_at = given.at, wake_at = {AWAKE}
         FROM ROWS(id, status, result, at) WHERE runs.id = given.id AND (runs.finished_at IS NULL) IS TRUE""",
         [(each.run, each.status, each.result, db.now) for each in finishes],
     )
     if finished < len(finishes):
         ids = {each.run for each in finishes}
         if len(db.select("id", "runs WHERE id IN (ROWS)", [(id,) for id in ids])) < len(ids):
-            raise _unknown_run(ids)
-        raise BeamtreeError("fenced", f"run {_names(ids)} has finished already")
+            raise unknown_run(ids)
+        raise BeamtreeError("fenced", f"run {quoted(ids)} has finished already")
+    remove_waiters(db, [each.run for each in finishes])
 
 
 def _set_values(db: Database, writes: list[Put | Add]) -> None:
@@ -134,11 +149,3 @@ def _set_values(db: Database, writes: list[Put | Add]) -> None:
         DO UPDATE SET value = NULL, amount = coalesce(session_values.amount, 0) + excluded.amount""",
         sorted((*key, amount) for key, amount in amounts.items()),
     )
-
-
-def _unknown_run(ids: Iterable[str]) -> BeamtreeError:
-    return BeamtreeError("unknown_run", f"run {_names(ids)} was never accepted, or retention has removed it")
-
-
-def _names(names: Iterable[str]) -> str:
-    return " or ".join(repr(name) for name in dict.fromkeys(names))

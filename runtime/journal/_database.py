@@ -67,9 +67,12 @@ class Database(ABC):
     """Where it is, for people. Never a password."""
     now: float
     """When the current transaction began, by the database's clock."""
+    format: int
+    """The journal's format, once it is open. Only a reader leaves it older than the current one."""
 
     TYPES: ClassVar[dict[str, str]]
     FOR_UPDATE: ClassVar[str]
+    FOR_SHARE: ClassVar[str]
     SIZE_OF: ClassVar[str]
     JSON_ROWS: ClassVar[str]
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from runtime.journal._batch import Expire, GetOrphans, GetOwner, GetValues, OpenSession, Release, Renew
 from runtime.journal._database import Database
+from runtime.journal._parking import passed
 from runtime.journal._reads import get_values, unfinished_runs
 from runtime.journal._records import Lease, Opened
 
@@ -77,8 +78,9 @@ class Leases:
         return [owners.get(each.session) for each in reads]
 
     def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
-        source = """ROWS(owner, at) CROSS JOIN runs r WHERE r.finished_at IS NULL AND NOT EXISTS (
+        source = """ROWS(owner, at, passed) CROSS JOIN runs r
+        WHERE r.finished_at IS NULL AND r.wake_at <= given.passed AND NOT EXISTS (
             SELECT 1 FROM sessions s
             WHERE s.session = r.session AND s.owner <> given.owner AND s.expires_at > given.at)"""
-        found = [db.select("r.n, r.session", source, [(each.owner, db.now)]) for each in reads]
+        found = [db.select("r.n, r.session", source, [(each.owner, db.now, passed(db))]) for each in reads]
         return [list(dict.fromkeys(session for _, session in sorted(runs))) for runs in found]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
 
 from registry import Registry
 from runtime.errors import UsageError
-from runtime.journal._actor import OwnedJournal
+from runtime.journal._actor import OwnedJournal, run_blocking
 from runtime.journal._batch import Send
 from runtime.journal._client import Client, Outbox
 from runtime.journal._database import Database, StorageError
@@ -27,9 +27,17 @@ _MAX_SIZE_IN_MEMORY = 64_000_000
 
 @asynccontextmanager
 async def open_journal(
-    settings: JournalSettings, state_dir: Path | None, registry: Registry
+    settings: JournalSettings,
+    state_dir: Path | None,
+    registry: Registry,
+    *,
+    now: Callable[[], float] = time.time,
+    threaded: bool = True,
 ) -> AsyncIterator[OwnedJournal]:
     """Lock the state folder, and check or create the journal. It answers once its `child_spec()` is started.
+
+    SQLite takes its time from `now`; PostgreSQL has its own clock. Unless `threaded`, all the work is done on the
+    event loop, which suits a test on virtual time.
 
     Enter this before the tree starts and leave it after the tree stops. Raises UsageError: "state_locked",
     "journal_corrupt", "journal_too_new", "storage_unavailable" or "bad_config".
@@ -39,12 +47,12 @@ async def open_journal(
     async with AsyncExitStack() as stack:
         if state_dir is not None:
             stack.enter_context(hold_folder(state_dir))
-        db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir))
+        db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir), now=now)
         store = Store(db, settings.lease, Retention(settings.max_age, int(settings.max_size or default_size)))
-        stack.push_async_callback(asyncio.to_thread, store.close)
+        stack.push_async_callback(run_blocking, store.close, threaded=threaded)
         with _as_usage_error():
-            await asyncio.to_thread(store.open)
-        journal = OwnedJournal(store, registry)
+            await run_blocking(store.open, threaded=threaded)
+        journal = OwnedJournal(store, registry, threaded=threaded)
         stack.push_async_callback(journal._close)
         yield journal
 

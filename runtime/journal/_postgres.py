@@ -37,13 +37,29 @@ _DEFAULTS = {
 }
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
 _SAMPLED_BYTES = 16_000_000
-_PAYLOADS = {"runs": ("request", "result"), "entries": ("data",), "session_values": ("value",), "sessions": ("owner",)}
+_PAYLOADS = {
+    "runs": ("request", "result"),
+    "entries": ("data",),
+    "session_values": ("value",),
+    "sessions": ("owner",),
+    "waiters": ("data",),
+    "blobs": ("data",),
+    "run_blobs": ("name",),
+    "messages": ("id", "body"),
+    "evictions": ("status",),
+}
 _FAULTS_OF_THE_DATA = ("21", "22", "23", "54", "42804", "42883")  # SQLSTATE classes and codes
 
 
 class Postgres(Database):
-    TYPES: ClassVar = {"text": 'TEXT COLLATE "C"', "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"}
+    TYPES: ClassVar = {
+        "text": 'TEXT COLLATE "C"',
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "bytes": "BYTEA",
+        "by_key": "",
+    }
     FOR_UPDATE = "FOR UPDATE OF s"
+    FOR_SHARE = "FOR KEY SHARE"
     SIZE_OF = "pg_column_size"
     JSON_ROWS = "json_agg(json_build_array({}))::text"
 
@@ -63,12 +79,13 @@ class Postgres(Database):
             raise UsageError("bad_config", f"{self.name} is encoded in {encoding}; create it with ENCODING 'UTF8'")
         if not self._read_only:
             self.execute("SET LOCAL lock_timeout = '10min'")  # another runtime may be migrating it
+            self.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")  # a migration decodes large rows
             self.query("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
         [[has_schema, has_journal]] = self.query(
             """SELECT EXISTS (SELECT 1 FROM pg_namespace WHERE nspname = 'beamtree'),
             EXISTS (SELECT 1 FROM pg_tables WHERE schemaname = 'beamtree' AND tablename = 'journal_format')"""
         )
-        version = stored_format(self) if has_journal else 0
+        self.format = version = stored_format(self) if has_journal else 0
         if not self._read_only:
             if not has_schema:
                 self.execute("CREATE SCHEMA beamtree")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Protocol
 
-from runtime.journal._records import Entry, Lease, Opened, RunRecord, Write
+from runtime.journal._records import Due, Entry, Lease, Opened, Parked, RunRecord, Write
 
 
 class Journal(Protocol):
@@ -27,8 +27,8 @@ class Journal(Protocol):
         """Apply all the writes or none, exactly once; they are durable when the result is ready.
 
         Commits are queued at once, in call order, and go through even if the caller is cancelled. Raises
-        BeamtreeError: "fenced", "run_exists", "unknown_run", "unstorable", "journal_closed", and, for a commit
-        with an `Accept`, which never waits for storage, "storage_unavailable".
+        BeamtreeError: "fenced", "run_exists", "result_evicted", "unknown_run", "unstorable", "journal_closed",
+        and, for a commit with an `Accept`, which never waits for storage, "storage_unavailable".
         """
 
     async def run(self, id: str) -> RunRecord | None:
@@ -67,4 +67,30 @@ class Journal(Protocol):
         """The session's live owner."""
 
     async def orphans(self, owner: str) -> list[str]:
-        """The sessions that have unfinished runs and no live owner other than `owner`, longest waiting first."""
+        """The sessions that have unfinished runs and no live owner other than `owner`, longest waiting first.
+
+        A parked run does not count, unless its `wake_at` has passed.
+        """
+
+    async def parked(
+        self,
+        *,
+        session: str | None = None,
+        role: str | None = None,
+        run: str | None = None,
+        key: str | None = None,
+        limit: int | None = None,
+    ) -> list[Parked]:
+        """The waiters of parked runs, longest parked first."""
+
+    async def due(self, owner: str, now: float) -> Due:
+        """The parked runs whose `wake_at` is `now` or earlier, in sessions with no live owner other than `owner`."""
+
+    async def blob(self, run: str, name: str) -> bytes | None:
+        """What the run has kept by this name."""
+
+    async def delivered(self, session: str, recipient: str, id: str) -> bool:
+        """Whether the recipient has had a message with this id."""
+
+    async def evicted(self, id: str) -> str | None:
+        """The final status of a run that was removed for size, while its id stays taken."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from runtime.journal import _reads as reads
-from runtime.journal._batch import GetEntries, GetRun, GetRuns, GetValues
+from runtime.journal._batch import GetEntries, GetParked, GetRun, GetRuns, GetValues
 from runtime.journal._database import Database
-from runtime.journal._records import Entry, RunRecord
+from runtime.journal._parking import get_parked
+from runtime.journal._records import Entry, Parked, RunRecord
 
 
 class JournalReader:
@@ -27,3 +28,14 @@ class JournalReader:
 
     def values(self, session: str, prefix: str = "") -> dict[str, str]:
         return reads.get_values(self._db, [GetValues(session, prefix)])[0]
+
+    def parked(
+        self,
+        *,
+        session: str | None = None,
+        role: str | None = None,
+        run: str | None = None,
+        key: str | None = None,
+        limit: int | None = None,
+    ) -> list[Parked]:
+        return get_parked(self._db, [GetParked(session, role, run, key, limit)])[0] if self._db.format > 1 else []

@@ -16,6 +16,7 @@ class RunRecord:
     result: str | None
     accepted_at: float
     finished_at: float | None
+    parked: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +41,10 @@ class Lease:
 
 @dataclass(frozen=True, slots=True)
 class Opened:
-    """All that a session needs to wake: its lease, its values, and its unfinished runs, oldest first."""
+    """All that a session needs to wake: its lease, its values, and its unfinished runs, oldest first.
+
+    A parked run is left out, unless its `wake_at` has passed.
+    """
 
     lease: Lease
     values: dict[str, str]
@@ -48,12 +52,51 @@ class Opened:
 
 
 @dataclass(frozen=True, slots=True)
+class Waiter:
+    """One unfinished process of a parked run."""
+
+    key: str
+    """As "session/role/index"."""
+    role: str
+    since: float | None
+    """When it began to wait for a person. None if it only waits for its children."""
+    data: str
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """A `Waiter` as it is read back, with its run and session."""
+
+    run: str
+    session: str
+    key: str
+    role: str
+    since: float | None
+    data: str
+
+
+@dataclass(frozen=True, slots=True)
+class Due:
+    """The parked runs that should wake now, and figures for all of them."""
+
+    runs: list[tuple[str, str]]
+    """The id and session of each, earliest first, and at most 1,000."""
+    next_at: float | None
+    """The earliest `wake_at` that is still to come."""
+    parked: int
+    asking: int
+    """How many waiters wait for a person."""
+
+
+@dataclass(frozen=True, slots=True)
 class Accept:
-    """Record a new run. Fails with "run_exists" if the id is taken."""
+    """Record a new run. Fails with "run_exists" if the id is taken, or else with "result_evicted"."""
 
     run: str
     session: str
     request: str
+    chosen_id: bool = False
+    """The caller chose the id, so it stays taken for a day after the run's end, even if the run must go for size."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,11 +129,46 @@ class Add:
 
 @dataclass(frozen=True, slots=True)
 class Finish:
-    """End a run. Fails with "fenced" if it has ended already, so a result never changes."""
+    """End a run, and unpark it. Fails with "fenced" if it has ended already, so a result never changes."""
 
     run: str
     status: str
     result: str | None
 
 
-Write = Accept | Append | Put | Add | Finish
+@dataclass(frozen=True, slots=True)
+class Park:
+    """Record that a run only waits, in place of any earlier parking. Does nothing if the run has finished."""
+
+    run: str
+    wake_at: float | None
+    waiters: tuple[Waiter, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Unpark:
+    """Record that a run is at work again. Does nothing if it is not parked."""
+
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """Give a run a blob, in place of any that it has by this name. Equal bytes are stored once, for all runs."""
+
+    run: str
+    name: str
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Delivered:
+    """Record a message's id, for as long as the run is kept. Does nothing if the recipient has had that id."""
+
+    run: str
+    session: str
+    recipient: str
+    id: str
+
+
+Write = Accept | Append | Put | Add | Finish | Park | Unpark | Keep | Delivered

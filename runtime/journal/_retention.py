@@ -1,16 +1,20 @@
 """Keeps the journal within its age and size, a small step at a time.
 
-The oldest go first: finished runs, with their entries, and sessions that nobody holds and that have no run left,
+The oldest go first: finished runs, with all they own, and sessions that nobody holds and that have no run left,
 with their values. An unfinished run and its session's values stay, whatever that does to the size.
 """
 
 from __future__ import annotations
 
+import logging
 import math
 from typing import NamedTuple
 
+from actors.lowlevel import log
+from runtime.journal._blobs import remove_unused
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Database
+from runtime.journal._evictions import keep_ids_taken, remove_expired
 
 _STEP_ITEMS = 50
 _STEP_BYTES = 2_000_000
@@ -18,6 +22,7 @@ _MEASURE_EVERY = 1 / 32  # of the limit, in bytes written
 _TRIM_TO = 0.9  # of the limit, which leaves room for what is written between two measurements
 _DAY = 86400
 _RECEIPTS_KEPT_FOR = 30 * _DAY
+_LOG_SECONDS = 60
 
 
 class _Candidate(NamedTuple):
@@ -25,6 +30,8 @@ class _Candidate(NamedTuple):
     is_session: bool
     name: str
     size: int
+    blob_size: int = 0
+    """The part of `size` that is in blobs which no other run refers to."""
 
 
 class Retention:
@@ -36,14 +43,19 @@ class Retention:
         """As last measured."""
         self._unmeasured = 0
         self._excess = 0
+        self._unlogged = 0
+        self._logged_at = -math.inf
 
     def wrote(self, size: int) -> None:
         self._unmeasured += size
         if self._unmeasured > self.max_size * _MEASURE_EVERY:
             self.due = True
 
-    def step(self, db: Database) -> None:
-        """Remove a little, in the caller's transaction. Afterwards `due` says whether to go on."""
+    def step(self, db: Database) -> int:
+        """Remove a little, in the caller's transaction. Afterwards `due` says whether to go on.
+
+        Returns how many runs and sessions went for size, before their time.
+        """
         self.due = False
         if self._excess <= 0:
             self.size, self._unmeasured = db.used_bytes(), 0
@@ -51,12 +63,22 @@ class Retention:
         cutoff = db.now - self.max_age
         doomed = self._choose(_oldest(db, math.inf if self._excess > 0 else cutoff), cutoff)
         if doomed:
-            _remove(db, doomed)
+            keep_ids_taken(db, [each.name for each in doomed if each.at >= cutoff and not each.is_session])
+            self._excess -= _remove(db, doomed) - sum(each.blob_size for each in doomed)
             self.due = True
         else:
             self._excess = 0
             db.execute("DELETE FROM receipts WHERE at < ?", db.now - _RECEIPTS_KEPT_FOR)
-            self.due = db.shrink(self.max_size)
+            self.due = remove_expired(db) or db.shrink(self.max_size)
+        return sum(each.at >= cutoff for each in doomed)
+
+    def log_evictions(self, count: int, now: float) -> None:
+        """One line a minute at most, with the count since the last."""
+        self._unlogged += count
+        if self._unlogged and abs(now - self._logged_at) >= _LOG_SECONDS:
+            remedy = "raise journal.max_size to keep finished runs and idle sessions until journal.max_age"
+            log(logging.WARNING, "journal.evicted", removed=self._unlogged, max_size=self.max_size, remedy=remedy)
+            self._unlogged, self._logged_at = 0, now
 
     def _choose(self, candidates: list[_Candidate], cutoff: float) -> list[_Candidate]:
         doomed, freed = [], 0
@@ -72,31 +94,47 @@ class Retention:
 def _oldest(db: Database, before: float) -> list[_Candidate]:
     size = db.SIZE_OF
     runs = db.select(
-        "at, id, size",
-        f"""(SELECT r.finished_at AS at, r.id, {ROW_BYTES} + {size}(r.request) + coalesce({size}(r.result), 0)
-                + (SELECT coalesce(sum({ROW_BYTES} + {size}(data)), 0) FROM entries WHERE run = r.id) AS size
+        "at, n, id, size, blob_size",
+        f"""(SELECT r.finished_at AS at, r.n, r.id,
+                {ROW_BYTES} + {size}(r.request) + coalesce({size}(r.result), 0)
+                + (SELECT coalesce(sum({ROW_BYTES} + {size}(data)), 0) FROM entries WHERE run = r.id)
+                + {ROW_BYTES} * (SELECT count(*) FROM run_blobs WHERE run = r.id)
+                + {ROW_BYTES} * (SELECT count(*) FROM messages WHERE run = r.id) AS size,
+                (SELECT coalesce(sum((SELECT {size}(data) FROM blobs WHERE n = own.blob)), 0) FROM run_blobs own
+                WHERE own.run = r.id AND (SELECT 1 FROM run_blobs other
+                    WHERE other.blob = own.blob AND other.run <> r.id LIMIT 1) IS NULL) AS blob_size
             FROM runs r WHERE r.finished_at < (ROWS) ORDER BY r.finished_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
     if len(runs) == _STEP_ITEMS:  # later sessions can wait for a later step, which keeps this search short
-        before = max(at for at, _, _ in runs) + 0.001
+        before = max(at for at, *_ in runs) + 0.001
     sessions = db.select(
         "at, session, size",
         f"""(SELECT used_at AS at, session, {ROW_BYTES} + (
                 SELECT coalesce(sum({ROW_BYTES} + coalesce({size}(value), 0)), 0)
                 FROM session_values v WHERE v.session = sessions.session) AS size
-            FROM sessions WHERE used_at < (ROWS) AND {_idle(db.now)}
+            FROM sessions WHERE pinned = 0 AND used_at < (ROWS) AND {_idle(db.now)}
             ORDER BY used_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
-    found = [_Candidate(at, False, name, size) for at, name, size in runs]
+    found = [_Candidate(at, False, name, size + blobs, blobs) for at, _, name, size, blobs in sorted(runs)]
     found += [_Candidate(at, True, name, size) for at, name, size in sessions]
-    return sorted(found)[:_STEP_ITEMS]
+    return sorted(found, key=lambda each: each.at)[:_STEP_ITEMS]
 
 
-def _remove(db: Database, doomed: list[_Candidate]) -> None:
-    db.change("DELETE FROM runs WHERE id IN (ROWS)", [(each.name,) for each in doomed if not each.is_session])
+def _remove(db: Database, doomed: list[_Candidate]) -> int:
+    """Returns the size of the blobs that went with them."""
+    runs = [(each.name,) for each in doomed if not each.is_session]
     sessions = [(each.name,) for each in doomed if each.is_session]
+    blobs = db.select("blob", "run_blobs WHERE run IN (ROWS)", runs)
+    blobs += db.select("blob", "session_blobs WHERE session IN (ROWS)", sessions)
+    db.change(
+        """UPDATE sessions SET pinned = 0 WHERE session IN (SELECT session FROM runs WHERE id IN (ROWS))
+        AND pinned = 1 AND NOT EXISTS (
+            SELECT 1 FROM runs WHERE session = sessions.session AND finished_at IS NULL AND wake_at >= 0)""",
+        runs,
+    )
+    db.change("DELETE FROM runs WHERE id IN (ROWS)", runs)
     # Asked again, because another PostgreSQL client may have opened one meanwhile.
     db.change(f"DELETE FROM sessions WHERE session IN (ROWS) AND {_idle(db.now)}", sessions)
     db.change(
@@ -104,6 +142,7 @@ def _remove(db: Database, doomed: list[_Candidate]) -> None:
         AND NOT EXISTS (SELECT 1 FROM sessions WHERE sessions.session = session_values.session)""",
         sessions,
     )
+    return remove_unused(db, (number for [number] in blobs))
 
 
 def _idle(now: float) -> str:

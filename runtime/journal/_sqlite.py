@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import sqlite3
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
 from runtime.errors import UsageError
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
-from runtime.journal._schema import migrate, stored_format
+from runtime.journal._schema import is_outdated, migrate, stored_format
 
 _OLDEST_SQLITE = (3, 35)
-_CHECKED_UP_TO = 64_000_000  # bytes; a larger file would hold up the start, and its damage is found when it is read
+# In bytes. A larger file would hold up the start, and its damage is found when it is read.
+_CHECKED_UP_TO, _CHECKED_BEFORE_MIGRATING = 8_000_000, 64_000_000
 _SMALLEST_FILE = 512
 _SHRINK_PAGES = 256
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -28,14 +30,15 @@ _REMEDIES = {
 class Sqlite(Database):
     """With a path, whoever writes must hold the state folder's lock."""
 
-    TYPES: ClassVar = {"text": "TEXT", "serial": "INTEGER PRIMARY KEY"}
-    FOR_UPDATE = ""  # a writing transaction has the whole database
+    TYPES: ClassVar = {"text": "TEXT", "serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "by_key": "WITHOUT ROWID"}
+    FOR_UPDATE = FOR_SHARE = ""  # a writing transaction has the whole database
     SIZE_OF = "length"
     JSON_ROWS = "json_group_array(json_array({}))"
 
-    def __init__(self, path: Path | None, *, read_only: bool = False) -> None:
+    def __init__(self, path: Path | None, *, read_only: bool = False, now: Callable[[], float] = time.time) -> None:
         self.name = "in memory" if path is None else str(path)
         self._path = path
+        self._clock = now
         self._read_only = read_only
         self._connection: sqlite3.Connection | None = None
         self._damage: str | None = None
@@ -45,7 +48,7 @@ class Sqlite(Database):
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
             found = sqlite3.sqlite_version
             raise UsageError("old_sqlite", f"this Python has SQLite {found}; use one with SQLite 3.35 or later")
-        version = 0 if self._path is None else self._inspect(self._path)
+        self.format = version = 0 if self._path is None else self._inspect(self._path)
         if self._read_only and not version:
             raise UsageError("no_journal", f"there is no journal at {self.name}; check the state folder's path")
         if self._read_only:
@@ -72,7 +75,8 @@ class Sqlite(Database):
             if tables and "journal_format" not in tables:
                 raise self._corrupt("it is some other program's database")
             version = stored_format(self) if tables else 0
-            if size <= _CHECKED_UP_TO and not read_only and (found := self.query("PRAGMA quick_check(1)")) != [["ok"]]:
+            checked = size <= (_CHECKED_BEFORE_MIGRATING if is_outdated(version) else _CHECKED_UP_TO)
+            if checked and not read_only and (found := self.query("PRAGMA quick_check(1)")) != [["ok"]]:
                 raise self._corrupt(found[0][0].splitlines()[-1])
             return version
         finally:
@@ -83,7 +87,7 @@ class Sqlite(Database):
         if write and self._damage is not None:
             raise self._corrupt(self._damage)
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        self.now = round(time.time(), 4)  # SQLite's JSON keeps 15 digits
+        self.now = round(float(self._clock()), 4)  # SQLite's JSON keeps 15 digits
 
     def commit(self) -> None:
         self.execute("COMMIT")
@@ -142,7 +146,7 @@ class Sqlite(Database):
         try:
             connection.executescript(
                 """PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;
-                PRAGMA journal_size_limit = 4200000; PRAGMA cell_size_check = ON"""
+                PRAGMA journal_size_limit = 4200000; PRAGMA cell_size_check = ON; PRAGMA fullfsync = ON"""
             )
         except sqlite3.Error:
             connection.close()

@@ -14,10 +14,14 @@ from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal import _reads as reads
-from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, Trouble
+from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
+from runtime.journal._blobs import get_blob
 from runtime.journal._commits import apply_commits, estimate_bytes
 from runtime.journal._database import Database, StorageError
+from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
+from runtime.journal._messages import get_delivered
+from runtime.journal._parking import get_due, get_parked
 from runtime.journal._retention import Retention
 
 _Handler = Callable[[Database, Sequence[Any]], Sequence[object]]
@@ -31,7 +35,7 @@ class Store:
     def __init__(self, db: Database, lease_seconds: float, retention: Retention) -> None:
         self.db = db
         self.retention = retention
-        self.trouble: Trouble | None = None
+        self.failure: StorageFailure | None = None
         self._writers = 0
         self._connected_for = 1
         # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
@@ -51,6 +55,11 @@ class Store:
             ops.GetEntries: reads.get_entries,
             ops.GetValues: reads.get_values,
             ops.GetValue: reads.get_value,
+            ops.GetParked: get_parked,
+            ops.GetDue: get_due,
+            ops.GetBlob: get_blob,
+            ops.GetDelivered: get_delivered,
+            ops.GetEvicted: get_evicted,
         }
 
     def open(self) -> None:
@@ -60,7 +69,7 @@ class Store:
     def run(self, batch: Batch) -> Answer:
         with self._turn:
             answer = self._run_with_retries(batch)
-            if not isinstance(answer, Trouble):
+            if not isinstance(answer, StorageFailure):
                 # Retention keeps step with the writes, so that no load can outrun it.
                 self.retention.wrote(sum(estimate_bytes(op) for op in batch.operations if isinstance(op, Commit)))
                 for _ in range(len(batch.operations) // _OPERATIONS_PER_SWEEP):
@@ -88,7 +97,8 @@ class Store:
             return
         try:
             with self._transaction(write=True):
-                self.retention.step(self.db)
+                evicted = self.retention.step(self.db)
+            self.retention.log_evictions(evicted, self.db.now)
         except Exception as error:  # it is tried again later, and is no reason to hold up the work
             self.retention.due = False
             log(logging.WARNING, "journal.retention_failed", cause=str(error))
@@ -102,20 +112,20 @@ class Store:
             except StorageError as error:
                 in_doubt, attempts = in_doubt or error.in_doubt, attempts + 1
                 if not error.passing or attempts == _ATTEMPTS:
-                    trouble = Trouble(error.message, in_doubt, error.readable)
-                    self._report(trouble)
-                    return trouble
+                    failure = StorageFailure(error.message, in_doubt, error.readable)
+                    self._report(failure)
+                    return failure
             else:
-                if self.trouble is not None and (write or not self.trouble.readable):
+                if self.failure is not None and (write or not self.failure.readable):
                     self._report(None)
                 return results
 
-    def _report(self, trouble: Trouble | None) -> None:
-        if trouble is None:
+    def _report(self, failure: StorageFailure | None) -> None:
+        if failure is None:
             log(logging.INFO, "journal.storage_recovered")
-        elif self.trouble is None or trouble.cause != self.trouble.cause:
-            log(logging.ERROR, "journal.storage_unavailable", cause=trouble.cause)
-        self.trouble = trouble
+        elif self.failure is None or failure.cause != self.failure.cause:
+            log(logging.ERROR, "journal.storage_unavailable", cause=failure.cause)
+        self.failure = failure
 
     def _run(self, batch: Batch, write: bool) -> Answer:
         """Failures are rare and savepoints cost, so a batch first runs without them."""
@@ -136,7 +146,7 @@ class Store:
         with self._transaction(write=write):
             if write and not self._write_receipt(batch):
                 if (earlier := self._earlier_results(batch, len(groups.pop(Commit, ())))) is None:
-                    return Trouble("a later batch has overtaken this one")
+                    return StorageFailure("a later batch has overtaken this one")
                 results[Commit] = earlier
             for kind, handler in self._handlers.items():
                 if kind in groups:

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import sqlite3
+import time
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,16 @@ class Place:
     def settings(self, **given):
         return JournalSettings(url=self.url, **given)
 
+    def sql(self, statement):
+        if self.url is None:
+            with closing(sqlite3.connect(self.file, isolation_level=None)) as connection:
+                return connection.execute(statement).fetchall()
+        import psycopg
+
+        with psycopg.connect(self.url, autocommit=True, options="-c search_path=beamtree") as connection:
+            cursor = connection.execute(statement)
+            return cursor.fetchall() if cursor.description else []
+
 
 @dataclass
 class Rig:
@@ -43,14 +54,13 @@ class Rig:
         await ref.wait()
 
     def sql(self, statement):
-        with closing(sqlite3.connect(self.place.file, isolation_level=None)) as connection:
-            return connection.execute(statement).fetchall()
+        return self.place.sql(statement)
 
 
 @asynccontextmanager
-async def running(place, **settings):
+async def running(place, now=time.time, threaded=True, **settings):
     registry = Registry()
-    async with open_journal(place.settings(**settings), place.folder, registry) as journal:
+    async with open_journal(place.settings(**settings), place.folder, registry, now=now, threaded=threaded) as journal:
         tree = Supervisor.spec(Key("test", "root", 0), [journal.child_spec()], max_restarts=100)
         async with supervise(tree, registry):
             yield Rig(place, journal, registry)

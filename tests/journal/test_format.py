@@ -16,7 +16,7 @@ async def test_an_older_format_is_migrated_and_a_newer_one_refused(durable, monk
         for _ in range(2):
             async with running(durable) as rig:
                 assert (await rig.journal.run("r")).request == "kept!"
-    with refused("journal_too_new", "has format 2.*upgrade beamtree"):
+    with refused("journal_too_new", "has format 3.*upgrade beamtree"):
         async with running(durable):
             pass
 

@@ -1,0 +1,93 @@
+"""Blobs: bytes that are stored once, by their SHA-256, for as long as something refers to them.
+
+On PostgreSQL a writer holds a shared lock on each blob that it will refer to, and whoever removes a blob first
+takes an exclusive one. So the remover sees the new reference, or else the writer sees that the blob is gone.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+
+from runtime.journal._batch import GetBlob
+from runtime.journal._database import Beyond, Dangling, Database
+from runtime.journal._errors import unknown_run
+from runtime.journal._records import Keep
+
+FORMAT_1_OUTPUTS = "#output/"
+"""In format 1, a large tool output was an entry whose task was this and its digest."""
+
+
+def keep(db: Database, keeps: list[Keep]) -> None:
+    named = {(each.run, each.name): each.data for each in keeps}
+    hashes = {data: hashlib.sha256(data).hexdigest() for data in set(named.values())}
+    numbers = _store(db, {digest: data for data, digest in hashes.items()})
+    rows = [(run, name, numbers[hashes[data]]) for (run, name), data in named.items()]
+    insert = "INSERT INTO run_blobs (run, name, blob) ROWS ON CONFLICT (run, name) DO "
+    try:
+        if db.change(insert + "NOTHING", rows) == len(rows):
+            return
+    except Dangling:
+        raise unknown_run(run for run, _ in named) from None
+    replaced = db.select(
+        "b.blob",
+        """ROWS(run, name, blob) CROSS JOIN run_blobs b
+        WHERE b.run = given.run AND b.name = given.name AND b.blob <> given.blob""",
+        rows,
+    )
+    if replaced:
+        db.change(insert + "UPDATE SET blob = excluded.blob", rows)
+        remove_unused(db, (number for [number] in replaced))
+
+
+def remove_unused(db: Database, numbers: Iterable[int]) -> int:
+    """Remove those of these blobs that nothing refers to. Returns their size."""
+    rows = [(number,) for number in sorted(set(numbers))]
+    db.select("n", f"(SELECT n FROM blobs s WHERE n IN (ROWS) ORDER BY n {db.FOR_UPDATE}) AS locked", rows)
+    unused = db.select(
+        f"n, {db.SIZE_OF}(data)",
+        """blobs WHERE n IN (ROWS) AND NOT EXISTS (SELECT 1 FROM run_blobs WHERE blob = blobs.n)
+        AND NOT EXISTS (SELECT 1 FROM session_blobs WHERE blob = blobs.n)""",
+        rows,
+    )
+    db.change("DELETE FROM blobs WHERE n IN (ROWS)", [(number,) for number, _ in unused])
+    return sum(size for _, size in unused)
+
+
+def get_blob(db: Database, reads: Sequence[GetBlob]) -> list[bytes | None]:
+    sql = "SELECT data FROM blobs WHERE n = (SELECT blob FROM run_blobs WHERE run = ? AND name = ?)"
+    return [rows[0][0] if (rows := db.query(sql, each.run, each.name)) else None for each in reads]
+
+
+def move_outputs_to_blobs(db: Database) -> None:
+    """The migration of format 1's large outputs, with one in memory at a time. One that is damaged stays an entry."""
+    outputs = db.query(
+        "SELECT run, task, seq FROM entries WHERE task BETWEEN ? AND ? ORDER BY run, task, seq",
+        FORMAT_1_OUTPUTS,
+        Beyond(FORMAT_1_OUTPUTS),
+    )
+    for run, task, seq in outputs:
+        entry = "FROM entries WHERE run = ? AND task = ? AND seq = ?"
+        try:
+            text = json.loads(db.query(f"SELECT data {entry}", run, task, seq)[0][0])
+        except ValueError:
+            continue
+        if isinstance(text, str):
+            db.execute(f"DELETE {entry}", run, task, seq)  # first, so that the blob can take its pages
+            keep(db, [Keep(run, task.removeprefix(FORMAT_1_OUTPUTS), text.encode(errors="replace"))])
+
+
+def _store(db: Database, by_hash: dict[str, bytes]) -> dict[str, int]:
+    """Returns each blob's number. Only those that are new travel to the database."""
+    numbers: dict[str, int] = {}
+    missing = sorted(by_hash)
+    while missing:
+        source = f"(SELECT hash, n FROM blobs WHERE hash IN (ROWS) ORDER BY n {db.FOR_SHARE}) AS locked"
+        numbers.update((digest, n) for digest, n in db.select("hash, n", source, [(each,) for each in missing]))
+        missing = [digest for digest in missing if digest not in numbers]
+        db.change(
+            "INSERT INTO blobs (hash, data) ROWS ON CONFLICT (hash) DO NOTHING",
+            [(digest, by_hash[digest]) for digest in missing],
+        )
+    return numbers

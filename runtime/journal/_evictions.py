@@ -1,0 +1,64 @@
+"""Keeps a caller's id taken for a day after its run's end, when the run itself had to go for size.
+
+Otherwise a caller who retries by id would pay for the work again. Only the id's hash and the final status stay.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from runtime.errors import BeamtreeError
+from runtime.journal._batch import GetEvicted
+from runtime.journal._database import Database
+
+_TAKEN_FOR = 86400
+_EXPIRED_PER_STEP = 1000
+_GENERATED_ID = re.compile(r"r-[a-z2-7]{12}")
+
+
+def keep_ids_taken(db: Database, ids: list[str]) -> None:
+    """Call it before these runs are removed."""
+    runs = db.select("id, chosen_id, status, finished_at", "runs WHERE id IN (ROWS)", [(id,) for id in ids])
+    db.change(
+        """INSERT INTO evictions (hash, status, finished_at) ROWS
+        ON CONFLICT (hash) DO UPDATE SET status = excluded.status, finished_at = excluded.finished_at""",
+        sorted(
+            (_hash(id), status, float(finished_at))
+            for id, chosen, status, finished_at in runs
+            if (not _GENERATED_ID.fullmatch(id) if chosen is None else chosen)  # format 1 did not record it
+            and finished_at > db.now - _TAKEN_FOR
+        ),
+    )
+
+
+def remove_expired(db: Database) -> bool:
+    """Remove some of those whose day is over. Returns whether there may be more."""
+    expired = f"SELECT hash FROM evictions WHERE finished_at <= ? LIMIT {_EXPIRED_PER_STEP}"
+    return db.execute(f"DELETE FROM evictions WHERE hash IN ({expired})", db.now - _TAKEN_FOR) == _EXPIRED_PER_STEP
+
+
+def refuse_evicted(db: Database, ids: list[str]) -> None:
+    for id, status in zip(ids, _statuses(db, ids), strict=True):
+        if status is not None:
+            raise BeamtreeError(
+                "result_evicted",
+                f"run {id!r} ended as {status}, and its result was removed to keep the journal within its size; "
+                "to run it again, choose another id; to keep results for longer, raise journal.max_size",
+            )
+
+
+def get_evicted(db: Database, reads: Sequence[GetEvicted]) -> list[str | None]:
+    return _statuses(db, [each.id for each in reads])
+
+
+def _statuses(db: Database, ids: list[str]) -> list[str | None]:
+    hashes = [_hash(id) for id in ids]
+    rows = db.select("hash, status, finished_at", "evictions WHERE hash IN (ROWS)", [(each,) for each in hashes])
+    taken = {digest: status for digest, status, finished_at in rows if finished_at > db.now - _TAKEN_FOR}
+    return [taken.get(each) for each in hashes]
+
+
+def _hash(id: str) -> str:
+    return hashlib.sha256(id.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -1,0 +1,115 @@
+"""Parked runs: those that only wait, and have left memory.
+
+A run's `wake_at` says it all: AWAKE, a time, or NEVER. So one range of an index holds the unfinished runs that need
+an owner now, however many others are parked.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from runtime.journal._batch import GetDue, GetParked
+from runtime.journal._database import Database
+from runtime.journal._errors import unknown_run
+from runtime.journal._records import Due, Park, Parked, Unpark
+
+AWAKE = -1.0
+NEVER = 1e18
+_MOST_DUE = 1000
+_CLOCK_STEP = 0.0001  # the database's time is rounded to this
+
+
+def passed(db: Database) -> float:
+    """A run needs an owner if its `wake_at` is no later than this."""
+    return db.now + _CLOCK_STEP
+
+
+def set_parking(db: Database, writes: list[Park | Unpark]) -> None:
+    """Only a run's last write counts. A run that has finished cannot be parked."""
+    last: dict[str, Park | Unpark] = {}
+    for write in writes:
+        last.pop(write.run, None)
+        last[write.run] = write
+    remove_waiters(db, list(last))
+    db.change(
+        """UPDATE runs SET wake_at = given.wake_at FROM ROWS(id, wake_at)
+        WHERE runs.id = given.id AND (runs.finished_at IS NULL AND runs.wake_at <> given.wake_at) IS TRUE""",
+        [(run, _wake_at(write)) for run, write in last.items()],
+    )
+    parks = [write for write in last.values() if isinstance(write, Park)]
+    found = db.select("id, session, finished_at", "runs WHERE id IN (ROWS)", [(each.run,) for each in parks])
+    if len(found) < len(parks):
+        raise unknown_run(each.run for each in parks)
+    sessions = {run: session for run, session, finished_at in found if finished_at is None}
+    db.change(
+        "INSERT INTO waiters (run, session, key, role, since, data) ROWS",
+        [
+            (park.run, sessions[park.run], each.key, each.role, each.since, each.data)
+            for park in parks
+            if park.run in sessions
+            for each in park.waiters
+        ],
+    )
+    # Retention does not look at a pinned session, and unpins it when it removes one of its runs.
+    db.change(
+        """INSERT INTO sessions (session, epoch, expires_at, used_at, pinned) ROWS
+        ON CONFLICT (session) DO UPDATE SET pinned = 1 WHERE sessions.pinned = 0""",
+        [(session, 0, 0.0, db.now, 1) for session in sorted(set(sessions.values()))],
+    )
+
+
+def remove_waiters(db: Database, runs: list[str]) -> None:
+    db.change("DELETE FROM waiters WHERE run IN (ROWS)", [(run,) for run in runs])
+
+
+def get_parked(db: Database, reads: Sequence[GetParked]) -> list[list[Parked]]:
+    return [_list_parked(db, read) for read in reads]
+
+
+def get_due(db: Database, reads: Sequence[GetDue]) -> list[Due]:
+    return [_due(db, read) for read in reads]
+
+
+def _wake_at(write: Park | Unpark) -> float:
+    if isinstance(write, Unpark):
+        return AWAKE
+    if write.wake_at is None:
+        return NEVER
+    if math.isnan(write.wake_at):
+        raise ValueError(f"run {write.run!r} cannot wake at {write.wake_at}")
+    return float(min(max(write.wake_at, 0), NEVER))
+
+
+def _list_parked(db: Database, read: GetParked) -> list[Parked]:
+    filters = {"key": read.key, "run": read.run, "session": read.session, "role": read.role}
+    given = {column: value for column, value in filters.items() if value is not None}
+    # Only the narrowest filter may choose the index: a session may hold every parked run.
+    conditions = [f"({column} = ?) IS TRUE" if n else f"{column} = ?" for n, column in enumerate(given)]
+    rows = db.query(
+        f"""SELECT run, session, key, role, since, data FROM waiters
+        WHERE {" AND ".join(conditions) or "TRUE"} ORDER BY n LIMIT ?""",
+        *given.values(),
+        2**62 if read.limit is None else min(max(read.limit, 0), 2**62),
+    )
+    return [Parked(*row) for row in rows]
+
+
+def _due(db: Database, read: GetDue) -> Due:
+    parked = "FROM runs r WHERE r.finished_at IS NULL AND r.wake_at"
+    in_order = "ORDER BY r.finished_at, r.wake_at"  # as the index has them
+    now = float(max(read.now, 0))
+    runs = db.query(
+        f"""SELECT r.id, r.session {parked} BETWEEN 0 AND ? AND NOT EXISTS (
+            SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)
+        {in_order} LIMIT {_MOST_DUE}""",
+        now,
+        read.owner,
+        db.now,
+    )
+    [[next_at, count, asking]] = db.query(
+        f"""SELECT (SELECT r.wake_at {parked} > ? {in_order} LIMIT 1), (SELECT count(*) {parked} >= 0),
+            (SELECT count(*) FROM waiters WHERE since IS NOT NULL)""",
+        now,
+    )
+    return Due([(run, session) for run, session in runs], None if next_at == NEVER else next_at, count, asking)
