@@ -19,7 +19,7 @@ from pathlib import Path
 
 from benchmarks.goals import Goals
 from runtime import BeamtreeError
-from runtime.agents import Past
+from runtime.agents import replay_run
 from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.journal import JournalSettings, read_journal
@@ -110,7 +110,7 @@ class Chaos:
         with journal_copy(self.desk.state_dir) as journal:
             for id, _ in self.offered:
                 if id not in self.finished and (record := journal.run(id)):
-                    self.read_run(record, [task.history for task in Past.replay(journal.entries(id)).tasks])
+                    self.read_run(record, replay_run(journal.entries(id))[1])
 
     def read_run(self, record, histories):
         for history in histories:

@@ -13,7 +13,7 @@ from runtime._lazy import lazy_exports
 if TYPE_CHECKING:
     from runtime._run import Run, RunFailed
     from runtime._runtime import Runtime
-    from runtime.agents import Limits, Role
+    from runtime.agents import Agent, Limits, Role
     from runtime.coordination import Member, Team
     from runtime.errors import BeamtreeError, UsageError
     from runtime.events import Event
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from runtime.tools import McpSettings, ToolContext, ToolResult, tool
 
 __all__ = [
+    "Agent",
     "BeamtreeError",
     "Event",
     "Limits",
@@ -43,7 +44,7 @@ __all__ = [
 _EXPORTS = {
     "_run": "Run RunFailed",
     "_runtime": "Runtime",
-    "agents": "Limits Role",
+    "agents": "Agent Limits Role",
     "coordination": "Member Team",
     "errors": "BeamtreeError UsageError",
     "events": "Event",

@@ -9,9 +9,11 @@ from typing import Any
 
 from actors import Ref, StartFailed
 from registry import Registry
+from runtime._clock import Clock
 from runtime._collector import collecting_less_often
 from runtime._keys import system_key
-from runtime.agents import Catalog, DayBudget, Purse, Services, with_built_in_roles
+from runtime.agents import RunSettings, with_built_in_roles
+from runtime.calls import DayBudget, Purse, Services
 from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
@@ -35,6 +37,9 @@ class Parts:
     day: Purse | None = None
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
+    clock: Clock | None = None
+    threaded: bool = True
+    """False runs the journal on the loop, as virtual time needs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +52,7 @@ class Tree:
     async def reconfigure(self, config: Config) -> None:
         await self.services.providers.reconfigure(config.providers)
         await self.services.toolbox.reconfigure(config.mcp)
-        self.sessions.reconfigure(_catalog(config), config.teams)
+        self.sessions.directory.configure(_run_settings(config), config.teams)
 
 
 @asynccontextmanager
@@ -55,19 +60,25 @@ async def running_tree(
     current: Callable[[], Config], registry: Registry, bus: EventBus, *, resume: bool, parts: Parts
 ) -> AsyncIterator[Tree]:
     """Children stop in reverse order, so the control API answers until the very end."""
-    config = current()
+    config, clock = current(), parts.clock or Clock()
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
         stack.enter_context(tracing(bus))
         journal, storage = parts.journal, list[ChildSpec[Any]]()
         if journal is None:
-            owned = await stack.enter_async_context(open_journal(config.journal, config.runtime.state_dir, registry))
+            folder = config.runtime.state_dir
+            opening = open_journal(config.journal, folder, registry, now=clock.now, threaded=parts.threaded)
+            owned = await stack.enter_async_context(opening)
             journal, storage = owned, [owned.child_spec()]
         providers = Providers(config.providers, registry, parts.admission)
         toolbox = Toolbox(config.mcp, registry, config.folder)
-        services = Services(registry, journal, providers, toolbox, bus, parts.day or DayBudget(journal))
-        sessions = Sessions(services, _catalog(config), config.teams)
+        day = parts.day or DayBudget(journal, clock)
+        services = Services(
+            registry=registry, journal=journal, clock=clock, providers=providers, toolbox=toolbox, bus=bus, day=day
+        )
+        shared = parts.journal is not None or config.journal.postgres_url() is not None
+        sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
         operations = LocalOperations(
             registry=registry,
             sessions=sessions,
@@ -75,6 +86,7 @@ async def running_tree(
             bus=bus,
             config=current,
             temporary=not resume,
+            shows_parked=parts.admission is None,  # a cluster's head shows them for all its workers
         )
         served = parts.front(operations) if parts.front else operations
         children = [
@@ -99,8 +111,10 @@ async def running_tree(
         yield Tree(root, services, sessions, operations)
 
 
-def _catalog(config: Config) -> Catalog:
-    return Catalog(with_built_in_roles(config.roles), config.limits, config.runtime.model or LOCAL_MODEL, config.folder)
+def _run_settings(config: Config) -> RunSettings:
+    return RunSettings(
+        with_built_in_roles(config.roles), config.limits, config.runtime.model or LOCAL_MODEL, config.folder
+    )
 
 
 def _cause_of(error: StartFailed) -> Exception:

@@ -13,19 +13,19 @@ class Clock:
     """Unix time that never jumps or runs backwards. Make it on the runtime's loop; any thread may read it.
 
     It starts at the wall clock's time and advances with the loop's, so it follows virtual time too. When the wall
-    clock is stepped, it runs a little fast or slow until the two agree.
+    clock is stepped, it runs a little fast or slow until the two agree. `wall` is what the next start would read.
     """
 
     def __init__(self, wall: Callable[[], float] | None = None) -> None:
-        self._wall = wall or (lambda: time.time())
+        self.wall = wall or (lambda: time.time())
         self._loop = asyncio.get_running_loop()
-        self._last = self._ticks(), self._wall()
+        self._last = self._ticks(), self.wall()
 
     def now(self) -> float:
         (then, reading), ticks = self._last, self._ticks()
         passed = max(ticks - then, 0.0)
         reading += passed
-        reading += max(-passed * _SLEW, min(self._wall() - reading, passed * _SLEW))
+        reading += max(-passed * _SLEW, min(self.wall() - reading, passed * _SLEW))
         self._last = ticks, reading
         return reading
 

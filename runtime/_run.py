@@ -7,7 +7,7 @@ from typing import Self
 
 from runtime.errors import BeamtreeError
 from runtime.events import DropStrategy, Event, EventBus
-from runtime.sessions import Report, Result, Sessions
+from runtime.sessions import Ending, Report, Result, Sessions
 
 
 class RunFailed(BeamtreeError):
@@ -25,20 +25,20 @@ class RunFailed(BeamtreeError):
 class Run:
     """The run belongs to the runtime: dropping the handle, or cancelling a wait on it, leaves it working."""
 
-    def __init__(self, id: str, session: str, sessions: Sessions, bus: EventBus) -> None:
+    def __init__(self, id: str, session: str, ending: Ending, sessions: Sessions, bus: EventBus) -> None:
         self.id = id
         self.session = session
         self._sessions = sessions
         self._bus = bus
-        self._result: Result | None = None
+        self._ending = ending  # it keeps the result, whatever retention does
 
     def __repr__(self) -> str:
         return f"<Run {self.id}>"
 
     async def result(self) -> Result:
         """Wait for the end. A run that failed is a result too; this raises only if the runtime stops first."""
-        self._result = self._result or await self._sessions.wait(self.id)
-        return self._result
+        self._ending.result = self._ending.result or await self._sessions.wait(self.id)
+        return self._ending.result
 
     async def report(self) -> Report:
         """How it stands now, with each of its agents."""
@@ -54,13 +54,13 @@ class Run:
                     data = result.model_dump(include={"status", "error", "usage"})
                     yield Event("run_finished", self.session, self.id, data=data)
                 return
-            self._sessions.resume(self.session)
+            self._sessions.directory.session(self.session)
             async for event in events:
                 yield event
 
     async def steer(self, text: str) -> None:
         """Give it a further message, which its top-level agents read before their next step."""
-        await self._sessions.steer(self.id, text)
+        await self._sessions.commands.steer(self.id, text)
 
     async def cancel(self) -> Result:
         """End it and all its agents. If it has finished, its result stands."""
@@ -68,8 +68,8 @@ class Run:
 
     async def approve(self, call_id: str | None = None) -> None:
         """Let a parked tool call go ahead. `call_id` is needed only if several wait."""
-        await self._sessions.decide(self.id, True, call_id)
+        await self._sessions.commands.decide(self.id, True, call_id)
 
     async def deny(self, call_id: str | None = None, *, reason: str = "") -> None:
         """Refuse a parked tool call. The model reads the reason."""
-        await self._sessions.decide(self.id, False, call_id, reason)
+        await self._sessions.commands.decide(self.id, False, call_id, reason)

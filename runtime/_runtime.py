@@ -14,18 +14,18 @@ from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
 from pydantic import BaseModel, ValidationError
 
 from actors import Actor, ActorDied, Ref
-from registry import Registry
+from registry import Key, Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._run import Run, RunFailed
 from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role
 from runtime.config import Config, RuntimeSettings, check_references, load_config
-from runtime.coordination import Team
+from runtime.coordination import Team, import_path
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
 from runtime.model import Failure, Message, Reply, Request
 from runtime.providers import Observer, ProviderSettings, Wire
-from runtime.sessions import Result, RunRequest
+from runtime.sessions import Ending, Result, RunRequest, result_of
 from runtime.tools import McpSettings
 from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, start_child
 
@@ -171,13 +171,14 @@ class Runtime:
             remedy = suggest(min(unknown), _RunOptions.__optional_keys__)
             raise UsageError("bad_request", f"a run has no option {min(unknown)!r}; {remedy}")
         form = OutputFormat.of(output) if output else None
+        path = import_path(output) if output and not import_path(output).endswith(">") else None
         request = RunRequest.of(
-            task=task, role=role, team=team, plan=plan, output_schema=form and form.schema, **options
+            task=task, role=role, team=team, plan=plan, output_schema=form and form.schema, output_class=path, **options
         )
         if self._durable and isinstance(team, Team):
             team.to_json()  # refuses a function that a restart could not find again
-        accepted = await self._tree.sessions.submit(request, form)
-        return self._handle(accepted.id, accepted.session)
+        accepted, ending = await self._tree.sessions.submit(request, form)
+        return self._handle(accepted.id, accepted.session, ending, accepted)
 
     async def run(
         self,
@@ -211,12 +212,23 @@ class Runtime:
 
     async def attach(self, id: str) -> Run:
         """A run that the journal holds, finished or not. Raises UsageError."""
-        return self._handle(id, (await self._tree.sessions.result(id)).session)
+        ending = self._tree.sessions.directory.ending(id)
+        result = await self._tree.sessions.result(id)
+        return self._handle(id, result.session, ending, result)
 
     async def runs(self, *, session: str | None = None, unfinished: bool = False, limit: int = 100) -> list[Run]:
         """The latest runs that the journal holds, newest first."""
-        records = await self._tree.sessions.runs(session=session, unfinished=unfinished, limit=limit)
-        return [self._handle(record.id, record.session) for record in records]
+        journal, ending = self._tree.services.journal.fail_fast, self._tree.sessions.directory.ending
+        records = await journal.runs(session=session, unfinished=unfinished, limit=limit)
+        return [self._handle(each.id, each.session, ending(each.id), result_of(each)) for each in records]
+
+    async def send(self, to: Key | str, text: str, *, id: str | None = None, timeout: float | None = 5.0) -> None:
+        """Give a message to the agent at a key, or to the run with an id, and return once it is in the journal.
+
+        It waits for room in the mailbox, and raises `actors.CallTimeout` after `timeout` seconds. One `id` is
+        delivered once, so it is safe to send again. Raises UsageError: "not_working" if nobody can read it.
+        """
+        await self._tree.sessions.commands.send(to, text, id, timeout)
 
     def events(
         self,
@@ -234,10 +246,10 @@ class Runtime:
 
     async def suppress(self, session: str, target: str, reason: str, *, turns: int = 3) -> None:
         """Pause "role" or "role/index" for some of a session's turns, as an operator."""
-        await self._tree.sessions.suppress(session, target, reason, turns)
+        await self._tree.sessions.commands.suppress(session, target, reason, turns)
 
     async def release(self, session: str, target: str) -> None:
-        await self._tree.sessions.release(session, target)
+        await self._tree.sessions.commands.release(session, target)
 
     # Models
 
@@ -269,8 +281,10 @@ class Runtime:
             raise BeamtreeError("stopped", "the root supervisor has died; leave the `async with` to see why")
         return self._running
 
-    def _handle(self, id: str, session: str) -> Run:
-        return Run(id, session, self._tree.sessions, self._bus)
+    def _handle(self, id: str, session: str, ending: Ending, standing: Result) -> Run:
+        if standing.finished:
+            ending.result = standing
+        return Run(id, session, ending, self._tree.sessions, self._bus)
 
     def _with_given(self, config: Config | str | os.PathLike[str] | None) -> Config:
         base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))

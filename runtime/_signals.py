@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from contextlib import suppress
 
 
-class Pulse:
-    """Wakes those who are waiting now."""
+class Condition:
+    """Wakes the tasks that are waiting now. Unlike `asyncio.Condition`, it has no lock."""
 
     __slots__ = ("_waiters",)
 
@@ -19,6 +20,11 @@ class Pulse:
             if not waiter.done():
                 waiter.set_result(None)
 
+    async def wait_at_most(self, seconds: float | None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.wait()
+
     async def wait(self) -> None:
         if (waiters := self._waiters) is None:
             waiters = self._waiters = {}
@@ -29,8 +35,8 @@ class Pulse:
             del waiters[waiter]
 
 
-class Latch(Pulse):
-    """Once it is set, nobody waits."""
+class Latch(Condition):
+    """A one-shot event, smaller than `asyncio.Event`."""
 
     __slots__ = ("is_set",)
 

@@ -1,51 +1,22 @@
-"""Agents: supervised actors that work on one task each, and carry on from the journal after a crash."""
+"""The agent: a durable process whose program is the model loop, or a role's body."""
 
-from runtime.agents._assignment import Assignment, FinalStatus, Outcome, OutputFormat, folded, unfenced
-from runtime.agents._budget import SPENT, Claim, DayBudget, Purse, Spend, today
+from runtime._values import FinalStatus
+from runtime.agents._agent import Agent
+from runtime.agents._assignment import Assignment, Outcome, OutputFormat, folded, unfenced
+from runtime.agents._checks import check_message, check_name, check_size, check_text
+from runtime.agents._context import AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._crew import Crew
-from runtime.agents._history import History
-from runtime.agents._incarnation import AgentContext
-from runtime.agents._limits import Limits
-from runtime.agents._past import Past
+from runtime.agents._entries import Todo
+from runtime.agents._history import History, replay_run
+from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
-from runtime.agents._roster import Roster
-from runtime.agents._services import Catalog, Services
-from runtime.agents._steps import Todo
+from runtime.agents._run import AgentRun
 from runtime.agents._store import SessionStore
-from runtime.agents._task import AgentTask
+from runtime.calls import Limits
 
 __all__ = [
-    "BUILT_IN_ROLES",
-    "SPENT",
-    "AgentContext",
-    "AgentTask",
-    "Assignment",
-    "Catalog",
-    "Claim",
-    "Crew",
-    "DayBudget",
-    "FinalStatus",
-    "History",
-    "Limits",
-    "Outcome",
-    "OutputFormat",
-    "Past",
-    "Purse",
-    "Role",
-    "RoleName",
-    "Roster",
-    "Services",
-    "SessionStore",
-    "Spend",
-    "Todo",
-    "Turn",
-    "delegates_of",
-    "find_role",
-    "folded",
-    "summary_briefing",
-    "today",
-    "turn_name",
-    "unfenced",
-    "with_built_in_roles",
-]
+    "BUILT_IN_ROLES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext", "Assignment", "FinalStatus", "History",
+    "Limits", "Outcome", "OutputFormat", "Role", "RoleName", "RunSettings", "SessionStore", "Todo", "Turn",
+    "check_message", "check_name", "check_size", "check_text", "delegates_of", "find_role", "folded", "replay_run",
+    "summary_briefing", "turn_name", "unfenced", "with_built_in_roles",
+]  # fmt: skip

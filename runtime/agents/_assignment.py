@@ -6,14 +6,12 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, Field, InstanceOf, ValidationError
 
-from runtime._values import Value
-from runtime.model import Failure, Usage
-
-FinalStatus = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
+from runtime._values import Failure, FinalStatus, Value
+from runtime.model import Usage
 
 _FENCE_OPENING = re.compile(r"```[A-Za-z]*")
 
@@ -36,11 +34,23 @@ class OutputFormat:
     """The JSON that an answer must be. `validate` raises ValueError with a reason that the model can act on."""
 
     schema: dict[str, Any]
-    validate: Callable[[str], object] = json.loads
+    validate: Callable[[str], object]
 
     @classmethod
     def of(cls, model: type[BaseModel]) -> OutputFormat:
         return cls(model.model_json_schema(), model.model_validate_json)
+
+    @classmethod
+    def of_schema(cls, schema: dict[str, Any]) -> OutputFormat:
+        def validate(text: str) -> None:
+            from jsonschema import Draft202012Validator, exceptions  # type: ignore[import-untyped]
+            from referencing import Registry  # an empty one, so that no reference is fetched
+
+            errors = Draft202012Validator(schema, registry=Registry()).iter_errors(json.loads(text))
+            if error := exceptions.best_match(errors):
+                raise ValueError(f"{error.json_path}: {error.message[:500]}")
+
+        return cls(schema, validate)
 
     def fault_in(self, text: str) -> str | None:
         try:

@@ -19,6 +19,8 @@ class Turn(Value):
     full: tuple[Message, ...] = ()
     sums_up: int = 0
     """It opens with a summary that takes the place of the turns up to this one."""
+    arrived: float = 0
+    shows_handle: bool | None = None
 
 
 class Conversation:
@@ -28,34 +30,48 @@ class Conversation:
             for name, value in values.items()
             if name.startswith(PREFIX)
         }
+        self.shows_handle = any(
+            names_a_handle(turn.full) if turn.shows_handle is None else turn.shows_handle
+            for turn in self._turns.values()
+        )
 
     @property
     def last(self) -> int:
         return next(reversed(self._turns), 0)
 
     def messages(self, role: str, until: int) -> list[Message]:
-        """The turns up to `until`, and any later one that has since taken the place of some of those."""
+        """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""
         return [
             message
-            for number, turn in self._turns.items()
+            for number, turn in sorted(self._turns.items(), key=lambda each: each[1].arrived)
             if number <= until or (until and turn.sums_up)
             for message in (turn.full if turn.role == role and number <= until else turn.brief)
         ]
 
-    def add(self, turn: Turn, *, most: int) -> dict[str, str | None]:
-        """Append a turn, and drop those that it sums up or pushes out. Returns the session values to change."""
+    def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
+        """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.
+
+        Whatever the clock said, it comes after the turns that its run `saw`.
+        """
+        arrived = max([turn.arrived, *(each.arrived for number, each in self._turns.items() if number <= saw)])
+        self.shows_handle |= bool(turn.shows_handle)
         number = self.last + 1
         dropped = [old for old in self._turns if old <= max(turn.sums_up, number - most)]
         for old in dropped:
             del self._turns[old]
         # Runs that overlap in one session choose their call ids without seeing each other's.
         taken = call_ids(message for earlier in self._turns.values() for message in earlier.full)
-        self._turns[number] = turn = turn.model_copy(update={"full": _renamed(turn.full, taken)})
+        self._turns[number] = turn = turn.model_copy(update={"full": _renamed(turn.full, taken), "arrived": arrived})
         return {**{turn_name(old): None for old in dropped}, turn_name(number): turn.model_dump_json()}
 
 
 def turn_name(number: int) -> str:
     return f"{PREFIX}{number:012}"
+
+
+def names_a_handle(messages: Iterable[Message]) -> bool:
+    """For what format 1 stored, which has no `shows_handle`."""
+    return any("read_output(handle=" in message.text for message in messages)
 
 
 def briefing(text: str | None) -> list[Message]:

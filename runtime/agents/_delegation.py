@@ -13,13 +13,13 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from runtime._settings import suggest
 from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
-from runtime.agents._equipment import own_tools
-from runtime.agents._history import History
-from runtime.agents._incarnation import AgentContext
-from runtime.agents._reservation import affords_subagent
+from runtime.agents._context import AgentContext, AgentToolContext, closing_calls
+from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role, delegates_of
-from runtime.agents._task import AgentTask
-from runtime.model import Message, Reply, ToolCall
+from runtime.agents._toolset import role_tools
+from runtime.calls import ModelCall, NextModel
+from runtime.durable import Children
+from runtime.model import Reply, ToolCall
 from runtime.tools import Tool, ToolResult, tool
 
 PROMPT = (
@@ -42,7 +42,7 @@ class Subtask(BaseModel):
 
 @tool(name="task", idempotent=True, timeout=None)
 async def _task(
-    context: AgentContext,
+    context: AgentToolContext,
     description: Annotated[str, Field(min_length=1)],
     subagent_type: str,
     tools: list[str] | None = None,
@@ -60,7 +60,7 @@ async def _task(
 
 @tool(name="parallel_tasks", idempotent=True, timeout=None)
 async def _parallel_tasks(
-    context: AgentContext, tasks: Annotated[list[Subtask], Field(min_length=1, max_length=1000)]
+    context: AgentToolContext, tasks: Annotated[list[Subtask], Field(min_length=1, max_length=1000)]
 ) -> ToolResult:
     """Hand several independent tasks to subagents that work at the same time, and get all their answers."""
     return await _delegate(context, "parallel_tasks", tasks)
@@ -73,30 +73,35 @@ def is_delegation(tool: Tool) -> bool:
     return tool.function in (_task.function, _parallel_tasks.function)
 
 
-def delegates(task: AgentTask) -> bool:
-    return task.role.can_delegate and task.assignment.may_delegate
+def delegates(agent: AgentProcess) -> bool:
+    return agent.role.can_delegate and agent.assignment.may_delegate
 
 
-def delegation_tools(task: AgentTask) -> Mapping[str, Tool]:
+def delegation_tools(context: AgentContext) -> Mapping[str, Tool]:
     """The two tools, with this agent's choice of roles in their schemas."""
-    return _tools_for(tuple((name, role.description) for name, role in _allowed_roles(task).items()))
+    return _tools_for(tuple((name, role.description) for name, role in _allowed_roles(context).items()))
 
 
-def why_closed(task: AgentTask) -> str | None:
+def why_closed(context: AgentContext) -> str | None:
     """Why this agent can start no subagent at all."""
-    crew = task.crew
-    if task.assignment.depth >= crew.limits.depth:
-        return f"you are at the depth limit of {crew.limits.depth}"
-    if crew.agents_left <= 0:
-        return f"this run has used all its {crew.limits.agents_per_run} subagents"
-    if not _allowed_roles(task):
+    agent, limits = context.process, context.limits
+    if agent.assignment.depth >= limits.depth:
+        return f"you are at the depth limit of {limits.depth}"
+    if context.run.delegated >= limits.agents_per_run:
+        return f"this run has used all its {limits.agents_per_run} subagents"
+    if not _allowed_roles(context):
         return "there is no role that you may delegate to"
-    return None if affords_subagent(task) else "the budget has no room for another subagent"
+    if not context.budgets.limited:
+        return None
+    refused = any(each.error and each.error.kind == "budget_exceeded" for each in agent.children_outcomes())
+    affordable = context.budgets.afford_a_call(closing_calls(agent), one_was_refused=refused)
+    return None if affordable else "the budget has no room for another subagent"
 
 
-def as_tool_call(reply: Reply) -> Reply:
-    """Turn a reply that is just a delegation in JSON into the `parallel_tasks` call that it means."""
-    if reply.stop != "end" or "needs_delegation" not in reply.message.text:
+async def json_as_tool_call(context: AgentContext, call: ModelCall, next: NextModel) -> Reply:
+    """The link that turns a reply that is just a delegation in JSON into the `parallel_tasks` call that it means."""
+    reply = await next(context, call)
+    if reply.stop != "end" or "needs_delegation" not in reply.message.text or not delegates(context.process):
         return reply
     if not (text := unfenced(reply.message.text)).startswith("{"):
         return reply
@@ -108,8 +113,8 @@ def as_tool_call(reply: Reply) -> Reply:
         if request.get("needs_delegation") not in (True, "true"):
             return reply
         arguments = json.dumps({"tasks": request.get("subtasks")})
-    call = ToolCall(id="", name="parallel_tasks", arguments=arguments)
-    message = reply.message.model_copy(update={"text": "", "tool_calls": (call,)})
+    meant = ToolCall(id="", name="parallel_tasks", arguments=arguments)
+    message = reply.message.model_copy(update={"text": "", "tool_calls": (meant,)})
     return reply.model_copy(update={"message": message, "stop": "tool_calls"})
 
 
@@ -122,71 +127,54 @@ def only_declines(text: str) -> bool:
     return isinstance(said, dict) and "needs_delegation" in said and said.keys() <= {"needs_delegation", "subtasks"}
 
 
-def refusals_in_a_row(history: History) -> list[Message]:
-    """The last result of each of the latest rounds that did nothing but delegate in vain, latest first."""
-    refusals = []
-    for calls in history.rounds():
-        if not all(
-            call.name in _TOOLS and result.text.startswith(f"{call.name} was not run") for call, result in calls
-        ):
-            break
-        refusals.append(calls[-1][1])
-    return refusals
-
-
-def results_so_far(task: AgentTask) -> str | None:
+def results_so_far(agent: AgentProcess) -> str | None:
     """What the subagents brought back, if the agent does nothing but delegate and that may stand for its answer.
 
     It may not where an answer has a schema, or competes with those of a team.
     """
-    last_round = next(task.history.rounds(), [])
-    if task.assignment.output or task.assignment.teammates or not last_round:
+    last_round = agent.history.last_round
+    if agent.assignment.output or agent.assignment.teammates or not (delegates(agent) and last_round):
         return None
     if not all(call.name in _TOOLS for call, _ in last_round):
         return None
-    outcomes = (child.heeded_outcome() for child in task.crew.children.get(task.id, ()))
-    return "\n\n".join(dict.fromkeys(f"{each.role}: {_shown(each).text}" for each in outcomes if each))
+    return "\n\n".join(dict.fromkeys(f"{each.role}: {_shown(each).text}" for each in agent.children_outcomes()))
 
 
-async def _delegate(context: AgentContext, name: str, subtasks: Sequence[Subtask]) -> ToolResult:
-    parent, crew = context.agent.task, context.crew
-    children: list[AgentTask | str] = []
-    for number, subtask in enumerate(subtasks):
-        id = f"{parent.id}/{parent.history.replies}.{context.position}.{number}"
-        child = crew.tasks.get(id) or await _admit(context, id, subtask)
-        children.append(child)
-        if isinstance(child, AgentTask):
-            parent.start_awaiting(child)
-            crew.start(child)
-    if all(isinstance(child, str) for child in children):
+async def _delegate(context: AgentToolContext, name: str, subtasks: Sequence[Subtask]) -> ToolResult:
+    parent, use = context.caller.process, context.use
+    children: list[AgentProcess | str] = []
+    with Children(context.caller) as working:
+        for number, subtask in enumerate(subtasks):
+            id = f"{parent.id}/{parent.history.replies}.{use.position}.{number}"
+            children.append(child := context.caller.run.processes.get(id) or await _admit(context, id, subtask))
+            if isinstance(child, AgentProcess):
+                working.add(child)
+        await working.join()
+    if not (reached := [child for child in children if isinstance(child, AgentProcess)]):
         return ToolResult.not_run(name, "; ".join(dict.fromkeys(map(str, children))))
-
-    results = []
-    for child in children:
-        if isinstance(child, str):
-            results.append(ToolResult(f"Error (refused): {child}", is_error=True))
-        else:
-            outcome = await crew.outcome_of(child)
-            results.append(_shown(child.heeded_outcome() or outcome))
-            parent.stop_awaiting(child)
+    use.in_vain = False
+    use.shows_handle = any(child.outcome.summary or child.history.saw_handle for child in reached)
+    results = [
+        ToolResult(f"Error (refused): {each}", True) if isinstance(each, str) else _shown(each.visible_outcome())
+        for each in children
+    ]
     if name == "task":
         return results[0]
     parts = enumerate(zip(subtasks, results, strict=True), 1)
-    text = "\n\n".join(
-        f"Task {number} ({subtask.subagent_type}):\n{result.text}" for number, (subtask, result) in parts
-    )
+    text = "\n\n".join(f"Task {n} ({subtask.subagent_type}):\n{result.text}" for n, (subtask, result) in parts)
     return ToolResult(text, is_error=all(result.is_error for result in results))
 
 
-async def _admit(context: AgentContext, id: str, subtask: Subtask) -> AgentTask | str:
-    """The subagent's task, or why there will be none."""
-    parent, crew = context.agent.task, context.crew
-    allowed = _allowed_roles(parent)
+async def _admit(context: AgentToolContext, id: str, subtask: Subtask) -> AgentProcess | str:
+    """The subagent, or why there will be none."""
+    caller, parent = context.caller, context.caller.process
+    allowed = _allowed_roles(caller)
     wanted = subtask.subagent_type.strip()
     role = wanted if wanted in allowed else next((name for name in allowed if name.lower() == wanted.lower()), None)
     if role is None:
         return f"you cannot delegate to {wanted[:80]!r}; {suggest(wanted[:80], allowed)}"
-    if subtask.tools and (extra := set(subtask.tools) - set(tools := await own_tools(crew, allowed[role], parent))):
+    tools = await role_tools(caller.services.toolbox, allowed[role], parent) if subtask.tools else {}
+    if extra := set(subtask.tools or ()) - set(tools):
         return f"{role} has no tool {min(extra)!r}, and you can only narrow its tools; {suggest(min(extra), tools)}"
     if any(folded(subtask.description) == folded(above.assignment.task) for above in parent.lineage()):
         return "that task repeats your own or an ancestor's; do it yourself, or hand over a smaller part"
@@ -200,21 +188,13 @@ async def _admit(context: AgentContext, id: str, subtask: Subtask) -> AgentTask 
         delegated=True,
         tags={**parent.assignment.tags, "parent": parent.name, "call": context.call_id},
     )
-    if allowed[role].cacheable and (same := crew.same_task(assignment)) and not _waits_for(same, parent):
+    # Sharing an agent that waits for us, however indirectly, would leave both waiting for ever.
+    if allowed[role].cacheable and (same := caller.run.same_work(assignment)) and not same.waits_for(parent):
         return same
-    if why := why_closed(parent):
+    if why := why_closed(caller):
         return f"{why}; finish with what you have"
-    context.agent.check_alive()
-    return crew.add(assignment)
-
-
-def _waits_for(task: AgentTask, other: AgentTask) -> bool:
-    """Sharing a task that waits for us, however indirectly, would leave both waiting for ever."""
-    seen, stack = {task}, [task]
-    while stack:
-        stack += (fresh := stack.pop().awaited - seen)
-        seen |= fresh
-    return other in seen
+    caller.check_alive()
+    return caller.run.agent(assignment)
 
 
 def _shown(outcome: Outcome) -> ToolResult:
@@ -223,8 +203,8 @@ def _shown(outcome: Outcome) -> ToolResult:
     return ToolResult(outcome.summary or outcome.output or "(no text)")
 
 
-def _allowed_roles(task: AgentTask) -> dict[str, Role]:
-    return delegates_of(task.role, task.crew.roles)
+def _allowed_roles(context: AgentContext) -> dict[str, Role]:
+    return delegates_of(context.process.role, context.run.roles)
 
 
 @lru_cache(maxsize=256)

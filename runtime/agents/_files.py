@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import StringConstraints
 
 from runtime._settings import suggest
-from runtime.agents._incarnation import AgentContext
+from runtime.agents._context import AgentToolContext
 from runtime.tools import Tool, ToolResult, tool
 
 _PREFIX = "file/"
@@ -17,10 +17,10 @@ _MAX_FILES = 1000
 _Path = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=200)]
 
 
-@tool(idempotent=True, timeout=None)
-async def write_file(context: AgentContext, path: _Path, content: str) -> str | ToolResult:
+@tool(idempotent=True, timeout=None, serial=True)
+async def write_file(context: AgentToolContext, path: _Path, content: str) -> str | ToolResult:
     """Create or replace a file that the other agents of this session can read."""
-    store, most = context.crew.store, context.agent.limits.file_chars_per_session
+    store, most = context.caller.run.store, context.caller.limits.file_chars_per_session
     others = [len(json.loads(value)) for name, value in store.named(_PREFIX).items() if name != path]
     if len(others) >= _MAX_FILES or sum(others) + len(content) > most:
         why = f"a session's files hold at most {most} characters in {_MAX_FILES} files; delete or shorten one"
@@ -29,25 +29,25 @@ async def write_file(context: AgentContext, path: _Path, content: str) -> str | 
     return f"Wrote {len(content)} characters to {path}."
 
 
-@tool(idempotent=True, timeout=None)
-async def read_file(context: AgentContext, path: _Path) -> str | ToolResult:
+@tool(idempotent=True, timeout=None, serial=True)
+async def read_file(context: AgentToolContext, path: _Path) -> str | ToolResult:
     """Read one of this session's shared files."""
-    files = context.crew.store.named(_PREFIX)
+    files = context.caller.run.store.named(_PREFIX)
     if path not in files:
         return ToolResult(f"There is no file {path!r}; {suggest(path, files)}", is_error=True)
     return str(json.loads(files[path]))
 
 
-@tool(idempotent=True, timeout=None)
-async def list_files(context: AgentContext) -> dict[str, int]:
+@tool(idempotent=True, timeout=None, serial=True)
+async def list_files(context: AgentToolContext) -> dict[str, int]:
     """List this session's shared files, each with its length in characters."""
-    return {path: len(json.loads(value)) for path, value in sorted(context.crew.store.named(_PREFIX).items())}
+    return {path: len(json.loads(value)) for path, value in sorted(context.caller.run.store.named(_PREFIX).items())}
 
 
-@tool(idempotent=True, timeout=None)
-async def delete_file(context: AgentContext, path: _Path) -> str:
+@tool(idempotent=True, timeout=None, serial=True)
+async def delete_file(context: AgentToolContext, path: _Path) -> str:
     """Delete one of this session's shared files."""
-    store = context.crew.store
+    store = context.caller.run.store
     await store.commit(store.put(_PREFIX + path, None))
     return f"There is now no file {path}."
 

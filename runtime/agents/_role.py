@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from runtime._settings import Duration, Names, Settings, one_or_many, suggest
+from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.subsumption import SubsumptionLayer
 
@@ -36,6 +37,7 @@ class Role(Settings):
     timeout: Duration | None = None
     files: bool = False
     memory: bool = False
+    mailbox: int = Field(default=MAILBOX, ge=1, le=10_000)
     body: str | Callable[..., Awaitable[object]] | None = None
 
 

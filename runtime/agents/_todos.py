@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from runtime.agents._incarnation import AgentContext
-from runtime.agents._steps import Planned, Todo
+from runtime.agents._context import AgentToolContext
+from runtime.agents._entries import Planned, Todo
 from runtime.tools import Tool, ToolResult, tool
 
 _Text = Annotated[str, Field(min_length=1, max_length=2000)]
@@ -20,9 +20,9 @@ class Item(BaseModel):
 
 
 @tool(idempotent=True, timeout=None)
-async def write_todos(context: AgentContext, todos: Annotated[list[Item | _Text], Field(max_length=100)]) -> str:
+async def write_todos(context: AgentToolContext, todos: Annotated[list[Item | _Text], Field(max_length=100)]) -> str:
     """Plan work of several steps: replace your whole list of things to do. They are numbered from 1."""
-    summaries = {todo.content: todo.summary for todo in context.agent.history.todos}
+    summaries = {todo.content: todo.summary for todo in context.caller.history.todos}
     items = (Item(content=item) if isinstance(item, str) else item for item in todos)
     return await _store(
         context,
@@ -34,14 +34,14 @@ async def write_todos(context: AgentContext, todos: Annotated[list[Item | _Text]
 
 
 @tool(idempotent=True, timeout=None)
-async def read_todos(context: AgentContext) -> str:
+async def read_todos(context: AgentToolContext) -> str:
     """Read your list of things to do."""
-    return _listing(context.agent.history.todos)
+    return _listing(context.caller.history.todos)
 
 
 @tool(idempotent=True, timeout=None)
 async def mark_todo_completed(
-    context: AgentContext, id: int, summary: Annotated[str, Field(max_length=2000)] = ""
+    context: AgentToolContext, id: int, summary: Annotated[str, Field(max_length=2000)] = ""
 ) -> str | ToolResult:
     """Mark one thing on your list as completed.
 
@@ -49,17 +49,17 @@ async def mark_todo_completed(
         id: Its number.
         summary: What came of it.
     """
-    todos = context.agent.history.todos
+    todos = context.caller.history.todos
     if not 1 <= id <= len(todos):
         return ToolResult(f"There is no number {id}.\n{_listing(todos)}", is_error=True)
     done = {"status": "completed", "summary": summary}
     return await _store(context, (todo.model_copy(update=done) if todo.id == id else todo for todo in todos))
 
 
-async def _store(context: AgentContext, todos: Iterable[Todo]) -> str:
+async def _store(context: AgentToolContext, todos: Iterable[Todo]) -> str:
     step = Planned(todos=tuple(todos))
-    await context.agent.commit(step)
-    await context.agent.publish("todos", todos=[todo.model_dump() for todo in step.todos])
+    await context.caller.commit(step)
+    await context.caller.publish("todos", todos=[todo.model_dump() for todo in step.todos])
     return _listing(step.todos)
 
 

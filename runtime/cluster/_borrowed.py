@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from runtime.agents import Claim, Spend
+from runtime.calls import Claim, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToHead
 from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket

@@ -49,7 +49,7 @@ class Keeper(Actor):
             await asyncio.sleep(self._pool.setup.config.journal.lease / 3)
 
     async def _resume_orphans(self) -> None:
-        pool, nobody = self._pool, self._pool.tree.sessions.owner
+        pool, nobody = self._pool, self._pool.tree.sessions.directory.owner
         if pool.tree.sessions.draining or not await self._journal.orphans(nobody):
             return
         await pool.wait_any()

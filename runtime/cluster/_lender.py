@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from actors.lowlevel import log
-from runtime.agents import Claim, Services, Spend
+from runtime.calls import Claim, Services, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event

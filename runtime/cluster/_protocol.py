@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from runtime.agents import Claim, Spend
+from runtime.calls import Claim, Spend
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
 from runtime.journal import Answer, Batch

@@ -51,7 +51,7 @@ class Worker:
         await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
         if self._life.done():
             self._life.result()
-        return Identity(self._runtime.tree.sessions.owner, os.uname().nodename, os.getpid())
+        return Identity(self._runtime.tree.sessions.directory.owner, os.uname().nodename, os.getpid())
 
     async def _live(self, setup: Setup, started: asyncio.Future[None]) -> None:
         async with AsyncExitStack() as stack:
@@ -83,7 +83,7 @@ class Worker:
 
     async def _pulse(self, tree: Tree, beat: float) -> None:
         while tree.root.alive:
-            self.link.runs = runs = tree.sessions.active
+            self.link.runs = runs = len(tree.sessions.directory.runs)
             self._admission.providers = await self.link.call(ToHead.pulse, runs)
             await asyncio.sleep(beat)
         if not self._stopping.is_set():
@@ -105,7 +105,7 @@ class Worker:
         return await self._runtime.drain(seconds)
 
     def resume(self, session: str) -> None:
-        self._runtime.tree.sessions.resume(session)
+        self._runtime.tree.sessions.directory.session(session)
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         self._reporter.watch(topic, wanted)

@@ -29,7 +29,7 @@ class Actions:
         sessions = self._sessions
         match operation:
             case ops.Submit():
-                result = await sessions.submit(_request(operation))
+                result, _ = await sessions.submit(_request(operation))
             case ops.Wait(id, timeout):
                 result = await self._wait(id, timeout)
             case ops.Show(id):
@@ -41,12 +41,12 @@ class Actions:
         return result.model_dump(mode="json")
 
     async def _command(self, operation: ops.Operation[Any]) -> str:
-        sessions = self._sessions
+        sessions = self._sessions.commands
         match operation:
             case ops.Steer(id, text):
                 return f"sent to {_count(await sessions.steer(id, text), 'agent')}"
             case ops.Send(text, session, role, index):
-                return f"sent to {_count(await sessions.send(text, session, role, index), 'agent')}"
+                return f"sent to {_count(await sessions.tell_all(text, session, role, index), 'agent')}"
             case ops.Approve(id, call_id):
                 return f"approved {await sessions.decide(id, True, call_id)} in run {id}"
             case ops.Deny(id, call_id, reason):
@@ -58,9 +58,9 @@ class Actions:
                 await sessions.release(session, target)
                 return f"released {target} in session {session}"
             case ops.Kill(key):
-                return self._kill(self._supervised(key))
+                return self._kill(await self._supervised(key))
             case ops.Restart(key):
-                return await self._restart(self._supervised(key))
+                return await self._restart(await self._supervised(key))
         raise TypeError(f"{operation!r} is not an operation")
 
     async def _wait(self, id: str, timeout: float | None) -> Result:
@@ -69,7 +69,9 @@ class Actions:
                 return await self._sessions.wait(id)
         return await self._sessions.result(id)
 
-    def _supervised(self, key: str) -> Snapshot:
+    async def _supervised(self, key: str) -> Snapshot:
+        if (parsed := parse_key(key)) not in self._registry:
+            await self._sessions.commands.wake_agent(parsed)
         actor = find_actor(self._registry, key)
         if actor.status == "zombie":
             raise BeamtreeError(

@@ -137,5 +137,9 @@ class Trails:
         elif event.type == "agent_started" and len(self._trails) < _MAX_TRAILS:
             self._trails[event.key] = (event,)
 
+    def forget(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._trails.pop(key, None)
+
     def of(self, keys: Iterable[str]) -> list[Event]:
         return sorted((event for key in keys for event in self._trails.get(key, ())), key=lambda event: event.at)

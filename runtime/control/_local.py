@@ -10,7 +10,7 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, TypeVar, cast
@@ -21,17 +21,16 @@ from runtime._keys import system_key
 from runtime.config import Config
 from runtime.control import _events, answers
 from runtime.control import operations as ops
-from runtime.control._actions import ROOT, Actions, find_actor
+from runtime.control._actions import ROOT, Actions, find_actor, parse_key
 from runtime.control._actor import CONTROL
 from runtime.control._main_loop import MainLoop
 from runtime.control._metrics import Meters
 from runtime.control._pace import SLICE
 from runtime.control._reload import Reloader
-from runtime.control._rows import is_wanted, paced, plain, row_of
+from runtime.control._rows import is_wanted, paced, parked_row, plain, row_of
 from runtime.control._runs import Listed, check_amounts, list_runs
 from runtime.control._watchdog import Watchdog, describe_blockage
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
-from runtime.coordination import DEFAULT_TEAM
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
 from runtime.providers import Providers
@@ -41,6 +40,8 @@ T = TypeVar("T")
 
 _EVENTS_EXPLAINED = 12
 _START_POLL = 0.05
+MOST_PARKED = 1000
+_PARKED_WITHIN = 1.0
 
 
 class LocalOperations:
@@ -61,6 +62,7 @@ class LocalOperations:
         bus: EventBus,
         config: Callable[[], Config],
         temporary: bool = False,
+        shows_parked: bool = True,
     ) -> None:
         self.on_stop: Callable[[], object] | None = None
         self.on_reload: Callable[[], Awaitable[object]] | None = None
@@ -70,6 +72,8 @@ class LocalOperations:
         self._bus = bus
         self._config = config
         self._temporary = temporary
+        self._shows_parked = shows_parked
+        self._directory = sessions.directory
         self._actions = Actions(registry, sessions)
         self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
@@ -80,6 +84,7 @@ class LocalOperations:
         self._trails = _events.Trails()
         bus.listen(self._meters.record, Meters.TYPES)
         bus.listen(self._trails.record, _events.Trails.TYPES)
+        sessions.directory.on_parked = self._trails.forget
 
     def __enter__(self) -> Self:
         self._watching.enter_context(self._watchdog.watching())
@@ -144,8 +149,31 @@ class LocalOperations:
         blockage = self._watchdog.blockage()
         snapshots = paced(self._registry.snapshots(session=wanted.session, role=wanted.role))
         actors = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), wanted)]
-        providers = self._provider_rows()
-        return {"actors": actors, "providers": providers, "blocked": blockage, "offline": False, "at": time.time()}
+        listed = {(row["key"], row.get("run")) for row in actors}
+        parked = await self._parked(wanted, session=wanted.session, role=wanted.role, run=wanted.run)
+        actors += [row for row in parked if is_wanted(row, wanted) and (row["key"], row["run"]) not in listed]
+        return {
+            "actors": actors,
+            "providers": self._provider_rows(),
+            "blocked": blockage,
+            "offline": False,
+            "at": time.time(),
+            "parked_runs": self._directory.parked,
+        }
+
+    async def _parked(self, wanted: ops.Dump, **filters: str | None) -> list[answers.Actor]:
+        """They are in the journal, so they are left out while the loop is blocked or storage is away."""
+        directory, environment = self._directory, self._directory.environment
+        may_be_some = directory.parked or self._sessions.shared or not directory.counted
+        if not (may_be_some and self._shows_parked) or self._watchdog.blockage():
+            return []
+        with suppress(BeamtreeError, TimeoutError):
+            async with asyncio.timeout(_PARKED_WITHIN):
+                waiters = await self._on_loop(
+                    partial(environment.journal.fail_fast.parked, **filters, limit=MOST_PARKED)
+                )
+            return [parked_row(each, wanted, environment.clock.now()) for each in waiters]
+        return []
 
     async def _why(self, asked: ops.Why) -> answers.Explanation:
         blockage = self._watchdog.blockage()
@@ -157,7 +185,12 @@ class LocalOperations:
             except UsageError:  # it has just ended
                 return None
 
-        chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
+        shown = ops.Dump(prompts=asked.prompts)
+        if parse_key(asked.key) not in self._registry and (parked := await self._parked(shown, key=asked.key)):
+            rows = {row["key"]: row for row in await self._parked(shown, run=parked[0]["run"])}
+            chain = await chain_from(parked[0], rows.get)
+        else:
+            chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
         stack = stack_of(chain[-1], self._registry)
         events = self._trails.of(row["key"] for row in chain)[-_EVENTS_EXPLAINED:]
         return {
@@ -169,7 +202,8 @@ class LocalOperations:
         }
 
     async def _runs(self, wanted: ops.Runs) -> list[Listed]:
-        records = await self._sessions.runs(session=wanted.session, unfinished=wanted.unfinished, limit=wanted.limit)
+        journal = self._directory.environment.journal.fail_fast
+        records = await journal.runs(session=wanted.session, unfinished=wanted.unfinished, limit=wanted.limit)
         listed: list[Listed] = []
         for count, record in enumerate(records, start=1):
             listed.append((record, None if record.result else await self._sessions.result(record.id)))
@@ -185,7 +219,7 @@ class LocalOperations:
         return {"dead_letters": [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in letters]}
 
     def _models(self) -> answers.ModelList:
-        roles, teams = self._sessions.roles.items(), {"default": DEFAULT_TEAM, **self._sessions.teams}.items()
+        roles, teams = self._sessions.roles.items(), self._directory.configuration().teams.items()
         models: list[answers.Model] = [{"name": n, "kind": "role", "description": r.description} for n, r in roles]
         for name, team in teams:
             members = ", ".join(dict.fromkeys(member.role for member in team.roles))
@@ -220,6 +254,7 @@ class LocalOperations:
         text = await self._meters.exposition(
             paced(self._registry.snapshots()),
             self._provider_rows(),
+            parked=(self._directory.parked, self._directory.parked_asking) if self._shows_parked else (0, 0),
             lag=self._watchdog.lag,
             blocked=blockage["seconds"] if blockage else 0,
         )

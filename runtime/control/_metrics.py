@@ -90,29 +90,42 @@ class Meters:
             self._cost(model).inc(usage["cost"])
 
     async def exposition(
-        self, snapshots: AsyncIterator[Snapshot], providers: Sequence[Json], *, lag: float, blocked: float
+        self,
+        snapshots: AsyncIterator[Snapshot],
+        providers: Sequence[Json],
+        *,
+        parked: tuple[int, int],
+        lag: float,
+        blocked: float,
     ) -> str:
         gauges = [
-            *await self._actor_gauges(snapshots),
+            *await self._actor_gauges(snapshots, *parked),
             *_provider_gauges(providers),
             _gauge("loop_lag_seconds", "How long the event loop took to answer the last ping", lag),
             _gauge("loop_blocked_seconds", "How long the event loop has been blocked, or 0", blocked),
         ]
         return generate_latest(_Scrape([*self._registry.collect(), *gauges])).decode()
 
-    async def _actor_gauges(self, snapshots: AsyncIterator[Snapshot]) -> list[Metric]:
+    async def _actor_gauges(
+        self, snapshots: AsyncIterator[Snapshot], parked_runs: int, parked_asking: int
+    ) -> list[Metric]:
         statuses: Tally[str] = Tally()
-        stuck = queued = restarts = 0
+        stuck = stalled = asking = queued = restarts = 0
         fullest = 0.0
         async for snapshot in snapshots:
             statuses[self._status(snapshot.status)] += 1
-            stuck += is_stuck(snapshot, STUCK_AFTER)
+            asking += (asks := snapshot.extras.get("waits_for_person") is True)
+            stuck += (no_progress := is_stuck(snapshot, STUCK_AFTER))
+            stalled += no_progress and not asks
             queued += snapshot.mailbox
             restarts += snapshot.restarts
             fullest = max(fullest, snapshot.mailbox / snapshot.capacity)
         return [
             _gauges("actors", "Actors", "status", statuses.items()),
-            _gauge("actors_stuck", "Actors that `dump --stuck` lists", stuck),
+            _gauge("actors_stuck", "Actors that `dump --stuck` lists", stuck + parked_asking),
+            _gauge("actors_stalled", "Stuck actors, without those that wait for a person", stalled),
+            _gauge("agents_waiting", "Agents that wait for a person", asking + parked_asking),
+            _gauge("runs_parked", "Runs that only wait, and have left memory", parked_runs),
             _gauge("actor_restarts", "Restarts of the actors now registered", restarts),
             _gauge("mailbox_messages", "Messages in all mailboxes", queued),
             _gauge("mailbox_fullest_ratio", "The fullest mailbox's share of its capacity", fullest),

@@ -15,7 +15,7 @@ from runtime.control._rows import is_wanted, without_prompts
 from runtime.control._runs import check_amounts, list_runs
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
-from runtime.sessions import AgentReport, Report, report_of
+from runtime.sessions import AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
@@ -40,7 +40,7 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> obje
             return _dump(journal, operation)
         case ops.Runs():
             records = journal.runs(session=operation.session, unfinished=operation.unfinished, limit=operation.limit)
-            listed = ((each, None if each.result else report_of(each, journal.entries(each.id))) for each in records)
+            listed = ((each, None if each.result else result_of(each, journal.entries(each.id))) for each in records)
             return await list_runs(operation, listed)
         case ops.Show(id):
             if (record := journal.run(id)) is None:

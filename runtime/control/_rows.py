@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, cast
 
-from registry import Snapshot
+from registry import Key, Snapshot
 from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
+from runtime.journal import Parked
 
 _AT_REST = frozenset({"idle", "draining"})
 _IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
@@ -58,10 +60,33 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
     }
     for name, value in snapshot.extras.items():
         row.setdefault(str(name), plain(value))
-    if snapshot.waits_for is not None and not row.get("waits_for"):
+    if snapshot.waits_for is not None and "waits_for" not in row:
         row["waits_for"] = [str(snapshot.waits_for)]
     if blockage and blockage["actor"] == row["key"]:
         row.update(status="blocking", stuck=True, waiting_on=f"{blockage['file']}:{blockage['line']}")
+    return cast("Actor", row if wanted.prompts else without_prompts(row))
+
+
+def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
+    """The row of an agent that has left memory, from what it described then."""
+    key, facts = Key.parse(waiter.key), json.loads(waiter.data)
+    idle = max(facts["idle"] + now - facts.pop("at"), 0.0)
+    row: Json = {
+        "key": waiter.key,
+        "session": key.session,
+        "role": key.role,
+        "index": key.index,
+        "type": "Agent",
+        "parent": None,
+        "dropped": 0,
+        "restarts": 0,
+        "last_exit": None,
+        "handler": None,
+        "parked": True,
+        **facts,
+        "idle": round(idle, 3),
+        "stuck": idle >= wanted.stuck_after and not facts["waits_for"],
+    }
     return cast("Actor", row if wanted.prompts else without_prompts(row))
 
 

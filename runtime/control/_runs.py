@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ from runtime.control.answers import RunList, RunSummary
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
 from runtime.journal import RunRecord
-from runtime.sessions import Result
+from runtime.sessions import Result, request_of, result_of
 
 MAX_LIMIT = 10_000
 
@@ -37,8 +36,8 @@ async def list_runs(wanted: Runs, listed: Iterable[Listed]) -> RunList:
 
 
 def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSummary:
-    request = json.loads(record.request)
-    result = standing.model_dump(mode="json") if standing else json.loads(record.result or "{}")
+    request = request_of(record)
+    result = (standing or result_of(record)).model_dump(mode="json", include={"error", "usage"})
     role = request.get("role") or ("planner" if request.get("plan") else None)
     team = request.get("team", "default")
     summary: RunSummary = {

@@ -87,6 +87,8 @@ class Actor(TypedDict):
     worker: NotRequired[str]  # in a cluster
     # Agents only:
     waits_for: NotRequired[list[str]]  # the keys of those it waits for
+    waits_for_person: NotRequired[bool]
+    parked: NotRequired[bool]  # it has left memory, and this row is from the journal
     provider: NotRequired[str | None]  # during a model call
     run: NotRequired[str]
     task_id: NotRequired[str]
@@ -117,6 +119,7 @@ class Tree(TypedDict):
     providers: list[Json]  # name, breaker, in_flight, queued, and the limits
     blocked: Blockage | None
     offline: bool  # read from the journal: these are the agents that a restart would resume
+    parked_runs: NotRequired[int]  # that have left memory; `actors` has at most 1,000 of their agents
     unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
     at: float  # offline, the journal's last entry
 

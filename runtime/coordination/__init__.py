@@ -4,11 +4,12 @@ team = Team(roles=["researcher"] * 5, policy="quorum", quorum=3, deadline="2m")
 result = await runtime.run("Is 2027 prime? Answer yes or no.", team=team)
 """
 
+from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._coordinate import coordinate
-from runtime.coordination._outcome import MemberResult, TeamOutcome
+from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
 from runtime.coordination._planning import planned_roles, run_plan
 from runtime.coordination._reports import SpecialistReport
-from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun
+from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun, import_path
 from runtime.coordination._tools import (
     aggregate_results,
     detect_cross_consultation,
@@ -18,19 +19,7 @@ from runtime.coordination._tools import (
 )
 
 __all__ = [
-    "DEFAULT_TEAM",
-    "Member",
-    "MemberResult",
-    "SpecialistReport",
-    "Team",
-    "TeamOutcome",
-    "aggregate_results",
-    "as_begun",
-    "coordinate",
-    "detect_cross_consultation",
-    "format_specialist_message",
-    "generate_unified_response",
-    "planned_roles",
-    "resolve_conflicts",
-    "run_plan",
-]
+    "DEFAULT_TEAM", "CoordinatorContext", "Member", "MemberResult", "SpecialistReport", "Team", "TeamOutcome",
+    "aggregate_results", "as_begun", "coordinate", "detect_cross_consultation", "failed", "format_specialist_message",
+    "generate_unified_response", "import_path", "planned_roles", "resolve_conflicts", "run_plan",
+]  # fmt: skip

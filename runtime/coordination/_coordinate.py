@@ -1,21 +1,19 @@
 """A task on a team, round by round.
 
-This runs again from the top after a crash. Every assignment's id derives from its round and seat, so the crew finds
-each agent again, and nobody works twice.
+This runs again from the top after a crash. Every assignment's id derives from its round and seat, so each
+agent is found again, and nobody works twice.
 """
 
 from __future__ import annotations
 
-import asyncio
-import json
-import time
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 
 from runtime._values import Value
-from runtime.agents import Assignment, Crew, OutputFormat
+from runtime.agents import Assignment, OutputFormat
+from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._gather import Gathered, Seat, gather
 from runtime.coordination._outcome import (
     MemberResult,
@@ -29,8 +27,8 @@ from runtime.coordination._outcome import (
     no_answer,
     why_absent,
 )
-from runtime.coordination._panel import Panel
 from runtime.coordination._policies import VOTE_PROMPT, VOTE_SCHEMA, PolicyError, Vote, best_scored, new_tally
+from runtime.coordination._resolve_round import ResolveRound
 from runtime.coordination._structured import read, record
 from runtime.coordination._team import Team, seats, with_functions
 from runtime.errors import UsageError
@@ -44,31 +42,24 @@ class _Choice(Value):
     best: int
 
 
-async def coordinate(team: Team, task: str, crew: Crew) -> TeamOutcome:
+async def coordinate(context: CoordinatorContext, team: Team, task: str) -> TeamOutcome:
     """Run `task` on `team`. Members' failures, the deadline and faults in the user's functions are all outcomes."""
+    search_path = context.run.settings.search_path
     try:
-        team.check(crew.roles, crew.search_path)  # the config may have changed since the run was accepted
+        team.check(context.run.roles, search_path)  # the config may have changed since the run was accepted
     except UsageError as error:
         return failed(error.kind, error.message)
-    coordinator = _Coordinator(with_functions(team, crew.search_path), task, crew, await _started_at(crew))
-    return disclosed(await coordinator.run())
+    started_at = await context.step("started_at", float, context.now)
+    return disclosed(await _Rounds(context, with_functions(team, search_path), task, started_at).run())
 
 
-async def _started_at(crew: Crew) -> float:
-    if note := crew.note("started_at"):
-        return float(note)
-    now = time.time()
-    await crew.record("started_at", json.dumps(now))
-    return now
-
-
-class _Coordinator:
-    def __init__(self, team: Team, task: str, crew: Crew, started_at: float) -> None:
+class _Rounds:
+    def __init__(self, context: CoordinatorContext, team: Team, task: str, started_at: float) -> None:
         self._team = team
         self._task = task
-        self._crew = crew
+        self._context = context
         self._started_at = datetime.fromtimestamp(started_at, UTC)
-        start = asyncio.get_running_loop().time() - max(0.0, time.time() - started_at)
+        start = min(started_at, context.now())
         self._deadline = start + team.deadline
         self._members_deadline = start + team.deadline * (MEMBERS_SHARE if team.closer else 1)
         self._headcount = Counter(member.role for member in team.roles)
@@ -79,9 +70,9 @@ class _Coordinator:
         for number in range(1, self._team.rounds + 1):
             name = f"round{number}"
             outcome, timed_out = await self._round(name, recap)
-            await self._crew.end_turn(name)
-            if self._crew.halted:
-                return outcome.model_copy(update={"status": self._crew.halted})
+            await self._context.end_turn(name)
+            if self._context.run.halted:
+                return outcome
             if outcome.status == "completed":
                 last_answer = outcome
             elif last_answer and outcome.error and outcome.output is None and outcome.status != "suppressed":
@@ -93,9 +84,9 @@ class _Coordinator:
 
     async def _round(self, name: str, recap: str) -> tuple[TeamOutcome, bool]:
         team, everyone = self._team, self._seats(name, recap)
-        ask = partial(gather, self._crew, until=self._members_deadline, layered=team.order == "layered")
+        ask = partial(gather, self._context, until=self._members_deadline, layered=team.order == "layered")
         if team.policy == "resolve":
-            gathered = await Panel(team, self._task, self._crew, name, self._started_at, ask).convene(everyone)
+            gathered = await ResolveRound(team, self._task, self._context, name, self._started_at, ask).run(everyone)
         else:
             gathered = await ask(f"{name}/closing", everyone, tally=partial(new_tally, team))
         outcome = await self._decide(name, gathered)
@@ -105,7 +96,7 @@ class _Coordinator:
         return outcome.model_copy(update={"members": tuple(gathered.members)}), gathered.timed_out
 
     def _seats(self, name: str, recap: str) -> list[Seat]:
-        levels = {role: self._crew.roles[role].level for role in self._headcount}
+        levels = {role: self._context.run.roles[role].level for role in self._headcount}
         vote = OutputFormat(VOTE_SCHEMA, partial(read, Vote)) if self._team.weighted else None
         recap = recap and f"The team's last round came to this. Improve on it.\n\n{recap}"
         part_of = "\n\n".join(filter(None, [f"Your task is one part of this larger one:\n\n{self._task}", recap]))
@@ -187,7 +178,7 @@ class _Coordinator:
             output=output,
             may_delegate=False,
         )
-        gathered = await gather(self._crew, f"{id}/closing", [Seat(role, assignment)], until=self._deadline)
+        gathered = await gather(self._context, f"{id}/closing", [Seat(role, assignment)], until=self._deadline)
         return gathered.members[0]
 
 

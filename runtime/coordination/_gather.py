@@ -6,16 +6,15 @@ as the fan-out closes, and a coordinator that replays reads them back instead of
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
 from runtime._values import Value
-from runtime.agents import Assignment, Crew, FinalStatus, Outcome
+from runtime.agents import Assignment, FinalStatus, Outcome
+from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally
+from runtime.durable import Children
 from runtime.model import Failure
 from runtime.subsumption import SubsumptionLayer
 
@@ -45,7 +44,7 @@ class Gathered:
 
 
 async def gather(
-    crew: Crew,
+    context: CoordinatorContext,
     name: str,
     seats: Sequence[Seat],
     *,
@@ -53,13 +52,9 @@ async def gather(
     layered: bool = False,
     tally: Callable[[], Tally] = Everyone,
 ) -> Gathered:
-    """`name` is unique in the run, and `until` is by the loop's clock. If cancelled, the members go on working."""
-    fan_out = _FanOut(crew, seats, tally)
-    if note := crew.note(name):
-        closing = Closing.model_validate_json(note)
-    else:
-        closing = await fan_out.run(until, layered)
-        await crew.record(name, closing.model_dump_json())
+    """`name` is unique in the run, and `until` is a moment. If cancelled, the members go on working."""
+    fan_out = _FanOut(context, seats, tally)
+    closing = await context.step(name, Closing, lambda: fan_out.run(until, layered))
     stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
     outcomes, ended = fan_out.ended | stopped, set(closing.ended)
     members = [
@@ -70,22 +65,16 @@ async def gather(
 
 
 class _FanOut:
-    def __init__(self, crew: Crew, seats: Sequence[Seat], new_tally: Callable[[], Tally]) -> None:
-        self._crew = crew
+    def __init__(self, context: CoordinatorContext, seats: Sequence[Seat], new_tally: Callable[[], Tally]) -> None:
+        self._context = context
         self._seats = seats
         self._new_tally = new_tally
         self._tally = new_tally()
-        self._asking: dict[int, asyncio.Task[Outcome]] = {}
-        self._arrivals: asyncio.Queue[int] = asyncio.Queue(len(seats))
         self.ended: dict[int, Outcome] = {}
 
     async def run(self, until: float | None, layered: bool) -> Closing:
-        try:
-            if closing := await self._ask_in_waves(self._waves(layered), until):
-                return closing
-        finally:
-            for task in self._asking.values():
-                task.cancel()
+        if closing := await self._ask_in_waves(self._waves(layered), until):
+            return closing
         # Stop first: after a restart past the deadline, this is what finds the answers that were in time.
         stopped = await self.stop_the_rest("timed_out")
         self.ended |= stopped
@@ -93,43 +82,35 @@ class _FanOut:
 
     async def stop_the_rest(self, status: FinalStatus) -> dict[int, Outcome]:
         rest = [n for n in range(len(self._seats)) if n not in self.ended]
-        outcomes = await asyncio.gather(*(self._crew.stop(self._seats[n].assignment, status) for n in rest))
+        outcomes = await self._context.stop((self._seats[n].assignment for n in rest), status)
         return dict(zip(rest, outcomes, strict=True))
 
     def _waves(self, layered: bool) -> list[list[int]]:
         waves: dict[int, list[int]] = {}
         for n, seat in enumerate(self._seats):
-            layer = SubsumptionLayer.of(self._crew.roles[seat.assignment.role].level) if layered else 0
+            layer = SubsumptionLayer.of(self._context.run.roles[seat.assignment.role].level) if layered else 0
             waves.setdefault(layer, []).append(n)
         return [waves[layer] for layer in sorted(waves, reverse=True)]
 
     async def _ask_in_waves(self, waves: list[list[int]], until: float | None) -> Closing | None:
         """None if time runs out. A layer that overruns its share of it works on, but no longer holds up those below."""
-        for begun, wave in enumerate(waves):
-            share = None if until is None else (until - asyncio.get_running_loop().time()) / (len(waves) - begun)
-            if share is not None and share <= 0:
-                return None
-            for n in wave:
-                self._asking[n] = asyncio.create_task(self._crew.ask(self._seats[n].assignment))
-                self._asking[n].add_done_callback(partial(self._arrive, n))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(share):
-                    if closing := await self._take_arrivals():
+        context, seat_of = self._context, {seat.assignment.id: n for n, seat in enumerate(self._seats)}
+        with Children(context) as working:
+            for begun, wave in enumerate(waves):
+                if until is not None and until <= context.now():
+                    return None
+                context.check_alive()
+                for n in wave:
+                    working.add(agent := context.run.agent(self._seats[n].assignment))
+                began = agent.history.first_at  # not now, so that a replay gives the layer no more time
+                while working and (
+                    ended := await working.next(until and began + (until - began) / (len(waves) - begun))
+                ):
+                    self.ended[seat_of[ended.id]] = ended.outcome
+                    # The running tally is only a hint: an answer that it counted may have been suppressed since.
+                    if self._seems_settled(seat_of[ended.id]) and (closing := self._closing()).verdict:
                         return closing
         return self._closing() if len(self.ended) == len(self._seats) else None
-
-    def _arrive(self, seat: int, _: object) -> None:
-        self._arrivals.put_nowait(seat)
-
-    async def _take_arrivals(self) -> Closing | None:
-        """Until all who were asked have ended, or sooner with a verdict."""
-        while len(self.ended) < len(self._asking):
-            n = await self._arrivals.get()
-            self.ended[n] = self._asking[n].result()
-            # The running tally is only a hint: an answer that it counted may have been suppressed since.
-            if self._seems_settled(n) and (closing := self._closing()).verdict:
-                return closing
-        return None
 
     def _seems_settled(self, arrived: int) -> bool:
         try:
@@ -139,7 +120,7 @@ class _FanOut:
 
     def _closing(self, *, timed_out: bool = False) -> Closing:
         """Count again, from the suppressions as they stand now."""
-        suppressed = {n: why for n, outcome in self.ended.items() if (why := suppression_of(self._crew, outcome))}
+        suppressed = {n: why for n, outcome in self.ended.items() if (why := self._context.suppression_of(outcome.id))}
         self._tally = self._new_tally()
         try:
             verdict = self._verdict(self.ended)
@@ -149,15 +130,9 @@ class _FanOut:
 
     def _verdict(self, uncounted: Mapping[int, Outcome]) -> TeamOutcome | None:
         for n, outcome in uncounted.items():
-            if outcome.status == "completed" and not self._crew.suppression(outcome):
+            if outcome.status == "completed" and not self._context.suppression_of(outcome.id):
                 self._tally.count(n, result_of(self._seats[n].name, outcome))
         return self._tally.verdict(pending=len(self._seats) - len(self.ended))
-
-
-def suppression_of(crew: Crew, outcome: Outcome) -> str | None:
-    """Why a completed answer must be left out, if it must."""
-    info = crew.suppression(outcome) if outcome.status == "completed" else None
-    return f"suppressed by {info['suppressor_id']}: {info['reason']}" if info else None
 
 
 def result_of(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:

@@ -8,12 +8,12 @@ on which branch was faster. The settings may be edited before a replay, so who p
 from __future__ import annotations
 
 import asyncio
-import json
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from runtime.agents import Assignment, Crew, Outcome, OutputFormat, Role, delegates_of, folded
+from runtime.agents import Assignment, Outcome, OutputFormat, Role, delegates_of, folded
+from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._gather import Seat, gather, result_of
 from runtime.coordination._outcome import (
     MemberResult,
@@ -26,62 +26,65 @@ from runtime.coordination._outcome import (
     why_absent,
 )
 from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
+from runtime.events import Event
 from runtime.model import Failure
 
 MAX_STEPS = 12
 _FEWEST_TO_PLAN = 3  # agents: two steps, and the one that reports on them
 
 
-async def run_plan(task: str, crew: Crew, role: str = "planner") -> TeamOutcome:
+async def run_plan(context: CoordinatorContext, task: str, role: str) -> TeamOutcome:
     """Have `role` plan `task`, and carry the plan out. It is one turn of the session."""
     planner = Assignment(id="plan", role=role, task=task, may_delegate=False)
-    outcome = await _Planning(crew, planner, crew.limits.agents_per_run, ancestors=()).run()
+    outcome = await _Planning(context, planner, context.run.limits.agents_per_run, ancestors=()).run()
     if outcome.status != "suppressed":
-        await crew.end_turn("plan")
-    return disclosed(outcome.model_copy(update={"status": crew.halted or outcome.status}))
+        await context.end_turn("plan")
+    return disclosed(outcome)
 
 
-def planned_roles(crew: Crew) -> set[str]:
+def planned_roles(context: CoordinatorContext) -> set[str]:
     """The roles of the steps of every plan that the run has made."""
-    return {step["role"] for id in crew.tasks for step in _listed_steps(crew, id)}
+    return {step["role"] for id in context.run.processes for step in _listed_steps(context, id)}
 
 
-def _listed_steps(crew: Crew, planner: str) -> list[dict[str, Any]]:
-    return json.loads(note)["steps"] if (note := crew.note(planner)) else []
+def _listed_steps(context: CoordinatorContext, planner: str) -> list[dict[str, Any]]:
+    return plan["steps"] if (plan := context.recorded(planner, dict[str, Any])) else []
 
 
 class _Planning:
     """One task, which may start `allowance` delegated agents. `ancestors` are the tasks that it is a part of."""
 
-    def __init__(self, crew: Crew, planner: Assignment, allowance: int, ancestors: tuple[str, ...]) -> None:
-        self._crew = crew
+    def __init__(
+        self, context: CoordinatorContext, planner: Assignment, allowance: int, ancestors: tuple[str, ...]
+    ) -> None:
+        self._context = context
         self._planner = planner
         self._allowance = allowance - planner.delegated  # its report counts as an agent wherever it does itself
         self._lineage = (*ancestors, folded(planner.task))
-        self._results: dict[str, asyncio.Task[MemberResult]] = {}
+        self._results: dict[str, asyncio.Future[MemberResult]] = {}
 
     async def run(self) -> TeamOutcome:
-        crew, planner = self._crew, self._planner
-        if crew.note(planner.id) is None and (without_plan := await self._write_plan()):
+        context, planner = self._context, self._planner
+        if not _listed_steps(context, planner.id) and (without_plan := await self._write_plan()):
             return without_plan
-        members = await self._carry_out(_listed_steps(crew, planner.id))
+        members = await self._carry_out(_listed_steps(context, planner.id))
         return (await self._report(members)).model_copy(update={"members": tuple(members)})
 
     async def _write_plan(self) -> TeamOutcome | None:
         """Record a plan, or else return how the task ended without one."""
-        crew, planner = self._crew, self._planner
-        own = crew.roles.get(planner.role, Role())  # a run that waited for the role may have been cancelled
-        roles = {name: role.description for name, role in delegates_of(own, crew.roles).items()}
-        if begun := crew.tasks.get(planner.id):
+        context, planner = self._context, self._planner
+        own = context.run.roles.get(planner.role, Role())  # a run that waited for the role may have been cancelled
+        roles = {name: role.description for name, role in delegates_of(own, context.run.roles).items()}
+        if begun := context.run.processes.get(planner.id):
             plans = bool(begun.assignment.prompt)
         else:
-            plans = bool(roles) and self._allowance > 0 and planner.depth < crew.limits.depth
+            plans = bool(roles) and self._allowance > 0 and planner.depth < context.run.limits.depth
         if not plans:
             return _as_team(await self._ask(planner.role, planner))
         most = max(1, min(MAX_STEPS, self._allowance))
         read = partial(read_plan, roles=roles, most=most)
         asked = {"prompt": plan_prompt(roles, most), "output": OutputFormat(plan_schema(roles, most), read)}
-        planned = await crew.ask(planner.model_copy(update=asked))
+        planned = await context.ask(planner.model_copy(update=asked))
         if planned.output is None:
             return _as_team(planned)
         try:
@@ -91,31 +94,34 @@ class _Planning:
         delegating = self._delegating(steps)
         listed = [{**step.model_dump(mode="json"), "delegates": step in delegating} for step in steps]
         plan = {"planner": planner.id, "depth": planner.depth, "steps": listed}
-        await crew.record(planner.id, json.dumps(plan))
-        crew.emit("plan", plan)
+        await context.record(planner.id, plan)
+        context.run.environment.bus.publish_nowait(
+            Event("plan", context.run.session, context.run.id, data=plan, at=context.now())
+        )
         return None
 
     def _delegating(self, steps: Sequence[Step]) -> list[Step]:
         """The steps that will plan again. The others do their task themselves."""
-        if self._planner.depth + 1 >= self._crew.limits.depth:
+        if self._planner.depth + 1 >= self._context.run.limits.depth:
             return []
-        roles, left = self._crew.roles, self._allowance - len(steps)
+        roles, left = self._context.run.roles, self._allowance - len(steps)
         able = [step for step in steps if roles[step.role].can_delegate and folded(step.task) not in self._lineage]
         return able[: max(left, 0) // _FEWEST_TO_PLAN]
 
     async def _carry_out(self, listed: Sequence[dict[str, Any]]) -> list[MemberResult]:
         left, delegating = self._allowance - len(listed), sum(each["delegates"] for each in listed)
-        for place, each in enumerate(listed, 1):
-            step, share = Step.model_validate(each), left // delegating if each["delegates"] else None
-            self._results[step.id] = asyncio.create_task(self._step(place, step, share))
-        try:
-            return await asyncio.gather(*self._results.values())
-        finally:
-            for task in self._results.values():
-                task.cancel()
+        steps = [Step.model_validate(each) for each in listed]
+        self._results = {step.id: asyncio.Future() for step in steps}
+
+        async def take(place: int, step: Step) -> MemberResult:
+            result = await self._step(place, step, left // delegating if listed[place - 1]["delegates"] else None)
+            self._results[step.id].set_result(result)
+            return result
+
+        return await self._context.gather(*(take(place, step) for place, step in enumerate(steps, 1)))
 
     async def _step(self, place: int, step: Step, share: int | None) -> MemberResult:
-        inputs = [await self._results[need] for need in dict.fromkeys(step.needs)]
+        inputs = [await self._context.wait_for(self._results[need]) for need in dict.fromkeys(step.needs)]
         name, planner = f"step {step.id} ({step.role})", self._planner
         assignment = Assignment(
             id=f"{planner.id}.{place}",
@@ -129,16 +135,17 @@ class _Planning:
         )
         if lacking := [each for each in inputs if each.status != "completed"]:
             why = Failure(kind="input_missing", message=f"it needs {lacking[0].name}, which gave no answer")
-            return result_of(name, await self._crew.stop(assignment, "cancelled")).model_copy(update={"error": why})
+            [stopped] = await self._context.stop([assignment], "cancelled")
+            return result_of(name, stopped).model_copy(update={"error": why})
         if share is None:
             return await self._ask(name, assignment)
-        outcome = disclosed(await _Planning(self._crew, assignment, share, self._lineage).run())
+        outcome = disclosed(await _Planning(self._context, assignment, share, self._lineage).run())
         output = outcome.output if outcome.status == "completed" else None
-        own = result_of(name, await self._crew.ask(assignment))  # the agent that planned, which has ended
+        own = result_of(name, await self._context.ask(assignment))  # the agent that planned, which has ended
         return own.model_copy(update={"status": outcome.status, "output": output, "error": outcome.error})
 
     async def _ask(self, name: str, assignment: Assignment) -> MemberResult:
-        gathered = await gather(self._crew, f"{assignment.id}/closing", [Seat(name, assignment)], until=None)
+        gathered = await gather(self._context, f"{assignment.id}/closing", [Seat(name, assignment)], until=None)
         return gathered.members[0]
 
     async def _report(self, members: Sequence[MemberResult]) -> TeamOutcome:

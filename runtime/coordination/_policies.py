@@ -64,7 +64,7 @@ class First:
 
 
 @dataclass(slots=True)
-class _Camp:
+class _VoteGroup:
     answer: str
     votes: float = 0.0
 
@@ -75,16 +75,16 @@ class Quorum:
         self._needed = team.quorum or majority
         self._weighted = team.weighted
         self._agree = team.agree
-        self._camps: dict[str, _Camp] = {}
-        self._leader = _Camp("")
+        self._groups: dict[str, _VoteGroup] = {}
+        self._leader = _VoteGroup("")
 
     def count(self, seat: int, member: MemberResult) -> None:
         reply = member.output or ""
         vote = read(Vote, reply) if self._weighted else Vote(answer=reply, confidence=1)
         if vote.answer.strip():
-            camp = self._camp_of(vote.answer)
-            camp.votes += vote.confidence
-            self._leader = max(self._leader, camp, key=lambda camp: camp.votes)
+            group = self._group_of(vote.answer)
+            group.votes += vote.confidence
+            self._leader = max(self._leader, group, key=lambda group: group.votes)
 
     def verdict(self, pending: int) -> TeamOutcome | None:
         votes = self._leader.votes
@@ -94,13 +94,13 @@ class Quorum:
             return None
         return failed("no_quorum", f"no answer can get {self._needed:g} votes; the most that one has is {votes:g}")
 
-    def _camp_of(self, answer: str) -> _Camp:
+    def _group_of(self, answer: str) -> _VoteGroup:
         if not callable(self._agree):
-            return self._camps.setdefault(folded(answer), _Camp(answer))
-        for camp in self._camps.values():
-            if call_own("agree", self._agree, camp.answer, answer):
-                return camp
-        return self._camps.setdefault(answer, _Camp(answer))
+            return self._groups.setdefault(folded(answer), _VoteGroup(answer))
+        for group in self._groups.values():
+            if call_own("agree", self._agree, group.answer, answer):
+                return group
+        return self._groups.setdefault(answer, _VoteGroup(answer))
 
 
 class Own:

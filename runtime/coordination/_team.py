@@ -51,7 +51,7 @@ def _one_of(value: object, known: Collection[str], what: str) -> str:
     return name
 
 
-def _import_path(function: object) -> str:
+def import_path(function: object) -> str:
     """As "module:name", with the name in angle brackets if importing it would not give this function."""
     if isinstance(function, str):
         return function
@@ -60,7 +60,7 @@ def _import_path(function: object) -> str:
     return f"{module}:{name}" if found == function else f"{module}:<{name or type(function).__name__}>"
 
 
-_AS_IMPORT_PATH = PlainSerializer(_import_path, return_type=str, when_used="json")
+_AS_IMPORT_PATH = PlainSerializer(import_path, return_type=str, when_used="json")
 Function = Annotated[str | Callable[..., Any], PlainValidator(_function), _AS_IMPORT_PATH]
 
 
@@ -147,7 +147,7 @@ class Team(Settings):
     def to_json(self) -> str:
         """For `model_validate_json`. Raises UsageError for a function that has no import path, such as a lambda."""
         for option, function in _functions(self):
-            if _import_path(function).endswith(">"):
+            if import_path(function).endswith(">"):
                 problem = f"the team's {option} function could not be imported after a restart"
                 raise UsageError("bad_team", f"{problem}; define it at the top of a module")
         return self.model_dump_json(exclude_defaults=True)
@@ -159,14 +159,14 @@ def with_functions(team: Team, search_path: SearchPath) -> Team:
     for option, given in _functions(team):
         functions[option] = function = import_object(given, search_path) if isinstance(given, str) else given
         if not callable(function) or inspect.iscoroutinefunction(function):
-            problem = f"must be a function that is not async, which {_import_path(given)!r} is not"
+            problem = f"must be a function that is not async, which {import_path(given)!r} is not"
             raise UsageError("bad_team", f"the team's {option} {problem}")
     return team.model_copy(update=functions)
 
 
-def as_begun(stored: str, now: Team | None) -> Team:
+def as_begun(stored: object, now: Team | None) -> Team:
     """A named team as a run began with it. Its functions are code, like tools, so they are those that it has now."""
-    team, functions = Team.model_validate_json(stored), dict(_functions(now)) if now else {}
+    team, functions = Team.model_validate(stored), dict(_functions(now)) if now else {}
     return team.model_copy(update={option: functions.get(option, begun) for option, begun in _functions(team)})
 
 

@@ -5,12 +5,11 @@ Filed reports stay in the run's journal, so the model never has to copy one from
 
 from __future__ import annotations
 
-import json
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, cast
 
-from runtime.agents import AgentContext
-from runtime.coordination._conference import PRODUCTS, Conference, Product
+from runtime.agents import AgentToolContext
+from runtime.coordination._analysis import PRODUCTS, Product, ReportAnalysis
 from runtime.coordination._reports import (
     DomainConflict,
     DomainSynergy,
@@ -27,7 +26,7 @@ from runtime.tools import tool
 
 @tool(idempotent=True)
 async def format_specialist_message(
-    context: AgentContext,
+    context: AgentToolContext,
     specialist_name: str,
     analysis: str,
     recommendations: tuple[Recommendation, ...] = (),
@@ -54,64 +53,69 @@ async def format_specialist_message(
         requires_cross_consultation=requires_cross_consultation,
         metadata=metadata or {},
     )
-    report = signed(among(findings, name, team), name, context.assignment.task, datetime.now(UTC))
-    await context.crew.record(_note(context, f"report/{name}"), report.model_dump_json())
+    report = signed(
+        among(findings, name, team),
+        name,
+        context.caller.process.assignment.task,
+        datetime.fromtimestamp(context.caller.now(), UTC),
+    )
+    await context.caller.record(_note(context, f"report/{name}"), report)
     return report.model_dump_json(exclude={"user_query"})
 
 
 @tool(idempotent=True)
-async def aggregate_results(context: AgentContext) -> str:
+async def aggregate_results(context: AgentToolContext) -> str:
     """Find the conflicts, synergies and top recommendations in the filed reports."""
     return await _step(context, "aggregate")
 
 
 @tool(idempotent=True)
-async def resolve_conflicts(context: AgentContext, strategy: Strategy = "hybrid") -> str:
+async def resolve_conflicts(context: AgentToolContext, strategy: Strategy = "hybrid") -> str:
     """Settle each conflict between the filed reports, with a rationale.
 
     Args:
         strategy: priority_based follows the higher-ranking specialist; consensus_based seeks a compromise;
             hybrid goes by priority where severity is high, and by consensus otherwise.
     """
-    await context.crew.record(_note(context, "strategy"), json.dumps(strategy))
+    await context.caller.record(_note(context, "strategy"), strategy)
     return await _step(context, "resolutions")
 
 
 @tool(idempotent=True)
-async def detect_cross_consultation(context: AgentContext) -> str:
+async def detect_cross_consultation(context: AgentToolContext) -> str:
     """Find which specialists should consult each other, and why."""
     return await _step(context, "consultations")
 
 
 @tool(idempotent=True)
-async def generate_unified_response(context: AgentContext) -> str:
+async def generate_unified_response(context: AgentToolContext) -> str:
     """Write one Markdown response from the filed reports, with their conflicts resolved."""
-    conference = _conference(context)
-    await conference.record(context.crew, context.assignment.id, *PRODUCTS)
-    return conference.response
+    analysis = _analysis(context)
+    await analysis.record(context.caller, context.caller.process.id, *PRODUCTS)
+    return analysis.response
 
 
-async def _step(context: AgentContext, product: Product) -> str:
-    conference = _conference(context)
-    await conference.record(context.crew, context.assignment.id, product)
-    return conference.json(product)
+async def _step(context: AgentToolContext, product: Product) -> str:
+    analysis = _analysis(context)
+    await analysis.record(context.caller, context.caller.process.id, product)
+    return analysis.json(product)
 
 
-def _conference(context: AgentContext) -> Conference:
-    crew = context.crew
-    filed = {name: note for name in _team(context) if (note := crew.note(_note(context, f"report/{name}")))}
-    if not filed:
+def _analysis(context: AgentToolContext) -> ReportAnalysis:
+    caller, roles = context.caller, context.caller.run.roles
+    reports = {name: caller.recorded(_note(context, f"report/{name}"), SpecialistReport) for name in _team(context)}
+    if not (filed := {name: report for name, report in reports.items() if report}):
         raise ValueError("no report has been filed; call format_specialist_message for each specialist first")
-    ranks = {name: (crew.roles[name].level, crew.roles[name].priority) for name in filed}
-    strategy = json.loads(crew.note(_note(context, "strategy")) or '"hybrid"')
-    return Conference(map(SpecialistReport.model_validate_json, filed.values()), ranks, strategy)
+    ranks = {name: (roles[name].level, roles[name].priority) for name in filed}
+    strategy = cast("Strategy", caller.recorded(_note(context, "strategy"), str) or "hybrid")
+    return ReportAnalysis(filed.values(), ranks, strategy)
 
 
-def _team(context: AgentContext) -> tuple[str, ...]:
+def _team(context: AgentToolContext) -> tuple[str, ...]:
     """The roles that the lead may delegate to."""
-    roles = context.crew.roles
-    return roles[context.assignment.role].delegates or tuple(roles)
+    roles = context.caller.run.roles
+    return roles[context.caller.process.assignment.role].delegates or tuple(roles)
 
 
-def _note(context: AgentContext, name: str) -> str:
-    return f"{context.assignment.id}/{name}"
+def _note(context: AgentToolContext, name: str) -> str:
+    return f"{context.caller.process.id}/{name}"

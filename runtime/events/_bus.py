@@ -35,9 +35,9 @@ class EventBus:
         for room in self._deliver(event, can_wait=True):
             await room
 
-    def publish_nowait(self, event: Event) -> None:
-        """Deliver an event. A "block" subscriber that is far behind gets a gap in its place."""
-        self._deliver(event, can_wait=False)
+    def publish_nowait(self, event: Event, *, lossless: bool = False) -> None:
+        """Deliver an event. Unless it is `lossless`, a "block" subscriber that is far behind gets a gap instead."""
+        self._deliver(event, can_wait=lossless)
 
     def wants(self, type: EventType, session: str | None = None, run: str | None = None) -> bool:
         """Whether such an event is worth building. All but text are, since `recent` keeps them."""

@@ -1,7 +1,18 @@
-"""Sessions: a supervised subtree each, which keeps a conversation, runs its tasks, and hibernates when idle."""
+"""The way in: submit a task, wait for its result, and act on a run or a session."""
 
+from runtime.sessions._directory import Ending
 from runtime.sessions._request import RunRequest
-from runtime.sessions._result import AgentReport, Report, Result, report_of
+from runtime.sessions._result import AgentReport, Report, Result, report_of, request_of, result_of
 from runtime.sessions._sessions import Sessions
 
-__all__ = ["AgentReport", "Report", "Result", "RunRequest", "Sessions", "report_of"]
+__all__ = [
+    "AgentReport",
+    "Ending",
+    "Report",
+    "Result",
+    "RunRequest",
+    "Sessions",
+    "report_of",
+    "request_of",
+    "result_of",
+]

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from pydantic import NonNegativeInt, ValidationError
 
 from runtime._settings import Duration, Settings, suggest
-from runtime.agents import Catalog, find_role
+from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role
 from runtime.coordination import Team
 from runtime.errors import UsageError
 from runtime.model import Message
+from runtime.tools import SearchPath, import_object
 
-MAX_NAME_CHARS = 200
 PLANNER = "planner"
 DEFAULT = "default"
+_INSTRUCTION_CHARS = 1_000_000
+_HISTORY_CHARS, _HISTORY_MESSAGES = 16_000_000, 100_000
 
 
 class RunRequest(Settings):
@@ -34,6 +37,8 @@ class RunRequest(Settings):
     depth: NonNegativeInt | None = None
     timeout: Duration | None = None
     output_schema: dict[str, Any] | None = None
+    output_class: str | None = None
+    arrived: float = 0
     history: tuple[Message, ...] = ()
     instructions: str = ""
 
@@ -66,9 +71,13 @@ class RunRequest(Settings):
             raise UsageError("unknown_team", f"there is no team {name!r}; {suggest(name, teams)}")
         return teams[name]
 
-    def check(self, catalog: Catalog, teams: Mapping[str, Team]) -> set[str]:
-        """Raises UsageError for a request that could only fail. Returns the models that its first agents use."""
-        check_text("task", self.task, catalog.limits.task_chars)
+    def check(self, limits: Limits) -> None:
+        """Raises UsageError for a request that could only fail."""
+        check_text("task", self.task, limits.task_chars)
+        check_size("instructions", self.instructions, max(_INSTRUCTION_CHARS, limits.task_chars))
+        check_size("history", "".join(message.text for message in self.history), _HISTORY_CHARS)
+        if len(self.history) > _HISTORY_MESSAGES:
+            raise UsageError("too_large", f"a history has at most {_HISTORY_MESSAGES:,} messages; leave out the oldest")
         for what, name in (("session", self.session), ("id", self.id)):
             if name is not None:
                 check_name(what, name)
@@ -78,43 +87,28 @@ class RunRequest(Settings):
             raise UsageError("bad_request", "an output model is for one role's answer; name the role")
         if self.history and self.session:
             raise UsageError("bad_request", "a named session keeps its own conversation; leave out the history")
+
+    def output_format(self, search_path: SearchPath) -> OutputFormat | None:
+        """By the answer's class, if that can be imported and is unchanged; else by its schema."""
+        with suppress(UsageError, AttributeError):
+            found = self.output_class and OutputFormat.of(import_object(self.output_class, search_path))
+            if found and found.schema == self.output_schema:
+                return found
+        return OutputFormat.of_schema(self.output_schema) if self.output_schema else None
+
+    def models(self, settings: RunSettings, teams: Mapping[str, Team]) -> set[str]:
+        """Those that its first agents use. Raises UsageError for a role or a team that is missing."""
         if self.lead:
             roles, models = [self.lead], set()
         else:
             team = self.find_team(teams)
-            team.check(catalog.roles, catalog.search_path)
+            team.check(settings.roles, settings.search_path)
             roles, models = [member.role for member in team.roles if not member.model], set(team.models)
             roles += [team.closer] if team.closer else []
-        default = (self.model,) if self.model else catalog.model
-        for role in (find_role(catalog.roles, name) for name in set(roles)):
+        default = (self.model,) if self.model else settings.model
+        for role in (find_role(settings.roles, name) for name in set(roles)):
             models.update(() if role.body else role.model or default)
         return models
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude_defaults=True, exclude={"id", "history"})
-
-
-def check_text(what: str, text: str, most: int) -> None:
-    if not text.strip():
-        raise UsageError(f"empty_{what}", f"the {what} is empty; say what the agents should do")
-    if len(text) > most:
-        raise UsageError(
-            "too_large", f"the {what} has {len(text):,} characters; shorten it, or raise limits.task_chars"
-        )
-    if not text.isascii():
-        _check_encoding(what, text)
-
-
-def check_name(what: str, name: str) -> None:
-    if not name.strip() or len(name) > MAX_NAME_CHARS:
-        raise UsageError("bad_request", f"a run's {what} has 1 to {MAX_NAME_CHARS} characters, not {name[:40]!r}")
-    if what == "session" and name.startswith("_"):
-        raise UsageError("bad_request", f"sessions that start with '_' are the runtime's own; rename {name!r}")
-    _check_encoding(what, name)
-
-
-def _check_encoding(what: str, text: str) -> None:
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError("bad_request", f"character {error.start} of the {what} is not text; use UTF-8") from None

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from runtime._values import Value
-from runtime.agents import FinalStatus, History, Past, Todo
+from runtime.agents import FinalStatus, History, Todo, replay_run
 from runtime.coordination import MemberResult
+from runtime.durable import RunState, unreadable
+from runtime.errors import BeamtreeError
 from runtime.journal import Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
 
@@ -77,28 +80,51 @@ def standing(id: str, session: str, histories: Iterable[History]) -> Result:
     usage, approvals = Usage(), []
     for history in histories:
         usage += history.usage
-        approvals += history.parked_calls()
+        approvals += history.calls_to_approve()
     status: Status = "waiting" if approvals else "running"
     return Result(id=id, session=session, status=status, usage=usage, approvals=tuple(approvals))
 
 
+def result_of(record: RunRecord, entries: Sequence[Entry] = ()) -> Result:
+    """A part that cannot be read is the result's `error`, so that it spoils no list of runs."""
+    try:
+        if record.result is None:
+            return standing(record.id, record.session, replay_run(entries)[1])
+        return Result.model_validate_json(record.result)
+    except (BeamtreeError, ValueError) as fault:
+        error = fault if isinstance(fault, BeamtreeError) else unreadable(record.id, "the result", fault)
+        status: Status = "running" if record.finished_at is None else "failed"
+        return Result(
+            id=record.id, session=record.session, status=status, error=Failure(kind=error.kind, message=error.message)
+        )
+
+
+def request_of(record: RunRecord) -> dict[str, Any]:
+    with suppress(ValueError):
+        if isinstance(request := json.loads(record.request), dict):
+            return {"task": "", **request}
+    return {"task": ""}
+
+
 def report_of(record: RunRecord, entries: Sequence[Entry]) -> Report:
-    past = Past.replay(entries)
-    if record.result is None:
-        result = standing(record.id, record.session, (task.history for task in past.tasks))
-    else:
-        result = Result.model_validate_json(record.result)
+    try:
+        own, histories = replay_run(entries)
+        result = result_of(record) if record.result else standing(record.id, record.session, histories)
+    except BeamtreeError as error:
+        own, histories, result = RunState(), [], result_of(record, entries)
+        result = result.model_copy(update={"warnings": (*result.warnings, error.message)})
     return Report(
         **vars(result),
-        task=json.loads(record.request)["task"],
+        task=request_of(record)["task"],
         accepted_at=record.accepted_at,
         finished_at=record.finished_at,
-        agents=tuple(_agent_report(record.session, task.history, task.first_at, task.last_at) for task in past.tasks),
-        notes={name: json.loads(value) for name, value in past.notes.items()},
+        agents=tuple(_agent_report(record.session, history) for history in histories),
+        notes={name: json.loads(value) for name, value in own.notes.items()}
+        | ({"steered": own.messages} if own.messages else {}),
     )
 
 
-def _agent_report(session: str, history: History, first_at: float, last_at: float) -> AgentReport:
+def _agent_report(session: str, history: History) -> AgentReport:
     assignment, outcome = history.started.assignment, history.outcome
     return AgentReport(
         id=assignment.id,
@@ -108,13 +134,13 @@ def _agent_report(session: str, history: History, first_at: float, last_at: floa
         depth=assignment.depth,
         task=assignment.task,
         tags=assignment.tags,
-        status=outcome.status if outcome else "waiting" if history.parked else "running",
+        status=outcome.status if outcome else "waiting" if history.questions else "running",
         output=outcome.output if outcome else None,
         error=outcome.error if outcome else None,
         usage=history.usage,
-        started_at=first_at,
-        finished_at=last_at if outcome else None,
-        progressed_at=last_at,
+        started_at=history.first_at,
+        finished_at=history.last_at if outcome else None,
+        progressed_at=history.last_at,
         todos=history.todos,
         open_calls=() if outcome else tuple(call for _, call in history.open_calls()),
         last_crash=history.last_crash or None,

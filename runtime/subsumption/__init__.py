@@ -10,5 +10,6 @@
 from runtime.subsumption._controller import SubsumptionController, SuppressionInfo
 from runtime.subsumption._layers import SubsumptionLayer
 from runtime.subsumption._session import Change, Suppressions
+from runtime.subsumption._tokens import quotes_a_token
 
-__all__ = ["Change", "SubsumptionController", "SubsumptionLayer", "SuppressionInfo", "Suppressions"]
+__all__ = ["Change", "SubsumptionController", "SubsumptionLayer", "SuppressionInfo", "Suppressions", "quotes_a_token"]

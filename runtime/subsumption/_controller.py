@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypeVar
 
 from runtime.subsumption._layers import DUTIES, SubsumptionLayer
 
@@ -17,10 +17,20 @@ OPERATOR_RANK = max(SubsumptionLayer) + 1
 AgentT = TypeVar("AgentT", bound=Mapping[str, Any])
 
 
-class SuppressionInfo(TypedDict):
-    suppressor_id: str
-    turns_remaining: int
-    reason: str
+class SuppressionInfo(dict[str, Any]):
+    """A dict of `suppressor_id`, `turns_remaining` and `reason`, which are attributes too."""
+
+    @property
+    def suppressor_id(self) -> str:
+        return str(self["suppressor_id"])
+
+    @property
+    def turns_remaining(self) -> int:
+        return int(self["turns_remaining"])
+
+    @property
+    def reason(self) -> str:
+        return str(self["reason"])
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +45,7 @@ class Suppression:
     origin: str = ""
 
     def info(self) -> SuppressionInfo:
-        return {"suppressor_id": self.suppressor, "turns_remaining": self.turns, "reason": self.reason}
+        return SuppressionInfo(suppressor_id=self.suppressor, turns_remaining=self.turns, reason=self.reason)
 
 
 class RefusedError(Exception):

@@ -63,6 +63,10 @@ class Quoted:
         return bool(indexes) and (index is None or index in indexes or None in indexes)
 
 
+def quotes_a_token(text: str) -> bool:
+    return _QUOTED.search(_plain(text)) is not None
+
+
 def _plain(text: str) -> str:
     """Undo JSON, Markdown and HTML escaping, and even out case and spacing."""
     text = unicodedata.normalize("NFKC", _ESCAPE.sub(_unescaped, text))

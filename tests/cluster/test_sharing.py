@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from runtime import Runtime
-from runtime.agents import Claim, Spend
+from runtime.calls import Claim, Spend
 from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
 from runtime.cluster._lender import Lender
 from runtime.cluster._link import Link

@@ -35,6 +35,7 @@ DOCUMENTED = {  # modules that export more, for the layers above them
 INTERNAL = (  # methods of public classes that only our own layers call, and that the manual does not mention
     "actors.Monitor.notify",
     "supervisors.Backoff.after",
+    "runtime.Agent.main",
     "runtime.Team.check",
     "runtime.Team.closer",
     "runtime.Team.models",

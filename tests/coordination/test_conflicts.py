@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runtime.coordination._conference import PRODUCTS, Conference
+from runtime.coordination._analysis import PRODUCTS, ReportAnalysis
 from runtime.coordination._reports import read_findings, signed
 from runtime.coordination._resolution import final_recommendations
 
@@ -26,7 +26,7 @@ def report(name, advice=None, *, conflicts=(), synergies=(), **fields):
 
 
 def confer(*reports, ranks=RANKS, strategy="hybrid"):
-    return Conference(reports, ranks, strategy)
+    return ReportAnalysis(reports, ranks, strategy)
 
 
 def final(conference):

@@ -5,7 +5,7 @@ import pytest
 
 from registry import Key
 from runtime import BeamtreeError, Limits, Role, Runtime, Team, UsageError, tool
-from runtime.agents import Crew
+from runtime.agents import AgentRun
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.support.agents import Gate, agents_in, assert_valid, results_in, task_of, until
 
@@ -54,12 +54,14 @@ async def test_a_cancelled_turn_tells_the_next_what_ran_and_what_did_not():
 async def test_idle_sessions_hibernate_leave_nothing_and_wake_intact():
     async with Runtime(model=echo(), limits=Limits(session_idle=0.01)) as rt:
         await rt.ask("writer", "warm-up")
-        await until(lambda: not rt._tree.sessions._board.slots)
+        await until(lambda: not rt._tree.sessions.directory.sessions)
         tasks = len(asyncio.all_tasks())
         await asyncio.gather(*(rt.ask("writer", f"hello{n}", session=f"s{n}") for n in range(200)))
         await until(lambda: not awake(rt) and len(asyncio.all_tasks()) <= tasks)
         gc.collect()
-        assert not [each for each in gc.get_objects() if type(each) is Crew and each.services is rt._tree.services]
+        assert not [
+            each for each in gc.get_objects() if isinstance(each, AgentRun) and each.environment is rt._tree.services
+        ]
         assert await rt.ask("writer", "again", session="s7") == "hello7 again"
 
 
@@ -138,8 +140,8 @@ async def test_a_request_that_could_only_fail_is_refused(arguments, message):
 
 
 async def test_a_session_whose_stored_state_is_unreadable_fails_its_runs_alone(monkeypatch):
+    from runtime.durable import _session
     from runtime.journal import Put
-    from runtime.sessions import _session
     from supervisors import RestartBudget
 
     monkeypatch.setattr(_session, "_BUDGET", RestartBudget(1, 60))

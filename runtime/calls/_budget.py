@@ -5,18 +5,22 @@ from __future__ import annotations
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from runtime._signals import Pulse
-from runtime.agents._limits import Limits
+from runtime._clock import Clock
+from runtime._signals import Condition
+from runtime.calls._limits import Limits
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Journal, Put
+from runtime.model import Usage
 
 Scope = Literal["run", "session", "day"]
 SPENT = "spent/"
+LEAST_OUTPUT = 256  # a call with less room than this would only be cut off
+_DAYS_KEPT = 7  # of past counters, for a clock that was wrong and is put right
 
 
 class Spend(NamedTuple):
@@ -94,7 +98,7 @@ class Budget:
         self._scope = scope
         self._reserved = Spend()
         self._line = asyncio.Lock()
-        self._settled = Pulse()
+        self._settled = Condition()
 
     async def reserve(self, claim: Claim, limit: Spend) -> Claim:
         async with self._line:
@@ -117,27 +121,60 @@ class Budget:
         self._settled.notify()
 
 
-def today() -> str:
-    """The prefix of today's counters."""
-    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime())
+def day_prefix(moment: float) -> str:
+    """Of the counters of that moment's UTC day."""
+    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime(moment))
 
 
 class DayBudget:
     """Starts each UTC day from the journal's counters. A call in flight at midnight is charged to the new day."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: Journal, clock: Clock) -> None:
         self._journal = journal
+        self._clock = clock
         self._day = ""
         self._budget = Budget("day", Spend())
 
     async def reserve(self, claim: Claim, limit: Spend) -> Claim:
-        if (day := today()) != self._day:
+        if (day := day_prefix(now := self._clock.now())) != self._day:
             counters = await self._journal.values("", SPENT)
-            if day != self._day:
+            if day > self._day:
                 self._day, self._budget.spent = day, Spend.stored(counters, day)
-                if past := [Put("", name, None) for name in counters if name < day]:
+                if past := [Put("", name, None) for name in counters if name < day_prefix(now - _DAYS_KEPT * 86_400)]:
                     await self._journal.commit(None, *past)
         return await self._budget.reserve(claim, limit)
 
     def settle(self, claim: Claim, spent: Spend) -> None:
         self._budget.settle(claim, spent)
+
+
+class Budgets:
+    """Those that one run spends from."""
+
+    def __init__(self, limits: Limits, spent: Spend, session: Budget, day: Purse) -> None:
+        self.allowed = allowances(limits)
+        self.limited = any(limit != UNLIMITED for limit in self.allowed.values())
+        self._run, self._session, self._day = Budget("run", spent), session, day
+
+    def purses(self, kept_back: Spend) -> Iterator[tuple[Purse, Spend]]:
+        """Always in this order, so that two calls never each hold what the other waits for."""
+        limited = zip((self._run, self._session, self._day), self.allowed.values(), strict=True)
+        return ((purse, limit.minus(kept_back)) for purse, limit in limited if limit != UNLIMITED)
+
+    def counters(self, spent: Spend, session: str, now: float) -> list[Add]:
+        daily = spent.counted(self.allowed["day"], "", day_prefix(now))
+        return spent.counted(self.allowed["session"], session, SPENT) + daily if any(spent) else []
+
+    def afford_a_call(self, kept_back: Spend, *, one_was_refused: bool) -> bool:
+        """The day's spending may be kept by another runtime, so its end is known only from a refusal."""
+        least = kept_back.plus(Spend(1, 2 * LEAST_OUTPUT, 1e-6))
+        return not (
+            least.exceeds(self.allowed["run"].minus(self._run.spent))
+            or least.exceeds(self.allowed["session"].minus(self._session.spent))
+            or (one_was_refused and self.allowed["day"] != UNLIMITED)
+        )
+
+
+def closing_call(last: Usage) -> Spend:
+    """What a caller needs to read its subagents' results and answer, judged by its last call."""
+    return Spend(1, 2 * last.tokens + 2 * LEAST_OUTPUT, 3 * last.cost)

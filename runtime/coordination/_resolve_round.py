@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from datetime import datetime
 from functools import partial
 
-from runtime.agents import Crew, OutputFormat
-from runtime.coordination._conference import PRODUCTS, Conference
-from runtime.coordination._gather import Gathered, Seat, suppression_of, without_answer
+from runtime.agents import OutputFormat
+from runtime.coordination._analysis import PRODUCTS, ReportAnalysis
+from runtime.coordination._context import CoordinatorContext
+from runtime.coordination._gather import Gathered, Seat, without_answer
 from runtime.coordination._outcome import MemberResult, absences, answered, clip, why_absent
 from runtime.coordination._reports import Findings, findings_prompt, findings_schema, read_findings, signed
 from runtime.coordination._team import Team
@@ -17,23 +18,24 @@ from runtime.coordination._team import Team
 MAX_PRECEDENTS = 50  # kept in a session
 SHOWN_PRECEDENTS = 5
 _PRECEDENT_CHARACTERS = 600
+_PRECEDENTS = "kept/resolutions"
 
 Ask = Callable[[str, Sequence[Seat]], Awaitable[Gathered]]
 
 
-class Panel:
-    def __init__(self, team: Team, task: str, crew: Crew, name: str, at: datetime, ask: Ask) -> None:
+class ResolveRound:
+    def __init__(self, team: Team, task: str, context: CoordinatorContext, name: str, at: datetime, ask: Ask) -> None:
         self._team = team
         self._task = task
-        self._crew = crew
+        self._context = context
         self._name = name
         self._at = at
         self._ask = ask
         self._members: dict[str, MemberResult] = {}
         self._warnings: list[str] = []
 
-    async def convene(self, everyone: Sequence[Seat]) -> Gathered:
-        precedents = json.loads(self._crew.recall("resolutions") or "[]")
+    async def run(self, everyone: Sequence[Seat]) -> Gathered:
+        precedents = json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]"))
         seats = [_as_specialist(seat, everyone, precedents) for seat in everyone]
         gathered = await self._ask(f"{self._name}/closing", seats)
         self._members = {member.name: member for member in gathered.members}
@@ -45,30 +47,30 @@ class Panel:
             gathered = await self._ask(f"{self._name}.consult{number}/closing", revising)
             await self._take_revisions(gathered.members, f"{self._name}.consult{number}/suppressed")
             timed_out = gathered.timed_out
-        conference, members = self._conference(), list(self._members.values())
-        if not conference.reports:
+        analysis, members = self._analysis(), list(self._members.values())
+        if not analysis.reports:
             return Gathered(members, timed_out, verdict=None)
-        await conference.record(self._crew, self._name, *PRODUCTS)
-        await self._remember(conference)
-        return Gathered(members, timed_out, answered(conference.response, *absences(members), *self._warnings))
+        await analysis.record(self._context, self._name, *PRODUCTS)
+        await self._remember(analysis)
+        return Gathered(members, timed_out, answered(analysis.response, *absences(members), *self._warnings))
 
-    def _conference(self) -> Conference:
+    def _analysis(self) -> ReportAnalysis:
         reports = [
             signed(read_findings(member.output, name, self._members), name, self._task, self._at)
             for name, member in self._members.items()
             if member.output
         ]
-        roles = {name: self._crew.roles[member.role] for name, member in self._members.items()}
+        roles = {name: self._context.run.roles[member.role] for name, member in self._members.items()}
         ranks = {name: (role.level, role.priority) for name, role in roles.items()}
-        return Conference(reports, ranks, self._team.strategy)
+        return ReportAnalysis(reports, ranks, self._team.strategy)
 
     async def _consultation(self, seats: Sequence[Seat], stage: str) -> list[Seat]:
         """A seat for each specialist who has someone to consult, with their reports in front of it."""
-        conference = self._conference()
-        await conference.record(self._crew, f"{self._name}.{stage}", "reports", "consultations")
-        reports = {report.specialist_name: report for report in conference.reports}
+        analysis = self._analysis()
+        await analysis.record(self._context, f"{self._name}.{stage}", "reports", "consultations")
+        reports = {report.specialist_name: report for report in analysis.reports}
         reasons: dict[str, dict[str, list[str]]] = {}
-        for consultation in conference.consultations:
+        for consultation in analysis.consultations:
             for consultant in filter(reports.__contains__, consultation.recommended_consultants):
                 pair = (consultation.trigger_specialist, consultant)
                 for one, other in (pair, pair[::-1]):
@@ -92,14 +94,15 @@ class Panel:
                 self._members[revision.name] = revision.model_copy(update={"usage": earlier.usage + revision.usage})
             else:
                 self._warnings.append(f"{revision.name} did not revise its report ({why_absent(revision)})")
-        if self._crew.note(note) is None:  # a revision may have suppressed someone who was not consulted
-            outcomes = {name: self._crew.outcome(member.id) for name, member in self._members.items()}
-            whys = {name: outcome and suppression_of(self._crew, outcome) for name, outcome in outcomes.items()}
-            await self._crew.record(note, json.dumps({name: why for name, why in whys.items() if why}))
-        for name, why in json.loads(self._crew.note(note) or "{}").items():
+
+        def suppressed() -> dict[str, str]:  # a revision may have suppressed someone who was not consulted
+            whys = {name: self._context.suppression_of(member.id) for name, member in self._members.items()}
+            return {name: why for name, why in whys.items() if why}
+
+        for name, why in (await self._context.step(note, dict[str, str], suppressed)).items():
             self._members[name] = without_answer(self._members[name], "suppressed", why)
 
-    async def _remember(self, conference: Conference) -> None:
+    async def _remember(self, analysis: ReportAnalysis) -> None:
         """Keep the resolutions for later turns of the session, as [role, role, text]. A replay adds none twice."""
         new = [
             [
@@ -107,12 +110,16 @@ class Panel:
                 self._members[each.loser].role,
                 clip(f"{each.conflict.description}: {each.decision}, since {each.rationale}", _PRECEDENT_CHARACTERS),
             ]
-            for each in conference.resolutions
+            for each in analysis.resolutions
             if each.method != "unopposed"
         ]
         if new:
-            old = [each for each in json.loads(self._crew.recall("resolutions") or "[]") if each not in new]
-            await self._crew.remember("resolutions", json.dumps((old + new)[-MAX_PRECEDENTS:]))
+            old = [
+                each for each in json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]")) if each not in new
+            ]
+            await self._context.commit(
+                self._context.run.store.put(_PRECEDENTS, json.dumps((old + new)[-MAX_PRECEDENTS:]))
+            )
 
 
 def _as_specialist(seat: Seat, everyone: Sequence[Seat], precedents: Sequence[Sequence[str]]) -> Seat:

@@ -14,6 +14,7 @@ class Limits(Settings):
     agents_per_run: NonNegativeInt = 100
     steps_per_agent: PositiveInt = 250
     steps_without_progress: PositiveInt = 8
+    calls_per_reply: PositiveInt = 1_000
     repairs: NonNegativeInt = 3
     crashes_per_step: PositiveInt = 5
     interruptions_per_step: PositiveInt = 100
@@ -32,6 +33,7 @@ class Limits(Settings):
     time_per_day: Duration | None = None
 
     active_runs: PositiveInt = 10_000
+    waiting_runs: PositiveInt = 1_000_000
     task_chars: PositiveInt = 1_000_000
     tool_output_chars: PositiveInt = 20_000
     summary_words: PositiveInt = 500

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic_core import to_json
-
-from runtime.agents import Crew
+from runtime._values import json_of
 from runtime.coordination._aggregate import aggregate
 from runtime.coordination._markdown import unified_response
 from runtime.coordination._reports import SpecialistReport
 from runtime.coordination._resolution import Consultation, Resolution, consultations, resolve
 from runtime.coordination._team import Strategy
+from runtime.durable import Context
 
 Product = Literal["reports", "aggregate", "resolutions", "consultations", "response"]
 PRODUCTS: tuple[Product, ...] = ("reports", "aggregate", "resolutions", "consultations", "response")
 
 
-class Conference:
+class ReportAnalysis:
     """`ranks` has the level and the priority of each specialist's role."""
 
     def __init__(
@@ -41,12 +40,10 @@ class Conference:
     def response(self) -> str:
         return unified_response(self.reports, self.aggregate, self.resolutions, self.consultations)
 
-    async def record(self, crew: Crew, prefix: str, *products: Product) -> None:
+    async def record(self, context: Context[Any], prefix: str, *products: Product) -> None:
         """Each becomes the note "prefix/product" of the run."""
         for product in products:
-            name, text = f"{prefix}/{product}", self.json(product)
-            if crew.note(name) != text:
-                await crew.record(name, text)
+            await context.record(f"{prefix}/{product}", getattr(self, product))
 
     def json(self, product: Product) -> str:
-        return to_json(getattr(self, product)).decode()
+        return json_of(getattr(self, product))

@@ -1,0 +1,94 @@
+"""The context of an agent's program and of its built-in tools."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from actors import Ref
+from runtime._values import Failure, storable
+from runtime.agents._entries import Called
+from runtime.agents._process import AgentProcess
+from runtime.agents._run import AgentRun
+from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
+from runtime.events import Event, EventType
+from runtime.journal import Keep, Write
+from runtime.model import Request, Usage
+from runtime.subsumption import SubsumptionLayer
+
+
+class AgentContext(Caller):
+    run: AgentRun
+    process: AgentProcess
+
+    def __init__(self, run: AgentRun, process: AgentProcess, actor: Ref[Any]) -> None:
+        super().__init__(run, process, actor)
+        self.history = process.history
+        self.services, self.limits, self.budgets = run.environment, run.limits, run.budgets
+        self.conversation = run.store.conversation.messages(process.key.role, process.history.started.after_turn)
+        self.memory = ""
+
+    def event(self, type: EventType, **data: object) -> Event:
+        return self.process.event(type, **data)
+
+    def kept_back(self) -> Spend:
+        return closing_calls(self.process.parent) if self.process.awaited_by and self.process.parent else Spend()
+
+    def suppressed(self) -> Failure | None:
+        return self.process.suppressed()
+
+    def obey_tokens(self, text: str) -> tuple[str, list[Write]]:
+        agent, store = self.process, self.run.store
+        levels, origin = {name: role.level for name, role in self.run.roles.items()}, f"{self.run.id}/{agent.id}"
+        text, changes = store.suppressions.apply(
+            text, inputs=self._inputs(), agent=agent.name, level=agent.role.level, origin=origin, levels=levels
+        )
+        return text, [store.announce(changes, self.run.id)] if changes else []
+
+    def _inputs(self) -> Iterator[str]:
+        yield from (self.memory, self.run.settings.instructions, self.history.summary or "", *self.history.inputs)
+        yield from (message.text for message in self.conversation)
+
+    def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
+        return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.role.level), is_answer)
+
+    async def commit_call(self, entry: Called, call: ModelCall) -> None:
+        """Commit a call's entry with what it was sent, which is stored once however many calls share it."""
+        data = storable(call.request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
+        name = f"sent/{hashlib.sha256(data).hexdigest()[:16]}"
+        entry = entry.model_copy(update={"sent": name, "max_output_tokens": call.request.max_output_tokens})
+        await self.commit(entry, *call.writes, *([] if name == self.history.sent else [Keep(self.run.id, name, data)]))
+
+    def describe(self) -> Mapping[str, object]:
+        agent, history, facts = self.process, self.history, super().describe()
+        suppression = agent.suppression()
+        return {
+            **facts,
+            "status": "suppressed" if suppression else facts["status"],
+            "run": self.run.id,
+            "task_id": agent.id,
+            "parent_key": agent.parent and str(agent.parent.key),
+            "depth": agent.assignment.depth,
+            "layer": int(SubsumptionLayer.of(agent.role.level)),
+            "tokens": history.usage.tokens,
+            "cost": history.usage.cost,
+            "tags": [f"{name}={value}" for name, value in agent.assignment.tags.items()],
+            "todos": [todo.model_dump() for todo in history.todos],
+            "suppression": suppression,
+            "task": agent.assignment.task,
+        }
+
+
+class AgentToolContext(CallContext):
+    """The type of the context that an agent gives its built-in tools."""
+
+    caller: AgentContext
+
+
+def closing_calls(parent: AgentProcess) -> Spend:
+    """What subagents must leave, so that each agent above them can still read their results and answer."""
+    total = Spend()
+    for agent in parent.lineage():
+        total = total.plus(closing_call(agent.history.last_reply.usage if agent.history.last_reply else Usage()))
+    return total

@@ -1,0 +1,94 @@
+"""The entries of an agent's stream, beside those of every process. A field may be added, but never changed."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from runtime._values import Value
+from runtime.agents._assignment import Assignment, Outcome
+from runtime.calls import Intended, Returned
+from runtime.durable import Answer, Crashed, Entry, InboxRead, Question, Received, Resumed
+from runtime.model import Reply, Usage
+
+
+class Todo(Value):
+    id: int
+    content: str
+    status: Literal["pending", "in_progress", "completed"] = "pending"
+    summary: str = ""
+
+
+class Started(Entry):
+    """`after_turn` is the last turn of the session's conversation that this agent sees."""
+
+    kind: Literal["started"] = "started"
+    assignment: Assignment
+    index: int
+    after_turn: int
+
+
+class Called(Entry):
+    """A model call. `sent` names the run's blob that holds its request, but for the messages and the cap."""
+
+    sent: str | None = None
+    max_output_tokens: int | None = None
+
+
+class Replied(Called):
+    """With `had_tokens`, suppression tokens were taken out of its text."""
+
+    kind: Literal["replied"] = "replied"
+    reply: Reply
+    had_tokens: bool = False
+
+
+class Corrected(Entry):
+    """The runtime sent the last reply back."""
+
+    kind: Literal["corrected"] = "corrected"
+    text: str
+
+
+class Planned(Entry):
+    kind: Literal["planned"] = "planned"
+    todos: tuple[Todo, ...]
+
+
+class Compacted(Called):
+    """`summary` stands for all but the task and the last `kept` messages. If it is empty, the attempt failed."""
+
+    kind: Literal["compacted"] = "compacted"
+    summary: str
+    kept: int
+    usage: Usage
+
+
+class Summarised(Called):
+    """One attempt to shorten the answer for the parent."""
+
+    kind: Literal["summarised"] = "summarised"
+    summary: str
+    usage: Usage
+
+
+class Finished(Entry):
+    kind: Literal["finished"] = "finished"
+    outcome: Outcome
+
+
+_AgentEntry = (
+    Started | Replied | Corrected | Question | Answer | Intended | Returned
+    | Received | InboxRead | Planned | Compacted | Summarised | Crashed | Resumed | Finished
+)  # fmt: skip
+
+
+@cache
+def _adapter() -> TypeAdapter[Entry]:
+    return TypeAdapter(Annotated[_AgentEntry, Field(discriminator="kind")])
+
+
+def parse_entry(data: str) -> Entry:
+    return _adapter().validate_json(data)

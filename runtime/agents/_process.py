@@ -1,0 +1,157 @@
+"""An agent as a durable process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from registry import Key
+from runtime._values import Failure, FinalStatus
+from runtime.agents._assignment import Outcome
+from runtime.agents._entries import Finished
+from runtime.agents._history import History
+from runtime.agents._role import Role
+from runtime.agents._store import SessionStore
+from runtime.calls import Limits
+from runtime.durable import Owner, Process
+from runtime.events import Event, EventType
+from runtime.journal import Write
+from runtime.subsumption import SuppressionInfo
+
+_UNDEFINED = Role()
+
+
+@dataclass(frozen=True, slots=True)
+class RunSettings:
+    """The settings that a reload replaces. A run keeps those that it began with."""
+
+    roles: Mapping[str, Role]
+    limits: Limits
+    model: tuple[str, ...]
+    search_path: Path | None = None
+    instructions: str = ""
+
+
+class _Run(Owner, Protocol):
+    settings: RunSettings
+
+
+class AgentProcess(Process):
+    """One agent's task, which outlives the crashes of its actor.
+
+    Attributes:
+        begun: The tool calls that may have had an effect. An intent whose tool never began is not among them.
+        answered: Its answer is final, so a further message would go unread.
+    """
+
+    run: _Run
+    store: SessionStore
+
+    def __init__(self, run: _Run, store: SessionStore, key: Key, history: History, parent: AgentProcess | None) -> None:
+        super().__init__(run, store, history.started.assignment.id, key, history, parent)
+        self.history = history
+        self.assignment = history.started.assignment
+        self.name = f"{key.role}/{key.index}"
+        self.begun = set(history.intended)
+        self.answered = self.announced = False
+
+    @property
+    def role(self) -> Role:
+        """One that is no longer defined reads as a plain role. No agent is started with it."""
+        return self.run.settings.roles.get(self.assignment.role, _UNDEFINED)
+
+    @property
+    def capacity(self) -> int:
+        return self.role.mailbox
+
+    @property
+    def accepts_messages(self) -> bool:
+        return not (self.ended or self.answered or self.role.body)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        named = (each.assignment.model or each.role.model for each in self.lineage())
+        return next(filter(None, named), self.run.settings.model)
+
+    def suppression(self) -> SuppressionInfo | None:
+        return self.store.suppressions.covering(each.name for each in self.lineage())
+
+    def suppressed(self) -> Failure | None:
+        if held := self.suppression():
+            return Failure(kind="suppressed", message=f"suppressed by {held.suppressor_id}: {held.reason}")
+        return None
+
+    def source_of_tools(self) -> frozenset[object]:
+        """Equal for two agents that have the same tools."""
+        sources: set[object] = set()
+        for each in self.lineage():
+            if each.assignment.only_tools is not None:
+                sources.add(each.assignment.only_tools)
+            if each.role.tools or each.role.files:
+                sources.add(each.key.role)
+            if each.role.tools is not None:
+                break
+        return frozenset(sources)
+
+    @property
+    def outcome(self) -> Outcome:
+        assert self.history.outcome is not None
+        return self.history.outcome
+
+    def visible_outcome(self) -> Outcome:
+        """The outcome as others may use it: an answer is left out while its agent is suppressed."""
+        if self.outcome.status == "completed" and (held := self.suppressed()):
+            hidden = {"status": "suppressed", "output": None, "summary": None, "error": held}
+            return self.outcome.model_copy(update=hidden)
+        return self.outcome
+
+    def children_outcomes(self) -> list[Outcome]:
+        return [child.visible_outcome() for child in self.children if child.history.outcome]
+
+    def stop(self, status: FinalStatus, error: Failure) -> None:
+        if self.ended:
+            return None
+        if status == "suppressed":
+            return self.conclude(status, error=error)
+        lapsed = self.store.suppressions.lapse(f"{self.run.id}/{self.id}")
+        writes = [self.store.announce(lapsed, self.run.id)] if lapsed else []
+        # What is worth keeping: the last thing that it said, and what its subagents found.
+        said = self.history.last_reply.message.text if self.history.last_reply else ""
+        partial = "\n\n".join(filter(None, [said, *map(_found_by, self.children_outcomes())]))
+        return self.conclude(status, *writes, error=error, partial=partial or None)
+
+    def conclude(self, status: FinalStatus, *also: Write, **fields: object) -> None:
+        about = {"id": self.id, "role": self.key.role, "key": str(self.key), "usage": self.history.usage}
+        outcome = Outcome.model_validate({**about, **fields, "status": status})
+        self.finish(status, self.append(Finished(outcome=outcome), *also))
+
+    # Events
+
+    def event(self, type: EventType, **data: object) -> Event:
+        at = self.store.environment.clock.now()
+        return Event(type, self.key.session, self.run.id, str(self.key), self.id, self.assignment.depth, data, at)
+
+    def announce(self) -> Event:
+        self.announced, given = True, self.assignment
+        parent = {"parent": given.parent, "parent_key": self.parent and str(self.parent.key)}
+        about = {"role": given.role, "task": given.task, "call_id": given.tags.get("call")}
+        return self.event("agent_started", **about, **parent, resumed=self.interrupted)
+
+    def on_crash(self, restarting: bool) -> None:
+        crashed = self.event("agent_crashed", reason=self.history.last_crash, restarting=restarting)
+        self.store.environment.bus.publish_nowait(crashed)
+
+    def on_close(self) -> None:
+        if self.history.outcome:
+            data = self.outcome.model_dump(include={"role", "status", "error", "usage", "output"})
+            if not self.announced:
+                self.store.environment.bus.publish_nowait(self.announce(), lossless=True)
+            self.store.environment.bus.publish_nowait(self.event("agent_finished", **data), lossless=True)
+
+
+def _found_by(child: Outcome) -> str | None:
+    if child.output:
+        return f"{child.role}: {child.summary or child.output}"
+    return child.partial and f"{child.role}, unfinished: {child.partial}"

@@ -1,0 +1,95 @@
+"""A run whose processes are agents."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from registry import Key
+from runtime import journal
+from runtime.agents._assignment import Assignment
+from runtime.agents._entries import Started
+from runtime.agents._history import History, replay_run
+from runtime.agents._process import AgentProcess, RunSettings
+from runtime.agents._role import Role
+from runtime.agents._store import SessionStore
+from runtime.calls import Budgets, Limits, Services, Spend
+from runtime.durable import InboxRead, Received, Run, RunState
+from runtime.model import Usage
+
+
+class AgentRun(Run[AgentProcess]):
+    environment: Services
+    store: SessionStore
+    settings: RunSettings
+
+    @property
+    def roles(self) -> Mapping[str, Role]:
+        return self.settings.roles
+
+    @property
+    def limits(self) -> Limits:
+        return self.settings.limits
+
+    @property
+    def usage(self) -> Usage:
+        return sum((agent.history.usage for agent in self.processes.values()), Usage())
+
+    def restore_agents(self, rows: list[journal.Entry]) -> RunState:
+        self.delegated = 0
+        self.call_ids: set[str] = set()
+        self._by_work: dict[tuple[object, ...], AgentProcess] = {}
+        own, histories = replay_run(rows)
+        for history in sorted(histories, key=lambda each: each.started.assignment.depth):  # parents first
+            role, index = history.started.assignment.role, history.started.index
+            key = Key(self.session, role, index) if history.outcome else self.store.take_key(role, index, resuming=True)
+            self._enlist(key, history)
+        return own
+
+    def open_budgets(self) -> None:
+        """From its settings, before any agent starts."""
+        usage = self.usage
+        self.max_crashes, self.max_interruptions = self.limits.crashes_per_step, self.limits.interruptions_per_step
+        spent = Spend(sum(agent.history.model_calls for agent in self.processes.values()), usage.tokens, usage.cost)
+        self.budgets = Budgets(self.limits, spent, self.store.budget, self.environment.day)
+
+    def agent(self, assignment: Assignment) -> AgentProcess:
+        """The agent with the assignment's id, which is made if there is none. It starts once it is waited for."""
+        agent = self.processes.get(assignment.id) or self._create(assignment)
+        if assignment.output or assignment.teammates:  # they are not stored
+            unstored = {"output": assignment.output, "teammates": assignment.teammates}
+            agent.assignment = agent.assignment.model_copy(update=unstored)
+        return agent
+
+    def same_work(self, assignment: Assignment) -> AgentProcess | None:
+        """An agent of this run that does, or did, the very same work."""
+        agent = self._by_work.get(self._work_of(assignment))
+        return agent if agent and (not agent.ended or agent.outcome.status == "completed") else None
+
+    def _create(self, assignment: Assignment) -> AgentProcess:
+        key = self.store.take_key(assignment.role, assignment.index)
+        first = next(iter(self.processes.values()), None)
+        turns = first.history.started.after_turn if first else self.store.conversation.last
+        started = Started(assignment=assignment, index=key.index, after_turn=0 if assignment.delegated else turns)
+        agent, own = self._enlist(key, History(started)), self.root.state
+        told = [Received(text=text) for text in own.messages] if agent.leads else []
+        self.commit(*map(agent.write, [started, *told]), *([self.root.write(InboxRead())] if own.unread else []))
+        self.root.hold_unread()
+        if self.halted:
+            agent.stop(*self.halted)
+        return agent
+
+    def _enlist(self, key: Key, history: History) -> AgentProcess:
+        assignment = history.started.assignment
+        self.add(agent := AgentProcess(self, self.store, key, history, self.processes.get(assignment.parent or "")))
+        self.call_ids |= history.call_ids
+        self.delegated += assignment.delegated
+        if assignment.delegated and agent.role.cacheable:
+            self._by_work[self._work_of(assignment)] = agent
+        return agent
+
+    def _work_of(self, assignment: Assignment) -> tuple[object, ...]:
+        """What makes two tasks the same: the words, and the model and tools that each would inherit."""
+        role, parent = self.roles[assignment.role], self.processes.get(assignment.parent or "")
+        models = role.model or (parent and parent.models)
+        tools = parent and role.tools is None and parent.source_of_tools()
+        return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools

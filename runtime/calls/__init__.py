@@ -1,0 +1,32 @@
+"""A model call and a tool call, each a chain of middleware.
+
+A link is `async def link(caller, call, next)`. It may refuse the call, change it, or change what `next` returns.
+"""
+
+from runtime.calls._approval import approval
+from runtime.calls._budget import SPENT, Budget, Budgets, Claim, DayBudget, Purse, Spend, closing_call, day_prefix
+from runtime.calls._caller import Caller, Services, chain
+from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
+from runtime.calls._limits import Limits
+from runtime.calls._model import ModelCall, NextModel, model_events, send
+from runtime.calls._spending import CutByBudget, budget
+from runtime.calls._suppression import check_not_suppressed, model_suppression, tool_suppression
+from runtime.calls._tool import (
+    CallContext,
+    Intended,
+    Returned,
+    ToolUse,
+    interrupted,
+    journalled,
+    recovery,
+    run_tool,
+    tool_events,
+)
+
+__all__ = [
+    "SPENT", "Budget", "Budgets", "CallContext", "Caller", "Claim", "CutByBudget", "DayBudget", "Intended", "Limits",
+    "ModelCall", "NextModel", "Purse", "Returned", "Services", "Spend", "ToolUse", "approval", "budget", "chain",
+    "check_not_suppressed", "closing_call", "day_prefix", "interrupted", "journalled", "large_outputs", "model_events",
+    "model_suppression", "pointer", "read_output", "recovery", "run_tool", "send", "store_output", "tool_events",
+    "tool_suppression",
+]  # fmt: skip

@@ -1,0 +1,62 @@
+"""What a link may know of whoever makes a call, and how links are joined."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+from runtime._values import Failure
+from runtime.calls._budget import Budgets, Purse, Spend
+from runtime.calls._limits import Limits
+from runtime.durable import Context, Environment
+from runtime.events import Event, EventBus, EventType
+from runtime.journal import Write
+from runtime.providers import Providers
+from runtime.tools import Toolbox
+
+C = TypeVar("C")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Services(Environment):
+    providers: Providers
+    toolbox: Toolbox
+    bus: EventBus
+    day: Purse
+
+
+class Caller(Context[Any]):
+    """The context of a process that calls models and tools."""
+
+    services: Services
+    limits: Limits
+    budgets: Budgets
+
+    def event(self, type: EventType, **data: object) -> Event:
+        raise NotImplementedError
+
+    def kept_back(self) -> Spend:
+        """What its calls must leave in the budgets for others."""
+        raise NotImplementedError
+
+    def suppressed(self) -> Failure | None:
+        raise NotImplementedError
+
+    def obey_tokens(self, text: str) -> tuple[str, list[Write]]:
+        """The text without its suppression tokens, and the writes that store what they did."""
+        raise NotImplementedError
+
+    async def publish(self, type: EventType, **data: object) -> None:
+        await self.services.bus.publish(self.event(type, **data))
+
+
+def chain(
+    *links: Callable[..., Awaitable[R]], last: Callable[[Any, C], Awaitable[R]]
+) -> Callable[[Any, C], Awaitable[R]]:
+    """The links, outermost first, around `last`."""
+    for link in reversed(links):
+        last = partial(link, next=last)
+    return last

@@ -1,0 +1,118 @@
+"""A model call, the link that publishes it, and the end of its chain."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from runtime.calls._caller import Caller
+from runtime.durable import Halted, Wait
+from runtime.errors import BeamtreeError
+from runtime.journal import Write
+from runtime.model import Reply, Request
+from runtime.subsumption import SubsumptionLayer
+
+_WAITS = {
+    "setup": "set-up",
+    "rate_limited": "a rate limit",
+    "circuit_open": "an open circuit",
+    "model": "the first token",
+}
+
+
+@dataclass(slots=True)
+class ModelCall:
+    """One call, with all its retries.
+
+    Attributes:
+        is_answer: The reply is the caller's own words, not a summary, so its text is published and its tokens count.
+        checks: Each may raise to refuse the call, just before each of its requests is sent.
+        before_retry: Awaited after a request broke off in mid-text, with how many characters it had sent.
+        writes: To be committed with the reply.
+    """
+
+    request: Request
+    models: tuple[str, ...]
+    layer: SubsumptionLayer
+    is_answer: bool = True
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    before_retry: Callable[[int], Awaitable[None]] | None = None
+    writes: list[Write] = field(default_factory=list)
+    had_tokens: bool = False
+    in_flight: bool = False
+    chars: int = 0
+
+
+NextModel = Callable[[Caller, ModelCall], Awaitable[Reply]]
+
+
+async def model_events(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
+    await caller.publish("model_started", models=list(call.models))
+    try:
+        reply = await next(caller, call)
+    except BeamtreeError as error:
+        failure = {"kind": error.kind, "message": error.message}
+        await caller.publish("model_finished", model=call.models[0], stop=None, usage=None, error=failure)
+        raise
+    # No await from here to the commit: a kill in between would lose a reply that is paid for.
+    finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=vars(reply.usage), error=None)
+    caller.services.bus.publish_nowait(finished)
+    return reply
+
+
+async def send(caller: Caller, call: ModelCall) -> Reply:
+    """Hand the call to the providers' dispatcher."""
+    call.chars = 0
+    try:
+        with caller.waiting("calling", f"model {call.models[0]}") as wait:
+            observer, session = _Observer(caller, call, wait), caller.run.session
+            return await caller.services.providers.complete(
+                call.models, call.request, session=session, layer=call.layer, observer=observer
+            )
+    except BeamtreeError as error:
+        call.in_flight = False
+        if error.kind == "timed_out":
+            raise Halted("timed_out", error.message) from error
+        raise
+
+
+class _Observer:
+    def __init__(self, caller: Caller, call: ModelCall, wait: Wait) -> None:
+        self._caller = caller
+        self._call = call
+        self._wait = wait
+        self._task = asyncio.current_task()
+
+    def waiting(self, what: str, provider: str) -> None:
+        """A call may queue for long, so a drain waits for it only while its request is out."""
+        call, wait, drain = self._call, self._wait, self._caller.services.drain
+        call.in_flight = False
+        if what == "model":
+            for check in (self._caller.check_may_work, *call.checks):
+                check()
+            drain.enter(self._task)
+            call.in_flight = True
+        else:
+            drain.leave(self._task)
+        wait.provider = provider
+        wait.status = {"model": "calling", "queue": "queued"}.get(what, what)
+        wait.what = f"provider {provider}: {_WAITS.get(what, what)}"
+
+    async def text(self, chunk: str) -> None:
+        caller, wait = self._caller, self._wait
+        caller.note_progress()
+        self._call.chars += len(chunk)
+        if wait.status != "streaming":
+            wait.status, wait.what = "streaming", f"provider {wait.provider}: streaming"
+        if self._call.is_answer and caller.services.bus.wants("text", caller.run.session, caller.run.id):
+            await caller.publish("text", text=chunk)
+
+    async def reset(self, reason: str) -> None:
+        call = self._call
+        if call.is_answer:
+            await self._caller.publish("reset", reason=reason)
+        if call.before_retry:
+            chars, call.chars, call.in_flight = call.chars, 0, False
+            self._wait.status, self._wait.what = "budget", "room in the budget for another attempt"
+            await call.before_retry(chars)

@@ -1,0 +1,112 @@
+"""The link that holds a model call's share of the run's, the session's and the day's budgets."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from runtime.calls._budget import LEAST_OUTPUT, Claim, Purse, Spend
+from runtime.calls._caller import Caller
+from runtime.calls._model import ModelCall, NextModel
+from runtime.errors import BeamtreeError, UsageError
+from runtime.model import Reply, Usage
+from runtime.providers import estimate_tokens
+
+BUDGETED_OUTPUT = 4096  # a reservation needs a cap, if neither the role nor the model has one
+_CHARS_PER_TOKEN = 3
+
+
+class CutByBudget(BeamtreeError):
+    def __init__(self, reply: Reply, tokens: int) -> None:
+        super().__init__("budget_exceeded", f"the budget left room for only {tokens} tokens of the answer; raise it")
+        self.reply = reply
+
+
+class _NoRoomToRetry(BeamtreeError):
+    """After an attempt that broke off, the same request no longer fits. One with a lower cap may."""
+
+
+async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
+    """Raises "budget_exceeded", also for a reply that a budget cut short."""
+    if not caller.budgets.limited:
+        return await next(caller, call)
+    wanted = claim = _claim_for(caller, call)
+    while True:
+        reservation = _Reservation(caller, claim)
+        try:
+            reply = await reservation.spend_on(call, next)
+            break
+        except _NoRoomToRetry:  # halved, so that this happens only a few times
+            claim = replace(claim, output_tokens=max(reservation.claim.output_tokens // 2, claim.least_output))
+    if reply.stop == "length" and (cap := reservation.claim.output_tokens) < wanted.output_tokens:
+        raise CutByBudget(reply, cap)
+    return reply
+
+
+class _Reservation:
+    def __init__(self, caller: Caller, claim: Claim) -> None:
+        self.claim = claim
+        self._caller = caller
+        self._held: list[tuple[Purse, Claim]] = []
+
+    async def spend_on(self, call: ModelCall, next: NextModel) -> Reply:
+        spent, call.before_retry = Spend(), self._renew
+        try:
+            await self._take()
+            if any(min(limit.tokens, limit.cost) < math.inf for limit in self._caller.budgets.allowed.values()):
+                call.request = call.request.model_copy(update={"max_output_tokens": self.claim.output_tokens})
+            reply = await next(self._caller, call)
+            spent = Spend(1, reply.usage.tokens, reply.usage.cost)
+            return reply
+        except BaseException:
+            if call.in_flight:
+                spent = self._estimate(call.chars)
+            raise
+        finally:
+            self._settle(spent)
+
+    async def _take(self) -> None:
+        """It may lower the claim."""
+        with self._caller.waiting("budget", "calls in flight to settle their share of the budget"):
+            for purse, limit in self._caller.budgets.purses(self._caller.kept_back()):
+                self.claim = await purse.reserve(self.claim, limit)
+                self._held.append((purse, self.claim))
+
+    async def _renew(self, chars: int) -> None:
+        """Pay for an attempt that broke off after so much text, and reserve the next, whose cap is fixed by now."""
+        self._settle(self._estimate(chars)._replace(steps=0))
+        self.claim = replace(self.claim, least_output=self.claim.output_tokens)
+        try:
+            await self._take()
+        except BeamtreeError as error:
+            if error.kind == "budget_exceeded":
+                raise _NoRoomToRetry(error.kind, error.message) from None
+            raise
+
+    def _estimate(self, chars: int) -> Spend:
+        """No provider reports what an unfinished request used, yet it is billed."""
+        return replace(self.claim, output_tokens=min(self.claim.output_tokens, chars // _CHARS_PER_TOKEN)).most
+
+    def _settle(self, spent: Spend) -> None:
+        while self._held:
+            purse, claim = self._held.pop()
+            purse.settle(claim, spent)
+        if counters := self._caller.budgets.counters(spent, self._caller.run.session, self._caller.now()):
+            self._caller.process.store.commit(*counters)
+
+
+def _claim_for(caller: Caller, call: ModelCall) -> Claim:
+    """Priced for the dearest model that the call could fall back to."""
+    models, request = {name: caller.services.providers.model_settings(name) for name in call.models}, call.request
+    if any(limit.cost < math.inf for limit in caller.budgets.allowed.values()):
+        for name, model in models.items():
+            if not {"input_price", "output_price"} & model.model_fields_set:
+                raise UsageError("no_price", f"a cost limit is set, but {name} has no price; give it one in the config")
+    cap = request.max_output_tokens or min(model.max_output_tokens or BUDGETED_OUTPUT for model in models.values())
+    return Claim(
+        input_tokens=estimate_tokens(request),
+        output_tokens=cap,
+        least_output=request.max_output_tokens or min(cap, LEAST_OUTPUT),
+        input_price=max(model.cost(Usage(input_tokens=1)) for model in models.values()),
+        output_price=max(model.cost(Usage(output_tokens=1)) for model in models.values()),
+    )

@@ -1,0 +1,118 @@
+"""A tool call, and the links that keep its effect from being silently repeated: the intent first, the result after."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from runtime.calls._caller import Caller
+from runtime.durable import Entry
+from runtime.journal import Write
+from runtime.model import Message, ToolCall
+from runtime.tools import Tool, ToolContext, ToolResult
+
+
+class Intended(Entry):
+    """Committed just before a tool begins. With no `Returned` after it, nobody knows whether the tool ran."""
+
+    kind: Literal["intended"] = "intended"
+    call_id: str
+
+
+class Returned(Entry):
+    """The flags are those of `ToolUse`. Format 1 has neither."""
+
+    kind: Literal["returned"] = "returned"
+    message: Message
+    shows_handle: bool | None = None
+    in_vain: bool = False
+
+    @classmethod
+    def of(cls, call: ToolCall, result: ToolResult, *, shows_handle: bool = False, in_vain: bool = False) -> Returned:
+        message = Message(role="tool", call_id=call.id, text=result.text, is_error=result.is_error)
+        return cls(message=message, shows_handle=shows_handle, in_vain=in_vain)
+
+
+@dataclass(slots=True)
+class ToolUse:
+    """One call of a tool.
+
+    Attributes:
+        position: In its reply.
+        begun: The calls of its caller that may have begun.
+        delegates: It only waits for children, whose work a drain waits for instead, and bounds its own result.
+        checks: Each may raise to refuse the call, until it begins.
+        shows_handle: Its result names an output that is stored aside.
+        in_vain: It was to delegate, and reached no child.
+    """
+
+    call: ToolCall
+    tool: Tool
+    position: int
+    begun: set[str]
+    delegates: bool = False
+    checks: list[Callable[[], None]] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    after_commit: Callable[[], Awaitable[None]] | None = None
+    shows_handle: bool = False
+    in_vain: bool = False
+
+
+@dataclass(frozen=True)
+class CallContext(ToolContext):
+    """The context of the runtime's own tools, which act through their caller's."""
+
+    caller: Caller
+    use: ToolUse
+
+
+NextTool = Callable[[Caller, ToolUse], Awaitable[ToolResult]]
+
+
+async def journalled(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
+    try:
+        result = await next(caller, use)
+        returned = Returned.of(use.call, result, shows_handle=use.shows_handle, in_vain=use.in_vain)
+        await caller.commit(returned, *use.writes)
+    finally:
+        caller.end_work()
+    if use.after_commit:
+        await use.after_commit()
+    return result
+
+
+async def recovery(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
+    if use.call.id in use.begun and not use.tool.idempotent:
+        return interrupted(use.call)
+    return await next(caller, use)
+
+
+def interrupted(call: ToolCall) -> ToolResult:
+    return ToolResult.outcome_unknown(call.name, "a crash interrupted the call, and it was not repeated")
+
+
+async def tool_events(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
+    caller.check_may_work()
+    await caller.publish("tool_started", name=use.call.name, call_id=use.call.id)
+    result = await next(caller, use)
+    about = {"name": use.call.name, "call_id": use.call.id, "is_error": result.is_error}
+    use.after_commit = lambda: caller.publish("tool_finished", **about)
+    return result
+
+
+async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
+    """The end of the chain. The intent is committed once the call has its place in a pool."""
+    call = use.call
+
+    async def before_start() -> None:
+        for check in (caller.check_may_work, *use.checks):
+            check()
+        if not use.delegates:
+            await caller.begin_work()
+        await caller.commit(Intended(call_id=call.id))
+        use.begun.add(call.id)
+
+    context = CallContext(caller.run.session, caller.run.id, caller.process.key, call.id, caller, use)
+    with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}"):
+        return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start)

@@ -1,0 +1,181 @@
+"""The runs and sessions that a runtime has in memory. The journal has all the rest."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+from actors import Actor
+from runtime._signals import Condition
+from runtime._values import Failure
+from runtime.durable._environment import Environment
+from runtime.durable._run import Run
+from runtime.durable._session import Session, elsewhere
+from runtime.durable._store import Store
+from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import Opened, RunRecord
+
+T = TypeVar("T")
+R = TypeVar("R", bound=Run[Any])
+
+MOST_WAITING = 256  # runs that stay in memory while they wait for a person; the oldest of any more are parked
+
+
+class Directory(Generic[R]):
+    """It outlives every actor. A subclass says what its runs and stores are.
+
+    Attributes:
+        owner: The name under which this runtime holds leases.
+        waking: Sessions in line for the waker.
+        asking: Runs that have had an open question since they were last looked at, oldest first.
+        parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
+    """
+
+    coordinator_class: type[Actor]
+    session_idle = 30.0
+
+    def __init__(self, environment: Environment, owner: str) -> None:
+        self.environment = environment
+        self.owner = owner
+        self.runs: dict[str, R] = {}
+        self.sessions: dict[str, Session] = {}
+        self.waking: OrderedDict[str, Session] = OrderedDict()
+        self.asking: dict[R, None] = {}
+        self._leaving: set[R] = set()
+        self.parked = self.parked_asking = 0
+        self.counted = False
+        self.next_due = math.inf
+        self.waking_grew, self.asking_grew, self.due_sooner = Condition(), Condition(), Condition()
+
+    def new_run(self, id: str, session: str) -> R:
+        raise NotImplementedError
+
+    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> Store:
+        return Store(self.environment, opened, on_lost)
+
+    def is_awaited(self, id: str) -> bool:
+        """Whether somebody here wants the run's result, so that it is woken when due even if nothing else is."""
+        return False
+
+    def session(self, name: str, *, urgent: bool = False) -> Session:
+        """Wakes the session, if it sleeps; ahead of the others, if that is `urgent`."""
+        if (session := self.sessions.get(name)) is None:
+            session = self.sessions[name] = self.waking[name] = Session(self, name)
+            self.waking_grew.notify()
+        if urgent and name in self.waking:
+            self.waking.move_to_end(name, last=False)
+        return session
+
+    async def record(self, id: str, *, wait_for_storage: bool = False) -> RunRecord:
+        journal = self.environment.journal if wait_for_storage else self.environment.journal.fail_fast
+        if record := await journal.run(id):
+            return record
+        if status := await journal.evicted(id):
+            why = f"run {id!r} ended as {status}, and its result was removed for size; raise journal.max_size"
+            raise BeamtreeError("result_evicted", why)
+        raise UsageError("unknown_run", f"the journal holds no run {id!r}; `runs` lists those that it does")
+
+    async def take_up(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
+        """None if another runtime has its session."""
+        journal = self.environment.journal if wait_for_storage else self.environment.journal.fail_fast
+        ours = await journal.owner(record.session) in (None, self.owner)
+        return self.adopt(record.id, record.session) if ours else None
+
+    async def act(self, id: str, action: Callable[[R], Awaitable[T]], *, until_true: bool = False) -> T | None:
+        """Wake a run and act on it. None if it has finished. A fenced action had no effect, and is repeated."""
+        while True:
+            if (run := self.runs.get(id)) is None:
+                if (record := await self.record(id)).finished_at is not None:
+                    return None
+                if (run := await self.take_up(record)) is None:
+                    raise elsewhere(record.session)
+            if run.session in self.waking:
+                self.session(run.session, urgent=True)
+            while not (run.ready or run.left):
+                await run.changed.wait()
+            with _unless_fenced():
+                if run.ready and ((outcome := await action(run)) or not until_true):
+                    return outcome
+
+    async def act_on_session(self, name: str, action: Callable[[Any], Awaitable[T]]) -> T:
+        """Wake a session and act on its store, as `act` does."""
+        session = self.session(name, urgent=True)
+        session.users += 1
+        session.named = session.keep_awake = True
+        session.review()
+        try:
+            while not session.fault:
+                with _unless_fenced():
+                    if session.store and not session.store.lost:
+                        return await action(session.store)
+                await session.changed.wait()
+            raise session.fault
+        finally:
+            session.users -= 1
+            session.review()
+
+    def make_room(self, most: int) -> bool:
+        """Whether fewer than `most` runs are at work, once one that only waits has been parked if need be."""
+        return len(self.runs) - len(self._leaving) < most or any(map(self.park, list(self.asking)))
+
+    def park(self, run: R) -> bool:
+        if parked := run.park():
+            del self.asking[run]
+            self._leaving.add(run)
+        return parked
+
+    def adopt(self, id: str, session: str) -> R:
+        """Take up an accepted run, unless it is in memory."""
+        if (run := self.runs.get(id)) is None:
+            run = self.runs[id] = self.new_run(id, session)
+        self.session(session).add(run)
+        return run
+
+    def remove(self, run: Any, how: str | None) -> None:
+        self._leaving.discard(run)
+        self.asking.pop(self.runs.pop(run.id), None)
+        if (session := self.sessions.get(run.session)) and session.runs.pop(run.id, None):
+            session.named |= run.in_named_session
+            session.keep_awake = session.named and run.wake_at is None
+            session.review()
+        if run.wake_at is not None:
+            self.parked += 1
+            if run.wake_at < self.next_due:
+                self.next_due = run.wake_at
+                self.due_sooner.notify()
+
+    def note_unparked(self) -> None:
+        self.parked = max(self.parked - 1, 0)
+
+    def note_question(self, run: Any) -> None:
+        self.asking[run] = None
+        if len(self.asking) == 1 or len(self.asking) > MOST_WAITING:
+            self.asking_grew.notify()
+
+    def session_closed(self, session: Session) -> None:
+        if session.needed and not session.fault:
+            self.waking[session.name] = session
+            self.waking_grew.notify()
+            return
+        del self.sessions[session.name]
+        self.waking.pop(session.name, None)
+        for run in list(session.runs.values()):
+            if session.fault and session.fault.kind == "crashed":
+                finish = run.failure(Failure(kind="crashed", message=session.fault.message))
+                committed = asyncio.ensure_future(self.environment.journal.commit(None, finish))
+                committed.add_done_callback(lambda done, run=run: run.leave(None if done.exception() else "failed"))  # type: ignore[misc]
+            else:
+                run.leave()
+
+
+@contextmanager
+def _unless_fenced() -> Iterator[None]:
+    try:
+        yield
+    except BeamtreeError as error:
+        if error.kind != "fenced":
+            raise

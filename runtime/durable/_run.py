@@ -1,0 +1,328 @@
+"""A run: a coordinator and the processes that it starts, from acceptance to a result."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import groupby
+from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+from pydantic import Field, TypeAdapter
+
+from actors import Actor, Ref
+from actors.lowlevel import log
+from runtime import journal
+from runtime._signals import Condition
+from runtime._values import Failure, FinalStatus, json_of
+from runtime.durable._entries import Answer, Crashed, Entry, InboxRead, Received, State
+from runtime.durable._environment import Environment
+from runtime.durable._process import Process
+from runtime.durable._store import Store
+from runtime.errors import BeamtreeError
+from runtime.journal import Park, RunRecord, Unpark, Waiter, Write
+from supervisors import DynamicSupervisor
+
+S = TypeVar("S", bound=State)
+P = TypeVar("P", bound=Process)
+
+_OWN_STREAM = "#notes"
+
+
+class Noted(Entry):
+    """The result of one of the run's named steps, as JSON."""
+
+    kind: Literal["noted"] = "noted"
+    name: str
+    value: str
+
+
+class RunState(State):
+    """The coordinator's stream, folded. `messages` are for the processes that have yet to start."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: dict[str, str] = {}
+        self.messages: list[str] = []
+
+    def apply(self, entry: Entry) -> None:
+        if isinstance(entry, Noted):
+            self.notes[entry.name] = entry.value
+            if entry.name == "steered":  # format 1 kept the messages so
+                self.messages = json.loads(entry.value)
+        elif isinstance(entry, Received):
+            self.messages.append(entry.text)
+        super().apply(entry)
+
+
+_OWN_ENTRY: TypeAdapter[Entry | tuple[str, str]] = TypeAdapter(
+    Annotated[Noted | Received | InboxRead | Crashed, Field(discriminator="kind")] | tuple[str, str],
+    config={"defer_build": True},
+)
+
+
+def replay(
+    rows: Iterable[journal.Entry], parse: Callable[[str], Entry], begin: Callable[[Any], S]
+) -> tuple[RunState, list[S]]:
+    """The run's state, and that of each process, which `begin` makes from its first entry. Raises "unreadable"."""
+    own, others = RunState(), []
+    for stream, group in groupby(rows, key=lambda row: row.task):
+        state: State | None = own if stream == _OWN_STREAM else None
+        for row in group:
+            try:
+                entry = _OWN_ENTRY.validate_json(row.data) if state is own else parse(row.data)
+                if state is None:
+                    others.append(state := begin(entry))
+                state.add(Noted(name=entry[0], value=entry[1]) if isinstance(entry, tuple) else entry, row.at)
+            except Exception as error:
+                raise unreadable(row.run, f"entry {row.seq} of {stream!r}", error) from None
+    return own, others
+
+
+def unreadable(run: str, part: str, error: Exception) -> BeamtreeError:
+    why = f"{part} of run {run} cannot be read ({type(error).__name__}); restore a backup, or submit the task again"
+    return BeamtreeError("unreadable", why)
+
+
+class Holder(Protocol):
+    """Whoever keeps a run in memory."""
+
+    coordinator_class: type[Actor]
+
+    def remove(self, run: Any, how: str | None) -> None: ...
+    def note_unparked(self) -> None: ...
+    def note_question(self, run: Any) -> None: ...
+
+
+class _Root(Process):
+    """The process of a run's coordinator."""
+
+    run: Run[Any]
+    state: RunState
+
+    def stop(self, status: FinalStatus, error: Failure) -> None:
+        if not self.ended:
+            self.run.abort(error)
+
+    def _crashed(self, reason: str) -> None:
+        if self.run.ready:  # else its stream's length is not known yet
+            super()._crashed(reason)
+
+
+class Run(Generic[P]):
+    """A run that is in memory. Its processes belong to it, so a parent that crashes finds them again by id.
+
+    Attributes:
+        fresh: It was accepted just now, so there is nothing to read back.
+        ready: It has been read back under its session's present lease, and has not begun to leave.
+        left: It has left memory: with a result, parked, or because it is another runtime's.
+        wake_at: Set once it is parked.
+        lacks: What it needs from the config before it can go on.
+        changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
+    """
+
+    process_class: ClassVar[type[Actor]]
+    max_crashes = max_interruptions = 5
+    in_named_session = False
+    lacks: str | None = None
+    store: Store
+    root: _Root
+
+    def __init__(self, environment: Environment, holder: Holder, id: str, session: str) -> None:
+        self.environment = environment
+        self.id = id
+        self.session = session
+        self.fresh = self.ready = self.left = False
+        self.halted: tuple[FinalStatus, Failure] | None = None
+        self.processes: dict[str, P] = {}
+        self.open: dict[P, None] = {}
+        self.questions: dict[str, P] = {}
+        self.changed = Condition()
+        self.active_at = 0.0
+        self.wake_at: float | None = None
+        self._holder = holder
+
+    @property
+    def is_wrapping_up(self) -> bool:
+        """All its processes have ended, so its result, or its next process, is a moment away."""
+        return (
+            (self.ready or (hasattr(self, "root") and bool(self.root.ended)))
+            and not self.lacks
+            and all(each.ended for each in self.open)
+        )
+
+    # What a subclass supplies
+
+    def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
+        """Replay the rows, and `add` each process. A fresh run has no record."""
+        raise NotImplementedError
+
+    def failure(self, error: Failure) -> journal.Finish:
+        """The write that ends the run when its program cannot."""
+        raise NotImplementedError
+
+    def readers(self) -> tuple[list[P], bool]:
+        """Who gets a message to the run now, and whether it is kept for processes that start later."""
+        raise NotImplementedError
+
+    # Loading
+
+    def start(self, store: Store, workers: Ref[DynamicSupervisor], coordinators: Ref[DynamicSupervisor]) -> None:
+        """Called whenever the session's tree is whole again."""
+        if getattr(self, "store", None) is not store:
+            self.store, self.ready, self.halted, self.wake_at = store, False, None, None
+            self.processes, self.open, self.questions = {}, {}, {}
+            self.root = _Root(self, store, _OWN_STREAM, store.take_key("_run"), RunState(), None)
+        self._workers = workers
+        for process in [each for each in self.open if each.ended]:
+            self.launch(process)
+        if not self.left:
+            self.root.start(coordinators, self._holder.coordinator_class)
+
+    async def load(self) -> None:
+        record, rows, stored = None, list[journal.Entry](), self.environment.journal
+        try:
+            if not self.fresh:
+                record, rows = await asyncio.gather(stored.run(self.id), stored.entries(self.id))
+                if record is None or record.finished_at is not None:
+                    return self.root.end("gone", self.commit())
+                if record.parked:
+                    self.commit(Unpark(self.id), self.store.count_parked(-1))
+                    self._holder.note_unparked()
+            self.fresh = False
+            self.root.state = self.restore(record, rows)
+        except BeamtreeError as error:
+            if error.kind == "journal_closed":
+                raise
+            return self.abort(Failure(kind=error.kind, message=error.message))
+        self.ready, self.root.state.crashes = True, 0
+        if halted := self.root.state.notes.get("halted"):
+            self._halt(*json.loads(halted))
+        self.changed.notify()
+        return None
+
+    def add(self, process: P) -> None:
+        self.processes[process.id] = process
+        if process.parent:
+            process.parent.children.append(process)
+        if not process.closed:
+            self.store.processes[process.key] = process
+            self.open[process] = None
+            for id in process.state.questions:
+                self.note_question(id, process)
+
+    def launch(self, process: P) -> None:
+        process.start(self._workers, self.process_class)
+
+    # Writing
+
+    def commit(self, *writes: Write) -> asyncio.Future[None]:
+        self.active_at = self.environment.clock.now() if self.questions else 0.0
+        committed = self.store.commit(*writes)
+        committed.add_done_callback(self._check)
+        return committed
+
+    def record(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
+        return self.root.append(Noted(name=name, value=value), *also)
+
+    def _check(self, committed: asyncio.Future[None], concluding: bool = False) -> None:
+        """Memory is ahead of a commit that the journal refused, so the run cannot go on. Its session can."""
+        error = None if committed.cancelled() else committed.exception()
+        if isinstance(error, BeamtreeError) and (self.ready or concluding):
+            self.abort(Failure(kind=error.kind, message=error.message))
+
+    def note_question(self, id: str, process: P) -> None:
+        self.questions[id] = process
+        self.active_at = self.environment.clock.now()
+        self._holder.note_question(self)
+
+    def answer(self, answer: Answer) -> asyncio.Future[None]:
+        process = self.questions.pop(answer.call_id)
+        if process.activity:
+            process.activity.wake(answer.call_id)
+        return process.append(answer)
+
+    # Ending
+
+    def halt(self, status: FinalStatus, why: str) -> asyncio.Future[None]:
+        """End every process, now and to come, and leave the coordinator to sum up. The first halt stands."""
+        if self.halted or not self.ready:
+            return self.store.commit()
+        committed = self.record("halted", json.dumps([status, why]))
+        self._halt(status, why)
+        return committed
+
+    def _halt(self, status: FinalStatus, why: str) -> None:
+        self.halted = status, Failure(kind=status, message=why)
+        self.stop_all(*self.halted)
+        self.changed.notify()
+
+    def stop_all(self, status: FinalStatus, error: Failure) -> None:
+        for process in reversed(list(self.open)):  # children first, so that each is told the real cause
+            process.stop(status, error)
+
+    def conclude(self, status: FinalStatus, *writes: Write, last_resort: bool = False) -> None:
+        """Commit its `Finish`. The run leaves once that is durable, even if the coordinator has died by then."""
+        self.ready = False
+        committed = self.store.commit(*writes)
+        if not last_resort:
+            committed.add_done_callback(partial(self._check, concluding=True))
+        self.root.finish(status, committed)
+
+    def abort(self, error: Failure) -> None:
+        if not self.store.lost:
+            log(logging.ERROR, "run.aborted", run=self.id, kind=error.kind, cause=error.message)
+            self.ready = False
+            self.stop_all("failed", error)
+            self.conclude("failed", self.failure(error), last_resort=True)
+
+    def park(self) -> bool:
+        """Leave memory, if the run does nothing but wait for people, until it is used or a timer of its is due."""
+        if not (self.ready and self.questions):
+            return False
+        due = math.inf
+        everyone: list[Process] = [self.root, *self.open]
+        for process in everyone:
+            if process.ended or not process.activity or (at := process.activity.wakes_at()) is None:
+                return False
+            due = min(due, at)
+        park = Park(self.id, due if due < math.inf else None, tuple(map(_waiter, self.open)))
+        self.ready, self.wake_at = False, due
+        committed = self.commit(park, self.store.count_parked(1, (each.key for each in self.open)))
+        for process in everyone:
+            process.end("parked", committed)
+        return True
+
+    def process_closed(self, process: P) -> None:
+        if process.store is not self.store or self.left:
+            return
+        self.open.pop(process, None)
+        self.root.state.crashes = 0
+        for id in process.state.questions:
+            self.questions.pop(id, None)
+        self.changed.notify()
+        if self.root.closed and not self.open:
+            self.leave(self.root.ended)
+
+    def leave(self, how: str | None = None) -> None:
+        """`how` is the end of its coordinator, if it had one."""
+        if not self.left:
+            self.left, self.ready = True, False
+            self._holder.remove(self, how)
+            self.changed.notify()
+            for process in self.processes.values():  # they refer to each other, and collecting cycles is dear
+                process.children.clear()
+            self.processes.clear()
+            if hasattr(self, "root") and self.root.closed:
+                del self.root.run
+
+
+def _waiter(process: Process) -> Waiter:
+    assert process.activity is not None
+    facts = {**process.activity.describe(), "mailbox": len(process.state.unread), "capacity": process.capacity}
+    facts["at"] = process.store.environment.clock.now()
+    since = min(process.state.questions.values(), default=None)
+    return Waiter(str(process.key), process.key.role, since, json_of(facts))

@@ -1,0 +1,200 @@
+"""A session that is awake, and its subtree.
+
+_session (rest_for_one)
+├─ _state         holds the lease
+├─ _agents        supervises the runs' processes
+└─ _coordinator   supervises the runs' coordinators, _run/N
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol
+
+from actors import Actor, Reason, Ref
+from runtime._keys import system_key
+from runtime._signals import Condition
+from runtime.durable._environment import Environment
+from runtime.durable._process import BACKOFF
+from runtime.durable._run import Run
+from runtime.durable._store import Store
+from runtime.errors import BeamtreeError
+from runtime.journal import Opened
+from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, Supervisor, TooManyRestarts
+from supervisors.lowlevel import ChildHandle
+
+KEEP_AWAKE = 86_400.0
+_BUDGET = RestartBudget(max_restarts=6, max_seconds=60.0)
+
+
+class Host(Protocol):
+    """Whoever keeps a session in memory."""
+
+    environment: Environment
+    owner: str
+    session_idle: float
+
+    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> Store: ...
+    def adopt(self, id: str, session: str) -> Run[Any]: ...
+    def session_closed(self, session: Session) -> None: ...
+
+
+def elsewhere(session: str) -> BeamtreeError:
+    why = f"another process has session {session!r} open, and nothing was done; send its work there"
+    return BeamtreeError("session_elsewhere", why)
+
+
+class Session:
+    """It outlives its subtree's crashes. Each new `_state` takes a new lease, which fences off the one before.
+
+    Attributes:
+        users: How many requests need it open.
+        named: Its user chose its name, and so can come back to it.
+        keep_awake: It is likely to be used again soon, so it stays open for a while.
+        fault: Why it cannot be opened here.
+    """
+
+    def __init__(self, host: Host, name: str) -> None:
+        self.host = host
+        self.name = name
+        self.runs: dict[str, Run[Any]] = {}
+        self.store: Store | None = None
+        self.users = 0
+        self.named = self.keep_awake = self._was_opened = False
+        self.fault: BeamtreeError | None = None
+        self.changed = Condition()
+        self._supervisors: tuple[Ref[DynamicSupervisor], Ref[DynamicSupervisor]] | None = None
+        self._tree = ChildHandle()
+        self._idle: asyncio.TimerHandle | None = None
+
+    @property
+    def needed(self) -> bool:
+        return bool(self.runs or self.users or not self._was_opened)
+
+    def add(self, run: Run[Any]) -> None:
+        if run.id not in self.runs:
+            self.runs[run.id] = run
+            self.review()
+            if self.store and self._supervisors:
+                run.start(self.store, *self._supervisors)
+
+    def review(self) -> None:
+        """Close now, later or not at all. Call it after any change to what needs the session."""
+        if self._idle:
+            self._idle.cancel()
+        if self.store and not self.needed:
+            kept = KEEP_AWAKE * (self.named and self.store.keeps_awake)
+            if seconds := max(self.host.session_idle * self.keep_awake, kept):
+                self._idle = asyncio.get_running_loop().call_later(seconds, self._close)
+            else:
+                self._close()
+
+    def start(self, supervisor: Ref[DynamicSupervisor]) -> None:
+        if not self._tree.supervised:
+            children: list[ChildSpec[Any]] = [
+                ChildSpec(SessionState, system_key("state", self.name), (self,), start_timeout=None),
+                DynamicSupervisor.spec(system_key("agents", self.name)),
+                ChildSpec(
+                    Coordinators, system_key("coordinator", self.name), (self,), shutdown="infinity", start_timeout=None
+                ),
+            ]
+            key, on_exit = system_key("session", self.name), partial(self._exited, supervisor)
+            options: Any = {"strategy": "rest_for_one", "backoff": BACKOFF, "budget": _BUDGET, "on_exit": on_exit}
+            self._tree.start(supervisor, Supervisor.spec(key, children, **options))
+
+    async def open(self, on_lost: Callable[[BaseException], None]) -> Store | None:
+        opened = await self.host.environment.journal.open_session(self.name, self.host.owner)
+        self._was_opened = True
+        if opened is None:
+            self.fault = elsewhere(self.name)
+            self._close()
+            return None
+        store, unfinished = self.host.open_store(opened, on_lost), {record.id for record in opened.unfinished}
+        for run in self.runs.values():
+            run.fresh &= run.id in unfinished  # else another runtime has been at it
+        for record in opened.unfinished:
+            self.host.adopt(record.id, self.name)
+        self.store = store
+        self.start_runs(self._supervisors)
+        return store
+
+    def start_runs(self, supervisors: tuple[Ref[DynamicSupervisor], Ref[DynamicSupervisor]] | None) -> None:
+        self._supervisors = supervisors
+        if self.store and supervisors:
+            for run in list(self.runs.values()):
+                run.start(self.store, *supervisors)
+        self.changed.notify()
+        self.review()
+
+    def forget(self, store: Store) -> None:
+        store.lost = True
+        if self.store is store:
+            self.store = None
+            for run in self.runs.values():
+                run.ready = False
+
+    def _close(self) -> None:
+        self.store = None
+        self._tree.stop()
+
+    def _exited(self, supervisor: Ref[DynamicSupervisor], reason: Reason, restarting: bool) -> None:
+        if not restarting and self._tree.exited(supervisor):
+            if isinstance(reason.exception, TooManyRestarts) and not self.host.environment.drain.begun:
+                self.fault = BeamtreeError("crashed", f"session {self.name} keeps crashing: {reason.exception}")
+            self.store = self._supervisors = None
+            self.review()
+            self.host.session_closed(self)
+            self.changed.notify()
+
+
+class SessionState(Actor):
+    """Takes the lease in a task, so that the session can be stopped while storage is away."""
+
+    trap_exit = True
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._store: Store | None = None
+
+    async def init(self) -> None:
+        self.start_task(self._open())
+
+    async def _open(self) -> None:
+        ref = self.ref
+        self._store = await self._session.open(lambda error: self.stop(Reason.of(error)) if ref.alive else None)
+
+    def _closed_(self) -> None:
+        if store := getattr(self, "_store", None):
+            self._session.forget(store)
+
+    async def terminate(self, reason: Reason) -> None:
+        if self._store and reason.clean:  # nobody waits for it: a lease that is not released ends with its owner
+            released = asyncio.ensure_future(self._store.environment.journal.release(self._store.lease))
+            released.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+    def describe(self) -> Mapping[str, object]:
+        return self._store.describe() if self._store else {"waiting_on": "the journal"}
+
+
+class Coordinators(DynamicSupervisor):
+    """Describes what all the session's runs wait for."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+
+    async def init(self) -> None:
+        if workers := self._session.host.environment.registry.lookup(system_key("agents", self._session.name)):
+            self._session.start_runs((workers, self.ref))
+
+    def describe(self) -> Mapping[str, object]:
+        runs = [run for run in list(self._session.runs.values()) if run.ready]
+        if held := next((run for run in runs if run.lacks), None):
+            return {"status": "misconfigured", "waiting_on": f"a config for run {held.id}: {held.lacks}"}
+        keys = [str(each.key) for run in runs for each in list(run.open) if each.leads and not each.ended]
+        if not keys:
+            return {"status": "working" if runs else "idle"}
+        more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
+        return {"status": "coordinating", "waiting_on": f"agent {keys[0]}{more}", "waits_for": keys[:100]}

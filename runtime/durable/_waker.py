@@ -1,0 +1,117 @@
+"""Wakes the sessions that have work and the runs that are due, and parks the runs that only wait."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from actors import Actor
+from runtime._keys import system_key
+from runtime.durable._directory import MOST_WAITING, Directory
+from runtime.durable._session import KEEP_AWAKE
+from runtime.durable._store import KEPT_AWAKE
+from runtime.errors import BeamtreeError
+from runtime.journal import Put
+from supervisors import ChildSpec, DynamicSupervisor, Supervisor
+
+_SESSIONS = system_key("sessions")
+_BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
+_LONGEST_WAIT = 1.5
+_BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds
+
+
+def work_spec(directory: Directory[Any], *, lease: float, resume: bool) -> ChildSpec[Supervisor]:
+    children = [DynamicSupervisor.spec(_SESSIONS), ChildSpec(Waker, system_key("resumer"), (directory, lease, resume))]
+    return Supervisor.spec(system_key("work"), children, strategy="rest_for_one", max_restarts=10)
+
+
+class Waker(Actor):
+    """With `resume`, it also takes up the unfinished runs that no live runtime has."""
+
+    def __init__(self, directory: Directory[Any], lease: float, resume: bool) -> None:
+        self._directory = directory
+        self._environment = directory.environment
+        self._lease = lease
+        self._resume = resume
+
+    async def init(self) -> None:
+        for work in (self._wake_sessions, self._keep_leases, self._wake_due, self._park_waiting, self._wake_marked):
+            self.start_task(work())
+
+    def describe(self) -> Mapping[str, object]:
+        held = self._directory
+        counts = {"runs": len(held.runs), "sessions": len(held.sessions), "waking": len(held.waking)}
+        return {"status": "idle", **counts, "parked": held.parked}
+
+    async def _wake_sessions(self) -> None:
+        """Work in hand goes first: while the loop is busy, a burst waits in line, where a run is small."""
+        waking, supervisor = self._directory.waking, self._environment.registry.lookup(_SESSIONS)
+        waking.update(self._directory.sessions)
+        while supervisor:
+            while not waking:
+                await self._directory.waking_grew.wait()
+            for _ in range(min(_BATCH, len(waking))):
+                waking.popitem(last=False)[1].start(supervisor)
+            if waking:
+                await _wait_for_slack()
+
+    async def _keep_leases(self) -> None:
+        directory, journal = self._directory, self._environment.journal
+        while True:
+            held = [session.store for session in directory.sessions.values() if session.store]
+            still_ours = await journal.renew(directory.owner)
+            for store in held:
+                if store.session not in still_ours and not store.lost:
+                    store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
+            if self._resume and not self._environment.drain.begun:
+                for session in await journal.orphans(directory.owner):
+                    directory.session(session)
+            await asyncio.sleep(self._lease / 3)
+
+    async def _wake_due(self) -> None:
+        directory, clock = self._directory, self._environment.clock
+        while not self._environment.drain.begun:
+            directory.next_due = math.inf
+            due = await self._environment.journal.due(directory.owner, clock.now())
+            directory.parked, directory.parked_asking, directory.counted = due.parked, due.asking, True
+            for id, session in due.runs:
+                if self._resume or session in directory.sessions or directory.is_awaited(id):
+                    directory.adopt(id, session)
+                    directory.next_due = clock.now() + 1  # there may be more
+            directory.next_due = min(directory.next_due, due.next_at or math.inf, clock.now() + self._lease / 3)
+            while (left := directory.next_due - clock.now()) > 0.001:
+                await directory.due_sooner.wait_at_most(left)
+
+    async def _park_waiting(self) -> None:
+        directory, asking = self._directory, self._directory.asking
+        while True:
+            idle_since = self._environment.clock.now() - directory.session_idle
+            for run in list(asking):
+                if not run.questions:
+                    del asking[run]
+                elif len(asking) > MOST_WAITING or run.active_at <= idle_since:
+                    directory.park(run)
+            await directory.asking_grew.wait_at_most(min(max(directory.session_idle / 4, 0.02), 1) if asking else None)
+
+    async def _wake_marked(self) -> None:
+        """Sessions that were kept awake within the last day are so again. Older marks are removed."""
+        while True:
+            marks, now = await self._environment.journal.values("", KEPT_AWAKE), self._environment.clock.wall()
+            if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE]:
+                await self._environment.journal.commit(None, *stale)
+            for name in marks.keys() - {each.name for each in stale} if self._resume else ():
+                self._directory.session(name.removeprefix(KEPT_AWAKE)).named = True
+            await asyncio.sleep(KEEP_AWAKE)
+
+
+async def _wait_for_slack() -> None:
+    clock = asyncio.get_running_loop().time
+    give_up = clock() + _LONGEST_WAIT
+    while (began := clock()) < give_up:
+        cpu = time.thread_time()
+        await asyncio.sleep(_SAMPLE)
+        if time.thread_time() - cpu < _BUSY * (clock() - began):
+            return

@@ -1,0 +1,165 @@
+"""What a caller or an operator can do to a run or a session. Each wakes what has left memory."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar, cast
+
+from actors import CallTimeout
+from registry import Key
+from runtime._values import encodable
+from runtime.agents import AgentProcess, SessionStore, check_message, check_name, check_size, find_role
+from runtime.durable import Answer, Letter
+from runtime.errors import BeamtreeError, UsageError
+from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._run import TaskRun
+from runtime.subsumption import Change, Suppressions
+
+T = TypeVar("T")
+
+_PATIENCE = 30.0  # of an operator's request
+_REASON_CHARS = 100_000
+
+
+class Commands:
+    def __init__(self, directory: TaskDirectory) -> None:
+        self._directory = directory
+        self._journal = directory.environment.journal.fail_fast
+
+    async def cancel(self, id: str, then: Callable[[], Awaitable[T]]) -> T:
+        async with _patiently(f"run {id}"):
+            await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
+            return await then()
+
+    async def decide(self, id: str, approved: bool, call_id: str | None = None, reason: str = "") -> str:
+        """Approve or deny a tool call; `call_id` says which, if there are several. Returns the tool's name."""
+        check_size("reason", reason := encodable(reason), _REASON_CHARS)
+
+        async def answer(run: TaskRun) -> str | None:
+            chosen = next(iter(run.questions)) if call_id is None and len(run.questions) == 1 else call_id or ""
+            if (agent := run.questions.get(chosen)) and not agent.ended:
+                name = agent.history.calling[chosen].name
+                await run.answer(Answer(call_id=chosen, approved=approved, reason=reason))
+                return name
+            if calls := [call for agent in run.open for call in agent.history.calls_to_approve()]:
+                names = ", ".join(f"{call.id} ({call.name})" for call in calls[:10])
+                raise UsageError("which_call", f"name one of the calls that run {id} waits on: {names}")
+            return None
+
+        async with _patiently(f"run {id}"):
+            if name := await self._directory.act(id, answer):
+                return name
+        raise UsageError("not_waiting", f"run {id} waits for no approval; `show` tells how it stands")
+
+    # Messages
+
+    async def send(self, to: Key | str, text: str, id: str | None, timeout: float | None) -> None:
+        """Give a message to an agent or a run, waiting for room. Raises CallTimeout or Deadlock."""
+        letter = self._letter(text, id, waits=True)
+        try:
+            async with asyncio.timeout(timeout):
+                await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
+        except TimeoutError:
+            effect = "it may yet be delivered" if letter.committed else "it was not sent"
+            raise CallTimeout(f"{to} had no room for a message within {timeout:g} s; {effect}") from None
+
+    async def steer(self, id: str, text: str) -> int:
+        """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
+        async with _patiently(f"run {id}"):
+            await self._to_run(id, letter := self._letter(text))
+        return letter.readers
+
+    async def tell_all(self, text: str, session: str, role: str | None = None, index: int | None = None) -> int:
+        """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
+        whom = "/".join(str(part) for part in (session, role, index) if part is not None)
+        self._letter(text)
+        async with _patiently(whom):
+            hearing = [agent for agent in await self._agents(session, role, index) if agent.accepts_messages]
+            for agent in hearing:  # all or none
+                self._letter(text).check_room(agent)
+            sent = await asyncio.gather(*(self._to_each(agent.key, text) for agent in hearing))
+        if not any(sent):
+            raise UsageError("not_working", f"no agent of {whom} is working; `dump` lists those that are")
+        return sum(sent)
+
+    async def wake_agent(self, key: Key) -> None:
+        """Return once the agent at a key has an actor, or there is none."""
+        while (agents := await self._agents(key.session, key.role, key.index)) and not agents[0].activity:
+            await cast("TaskRun", agents[0].run).changed.wait()
+
+    def _letter(self, text: str, id: str | None = None, *, waits: bool = False) -> Letter:
+        check_message(text, id, self._directory.configuration().settings.limits.task_chars)
+        return Letter(text, id, waits)
+
+    async def _to_run(self, id: str, letter: Letter) -> None:
+        if not await self._directory.act(id, lambda run: letter.send(run, run.root, run.readers()[0]), until_true=True):
+            record = await self._directory.record(id)
+            if not (letter.id and await self._journal.delivered(record.session, id, letter.id)):
+                raise UsageError("not_working", f"run {id} has no agent that can still read a message")
+
+    async def _to_agent(self, key: Key, letter: Letter) -> None:
+        while agents := await self._agents(key.session, key.role, key.index):
+            if await letter.send(cast("TaskRun", agents[0].run), agents[0]):
+                return
+        if not (letter.id and await self._journal.delivered(key.session, str(key), letter.id)):
+            raise UsageError("not_working", f"no agent of {key} is working; `dump` lists those that are")
+
+    async def _to_each(self, key: Key, text: str) -> bool:
+        with suppress(UsageError):  # it has just finished
+            await self._to_agent(key, self._letter(text))
+            return True
+        return False
+
+    async def _agents(self, session: str, role: str | None, index: int | None) -> list[AgentProcess]:
+        """Those that have not ended, once the runs that may hold them are ready."""
+        directory = self._directory
+        while True:
+            awake = directory.sessions.get(session)
+            store = awake and awake.store
+            if store and role is not None and index is not None:
+                found = store.processes.get(Key(session, role, index))
+                if isinstance(found, AgentProcess) and not (found.ended or store.lost):
+                    return [found]
+            if not store or store.parked:
+                await directory.wake_parked(session, role, index)
+            runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
+            if unsettled := next((run for run in runs if not (run.ready or run.fresh)), None):
+                await unsettled.changed.wait()
+                continue
+            agents = (agent for run in runs for agent in run.open if not agent.ended)
+            return [each for each in agents if role in (None, each.key.role) and index in (None, each.key.index)]
+
+    # Suppression
+
+    async def suppress(self, session: str, target: str, reason: str, turns: int = 3) -> list[Change]:
+        roles, target = self._directory.configuration().settings.roles, target.removeprefix("@")
+        level = find_role(roles, target.partition("/")[0]).level
+        return await self._change(session, lambda held: held.suppress(target, level, encodable(reason), turns))
+
+    async def release(self, session: str, target: str) -> list[Change]:
+        return await self._change(session, lambda held: held.release(encodable(target).removeprefix("@")))
+
+    async def _change(self, session: str, change: Callable[[Suppressions], list[Change]]) -> list[Change]:
+        async def commit(store: SessionStore) -> list[Change]:
+            changes = change(store.suppressions)
+            await store.commit(store.announce(changes), *store.mark_use())
+            return changes
+
+        check_name("session", session)
+        async with _patiently(f"session {session!r}"):
+            changes = await self._directory.act_on_session(session, commit)
+        if refused := next((each for each in changes if each.type == "suppression_refused"), None):
+            raise UsageError("refused", refused.reason)
+        return changes
+
+
+@asynccontextmanager
+async def _patiently(what: str) -> AsyncIterator[None]:
+    try:
+        async with asyncio.timeout(_PATIENCE):
+            yield
+    except TimeoutError:
+        why = f"{what} did not answer, and this may yet take effect; `dump` shows what it waits for"
+        raise BeamtreeError("busy", why) from None

@@ -1,0 +1,157 @@
+"""The program of a run's coordinator: from wherever the run stands to its result."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+
+from actors.lowlevel import log
+from runtime._values import Failure
+from runtime.agents import AgentProcess, Assignment, Turn, check_message, summary_briefing
+from runtime.calls import SPENT, day_prefix
+from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
+from runtime.durable import Children, Coordinator, Letter
+from runtime.errors import BeamtreeError
+from runtime.journal import Add, Put, Write
+from runtime.model import Message
+from runtime.sessions._result import Result
+from runtime.sessions._run import ROOT, TaskRun
+
+_GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end
+
+
+class RunCoordinator(Coordinator):
+    """After a crash it replays its run from the top, and finds the agents again."""
+
+    context_class = CoordinatorContext
+    _run: TaskRun
+
+    async def main(self, context: CoordinatorContext) -> None:
+        run = self._run
+        outcome = await _within_deadline(context, run)
+        run.stop_all("cancelled", Failure(kind="cancelled", message="its run ended first"))
+        with Children(context, list(run.open)) as leaving:
+            await leaving.join()
+        context.check_alive()
+        writes: list[Write] = []
+        root = run.processes.get(ROOT) if run.request.role and not run.request.plan else None
+        if root and (outcome.status != "suppressed" or root.history.replies):
+            writes += run.store.end_turn(run.id)
+        status, error = run.halted or (outcome.status, outcome.error)
+        whole = status == "completed"
+        finish = run.finish(
+            Result(
+                id=run.id,
+                session=run.session,
+                status=status,
+                output=(outcome.output or "") if whole else None,
+                partial=None if whole else outcome.output,
+                error=error,
+                usage=run.usage,
+                members=outcome.members,
+                warnings=outcome.warnings,
+            )
+        )
+        took = max(context.now() - run.accepted_at, 0.0)
+        writes += (Add(session, counter, took) for _, _, session, counter in _time_counters(run))
+        writes += run.store.mark_use() if run.in_named_session else ()
+        run.conclude(status, finish, *_remember_turn(run, root), *writes)
+
+    def describe(self) -> Mapping[str, object]:
+        facts = super().describe()
+        if facts["waits_for"]:
+            waiting_on = str(facts["waiting_on"]).removeprefix("sub")
+            facts = {**facts, "status": "coordinating", "waiting_on": waiting_on}
+        return {**facts, "coordinates": self._run.id}
+
+    def _check(self, letter: Letter) -> None:
+        if self._run.ready:
+            check_message(letter.text, letter.id, self._run.limits.task_chars)
+
+
+async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
+    seconds, limit = await _time_allowed(run)
+    moment = run.accepted_at + seconds if limit else None
+    time_out = partial(
+        run.halt, "timed_out", f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
+    )
+    if moment is not None and moment <= context.now():
+        moment = context.now() + _GRACE
+        if not ((root := run.processes.get(ROOT)) and root.history.answer):
+            time_out()
+    try:
+        with context.deadline(moment, time_out):
+            await run.wait_for_config(context)
+            return await _work(context, run)
+    except BeamtreeError as error:
+        return failed(error.kind, error.message)
+    except Exception as error:  # it would only happen again
+        context.check_alive()
+        log(logging.ERROR, "run.crashed", run=run.id, exc_info=error)
+        return failed("crashed", f"the run crashed: {error!r}")
+
+
+async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
+    request = run.request
+    if request.lead is None:
+        team = run.team(context)
+        if request.team_name:
+            await context.record("team", team.model_dump(mode="json", exclude_defaults=True))
+        return await coordinate(context, team, request.task)
+    if request.plan:
+        return await run_plan(context, request.task, request.lead)
+    if not (run.output and run.output.schema == request.output_schema):
+        run.output = request.output_format(run.settings.search_path)
+    await context.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
+    outcome = run.processes[ROOT].visible_outcome()
+    output, warnings = outcome.output or outcome.partial, (outcome.warning,) if outcome.warning else ()
+    return TeamOutcome(status=outcome.status, output=output, error=outcome.error, warnings=warnings)
+
+
+def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
+    """A run that failed is remembered only if it called tools, since what they did stays done."""
+    result = run.result
+    assert result is not None
+    if result.output is None and not run.call_ids:
+        return []
+    # One agent's summary of the earlier turns saves every later run from making its own.
+    leaders = [agent.history for agent in run.processes.values() if agent.parent is None]
+    summary, saw = next(filter(None, (each.summary for each in leaders)), None), leaders[0].started.after_turn
+    tools = " Tools were called, and what they did stays done." if run.call_ids else ""
+    no_text = f"[This turn ended, {result.status}, with no answer.{tools}]"
+    opening = (*summary_briefing(summary), Message(role="user", text=run.request.task))
+    said, full = Message(role="assistant", text=result.output or no_text), tuple[Message, ...]()
+    if root and (len(root.history.messages) > 1 or root.history.call_ids):
+        work = root.history.closed_messages(root.begun)
+        if root.history.answer and root.history.answer.message.text:
+            work = work[:-1]  # `said` takes its place: an answer that was suppressed or cut off is not remembered
+        full = (*opening, *work, said)
+    turn = Turn(
+        role=run.request.role if full else None,
+        brief=(*opening, said),
+        full=full,
+        sums_up=saw if summary else 0,
+        arrived=run.request.arrived,
+        shows_handle=any(each.saw_handle for each in leaders),
+    )
+    changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
+    return [Put(run.session, name, value) for name, value in changes.items()]
+
+
+async def _time_allowed(run: TaskRun) -> tuple[float, str]:
+    """Seconds from its acceptance, and the limit that says so; no name if there is none."""
+    allowed = {"its timeout": run.request.timeout, "limits.time_per_run": run.limits.time_per_run}
+    for name, most, session, counter in _time_counters(run):
+        allowed[name] = most - float(await run.environment.journal.value(session, counter) or 0)
+    return min(((seconds, name) for name, seconds in allowed.items() if seconds is not None), default=(0.0, ""))
+
+
+def _time_counters(run: TaskRun) -> list[tuple[str, float, str, str]]:
+    limits, counters = run.limits, []
+    if limits.time_per_session is not None:
+        counters.append(("limits.time_per_session", limits.time_per_session, run.session, f"{SPENT}seconds"))
+    if limits.time_per_day is not None:
+        today = day_prefix(run.environment.clock.now())
+        counters.append(("limits.time_per_day", limits.time_per_day, "", f"{today}seconds"))
+    return counters

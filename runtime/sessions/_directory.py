@@ -1,0 +1,111 @@
+"""The runs of tasks that a runtime has in memory, and who waits for their results."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Mapping
+from weakref import WeakValueDictionary
+
+from actors import Actor
+from runtime._signals import Condition
+from runtime.agents import OutputFormat, RunSettings, SessionStore
+from runtime.calls import Services
+from runtime.coordination import DEFAULT_TEAM, Team
+from runtime.durable import Directory
+from runtime.events import Event
+from runtime.journal import Opened
+from runtime.sessions._coordinator import RunCoordinator
+from runtime.sessions._request import DEFAULT, RunRequest
+from runtime.sessions._result import Result
+from runtime.sessions._run import Configuration, TaskRun
+
+_CONFIGURATIONS_KEPT = 32
+
+
+class Ending(Condition):
+    """A run's result, for as long as somebody holds this. It is notified whenever the run leaves memory."""
+
+    __slots__ = ("__weakref__", "result")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.result: Result | None = None
+
+
+class TaskDirectory(Directory[TaskRun]):
+    """`on_parked` gets the keys of the agents of each run that is parked."""
+
+    environment: Services
+    coordinator_class: type[Actor] = RunCoordinator
+
+    def __init__(self, services: Services, owner: str) -> None:
+        super().__init__(services, owner)
+        self.endings: WeakValueDictionary[str, Ending] = WeakValueDictionary()
+        self.on_parked: Callable[[list[str]], object] | None = None
+        # A parked run wakes with the settings that it began with, and with any objects that the journal cannot hold.
+        self._configurations: deque[tuple[float, Configuration]] = deque(maxlen=_CONFIGURATIONS_KEPT)
+        self._unstored: dict[str, tuple[RunRequest, OutputFormat | None]] = {}
+        self._waking: set[asyncio.Task[None]] = set()
+
+    def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
+        configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
+        self._configurations.append((self.environment.clock.now(), configuration))
+        self.session_idle = settings.limits.session_idle
+        for run in self.runs.values():
+            run.changed.notify()
+
+    def configuration(self, at: float | None = None) -> Configuration:
+        """The one in force at a moment, or else the oldest that is kept; by default the latest."""
+        earlier = (each for since, each in reversed(self._configurations) if at is None or since <= at)
+        return next(earlier, self._configurations[0][1])
+
+    def ending(self, id: str) -> Ending:
+        return self.endings.get(id) or self.endings.setdefault(id, Ending())
+
+    def is_awaited(self, id: str) -> bool:
+        return id in self.endings
+
+    def new_run(self, id: str, session: str) -> TaskRun:
+        run = TaskRun(self.environment, self, id, session)
+        if unstored := self._unstored.pop(id, None):
+            run.take(*unstored)
+        return run
+
+    def remove(self, run: TaskRun, how: str | None) -> None:
+        super().remove(run, how)
+        result = run.result if how else None
+        if ending := self.endings.get(run.id):
+            ending.result = ending.result or result
+            ending.notify()
+        if result:
+            now = self.environment.clock.now()
+            seconds = max(now - getattr(run, "accepted_at", now), 0.0)
+            data = result.model_dump(include={"status", "error", "usage"}) | {"seconds": seconds}
+            self.environment.bus.publish_nowait(Event("run_finished", run.session, run.id, data=data, at=now))
+        elif how == "parked":
+            if isinstance(run.request.team, Team) or (run.output and not run.request.output_class):
+                self._unstored[run.id] = run.request, run.output
+            if self.on_parked:
+                self.on_parked([str(agent.key) for agent in run.processes.values()])
+
+    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> SessionStore:
+        return SessionStore(self.environment, opened, on_lost, self._tell_suppressed)
+
+    async def wake_parked(self, session: str, role: str | None, index: int | None) -> None:
+        key = None if role is None or index is None else f"{session}/{role}/{index}"
+        for waiter in await self.environment.journal.parked(session=session, role=role, key=key):
+            self.adopt(waiter.run, session)
+
+    def _tell_suppressed(self, store: SessionStore, target: str) -> None:
+        """An agent that waits for a person ends when it is suppressed, in memory or not."""
+        for run in self.session(store.session).runs.values():
+            for agent in dict.fromkeys(run.questions.values()):
+                if agent.activity:
+                    agent.activity.wake()
+        if store.parked:
+            role, _, index = target.partition("/")
+            waking = asyncio.ensure_future(self.wake_parked(store.session, role, int(index) if index else None))
+            self._waking.add(waking)
+            waking.add_done_callback(self._waking.discard)
+            waking.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped

@@ -1,0 +1,120 @@
+"""A run of a task: its request, the config that it needs, and its result."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+from actors.lowlevel import log
+from runtime import journal
+from runtime._values import Failure, storable
+from runtime.agents import Agent, AgentProcess, AgentRun, OutputFormat, RunSettings, find_role
+from runtime.calls import Services
+from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
+from runtime.durable import Holder, RunState, unreadable
+from runtime.errors import UsageError
+from runtime.journal import Finish, RunRecord
+from runtime.sessions._request import RunRequest
+from runtime.sessions._result import Result
+
+ROOT = "0"
+
+
+@dataclass(frozen=True, slots=True)
+class Configuration:
+    settings: RunSettings
+    teams: Mapping[str, Team]
+
+
+class _Directory(Holder, Protocol):
+    def configuration(self, at: float | None = None) -> Configuration: ...
+
+
+class TaskRun(AgentRun):
+    """It is `checked` once this runtime has the roles and models that it needs."""
+
+    process_class = Agent
+    request: RunRequest
+    accepted_at: float
+
+    def __init__(self, services: Services, directory: _Directory, id: str, session: str) -> None:
+        super().__init__(services, directory, id, session)
+        self.output: OutputFormat | None = None
+        self.result: Result | None = None
+        self.checked = False
+        self._directory = directory
+
+    def take(self, request: RunRequest, output: OutputFormat | None) -> None:
+        self.request, self.output, self.in_named_session = request, output, request.session is not None
+
+    def use(self, configuration: Configuration) -> None:
+        request, settings = self.request, configuration.settings
+        if request.depth is not None and request.depth < settings.limits.depth:
+            settings = replace(settings, limits=settings.limits.model_copy(update={"depth": request.depth}))
+        if request.model or request.instructions:
+            model = (request.model,) if request.model else settings.model
+            settings = replace(settings, model=model, instructions=request.instructions)
+        self.settings, self.teams = settings, configuration.teams
+
+    def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
+        if record and not self.checked:
+            if not hasattr(self, "request"):
+                try:
+                    self.take(RunRequest.model_validate_json(record.request), self.output)
+                except ValueError as error:
+                    raise unreadable(self.id, "the request", error) from None
+            self.accepted_at = record.accepted_at
+            self.use(self._directory.configuration(record.accepted_at))
+        state = self.restore_agents(rows)
+        self.open_budgets()
+        return state
+
+    def readers(self) -> tuple[list[AgentProcess], bool]:
+        hearing = [agent for agent in self.open if agent.leads and agent.accepts_messages]
+        more_will_start = not self.request.role or self.request.plan
+        return hearing, not self.processes or (bool(hearing) and more_will_start)
+
+    def failure(self, error: Failure) -> Finish:
+        return self.finish(Result(id=self.id, session=self.session, status="failed", error=error, usage=self.usage))
+
+    def finish(self, result: Result) -> Finish:
+        self.result, stored = storable(result)
+        return Finish(self.id, result.status, stored)
+
+    def team(self, context: CoordinatorContext) -> Team:
+        """A named team is as it was when the run began: seats and rounds cannot be replayed against another."""
+        stored = context.recorded("team", dict)
+        return (
+            as_begun(stored, self.teams.get(self.request.team_name or ""))
+            if stored
+            else self.request.find_team(self.teams)
+        )
+
+    async def wait_for_config(self, context: CoordinatorContext) -> None:
+        """A start with a role or a key missing must not cost the runs that were accepted before it."""
+        while not (self.checked or self.halted):
+            try:
+                self._check_config(context)
+                self.checked = True
+            except UsageError as error:
+                if self.teams is self._directory.configuration().teams:  # else try the latest config first
+                    if self.lacks != error.message:
+                        log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
+                    self.lacks = error.message
+                    with context.waiting("waiting", f"a config: {error.message}"):
+                        await self.changed.wait()
+                self.use(self._directory.configuration())
+                self.open_budgets()
+        self.lacks = None
+
+    def _check_config(self, context: CoordinatorContext) -> None:
+        """The request names only the first agents. Subagents and a plan's steps need their roles and keys too."""
+        request = self.request if self.request.lead else self.request.model_copy(update={"team": self.team(context)})
+        chains: list[tuple[str, ...]] = [(model,) for model in request.models(self.settings, self.teams)]
+        planned = (find_role(self.roles, name) for name in (planned_roles(context) if request.plan else ()))
+        chains += [role.model for role in planned if role.model and not role.body]
+        chains += [agent.models for agent in self.open if not find_role(self.roles, agent.key.role).body]
+        for models in chains:
+            self.environment.providers.check(models)
