@@ -20,16 +20,16 @@ from actors import SHUTDOWN, Actor, Command, Ref, open_process
 from actors.lowlevel import log
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.tools import _isolated
 from runtime.tools._call import Call, NotRun, OutcomeUnknown
 from runtime.tools._importing import packaged_folders
+from runtime.tools._isolated import GO, HEADER, attribute, frame, function_of, itself, serve
 from runtime.tools._pool import Pool
 from runtime.tools._result import ToolResult, explain
 from runtime.tools._tool import Tool
 from supervisors import ChildSpec
 
 _LOAD_SECONDS = 60.0
-_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv.pop()); import {_isolated.__name__} as m; m.serve()"
+_BOOT = f"import json, sys; sys.path[:] = json.loads(sys.argv.pop()); import {serve.__module__} as m; m.serve()"
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -37,13 +37,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Tool):
-            return _isolated.itself, (value.function,)
+            return itself, (value.function,)
         if isinstance(value, FunctionType) and value.__module__ != "__main__":
             with suppress(AttributeError, KeyError):
                 # After `@tool`, its name in its module belongs to the Tool.
-                named = _isolated.attribute(sys.modules[value.__module__], value.__qualname__)
+                named = attribute(sys.modules[value.__module__], value.__qualname__)
                 if isinstance(named, Tool) and named.function is value:
-                    return _isolated.function_of, (value.__module__, value.__qualname__)
+                    return function_of, (value.__module__, value.__qualname__)
         return super().reducer_override(value)
 
 
@@ -83,7 +83,7 @@ class ToolProcess(Actor):
 
     async def work(self, call: Call) -> ToolResult:
         call.begin()
-        return ToolResult(*await self._exchange(call, _isolated.GO))
+        return ToolResult(*await self._exchange(call, GO))
 
     def describe(self) -> Mapping[str, object]:
         call = self._call
@@ -92,8 +92,8 @@ class ToolProcess(Actor):
     async def _exchange(self, call: Call, message: object) -> Any:
         self._call = call
         try:
-            self._process.stdin.write(_isolated.frame(message))
-            (size,) = _isolated.HEADER.unpack(await self._process.stdout.readexactly(_isolated.HEADER.size))
+            self._process.stdin.write(frame(message))
+            (size,) = HEADER.unpack(await self._process.stdout.readexactly(HEADER.size))
             return pickle.loads(await self._process.stdout.readexactly(size))
         except (asyncio.IncompleteReadError, OSError):
             ended = await self._process.wait()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import sys
@@ -19,10 +20,12 @@ from pydantic_core import ErrorDetails
 
 from runtime.errors import UsageError
 from runtime.tools._context import ToolContext
+from runtime.tools._overencoded import decode_strings
 from runtime.tools._result import explain
 from runtime.tools._schema import portable_schema
 
 MAX_ARGUMENT_CHARS = 4_000_000
+_MAX_DECODINGS = 4  # strings within strings
 _MAX_PROBLEMS = 10
 _MAX_PROBLEM_CHARS = 300
 
@@ -32,6 +35,8 @@ class InvalidArguments(Exception):
 
 
 class Signature:
+    _is_remote = False
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.description, described = _read_docstring(function)
         self.is_async = _is_async(function)
@@ -46,13 +51,18 @@ class Signature:
         except Exception as error:
             raise UsageError("bad_tool", f"tool {name!r}: {_blame(fields, error)}") from error
 
+    def for_remote(self, schema: dict[str, Any]) -> Signature:
+        """A copy for a tool whose server validates the arguments: its schema serves only to mend their encoding."""
+        remote = copy.copy(self)
+        remote.schema, remote._is_remote = schema, True
+        return remote
+
     def validate(self, arguments: str) -> BaseModel:
         if len(arguments) > MAX_ARGUMENT_CHARS:
             raise InvalidArguments(f"they are {len(arguments):,} characters long; the limit is {MAX_ARGUMENT_CHARS:,}")
         text = arguments.strip()
         try:
-            # pydantic's parser refuses more than 200 levels of nesting.
-            values = self._model.model_validate_json("{}" if text in ("", "null") else text)
+            values = self._parse("{}" if text in ("", "null") else text)
         except ValidationError as error:
             raise InvalidArguments(self._problems(error)) from None
         except Exception as error:  # raised by a validator of the user's
@@ -78,6 +88,19 @@ class Signature:
             else:
                 keywords[parameter.name] = value
         return functools.partial(function, *positional, **keywords)
+
+    def _parse(self, text: str, decodings: int = _MAX_DECODINGS) -> BaseModel:
+        """Only strings that validation refuses are decoded, since a validator may take more than its schema says."""
+        if self._is_remote and decodings and (mended := decode_strings(text, self.schema)) != text:
+            return self._parse(mended, decodings - 1)
+        try:
+            return self._model.model_validate_json(text)  # pydantic's parser refuses more than 200 levels of nesting
+        except ValidationError as error:
+            problems = error.errors(include_url=False, include_context=False)
+            refused = {(each["loc"][:1], each["input"]) for each in problems if isinstance(each["input"], str)}
+            if not (decodings and refused) or (mended := decode_strings(text, self.schema, refused)) == text:
+                raise
+        return self._parse(mended, decodings - 1)
 
     def _problems(self, error: ValidationError) -> str:
         problems = error.errors(include_url=False, include_input=False, include_context=False)

@@ -38,7 +38,7 @@ def workers(bench):
         note_async,
         note,
         tool(note, isolate="process"),
-        "desk.note",
+        pytest.param("desk.note", marks=pytest.mark.slow),
     ],
     ids=["async", "thread", "process", "mcp"],
 )

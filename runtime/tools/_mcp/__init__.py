@@ -1,1 +1,1 @@
-"""MCP servers as a source of tools. Only `connection` imports the SDK, and it is itself imported on first use."""
+"""MCP servers as a source of tools. The SDK comes in only through `connection`, which is imported on first use."""

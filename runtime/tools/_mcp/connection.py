@@ -8,7 +8,8 @@ import logging
 import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,25 +17,26 @@ from urllib.parse import urlsplit
 import httpx2
 import mcp
 from mcp import types
+from mcp.client import MCPMessage, SendNext
 from mcp.client.stdio import get_default_environment
-from mcp.client.streamable_http import streamable_http_client
-from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from actors import Command
 from actors.lowlevel import log
-from runtime.model import ToolSchema
 from runtime.tools._call import NotRun, OutcomeUnknown
+from runtime.tools._mcp.http import Http, collect_statuses, status_line
+from runtime.tools._mcp.listing import Listed, read_entry
+from runtime.tools._mcp.results import text_of
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._mcp.stdio import Stdio
 from runtime.tools._result import ToolResult, explain
-from runtime.tools._schema import portable_schema
 
 _MAX_TOOLS = 10_000
 _MAX_MESSAGE_BYTES = 64 * 2**20
 _MAX_CAUSE_CHARS = 600
 _SHORTEST_SECRET = 8
-_FAREWELL_SECONDS = 2.0
-_LOOPBACK = ("all://127.0.0.1", "all://localhost", "all://[::1]")
+_PROBE_SECONDS = 2.0
+_GAVE_UP_WAITING = (408, 499)  # what gateways answer while the tool may be at work
 
 
 class Connection:
@@ -50,18 +52,26 @@ class Connection:
         self._secrets: list[str] = []
         self._stdio: Stdio | None = None
         self._ending: str | None = None
-        self._http_error: str | None = None
+        self._http: Http | None = None
 
     @asynccontextmanager
     async def open(self) -> AsyncIterator[None]:
         """Enter and leave in one task, as the SDK requires."""
-        if self._settings.url:
-            transport = self._http(self._settings.url)
+        if url := self._settings.url:
+            self._keep_secret([url, urlsplit(url).query, urlsplit(url).password or ""])
+            self._http = Http(url, self._headers(), self._settings.start_timeout, _MAX_MESSAGE_BYTES)
+            transport = self._http.streams()
         else:
             self._stdio = Stdio(self._command(), self._log_output, self._ended)
             transport = self._stdio.streams()
         # The model only reads the result, so one that misses its own output schema is still worth having.
-        self._client = mcp.Client(transport, message_handler=self._notified, cache=None, validate_tool_results=False)
+        self._client = mcp.Client(
+            transport,
+            message_handler=self._notified,
+            middleware=[_make_acceptable],
+            cache=None,
+            validate_tool_results=False,
+        )
         async with self._client:
             yield
 
@@ -74,30 +84,72 @@ class Connection:
     def pid(self) -> int | None:
         return self._stdio.process.pid if self._stdio and self._stdio.process else None
 
-    async def list_tools(self) -> list[ToolSchema]:
-        tools: list[ToolSchema] = []
+    async def list_tools(self) -> list[Listed]:
+        tools: list[Listed] = []
         cursor = None
         while len(tools) <= _MAX_TOOLS:
             page = await self._client.list_tools(cursor=cursor)
-            tools += map(_schema_of, page.tools)
+            tools += (Listed(each.name, parameters=each.input_schema, **each.meta or {}) for each in page.tools)
             if not (cursor := page.next_cursor):
                 return tools
         raise ValueError(f"it lists more than {_MAX_TOOLS:,} tools")
 
+    async def check_session(self) -> None:
+        """Doubts a server that no longer knows our session, as after a restart.
+
+        Servers say so with any status, and after a 500 nobody can tell whether a call ran. So a ping goes first.
+        """
+        if self._http and self._http.has_session:
+            await self._is_lost()
+
     async def call(self, tool: str, arguments: dict[str, Any]) -> ToolResult:
-        """Raises NotRun if the request never reached the server, and OutcomeUnknown if its answer never came."""
+        """Raises NotRun if the server never took the request, and OutcomeUnknown if its answer never came."""
         try:
-            result = await self._client.call_tool(tool, arguments)
-        except (ConnectionClosedError, SessionNotFoundError) as error:
+            with collect_statuses() as statuses:
+                result = await self._client.call_tool(tool, arguments)
+        except ConnectionClosedError as error:
             self.doubt()
-            unsent = isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout)
-            if unsent or isinstance(error, SessionNotFoundError):
+            # With a status, the server had the call, and it is the attempt to resume its answer that failed.
+            if not statuses and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
                 raise NotRun(f"MCP server {self._name!r} is unreachable ({self.explain(error)})") from None
             raise OutcomeUnknown(f"MCP server {self._name!r} went away in mid-call ({self.explain(error)})") from None
         except MCPError as error:
-            return ToolResult(f"MCP server {self._name!r} answered with an error: {self.explain(error)}", is_error=True)
-        text = _text_of(result)
+            return await self._answered_with(error, statuses)
+        text = text_of(result)
         return ToolResult(self._redact(text) if result.is_error else text, result.is_error)
+
+    async def _answered_with(self, error: MCPError, statuses: list[int]) -> ToolResult:
+        said = error.message
+        if (status := statuses[-1] if statuses else 0) >= 400:
+            said += f" ({status_line(status)})"
+        if error.data is not None:
+            said += f"; data: {json.dumps(error.data, ensure_ascii=False)}"
+        said = self._redact(said)
+        lost = status >= 400 and status != HTTPStatus.TOO_MANY_REQUESTS and await self._is_lost()
+        if status >= 500 or status in _GAVE_UP_WAITING:
+            raise OutcomeUnknown(f"MCP server {self._name!r} failed: {said}")
+        if lost and len(statuses) == 1:  # it refuses whatever we ask, so this refusal is not the tool's
+            raise NotRun(f"MCP server {self._name!r} refused the request: {said}")
+        return ToolResult(f"MCP server {self._name!r} answered with an error: {said}", is_error=True)
+
+    async def _is_lost(self) -> bool:
+        """Whether even harmless requests fail, which puts the server in doubt. One that is only busy is not lost."""
+        with collect_statuses() as statuses:
+            try:
+                async with asyncio.timeout(_PROBE_SECONDS):
+                    if self._http and self._http.has_session:
+                        with suppress(MCPError):  # not every server knows ping
+                            await self._client.session.send_ping()
+                            return False
+                    await self._client.list_tools()
+                    return False
+            except TimeoutError:
+                return False
+            except Exception:  # also of a client that has been closed meanwhile
+                if HTTPStatus.TOO_MANY_REQUESTS in statuses:
+                    return False
+        self.doubt()
+        return True
 
     def explain(self, error: BaseException) -> str:
         """The cause of a failure in one line, with what the server last said and without any key."""
@@ -111,7 +163,9 @@ class Connection:
             cause = explain(error.__cause__ or error)
         if isinstance(error, TimeoutError) and self._stdio and self._stdio.process and self._stdio.process.stderr:
             cause += f"; its last output: {self._stdio.process.stderr[-1]}"
-        cause = " ".join(self._redact(f"{cause} ({self._http_error})" if self._http_error else cause).split())
+        if self._http and self._http.last_error:
+            cause += f" ({self._http.last_error})"
+        cause = " ".join(self._redact(cause).split())
         half = _MAX_CAUSE_CHARS // 2  # a traceback's point is at its end
         return cause if len(cause) <= _MAX_CAUSE_CHARS else f"{cause[:half]} ... {cause[-half:]}"
 
@@ -136,29 +190,11 @@ class Connection:
         self._ending = how
         self.doubt()
 
-    @asynccontextmanager
-    async def _http(self, url: str) -> AsyncIterator[Any]:
+    def _headers(self) -> dict[str, str]:
         headers = {header: self._variable(name) for header, name in self._settings.headers_env.items()}
         if self._settings.api_key_env:
             headers["Authorization"] = f"Bearer {self._variable(self._settings.api_key_env)}"
-        self._keep_secret([url, urlsplit(url).query, urlsplit(url).password or ""])
-        client = await asyncio.to_thread(  # loading the certificates blocks
-            httpx2.AsyncClient,
-            headers=headers,
-            mounts=dict.fromkeys(_LOOPBACK),  # a proxy cannot reach these, and must not be given their keys
-            timeout=httpx2.Timeout(None, connect=self._settings.start_timeout),  # each call has its own deadline
-            event_hooks={"request": [_bound_farewell], "response": [self._note_status]},
-        )
-        transport = streamable_http_client(
-            url, http_client=client, max_sse_event_size=_MAX_MESSAGE_BYTES, keep_open_on_network_error=True
-        )
-        async with client, transport as streams:
-            yield streams
-
-    async def _note_status(self, response: httpx2.Response) -> None:
-        """The SDK's errors leave out the status, which is what tells a bad key from a bad path."""
-        if response.request.method == "POST":
-            self._http_error = f"HTTP {response.status_code} {response.reason_phrase}" if response.is_error else None
+        return headers
 
     def _variable(self, name: str) -> str:
         if not (value := os.environ.get(name, "").strip()):
@@ -167,7 +203,9 @@ class Connection:
         return value
 
     def _keep_secret(self, values: Iterable[str]) -> None:
-        self._secrets += (value for value in values if len(value) >= _SHORTEST_SECRET)
+        for value in values:
+            if len(value) >= _SHORTEST_SECRET:
+                self._secrets += {value, json.dumps(value, ensure_ascii=False)[1:-1]}  # also as JSON spells it
 
     def _redact(self, text: str) -> str:
         for secret in self._secrets:
@@ -175,30 +213,19 @@ class Connection:
         return text
 
 
-async def _bound_farewell(request: httpx2.Request) -> None:
-    """The request that ends a session has no caller's deadline over it, and may go to a server that hangs."""
-    if request.method == "DELETE":
-        request.extensions["timeout"] = httpx2.Timeout(_FAREWELL_SECONDS).as_dict()
+async def _make_acceptable(message: MCPMessage[Any], call_next: SendNext) -> dict[str, Any]:
+    """The SDK refuses a whole answer for one flaw, so it gets each tool as we read it."""
+    answer = await call_next(message)
+    if message.method == "tools/list" and isinstance(entries := answer.get("tools"), list):
+        return {**answer, "tools": [_for_sdk(read_entry(entry)) for entry in entries]}
+    if message.method == "tools/call" and "structuredContent" in answer:
+        return {**answer, "content": answer.get("content") or []}
+    return answer
 
 
-def _schema_of(tool: types.Tool) -> ToolSchema:
-    parameters = portable_schema(tool.input_schema)
-    return ToolSchema(name=tool.name, description=tool.description or tool.title or "", parameters=parameters)
-
-
-def _text_of(result: types.CallToolResult) -> str:
-    if not result.content and result.structured_content is not None:
-        return json.dumps(result.structured_content, ensure_ascii=False)
-    return "\n".join(map(_block_text, result.content)) or ("It failed." if result.is_error else "Done.")
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    match block:
-        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
-            return text
-        case types.ResourceLink():
-            return f"[{block.name}: {block.uri}]"
-        case types.EmbeddedResource():
-            return f"[binary resource {block.resource.uri}, not shown]"
-        case _:
-            return f"[{block.mime_type} {block.type}, not shown]"
+def _for_sdk(tool: Listed) -> dict[str, Any]:
+    return {
+        "name": tool.name,
+        "inputSchema": tool.parameters,
+        "_meta": {"description": tool.description, "fault": tool.fault},
+    }

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from actors import Actor, Reason
 from actors.lowlevel import log
 from runtime._keys import system_key
-from runtime.model import ToolSchema
 from runtime.tools._call import NotRun
+from runtime.tools._mcp.listing import Listed
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._result import explain
 from supervisors import Backoff, ChildSpec, RestartBudget
@@ -34,7 +34,7 @@ class Server:
         self.settings = settings
         self.folder = folder
         self.key = system_key(f"mcp.{name.replace('/', '%2F')}")
-        self.listing: list[ToolSchema] | None = None  # the latest, which outlasts an outage
+        self.listing: list[Listed] | None = None  # the latest, which outlasts an outage
         self.connection: Connection | None = None
         self.failure: str | None = None  # why it cannot start; None while there is reason to wait
         self._changed = asyncio.Event()
@@ -114,7 +114,7 @@ class McpServer(Actor):
             ) from None
 
     async def _watch(self, connection: Connection, deadline: asyncio.Timeout) -> None:
-        """The protocol has no ping, so a server in doubt proves itself by listing its tools."""
+        """The newest protocol has no ping, so a server in doubt proves itself by listing its tools."""
         try:
             while True:
                 await self._refresh(connection)
@@ -126,14 +126,19 @@ class McpServer(Actor):
 
     async def _refresh(self, connection: Connection) -> None:
         self._in_doubt.clear()
-        self._server.listing = await connection.list_tools()
+        listing = await connection.list_tools()
+        for each in listing:
+            if each.fault and each not in (self._server.listing or ()):
+                log(logging.WARNING, "mcp.tool_left_out", server=self._server.name, tool=each.name, why=each.fault)
+        self._server.listing = listing
         if not self._has_worked:
-            log(logging.INFO, "mcp.connected", server=self._server.name, tools=len(self._server.listing))
+            log(logging.INFO, "mcp.connected", server=self._server.name, tools=len(listing))
         self._has_worked = True
         if not self._in_doubt.is_set():
             self._server.report(connection)
 
     def _doubt(self) -> None:
         """New calls wait until the server has answered again."""
-        self._server.connection = None
+        if self._server.connection is self._connection:  # a late doubt must not take away our successor's
+            self._server.connection = None
         self._in_doubt.set()

@@ -11,8 +11,8 @@ from pathlib import Path
 from registry import Via
 from runtime._settings import suggest
 from runtime.errors import BeamtreeError, UsageError
-from runtime.model import ToolSchema
 from runtime.tools._call import Call, NotRun
+from runtime.tools._mcp.listing import Listed
 from runtime.tools._mcp.server import Server
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._mcp.tools import RemoteFunction, tools_of
@@ -26,7 +26,7 @@ class Servers:
         _require_sdk(settings)
         self.by_name = {name: Server(name, each, folder) for name, each in settings.items()}
         self._folder = folder
-        self._tools: dict[str, tuple[list[ToolSchema], dict[str, Tool]]] = {}
+        self._tools: dict[str, tuple[list[Listed], dict[str, Tool]]] = {}
         self._reconfiguring = asyncio.Lock()
 
     def locate(self, spec: str) -> tuple[Server, str]:
@@ -45,7 +45,7 @@ class Servers:
             cached = self._tools[server.name] = listing, tools_of(server.name, server.settings, listing)
         tools = cached[1]
         found = [tools[pattern]] if pattern in tools else [tools[name] for name in tools if fnmatchcase(name, pattern)]
-        if not found and pattern != "*":
+        if not found and pattern != "*" and not any(fnmatchcase(each.name, pattern) for each in listing):
             problem = f"MCP server {server.name!r} has no tool {pattern!r}; {suggest(pattern, tools)}"
             raise UsageError("unknown_tool", problem)
         return found
@@ -53,11 +53,13 @@ class Servers:
     async def call(self, function: RemoteFunction, call: Call) -> ToolResult:
         try:
             return await self._send(function, call)
-        except NotRun:  # no replay: it never arrived. An HTTP server that restarted while idle shows only this way.
+        except NotRun:  # no replay: the server never took it
             return await self._send(function, call)
 
     async def _send(self, function: RemoteFunction, call: Call) -> ToolResult:
-        await self._server_for(function, call).connected()
+        server = self._server_for(function, call)
+        await (await server.connected()).check_session()
+        await server.connected()
         await call.announce()
         server = self._server_for(function, call)  # a restart or a reload may have come meanwhile
         connection = await server.connected()
@@ -96,7 +98,7 @@ class Servers:
         return Server(name, settings, self._folder)
 
 
-async def _first_listing(server: Server) -> list[ToolSchema]:
+async def _first_listing(server: Server) -> list[Listed]:
     try:
         async with asyncio.timeout(server.patience):
             await server.connected()

@@ -12,7 +12,9 @@ from fnmatch import fnmatchcase
 from runtime._settings import suggest
 from runtime.errors import UsageError
 from runtime.model import ToolSchema
+from runtime.tools._mcp.listing import Listed
 from runtime.tools._mcp.settings import McpSettings
+from runtime.tools._schema import portable_schema
 from runtime.tools._signature import Signature
 from runtime.tools._tool import VALID_NAME, Tool
 
@@ -28,9 +30,9 @@ class RemoteFunction:
         raise UsageError("bad_tool", f"{self.name!r} runs on MCP server {self.server!r}; give it to an agent")
 
 
-def tools_of(server: str, settings: McpSettings, listing: list[ToolSchema]) -> dict[str, Tool]:
-    """By the names that the server gives them."""
-    shown = _names_for_models(server, {schema.name for schema in listing})
+def tools_of(server: str, settings: McpSettings, listing: list[Listed]) -> dict[str, Tool]:
+    """Those that can be called, by the names that the server gives them."""
+    shown = _names_for_models(server, {each.name for each in listing})
     for option, patterns in (("approval", settings.approval), ("serial", settings.serial)):
         for pattern in patterns:  # a misspelt name would leave a tool unguarded
             if shown and not any(fnmatchcase(name, pattern) for name in shown):
@@ -38,16 +40,19 @@ def tools_of(server: str, settings: McpSettings, listing: list[ToolSchema]) -> d
                 raise UsageError("unknown_tool", problem)
     signature = Signature(RemoteFunction(server, ""), server)
     return {
-        schema.name: Tool(
-            RemoteFunction(server, schema.name),
-            schema.model_copy(update={"name": shown[schema.name]}),
-            signature,
-            idempotent=_matches(schema.name, settings.idempotent),
+        each.name: Tool(
+            RemoteFunction(server, each.name),
+            ToolSchema(
+                name=shown[each.name], description=each.description, parameters=portable_schema(each.parameters)
+            ),
+            signature.for_remote(each.parameters),
+            idempotent=_matches(each.name, settings.idempotent),
             timeout=settings.timeout,
-            approval=_matches(schema.name, settings.approval),
-            serial=_matches(schema.name, settings.serial),
+            approval=_matches(each.name, settings.approval),
+            serial=_matches(each.name, settings.serial),
         )
-        for schema in listing
+        for each in listing
+        if not each.fault
     }
 
 

@@ -1,0 +1,58 @@
+"""From the result of an MCP call to text."""
+
+from __future__ import annotations
+
+import json
+
+from mcp import types
+
+
+def text_of(result: types.CallToolResult) -> str:
+    """The content, and then the structured content unless that only repeats it."""
+    parts = [_block_text(block) for block in result.content]
+    if (data := result.structured_content) is not None and not _repeats(data, parts):
+        shown = json.dumps(data, ensure_ascii=False)
+        for binary in filter(None, map(_base64_of, result.content)):
+            shown = shown.replace(json.dumps(binary), '"[not shown]"')
+        parts = [*filter(None, parts), shown]
+    text = "\n".join(parts)
+    if result.is_error:
+        return text or "It failed."
+    return text if parts else "Done."  # an empty text is a result, such as an empty file
+
+
+def _repeats(data: object, parts: list[str]) -> bool:
+    """Servers repeat it as one block or as a block for each item, and wrap what is no object under a single key."""
+    if not parts:
+        return False
+    values = [_parsed(part) for part in parts]
+    forms = [data, *data.values()] if isinstance(data, dict) and len(data) == 1 else [data]
+    return data == {} or any(form in (parts, values, *parts, *values) for form in forms)
+
+
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent(text=text) | types.EmbeddedResource(resource=types.TextResourceContents(text=text)):
+            return text
+        case types.ResourceLink():
+            return f"[{block.name}: {block.uri}]"
+        case types.EmbeddedResource():
+            return f"[binary resource {block.resource.uri}, not shown]"
+        case _:
+            return f"[{block.mime_type} {block.type}, not shown]"
+
+
+def _base64_of(block: types.ContentBlock) -> str | None:
+    match block:
+        case types.ImageContent(data=data) | types.AudioContent(data=data):
+            return data
+        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=data)):
+            return data
+    return None
