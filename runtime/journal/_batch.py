@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from runtime.journal._records import Lease, Write
+
+BATCH_BYTES = 4_000_000
+"""About how much a batch writes at most, and how much it reads of long texts. One larger item goes by itself."""
+
+After = tuple[Any, ...] | None
+"""Where a paged read goes on: the start of the last row that it has had."""
 
 
 @dataclass(frozen=True, slots=True)
 class Commit:
     lease: Lease | None
     writes: tuple[Write, ...]
+    size: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,18 +54,27 @@ class GetRuns:
     session: str | None
     unfinished: bool
     limit: int | None
+    after: After = None
+
+
+@dataclass(frozen=True, slots=True)
+class GetUnfinished:
+    session: str
+    after: After = None
 
 
 @dataclass(frozen=True, slots=True)
 class GetEntries:
     run: str
     task: str | None
+    after: After = None
 
 
 @dataclass(frozen=True, slots=True)
 class GetValues:
     session: str
     prefix: str
+    after: After = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +100,7 @@ class GetParked:
     run: str | None
     key: str | None
     limit: int | None
+    after: After = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,21 +127,26 @@ class GetEvicted:
     id: str
 
 
+@dataclass(frozen=True, slots=True)
+class Large:
+    """Stands in a row for a long text or a blob, and says where to fetch it."""
+
+    table: str
+    column: str
+    key_columns: tuple[str, ...]
+    key: tuple[Any, ...]
+    size: int
+
+
+@dataclass(frozen=True, slots=True)
+class GetLarge:
+    wanted: tuple[Large, ...]
+    size: int
+
+
 Change = Commit | OpenSession | Renew | Release | Expire
-Read = (
-    GetRun
-    | GetRuns
-    | GetEntries
-    | GetValues
-    | GetValue
-    | GetOwner
-    | GetOrphans
-    | GetParked
-    | GetDue
-    | GetBlob
-    | GetDelivered
-    | GetEvicted
-)
+PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
+Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | GetDelivered | GetEvicted
 Operation = Change | Read
 
 

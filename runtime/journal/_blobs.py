@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from runtime.journal._batch import GetBlob
 from runtime.journal._database import Beyond, Dangling, Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._records import Keep
@@ -55,23 +54,19 @@ def remove_unused(db: Database, numbers: Iterable[int]) -> int:
     return sum(size for _, size in unused)
 
 
-def get_blob(db: Database, reads: Sequence[GetBlob]) -> list[bytes | None]:
-    sql = "SELECT data FROM blobs WHERE n = (SELECT blob FROM run_blobs WHERE run = ? AND name = ?)"
-    return [rows[0][0] if (rows := db.query(sql, each.run, each.name)) else None for each in reads]
-
-
 def move_outputs_to_blobs(db: Database) -> None:
     """The migration of format 1's large outputs, with one in memory at a time. One that is damaged stays an entry."""
     outputs = db.query(
         "SELECT run, task, seq FROM entries WHERE task BETWEEN ? AND ? ORDER BY run, task, seq",
         FORMAT_1_OUTPUTS,
         Beyond(FORMAT_1_OUTPUTS),
+        lenient=True,
     )
     for run, task, seq in outputs:
         entry = "FROM entries WHERE run = ? AND task = ? AND seq = ?"
         try:
-            text = json.loads(db.query(f"SELECT data {entry}", run, task, seq)[0][0])
-        except ValueError:
+            text = json.loads(db.query(f"SELECT data {entry}", run, task, seq, lenient=True)[0][0])
+        except (ValueError, IndexError):
             continue
         if isinstance(text, str):
             db.execute(f"DELETE {entry}", run, task, seq)  # first, so that the blob can take its pages

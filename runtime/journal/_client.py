@@ -19,6 +19,9 @@ from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, StorageFailure
+from runtime.journal._commits import estimate_bytes
+from runtime.journal._pages import Page
+from runtime.journal._reads import read_on
 from runtime.journal._records import Accept, Due, Entry, Lease, Opened, Parked, RunRecord, Write
 
 _MOST_OPERATIONS = 1000
@@ -94,10 +97,28 @@ class Outbox:
             while self._queued:
                 if self._wait_ready:
                     await self._wait_ready()
-                self._sending = [self._queued.popleft() for _ in range(min(len(self._queued), _MOST_OPERATIONS))]
+                self._sending = self._next_batch()
                 await self._send_until_answered()
         finally:
             self._sender, self._sending, self.stuck = None, [], None
+
+    def _next_batch(self) -> list[_Call]:
+        """As many as fit. A long text that does not is read later, so that it holds up nothing behind it."""
+        calls: list[_Call] = []
+        written = read = 0
+        for _ in range(min(len(self._queued), _MOST_OPERATIONS)):
+            operation = self._queued[0].operation
+            if isinstance(operation, Commit):
+                if written and written + operation.size > ops.BATCH_BYTES:
+                    break
+                written += operation.size
+            elif isinstance(operation, ops.GetLarge):
+                if read and read + operation.size > ops.BATCH_BYTES:
+                    self._queued.rotate(-1)
+                    continue
+                read += operation.size
+            calls.append(self._queued.popleft())
+        return calls
 
     async def _send_until_answered(self) -> None:
         self._number += 1
@@ -196,27 +217,38 @@ class Client:
 
     def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
         wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
-        return self._outbox.put(Commit(lease, writes), wait_for_storage=wait_for_storage)
+        return self._outbox.put(Commit(lease, writes, estimate_bytes(writes)), wait_for_storage=wait_for_storage)
 
     async def run(self, id: str) -> RunRecord | None:
-        return cast("RunRecord | None", await self._ask(ops.GetRun(id)))
+        return next(iter(await self._read(ops.GetRun(id))), None)
 
     async def runs(
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
-        return cast("list[RunRecord]", await self._ask(ops.GetRuns(session, unfinished, limit)))
+        return await self._read(ops.GetRuns(session, unfinished, limit))
 
     async def entries(self, run: str, task: str | None = None) -> list[Entry]:
-        return cast("list[Entry]", await self._ask(ops.GetEntries(run, task)))
+        return await self._read(ops.GetEntries(run, task))
 
     async def values(self, session: str, prefix: str = "") -> dict[str, str]:
-        return cast("dict[str, str]", await self._ask(ops.GetValues(session, prefix)))
+        return dict(await self._read(ops.GetValues(session, prefix)))
 
     async def value(self, session: str, name: str) -> str | None:
-        return cast("str | None", await self._ask(ops.GetValue(session, name)))
+        return dict(await self._read(ops.GetValue(session, name))).get(name)
 
     async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
-        return cast("Opened | None", await self._ask(ops.OpenSession(session, owner, prefix)))
+        if (taken := await self._ask(ops.OpenSession(session, owner, prefix))) is None:
+            return None
+        lease, values, unfinished = cast("tuple[Lease, Page, Page]", taken)
+        try:
+            return Opened(
+                lease,
+                dict(await self._read(ops.GetValues(session, prefix), values)),
+                await self._read(ops.GetUnfinished(session), unfinished),
+            )
+        except BeamtreeError:
+            self._outbox.put(ops.Release(lease), wait_for_storage=True).cancel()  # it goes through all the same
+            raise
 
     async def renew(self, owner: str) -> set[str]:
         return cast("set[str]", await self._ask(ops.Renew(owner)))
@@ -242,19 +274,27 @@ class Client:
         key: str | None = None,
         limit: int | None = None,
     ) -> list[Parked]:
-        return cast("list[Parked]", await self._ask(ops.GetParked(session, role, run, key, limit)))
+        return await self._read(ops.GetParked(session, role, run, key, limit))
 
     async def due(self, owner: str, now: float) -> Due:
         return cast("Due", await self._ask(ops.GetDue(owner, now)))
 
     async def blob(self, run: str, name: str) -> bytes | None:
-        return cast("bytes | None", await self._ask(ops.GetBlob(run, name)))
+        return next(iter(await self._read(ops.GetBlob(run, name))), None)
 
     async def delivered(self, session: str, recipient: str, id: str) -> bool:
         return cast("bool", await self._ask(ops.GetDelivered(session, recipient, id)))
 
     async def evicted(self, id: str) -> str | None:
         return cast("str | None", await self._ask(ops.GetEvicted(id)))
+
+    async def _read(self, read: ops.PagedRead, first: Page | None = None) -> list[Any]:
+        steps, answer = read_on(read, first or cast("Page", await self._ask(read))), None
+        try:
+            while True:
+                answer = await self._ask(steps.send(answer))
+        except StopIteration as end:
+            return cast("list[Any]", end.value)
 
     async def _ask(self, operation: Operation) -> object:
         try:

@@ -19,7 +19,7 @@ from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
 from runtime.journal._messages import note_delivered
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking
-from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Put, Unpark
+from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Put, Unpark, Write
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
@@ -44,17 +44,17 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     return [None] * len(commits)
 
 
-def estimate_bytes(commit: Commit) -> int:
+def estimate_bytes(writes: Sequence[Write]) -> int:
     total = 0
-    for write in commit.writes:
+    for write in writes:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
                 total += len(text)
             case Keep(data=bytes(data)):
                 total += len(data)
-            case Park(waiters=waiters):
+            case Park(waiters=tuple(waiters)):
                 total += sum(ROW_BYTES + len(each.data) for each in waiters)
-    return total + ROW_BYTES * len(commit.writes)
+    return total + ROW_BYTES * len(writes)
 
 
 def _check_leases(db: Database, leases: set[Lease]) -> None:
@@ -75,8 +75,8 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
     """Retention finds values by their session's row, which only taking a lease would otherwise create."""
     sessions = {write.session for commit in unleased for write in commit.writes if isinstance(write, Put | Add)}
     db.change(
-        """INSERT INTO sessions (session, epoch, expires_at, used_at) ROWS
-        ON CONFLICT (session) DO UPDATE SET used_at = excluded.used_at""",
+        """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
+        ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
         [(session, 0, 0.0, db.now) for session in sorted(sessions - {""})],
     )
 

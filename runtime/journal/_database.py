@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import length_hint
 from typing import Any, ClassVar
 
 from runtime.errors import BeamtreeError
@@ -19,12 +20,14 @@ from runtime.errors import BeamtreeError
 Row = Sequence[Any]
 
 _MOST_ROWS = 128
+_STATEMENT_BYTES = 8_000_000
 _ROWS = re.compile(r"ROWS(?:\(([\w, ]+)\))?")
 
 # Neither database takes NUL or a lone surrogate as text. Such a character is stored as U+FFFF and its number,
 # and so is the very last character, which leaves it free for `Beyond`.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff\U0010ffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{6})")
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +35,12 @@ class Beyond:
     """As a parameter: text that sorts after all that starts with the prefix."""
 
     prefix: str
+
+
+class Undecodable(str):
+    """Stored text that is not UTF-8, with a surrogate for each stray byte."""
+
+    __slots__ = ()
 
 
 class StorageError(BeamtreeError):
@@ -74,6 +83,11 @@ class Database(ABC):
     FOR_UPDATE: ClassVar[str]
     FOR_SHARE: ClassVar[str]
     SIZE_OF: ClassVar[str]
+    """The function for the room that a value takes."""
+    LENGTH_OF: ClassVar[str]
+    """The expression for a value's length in bytes, as it is read."""
+    IN_FULL: ClassVar[str]
+    """The expression for a number that keeps all its digits in JSON."""
     JSON_ROWS: ClassVar[str]
 
     @abstractmethod
@@ -83,6 +97,9 @@ class Database(ABC):
     @abstractmethod
     def begin(self, *, write: bool) -> None:
         """Start a transaction, and set `now`."""
+
+    def allow_time_for(self, size: int) -> None:  # noqa: B027
+        """Say how many bytes this transaction moves, to a database that limits its time."""
 
     @abstractmethod
     def commit(self) -> None: ...
@@ -110,9 +127,10 @@ class Database(ABC):
     def _execute(self, sql: str, parameters: list[Any]) -> tuple[list[Row], int]:
         """The rows, and how many were changed. Raises StorageError, Duplicate or Dangling where they apply."""
 
-    def query(self, sql: str, *parameters: object) -> list[Row]:
+    def query(self, sql: str, *parameters: object, lenient: bool = False) -> list[Row]:
+        """Text that is not UTF-8 raises "unreadable", or if `lenient` is given as `Undecodable`."""
         rows, _ = self._execute(sql, [_stored(each) for each in parameters])
-        return [[_restored(each) for each in row] for row in rows]
+        return [[self._checked(each, lenient) for each in row] for row in rows]
 
     def execute(self, sql: str, *parameters: object) -> int:
         """Returns how many rows it changed."""
@@ -122,14 +140,29 @@ class Database(ABC):
         """Run a statement in which `ROWS` stands for the rows as VALUES, or `ROWS(a, b)` for a table of them."""
         return sum(self._execute(*chunk)[1] for chunk in _chunks(sql, rows))
 
-    def select(self, columns: str, source: str, rows: Sequence[Row]) -> list[list[Any]]:
+    def select(self, columns: str, source: str, rows: Sequence[Row], *, lenient: bool = False) -> list[list[Any]]:
         """The columns from a source that mentions `ROWS`, in no order. They travel as a single JSON value."""
-        found: list[list[Any]] = []
-        for chunk in _chunks(f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}", rows):
-            text = self._execute(*chunk)[0][0][0] or "[]"
-            part = json.loads(text)
-            found += [[_restored(each) for each in row] for row in part] if "\uffff" in text else part
-        return found
+        sql = f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}"
+        return [row for chunk in _chunks(sql, rows) for row in self._json_rows(*chunk, lenient)]
+
+    def select_where(self, columns: str, source: str, *parameters: object) -> list[list[Any]]:
+        """Like a lenient `select`, for a source with plain parameters."""
+        sql = f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}"
+        return self._json_rows(sql, [_stored(each) for each in parameters], lenient=True)
+
+    def _json_rows(self, sql: str, parameters: list[Any], lenient: bool) -> list[list[Any]]:
+        text = self._execute(sql, parameters)[0][0][0] or "[]"
+        rows: list[list[Any]] = json.loads(text)
+        if type(text) is Undecodable:
+            return [[self._checked(_marked(each), lenient) for each in row] for row in rows]
+        return [[_restored(each) for each in row] for row in rows] if "\uffff" in text else rows
+
+    def _checked(self, value: object, lenient: bool) -> object:
+        if type(value) is not Undecodable:
+            return _restored(value)
+        if not lenient:
+            raise BeamtreeError("unreadable", f"the journal {self.name} holds text that is not UTF-8; restore a backup")
+        return value
 
 
 def _chunks(sql: str, rows: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
@@ -137,8 +170,11 @@ def _chunks(sql: str, rows: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
     start = 0
     while left := len(rows) - start:
         count = min(_MOST_ROWS, 1 << (left.bit_length() - 1))
-        parameters = [_stored(each) for row in rows[start : start + count] for each in row]
-        yield _expanded(sql, len(rows[0]), count), parameters
+        values = [each for row in rows[start : start + count] for each in row]
+        while count > 1 and sum(map(length_hint, values)) > _STATEMENT_BYTES:
+            count //= 2
+            del values[len(values) // 2 :]
+        yield _expanded(sql, len(rows[0]), count), [_stored(each) for each in values]
         start += count
 
 
@@ -161,6 +197,10 @@ def _stored(value: object) -> object:
     if value.isascii() and "\0" not in value:
         return value
     return _UNSTORABLE.sub(lambda match: f"\uffff{ord(match[0]):06x}", value)
+
+
+def _marked(value: object) -> object:
+    return Undecodable(value) if isinstance(value, str) and _STRAY_BYTE.search(value) else value
 
 
 def _restored(value: object) -> object:

@@ -9,39 +9,42 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime.journal._batch import Expire, GetOrphans, GetOwner, GetValues, OpenSession, Release, Renew
+from runtime.journal._batch import Expire, GetOrphans, GetOwner, GetUnfinished, GetValues, OpenSession, Release, Renew
 from runtime.journal._database import Database
+from runtime.journal._pages import Page, Pager
 from runtime.journal._parking import passed
-from runtime.journal._reads import get_values, unfinished_runs
-from runtime.journal._records import Lease, Opened
+from runtime.journal._reads import query_for
+from runtime.journal._records import Lease
 
 
 @dataclass(frozen=True)
 class Leases:
     seconds: float
 
-    def open(self, db: Database, opens: Sequence[OpenSession]) -> list[Opened | None]:
+    def open(self, pager: Pager, db: Database, opens: Sequence[OpenSession]) -> list[tuple[Lease, Page, Page] | None]:
+        """For each, the lease and the first pages of the session's values and unfinished runs."""
         sessions = [each.session for each in opens]
         if len(set(sessions)) < len(sessions):  # a statement can change a row only once
             half = len(opens) // 2
-            return self.open(db, opens[:half]) + self.open(db, opens[half:])
+            return self.open(pager, db, opens[:half]) + self.open(pager, db, opens[half:])
         leases = self._take(db, opens)
-        values = get_values(db, [GetValues(each.session, each.prefix) for each in opens])
+        values = pager.read([query_for(db, GetValues(each.session, each.prefix)) for each in opens])
+        unfinished = pager.read([query_for(db, GetUnfinished(session)) for session in sessions])
         return [
-            Opened(leases[each.session], its_values, runs) if leases[each.session].owner == each.owner else None
-            for each, its_values, runs in zip(opens, values, unfinished_runs(db, sessions), strict=True)
+            (leases[each.session], its_values, runs) if leases[each.session].owner == each.owner else None
+            for each, its_values, runs in zip(opens, values, unfinished, strict=True)
         ]
 
     def _take(self, db: Database, opens: Sequence[OpenSession]) -> dict[str, Lease]:
         """Returns each session's lease afterwards, whoever has it."""
         # Epochs start from the time, so that none recurs after retention has removed a session.
         db.change(
-            """INSERT INTO sessions (session, owner, epoch, expires_at, used_at) ROWS
+            """INSERT INTO sessions (session, owner, epoch, expires_at, last_used_at) ROWS
             ON CONFLICT (session) DO UPDATE SET
                 owner = excluded.owner, epoch = sessions.epoch + 1,
-                expires_at = excluded.expires_at, used_at = excluded.used_at
+                expires_at = excluded.expires_at, last_used_at = excluded.last_used_at
             WHERE sessions.owner IS NULL OR sessions.owner = excluded.owner
-                OR sessions.expires_at <= excluded.used_at""",
+                OR sessions.expires_at <= excluded.last_used_at""",
             sorted((each.session, each.owner, int(db.now * 1e6), db.now + self.seconds, db.now) for each in opens),
         )
         rows = db.select(
@@ -58,7 +61,7 @@ class Leases:
 
     def release(self, db: Database, releases: Sequence[Release]) -> list[None]:
         db.change(
-            """UPDATE sessions SET owner = NULL, used_at = given.at FROM ROWS(session, owner, epoch, at)
+            """UPDATE sessions SET owner = NULL, last_used_at = given.at FROM ROWS(session, owner, epoch, at)
             WHERE sessions.session = given.session AND (sessions.owner = given.owner) IS TRUE
                 AND sessions.epoch = given.epoch""",
             [(each.lease.session, each.lease.owner, each.lease.epoch, db.now) for each in releases],
@@ -67,7 +70,7 @@ class Leases:
 
     def expire(self, db: Database, expiries: Sequence[Expire]) -> list[None]:
         for each in expiries:
-            db.execute("UPDATE sessions SET owner = NULL, used_at = ? WHERE owner = ?", db.now, each.owner)
+            db.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner = ?", db.now, each.owner)
         return [None] * len(expiries)
 
     def owner(self, db: Database, reads: Sequence[GetOwner]) -> list[str | None]:

@@ -40,7 +40,7 @@ async def open_journal(
     event loop, which suits a test on virtual time.
 
     Enter this before the tree starts and leave it after the tree stops. Raises UsageError: "state_locked",
-    "journal_corrupt", "journal_too_new", "storage_unavailable" or "bad_config".
+    "journal_corrupt", "journal_too_new", "journal_in_use", "storage_unavailable" or "bad_config".
     """
     url = settings.postgres_url()
     default_size = _MAX_SIZE_IN_MEMORY if url is None and state_dir is None else _MAX_SIZE_STORED

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from runtime.journal._batch import GetDue, GetParked
+from runtime.journal._batch import GetDue
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Due, Park, Parked, Unpark
+from runtime.journal._records import Due, Park, Unpark
 
 AWAKE = -1.0
 NEVER = 1e18
@@ -53,7 +53,7 @@ def set_parking(db: Database, writes: list[Park | Unpark]) -> None:
     )
     # Retention does not look at a pinned session, and unpins it when it removes one of its runs.
     db.change(
-        """INSERT INTO sessions (session, epoch, expires_at, used_at, pinned) ROWS
+        """INSERT INTO sessions (session, epoch, expires_at, last_used_at, pinned) ROWS
         ON CONFLICT (session) DO UPDATE SET pinned = 1 WHERE sessions.pinned = 0""",
         [(session, 0, 0.0, db.now, 1) for session in sorted(set(sessions.values()))],
     )
@@ -61,10 +61,6 @@ def set_parking(db: Database, writes: list[Park | Unpark]) -> None:
 
 def remove_waiters(db: Database, runs: list[str]) -> None:
     db.change("DELETE FROM waiters WHERE run IN (ROWS)", [(run,) for run in runs])
-
-
-def get_parked(db: Database, reads: Sequence[GetParked]) -> list[list[Parked]]:
-    return [_list_parked(db, read) for read in reads]
 
 
 def get_due(db: Database, reads: Sequence[GetDue]) -> list[Due]:
@@ -79,20 +75,6 @@ def _wake_at(write: Park | Unpark) -> float:
     if math.isnan(write.wake_at):
         raise ValueError(f"run {write.run!r} cannot wake at {write.wake_at}")
     return float(min(max(write.wake_at, 0), NEVER))
-
-
-def _list_parked(db: Database, read: GetParked) -> list[Parked]:
-    filters = {"key": read.key, "run": read.run, "session": read.session, "role": read.role}
-    given = {column: value for column, value in filters.items() if value is not None}
-    # Only the narrowest filter may choose the index: a session may hold every parked run.
-    conditions = [f"({column} = ?) IS TRUE" if n else f"{column} = ?" for n, column in enumerate(given)]
-    rows = db.query(
-        f"""SELECT run, session, key, role, since, data FROM waiters
-        WHERE {" AND ".join(conditions) or "TRUE"} ORDER BY n LIMIT ?""",
-        *given.values(),
-        2**62 if read.limit is None else min(max(read.limit, 0), 2**62),
-    )
-    return [Parked(*row) for row in rows]
 
 
 def _due(db: Database, read: GetDue) -> Due:

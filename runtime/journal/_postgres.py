@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
+import time
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -12,13 +14,16 @@ import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
+from runtime._descriptors import keep_from_forks
 from runtime.errors import UsageError
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
-from runtime.journal._schema import migrate, stored_format
+from runtime.journal._schema import current_format, migrate, stored_format
 
 # A client that is paused inside a transaction holds locks that others need, so the server ends it.
-_PATIENCE = "3s"
+_PAUSE_SECONDS = 3
+_PATIENCE = f"{_PAUSE_SECONDS}s"
+_BYTES_A_SECOND = 1_000_000  # the slowest that a client at work may be
 _SET_UP = f"""
     SET search_path = beamtree; SET jit = off; SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = '{_PATIENCE}'; SET lock_timeout = '{_PATIENCE}';
@@ -26,7 +31,7 @@ _SET_UP = f"""
 # That timeout misses a client that was paused in the middle of sending a statement, or of reading its result.
 _END_PAUSED_CLIENTS = f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND application_name = 'beamtree'
+    WHERE datname = current_database() AND usename = current_user AND application_name LIKE 'beamtree%'
         AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - interval '{_PATIENCE}'"""
 _DEFAULTS = {
     "connect_timeout": "5",
@@ -36,6 +41,8 @@ _DEFAULTS = {
     "tcp_user_timeout": "15000",
 }
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
+_WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
+_LOOKS_FOR_OLDER = 10
 _SAMPLED_BYTES = 16_000_000
 _PAYLOADS = {
     "runs": ("request", "result"),
@@ -61,11 +68,17 @@ class Postgres(Database):
     FOR_UPDATE = "FOR UPDATE OF s"
     FOR_SHARE = "FOR KEY SHARE"
     SIZE_OF = "pg_column_size"
+    LENGTH_OF = "octet_length({})"
+    IN_FULL = "{}"
     JSON_ROWS = "json_agg(json_build_array({}))::text"
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         given = _parse(url)
-        self._options: dict[str, Any] = _DEFAULTS | given | {"application_name": "beamtree", "client_encoding": "UTF8"}
+        self._application = "beamtree-reader" if read_only else f"beamtree-{current_format()}"
+        self._is_open = False
+        self._options: dict[str, Any] = (
+            _DEFAULTS | given | {"application_name": self._application, "client_encoding": "UTF8"}
+        )
         self._secrets = [given[name] for name in ("password", "sslpassword") if given.get(name)]
         self._read_only = read_only
         self._connection: psycopg.Connection[Any] | None = None
@@ -89,10 +102,47 @@ class Postgres(Database):
         if not self._read_only:
             if not has_schema:
                 self.execute("CREATE SCHEMA beamtree")
+            if 0 < version < current_format():
+                self._refuse_if_in_use(version)
             migrate(self, version)
         elif not version:
             raise UsageError("no_journal", f"there is no journal in {self.name}; check journal.url")
         self.commit()
+        self._is_open = True
+
+    def _refuse_if_in_use(self, version: int) -> None:
+        """An older runtime shows by its connection, or else, while it is between two, by its leases."""
+        for _ in range(_LOOKS_FOR_OLDER):  # the connection of one that has just stopped takes a moment to go
+            older = self.query(
+                """SELECT pid FROM pg_stat_activity
+                WHERE datname = current_database() AND application_name ~ ? AND application_name <> ?""",
+                _WRITERS,
+                self._application,
+            )
+            if not older:
+                break
+            time.sleep(0.05)
+            self.query("SELECT pg_stat_clear_snapshot()")
+        [[left]] = self.query(
+            """SELECT max(expires_at) - extract(epoch FROM clock_timestamp())::float8
+            FROM sessions WHERE owner IS NOT NULL"""
+        )
+        if older:
+            sign = f"is connected to it (server process {older[0][0]}); stop every older runtime"
+        elif left is not None and left > 0:
+            sign = f"holds leases in it; stop every older runtime, wait {math.ceil(left)} s for the leases to end"
+        else:
+            return
+        raise UsageError(
+            "journal_in_use",
+            f"the journal {self.name} must be migrated from format {version}, but an older beamtree {sign}, "
+            "and start this one again",
+        )
+
+    def allow_time_for(self, size: int) -> None:
+        if size > _BYTES_A_SECOND:
+            seconds = _PAUSE_SECONDS + size // _BYTES_A_SECOND
+            self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'")
 
     def begin(self, *, write: bool) -> None:
         self.execute("BEGIN" if write else "BEGIN READ ONLY")
@@ -145,10 +195,16 @@ class Postgres(Database):
         try:
             # Nothing is prepared: a plan made while the tables were empty would serve them badly later.
             self._connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+            keep_from_forks(self._connection)
             self._connection.execute(_SET_UP)
+            found = self._is_open and self._connection.execute("SELECT max(version) FROM journal_format").fetchone()
         except psycopg.Error as error:
             self.disconnect()
             raise self._unavailable(error, "check that PostgreSQL is running, and journal.url") from None
+        if found and found[0] != self.format:
+            self.disconnect()
+            cause = f"the journal {self.name} changed to format {found[0]} while this runtime was cut off from it"
+            raise StorageError("storage_unavailable", f"{cause}; restart it, with a beamtree that reads that format")
         return self._connection
 
     def _translated(self, connection: psycopg.Connection[Any], error: psycopg.Error) -> Exception:

@@ -13,6 +13,10 @@ class Journal(Protocol):
 
     A read sees every commit queued before it. While storage is full, read-only or away, calls wait for it to
     return; `fail_fast` is for callers that must not.
+
+    A read of thousands of rows or of megabytes is made in parts, and may see later commits in the later parts. One
+    that meets text which is not UTF-8 raises BeamtreeError("unreadable"); but in a list of runs or waiters such a
+    text is given as "", so that the others can be read.
     """
 
     @property

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-from runtime.journal import _reads as reads
-from runtime.journal._batch import GetEntries, GetParked, GetRun, GetRuns, GetValues
+from typing import Any
+
+from runtime.journal._batch import GetEntries, GetLarge, GetParked, GetRun, GetRuns, GetValues, PagedRead
 from runtime.journal._database import Database
-from runtime.journal._parking import get_parked
+from runtime.journal._pages import Pager, get_large
+from runtime.journal._reads import query_for, read_on
 from runtime.journal._records import Entry, Parked, RunRecord
 
 
 class JournalReader:
-    """The reads of `Journal`, as blocking calls."""
+    """The reads of `Journal`, as blocking calls. It reads an older format as it is."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def run(self, id: str) -> RunRecord | None:
-        return reads.get_run(self._db, [GetRun(id)])[0]
+        return next(iter(self._read(GetRun(id))), None)
 
     def runs(
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
-        return reads.get_runs(self._db, [GetRuns(session, unfinished, limit)])[0]
+        return self._read(GetRuns(session, unfinished, limit))
 
     def entries(self, run: str, task: str | None = None) -> list[Entry]:
-        return reads.get_entries(self._db, [GetEntries(run, task)])[0]
+        return self._read(GetEntries(run, task))
 
     def values(self, session: str, prefix: str = "") -> dict[str, str]:
-        return reads.get_values(self._db, [GetValues(session, prefix)])[0]
+        return dict(self._read(GetValues(session, prefix)))
 
     def parked(
         self,
@@ -38,4 +40,17 @@ class JournalReader:
         key: str | None = None,
         limit: int | None = None,
     ) -> list[Parked]:
-        return get_parked(self._db, [GetParked(session, role, run, key, limit)])[0] if self._db.format > 1 else []
+        return self._read(GetParked(session, role, run, key, limit)) if self._db.format > 1 else []
+
+    def _read(self, read: PagedRead) -> list[Any]:
+        steps, answer = read_on(read, self._answer(read)), None
+        try:
+            while True:
+                answer = self._answer(steps.send(answer))
+        except StopIteration as end:
+            return list(end.value)
+
+    def _answer(self, read: PagedRead | GetLarge) -> Any:
+        if isinstance(read, GetLarge):
+            return get_large(self._db, [read])[0]
+        return Pager(self._db).read([query_for(self._db, read)])[0]

@@ -1,98 +1,157 @@
-"""Answers reads, all those of one kind together."""
+"""The reads that come in pages: the query for each, and the records that its rows become."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator
+from dataclasses import replace
+from typing import Any
 
-from runtime.journal._batch import GetEntries, GetRun, GetRuns, GetValue, GetValues
+from runtime.errors import BeamtreeError
+from runtime.journal._batch import (
+    GetBlob,
+    GetEntries,
+    GetLarge,
+    GetParked,
+    GetRun,
+    GetRuns,
+    GetUnfinished,
+    GetValue,
+    GetValues,
+    Large,
+    PagedRead,
+)
 from runtime.journal._blobs import FORMAT_1_OUTPUTS
-from runtime.journal._database import Beyond, Database, Row
+from runtime.journal._database import Beyond, Database, Row, Undecodable
+from runtime.journal._pages import Listing, Page, Query
 from runtime.journal._parking import passed
-from runtime.journal._records import Entry, RunRecord
+from runtime.journal._records import Entry, Parked, RunRecord
+
+_ENTRIES = Listing("entries", ("run", "task", "seq"), ("at",), ("data",), "task, seq")
+_VALUES = Listing("session_values", ("session", "name"), ("amount",), ("value",), "name")
+_BLOBS = Listing("blobs", ("hash",), (), ("data",), "hash")
+_RUN_FACTS = ("session", "status", "accepted_at", "finished_at")
+_RUNS = Listing("runs", ("n", "id"), (*_RUN_FACTS, "wake_at >= 0"), ("request", "result"), "n")
+_FORMAT_1_RUNS = _RUNS._replace(others=(*_RUN_FACTS, "FALSE"))
 
 
-def get_run(db: Database, reads: Sequence[GetRun]) -> list[RunRecord | None]:
-    found = _look_up(
-        db, _run_columns(db), "ROWS(i, id) CROSS JOIN runs r WHERE r.id = given.id", [(each.id,) for each in reads]
-    )
-    return [_record(rows[0]) if rows else None for rows in found]
+def query_for(db: Database, read: PagedRead) -> Query:
+    runs = _RUNS if db.format > 1 else _FORMAT_1_RUNS
+    match read:
+        case GetRun(id):
+            return Query(runs, "id = ?", (id,))
+        case GetValues(session, prefix, None):
+            return Query(_VALUES, "session = ? AND name BETWEEN ? AND ?", (session, prefix, Beyond(prefix)))
+        case GetValues(session, prefix, (_, name, *_)):
+            return Query(_VALUES, "session = ? AND name > ? AND name <= ?", (session, name, Beyond(prefix)), alone=True)
+        case GetUnfinished(session, after):
+            condition = "session = ? AND finished_at IS NULL AND wake_at <= ?"
+            if after is None:
+                return Query(runs, condition, (session, passed(db)))
+            return Query(runs, f"{condition} AND n > ?", (session, passed(db), after[0]), alone=True)
+        case GetValue(session, name):
+            return Query(_VALUES, "session = ? AND name = ?", (session, name))
+        case GetBlob(run, name):
+            return Query(_BLOBS, "n = (SELECT blob FROM run_blobs WHERE run = ? AND name = ?)", (run, name))
+        case GetEntries():
+            return _entries_query(db, read)
+        case GetRuns():
+            return _runs_query(runs, read)
+        case GetParked():
+            return _parked_query(db, read)
+    raise TypeError(f"{read!r} is not a read")
 
 
-def get_runs(db: Database, reads: Sequence[GetRuns]) -> list[list[RunRecord]]:
-    return [_list_runs(db, read) for read in reads]
+def read_on(read: PagedRead, page: Page) -> Generator[PagedRead | GetLarge, Any, list[Any]]:
+    """From a read's first page to all its records. It yields each further read, and is sent the answer."""
+    records: list[Any] = []
+    while True:
+        fetched: dict[Large, object] = {}
+        for missing in page.missing():
+            fetched |= yield missing
+        if fetched:
+            page.fill(fetched)
+        rows = page.complete_rows()
+        records += map(_RECORDS[type(read)], rows)
+        if not page.more:
+            return records
+        if page.rows and not isinstance(read, GetRun | GetValue | GetBlob):
+            read = replace(read, after=tuple(page.rows[-1][:3]))
+            if isinstance(read, GetRuns | GetParked) and read.limit is not None:
+                read = replace(read, limit=read.limit - len(rows))
+        page = yield read
 
 
-def unfinished_runs(db: Database, sessions: Sequence[str]) -> list[list[RunRecord]]:
-    """For each session, oldest first."""
-    found = _look_up(
-        db,
-        f"r.n, {_run_columns(db)}",
-        """ROWS(i, session, passed) CROSS JOIN runs r
-        WHERE r.session = given.session AND r.finished_at IS NULL AND r.wake_at <= given.passed""",
-        [(session, passed(db)) for session in sessions],
-    )
-    return [[_record(row[1:]) for row in rows] for rows in found]
+def _entries_query(db: Database, read: GetEntries) -> Query:
+    first, last = ("", Beyond("")) if read.task is None else (read.task, read.task)
+    outputs = f"substr(task, 1, {len(FORMAT_1_OUTPUTS)}) <> '{FORMAT_1_OUTPUTS}'"
+    of_run = "run = ?" if db.format > 1 else f"{outputs} AND run = ?"
+    if read.after is None:
+        return Query(_ENTRIES, f"{of_run} AND task BETWEEN ? AND ?", (read.run, first, last))
+    return Query(_ENTRIES, f"{of_run} AND (task, seq) > (?, ?) AND task <= ?", (*read.after, last), alone=True)
 
 
-def get_entries(db: Database, reads: Sequence[GetEntries]) -> list[list[Entry]]:
-    found = _look_up(
-        db,
-        "e.run, e.task, e.seq, e.data, e.at",
-        """ROWS(i, run, low, high) CROSS JOIN entries e
-        WHERE e.run = given.run AND e.task BETWEEN given.low AND given.high""",
-        [(each.run, "", Beyond("")) if each.task is None else (each.run, each.task, each.task) for each in reads],
-    )
-    return [[Entry(*row) for row in rows if db.format > 1 or not row[1].startswith(FORMAT_1_OUTPUTS)] for rows in found]
+def _runs_query(runs: Listing, read: GetRuns) -> Query:
+    given = {"session = ?": read.session, "n < ?": read.after and read.after[0]}
+    given = {condition: value for condition, value in given.items() if value is not None}
+    condition = " AND ".join([*given, "finished_at IS NULL" if read.unfinished else "TRUE"])
+    return Query(runs._replace(order="n DESC"), condition, list(given.values()), read.limit, alone=True)
 
 
-def get_values(db: Database, reads: Sequence[GetValues]) -> list[dict[str, str]]:
-    return _values_between(db, [(each.session, each.prefix, Beyond(each.prefix)) for each in reads])
+def _parked_query(db: Database, read: GetParked) -> Query:
+    listing = Listing("waiters", ("n", "run", "key"), ("session", "role", db.IN_FULL.format("since")), ("data",), "n")
+    filters = {"key": read.key, "run": read.run, "session": read.session, "role": read.role}
+    given = {column: value for column, value in filters.items() if value is not None}
+    # Only the narrowest filter may choose the index: a session may hold every parked run.
+    conditions = [f"({column} = ?) IS TRUE" if n else f"{column} = ?" for n, column in enumerate(given)]
+    parameters = (*given.values(), read.after[0] if read.after else 0)
+    return Query(listing, " AND ".join([*conditions, "n > ?"]), parameters, read.limit, alone=True)
 
 
-def get_value(db: Database, reads: Sequence[GetValue]) -> list[str | None]:
-    found = _values_between(db, [(each.session, each.name, each.name) for each in reads])
-    return [values.get(read.name) for read, values in zip(reads, found, strict=True)]
+def _listed_run(row: Row) -> RunRecord:
+    _, id, session, status, accepted_at, finished_at, parked, request, result = row
+    return RunRecord(id, session, _or_empty(request), status, _or_empty(result), accepted_at, finished_at, bool(parked))
 
 
-def _values_between(db: Database, ranges: list[Row]) -> list[dict[str, str]]:
-    found = _look_up(
-        db,
-        "v.name, v.value, v.amount",
-        """ROWS(i, session, low, high) CROSS JOIN session_values v
-        WHERE v.session = given.session AND v.name BETWEEN given.low AND given.high""",
-        ranges,
-    )
-    return [{name: f"{amount:.15g}" if text is None else text for name, text, amount in rows} for rows in found]
+def _run(row: Row) -> RunRecord:
+    _check(row, "run", row[1])
+    return _listed_run(row)
 
 
-def _list_runs(db: Database, read: GetRuns) -> list[RunRecord]:
-    sql = f"SELECT {_run_columns(db)} FROM runs r WHERE TRUE"
-    parameters: list[object] = []
-    if read.session is not None:
-        sql += " AND r.session = ?"
-        parameters.append(read.session)
-    if read.unfinished:
-        sql += " AND r.finished_at IS NULL"
-    sql += " ORDER BY r.n DESC"
-    if read.limit is not None:
-        sql += " LIMIT ?"
-        parameters.append(min(max(read.limit, 0), 2**62))
-    return [_record(row) for row in db.query(sql, *parameters)]
+def _entry(row: Row) -> Entry:
+    run, task, seq, at, data = row
+    _check(row, "an entry of run", run)
+    return Entry(run, task, seq, data, at)
 
 
-def _run_columns(db: Database) -> str:
-    parked = "r.wake_at >= 0" if db.format > 1 else "FALSE"
-    return f"r.id, r.session, r.request, r.status, r.result, r.accepted_at, r.finished_at, {parked}"
+def _value(row: Row) -> tuple[str, str]:
+    session, name, amount, text = row
+    _check(row, "a value of session", session)
+    return name, f"{amount:.15g}" if text is None else text
 
 
-def _record(row: Row) -> RunRecord:
-    id, session, request, status, result, accepted_at, finished_at, parked = row
-    return RunRecord(id, session, request, status, result, accepted_at, finished_at, bool(parked))
+def _parked(row: Row) -> Parked:
+    _, run, key, session, role, since, data = row
+    return Parked(run, session, key, role, None if since is None else float(since), _or_empty(data))
 
 
-def _look_up(db: Database, columns: str, source: str, keys: Sequence[Row]) -> list[list[Row]]:
-    """For each key its rows, sorted. The source gets each key's position as its first column, `i`."""
-    found: list[list[Row]] = [[] for _ in keys]
-    for position, *row in sorted(db.select(f"given.i, {columns}", source, [(i, *key) for i, key in enumerate(keys)])):
-        found[position].append(row)
-    return found
+def _check(row: Row, what: str, name: str) -> None:
+    if Undecodable in map(type, row):
+        message = f"{what} {name!r} is damaged in the journal: its text is not UTF-8; restore a backup to get it back"
+        raise BeamtreeError("unreadable", message)
+
+
+def _or_empty(text: Any) -> Any:
+    """One run's damage must not hide the others in a list. Empty text is not JSON, so nobody takes it for whole."""
+    return "" if type(text) is Undecodable else text
+
+
+_RECORDS: dict[type, Callable[[Row], object]] = {
+    GetRun: _run,
+    GetRuns: _listed_run,
+    GetUnfinished: _listed_run,
+    GetEntries: _entry,
+    GetValues: _value,
+    GetValue: _value,
+    GetParked: _parked,
+    GetBlob: lambda row: row[1],
+}

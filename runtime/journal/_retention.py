@@ -110,11 +110,11 @@ def _oldest(db: Database, before: float) -> list[_Candidate]:
         before = max(at for at, *_ in runs) + 0.001
     sessions = db.select(
         "at, session, size",
-        f"""(SELECT used_at AS at, session, {ROW_BYTES} + (
+        f"""(SELECT last_used_at AS at, session, {ROW_BYTES} + (
                 SELECT coalesce(sum({ROW_BYTES} + coalesce({size}(value), 0)), 0)
                 FROM session_values v WHERE v.session = sessions.session) AS size
-            FROM sessions WHERE pinned = 0 AND used_at < (ROWS) AND {_idle(db.now)}
-            ORDER BY used_at LIMIT {_STEP_ITEMS}) AS oldest""",
+            FROM sessions WHERE pinned = 0 AND last_used_at < (ROWS) AND {_idle(db.now)}
+            ORDER BY last_used_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
     found = [_Candidate(at, False, name, size + blobs, blobs) for at, _, name, size, blobs in sorted(runs)]

@@ -42,9 +42,9 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database], None], ...], ...] = (
         """CREATE TABLE waiters (
             n {serial}, run {text} NOT NULL REFERENCES runs (id) ON DELETE CASCADE, session {text} NOT NULL,
             key {text} NOT NULL, role {text} NOT NULL, since DOUBLE PRECISION, data TEXT NOT NULL)""",
-        "CREATE INDEX waiters_by_run ON waiters (run)",
+        "CREATE INDEX waiters_by_run ON waiters (run, n)",
         "CREATE INDEX waiters_by_session ON waiters (session, n)",
-        "CREATE INDEX waiters_by_key ON waiters (key)",
+        "CREATE INDEX waiters_by_key ON waiters (key, n)",
         "CREATE INDEX waiters_asking ON waiters (since) WHERE since IS NOT NULL",
         "ALTER TABLE sessions ADD COLUMN pinned INTEGER NOT NULL DEFAULT 0",
         "DROP INDEX sessions_by_use",
@@ -85,6 +85,9 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database], None], ...], ...] = (
         "CREATE INDEX runs_by_account ON runs (account, n) WHERE account IS NOT NULL",
         "CREATE INDEX runs_by_target ON runs (target, n) WHERE target IS NOT NULL",
         "CREATE INDEX runs_by_error ON runs (error_kind, n) WHERE error_kind IS NOT NULL",
+        # Every write of format 1 names one of these, so an older process that connects again can change nothing.
+        "ALTER TABLE receipts RENAME COLUMN batch TO last_batch",
+        "ALTER TABLE sessions RENAME COLUMN used_at TO last_used_at",
         move_outputs_to_blobs,
     ),
 )
@@ -102,13 +105,13 @@ def stored_format(db: Database) -> int:
     return int(version)
 
 
-def is_outdated(version: int) -> bool:
-    return version < len(MIGRATIONS)
+def current_format() -> int:
+    return len(MIGRATIONS)
 
 
 def migrate(db: Database, version: int) -> None:
     """Bring a journal from `version` (0 if it is new) to the current format, in the caller's transaction."""
-    if is_outdated(version):
+    if version < len(MIGRATIONS):
         for migration in MIGRATIONS[version:]:
             for step in migration:
                 if isinstance(step, str):

@@ -9,9 +9,11 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+from runtime._descriptors import identity, never_close_in_forks
 from runtime.errors import UsageError
-from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
-from runtime.journal._schema import is_outdated, migrate, stored_format
+from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, Undecodable
+from runtime.journal._folder import HeldFile
+from runtime.journal._schema import current_format, migrate, stored_format
 
 _OLDEST_SQLITE = (3, 35)
 # In bytes. A larger file would hold up the start, and its damage is found when it is read.
@@ -27,22 +29,32 @@ _REMEDIES = {
 }
 
 
+class _Connection(sqlite3.Connection):
+    """Unlike its base, it can be referred to weakly."""
+
+
 class Sqlite(Database):
     """With a path, whoever writes must hold the state folder's lock."""
 
     TYPES: ClassVar = {"text": "TEXT", "serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "by_key": "WITHOUT ROWID"}
     FOR_UPDATE = FOR_SHARE = ""  # a writing transaction has the whole database
-    SIZE_OF = "length"
+    # Only `octet_length` answers without reading the text.
+    SIZE_OF = "octet_length" if sqlite3.sqlite_version_info >= (3, 43) else "length"
+    LENGTH_OF = "octet_length({})" if SIZE_OF == "octet_length" else "length(CAST({} AS BLOB))"
+    IN_FULL = "nullif(quote({}), 'NULL')"
     JSON_ROWS = "json_group_array(json_array({}))"
 
     def __init__(self, path: Path | None, *, read_only: bool = False, now: Callable[[], float] = time.time) -> None:
         self.name = "in memory" if path is None else str(path)
-        self._path = path
+        self._path = path and path.absolute()
+        self._file: HeldFile | None = None
+        self._log: tuple[int, int] | None = None
         self._clock = now
         self._read_only = read_only
         self._connection: sqlite3.Connection | None = None
         self._damage: str | None = None
         self._page_size = 0
+        self._is_writing = False
 
     def open(self) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
@@ -53,13 +65,15 @@ class Sqlite(Database):
             raise UsageError("no_journal", f"there is no journal at {self.name}; check the state folder's path")
         if self._read_only:
             return
+        if self._path is not None:
+            self._file = HeldFile(self._path)
         if not version:
             self.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self.execute("PRAGMA journal_mode = WAL")
         self.begin(write=True)
         migrate(self, version)
         # The folder's lock is ours, so every earlier owner is dead.
-        self.execute("UPDATE sessions SET owner = NULL, used_at = ? WHERE owner IS NOT NULL", self.now)
+        self.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner IS NOT NULL", self.now)
         self.commit()
 
     def _inspect(self, path: Path) -> int:
@@ -71,12 +85,12 @@ class Sqlite(Database):
             return 0
         read_only, self._read_only = self._read_only, True
         try:
-            tables = {name for [name] in self.query("SELECT name FROM sqlite_master")}
+            tables = {name for [name] in self.query("SELECT name FROM sqlite_master", lenient=True)}
             if tables and "journal_format" not in tables:
                 raise self._corrupt("it is some other program's database")
             version = stored_format(self) if tables else 0
-            checked = size <= (_CHECKED_BEFORE_MIGRATING if is_outdated(version) else _CHECKED_UP_TO)
-            if checked and not read_only and (found := self.query("PRAGMA quick_check(1)")) != [["ok"]]:
+            checked = size <= (_CHECKED_BEFORE_MIGRATING if version < current_format() else _CHECKED_UP_TO)
+            if checked and not read_only and (found := self.query("PRAGMA quick_check(1)", lenient=True)) != [["ok"]]:
                 raise self._corrupt(found[0][0].splitlines()[-1])
             return version
         finally:
@@ -86,11 +100,48 @@ class Sqlite(Database):
     def begin(self, *, write: bool) -> None:
         if write and self._damage is not None:
             raise self._corrupt(self._damage)
+        if write or self._connection is None:
+            self._check_file()
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+        self._is_writing = write
+        self._log = self._log or self._identify_log()
         self.now = round(float(self._clock()), 4)  # SQLite's JSON keeps 15 digits
 
     def commit(self) -> None:
         self.execute("COMMIT")
+        if self._file is None or not self._is_writing:
+            return
+        if self._file.is_deleted():
+            raise self._gone()
+        if self._identify_log() != self._log:  # it was deleted, so only the file can keep what was committed
+            if not self._empty_log():
+                cause = f"the -wal file of the journal {self.name} was deleted, and its commits cannot be saved yet"
+                remedy = "close any other program that has the journal open, and check the disk"
+                raise StorageError("storage_unavailable", f"{cause}; {remedy}", in_doubt=True, readable=True)
+            self.disconnect()
+
+    def _check_file(self) -> None:
+        if self._file is not None and not self._file.is_in_place():
+            self._empty_log()  # or else SQLite would apply it to whatever file takes this one's place
+            raise self._gone()
+
+    def _identify_log(self) -> tuple[int, int] | None:
+        return None if self._path is None else identity(Path(f"{self._path}-wal"))
+
+    def _empty_log(self) -> bool:
+        """Move all that is in the log into the file that we have open, wherever the two are now."""
+        if self._connection is not None and self._damage is None:
+            with suppress(sqlite3.Error):
+                return not self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()[0][0]
+        return False
+
+    def _gone(self) -> StorageError:
+        return StorageError(
+            "storage_unavailable",
+            f"the journal {self.name} or its folder was deleted, moved or replaced while in use; "
+            "move it back, or restart the runtime to go on with what is there now",
+            readable=True,
+        )
 
     def rollback(self) -> None:
         if self._connection is not None:
@@ -118,10 +169,18 @@ class Sqlite(Database):
 
     def disconnect(self) -> None:
         if self._path is not None:
-            self.close()
+            self._close_connection()
 
     def close(self) -> None:
-        connection, self._connection = self._connection, None
+        self._close_connection()
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+    def _close_connection(self) -> None:
+        if self._file is not None and not self._file.is_in_place():
+            self._empty_log()
+        connection, self._connection, self._log = self._connection, None, None
         if connection is None:
             return
         if self._damage is not None and not self._read_only:
@@ -141,8 +200,15 @@ class Sqlite(Database):
 
     def _connect(self, *, read_only: bool) -> sqlite3.Connection:
         connection = sqlite3.connect(
-            self._address(read_only), uri=True, timeout=2, isolation_level=None, check_same_thread=False
+            self._address(read_only),
+            uri=True,
+            timeout=2,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
         )
+        never_close_in_forks(connection)  # closing writes the log into the file, however old the log is by then
+        connection.text_factory = _decode
         try:
             connection.executescript(
                 """PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY;
@@ -156,7 +222,7 @@ class Sqlite(Database):
     def _address(self, read_only: bool) -> str:
         if self._path is None:
             return ":memory:"
-        address = self._path.absolute().as_uri()
+        address = self._path.as_uri()
         if not read_only:
             return f"{address}?mode=rw"
         # With nothing in the log the file stands alone, and can be read even where no file can be made beside it.
@@ -165,8 +231,6 @@ class Sqlite(Database):
 
     def _translated(self, error: sqlite3.Error) -> Exception:
         extended: int | None = getattr(error, "sqlite_errorcode", None)
-        if extended is None and isinstance(error, sqlite3.OperationalError):
-            return self._corrupt("it holds text that is not UTF-8")
         if extended in (sqlite3.SQLITE_CONSTRAINT_UNIQUE, sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY):
             return Duplicate()
         if extended == sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY:
@@ -193,6 +257,13 @@ class Sqlite(Database):
             "restore a backup, or move it and its -wal file aside to start afresh",
             readable=True,
         )
+
+
+def _decode(data: bytes) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return Undecodable(data.decode(errors="surrogateescape"))
 
 
 def _size(path: Path) -> int:

@@ -4,28 +4,31 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
-from runtime.journal import _reads as reads
 from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
-from runtime.journal._blobs import get_blob
-from runtime.journal._commits import apply_commits, estimate_bytes
+from runtime.journal._commits import apply_commits
 from runtime.journal._database import Database, StorageError
 from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
 from runtime.journal._messages import get_delivered
-from runtime.journal._parking import get_due, get_parked
+from runtime.journal._pages import Pager, get_large
+from runtime.journal._parking import get_due
+from runtime.journal._reads import query_for
 from runtime.journal._retention import Retention
 
 _Handler = Callable[[Database, Sequence[Any]], Sequence[object]]
 
+_PAGED_READS = get_args(ops.PagedRead)
 _ATTEMPTS = 3
 _CLOSING_SECONDS = 5
 _OPERATIONS_PER_SWEEP = 50
@@ -40,38 +43,21 @@ class Store:
         self._connected_for = 1
         # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
         self._turn = threading.Lock()
-        leases = Leases(lease_seconds)
-        # A batch's callers are all still waiting, so any order is fair that keeps the commits first and in order.
-        self._handlers: dict[type, _Handler] = {
-            Commit: apply_commits,
-            ops.Release: leases.release,
-            ops.Expire: leases.expire,
-            ops.OpenSession: leases.open,
-            ops.Renew: leases.renew,
-            ops.GetOwner: leases.owner,
-            ops.GetOrphans: leases.orphans,
-            ops.GetRun: reads.get_run,
-            ops.GetRuns: reads.get_runs,
-            ops.GetEntries: reads.get_entries,
-            ops.GetValues: reads.get_values,
-            ops.GetValue: reads.get_value,
-            ops.GetParked: get_parked,
-            ops.GetDue: get_due,
-            ops.GetBlob: get_blob,
-            ops.GetDelivered: get_delivered,
-            ops.GetEvicted: get_evicted,
-        }
+        self._leases = Leases(lease_seconds)
+        self._pid = os.getpid()
 
     def open(self) -> None:
         with self._turn:
             self.db.open()
 
     def run(self, batch: Batch) -> Answer:
+        if self._is_forked():
+            return StorageFailure("a forked process cannot use its parent's journal")
         with self._turn:
             answer = self._run_with_retries(batch)
             if not isinstance(answer, StorageFailure):
                 # Retention keeps step with the writes, so that no load can outrun it.
-                self.retention.wrote(sum(estimate_bytes(op) for op in batch.operations if isinstance(op, Commit)))
+                self.retention.wrote(sum(op.size for op in batch.operations if isinstance(op, Commit)))
                 for _ in range(len(batch.operations) // _OPERATIONS_PER_SWEEP):
                     self._sweep()
             return answer
@@ -86,13 +72,37 @@ class Store:
         self._writers += 1
 
     def close(self) -> None:
+        if self._is_forked():
+            return
         if self._turn.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
             try:
                 self.db.close()
             finally:
                 self._turn.release()
 
+    def _is_forked(self) -> bool:
+        return os.getpid() != self._pid
+
+    def _handlers(self) -> dict[type, _Handler]:
+        """A batch's callers are all still waiting, so any order is fair that keeps the commits first and in order."""
+        leases, pager = self._leases, Pager(self.db)
+        return {
+            Commit: apply_commits,
+            ops.Release: leases.release,
+            ops.Expire: leases.expire,
+            ops.OpenSession: partial(leases.open, pager),
+            ops.Renew: leases.renew,
+            ops.GetOwner: leases.owner,
+            ops.GetOrphans: leases.orphans,
+            ops.GetDue: get_due,
+            ops.GetDelivered: get_delivered,
+            ops.GetEvicted: get_evicted,
+            **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
+            ops.GetLarge: get_large,
+        }
+
     def _sweep(self) -> None:
+        self.retention.due &= not self._is_forked()
         if not self.retention.due:
             return
         try:
@@ -144,11 +154,12 @@ class Store:
             groups[type(operation)].append(operation)
         results: dict[type, Sequence[object]] = {}
         with self._transaction(write=write):
+            self.db.allow_time_for(sum(op.size for op in batch.operations if isinstance(op, Commit | ops.GetLarge)))
             if write and not self._write_receipt(batch):
                 if (earlier := self._earlier_results(batch, len(groups.pop(Commit, ())))) is None:
                     return StorageFailure("a later batch has overtaken this one")
                 results[Commit] = earlier
-            for kind, handler in self._handlers.items():
+            for kind, handler in self._handlers().items():
                 if kind in groups:
                     results[kind] = apply(handler, groups[kind])
             self._note_failures(batch, results.get(Commit, ()))
@@ -174,9 +185,9 @@ class Store:
 
     def _write_receipt(self, batch: Batch) -> bool:
         """False if this batch was applied before. Waits for an earlier attempt that is still committing."""
-        sql = """INSERT INTO receipts (client, batch, at) VALUES (?, ?, ?)
-            ON CONFLICT (client) DO UPDATE SET batch = excluded.batch, at = excluded.at, failures = NULL
-            WHERE receipts.batch < excluded.batch"""
+        sql = """INSERT INTO receipts (client, last_batch, at) VALUES (?, ?, ?)
+            ON CONFLICT (client) DO UPDATE SET last_batch = excluded.last_batch, at = excluded.at, failures = NULL
+            WHERE receipts.last_batch < excluded.last_batch"""
         return self.db.execute(sql, batch.client, batch.number, self.db.now) == 1
 
     def _note_failures(self, batch: Batch, results: Sequence[object]) -> None:
@@ -185,7 +196,7 @@ class Store:
             self.db.execute("UPDATE receipts SET failures = ? WHERE client = ?", json.dumps(failures), batch.client)
 
     def _earlier_results(self, batch: Batch, commits: int) -> list[object] | None:
-        [[number, failures]] = self.db.query("SELECT batch, failures FROM receipts WHERE client = ?", batch.client)
+        [[number, failures]] = self.db.query("SELECT last_batch, failures FROM receipts WHERE client = ?", batch.client)
         if number != batch.number:
             return None
         return [each and BeamtreeError(*each) for each in json.loads(failures)] if failures else [None] * commits

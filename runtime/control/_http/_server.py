@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from pathlib import Path
 
 from aiohttp import web
@@ -16,14 +16,14 @@ from aiohttp import web
 from runtime.config import HttpSettings
 from runtime.control._http._app import socket_app, tcp_app
 from runtime.control._http._guard import Guard, load_token
-from runtime.control._http._listeners import Door, tcp_listener, unix_listener
+from runtime.control._http._listeners import ConnectionLimit, Listener, UnixListener, tcp_listener
 from runtime.control.operations import Operations
 
 _SOCKET_CONNECTIONS = 512
 _IDLE_CONNECTION = 30.0
 _LAST_WORDS = 0.1  # for answers that are ready when we stop
 
-_Site = tuple[socket.socket, web.Application, int]
+_Site = tuple[Listener, web.Application, int]
 
 
 class Server:
@@ -34,13 +34,13 @@ class Server:
         sites: list[_Site] = []
         with ExitStack() as listeners:
             if state_dir is not None:
-                listener = listeners.enter_context(unix_listener(state_dir))
+                listener: Listener = listeners.enter_context(closing(UnixListener(state_dir)))
                 sites.append((listener, socket_app(operations), _SOCKET_CONNECTIONS))
             if http.enabled:
                 guard = Guard(load_token(http.token_env, state_dir), (http.host, *http.allowed_hosts))
-                listener = listeners.enter_context(tcp_listener(http.host, http.port))
+                listener = listeners.enter_context(closing(tcp_listener(http.host, http.port)))
                 sites.append((listener, tcp_app(operations, guard, http.max_body), http.max_connections))
-                self.url = _url(listener)
+                self.url = _url(listener.socket)
             self._closing: Future[None] = Future()
             self._ended: Future[None] = Future()
             self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
@@ -69,13 +69,15 @@ class Server:
 
     async def _serve(self, sites: list[_Site]) -> None:
         async with AsyncExitStack() as stack:
-            for site in sites:
-                await stack.enter_async_context(_serving(*site))
-            await asyncio.wait([asyncio.wrap_future(self._closing)])
+            accepting = [await stack.enter_async_context(_serving(*site)) for site in sites]
+            await asyncio.wait([asyncio.wrap_future(self._closing), *accepting], return_when=asyncio.FIRST_COMPLETED)
+            for task in accepting:
+                if task.done():
+                    task.result()
 
 
 @asynccontextmanager
-async def _serving(listener: socket.socket, app: web.Application, limit: int) -> AsyncIterator[None]:
+async def _serving(listener: Listener, app: web.Application, limit: int) -> AsyncIterator[asyncio.Task[None]]:
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -88,11 +90,13 @@ async def _serving(listener: socket.socket, app: web.Application, limit: int) ->
     handlers = runner.server
     assert handlers is not None
     transports: weakref.WeakSet[asyncio.Transport] = weakref.WeakSet()
-    server = await asyncio.get_running_loop().create_server(lambda: Door(handlers, limit, transports), sock=listener)
+    accepting = asyncio.create_task(listener.serve(lambda: ConnectionLimit(handlers, limit, transports)))
     try:
-        yield
+        yield accepting
     finally:
-        server.close()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+        listener.close()
         await runner.cleanup()
         for transport in list(transports):
             transport.abort()  # one whose peer stopped reading would never close by itself
