@@ -10,6 +10,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from operator import length_hint
@@ -196,6 +197,10 @@ def _stored(value: object) -> object:
         return f"{_stored(value.prefix)}\U0010ffff" if isinstance(value, Beyond) else value
     if value.isascii() and "\0" not in value:
         return value
+    if "\0" not in value and "\uffff" not in value and "\U0010ffff" not in value:
+        with suppress(UnicodeEncodeError):
+            value.encode()  # finds a surrogate many times faster than the pattern does
+            return value
     return _UNSTORABLE.sub(lambda match: f"\uffff{ord(match[0]):06x}", value)
 
 

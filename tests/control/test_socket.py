@@ -1,12 +1,15 @@
 """The Unix socket and its client."""
 
 import asyncio
+import logging
 import os
+import resource
 import socket
 import stat
 import subprocess
 import sys
 import threading
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
@@ -14,8 +17,9 @@ import pytest
 from runtime import Runtime
 from runtime.control import Client, _client, _socket
 from runtime.control import operations as ops
+from runtime.control._http import _listeners
 from runtime.errors import BeamtreeError
-from tests.control.harness import serving
+from tests.control.harness import eventually, serving
 
 
 async def pid_in(state_dir):
@@ -109,3 +113,55 @@ def test_the_client_imports_only_the_standard_library():
 def test_a_runtime_without_a_socket_does_not_import_aiohttp():
     code = "import asyncio, runtime\nasync def main():\n async with runtime.Runtime(): pass\nasyncio.run(main())"
     assert "aiohttp" not in imported_by(code)
+
+
+async def answers(state_dir):
+    with suppress(BeamtreeError):
+        return await pid_in(state_dir)
+
+
+async def test_a_deleted_socket_comes_back_and_open_connections_stay(tmp_path, monkeypatch):
+    monkeypatch.setattr(_listeners, "_CHECK_SECONDS", 0.01)
+    async with Runtime(state_dir=tmp_path), Client(tmp_path) as connected:
+        for _ in range(2):
+            (tmp_path / "control.sock").unlink()
+            assert await eventually(lambda: answers(tmp_path)) == os.getpid()
+        assert stat.S_IMODE((tmp_path / "control.sock").stat().st_mode) == 0o600
+        assert (await connected.perform(ops.Health()))["pid"] == os.getpid()
+    assert not (tmp_path / "control.sock").exists()
+
+
+async def test_a_successors_socket_is_left_alone_for_as_long_as_it_listens(tmp_path):
+    first = _listeners.UnixListener(tmp_path)
+    (tmp_path / "control.sock").unlink()
+    with closing(first), closing(_listeners.UnixListener(tmp_path)) as successor:
+        theirs = (tmp_path / "control.sock").stat().st_ino
+        for _ in range(3):
+            first._restore()
+        first.close()
+        assert (tmp_path / "control.sock").stat().st_ino == theirs
+        successor.socket.accept()[0].close()  # the first one's look at it
+
+
+async def test_out_of_descriptors_it_says_so_once_and_recovers(tmp_path, monkeypatch, caplog):
+    attempts, accept = [], _listeners.Listener._accept
+    monkeypatch.setattr(_listeners, "_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(_listeners.Listener, "_accept", lambda self: attempts.append(1) or accept(self))
+
+    async def tried_often():
+        return len(attempts) > 20
+
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    async with Runtime(state_dir=tmp_path):
+        assert await pid_in(tmp_path)
+        with socket.socket(socket.AF_UNIX) as waiting, _socket.socket_address(tmp_path) as address:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+            try:
+                waiting.connect(address)
+                await eventually(tried_often)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert await pid_in(tmp_path) == os.getpid()
+    [line] = [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+    assert "control.cannot_accept" in line
+    assert "Too many open files" in line

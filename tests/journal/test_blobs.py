@@ -89,3 +89,19 @@ async def test_without_a_thread_a_day_passes_on_virtual_time(tmp_path, monkeypat
         await asyncio.sleep(62)
         await rig.journal.commit(None, Accept("run 0", "s", ""))
         assert place.sql("SELECT count(*) FROM evictions") == [(0,)]
+
+
+@pytest.mark.postgres
+async def test_a_blob_that_one_runtime_keeps_is_never_lost_to_anothers_retention(database):
+    async def work(name):
+        async with running(database, max_age="1ms") as rig:
+            for n in range(25):
+                run = f"{name}{n}"
+                await rig.journal.commit(None, Accept(run, run, ""), Keep(run, "x", b"shared"))
+                assert await rig.journal.blob(run, "x") == b"shared"
+                await rig.journal.commit(None, Finish(run, "completed", ""))
+                await asyncio.sleep(DICE.random() / 100)
+            await until(lambda: is_gone(rig.journal, run))
+
+    await asyncio.gather(*map(work, "abc"))
+    assert database.sql("SELECT count(*) FROM blobs") == [(0,)]
