@@ -23,7 +23,7 @@ _STDERR_LINES = 20
 _STDERR_LINE_BYTES = 2000
 _LAST_WORDS_SECONDS = 0.25
 
-# A forked copy of this process would hold the guards' pipes open after our death, so it closes them at birth.
+# A forked copy of this process would hide the end of a guard's or a program's input, so it closes those at birth.
 _lifelines: set[IO[bytes]] = set()
 
 
@@ -199,6 +199,9 @@ async def open_process(
             bufsize=0,
             process_group=group,
         )
+        if popen.stdin:
+            _lifelines.add(popen.stdin)
+            stack.callback(_lifelines.discard, popen.stdin)
         child, stderr = _Child(popen), _StderrTail(on_stderr)
         process = ProcessGroup(command, group, child, stderr)
         stack.push_async_callback(child.wait)

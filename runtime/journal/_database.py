@@ -110,8 +110,8 @@ class Database(ABC):
         """End the transaction, if there is one. Never raises."""
 
     @abstractmethod
-    def used_bytes(self) -> int:
-        """How much the rows take up, without the space that deleted ones have left."""
+    def used_bytes(self, limit: int) -> int:
+        """How much the rows take up, without the space that deleted ones have left. Rough, if far below `limit`."""
 
     @abstractmethod
     def shrink(self, max_size: int) -> bool:

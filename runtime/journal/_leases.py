@@ -81,9 +81,7 @@ class Leases:
         return [owners.get(each.session) for each in reads]
 
     def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
-        source = """ROWS(owner, at, passed) CROSS JOIN runs r
-        WHERE r.finished_at IS NULL AND r.wake_at <= given.passed AND NOT EXISTS (
-            SELECT 1 FROM sessions s
-            WHERE s.session = r.session AND s.owner <> given.owner AND s.expires_at > given.at)"""
-        found = [db.select("r.n, r.session", source, [(each.owner, db.now, passed(db))]) for each in reads]
+        source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND NOT EXISTS (
+            SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)"""
+        found = [db.select_where("r.n, r.session", source, passed(db), each.owner, db.now) for each in reads]
         return [list(dict.fromkeys(session for _, session in sorted(runs))) for runs in found]

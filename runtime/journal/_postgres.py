@@ -43,7 +43,7 @@ _DEFAULTS = {
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
 _WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
 _LOOKS_FOR_OLDER = 10
-_SAMPLED_BYTES = 16_000_000
+_SAMPLED_BYTES, _ROUGHLY_SAMPLED_BYTES = 16_000_000, 500_000
 _PAYLOADS = {
     "runs": ("request", "result"),
     "entries": ("data",),
@@ -162,18 +162,23 @@ class Postgres(Database):
             except psycopg.Error:
                 self.disconnect()
 
-    def used_bytes(self) -> int:
+    def used_bytes(self, limit: int) -> int:
         """Files do not shrink when rows go, so this adds up the rows: all of a small table, a sample of a large one."""
+        files = self.query(
+            """SELECT relname::text, pg_relation_size(oid), pg_total_relation_size(oid) FROM pg_class
+            WHERE relnamespace = 'beamtree'::regnamespace AND relname = ANY(?)""",
+            list(_PAYLOADS),
+        )
+        on_disk = sum(whole for _, _, whole in files)
+        sample = _SAMPLED_BYTES if on_disk > limit else _ROUGHLY_SAMPLED_BYTES  # only the first can lead to removals
         total = 0.0
-        for table, columns in _PAYLOADS.items():
-            [[on_disk]] = self.query(f"SELECT pg_relation_size('{table}')")
-            share = min(1.0, _SAMPLED_BYTES / max(on_disk, 1))
-            payload = " + ".join(f"coalesce(pg_column_size({column}), 0)" for column in columns)
-            [[sampled]] = self.query(
-                f"SELECT coalesce(sum({ROW_BYTES} + {payload}), 0) FROM {table} TABLESAMPLE SYSTEM ({share * 100:f})"
-            )
-            total += sampled / share
-        return int(total)
+        for table, size, _ in files:
+            if size:
+                share = min(1.0, sample / size)
+                payload = " + ".join(f"coalesce(pg_column_size({column}), 0)" for column in _PAYLOADS[table])
+                rows = f"{table} TABLESAMPLE SYSTEM ({share * 100:f})"
+                total += self.query(f"SELECT coalesce(sum({ROW_BYTES} + {payload}), 0) FROM {rows}")[0][0] / share
+        return int(min(total, on_disk))
 
     def shrink(self, max_size: int) -> bool:
         return False  # autovacuum's job

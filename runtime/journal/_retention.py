@@ -58,8 +58,9 @@ class Retention:
         """
         self.due = False
         if self._excess <= 0:
-            self.size, self._unmeasured = db.used_bytes(), 0
-            self._excess = self.size - int(self.max_size * _TRIM_TO)
+            limit = int(self.max_size * _TRIM_TO)
+            self.size, self._unmeasured = db.used_bytes(limit), 0
+            self._excess = self.size - limit
         cutoff = db.now - self.max_age
         doomed = self._choose(_oldest(db, math.inf if self._excess > 0 else cutoff), cutoff)
         if doomed:

@@ -150,7 +150,7 @@ class Sqlite(Database):
             except sqlite3.Error:
                 self.disconnect()
 
-    def used_bytes(self) -> int:
+    def used_bytes(self, limit: int) -> int:
         pages, free = self._pages()
         return (pages - free) * self._page_size
 

@@ -56,8 +56,8 @@ async def main(folder, url):
     async with running(Place(pathlib.Path(folder), url or None), threaded=False) as rig:
         await rig.journal.commit(None, Put("s", "x", "first"))
         if os.fork():
-            print(flush=True)
             await asyncio.Event().wait()
+        print(flush=True)
         input()  # and then it leaves through every `finally`, and the interpreter's end
 
 asyncio.run(main(*sys.argv[1:]))
