@@ -10,7 +10,7 @@ from runtime.providers._attempt import Observer
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
-from runtime.providers._wire import MEND_JSON, Fault, Listener, Quota, Wire
+from runtime.providers._wire import MEND_JSON, Fault, Listener, MessagesRefused, Quota, Wire
 
 __all__ = [
     "MEND_JSON",
@@ -18,6 +18,7 @@ __all__ = [
     "Denial",
     "Fault",
     "Listener",
+    "MessagesRefused",
     "ModelSettings",
     "Observer",
     "Outcome",

@@ -16,12 +16,14 @@ from functools import partial
 
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
-from runtime.model import Reply, Request
+from runtime.model import Reply, Request, Usage
 from runtime.providers._admission import Admission, Denial, Outcome, Permit, Ticket
 from runtime.providers._attempt import Attempt, Observer
+from runtime.providers._limits import ModelLimits, configured_cap, default_cap
 from runtime.providers._provider import Provider
+from runtime.providers._settings import ModelSettings
 from runtime.providers._tokens import estimate_tokens
-from runtime.providers._wire import Fault
+from runtime.providers._wire import Fault, MessagesRefused
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 8.0
 _LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying the next again
@@ -47,10 +49,45 @@ class Route:
     backoff: float = 0.0
     refusals: int = 0
     refused_at: float = math.inf
+    last_fault: Fault | None = None
+    room: int | None = None  # the highest cap that may fit the window beside this call's input
+    cut: Reply | None = None  # the last reply that a cap of our own choosing cut
+    cut_at: int = 0
 
     @property
     def name(self) -> str:
         return f"{self.provider.name}/{self.model}" if self.model else self.provider.name
+
+    @property
+    def settings(self) -> ModelSettings:
+        return self.provider.model_settings(self.model)
+
+    @property
+    def limits(self) -> ModelLimits:
+        return self.provider.limits[self.model]
+
+    def chooses_cap(self, request: Request) -> bool:
+        """Messages demands a cap, so a request that has none gets ours."""
+        settings = self.provider.settings
+        demands = settings.api == "anthropic" and settings.wire is None
+        return demands and not (request.max_output_tokens or configured_cap(self.settings))
+
+    def cap(self, request: Request) -> int | None:
+        """The cap to put in the request, if any."""
+        cap = request.max_output_tokens
+        if self.chooses_cap(request) or (not cap and self.limits.highest_cap and configured_cap(self.settings)):
+            cap = self.limits.cap(self.settings)
+        return cap and self.limits.allowed(min(cap, self.room or cap))
+
+    def lower_cap(self, fault: Fault, request: Request, cap: int | None) -> bool:
+        """Whether the fault calls for another request with a lower cap."""
+        if fault.allowed_cap:
+            self.limits.highest_cap = self.limits.allowed(fault.allowed_cap)
+        elif fault.kind == "context_overflow" and cap and self.limits.is_raised(self.settings, cap):
+            self.room = max(cap // 2, default_cap(self.settings))  # some servers count the cap as used
+        else:
+            return False
+        return self.cap(request) != cap
 
 
 class Call:
@@ -74,6 +111,7 @@ class Call:
         self._began = self._now()
         self._waiting_on = ("queue", routes[0])
         self._last_fault = ""
+        self._discarded: Usage | None = None  # of the replies that were cut, and asked for again
 
     async def run(self, timeout: float | None) -> Reply:
         try:
@@ -101,7 +139,7 @@ class Call:
                     routes.remove(route)
                 if not routes:
                     causes = "; then ".join(f"{each.name}: {denial.message}" for each, denial in denials.items())
-                    raise BeamtreeError(result.kind, causes)
+                    raise self._error(route, result.kind, causes)
             if patience:  # a long pause is denied at once, however patient we are
                 self._waiting(routes[0], denials[routes[0]].kind)
                 await asyncio.sleep(patience / _LONGEST_TURN)
@@ -112,33 +150,63 @@ class Call:
         while True:
             if not route.provider.ready and (denial := await self._prepare(route)):
                 return denial
+            request, cap = self._request, route.cap(self._request)
+            if route.cut and cap and cap <= route.cut_at:  # there turned out to be no more room
+                if self._observer and route.cut.message.text:
+                    await self._observer.text(route.cut.message.text)
+                return self._counted(route.cut.model_copy(update={"usage": Usage()}))
+            if cap != request.max_output_tokens:
+                request = request.model_copy(update={"max_output_tokens": cap})
             ticket, outcome = self._ticket(route, patience), _CANCELLED
-            route.backoff = 0.0
+            route.backoff, fault = 0.0, None
             try:
                 permit = await self._admission.acquire(ticket, partial(self._waiting, route))
                 if isinstance(permit, Denial):
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
                 self._waiting(route, "model")
                 attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
-                reply = await attempt.run(route.provider.wire, route.model, self._request)
+                reply = await attempt.run(route.provider.wire, route.model, request)
                 outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
-                return _finished(reply, route, self._request)
             except Fault as error:
                 fault = error
                 read = ticket.input_tokens * attempt.spoke
                 outcome = Outcome(fault.kind, fault.message, fault.retry_after, read, down=fault.down)
             finally:
                 self._admission.settle(ticket, outcome)
+            if fault is None:
+                reply = _finished(reply, route, request)
+                route.limits.longest_input = max(route.limits.longest_input, self._input_tokens)
+                if not (reply.stop == "length" and cap and self._raise_cap(route, reply, cap)):
+                    return self._counted(reply)
             if attempt.spoke and self._observer:
-                await self._observer.reset(fault.kind)
+                await self._observer.reset(fault.kind if fault else "truncated")
             assert isinstance(permit, Permit)
-            if denial := self._recover(route, fault, permit):
+            if (
+                fault
+                and not route.lower_cap(fault, self._request, cap)
+                and (denial := self._recover(route, fault, permit))
+            ):
                 return denial
+
+    def _raise_cap(self, route: Route, cut: Reply, cap: int) -> bool:
+        """Whether to ask again with more room."""
+        if route.room or not (route.chooses_cap(self._request) and route.limits.raise_cap(route.settings, cap)):
+            return False
+        route.cut, route.cut_at, self._discarded = cut, cap, self._counted(cut).usage
+        return True
+
+    def _counted(self, reply: Reply) -> Reply:
+        return reply.model_copy(update={"usage": reply.usage + self._discarded}) if self._discarded else reply
+
+    def _error(self, route: Route, kind: str, message: str) -> BeamtreeError:
+        if kind != "bad_request" or not (blame := route.last_fault and route.last_fault.blame):
+            return BeamtreeError(kind, message)
+        return MessagesRefused(message, route.name, self._input_tokens > route.limits.longest_input, blame == "filter")
 
     def _recover(self, route: Route, fault: Fault, permit: Permit) -> Denial | None:
         """Decide on another attempt, or say why there is none."""
         settings, self._last_fault = route.provider.settings, fault.message
-        route.faults += 1
+        route.faults, route.last_fault = route.faults + 1, fault
         log(
             logging.INFO,
             "provider.fault",
@@ -152,7 +220,7 @@ class Call:
             unfit = route is not self._routes[0] and fault.kind in ("bad_key", "bad_request")
             if unfit or fault.kind in _NOT_THE_REQUESTS_FAULT:
                 return Denial(fault.kind, fault.message, final=True)
-            raise BeamtreeError(fault.kind, f"{route.name}: {fault.message}")
+            raise self._error(route, fault.kind, f"{route.name}: {fault.message}")
         if fault.kind == "rate_limited":  # admission does the waiting
             route.refusals, route.refused_at = route.refusals + 1, min(route.refused_at, self._now())
             if route.refusals >= settings.max_attempts and self._now() >= route.refused_at + settings.max_wait:
@@ -209,7 +277,7 @@ class Call:
 
 def _finished(reply: Reply, route: Route, request: Request) -> Reply:
     changes: dict[str, object] = {} if reply.model == route.name else {"model": route.name}
-    if cost := route.provider.model_settings(route.model).cost(reply.usage):
+    if cost := route.settings.cost(reply.usage):
         changes["usage"] = reply.usage.model_copy(update={"cost": reply.usage.cost + cost})
     if reply.message.tool_calls:
         taken = {"", *(call.id for message in request.messages for call in message.tool_calls)}

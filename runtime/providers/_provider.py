@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from contextlib import suppress
 from typing import Any
 
@@ -10,6 +11,7 @@ from registry import Key, Registry
 from runtime._keys import system_key
 from runtime.providers._admission import Dispatchers
 from runtime.providers._endpoint import find_endpoint
+from runtime.providers._limits import ModelLimits
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._wire import Fault, Wire
 from runtime.providers._wires import HttpWire, LocalWire
@@ -27,6 +29,7 @@ class Provider:
     ) -> None:
         self.name = name
         self.settings = settings
+        self.limits: defaultdict[str, ModelLimits] = defaultdict(ModelLimits)
         self._registry = registry
         self._supervisor = registry.via(SUPERVISOR, Supervisor)
         self._dispatchers = dispatchers
@@ -85,6 +88,8 @@ class Provider:
     async def change(self, settings: ProviderSettings) -> None:
         """Requests under way end as they began; their retries use the new settings."""
         before, self.settings, self._any_model = self.settings, settings, None
+        if (before.api, before.base_url) != (settings.api, settings.base_url):
+            self.limits.clear()
         if self._dispatchers:
             self._dispatchers.configure(self.name, settings)
         wire, self._own_wire = self._own_wire, None

@@ -47,8 +47,20 @@ class Providers:
         self._routes(models)
 
     def model_settings(self, model: str) -> ModelSettings:
+        return self._route(model).settings
+
+    def output_cap(self, model: str) -> int:
+        """The cap for a caller that must set one: the config's, else 4,096 or what this model was found to need."""
         route = self._route(model)
-        return route.provider.model_settings(route.model)
+        return route.limits.cap(route.settings)
+
+    def raise_output_cap(self, model: str, cut_at: int) -> int | None:
+        """Say that a cap of `cut_at` cut a reply. Returns the cap to try next, or None if there is no higher one.
+
+        `output_cap` returns it from now on. A cap in the config is never raised.
+        """
+        route = self._route(model)
+        return route.limits.raise_cap(route.settings, cut_at)
 
     async def complete(
         self,
@@ -63,6 +75,8 @@ class Providers:
         """Get a whole reply from the first of `models` that can give one. Raises BeamtreeError.
 
         `timeout` covers queueing, retries and fallbacks. Cancelling closes the stream and returns the permit.
+        The request's `max_output_tokens` is never exceeded. A refusal that its messages may have caused is a
+        `MessagesRefused`.
         """
         return await Call(self.admission, self._routes(models), request, session, layer, observer).run(timeout)
 

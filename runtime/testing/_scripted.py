@@ -21,10 +21,11 @@ from runtime.providers import Fault, Listener
 
 FaultKind = Literal[
     "server_error", "broken_stream", "stalled", "unreachable", "rate_limited", "bad_reply",
-    "out_of_money", "bad_key", "bad_request", "context_overflow",
+    "out_of_money", "bad_key", "bad_request", "context_overflow", "bad_messages", "content_filter",
 ]  # fmt: skip
 
 _CHARACTERS_PER_TOKEN = 4
+_BLAMES: dict[str, Literal["messages", "filter"]] = {"bad_messages": "messages", "content_filter": "filter"}
 _WORDS = re.compile(r"\S+\s*|\s+")
 
 
@@ -46,10 +47,15 @@ def tool_call(tool: str, /, **arguments: object) -> ToolCall:
 
 
 def fault(kind: FaultKind = "server_error", *, after: str = "", retry_after: float | None = None) -> Interruption:
-    """A request that fails as a provider's would, `after` streaming that text."""
+    """A request that fails as a provider's would, `after` streaming that text.
+
+    "bad_messages" and "content_filter" are a "bad_request" that the request's messages may have caused.
+    """
     if kind not in get_args(FaultKind):
         raise UsageError("bad_script", f"no fault is called {kind!r}; {suggest(kind, get_args(FaultKind))}")
-    return Interruption(after, Fault(kind, f"a scripted {kind}", retry_after=retry_after))
+    blame = _BLAMES.get(kind)
+    error = Fault("bad_request" if blame else kind, f"a scripted {kind}", retry_after=retry_after, blame=blame)
+    return Interruption(after, error)
 
 
 def hang(*, after: str = "") -> Interruption:

@@ -13,6 +13,7 @@ from typing import Any, Literal
 import jiter
 
 from runtime.model import Message, Reasoning, Reply, Request, ToolCall, Usage
+from runtime.providers._limits import CAP_FIELDS
 from runtime.providers._settings import ModelSettings
 from runtime.providers._wire import MEND_JSON
 
@@ -105,6 +106,11 @@ def own_blocks(message: Message, target: Target, *types: str) -> list[Json]:
 
 def output_cap(request: Request, target: Target) -> int | None:
     return min(filter(None, (request.max_output_tokens, target.settings.max_output_tokens)), default=None)
+
+
+def cap_in(body: Json) -> int:
+    """The output cap that a request was sent with, or 0."""
+    return max(count(body, name) for name in CAP_FIELDS)
 
 
 def schema_in_words(request: Request) -> Request:

@@ -1,4 +1,7 @@
-"""What a server's error means. The vendors' envelopes differ, and compatible servers mix them, so one reader serves."""
+"""What a server's error means. The vendors' envelopes differ, and compatible servers mix them, so one reader serves.
+
+Every server has its own wording. So a rule looks for a subject and a complaint about it, in either order.
+"""
 
 from __future__ import annotations
 
@@ -6,41 +9,107 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from runtime.providers._wire import Fault
+from runtime.providers._wire import Blame, Fault
 from runtime.providers._wires._headers import retry_after
 
-_NO_MONEY = re.compile(
-    r"insufficient_quota|billing_(not_active|error|hard_limit)|credit[_ ]balance|spend_limit_(exceeded|reached)"
-    r"|reached your specified (workspace )?api usage limits"
+_LONGEST_READ = 2000  # some servers quote the whole request after their message
+
+
+def _near(subject: str, complaint: str, gap: int = 40) -> str:
+    """Both in one sentence."""
+    between = rf"(?:(?!\. ).){{0,{gap}}}"
+    return rf"(?:{subject}){between}(?:{complaint})|(?:{complaint}){between}(?:{subject})"
+
+
+def _any(*patterns: str) -> re.Pattern[str]:
+    return re.compile("|".join(patterns))
+
+
+# These three read an error in lower case, with spaces for underscores.
+_NO_MONEY = _any(
+    _near(
+        r"\b(balance|credits?|funds|budget(?! tokens)|(spend|spending|cost|billing) (hard )?(limit|cap))\b",
+        r"insufficient|exhausted|exceed|reached|deplet|too low|not enough|\b(no|out of|used up|negative|empty)\b",
+    ),
+    r"insufficient (\w+ )?quota|billing (not active|error|hard limit)|credit balance|key limit exceeded",
+    r"reached your specified (workspace )?api usage limits|payment required|arrear|overdue|\b(recharge|top.up)\b",
+    r"(enable|activate) billing|billing (to be enabled|is (disabled|not enabled))|余额不足|欠费",
+    _near(r"monthly (\w+ )?(limit|quota)", r"exceed|reached|exhausted"),
 )
-_TOO_LONG = re.compile(
-    r"context_length_exceeded|exceed_context_size|request_too_large|request too large|(prompt|input) is too long"
-    r"|maximum (context|prompt|model) length|exceeds? (the )?(model's )?(available |maximum )?context"
-    r"|input token count.{0,40}exceeds|reduce the length of the messages|exceeded model token limit"
-    r"|(greater|longer) than the (model's )?context length|context window exceeds"
+_PASSING_LIMIT = _any(r"per.(second|min)|\b[rt]p[sm]\b|rate.?limit (reached|exceeded)|(try again|retry) (in|after) \d")
+_NAMED_NO_MONEY = _any(r"insufficient quota|billing|credit balance|spend limit|usage limits")
+_TOO_LONG = _any(
+    r"context length exceeded|exceed context size|request too large|(prompt|input) is too long",
+    r"maximum (context|prompt|model) length|exceeds? (the )?(model's )?(available |maximum )?context",
+    r"input token count.{0,40}exceeds|reduce the length of the messages|exceeded model token limit",
+    r"(greater|longer) than the (model's )?context length|context window exceeds",
 )
+_MAY_BE_TOO_LONG = _any(  # said with a 429 or a 5xx, the same words are about a rate or a timeout
+    _near(
+        r"\b(prompt|inputs?|context|conversation|messages|payload|request (body|size|entity))\b(?![\[.]\d)",
+        r"too (long|large|big)|exceed|overflow|(longer|larger) than|(not|n't) fit",
+    ),
+    _near(r"\btokens\b", r"too many|more than|exceed|over the limit"),
+    r"\b(input|prompt|context) (length|size|window|tokens)\b.{0,40}(should be|must be|is only|limit|maximum|at most)",
+    r"token limit|超长|超过.{0,12}长度",
+)
+_WRONG_KEY = _any(
+    _near(
+        r"api.?key|\b(access|auth|bearer|security) token\b|credentials?\b",
+        r"invalid|incorrect|not valid|wrong|expired|revoked|missing|not found",
+        gap=30,
+    ),
+    r"unauthenticated|authentication (error|failed)",
+)
+_FILTERED = _any(
+    r"content.?(filter|policy|management|moderation|exists risk)|moderation|guardrail|data.?inspection|high.risk",
+    r"(prompt|input|content|message).{0,30}(flagged|blocked)|(unsafe|sensitive|inappropriate|prohibited) content",
+    r"usage polic|safety (system|filter|polic|reason)|invalid prompt\b(?!:)|(bio|cyber) policy|policy violation|敏感",
+)
+
+# These read it in lower case, as it was written.
+_CAP = _any(r"max_?(new_|output_?|completion_)?tokens|(output|completion) tokens|maximum tokens you requested")
+_ABOVE = _any(r"too (large|high|big)|at most|exceed|maximum|range|less than|greater than|between|limit|[<>]")
+_INPUT = _any(r"\b(input|prompt|messages)|context.(length|limit|size)|per.min|budget_tokens")
+_NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3})+|\d{3,9})(?![\w-]|\.\d)( \(exclusive)?")
+_CONVERSATION = _any(  # but not the words of a validator, or the keys of an error that a gateway quotes
+    r"\b(messages|contents?|roles?)\b|\b(message|input)\b(?!['\"]\s*:| should)|tool.(call|use|result)|function.call"
+)
+_NOT_THE_CONVERSATION = _any(
+    _near(
+        r"\b(model|deployment)(?![a-z'])", r"not.?found|not exist|unknown|invalid model|no such|decommission", gap=60
+    ),
+    r"invalid.model|not a valid model|(unsupported|unknown|unrecognized).(request.)?(parameter|argument|model|value)",
+    r"\btools(\[|\.\w)|support.{0,12}\btools\b|schema\b|data.residency|budget_tokens",
+)
+_PLAIN_WORDS = ("model", "text", "tools", "stream", "store", "include", "thinking", "reasoning", "user", "stop")
+_CONVERSATION_FIELDS = ("messages", "input", "system", "instructions")
+
 _UNAVAILABLE = (502, 503, 504, 529)
 _STATUS_OF_CODE = {
     "invalid_request_error": 400,
     "invalid_prompt": 400,
     "bio_policy": 400,
+    "content_filter": 400,
     "misalignment_policy_violation": 400,
     "data_residency_mismatch": 400,
+    "validationException": 400,
     "authentication_error": 401,
     "invalid_api_key": 401,
     "permission_error": 403,
     "not_found_error": 404,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "throttlingException": 429,
 }
 
 
 def status_fault(status: int, body: object, headers: Mapping[str, str], wall_time: float) -> Fault:
     codes, message = _read(body)
-    kind = _kind(status, codes, message)
+    kind, blame = _classify(status, codes, message)
     request_id = headers.get("x-request-id") or headers.get("request-id")
     label = f"HTTP {status}, request {request_id}" if request_id else f"HTTP {status}"
-    fault = Fault(kind, f"{label}: {message}" if message else label, down=status in _UNAVAILABLE)
+    fault = Fault(kind, f"{label}: {message}" if message else label, down=status in _UNAVAILABLE, blame=blame)
     if headers.get("x-should-retry") == "false" and kind != "rate_limited":
         fault.retry = False
     elif headers.get("x-should-retry") == "true" and kind == "bad_request" and status not in (400, 422):
@@ -54,23 +123,62 @@ def stream_fault(event: object) -> Fault:
     """An error that came after status 200."""
     codes, message = _read(event)
     statuses = (int(code) if re.fullmatch(r"[45]\d\d", code) else _STATUS_OF_CODE.get(code) for code in codes)
-    kind = _kind(next(filter(None, statuses), 500), codes, message)
-    return Fault("broken_stream" if kind == "server_error" else kind, f"error in the stream: {message or 'no details'}")
+    kind, blame = _classify(next(filter(None, statuses), 500), codes, message)
+    kind = "broken_stream" if kind == "server_error" else kind
+    return Fault(kind, f"error in the stream: {message or 'no details'}", blame=blame)
 
 
-def _kind(status: int, codes: list[str], message: str) -> str:
-    said = " ".join([*codes, message]).lower()
-    if status == 402 or _NO_MONEY.search(said):
-        return "out_of_money"
-    if status in (401, 403):
-        return "bad_key"
+def names_a_parameter(refusal: str, body: Mapping[str, object]) -> bool:
+    """Whether a refusal is about a parameter that was sent, and not about the conversation."""
+    said = refusal[:_LONGEST_READ].lower()
+    names = (name for name in body if name not in _CONVERSATION_FIELDS)
+    # A name that is also a plain word counts only where it is quoted, or begins a path.
+    forms = (rf"['`\"]{n}['`\".]|\b{n}(\.\w|:)|parameter: {n}\b" if n in _PLAIN_WORDS else re.escape(n) for n in names)
+    return not _CONVERSATION.search(said) and any(re.search(form, said) for form in forms)
+
+
+def allowed_cap(refusal: str, sent: int) -> int | None:
+    """The highest output cap, from a refusal of the one `sent`: 0 if it gives no figure, None if it is no such."""
+    said = refusal[:_LONGEST_READ].lower()
+    if not _is_about_the_cap(said):
+        return None
+    figures = (int(digits.replace(",", "")) - bool(exclusive) for digits, exclusive in _NUMBER.findall(said))
+    return max((figure for figure in figures if 512 <= figure < sent), default=0)  # lower ones are status codes
+
+
+def _is_about_the_cap(said: str) -> bool:
+    return bool(_CAP.search(said) and _ABOVE.search(said) and not _INPUT.search(said))
+
+
+def _classify(status: int, codes: list[str], message: str) -> tuple[str, Blame | None]:
+    written = " ".join([*codes, message[:_LONGEST_READ]]).lower()
+    said = written.replace("_", " ")
+    if status == 402 or _is_out_of_money(status, said):
+        return "out_of_money", None
+    if status in (400, 403, 422, 451) and _FILTERED.search(said):
+        return "bad_request", "filter"
+    if status in (401, 403) or (status in (400, 422) and _WRONG_KEY.search(said)):
+        return "bad_key", None
     if status == 413 or _TOO_LONG.search(said):
-        return "context_overflow"
+        return "context_overflow", None
     if status == 429:
-        return "rate_limited"
+        return "rate_limited", None
     if status in (408, 409) or "tool_use_failed" in codes:  # worth another try, but like any 4xx no sign of an outage
-        return "bad_reply"
-    return "server_error" if status >= 500 else "bad_request"
+        return "bad_reply", None
+    if status not in (400, 422):
+        return "server_error" if status >= 500 else "bad_request", None
+    if _is_about_the_cap(written) or (_NOT_THE_CONVERSATION.search(written) and not _CONVERSATION.search(written)):
+        return "bad_request", None
+    return ("context_overflow", None) if _MAY_BE_TOO_LONG.search(said) else ("bad_request", "messages")
+
+
+def _is_out_of_money(status: int, said: str) -> bool:
+    """A rate limit's message often ends by offering more credit, and a gateway's 5xx may speak of a retry budget."""
+    if not (found := _NO_MONEY.search(said)):
+        return False
+    if status >= 500:
+        return bool(_NAMED_NO_MONEY.search(found[0]) or re.search("balance|credit", found[0]))
+    return "insufficient quota" in said or not _PASSING_LIMIT.search(said) or "balance" in found[0]
 
 
 def _read(body: Any) -> tuple[list[str], str]:
@@ -84,7 +192,7 @@ def _read(body: Any) -> tuple[list[str], str]:
         return [], "an HTML page" if text.lstrip().startswith("<") else text
     details = body.get("details")
     codes = (details.get("error_code") if isinstance(details, dict) else None, body.get("code"), body.get("type"))
-    message = str(body.get("message") or body.get("detail") or "")
+    message = str(body.get("message") or body.get("Message") or body.get("detail") or body.get("msg") or "")
     if isinstance(parameter := body.get("param"), str) and parameter not in message:
         message += f" (parameter: {parameter})"
     if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's own says nothing

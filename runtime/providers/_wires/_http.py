@@ -13,11 +13,13 @@ from pydantic_core import to_json
 
 from runtime.model import Reply, Request
 from runtime.providers._endpoint import Endpoint
+from runtime.providers._limits import DEFAULT_CAP
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._chat import CHAT
-from runtime.providers._wires._dialect import Json, Target
+from runtime.providers._wires._dialect import Json, Target, cap_in
+from runtime.providers._wires._errors import allowed_cap, names_a_parameter
 from runtime.providers._wires._headers import quotas
 from runtime.providers._wires._lessons import Lessons
 from runtime.providers._wires._messages import MESSAGES
@@ -76,7 +78,11 @@ class HttpWire:
             return _with_usage(await self._turn(sdk, body, target, listener), request)
         except Fault as error:
             fault = error.reworded(self._explain(error))
-            fault.retry |= fault.kind == "bad_request" and self._lessons.learn(error.message, request, body, target)
+            if fault.kind == "bad_request":
+                if fault.blame == "messages" and names_a_parameter(error.message, body):
+                    fault.blame = None
+                fault.retry |= self._lessons.learn(error.message, request, body, target)
+                fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
         finally:
             self._sending -= 1
             if self._retired:
@@ -147,6 +153,14 @@ async def _read(
         async with asyncio.timeout(_LINGER):
             async for _ in chunks:
                 pass
+
+
+def _lower_cap(refusal: str, body: Json, request: Request) -> int | None:
+    """The cap to try after a refusal of the one that was sent. With no figure to go by, it is halved."""
+    sent = min(cap_in(body), request.max_output_tokens or cap_in(body))  # `extra_body` may hold another
+    if (allowed := allowed_cap(refusal, sent)) is None:
+        return None
+    return allowed or (max(sent // 2, DEFAULT_CAP) if sent > DEFAULT_CAP else None)
 
 
 def _serialise(body: Json) -> bytes:

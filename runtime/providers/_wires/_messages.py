@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers._limits import default_cap
 from runtime.providers._wire import Fault
 from runtime.providers._wires._dialect import (
     Decoder,
@@ -25,7 +26,6 @@ from runtime.providers._wires._dialect import (
 )
 from runtime.providers._wires._errors import stream_fault
 
-_DEFAULT_CAP = 4096  # the API requires one
 _LEAST_THINKING = 1024
 _CACHE = {"type": "ephemeral"}
 _CACHEABLE_CHARACTERS = 2048
@@ -45,7 +45,7 @@ def encode(request: Request, target: Target) -> Json:
         request = schema_in_words(request)
     turns, extra = _turns(request, target), target.settings.extra_body
     budget = count(extra, "thinking", "budget_tokens") if extra else 0
-    cap = output_cap(request, target) or count(extra, "max_tokens") or _DEFAULT_CAP + budget
+    cap = output_cap(request, target) or count(extra, "max_tokens") or default_cap(target.settings)  # it is required
     body: Json = {"messages": turns, "max_tokens": cap}
     if request.system:
         body["system"] = request.system
