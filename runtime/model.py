@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 __all__ = ["Failure", "Message", "Reasoning", "Reply", "Request", "ToolCall", "ToolSchema", "Usage"]
 
@@ -42,11 +42,16 @@ class Failure(Value):
 
 
 class ToolCall(Value):
-    """`arguments` is the JSON text as the model wrote it, which may be invalid."""
+    """`arguments` is the JSON text as the model wrote it, which may be invalid.
+
+    `id` may be replaced to make it unique. The model `written_by` is always given back the `written_id` that it chose.
+    """
 
     id: str
     name: str
     arguments: str = "{}"
+    written_id: str | None = Field(default=None, repr=False, exclude_if=lambda value: value is None)
+    written_by: str | None = Field(default=None, repr=False, exclude_if=lambda value: value is None)
 
 
 class Reasoning(Value):

@@ -22,7 +22,7 @@ Tables = dict[str, Any]
 
 _MAX_NESTING = 16
 _VERBATIM = frozenset({"prompt", "description", "subtask", "command", "env"})
-_PATHS = frozenset({"state_dir", "cache_dir", "cwd"})
+_PATHS = frozenset({"state_dir", "cache_dir", "cwd", "api_key_file"})
 _NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp"})
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z\d_]*")
 

@@ -28,6 +28,11 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     yield from _lookalikes("teams", config.teams, ("default",))
     yield from _unknown_models(config, declared.get("providers", ()))
     yield from _broken_tools(config, declared.get("mcp", ()))
+    for name, provider in config.providers.items():
+        if isinstance(provider.api_key_function, str):
+            yield from _refusal(("providers", name, "api_key_function"), _function, provider.api_key_function, config)
+        if isinstance(provider.client, str):
+            yield from _refusal(("providers", name, "client"), import_object, provider.client, config.folder)
     for name, role in config.roles.items():
         for delegate in role.delegates or ():
             yield from _unknown_role(("roles", name, "delegates"), delegate, roles)

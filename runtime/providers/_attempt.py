@@ -8,6 +8,7 @@ from typing import Protocol
 
 from runtime.model import Reply, Request
 from runtime.providers._settings import ProviderSettings
+from runtime.providers._think_tags import ThinkFilter, without_think_tags
 from runtime.providers._wire import Fault, Quota, Wire
 
 LONGEST_REQUEST = 3600.0  # keep-alive pings must not hold a permit for ever
@@ -22,7 +23,7 @@ class Observer(Protocol):
     async def text(self, chunk: str) -> None: ...
 
     async def reset(self, reason: str) -> None:
-        """Forget the text so far: its request failed with a fault of the kind `reason`."""
+        """Forget the text so far: its request had a fault of the kind `reason`, or is "truncated" and made again."""
 
 
 class Attempt:
@@ -31,7 +32,10 @@ class Attempt:
     A chunk only notes the time. One timer looks at that note when it fires, and sets itself again if need be.
     """
 
-    __slots__ = ("_began", "_heard_at", "_loop", "_observer", "_on_quotas", "_relaying", "_settings", "_timer", "spoke")
+    __slots__ = (
+        "_began", "_heard_at", "_loop", "_observer", "_on_quotas", "_opening", "_relaying", "_settings", "_timer",
+        "spoke",
+    )  # fmt: skip
 
     def __init__(
         self, settings: ProviderSettings, observer: Observer | None, on_quotas: Callable[[Sequence[Quota]], None]
@@ -44,9 +48,16 @@ class Attempt:
         self._began = self._loop.time()
         self._heard_at: float | None = None
         self._relaying = False
+        self._opening = ThinkFilter() if observer else None  # until the answer has begun
 
-    async def run(self, wire: Wire, model: str, request: Request) -> Reply:
-        """Raises Fault."""
+    async def run(self, wire: Wire, model: str, name: str, request: Request) -> Reply:
+        """`name` is "provider/model". Raises Fault."""
+        reply = without_think_tags(await self._send(wire, model, request), name)
+        if self._observer and self._opening and self.spoke and reply.message.text:  # it was held back in vain
+            await self._observer.text(reply.message.text)
+        return reply
+
+    async def _send(self, wire: Wire, model: str, request: Request) -> Reply:
         try:
             async with asyncio.timeout(None) as limit:
                 self._watch(limit)
@@ -67,7 +78,10 @@ class Attempt:
 
     async def text(self, chunk: str) -> None:
         self.spoke = self._relaying = True
-        if self._observer:
+        if self._opening:
+            chunk = self._opening.feed(chunk)
+            self._opening = None if self._opening.done else self._opening
+        if self._observer and chunk:
             await self._observer.text(chunk)
         self._relaying, self._heard_at = False, self._loop.time()
 

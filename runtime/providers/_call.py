@@ -165,7 +165,7 @@ class Call:
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
                 self._waiting(route, "model")
                 attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
-                reply = await attempt.run(route.provider.wire, route.model, request)
+                reply = await attempt.run(route.provider.wire, route.model, route.name, request)
                 outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
             except Fault as error:
                 fault = error

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ipaddress
 import os
 import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from urllib.parse import quote, urlsplit
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, urlsplit
 
 from runtime.errors import UsageError
 from runtime.providers._settings import ProviderSettings, is_http_url
@@ -15,6 +17,8 @@ _VENDOR_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api
 _VENDOR_HOSTS = ("api.openai.com", ".openai.azure.com", "api.anthropic.com")
 _KEY_SHAPED = re.compile(r"\bsk-[\w*.-]{8,}|(?<=Bearer )[^\s\"']{8,}")
 _SHORTEST_SECRET = 4  # hiding a placeholder such as "x" would only garble the message
+_SHORTEST_OTHER_SECRET = 12  # a header or a query may hold a key, but also a team's name or a date
+_LONGEST_KEY = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,8 @@ class Endpoint:
     key: str = field(default="", repr=False)
     key_variable: str | None = None
     ambient: bool = False
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    other_secrets: tuple[str, ...] = field(default=(), repr=False)
 
     @property
     def address(self) -> str:
@@ -43,28 +49,67 @@ class Endpoint:
         except ValueError:
             return host == "localhost"
 
-    def redact(self, text: str) -> str:
+    def redact(self, text: str, keys: Iterable[str] = ()) -> str:
         """Servers echo keys, whole or in part."""
-        if len(self.key) >= _SHORTEST_SECRET:
-            text = text.replace(self.key, "[key]").replace(quote(self.key, safe=""), "[key]")
+        others = (*self.headers.values(), *(value for _, value in parse_qsl(urlsplit(self.url).query)))
+        secrets = [
+            self.key,
+            *keys,
+            *self.other_secrets,
+            *(each for each in others if len(each) >= _SHORTEST_OTHER_SECRET),
+        ]
+        secrets += [each.partition(" ")[2] for each in secrets]  # without a scheme, such as "Basic"
+        for secret in sorted(secrets, key=len, reverse=True):
+            if len(secret) >= _SHORTEST_SECRET:
+                text = text.replace(secret, "[key]").replace(quote(secret, safe=""), "[key]")
         return _KEY_SHAPED.sub("[key]", text)
 
 
 def account_of(name: str, settings: ProviderSettings) -> tuple[str, str]:
     """Equal for providers that use one key at one address, and so share its limits."""
-    if settings.wire or settings.api == "local":
+    if settings.wire or settings.api == "local" or settings.client is not None or settings.api_key_function:
         return "", name
-    return Endpoint(settings.base_url or _VENDOR_URLS[_vendor(settings)]).address, _key_variable(settings) or ""
+    sources = (settings.api_key_file or _key_variable(settings) or "", *sorted(settings.headers_env.values()))
+    return Endpoint(settings.base_url or _VENDOR_URLS[_vendor(settings)]).address, " ".join(map(str, sources))
 
 
 def find_endpoint(name: str, settings: ProviderSettings) -> Endpoint:
     """Read the environment. Raises UsageError if it lacks the key."""
+    if settings.client is not None:
+        return Endpoint("")  # known once the client is made
     vendor, variable = _vendor(settings), _key_variable(settings)
     url = settings.base_url or os.environ.get(f"{vendor}_BASE_URL", "").strip() or _VENDOR_URLS[vendor]
     if not is_http_url(url):
         raise UsageError("bad_config", f"{vendor}_BASE_URL is not an http:// or https:// address; mend or unset it")
+    ambient = not settings.base_url and variable == f"{vendor}_API_KEY"
+    if variable == "ANTHROPIC_API_KEY" and not (settings.api_key_env or os.environ.get(variable, "").strip()):
+        variable = "ANTHROPIC_AUTH_TOKEN" if os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip() else variable
+    if settings.api_key_file:
+        read_key_file(settings.api_key_file)
     key = _read_key(name, variable) if variable else ""
-    return Endpoint(url, key, variable, ambient=not settings.base_url and variable == f"{vendor}_API_KEY")
+    secret = {header: _read_key(name, each) for header, each in settings.headers_env.items()}
+    plain = {header: value.strip() for header, value in settings.headers.items()}
+    return Endpoint(url, key, variable, ambient, plain | secret, tuple(secret.values()))
+
+
+def read_key_file(path: Path) -> str:
+    """Raises UsageError."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            return checked_key(file.read(_LONGEST_KEY + 1), "the file in api_key_file")
+    except OSError as error:  # the path is left out, in case it is the key
+        raise UsageError(
+            "missing_key", f"the file in api_key_file cannot be read ({error.strerror}); mend it"
+        ) from None
+
+
+def checked_key(key: object, source: str) -> str:
+    """Raises UsageError."""
+    if not (isinstance(key, str) and (key := key.strip())):
+        raise UsageError("missing_key", f"{source} holds no key; it must be the key, as text")
+    if not (key.isascii() and key.isprintable() and len(key) <= _LONGEST_KEY):
+        raise UsageError("bad_key", f"{source} holds characters that no API key has; copy the key again")
+    return key
 
 
 def ollama_url() -> str:
@@ -83,14 +128,14 @@ def _vendor(settings: ProviderSettings) -> str:
 
 def _key_variable(settings: ProviderSettings) -> str | None:
     # The vendor's key never goes to an address in the config unless the config says so.
-    return settings.api_key_env or (None if settings.base_url else f"{_vendor(settings)}_API_KEY")
+    return settings.api_key_env or (
+        None if settings.base_url or settings.renews_key else f"{_vendor(settings)}_API_KEY"
+    )
 
 
 def _read_key(provider: str, variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key:
-        shown = variable if len(variable) < 32 or variable.isupper() else "the variable in api_key_env"
+        shown = variable if len(variable) < 32 or variable.isupper() else "the variable in api_key_env or headers_env"
         raise UsageError("missing_key", f"provider {provider!r} needs a key, but {shown} is not set; export it")
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError("bad_key", f"{variable} holds characters that no API key has; copy the key again")
-    return key
+    return checked_key(key, variable)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from actors import ActorDied, StartFailed
@@ -12,6 +14,7 @@ from runtime._keys import system_key
 from runtime.providers._admission import Dispatchers
 from runtime.providers._endpoint import find_endpoint
 from runtime.providers._limits import ModelLimits
+from runtime.providers._renewable_key import Load
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._wire import Fault, Wire
 from runtime.providers._wires import HttpWire, LocalWire
@@ -21,15 +24,27 @@ from supervisors import ChildError, ChildSpec, Supervisor, delete_child, restart
 SUPERVISOR = system_key("providers")
 
 
-class Provider:
-    """`dispatchers` is None if admission is served from elsewhere."""
+@dataclass
+class Surroundings:
+    """What a runtime's providers share. `dispatchers` is None if admission is served from elsewhere."""
 
-    def __init__(
-        self, name: str, settings: ProviderSettings, registry: Registry, dispatchers: Dispatchers | None
-    ) -> None:
+    registry: Registry
+    dispatchers: Dispatchers | None
+    load: Load
+    running: bool = False  # their supervisor is up, or is being restarted
+
+
+class Provider:
+    """One that is `removed` from the config still serves the runs that began with it, but holds nothing when idle."""
+
+    def __init__(self, name: str, settings: ProviderSettings, surroundings: Surroundings) -> None:
+        registry, dispatchers = surroundings.registry, surroundings.dispatchers
         self.name = name
+        self.removed = False
+        self.calls = 0  # those under way that may yet use it
         self.settings = settings
         self.limits: defaultdict[str, ModelLimits] = defaultdict(ModelLimits)
+        self._surroundings = surroundings
         self._registry = registry
         self._supervisor = registry.via(SUPERVISOR, Supervisor)
         self._dispatchers = dispatchers
@@ -37,7 +52,7 @@ class Provider:
         self._server = system_key(f"server-{name}")
         self._own_wire: HttpWire | LocalWire | None = None
         self._any_model: ModelSettings | None = None
-        self._removed = False
+        self._releasing = asyncio.Lock()
 
     @property
     def wire(self) -> Wire:
@@ -48,13 +63,14 @@ class Provider:
             check_local(self.settings.local)
             self._own_wire = LocalWire(self.name, self.settings, self._registry, self._server)
         elif self._own_wire is None:
-            self._own_wire = HttpWire(self.name, self.settings, find_endpoint(self.name, self.settings))
+            endpoint = find_endpoint(self.name, self.settings)
+            self._own_wire = HttpWire(self.name, self.settings, endpoint, self._surroundings.load)
         return self._own_wire
 
     @property
     def ready(self) -> bool:
         wired = self.settings.wire is not None or (self._own_wire is not None and self._own_wire.ready)
-        return wired and self._needs in self._registry
+        return wired and self._needs in self._registry and not self._releasing.locked()
 
     def model_settings(self, model: str) -> ModelSettings:
         if self._any_model is None:
@@ -66,12 +82,10 @@ class Provider:
         if self._dispatchers is None:
             return []
         self._dispatchers.configure(self.name, self.settings)
-        return [self._dispatchers.child_spec(self.name)]
+        return [self._dispatchers.child_spec(self.name, lambda: SUPERVISOR in self._registry)]
 
     async def prepare(self) -> None:
         """Start whatever is not up. Raises Fault."""
-        if self._removed:
-            raise Fault("unknown_provider", "it has been removed from the config")
         await self.start()
         if isinstance(wire := self.wire, LocalWire) and self._server not in self._registry:
             await self._start(local_server_spec(self.settings.local, self._server))
@@ -79,7 +93,9 @@ class Provider:
             await wire.prepare()
 
     async def start(self) -> None:
-        if SUPERVISOR not in self._registry:
+        async with self._releasing:
+            pass
+        if not self._surroundings.running:
             raise Fault("not_running", "the runtime is not running; call inside `async with Runtime()`")
         if self._needs not in self._registry:
             for spec in self.dispatcher_specs():
@@ -94,18 +110,22 @@ class Provider:
             self._dispatchers.configure(self.name, settings)
         wire, self._own_wire = self._own_wire, None
         if wire:
-            await wire.close(when_idle=True)
+            await wire.close(for_good=True)
         if (before.api, before.local) != (settings.api, settings.local):
             await self._stop(self._server)
 
-    async def remove(self) -> None:
-        self._removed = True
-        if self._own_wire:
-            await self._own_wire.close(when_idle=True)
-        await self._stop(self._server)
-        if self._dispatchers:
-            await self._stop(self._needs)
-            self._dispatchers.remove(self.name)
+    async def release(self) -> None:
+        """Stop the actors and connections of a removed provider, unless it is in use. A later call starts them."""
+        if not self.removed or self.calls or (self._dispatchers and self._dispatchers.is_busy(self.name)):
+            return
+        if self._releasing.locked():
+            return
+        async with self._releasing:
+            await self.close()
+            await self._stop(self._server)
+            if self._dispatchers:
+                await self._stop(self._needs)
+                self._dispatchers.remove(self.name)
 
     async def close(self) -> None:
         if self._own_wire:
@@ -125,6 +145,8 @@ class Provider:
             raise Fault("not_running", str(error)) from None
 
     async def _stop(self, key: Key) -> None:
+        if not self._surroundings.running:
+            return
         with suppress(ChildError, ActorDied):
             await terminate_child(self._supervisor, key)
             await delete_child(self._supervisor, key)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from pkgutil import resolve_name
+from typing import Any
 
+from actors import Reason
 from registry import Registry
 from runtime._settings import suggest
 from runtime.errors import BeamtreeError, UsageError
@@ -12,7 +15,8 @@ from runtime.providers._admission import Admission, Denial, Dispatchers, Permit,
 from runtime.providers._attempt import Observer
 from runtime.providers._call import Call, Route
 from runtime.providers._endpoint import ollama_url
-from runtime.providers._provider import SUPERVISOR, Provider
+from runtime.providers._provider import SUPERVISOR, Provider, Surroundings
+from runtime.providers._renewable_key import Load
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from supervisors import ChildSpec, Supervisor
 
@@ -25,26 +29,39 @@ _BUILT_IN = {
 
 
 class Providers:
-    """Models are named "provider/model". An `admission` decides when requests go, in place of our dispatchers."""
+    """Models are named "provider/model". An `admission` decides when requests go, in place of our dispatchers.
+
+    `load` finds what a "module:name" in the settings refers to.
+    """
 
     def __init__(
-        self, settings: Mapping[str, ProviderSettings], registry: Registry, admission: Admission | None = None
+        self,
+        settings: Mapping[str, ProviderSettings],
+        registry: Registry,
+        admission: Admission | None = None,
+        *,
+        load: Load = resolve_name,
     ) -> None:
         _check_names(settings)
-        self._registry = registry
         self._dispatchers: Dispatchers | None = None
         if admission is None:
             admission = self._dispatchers = Dispatchers()
         self.admission = admission
+        self._surroundings = Surroundings(registry, self._dispatchers, load)
         self._configured = set(settings)
         self._providers = {name: self._make(name, each) for name, each in settings.items()}
 
     def child_spec(self) -> ChildSpec[Supervisor]:
-        return ChildSpec(ProvidersSupervisor, SUPERVISOR, (self,), shutdown="infinity", start_timeout=None)
+        return ChildSpec(
+            ProvidersSupervisor, SUPERVISOR, (self,), shutdown="infinity", start_timeout=None, on_exit=self._exited
+        )
 
-    def check(self, models: str | Sequence[str]) -> None:
-        """Raise UsageError for an unknown provider, a missing key or a missing extra."""
-        self._routes(models)
+    def check(self, models: str | Sequence[str], *, under_way: bool = False) -> None:
+        """Raise UsageError for an unknown provider, a missing key or a missing extra.
+
+        A provider that a reload has removed is unknown to new work, but not to work that was `under_way`.
+        """
+        self._routes(models, under_way=under_way)
 
     def model_settings(self, model: str) -> ModelSettings:
         return self._route(model).settings
@@ -76,53 +93,85 @@ class Providers:
 
         `timeout` covers queueing, retries and fallbacks. Cancelling closes the stream and returns the permit.
         The request's `max_output_tokens` is never exceeded. A refusal that its messages may have caused is a
-        `MessagesRefused`.
+        `MessagesRefused`. A provider that a reload has removed still answers, so `check` new work first.
         """
-        return await Call(self.admission, self._routes(models), request, session, layer, observer).run(timeout)
+        routes = self._routes(models)
+        for route in routes:
+            route.provider.calls += 1
+        try:
+            return await Call(self.admission, routes, request, session, layer, observer).run(timeout)
+        finally:
+            for route in routes:
+                route.provider.calls -= 1
+            for route in routes:
+                if route.provider.removed:
+                    await route.provider.release()
 
     async def admit(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
         """`admission.acquire` for a call made in another process. It needs no key here, and starts no local server."""
         try:
-            await self._route(f"{ticket.provider}/{ticket.model}").provider.start()
+            provider = self._route(f"{ticket.provider}/{ticket.model}").provider
+            provider.calls += 1
+            try:
+                await provider.start()
+            finally:
+                provider.calls -= 1
         except BeamtreeError as error:
             return Denial(error.kind, error.message, final=True)
         return await self.admission.acquire(ticket, waiting)
 
     def snapshot(self) -> list[ProviderSnapshot]:
         """The configured providers, and the built-in ones that have been used. May be called from any thread."""
-        return self.admission.snapshot()
+        removed = {provider.name for provider in list(self._providers.values()) if provider.removed}
+        return [each for each in self.admission.snapshot() if each.name not in removed or each.in_flight or each.queued]
 
     async def reconfigure(self, settings: Mapping[str, ProviderSettings]) -> None:
-        """Streams under way finish, and waiting calls keep their places, unless their provider is removed."""
+        """Streams under way finish, and waiting calls keep their places, even if their provider is removed."""
         _check_names(settings)
         gone, self._configured = self._configured - settings.keys(), set(settings)
         for name in gone:
-            await self._providers.pop(name).remove()
+            self._providers[name].removed = name not in _BUILT_IN
+        for name in gone & _BUILT_IN.keys():
+            await self._providers[name].change(_BUILT_IN[name]())
         for name, wanted in settings.items():
             if name not in self._providers:
                 self._providers[name] = self._make(name, wanted)
             elif self._providers[name].settings != wanted:
                 await self._providers[name].change(wanted)
-            if SUPERVISOR in self._registry:
+            self._providers[name].removed = False
+            if self._surroundings.running:
                 await self._providers[name].start()
+        for provider in list(self._providers.values()):
+            await provider.release()
+
+    def _exited(self, reason: Reason, restarting: bool) -> None:
+        self._surroundings.running = restarting
+        if self._dispatchers and not restarting:
+            self._dispatchers.dismiss_all()
+
+    def _dispatcher_specs(self) -> list[ChildSpec[Any]]:
+        """Of the configured providers, and of any other that calls may be waiting for."""
+        names = [name for name in self._providers if name in self._configured or name in (self._dispatchers or ())]
+        return [spec for name in sorted(names) for spec in self._providers[name].dispatcher_specs()]
 
     def _make(self, name: str, settings: ProviderSettings) -> Provider:
-        return Provider(name, settings, self._registry, self._dispatchers)
+        return Provider(name, settings, self._surroundings)
 
-    def _routes(self, models: str | Sequence[str]) -> list[Route]:
-        routes = [self._route(model) for model in ([models] if isinstance(models, str) else dict.fromkeys(models))]
+    def _routes(self, models: str | Sequence[str], *, under_way: bool = True) -> list[Route]:
+        names = [models] if isinstance(models, str) else dict.fromkeys(models)
+        routes = [self._route(name, under_way=under_way) for name in names]
         if not routes:
             raise UsageError("unknown_model", 'no model is named; give one as "provider/model"')
         for route in routes:
             _ = route.provider.wire
         return routes
 
-    def _route(self, full_name: str) -> Route:
+    def _route(self, full_name: str, *, under_way: bool = True) -> Route:
         name, _, model = full_name.strip().partition("/")
         if name not in self._providers and name in _BUILT_IN:
             self._providers[name] = self._make(name, _BUILT_IN[name]())
-        if (provider := self._providers.get(name)) is None:
-            remedy = suggest(name, {*self._providers, *_BUILT_IN})
+        if (provider := self._providers.get(name)) is None or (provider.removed and not under_way):
+            remedy = suggest(name, {*self._configured, *_BUILT_IN})
             raise UsageError(
                 "unknown_provider", f'{full_name!r} is not "provider/model" with a known provider; {remedy}'
             )
@@ -132,13 +181,12 @@ class Providers:
 
 
 class ProvidersSupervisor(Supervisor):
-    """The connections belong here and not to a dispatcher, so that streams outlive a dispatcher's crash."""
+    """Its restart costs no call: those that wait keep their places, and a connection closes only once it is idle."""
 
     def __init__(self, providers: Providers) -> None:
         self._providers = providers._providers
-        super().__init__(
-            [spec for name in sorted(providers._configured) for spec in self._providers[name].dispatcher_specs()]
-        )
+        providers._surroundings.running = True
+        super().__init__(providers._dispatcher_specs())
         self.exit_stack.push_async_callback(self._close_connections)
 
     async def _close_connections(self) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from runtime._settings import Duration, Settings
 from runtime.model import Usage
@@ -44,13 +46,22 @@ class ModelSettings(RateSettings):
 
 
 class ProviderSettings(RateSettings):
-    """One endpoint. With `wire`, that object answers in place of a server."""
+    """One endpoint. With `wire`, that object answers in place of a server.
+
+    `client` is an SDK's async client, such as one for a cloud, or a function that makes one. It and
+    `api_key_function` may be given as "module:name".
+    """
 
     model_config = ConfigDict(hide_input_in_errors=True)  # a key pasted into the wrong place must not be echoed
 
     api: Literal["openai-chat", "openai-responses", "anthropic", "local"] = "openai-chat"
     base_url: str | None = None
     api_key_env: str | None = None
+    api_key_file: Path | None = None
+    api_key_function: str | Callable[[], object] | None = Field(default=None, exclude=True, repr=False)
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    headers_env: dict[str, str] = Field(default_factory=dict)
+    client: Any = Field(default=None, exclude=True, repr=False)
     max_concurrent: _Count | None = None
     key_limits: RateSettings | None = None
     max_queue: Annotated[int, Field(ge=0)] = 100_000
@@ -76,6 +87,45 @@ class ProviderSettings(RateSettings):
         if name is not None and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             raise ValueError('must be the name of an environment variable, such as "LLM_KEY", and not the key itself')
         return name
+
+    @field_validator("api_key_function", "client")
+    @classmethod
+    def _names_an_object(cls, given: object) -> object:
+        if isinstance(given, dict | list | int | float) or (
+            isinstance(given, str) and not re.fullmatch(r"[\w.-]+:[\w.]+", given)
+        ):
+            raise ValueError('must be of the form "module:name", such as "my_cloud:token"')
+        return given
+
+    @field_validator("headers", "headers_env")
+    @classmethod
+    def _are_headers(cls, headers: dict[str, str]) -> dict[str, str]:
+        if not all(re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", name, re.ASCII) for name in headers):
+            raise ValueError('must have names of headers as its keys, such as "X-Team"')
+        if not all(value.isascii() and value.isprintable() for value in headers.values()):
+            raise ValueError("must have one line of ASCII text as each value")
+        return headers
+
+    @field_validator("headers_env")
+    @classmethod
+    def _are_variables(cls, headers: dict[str, str]) -> dict[str, str]:
+        for name in headers.values():
+            cls._is_a_variable(name)
+        return headers
+
+    @model_validator(mode="after")
+    def _has_one_way_in(self) -> Self:
+        keys = [name for name in ("api_key_env", "api_key_file", "api_key_function") if getattr(self, name)]
+        if len(keys) > 1:
+            raise ValueError(f"`{keys[0]}` and `{keys[1]}` both give the key; keep one")
+        unused = [name for name in (*keys, "base_url", "headers", "headers_env") if getattr(self, name)]
+        if self.client is not None and unused:
+            raise ValueError(f"`{unused[0]}` has no effect beside `client`; give it to the client")
+        return self
+
+    @property
+    def renews_key(self) -> bool:
+        return bool(self.api_key_file or self.api_key_function)
 
 
 def is_http_url(url: str) -> bool:

@@ -6,7 +6,7 @@ import json
 
 from runtime.model import Message, Request
 
-_CHARACTERS_PER_TOKEN = 3  # prose is nearer to 4
+CHARACTERS_PER_TOKEN = 3  # prose is nearer to 4
 _FRAMING = 12  # tokens of markup round a message, a call or a tool
 
 
@@ -32,4 +32,4 @@ def estimate_message(message: Message) -> int:
 def _in_text(text: str) -> int:
     # Outside ASCII, a token may be as little as one byte.
     extra_bytes = 0 if text.isascii() else len(text.encode(errors="replace")) - len(text)
-    return -(-len(text) // _CHARACTERS_PER_TOKEN) + extra_bytes
+    return -(-len(text) // CHARACTERS_PER_TOKEN) + extra_bytes

@@ -61,6 +61,15 @@ async def test_earlier_messages_reach_the_model_as_a_conversation(live):
     ]
 
 
+async def test_an_assistant_message_with_no_content_is_passed_over(live):
+    async with client_of(live) as client:
+        messages = [user("Hello."), {"role": "assistant", "content": None}, user("Well?")]
+        await client.chat.completions.create(model="writer", messages=messages)
+        with pytest.raises(openai.BadRequestError, match="user message has no content"):
+            await client.chat.completions.create(model="writer", messages=[user(None)])
+    assert [message.text for message in live.model.requests[0].messages] == ["Hello.", "Well?"]
+
+
 async def test_a_failed_run_is_an_error_and_is_not_run_again(live):
     async with client_of(live, max_retries=2) as client:
         with pytest.raises(openai.InternalServerError, match="scripted bad_request"):

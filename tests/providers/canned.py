@@ -1,6 +1,7 @@
 """A server that plays back exact responses, for what faultline does not model; and builders for their events."""
 
 import asyncio
+import inspect
 import json
 from dataclasses import dataclass, field
 
@@ -11,23 +12,24 @@ from aiohttp import web
 class Canned:
     """`ending` is what follows the body: "close", "drop" (the socket) or "hang"."""
 
-    body: str = ""
+    body: str | bytes = ""
     status: int = 200
     headers: dict = field(default_factory=dict)
     ending: str = "close"
 
 
 class CannedServer:
-    """Answers with `responses` in order; the last one repeats."""
+    """Answers with `responses` in order; the last one repeats. Each may be a function of the request."""
 
-    def __init__(self):
-        self.responses, self.bodies, self.headers = [], [], []
+    def __init__(self, tls=None):
+        self.responses, self.bodies, self.headers, self.paths = [], [], [], []
+        self._tls = tls
 
     async def __aenter__(self):
         self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", 0).start()
-        self.url = f"http://127.0.0.1:{self._runner.addresses[0][1]}"
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._tls).start()
+        self.url = f"{'https' if self._tls else 'http'}://127.0.0.1:{self._runner.addresses[0][1]}"
         return self
 
     async def __aexit__(self, *_):
@@ -41,10 +43,13 @@ class CannedServer:
         assert request.content_type == "application/json"
         self.bodies.append(await request.json())
         self.headers.append(request.headers)
+        self.paths.append(request.raw_path)
         canned = self.responses[min(len(self.bodies), len(self.responses)) - 1]
+        if callable(canned) and inspect.isawaitable(canned := canned(request)):
+            canned = await canned
         response = web.StreamResponse(status=canned.status, headers=canned.headers)
         await response.prepare(request)
-        await response.write(canned.body.encode())
+        await response.write(canned.body if isinstance(canned.body, bytes) else canned.body.encode())
         if canned.ending == "hang":
             await asyncio.Event().wait()
         if canned.ending == "drop":

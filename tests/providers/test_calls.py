@@ -7,8 +7,9 @@ import pytest
 
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
+from runtime.providers import Denial, Outcome, Permit, Providers, ProviderSettings, Ticket
 from runtime.testing import ScriptedModel, crash, fault, hang
+from supervisors import Supervisor, supervise
 from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
 
 pytestmark = pytest.mark.looptime
@@ -316,14 +317,62 @@ async def test_a_reload_applies_to_waiting_calls_and_lets_streams_finish(start):
         providers.check("gone/m")
 
 
-async def test_calls_that_wait_when_the_tree_stops_are_told(start, registry):
-    providers = await start(p={"wire": Timed(delay=1), "max_concurrent": 1})
-    calls = asyncio.gather(*(providers.complete("p", ask()) for _ in range(2)), return_exceptions=True)
-    await asyncio.sleep(0.1)
-    await registry.lookup(system_key("providers")).stop()
+async def test_calls_that_wait_when_the_tree_stops_are_told(registry):
+    providers = Providers({"p": ProviderSettings(wire=Timed(delay=1), max_concurrent=1)}, registry)
+    async with supervise(Supervisor.spec(None, [providers.child_spec()]), registry):
+        calls = asyncio.gather(*(providers.complete("p", ask()) for _ in range(2)), return_exceptions=True)
+        await asyncio.sleep(0.1)
     _, waiting = await calls
-    assert waiting.kind == "not_running"
-    assert (await providers.complete("p", ask())).stop == "end"  # its supervisor has restarted it
+    assert waiting.kind == (await failure(providers.complete("p", ask()))).kind == "not_running"
+
+
+@pytest.mark.parametrize("how", ["stop", "kill", "crash"])
+async def test_a_restart_of_the_providers_supervisor_costs_no_call_its_place(start, registry, how):
+    model, key = Timed(delay=1), system_key("providers")
+    providers = await start(p={"wire": model, "max_concurrent": 1})
+    calls = many(providers, 5)
+    await asyncio.sleep(1.5)
+    before = registry.lookup(key)
+    if how == "kill":
+        before.kill()
+    ending = asyncio.ensure_future(crash(registry, key) if how == "crash" else before.stop())
+    late = []
+    for _ in range(20):  # one for each turn of the loop in which the supervisor may be down
+        late.append(asyncio.ensure_future(providers.complete("p", ask("late"))))
+        await asyncio.sleep(0)
+    await asyncio.gather(calls, ending, *late)
+    assert [request.messages[0].text for request in model.requests] == [*"01234", *["late"] * 20]
+    assert (model.peak, registry.lookup(key) is before) == (1, False)
+
+
+async def test_a_removed_provider_serves_the_work_under_way_and_then_holds_nothing(start, registry):
+    old = Timed(delay=1)
+    providers = await start(p={"wire": old, "max_concurrent": 1})
+    calls = many(providers, 3)
+    await asyncio.sleep(0.5)
+    await providers.reconfigure({"new": ProviderSettings(wire=Timed())})
+    assert state(providers).queued == 2
+    await calls
+    assert DISPATCHER not in registry
+    providers.check("p", under_way=True)
+    await many(providers, 2)  # the next steps of runs that began before
+    assert (len(old.times), old.peak, DISPATCHER in registry) == (5, 1, False)
+    assert [each.name for each in providers.snapshot()] == ["new"]
+    await providers.reconfigure({"p": ProviderSettings(wire=old)})
+    providers.check("p")
+    assert [each.name for each in providers.snapshot()] == ["p"]
+
+
+async def test_a_pause_is_explained_by_the_refusal_that_caused_it(start):
+    async def respond(request):
+        slow = request.messages[0].text == "0"
+        await asyncio.sleep(2 if slow else 1)
+        return fault("bad_request") if slow else fault("rate_limited", retry_after=60)
+
+    providers = await start(p={"wire": ScriptedModel(respond)})
+    await asyncio.gather(*(failure(providers.complete("p", ask(n), timeout=5)) for n in "01"))
+    error = await failure(providers.complete("p", ask(), timeout=5))
+    assert (error.kind, "(a scripted rate_limited)" in error.message) == ("rate_limited", True)
 
 
 @pytest.mark.parametrize(

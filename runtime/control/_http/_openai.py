@@ -28,12 +28,14 @@ class _Part(BaseModel):
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[_Part] | str
+    content: list[_Part] | str | None = None
 
     @property
     def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
+        if self.content is None and self.role != "assistant":
+            raise UsageError("bad_request", f"messages: a {self.role} message has no content; give it text")
+        if not isinstance(self.content, list):
+            return self.content or ""
         if any(part.type != "text" for part in self.content):
             raise UsageError("bad_request", "messages: only text is supported; leave out images, audio and files")
         return "\n".join(part.text for part in self.content)
@@ -68,7 +70,7 @@ class _ChatRequest(BaseModel):
             role=model["name"] if model["kind"] == "role" else None,
             team=model["name"] if model["kind"] == "team" else None,
             id=f"chatcmpl-{uuid.uuid4().hex}",
-            history=turns[:-1],
+            history=[(role, text) for role, text in turns[:-1] if text or role == "user"],
             instructions="\n\n".join(m.text for m in self.messages if m.role in ("system", "developer")),
         )
 

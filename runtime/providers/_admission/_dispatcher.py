@@ -67,11 +67,22 @@ class Dispatchers:
     def key(provider: str) -> Key:
         return system_key(f"dispatcher-{provider}")
 
-    def child_spec(self, provider: str) -> ChildSpec[Dispatcher]:
+    def __contains__(self, provider: str) -> bool:
+        return provider in self._lines
+
+    def child_spec(self, provider: str, supervised: Callable[[], bool]) -> ChildSpec[Dispatcher]:
+        """`supervised` says whether its supervisor is alive."""
         line = self._lines[provider]
-        return ChildSpec(
-            Dispatcher, self.key(provider), (line,), budget=RestartBudget(100, 5), on_exit=partial(_exited, line)
-        )
+        on_exit = partial(_exited, line, supervised)
+        return ChildSpec(Dispatcher, self.key(provider), (line,), budget=RestartBudget(100, 5), on_exit=on_exit)
+
+    def is_busy(self, provider: str) -> bool:
+        line = self._lines.get(provider)
+        return line is not None and bool(len(line) or line.gate.in_flight)
+
+    def dismiss_all(self) -> None:
+        for line in self._lines.values():
+            line.dismiss(_STOPPED)
 
     def configure(self, name: str, settings: ProviderSettings) -> None:
         """Add a provider, or change it. The limits learned for a key stay with that key."""
@@ -133,8 +144,9 @@ class Dispatchers:
             account.allowance.configure(RateSettings(**lowest), self._now())
 
 
-def _exited(line: Line, reason: Reason, restarting: bool) -> None:
-    if not restarting:
+def _exited(line: Line, supervised: Callable[[], bool], reason: Reason, restarting: bool) -> None:
+    """If it only went down with its supervisor, the calls wait for that supervisor's successor."""
+    if not (restarting or reason.clean) and supervised():
         line.dismiss(_STOPPED)
 
 

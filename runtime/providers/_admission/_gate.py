@@ -27,6 +27,7 @@ class Account:
 
     pace: Pace
     allowance: Allowance = field(default_factory=Allowance)
+    pause_cause: str = ""
 
 
 @dataclass(slots=True)
@@ -92,6 +93,10 @@ class Gate:
             model.max_concurrent = limits.max_concurrent or math.inf
             model.configured.configure(limits, now)
 
+    @property
+    def in_flight(self) -> int:
+        return len(self._grants)
+
     def breaker(self, ticket: Ticket) -> Breaker:
         return self._model(ticket.model).breaker
 
@@ -102,8 +107,7 @@ class Gate:
             return Closure(kind, model.failing_since, max(now, pace.paused_until), model.last_fault)
         if now < pace.paused_until:
             since = now if pace.limited_since is None else pace.limited_since
-            cause = self._last_error or "another provider on the same key was refused"
-            return Closure("rate_limited", since, pace.paused_until, cause)
+            return Closure("rate_limited", since, pace.paused_until, self.account.pause_cause)
         # While a request is unanswered, its reservation may be all that makes the quota look spent.
         if model.stated_after and (not model.in_flight or model.stated_after == model.spent["requests"]):
             held = model.stated.delay(_wanted(ticket), now)
@@ -213,6 +217,8 @@ class Gate:
         self._last_error = outcome.message
         self._reached |= outcome.kind != "unreachable"
         self._genuine |= outcome.down
+        if outcome.kind == "rate_limited" or outcome.retry_after:
+            self.account.pause_cause = outcome.message
         if outcome.kind == "rate_limited":
             self._proven_level, self._served_since = 0, math.inf
             self.account.pace.refused(grant.at, outcome.retry_after, len(self._grants), now)

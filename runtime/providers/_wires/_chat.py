@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 
 from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers._think_tags import THINK_TAGS
 from runtime.providers._wire import Fault
 from runtime.providers._wires._dialect import (
     Decoder,
@@ -16,14 +15,17 @@ from runtime.providers._wires._dialect import (
     Target,
     arguments_text,
     cache_premium,
+    cap_in,
     count,
+    is_an_object,
     output_cap,
     own_blocks,
-    portable_id,
     portable_name,
+    schema_format,
     with_tools_usable,
 )
 from runtime.providers._wires._errors import stream_fault
+from runtime.providers._wires._fragments import CallFragments
 
 _STOPS: dict[str, Stop] = {  # gateways pass on the words of whichever vendor is behind them
     **dict.fromkeys(("length", "model_length", "max_tokens", "max_output_tokens"), "length"),
@@ -40,7 +42,7 @@ _UNSIGNED = {"google": {"thought_signature": "skip_thought_signature_validator"}
 def encode(request: Request, target: Target) -> Json:
     request = with_tools_usable(request, target)
     messages = [{"role": "system", "content": request.system}] if request.system else []
-    messages += [_message(message, target) for message in request.messages if not _is_silence(message)]
+    messages += [_message(message, target) for message in request.messages]
     body: Json = {"messages": messages, "stream_options": {"include_usage": True}}
     if request.tools:
         body["tools"] = [
@@ -53,21 +55,17 @@ def encode(request: Request, target: Target) -> Json:
     if request.temperature is not None:
         body["temperature"] = request.temperature
     if request.output_schema is not None:
-        schema = {"name": "output", "schema": request.output_schema}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema_format(request.output_schema, target)}
     return body
-
-
-def _is_silence(message: Message) -> bool:
-    """An empty reply, which some servers refuse to be given back."""
-    return message.role == "assistant" and not (message.text or message.tool_calls)
 
 
 def _message(message: Message, target: Target) -> Json:
     if message.role == "tool":
-        return {"role": "tool", "tool_call_id": portable_id(message.call_id), "content": message.text}
+        return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
     encoded: Json = {"role": message.role, "content": message.text}
     if message.tool_calls:
+        text = "".join(block["value"] for block in own_blocks(message, target, THINK_TAGS)) + message.text
+        encoded["content"] = text if text.strip() else None  # gateways pass "" on as an empty block, which is refused
         encoded["tool_calls"] = calls = [_call(call) for call in message.tool_calls]
         for block in own_blocks(message, target, "reasoning_content", "reasoning_details", "extra_content"):
             if block["type"] != "extra_content":
@@ -79,7 +77,7 @@ def _message(message: Message, target: Target) -> Json:
 
 def _call(call: ToolCall) -> Json:
     function = {"name": portable_name(call.name), "arguments": arguments_text(call)}
-    return {"id": portable_id(call.id), "type": "function", "function": function}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _fill_in_reasoning(body: Json) -> bool:
@@ -99,60 +97,49 @@ def _fill_in_signatures(body: Json) -> bool:
     return bool(lacking)
 
 
-@dataclass(slots=True)
-class _PartialCall:
-    id: str = ""
-    name: str = ""
-    arguments: list[str] = field(default_factory=list)
-    extra_content: object = None  # where some servers put a call's thought signature
-
-
 class ChatDecoder(Decoder):
     def __init__(self, target: Target, request_body: Json) -> None:
         super().__init__(target, request_body)
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._details: tuple[Json, ...] = ()
-        self._calls: list[_PartialCall] = []
-        self._call_at: dict[int | None, _PartialCall] = {}
+        self._other_reasoning = 0  # characters in a field that does not go back
+        self._fragments = CallFragments()
         self._finish: str | None = None
         self._refused = False
         self._usage: object = None
+        self._usage_at: int | None = None  # how many deltas had come, if it came in an event of its own
 
     def feed(self, event: Json) -> str:
         if event.get("error"):
             raise stream_fault(event)
-        self._usage = event.get("usage") or self._usage
-        if not (choices := event.get("choices")):
+        choices = event.get("choices")
+        if usage := event.get("usage"):
+            alone = not (choices and (self._usage or any((choices[0].get("delta") or {}).values())))
+            self._usage, self._usage_at = usage, len(self._text) + bool(choices) if alone else None
+        if not choices:
+            if "error" in (event.get("object"), event.get("type")):
+                raise stream_fault(event)
             return ""
         self._finish = choices[0].get("finish_reason") or self._finish
         delta = choices[0].get("delta") or {}
         for part in delta.get("tool_calls") or ():
-            self._add_to_call(part)
+            function = part.get("function") or {}
+            name, arguments = function.get("name"), function.get("arguments")
+            self._fragments.add(part.get("index"), part.get("id"), name, arguments, part.get("extra_content"))
         if thought := delta.get("reasoning_content"):
             self._reasoning.append(thought)
         if "reasoning_details" in delta:
             self._add_details(delta["reasoning_details"] or ())
         text = delta.get("content") or ""
-        if type(text) is list:
+        if not text:
+            self._other_reasoning += len(delta.get("reasoning") or "")
+        elif type(text) is list:
             text = "".join(part["text"] for part in text if part.get("type") == "text")
         if refusal := delta.get("refusal"):
             self._refused, text = True, text + refusal
         self._text.append(text)
         return text
-
-    def _add_to_call(self, part: Json) -> None:
-        function = part.get("function") or {}
-        call_id, name, arguments = part.get("id"), function.get("name"), function.get("arguments")
-        call = self._call_at.get(part.get("index"))
-        if call is None or _starts_another(call, call_id, name, arguments):
-            call = self._call_at[part.get("index")] = _PartialCall()
-            self._calls.append(call)
-        call.id = call.id or call_id or ""
-        call.name = call.name or name or ""
-        call.extra_content = part.get("extra_content") or call.extra_content
-        if arguments:
-            call.arguments.append(arguments if isinstance(arguments, str) else json.dumps(arguments))
 
     def _add_details(self, pieces: Iterable[Json]) -> None:
         """OpenRouter streams a block in pieces, and its signature holds only for the whole."""
@@ -166,15 +153,22 @@ class ChatDecoder(Decoder):
             else:
                 self._details += (piece,)
 
+    def text(self) -> str:
+        return "".join(self._text)
+
+    def unspoken(self) -> tuple[int, int]:
+        return self._fragments.characters(), max(sum(map(len, self._reasoning)), self._other_reasoning)
+
     def reply(self) -> Reply | None:
-        if self._finish is None:
+        found = self._fragments.calls()
+        calls = [call for call, _ in found]
+        if (finish := self._finish or self._implied_finish(calls)) is None:
             return None
-        finish = self._finish.lower().partition(":")[0]  # Gemini adds a cause
+        finish = finish.lower().partition(":")[0]  # Gemini adds a cause
         if finish in _ABORTED:
             raise Fault("broken_stream", f"the server gave up on the reply ({finish})")
         if finish in _GARBLED:
             raise Fault("bad_reply", f"the server could not read the model's tool call ({self._finish})")
-        calls = [ToolCall(id=c.id, name=c.name, arguments="".join(c.arguments) or "{}") for c in self._calls]
         read, written = count(self._usage, "prompt_tokens"), count(self._usage, "completion_tokens")
         usage = Usage(
             input_tokens=read,
@@ -183,31 +177,32 @@ class ChatDecoder(Decoder):
             cached_tokens=count(self._usage, "prompt_tokens_details", "cached_tokens"),
         )
         stop = "refused" if self._refused else _STOPS.get(finish, "end")
-        return self._reply("".join(self._text), calls, self._blocks(), stop, usage)
+        return self._reply(self.text(), calls, self._blocks([extra for _, extra in found]), stop, usage)
 
-    def _blocks(self) -> list[Json]:
+    def _implied_finish(self, calls: list[ToolCall]) -> str | None:
+        """Some servers name no finish reason. A closing event with the usage, and then "[DONE]", prove as much.
+
+        Neither does alone: gateways add "[DONE]" to a stream that broke, and some servers put usage in every event.
+        """
+        written = count(self._usage, "completion_tokens")
+        if not (self.saw_done and written and self._usage_at == len(self._text)):
+            return None
+        if 0 < cap_in(self.request_body) <= written:
+            return "length"
+        return "stop" if all(is_an_object(call.arguments) for call in calls) else None
+
+    def _blocks(self, extras: list[object]) -> list[Json]:
+        """`extras` has an entry for each call: some servers put its thought signature there."""
         blocks: list[Json] = [
-            {"type": "extra_content", "call": position, "value": call.extra_content}
-            for position, call in enumerate(self._calls)
-            if call.extra_content
+            {"type": "extra_content", "call": position, "value": extra}
+            for position, extra in enumerate(extras)
+            if extra
         ]
-        if self._calls and self._reasoning:  # servers want it back only within a tool loop
+        if extras and self._reasoning:  # servers want it back only within a tool loop
             blocks.append({"type": "reasoning_content", "value": "".join(self._reasoning)})
-        if self._calls and self._details:
-            ids = {call.id: portable_id(call.id) for call in self._calls}  # a signature names its call
-            details = [{**each, "id": ids[each["id"]]} if each.get("id") in ids else each for each in self._details]
-            blocks.append({"type": "reasoning_details", "value": details})
+        if extras and self._details:
+            blocks.append({"type": "reasoning_details", "value": list(self._details)})
         return blocks
-
-
-def _starts_another(call: _PartialCall, call_id: str | None, name: str | None, arguments: object) -> bool:
-    """Some servers give all calls one index, or none; others repeat the id and the name in every fragment."""
-    if not (name and call.name):
-        return False
-    if name != call.name or (call_id and call.id and call_id != call.id):
-        return True
-    closed = bool(call.arguments) and call.arguments[-1].rstrip().endswith("}")
-    return closed and str(arguments).lstrip().startswith("{")
 
 
 CHAT = Dialect(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from abc import ABC, abstractmethod
@@ -15,24 +14,29 @@ import jiter
 from runtime.model import Message, Reasoning, Reply, Request, ToolCall, Usage
 from runtime.providers._limits import CAP_FIELDS
 from runtime.providers._settings import ModelSettings
+from runtime.providers._tokens import CHARACTERS_PER_TOKEN
 from runtime.providers._wire import MEND_JSON
+from runtime.providers._wires._schemas import closed_schema
 
 Json = dict[str, Any]
 Stop = Literal["end", "length", "refused"]
 
-_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _UNPORTABLE = re.compile(r"[^A-Za-z0-9_-]")
 
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """The model that a request is for. `name` is "provider/model"; `vendors` is false for a compatible server."""
+    """The model that a request is for. `name` is "provider/model"; `vendors` is false for a compatible server.
+
+    `closed_schemas`: it enforces only an output schema whose objects are closed.
+    """
 
     name: str
     model: str
     settings: ModelSettings
     vendors: bool
     prompt_cache: bool
+    closed_schemas: bool = False
 
 
 class Decoder(ABC):
@@ -42,6 +46,7 @@ class Decoder(ABC):
         self.target = target
         self.request_body = request_body
         self.ended = False  # by the protocol's last event
+        self.saw_done = False  # the "[DONE]" that ends the stream, whether or not the reply is whole
 
     @abstractmethod
     def feed(self, event: Json) -> str:
@@ -51,13 +56,30 @@ class Decoder(ABC):
     def reply(self) -> Reply | None:
         """None unless the protocol's proof of completion has arrived."""
 
+    @abstractmethod
+    def text(self) -> str:
+        """The text so far."""
+
+    @abstractmethod
+    def unspoken(self) -> tuple[int, int]:
+        """The characters so far of tool calls, and of reasoning."""
+
+    def cut_off(self) -> Reply:
+        """The reply, if reading stops here. What was written is billed, so it is estimated."""
+        text = self.text()
+        usage = Usage(output_tokens=(len(text) + sum(self.unspoken())) // CHARACTERS_PER_TOKEN)
+        return self._reply(text, (), (), "length", usage)
+
     def continuation(self) -> Json | None:
         """The request that carries on a turn which the server paused."""
         return None
 
     def _reply(self, text: str, calls: Iterable[ToolCall], blocks: Iterable[Json], stop: Stop, usage: Usage) -> Reply:
         # A call cut off by the output cap can still parse, as plausible but wrong arguments.
-        whole_calls = tuple(calls) if stop == "end" else ()
+        whole_calls = tuple(
+            call.model_copy(update={"written_id": call.id or None, "written_by": self.target.name})
+            for call in (calls if stop == "end" else ())
+        )
         reasoning = tuple(Reasoning(model=self.target.name, block=block) for block in blocks)
         message = Message(role="assistant", text=text, tool_calls=whole_calls, reasoning=reasoning)
         return Reply(message=message, stop="tool_calls" if whole_calls else stop, usage=usage, model=self.target.name)
@@ -79,13 +101,6 @@ class Dialect:
     fillers: dict[str, Callable[[Json], bool]] = field(default_factory=dict)
 
 
-def portable_id(call_id: str | None) -> str:
-    """An id that every API accepts. It depends on nothing but the id, so a call and its result stay paired."""
-    if call_id and _PORTABLE_ID.fullmatch(call_id):
-        return call_id
-    return "call_" + hashlib.sha256((call_id or "").encode(errors="replace")).hexdigest()[:24]
-
-
 def portable_name(name: str) -> str:
     """A model may call a tool by a name that its API then refuses in the history."""
     return _UNPORTABLE.sub("_", name)[:64] or "unnamed"
@@ -97,7 +112,7 @@ def arguments_object(call: ToolCall) -> Json:
 
 def arguments_text(call: ToolCall) -> str:
     """The arguments as written, unless they are no JSON object: servers parse the history, and would refuse it."""
-    return call.arguments if _parse_object(call.arguments) is not None else json.dumps(arguments_object(call))
+    return call.arguments if is_an_object(call.arguments) else json.dumps(arguments_object(call))
 
 
 def own_blocks(message: Message, target: Target, *types: str) -> list[Json]:
@@ -119,6 +134,13 @@ def schema_in_words(request: Request) -> Request:
     if schema not in system:
         system = f"{system}\n\nAnswer with only JSON that fits this schema: {schema}".lstrip()
     return request.model_copy(update={"system": system, "output_schema": None})
+
+
+def schema_format(schema: Json, target: Target) -> Json:
+    """OpenAI's form of an output schema. Without `strict`, it is only a hint."""
+    closed = closed_schema(schema)
+    sent = closed if closed and (target.vendors or target.closed_schemas) else schema
+    return {"name": "output", "schema": sent, "strict": closed is not None}
 
 
 def with_tools_usable(request: Request, target: Target) -> Request:
@@ -144,6 +166,10 @@ def count(usage: Any, *path: str) -> int:
     for name in path:
         usage = usage.get(name) if isinstance(usage, dict) else None
     return int(usage) if isinstance(usage, int | float) and 0 < usage < 1e12 else 0
+
+
+def is_an_object(text: str) -> bool:
+    return _parse_object(text) is not None
 
 
 def _is_empty(call: ToolCall) -> bool:

@@ -7,43 +7,50 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
-from typing import Any
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
+from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
 from runtime.providers._endpoint import Endpoint
 from runtime.providers._limits import DEFAULT_CAP
+from runtime.providers._renewable_key import Load, RenewableKey
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._chat import CHAT
-from runtime.providers._wires._dialect import Json, Target, cap_in
+from runtime.providers._wires._dialect import Dialect, Json, Target, cap_in
 from runtime.providers._wires._errors import allowed_cap, names_a_parameter
 from runtime.providers._wires._headers import quotas
-from runtime.providers._wires._lessons import Lessons
 from runtime.providers._wires._messages import MESSAGES
+from runtime.providers._wires._quirks import ServerQuirks
 from runtime.providers._wires._responses import RESPONSES
-from runtime.providers._wires._sdk import Sdk, describe
+from runtime.providers._wires._sdk import GivenSdk, Sdk, describe, name_of
 from runtime.providers._wires._sse import EventStream
+
+if TYPE_CHECKING:
+    import httpx2
 
 _DIALECTS = {"openai-chat": CHAT, "local": CHAT, "openai-responses": RESPONSES, "anthropic": MESSAGES}
 _CONTINUATIONS = 8
 _LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
 _MESSAGE_LENGTH = 400
+_KEY_SOURCES = ("api_key_file", "api_key_function", "client", "headers_env")
 
 
 class HttpWire:
-    def __init__(self, name: str, settings: ProviderSettings, endpoint: Endpoint) -> None:
+    def __init__(self, name: str, settings: ProviderSettings, endpoint: Endpoint, load: Load = resolve_name) -> None:
         self.endpoint = endpoint
         self._name = name
         self._settings = settings
+        self._load = load
         self._dialect = _DIALECTS[settings.api]
-        self._vendors = endpoint.is_vendors
+        self._key = RenewableKey(settings, load) if settings.renews_key else None
         self._any_model = ModelSettings()
-        self._lessons = Lessons(self._dialect)
+        self._quirks = ServerQuirks(self._dialect)
         self._sdk: Sdk | None = None
-        self._sending = 0
         self._retired = False
         self._loading = asyncio.Lock()
 
@@ -54,83 +61,112 @@ class HttpWire:
     async def prepare(self) -> Sdk:
         async with self._loading:
             if self._sdk is None:
-                try:
-                    self._sdk = await asyncio.to_thread(Sdk, self._dialect.sdk, self.endpoint)
-                except (OSError, ValueError, ImportError) as error:
-                    remedy = "check the proxy and SSL_CERT variables"
-                    raise Fault("bad_config", f"no HTTP client ({type(error).__name__}); {remedy}") from None
+                self._sdk = await asyncio.to_thread(self._load_sdk)
             return self._sdk
 
-    async def close(self, *, when_idle: bool = False) -> None:
-        self._retired |= when_idle
-        if self._sdk and not (when_idle and self._sending):
-            sdk, self._sdk = self._sdk, None
+    async def close(self, *, for_good: bool = False) -> None:
+        """Close the connections, once the requests under way have ended. A later request opens others."""
+        self._retired |= for_good
+        sdk, self._sdk = self._sdk, None
+        if sdk and not sdk.users:
             await sdk.close()
 
     async def send(self, model: str, request: Request, listener: Listener) -> Reply:
         sdk = self._sdk or await self.prepare()
-        settings = self._settings.models.get(model, self._any_model)
-        target = Target(f"{self._name}/{model}", model, settings, self._vendors, self._settings.prompt_cache)
-        request = self._lessons.acceptable(request, target)
-        body = self._encode(request, target)
-        self._sending += 1
+        sdk.users += 1
         try:
-            return _with_usage(await self._turn(sdk, body, target, listener), request)
-        except Fault as error:
-            fault = error.reworded(self._explain(error))
-            if fault.kind == "bad_request":
-                if fault.blame == "messages" and names_a_parameter(error.message, body):
-                    fault.blame = None
-                fault.retry |= self._lessons.learn(error.message, request, body, target)
-                fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
+            return await self._send(sdk, model, request, listener)
         finally:
-            self._sending -= 1
-            if self._retired:
-                await self.close(when_idle=True)
+            sdk.users -= 1
+            if self._retired and self._sdk is sdk:
+                self._sdk = None
+            if self._sdk is not sdk and not sdk.users:
+                await sdk.close()
+
+    def _load_sdk(self) -> Sdk:
+        if self._settings.client is None:
+            try:
+                return Sdk(self._dialect.sdk, self.endpoint)
+            except (OSError, ValueError, ImportError) as error:
+                problem = f"no HTTP client ({type(error).__name__}); check the proxy and SSL_CERT variables"
+        else:
+            try:
+                return GivenSdk(self._dialect.sdk, self._settings.client, self._load)
+            except BeamtreeError as error:
+                problem = error.message
+            except Exception as error:
+                problem = f"`client` could not be made ({name_of(error)}); try it by itself"
+        raise Fault("bad_config", problem)
+
+    async def _send(self, sdk: Sdk, model: str, request: Request, listener: Listener) -> Reply:
+        settings = self._settings.models.get(model, self._any_model)
+        target = Target(f"{self._name}/{model}", model, settings, sdk.vendors, self._settings.prompt_cache)
+        target, dialect = self._quirks.adjusted(target), self._quirks.dialect(target)
+        request = self._quirks.acceptable(request, target)
+        body = _merged(target.settings.extra_body, {**dialect.encode(request, target), "model": model, "stream": True})
+        self._quirks.amend(body, target)
+        try:
+            reply = await self._turn(sdk, dialect, body, target, listener)
+            self._quirks.succeeded(target)
+            return _with_usage(reply, request)
+        except Fault as error:
+            if error.blame == "messages" and names_a_parameter(error.message, body):
+                error.blame = None
+            fault = error.reworded(self._explain(error, sdk.endpoint))
+            if fault.kind == "bad_request":
+                fault.retry |= self._quirks.learn(error, request, body, target, dialect)
+                fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
         raise fault  # outside the handler, so that the unredacted error is not its context
 
-    def _encode(self, request: Request, target: Target) -> Json:
-        body = {**self._dialect.encode(request, target), "model": target.model, "stream": True}
-        body = _merged(target.settings.extra_body, body)
-        self._lessons.amend(body, target)
-        return body
-
-    async def _turn(self, sdk: Sdk, body: Json, target: Target, listener: Listener) -> Reply:
+    async def _turn(self, sdk: Sdk, dialect: Dialect, body: Json, target: Target, listener: Listener) -> Reply:
         reply: Reply | None = None
         for _ in range(_CONTINUATIONS):
-            stream = EventStream(self._dialect.decoder(target, body))
-            await self._exchange(sdk, body, stream, listener)
+            stream = EventStream(dialect.decoder(target, body))
+            await _receive(await self._post(sdk, dialect.path, _serialise(body)), stream, listener, sdk)
             reply = _joined(reply, stream.reply())
-            if (continuation := stream.decoder.continuation()) is None:
+            if stream.overran or (continuation := stream.decoder.continuation()) is None:
                 break
             body = continuation
         assert reply
         return reply
 
-    async def _exchange(self, sdk: Sdk, body: Json, stream: EventStream, listener: Listener) -> None:
-        response = await sdk.post(self._dialect.path, _serialise(body))
+    async def _post(self, sdk: Sdk, path: str, content: bytes) -> httpx2.Response:
+        """A key that is refused is fetched again, and tried once more if it has changed."""
+        if self._key is None:
+            return await sdk.post(path, content, None)
+        key = await self._key.get()
         try:
-            states_limits = any(b"ratelimit" in name.lower() for name, _ in response.headers.raw)
-            if states_limits and (stated := quotas(dict(response.headers.items()), time.time())):
-                listener.quotas(stated)
-            chunks: Any = response.aiter_bytes()
-            async with aclosing(chunks):
-                await _read(chunks, stream, listener, sdk.transport_errors)
-        finally:
-            await response.aclose()
+            return await sdk.post(path, content, key)
+        except Fault as fault:
+            if fault.kind != "bad_key" or (renewed := await self._key.get(refused=key)) == key:
+                raise
+        return await sdk.post(path, content, renewed)
 
-    def _explain(self, fault: Fault) -> str:
+    def _explain(self, fault: Fault, endpoint: Endpoint) -> str:
         """One line without the key: where, what, and the remedy."""
-        words = self.endpoint.redact(fault.message).split()
+        words = endpoint.redact(fault.message, self._key.recent if self._key else ()).split()
         said = "".join(filter(str.isprintable, " ".join(words)[:_MESSAGE_LENGTH])).rstrip(".")
-        variable = self.endpoint.key_variable
+        sources = (name for name in _KEY_SOURCES if getattr(self._settings, name))
+        source = endpoint.key_variable or next(sources, None)
         remedy = {
             "unreachable": "; check base_url, and that the server is running",
-            "bad_key": f"; check the key in {variable}" if variable else "; name the key's variable in api_key_env",
+            "bad_key": f"; check the key in {source}" if source else "; name the key's variable in api_key_env",
             "out_of_money": "; add credit, or give the role a fallback model",
             "bad_request": "; check the model's name and base_url" if "HTTP 404" in said else "",
         }
-        return f"{self.endpoint.address}: {said}{remedy.get(fault.kind, '')}"
+        return f"{endpoint.address}: {said}{remedy.get(fault.kind, '')}"
+
+
+async def _receive(response: httpx2.Response, stream: EventStream, listener: Listener, sdk: Sdk) -> None:
+    try:
+        states_limits = any(b"ratelimit" in name.lower() for name, _ in response.headers.raw)
+        if states_limits and (stated := quotas(dict(response.headers.items()), time.time())):
+            listener.quotas(stated)
+        chunks: Any = response.aiter_bytes()
+        async with aclosing(chunks):
+            await _read(chunks, stream, listener, sdk.transport_errors)
+    finally:
+        await response.aclose()
 
 
 async def _read(
@@ -149,6 +185,8 @@ async def _read(
             await listener.text(text)
         if chunk is None:
             return
+    if stream.overran:
+        return
     with suppress(TimeoutError, *errors):
         async with asyncio.timeout(_LINGER):
             async for _ in chunks:
@@ -193,7 +231,8 @@ def _joined(earlier: Reply | None, reply: Reply) -> Reply:
 
 def _with_usage(reply: Reply, request: Request) -> Reply:
     """Budgets must hold with a server that counts nothing."""
-    if reply.usage.tokens:
+    if reply.usage.input_tokens:
         return reply
-    guess = {"input_tokens": estimate_tokens(request), "output_tokens": estimate_message(reply.message)}
+    written = reply.usage.output_tokens or estimate_message(reply.message)
+    guess = {"input_tokens": estimate_tokens(request), "output_tokens": written}
     return reply.model_copy(update={"usage": reply.usage.model_copy(update=guess)})

@@ -33,9 +33,9 @@ class LocalWire:
         await http.prepare()
         self._prepared_for = self._registry.lookup(self._key)
 
-    async def close(self, *, when_idle: bool = False) -> None:
+    async def close(self, *, for_good: bool = False) -> None:
         if self._http:
-            await self._http.close(when_idle=when_idle)
+            await self._http.close(for_good=for_good)
 
     async def send(self, model: str, request: Request, listener: Listener) -> Reply:
         server, http = await self._connect()
@@ -63,5 +63,5 @@ class LocalWire:
             return server, stale
         http = self._http = HttpWire(self._name, self._settings, Endpoint(url))
         if stale:
-            await stale.close()
+            await stale.close(for_good=True)
         return server, http

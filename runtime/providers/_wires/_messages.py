@@ -20,11 +20,11 @@ from runtime.providers._wires._dialect import (
     count,
     output_cap,
     own_blocks,
-    portable_id,
     portable_name,
     schema_in_words,
 )
 from runtime.providers._wires._errors import stream_fault
+from runtime.providers._wires._fragments import distinct, new_characters, one_calls_arguments
 
 _LEAST_THINKING = 1024
 _CACHE = {"type": "ephemeral"}
@@ -96,13 +96,11 @@ def _turns(request: Request, target: Target) -> list[Json]:
 
 def _blocks(message: Message, target: Target) -> list[Json]:
     if message.role == "tool":
-        result: Json = {"type": "tool_result", "tool_use_id": portable_id(message.call_id), "content": message.text}
-        if message.is_error:  # the API refuses an empty one
-            result |= {"is_error": True, "content": message.text or "It failed."}
-        return [result]
+        result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
+        return [result | {"is_error": True} if message.is_error else result]
     blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
     blocks += [
-        {"type": "tool_use", "id": portable_id(c.id), "name": portable_name(c.name), "input": arguments_object(c)}
+        {"type": "tool_use", "id": c.id, "name": portable_name(c.name), "input": arguments_object(c)}
         for c in message.tool_calls
     ]
     if not (blocks and message.reasoning):
@@ -188,11 +186,23 @@ class MessagesDecoder(Decoder):
             case "message_stop":
                 self.ended = True
                 for (index, name), pieces in self._deltas.items():
-                    self._blocks[index][name] = (self._blocks[index].get(name) or "") + "".join(pieces)
+                    block = self._blocks[index]
+                    if name != "partial_json":
+                        block[name] = (block.get(name) or "") + "".join(pieces)
+                    elif any(pieces):
+                        block[name] = one_calls_arguments(pieces)
                 self._deltas.clear()
             case kind if kind == "error" or event.get("error"):
                 raise stream_fault(event)
         return ""
+
+    def text(self) -> str:
+        return "".join("".join(pieces) for (_, name), pieces in self._deltas.items() if name == "text")
+
+    def unspoken(self) -> tuple[int, int]:
+        deltas = self._deltas.items()
+        calls = sum(new_characters(pieces) for (_, name), pieces in deltas if name == "partial_json")
+        return calls, sum(sum(map(len, pieces)) for (_, name), pieces in deltas if name == "thinking")
 
     def reply(self) -> Reply | None:
         if not (self.ended and self._stop):
@@ -203,7 +213,7 @@ class MessagesDecoder(Decoder):
             raise Fault("context_overflow", "the context window filled up during the reply; shorten the conversation")
         blocks = self._blocks.values()
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
-        calls = [_call(block) for block in blocks if block["type"] == "tool_use"]
+        calls = distinct([_call(block) for block in blocks if block["type"] == "tool_use"])
         thinking = [block for block in blocks if block["type"] in _THINKING]
         thinking += thinking and _layout(blocks)
         return self._reply(text, calls, thinking, _STOPS.get(self._stop, "end"), self._counted())

@@ -16,11 +16,19 @@ from runtime.providers._wires._dialect import (
     count,
     output_cap,
     own_blocks,
-    portable_id,
     portable_name,
+    schema_format,
     with_tools_usable,
 )
 from runtime.providers._wires._errors import stream_fault
+from runtime.providers._wires._fragments import distinct
+
+_CHAT_NAMES = {
+    "reasoning_effort": ("reasoning", "effort"),
+    "verbosity": ("text", "verbosity"),
+    "max_tokens": ("max_output_tokens", None),
+    "max_completion_tokens": ("max_output_tokens", None),
+}
 
 
 def encode(request: Request, target: Target) -> Json:
@@ -36,23 +44,44 @@ def encode(request: Request, target: Target) -> Json:
     if request.temperature is not None:
         body["temperature"] = request.temperature
     if request.output_schema is not None:
-        schema = {"type": "json_schema", "name": "output", "schema": request.output_schema, "strict": False}
-        body["text"] = {"format": schema}
+        body["text"] = {"format": {"type": "json_schema", **schema_format(request.output_schema, target)}}
     return body
 
 
 def _items(message: Message, target: Target) -> Iterator[Json]:
     if message.role == "tool":
-        yield {"type": "function_call_output", "call_id": portable_id(message.call_id), "output": message.text}
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
         return
-    if message.text or message.tool_calls:  # a reasoning item is refused without the item that followed it
-        yield from own_blocks(message, target, "reasoning")
-    if message.text or message.role == "user":
+    yield from own_blocks(message, target, "reasoning")
+    if message.text.strip():
         phases = own_blocks(message, target, "message") or [{}]
         yield {**phases[-1], "type": "message", "role": message.role, "content": message.text}
     for call in message.tool_calls:
         name, arguments = portable_name(call.name), arguments_text(call)
-        yield {"type": "function_call", "call_id": portable_id(call.id), "name": name, "arguments": arguments}
+        yield {"type": "function_call", "call_id": call.id, "name": name, "arguments": arguments}
+
+
+def from_chat(extra: Json) -> Json:
+    """An `extra_body` that was written for Chat Completions, with its parameters under their names here."""
+    moved = {name: value for name, value in extra.items() if name not in _CHAT_NAMES}
+    for name in extra.keys() & _CHAT_NAMES:
+        outer, inner = _CHAT_NAMES[name]
+        moved[outer] = {**moved.get(outer, {}), inner: extra[name]} if inner else extra[name]
+    return moved
+
+
+def _fill_in_reasoning(body: Json) -> bool:
+    """DeepSeek, while thinking, wants a reasoning item at the start of each of the model's turns."""
+    items: list[Json] = []
+    in_turn = False
+    for item in body["input"]:
+        by_model = item["type"] in ("reasoning", "function_call") or item.get("role") == "assistant"
+        if by_model and not in_turn and item["type"] != "reasoning":
+            items.append({"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": " "}]})
+        items.append(item)
+        in_turn = by_model
+    lacked, body["input"] = len(items) > len(body["input"]), items
+    return lacked
 
 
 class ResponsesDecoder(Decoder):
@@ -60,6 +89,7 @@ class ResponsesDecoder(Decoder):
         super().__init__(target, request_body)
         self._text: list[str] = []
         self._items: list[Json] = []
+        self._arguments = self._reasoning = 0  # characters
         self._refused = False
         self._stop: Stop = "end"
         self._response: Json = {}
@@ -71,6 +101,10 @@ class ResponsesDecoder(Decoder):
                 text: str = event["delta"]
                 self._text.append(text)
                 return text
+            case "response.function_call_arguments.delta":
+                self._arguments += len(event.get("delta") or "")
+            case "response.reasoning_text.delta" | "response.reasoning_summary_text.delta":
+                self._reasoning += len(event.get("delta") or "")
             case "response.output_item.done":  # only here is a reasoning item's encrypted content whole
                 self._items.append(event["item"])
             case "response.completed" | "response.incomplete" as kind:
@@ -86,6 +120,12 @@ class ResponsesDecoder(Decoder):
                 raise stream_fault(event)
         return ""
 
+    def text(self) -> str:
+        return "".join(self._text)
+
+    def unspoken(self) -> tuple[int, int]:
+        return self._arguments, self._reasoning
+
     def reply(self) -> Reply | None:
         if not self.ended:
             return None
@@ -95,7 +135,8 @@ class ResponsesDecoder(Decoder):
             for item in items
             if item["type"] == "function_call"
         ]
-        blocks = [item for item in items if item["type"] == "reasoning" and item.get("encrypted_content")]
+        # An item with neither is only an id, which a server that stores nothing would not know again.
+        blocks = [i for i in items if i["type"] == "reasoning" and (i.get("encrypted_content") or i.get("content"))]
         blocks += [{"type": "message", "phase": item["phase"]} for item in items if item.get("phase")]
         usage = Usage(
             input_tokens=count(self._response, "usage", "input_tokens"),
@@ -106,10 +147,10 @@ class ResponsesDecoder(Decoder):
         cap = self.request_body.get("max_output_tokens")
         if cap and usage.output_tokens >= cap and not self.target.vendors:  # ollama calls even this "completed"
             self._stop = "length"
-        text = "".join(self._text) or _text_in(items)
+        text = self.text() or _text_in(items)
         if blocks and not calls:  # commentary that came before the answer is no part of it
             text = _text_in([item for item in items if item.get("phase") == "final_answer"]) or text
-        return self._reply(text, calls, blocks, "refused" if self._refused else self._stop, usage)
+        return self._reply(text, distinct(calls), blocks, "refused" if self._refused else self._stop, usage)
 
 
 def _text_in(items: list[Json]) -> str:
@@ -117,4 +158,11 @@ def _text_in(items: list[Json]) -> str:
     return "".join(part.get("text") or "" for part in parts)
 
 
-RESPONSES = Dialect("openai", "/responses", encode, ResponsesDecoder, {"include": None, "temperature": None})
+RESPONSES = Dialect(
+    "openai",
+    "/responses",
+    encode,
+    ResponsesDecoder,
+    {"include": None, "temperature": None},
+    {"reasoning_text": _fill_in_reasoning},
+)

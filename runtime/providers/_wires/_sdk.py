@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import importlib
+import inspect
+import json
 import os
 import threading
 import time
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from runtime.providers._endpoint import Endpoint
+from runtime.providers._renewable_key import Load
 from runtime.providers._wire import Fault
 from runtime.providers._wires._errors import status_fault
 
@@ -21,28 +25,35 @@ _importing = threading.Lock()  # two threads that import shared packages in diff
 
 
 class Sdk:
-    """Construction imports the SDK, which takes seconds: do it in a thread."""
+    """Construction imports the SDK, which takes seconds: do it in a thread.
+
+    `vendors` is false for a compatible server. `users` counts the requests under way, which closing waits for.
+    """
 
     def __init__(self, name: str, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self.vendors = endpoint.is_vendors
+        self.users = 0
         with _importing:
             import aiohttp
             import httpx2
 
             self._sdk: Any = importlib.import_module(name)
-            self._client = _client(self._sdk, endpoint)
+            self._client = self._make_client()
         self._response_class = httpx2.Response
-        base = self._client.base_url
-        self._prefix = "" if base.query else str(base).rstrip("/")  # the SDK's own joining parses the URL thrice
-        self._connect_errors = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
-        self.transport_errors = (self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError)
+        # The SDK's own joining parses the URL thrice, and puts the path after the query.
+        self._prefix, self._query = str(self._client.base_url).rstrip("/"), urlsplit(endpoint.url).query
+        self._connect_errors = (
+            aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, httpx2.ConnectError, httpx2.ConnectTimeout
+        )  # fmt: skip
+        self.transport_errors: tuple[type[Exception], ...] = (
+            self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError
+        )  # fmt: skip
 
-    async def post(self, path: str, content: bytes) -> httpx2.Response:
-        """The response, with its body unread; the caller closes it. Raises Fault."""
+    async def post(self, path: str, content: bytes, key: str | None) -> httpx2.Response:
+        """The response, with its body unread; the caller closes it. `key` replaces the endpoint's. Raises Fault."""
         try:
-            # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
-            response: httpx2.Response = await self._client.post(
-                self._prefix + path, cast_to=self._response_class, content=content, stream=True
-            )
+            response: httpx2.Response = await self._post(path, content, key)
         except self._sdk.APIStatusError as error:
             fault = status_fault(error.status_code, error.body, dict(error.response.headers), time.time())
         except self.transport_errors as error:
@@ -54,6 +65,35 @@ class Sdk:
     async def close(self) -> None:
         await self._client.close()
 
+    def _post(self, path: str, content: bytes, key: str | None) -> Any:
+        url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
+        options = {"headers": {"Authorization": f"Bearer {key}"}} if key else {}
+        # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
+        return self._client.post(url, cast_to=self._response_class, content=content, stream=True, options=options)
+
+    def _make_client(self) -> Any:
+        import httpx2
+
+        sdk, endpoint = self._sdk, self.endpoint
+        private_tls = endpoint.is_loopback and endpoint.url.lower().startswith("https")
+        http_client = sdk.DefaultAioHttpClient(
+            limits=httpx2.Limits(max_connections=0, keepalive_expiry=5.0),  # 0 is no limit: admission has ours
+            trust_env=not endpoint.is_loopback,  # a proxy cannot reach this machine's loopback
+            verify=httpx2.create_ssl_context() if private_tls else True,  # but SSL_CERT_FILE holds there too
+            follow_redirects=not endpoint.headers,  # only Authorization is withheld from another host
+        )
+        options = {
+            "base_url": urlsplit(endpoint.url)._replace(query="", fragment="").geturl(),
+            "api_key": endpoint.key or _NO_KEY,
+            "max_retries": 0,
+            "timeout": _timeout(),
+            "default_headers": _headers(sdk, endpoint),
+            "http_client": http_client,
+        }
+        if sdk.__name__ == "openai":
+            return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
+        return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
+
     def _transport_fault(self, error: BaseException) -> Fault:
         causes = [error]
         while cause := causes[-1].__cause__:
@@ -61,6 +101,51 @@ class Sdk:
         if any(isinstance(cause, self._connect_errors) for cause in causes):
             return Fault("unreachable", f"no connection ({describe(causes[-1])})")
         return Fault("server_error", f"the connection failed before any answer ({describe(causes[-1])})")
+
+
+class GivenSdk(Sdk):
+    """The user's own client, such as one for a cloud, which addresses and signs each request itself.
+
+    `given` is the client, a function that makes it, or the "module:name" of either. Raises Fault.
+    """
+
+    def __init__(self, name: str, given: object, load: Load) -> None:
+        with _importing:
+            given = load(given) if isinstance(given, str) else given
+            self._made_here = callable(given)
+            client: Any = given() if callable(given) else given
+        self._given: Any = client
+        packages = {cls.__module__.partition(".")[0] for cls in type(self._given).__mro__}
+        if name not in packages or not inspect.iscoroutinefunction(getattr(self._given, "post", None)):
+            wanted = f"an async client of the {name} package, as `api` demands"
+            raise Fault("bad_config", f"`client` is a {type(self._given).__name__}, and not {wanted}; mend either")
+        held = (getattr(self._given, each, None) for each in ("api_key", "auth_token", "access_token"))
+        secrets = tuple(each for each in held if isinstance(each, str))
+        super().__init__(name, Endpoint(str(client.base_url), other_secrets=secrets))
+        self.vendors |= any(cloud in type(self._given).__name__ for cloud in ("Azure", "Bedrock", "Vertex", "Foundry"))
+        self._known_errors = (self._sdk.APIStatusError, *self.transport_errors)
+        if _frames_its_streams(self._given):
+            from botocore.eventstream import ParserError  # type: ignore[import-not-found,import-untyped,unused-ignore]
+
+            self.transport_errors += (ParserError,)
+
+    async def close(self) -> None:
+        if self._made_here:
+            await self._given.close()
+
+    async def _post(self, path: str, content: bytes, key: str | None) -> Any:
+        try:  # the client reads the model from the body, and moves it into the path
+            return await self._client.post(path, cast_to=self._response_class, body=json.loads(content), stream=True)
+        except self._known_errors:
+            raise
+        except Exception as error:  # from a cloud's library for credentials, whose text may hold a secret
+            fault = Fault("bad_key", f"the client could not make the request ({name_of(error)})")
+        raise fault
+
+    def _make_client(self) -> Any:
+        client = self._given.with_options(max_retries=0, timeout=_timeout())
+        # With any middleware, the SDK turns Bedrock's binary frames into server-sent events.
+        return client.with_middleware(self._sdk.Middleware()) if _frames_its_streams(client) else client
 
 
 def describe(error: BaseException) -> str:
@@ -71,24 +156,19 @@ def describe(error: BaseException) -> str:
     return str(getattr(error, "strerror", None) or error) or type(error).__name__
 
 
-def _client(sdk: Any, endpoint: Endpoint) -> Any:
+def name_of(error: Exception) -> str:
+    """What can safely be said of an error in the user's code."""
+    return f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else type(error).__name__
+
+
+def _frames_its_streams(client: object) -> bool:
+    return any(cls.__name__ == "AsyncAnthropicBedrock" for cls in type(client).__mro__)
+
+
+def _timeout() -> httpx2.Timeout:
     import httpx2
 
-    http_client = sdk.DefaultAioHttpClient(
-        limits=httpx2.Limits(max_connections=0, keepalive_expiry=5.0),  # to aiohttp, 0 is no limit: admission has ours
-        trust_env=not endpoint.is_loopback,  # a proxy cannot reach this machine's loopback
-    )
-    options = {
-        "base_url": endpoint.url,
-        "api_key": endpoint.key or _NO_KEY,
-        "max_retries": 0,
-        "timeout": httpx2.Timeout(None, connect=CONNECT_TIMEOUT),  # a read timeout would set a timer per chunk
-        "default_headers": {} if endpoint.ambient else _own_headers_only(sdk, endpoint),
-        "http_client": http_client,
-    }
-    if sdk.__name__ == "openai":
-        return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
-    return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
+    return httpx2.Timeout(None, connect=CONNECT_TIMEOUT)  # a read timeout would set a timer per chunk
 
 
 def _terse(client_class: type) -> Any:
@@ -96,13 +176,18 @@ def _terse(client_class: type) -> Any:
     return type(client_class.__name__, (client_class,), {"platform_headers": lambda _: {}})
 
 
-def _own_headers_only(sdk: Any, endpoint: Endpoint) -> dict[str, object]:
-    """Undo the headers that an SDK fills from the environment, which are meant for the vendor alone."""
-    lines = os.environ.get(f"{sdk.__name__.upper()}_CUSTOM_HEADERS", "").split("\n")
-    names = [
-        "OpenAI-Organization",
-        "OpenAI-Project",
-        *(line.partition(":")[0].strip() for line in lines if ":" in line),
-    ]
-    bearer = f"Bearer {endpoint.key or _NO_KEY}"
-    return {name: bearer if name.lower() == "authorization" else sdk.omit for name in names}
+def _headers(sdk: Any, endpoint: Endpoint) -> dict[str, object]:
+    """The config's headers. Those that an SDK fills from the environment are meant for the vendor alone."""
+    headers: dict[str, object] = {}
+    if not endpoint.ambient:
+        lines = os.environ.get(f"{sdk.__name__.upper()}_CUSTOM_HEADERS", "").split("\n")
+        custom = (line.partition(":")[0].strip() for line in lines if ":" in line)
+        bearer = f"Bearer {endpoint.key or _NO_KEY}"
+        for name in ("OpenAI-Organization", "OpenAI-Project", *custom):
+            headers[name] = bearer if name.lower() == "authorization" else sdk.omit
+    if endpoint.headers and not endpoint.key:  # the key is among them, and a placeholder beside it may be refused
+        headers["Authorization"] = sdk.omit
+    given = {name.lower(): value for name, value in endpoint.headers.items()}
+    # Under the spelling that is there already, since the SDKs merge headers as dictionaries.
+    spellings = {name.lower(): name for name in ("Authorization", *headers)}
+    return {**headers, **{spellings.get(name, name): value for name, value in given.items()}}

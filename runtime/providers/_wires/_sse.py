@@ -10,36 +10,45 @@ import jiter
 
 from runtime.model import Reply
 from runtime.providers._wire import Fault
-from runtime.providers._wires._dialect import Decoder
+from runtime.providers._wires._dialect import Decoder, Json, cap_in
 from runtime.providers._wires._errors import stream_fault
 
 MAX_STREAM_BYTES = 256 << 20  # far above the longest reply, with an event for each token
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 _HEAD = 4096
 _DATA = (b"data:", BOM_UTF8 + b"data:")
+_ERROR = (b"error:", b"event: error", b"event:error")
+_LONGEST_TOKEN = 8  # characters, as an average that no honest reply reaches
+_SLACK = 1024  # characters
+_REASONING_SLACK = 1 << 16  # some servers do not count reasoning towards the cap
+_SHORTEST_STEP = 1 << 13  # bytes between two looks at a reply's length
 
 
 class EventStream:
-    """Feeds server-sent events to a decoder, however the bytes were split."""
+    """Feeds server-sent events to a decoder, however the bytes were split.
+
+    It stops at a reply that is plainly past its cap, since some servers ignore it. A character takes at least a byte,
+    so the reply is measured only once enough bytes have come for that.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._size = 0
-        self._done = False
+        self._on_event = decoder.feed
+        self._most = cap * _LONGEST_TOKEN + _SLACK if (cap := cap_in(decoder.request_body)) else MAX_STREAM_BYTES
+        self._look_at = min(max(self._most, _SHORTEST_STEP), MAX_STREAM_BYTES)
+        self.overran = False
+        self.ended = False
+        """Nothing more is to be read, which is not to say that the reply is whole."""
         self._head: bytes | None = b""  # kept until the first event, to say what came instead
-
-    @property
-    def ended(self) -> bool:
-        """Nothing more can follow, which is not to say that the reply is whole."""
-        return self._done or self.decoder.ended
 
     def feed(self, chunk: bytes) -> str:
         """Return the text that these bytes complete. Raises Fault."""
-        self._size += len(chunk)
-        if self._size > MAX_STREAM_BYTES:
-            raise Fault("bad_reply", f"the stream passed {MAX_STREAM_BYTES >> 20} MB; check the server", retry=False)
+        if (size := self._size + len(chunk)) > self._look_at:
+            return self._feed_and_measure(chunk)
+        self._size = size
         if self._head is not None and len(self._head) < _HEAD:
             self._head += chunk[:_HEAD]
         self._line.append(chunk)
@@ -55,12 +64,33 @@ class EventStream:
     def reply(self) -> Reply:
         """Raises Fault unless the final event came."""
         try:
-            reply = self.decoder.reply()
+            reply = self.decoder.cut_off() if self.overran else self.decoder.reply()
         except _MALFORMED as error:
             raise _malformed(error) from None
         if reply is None:
             raise self._why_unfinished()
         return reply
+
+    def _feed_and_measure(self, chunk: bytes) -> str:
+        texts = []
+        while len(chunk) > (room := self._look_at - self._size):
+            texts.append(self.feed(chunk[:room]))
+            chunk = chunk[room:]
+            if self._size >= MAX_STREAM_BYTES:
+                raise Fault(
+                    "bad_reply", f"the stream passed {MAX_STREAM_BYTES >> 20} MB; check the server", retry=False
+                )
+            try:
+                calls, reasoning = self.decoder.unspoken()
+                # A server may send each call twice.
+                left = self._most - max(len(self.decoder.text()) + calls // 2, reasoning - _REASONING_SLACK)
+            except _MALFORMED as error:
+                raise _malformed(error) from None
+            if left < 0 and not self.ended:
+                self.overran = self.ended = True
+                return "".join(texts)
+            self._look_at = min(self._size + max(left, _SHORTEST_STEP, self._size // 4), MAX_STREAM_BYTES)
+        return "".join(texts) + self.feed(chunk)
 
     def _read(self, lines: list[bytes]) -> str:
         texts, data, decoder = [], self._data, self.decoder
@@ -71,9 +101,14 @@ class EventStream:
                 payload, self._head = b"\n".join(data).strip(), None
                 data.clear()
                 if payload == b"[DONE]":
-                    self._done = True
+                    self.ended = decoder.saw_done = True
                 elif payload:
-                    texts.append(decoder.feed(_parse(payload)))
+                    texts.append(self._on_event(_parse(payload)))
+            elif line.startswith(_ERROR):
+                if line.startswith(b"error:"):
+                    raise stream_fault(_parse_loosely(line.partition(b":")[2]))
+                self._on_event = _raise_error
+        self.ended |= decoder.ended
         return "".join(texts)
 
     def _why_unfinished(self) -> Fault:
@@ -98,6 +133,17 @@ def _parse(payload: bytes) -> Any:
         # Half a character is valid JSON to most, but could be neither stored nor sent back.
         lenient = json.loads(payload.decode(errors="replace"))
         return json.loads(json.dumps(lenient, ensure_ascii=False).encode(errors="replace"))
+
+
+def _parse_loosely(payload: bytes) -> Any:
+    try:
+        return _parse(payload)
+    except _MALFORMED:
+        return payload.decode(errors="replace").strip()
+
+
+def _raise_error(event: Json) -> str:
+    raise stream_fault(event)
 
 
 def _malformed(error: Exception) -> Fault:
