@@ -82,7 +82,7 @@ class Provider:
         if self._dispatchers is None:
             return []
         self._dispatchers.configure(self.name, self.settings)
-        return [self._dispatchers.child_spec(self.name, lambda: SUPERVISOR in self._registry)]
+        return [self._dispatchers.child_spec(self.name, lambda: self._registry.lookup(SUPERVISOR) is not None)]
 
     async def prepare(self) -> None:
         """Start whatever is not up. Raises Fault."""

@@ -9,6 +9,7 @@ import subprocess
 import traceback
 import zlib
 from itertools import count
+from urllib.parse import parse_qsl
 
 import pytest
 from pydantic import ValidationError
@@ -40,7 +41,11 @@ async def test_a_query_and_headers_reach_the_server_and_no_message(start, server
     settings["base_url"] += "/base/?api-version=2024-10-21&sig=a%2Flong%2Bsignature"
     providers = await start(p=settings | {"headers": {"X-Team": "blue"}, "headers_env": {"api-key": "GATEWAY_KEY"}})
     await providers.complete("p/m", ask())
-    assert server.paths == [f"/base{PATHS[api]}?api-version=2024-10-21&sig=a%2Flong%2Bsignature"]
+    path, _, query = server.paths[0].partition("?")
+    assert (path, parse_qsl(query)) == (
+        f"/base{PATHS[api]}",
+        [("api-version", "2024-10-21"), ("sig", "a/long+signature")],
+    )
     assert [server.headers[0].get(name) for name in ("x-team", "api-key", "authorization")] == ["blue", KEY, None]
     refusal = await failure(providers.complete("p/m", ask()))
     assert refusal.message.endswith("[key], signed [key]; check the key in headers_env")

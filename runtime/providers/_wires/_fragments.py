@@ -72,8 +72,9 @@ class CallFragments:
     def _find(self, latest: _Group | None, index: object, call_id: str, name: str) -> _Group:
         """The group of a fragment that is not plainly a continuation of the latest one at its index."""
         known = [g for g in (self._groups if call_id else ()) if g.id == call_id and (not name or g.name in ("", name))]
-        if group := next((g for g in known if g.index == index), None):
-            pass
+        if group := next((g for g in reversed(known) if g.index == index), None):
+            if latest and latest.id == call_id and name and "".join(group.pieces[-1:]).rstrip().endswith("}"):
+                group = None  # after another function under this id, so that the calls keep their order
         elif known and not name:
             group = known[-1]
         elif latest and not (name and latest.name):  # some servers make up an id for every fragment
@@ -146,10 +147,14 @@ def _arguments_of(group: _Group) -> list[str]:
     if not group.id and group.only_whole_calls and len(group.pieces) == len(parts):
         # With no ids, nothing says that one repeats another.
         return [part for part in parts.values() if _squeezed(part) not in _PLACEHOLDERS] or list(parts.values())
+    announced, since = set(), 0  # a further call must have been preceded by the function's name
+    for at, part in parts.items():
+        if any(since <= each <= at for each in named):
+            announced.add(_key(part))
+        if _squeezed(part) not in _PLACEHOLDERS:
+            since = at + len(part)
     meant = _meant(list(parts.values()))
-    # Only a fragment that names the function can begin a call.
-    starts = {_key(part) for at, part in parts.items() if at in named}
-    return meant if all(_key(part) in starts for part in meant[1:]) else [text]
+    return meant if all(_key(part) in announced for part in meant[1:]) else [text]
 
 
 def _split(text: str, openings: list[int], named: set[int]) -> Iterator[tuple[int, str]]:
@@ -173,6 +178,8 @@ def _past_snapshots(text: str, at: int, openings: list[int]) -> int:
     for opening in openings:
         if opening > at:
             unfinished, again = text[at:opening], text[opening : opening + 4 * (opening - at)]
+            if unfinished.rstrip().endswith("}") and _meaning(unfinished) is not None:
+                break
             if again.startswith(unfinished) or _squeezed(again).startswith(_squeezed(unfinished)):
                 at = opening
             elif at > start:

@@ -41,6 +41,9 @@ class Sdk:
             self._sdk: Any = importlib.import_module(name)
             self._client = self._make_client()
         self._response_class = httpx2.Response
+        # If the key is in another header, a placeholder beside it may be refused.
+        keyless = endpoint.headers and not endpoint.key and "authorization" not in map(str.lower, endpoint.headers)
+        self._options = {"headers": {"Authorization": self._sdk.omit}} if keyless else {}
         # The SDK's own joining parses the URL thrice, and puts the path after the query.
         self._prefix, self._query = str(self._client.base_url).rstrip("/"), urlsplit(endpoint.url).query
         self._connect_errors = (
@@ -67,7 +70,7 @@ class Sdk:
 
     def _post(self, path: str, content: bytes, key: str | None) -> Any:
         url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
-        options = {"headers": {"Authorization": f"Bearer {key}"}} if key else {}
+        options = {"headers": {"Authorization": f"Bearer {key}"}} if key else self._options
         # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
         return self._client.post(url, cast_to=self._response_class, content=content, stream=True, options=options)
 
@@ -145,7 +148,7 @@ class GivenSdk(Sdk):
     def _make_client(self) -> Any:
         client = self._given.with_options(max_retries=0, timeout=_timeout())
         # With any middleware, the SDK turns Bedrock's binary frames into server-sent events.
-        return client.with_middleware(self._sdk.Middleware()) if _frames_its_streams(client) else client
+        return client.with_middleware(_pass_on) if _frames_its_streams(client) else client
 
 
 def describe(error: BaseException) -> str:
@@ -159,6 +162,10 @@ def describe(error: BaseException) -> str:
 def name_of(error: Exception) -> str:
     """What can safely be said of an error in the user's code."""
     return f"{error.name} is not installed" if isinstance(error, ModuleNotFoundError) else type(error).__name__
+
+
+async def _pass_on(request: object, call_next: Any) -> Any:
+    return await call_next(request)
 
 
 def _frames_its_streams(client: object) -> bool:
@@ -185,8 +192,6 @@ def _headers(sdk: Any, endpoint: Endpoint) -> dict[str, object]:
         bearer = f"Bearer {endpoint.key or _NO_KEY}"
         for name in ("OpenAI-Organization", "OpenAI-Project", *custom):
             headers[name] = bearer if name.lower() == "authorization" else sdk.omit
-    if endpoint.headers and not endpoint.key:  # the key is among them, and a placeholder beside it may be refused
-        headers["Authorization"] = sdk.omit
     given = {name.lower(): value for name, value in endpoint.headers.items()}
     # Under the spelling that is there already, since the SDKs merge headers as dictionaries.
     spellings = {name.lower(): name for name in ("Authorization", *headers)}
