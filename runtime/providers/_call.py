@@ -11,7 +11,6 @@ import math
 import os
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
 
 from actors.lowlevel import log
@@ -19,9 +18,7 @@ from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request, Usage
 from runtime.providers._admission import Admission, Denial, Outcome, Permit, Ticket
 from runtime.providers._attempt import Attempt, Observer
-from runtime.providers._limits import ModelLimits, configured_cap, default_cap
-from runtime.providers._provider import Provider
-from runtime.providers._settings import ModelSettings
+from runtime.providers._route import Route
 from runtime.providers._tokens import estimate_tokens
 from runtime.providers._wire import Fault, MessagesRefused
 
@@ -36,58 +33,6 @@ _NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local
 def backoff(failures: int, chance: float) -> float:
     """Seconds to wait after that many failures; `chance` is between 0 and 1."""
     return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), LONGEST_BACKOFF) * (1 + chance) / 2
-
-
-@dataclass(slots=True, eq=False)
-class Route:
-    """One entry of a call's model list, and how it has fared in this call."""
-
-    provider: Provider
-    model: str
-    faults: int = 0  # of every kind, where `failures` are those that use up attempts
-    failures: int = 0
-    backoff: float = 0.0
-    refusals: int = 0
-    refused_at: float = math.inf
-    last_fault: Fault | None = None
-    room: int | None = None  # the highest cap that may fit the window beside this call's input
-    cut: Reply | None = None  # the last reply that a cap of our own choosing cut
-    cut_at: int = 0
-
-    @property
-    def name(self) -> str:
-        return f"{self.provider.name}/{self.model}" if self.model else self.provider.name
-
-    @property
-    def settings(self) -> ModelSettings:
-        return self.provider.model_settings(self.model)
-
-    @property
-    def limits(self) -> ModelLimits:
-        return self.provider.limits[self.model]
-
-    def chooses_cap(self, request: Request) -> bool:
-        """Messages demands a cap, so a request that has none gets ours."""
-        settings = self.provider.settings
-        demands = settings.api == "anthropic" and settings.wire is None
-        return demands and not (request.max_output_tokens or configured_cap(self.settings))
-
-    def cap(self, request: Request) -> int | None:
-        """The cap to put in the request, if any."""
-        cap = request.max_output_tokens
-        if self.chooses_cap(request) or (not cap and self.limits.highest_cap and configured_cap(self.settings)):
-            cap = self.limits.cap(self.settings)
-        return cap and self.limits.allowed(min(cap, self.room or cap))
-
-    def lower_cap(self, fault: Fault, request: Request, cap: int | None) -> bool:
-        """Whether the fault calls for another request with a lower cap."""
-        if fault.allowed_cap:
-            self.limits.highest_cap = self.limits.allowed(fault.allowed_cap)
-        elif fault.kind == "context_overflow" and cap and self.limits.is_raised(self.settings, cap):
-            self.room = max(cap // 2, default_cap(self.settings))  # some servers count the cap as used
-        else:
-            return False
-        return self.cap(request) != cap
 
 
 class Call:

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from runtime.errors import UsageError
-from runtime.providers._settings import ProviderSettings, is_http_url
+from runtime.providers._settings import ProviderSettings, is_http_url, renews_key
 
 _VENDOR_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _VENDOR_HOSTS = ("api.openai.com", ".openai.azure.com", "api.anthropic.com")
@@ -129,7 +129,7 @@ def _vendor(settings: ProviderSettings) -> str:
 def _key_variable(settings: ProviderSettings) -> str | None:
     # The vendor's key never goes to an address in the config unless the config says so.
     return settings.api_key_env or (
-        None if settings.base_url or settings.renews_key else f"{_vendor(settings)}_API_KEY"
+        None if settings.base_url or renews_key(settings) else f"{_vendor(settings)}_API_KEY"
     )
 
 

@@ -13,10 +13,11 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Request
 from runtime.providers._admission import Admission, Denial, Dispatchers, Permit, ProviderSnapshot, Ticket
 from runtime.providers._attempt import Observer
-from runtime.providers._call import Call, Route
+from runtime.providers._call import Call
 from runtime.providers._endpoint import ollama_url
 from runtime.providers._provider import SUPERVISOR, Provider, Surroundings
 from runtime.providers._renewable_key import Load
+from runtime.providers._route import Route
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from supervisors import ChildSpec, Supervisor
 

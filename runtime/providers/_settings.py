@@ -58,10 +58,10 @@ class ProviderSettings(RateSettings):
     base_url: str | None = None
     api_key_env: str | None = None
     api_key_file: Path | None = None
-    api_key_function: str | Callable[[], object] | None = Field(default=None, exclude=True, repr=False)
+    api_key_function: str | Callable[[], object] | None = Field(default=None, repr=False)
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
     headers_env: dict[str, str] = Field(default_factory=dict)
-    client: Any = Field(default=None, exclude=True, repr=False)
+    client: Any = Field(default=None, repr=False)
     max_concurrent: _Count | None = None
     key_limits: RateSettings | None = None
     max_queue: Annotated[int, Field(ge=0)] = 100_000
@@ -123,9 +123,9 @@ class ProviderSettings(RateSettings):
             raise ValueError(f"`{unused[0]}` has no effect beside `client`; give it to the client")
         return self
 
-    @property
-    def renews_key(self) -> bool:
-        return bool(self.api_key_file or self.api_key_function)
+
+def renews_key(settings: ProviderSettings) -> bool:
+    return bool(settings.api_key_file or settings.api_key_function)
 
 
 def is_http_url(url: str) -> bool:

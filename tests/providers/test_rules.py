@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 
 from runtime.providers import ModelSettings, ProviderSettings, estimate_tokens
 from runtime.providers._admission import Outcome, Ticket
+from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import LONGEST_COOL_DOWN, PROBE_LEASE, RUN_OF_FAULTS, Breaker
 from runtime.providers._admission._buckets import Bucket
-from runtime.providers._admission._gate import Account, Gate
-from runtime.providers._admission._pace import Pace
+from runtime.providers._admission._limiter import Account, Limiter
 from runtime.providers._admission._queue import LAYER_ADVANTAGE, FairQueue
 from runtime.providers._call import LONGEST_BACKOFF, backoff
 from runtime.providers._wire import Quota
@@ -128,7 +128,7 @@ class Simulation:
     """A gate with an endless backlog, before a server that has a rate limit, a concurrency limit or both."""
 
     def __init__(self, *, latency, rps=1e9, concurrency=1e9, burst_seconds=1, headers=False, **configured):
-        self.gate = Gate("p", ProviderSettings(**configured), Account(Pace()), 1000, 0.0)
+        self.limiter = Limiter("p", ProviderSettings(**configured), Account(AdaptiveRate()), 1000, 0.0)
         self.latency, self.concurrency, self.headers = latency, concurrency, headers
         self.bucket = Bucket(rps, max(1, rps * burst_seconds))
         self.now, self.serving, self.ends, self.ids = 0.0, 0, [], map(str, count())
@@ -138,11 +138,11 @@ class Simulation:
         tally, until = Counter(), self.now + seconds
         while self.now < until:
             ticket = Ticket(next(self.ids), "p", "m")
-            delay = self.gate.delay(ticket, self.now) or self.gate.model_delay(ticket, self.now)
+            delay = self.limiter.delay(ticket, self.now) or self.limiter.model_delay(ticket, self.now)
             if self.ends and self.ends[0][0] <= self.now + delay:
                 self.now, _, ticket, kind = heapq.heappop(self.ends)
                 self.serving -= kind == "ok"
-                self.gate.settle(ticket, Outcome(kind, retry_after=None if kind == "ok" else 1), self.now)
+                self.limiter.settle(ticket, Outcome(kind, retry_after=None if kind == "ok" else 1), self.now)
             elif delay:
                 self.now += delay + 1e-9
             else:
@@ -150,14 +150,14 @@ class Simulation:
         return tally["rate_limited"] / tally.total(), tally["ok"] / seconds
 
     def send(self, ticket):
-        self.gate.grant(ticket, self.now)
+        self.limiter.grant(ticket, self.now)
         kind = "rate_limited" if self.bucket.delay(1, self.now) or self.serving >= self.concurrency else "ok"
         if kind == "ok":
             self.bucket.take(1, self.now)
             self.serving += 1
         if self.headers:
             limit, left = self.bucket.capacity, self.bucket.level(self.now)
-            self.gate.observe(
+            self.limiter.observe(
                 ticket, [Quota("requests", limit, int(left), (limit - left) / self.bucket.rate)], self.now
             )
         heapq.heappush(self.ends, (self.now + (self.latency if kind == "ok" else 0.02), ticket.id, ticket, kind))
@@ -189,21 +189,21 @@ def test_what_a_pause_held_back_is_made_up_from_the_servers_refill():
 
 
 def test_a_server_that_refuses_the_catching_up_is_not_asked_again():
-    pace, now, haste = Pace(), 0.0, []
+    pace, now, haste = AdaptiveRate(), 0.0, []
     for requests in (100, 200, 10, 200, 200):  # and then a 429
         times = []
         for _ in range(requests):
             while delay := pace.delay(now):
                 now += delay
             pace.sent(now)
-            times.append((now, pace.rate))
+            times.append((now, pace.per_second))
         haste.append(times[8][0] > times[7][0] and round(1 / (times[8][0] - times[7][0]) / times[7][1]))
         pace.refused(now, 1, 0, now)
     assert haste[1:] == [1, 2, 1, 1]
 
 
 def test_arrears_that_nobody_made_up_end_with_the_caution():
-    pace, burst = Pace(), 0
+    pace, burst = AdaptiveRate(), 0
     for now in (1, 40):
         pace.sent(now)
         pace.refused(now, 30, 0, now)
@@ -230,7 +230,7 @@ def test_the_pace_recovers_when_a_limit_is_lifted(lifted_after):
 def test_a_healthy_providers_first_burst_is_soon_out(calls, configured, within):
     simulation = Simulation(latency=10, **configured)
     simulation.run(within)
-    assert simulation.gate.snapshot(0, within).requests >= calls
+    assert simulation.limiter.snapshot(0, within).requests >= calls
 
 
 def test_limits_stated_in_headers_are_kept_without_a_429():

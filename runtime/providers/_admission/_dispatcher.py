@@ -1,4 +1,4 @@
-"""Admission within one process: a supervised dispatcher serves each provider's line."""
+"""Admission within one process: a supervised dispatcher serves each provider's queue."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from actors import Actor, Reason
 from actors.lowlevel import log
 from registry import Key
 from runtime._keys import system_key
-from runtime.providers._admission._gate import Account, Gate
-from runtime.providers._admission._line import Line
-from runtime.providers._admission._pace import Pace
+from runtime.providers._admission._adaptive_rate import AdaptiveRate
+from runtime.providers._admission._limiter import Account, Limiter
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._wait_queue import WaitQueue
 from runtime.providers._endpoint import account_of
 from runtime.providers._settings import ProviderSettings, RateSettings
 from runtime.providers._wire import Quota
@@ -31,22 +31,22 @@ _STOPPED = Denial("not_running", "its dispatcher has stopped", final=True)
 class Dispatcher(Actor):
     """Grants permits as limits allow. Callers make their own requests, so no stream passes through it."""
 
-    def __init__(self, line: Line) -> None:
-        self._line = line
+    def __init__(self, queue: WaitQueue) -> None:
+        self._queue = queue
 
     async def init(self) -> None:
-        self._line.open()
-        self.exit_stack.callback(setattr, self._line, "served", False)
+        self._queue.open()
+        self.exit_stack.callback(setattr, self._queue, "served", False)
         self.start_task(self._serve())
 
     def describe(self) -> Mapping[str, object]:
-        return {"provider": self._line.gate.name, "queued": len(self._line)}
+        return {"provider": self._queue.limiter.name, "queued": len(self._queue)}
 
     async def _serve(self) -> None:
-        loop, changed = asyncio.get_running_loop(), self._line.changed
+        loop, changed = asyncio.get_running_loop(), self._queue.changed
         while True:
             changed.clear()
-            delay = self._line.serve(loop.time())
+            delay = self._queue.serve(loop.time())
             alarm = loop.call_later(max(delay, _SHORTEST_SLEEP), changed.set) if delay < math.inf else None
             try:
                 await changed.wait()
@@ -59,7 +59,7 @@ class Dispatchers:
     """An `Admission`."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, Line] = {}
+        self._queues: dict[str, WaitQueue] = {}
         self._accounts: dict[tuple[str, str], Account] = {}
         self._now: Callable[[], float] = time.monotonic  # the loop's clock, once there is a loop
 
@@ -68,54 +68,56 @@ class Dispatchers:
         return system_key(f"dispatcher-{provider}")
 
     def __contains__(self, provider: str) -> bool:
-        return provider in self._lines
+        return provider in self._queues
 
     def child_spec(self, provider: str, supervised: Callable[[], bool]) -> ChildSpec[Dispatcher]:
         """`supervised` says whether its supervisor is alive."""
-        line = self._lines[provider]
-        on_exit = partial(_exited, line, supervised)
-        return ChildSpec(Dispatcher, self.key(provider), (line,), budget=RestartBudget(100, 5), on_exit=on_exit)
+        queue = self._queues[provider]
+        on_exit = partial(_exited, queue, supervised)
+        return ChildSpec(Dispatcher, self.key(provider), (queue,), budget=RestartBudget(100, 5), on_exit=on_exit)
 
     def is_busy(self, provider: str) -> bool:
-        line = self._lines.get(provider)
-        return line is not None and bool(len(line) or line.gate.in_flight)
+        queue = self._queues.get(provider)
+        return queue is not None and bool(len(queue) or queue.limiter.in_flight)
 
     def dismiss_all(self) -> None:
-        for line in self._lines.values():
-            line.dismiss(_STOPPED)
+        for queue in self._queues.values():
+            queue.dismiss(_STOPPED)
 
     def configure(self, name: str, settings: ProviderSettings) -> None:
         """Add a provider, or change it. The limits learned for a key stay with that key."""
         self._now = asyncio.get_running_loop().time
-        account = self._accounts.setdefault(account_of(name, settings), Account(Pace(gentle=settings.wire is None)))
-        if (line := self._lines.get(name)) is None:
-            self._lines[name] = Line(Gate(name, settings, account, _concurrency(settings), self._now()))
+        account = self._accounts.setdefault(
+            account_of(name, settings), Account(AdaptiveRate(gentle=settings.wire is None))
+        )
+        if (queue := self._queues.get(name)) is None:
+            self._queues[name] = WaitQueue(Limiter(name, settings, account, _concurrency(settings), self._now()))
         else:
-            line.gate.configure(settings, account, _concurrency(settings), self._now())
-            line.changed.set()
+            queue.limiter.configure(settings, account, _concurrency(settings), self._now())
+            queue.changed.set()
         self._limit_keys()
 
     def remove(self, name: str) -> None:
-        if (line := self._lines.pop(name, None)) is not None:
-            line.dismiss(_STOPPED)
+        if (queue := self._queues.pop(name, None)) is not None:
+            queue.dismiss(_STOPPED)
             self._limit_keys()
 
     async def acquire(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
-        line = self._lines.get(ticket.provider)
-        return _STOPPED if line is None else await line.join(ticket, waiting)
+        queue = self._queues.get(ticket.provider)
+        return _STOPPED if queue is None else await queue.join(ticket, waiting)
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
-        if (line := self._lines.get(ticket.provider)) is not None:
-            line.gate.observe(ticket, quotas, self._now())
-            line.changed.set()
+        if (queue := self._queues.get(ticket.provider)) is not None:
+            queue.limiter.observe(ticket, quotas, self._now())
+            queue.changed.set()
 
     def settle(self, ticket: Ticket, outcome: Outcome) -> None:
-        if (line := self._lines.get(ticket.provider)) is None:
+        if (queue := self._queues.get(ticket.provider)) is None:
             return
-        breaker = line.gate.breaker(ticket)
+        breaker = queue.limiter.breaker(ticket)
         was_open = breaker.opened_at is not None
-        line.gate.settle(ticket, outcome, self._now())
-        line.leave(ticket)
+        queue.limiter.settle(ticket, outcome, self._now())
+        queue.leave(ticket)
         if was_open and breaker.opened_at is None:
             log(logging.INFO, "provider.circuit_closed", provider=ticket.provider, model=ticket.model)
         elif not was_open and breaker.opened_at is not None:
@@ -128,14 +130,16 @@ class Dispatchers:
             )
 
     def snapshot(self) -> list[ProviderSnapshot]:
-        return [line.gate.snapshot(len(line), self._now()) for line in list(self._lines.values())]
+        return [queue.limiter.snapshot(len(queue), self._now()) for queue in list(self._queues.values())]
 
     def _limit_keys(self) -> None:
         """If providers on one key disagree about its limits, the lowest hold."""
-        gates = [line.gate for line in self._lines.values()]
+        limiters = [queue.limiter for queue in self._queues.values()]
         for account in self._accounts.values():
             stated = [
-                gate.settings.key_limits for gate in gates if gate.account is account and gate.settings.key_limits
+                limiter.settings.key_limits
+                for limiter in limiters
+                if limiter.account is account and limiter.settings.key_limits
             ]
             lowest = {
                 name: min(filter(None, (getattr(limits, name) for limits in stated)), default=None)
@@ -144,10 +148,10 @@ class Dispatchers:
             account.allowance.configure(RateSettings(**lowest), self._now())
 
 
-def _exited(line: Line, supervised: Callable[[], bool], reason: Reason, restarting: bool) -> None:
+def _exited(queue: WaitQueue, supervised: Callable[[], bool], reason: Reason, restarting: bool) -> None:
     """If it only went down with its supervisor, the calls wait for that supervisor's successor."""
     if not (restarting or reason.clean) and supervised():
-        line.dismiss(_STOPPED)
+        queue.dismiss(_STOPPED)
 
 
 def _concurrency(settings: ProviderSettings) -> int:

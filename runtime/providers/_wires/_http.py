@@ -17,7 +17,7 @@ from runtime.model import Reply, Request
 from runtime.providers._endpoint import Endpoint
 from runtime.providers._limits import DEFAULT_CAP
 from runtime.providers._renewable_key import Load, RenewableKey
-from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._settings import ModelSettings, ProviderSettings, renews_key
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._chat import CHAT
@@ -47,7 +47,7 @@ class HttpWire:
         self._settings = settings
         self._load = load
         self._dialect = _DIALECTS[settings.api]
-        self._key = RenewableKey(settings, load) if settings.renews_key else None
+        self._key = RenewableKey(settings, load) if renews_key(settings) else None
         self._any_model = ModelSettings()
         self._quirks = ServerQuirks(self._dialect)
         self._sdk: Sdk | None = None

@@ -37,7 +37,7 @@ def _growth(seconds: float, doubling: float) -> float:
     return float(2 ** min((seconds / doubling) ** 2, 30))
 
 
-class Pace:
+class AdaptiveRate:
     """With `gentle` false, nothing is paced before the first 429."""
 
     def __init__(self, *, gentle: bool = True) -> None:
@@ -63,7 +63,7 @@ class Pace:
     def trust(self, rate: float) -> None:
         """A configured rate need not be felt for, though a 429 still overrules it."""
         self._first_rate = max(self._first_rate, rate)
-        if not self.learned and rate > self.rate:
+        if not self.learned and rate > self.per_second:
             self._base, self._strain = rate, 0.0
             self._set_rate(rate)
 
@@ -85,7 +85,7 @@ class Pace:
         while self._sent[0] < now - _MEMORY:
             self._sent.popleft()
         if self._bucket.level(now) < self._bucket.capacity / 2:
-            self._strain += 1 / self.rate
+            self._strain += 1 / self.per_second
             self._set_rate(self._base * _growth(self._strain, _RATE_DOUBLING if self.learned else _FIRST_DOUBLING))
 
     def succeeded(self) -> None:
@@ -94,7 +94,7 @@ class Pace:
     def pause(self, seconds: float, now: float) -> None:
         """Afterwards requests leave one by one, since the bucket is then all but empty."""
         self.paused_until = max(self.paused_until, now + min(seconds, LONGEST_PAUSE))
-        self._bucket.set(min(1.0, seconds * self.rate), self.paused_until)
+        self._bucket.set(min(1.0, seconds * self.per_second), self.paused_until)
         if self.limited_since is None:
             self.limited_since = now
 
@@ -115,13 +115,13 @@ class Pace:
         self.pause(retry_after, now)
 
     def _start_again(self, now: float) -> None:
-        self.learned, self._base, self._strain = False, max(self.rate, self._first_rate), 0.0
+        self.learned, self._base, self._strain = False, max(self.per_second, self._first_rate), 0.0
         self._server_refills, self._arrears, self._catching_up_until = True, 0.0, -math.inf
         self._set_rate(self._base)
         self._bucket.set(self._bucket.capacity, now)
 
     def _slow_down(self, pause: float, now: float) -> None:
-        rate, too_eager = self.rate, now < self._catching_up_until
+        rate, too_eager = self.per_second, now < self._catching_up_until
         self._arrears, self._catching_up_until = 0.0, -math.inf
         if too_eager:
             self._server_refills = False

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from runtime.providers._admission._gate import Gate
+from runtime.providers._admission._limiter import Limiter
 from runtime.providers._admission._protocol import Denial, Permit, Ticket
 from runtime.providers._admission._queue import FairQueue
 
@@ -28,11 +28,11 @@ class _Waiter:
     told: str
 
 
-class Line:
+class WaitQueue:
     """It outlives its dispatcher, as an ETS table with an heir does: a crash forgets no call, permit or pause."""
 
-    def __init__(self, gate: Gate) -> None:
-        self.gate = gate
+    def __init__(self, limiter: Limiter) -> None:
+        self.limiter = limiter
         self.changed = asyncio.Event()
         self.served = False
         self._waiters: dict[str, _Waiter] = {}
@@ -52,23 +52,23 @@ class Line:
             self._queue.push(waiter.ticket)
 
     async def join(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
-        loop, gate = asyncio.get_running_loop(), self.gate
-        if ticket.backoff and gate.closure(ticket, loop.time()) is None:
+        loop, limiter = asyncio.get_running_loop(), self.limiter
+        if ticket.backoff and limiter.outage(ticket, loop.time()) is None:
             waiting("backoff")
             await asyncio.sleep(ticket.backoff)
         now = loop.time()
-        closure = gate.closure(ticket, now)
+        outage = limiter.outage(ticket, now)
         if self._dismissal:
             return self._dismissal
-        if denial := gate.denial(ticket, now, closure, now):
+        if denial := limiter.denial(ticket, now, outage, now):
             return denial
-        free = self.served and not (gate.delay(ticket, now) or gate.model_delay(ticket, now))
+        free = self.served and not (limiter.delay(ticket, now) or limiter.model_delay(ticket, now))
         if free and not self._waiters and self._turn_has_room(now):
             return self._permit(ticket, now)
-        if len(self._waiters) >= gate.settings.max_queue + free * gate.free_places():
+        if len(self._waiters) >= limiter.settings.max_queue + free * limiter.free_places():
             return Denial("queue_full", f"{len(self)} calls are waiting; try later, or raise max_queue", final=True)
-        waiting(reason := closure.kind if closure else "queue")
-        self._was_closed |= closure is not None
+        waiting(reason := outage.kind if outage else "queue")
+        self._was_closed |= outage is not None
         waiter = self._waiters[ticket.id] = _Waiter(ticket, now, waiting, loop.create_future(), reason)
         self._queue.push(ticket)
         self.changed.set()
@@ -83,7 +83,7 @@ class Line:
     def serve(self, now: float) -> float:
         """Answer whoever can be answered, and return the seconds until that may change by itself."""
         delay, heads = self._grant_all(now), self._queue.heads()
-        if not heads or not (self._was_closed or any(self.gate.closure(ticket, now) for ticket in heads)):
+        if not heads or not (self._was_closed or any(self.limiter.outage(ticket, now) for ticket in heads)):
             return delay
         if now >= self._next_review:
             self._review(heads, now)
@@ -100,9 +100,9 @@ class Line:
         while self._turn_has_room(now):
             held: dict[str, float] = {}  # nobody overtakes at the same limit, or large requests would starve
             for ticket in self._queue.heads():
-                if delay := held.get(ticket.model) or self.gate.model_delay(ticket, now):
+                if delay := held.get(ticket.model) or self.limiter.model_delay(ticket, now):
                     held[ticket.model] = delay
-                elif delay := self.gate.delay(ticket, now):
+                elif delay := self.limiter.delay(ticket, now):
                     return min([delay, *held.values()])
                 else:
                     self._grant(ticket, now)
@@ -119,13 +119,13 @@ class Line:
         self._queue.take(ticket)
 
     def _turn_has_room(self, now: float) -> bool:
-        return self._granted_this_turn < _GRANTS_PER_TURN or self.gate.below_proven_level(now)
+        return self._granted_this_turn < _GRANTS_PER_TURN or self.limiter.below_proven_level(now)
 
     def _permit(self, ticket: Ticket, now: float) -> Permit:
         if not self._granted_this_turn:
             asyncio.get_running_loop().call_soon(self._next_turn)
         self._granted_this_turn += 1
-        return self.gate.grant(ticket, now)
+        return self.limiter.grant(ticket, now)
 
     def _next_turn(self) -> None:
         self._granted_this_turn = 0
@@ -134,15 +134,15 @@ class Line:
 
     def _review(self, heads: list[Ticket], now: float) -> None:
         """Send away those who have waited long enough, and tell the others if the reason has changed."""
-        closures = {ticket.model: self.gate.closure(ticket, now) for ticket in reversed(heads)}
-        self._was_closed, self._next_review = any(closures.values()), now + _REVIEW_EVERY
+        outages = {ticket.model: self.limiter.outage(ticket, now) for ticket in reversed(heads)}
+        self._was_closed, self._next_review = any(outages.values()), now + _REVIEW_EVERY
         for waiter in list(self._waiters.values()):
             if waiter.answer.done():
                 continue
-            closure = closures[waiter.ticket.model]
-            if denial := self.gate.denial(waiter.ticket, waiter.arrived, closure, now):
+            outage = outages[waiter.ticket.model]
+            if denial := self.limiter.denial(waiter.ticket, waiter.arrived, outage, now):
                 waiter.answer.set_result(denial)
-            elif (reason := closure.kind if closure else "queue") != waiter.told:
+            elif (reason := outage.kind if outage else "queue") != waiter.told:
                 waiter.told = reason
                 try:
                     waiter.waiting(reason)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import Breaker
 from runtime.providers._admission._buckets import Allowance, Amounts, amounts
-from runtime.providers._admission._pace import Pace
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._wire import OUTAGES, Quota
@@ -25,7 +25,7 @@ _PROOF_LEVEL, _PROOF_SECONDS = 64, 2.0  # any server takes a small or a short bu
 class Account:
     """What the providers that use one key share."""
 
-    pace: Pace
+    rate: AdaptiveRate
     allowance: Allowance = field(default_factory=Allowance)
     pause_cause: str = ""
 
@@ -50,7 +50,7 @@ class _Grant:
 
 
 @dataclass(frozen=True, slots=True)
-class Closure:
+class Outage:
     """The provider takes no requests for a model, and has not served one `since`. It will not before `until`."""
 
     kind: str
@@ -67,7 +67,7 @@ class Closure:
         return self.cause
 
 
-class Gate:
+class Limiter:
     def __init__(self, name: str, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
         self.name = name
         self._allowance = Allowance()
@@ -87,7 +87,7 @@ class Gate:
     def configure(self, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
         self.settings, self.account, self._concurrency = settings, account, concurrency
         self._allowance.configure(settings, now)
-        account.pace.trust((settings.requests_per_minute or 0) / 60)
+        account.rate.trust((settings.requests_per_minute or 0) / 60)
         for name in self._models.keys() | settings.models.keys():
             limits, model = settings.models.get(name) or ModelSettings(), self._model(name)
             model.max_concurrent = limits.max_concurrent or math.inf
@@ -100,40 +100,40 @@ class Gate:
     def breaker(self, ticket: Ticket) -> Breaker:
         return self._model(ticket.model).breaker
 
-    def closure(self, ticket: Ticket, now: float) -> Closure | None:
-        model, pace = self._model(ticket.model), self.account.pace
+    def outage(self, ticket: Ticket, now: float) -> Outage | None:
+        model, rate = self._model(ticket.model), self.account.rate
         if model.breaker.delay(now):
             kind = "circuit_open" if self._reached else "unreachable"
-            return Closure(kind, model.failing_since, max(now, pace.paused_until), model.last_fault)
-        if now < pace.paused_until:
-            since = now if pace.limited_since is None else pace.limited_since
-            return Closure("rate_limited", since, pace.paused_until, self.account.pause_cause)
+            return Outage(kind, model.failing_since, max(now, rate.paused_until), model.last_fault)
+        if now < rate.paused_until:
+            since = now if rate.limited_since is None else rate.limited_since
+            return Outage("rate_limited", since, rate.paused_until, self.account.pause_cause)
         # While a request is unanswered, its reservation may be all that makes the quota look spent.
         if model.stated_after and (not model.in_flight or model.stated_after == model.spent["requests"]):
             held = model.stated.delay(_wanted(ticket), now)
             if held > _BRIEF_HOLD:
-                return Closure("rate_limited", now, now + held, "its headers say that the quota is spent")
+                return Outage("rate_limited", now, now + held, "its headers say that the quota is spent")
         return None
 
-    def denial(self, ticket: Ticket, arrived: float, closure: Closure | None, now: float) -> Denial | None:
+    def denial(self, ticket: Ticket, arrived: float, outage: Outage | None, now: float) -> Denial | None:
         """Why this ticket should wait no longer, if so."""
         if ticket.has_fallback and now < self._no_money[0]:
             return Denial("out_of_money", self._no_money[1], final=True)
-        if closure is None:
+        if outage is None:
             return None
-        final = closure.until >= max(closure.since, arrived - ticket.age) + self._longest_wait(ticket, closure)
-        if not final and closure.until < arrived + ticket.patience:
+        final = outage.until >= max(outage.since, arrived - ticket.age) + self._longest_wait(ticket, outage)
+        if not final and outage.until < arrived + ticket.patience:
             return None
-        return Denial(closure.kind, closure.explain(now), final)
+        return Denial(outage.kind, outage.explain(now), final)
 
     def delay(self, ticket: Ticket, now: float) -> float:
         """Seconds until the key and the provider have room; infinite if that takes the end of a request."""
         if self.free_places() <= 0:
             return math.inf
-        if len(self._grants) >= self.account.pace.ceiling(now):
+        if len(self._grants) >= self.account.rate.ceiling(now):
             return 1.0  # the ceiling rises with time
         wanted, account = _wanted(ticket), self.account
-        return max(account.pace.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now))
+        return max(account.rate.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now))
 
     def free_places(self) -> int:
         return self._concurrency - len(self._grants)
@@ -157,7 +157,7 @@ class Gate:
         model.spent = {measure: total + wanted[measure] for measure, total in model.spent.items()}
         self._grants[ticket.id] = _Grant(now, model.spent)
         self._requests += 1
-        self.account.pace.sent(now)
+        self.account.rate.sent(now)
         model.breaker.sent(ticket.id, now)
         return Permit(in_outage=self._expected_back and model.breaker.opened_at is not None)
 
@@ -187,8 +187,8 @@ class Gate:
         model.breaker.withdrawn(ticket.id, now)
 
     def snapshot(self, queued: int, now: float) -> ProviderSnapshot:
-        pace = self.account.pace
-        rates = (self.settings.requests_per_minute, round(60 * pace.rate) if pace.learned else None)
+        rate = self.account.rate
+        rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
         # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
         holding = (model.breaker for model in list(self._models.values()) if model.breaker.delay(now))
         return ProviderSnapshot(
@@ -196,8 +196,8 @@ class Gate:
             breaker=next(holding, self._last_heard).state(now),
             in_flight=len(self._grants),
             queued=queued,
-            paused_for=round(max(0.0, pace.paused_until - now), 3),
-            concurrency=int(min(self._concurrency, pace.ceiling(now))),
+            paused_for=round(max(0.0, rate.paused_until - now), 3),
+            concurrency=int(min(self._concurrency, rate.ceiling(now))),
             requests_per_minute=min(filter(None, rates), default=None),
             requests=self._requests,
             faults=dict(self._faults),
@@ -209,7 +209,7 @@ class Gate:
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
         self._no_money = (-math.inf, "")
-        self.account.pace.succeeded()
+        self.account.rate.succeeded()
         model.breaker.succeeded(grant.at, now)
 
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
@@ -221,9 +221,9 @@ class Gate:
             self.account.pause_cause = outcome.message
         if outcome.kind == "rate_limited":
             self._proven_level, self._served_since = 0, math.inf
-            self.account.pace.refused(grant.at, outcome.retry_after, len(self._grants), now)
+            self.account.rate.refused(grant.at, outcome.retry_after, len(self._grants), now)
         elif outcome.retry_after:
-            self.account.pace.pause(outcome.retry_after, now)
+            self.account.rate.pause(outcome.retry_after, now)
         if outcome.kind == "out_of_money":
             self._no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
         if outcome.kind in OUTAGES:
@@ -237,8 +237,8 @@ class Gate:
     def _expected_back(self) -> bool:
         return self._genuine or "max_wait" in self.settings.model_fields_set
 
-    def _longest_wait(self, ticket: Ticket, closure: Closure) -> float:
-        limited = closure.kind == "rate_limited" or self.account.pace.limited_since is not None
+    def _longest_wait(self, ticket: Ticket, outage: Outage) -> float:
+        limited = outage.kind == "rate_limited" or self.account.rate.limited_since is not None
         if self._expected_back or limited or self.breaker(ticket).probing:  # a probe may be a long success
             return self.settings.max_wait
         return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
