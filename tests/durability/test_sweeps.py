@@ -11,6 +11,8 @@ from runtime.testing import ScriptedModel, tool_call
 from tests.support.agents import assert_valid, results_in, task_of
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
 
+pytestmark = pytest.mark.looptime
+
 PLAN = {"steps": [{"id": 1, "role": "clerk", "task": "one"}, {"id": 2, "role": "clerk", "task": "two", "needs": [1]}]}
 WORK = {  # the request, its agents, and its calls of a tool with an effect
     "agent": ({"role": "worker"}, ["worker"], 3),
@@ -18,6 +20,7 @@ WORK = {  # the request, its agents, and its calls of a tool with an effect
     "team": ({"team": Team(roles=["clerk", "clerk"], synthesizer="plain")}, ["clerk", "clerk", "plain"], 2),
     "plan": ({"plan": True}, ["clerk", "clerk", "planner", "planner"], 2),
     "approval": ({"role": "cashier"}, ["cashier"], 1),
+    "parked": ({"team": Team(roles=["cashier", "plain"], synthesizer="plain")}, ["cashier", "plain", "plain"], 1),
 }
 
 
@@ -51,16 +54,17 @@ class Office:
     async def work(self, rt, kind):
         with rt.events(["approval_requested"]) as requests:
             run = await rt.submit("go", id="r", session="s", **WORK[kind][0])
-            approving = asyncio.create_task(self.approve(run, requests))
+            approving = asyncio.create_task(self.approve(run, requests, 60 * (kind == "parked")))
             try:
                 await run.result()
             finally:
                 approving.cancel()
         return await run.report()
 
-    async def approve(self, run, requests):
+    async def approve(self, run, requests, delay):
         if (await run.report()).status != "waiting":
             await anext(requests)
+        await asyncio.sleep(delay)
         await run.approve()
 
     def judge(self, kind, report):
@@ -82,7 +86,7 @@ class Office:
 
 
 @pytest.mark.parametrize("kind", WORK)
-@pytest.mark.parametrize("victim", ["an agent", "_state", "_agents", "_coordinator", "_session"])
+@pytest.mark.parametrize("victim", ["an agent", "_run", "_state", "_agents", "_coordinator", "_session"])
 async def test_a_kill_at_each_commit_in_turn_repeats_nothing(kind, victim):
     for fatal in itertools.count(1):
         office = Office()

@@ -6,16 +6,30 @@ from contextlib import asynccontextmanager, suppress
 from actors import ActorDied
 from registry import Key, Registry
 from runtime._assembly import Parts
+from runtime._clock import Clock
 from runtime._runtime import HostedRuntime
 from runtime.journal import JournalSettings, open_journal
 from supervisors import supervise
 
+NOON = 1_800_014_400.0  # of a UTC day
+
+
+def virtual_clock(start=NOON):
+    """For a test marked `looptime`."""
+    loop = asyncio.get_running_loop()
+    return Clock(lambda: start + loop.time())
+
+
+def virtual_runtime(config=None, *, clock=None, **options):
+    return HostedRuntime(config, parts=Parts(clock=clock or virtual_clock(), threaded=False), **options)
+
 
 @asynccontextmanager
 async def storage():
-    """A journal in memory that outlives the runtimes that use it."""
+    """A journal in memory, on virtual time, that outlives the runtimes that use it."""
     registry = Registry()
-    async with open_journal(JournalSettings(), None, registry) as journal, supervise(journal.child_spec(), registry):
+    opening = open_journal(JournalSettings(), None, registry, now=virtual_clock().now, threaded=False)
+    async with opening as journal, supervise(journal.child_spec(), registry):
         yield journal
 
 
@@ -63,10 +77,10 @@ class FaultyJournal:
 
 
 @asynccontextmanager
-async def runtime_on(journal, **options):
+async def runtime_on(journal, *, clock=None, **options):
     """Leaving the block kills the runtime, and frees its sessions for the next."""
     with suppress(ActorDied):
-        async with HostedRuntime(parts=Parts(journal=journal), **options) as rt:
+        async with HostedRuntime(parts=Parts(journal=journal, clock=clock or virtual_clock()), **options) as rt:
             try:
                 yield rt
             finally:
