@@ -117,4 +117,4 @@ class TaskRun(AgentRun):
         chains += [role.model for role in planned if role.model and not role.body]
         chains += [agent.models for agent in self.open if not find_role(self.roles, agent.key.role).body]
         for models in chains:
-            self.environment.providers.check(models)
+            self.environment.providers.check(models, under_way=True)
