@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from runtime import calls
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Compacted
+from runtime.agents._omissions import without
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request, Usage
-from runtime.providers import estimate_tokens
+from runtime.providers import MessagesRefused, estimate_tokens
 
 MAX_COMPACTIONS = 2  # between two replies: the first keeps the latest turns, the second keeps none
 _FULL = 0.85
@@ -19,7 +21,7 @@ _PROMPT = (
     "Summarise this record of an agent's work, so that the agent can carry on from the summary alone. Keep its "
     "instructions, findings, decisions, names, numbers and handles, and say which actions are already done."
 )
-_call_model = calls.chain(calls.model_suppression, calls.budget, calls.model_events, last=calls.send)
+_MAILBOX_PROMPT = "Summarise these messages to an agent. Keep their order, and all that they ask, change or withdraw."
 
 
 def room_for_input(context: AgentContext) -> int | None:
@@ -36,17 +38,28 @@ def nearly_full(context: AgentContext, request: Request) -> bool:
     return room is not None and estimate_tokens(request) > room * _FULL
 
 
-async def compact(context: AgentContext, earlier: Sequence[Message]) -> bool:
-    """Sum up `earlier`, which precedes the task, and the agent's own older turns. False if no more can be done."""
-    history = context.history
+async def compact(context: AgentContext, refusal: MessagesRefused | None = None) -> bool:
+    """Sum up what precedes the task, and the agent's own older turns. False if no more can be done.
+
+    Messages from the mailbox stay word for word and in order, unless they alone still fill the window.
+    """
+    history, earlier = context.history, context.earlier()
     kept = 0 if history.compactions else _worth_keeping(history.messages, earlier)
-    older = [*earlier, *history.messages[: len(history.messages) - kept]]
-    if not older or history.compactions >= MAX_COMPACTIONS:
+    of_mailbox = len(history.read[:-1]) if history.compactions == MAX_COMPACTIONS else 0
+    older = history.read[:of_mailbox] or [*earlier, *history.messages[: len(history.messages) - kept]]
+    if not older or (history.compactions >= MAX_COMPACTIONS and not of_mailbox):
         return False
-    record = [_as_text(message) for message in older]
+    record = [_as_text(message) for message in without(context.omitted_before | history.omitted, older)]
+    warning = None
     async with context.work():
-        summary, usage, call = await summarise(context, _PROMPT, record, words=_summary_words(context, record))
-        await context.commit_call(Compacted(summary=summary, kept=kept, usage=usage), call)
+        prompt, words = _MAILBOX_PROMPT if of_mailbox else _PROMPT, _summary_words(context, record)
+        summary, usage, call = await summarise(context, prompt, record, words=words)
+        if summary and refusal:
+            called = Counter(each.name for message in older for each in message.tool_calls)
+            summary += "".join(f"\nCalls of {name} already made: {count}." for name, count in called.items())
+            warning = f"{len(older)} messages of {context.process.name} were summarised ({refusal.message})"
+        entry = Compacted(summary=summary, kept=kept, usage=usage, of_mailbox=of_mailbox, warning=warning)
+        await context.commit_call(entry, call)
     if summary:
         await context.publish("compacted")
     return True
@@ -61,17 +74,21 @@ async def summarise(
     chars = min(sum(map(len, parts)), int(room * _FULL * _CHARS_PER_TOKEN) if room else 1 << 62)
     shrinks = 0
     while True:
-        request = Request(system=system, messages=(Message(role="user", text=clipped(parts, chars)),))
-        call = context.model_call(request, is_answer=False)
         try:
-            reply = await _call_model(context, call)
+            request = Request(system=system, messages=(Message(role="user", text=clipped(parts, chars)),))
+            reply, call = await context.call_aside(request)
             return reply.message.text.strip() if reply.stop == "end" else "", reply.usage, call
-        except calls.CutByBudget as cut:
-            return "", cut.reply.usage, call
         except BeamtreeError as error:
-            if error.kind != "context_overflow" or (shrinks := shrinks + 1) > _SHRINKS:
+            if not may_be_overflow(error) or (shrinks := shrinks + 1) > _SHRINKS:
                 raise
             chars //= 2
+
+
+def may_be_overflow(error: BeamtreeError) -> bool:
+    """Servers word an overflow in ways that nobody has seen, so any refusal of the longest request yet may be one."""
+    return (
+        error.longest and not error.filtered if isinstance(error, MessagesRefused) else error.kind == "context_overflow"
+    )
 
 
 def clipped(parts: Sequence[str], chars: int) -> str:

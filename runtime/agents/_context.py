@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from actors import Ref
+from runtime import calls
 from runtime._values import Failure, storable
+from runtime.agents._conversation import briefing, summary_briefing
 from runtime.agents._entries import Called
+from runtime.agents._omissions import without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
-from runtime.model import Request, Usage
+from runtime.model import Message, Reply, Request, Usage
 from runtime.subsumption import SubsumptionLayer
+
+_call_aside = calls.chain(calls.model_suppression, calls.budget, calls.model_events, last=calls.send)
 
 
 class AgentContext(Caller):
@@ -27,7 +32,19 @@ class AgentContext(Caller):
         self.history = process.history
         self.services, self.limits, self.budgets = run.environment, run.limits, run.budgets
         self.conversation = run.store.conversation.messages(process.key.role, process.history.started.after_turn)
+        self.omitted_before = run.store.conversation.omitted
         self.memory = ""
+
+    def earlier(self) -> list[Message]:
+        """All that comes before the task."""
+        if self.history.summary is not None:
+            return summary_briefing(self.history.summary)
+        return [*self.conversation, *briefing(self.process.assignment.context)]
+
+    def messages(self, leaving_out: Set[str] = frozenset()) -> tuple[Message, ...]:
+        """Those of its next request."""
+        omitted, task = self.history.omitted.union(leaving_out), Message(role="user", text=self.process.assignment.task)
+        return *without(omitted | self.omitted_before, self.earlier()), task, *without(omitted, self.history.messages)
 
     def event(self, type: EventType, **data: object) -> Event:
         return self.process.event(type, **data)
@@ -52,6 +69,14 @@ class AgentContext(Caller):
 
     def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
         return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.role.level), is_answer)
+
+    async def call_aside(self, request: Request) -> tuple[Reply, ModelCall]:
+        """A model call whose reply is not the agent's own words. One that a budget cuts is returned as it is."""
+        call = self.model_call(request, is_answer=False)
+        try:
+            return await _call_aside(self, call), call
+        except calls.CutByBudget as cut:
+            return cut.reply, call
 
     async def commit_call(self, entry: Called, call: ModelCall) -> None:
         """Commit a call's entry with what it was sent, which is stored once however many calls share it."""

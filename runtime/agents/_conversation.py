@@ -21,6 +21,8 @@ class Turn(Value):
     """It opens with a summary that takes the place of the turns up to this one."""
     arrived: float = 0
     shows_handle: bool | None = None
+    omitted: frozenset[str] = frozenset()
+    """Parts of the conversation so far that a server refused."""
 
 
 class Conversation:
@@ -38,6 +40,10 @@ class Conversation:
     @property
     def last(self) -> int:
         return next(reversed(self._turns), 0)
+
+    @property
+    def omitted(self) -> frozenset[str]:
+        return frozenset().union(*(turn.omitted for turn in self._turns.values()))
 
     def messages(self, role: str, until: int) -> list[Message]:
         """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""

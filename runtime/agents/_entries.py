@@ -58,12 +58,32 @@ class Planned(Entry):
 
 
 class Compacted(Called):
-    """`summary` stands for all but the task and the last `kept` messages. If it is empty, the attempt failed."""
+    """`summary` stands for all but the task, what was read from the mailbox, and the last `kept` messages.
+
+    With `of_mailbox`, it stands for the first so many messages that were read. If it is empty, the attempt failed.
+    """
 
     kind: Literal["compacted"] = "compacted"
     summary: str
     kept: int
     usage: Usage
+    of_mailbox: int = 0
+    warning: str | None = None
+
+
+class Probed(Called):
+    """A request that only found out whether the server takes a history."""
+
+    kind: Literal["probed"] = "probed"
+    usage: Usage
+
+
+class Omitted(Entry):
+    """Parts of the history that are no longer sent."""
+
+    kind: Literal["omitted"] = "omitted"
+    parts: tuple[str, ...]
+    warning: str
 
 
 class Summarised(Called):
@@ -80,7 +100,7 @@ class Finished(Entry):
 
 
 _AgentEntry = (
-    Started | Replied | Corrected | Question | Answer | Intended | Returned
+    Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Compacted | Summarised | Crashed | Resumed | Finished
 )  # fmt: skip
 

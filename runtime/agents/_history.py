@@ -23,7 +23,8 @@ class History(State):
     """The conversation of one agent, and the counts that bound it.
 
     Attributes:
-        messages: What follows the task, or the summary's end.
+        messages: What follows the task.
+        read: Those of them that came from the mailbox. They outlast a compaction, since one may withdraw the task.
         inputs: What the agent has read and did not write. Of what is compacted, only that which quotes a token.
         answer: The last reply, if it called no tool and nothing has been said since.
         calling: The calls of the last reply by id, until all have results.
@@ -34,7 +35,10 @@ class History(State):
         super().__init__()
         self.started = started
         self.messages: list[Message] = []
+        self.read: list[Message] = []
         self.summary: str | None = None
+        self.omitted: set[str] = set()
+        self.warnings: list[str] = []
         self.inputs = [started.assignment.task, started.assignment.context]
         self.todos: tuple[entries.Todo, ...] = ()
         self.outcome: Outcome | None = None
@@ -75,18 +79,22 @@ class History(State):
                 self._told(text)
             case InboxRead():
                 self._told("\n\n".join(self.unread))
+                self.read.append(self.messages[-1])
                 self.unread.clear()
                 self.corrections = self.stalls = 0
                 self.was_cut_off = False
             case entries.Planned(todos=todos):
                 self.todos = todos
-            case entries.Compacted(summary=summary, kept=kept):
+            case entries.Compacted():
                 self._paid(entry, entry.usage)
                 self.compactions += 1
-                if summary:
-                    self.summary = summary
-                    del self.messages[: len(self.messages) - kept]
-                    self.inputs = list(filter(quotes_a_token, self.inputs))
+                if entry.summary:
+                    self._compacted(entry)
+            case entries.Probed():
+                self._paid(entry, entry.usage)
+            case entries.Omitted():
+                self.omitted.update(entry.parts)
+                self.warnings.append(entry.warning)
             case entries.Summarised(summary=summary):
                 self._paid(entry, entry.usage)
                 self.summaries.append(summary)
@@ -145,6 +153,20 @@ class History(State):
         self._calling = None
         for table in (self.calling, self._results, self.intended, self.answers):
             table.clear()
+
+    def _compacted(self, entry: entries.Compacted) -> None:
+        self.warnings += filter(None, [entry.warning])
+        self.inputs = list(filter(quotes_a_token, self.inputs))
+        if entry.of_mailbox:
+            gone = set(map(id, self.read[: entry.of_mailbox]))
+            said = Message(role="user", text=f"A summary of the messages that followed the task:\n\n{entry.summary}")
+            self.read[: entry.of_mailbox] = [said]
+            self.messages = [said, *(each for each in self.messages if id(each) not in gone)]
+            self.inputs.append(entry.summary)
+        else:
+            read, cut = set(map(id, self.read)), len(self.messages) - entry.kept
+            self.messages[:cut] = [each for each in self.messages[:cut] if id(each) in read]
+            self.summary = entry.summary
 
     def _told(self, text: str) -> None:
         self.was_cut_off = self.answer is not None and self.answer.stop == "length"

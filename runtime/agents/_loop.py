@@ -5,22 +5,24 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 
 from runtime import calls
 from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
 from runtime.agents._body import run_body
-from runtime.agents._compaction import compact, nearly_full
+from runtime.agents._compaction import compact, may_be_overflow, nearly_full
 from runtime.agents._context import AgentContext
-from runtime.agents._conversation import briefing, call_ids, summary_briefing, with_unique_ids
+from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._entries import Corrected, Replied
 from runtime.agents._memory import recall, remember
+from runtime.agents._refusals import leave_out_refused
 from runtime.agents._todos import TODO_TOOLS
 from runtime.agents._tool_calls import answer_open_calls
 from runtime.agents._toolset import wait_for_tools
 from runtime.errors import BeamtreeError, UsageError
-from runtime.model import Message, Reply, Request
-from runtime.providers import MEND_JSON
+from runtime.model import Reply, Request
+from runtime.providers import MEND_JSON, MessagesRefused
 from runtime.tools import Tool
 
 _CUT_OFF = "Your reply was cut off at the output limit, so it was not used. Answer again, much more briefly."
@@ -36,11 +38,14 @@ async def answer(context: AgentContext) -> tuple[str, str | None]:
     agent, history = context.process, context.history
     if agent.role.memory:
         context.memory = await recall(context)
+    has_read = False  # once a step, or a fast sender would leave no time for the model
     while True:
+        may_read, has_read = not has_read, False
         if history.open_calls():
             await answer_open_calls(context, await _tools(context, offered=False))
-        elif history.unread:
+        elif history.unread and may_read:
             await context.read_inbox()
+            has_read = True
         elif history.answer:
             if (correction := _fault_in(context, history.answer)) is None:
                 text = history.answer.message.text
@@ -95,7 +100,7 @@ def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
 
 async def _ask_model(context: AgentContext) -> None:
     call = context.model_call(await _request(context))
-    if nearly_full(context, call.request) and await compact(context, _earlier(context)):
+    if nearly_full(context, call.request) and await compact(context):
         return
     try:
         async with context.work():
@@ -103,8 +108,15 @@ async def _ask_model(context: AgentContext) -> None:
     except calls.CutByBudget as cut:
         await _commit(context, cut.reply, call)
         raise
+    except MessagesRefused as refusal:
+        if may_be_overflow(refusal) and not context.history.compactions:
+            with suppress(MessagesRefused):  # of the request for a summary
+                if await compact(context, refusal):
+                    return
+        if not await leave_out_refused(context, refusal, call.request):
+            raise
     except BeamtreeError as error:
-        if error.kind != "context_overflow" or not await compact(context, _earlier(context)):
+        if error.kind != "context_overflow" or not await compact(context):
             raise
 
 
@@ -117,18 +129,11 @@ async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) ->
     await context.commit_call(Replied(reply=reply, had_tokens=call.had_tokens), call)
 
 
-def _earlier(context: AgentContext) -> list[Message]:
-    """All that comes before the task."""
-    if context.history.summary is not None:
-        return summary_briefing(context.history.summary)
-    return [*context.conversation, *briefing(context.process.assignment.context)]
-
-
 async def _request(context: AgentContext) -> Request:
     assignment, role = context.process.assignment, context.process.role
     return Request(
         system="\n\n".join(filter(None, _prompt(context))),
-        messages=(*_earlier(context), Message(role="user", text=assignment.task), *context.history.messages),
+        messages=context.messages(),
         tools=tuple(tool.schema for tool in (await _tools(context, offered=True)).values()),
         max_output_tokens=role.max_output_tokens,
         temperature=role.temperature,

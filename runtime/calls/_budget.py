@@ -154,6 +154,7 @@ class Budgets:
     def __init__(self, limits: Limits, spent: Spend, session: Budget, day: Purse) -> None:
         self.allowed = allowances(limits)
         self.limited = any(limit != UNLIMITED for limit in self.allowed.values())
+        self.cap_output = any(min(limit.tokens, limit.cost) < math.inf for limit in self.allowed.values())
         self._run, self._session, self._day = Budget("run", spent), session, day
 
     def purses(self, kept_back: Spend) -> Iterator[tuple[Purse, Spend]]:

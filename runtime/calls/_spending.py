@@ -12,7 +12,6 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Usage
 from runtime.providers import estimate_tokens
 
-BUDGETED_OUTPUT = 4096  # a reservation needs a cap, if neither the role nor the model has one
 _CHARS_PER_TOKEN = 3
 
 
@@ -27,20 +26,36 @@ class _NoRoomToRetry(BeamtreeError):
 
 
 async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
-    """Raises "budget_exceeded", also for a reply that a budget cut short."""
+    """Raises "budget_exceeded", also for a reply that a budget cut short.
+
+    A reservation needs an output cap. If one of our own choosing cuts the reply, it is asked for with a higher one.
+    """
     if not caller.budgets.limited:
         return await next(caller, call)
-    wanted = claim = _claim_for(caller, call)
+    chooses_cap = caller.budgets.cap_output and not call.request.max_output_tokens
+    claim, cut = _claim_for(caller, call), None
+    wanted = claim.output_tokens
     while True:
         reservation = _Reservation(caller, claim)
         try:
             reply = await reservation.spend_on(call, next)
-            break
         except _NoRoomToRetry:  # halved, so that this happens only a few times
             claim = replace(claim, output_tokens=max(reservation.claim.output_tokens // 2, claim.least_output))
-    if reply.stop == "length" and (cap := reservation.claim.output_tokens) < wanted.output_tokens:
-        raise CutByBudget(reply, cap)
-    return reply
+            continue
+        except BeamtreeError as error:
+            if cut and error.kind == "budget_exceeded":
+                raise CutByBudget(cut, claim.least_output - 1) from None
+            raise
+        reply = reply.model_copy(update={"usage": reply.usage + cut.usage}) if cut else reply
+        if reply.stop != "length":
+            return reply
+        if (cap := reservation.claim.output_tokens) < wanted:
+            raise CutByBudget(reply, cap)
+        if not (chooses_cap and (higher := caller.services.providers.raise_output_cap(reply.model, cap))):
+            return reply
+        claim, wanted, cut = replace(claim, output_tokens=higher, least_output=cap + 1), higher, reply
+        if call.is_answer:
+            await caller.publish("reset", reason="truncated")
 
 
 class _Reservation:
@@ -53,7 +68,7 @@ class _Reservation:
         spent, call.before_retry = Spend(), self._renew
         try:
             await self._take()
-            if any(min(limit.tokens, limit.cost) < math.inf for limit in self._caller.budgets.allowed.values()):
+            if self._caller.budgets.cap_output:
                 call.request = call.request.model_copy(update={"max_output_tokens": self.claim.output_tokens})
             reply = await next(self._caller, call)
             spent = Spend(1, reply.usage.tokens, reply.usage.cost)
@@ -102,7 +117,7 @@ def _claim_for(caller: Caller, call: ModelCall) -> Claim:
         for name, model in models.items():
             if not {"input_price", "output_price"} & model.model_fields_set:
                 raise UsageError("no_price", f"a cost limit is set, but {name} has no price; give it one in the config")
-    cap = request.max_output_tokens or min(model.max_output_tokens or BUDGETED_OUTPUT for model in models.values())
+    cap = request.max_output_tokens or caller.services.providers.output_cap(call.models[0])
     return Claim(
         input_tokens=estimate_tokens(request),
         output_tokens=cap,

@@ -50,7 +50,10 @@ class RunCoordinator(Coordinator):
                 error=error,
                 usage=run.usage,
                 members=outcome.members,
-                warnings=outcome.warnings,
+                warnings=(
+                    *outcome.warnings,
+                    *(each for agent in run.processes.values() for each in agent.history.warnings),
+                ),
             )
         )
         took = max(context.now() - run.accepted_at, 0.0)
@@ -134,6 +137,7 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
         sums_up=saw if summary else 0,
         arrived=run.request.arrived,
         shows_handle=any(each.saw_handle for each in leaders),
+        omitted=frozenset().union(*(each.omitted for each in leaders)),
     )
     changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
     return [Put(run.session, name, value) for name, value in changes.items()]

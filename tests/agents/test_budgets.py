@@ -169,3 +169,22 @@ async def test_a_run_that_is_cut_short_keeps_what_was_found_two_levels_down():
             if event.data["text"] == "So":
                 break
         assert (await run.cancel()).partial == "coordinator, unfinished: critic: a finding"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "role", "caps", "ending"),
+    [
+        (200_000, {}, [4096, 32_000, 32_000], "completed"),
+        (4300, {}, [4096], "budget_exceeded"),
+        (200_000, {"max_output_tokens": 4096}, [4096] * 4, "truncated"),
+    ],
+)
+async def test_a_cap_that_only_the_budget_needed_is_raised_as_far_as_the_budget_allows(tokens, role, caps, ending):
+    model = ScriptedModel(lambda request: "word" * 6000)
+    async with Runtime(model=model, roles={"w": Role(**role)}, limits=Limits(tokens_per_run=tokens)) as rt:
+        result = await rt.run("write", role="w")
+        if tokens > 5000:
+            await rt.run("again", role="w")
+    assert (result.error.kind if result.error else result.status) == ending
+    assert [each.max_output_tokens for each in model.requests] == caps
+    assert result.usage.output_tokens == {"completed": 4096 + 6000, "budget_exceeded": 4096, "truncated": 8192}[ending]

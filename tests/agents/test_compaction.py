@@ -113,3 +113,41 @@ def test_a_run_that_resumes_finds_the_summary_of_the_turns_that_it_began_with():
     conversation.add(Turn(brief=(Message(role="user", text="SUM: 4711"),), sums_up=1), most=9)
     assert [message.text for message in conversation.messages("w", until=1)] == ["SUM: 4711"]
     assert conversation.messages("w", until=0) == []
+
+
+async def compacted_under_messages(messages, pages):
+    """The requests of an agent that reads long pages, and gets one of the messages after each of the first."""
+    read = []
+
+    async def page():
+        if len(read) < len(messages):
+            await run.steer(messages[len(read)])
+        read.append(1)
+        return f"page {len(read)} " + "text " * 150
+
+    def respond(request):
+        if request.system.startswith("Summarise"):
+            return "OF MESSAGES" if "these messages" in request.system else "OF WORK"
+        return tool_call("page") if len(read) < pages else "done"
+
+    model = ScriptedModel(respond)
+    provider = ProviderSettings(wire=model, models={"m": {"context_window": 2000}})
+    async with Runtime(model="p/m", providers={"p": provider}, roles={"w": Role(tools=[page])}) as rt:
+        run = await rt.submit("close them all", role="w")
+        assert (await run.result()).output == "done"
+    assert_valid(model.requests)
+    assert max(map(estimate_tokens, model.requests)) <= 2000
+    return [each.text for each in model.requests[-1].messages if each.role == "user"]
+
+
+async def test_messages_outlast_compaction_word_for_word_and_after_the_task():
+    summary, *said = await compacted_under_messages(["close none", "count them"], pages=20)
+    assert summary.endswith("OF WORK")
+    assert said == ["close them all", "close none", "count them"]
+
+
+async def test_messages_that_fill_the_window_by_themselves_are_summarised_in_their_place():
+    messages = [f"message {number} " + "word " * 150 for number in range(12)]
+    _, task, summary, *said = await compacted_under_messages(messages, pages=12)
+    assert (task, summary) == ("close them all", "A summary of the messages that followed the task:\n\nOF MESSAGES")
+    assert said == messages[-len(said) :]

@@ -243,3 +243,19 @@ async def test_a_message_steered_into_a_team_reaches_those_who_start_later():
         await run.steer("in French")
         assert (await run.result()).output == "in French"
     assert "merge" in model.requests[-1].system
+
+
+async def test_serial_calls_of_one_reply_run_one_at_a_time_in_the_models_order():
+    log = []
+
+    async def edit(n: int):
+        log.append(f"+{n}")
+        for _ in range(50 // n):
+            await asyncio.sleep(0)
+        log.append(f"-{n}")
+
+    tools = [tool(edit, serial=True), tool(edit, name="append", serial=True)]
+    model = ScriptedModel([[tool_call("edit", n=1), tool_call("append", n=2), tool_call("edit", n=3)], "done"])
+    async with Runtime(model=model, roles={"w": Role(tools=tools)}) as rt:
+        await rt.ask("w", "go")
+    assert log == ["+1", "-1", "+2", "-2", "+3", "-3"]

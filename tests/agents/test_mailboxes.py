@@ -87,8 +87,11 @@ async def test_a_full_mailbox_refuses_each_kind_of_sender_in_its_own_way_and_non
 
 
 async def test_a_full_mailbox_locks_out_neither_a_decision_nor_a_cancel():
+    async def pay():
+        pass
+
     model = ScriptedModel(lambda request: hang() if results_in(request) else tool_call("pay"))
-    roles = {"reader": Role(mailbox=1, tools=[tool(lambda: None, name="pay", approval=True)])}
+    roles = {"reader": Role(mailbox=1, tools=[tool(pay, approval=True)])}
     async with virtual_runtime(model=model, roles=roles) as rt:
         run = await rt.submit("go", role="reader", session="s")
         await anext(run.events(["approval_requested"]))
