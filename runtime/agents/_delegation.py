@@ -53,9 +53,8 @@ async def _task(
         description: The whole task, with all that the subagent needs to know.
         tools: Only these of its tools; all of them if left out.
     """
-    return await _delegate(
-        context, "task", [Subtask(description=description, subagent_type=subagent_type, tools=tools)]
-    )
+    subtask = Subtask(description=description, subagent_type=subagent_type, tools=tools)
+    return await _delegate(context, "task", [subtask])
 
 
 @tool(name="parallel_tasks", idempotent=True, timeout=None)

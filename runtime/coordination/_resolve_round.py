@@ -35,7 +35,7 @@ class ResolveRound:
         self._warnings: list[str] = []
 
     async def run(self, everyone: Sequence[Seat]) -> Gathered:
-        precedents = json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]"))
+        precedents = self._precedents()
         seats = [_as_specialist(seat, everyone, precedents) for seat in everyone]
         gathered = await self._ask(f"{self._name}/closing", seats)
         self._members = {member.name: member for member in gathered.members}
@@ -114,12 +114,11 @@ class ResolveRound:
             if each.method != "unopposed"
         ]
         if new:
-            old = [
-                each for each in json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]")) if each not in new
-            ]
-            await self._context.commit(
-                self._context.run.store.put(_PRECEDENTS, json.dumps((old + new)[-MAX_PRECEDENTS:]))
-            )
+            kept = [each for each in self._precedents() if each not in new] + new
+            await self._context.commit(self._context.run.store.put(_PRECEDENTS, json.dumps(kept[-MAX_PRECEDENTS:])))
+
+    def _precedents(self) -> list[list[str]]:
+        return list(json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]")))
 
 
 def _as_specialist(seat: Seat, everyone: Sequence[Seat], precedents: Sequence[Sequence[str]]) -> Seat:

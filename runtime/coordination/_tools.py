@@ -53,12 +53,8 @@ async def format_specialist_message(
         requires_cross_consultation=requires_cross_consultation,
         metadata=metadata or {},
     )
-    report = signed(
-        among(findings, name, team),
-        name,
-        context.caller.process.assignment.task,
-        datetime.fromtimestamp(context.caller.now(), UTC),
-    )
+    task, now = context.caller.process.assignment.task, datetime.fromtimestamp(context.caller.now(), UTC)
+    report = signed(among(findings, name, team), name, task, now)
     await context.caller.record(_note(context, f"report/{name}"), report)
     return report.model_dump_json(exclude={"user_query"})
 

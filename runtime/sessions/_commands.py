@@ -19,7 +19,7 @@ from runtime.subsumption import Change, Suppressions
 
 T = TypeVar("T")
 
-_PATIENCE = 30.0  # of an operator's request
+_TIMEOUT = 30.0  # of an operator's request
 _REASON_CHARS = 100_000
 
 
@@ -29,7 +29,7 @@ class Commands:
         self._journal = directory.environment.journal.fail_fast
 
     async def cancel(self, id: str, then: Callable[[], Awaitable[T]]) -> T:
-        async with _patiently(f"run {id}"):
+        async with _within_timeout(f"run {id}"):
             await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
             return await then()
 
@@ -48,7 +48,7 @@ class Commands:
                 raise UsageError("which_call", f"name one of the calls that run {id} waits on: {names}")
             return None
 
-        async with _patiently(f"run {id}"):
+        async with _within_timeout(f"run {id}"):
             if name := await self._directory.act(id, answer):
                 return name
         raise UsageError("not_waiting", f"run {id} waits for no approval; `show` tells how it stands")
@@ -67,7 +67,7 @@ class Commands:
 
     async def steer(self, id: str, text: str) -> int:
         """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
-        async with _patiently(f"run {id}"):
+        async with _within_timeout(f"run {id}"):
             await self._to_run(id, letter := self._letter(text))
         return letter.readers
 
@@ -75,7 +75,7 @@ class Commands:
         """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
         whom = "/".join(str(part) for part in (session, role, index) if part is not None)
         self._letter(text)
-        async with _patiently(whom):
+        async with _within_timeout(whom):
             hearing = [agent for agent in await self._agents(session, role, index) if agent.accepts_messages]
             for agent in hearing:  # all or none
                 self._letter(text).check_room(agent)
@@ -148,7 +148,7 @@ class Commands:
             return changes
 
         check_name("session", session)
-        async with _patiently(f"session {session!r}"):
+        async with _within_timeout(f"session {session!r}"):
             changes = await self._directory.act_on_session(session, commit)
         if refused := next((each for each in changes if each.type == "suppression_refused"), None):
             raise UsageError("refused", refused.reason)
@@ -156,9 +156,9 @@ class Commands:
 
 
 @asynccontextmanager
-async def _patiently(what: str) -> AsyncIterator[None]:
+async def _within_timeout(what: str) -> AsyncIterator[None]:
     try:
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             yield
     except TimeoutError:
         why = f"{what} did not answer, and this may yet take effect; `dump` shows what it waits for"

@@ -26,7 +26,7 @@ class Result(Value):
         output: The whole answer, if the run completed.
         partial: What there was of an answer, if it did not.
         members: How each member of a team ended.
-        warnings: What a team's output lacks, such as a member that failed.
+        warnings: What the output lacks, such as a member that failed, and what was left out of a conversation.
     """
 
     id: str
