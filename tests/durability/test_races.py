@@ -154,7 +154,7 @@ async def test_an_approval_that_storage_keeps_waiting_is_not_passed_off_as_refus
         with rt.events(["approval_requested"]) as requests:
             run = await rt.submit("Refund.", role="cashier")
             await anext(requests)
-        monkeypatch.setattr(_commands, "_PATIENCE", 0.01)
+        monkeypatch.setattr(_commands, "_TIMEOUT", 0.01)
         with storage_held_up(tmp_path), pytest.raises(BeamtreeError, match="may yet take effect"):
             await run.approve()
         assert (await run.result()).status == "completed"

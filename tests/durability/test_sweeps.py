@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from runtime import Role, Team, ToolContext, tool
+from runtime import Limits, Role, Team, ToolContext, tool
 from runtime.testing import ScriptedModel, tool_call
 from tests.support.agents import assert_valid, results_in, task_of
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
@@ -22,19 +22,21 @@ WORK = {  # the request, its agents, and its calls of a tool with an effect
     "approval": ({"role": "cashier"}, ["cashier"], 1),
     "parked": ({"team": Team(roles=["cashier", "plain"], synthesizer="plain")}, ["cashier", "plain", "plain"], 1),
 }
+SUPERVISORS = [pytest.param(role, marks=pytest.mark.slow) for role in ("_agents", "_coordinator", "_session")]
 
 
 class Office:
     def __init__(self):
         self.effects = Counter()
         self.model = ScriptedModel(self.respond)
-        self.roles = {
+        roles = {
             "worker": Role(prompt="worker", tools=[self.send]),
             "clerk": Role(prompt="clerk", tools=[self.send]),
             "cashier": Role(prompt="clerk", tools=[tool(self.send, approval=True)]),
             "lead": Role(prompt="lead", can_delegate=True, delegates=["clerk"]),
             "plain": Role(prompt="plain"),
         }
+        self.options = {"model": self.model, "roles": roles, "limits": Limits(session_idle=1)}
 
     async def send(self, context: ToolContext):
         self.effects[context.call_id] += 1
@@ -54,7 +56,7 @@ class Office:
     async def work(self, rt, kind):
         with rt.events(["approval_requested"]) as requests:
             run = await rt.submit("go", id="r", session="s", **WORK[kind][0])
-            approving = asyncio.create_task(self.approve(run, requests, 60 * (kind == "parked")))
+            approving = asyncio.create_task(self.approve(run, requests, 3 * (kind == "parked")))
             try:
                 await run.result()
             finally:
@@ -86,14 +88,14 @@ class Office:
 
 
 @pytest.mark.parametrize("kind", WORK)
-@pytest.mark.parametrize("victim", ["an agent", "_run", "_state", "_agents", "_coordinator", "_session"])
+@pytest.mark.parametrize("victim", ["an agent", "_run", "_state", *SUPERVISORS])
 async def test_a_kill_at_each_commit_in_turn_repeats_nothing(kind, victim):
     for fatal in itertools.count(1):
         office = Office()
         roles = set(WORK[kind][1]) if victim == "an agent" else [victim]
         async with storage() as journal:
             faulty = FaultyJournal(journal, fatal, lambda _: [kill(rt, role) for role in roles])  # noqa: B023
-            async with runtime_on(faulty, model=office.model, roles=office.roles) as rt:
+            async with runtime_on(faulty, **office.options) as rt:
                 office.judge(kind, await office.work(rt, kind))
         if (kind, victim) == ("agent", "an agent"):
             assert len(office.model.requests) == 3
@@ -108,13 +110,12 @@ async def test_the_death_of_the_process_at_each_commit_in_turn_repeats_nothing(k
         office = Office()
         async with storage() as journal:
             faulty = FaultyJournal(journal, fatal, FaultyJournal.die)
-            async with runtime_on(faulty, model=office.model, roles=office.roles) as rt:
+            async with runtime_on(faulty, **office.options) as rt:
                 ends = [asyncio.create_task(office.work(rt, kind)), asyncio.create_task(faulty.dead.wait())]
                 await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
                 for each in ends:
                     each.cancel()
-            office.resumed = True
-            async with runtime_on(FaultyJournal(journal), model=office.model, roles=office.roles, resume=False) as rt:
+            async with runtime_on(FaultyJournal(journal), **office.options, resume=False) as rt:
                 office.judge(kind, await office.work(rt, kind))
         if not faulty.struck:
             break
