@@ -24,10 +24,8 @@ class Agent(ProcessActor):
 
         One `id` is delivered once. Refuses with UsageError: "not_working" once the agent can read no more.
         """
+        check_message(text, id, self._run.limits.task_chars)
         await self.deliver(Letter(text, id))
-
-    def _check(self, letter: Letter) -> None:
-        check_message(letter.text, letter.id, self._run.limits.task_chars)
 
     async def main(self, context: AgentContext) -> None:
         agent, timeout = context.process, context.process.role.timeout

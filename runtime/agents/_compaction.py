@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 
 from runtime import calls
 from runtime.agents._context import AgentContext
@@ -45,8 +46,9 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     """
     history, earlier = context.history, context.earlier()
     kept = 0 if history.compactions else _worth_keeping(history.messages, earlier)
-    of_mailbox = len(history.read[:-1]) if history.compactions == MAX_COMPACTIONS else 0
-    older = history.read[:of_mailbox] or [*earlier, *history.messages[: len(history.messages) - kept]]
+    of_mailbox = _too_long_to_keep(context) if history.compactions == MAX_COMPACTIONS else 0
+    older = [Message(role="user", text=text) for text in history.read[:of_mailbox]]
+    older = older or [*earlier, *history.messages[: len(history.messages) - kept]]
     if not older or (history.compactions >= MAX_COMPACTIONS and not of_mailbox):
         return False
     record = [_as_text(message) for message in without(context.omitted_before | history.omitted, older)]
@@ -118,6 +120,13 @@ def _worth_keeping(messages: Sequence[Message], earlier: Sequence[Message]) -> i
         if message.role == "assistant":
             kept = count
     return kept
+
+
+def _too_long_to_keep(context: AgentContext) -> int:
+    """How many of the messages from the mailbox go, so that a quarter of the window, or of them, is left."""
+    read, room = context.history.read, room_for_input(context)
+    allowance = (room * _CHARS_PER_TOKEN if room else sum(map(len, read))) / 4
+    return sum(size > allowance for size in accumulate(map(len, reversed(read))))
 
 
 def _as_text(message: Message) -> str:

@@ -15,6 +15,7 @@ from runtime.agents._omissions import without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
+from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
 from runtime.model import Message, Reply, Request, Usage
@@ -75,8 +76,10 @@ class AgentContext(Caller):
         call = self.model_call(request, is_answer=False)
         try:
             return await _call_aside(self, call), call
-        except calls.CutByBudget as cut:
-            return cut.reply, call
+        except BeamtreeError as error:
+            if not (call.cut and error.kind == "budget_exceeded"):
+                raise
+            return call.cut, call
 
     async def commit_call(self, entry: Called, call: ModelCall) -> None:
         """Commit a call's entry with what it was sent, which is stored once however many calls share it."""

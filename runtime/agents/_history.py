@@ -24,7 +24,7 @@ class History(State):
 
     Attributes:
         messages: What follows the task.
-        read: Those of them that came from the mailbox. They outlast a compaction, since one may withdraw the task.
+        read: What came from the mailbox. It outlasts a compaction, since it may withdraw the task.
         inputs: What the agent has read and did not write. Of what is compacted, only that which quotes a token.
         answer: The last reply, if it called no tool and nothing has been said since.
         calling: The calls of the last reply by id, until all have results.
@@ -35,7 +35,8 @@ class History(State):
         super().__init__()
         self.started = started
         self.messages: list[Message] = []
-        self.read: list[Message] = []
+        self.read: list[str] = []
+        self._from_mailbox: set[int] = set()  # the identities of those of `messages` that hold it
         self.summary: str | None = None
         self.omitted: set[str] = set()
         self.warnings: list[str] = []
@@ -60,7 +61,7 @@ class History(State):
         self.usage = Usage()
         self.model_calls = self.replies = 0
         # Each of these counts since the last sign of progress, and has a bound.
-        self.corrections = self.compactions = self.stalls = self.vain_delegations = 0
+        self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
 
     def apply(self, entry: Entry) -> None:
         match entry:
@@ -79,7 +80,8 @@ class History(State):
                 self._told(text)
             case InboxRead():
                 self._told("\n\n".join(self.unread))
-                self.read.append(self.messages[-1])
+                self.read += self.unread
+                self._from_mailbox.add(id(self.messages[-1]))
                 self.unread.clear()
                 self.corrections = self.stalls = 0
                 self.was_cut_off = False
@@ -91,6 +93,7 @@ class History(State):
                 if entry.summary:
                     self._compacted(entry)
             case entries.Probed():
+                self.probes += 1
                 self._paid(entry, entry.usage)
             case entries.Omitted():
                 self.omitted.update(entry.parts)
@@ -121,7 +124,7 @@ class History(State):
 
     def _replied(self, reply: Reply) -> None:
         self.replies += 1
-        self.compactions = 0
+        self.compactions = self.probes = 0
         self.last_reply, self.last_round = reply, []
         if reply.message.tool_calls:
             self._calling, self.was_cut_off = reply.message, False
@@ -158,14 +161,14 @@ class History(State):
         self.warnings += filter(None, [entry.warning])
         self.inputs = list(filter(quotes_a_token, self.inputs))
         if entry.of_mailbox:
-            gone = set(map(id, self.read[: entry.of_mailbox]))
-            said = Message(role="user", text=f"A summary of the messages that followed the task:\n\n{entry.summary}")
-            self.read[: entry.of_mailbox] = [said]
-            self.messages = [said, *(each for each in self.messages if id(each) not in gone)]
+            self.read[: entry.of_mailbox] = [f"A summary of the messages that followed the task:\n\n{entry.summary}"]
+            said = Message(role="user", text="\n\n".join(self.read))
+            self.messages = [said, *(each for each in self.messages if id(each) not in self._from_mailbox)]
+            self._from_mailbox = {id(said)}
             self.inputs.append(entry.summary)
         else:
-            read, cut = set(map(id, self.read)), len(self.messages) - entry.kept
-            self.messages[:cut] = [each for each in self.messages[:cut] if id(each) in read]
+            cut = len(self.messages) - entry.kept
+            self.messages[:cut] = [each for each in self.messages[:cut] if id(each) in self._from_mailbox]
             self.summary = entry.summary
 
     def _told(self, text: str) -> None:

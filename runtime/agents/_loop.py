@@ -5,18 +5,17 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 
 from runtime import calls
 from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
 from runtime.agents._body import run_body
-from runtime.agents._compaction import compact, may_be_overflow, nearly_full
+from runtime.agents._compaction import compact, nearly_full
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._entries import Corrected, Replied
 from runtime.agents._memory import recall, remember
-from runtime.agents._refusals import leave_out_refused
+from runtime.agents._refusals import recover
 from runtime.agents._todos import TODO_TOOLS
 from runtime.agents._tool_calls import answer_open_calls
 from runtime.agents._toolset import wait_for_tools
@@ -105,18 +104,14 @@ async def _ask_model(context: AgentContext) -> None:
     try:
         async with context.work():
             await _commit(context, await _call_model(context, call), call)
-    except calls.CutByBudget as cut:
-        await _commit(context, cut.reply, call)
-        raise
-    except MessagesRefused as refusal:
-        if may_be_overflow(refusal) and not context.history.compactions:
-            with suppress(MessagesRefused):  # of the request for a summary
-                if await compact(context, refusal):
-                    return
-        if not await leave_out_refused(context, refusal, call.request):
-            raise
     except BeamtreeError as error:
-        if error.kind != "context_overflow" or not await compact(context):
+        if call.cut:  # it is paid for
+            await _commit(context, call.cut, call)
+        if isinstance(error, MessagesRefused):
+            can_go_on = call.cut or await recover(context, error, call.request)
+        else:
+            can_go_on = error.kind == "context_overflow" and (call.cut or await compact(context))
+        if not can_go_on:
             raise
 
 

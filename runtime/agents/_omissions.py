@@ -1,13 +1,13 @@
 """What is left out of a history because a server refused it. The journal keeps it all; only requests change.
 
-A part is one message's content, or the form of one round of tool calls. It is named by a hash of what it says, so that
-it is found again in later turns, whatever has been compacted or renamed.
+A part is a paragraph of a user's message, the content of any other, or the form of one round of tool calls. It is
+named by a hash of what it says, so that it is found again in later turns, whatever has been compacted or renamed.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 
 from runtime._values import json_of
 from runtime.model import Message
@@ -15,26 +15,32 @@ from runtime.model import Message
 _LEFT_OUT = "[left out, because the model's server refused it]"
 
 
-def content_of(message: Message) -> str:
-    said = json_of([message.role, message.text, *((call.name, call.arguments) for call in message.tool_calls)])
-    return hashlib.sha256(said.encode()).hexdigest()[:16]
+def contents_of(message: Message) -> list[str]:
+    """Messages that are read from the mailbox together are the paragraphs of one."""
+    calls = [(call.name, call.arguments) for call in message.tool_calls]
+    return [hashlib.sha256(json_of([message.role, text, calls]).encode()).hexdigest()[:16] for text in _texts(message)]
 
 
-def form_of(message: Message) -> str | None:
-    return f"form/{content_of(message)}" if message.tool_calls else None
+def forms_of(message: Message) -> list[str]:
+    return [f"form/{part}" for part in contents_of(message)] if message.tool_calls else []
 
 
-def without(parts: Collection[str], messages: Sequence[Message]) -> Sequence[Message]:
+def _texts(message: Message) -> list[str]:
+    return message.text.split("\n\n") if message.role == "user" else [message.text]
+
+
+def without(parts: Set[str], messages: Sequence[Message]) -> Sequence[Message]:
     """A round of tool calls that has lost its form, or its arguments, is told in plain text: it stays known."""
     return list(_without(parts, messages)) if parts else messages
 
 
-def _without(parts: Collection[str], messages: Sequence[Message]) -> Iterator[Message]:
+def _without(parts: Set[str], messages: Sequence[Message]) -> Iterator[Message]:
     retold: dict[str | None, str] = {}
     for message in messages:
-        shown = content_of(message) not in parts
-        text = message.text if shown else _LEFT_OUT
-        if message.tool_calls and (not shown or form_of(message) in parts):
+        shown = parts.isdisjoint(contents := contents_of(message))
+        texts = (_LEFT_OUT if part in parts else text for part, text in zip(contents, _texts(message), strict=True))
+        text = "\n\n".join(texts)
+        if message.tool_calls and not (shown and parts.isdisjoint(forms_of(message))):
             retold = {call.id: call.name for call in message.tool_calls}
             calls = (f"I called {call.name}({call.arguments if shown else '...'})." for call in message.tool_calls)
             yield Message(role="assistant", text="\n".join(filter(None, [text, *calls])))
@@ -44,13 +50,13 @@ def _without(parts: Collection[str], messages: Sequence[Message]) -> Iterator[Me
             yield message if shown else message.model_copy(update={"text": text, "reasoning": ()})
 
 
-def describe(parts: Collection[str], messages: Sequence[Message]) -> Iterator[str]:
+def describe(parts: Set[str], messages: Sequence[Message]) -> Iterator[str]:
     """The parts in words for a person. None is quoted, since a filter may have refused it."""
     tools: dict[str | None, str] = {call.id: call.name for message in messages for call in message.tool_calls}
     for number, message in enumerate(messages, 1):
         called = ", ".join(dict.fromkeys(call.name for call in message.tool_calls))
-        if content_of(message) in parts:
+        if not parts.isdisjoint(contents_of(message)):
             said = f"the arguments of {called}" if called else f"the {message.role}'s words"
             yield f"{f'the result of {tools.get(message.call_id)}' if message.call_id else said} (message {number})"
-        elif form_of(message) in parts:
+        elif not parts.isdisjoint(forms_of(message)):
             yield f"the form of the call of {called} (message {number}), which is told as text"

@@ -1,13 +1,15 @@
-"""Finds the parts of a history that a server refuses, by asking it. No wording of an error is relied on."""
+"""Going on after a server has refused a history. What it refuses is found by asking it, not from its wording."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 
+from runtime.agents._compaction import compact, may_be_overflow
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Omitted, Probed
-from runtime.agents._omissions import content_of, describe, form_of
+from runtime.agents._omissions import contents_of, describe, forms_of
 from runtime.model import Message, Request
 from runtime.providers import MessagesRefused
 
@@ -16,36 +18,45 @@ _PROBE_OUTPUT = 256
 _MOST_NAMED = 10
 
 
-async def leave_out_refused(context: AgentContext, refusal: MessagesRefused, request: Request) -> bool:
-    """Leave out as little as the server will take. False if the history is not to blame, as when the task is."""
-    earlier, own, cap = context.earlier(), context.history.messages, request.max_output_tokens or _PROBE_OUTPUT
+async def recover(context: AgentContext, refusal: MessagesRefused, request: Request) -> bool:
+    """Make the history one that the server takes. False if it is not to blame, as when the task is."""
+    history, task = context.history, Message(role="user", text=context.process.assignment.task)
+    is_first = not history.probes
+    if may_be_overflow(refusal) and not history.compactions:
+        with suppress(MessagesRefused):  # of the request for a summary
+            if await compact(context, refusal):
+                return True
 
-    def still_sent(part_of: Callable[[Message], str | None]) -> list[str]:
-        parts = [*(part for part in map(part_of, earlier) if part not in context.omitted_before), *map(part_of, own)]
-        return [part for part in dict.fromkeys(parts) if part and part not in context.history.omitted]
-
-    async def works(leaving_out: set[str]) -> bool:
-        changes = {"messages": context.messages(leaving_out), "max_output_tokens": min(cap, _PROBE_OUTPUT)}
+    async def works(messages: tuple[Message, ...]) -> bool:
+        cap = min(request.max_output_tokens or _PROBE_OUTPUT, _PROBE_OUTPUT)
         try:
             async with context.work():
-                reply, call = await context.call_aside(request.model_copy(update=changes))
+                probe = request.model_copy(update={"messages": messages, "max_output_tokens": cap})
+                reply, call = await context.call_aside(probe)
                 await context.commit_call(Probed(usage=reply.usage), call)
         except MessagesRefused:
             return False
         return True
 
-    contents, forms = still_sent(content_of), still_sent(form_of)
-    if not (suspects := {*contents, *forms}) or not await works(suspects):
-        return False
+    contents, forms = _still_sent(context, contents_of), _still_sent(context, forms_of)
+    if not ((suspects := {*contents, *forms}) and await works(context.messages(suspects))):
+        # If the task works alone, what is refused is the history as a whole, as for its number of messages.
+        return len(request.messages) > 1 and await works((task,)) and await compact(context, refusal)
     groups = deque(filter(None, [contents[:-1], contents[-1:], forms]))  # the newest message is the likeliest
     probes = 1
     while groups and (probes := probes + 1) <= MAX_PROBES:
-        if await works(suspects.difference(group := groups.popleft())):
+        if await works(context.messages(suspects.difference(group := groups.popleft()))):
             suspects.difference_update(group)
         elif half := len(group) // 2:
             groups.extendleft([group[half:], group[:half]])
-    if named := list(describe(suspects, [*earlier, Message(role="user"), *own])):
+    if named := list(describe(suspects, [*context.earlier(), Message(role="user"), *history.messages])):
         more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
         warning = f"left out of what {context.process.name} sends: {'; '.join(named[:_MOST_NAMED])}{more}"
         await context.commit(Omitted(parts=tuple(sorted(suspects)), warning=f"{warning} ({refusal.message})"))
-    return bool(named)
+    return bool(named) or is_first  # a refusal that does not come again earns one more try
+
+
+def _still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:
+    earlier = (part for each in context.earlier() for part in parts_of(each) if part not in context.omitted_before)
+    own = (part for each in context.history.messages for part in parts_of(each))
+    return [part for part in dict.fromkeys((*earlier, *own)) if part not in context.history.omitted]

@@ -74,6 +74,7 @@ class AgentRun(Run[AgentProcess]):
         told = [Received(text=text) for text in own.messages] if agent.leads else []
         self.commit(*map(agent.write, [started, *told]), *([self.root.write(InboxRead())] if own.unread else []))
         self.root.hold_unread()
+        self.changed.notify()
         if self.halted:
             agent.stop(*self.halted)
         return agent

@@ -9,7 +9,7 @@ from runtime.calls._caller import Caller, Services, chain
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
 from runtime.calls._limits import Limits
 from runtime.calls._model import ModelCall, NextModel, model_events, send
-from runtime.calls._spending import CutByBudget, budget
+from runtime.calls._spending import budget
 from runtime.calls._suppression import check_not_suppressed, model_suppression, tool_suppression
 from runtime.calls._tool import (
     CallContext,
@@ -24,7 +24,7 @@ from runtime.calls._tool import (
 )
 
 __all__ = [
-    "SPENT", "Budget", "Budgets", "CallContext", "Caller", "Claim", "CutByBudget", "DayBudget", "Intended", "Limits",
+    "SPENT", "Budget", "Budgets", "CallContext", "Caller", "Claim", "DayBudget", "Intended", "Limits",
     "ModelCall", "NextModel", "Purse", "Returned", "Services", "Spend", "ToolUse", "approval", "budget", "chain",
     "check_not_suppressed", "closing_call", "day_prefix", "interrupted", "journalled", "large_outputs", "model_events",
     "model_suppression", "pointer", "read_output", "recovery", "run_tool", "send", "store_output", "tool_events",

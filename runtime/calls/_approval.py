@@ -14,7 +14,7 @@ async def approval(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
         return await next(caller, use)
     if fault := use.tool.check(call.arguments):
         return ToolResult(fault, is_error=True)
-    if call.id not in state.answers:
+    if call.id not in state.answers and (call.id not in state.questions or caller.run.asks_again is not False):
         await caller.ask_person(call.id)
         await caller.publish("approval_requested", name=call.name, call_id=call.id, arguments=call.arguments)
     answer = await caller.receive(call.id, f"approval of {call.name} (run {caller.run.id}, call {call.id})", use.checks)

@@ -30,6 +30,7 @@ class ModelCall:
         checks: Each may raise to refuse the call, just before each of its requests is sent.
         before_retry: Awaited after a request broke off in mid-text, with how many characters it had sent.
         writes: To be committed with the reply.
+        cut: A reply that the output cap cut, to be committed if the call then fails.
     """
 
     request: Request
@@ -39,6 +40,7 @@ class ModelCall:
     checks: list[Callable[[], None]] = field(default_factory=list)
     before_retry: Callable[[int], Awaitable[None]] | None = None
     writes: list[Write] = field(default_factory=list)
+    cut: Reply | None = None
     had_tokens: bool = False
     in_flight: bool = False
     chars: int = 0

@@ -15,12 +15,6 @@ from runtime.providers import estimate_tokens
 _CHARS_PER_TOKEN = 3
 
 
-class CutByBudget(BeamtreeError):
-    def __init__(self, reply: Reply, tokens: int) -> None:
-        super().__init__("budget_exceeded", f"the budget left room for only {tokens} tokens of the answer; raise it")
-        self.reply = reply
-
-
 class _NoRoomToRetry(BeamtreeError):
     """After an attempt that broke off, the same request no longer fits. One with a lower cap may."""
 
@@ -33,7 +27,7 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
     if not caller.budgets.limited:
         return await next(caller, call)
     chooses_cap = caller.budgets.cap_output and not call.request.max_output_tokens
-    claim, cut = _claim_for(caller, call), None
+    claim = _claim_for(caller, call)
     wanted = claim.output_tokens
     while True:
         reservation = _Reservation(caller, claim)
@@ -42,18 +36,18 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
         except _NoRoomToRetry:  # halved, so that this happens only a few times
             claim = replace(claim, output_tokens=max(reservation.claim.output_tokens // 2, claim.least_output))
             continue
-        except BeamtreeError as error:
-            if cut and error.kind == "budget_exceeded":
-                raise CutByBudget(cut, claim.least_output - 1) from None
-            raise
-        reply = reply.model_copy(update={"usage": reply.usage + cut.usage}) if cut else reply
+        reply = reply.model_copy(update={"usage": reply.usage + call.cut.usage}) if call.cut else reply
+        call.cut, cap = None, reservation.claim.output_tokens
         if reply.stop != "length":
             return reply
-        if (cap := reservation.claim.output_tokens) < wanted:
-            raise CutByBudget(reply, cap)
+        if cap < wanted:
+            call.cut = reply
+            raise BeamtreeError(
+                "budget_exceeded", f"the budget left room for only {cap} tokens of the answer; raise it"
+            )
         if not (chooses_cap and (higher := caller.services.providers.raise_output_cap(reply.model, cap))):
             return reply
-        claim, wanted, cut = replace(claim, output_tokens=higher, least_output=cap + 1), higher, reply
+        claim, wanted, call.cut = replace(claim, output_tokens=higher, least_output=cap + 1), higher, reply
         if call.is_answer:
             await caller.publish("reset", reason="truncated")
 

@@ -106,7 +106,6 @@ class ProcessActor(Actor):
         process.arriving = True
         process.hold_unread()
         try:
-            self._check(letter)
             receipt = [] if letter.id is None else [Delivered(run.id, run.session, self._address(), letter.id)]
             if receipt and await run.environment.journal.delivered(run.session, self._address(), letter.id or ""):
                 letter.committed = run.commit()
@@ -117,9 +116,6 @@ class ProcessActor(Actor):
             process.hold_unread()
         if letter.committed:
             self.defer(asyncio.shield(letter.committed))
-
-    def _check(self, letter: Letter) -> None:
-        """Raise UsageError for a message that the program could not read."""
 
     def _address(self) -> str:
         return str(self._process.key)

@@ -120,6 +120,11 @@ class Process:
         """Messages that are on their way to the journal count too."""
         return max(self.actor.size if self.actor else 0, len(self.state.unread)) >= self.capacity
 
+    @property
+    def has_senders(self) -> bool:
+        """Somebody waits for it to take a message."""
+        return self.arriving or bool(self.actor and (self.actor.blocked or self.actor.queue))
+
     def hold_unread(self) -> None:
         """Have the actor's mailbox count the unread messages, so that it blocks senders and `dump` is true."""
         if self.actor:

@@ -120,6 +120,7 @@ class Run(Generic[P]):
         ready: It has been read back under its session's present lease, and has not begun to leave.
         left: It has left memory: with a result, parked, or because it is another runtime's.
         wake_at: Set once it is parked.
+        asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
         lacks: What it needs from the config before it can go on.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
     """
@@ -127,6 +128,7 @@ class Run(Generic[P]):
     process_class: ClassVar[type[Actor]]
     max_crashes = max_interruptions = 5
     in_named_session = False
+    asks_again: bool | None = None
     lacks: str | None = None
     store: Store
     root: _Root
@@ -189,6 +191,8 @@ class Run(Generic[P]):
                 record, rows = await asyncio.gather(stored.run(self.id), stored.entries(self.id))
                 if record is None or record.finished_at is not None:
                     return self.root.end("gone", self.commit())
+                if self.asks_again is None:
+                    self.asks_again = not record.parked
                 if record.parked:
                     self.commit(Unpark(self.id), self.store.count_parked(-1))
                     self._holder.note_unparked()
@@ -286,7 +290,12 @@ class Run(Generic[P]):
         due = math.inf
         everyone: list[Process] = [self.root, *self.open]
         for process in everyone:
-            if process.ended or not process.activity or (at := process.activity.wakes_at()) is None:
+            if (
+                process.ended
+                or process.has_senders
+                or not process.activity
+                or (at := process.activity.wakes_at()) is None
+            ):
                 return False
             due = min(due, at)
         park = Park(self.id, due if due < math.inf else None, tuple(map(_waiter, self.open)))

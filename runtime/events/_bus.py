@@ -29,6 +29,7 @@ class EventBus:
         self._listeners: dict[EventType, dict[object, _Listener]] = {}
         self._recent: deque[Event] = deque(maxlen=_RECENT_EVENTS)
         self._closed = False
+        self.on_subscribe: Callable[[str | None, str | None, frozenset[str]], None] | None = None
 
     async def publish(self, event: Event) -> None:
         """Deliver an event, then wait for any "block" subscriber that is full. Cancelling does not withdraw it."""
@@ -59,10 +60,12 @@ class EventBus:
         A subscription to one run ends after its `run_finished`, which is never dropped.
         """
         _check_queue(max_queue, drop_strategy)
-        subscription = Subscription(session, run, _known(types), max_queue, drop_strategy, self._detach)
+        subscription = Subscription(session, run, known := _known(types), max_queue, drop_strategy, self._detach)
         self._subscriptions.setdefault(_topic(subscription), {})[subscription] = None
         if self._closed:
             subscription._end()
+        elif self.on_subscribe:
+            self.on_subscribe(session, run, known)
         return subscription
 
     def listen(self, callback: _Listener, types: Iterable[str] | None = None) -> Callable[[], None]:

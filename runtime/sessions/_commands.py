@@ -57,13 +57,17 @@ class Commands:
 
     async def send(self, to: Key | str, text: str, id: str | None, timeout: float | None) -> None:
         """Give a message to an agent or a run, waiting for room. Raises CallTimeout or Deadlock."""
+        if not isinstance(to, Key | str) or not isinstance(timeout, int | float | None):
+            raise UsageError("bad_request", f"send takes a Key or a run's id, and seconds; not {to!r:.80}, {timeout!r}")
         letter = self._letter(text, id, waits=True)
         try:
             async with asyncio.timeout(timeout):
                 await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
         except TimeoutError:
             effect = "it may yet be delivered" if letter.committed else "it was not sent"
-            raise CallTimeout(f"{to} had no room for a message within {timeout:g} s; {effect}") from None
+            raise CallTimeout(
+                f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
+            ) from None
 
     async def steer(self, id: str, text: str) -> int:
         """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
@@ -125,7 +129,8 @@ class Commands:
             if not store or store.parked:
                 await directory.wake_parked(session, role, index)
             runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
-            if unsettled := next((run for run in runs if not (run.ready or run.fresh)), None):
+            if unsettled := next((run for run in runs if not (run.ready and (run.processes or run.lacks))), None):
+                directory.session(session, urgent=True)
                 await unsettled.changed.wait()
                 continue
             agents = (agent for run in runs for agent in run.open if not agent.ended)

@@ -8,10 +8,10 @@ from functools import partial
 
 from actors.lowlevel import log
 from runtime._values import Failure
-from runtime.agents import AgentProcess, Assignment, Turn, check_message, summary_briefing
+from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing
 from runtime.calls import SPENT, day_prefix
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
-from runtime.durable import Children, Coordinator, Letter
+from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Write
 from runtime.model import Message
@@ -68,13 +68,9 @@ class RunCoordinator(Coordinator):
             facts = {**facts, "status": "coordinating", "waiting_on": waiting_on}
         return {**facts, "coordinates": self._run.id}
 
-    def _check(self, letter: Letter) -> None:
-        if self._run.ready:
-            check_message(letter.text, letter.id, self._run.limits.task_chars)
-
 
 async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
-    seconds, limit = await _time_allowed(run)
+    seconds, limit = await _time_allowed(context, run)
     moment = run.accepted_at + seconds if limit else None
     time_out = partial(
         run.halt, "timed_out", f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
@@ -143,11 +139,15 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
     return [Put(run.session, name, value) for name, value in changes.items()]
 
 
-async def _time_allowed(run: TaskRun) -> tuple[float, str]:
+async def _time_allowed(context: CoordinatorContext, run: TaskRun) -> tuple[float, str]:
     """Seconds from its acceptance, and the limit that says so; no name if there is none."""
+
+    async def spent(session: str, counter: str) -> float:
+        return float(await run.environment.journal.value(session, counter) or 0)
+
     allowed = {"its timeout": run.request.timeout, "limits.time_per_run": run.limits.time_per_run}
     for name, most, session, counter in _time_counters(run):
-        allowed[name] = most - float(await run.environment.journal.value(session, counter) or 0)
+        allowed[name] = most - await context.step(f"spent_before/{name}", float, partial(spent, session, counter))
     return min(((seconds, name) for name, seconds in allowed.items() if seconds is not None), default=(0.0, ""))
 
 

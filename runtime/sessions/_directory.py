@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import json
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Coroutine, Mapping
 from weakref import WeakValueDictionary
 
 from actors import Actor
@@ -20,7 +21,8 @@ from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._result import Result
 from runtime.sessions._run import Configuration, TaskRun
 
-_CONFIGURATIONS_KEPT = 32
+_CONFIGURATIONS_KEPT = 1000
+_MOST_ANNOUNCED = 10_000
 
 
 class Ending(Condition):
@@ -34,7 +36,10 @@ class Ending(Condition):
 
 
 class TaskDirectory(Directory[TaskRun]):
-    """`on_parked` gets the keys of the agents of each run that is parked."""
+    """`on_parked` gets the keys of the agents of each run that is parked.
+
+    With `announces_all`, the next subscriber to all sessions hears of the approvals that are parked.
+    """
 
     environment: Services
     coordinator_class: type[Actor] = RunCoordinator
@@ -47,9 +52,14 @@ class TaskDirectory(Directory[TaskRun]):
         self._configurations: deque[tuple[float, Configuration]] = deque(maxlen=_CONFIGURATIONS_KEPT)
         self._unstored: dict[str, tuple[RunRequest, OutputFormat | None]] = {}
         self._waking: set[asyncio.Task[None]] = set()
+        self._started_at = services.clock.now()
+        self.announces_all = False
+        services.bus.on_subscribe = self._note_subscriber
 
     def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
+        if self.counted and not (self.parked or self.runs):
+            self._configurations.clear()
         self._configurations.append((self.environment.clock.now(), configuration))
         self.session_idle = settings.limits.session_idle
         for run in self.runs.values():
@@ -105,7 +115,25 @@ class TaskDirectory(Directory[TaskRun]):
                     agent.activity.wake()
         if store.parked:
             role, _, index = target.partition("/")
-            waking = asyncio.ensure_future(self.wake_parked(store.session, role, int(index) if index else None))
-            self._waking.add(waking)
-            waking.add_done_callback(self._waking.discard)
-            waking.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
+            self._in_background(self.wake_parked(store.session, role, int(index) if index else None))
+
+    def _note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
+        """It hears of approvals that were parked before this runtime started, or, if it follows one run, of that's."""
+        if "approval_requested" in types and run not in self.runs:
+            if session or run or self.announces_all:
+                self._in_background(self._announce_parked(session, run))
+            self.announces_all &= bool(session or run)
+
+    async def _announce_parked(self, session: str | None, id: str | None) -> None:
+        for waiter in await self.environment.journal.parked(session=session, run=id, limit=_MOST_ANNOUNCED):
+            is_news = id or json.loads(waiter.data)["at"] < self._started_at
+            if is_news and waiter.run not in self.runs and not self.environment.drain.begun:
+                run = self.adopt(waiter.run, waiter.session)
+                run.asks_again = True
+                while not (run.ready or run.left):  # one at a time, so that they are parked again as fast
+                    await run.changed.wait()
+
+    def _in_background(self, waking: Coroutine[None, None, None]) -> None:
+        self._waking.add(task := asyncio.create_task(waking))
+        task.add_done_callback(self._waking.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped

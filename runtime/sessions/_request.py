@@ -111,4 +111,7 @@ class RunRequest(Settings):
         return models
 
     def to_json(self) -> str:
-        return self.model_dump_json(exclude_defaults=True, exclude={"id", "history"})
+        try:
+            return self.model_dump_json(exclude_defaults=True, exclude={"id", "history"})
+        except ValueError as error:
+            raise UsageError("bad_request", f"the request cannot be stored as JSON, in UTF-8: {error}") from None

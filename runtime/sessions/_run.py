@@ -101,6 +101,7 @@ class TaskRun(AgentRun):
             except UsageError as error:
                 if self.teams is self._directory.configuration().teams:  # else try the latest config first
                     if self.lacks != error.message:
+                        self.changed.notify()
                         log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
                     self.lacks = error.message
                     with context.waiting("waiting", f"a config: {error.message}"):

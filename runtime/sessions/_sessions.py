@@ -46,6 +46,7 @@ class Sessions:
         table_of(services.registry).wakers[Agent] = self.commands.wake_agent
 
     def child_spec(self, *, lease: float, resume: bool) -> ChildSpec[Supervisor]:
+        self.directory.announces_all = resume
         return work_spec(self.directory, lease=lease, resume=resume)
 
     @property
