@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 
 from runtime.model import ToolCall
 
@@ -32,6 +32,10 @@ class _Group:
     extra: object = None
     only_whole_calls: bool = True
 
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
 
 class CallFragments:
     """Collects the `tool_calls` deltas of Chat Completions."""
@@ -43,7 +47,7 @@ class CallFragments:
     def add(self, index: object, call_id: str | None, name: str | None, arguments: object, extra: object) -> None:
         group = self._at.get(index)
         if group is None or (call_id and call_id != group.id) or (name and name != group.name):
-            group = self._at[index] = self._find(group, index, call_id or "", name or "")
+            group = self._at[index] = self._find(group, index, str(call_id or ""), name or "")
         if extra:
             group.extra = extra
         if name:
@@ -63,7 +67,7 @@ class CallFragments:
             groups = sorted(groups, key=lambda group: int(str(group.index)))
         found = [
             (ToolCall(id=group.id, name=group.name, arguments=arguments), None if position else group.extra)
-            for group in _with_strays_joined(groups)
+            for group in _with_parts_joined(_with_strays_joined(groups))
             for position, arguments in enumerate(_arguments_of(group))
         ]
         kept = set(map(id, distinct([call for call, _ in found])))
@@ -91,9 +95,10 @@ class CallFragments:
 
 
 def distinct(calls: Sequence[ToolCall]) -> list[ToolCall]:
-    """Without the repeats of a call under its id, and without its placeholders and unfinished copies."""
-    if len({call.id for call in calls}) == len(calls):
+    """Without the repeats of a call under its id or under none, and without its placeholders and unfinished copies."""
+    if len({call.id for call in calls if call.id}) == len(calls):
         return list(calls)
+    identified = {(name, _key(call.arguments)) for call in calls if call.id for name in (call.name, "")}
     texts: dict[tuple[str, str], list[str]] = {}
     for call in calls:
         texts.setdefault((call.id, call.name), []).append(call.arguments)
@@ -101,7 +106,8 @@ def distinct(calls: Sequence[ToolCall]) -> list[ToolCall]:
     kept = []
     for call in calls:
         if not call.id:
-            kept.append(call)
+            if (call.name, _key(call.arguments)) not in identified:
+                kept.append(call)
         elif call.arguments in (left := meant[call.id, call.name]):
             left.remove(call.arguments)
             kept.append(call)
@@ -131,14 +137,33 @@ def _with_strays_joined(groups: Sequence[_Group]) -> Iterator[_Group]:
     yield from [last] if last else ()
 
 
+def _with_parts_joined(groups: Iterable[_Group]) -> list[_Group]:
+    """Some servers give each fragment the name and a new id or index. They are one call if only together whole."""
+    joined: list[_Group] = []
+    for group in groups:
+        joined.append(group)
+        if not group.text.rstrip().endswith("}") or _is_whole(group):
+            continue
+        pieces: list[str] = []
+        for count, first in enumerate(takewhile(lambda each: each.name == joined[-1].name, reversed(joined)), 1):
+            pieces[:0] = first.pieces
+            if first.text.lstrip().startswith("{") and _meaning("".join(pieces)) is not None:
+                first.pieces = pieces
+                joined[-count:] = [first]
+                if len(joined) > 1 and not (head := joined[-2]).pieces and head.name == first.name:
+                    head.pieces = joined.pop().pieces  # the opening fragment, which had only the name
+                break
+    return joined
+
+
 def _is_whole(group: _Group) -> bool:
-    return _meaning("".join(group.pieces)) is not None
+    return _meaning(group.text) is not None
 
 
 def _arguments_of(group: _Group) -> list[str]:
     """One text for each call in the group. What cannot be read for certain stays as it is, for the model to mend."""
-    text = "".join(group.pieces)
-    if len(group.pieces) < 2 or _meaning(text) is not None:
+    text = group.text
+    if not text.strip() or _meaning(text) is not None:
         return [text if text.strip() else "{}"]
     offsets = [0, *accumulate(map(len, group.pieces))]
     openings = [at for offset in offsets if text.startswith("{", at := _next_word(text, offset))]
@@ -154,7 +179,11 @@ def _arguments_of(group: _Group) -> list[str]:
         if _squeezed(part) not in _PLACEHOLDERS:
             since = at + len(part)
     meant = _meant(list(parts.values()))
-    return meant if all(_key(part) in announced for part in meant[1:]) else [text]
+    if all(_key(part) in announced for part in meant[1:]):
+        return meant
+    # A server that parses as it goes closes each snapshot.
+    growing = all(later.startswith(part.rstrip('"]} ')) and len(later) > len(part) for part, later in pairwise(meant))
+    return meant[-1:] if growing else [text]
 
 
 def _split(text: str, openings: list[int], named: set[int]) -> Iterator[tuple[int, str]]:
@@ -208,7 +237,9 @@ def _key(text: str) -> str:
 def _meaning(text: str) -> str | None:
     """The same for two spellings of one JSON value; None for what is no JSON."""
     try:
-        return json.dumps(json.loads(text, parse_float=_number), sort_keys=True)
+        value = json.loads(text, parse_float=_number)
+        # A tool takes arguments that are encoded once more for the same.
+        return (isinstance(value, str) and _meaning(value)) or json.dumps(value, sort_keys=True)
     except (ValueError, RecursionError):
         return None
 
