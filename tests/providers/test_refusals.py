@@ -32,6 +32,9 @@ WORDINGS = {
         (400, "Budget has been exceeded! Current cost: 10.1, Max budget: 10.0"),
         (400, "Access denied: the account is in arrears"),
         (429, "You have reached your monthly spending limit"),
+        (403, "Your newly created team doesn't have any credits yet"),
+        (403, "Your trial is over, please add a payment method"),
+        (429, "You've hit your usage limit. Upgrade your plan"),
     ],
     "rate_limited": [
         (429, "Rate limit reached on tokens per min. Please try again in 2s, or recharge to raise your tier."),
@@ -39,6 +42,9 @@ WORDINGS = {
         (429, "Too many tokens, please wait before trying again."),
         (429, "This request would exceed the rate limit of 20,000 input tokens per minute"),
         (429, "You exceeded your current quota, please check your plan and billing details. Please retry in 20s"),
+        (429, "Too many requests. Top up your account to raise your limits."),
+        (429, "Concurrency limit reached. Recharge to upgrade your tier"),
+        (429, "Rate limited. No credits were charged for this request."),
         (429, "Resource has been exhausted (e.g. check quota)."),
     ],
     "bad_key": [
@@ -47,6 +53,7 @@ WORDINGS = {
         (403, "The security token included in the request is expired"),
         (403, "Your key was flagged as leaked"),
         (401, "No such user"),
+        (403, "Invalid API key. Check your key, or top up"),
     ],
     "server_error": [
         (500, "context deadline exceeded"),
@@ -57,6 +64,9 @@ WORDINGS = {
         (400, "max_tokens: 32000 > 8192, which is the maximum allowed number of output tokens"),
         (400, "The maximum tokens you requested exceeds the model limit of 8192"),
         (400, "Invalid 'messages[1].tool_calls[0].id': string too long. Expected a string with maximum length 40"),
+        (400, "Invalid schema for function 'login': 'api_key' is missing from required"),
+        (400, "Invalid message: {'role': 'tool', 'content': 'Insufficient funds in account 7'}"),
+        (400, "messages.2: 'my invoice is overdue' is not a list"),
         (400, "thinking.budget_tokens must not exceed max_tokens"),
         (403, "This model requires moderation. Your input was flagged for harassment"),
     ],
@@ -66,6 +76,25 @@ WORDINGS = {
 @pytest.mark.parametrize(("kind", "status", "words"), [(kind, *each) for kind in WORDINGS for each in WORDINGS[kind]])
 def test_an_error_is_classed_by_what_it_says(kind, status, words):
     assert status_fault(status, {"error": {"message": words}}, {}, 0).kind == kind
+
+
+LONG = "prompt is too long"
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        ({"errors": [{"message": LONG, "code": 5021}], "success": False}, LONG),
+        ({"base_resp": {"status_code": 2013, "status_msg": LONG}}, LONG),
+        ({"error": {"error": {"errorMessage": LONG}}}, LONG),
+        ({"error": True, "message": LONG}, LONG),
+        ({"error": "Bad Request", "message": LONG}, f"Bad Request: {LONG}"),
+        ({"detail": [{"loc": ["body", 0], "msg": LONG, "input": {"message": "No credit"}}]}, f"body.0: {LONG}"),
+    ],
+)
+def test_an_error_is_read_in_any_envelope(body, said):
+    refusal = status_fault(400, body, {}, 0)
+    assert (refusal.kind, refusal.message) == ("context_overflow", f"HTTP 400: {said}")
 
 
 @pytest.mark.parametrize(

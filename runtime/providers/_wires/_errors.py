@@ -6,7 +6,7 @@ Every server has its own wording. So a rule looks for a subject and a complaint 
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runtime.providers._wire import Blame, Fault
@@ -25,18 +25,22 @@ def _any(*patterns: str) -> re.Pattern[str]:
     return re.compile("|".join(patterns))
 
 
-# These three read an error in lower case, with spaces for underscores.
+# These read an error in lower case, with spaces for underscores.
 _NO_MONEY = _any(
     _near(
         r"\b(balance|credits?|funds|budget(?! tokens)|(spend|spending|cost|billing) (hard )?(limit|cap))\b",
-        r"insufficient|exhausted|exceed|reached|deplet|too low|not enough|\b(no|out of|used up|negative|empty)\b",
+        r"insufficient|exhausted|exceed|reached|deplet|too low|not enough|\b(no|out of|used (up|all)|negative|empty)\b",
     ),
     r"insufficient (\w+ )?quota|billing (not active|error|hard limit)|credit balance|key limit exceeded",
-    r"reached your specified (workspace )?api usage limits|payment required|arrear|overdue|\b(recharge|top.up)\b",
+    r"reached your specified (workspace )?api usage limits|payment required|arrear|overdue",
     r"(enable|activate) billing|billing (to be enabled|is (disabled|not enabled))|余额不足|欠费",
     _near(r"monthly (\w+ )?(limit|quota)", r"exceed|reached|exhausted"),
 )
-_PASSING_LIMIT = _any(r"per.(second|min)|\b[rt]p[sm]\b|rate.?limit (reached|exceeded)|(try again|retry) (in|after) \d")
+_OF_MONEY = _any(r"\b(recharge|top.up|credits?|balance|billing|payment|trial|free tier|usage limit)\b")
+_PASSING_LIMIT = _any(
+    r"per.(second|min)|\b[rt]p[sm]\b|rate.?limit( reached| exceeded|ed)|(try again|retry) (in|after) \d"
+)
+_OF_A_RATE = _any(r"\brate|too many requests|concurren|quota")
 _NAMED_NO_MONEY = _any(r"insufficient quota|billing|credit balance|spend limit|usage limits")
 _TOO_LONG = _any(
     r"context length exceeded|exceed context size|request too large|(prompt|input) is too long",
@@ -75,6 +79,7 @@ _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3})+|\d{3,9})(?![\w-]|\.\d)( \(
 _CONVERSATION = _any(  # but not the words of a validator, or the keys of an error that a gateway quotes
     r"\b(messages|contents?|roles?)\b|\b(message|input)\b(?!['\"]\s*:| should)|tool.(call|use|result)|function.call"
 )
+_A_PLACE_IN_THE_REQUEST = _any(r"\b(messages|input|contents|tools)(\[|\.)\d|for function|['\"](role|content)['\"]:")
 _NOT_THE_CONVERSATION = _any(
     _near(
         r"\b(model|deployment)(?![a-z'])", r"not.?found|not exist|unknown|invalid model|no such|decommission", gap=60
@@ -85,6 +90,8 @@ _NOT_THE_CONVERSATION = _any(
 _PLAIN_WORDS = ("model", "text", "tools", "stream", "store", "include", "thinking", "reasoning", "user", "stop")
 _CONVERSATION_FIELDS = ("messages", "input", "system", "instructions")
 
+_PROSE_FIELD = re.compile(r"(message|msg|detail|error|description|title|reason|^loc)s?$", re.IGNORECASE)
+_DEEPEST_READ = 8
 _UNAVAILABLE = (502, 503, 504, 529)
 _STATUS_OF_CODE = {
     "invalid_request_error": 400,
@@ -153,11 +160,13 @@ def _is_about_the_cap(said: str) -> bool:
 def _classify(status: int, codes: list[str], message: str) -> tuple[str, Blame | None]:
     written = " ".join([*codes, message[:_LONGEST_READ]]).lower()
     said = written.replace("_", " ")
-    if status == 402 or _is_out_of_money(status, said):
+    # Such an error quotes the request, and a tool's name or result may speak of money or of keys.
+    quotes = status in (400, 422) and _A_PLACE_IN_THE_REQUEST.search(written)
+    if status == 402 or (not quotes and _is_out_of_money(status, said)):
         return "out_of_money", None
     if status in (400, 403, 422, 451) and _FILTERED.search(said):
         return "bad_request", "filter"
-    if status in (401, 403) or (status in (400, 422) and _WRONG_KEY.search(said)):
+    if status in (401, 403) or (status in (400, 422) and not quotes and _WRONG_KEY.search(said)):
         return "bad_key", None
     if status == 413 or _TOO_LONG.search(said):
         return "context_overflow", None
@@ -175,7 +184,9 @@ def _classify(status: int, codes: list[str], message: str) -> tuple[str, Blame |
 def _is_out_of_money(status: int, said: str) -> bool:
     """A rate limit's message often ends by offering more credit, and a gateway's 5xx may speak of a retry budget."""
     if not (found := _NO_MONEY.search(said)):
-        return False
+        # In words that nobody has seen: it speaks of money, and of no other cause.
+        other_causes = (_PASSING_LIMIT, _OF_A_RATE, _WRONG_KEY, _FILTERED) if status == 429 else (_WRONG_KEY, _FILTERED)
+        return status in (403, 429) and bool(_OF_MONEY.search(said)) and not any(c.search(said) for c in other_causes)
     if status >= 500:
         return bool(_NAMED_NO_MONEY.search(found[0]) or re.search("balance|credit", found[0]))
     return "insufficient quota" in said or not _PASSING_LIMIT.search(said) or "balance" in found[0]
@@ -185,16 +196,28 @@ def _read(body: Any) -> tuple[list[str], str]:
     """The error's codes, the most specific first, and its message."""
     if isinstance(body, list) and body:
         body = body[0]
-    if isinstance(body, dict):
-        body = body.get("error") or body
+    if isinstance(body, dict) and isinstance(body.get("error"), dict):
+        body = body["error"] or body
     if not isinstance(body, dict):
         text = str(body or "")
         return [], "an HTML page" if text.lstrip().startswith("<") else text
     details = body.get("details")
     codes = (details.get("error_code") if isinstance(details, dict) else None, body.get("code"), body.get("type"))
-    message = str(body.get("message") or body.get("Message") or body.get("detail") or body.get("msg") or "")
+    message = ": ".join(dict.fromkeys(_prose(body)))
     if isinstance(parameter := body.get("param"), str) and parameter not in message:
         message += f" (parameter: {parameter})"
     if isinstance(metadata := body.get("metadata"), dict) and metadata.get("raw"):  # OpenRouter's own says nothing
         message += f": {metadata['raw']}"
     return [str(code) for code in codes if code], message
+
+
+def _prose(node: object, field: str = "", depth: int = 0) -> Iterator[str]:
+    """The texts that explain an error, wherever its envelope keeps them. A validator's `input` is our own request."""
+    if isinstance(node, str):
+        if node and _PROSE_FIELD.search(field):
+            yield node
+    elif field == "loc" and isinstance(node, list):
+        yield ".".join(map(str, node))
+    elif isinstance(node, dict | list) and depth < _DEEPEST_READ and field != "input":
+        for name, each in node.items() if isinstance(node, dict) else ((field, each) for each in node):
+            yield from _prose(each, name, depth + 1)
