@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from actors import Ref, StartFailed
@@ -21,7 +22,7 @@ from runtime.events import EventBus
 from runtime.journal import Journal, open_journal
 from runtime.providers import Admission, Providers
 from runtime.sessions import Sessions
-from runtime.tools import Toolbox
+from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
 CHILDREN = system_key("children")
@@ -71,7 +72,8 @@ async def running_tree(
             opening = open_journal(config.journal, folder, registry, now=clock.now, threaded=parts.threaded)
             owned = await stack.enter_async_context(opening)
             journal, storage = owned, [owned.child_spec()]
-        providers = Providers(config.providers, registry, parts.admission)
+        load = partial(import_object, search_path=config.folder)
+        providers = Providers(config.providers, registry, parts.admission, load=load)
         toolbox = Toolbox(config.mcp, registry, config.folder)
         day = parts.day or DayBudget(journal, clock)
         services = Services(

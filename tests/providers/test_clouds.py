@@ -14,6 +14,7 @@ from urllib.parse import parse_qsl
 import pytest
 from pydantic import ValidationError
 
+from runtime import Runtime
 from runtime._keys import system_key
 from runtime.config import load_config
 from runtime.errors import UsageError
@@ -116,6 +117,16 @@ async def test_a_config_names_a_key_function_or_a_file_beside_it(start, server, 
     assert keys_seen(server) == [KEY]
     with pytest.raises(UsageError, match="api_key_file cannot be read"):
         providers.check("q/m")
+
+
+async def test_a_key_function_beside_the_config_is_used_even_if_its_modules_name_is_taken(server, tmp_path):
+    (tmp_path / "secrets.py").write_text(f"def fetch():\n    return {KEY!r}")
+    server.provider(CHAT, says(CHAT))
+    table = f'[providers.p]\nbase_url = "{server.url}"\napi_key_function = "secrets:fetch"'
+    (file := tmp_path / "beamtree.toml").write_text(f'[runtime]\nmodel = "p/m"\n{table}')
+    async with Runtime(config=file) as rt:
+        await rt.complete("hello")
+    assert keys_seen(server) == [KEY]
 
 
 async def test_anthropics_auth_token_serves_when_there_is_no_key(start, server, monkeypatch):
