@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import re
+
 from runtime.model import Reasoning, Reply
 
 _OPEN, _CLOSE = "<think>", "</think>"
+_CLOSING_LINE = re.compile(rf"^{_CLOSE}$", re.MULTILINE)
 THINK_TAGS = "think_tags"
 """The type of the reasoning block that keeps the text, tags and all."""
 
@@ -43,7 +46,8 @@ class ThinkFilter:
 
 def without_think_tags(reply: Reply, model: str) -> Reply:
     """The reply with its leading reasoning out of the text. A finished answer whose tag is never closed is left."""
-    whole = text = reply.message.text
+    whole = reply.message.text
+    text = _after_unopened(whole)
     while (start := text.lstrip()).startswith(_OPEN) and (_CLOSE in start or reply.stop != "end"):
         text = start.partition(_CLOSE)[2].lstrip()
     if len(text) == len(whole):
@@ -52,3 +56,11 @@ def without_think_tags(reply: Reply, model: str) -> Reply:
     if reply.message.tool_calls:  # such models want it back, but only within a tool loop
         reasoning += (Reasoning(model=model, block={"type": THINK_TAGS, "value": whole[: len(whole) - len(text)]}),)
     return reply.model_copy(update={"message": reply.message.model_copy(update={"text": text, "reasoning": reasoning})})
+
+
+def _after_unopened(text: str) -> str:
+    """Some chat templates put the opening tag in the prompt. A closing tag in a sentence or in code is the answer's."""
+    if _CLOSE not in text or not (found := _CLOSING_LINE.search(text)):
+        return text
+    before = text[: found.start()]
+    return text if _OPEN in before or before.count("```") % 2 else text[found.end() :].lstrip()

@@ -4,7 +4,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from pydantic import BaseModel
 
@@ -108,10 +108,24 @@ async def test_reasoning_in_tags_is_no_part_of_the_answer_or_its_stream(start, t
     assert reply.message.text == watcher.seen == answer
 
 
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("Hm, so.\n</think>\n\nYes.", "Yes."),
+        ("It ends with </think>\nthere.", None),
+        ("Add this:\n```\n</think>\n```", None),
+        ("Like so:\n<think>\n</think>\nDone.", None),
+    ],
+)
+async def test_reasoning_whose_opening_tag_was_in_the_prompt_is_no_part_of_the_answer(start, text, answer):
+    assert (await (await start(p={"wire": Timed(text)})).complete("p", ask())).message.text == (answer or text)
+
+
 @given(
     st.lists(st.sampled_from(["<think>", "</think>", "<", "think>", " ", "\n", "a"])).map("".join), st.integers(1, 9)
 )
 def test_the_stream_and_the_reply_agree_however_the_tags_are_split(text, size):
+    assume("</think>" not in text.partition("<think>")[0])  # a stream cannot know that it began inside the tags
     opening, streamed = ThinkFilter(), ""
     for at in range(0, len(text), size):
         streamed += text[at : at + size] if opening.done else opening.feed(text[at : at + size])
