@@ -57,7 +57,7 @@ class AdaptiveRate:
         self._catching_up_until = -math.inf
 
     @property
-    def rate(self) -> float:
+    def per_second(self) -> float:
         return self._bucket.rate
 
     def trust(self, rate: float) -> None:
