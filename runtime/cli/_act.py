@@ -13,80 +13,80 @@ from runtime.control import operations as ops
 
 from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
-from ._place import Place
+from ._paths import Paths
 from ._terminal import note, one_line, out
 
 
-async def kill(place: Place, key: str) -> None:
-    await _do(place, ops.Kill(key))
+async def kill(paths: Paths, key: str) -> None:
+    await _do(paths, ops.Kill(key))
 
 
-async def restart(place: Place, key: str) -> None:
-    await _do(place, ops.Restart(key))
+async def restart(paths: Paths, key: str) -> None:
+    await _do(paths, ops.Restart(key))
 
 
-async def cancel(place: Place, id: str, offline: bool) -> None:
+async def cancel(paths: Paths, id: str, offline: bool) -> None:
     async with AsyncExitStack() as stack:
         try:
-            runtime: Operations = await stack.enter_async_context(Client(place.state_dir))
+            runtime: Operations = await stack.enter_async_context(Client(paths.state_dir))
         except Exception as error:
             if kind_of(error) != "no_daemon":
                 raise
             if not offline:
                 raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
-            runtime = await stack.enter_async_context(_at_a_standstill(place, id))
+            runtime = await stack.enter_async_context(_at_a_standstill(paths, id))
         status = (await runtime.perform(ops.Cancel(id)))["status"]
     out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
 
 
 @asynccontextmanager
-async def _at_a_standstill(place: Place, run: str) -> AsyncIterator[Operations]:
+async def _at_a_standstill(paths: Paths, run: str) -> AsyncIterator[Operations]:
     """A runtime that takes no step, since the run may be what brought the daemon down."""
     from runtime.daemon import host_for_command
 
-    async with place.offline() as journal:
+    async with paths.offline() as journal:
         await journal.perform(ops.Show(run))  # or a wrong state folder would be given a journal
-    async with host_for_command(place.load_config(), place.state_dir, note, works=False) as runtime:
+    async with host_for_command(paths.load_config(), paths.state_dir, note, works=False) as runtime:
         yield runtime
 
 
 async def send(
-    place: Place, text: str, session: str | None, role: str | None, key: str | None, run: str | None
+    paths: Paths, text: str, session: str | None, role: str | None, key: str | None, run: str | None
 ) -> None:
     if session is not None:
-        await _do(place, ops.Send(text, session, role))
+        await _do(paths, ops.Send(text, session, role))
     elif role is not None:
         raise CommandError(Status.USAGE, "--role goes with --session; name the session too")
     elif key is not None:
-        await _do(place, ops.Send(text, *_split(key)))
+        await _do(paths, ops.Send(text, *_split(key)))
     elif run is not None:
-        await _do(place, ops.Steer(run, text))
+        await _do(paths, ops.Steer(run, text))
 
 
-async def suppress(place: Place, target: str, session: str | None, reason: str | None, turns: int | None) -> None:
+async def suppress(paths: Paths, target: str, session: str | None, reason: str | None, turns: int | None) -> None:
     usual = ops.Suppress(*_locate(target, session))
-    await _do(place, replace(usual, reason=reason or usual.reason, turns=usual.turns if turns is None else turns))
+    await _do(paths, replace(usual, reason=reason or usual.reason, turns=usual.turns if turns is None else turns))
 
 
-async def release(place: Place, target: str, session: str | None) -> None:
-    await _do(place, ops.Release(*_locate(target, session)))
+async def release(paths: Paths, target: str, session: str | None) -> None:
+    await _do(paths, ops.Release(*_locate(target, session)))
 
 
-async def approve(place: Place, id: str, call: str | None) -> None:
-    await _do(place, ops.Approve(id, call))
+async def approve(paths: Paths, id: str, call: str | None) -> None:
+    await _do(paths, ops.Approve(id, call))
 
 
-async def deny(place: Place, id: str, call: str | None, reason: str) -> None:
-    await _do(place, ops.Deny(id, call, reason))
+async def deny(paths: Paths, id: str, call: str | None, reason: str) -> None:
+    await _do(paths, ops.Deny(id, call, reason))
 
 
-async def reload(place: Place) -> None:
-    await _do(place, ops.Reload())
+async def reload(paths: Paths) -> None:
+    await _do(paths, ops.Reload())
 
 
-async def stop(place: Place) -> None:
+async def stop(paths: Paths) -> None:
     """Returns once the state folder is free, so that a script can start the next daemon at once."""
-    async with Client(place.state_dir) as daemon:
+    async with Client(paths.state_dir) as daemon:
         pid = (await daemon.perform(ops.Health()))["pid"]
         try:
             await daemon.perform(ops.Stop())
@@ -110,8 +110,8 @@ async def _wait_exit(pid: int) -> None:
         await asyncio.sleep(0.05)
 
 
-async def _do(place: Place, operation: Operation[answers.Done]) -> None:
-    async with Client(place.state_dir) as daemon:
+async def _do(paths: Paths, operation: Operation[answers.Done]) -> None:
+    async with Client(paths.state_dir) as daemon:
         out(one_line((await daemon.perform(operation))["message"]))
 
 

@@ -23,7 +23,7 @@ from ._batch_file import BatchFile, Line
 from ._exit import CommandError, Status, command_error, kind_of
 from ._hosting import LEAVING, with_runtime
 from ._layout import count, duration, facts, spent
-from ._place import Place
+from ._paths import Paths
 from ._progress import narrate
 from ._request import UNFINISHED, finished, submit, task_group
 from ._terminal import JsonLines, is_interactive, one_line, styled, tell, tell_in_place
@@ -34,13 +34,13 @@ _FAILURES_TOLD = 5
 _BAR_WIDTH = 24
 
 
-async def batch(place: Place, file: Path, retry_failed: bool, **options: Any) -> Status:
+async def batch(paths: Paths, file: Path, retry_failed: bool, **options: Any) -> Status:
     lines = BatchFile(
         file, {name: value for name, value in options.items() if value is not None and value is not False}
     )
     job = _Batch(lines, retry_failed=retry_failed)
     try:
-        await with_runtime(place, job.run)
+        await with_runtime(paths, job.run)
     except asyncio.CancelledError:
         tell(f"beamtree: stopped after {job.tally.total:,} of {len(lines):,} lines; the same command does the rest")
         raise

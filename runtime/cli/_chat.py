@@ -15,7 +15,7 @@ from runtime.control import operations as ops
 
 from ._exit import Status
 from ._hosting import with_runtime
-from ._place import Place
+from ._paths import Paths
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
 from ._prompt import Prompt
 from ._request import abandon, finished, new_id, shortfalls, submit, task_group
@@ -26,12 +26,12 @@ _MAY_BE_JSON = re.compile(r"\s*(?:`{1,3}|```(?:j|js|jso|json)\s*|```\s+)?(?:\{|\
 _TOLD = (*ALWAYS_TOLD, *TOLD_IF_VERBOSE)
 
 
-async def chat(place: Place, role: str | None, team: str | None, session: str | None, **options: Any) -> Status:
+async def chat(paths: Paths, role: str | None, team: str | None, session: str | None, **options: Any) -> Status:
     role = DEFAULT_LEAD if role is None and team is None else role
     session = new_id("chat") if session is None else session
     if sys.stdin.isatty():
         tell(styled(f"{role or team}, in session {session}. Ctrl-C cancels a turn; Ctrl-D leaves.", dim=True))
-    return await with_runtime(place, _Chat({"role": role, "team": team, "session": session, **options}).run)
+    return await with_runtime(paths, _Chat({"role": role, "team": team, "session": session, **options}).run)
 
 
 class _Chat:

@@ -15,17 +15,17 @@ from ._events import event_line
 from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
-from ._place import Place
+from ._paths import Paths
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
 
 _WATCH_EVERY = 1.0
 _INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 
 
-async def dump(place: Place, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
+async def dump(paths: Paths, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
     wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
     try:
-        await _dump(place.offline() if offline else Client(place.state_dir), wanted, json=json, watch=watch)
+        await _dump(paths.offline() if offline else Client(paths.state_dir), wanted, json=json, watch=watch)
     except Exception as error:
         if kind_of(error) != "no_daemon":
             raise
@@ -53,8 +53,8 @@ async def _watch_in_place(runtime: Operations, wanted: ops.Dump) -> None:
             await asyncio.sleep(_WATCH_EVERY)
 
 
-async def why(place: Place, key: str, prompts: bool, json: bool) -> None:
-    async with Client(place.state_dir) as daemon:
+async def why(paths: Paths, key: str, prompts: bool, json: bool) -> None:
+    async with Client(paths.state_dir) as daemon:
         answer = await daemon.perform(ops.Why(key if split_key(key) else await _slowest_in(daemon, key), prompts))
     out_json(answer) if json else out(*why_lines(answer))
 
@@ -74,8 +74,8 @@ async def _slowest_in(runtime: Operations, run: str) -> str:
     raise CommandError(Status.USAGE, f"run {run} has no agent at work ({report['status']}); `show` tells how it stands")
 
 
-async def dead_letters(place: Place, json: bool) -> None:
-    async with Client(place.state_dir) as daemon:
+async def dead_letters(paths: Paths, json: bool) -> None:
+    async with Client(paths.state_dir) as daemon:
         answer = await daemon.perform(ops.DeadLetters())
     if json:
         out_json(answer)

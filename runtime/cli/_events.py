@@ -8,12 +8,12 @@ from runtime.control import Client, answers
 from runtime.control import operations as ops
 
 from ._layout import facts, spent
-from ._place import Place
+from ._paths import Paths
 from ._terminal import one_line, out, out_json, styled
 
 
 async def events(
-    place: Place,
+    paths: Paths,
     follow: bool,
     session: str | None,
     run: str | None,
@@ -24,7 +24,7 @@ async def events(
 ) -> None:
     wanted = ops.Events(session, run, key, tuple(name.strip() for each in types for name in each.split(",")), limit)
     show = out_json if json else lambda event: out(event_line(event))
-    async with Client(place.state_dir) as daemon:
+    async with Client(paths.state_dir) as daemon:
         if not follow:
             for event in (await daemon.perform(wanted))["events"]:
                 show(event)

@@ -10,15 +10,15 @@ from runtime.control import operations as ops
 
 from ._exit import kind_of
 from ._layout import duration, failure, moment, money, status, table, tokens_in
-from ._place import Place
+from ._paths import Paths
 from ._report import markdown_lines, mermaid_lines, tree_lines
 from ._terminal import one_line, out, out_json
 
 A = TypeVar("A")
 
 
-async def runs(place: Place, json: bool, **filters: Any) -> None:
-    answer = await _read(place, ops.Runs(**filters))
+async def runs(paths: Paths, json: bool, **filters: Any) -> None:
+    answer = await _read(paths, ops.Runs(**filters))
     if json:
         out_json(answer)
     elif answer["runs"]:
@@ -28,22 +28,22 @@ async def runs(place: Place, json: bool, **filters: Any) -> None:
         out("no runs")
 
 
-async def show(place: Place, id: str, form: str | None) -> None:
-    report = await _read(place, ops.Show(id))
+async def show(paths: Paths, id: str, form: str | None) -> None:
+    report = await _read(paths, ops.Show(id))
     if form == "json":
         out_json(report)
     else:
         out(*{"mermaid": mermaid_lines, "markdown": markdown_lines, None: tree_lines}[form](report))
 
 
-async def _read(place: Place, operation: Operation[A]) -> A:
+async def _read(paths: Paths, operation: Operation[A]) -> A:
     try:
-        async with Client(place.state_dir) as daemon:
+        async with Client(paths.state_dir) as daemon:
             return await daemon.perform(operation)
     except Exception as error:
         if kind_of(error) not in ("no_daemon", "daemon_gone", "loop_blocked"):
             raise
-    async with place.offline() as journal:
+    async with paths.offline() as journal:
         return await journal.perform(operation)
 
 

@@ -18,7 +18,7 @@ from runtime.control import Client, Operations
 from runtime.control import operations as ops
 
 from ._exit import CommandError, Status, kind_of
-from ._place import Place
+from ._paths import Paths
 from ._terminal import note
 
 T = TypeVar("T")
@@ -34,29 +34,29 @@ class _TryAgain(Exception):
     """The state folder is changing hands."""
 
 
-async def with_runtime(place: Place, work: Work[T], *, daemon_only: bool = False) -> T:
+async def with_runtime(paths: Paths, work: Work[T], *, daemon_only: bool = False) -> T:
     """Call `work` with a runtime's operations; again if its host leaves or freezes, so it must be able to carry on."""
-    if place.config_file and not place.config_file.exists():
-        place.load_config()  # raises; a daemon's config must not quietly stand in for a misspelt one
+    if paths.config_file and not paths.config_file.exists():
+        paths.load_config()  # raises; a daemon's config must not quietly stand in for a misspelt one
     loop = asyncio.get_running_loop()
     if task := asyncio.current_task():
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
     try:
-        return await _as_guest_or_host(place, work, daemon_only=daemon_only)
+        return await _as_guest_or_host(paths, work, daemon_only=daemon_only)
     finally:
         loop.remove_signal_handler(signal.SIGTERM)  # one that reaches a closing loop prints a traceback
 
 
-async def _as_guest_or_host(place: Place, work: Work[T], *, daemon_only: bool) -> T:
+async def _as_guest_or_host(paths: Paths, work: Work[T], *, daemon_only: bool) -> T:
     loop = asyncio.get_running_loop()
     held_since = None
     while True:
         try:
             async with AsyncExitStack() as stack:
-                if holder := await _connect(place, stack, required=daemon_only):
+                if holder := await _connect(paths, stack, required=daemon_only):
                     held_since = None
-                    return await _as_guest(place, holder, work, daemon_only=daemon_only)
-                return await work(await _host(place, stack))
+                    return await _as_guest(paths, holder, work, daemon_only=daemon_only)
+                return await work(await _host(paths, stack))
         except _TryAgain as again:
             held_since = held_since or loop.time()
             if again.__cause__ and loop.time() - held_since > _PATIENCE:
@@ -64,33 +64,33 @@ async def _as_guest_or_host(place: Place, work: Work[T], *, daemon_only: bool) -
             await asyncio.sleep(_POLL)
 
 
-async def _connect(place: Place, stack: AsyncExitStack, *, required: bool) -> Client | None:
+async def _connect(paths: Paths, stack: AsyncExitStack, *, required: bool) -> Client | None:
     try:
-        return await stack.enter_async_context(Client(place.state_dir))
+        return await stack.enter_async_context(Client(paths.state_dir))
     except Exception as error:
         if required or kind_of(error) not in LEAVING:
             raise
         return None
 
 
-async def _as_guest(place: Place, holder: Client, work: Work[T], *, daemon_only: bool) -> T:
+async def _as_guest(paths: Paths, holder: Client, work: Work[T], *, daemon_only: bool) -> T:
     is_daemon = False
     try:
         health = await holder.perform(ops.Health())
         is_daemon = not health["temporary"]
         if daemon_only and not is_daemon:
             raise CommandError(Status.NO_DAEMON, "--detach needs a daemon; start one with `beamtree serve`")
-        if not _same_file(health["config"], place.config_file):
+        if not _same_file(health["config"], paths.config_file):
             if not is_daemon:
-                await _wait_until_gone(place, holder)
-            elif place.config_file:
+                await _wait_until_gone(paths, holder)
+            elif paths.config_file:
                 theirs = health["config"] or "no config file"
-                note(f"the daemon does the work, with {theirs} and not {place.config_file}")
+                note(f"the daemon does the work, with {theirs} and not {paths.config_file}")
         return await _outlasting_blockages(holder, work)
     except Exception as error:
         if kind_of(error) == "missing_key":
             raise CommandError(
-                Status.USAGE, f"{error} for the process that holds {place.state_dir}, and start that again"
+                Status.USAGE, f"{error} for the process that holds {paths.state_dir}, and start that again"
             ) from None
         # A daemon's place is not taken: it was stopped on purpose, or is about to be started again.
         if is_daemon or kind_of(error) not in LEAVING:
@@ -112,21 +112,21 @@ async def _outlasting_blockages(holder: Client, work: Work[T]) -> T:
         await asyncio.sleep(_POLL)
 
 
-async def _wait_until_gone(place: Place, holder: Client) -> None:
+async def _wait_until_gone(paths: Paths, holder: Client) -> None:
     """Ends by raising "daemon_gone". That command's roles and models are not the ones that this one was given."""
-    busy = f"a command with another config holds {place.state_dir}"
+    busy = f"a command with another config holds {paths.state_dir}"
     note(f"waiting, since {busy}; give this one its own --state-dir to go ahead")
     while True:
         await asyncio.sleep(_POLL)
         await holder.perform(ops.Health())
 
 
-async def _host(place: Place, stack: AsyncExitStack) -> Operations:
+async def _host(paths: Paths, stack: AsyncExitStack) -> Operations:
     from runtime.daemon import host_for_command
 
-    config = place.load_config()
+    config = paths.load_config()
     try:
-        return await stack.enter_async_context(host_for_command(config, place.state_dir, note))
+        return await stack.enter_async_context(host_for_command(config, paths.state_dir, note))
     except Exception as error:
         if kind_of(error) in _HELD:
             raise _TryAgain from error

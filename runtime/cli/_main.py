@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ._arguments import parse
 from ._exit import CommandError, Status, command_error
-from ._place import Place
+from ._paths import Paths
 from ._terminal import one_line, results_apart, tell
 
 
@@ -28,10 +28,10 @@ def main(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> Status:
     options = parse(arguments)
     module, name = options.pop("command")
-    place = Place(options.pop("config"), options.pop("state_dir"))
+    paths = Paths(options.pop("config"), options.pop("state_dir"))
     command = getattr(importlib.import_module(f"runtime.cli.{module}"), name)
     with results_apart():
-        status: Status | None = asyncio.run(command(place, **options))
+        status: Status | None = asyncio.run(command(paths, **options))
     return status or Status.DONE
 
 

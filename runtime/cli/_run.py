@@ -17,7 +17,7 @@ from ._chaos import Chaos
 from ._exit import CommandError, Status, kind_of
 from ._hosting import with_runtime
 from ._layout import duration, facts, spent, status
-from ._place import Place
+from ._paths import Paths
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
 from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import is_interactive, note, one_line, out, out_json, out_text, results, styled, tell
@@ -29,21 +29,21 @@ _MAX_TASK_BYTES = 16 * 2**20
 
 
 async def run(
-    place: Place, task: str, id: str | None, detach: bool, json: bool, verbose: bool, chaos: bool, **options: Any
+    paths: Paths, task: str, id: str | None, detach: bool, json: bool, verbose: bool, chaos: bool, **options: Any
 ) -> Status:
     if detach and (verbose or chaos):
         raise CommandError(Status.USAGE, "--verbose and --chaos need to watch the run; leave out --detach")
     request = ops.Submit(_read_task(task), id=new_id() if id is None else id, **options)
     if detach:
         result = await with_runtime(
-            place, lambda daemon: _hand_in(daemon, request, named=id is not None), daemon_only=True
+            paths, lambda daemon: _hand_in(daemon, request, named=id is not None), daemon_only=True
         )
         out_json(result) if json else out(one_line(result["id"]))
         return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
     live = not json and is_interactive(results()) and is_interactive(sys.stderr)
     watcher = _Watcher(request, named=id is not None, verbose=verbose, live=live, chaos=chaos)
     try:
-        result = await with_runtime(place, watcher.run)
+        result = await with_runtime(paths, watcher.run)
     except Exception as error:
         if kind_of(error) not in ("daemon_gone", "stopped"):
             raise

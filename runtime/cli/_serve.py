@@ -10,14 +10,14 @@ from runtime.daemon import run_daemon
 from runtime.providers import Providers
 
 from ._exit import CommandError, Status
-from ._place import Place
+from ._paths import Paths
 
 
-async def serve(place: Place, http: str | None, model: str | None, workers: int | None) -> Status:
+async def serve(paths: Paths, http: str | None, model: str | None, workers: int | None) -> Status:
     if workers == 0:
         raise CommandError(Status.USAGE, "--workers must be at least 1; leave it out to work in this process")
     listening = {} if http is None else {"enabled": True, **_address(http)}
-    config = place.load_config()
+    config = paths.load_config()
     if model is not None:
         Providers(config.providers, Registry()).model_settings(model)  # a typo would fail every run that resumes
     config = config.model_copy(update={"http": config.http.model_copy(update=listening)})
@@ -25,11 +25,11 @@ async def serve(place: Place, http: str | None, model: str | None, workers: int 
         cluster = (config.cluster or ClusterSettings()).model_copy(update={"workers": workers})
         config = config.model_copy(update={"cluster": cluster})
     if config.cluster is None:
-        stopped = await run_daemon(config, place.state_dir, model)
+        stopped = await run_daemon(config, paths.state_dir, model)
     else:
         from runtime.cluster import open_cluster
 
-        stopped = await run_daemon(config, place.state_dir, model, open_cluster)
+        stopped = await run_daemon(config, paths.state_dir, model, open_cluster)
     return Status.DONE if stopped else Status.FAILED
 
 

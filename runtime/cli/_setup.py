@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from ._exit import CommandError, Status
 from ._layout import count
-from ._place import DEFAULT_CONFIG, Place
+from ._paths import DEFAULT_CONFIG, Paths
 from ._terminal import one_line, out, tell
 
 
-async def init(place: Place) -> None:
-    file = place.config_file or DEFAULT_CONFIG
+async def init(paths: Paths) -> None:
+    file = paths.config_file or DEFAULT_CONFIG
     try:
         with file.open("xb") as config:
             config.write(files("runtime.config").joinpath("starter.toml").read_bytes())
@@ -22,10 +22,10 @@ async def init(place: Place) -> None:
     out(one_line(f"wrote {file}"))
 
 
-async def check(place: Place) -> None:
+async def check(paths: Paths) -> None:
     from runtime.config import load_config, unmet_needs
 
-    file = place.config_file or DEFAULT_CONFIG
+    file = paths.config_file or DEFAULT_CONFIG
     config = load_config(file)
     # Not failures: the file may be checked where the keys are not.
     tell(*(one_line(f"beamtree: {file}: warning: {need}") for need in unmet_needs(config)))

@@ -17,7 +17,7 @@ _FOR_ANSWERS = 0.01  # a commit takes less, and a permit may take any time
 
 
 async def carry(link: Link, exchange: Callable[[int, bytes], Awaitable[bytes]]) -> None:
-    """The head's side. `exchange` reaches the worker's `Counterpart`; only its failure ends this."""
+    """The head's side. `exchange` reaches the worker's `WorkerEndpoint`; only its failure ends this."""
     out: list[asyncio.Future[bytes]] = []
     try:
         for number in itertools.count():
@@ -32,7 +32,7 @@ async def carry(link: Link, exchange: Callable[[int, bytes], Awaitable[bytes]]) 
             _ = call.cancel() or call.cancelled() or call.exception()  # a second failure is no news
 
 
-class Counterpart:
+class WorkerEndpoint:
     """The worker's side."""
 
     def __init__(self, link: Link) -> None:

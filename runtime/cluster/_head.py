@@ -19,7 +19,6 @@ from runtime._assembly import Parts
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
 from runtime._runtime import HostedRuntime
-from runtime.cluster._keeper import Keeper
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
@@ -27,6 +26,7 @@ from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
+from runtime.cluster._reassigner import Reassigner
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
@@ -102,7 +102,7 @@ class Head:
         # On a private Ray nobody competes for CPUs, and a replacement need not wait for a paused worker's.
         cpus = int(self._placement.remote)
         children: list[ChildSpec[Any]] = [member_spec(self._pool, n + 1, cpus) for n in range(self._placement.workers)]
-        children.append(ChildSpec(Keeper, system_key("keeper"), (self._pool,)))
+        children.append(ChildSpec(Reassigner, system_key("keeper"), (self._pool,)))
         return Supervisor.spec(system_key("cluster"), children, max_restarts=20)
 
     async def _wait_for_workers(self) -> None:

@@ -39,7 +39,7 @@ class Link:
 
     def __init__(self, served: object) -> None:
         self.runs = math.inf
-        """How many the worker had at its last pulse."""
+        """How many the worker had at its last heartbeat."""
         self._served = served
         self._outbox: list[tuple[int, int, str, Any]] = []
         self._due: asyncio.Future[None] | None = None

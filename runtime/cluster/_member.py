@@ -10,7 +10,7 @@ from typing import Any
 from actors import Actor, Reason
 from actors.lowlevel import log
 from runtime.cluster._exchange import carry
-from runtime.cluster._lender import Lender
+from runtime.cluster._head_service import HeadService
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Peer, Pool, member_key
 from runtime.cluster._process import STOP_SECONDS, Process
@@ -43,8 +43,8 @@ class Member(Actor):
         self._lease = pool.setup.config.journal.lease
         self._beat = beat_for(self._lease)
         self._waiting_on = "Ray, to find a node with a free CPU"
-        self._lender = Lender(f"worker-{number}", pool.tree.services, self._note_load)
-        self._peer = Peer(number, Process(cpus=cpus), self._lender.link)
+        self._service = HeadService(f"worker-{number}", pool.tree.services, self._note_load)
+        self._peer = Peer(number, Process(cpus=cpus), self._service.link)
 
     async def init(self) -> None:
         self.exit_stack.callback(self._leave)
@@ -69,7 +69,7 @@ class Member(Actor):
 
     def _leave(self) -> None:
         self._pool.remove(self._peer)
-        self._lender.close()
+        self._service.close()
         self._pool.lost.put_nowait(self._peer)
 
     def _work(self, work: Coroutine[Any, Any, None]) -> None:
@@ -87,7 +87,7 @@ class Member(Actor):
         if self._peer.identity is None:
             why = f"{self._peer.name} could not start: {error.message}"
             self._pool.fail(self._peer.number, type(error)(error.kind, why))
-        self._lender.close()
+        self._service.close()
         self.stop(Reason.of(type(error)(error.kind, error.message)))
 
     async def _join(self) -> None:
@@ -121,6 +121,6 @@ class Member(Actor):
         while self._peer.silence < self._lease:
             await asyncio.sleep(self._beat)
             self._peer.silence += self._beat
-            if why := self._lender.resignation:
+            if why := self._service.resignation:
                 raise BeamtreeError("worker_lost", f"{self._peer.name} has stopped: {why}")
         raise BeamtreeError("worker_lost", f"{self._peer.name} was silent for journal.lease, {self._lease:g} s")

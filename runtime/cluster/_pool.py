@@ -126,7 +126,7 @@ class Pool:
         peer = self.ready.get(owner or "") or self.sessions.get(session or "")
         if peer is None or peer not in self:
             peer = min(self.ready.values(), key=lambda each: (each.quiet, each.load))
-            peer.load += 1  # until its next pulse says
+            peer.load += 1  # until its next heartbeat says
         if session:
             self.sessions.put(session, peer)
         return peer

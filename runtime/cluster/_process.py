@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import RayError
 
-from runtime.cluster._exchange import Counterpart
+from runtime.cluster._exchange import WorkerEndpoint
 from runtime.cluster._link import LinkClosed, unwrap, wrap
 from runtime.cluster._worker import Worker
 from runtime.control import Operation
@@ -29,7 +29,7 @@ class BeamtreeWorker:
 
     def __init__(self) -> None:
         self._worker = Worker()
-        self._counterpart = Counterpart(self._worker.link)
+        self._endpoint = WorkerEndpoint(self._worker.link)
         self._loop = asyncio.new_event_loop()
         self._heard = threading.Event()
         threading.Thread(target=self._loop.run_forever, name="beamtree", daemon=True).start()
@@ -40,7 +40,7 @@ class BeamtreeWorker:
 
     def exchange(self, number: int, batch: bytes) -> bytes:
         self._heard.set()
-        return asyncio.run_coroutine_threadsafe(self._counterpart.exchange(number, batch), self._loop).result()
+        return asyncio.run_coroutine_threadsafe(self._endpoint.exchange(number, batch), self._loop).result()
 
     def stop(self) -> None:
         asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result()

@@ -48,7 +48,7 @@ class ToWorker(Protocol):
 
 
 class ToHead(Protocol):
-    async def pulse(self, runs: int) -> list[ProviderSnapshot]:
+    async def heartbeat(self, runs: int) -> list[ProviderSnapshot]:
         """Once a beat, with how many runs the worker has in hand."""
 
     def resign(self, why: str) -> None:

@@ -13,8 +13,8 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._merge import as_its_own, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
+from runtime.control import check_amounts
 from runtime.control import operations as ops
-from runtime.control._runs import check_amounts
 from runtime.errors import BeamtreeError, UsageError
 
 _REPEATABLE = (ops.Submit, ops.Wait, ops.Cancel)

@@ -16,9 +16,9 @@ from actors.lowlevel import log
 from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
-from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import Identity, ToHead, Topic, beat_for
+from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
@@ -38,7 +38,7 @@ class Worker:
         self.link = Link(self)
         self.config: Config | None = None
         """What it started with, once it has."""
-        self._admission = BorrowedAdmission(self.link)
+        self._admission = RemoteAdmission(self.link)
         self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
         self._stopping = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
@@ -61,12 +61,14 @@ class Worker:
             if config.journal.postgres_url() is None:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
-            parts = Parts(journal, self._admission, BorrowedPurse(self.link))
+            parts = Parts(journal, self._admission, RemoteBudget(self.link))
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
             self.config = config
-            self._pulsing = asyncio.create_task(self._pulse(self._runtime.tree, beat_for(config.journal.lease)))
+            self._heartbeats = asyncio.create_task(
+                self._send_heartbeats(self._runtime.tree, beat_for(config.journal.lease))
+            )
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
@@ -81,10 +83,10 @@ class Worker:
         self.link.cast(ToHead.resign, "it had not heard from the head for twice journal.lease")
         await self.stop()
 
-    async def _pulse(self, tree: Tree, beat: float) -> None:
+    async def _send_heartbeats(self, tree: Tree, beat: float) -> None:
         while tree.root.alive:
             self.link.runs = runs = len(tree.sessions.directory.runs)
-            self._admission.providers = await self.link.call(ToHead.pulse, runs)
+            self._admission.providers = await self.link.call(ToHead.heartbeat, runs)
             await asyncio.sleep(beat)
         if not self._stopping.is_set():
             self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")

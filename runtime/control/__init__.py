@@ -19,6 +19,7 @@ __all__ = [
     "Operation",
     "Operations",
     "answers",
+    "check_amounts",
     "control_spec",
     "exporting_spans",
     "operations",
@@ -29,6 +30,7 @@ _EXPORTS = {
     "_actor": "control_spec",
     "_local": "LocalOperations",
     "_offline": "OfflineOperations",
+    "_runs": "check_amounts",
     "_tracing": "exporting_spans tracing",
 }
 
@@ -36,6 +38,7 @@ if TYPE_CHECKING:
     from runtime.control._actor import control_spec
     from runtime.control._local import LocalOperations
     from runtime.control._offline import OfflineOperations
+    from runtime.control._runs import check_amounts
     from runtime.control._tracing import exporting_spans, tracing
 else:
     __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from runtime.cluster._exchange import Counterpart, carry
+from runtime.cluster._exchange import WorkerEndpoint, carry
 from runtime.control import Client
 from runtime.control import operations as ops
 from tests.support.cli import PATIENCE, Process, Project
@@ -52,11 +52,11 @@ async def until(look):
 @asynccontextmanager
 async def joined(head, worker):
     """Two ends of a link, in memory. Yields the batches that have set out, one for each call that Ray would make."""
-    calls, counterpart = [], Counterpart(worker)
+    calls, endpoint = [], WorkerEndpoint(worker)
 
     def exchange(number, batch):
         calls.append(batch)
-        return counterpart.exchange(number, batch)
+        return endpoint.exchange(number, batch)
 
     carrier = asyncio.create_task(carry(head, exchange))
     try:

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from runtime.cluster import _link
-from runtime.cluster._exchange import Counterpart, carry
+from runtime.cluster._exchange import WorkerEndpoint, carry
 from runtime.cluster._link import Link, LinkClosed
 from runtime.cluster._reporter import Reporter
 from runtime.errors import BeamtreeError, UsageError
@@ -86,13 +86,13 @@ async def test_commits_made_at_slightly_different_times_share_a_call():
 
 async def test_a_call_that_overtakes_the_one_before_it_is_delivered_after_it():
     head, far = Link(None), Far()
-    counterpart, batches = Counterpart(worker := Link(far)), []
+    endpoint, batches = WorkerEndpoint(worker := Link(far)), []
     for n in range(2):
         head.cast(Far.note, n)
         batches.append(head.take())
-    held = asyncio.create_task(counterpart.exchange(1, batches[1]))
+    held = asyncio.create_task(endpoint.exchange(1, batches[1]))
     await asyncio.sleep(1)
-    assert (await counterpart.exchange(0, batches[0]), far.heard, held.done()) == (b"", [0, 1], False)
+    assert (await endpoint.exchange(0, batches[0]), far.heard, held.done()) == (b"", [0, 1], False)
     worker.cast(Far.note, "back")
     Link(far).deliver(await held)
     assert far.heard == [0, 1, "back"]
@@ -102,11 +102,11 @@ async def test_a_call_that_overtakes_the_one_before_it_is_delivered_after_it():
 async def test_order_is_kept_both_ways_however_the_calls_are_delayed(seed):
     chance, ends = random.Random(seed), (Far(), Far())
     head, worker = map(Link, ends)
-    counterpart = Counterpart(worker)
+    endpoint = WorkerEndpoint(worker)
 
     async def exchange(number, batch):
         await asyncio.sleep(chance.choice((0, 0.001, 0.1)))
-        reply = await counterpart.exchange(number, batch)
+        reply = await endpoint.exchange(number, batch)
         await asyncio.sleep(chance.choice((0, 0.001, 0.1)))
         return reply
 

@@ -1,4 +1,4 @@
-"""Two workers borrow from one real head, over links joined in memory."""
+"""Two workers share one real head, over links joined in memory."""
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -8,11 +8,11 @@ import pytest
 
 from runtime import Runtime
 from runtime.calls import Claim, Spend
-from runtime.cluster._borrowed import BorrowedAdmission, BorrowedPurse
-from runtime.cluster._lender import Lender
+from runtime.cluster._head_service import HeadService
 from runtime.cluster._link import Link
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import Identity
+from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
 from runtime.control import operations as ops
@@ -24,11 +24,11 @@ from supervisors import ChildSpec
 from tests.cluster.rig import joined
 
 
-class Borrower:
-    def __init__(self, lender):
-        self.lender = lender
+class Worker:
+    def __init__(self, service):
+        self.service = service
         self.link = Link(SimpleNamespace(waiting=lambda *news: self.admission.tell(*news)))
-        self.admission, self.purse = BorrowedAdmission(self.link), BorrowedPurse(self.link)
+        self.admission, self.budget = RemoteAdmission(self.link), RemoteBudget(self.link)
         self.told = []
 
     def ask(self, id, **options):
@@ -42,10 +42,10 @@ class Borrower:
 async def two_workers(**limits):
     provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
     async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
-        workers = [Borrower(Lender(name, head._tree.services, lambda runs: None)) for name in ("one", "two")]
+        workers = [Worker(HeadService(name, head._tree.services, lambda runs: None)) for name in ("one", "two")]
         for worker in workers:
-            await stack.enter_async_context(joined(worker.lender.link, worker.link))
-            stack.callback(worker.lender.close)
+            await stack.enter_async_context(joined(worker.service.link, worker.link))
+            stack.callback(worker.service.close)
         yield workers
 
 
@@ -75,20 +75,20 @@ async def test_a_lost_workers_permit_goes_to_the_worker_that_waits():
         while not two.told:
             await asyncio.sleep(0)
         assert (two.told, second.done()) == (["queue"], False)
-        one.lender.close()
+        one.service.close()
         assert isinstance(await second, Permit)
 
 
 async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
     claim, limit = Claim(1, 1, 1), Spend(1, 100, 100)
     async with two_workers() as (one, two):
-        abandoned = asyncio.ensure_future(one.purse.reserve(claim, limit))
-        while not one.lender._claims:
+        abandoned = asyncio.ensure_future(one.budget.reserve(claim, limit))
+        while not one.service._claims:
             await asyncio.sleep(0)
         abandoned.cancel()
         with pytest.raises(asyncio.CancelledError):
             await abandoned
-        assert await two.purse.reserve(claim, limit) == claim
+        assert await two.budget.reserve(claim, limit) == claim
 
 
 @pytest.mark.parametrize("refusal", ["stopped", "draining"])
@@ -112,7 +112,7 @@ async def test_a_client_never_hears_that_a_worker_is_stopping_while_the_daemon_g
 
 @pytest.mark.ray  # only to import it
 async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_before_telling():
-    from runtime.cluster._keeper import Keeper
+    from runtime.cluster._reassigner import Reassigner
 
     async with Runtime(resume=False) as head:
         pool = Pool(head._tree, Setup.gather(head._config, remote=False))
@@ -120,7 +120,7 @@ async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_bef
         result = Result(id="r", session="s", status="completed", output="done").model_dump_json()
         await pool.tree.services.journal.commit(None, Accept("r", "s", "{}"), Finish("r", "completed", result))
         with head.events(run="r") as events:
-            await head.start_child(ChildSpec(Keeper, None, (pool,)))
+            await head.start_child(ChildSpec(Reassigner, None, (pool,)))
             dead = SimpleNamespace(stop=lambda within: asyncio.sleep(0))
             pool.lost.put_nowait(Peer(1, dead, Link(None), Identity("its leases", "host", 1)))
             assert [(event.type, event.data["status"]) async for event in events] == [("run_finished", "completed")]

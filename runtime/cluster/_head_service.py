@@ -14,7 +14,7 @@ from runtime.journal import Answer, Batch, OwnedJournal
 from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
 
 
-class Lender:
+class HeadService:
     """Serves `ToHead` on its `link`."""
 
     def __init__(self, worker: str, services: Services, note_load: Callable[[int], None]) -> None:
@@ -33,7 +33,7 @@ class Lender:
         for number in list(self._claims):
             self.spend(number, Spend())
 
-    async def pulse(self, runs: int) -> list[ProviderSnapshot]:
+    async def heartbeat(self, runs: int) -> list[ProviderSnapshot]:
         self.link.runs = runs
         self._note_load(runs)
         return self._services.providers.snapshot()

@@ -1,4 +1,4 @@
-"""A worker's stand-ins for what the head owns. `_lender` is the other side."""
+"""A worker's stand-ins for what the head owns. `_head_service` is the other side."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from runtime.cluster._protocol import ToHead
 from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
 
 
-class BorrowedAdmission:
+class RemoteAdmission:
     """An `Admission`. A request costs one round trip, and its stream none."""
 
     def __init__(self, link: Link) -> None:
@@ -40,8 +40,8 @@ class BorrowedAdmission:
         return self.providers
 
 
-class BorrowedPurse:
-    """A `Purse`. Reservations are numbered, so that one granted just as its caller gave up can be given back."""
+class RemoteBudget:
+    """The day's budget. Reservations are numbered, so that one granted just as its caller gave up can be given back."""
 
     def __init__(self, link: Link) -> None:
         self._link = link

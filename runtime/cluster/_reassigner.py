@@ -14,7 +14,7 @@ from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
 
 
-class Keeper(Actor):
+class Reassigner(Actor):
     """It only hurries things: should it forget a lost worker, that worker's leases run out by themselves."""
 
     def __init__(self, pool: Pool) -> None:
@@ -22,10 +22,10 @@ class Keeper(Actor):
         self._journal = pool.tree.services.journal
 
     async def init(self) -> None:
-        self.start_task(self._bury_the_lost())
+        self.start_task(self._handle_lost_workers())
         self.start_task(self._look_for_orphans())
 
-    async def _bury_the_lost(self) -> None:
+    async def _handle_lost_workers(self) -> None:
         while True:
             peer = await self._pool.lost.get()
             self.start_task(self._end(peer))

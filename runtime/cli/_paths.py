@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 DEFAULT_CONFIG = Path("beamtree.toml")
 
 
-class Place:
+class Paths:
     def __init__(self, config: Path | None, state_dir: Path | None) -> None:
         self.config_file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
         self._state_dir = state_dir or os.environ.get("BEAMTREE_STATE_DIR")
