@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from runtime.journal import Accept, Add, Append, Finish, Put, read_journal
+from runtime.journal._sqlite import Sqlite
 from tests.journal.rig import Place, refused, running, until
 
 WRITER = """
@@ -249,3 +250,13 @@ def read_only(folder):
     finally:
         for path in folder, *folder.iterdir():
             path.chmod(0o700 if path.is_dir() else 0o600)
+
+
+def test_every_connection_syncs_each_commit_through_the_drives_cache(tmp_path):
+    """On macOS a plain fsync stops at that cache."""
+    (tmp_path / "journal").touch()
+    with closing(Sqlite(tmp_path / "journal")) as db:
+        db.open()
+        for _ in range(2):
+            assert [db.query(f"PRAGMA {name}")[0][0] for name in ("synchronous", "fullfsync")] == [2, 1]
+            db.disconnect()
