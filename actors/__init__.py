@@ -35,6 +35,7 @@ from actors._os_process import ProcessActor
 from actors._owned import Monitor, Timer
 from actors._process_group import Command, ProcessExited, ProcessGroup, open_process
 from actors._ref import Ref
+from actors._reply import Reply
 
 if TYPE_CHECKING:
     from actors._pykka import PykkaActor, threaded
@@ -72,6 +73,7 @@ __all__ = [
     "Reason",
     "Ref",
     "Refusal",
+    "Reply",
     "StartFailed",
     "Stop",
     "Timer",

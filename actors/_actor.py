@@ -5,15 +5,16 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from inspect import iscoroutinefunction
 from typing import Any, ClassVar, Self, TypeVar, TypeVarTuple, cast
 
 from actors._exits import NOPROC, NORMAL, ActorDied, Reason, checked
+from actors._handlers import handlers_of, outside_handler
 from actors._links import add_link, remove_link, send_signal
 from actors._mailbox import Handler
-from actors._owned import Monitor, Timer
-from actors._process import Process
+from actors._owned import IdleTimer, Monitor, Timer
+from actors._process import CLEANUP_TIMEOUT, Process
 from actors._ref import Ref
+from actors._reply import Reply
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -31,18 +32,17 @@ class Actor:
     max_deferred: int = 10_000
     """The most deferred replies at one time. Past it, `defer` refuses with Overloaded."""
 
-    _overrides_: ClassVar[dict[Handler, Handler]] = {}
+    _handlers_: ClassVar[dict[Handler, Handler]]
+    _grace_: float | None = CLEANUP_TIMEOUT  # Seconds for its tasks to end in, once they are cancelled.
     __process: Process
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # A message that names Base.handler must run the subclass's override, as a method call would.
-        cls._overrides_ = {
-            inherited: getattr(cls, name)
-            for base in cls.__mro__[1:]
-            for name, inherited in vars(base).items()
-            if iscoroutinefunction(inherited) and getattr(cls, name) is not inherited
-        }
+        cls._handlers_ = handlers_of(cls)
+
+    @classmethod
+    def _handler_for_(cls, handler: Handler) -> Handler:
+        return cls._handlers_.get(handler) or outside_handler(cls, handler)
 
     @classmethod
     def _embody_(cls, process: Process) -> Self:
@@ -98,10 +98,33 @@ class Actor:
     def defer(self, work: Awaitable[R]) -> R:
         """`return self.defer(work())` replies with the result of `work`, and frees the mailbox meanwhile.
 
-        The work is cancelled if the caller gives up or the actor ends. Its exceptions count as the handler's.
+        Its exceptions count as the handler's. It is cancelled if the actor ends, or if every caller that waits for it
+        gives up; but a task from `start_task` outlasts its callers.
         """
         self.__process.belongings().defer(work)
         return cast("R", None)
+
+    def reply_later(self, keep: Callable[[Reply[R]], object]) -> R:
+        """`return self.reply_later(self.waiting.append)` hands `keep` a Reply, and leaves the caller waiting for it.
+
+        Until it is answered or the caller gives up, it counts towards `max_deferred`.
+        """
+        keep(self.__process.belongings().reply_later())
+        return cast("R", None)
+
+    def caller(self) -> Ref[Any] | None:
+        """The actor whose call is being handled. None for a cast, or a call from outside any actor."""
+        process = self.__process
+        if asyncio.current_task() is not process.task:
+            raise RuntimeError("caller() belongs in a handler; pass its result to the task")
+        return process.call.sender.ref if process.call and process.call.sender else None
+
+    def continue_with(self, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> None:
+        """Run a handler once `init` or the running handler has replied, ahead of every message.
+
+        Any exception in it crashes the actor, even a Refusal.
+        """
+        self.__process.continue_with(handler, args)
 
     def start_task(self, work: Awaitable[R]) -> asyncio.Task[R]:
         """Run `work` beside the handlers until the actor ends. If it raises, the actor crashes."""
@@ -114,6 +137,10 @@ class Actor:
     def send_every(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
         """Send this actor a message again and again. At most one is queued at a time."""
         return Timer(self.__process.belongings(), seconds, handler, args, repeat=True)
+
+    def send_when_idle(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
+        """Send this actor a message whenever it has had none for `seconds`. It replaces an earlier such timer."""
+        return IdleTimer(self.__process.belongings(), seconds, handler, args)
 
     def monitor(self, other: Ref[Any]) -> Monitor:
         """Have `handle_down` run when `other` ends; with NOPROC if it already has."""
@@ -142,6 +169,9 @@ class Actor:
             remove_link(me, peer)
         if me.parent is not peer:
             remove_link(peer, me)
+
+
+Actor._handlers_ = handlers_of(Actor)
 
 
 def _incarnation(other: Ref[Any]) -> Ref[Any]:

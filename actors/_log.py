@@ -1,4 +1,4 @@
-"""Crash reports. They go through structlog, which is imported at the first one."""
+"""Crash reports. They go through structlog if the host uses it. Nothing is imported for one: that stalls the loop."""
 
 from __future__ import annotations
 
@@ -27,10 +27,8 @@ def log(level: int, event: str, **fields: object) -> None:
             sys.modules["structlog"].get_logger("beamtree").log(level, event, **fields)
             return
     if _standard.isEnabledFor(level):
-        from structlog.processors import KeyValueRenderer
-
         exception = fields.pop("exc_info", None)
-        line = KeyValueRenderer(key_order=["event"])(_standard, "log", {"event": event, **fields})
+        line = " ".join(f"{name}={value!r}" for name, value in {"event": event, **fields}.items())
         _standard.log(
             level, "%s", line, exc_info=exception if isinstance(exception, BaseException) else bool(exception)
         )
@@ -44,6 +42,11 @@ def _structlog_is_configured() -> bool:
 def report_crash(process: Process, action: str, **fields: object) -> None:
     """Say why `process` ended, and what its supervisor did about it."""
     assert process.reason is not None
+    for listener in process.node.crash_listeners:
+        try:
+            listener(process, action)
+        except Exception as error:
+            log(logging.ERROR, "actor.crash_listener_failed", key=process.name, exc_info=error)
     if not (_standard.isEnabledFor(logging.ERROR) or _structlog_is_configured()):
         return
     if process.reason.exception is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable
+from itertools import takewhile
 from typing import Any, Final, Literal, TypeAlias
 
 from actors._exits import ActorDied, MailboxFull, Reason
@@ -17,14 +18,15 @@ Message: TypeAlias = tuple[Handler, tuple[Any, ...], Wait | Literal[False] | Non
 
 SIGNAL: Final = False
 DEFAULT_CAPACITY: Final = 1000
+RESERVE_FACTOR: Final = 10
 
 
 class Mailbox:
     """Messages and signals in one queue, in order of arrival.
 
     A signal takes no slot: `limit` is the capacity plus the signals that are queued. While any sender is blocked
-    the queue is at its limit, so a newcomer cannot overtake. An actor that keeps messages for later can `hold`
-    their slots.
+    the queue is at its limit or over it, so a newcomer cannot overtake. An actor that keeps messages for later can
+    `hold` their slots.
     """
 
     __slots__ = ("blocked", "capacity", "dropped", "held", "idle", "limit", "node", "overflow", "queue")
@@ -66,6 +68,24 @@ class Mailbox:
         """Queue a signal, which always fits."""
         self.limit += 1
         self._append((handler, args, SIGNAL))
+
+    def post_first(self, handler: Handler, *args: object) -> None:
+        """Queue a signal ahead of everything but those with the same handler."""
+        ahead = sum(1 for _ in takewhile(lambda queued: queued[0] is handler, self.queue or ()))
+        self.post(handler, *args)
+        assert self.queue is not None
+        self.queue.insert(ahead, self.queue.pop())
+
+    def use_reserve(self, message: Message) -> bool:
+        """Queue, past the capacity, a cast that could never get room by waiting. False if even that is too much.
+
+        Other senders then wait until the queue is under its capacity again. A mailbox that holds slots has no reserve.
+        """
+        reserve = max(DEFAULT_CAPACITY, RESERVE_FACTOR * self.capacity)
+        if self.held is not None or len(self.queue or ()) >= self.limit + reserve:
+            return False
+        self._append(message)
+        return True
 
     def _append(self, message: Message) -> None:
         if self.queue is None:

@@ -11,14 +11,16 @@ from collections import deque
 from collections.abc import Callable
 from contextvars import Context
 from dataclasses import dataclass
+from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from actors._process import Process
+    from actors._process import Process, Tracer
     from actors._waiting import Waiter
 
 WAKEUPS_PER_TURN = 128
+SECONDS_PER_TURN = 0.005
 DEAD_LETTERS_KEPT = 1000
 _SMALLEST_SWEEP = 64
 
@@ -76,6 +78,11 @@ class Node:
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self.ready: deque[Waiter] = deque()
         self.draining = False
+        self.turn_ends = inf
+        self.turn_is_over = False  # Set by the first actor to see that, so the run queue need not read the clock.
+        self.tracers: dict[Process, list[Tracer]] = {}
+        self.meter: Callable[..., object] | None = None  # Runs each wake-up while CPU is being measured.
+        self.crash_listeners: list[Callable[[Process, str], object]] = []
         self._deadlines: list[tuple[float, int, Expiring]] = []
         self._order = itertools.count()
         self._sweep_at = _SMALLEST_SWEEP
@@ -92,6 +99,8 @@ class Node:
         self.loop, self.thread = loop, threading.get_ident()
         self._success = loop.create_future()
         self._success.set_result(None)
+        # On a loop with a clock of its own, such as a test's, the order of events must not depend on real time.
+        self._turn_seconds = SECONDS_PER_TURN if abs(loop.time() - time.monotonic()) < 1 else inf
         self.ready.clear()
         self._deadlines.clear()
         self.draining, self._timer, self._timer_due = False, None, inf
@@ -114,14 +123,17 @@ class Node:
         self.loop.call_soon(self._drain, context=self.context)
 
     def _drain(self) -> None:
-        ready = self.ready
+        ready, meter = self.ready, self.meter
         allowance = len(ready) + WAKEUPS_PER_TURN
+        self.turn_ends, self.turn_is_over = time.monotonic() + self._turn_seconds, False
         try:
-            while ready and allowance:
+            while ready and allowance and not self.turn_is_over:
                 allowance -= 1
                 waiter = ready.popleft()
                 resume, waiter.resume = waiter.resume, None
                 assert resume is not None
+                if meter is not None:
+                    resume = partial(meter, resume)
                 # A task reads its outcome from what it is handed, and reads a real future fastest.
                 waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:
@@ -165,4 +177,6 @@ class Node:
 
 
 def handler_name(handler: object) -> str:
+    while isinstance(handler, partial):
+        handler = handler.func
     return getattr(handler, "__qualname__", None) or type(handler).__name__

@@ -7,6 +7,7 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import AsyncExitStack
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
 from inspect import isawaitable
 from time import monotonic
@@ -17,7 +18,8 @@ from actors._exits import ActorDied, Overloaded, Reason, Refusal, Stop
 from actors._log import log
 from actors._mailbox import Handler
 from actors._node import handler_name
-from actors._waiting import Wait, current
+from actors._reply import Reply
+from actors._waiting import Cancellable, Wait, current
 
 if TYPE_CHECKING:
     from actors._actor import Actor
@@ -25,6 +27,8 @@ if TYPE_CHECKING:
     from actors._ref import Ref
 
 R = TypeVar("R")
+
+_CANCELLED = "a deferred reply was cancelled; work that callers share belongs in self.start_task(...)"
 
 
 class Timer:
@@ -39,6 +43,10 @@ class Timer:
         self._interval = delay if repeat else None
         self._arm(delay)
         owned.hold(self)
+
+    @property
+    def _runs_(self) -> Handler:
+        return self._handler
 
     def cancel(self) -> None:
         """The handler will not run again, even if the timer has already fired."""
@@ -57,8 +65,50 @@ class Timer:
             self.cancel()
         else:
             self._arm(self._interval)  # Only now, so that ticks cannot pile up behind a busy actor.
-        owned.process.handler = self._handler
-        await actor._overrides_.get(self._handler, self._handler)(actor, *self._args)
+        await owned.process.run_as(self._handler, self._args)
+
+
+class IdleTimer(Timer):
+    """Fires whenever its actor has had no message for its interval. A message only moves the deadline."""
+
+    __slots__ = ("_armed", "_due", "_seconds")
+
+    def __init__(self, owned: Owned, seconds: float, handler: Handler, args: tuple[Any, ...]) -> None:
+        if not seconds >= 0:
+            raise ValueError(f"an idle timeout must be 0 seconds or more, not {seconds!r}")
+        if owned.idle_timer is not None:
+            owned.idle_timer.cancel()
+        owned.idle_timer, self._seconds = self, seconds
+        super().__init__(owned, seconds, handler, args, repeat=False)
+
+    def cancel(self) -> None:
+        super().cancel()
+        if self._owned.idle_timer is self:
+            self._owned.idle_timer = None
+
+    def _restart_(self) -> None:
+        if self._armed:
+            self._due = self._owned.process.node.loop.time() + self._seconds
+        else:
+            self._arm(self._seconds)
+
+    def _arm(self, delay: float) -> None:
+        loop = self._owned.process.node.loop
+        self._armed, self._due = True, loop.time() + delay
+        self._handle = loop.call_at(self._due, self._check, self._due)
+
+    def _check(self, due: float) -> None:
+        process = self._owned.process
+        if self._due > due:
+            self._handle = process.node.loop.call_at(self._due, self._check, self._due)
+            return
+        self._armed = False
+        if process.idle is not None and not process.queue:
+            process.post(self._fire)
+
+    async def _fire(self, actor: Actor) -> None:
+        if self in self._owned.pending:
+            await self._owned.process.run_as(self._handler, self._args)
 
 
 class Monitor:
@@ -71,6 +121,14 @@ class Monitor:
         self.ref = ref
         ref._process.watch(self)
         owned.hold(self)
+
+    @property
+    def _watcher_(self) -> Process:
+        return self._owned.process
+
+    @property
+    def _runs_(self) -> Handler:
+        return self._owned.process.cls.handle_down
 
     def cancel(self) -> None:
         """`handle_down` will not run for this monitor, even if the other actor has already ended."""
@@ -87,21 +145,38 @@ class Monitor:
             await actor.handle_down(self, reason)
 
 
+@dataclass(slots=True, eq=False)
+class _Owed:
+    """What `reply_later` leaves where `defer` leaves a task."""
+
+    owned: Owned
+    call: Wait
+
+    def cancel(self) -> None:
+        self.owned.deferred.pop(self, None)
+        self.owned.unanswered.pop(self.call, None)
+
+
 class Owned:
     """Made on first use, so that an actor that owns nothing pays nothing."""
 
-    __slots__ = ("awaited", "deferred", "pending", "process", "stack", "tasks", "unanswered")
+    __slots__ = (
+        "awaited", "deferred", "idle_timer", "pending", "process", "sharers", "stack", "tasks", "unanswered", "waits",
+    )  # fmt: skip
 
     def __init__(self, process: Process) -> None:
         self.process = process
         self.tasks: dict[asyncio.Task[Any], None] = {}  # Dicts, for an order that is the same in every run.
-        self.deferred: set[asyncio.Task[Any] | None] = set()
+        self.deferred: dict[object, tuple[object, float]] = {}  # With the handler that deferred each, and when.
+        self.sharers: dict[object, int] | None = None  # How many deferred replies wait for each future.
         self.unanswered: dict[Wait, None] = {}
-        self.pending: set[Timer | Monitor] = set()
+        self.pending: set[Cancellable] = set()
+        self.idle_timer: IdleTimer | None = None
+        self.waits: dict[Wait, asyncio.Task[Any] | None] = {}  # Of tasks other than its own. Only to be shown.
         self.stack: AsyncExitStack | None = None
         self.awaited: dict[Callable[[], Iterable[Process]], None] = {}  # Its tasks' edges of the wait-for graph.
 
-    def hold(self, item: Timer | Monitor) -> None:
+    def hold(self, item: Cancellable) -> None:
         if self.process.alive:
             self.pending.add(item)
         else:
@@ -114,31 +189,74 @@ class Owned:
     def defer(self, work: Awaitable[object]) -> None:
         _check(work)
         process = self.process
-        if asyncio.current_task(process.node.loop) is not process.task:
-            _discard(work)
-            raise RuntimeError("defer() belongs in a handler; in a task, just await the work")
-        if len(self.deferred) >= process.actor.max_deferred:
-            _discard(work)
-            raise Overloaded(f"{process.name} already has {len(self.deferred)} deferred replies (its max_deferred)")
+        try:
+            self._may_defer("defer() belongs in a handler; in a task, just await the work")
+        except (RuntimeError, Overloaded):
+            self._let_go(work)
+            raise
         call = process.take_call()
         task = self._start(self._reply(work, call), work, call)
-        self.deferred.add(task)
+        self.deferred[task] = (process.handler, monotonic())
+        if asyncio.isfuture(work):
+            self.sharers = self.sharers or {}
+            self.sharers[work] = self.sharers.get(work, 0) + 1
+            task.add_done_callback(partial(self._unshare, work), context=process.node.context)
         if call is not None:
             self.unanswered[call] = None
             call.task = task
             if call.finished:
                 task.cancel()
 
+    def reply_later(self) -> Reply[Any]:
+        self._may_defer("reply_later() belongs in a handler")
+        call = self.process.take_call()
+        if call is None or call.finished:
+            return Reply(call, lambda: None)
+        owed = call.task = _Owed(self, call)
+        self.deferred[owed] = (self.process.handler, monotonic())
+        self.unanswered[call] = None
+        return Reply(call, owed.cancel)
+
+    def _may_defer(self, if_in_a_task: str) -> None:
+        process = self.process
+        if asyncio.current_task(process.node.loop) is not process.task:
+            raise RuntimeError(if_in_a_task)
+        if len(self.deferred) >= process.actor.max_deferred:
+            raise Overloaded(f"{process.name} already has {len(self.deferred)} deferred replies (its max_deferred)")
+
+    async def _share(self, work: asyncio.Future[R]) -> R:
+        """Wait for a future. It is cancelled with the last who waits for it, unless it is a task of the actor's."""
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            assert self.sharers is not None
+            if self.sharers[work] > 1 or work in self.tasks or not work.cancel():
+                raise
+        return await work
+
+    def _unshare(self, work: Awaitable[object], _: object) -> None:
+        assert self.sharers is not None
+        self.sharers[work] -= 1
+        if not self.sharers[work]:
+            del self.sharers[work]
+            self._let_go(work)
+
+    def _let_go(self, work: Awaitable[object]) -> None:
+        if isinstance(work, CoroutineType):
+            work.close()
+        elif asyncio.isfuture(work) and work not in self.tasks and work not in (self.sharers or ()):
+            work.cancel()
+
     async def _reply(self, work: Awaitable[object], call: Wait | None) -> None:
         try:
-            reply = await _contain_exit(work)
+            reply = await _contain_exit(self._share(work) if asyncio.isfuture(work) else work)
         except Refusal as refusal:
             self.process.refuse(call, work, refusal)
         else:
             if call is not None and self.process.alive:
                 call.resolve(reply)
         # Now, not in the done callback: the caller may be back with its next call before that runs.
-        self.deferred.discard(asyncio.current_task(self.process.node.loop))
+        self.deferred.pop(asyncio.current_task(self.process.node.loop), None)
 
     def _start(self, wrapper: Coroutine[Any, Any, R], work: Awaitable[object], call: Wait | None) -> asyncio.Task[R]:
         process, node = self.process, self.process.node
@@ -154,16 +272,16 @@ class Owned:
         return task
 
     def _task_done(self, work: Awaitable[object], call: Wait | None, task: asyncio.Task[Any]) -> None:
-        _discard(work)  # A task that was cancelled before its first step never started it.
+        self._let_go(work)  # A task that was cancelled before its first step never started it.
         process = self.process
         process.progress = monotonic()
         del self.tasks[task]
-        self.deferred.discard(task)
+        self.deferred.pop(task, None)
         error = None if task.cancelled() else task.exception()
         if call is not None and call.finished:
             self.unanswered.pop(call, None)
         elif call is not None and task.cancelled() and process.alive:
-            error = asyncio.CancelledError("a deferred reply was cancelled")
+            error = asyncio.CancelledError(_CANCELLED)
         if error is not None:
             reason = Reason.of(error)
             if not process.interrupt(reason, work) and not reason.clean and error is not process.exit_reason.exception:
@@ -204,13 +322,6 @@ class Owned:
 def _check(work: object) -> None:
     if not isawaitable(work):
         raise TypeError(f"pass something to await, such as work(1) rather than work, not {work!r}")
-
-
-def _discard(work: Awaitable[object]) -> None:
-    if isinstance(work, CoroutineType):
-        work.close()
-    elif asyncio.isfuture(work):
-        work.cancel()
 
 
 async def _contain_exit(work: Awaitable[R]) -> R:

@@ -7,7 +7,7 @@ Every end, whatever its cause, takes the same three steps:
 3. report: its supervisor, callers and monitors are told, so that a restart finds the resources free.
 
 Cancellation is only a request, so step 3 does not wait for ever. An actor that overstays is reported anyway, and
-is listed as a zombie until its last task ends.
+is listed as a zombie, and cancelled again and again, until its last task ends.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import weakref
+from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -29,7 +30,7 @@ from actors._node import Alarm, Node, handler_name
 from actors._owned import Owned
 from actors._ref import Ref
 from actors._states import CLEANING, CLOSED, RUNNING, STARTING, STOPPING
-from actors._waiting import Wait, Waiter, current
+from actors._waiting import NextTurn, Wait, Waiter, current
 
 if TYPE_CHECKING:
     from actors._actor import Actor
@@ -37,6 +38,9 @@ if TYPE_CHECKING:
 MESSAGES_PER_TURN: Final = 512
 KILL_GRACE: Final = 0.1  # Seconds for a killed handler to unwind.
 CLEANUP_TIMEOUT: Final = 5.0  # The same after a shutdown; and for the owned tasks, and for the exit stack.
+RECANCEL_AFTER: Final = 1.0  # Seconds until a zombie is cancelled again. It doubles, up to RECANCEL_AT_MOST.
+RECANCEL_AT_MOST: Final = 60.0
+CANCELLED_AGAIN: Final = "its actor has ended"
 
 _HOW_TO_START: Final = "a ChildSpec's args go to __init__, and init is `async def init(self)`"
 _HOW_TO_SEND: Final = "a message is an `async def` method and its arguments, as in ref.call(Counter.add, 1)"
@@ -56,10 +60,14 @@ class Watcher(Protocol):
     def notify(self, reason: Reason) -> None: ...
 
 
+class Tracer(Protocol):
+    def wrap(self, handler: Handler, is_signal: bool) -> Handler: ...
+
+
 class Process(Mailbox):
     __slots__ = (
-        "_ref", "actor", "alarm", "call", "cls", "handler", "ignored", "keeper", "key", "links", "owned", "parent",
-        "progress", "reason", "reported", "state", "task", "waiting", "watchers",
+        "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "keeper", "key", "links", "owned",
+        "parent", "progress", "reason", "reported", "state", "task", "waiting", "watchers",
     )  # fmt: skip
 
     task: asyncio.Task[None]
@@ -76,6 +84,7 @@ class Process(Mailbox):
     ) -> None:
         Mailbox.__init__(self, node, capacity, overflow)
         self.cls = cls
+        self.handlers = cls._handlers_
         self.actor = cls._embody_(self)
         self.keeper = keeper
         self.key = key
@@ -118,7 +127,9 @@ class Process(Mailbox):
     def activity(self) -> str:
         if not self.alive:
             return "not running"
-        return "idle" if self.handler is None else f"in {handler_name(self.handler)}"
+        if self.handler is not None:
+            return f"in {handler_name(self.handler)}"
+        return "waiting for deferred work" if self.owned and self.owned.deferred else "idle"
 
     def awaited(self) -> list[Process]:
         """The actors whose end its tasks wait for. It may be called from another thread."""
@@ -128,6 +139,10 @@ class Process(Mailbox):
         if self.owned is None:
             self.owned = Owned(self)
         return self.owned
+
+    def task_waits(self, wait: Wait, task: asyncio.Task[Any] | None) -> None:
+        if self.state < CLOSED:
+            self.belongings().waits[wait] = task
 
     def start(self, args: tuple[Any, ...]) -> None:
         """Put the actor on the run queue. None of its code runs until the starter waits."""
@@ -147,7 +162,7 @@ class Process(Mailbox):
 
     async def _run(self, idle: Waiter, args: tuple[Any, ...]) -> None:
         current.set(self)
-        actor, overrides, turn = self.actor, self.cls._overrides_, MESSAGES_PER_TURN
+        actor, node, turn = self.actor, self.node, MESSAGES_PER_TURN
         handler: Handler
         try:
             await idle
@@ -162,21 +177,32 @@ class Process(Mailbox):
                 if not self.queue:
                     self.queue = self.handler = None
                     handler, args, turn = _stop, (), MESSAGES_PER_TURN  # Let go of the last message.
+                    if self.owned is not None and self.owned.idle_timer is not None:
+                        self.owned.idle_timer._restart_()
                     self.idle, idle.finished = idle, False
                     await idle
                     self.idle = None
                     continue
+                self.progress = monotonic()
+                if self.progress > node.turn_ends:
+                    node.turn_is_over = True
+                    if self.handler is not None:  # One that has only just been woken still gets a message.
+                        self.handler = None
+                        await NextTurn(node)
+                        continue
                 handler, args, call = self.queue.popleft()
                 if call is SIGNAL:
                     self.limit -= 1
                 else:
                     self.call = call
-                    if self.blocked is not None and self.held is None:
+                    if self.blocked is not None and self.held is None and len(self.queue) < self.limit:
                         self.admit()
                 self.handler = handler
-                self.progress = monotonic()
-                handler = overrides.get(handler, handler)
                 try:
+                    try:
+                        handler = self.handlers[handler]
+                    except KeyError:
+                        handler = self._look_up(handler, call is SIGNAL)
                     reply = await (handler(actor, *args) if args else handler(actor))
                 except Refusal as refusal:
                     self.refuse(self.take_call(), self.handler, refusal)
@@ -195,6 +221,32 @@ class Process(Mailbox):
             self._failed(error)
         self.idle = None
         await self._finish()
+
+    def _look_up(self, handler: Handler, is_signal: bool) -> Handler:
+        """For a handler that is not a method; or for any while it is traced, since its table is then empty."""
+        handler = self.cls._handler_for_(handler)
+        for tracer in self.node.tracers.get(self, ()):
+            handler = tracer.wrap(handler, is_signal)
+        return handler
+
+    def trace(self, tracer: Tracer) -> None:
+        self.node.tracers.setdefault(self, []).append(tracer)
+        self.handlers = {}
+
+    def untrace(self, tracer: Tracer) -> None:
+        self.node.tracers[self].remove(tracer)
+        if not self.node.tracers[self]:
+            del self.node.tracers[self]
+            self.handlers = self.cls._handlers_
+
+    def run_as(self, handler: Handler, args: tuple[Any, ...]) -> Awaitable[object]:
+        """Run the handler that a signal stands for, under that handler's name."""
+        self.handler = handler
+        return self.cls._handler_for_(handler)(self.actor, *args)
+
+    def continue_with(self, handler: Handler, args: tuple[Any, ...]) -> None:
+        if self.alive:
+            self.post_first(_continue, self, handler, args)
 
     def take_call(self) -> Wait | None:
         """Take over the duty to answer the message that is being handled. None if it is a cast."""
@@ -312,7 +364,7 @@ class Process(Mailbox):
         self._set_alarm(None)
         if owned.tasks:
             with suppress(asyncio.CancelledError):
-                await asyncio.wait(owned.tasks, timeout=KILL_GRACE if self.reason == KILLED else CLEANUP_TIMEOUT)
+                await asyncio.wait(owned.tasks, timeout=KILL_GRACE if self.reason == KILLED else self.actor._grace_)
         self._set_alarm(CLEANUP_TIMEOUT)
         await owned.unwind(self.exit_reason)
 
@@ -329,8 +381,24 @@ class Process(Mailbox):
             self._set_alarm(CLEANUP_TIMEOUT)
         elif self.owned is not None:
             self.owned.unwind_elsewhere()
-        self.node.zombies[self] = None
+        self._become_zombie()
         self._report()
+
+    def _become_zombie(self) -> None:
+        if self not in self.node.zombies:
+            self.node.zombies[self] = None
+            Alarm(self.node, RECANCEL_AFTER, partial(self._cancel_again, RECANCEL_AFTER))
+
+    def _cancel_again(self, waited: float) -> None:
+        """A cancellation can be lost by accident, as in `wait_for` when its result comes at the same moment."""
+        if self not in self.node.zombies:
+            return
+        if self.state == CLOSED:
+            self.task.cancel(CANCELLED_AGAIN)
+        for task in self.owned.tasks if self.owned else ():
+            task.cancel(CANCELLED_AGAIN)
+        waited = min(2 * waited, RECANCEL_AT_MOST)
+        Alarm(self.node, waited, partial(self._cancel_again, waited))
 
     def ended(self, error: BaseException | None = None) -> None:
         if self.alive:  # It was hit by KeyboardInterrupt.
@@ -348,7 +416,7 @@ class Process(Mailbox):
         if not self.reported or self.task in self.node.tasks:
             return
         if self.owned is not None and self.owned.tasks:
-            self.node.zombies[self] = None
+            self._become_zombie()
         else:
             self.node.zombies.pop(self, None)
             self.owned = self.queue = None
@@ -404,6 +472,13 @@ class Process(Mailbox):
         if task is self.task:
             return self.state == CLOSED
         return self.reported and self.owned is not None and task in self.owned.tasks
+
+
+async def _continue(actor: Actor, process: Process, handler: Handler, args: tuple[Any, ...]) -> None:
+    try:
+        await process.run_as(handler, args)
+    except Refusal as refusal:  # There is nobody to refuse, and the actor is not ready for its messages.
+        raise Stop(Reason.of(refusal)) from refusal
 
 
 async def _stop(actor: Actor, reason: Reason) -> None:

@@ -19,7 +19,7 @@ from contextvars import copy_context
 from functools import cache
 from inspect import iscoroutinefunction
 from time import monotonic
-from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, overload
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, cast, overload
 
 import pykka
 from pykka._envelope import Envelope
@@ -27,10 +27,11 @@ from pykka.messages import _ActorStop
 
 from actors._actor import Actor
 from actors._exits import NORMAL, Reason, Refusal, Stop, summarize
+from actors._handlers import WrongActor
 from actors._log import log
 from actors._mailbox import Handler
 from actors._node import handler_name
-from actors._process import Process
+from actors._process import CANCELLED_AGAIN, Process
 from actors._pykka_inbox import Call, Inbox, Label
 from actors._ref import Ref
 
@@ -139,19 +140,19 @@ class _Thread:
 def _as_overridden(method: Callable[..., object], cls: type) -> Callable[..., object]:
     """A message that names Base.method runs the subclass's override, as a method call would."""
     name = getattr(method, "__name__", "")
-    return getattr(cls, name) if any(vars(base).get(name) is method for base in cls.__mro__) else method
+    if any(vars(base).get(name) is method for base in cls.__mro__):
+        return cast("Callable[..., object]", getattr(cls, name))
+    others: list[type] = [pykka.ThreadingActor]
+    for other in others:  # It grows as we go.
+        if vars(other).get(name) is method:
+            raise WrongActor.of(method, cls)
+        others += other.__subclasses__()
+    return method
 
 
 def _settle(reply: asyncio.Future[object], value: object, refusal: Refusal | None) -> None:
     if not reply.done():
         reply.set_result(value) if refusal is None else reply.set_exception(refusal)
-
-
-class _Handlers(dict[Handler, Handler]):
-    """The kernel looks each handler up here, which is where a plain method is sent to the thread."""
-
-    def get(self, handler: Any, default: Any = None, /) -> Any:
-        return super().get(handler, default) if iscoroutinefunction(handler) else _handler_for(handler)
 
 
 class PykkaActor(Actor, Generic[T_co]):
@@ -160,9 +161,10 @@ class PykkaActor(Actor, Generic[T_co]):
     trap_exit = True
     _pykka_class: ClassVar[type[pykka.ThreadingActor]]
 
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        cls._overrides_ = _Handlers(cls._overrides_)
+    @classmethod
+    def _handler_for_(cls, handler: Handler) -> Handler:
+        """A plain method is sent to the thread."""
+        return super()._handler_for_(handler) if iscoroutinefunction(handler) else _handler_for(handler)
 
     def __init__(self, *args: object) -> None:
         self._thread = _Thread(self.ref._process, self._pykka_class, args)
@@ -215,9 +217,17 @@ class PykkaActor(Actor, Generic[T_co]):
             life.retire()
             if (task := asyncio.current_task()) and task.cancelling() > 1:
                 raise
-            await self._ended.wait()
+            await self._outstay()
         thread.join()
         process.interrupt(life.reason, life.running)
+
+    async def _outstay(self) -> None:
+        while not self._ended.is_set():
+            try:
+                await self._ended.wait()
+            except asyncio.CancelledError as error:
+                if error.args != (CANCELLED_AGAIN,):  # The loop is closing.
+                    raise
 
 
 @overload

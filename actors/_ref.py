@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Final, Generic, NoReturn, TypeVar, TypeVarTuple
 
-from actors._exits import NOPROC, NORMAL, ActorDied, Reason, checked
+from actors._exits import NOPROC, NORMAL, ActorDied, Deadlock, Reason, checked
 from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
@@ -23,6 +23,11 @@ Ts = TypeVarTuple("Ts")
 
 CALL_TIMEOUT: Final = 5.0
 STOP_TIMEOUT: Final = 60.0
+
+_HOW_TO_CAST: Final = (
+    "the mailbox of {} is full, and it cannot read on until the sender does; send from self.start_task(...), "
+    "which can wait for room while its actor reads, or give that mailbox a dropping overflow policy"
+)
 
 
 class Ref(Generic[A_co]):
@@ -64,8 +69,6 @@ class Ref(Generic[A_co]):
                 await _die_again()
             if target.waiting is not None or target is sender:
                 refuse_cycle(target)
-            if asyncio.current_task(node.loop) is not sender.task:
-                sender = None  # Another task of that actor: its mailbox is not held up.
         if target.state >= CLOSED:
             raise ActorDied(target.name, NOPROC)
         call = Wait(target, handler)
@@ -79,7 +82,11 @@ class Ref(Generic[A_co]):
             else:
                 target.shed(message)
         if sender is not None:
-            sender.waiting = call
+            call.sender = sender
+            if asyncio.current_task(node.loop) is sender.task:
+                sender.waiting = call
+            else:  # Another task of that actor: its mailbox is not held up.
+                sender.task_waits(call, asyncio.current_task(node.loop))
         try:
             await call
         except BaseException:
@@ -90,7 +97,10 @@ class Ref(Generic[A_co]):
         finally:
             call.task = None
             if sender is not None:
-                sender.waiting = None
+                if sender.waiting is call:
+                    sender.waiting = None
+                elif sender.owned is not None:
+                    sender.owned.waits.pop(call, None)
         reply: R = call.value
         call.value = None  # The deadline heap holds on to the call for a while.
         return reply
@@ -100,7 +110,8 @@ class Ref(Generic[A_co]):
     ) -> None:
         """Queue a message, waiting for room. A cast to a dead actor becomes a dead letter, not an error.
 
-        Raises CallTimeout or Deadlock, and then nothing was sent.
+        A cast that could never get room, such as one to oneself, uses the mailbox's reserve. Raises CallTimeout or,
+        once that is full too, Deadlock; then nothing was sent.
         """
         target = self._process
         queue, sender = target.queue, current.get()
@@ -118,7 +129,12 @@ class Ref(Generic[A_co]):
             deliver(target, message)
             await asyncio.sleep(0)  # Or a producer in a tight loop would never let anybody else run.
             return
-        refuse_cycle(target)
+        try:
+            refuse_cycle(target)
+        except Deadlock as deadlock:
+            if target.use_reserve(message):
+                return
+            raise Deadlock(deadlock.cycle, _HOW_TO_CAST.format(target.name)) from None
         refuse_held_cycle(target)
         room = Wait(target, "room in its mailbox")
         target.block(room, message)

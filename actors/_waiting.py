@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar
 from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._exits import CallTimeout, Deadlock, Reason
 from actors._node import Node, handler_name
@@ -74,20 +74,36 @@ class Waiter:
         return True
 
 
+class NextTurn(Waiter):
+    """Awaiting it puts the task at the back of the run queue."""
+
+    __slots__ = ()
+
+    def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
+        super().add_done_callback(resume, context=context)
+        self.resolve()
+
+
+class Cancellable(Protocol):
+    def cancel(self) -> object: ...
+
+
 class Wait(Waiter):
     """A wait for another actor, and so an edge of the wait-for graph. `what` is a handler, or words for people."""
 
-    __slots__ = ("target", "task", "what")
+    __slots__ = ("sender", "target", "task", "what")
+
+    sender: Process | None
 
     def __init__(self, target: Process, what: object) -> None:
         # Waiter.__init__, inlined: every call makes one of these.
         node = self.node = target.node
         self._loop = node.loop
         self.finished = False
-        self.error = self.resume = None
+        self.error = self.resume = self.sender = None
         self.target = target
         self.what = what
-        self.task: asyncio.Task[Any] | None = None  # The task that owes the reply, once it is deferred.
+        self.task: Cancellable | None = None  # What owes the reply, once it is deferred.
 
     def __str__(self) -> str:
         return f"{self.target.name} ({self.what if isinstance(self.what, str) else handler_name(self.what)})"
@@ -103,13 +119,19 @@ class Wait(Waiter):
         if timeout is not None:
             self.node.expire_after(timeout, self)
         waiter = current.get()
-        if waiter is not None and asyncio.current_task(self._loop) is waiter.task:
-            waiter.waiting = self
+        if waiter is not None:
+            if (task := asyncio.current_task(self._loop)) is waiter.task:
+                waiter.waiting = self
+            else:
+                waiter.task_waits(self, task)
         try:
             await self
         finally:
-            if waiter is not None and waiter.waiting is self:
-                waiter.waiting = None
+            if waiter is not None:
+                if waiter.waiting is self:
+                    waiter.waiting = None
+                elif waiter.owned is not None:
+                    waiter.owned.waits.pop(self, None)
         return self.value
 
 

@@ -3,24 +3,29 @@
 import sys
 from typing import Any
 
+from actors._cpu import metered
 from actors._links import exits_held, send_signal
 from actors._log import log, report_crash
-from actors._mailbox import DEFAULT_CAPACITY, Overflow
+from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Message, Overflow
 from actors._node import Alarm, Node, handler_name
 from actors._process import KILL_GRACE, Process
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
 from actors._states import RUNNING, STARTING, STOPPING
-from actors._waiting import Wait, current, refuse_cycle, refuse_held_cycle
+from actors._waiting import Cancellable, Wait, current, refuse_cycle, refuse_held_cycle
 
 __all__ = [
     "CALL_TIMEOUT",
     "DEFAULT_CAPACITY",
     "KILL_GRACE",
     "RUNNING",
+    "SIGNAL",
     "STARTING",
     "STOPPING",
     "STOP_TIMEOUT",
     "Alarm",
+    "Cancellable",
+    "Handler",
+    "Message",
     "Node",
     "Overflow",
     "Process",
@@ -31,6 +36,7 @@ __all__ = [
     "exits_held",
     "handler_name",
     "log",
+    "metered",
     "process_of",
     "refuse_cycle",
     "refuse_held_cycle",

@@ -15,6 +15,7 @@ from actors.lowlevel import RUNNING, STARTING, STOPPING, Node, Process, current,
 from registry._key import Key
 
 _TASKS_SHOWN = 20
+UNNAMED = "_unnamed"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,7 @@ class Snapshot:
     parent: Key | None
     cls: type
     status: str
-    """starting, idle, running, waiting, stopping, restarting or zombie; or whatever `describe` says."""
+    """starting, idle, running, waiting, stopping, restarting, dropped or zombie; or whatever `describe` says."""
     mailbox: int
     capacity: int
     blocked_senders: int
@@ -40,6 +41,12 @@ class Snapshot:
     since_progress: float
     """Seconds since it last began a message, or one of its tasks ended."""
     extras: Mapping[str, object]
+    deferred: int = 0
+    """Replies that are owed, through `defer` or `reply_later`."""
+    deferred_for: float | None = None
+    """Seconds since the oldest of them was deferred."""
+    calls: tuple[Key, ...] = ()
+    """The actors that its tasks wait for, longest wait first. Tasks that it is not held up by are left out."""
 
 
 def key_of(process: Process | None) -> Key | None:
@@ -48,16 +55,21 @@ def key_of(process: Process | None) -> Key | None:
 
 def label_of(process: Process) -> Key:
     """An actor's key or, for one without, a stand-in to list it under."""
-    return key_of(process) or Key("_unnamed", process.cls.__name__, id(process))
+    return key_of(process) or Key(UNNAMED, process.cls.__name__, id(process))
 
 
-def take_snapshot(key: Key, process: Process, status: str | None = None) -> Snapshot:
+def take_snapshot(key: Key, process: Process, status: str | None = None, *, unnamed: bool = False) -> Snapshot:
     wait, handler, owned = process.waiting, process.handler, process.owned
     extras = _describe(process) if process.state == RUNNING else {}
     own_status, own_wait = extras.pop("status", None), extras.pop("waiting_on", None) or wait
+    oldest = next(iter(owned.deferred.copy().values()), None) if owned and process.alive else None
+    if oldest and handler is None and not own_status:
+        own_status, own_wait = "waiting", own_wait or f"the deferred reply of {handler_name(oldest[0])}"
+    awaited = wait.target if wait else next(iter(process.awaited()), None)
+    name = label_of if unnamed or key.session == UNNAMED else key_of
     return Snapshot(
         key=key,
-        parent=key_of(process.parent),
+        parent=name(process.parent) if process.parent else None,
         cls=process.cls,
         status=status or str(own_status or _status(process)),
         mailbox=max(process.size, inbox) if isinstance(inbox := extras.get("pykka_inbox"), int) else process.size,
@@ -68,11 +80,45 @@ def take_snapshot(key: Key, process: Process, status: str | None = None) -> Snap
         restarts=process.keeper.restarts,
         last_exit=process.keeper.last_exit,
         waiting_on=str(own_wait) if own_wait else None,
-        waits_for=key_of(wait.target if wait else next(iter(process.awaited()), None)),
+        waits_for=label_of(awaited) if awaited else None,
         handler=handler_name(handler) if handler and (process.alive or status) else None,
         since_progress=max(0.0, monotonic() - process.progress),
         extras=extras,
+        deferred=len(owned.deferred) if owned and oldest else 0,
+        deferred_for=max(0.0, monotonic() - oldest[1]) if oldest else None,
+        calls=_calls_of(process),
     )
+
+
+def _calls_of(process: Process) -> tuple[Key, ...]:
+    owned = process.owned
+    if owned is None or not owned.waits:
+        return ()
+    causes = set(_holding_up(process))
+    # A task that the actor does not own, such as one of a `gather`, is taken to be awaited.
+    waits = [wait for wait, task in owned.waits.copy().items() if task in causes or task not in owned.tasks]
+    return tuple(dict.fromkeys(label_of(wait.target) for wait in waits if not wait.finished))
+
+
+def _holding_up(process: Process) -> list[asyncio.Task[Any]]:
+    """The task that its handler awaits; with no handler, its deferred work; and with neither, all its tasks."""
+    owned = process.owned
+    if owned is None:
+        return []
+    tasks = owned.tasks.copy()
+    if process.handler is not None and not process.task.done():
+        awaited = getattr(process.task, "_fut_waiter", None)
+        return [awaited] if awaited in tasks else []
+    deferred = [each for each in list(owned.deferred) if isinstance(each, asyncio.Task)]
+    shared = [each for each in list(owned.sharers or ()) if isinstance(each, asyncio.Task) and each in tasks]
+    return [*shared, *deferred] or list(tasks)
+
+
+def unnamed_processes(node: Node) -> Iterator[Process]:
+    """Those without a key that have yet to be reported dead."""
+    for task, process in node.tasks.copy().items():
+        if process.key is None and task is process.task and not process.reported:
+            yield process
 
 
 def _status(process: Process) -> str:
@@ -104,10 +150,11 @@ def running_process(node: Node) -> Process | None:
     return process
 
 
-def stack_of(process: Process) -> list[str]:
+def stack_of(process: Process, only_cause: bool) -> list[str]:
     owned = process.owned
     lines = _task_stack(process.node, process.task)
-    for task in list(owned.tasks)[:_TASKS_SHOWN] if owned else ():
+    tasks = _holding_up(process) if only_cause else list(owned.tasks) if owned else []
+    for task in tasks[: 1 if only_cause and owned and owned.deferred else _TASKS_SHOWN]:
         lines += [f"task {task.get_name()}:", *(f"  {line}" for line in _task_stack(process.node, task))]
     return lines
 

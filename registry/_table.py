@@ -46,6 +46,9 @@ class Table:
         self._by_session: dict[str, dict[str, _Group]] = {}
         self._by_role: dict[str, dict[str, _Group]] = {}
         self._waiting: dict[Key, dict[Wait, None]] = {}
+        self.values: dict[Key, object] = {}  # Each lasts as long as the incarnation that holds its key.
+        self.down: dict[Key, tuple[Process, str]] = {}
+        """Children that hold no key and have no task, yet are to be listed, each with its status."""
         self.wakers: dict[type, Waker] = {}
         """For classes whose actors may leave memory: what a `Via` awaits when nobody holds its key."""
 
@@ -71,6 +74,8 @@ class Table:
             return
         group = self._by_session[key.session][key.role]
         group.free(key.index)
+        if self.values:
+            self.values.pop(key, None)
         if not group:
             _prune(self._by_session, key.session, key.role)
             _prune(self._by_role, key.role, key.session)

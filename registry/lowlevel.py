@@ -2,9 +2,10 @@
 
 from actors.lowlevel import Node
 from registry._registry import Registry
+from registry._snapshots import label_of
 from registry._table import Table
 
-__all__ = ["node_of", "table_of"]
+__all__ = ["label_of", "node_of", "table_of"]
 
 
 def node_of(registry: Registry) -> Node:

@@ -22,7 +22,8 @@ from supervisors._restarts import Backoff, RestartBudget
 from supervisors._root import start_link, supervise
 from supervisors._spec import ChildSpec
 from supervisors._supervisor import Supervisor
-from supervisors._tasks import TaskResult, TaskSupervisor, map_tasks, run_task, start_task
+from supervisors._task_map import map_tasks
+from supervisors._tasks import TaskHandle, TaskResult, TaskSupervisor, async_task, run_task, start_task, task_spec
 
 __all__ = [
     "Backoff",
@@ -34,9 +35,11 @@ __all__ = [
     "PortalClosed",
     "RestartBudget",
     "Supervisor",
+    "TaskHandle",
     "TaskResult",
     "TaskSupervisor",
     "TooManyRestarts",
+    "async_task",
     "count_children",
     "delete_child",
     "map_tasks",
@@ -47,6 +50,7 @@ __all__ = [
     "start_link",
     "start_task",
     "supervise",
+    "task_spec",
     "terminate_child",
     "which_children",
 ]

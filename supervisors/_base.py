@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import random
 from collections.abc import Hashable, Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,11 +12,13 @@ from typing import Any
 from actors import Actor, CallTimeout, Reason, Ref, Stop
 from actors.lowlevel import KILL_GRACE, Process, Wait, process_of
 from registry import Key, Registry
+from registry.lowlevel import table_of
 from supervisors._child import Child, ChildError, Phase
 from supervisors._restarts import RestartBudget, RestartWindow
 from supervisors._spec import ChildSpec
 
 ORPHAN_GRACE = 4.0  # Seconds. Within the time that an exit stack is given.
+_DOWN = (Phase.STOPPED, Phase.PENDING)
 
 
 class TooManyRestarts(Exception):
@@ -147,15 +148,18 @@ class BaseSupervisor(Actor):
 
     def _known(self, which: Hashable) -> Child:
         child = self._find(which)
+        if child is None and isinstance(which, Key) and (down := table_of(self._registry).down.get(which)):
+            child = self._child_at(down[0])
         if child is None:
             raise ChildError("not_found", f"{self.ref.name} has no child {which}")
         return child
 
     def _child_at(self, process: Process | None) -> Child | None:
         child = process and process.keeper
-        if isinstance(child, Child) and child.process is process and self._children.get(child.id) is child:
-            return child
-        return None
+        if not isinstance(child, Child) or self._children.get(child.id) is not child:
+            return None
+        # Until a restart succeeds, nobody has been given a newer Ref.
+        return child if child.process is process or (child.up_since is None and child.restarts) else None
 
     async def _which_children(self) -> list[ChildInfo]:
         return [
@@ -165,7 +169,7 @@ class BaseSupervisor(Actor):
 
     async def _count_children(self) -> ChildCounts:
         children = self._children.values()
-        active = sum(_living(child) is not None for child in children)
+        active = sum(_living(child) is not None and child.phase is not Phase.RESTARTING for child in children)
         supervisors = sum(issubclass(child.spec.cls, BaseSupervisor) for child in children)
         return ChildCounts(len(children), active, supervisors, len(children) - supervisors)
 
@@ -190,16 +194,23 @@ class BaseSupervisor(Actor):
             if delay:
                 child.set_alarm(delay, partial(self._me.post, BaseSupervisor._end_backoff, child, process))
             await self._restart(child)
-        elif child.spec.budget is not None:
-            child.retire("dropped")
-            self._forget(child)
+        elif child.spec.budget is not None and child.spec.exhausted != "escalate":
+            self._drop(child)
             self._child_finished(child)
             await self._resume(child)
         else:
             child.retire("escalated")
-            cause = TooManyRestarts(f"over {self._intensity}; the last was {child.name}, {process.exit_reason}")
+            budget = child.spec.budget or self._intensity
+            cause = TooManyRestarts(f"over {budget}; the last was {child.name}, {process.exit_reason}")
             cause.__cause__ = process.exit_reason.exception
             raise Stop(Reason("shutdown", exception=cause))
+
+    def _drop(self, child: Child) -> None:
+        if child.spec.exhausted == "keep":
+            child.keep()
+        else:
+            child.retire("dropped")
+            self._forget(child)
 
     def _window_of(self, child: Child) -> RestartWindow:
         if child.spec.budget is None:
@@ -247,10 +258,31 @@ class BaseSupervisor(Actor):
             elif child.phase in (Phase.STOPPING, Phase.RECYCLING):
                 child.phase = Phase.STOPPING
                 child.set_alarm(None)
-            elif child.phase is not Phase.STOPPED:
+            if child.phase is not Phase.STOPPED:
                 leaving.append(child.process)
-        with suppress(CallTimeout):
+        try:
             await wait_for_all(leaving, ORPHAN_GRACE)
+        except CallTimeout:
+            self._take_keys_from(leaving)
+
+    def _take_keys_from(self, orphans: list[Process]) -> None:
+        """Kill whoever still has a key that a successor will need. One without a key may linger, as in OTP."""
+        for process in [each for orphan in orphans for each in subtree(orphan)]:
+            if isinstance(process.key, Key):
+                process.kill()
+                table_of(self._registry).release(process.key, process)
+
+
+def subtree(root: Process) -> list[Process]:
+    """A process and its descendants, parents first. Those of a dead supervisor are found until they are reported."""
+    tree = [root]
+    for process in tree:  # It grows as we go.
+        below = dict.fromkeys(linked for linked in process.links or () if linked.parent is process)
+        if isinstance(actor := getattr(process, "actor", None), BaseSupervisor):
+            children = getattr(actor, "_children", {}).values()
+            below |= dict.fromkeys(each.process for each in children if each.phase not in _DOWN)
+        tree += below
+    return tree
 
 
 async def wait_for_all(processes: Iterable[Process | None], timeout: float | None = None) -> None:
@@ -271,7 +303,7 @@ async def _outcome_of(child: Child, relaunch: asyncio.Task[Wait | None]) -> Ref[
 
 
 def _living(child: Child) -> Ref[Any] | None:
-    return child.process.ref if child.phase not in (Phase.STOPPED, Phase.PENDING) and child.process.alive else None
+    return child.process.ref if child.phase not in _DOWN and child.process.alive else None
 
 
 def _next_delay(child: Child, now: float) -> float:

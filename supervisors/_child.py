@@ -8,12 +8,12 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Hashable
 from enum import Enum, auto
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, Self, TypeAlias
 
 from actors import SHUTDOWN, Reason, Ref, Refusal, StartFailed
 from actors.lowlevel import STARTING, Alarm, Process, Wait, log, report_crash
 from registry import Registry
-from registry.lowlevel import node_of, table_of
+from registry.lowlevel import label_of, node_of, table_of
 from supervisors._restarts import RestartWindow
 from supervisors._spec import ChildSpec
 
@@ -23,11 +23,18 @@ ChildErrorKind: TypeAlias = Literal[
 
 
 class ChildError(Refusal):
-    """A supervisor refused a request. `kind` is OTP's word for why."""
+    """A supervisor refused a request. `kind` is OTP's word for why.
 
-    def __init__(self, kind: ChildErrorKind, message: str) -> None:
+    With already_started, `ref` is the actor that is in the way, unless that is between two incarnations.
+    """
+
+    def __init__(self, kind: ChildErrorKind, message: str, ref: Ref[Any] | None = None) -> None:
         super().__init__(kind, message)
         self.kind = kind
+        self.ref = ref if ref is not None and ref.alive else None
+
+    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
+        return type(self), self.args  # A Ref means nothing in another process.
 
     def __str__(self) -> str:
         return str(self.args[1])
@@ -56,6 +63,9 @@ class Parent(Protocol):
     def _child_stopped(self, child: Child) -> None:
         """It is down, and nothing is going to restart it."""
 
+    def _forget(self, child: Child) -> None:
+        """Drop its record."""
+
 
 class _Forgotten:
     """The keeper of a dead process whose record is gone."""
@@ -69,8 +79,8 @@ class _Forgotten:
 
 class Child:
     __slots__ = (
-        "alarm", "caller", "delay", "id", "last_exit", "on_trial", "parent", "phase", "process", "restarts", "spec",
-        "up_since", "window",
+        "alarm", "caller", "delay", "id", "kept", "last_exit", "on_trial", "parent", "phase", "process", "restarts",
+        "spec", "up_since", "window",
     )  # fmt: skip
 
     process: Process
@@ -81,6 +91,7 @@ class Child:
         self.id = object() if known_as is None else known_as
         self.phase = Phase.STOPPED
         self.on_trial = False  # Added by start_child, and forgotten if that start fails.
+        self.kept = False  # Dropped, and listed as such whenever it is down, until a start succeeds.
         self.restarts = 0
         self.last_exit: str | None = None
         self.caller: Wait | None = None  # Who waits for the start.
@@ -110,12 +121,17 @@ class Child:
         key, node = spec.key, node_of(self.parent._registry)
         holder = None if key is None else table.get(key)
         taken = holder is not None and not self._may_replace(holder)
-        if taken and phase is Phase.STARTING:
-            raise ChildError("already_started", f"{key} is already registered")
+        if holder is not None and taken and phase is Phase.STARTING:
+            raise ChildError("already_started", f"{key} is already registered", holder.ref)
         try:
             process = Process(node, spec.cls, self, key, self.parent._process, spec.capacity, spec.overflow)
         except Exception as error:  # Such as an abstract class.
             raise StartFailed(self.name, Reason.of(error)) from error
+        if table.down:
+            self._unlist()
+            other = table.down[key][0].keeper if key in table.down else None
+            if isinstance(other, Child):  # A new child under its key takes the place of a dropped one.
+                other.parent._forget(other)
         self.process, self.phase, self.up_since = process, phase, None
         self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)
@@ -146,6 +162,11 @@ class Child:
 
     def stop(self, phase: Phase = Phase.STOPPING, reason: Reason = SHUTDOWN) -> Process | None:
         """Begin to shut down. Returns the process to wait for, if there is one."""
+        if self.kept:
+            self.kept = False
+            self._unlist()
+            if self.phase is Phase.STOPPED and phase is Phase.STOPPING:
+                self.parent._child_stopped(self)
         if self.phase is Phase.STOPPED:
             self.phase = Phase.PENDING if phase is Phase.RECYCLING else Phase.STOPPED
             return None
@@ -175,6 +196,8 @@ class Child:
 
     def hold(self, action: str, **fields: object) -> None:
         """Stay down for now, and keep the key."""
+        if self.spec.key is None:
+            self._list("restarting")
         self._tell(action, restarting=True, **fields)
         self.phase = Phase.PENDING
 
@@ -182,11 +205,34 @@ class Child:
         """Stay down for good."""
         self._release()
         self._tell(action, restarting=False)
+        self._stay_down()
+
+    def keep(self) -> None:
+        """Stay down, listed as dropped, until somebody asks for a start. That start has a new budget."""
+        self.kept, self.window, self.delay = True, None, 0.0
+        self.retire("dropped")
+
+    def _stay_down(self) -> None:
         self.phase = Phase.STOPPED
-        self.parent._child_stopped(self)
+        if self.kept and self.parent._process is not None and self.parent._process.alive:
+            self._list("dropped")
+        else:
+            self.parent._child_stopped(self)
+
+    def _list(self, status: str) -> None:
+        table_of(self.parent._registry).down[label_of(self.process)] = (self.process, status)
+
+    def _unlist(self) -> None:
+        down = table_of(self.parent._registry).down
+        if down and self.last_exit is not None:
+            label = label_of(self.process)
+            if label in down and down[label][0] is self.process:
+                del down[label]
 
     def forget(self) -> None:
         """Free the spec and its arguments now, however long somebody keeps a Ref."""
+        if self.kept:
+            self._unlist()
         if self.last_exit is not None:
             self.process.keeper = _Forgotten()
 
@@ -204,6 +250,8 @@ class Child:
         self.set_alarm(None)
         if self.spec.key is not None:
             table_of(self.parent._registry).release(self.spec.key, self.process)
+        elif self.phase is Phase.PENDING:
+            self._unlist()
 
     def _tell(self, action: str, *, restarting: bool, **fields: object) -> None:
         process = self.process
@@ -227,7 +275,7 @@ class Child:
     # Called by the process
 
     def started(self, process: Process) -> None:
-        self.up_since = process.node.loop.time()
+        self.up_since, self.kept = process.node.loop.time(), False
         if self.in_init:
             self.phase = Phase.RUNNING
             self.set_alarm(None)
@@ -245,8 +293,7 @@ class Child:
             self._release()
             if (caller is None or caller.finished) and self._worth_reporting(process.exit_reason, "left stopped"):
                 report_crash(process, "left stopped")  # Whoever asked has gone, and will not hear of it.
-            self.phase = Phase.STOPPED
-            self.parent._child_stopped(self)
+            self._stay_down()
         elif self.phase is Phase.STOPPING or self.phase is Phase.RECYCLING:
             self._conclude(self.phase)
         elif process.ignored:

@@ -13,7 +13,6 @@ from actors import Actor, Ref
 from registry import Via
 from supervisors._base import BaseSupervisor, ChildCounts, ChildInfo
 from supervisors._spec import ChildSpec, not_a_spec
-from supervisors._supervisor import Supervisor
 
 A = TypeVar("A", bound=Actor)
 AnySupervisor: TypeAlias = Ref[BaseSupervisor] | Via[BaseSupervisor]
@@ -34,8 +33,8 @@ async def terminate_child(supervisor: AnySupervisor, child: Hashable) -> None:
     await supervisor.call(BaseSupervisor._terminate_child, _hashable(child), timeout=None)
 
 
-async def restart_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Hashable) -> Ref[Any]:
-    """Start a stopped child again. Raises StartFailed, or ChildError: not_found, running, restarting or ignored."""
+async def restart_child(supervisor: AnySupervisor, child: Hashable) -> Ref[Any]:
+    """Start a stopped or dropped child. Raises StartFailed, or ChildError: not_found, running, restarting, ignored."""
     return cast("Ref[Any]", await supervisor.call(BaseSupervisor._restart_child, _hashable(child), timeout=None))
 
 
@@ -48,8 +47,8 @@ async def recycle_child(supervisor: AnySupervisor, child: Hashable) -> Ref[Any]:
     return await supervisor.call(BaseSupervisor._recycle_child, _hashable(child), timeout=None)
 
 
-async def delete_child(supervisor: Ref[Supervisor] | Via[Supervisor], child: Hashable) -> None:
-    """Forget a stopped child. Raises ChildError: not_found, running or restarting."""
+async def delete_child(supervisor: AnySupervisor, child: Hashable) -> None:
+    """Forget a stopped or dropped child. Raises ChildError: not_found, running or restarting."""
     await supervisor.call(BaseSupervisor._delete_child, _hashable(child), timeout=None)
 
 

@@ -11,6 +11,7 @@ from actors import SHUTDOWN, Actor, ActorDied, Ref
 from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
 from registry.lowlevel import node_of
+from supervisors._base import subtree
 from supervisors._child import Child, Phase
 from supervisors._spec import ChildSpec, not_a_spec
 
@@ -35,6 +36,9 @@ class _Unsupervised:
             send_signal(self._process, child.process, child.process.exit_reason)
 
     def _child_stopped(self, child: Child) -> None:
+        self._forget(child)
+
+    def _forget(self, child: Child) -> None:
         child.forget()
 
 
@@ -85,8 +89,5 @@ async def _shut_down(root: Child) -> None:
 
 
 def _kill_tree(root: Process) -> None:
-    tree = [root]
-    for process in tree:
-        tree += [linked for linked in process.links or () if linked.parent is process]
-    for process in tree:
+    for process in subtree(root):
         process.kill()

@@ -17,6 +17,7 @@ A_co = TypeVar("A_co", bound=Actor, covariant=True)
 _set = object.__setattr__
 
 Restart: TypeAlias = Literal["permanent", "transient", "temporary"]
+Exhausted: TypeAlias = Literal["forget", "keep", "escalate"]
 Shutdown: TypeAlias = float | Literal["brutal_kill", "infinity"]
 
 
@@ -32,6 +33,7 @@ class ChildOptions(TypedDict, total=False):
     overflow: Overflow
     backoff: Backoff | None
     budget: RestartBudget | None
+    exhausted: Exhausted
     on_exit: Callable[[Reason, bool], object] | None
 
 
@@ -57,6 +59,8 @@ class ChildSpec(Generic[A_co]):
     backoff: Backoff | None = None
     budget: RestartBudget | None = None
     """Counted instead of the supervisor's own. When it runs out, this child alone is dropped."""
+    exhausted: Exhausted = "forget"
+    """When its `budget` runs out: `forget` it; `keep` it listed as dropped, for `restart_child`; or `escalate`."""
     on_exit: Callable[[Reason, bool], object] | None = None
     """Called with (reason, restarting) after each end, and each failed restart. The last call says False.
 
@@ -98,6 +102,8 @@ class ChildSpec(Generic[A_co]):
             raise bad_option("backoff", "a Backoff or None", self.backoff)
         if not isinstance(self.budget, RestartBudget | None):
             raise bad_option("budget", "a RestartBudget or None", self.budget)
+        if self.exhausted not in ("forget", "keep", "escalate"):
+            raise bad_option("exhausted", "forget, keep or escalate", self.exhausted)
         if self.on_exit is not None and (not callable(self.on_exit) or iscoroutinefunction(self.on_exit)):
             raise bad_option("on_exit", "a plain function, not an async one, or None", self.on_exit)
         hash(self.id)  # Fail here rather than in the supervisor.

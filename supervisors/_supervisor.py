@@ -92,7 +92,7 @@ class Supervisor(BaseSupervisor):
             return child
         if present.phase is Phase.STOPPED:
             raise ChildError("already_present", f"{child.name} is stopped; use restart_child or delete_child")
-        raise ChildError("already_started", f"{child.name} is already started")
+        raise ChildError("already_started", f"{child.name} is already started", _ref_of(present))
 
     def _find(self, which: Hashable) -> Child | None:
         return self._child_at(process_of(which)) if isinstance(which, Ref) else self._children.get(which)
@@ -108,8 +108,18 @@ class Supervisor(BaseSupervisor):
             await super()._terminate_child(which)
         else:
             child = self._known(which)
+            dependants = self._waiting_for(child)
             await wait_for_all([child.stop()])
+            for each in dependants:  # As in OTP, they stay down until they are asked for, or their group restarts.
+                each.stop()
             await self._resume(child)
+
+    def _waiting_for(self, child: Child) -> list[Child]:
+        """Under rest_for_one, the children that are down only because this one's restart has failed."""
+        down = [each for each in self._children.values() if each.phase in (Phase.PENDING, Phase.EXITED)]
+        if self._strategy != "rest_for_one" or down[:1] != [child] or child.up_since is not None:
+            return []
+        return [each for each in down[1:] if each.phase is Phase.PENDING]
 
     async def _recycle(self, child: Child) -> Ref[Any]:
         if self._strategy == "one_for_one":
@@ -132,6 +142,10 @@ class Supervisor(BaseSupervisor):
         if not restartable or (failed_trial and not child.process.ignored):
             self._forget(child)
 
+    def _drop(self, child: Child) -> None:
+        super()._drop(child)
+        self._significant.pop(child, None)
+
     def _child_finished(self, child: Child) -> None:
         if child.spec.significant and (self._auto_shutdown == "any_significant" or not self._significant):
             raise Stop(SHUTDOWN)
@@ -141,7 +155,7 @@ class Supervisor(BaseSupervisor):
             group = list(self._children.values())
             if self._strategy == "rest_for_one":
                 group = group[group.index(child) :]
-            for sibling in reversed(group):
+            for sibling in reversed([each for each in group if each is child or not each.kept]):
                 temporary = sibling.spec.restart == "temporary"
                 await wait_for_all([sibling.stop(Phase.STOPPING if temporary else Phase.RECYCLING)])
         await self._resume(child)
@@ -171,6 +185,10 @@ class Supervisor(BaseSupervisor):
 
 def _id_of(spec: ChildSpec[Any]) -> Hashable:
     return spec.key if spec.id is None else spec.id
+
+
+def _ref_of(child: Child) -> Ref[Any] | None:
+    return None if child.phase is Phase.PENDING else child.process.ref
 
 
 def _is_ignore(error: Exception) -> bool:

@@ -3,28 +3,29 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import aclosing
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Final, Generic, TypeAlias, TypeVar, TypeVarTuple, Unpack, cast
 
-from actors import NORMAL, SHUTDOWN, Actor, ActorDied, Reason, Ref, Stop
-from actors.lowlevel import handler_name, process_of
+from actors import NORMAL, SHUTDOWN, Actor, ActorDied, CallTimeout, Reason, Ref, Stop
+from actors.lowlevel import CALL_TIMEOUT, KILL_GRACE, Alarm, Cancellable, current, handler_name, process_of
 from registry import Key, Via
+from supervisors._child import Child
 from supervisors._dynamic import DynamicSupervisor
 from supervisors._requests import start_child
-from supervisors._spec import ChildOptions, ChildSpec, bad_option
+from supervisors._spec import ChildOptions, ChildSpec, Shutdown
 
 T = TypeVar("T")
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
 
 TASK_TIMEOUT: Final = 60.0
-RESULTS_HELD: Final = 1000  # How far an ordered map may run ahead of its slowest item.
+TIMEOUT_GRACE: Final = 1.0  # Seconds for a task to give way once its time is up.
 
 
 class TaskSupervisor(DynamicSupervisor):
-    """A DynamicSupervisor for `start_task`, `run_task` and `map_tasks`."""
+    """A DynamicSupervisor for `start_task`, `async_task`, `run_task` and `map_tasks`."""
 
 
 AnyTaskSupervisor: TypeAlias = Ref[TaskSupervisor] | Via[TaskSupervisor]
@@ -32,7 +33,7 @@ AnyTaskSupervisor: TypeAlias = Ref[TaskSupervisor] | Via[TaskSupervisor]
 
 @dataclass(frozen=True, slots=True)
 class TaskResult(Generic[T, R]):
-    """How one item of `map_tasks` went. `value` is None unless `ok`."""
+    """How a task went. `value` is None unless `ok`; `item` is None unless it is from `map_tasks`."""
 
     item: T
     ok: bool
@@ -40,8 +41,8 @@ class TaskResult(Generic[T, R]):
     reason: Reason
 
 
-@dataclass(slots=True)
-class _Job:
+@dataclass(slots=True, eq=False)
+class Job:
     function: Callable[..., Awaitable[Any]]
     args: tuple[Any, ...]
     timeout: float | None = None
@@ -50,14 +51,14 @@ class _Job:
     succeeded: bool = False
     abandoned: bool = False
 
-    def abandon(self) -> None:
+    def cancel(self) -> None:
         self.abandoned = True
         if self.ref is not None:
             process_of(self.ref).kill(SHUTDOWN)  # Not through the Ref: the owner may itself have been killed.
 
 
 class Task(Actor):
-    def __init__(self, job: _Job) -> None:
+    def __init__(self, job: Job) -> None:
         self._job = job
 
     def describe(self) -> dict[str, object]:
@@ -65,18 +66,82 @@ class Task(Actor):
 
     async def init(self) -> None:
         self._job.ref = self.ref
-        self.start_task(self._work(self._job))
+        if isinstance(child := process_of(self.ref).keeper, Child):
+            shutdown = child.spec.shutdown
+            self._grace_ = None if shutdown == "infinity" else KILL_GRACE if shutdown == "brutal_kill" else shutdown
+        work: Any = self._work(self._job)
+        work.__qualname__ = handler_name(self._job.function)  # What stacks and crash reports call it.
+        self.start_task(work)
 
-    async def _work(self, job: _Job) -> None:
+    async def _work(self, job: Job) -> None:
         if job.abandoned:
             raise Stop(SHUTDOWN)
+        node = process_of(self.ref).node
+        alarm = None if job.timeout is None else Alarm(node, job.timeout + TIMEOUT_GRACE, self._overdue)
         try:
-            async with asyncio.timeout(job.timeout):
-                job.value = await job.function(*job.args)
+            async with asyncio.timeout(job.timeout) as limit:
+                value = await job.function(*job.args)
         except asyncio.CancelledError as error:
             raise Stop(Reason.of(error) if self.ref.alive else SHUTDOWN) from error
-        job.succeeded = True
+        finally:
+            if alarm is not None:
+                alarm.cancel()
+        if not self.ref.alive:
+            return
+        if limit.expired():
+            raise self._late()
+        job.value, job.succeeded = value, True
         self.stop(NORMAL)
+
+    def _overdue(self) -> None:
+        process = process_of(self.ref)
+        if process.alive:
+            self._grace_, process.handler = KILL_GRACE, self._job.function
+            process.kill(Reason.of(self._late()))
+
+    def _late(self) -> TimeoutError:
+        return TimeoutError(f"it ran on past its timeout of {self._job.timeout:g} s")
+
+
+class TaskHandle(Generic[R]):
+    """A running task, and then its result."""
+
+    __slots__ = ("_job", "ref")
+
+    def __init__(self, job: Job, ref: Ref[Actor]) -> None:
+        self._job = job
+        self.ref = ref
+
+    async def result(self, *, timeout: float | None = CALL_TIMEOUT) -> R:
+        """What it returned. Raises ActorDied if it failed; or CallTimeout, and then it runs on."""
+        reason = await self.ref.wait(timeout=timeout)
+        if not self._job.succeeded:
+            raise ActorDied(handler_name(self._job.function), reason)
+        return cast("R", self._job.value)
+
+    async def poll(self, *, timeout: float | None = 0) -> TaskResult[None, R] | None:
+        """How it went, or None if it is still running after `timeout` seconds."""
+        with suppress(CallTimeout):
+            return await self._outcome(timeout)
+        return None
+
+    async def shutdown(self) -> TaskResult[None, R]:
+        """Cancel it, and give it its `shutdown` time to end. The result is `ok` if it had already returned."""
+        self._job.cancel()
+        return await self._outcome(None)
+
+    async def _outcome(self, timeout: float | None) -> TaskResult[None, R]:
+        reason = await self.ref.wait(timeout=timeout)
+        return TaskResult(None, self._job.succeeded, self._job.value, reason)
+
+
+def task_spec(
+    function: Callable[[*Ts], Awaitable[object]], /, *args: *Ts, key: Key | None = None, **options: Unpack[ChildOptions]
+) -> ChildSpec[Actor]:
+    """`function(*args)` as a child of any supervisor. It is temporary unless `restart` says otherwise."""
+    check_function(function)
+    options.setdefault("restart", "temporary")
+    return ChildSpec(Task, key, (Job(function, args),), **options)
 
 
 async def start_task(
@@ -88,9 +153,29 @@ async def start_task(
     **options: Unpack[ChildOptions],
 ) -> Ref[Actor]:
     """Run `function(*args)` in the background, as a child that is temporary unless `restart` says otherwise."""
-    _check(function)
-    options.setdefault("restart", "temporary")
-    return await start_child(supervisor, ChildSpec(Task, key, (_Job(function, args),), **options))
+    return await start_child(supervisor, task_spec(function, *args, key=key, **options))
+
+
+async def async_task(
+    supervisor: AnyTaskSupervisor,
+    function: Callable[[*Ts], Awaitable[R]],
+    /,
+    *args: *Ts,
+    key: Key | None = None,
+    timeout: float | None = None,
+    shutdown: Shutdown = 5.0,
+) -> TaskHandle[R]:
+    """Start `function(*args)` as a child, and return its handle. It ends with the actor that starts it, if any."""
+    check_function(function)
+    job = Job(function, args, timeout)
+    release = end_with_owner(job)
+    try:
+        spec = ChildSpec(Task, key, (job,), restart="temporary", shutdown=shutdown, on_exit=lambda *_: release())
+        return TaskHandle(job, await start_child(supervisor, spec))
+    except BaseException:
+        release()
+        job.cancel()
+        raise
 
 
 async def run_task(
@@ -104,60 +189,25 @@ async def run_task(
 
     Raises ActorDied if it fails or runs out of time; `reason.exception` is the cause.
     """
-    _check(function)
-    results = map_tasks(supervisor, lambda _: function(*args), [None], limit=1, timeout=timeout)
-    async with aclosing(results):
-        result = await anext(results)
-    if not result.ok:
-        raise ActorDied(handler_name(function), result.reason)
-    return cast("R", result.value)
-
-
-async def map_tasks(
-    supervisor: AnyTaskSupervisor,
-    function: Callable[[T], Awaitable[R]],
-    items: Iterable[T],
-    /,
-    *,
-    limit: int = 8,
-    ordered: bool = True,
-    timeout: float | None = TASK_TIMEOUT,
-) -> AsyncGenerator[TaskResult[T, R], None]:
-    """Run `function` on each item, at most `limit` at a time, and yield a result for each, failed or not.
-
-    Items are taken only as they are needed. Closing the generator ends the tasks that are still running.
-    """
-    _check(function)
-    if limit < 1:
-        raise bad_option("limit", "1 or more", limit)
-    waiting = enumerate(items)
-    running: dict[int, _Job] = {}
-    ended: asyncio.Queue[tuple[int, Reason]] = asyncio.Queue()
-    held: dict[int, TaskResult[T, R]] = {}
-    yielded = 0
+    check_function(function)
+    job = Job(function, args, timeout)
     try:
-        while True:
-            while len(running) < limit and len(held) < RESULTS_HELD and (entry := next(waiting, None)):
-                number, item = entry
-                running[number] = _Job(function, (item,), timeout)
-                await start_child(supervisor, _spec_of(running[number], number, ended))
-            if not running:
-                return
-            number, reason = await ended.get()
-            job = running.pop(number)
-            held[number if ordered else yielded] = TaskResult(job.args[0], job.succeeded, job.value, reason)
-            while yielded in held:
-                yield held.pop(yielded)
-                yielded += 1
+        ref = await start_child(supervisor, ChildSpec(Task, args=(job,), restart="temporary"))
+        return await TaskHandle[R](job, ref).result(timeout=None)
     finally:
-        for job in running.values():
-            job.abandon()
+        job.cancel()
 
 
-def _check(function: object) -> None:
+def end_with_owner(work: Cancellable) -> Callable[[], None]:
+    """Have `work` cancelled when the current actor ends. Returns the function that undoes this."""
+    owner = current.get()
+    if owner is None or not owner.alive:  # What a dead actor's exit stack starts is left to run.
+        return lambda: None
+    pending = owner.belongings().pending
+    pending.add(work)
+    return lambda: pending.discard(work)
+
+
+def check_function(function: object) -> None:
     if not callable(function):
         raise TypeError(f"pass a function and its arguments, as in `work, 1` rather than `work(1)`, not {function!r}")
-
-
-def _spec_of(job: _Job, number: int, ended: asyncio.Queue[tuple[int, Reason]]) -> ChildSpec[Task]:
-    return ChildSpec(Task, args=(job,), restart="temporary", on_exit=lambda why, _: ended.put_nowait((number, why)))

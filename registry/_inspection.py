@@ -1,0 +1,95 @@
+"""The inside of one actor. Like a snapshot, it is only read, and from any thread."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from actors import Monitor, Timer
+from actors.lowlevel import SIGNAL, Message, Process, handler_name, process_of
+from registry._groups import Membership
+from registry._key import Key
+from registry._snapshots import Snapshot, label_of
+
+MESSAGES_SHOWN = 100
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 200
+_brief.maxlevel = 3
+
+
+@dataclass(frozen=True, slots=True)
+class MessageInfo:
+    """A message, with its arguments as text."""
+
+    kind: Literal["call", "cast", "signal"]
+    handler: str
+    args: tuple[str, ...]
+    caller: Key | None
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    snapshot: Snapshot
+    state: Mapping[str, str]
+    """The attributes of the instance, as text."""
+    messages: tuple[MessageInfo, ...]
+    """The next to be handled, up to 100."""
+    links: tuple[Key, ...]
+    """Its parent, its children, and the others that it is linked to."""
+    monitors: tuple[Key, ...]
+    monitored_by: tuple[Key, ...]
+    groups: tuple[str, ...]
+    timers: tuple[str, ...]
+    tasks: tuple[str, ...]
+
+
+def show(value: object, values: bool) -> str:
+    """A short text for a value. Without `values` it gives only the type, and runs none of the user's code."""
+    if not values:
+        return f"<{type(value).__name__}>"
+    try:
+        return _brief.repr(value)
+    except Exception:  # It may be changing on the loop.
+        return f"<{type(value).__name__}>"
+
+
+def inspect(snapshot: Snapshot, process: Process, values: bool) -> Inspection:
+    owned = process.owned
+    pending, watchers = list(owned.pending) if owned else [], list(process.watchers or ())
+    parent = [process.parent] if process.parent is not None and process.alive else []
+    return Inspection(
+        snapshot=snapshot,
+        state={name: show(value, values) for name, value in _attributes(getattr(process, "actor", None)).items()},
+        messages=tuple(_info(each, values) for each in list(process.queue or ())[:MESSAGES_SHOWN]),
+        links=_labels([*parent, *list(process.links or ())]),
+        monitors=_labels(process_of(each.ref) for each in pending if isinstance(each, Monitor)),
+        monitored_by=_labels(each._watcher_ for each in watchers if isinstance(each, Monitor)),
+        groups=tuple(str(each.group) for each in watchers if isinstance(each, Membership)),
+        timers=tuple(sorted(handler_name(each._runs_) for each in pending if isinstance(each, Timer))),
+        tasks=tuple(task.get_name() for task in list(owned.tasks)) if owned else (),
+    )
+
+
+def _attributes(actor: object) -> dict[str, object]:
+    state = object.__getstate__(actor)  # It covers `__slots__` too.
+    parts = state if isinstance(state, tuple) else (state,)
+    found = {name: value for part in parts if isinstance(part, dict) for name, value in part.copy().items()}
+    return {name: value for name, value in found.items() if name != "_Actor__process"}
+
+
+def _info(message: Message, values: bool) -> MessageInfo:
+    handler, args, call = message
+    if call is SIGNAL:
+        return MessageInfo(
+            "signal", handler_name(getattr(getattr(handler, "__self__", 0), "_runs_", handler)), (), None
+        )
+    shown = tuple(show(each, values) for each in args)
+    caller = label_of(call.sender) if call and call.sender else None
+    return MessageInfo("call" if call else "cast", handler_name(handler), shown, caller)
+
+
+def _labels(processes: Iterable[Process]) -> tuple[Key, ...]:
+    return tuple(sorted(map(label_of, processes)))
