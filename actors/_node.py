@@ -123,7 +123,7 @@ class Node:
         self.loop.call_soon(self._drain, context=self.context)
 
     def _drain(self) -> None:
-        ready, meter = self.ready, self.meter
+        ready = self.ready
         allowance = len(ready) + WAKEUPS_PER_TURN
         self.turn_ends, self.turn_is_over = time.monotonic() + self._turn_seconds, False
         try:
@@ -132,8 +132,8 @@ class Node:
                 waiter = ready.popleft()
                 resume, waiter.resume = waiter.resume, None
                 assert resume is not None
-                if meter is not None:
-                    resume = partial(meter, resume)
+                if self.meter is not None:
+                    resume = partial(self.meter, resume)
                 # A task reads its outcome from what it is handed, and reads a real future fastest.
                 waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from actors._eager import start_eagerly
 from actors._exits import KILLED, NOPROC, SHUTDOWN, ActorDied, Ignore, Reason, Refusal, Stop, summarize
+from actors._handlers import WrongActor
 from actors._links import add_link, signal_links
 from actors._log import log
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Mailbox, Overflow
@@ -258,6 +259,8 @@ class Process(Mailbox):
             call.fail(refusal)
         else:
             self.node.dead_letter(self.name, handler, f"refused ({summarize(refusal)})")
+            if isinstance(refusal, WrongActor):  # A mistake, which no caller will hear of.
+                log(logging.ERROR, "actor.wrong_handler", key=self.name, reason=str(refusal))
 
     # Ways to end
 
@@ -290,6 +293,18 @@ class Process(Mailbox):
         elif self.state == CLOSED and self.idle is None and not self.reported and self.exit_reason.clean:
             self.reason = reason
             self._set_alarm(KILL_GRACE)
+        elif reason == KILLED:
+            self.end_grace()
+
+    def end_grace(self) -> None:
+        """If it is dead, and may wait for its tasks for longer than is usual, have it wait no more."""
+        if self.alive or self.reported or self.alarm is not None or self.owned is None or not self.owned.tasks:
+            return
+        if self.actor._grace_ is None or self.actor._grace_ > CLEANUP_TIMEOUT:
+            self.reason = KILLED
+            self.owned.cancel()
+            if self.state == CLEANING:
+                self.task.cancel()
 
     def request_stop(self, reason: Reason) -> None:
         """End after the messages that are already queued."""

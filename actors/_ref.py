@@ -158,6 +158,8 @@ class Ref(Generic[A_co]):
         """End the actor at once, without `terminate`. Its exit stack is still unwound."""
         if _can_reach(self._process):
             self._process.kill()
+        else:
+            self._process.end_grace()
 
     async def stop(self, reason: Reason = NORMAL, *, timeout: float | None = STOP_TIMEOUT) -> Reason:
         """Have the actor handle what is queued, run `terminate` and end. A permanent child is then restarted.

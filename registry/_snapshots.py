@@ -111,7 +111,7 @@ def _holding_up(process: Process) -> list[asyncio.Task[Any]]:
         return [awaited] if awaited in tasks else []
     deferred = [each for each in list(owned.deferred) if isinstance(each, asyncio.Task)]
     shared = [each for each in list(owned.sharers or ()) if isinstance(each, asyncio.Task) and each in tasks]
-    return [*shared, *deferred] or list(tasks)
+    return [*shared, *deferred] if owned.deferred else list(tasks)
 
 
 def unnamed_processes(node: Node) -> Iterator[Process]:

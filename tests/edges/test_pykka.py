@@ -6,6 +6,7 @@ import pykka
 import pytest
 
 from actors import KILLED, NORMAL, SHUTDOWN, ActorDied, MailboxFull, PykkaActor, Refusal, StartFailed, threaded
+from actors.lowlevel import process_of
 from registry import Key, Registry
 from supervisors import ChildSpec, DynamicSupervisor, start_child, supervise, terminate_child
 
@@ -271,6 +272,30 @@ async def test_a_stuck_thread_is_dead_to_all_replaced_and_a_zombie_until_it_ends
         while registry.zombies():
             await asyncio.sleep(0)
     assert events == ["start", "start"]
+
+
+async def test_a_stuck_thread_stays_listed_however_often_it_is_cancelled(start, registry, gate, monkeypatch):
+    ref, proxy = await start(restart="temporary")
+    [task] = process_of(ref).owned.tasks
+    await gate.hold(proxy)
+    ref.kill()
+    monkeypatch.setattr("actors._process.RECANCEL_AFTER", 0.001)
+    while task.cancelling() < 4 and not task.done():
+        await asyncio.sleep(0.001)
+    assert [zombie.key for zombie in registry.zombies()] == [KEY]
+    gate.opened.set()
+    await asyncio.wait([task])
+
+
+async def test_a_method_of_another_pykka_class_is_refused(start):
+    class Other(pykka.ThreadingActor):
+        def reset(self):
+            self.total = -1
+
+    ref, _ = await start()
+    with pytest.raises(TypeError, match="reset is not a method of Legacy"):
+        await ref.call(Other.reset)
+    assert await ref.call(Legacy.add, 1) == 1
 
 
 async def test_a_shutdown_finishes_what_proxies_have_queued(start, root, gate, events):

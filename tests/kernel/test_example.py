@@ -1,4 +1,6 @@
-from examples import plain_otp
+import pytest
+
+from examples import plain_otp, state_machine
 
 
 async def test_the_plain_otp_example_keeps_its_balance_across_a_crash(capsys):
@@ -8,3 +10,10 @@ async def test_the_plain_otp_example_keeps_its_balance_across_a_crash(capsys):
     assert "ZeroDivisionError" in printed[4]
     assert printed[5] == "after the restart, a third is 20"
     assert "bank/account/0: idle, 1 restarts" in printed
+
+
+@pytest.mark.looptime
+async def test_the_state_machine_example_lets_through_who_waited(capsys):
+    await state_machine.main()
+    printed = capsys.readouterr().out.splitlines()
+    assert printed == ["still locked", "open", "Ada passes", "Grace passes", "through", "locked by state_timeout"]

@@ -264,6 +264,7 @@ async def main():
 try:
     asyncio.run(main())
 except Exception as error:
+    assert "structlog" not in sys.modules
     sys.exit(type(error).__name__)
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

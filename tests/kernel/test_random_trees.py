@@ -220,4 +220,5 @@ if __name__ == "__main__":
         try:
             on_virtual_time(World(seed).run())
         except Exception as error:
-            print(seed, repr(error), error.__traceback__.tb_next and logging.Formatter().formatException(sys.exc_info())[-300:])
+            error.add_note(f"with the seed {seed}")
+            raise

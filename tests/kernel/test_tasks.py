@@ -1,12 +1,13 @@
 import asyncio
 import itertools
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, suppress
+from functools import partial
 
 import pytest
 
-from actors import NORMAL, ActorDied
-from supervisors import count_children, map_tasks, run_task, start_task
-from tests.kernel.cast import Puppet, forever, key, now, settle
+from actors import KILLED, NORMAL, ActorDied
+from supervisors import async_task, count_children, map_tasks, run_task, start_task, terminate_child
+from tests.kernel.cast import Puppet, forever, key, now, settle, spawn
 
 pytestmark = pytest.mark.looptime
 
@@ -81,3 +82,110 @@ async def test_a_map_reads_only_so_far_ahead_and_closing_it_ends_its_tasks(root)
 async def test_a_coroutine_in_place_of_its_function_fails_in_the_caller(root, run):
     with closing(nap(1)) as called, pytest.raises(TypeError, match="rather than `work"):
         await run(root, called)
+
+
+async def resist(times, then=forever):
+    for _ in range(times):
+        with suppress(asyncio.CancelledError):
+            await forever()
+    return await then()
+
+
+@pytest.mark.parametrize("work", [partial(resist, 3), partial(resist, 1, partial(asyncio.sleep, 0, "late"))])
+async def test_a_timeout_holds_against_code_that_resists(root, registry, reports, work):
+    began = now()
+    with pytest.raises(ActorDied) as died:
+        await run_task(root, work, timeout=2)
+    assert (type(died.value.reason.exception), now() - began < 3.2) == (TimeoutError, True)
+    await asyncio.sleep(10)
+    assert (registry.zombies(), [each["handler"] for each in reports]) == ([], ["resist"])
+
+
+async def flush_for(seconds, log):
+    try:
+        await forever()
+    finally:
+        await asyncio.sleep(seconds)
+        log.append("flushed")
+
+
+@pytest.mark.parametrize(("shutdown", "took"), [(30, 7), ("infinity", 7), (2, 2), ("brutal_kill", 0.1)])
+async def test_a_task_gets_its_shutdown_time_and_no_more(root, shutdown, took):
+    log = []
+    ref = await start_task(root, flush_for, 7, log, shutdown=shutdown)
+    await settle()
+    began = now()
+    await terminate_child(root, ref)
+    assert now() - began == pytest.approx(took)
+    await asyncio.sleep(10)
+    assert log == ["flushed"] * (took == 7)
+
+
+@pytest.mark.parametrize("after", [0, 1])
+async def test_a_kill_cuts_a_long_shutdown_short(root, after):
+    task = await async_task(root, flush_for, 1000, [], shutdown="infinity")
+    await settle()
+    ending = asyncio.create_task(task.shutdown())
+    await asyncio.sleep(after)
+    task.ref.kill()
+    assert (await asyncio.wait_for(ending, 1)).reason == KILLED
+
+
+@pytest.mark.parametrize("where", [lambda me: me.start_task(resist(1)), lambda _: resist(1)])
+async def test_code_that_loses_its_cancellation_is_cancelled_again(root, registry, where):
+    ref = await spawn(root)
+    await ref.cast(Puppet.do, where)
+    await settle()
+    ref.kill()
+    await ref.wait()
+    assert len(registry.zombies()) == 1
+    await asyncio.sleep(1.1)
+    assert registry.zombies() == []
+
+
+async def test_a_crash_report_names_the_task_s_function(root, reports):
+    await start_task(root, nap, 0)
+    await settle()
+    assert [each["handler"] for each in reports] == ["nap"]
+
+
+async def test_mapped_tasks_end_with_an_owner_that_keeps_the_generator(root):
+    kept = map_tasks(root, nap, [1, 50, 50])
+
+    async def read_one(_):
+        await anext(kept)
+
+    ref = await spawn(root)
+    await ref.call(Puppet.do, read_one)
+    await ref.stop()
+    await settle()
+    assert (await count_children(root)).specs == 0
+    await kept.aclose()
+
+
+async def test_a_map_yields_while_its_async_input_is_slow_and_passes_on_its_error(root):
+    async def items():
+        async with asyncio.timeout(100):  # It works only if one task reads every item.
+            for item in (1, 2):
+                yield item
+                await asyncio.sleep(10)
+        raise OSError("the input broke")
+
+    began, results = now(), map_tasks(root, nap, items())
+    assert [((await anext(results)).value, round(now() - began)) for _ in range(2)] == [(12, 1), (6, 12)]
+    with pytest.raises(OSError, match="the input broke"):
+        await anext(results)
+
+
+@pytest.mark.parametrize("count", [0, 5])
+async def test_an_async_input_is_read_only_as_needed_and_to_its_end(root, count):
+    taken = []
+
+    async def items():
+        for item in range(1, count + 1):
+            taken.append(now() - began)
+            yield item
+
+    began = now()
+    assert [each.item async for each in map_tasks(root, nap, items(), limit=2)] == list(range(1, count + 1))
+    assert taken == pytest.approx([0, 0, 1, 2, 4][:count])

@@ -2,9 +2,9 @@
 
 from typing import assert_type
 
-from actors import Actor, Ref
+from actors import Actor, Ref, Reply
 from registry import Key, Registry
-from supervisors import ChildSpec, TaskSupervisor, run_task, start_child, supervise
+from supervisors import ChildSpec, TaskSupervisor, async_task, run_task, start_child, supervise
 
 
 async def length(text: str) -> int:
@@ -19,6 +19,12 @@ class Counter(Actor):
 
     async def label(self) -> str:
         return self.defer(length("x"))  # type: ignore[return-value]
+
+    async def later(self) -> int:
+        replies: list[Reply[int]] = []
+        self.continue_with(Counter.add, "1")  # type: ignore[arg-type]
+        replies[0].send("1")  # type: ignore[arg-type]
+        return self.reply_later(replies.append)
 
     def plain(self) -> None: ...
 
@@ -39,6 +45,7 @@ async def usage(registry: Registry, key: Key) -> None:
         assert_type(await ref.call(Counter.add, 1, timeout=None), int)
         assert_type(await via.call(Counter.label), str)
         assert_type(await run_task(root, length, "x"), int)
+        assert_type(await (await async_task(root, length, "x")).result(), int)
 
         await ref.call(Other.add, 1)  # type: ignore[arg-type]
         await ref.call(Counter.add, "1")  # type: ignore[arg-type]
