@@ -100,7 +100,8 @@ class Node:
         self._success = loop.create_future()
         self._success.set_result(None)
         # On a loop with a clock of its own, such as a test's, the order of events must not depend on real time.
-        self._turn_seconds = SECONDS_PER_TURN if abs(loop.time() - time.monotonic()) < 1 else inf
+        virtual = isinstance(loop, asyncio.BaseEventLoop) and abs(loop.time() - time.monotonic()) > 1
+        self._turn_seconds = inf if virtual else SECONDS_PER_TURN
         self.ready.clear()
         self._deadlines.clear()
         self.draining, self._timer, self._timer_due = False, None, inf

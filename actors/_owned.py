@@ -44,10 +44,6 @@ class Timer:
         self._arm(delay)
         owned.hold(self)
 
-    @property
-    def _runs_(self) -> Handler:
-        return self._handler
-
     def cancel(self) -> None:
         """The handler will not run again, even if the timer has already fired."""
         self._handle.cancel()
@@ -121,14 +117,6 @@ class Monitor:
         self.ref = ref
         ref._process.watch(self)
         owned.hold(self)
-
-    @property
-    def _watcher_(self) -> Process:
-        return self._owned.process
-
-    @property
-    def _runs_(self) -> Handler:
-        return self._owned.process.cls.handle_down
 
     def cancel(self) -> None:
         """`handle_down` will not run for this monitor, even if the other actor has already ended."""

@@ -247,7 +247,7 @@ class Process(Mailbox):
 
     def continue_with(self, handler: Handler, args: tuple[Any, ...]) -> None:
         if self.alive:
-            self.post_first(_continue, self, handler, args)
+            self.post_first(run_continuation, self, handler, args)
 
     def take_call(self) -> Wait | None:
         """Take over the duty to answer the message that is being handled. None if it is a cast."""
@@ -489,7 +489,7 @@ class Process(Mailbox):
         return self.reported and self.owned is not None and task in self.owned.tasks
 
 
-async def _continue(actor: Actor, process: Process, handler: Handler, args: tuple[Any, ...]) -> None:
+async def run_continuation(actor: Actor, process: Process, handler: Handler, args: tuple[Any, ...]) -> None:
     try:
         await process.run_as(handler, args)
     except Refusal as refusal:  # There is nobody to refuse, and the actor is not ready for its messages.

@@ -8,7 +8,8 @@ from actors._links import exits_held, send_signal
 from actors._log import log, report_crash
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Message, Overflow
 from actors._node import Alarm, Node, handler_name
-from actors._process import KILL_GRACE, Process
+from actors._owned import Monitor, Timer
+from actors._process import KILL_GRACE, Process, run_continuation
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
 from actors._states import RUNNING, STARTING, STOPPING
 from actors._waiting import Cancellable, Wait, current, refuse_cycle, refuse_held_cycle
@@ -42,6 +43,9 @@ __all__ = [
     "refuse_held_cycle",
     "report_crash",
     "send_signal",
+    "signal_handler",
+    "timer_handler",
+    "watcher_of",
 ]
 
 
@@ -56,3 +60,22 @@ def actor_class(cls: Any) -> Any:
 
 def process_of(ref: Ref[Any]) -> Process:
     return ref._process
+
+
+def watcher_of(monitor: Monitor) -> Process:
+    return monitor._owned.process
+
+
+def timer_handler(timer: Timer) -> Handler:
+    return timer._handler
+
+
+def signal_handler(signal: Message) -> object:
+    """The actor's own handler that a queued signal will run."""
+    handler, args, _ = signal
+    source = getattr(handler, "__self__", None)
+    if isinstance(source, Monitor):
+        return watcher_of(source).cls.handle_down
+    if isinstance(source, Timer):
+        return timer_handler(source)
+    return args[1] if handler is run_continuation else handler

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from actors import Monitor, Timer
-from actors.lowlevel import SIGNAL, Message, Process, handler_name, process_of
+from actors.lowlevel import (
+    SIGNAL,
+    Message,
+    Process,
+    handler_name,
+    process_of,
+    signal_handler,
+    timer_handler,
+    watcher_of,
+)
 from registry._groups import Membership
 from registry._key import Key
 from registry._snapshots import Snapshot, label_of
@@ -66,9 +75,9 @@ def inspect(snapshot: Snapshot, process: Process, values: bool) -> Inspection:
         messages=tuple(_info(each, values) for each in list(process.queue or ())[:MESSAGES_SHOWN]),
         links=_labels([*parent, *list(process.links or ())]),
         monitors=_labels(process_of(each.ref) for each in pending if isinstance(each, Monitor)),
-        monitored_by=_labels(each._watcher_ for each in watchers if isinstance(each, Monitor)),
+        monitored_by=_labels(watcher_of(each) for each in watchers if isinstance(each, Monitor)),
         groups=tuple(str(each.group) for each in watchers if isinstance(each, Membership)),
-        timers=tuple(sorted(handler_name(each._runs_) for each in pending if isinstance(each, Timer))),
+        timers=tuple(sorted(handler_name(timer_handler(each)) for each in pending if isinstance(each, Timer))),
         tasks=tuple(task.get_name() for task in list(owned.tasks)) if owned else (),
     )
 
@@ -77,15 +86,13 @@ def _attributes(actor: object) -> dict[str, object]:
     state = object.__getstate__(actor)  # It covers `__slots__` too.
     parts = state if isinstance(state, tuple) else (state,)
     found = {name: value for part in parts if isinstance(part, dict) for name, value in part.copy().items()}
-    return {name: value for name, value in found.items() if name != "_Actor__process"}
+    return {name: value for name, value in found.items() if not isinstance(value, Process)}
 
 
 def _info(message: Message, values: bool) -> MessageInfo:
     handler, args, call = message
     if call is SIGNAL:
-        return MessageInfo(
-            "signal", handler_name(getattr(getattr(handler, "__self__", 0), "_runs_", handler)), (), None
-        )
+        return MessageInfo("signal", handler_name(signal_handler(message)), (), None)
     shown = tuple(show(each, values) for each in args)
     caller = label_of(call.sender) if call and call.sender else None
     return MessageInfo("call" if call else "cast", handler_name(handler), shown, caller)

@@ -113,6 +113,21 @@ async def test_inspect_shows_the_inside_and_hides_values_unless_asked(root, regi
     assert registry.inspect(key("nobody")) is None
 
 
+@virtual
+async def test_inspect_names_queued_signals_by_the_handlers_that_they_will_run(root, registry):
+    dead = await spawn(root, "b")
+    await dead.stop()
+
+    def handler(me):
+        me.monitor(dead), me.send_after(0, Puppet.note, 1), me.continue_with(Puppet.sleep, 1)
+        return forever()
+
+    await (await spawn(root)).cast(Puppet.do, handler)
+    await settle()
+    queued = [each.handler for each in registry.inspect(key("a")).messages]
+    assert queued == ["Puppet.sleep", "Puppet.handle_down", "Puppet.note"]
+
+
 async def collect(trace):
     return [each async for each in trace]
 
