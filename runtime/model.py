@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import Field
+
+from runtime._values import Failure, Value
 
 __all__ = ["Failure", "Message", "Reasoning", "Reply", "Request", "ToolCall", "ToolSchema", "Usage"]
-
-
-class Value(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 class Usage(Value):
@@ -34,19 +32,17 @@ class Usage(Value):
         )
 
 
-class Failure(Value):
-    """An error as data: a stable kind, and a message for people."""
-
-    kind: str
-    message: str
-
-
 class ToolCall(Value):
-    """`arguments` is the JSON text as the model wrote it, which may be invalid."""
+    """`arguments` is the JSON text as the model wrote it, which may be invalid.
+
+    `id` may be replaced to make it unique. The model `written_by` is always given back the `written_id` that it chose.
+    """
 
     id: str
     name: str
     arguments: str = "{}"
+    written_id: str | None = Field(default=None, repr=False, exclude_if=lambda value: value is None)
+    written_by: str | None = Field(default=None, repr=False, exclude_if=lambda value: value is None)
 
 
 class Reasoning(Value):

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
+import time
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -12,13 +14,16 @@ import psycopg
 from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
+from runtime._descriptors import keep_from_forks
 from runtime.errors import UsageError
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
-from runtime.journal._schema import migrate, stored_format
+from runtime.journal._schema import current_format, migrate, stored_format
 
 # A client that is paused inside a transaction holds locks that others need, so the server ends it.
-_PATIENCE = "3s"
+_PAUSE_SECONDS = 3
+_PATIENCE = f"{_PAUSE_SECONDS}s"
+_BYTES_A_SECOND = 1_000_000  # the slowest that a client at work may be
 _SET_UP = f"""
     SET search_path = beamtree; SET jit = off; SET default_transaction_isolation = 'read committed';
     SET idle_in_transaction_session_timeout = '{_PATIENCE}'; SET lock_timeout = '{_PATIENCE}';
@@ -26,7 +31,7 @@ _SET_UP = f"""
 # That timeout misses a client that was paused in the middle of sending a statement, or of reading its result.
 _END_PAUSED_CLIENTS = f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
-    WHERE datname = current_database() AND usename = current_user AND application_name = 'beamtree'
+    WHERE datname = current_database() AND usename = current_user AND application_name LIKE 'beamtree%'
         AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - interval '{_PATIENCE}'"""
 _DEFAULTS = {
     "connect_timeout": "5",
@@ -36,20 +41,44 @@ _DEFAULTS = {
     "tcp_user_timeout": "15000",
 }
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
-_SAMPLED_BYTES = 16_000_000
-_PAYLOADS = {"runs": ("request", "result"), "entries": ("data",), "session_values": ("value",), "sessions": ("owner",)}
+_WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
+_LOOKS_FOR_OLDER = 10
+_SAMPLED_BYTES, _ROUGHLY_SAMPLED_BYTES = 16_000_000, 500_000
+_PAYLOADS = {
+    "runs": ("request", "result"),
+    "entries": ("data",),
+    "session_values": ("value",),
+    "sessions": ("owner",),
+    "waiters": ("data",),
+    "blobs": ("data",),
+    "run_blobs": ("name",),
+    "messages": ("id", "body"),
+    "evictions": ("status",),
+}
 _FAULTS_OF_THE_DATA = ("21", "22", "23", "54", "42804", "42883")  # SQLSTATE classes and codes
 
 
 class Postgres(Database):
-    TYPES: ClassVar = {"text": 'TEXT COLLATE "C"', "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"}
+    TYPES: ClassVar = {
+        "text": 'TEXT COLLATE "C"',
+        "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",
+        "bytes": "BYTEA",
+        "by_key": "",
+    }
     FOR_UPDATE = "FOR UPDATE OF s"
+    FOR_SHARE = "FOR KEY SHARE"
     SIZE_OF = "pg_column_size"
+    LENGTH_OF = "octet_length({})"
+    IN_FULL = "{}"
     JSON_ROWS = "json_agg(json_build_array({}))::text"
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         given = _parse(url)
-        self._options: dict[str, Any] = _DEFAULTS | given | {"application_name": "beamtree", "client_encoding": "UTF8"}
+        self._application = "beamtree-reader" if read_only else f"beamtree-{current_format()}"
+        self._is_open = False
+        self._options: dict[str, Any] = (
+            _DEFAULTS | given | {"application_name": self._application, "client_encoding": "UTF8"}
+        )
         self._secrets = [given[name] for name in ("password", "sslpassword") if given.get(name)]
         self._read_only = read_only
         self._connection: psycopg.Connection[Any] | None = None
@@ -63,19 +92,57 @@ class Postgres(Database):
             raise UsageError("bad_config", f"{self.name} is encoded in {encoding}; create it with ENCODING 'UTF8'")
         if not self._read_only:
             self.execute("SET LOCAL lock_timeout = '10min'")  # another runtime may be migrating it
+            self.execute("SET LOCAL idle_in_transaction_session_timeout = '1min'")  # a migration decodes large rows
             self.query("SELECT pg_advisory_xact_lock(?)", _MIGRATION_LOCK)
         [[has_schema, has_journal]] = self.query(
             """SELECT EXISTS (SELECT 1 FROM pg_namespace WHERE nspname = 'beamtree'),
             EXISTS (SELECT 1 FROM pg_tables WHERE schemaname = 'beamtree' AND tablename = 'journal_format')"""
         )
-        version = stored_format(self) if has_journal else 0
+        self.format = version = stored_format(self) if has_journal else 0
         if not self._read_only:
             if not has_schema:
                 self.execute("CREATE SCHEMA beamtree")
+            if 0 < version < current_format():
+                self._refuse_if_in_use(version)
             migrate(self, version)
         elif not version:
             raise UsageError("no_journal", f"there is no journal in {self.name}; check journal.url")
         self.commit()
+        self._is_open = True
+
+    def _refuse_if_in_use(self, version: int) -> None:
+        """An older runtime shows by its connection, or else, while it is between two, by its leases."""
+        for _ in range(_LOOKS_FOR_OLDER):  # the connection of one that has just stopped takes a moment to go
+            older = self.query(
+                """SELECT pid FROM pg_stat_activity
+                WHERE datname = current_database() AND application_name ~ ? AND application_name <> ?""",
+                _WRITERS,
+                self._application,
+            )
+            if not older:
+                break
+            time.sleep(0.05)
+            self.query("SELECT pg_stat_clear_snapshot()")
+        [[left]] = self.query(
+            """SELECT max(expires_at) - extract(epoch FROM clock_timestamp())::float8
+            FROM sessions WHERE owner IS NOT NULL"""
+        )
+        if older:
+            sign = f"is connected to it (server process {older[0][0]}); stop every older runtime"
+        elif left is not None and left > 0:
+            sign = f"holds leases in it; stop every older runtime, wait {math.ceil(left)} s for the leases to end"
+        else:
+            return
+        raise UsageError(
+            "journal_in_use",
+            f"the journal {self.name} must be migrated from format {version}, but an older beamtree {sign}, "
+            "and start this one again",
+        )
+
+    def allow_time_for(self, size: int) -> None:
+        if size > _BYTES_A_SECOND:
+            seconds = _PAUSE_SECONDS + size // _BYTES_A_SECOND
+            self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'")
 
     def begin(self, *, write: bool) -> None:
         self.execute("BEGIN" if write else "BEGIN READ ONLY")
@@ -95,18 +162,23 @@ class Postgres(Database):
             except psycopg.Error:
                 self.disconnect()
 
-    def used_bytes(self) -> int:
+    def used_bytes(self, limit: int) -> int:
         """Files do not shrink when rows go, so this adds up the rows: all of a small table, a sample of a large one."""
+        files = self.query(
+            """SELECT relname::text, pg_relation_size(oid), pg_total_relation_size(oid) FROM pg_class
+            WHERE relnamespace = 'beamtree'::regnamespace AND relname = ANY(?)""",
+            list(_PAYLOADS),
+        )
+        on_disk = sum(whole for _, _, whole in files)
+        sample = _SAMPLED_BYTES if on_disk > limit else _ROUGHLY_SAMPLED_BYTES  # only the first can lead to removals
         total = 0.0
-        for table, columns in _PAYLOADS.items():
-            [[on_disk]] = self.query(f"SELECT pg_relation_size('{table}')")
-            share = min(1.0, _SAMPLED_BYTES / max(on_disk, 1))
-            payload = " + ".join(f"coalesce(pg_column_size({column}), 0)" for column in columns)
-            [[sampled]] = self.query(
-                f"SELECT coalesce(sum({ROW_BYTES} + {payload}), 0) FROM {table} TABLESAMPLE SYSTEM ({share * 100:f})"
-            )
-            total += sampled / share
-        return int(total)
+        for table, size, _ in files:
+            if size:
+                share = min(1.0, sample / size)
+                payload = " + ".join(f"coalesce(pg_column_size({column}), 0)" for column in _PAYLOADS[table])
+                rows = f"{table} TABLESAMPLE SYSTEM ({share * 100:f})"
+                total += self.query(f"SELECT coalesce(sum({ROW_BYTES} + {payload}), 0) FROM {rows}")[0][0] / share
+        return int(min(total, on_disk))
 
     def shrink(self, max_size: int) -> bool:
         return False  # autovacuum's job
@@ -128,10 +200,16 @@ class Postgres(Database):
         try:
             # Nothing is prepared: a plan made while the tables were empty would serve them badly later.
             self._connection = psycopg.connect(autocommit=True, prepare_threshold=None, **self._options)
+            keep_from_forks(self._connection)
             self._connection.execute(_SET_UP)
+            found = self._is_open and self._connection.execute("SELECT max(version) FROM journal_format").fetchone()
         except psycopg.Error as error:
             self.disconnect()
             raise self._unavailable(error, "check that PostgreSQL is running, and journal.url") from None
+        if found and found[0] != self.format:
+            self.disconnect()
+            cause = f"the journal {self.name} changed to format {found[0]} while this runtime was cut off from it"
+            raise StorageError("storage_unavailable", f"{cause}; restart it, with a beamtree that reads that format")
         return self._connection
 
     def _translated(self, connection: psycopg.Connection[Any], error: psycopg.Error) -> Exception:
