@@ -13,7 +13,9 @@ is listed as a zombie, and cancelled again and again, until its last task ends.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
+import threading
 import weakref
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -46,6 +48,9 @@ CANCELLED_AGAIN: Final = "its actor has ended"
 _HOW_TO_START: Final = "a ChildSpec's args go to __init__, and init is `async def init(self)`"
 _HOW_TO_SEND: Final = "a message is an `async def` method and its arguments, as in ref.call(Counter.add, 1)"
 
+_numbers = itertools.count(1)
+_numbering = threading.RLock()  # A finalizer may log an actor's name at any moment.
+
 
 class Keeper(Protocol):
     """Whoever started a process. It is told first, and synchronously, and it writes the crash report."""
@@ -67,11 +72,12 @@ class Tracer(Protocol):
 
 class Process(Mailbox):
     __slots__ = (
-        "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "keeper", "key", "links", "owned",
-        "parent", "progress", "reason", "reported", "state", "task", "waiting", "watchers",
+        "_number", "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "keeper", "key", "links",
+        "owned", "parent", "progress", "reason", "reported", "state", "task", "waiting", "watchers",
     )  # fmt: skip
 
     task: asyncio.Task[None]
+    _number: int
 
     def __init__(
         self,
@@ -114,7 +120,15 @@ class Process(Mailbox):
 
     @property
     def name(self) -> str:
-        return f"{self.cls.__name__}@{id(self):x}" if self.key is None else str(self.key)
+        return f"{self.cls.__name__}@{self.number}" if self.key is None else str(self.key)
+
+    @property
+    def number(self) -> int:
+        """Given at first use, on any thread. Unlike an address it is never reused, so a stale one names nobody."""
+        with _numbering:
+            if not hasattr(self, "_number"):
+                self._number = next(_numbers)
+        return self._number
 
     @property
     def alive(self) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Final, Generic, NoReturn, TypeVar, TypeVarTuple
 
+from actors._blocking import send_blocking
 from actors._exits import NOPROC, NORMAL, ActorDied, Deadlock, Reason, checked
 from actors._links import send_signal
 from actors._mailbox import Message
@@ -149,6 +150,18 @@ class Ref(Generic[A_co]):
         if not deliver(target, (handler, args, None)) and target.overflow == "block" and _can_reach(target):
             raise target.full()
 
+    def call_blocking(
+        self, handler: Callable[[A_co, *Ts], Awaitable[R]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> R:
+        """`call` for another thread, such as a blocking tool's. On the actors' own thread it raises RuntimeError."""
+        return send_blocking(self._process.node, self.name, lambda: self.call(handler, *args, timeout=timeout), timeout)
+
+    def cast_blocking(
+        self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> None:
+        """`cast` for another thread."""
+        send_blocking(self._process.node, self.name, lambda: self.cast(handler, *args, timeout=timeout), timeout)
+
     def exit(self, reason: Reason) -> None:
         """Send an exit signal. It ends an actor that does not trap exits, unless the reason is NORMAL."""
         if _can_reach(self._process):
@@ -202,4 +215,6 @@ async def _die_again() -> NoReturn:
 
 
 def wrong_thread() -> RuntimeError:
-    return RuntimeError("an actor can be reached only from its event loop's thread; from another, use a portal")
+    return RuntimeError(
+        "an actor can be reached only from its event loop's thread; from another, use call_blocking or a portal"
+    )

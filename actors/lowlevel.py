@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from actors._blocking import send_blocking
 from actors._cpu import metered
 from actors._links import exits_held, send_signal
 from actors._log import log, report_crash
@@ -42,6 +43,7 @@ __all__ = [
     "refuse_cycle",
     "refuse_held_cycle",
     "report_crash",
+    "send_blocking",
     "send_signal",
     "signal_handler",
     "timer_handler",

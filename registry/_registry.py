@@ -281,7 +281,7 @@ class Registry:
         if (down := self._table.down.get(key)) is not None:
             return down
         for process in unnamed_processes(self._node) if key.session == UNNAMED else ():
-            if id(process) == key.index and label_of(process) == key:
+            if process.cls.__name__ == key.role and process.number == key.index:
                 return process, None
         return next((each for each in list(self._node.zombies) if zombies and label_of(each) == key), None), "zombie"
 

@@ -55,7 +55,7 @@ def key_of(process: Process | None) -> Key | None:
 
 def label_of(process: Process) -> Key:
     """An actor's key or, for one without, a stand-in to list it under."""
-    return key_of(process) or Key(UNNAMED, process.cls.__name__, id(process))
+    return key_of(process) or Key(UNNAMED, process.cls.__name__, process.number)
 
 
 def take_snapshot(key: Key, process: Process, status: str | None = None, *, unnamed: bool = False) -> Snapshot:

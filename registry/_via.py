@@ -16,6 +16,7 @@ from actors.lowlevel import (
     actor_class,
     current,
     refuse_cycle,
+    send_blocking,
 )
 from registry._key import Key
 from registry._table import Table, Waker
@@ -76,6 +77,18 @@ class Via(Generic[A_co]):
             self._node.dead_letter(str(self.key), handler, "not running")
         else:
             self._checked(holder).cast_nowait(handler, *args)
+
+    def call_blocking(
+        self, handler: Callable[[A_co, *Ts], Awaitable[R]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> R:
+        """`call` for another thread, such as a blocking tool's. On the actors' own thread it raises RuntimeError."""
+        return send_blocking(self._node, str(self.key), lambda: self.call(handler, *args, timeout=timeout), timeout)
+
+    def cast_blocking(
+        self, handler: Callable[[A_co, *Ts], Awaitable[object]], /, *args: *Ts, timeout: float | None = CALL_TIMEOUT
+    ) -> None:
+        """`cast` for another thread."""
+        send_blocking(self._node, str(self.key), lambda: self.cast(handler, *args, timeout=timeout), timeout)
 
     def exit(self, reason: Reason) -> None:
         if (holder := self._table.get(self.key)) is not None:

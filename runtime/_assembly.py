@@ -5,19 +5,21 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from actors import Ref, StartFailed
-from registry import Registry
+from registry import Crash, Registry
+from runtime._application import Application
 from runtime._clock import Clock
 from runtime._collector import collecting_less_often
-from runtime._keys import system_key
-from runtime.agents import RunSettings, with_built_in_roles
+from runtime._keys import is_system_key, system_key
+from runtime.agents import Agent, RunSettings, with_built_in_roles
 from runtime.calls import DayBudget, Purse, Services
 from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
-from runtime.events import EventBus
+from runtime.events import Event, EventBus
 from runtime.journal import Journal, open_journal
 from runtime.providers import Admission, Providers
 from runtime.sessions import Sessions
@@ -48,11 +50,13 @@ class Tree:
     services: Services
     sessions: Sessions
     operations: LocalOperations
+    application: Application
 
     async def reconfigure(self, config: Config) -> None:
-        await self.services.providers.reconfigure(config.providers)
-        await self.services.toolbox.reconfigure(config.mcp)
-        self.sessions.directory.configure(_run_settings(config), config.teams)
+        async with self.application.reconfiguring(config):
+            await self.services.providers.reconfigure(config.providers)
+            await self.services.toolbox.reconfigure(config.mcp)
+            self.sessions.directory.configure(_run_settings(config), config.teams)
 
 
 @asynccontextmanager
@@ -61,10 +65,12 @@ async def running_tree(
 ) -> AsyncIterator[Tree]:
     """Children stop in reverse order, so the control API answers until the very end."""
     config, clock = current(), parts.clock or Clock()
+    application = Application(config, registry)
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
         stack.enter_context(tracing(bus))
+        stack.callback(registry.on_crash(partial(_publish_crash, bus)))
         journal, storage = parts.journal, list[ChildSpec[Any]]()
         if journal is None:
             folder = config.runtime.state_dir
@@ -94,7 +100,8 @@ async def running_tree(
             *storage,
             providers.child_spec(),
             toolbox.child_spec(),
-            DynamicSupervisor.spec(CHILDREN),
+            application.child_spec(),
+            DynamicSupervisor.spec(CHILDREN, restart="transient", significant=True),
             sessions.child_spec(lease=config.journal.lease, resume=resume),
         ]
 
@@ -103,12 +110,27 @@ async def running_tree(
             bus.close()
 
         try:
-            spec = Supervisor.spec(system_key("root"), children, max_restarts=20, on_exit=release_waiters)
+            spec = Supervisor.spec(
+                system_key("root"), children, max_restarts=20, auto_shutdown="any_significant", on_exit=release_waiters
+            )
             root = await stack.enter_async_context(supervise(spec, registry))
         except StartFailed as error:
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
-        yield Tree(root, services, sessions, operations)
+        yield Tree(root, services, sessions, operations, application)
+
+
+def _publish_crash(bus: EventBus, crash: Crash) -> None:
+    """For users' actors. An agent's crash has an event of its own, with its run."""
+    if not (is_system_key(crash.key) or issubclass(crash.cls, Agent)):
+        data = {
+            "class": crash.cls.__name__,
+            "reason": str(crash.reason),
+            "handler": crash.handler,
+            "action": crash.action,
+            "supervisor": crash.supervisor and str(crash.supervisor),
+        }
+        bus.publish_nowait(Event("actor_crashed", crash.key.session, key=str(crash.key), data=data))
 
 
 def _run_settings(config: Config) -> RunSettings:

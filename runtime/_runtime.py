@@ -6,7 +6,6 @@ import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
@@ -19,7 +18,15 @@ from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._run import Run, RunFailed
 from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role
-from runtime.config import Config, RuntimeSettings, check_references, load_config
+from runtime.config import (
+    ActorSettings,
+    ActorSource,
+    Config,
+    RuntimeSettings,
+    check_references,
+    load_config,
+    with_host_defaults,
+)
 from runtime.coordination import Team, import_path
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
@@ -27,13 +34,13 @@ from runtime.model import Failure, Message, Reply, Request
 from runtime.providers import Observer, ProviderSettings, Wire
 from runtime.sessions import Ending, Result, RunRequest, result_of
 from runtime.tools import McpSettings
-from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, start_child
+from supervisors import ChildSpec, DynamicSupervisor, start_child
 
 A = TypeVar("A", bound=Actor)
 M = TypeVar("M", bound=BaseModel)
 
-_CHILD_BUDGET = RestartBudget(max_restarts=10, max_seconds=5.0)
 _IN_PROCESS = "scripted"
+_TABLES = ("providers", "roles", "teams", "mcp", "actors")
 
 
 class _RunOptions(TypedDict, total=False):
@@ -53,6 +60,8 @@ class Runtime:
     With a state folder it is durable, resumes unfinished runs, and answers `beamtree dump`; without one its journal
     is in memory. It installs no signal handlers and sets up no logging. The other arguments add to `config`, a TOML
     file, and win over it. With `resume=False`, an unfinished run is taken up only when its session is used.
+
+    `actors` start with it, in order, as app/NAME/0. Entering raises BeamtreeError, "actor_failed", if one does not.
     """
 
     def __init__(
@@ -65,6 +74,7 @@ class Runtime:
         roles: Mapping[str, Role] | None = None,
         teams: Mapping[str, Team] | None = None,
         mcp: Mapping[str, McpSettings] | None = None,
+        actors: Mapping[str, ActorSource | ActorSettings] | None = None,
         limits: Limits | None = None,
         resume: bool = True,
     ) -> None:
@@ -77,6 +87,7 @@ class Runtime:
             roles=roles or {},
             teams=teams or {},
             mcp=mcp or {},
+            actors=actors or {},
             limits=limits or {},
         )
         self._config = self._with_given(config)
@@ -132,9 +143,10 @@ class Runtime:
             raise ActorDied(tree.root.name, death.result())
 
     async def reload(self, config: Config | str | os.PathLike[str] | None = None) -> None:
-        """Take new roles, teams, limits, providers and MCP servers; by default from the same file.
+        """Take new roles, teams, limits, providers, MCP servers and actors; by default from the same file.
 
-        Runs under way keep their roles and limits. A bad config raises UsageError, and the old one stays.
+        Runs under way keep their roles and limits. A bad config raises UsageError, and an actor that does not start
+        BeamtreeError; the old config then stays.
         """
         old = self._config
         new = await asyncio.to_thread(self._with_given, config or old.path or old)
@@ -146,9 +158,13 @@ class Runtime:
     # Actors
 
     async def start_child(self, spec: ChildSpec[A]) -> Ref[A]:
-        """Supervise an actor of the host's. Unless it has a budget, it is dropped after 10 restarts in 5 seconds."""
+        """Supervise an actor of the host's. Unless it has a budget, it is dropped after 10 restarts in 5 seconds.
+
+        It then stays in `dump`, and the runtime is not ready, until it is started again. With
+        `exhausted="escalate"` the runtime stops instead.
+        """
         children = self._tree.services.registry.via(CHILDREN, DynamicSupervisor)
-        return await start_child(children, replace(spec, budget=spec.budget or _CHILD_BUDGET))
+        return await start_child(children, with_host_defaults(spec))
 
     # Runs
 
@@ -289,10 +305,10 @@ class Runtime:
     def _with_given(self, config: Config | str | os.PathLike[str] | None) -> Config:
         base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
         given = self._given
-        tables = {name: getattr(base, name) | getattr(given, name) for name in ("providers", "roles", "teams", "mcp")}
+        tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
         sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
         merged = base.model_copy(update=tables | sections)
-        if given.roles or given.teams:
+        if given.roles or given.teams or given.actors:
             check_references(merged)
         return merged
 

@@ -33,7 +33,7 @@ class ChildOptions(TypedDict, total=False):
     overflow: Overflow
     backoff: Backoff | None
     budget: RestartBudget | None
-    exhausted: Exhausted
+    exhausted: Exhausted | None
     on_exit: Callable[[Reason, bool], object] | None
 
 
@@ -59,8 +59,11 @@ class ChildSpec(Generic[A_co]):
     backoff: Backoff | None = None
     budget: RestartBudget | None = None
     """Counted instead of the supervisor's own. When it runs out, this child alone is dropped."""
-    exhausted: Exhausted = "forget"
-    """When its `budget` runs out: `forget` it; `keep` it listed as dropped, for `restart_child`; or `escalate`."""
+    exhausted: Exhausted | None = None
+    """When its `budget` runs out: `forget` it; `keep` it listed as dropped, for `restart_child`; or `escalate`.
+
+    A supervisor takes None for `forget`, and a Runtime takes it for `keep`.
+    """
     on_exit: Callable[[Reason, bool], object] | None = None
     """Called with (reason, restarting) after each end, and each failed restart. The last call says False.
 
@@ -102,7 +105,7 @@ class ChildSpec(Generic[A_co]):
             raise bad_option("backoff", "a Backoff or None", self.backoff)
         if not isinstance(self.budget, RestartBudget | None):
             raise bad_option("budget", "a RestartBudget or None", self.budget)
-        if self.exhausted not in ("forget", "keep", "escalate"):
+        if self.exhausted not in ("forget", "keep", "escalate", None):
             raise bad_option("exhausted", "forget, keep or escalate", self.exhausted)
         if self.on_exit is not None and (not callable(self.on_exit) or iscoroutinefunction(self.on_exit)):
             raise bad_option("on_exit", "a plain function, not an async one, or None", self.on_exit)

@@ -8,7 +8,7 @@ from typing import Any, Literal, Self, TypeAlias, Unpack
 from actors import SHUTDOWN, Reason, Ref, StartFailed, Stop
 from actors.lowlevel import process_of
 from registry import Key
-from supervisors._base import BaseSupervisor, wait_for_all
+from supervisors._base import BaseSupervisor, TooManyRestarts, wait_for_all
 from supervisors._child import Child, ChildError, Phase
 from supervisors._restarts import RestartBudget
 from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option, not_a_spec
@@ -121,6 +121,14 @@ class Supervisor(BaseSupervisor):
             return []
         return [each for each in down[1:] if each.phase is Phase.PENDING]
 
+    async def _restore(self, spec: ChildSpec[Any]) -> None:
+        child = self._admit(spec)
+        child.start(Phase.RESTARTING)
+        self._children[child.id] = child
+
+    async def _reorder(self, ids: Sequence[Hashable]) -> None:
+        self._children = {id: self._children[id] for id in ids if id in self._children} | self._children
+
     async def _recycle(self, child: Child) -> Ref[Any]:
         if self._strategy == "one_for_one":
             self._track(child)
@@ -148,7 +156,8 @@ class Supervisor(BaseSupervisor):
 
     def _child_finished(self, child: Child) -> None:
         if child.spec.significant and (self._auto_shutdown == "any_significant" or not self._significant):
-            raise Stop(SHUTDOWN)
+            cause = child.process.exit_reason.exception  # Giving up is a fault, which must not pass for a clean end.
+            raise Stop(Reason("shutdown", exception=cause) if isinstance(cause, TooManyRestarts) else SHUTDOWN)
 
     async def _restart(self, child: Child) -> None:
         if self._strategy != "one_for_one":

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from actors import SHUTDOWN, Reason, Ref
 from actors.lowlevel import process_of
+from registry import Via
 from supervisors._dynamic import DynamicSupervisor
-from supervisors._spec import ChildSpec
+from supervisors._spec import SUPERVISOR_DEFAULTS, ChildSpec
+from supervisors._supervisor import Supervisor
 
-__all__ = ["ChildHandle"]
+__all__ = ["SUPERVISOR_DEFAULTS", "ChildHandle", "reorder_children", "restore_child"]
+
+
+async def restore_child(supervisor: Via[Supervisor], spec: ChildSpec[Any]) -> None:
+    """Add a child to a one_for_one supervisor without waiting for its start, whose failure is retried like a crash."""
+    await supervisor.call(Supervisor._restore, spec, timeout=None)
+
+
+async def reorder_children(supervisor: Via[Supervisor], ids: Sequence[Hashable]) -> None:
+    """Have these children count as started in this order, before any others. None is stopped or started."""
+    await supervisor.call(Supervisor._reorder, ids, timeout=None)
 
 
 class ChildHandle:

@@ -115,6 +115,10 @@ def _add_looking(commands: _Commands) -> None:
     dump.flag("--stuck", "only actors that have work but make no progress")
     dump.option("--stuck-after", "TIME", "how long without progress counts as stuck (default: 10s)", type=_duration)
     dump.flag("--prompts", "show tasks and TODOs, which are otherwise hidden")
+    dump.option(
+        "--top", "BY", "list the actors with the most cpu (the default), mailbox or restarts",
+        nargs="?", const="cpu", choices=("cpu", "mailbox", "restarts"),
+    )  # fmt: skip
     dump.flag("--watch", "refresh every second")
     dump.flag("--offline", "read the journal of a daemon that is not running")
 
@@ -122,11 +126,19 @@ def _add_looking(commands: _Commands) -> None:
     why.operand("key", f"{_KEY}; or a run's id")
     why.flag("--prompts", "show tasks and outputs, which are otherwise hidden")
 
+    inspect = commands.add("inspect", "_inside", "Show an actor's state, queued messages, links and monitors")
+    trace = commands.add("trace", "_inside", "Print an actor's messages as it handles them")
+    for command in (inspect, trace):
+        command.operand("key", _KEY)
+        command.flag("--prompts", "show values, and not only their types")
+    trace.option("--count", "N", "stop after this many messages (default: 100)", type=_count, default=100)
+    trace.option("--for", "TIME", "stop after this long (default: 1m)", type=_duration, default=60.0, dest="seconds")
+
     events = commands.add("events", "_events", "List the latest events, or follow them")
     events.flag("--follow", "print events as they happen")
     events.option("--session", "S", "only this session's")
     events.option("--run", "ID", "only this run's")
-    events.option("--key", "KEY", "only this agent's")
+    events.option("--key", "KEY", "only this agent's or actor's")
     events.option("--type", "TYPE", "only this type; may be repeated", action="append", dest="types", default=[])
     events.option("--limit", "N", "how many past events (default: 100)", type=_count, default=100)
 
@@ -143,13 +155,14 @@ def _add_looking(commands: _Commands) -> None:
         form.add_argument(f"--{name}", action="store_const", dest="form", const=name, help=f"print {text}")
 
     letters = commands.add("dead-letters", "_dump", "List the latest messages that nobody handled")
-    for command in (dump, why, events, runs, letters):
+    for command in (dump, why, inspect, trace, events, runs, letters):
         command.flag("--json", "print JSON")
 
 
 def _add_acting(commands: _Commands) -> None:
     commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash").operand("key", _KEY)
-    commands.add("restart", "_act", "Stop an actor and all below it, and start it again").operand("key", _KEY)
+    restart = commands.add("restart", "_act", "Restart an actor and all below it, or start one that was dropped")
+    restart.operand("key", _KEY)
     cancel = commands.add("cancel", "_act", "End a run and all its agents")
     cancel.operand("id", "the run's id")
     cancel.flag("--offline", "even if no daemon is running, so that the next one does not resume the run")

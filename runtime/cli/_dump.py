@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, cast
@@ -19,6 +20,7 @@ from ._place import Place
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
 
 _WATCH_EVERY = 1.0
+_NO_TOP = {"cpu": "no actor ran in that second", "mailbox": "every mailbox is empty", "restarts": "no restarts"}
 _INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 
 
@@ -95,18 +97,46 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
         yield from (*_blockage_lines(answer["blocked"]), "")
     if silent := answer.get("unanswered"):
         yield from (styled(f"No answer from {', '.join(silent)}: the actors there are not listed.", "red"), "")
+    if wanted.top:
+        yield from _top_lines(answer["actors"], wanted.top)
+        return
     if not answer["actors"]:
         yield "nothing is stuck" if wanted.stuck else "no agents" if answer["offline"] else "no actors"
-    yield from tree(answer["actors"], lambda actor: actor["key"], lambda actor: actor["parent"], _actor_lines)
+    yield from tree(answer["actors"], lambda actor: actor["key"], _parent_of, actor_lines)
+    if (parked := answer.get("parked_runs")) and (listed := sum("parked" in row for row in answer["actors"])):
+        news = f"Parked runs only wait, and have left memory: {parked:,} in all, with {count(listed, 'agent')} listed."
+        yield from ("", styled(news, dim=True))
     if answer["providers"]:
         header = ("PROVIDER", "BREAKER", "IN FLIGHT", "QUEUED", "LIMITS", "")
         yield from ("", *table(header, map(_provider_row, answer["providers"])))
 
 
+def _parent_of(actor: answers.Actor) -> str | None:
+    """A parked agent has no supervisor, so it goes under the agent that waits for it."""
+    return actor.get("parent_key") if actor.get("parked") else actor["parent"]
+
+
+def _top_lines(actors: Sequence[answers.Actor], by: str) -> Iterator[str]:
+    if not actors:
+        yield _NO_TOP[by]
+        return
+    rows = (
+        [
+            *((f"{actor['cpu']:.1%}", f"{actor['held']:.1%}") if by == "cpu" else ()),
+            f"{actor['mailbox']:,}/{actor['capacity']:,}",
+            f"{actor['restarts']:,}",
+            one_line(actor["key"]),
+            facts(_kind(actor), status(actor["status"]), one_line(_doing(actor), 100)),
+        ]
+        for actor in actors
+    )
+    yield from table((*(("CPU", "LOOP") if by == "cpu" else ()), "MAILBOX", "RESTARTS", "KEY", ""), rows)
+
+
 def why_lines(answer: answers.Explanation) -> Iterator[str]:
     yield from (styled(answer["cause"], bold=True), "")
     links = list(enumerate(answer["chain"]))
-    yield from tree(links, lambda link: link[0], lambda link: link[0] - 1, lambda link: _actor_lines(link[1]))
+    yield from tree(links, lambda link: link[0], lambda link: link[0] - 1, lambda link: actor_lines(link[1]))
     if answer["blocked"]:
         yield from ("", *_blockage_lines(answer["blocked"]))
     if answer["stack"]:
@@ -115,17 +145,19 @@ def why_lines(answer: answers.Explanation) -> Iterator[str]:
         yield from ("", "Latest events:", *(f"  {event_line(event)}" for event in answer["events"]))
 
 
-def _actor_lines(actor: answers.Actor) -> list[str]:
-    has_work = actor["status"] != "idle"
+def actor_lines(actor: answers.Actor) -> list[str]:
+    is_dropped = actor["status"] == "dropped"
+    has_work = actor["status"] != "idle" and not is_dropped and not _function(actor)  # a task reports no progress
     head = facts(
         styled(actor["key"], bold="run" in actor),
-        "run" not in actor and styled(actor["type"], dim=True),
+        _kind(actor),
         status(actor["status"]),
-        actor["stuck"] and styled("STUCK", "red", bold=True),
-        one_line(actor["waiting_on"] or (f"in {actor['handler']}" if actor["handler"] else "")),
+        actor.get("parked") and styled("parked", dim=True),
+        actor["stuck"] and not is_dropped and styled("STUCK", "red", bold=True),
+        not is_dropped and one_line(_doing(actor)),
         has_work and styled(f"progress {duration(actor['idle'])} ago", dim=True),
         actor["mailbox"] and f"mailbox {actor['mailbox']:,}/{actor['capacity']:,}",
-        actor["dropped"] and styled(f"{actor['dropped']:,} dropped", "yellow"),
+        actor["dropped"] and styled(f"{count(actor['dropped'], 'message')} dropped", "yellow"),
         actor["restarts"] and styled(count(actor["restarts"], "restart"), "yellow"),
         actor["last_exit"] and styled(f"last exit: {one_line(actor['last_exit'], 200)}", "yellow"),
         "layer" in actor and f"layer {actor['layer']}",
@@ -137,7 +169,21 @@ def _actor_lines(actor: answers.Actor) -> list[str]:
     return [head, *_details(actor)]
 
 
+def _kind(actor: answers.Actor) -> str:
+    return "" if "run" in actor else styled(_function(actor) or actor["type"], dim=True)
+
+
+def _function(actor: answers.Actor) -> str | None:
+    return actor.get("function") if actor["type"] == "Task" else None
+
+
+def _doing(actor: answers.Actor) -> str:
+    return actor["waiting_on"] or (f"in {actor['handler']}" if actor["handler"] else "")
+
+
 def _details(actor: answers.Actor) -> Iterator[str]:
+    if actor["status"] == "dropped":
+        yield styled(f"It ran out of restarts. To start it again: beamtree restart {shlex.quote(actor['key'])}", "red")
     if held := actor.get("suppression"):
         yield styled(_suppression(held), "magenta")
     for held in cast("Json", actor).get("suppressions", ()):

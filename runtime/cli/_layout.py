@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 _COLORS = {
     "green": "completed closed",
-    "red": "failed timed_out crashed zombie blocked open",
+    "red": "failed timed_out crashed zombie dropped blocked open",
     "yellow": "waiting restarting cancelled stopping half_open interrupted",
     "magenta": "suppressed",
     "cyan": "running busy streaming working",

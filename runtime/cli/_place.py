@@ -31,10 +31,10 @@ class Place:
     @asynccontextmanager
     async def offline(self) -> AsyncIterator[Operations]:
         """The operations that the journal alone can answer."""
-        from runtime.config import load_journal_settings
+        from runtime.config import load_journal_settings, mailboxes_in
         from runtime.control import OfflineOperations
 
-        yield OfflineOperations(load_journal_settings(self.config_file), self.state_dir)
+        yield OfflineOperations(load_journal_settings(self.config_file), self.state_dir, mailboxes_in(self.config_file))
 
     @cached_property
     def state_dir(self) -> Path:

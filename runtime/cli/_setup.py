@@ -30,4 +30,6 @@ async def check(place: Place) -> None:
     # Not failures: the file may be checked where the keys are not.
     tell(*(one_line(f"beamtree: {file}: warning: {need}") for need in unmet_needs(config)))
     sizes = len(config.providers), len(config.roles), len(config.teams), len(config.mcp)
-    out(one_line(f"{file} is valid: {', '.join(map(count, sizes, ('provider', 'role', 'team', 'MCP server')))}"))
+    counts = list(map(count, sizes, ("provider", "role", "team", "MCP server")))
+    counts += [count(len(config.actors), "actor")] if config.actors else []
+    out(one_line(f"{file} is valid: {', '.join(counts)}"))

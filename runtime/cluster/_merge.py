@@ -1,7 +1,7 @@
 """Makes one answer of many workers' answers.
 
 Every Runtime has its own actors in the session "_runtime". So that keys stay unique, a worker's are shown in a
-session named for it, such as "_worker-1".
+session named for it, such as "_worker-1". So are its actors that have no key.
 """
 
 from __future__ import annotations
@@ -13,9 +13,10 @@ from typing import Any, TypeVar, cast
 from prometheus_client import Metric, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from registry.lowlevel import UNNAMED
 from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._pool import Peer, member_key
-from runtime.control import answers
+from runtime.control import answers, top_of
 from runtime.control import operations as ops
 
 O = TypeVar("O", bound=ops.Operation[Any])  # noqa: E741
@@ -30,8 +31,9 @@ def session_of(worker: str) -> str:
 def as_its_own(operation: O, worker: str) -> O:
     """The operation in the worker's own terms."""
     match operation:
-        case ops.Kill(key) | ops.Restart(key) | ops.Why(key):
-            return cast("O", replace(operation, key=_moved(key, session_of(worker), RUNTIME_SESSION)))
+        case ops.Kill(key) | ops.Restart(key) | ops.Why(key) | ops.Inspect(key):
+            own = RUNTIME_SESSION if key.startswith(f"{session_of(worker)}/_") else UNNAMED
+            return cast("O", replace(operation, key=_moved(key, session_of(worker), own)))
         case ops.Dump(session) if session == session_of(worker):
             return cast("O", replace(operation, session=RUNTIME_SESSION))
     return operation
@@ -40,7 +42,8 @@ def as_its_own(operation: O, worker: str) -> O:
 def merge(operation: ops.Dump | ops.DeadLetters | ops.Metrics, own: Any, parts: Mapping[Peer, Any]) -> object:
     """`own` is the head's answer. A worker that gave none has None in `parts`."""
     if isinstance(operation, ops.Dump):
-        return _merge_trees(own, parts)
+        tree = _merge_trees(own, parts)
+        return {**tree, "actors": top_of(tree["actors"], operation.top)} if operation.top else tree
     named = {HEAD: own} | {peer.name: part for peer, part in parts.items() if part}
     if isinstance(operation, ops.Metrics):
         return {"text": _merge_metrics({worker: part["text"] for worker, part in named.items()})}
@@ -61,15 +64,29 @@ def _merge_trees(tree: answers.Tree, parts: Mapping[Peer, answers.Tree | None]) 
 
 def relabel(row: answers.Actor, peer: Peer) -> answers.Actor:
     """Changes the row. The worker's root goes under the head's actor for it."""
-    session, parent = session_of(peer.name), row["parent"]
+    parent = row["parent"]
     row["worker"] = peer.name
-    row["parent"] = parent and _moved(parent, RUNTIME_SESSION, session)
-    if row["session"] == RUNTIME_SESSION:
-        row["session"], row["key"] = session, _moved(row["key"], RUNTIME_SESSION, session)
+    row["parent"] = parent and shown_key(parent, peer)
+    if row["session"] in (RUNTIME_SESSION, UNNAMED):
+        row["session"], row["key"] = session_of(peer.name), shown_key(row["key"], peer)
         row["parent"] = row["parent"] or str(member_key(peer.number))
     if waits_for := row.get("waits_for"):
-        row["waits_for"] = [_moved(key, RUNTIME_SESSION, session) for key in waits_for]
+        row["waits_for"] = [shown_key(key, peer) for key in waits_for]
+    if calls := row.get("tasks_wait_for"):
+        row["tasks_wait_for"] = [shown_key(key, peer) for key in calls]
     return row
+
+
+def relabel_inspection(found: answers.Inspection, peer: Peer) -> answers.Inspection:
+    relabel(found["actor"], peer)
+    for keys in (found["links"], found["monitors"], found["monitored_by"]):
+        keys[:] = [shown_key(key, peer) for key in keys]
+    return found
+
+
+def shown_key(key: str, peer: Peer) -> str:
+    session = session_of(peer.name)
+    return _moved(_moved(key, RUNTIME_SESSION, session), UNNAMED, session)
 
 
 def _moved(key: str, old: str, new: str) -> str:

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._merge import HEAD, as_its_own, merge, relabel, session_of
+from runtime.cluster._merge import HEAD, as_its_own, merge, relabel, relabel_inspection, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._router import Router
 from runtime.control import LocalOperations, answers
@@ -52,9 +52,11 @@ class ClusterOperations:
             answer = merge(operation, await self._local.perform(operation), parts)  # by now it knows who is silent
         elif isinstance(operation, ops.Why):
             answer = await self._why(operation)
+        elif isinstance(operation, ops.Inspect):
+            answer = await self._inspect(operation)
         elif isinstance(operation, ops.Health):
             answer = await self._health()
-        elif _is_the_heads_own(operation):
+        elif self._is_the_heads_own(operation):
             answer = await self._local.perform(operation)
         else:
             answer = await self._loop.run(partial(self._route, operation), patient=isinstance(operation, ops.Wait))
@@ -72,6 +74,26 @@ class ClusterOperations:
                 yield feed
         finally:
             self._loop.call_soon(partial(pool.watch, topic, -watchers))
+
+    def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
+        if not self._local.has_actor(trace.key):
+            why = "only the head's actors can be traced, and `inspect` reaches a worker's"
+            raise UsageError("unknown_actor", f"no actor on the head has the key {trace.key}; {why}")
+        return self._local.trace(trace)
+
+    def _is_the_heads_own(self, operation: ops.Operation[Any]) -> bool:
+        """The config's actors run on the head."""
+        if isinstance(operation, ops.Kill | ops.Restart):
+            return operation.key.startswith(f"{RUNTIME_SESSION}/") or self._local.keeps_actor(operation.key)
+        return isinstance(operation, _THE_HEADS_OWN)
+
+    async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
+        for peer, found in (await _look_at_all(self._peers(asked.key.partition("/")[0]), asked)).items():
+            if found:
+                return relabel_inspection(found, peer)
+        found = await self._local.perform(asked)
+        found["actor"].setdefault("worker", HEAD)
+        return found
 
     async def _route(self, operation: ops.Operation[Any]) -> object:
         return await Router(await asyncio.shield(self.pool)).perform(operation)
@@ -104,12 +126,6 @@ class ClusterOperations:
         if health["ready"] and not (self.started and any(not peer.quiet for peer in self._peers())):
             health["ready"], health["reason"] = False, "no worker answers" if self.started else "starting"
         return health
-
-
-def _is_the_heads_own(operation: ops.Operation[Any]) -> bool:
-    if isinstance(operation, ops.Kill | ops.Restart):
-        return operation.key.startswith(f"{RUNTIME_SESSION}/")
-    return isinstance(operation, _THE_HEADS_OWN)
 
 
 async def _look_at_all(peers: list[Peer], operation: ops.Operation[T]) -> dict[Peer, T | None]:

@@ -36,7 +36,7 @@ class Setup:
         """On the head. It reads files."""
         runtime = config.runtime.model_copy(update={"state_dir": None})
         return cls(
-            config.model_copy(update={"runtime": runtime, "http": HttpSettings(), "cluster": None}),
+            config.model_copy(update={"runtime": runtime, "http": HttpSettings(), "cluster": None, "actors": {}}),
             {name: os.environ[name] for name in _variables(config, remote) if name in os.environ},
             _sources(config.folder) if remote and config.folder else {},
             Path.cwd(),

@@ -21,9 +21,9 @@ from ._toml import local_path, read_toml
 Tables = dict[str, Any]
 
 _MAX_NESTING = 16
-_VERBATIM = frozenset({"prompt", "description", "subtask", "command", "env"})
+_VERBATIM = frozenset({"prompt", "description", "subtask", "command", "env", "args"})
 _PATHS = frozenset({"state_dir", "cache_dir", "cwd", "api_key_file"})
-_NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp"})
+_NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp", "actors"})
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z\d_]*")
 
 
@@ -127,7 +127,7 @@ class _Tidier:
                 return self._text(value, location)
             except ValueError as error:
                 self.problems.append(Problem(location, str(error)))
-        elif isinstance(value, bool) and (expected := number_expected(location, Config)):
+        elif isinstance(value, bool) and "args" not in location[2:] and (expected := number_expected(location, Config)):
             self.problems.append(Problem(location, f"it must be {expected}"))  # pydantic would take true for 1
         return value
 

@@ -8,6 +8,7 @@ from pydantic import Field, PositiveInt
 
 from runtime._settings import Duration, Names, Settings
 from runtime.agents import Limits, Role, RoleName
+from runtime.config._actors import ActorName, ActorSettings
 from runtime.coordination import Team
 from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
@@ -50,6 +51,7 @@ class Config(Settings):
     roles: dict[RoleName, Role] = Field(default_factory=dict)
     teams: dict[str, Team] = Field(default_factory=dict)
     mcp: dict[str, McpSettings] = Field(default_factory=dict)
+    actors: dict[ActorName, ActorSettings] = Field(default_factory=dict)
     journal: JournalSettings = Field(default_factory=JournalSettings)
     http: HttpSettings = Field(default_factory=HttpSettings)
     cluster: ClusterSettings | None = None

@@ -1,15 +1,17 @@
-"""Checks what one part of a config says about another: roles, teams, models and tools."""
+"""Checks what one part of a config says about another: roles, teams, models, tools and actors."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
 
-from registry import Registry
+from registry import Key, Registry
 from runtime._settings import suggest
 from runtime.agents import BUILT_IN_ROLES
 from runtime.errors import UsageError
 from runtime.providers import Providers, ProviderSettings
 from runtime.tools import McpSettings, Toolbox, import_object
+from supervisors import ChildSpec
 
 from ._model import Config
 from ._problems import Location, Problem, config_error
@@ -28,6 +30,7 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     yield from _lookalikes("teams", config.teams, ("default",))
     yield from _unknown_models(config, declared.get("providers", ()))
     yield from _broken_tools(config, declared.get("mcp", ()))
+    yield from _actor_specs(config)[1]
     for name, provider in config.providers.items():
         if isinstance(provider.api_key_function, str):
             yield from _refusal(("providers", name, "api_key_function"), _function, provider.api_key_function, config)
@@ -47,6 +50,29 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
         for option, spec in (("policy", team.policy), ("score", team.score), ("agree", team.agree)):
             if isinstance(spec, str) and ":" in spec:
                 yield from _refusal(("teams", name, option), _function, spec, config)
+
+
+def actor_specs(config: Config) -> dict[str, ChildSpec[Any]]:
+    """The children that `[actors]` describes, by name and in order. Raises ConfigError with every problem."""
+    specs, problems = _actor_specs(config)
+    if problems:
+        raise config_error(config.path, problems)
+    return specs
+
+
+def _actor_specs(config: Config) -> tuple[dict[str, ChildSpec[Any]], list[Problem]]:
+    specs: dict[str, ChildSpec[Any]] = {}
+    holders: dict[Key | None, str] = {}
+    problems = []
+    for name, settings in config.actors.items():
+        try:
+            spec = specs[name] = settings.child_spec(name, config.folder)
+        except UsageError as error:
+            problems.append(Problem(("actors", name), error.message))
+            continue
+        if (other := holders.setdefault(spec.key, name)) != name:
+            problems.append(Problem(("actors", name), f"its key {spec.key} is also that of {other!r}; give it its own"))
+    return specs, problems
 
 
 def unmet_needs(config: Config) -> Iterator[Problem]:

@@ -77,6 +77,16 @@ def read_only_at_start(path: Path | None) -> dict[str, object]:
     return {"state_dir": runtime.get("state_dir") if isinstance(runtime, dict) else None, **sections}
 
 
+def mailboxes_in(path: Path | None) -> dict[str, int]:
+    """The `mailbox` of each role that sets one, read without importing any role's tools."""
+    try:
+        roles = read_toml(path).get("roles") if path else None
+    except ValueError:
+        return {}
+    tables = roles.items() if isinstance(roles, dict) else ()
+    return {name: role["mailbox"] for name, role in tables if type(role) is dict and type(role.get("mailbox")) is int}
+
+
 def local_path(text: str, folder: Path) -> Path:
     """The path that `text` names in a config file in `folder`. Raises ValueError for one that only Windows reads."""
     text = text.strip()

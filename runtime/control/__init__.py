@@ -22,20 +22,26 @@ __all__ = [
     "control_spec",
     "exporting_spans",
     "operations",
+    "top_of",
     "tracing",
+    "users_line",
 ]
 
 _EXPORTS = {
     "_actor": "control_spec",
+    "_frames": "users_line",
     "_local": "LocalOperations",
     "_offline": "OfflineOperations",
+    "_top": "top_of",
     "_tracing": "exporting_spans tracing",
 }
 
 if TYPE_CHECKING:
     from runtime.control._actor import control_spec
+    from runtime.control._frames import users_line
     from runtime.control._local import LocalOperations
     from runtime.control._offline import OfflineOperations
+    from runtime.control._top import top_of
     from runtime.control._tracing import exporting_spans, tracing
 else:
     __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -6,16 +6,18 @@ import asyncio
 from contextlib import suppress
 from typing import Any
 
-from actors import ActorDied, StartFailed
+from actors import ActorDied, Ref, StartFailed
+from actors.lowlevel import Process
 from registry import Key, Registry, Snapshot
-from runtime._keys import system_key
+from registry.lowlevel import process_at
+from runtime._keys import ACTORS, system_key
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
 from runtime.control.answers import Done, Json
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Message
 from runtime.sessions import Result, RunRequest, Sessions
-from supervisors import ChildError, recycle_child
+from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
 
 ROOT = system_key("root")
 
@@ -58,9 +60,9 @@ class Actions:
                 await sessions.release(session, target)
                 return f"released {target} in session {session}"
             case ops.Kill(key):
-                return self._kill(await self._supervised(key))
+                return await self._kill(parse_key(key))
             case ops.Restart(key):
-                return await self._restart(await self._supervised(key))
+                return await self._restart(parse_key(key))
         raise TypeError(f"{operation!r} is not an operation")
 
     async def _wait(self, id: str, timeout: float | None) -> Result:
@@ -69,35 +71,58 @@ class Actions:
                 return await self._sessions.wait(id)
         return await self._sessions.result(id)
 
-    async def _supervised(self, key: str) -> Snapshot:
-        if (parsed := parse_key(key)) not in self._registry:
-            await self._sessions.commands.wake_agent(parsed)
-        actor = find_actor(self._registry, key)
-        if actor.status == "zombie":
+    async def _supervised(self, key: Key) -> Process | None:
+        """The actor that is listed under `key`, even if it is down."""
+        if key == ROOT:
+            raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
+        if process_at(self._registry, key) is None:
+            await self._sessions.commands.wake_agent(key)
+        process = process_at(self._registry, key)
+        if process is None and any(zombie.key == key for zombie in self._registry.zombies()):
             raise BeamtreeError(
                 "not_running", f"{key} is dead, but its code ignores that; only a restart of the process ends it"
             )
-        if actor.key == ROOT:
-            raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
-        return actor
+        return process
 
-    def _kill(self, actor: Snapshot) -> str:
-        if (ref := self._registry.lookup(actor.key)) is None:
-            raise BeamtreeError("not_running", f"{actor.key} is down, and about to be restarted; try again then")
-        ref.kill()
-        return f"killed {actor.key}"
+    async def _kill(self, key: Key) -> str:
+        if (process := await self._supervised(key)) is None:
+            raise unknown_actor(str(key))
+        if process.alive:
+            process.ref.kill()
+            return f"killed {key}"
+        if not self._is_dropped(key):
+            raise BeamtreeError("not_running", f"{key} is down, and about to be restarted; try again then")
+        await terminate_child(_supervisor_of(key, process), process.ref)
+        return f"{key} was down already, and is no longer listed as dropped"
 
-    async def _restart(self, actor: Snapshot) -> str:
-        if actor.key == CONTROL:
-            raise UsageError("bad_request", f"{actor.key} carries this request, so it could not answer; use `kill`")
-        supervisor = self._registry.lookup(actor.parent) if actor.parent else None
-        if supervisor is None:
-            raise BeamtreeError("not_restarted", f"{actor.key} has no running supervisor with a key; use `kill`")
+    async def _restart(self, key: Key) -> str:
+        if key == CONTROL:
+            raise UsageError("bad_request", f"{key} carries this request, so it could not answer; use `kill`")
+        process = await self._supervised(key)
         try:
-            await recycle_child(supervisor, actor.key)
+            if process is None:  # it may be one of the config's that has ended
+                await restart_child(self._registry.via(ACTORS, Supervisor), key)
+            else:
+                start_again = restart_child if self._is_dropped(key) else recycle_child
+                await start_again(_supervisor_of(key, process), process.ref)
         except (ChildError, StartFailed, ActorDied) as error:
+            if process is None and isinstance(error, ChildError) and error.kind == "not_found":
+                raise unknown_actor(str(key)) from None
             raise BeamtreeError("not_restarted", str(error)) from None
-        return f"restarted {actor.key}"
+        return f"restarted {key}"
+
+    def _is_dropped(self, key: Key) -> bool:
+        return (actor := self._registry.snapshot(key)) is not None and actor.status == "dropped"
+
+
+def _supervisor_of(key: Key, process: Process) -> Ref[BaseSupervisor]:
+    if (parent := process.parent) is None or not parent.alive or not issubclass(parent.cls, BaseSupervisor):
+        raise BeamtreeError("not_restarted", f"{key} has no running supervisor; use `kill`")
+    return parent.ref
+
+
+def unknown_actor(key: str) -> UsageError:
+    return UsageError("unknown_actor", f"no actor has the key {key}; it may have finished. `dump` lists them")
 
 
 def parse_key(text: str) -> Key:
@@ -112,7 +137,7 @@ def find_actor(registry: Registry, text: str) -> Snapshot:
     key = parse_key(text)
     found = registry.snapshot(key) or next((zombie for zombie in registry.zombies() if zombie.key == key), None)
     if found is None:
-        raise UsageError("unknown_actor", f"no actor has the key {text}; it may have finished. `dump` lists them")
+        raise unknown_actor(text)
     return found
 
 

@@ -4,8 +4,8 @@
         tree = await daemon.perform(Dump())
 
 Only the standard library is imported, so that `dump` starts fast. All operations share one HTTP request, one line
-each way for each, so a batch with thousands of runs in flight needs one descriptor. Each `follow` has a connection of
-its own, so that a slow reader holds up nothing else.
+each way for each, so a batch with thousands of runs in flight needs one descriptor. Each `follow` and `trace` has a
+connection of its own, so that a slow reader holds up nothing else.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ import asyncio
 import itertools
 import json
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from runtime.control._socket import MAX_IN_FLIGHT, MAX_MESSAGE, socket_address
 
 if TYPE_CHECKING:
-    from runtime.control.answers import Event, Json
-    from runtime.control.operations import A, Events, Operation
+    from runtime.control.answers import Event, Handled, Json
+    from runtime.control.operations import A, Events, Operation, Trace
 
 _GREETING_TIMEOUT = 10.0
 
@@ -58,9 +58,15 @@ class Client:
             raise _error(**reply["error"])
         return cast("A", reply["answer"])
 
+    def follow(self, events: Events) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
+        return self._stream("/api/follow", events)
+
+    def trace(self, trace: Trace) -> AbstractAsyncContextManager[AsyncIterator[Handled]]:
+        return self._stream("/api/trace", trace)
+
     @asynccontextmanager
-    async def follow(self, events: Events) -> AsyncIterator[AsyncIterator[Event]]:
-        reader, writer = await self._open("/api/follow", _chunk(_arguments(events)) + b"0\r\n\r\n")
+    async def _stream(self, path: str, wanted: Events | Trace) -> AsyncIterator[AsyncIterator[Any]]:
+        reader, writer = await self._open(path, _chunk(_arguments(wanted)) + b"0\r\n\r\n")
         try:
             yield self._events(reader)
         finally:
@@ -92,7 +98,7 @@ class Client:
                 if not waiter.done():
                     waiter.set_result(None)
 
-    async def _events(self, reader: asyncio.StreamReader) -> AsyncIterator[Event]:
+    async def _events(self, reader: asyncio.StreamReader) -> AsyncIterator[Any]:
         try:
             async for line in _lines(reader):
                 if line.startswith(b"data:"):
@@ -143,7 +149,7 @@ class Client:
         )
 
 
-def _arguments(operation: Operation[Any]) -> str:
+def _arguments(operation: Operation[Any] | Trace) -> str:
     """Defaults are left out, so that a daemon that is older than this client refuses only what it cannot do."""
     kind = type(operation)
     return json.dumps({name: value for name, value in vars(operation).items() if value != getattr(kind, name, ...)})

@@ -122,7 +122,7 @@ class Feed:
 class Trails:
     """Each working agent's last few events. Those of one that hung long ago have left the bus's short memory."""
 
-    TYPES = EVENT_TYPES - {"text", "gap", "run_accepted", "run_finished"}
+    TYPES = EVENT_TYPES - {"text", "gap", "run_accepted", "run_finished", "actor_crashed"}
 
     def __init__(self) -> None:
         self._trails: dict[str, tuple[Event, ...]] = {}

@@ -10,25 +10,27 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
 from actors import ActorError
-from registry import Registry
-from runtime._keys import system_key
+from registry import Registry, Snapshot
+from runtime._keys import APP_SESSION, system_key
 from runtime.config import Config
 from runtime.control import _events, answers
 from runtime.control import operations as ops
 from runtime.control._actions import ROOT, Actions, find_actor, parse_key
 from runtime.control._actor import CONTROL
+from runtime.control._inside import inspection, parked_inspection, traced
 from runtime.control._main_loop import MainLoop
 from runtime.control._metrics import Meters
 from runtime.control._pace import SLICE
 from runtime.control._reload import Reloader
 from runtime.control._rows import is_wanted, paced, parked_row, plain, row_of
 from runtime.control._runs import Listed, check_amounts, list_runs
+from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._watchdog import Watchdog, describe_blockage
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import BeamtreeError, UsageError
@@ -103,6 +105,8 @@ class LocalOperations:
                 return await self._dump(operation)
             case ops.Why():
                 return await self._why(operation)
+            case ops.Inspect():
+                return await self._inspect(operation)
             case ops.Events():
                 return _events.latest(operation, self._bus.recent())
             case ops.DeadLetters():
@@ -145,15 +149,29 @@ class LocalOperations:
         finally:
             feed.close()
 
+    def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
+        return traced(self._registry, self.loop, trace)
+
+    def has_actor(self, key: str) -> bool:
+        """Whether a dump lists that key in this process's memory. Raises UsageError if it is no key."""
+        return self._registry.snapshot(parse_key(key)) is not None
+
+    def keeps_actor(self, key: str) -> bool:
+        """Whether it is listed here, or is named in the config and has ended."""
+        return self.has_actor(key) or any(key == f"{APP_SESSION}/{name}/0" for name in self._config().actors)
+
     async def _dump(self, wanted: ops.Dump) -> answers.Tree:
+        shares = await measure_shares(self._registry) if wanted.top == "cpu" else None
         blockage = self._watchdog.blockage()
-        snapshots = paced(self._registry.snapshots(session=wanted.session, role=wanted.role))
+        snapshots = paced(self._registry.snapshots(session=wanted.session, role=wanted.role, unnamed=True))
         actors = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), wanted)]
         listed = {(row["key"], row.get("run")) for row in actors}
         parked = await self._parked(wanted, session=wanted.session, role=wanted.role, run=wanted.run)
         actors += [row for row in parked if is_wanted(row, wanted) and (row["key"], row["run"]) not in listed]
+        if shares is not None:
+            add_shares(actors, shares)
         return {
-            "actors": actors,
+            "actors": top_of(actors, wanted.top) if wanted.top else actors,
             "providers": self._provider_rows(),
             "blocked": blockage,
             "offline": False,
@@ -186,13 +204,15 @@ class LocalOperations:
                 return None
 
         shown = ops.Dump(prompts=asked.prompts)
-        if parse_key(asked.key) not in self._registry and (parked := await self._parked(shown, key=asked.key)):
+        if not self.has_actor(asked.key) and (parked := await self._parked(shown, key=asked.key)):
             rows = {row["key"]: row for row in await self._parked(shown, run=parked[0]["run"])}
             chain = await chain_from(parked[0], rows.get)
         else:
             chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
         stack = stack_of(chain[-1], self._registry)
-        events = self._trails.of(row["key"] for row in chain)[-_EVENTS_EXPLAINED:]
+        keys = {row["key"] for row in chain}
+        crashes = [each for each in self._bus.recent() if each.type == "actor_crashed" and each.key in keys]
+        events = sorted([*self._trails.of(keys), *crashes], key=lambda event: event.at)[-_EVENTS_EXPLAINED:]
         return {
             "chain": chain,
             "cause": cause_of(chain[-1], stack, self._provider_rows(), blockage),
@@ -200,6 +220,12 @@ class LocalOperations:
             "events": [_events.as_json(event, prompts=asked.prompts) for event in events],
             "blocked": blockage,
         }
+
+    async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
+        shown = ops.Dump(prompts=asked.prompts)
+        if not self.has_actor(asked.key) and (parked := await self._parked(shown, key=asked.key)):
+            return parked_inspection(parked[0], asked)
+        return inspection(self._registry, asked, self._watchdog.blockage())
 
     async def _runs(self, wanted: ops.Runs) -> list[Listed]:
         journal = self._directory.environment.journal.fail_fast
@@ -228,12 +254,14 @@ class LocalOperations:
 
     def _health(self) -> answers.Condition:
         frozen = self._watchdog.frozen()
-        reason = describe_blockage(frozen) if frozen else self._why_not_ready()
+        dropped = self._registry.dropped()
+        reason = describe_blockage(frozen) if frozen else self._why_not_ready() or _describe_dropped(dropped)
         control, path = self._registry.snapshot(CONTROL), self._config().path
         return {
             "alive": frozen is None,
             "ready": reason is None,
             "reason": reason,
+            "dropped": [str(each.key) for each in dropped],
             "temporary": self._temporary,
             "pid": os.getpid(),
             "uptime": round(time.monotonic() - self._started, 1),
@@ -252,7 +280,7 @@ class LocalOperations:
     async def _metrics(self) -> answers.Exposition:
         blockage = self._watchdog.blockage()
         text = await self._meters.exposition(
-            paced(self._registry.snapshots()),
+            paced(self._registry.snapshots(unnamed=True)),
             self._provider_rows(),
             parked=(self._directory.parked, self._directory.parked_asking) if self._shows_parked else (0, 0),
             lag=self._watchdog.lag,
@@ -268,3 +296,10 @@ class LocalOperations:
 
     async def _reload(self) -> answers.Done:
         return {"message": await self._reloader.reload(self.on_reload)}
+
+
+def _describe_dropped(dropped: list[Snapshot]) -> str | None:
+    if not dropped:
+        return None
+    more = f" and {len(dropped) - 1} more" if len(dropped) > 1 else ""
+    return f"{dropped[0].key}{more} ran out of restarts ({dropped[0].last_exit}); `restart` starts it again"

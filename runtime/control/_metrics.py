@@ -37,7 +37,7 @@ class _Label:
 class Meters:
     TYPES = (
         "run_accepted", "run_finished", "agent_finished", "agent_crashed", "model_finished", "tool_finished",
-        "suppression_created",
+        "suppression_created", "actor_crashed",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -48,6 +48,8 @@ class Meters:
         self._finished = self._counter("runs_finished", "Runs that ended", "status")
         self._agents = self._counter("agents_finished", "Agents' tasks that ended", "role", "status")
         self._crashes = self._counter("agent_crashes", "Crashes of agents", "role")
+        self._class = _Label()
+        self._actor_crashes = self._counter("actor_crashes", "Crashes of your own actors and tasks", "class")
         self._calls = self._counter("model_calls", "Model calls, their retries included", "model", "outcome")
         self._tokens = self._counter("tokens", "Tokens; input includes cached", "model", "kind")
         self._cost = self._counter("cost", "Cost at the configured prices", "model")
@@ -74,6 +76,8 @@ class Meters:
                 self._agents(self._role(data["role"]), data["status"]).inc()
             case "agent_crashed":
                 self._crashes(self._role(event.key and event.key.rsplit("/", 2)[1])).inc()
+            case "actor_crashed":
+                self._actor_crashes(self._class(data["class"])).inc()
             case "model_finished":
                 self._record_call(self._model(data.get("model")), data.get("usage") or {}, data.get("error"))
             case "tool_finished":

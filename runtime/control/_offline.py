@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
+import json
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any, cast
 
 from registry import Key
+from runtime.agents import replay_run
 from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._rows import is_wanted, without_prompts
 from runtime.control._runs import check_amounts, list_runs
+from runtime.control._top import top_of
+from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
 from runtime.sessions import AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
-    """Answers `Dump`, `Runs` and `Show`. It takes no lock and writes nothing, but blocks while it reads."""
+    """Answers `Dump`, `Runs` and `Show`. It takes no lock and writes nothing, but blocks while it reads.
 
-    def __init__(self, settings: JournalSettings, state_dir: Path) -> None:
+    `mailboxes` has the capacity of each role that sets one, since the journal has that only for parked agents.
+    """
+
+    def __init__(self, settings: JournalSettings, state_dir: Path, mailboxes: Mapping[str, int] | None = None) -> None:
+        self._mailboxes = mailboxes or {}
         self._settings = settings
         self._state_dir = state_dir
 
     async def perform(self, operation: ops.Operation[ops.A]) -> ops.A:
         check_amounts(operation)
         with read_journal(self._settings, self._state_dir) as journal:
-            return cast("ops.A", await _answer(operation, journal))
+            return cast("ops.A", await _answer(operation, journal, self._mailboxes))
 
     def follow(self, events: ops.Events) -> AbstractAsyncContextManager[AsyncIterator[answers.Event]]:
-        raise _needs_a_runtime(events)
+        raise _needs_a_runtime(events.name)
+
+    def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
+        raise _needs_a_runtime("trace")
 
 
-async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> object:
+async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailboxes: Mapping[str, int]) -> object:
     match operation:
+        case ops.Dump(top="cpu" | "restarts"):
+            raise _needs_a_runtime(f"top {operation.top}")
         case ops.Dump():
-            return _dump(journal, operation)
+            return _dump(journal, operation, mailboxes)
         case ops.Runs():
             records = journal.runs(session=operation.session, unfinished=operation.unfinished, limit=operation.limit)
             listed = ((each, None if each.result else result_of(each, journal.entries(each.id))) for each in records)
@@ -46,17 +59,27 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader) -> obje
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
             return report_of(record, journal.entries(id)).model_dump(mode="json")
-    raise _needs_a_runtime(operation)
+    raise _needs_a_runtime(operation.name)
 
 
-def _dump(journal: JournalReader, wanted: ops.Dump) -> answers.Tree:
+def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]) -> answers.Tree:
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
     records = journal.runs(session=wanted.session, unfinished=True)
-    reports = [report_of(record, journal.entries(record.id)) for record in reversed(records)]
+    reports, unread = [], {}
+    for record in reversed(records):
+        entries = journal.entries(record.id)
+        reports.append(report := report_of(record, entries))
+        for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
+            unread[record.id, history.started.assignment.id] = len(history.unread)
     moments = [agent.progressed_at for report in reports for agent in report.agents]
     moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
     last_heard = max(moments, default=time.time())
     actors = [row for row in _unfinished_agents(reports, wanted, last_heard) if is_wanted(row, wanted)]
+    parked = {each.key: json.loads(each.data)["capacity"] for each in journal.parked(session=wanted.session)}
+    for row in actors:
+        row["mailbox"] = unread[row["run"], row["task_id"]]
+        row["capacity"] = parked.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])
+    actors = top_of(actors, wanted.top) if wanted.top else actors
     return {"actors": actors, "providers": [], "blocked": None, "offline": True, "at": last_heard}
 
 
@@ -84,13 +107,12 @@ def _row(agent: AgentReport, parent: AgentReport | None, waits_for: list[str], n
         "status": "interrupted",
         "waiting_on": _waited_on(agent, waits_for),
         "idle": round(now - agent.progressed_at, 3),
-        "mailbox": 0,
-        "capacity": 0,
         "dropped": 0,
         "restarts": 0,
         "last_exit": agent.last_crash,
         "handler": None,
         "waits_for": waits_for,
+        "waits_for_person": agent.status == "waiting",
         "task_id": agent.id,
         "parent_key": parent and parent.key,
         "depth": agent.depth,
@@ -111,5 +133,5 @@ def _waited_on(agent: AgentReport, waits_for: list[str]) -> str:
     return f"tool {tools}" if tools else "the model"
 
 
-def _needs_a_runtime(operation: ops.Operation[Any]) -> UsageError:
-    return UsageError("offline", f"{operation.name} needs a running daemon; offline there are dump, runs and show")
+def _needs_a_runtime(what: str) -> UsageError:
+    return UsageError("offline", f"{what} needs a running daemon; offline there are dump, runs and show")

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import Any, cast
 
 from registry import Key, Snapshot
+from runtime._keys import is_system_key
 from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
@@ -23,9 +24,12 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
 
     One that waits for the agents it gave work to is not: either they are getting on, or they are the ones to list.
     A suppressed agent may be: it lives only until its call in flight returns, and its run waits for that.
+    The runtime's own actors defer replies for an agent's tool or model call, so the agent is the one to list.
     """
-    if snapshot.status == "zombie":
+    if snapshot.status in ("zombie", "dropped"):
         return True
+    if _only_owes_replies(snapshot) and is_system_key(snapshot.key):
+        return False
     if snapshot.status in _AT_REST or snapshot.extras.get("waits_for"):
         return False
     has_work = snapshot.handler or snapshot.waiting_on or "idle" in snapshot.extras or snapshot.status in _IN_TRANSIT
@@ -35,7 +39,15 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
 def _idle(snapshot: Snapshot) -> float:
     """An actor that works in tasks, as agents do, knows of progress that the kernel cannot see."""
     own = snapshot.extras.get("idle")
-    return own if isinstance(own, int | float) else snapshot.since_progress
+    if isinstance(own, int | float):
+        return own
+    if _only_owes_replies(snapshot) and not is_system_key(snapshot.key):
+        return snapshot.deferred_for or 0.0  # answering other callers is no progress with this one
+    return snapshot.since_progress
+
+
+def _only_owes_replies(snapshot: Snapshot) -> bool:
+    return snapshot.status == "waiting" and snapshot.deferred > 0 and snapshot.handler is None
 
 
 def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor:
@@ -62,6 +74,8 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
         row.setdefault(str(name), plain(value))
     if snapshot.waits_for is not None and "waits_for" not in row:
         row["waits_for"] = [str(snapshot.waits_for)]
+    if calls := [str(each) for each in snapshot.calls if not is_system_key(each)]:
+        row["tasks_wait_for"] = calls
     if blockage and blockage["actor"] == row["key"]:
         row.update(status="blocking", stuck=True, waiting_on=f"{blockage['file']}:{blockage['line']}")
     return cast("Actor", row if wanted.prompts else without_prompts(row))

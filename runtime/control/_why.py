@@ -23,7 +23,7 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
     seen = {start["key"]}
     ends = []
     for count, path in enumerate(paths, start=1):  # it grows as we go
-        awaited = [key for key in path[-1].get("waits_for") or () if key not in seen]
+        awaited = [key for key in _awaited_by(path[-1]) if key not in seen]
         seen.update(awaited)
         onward = [[*path, row] for key in awaited if (row := find(key))]
         paths += onward
@@ -31,7 +31,11 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
             ends.append(path)
         if count % SLICE == 0:
             await give_way()
-    return max(ends, key=lambda path: (not path[-1].get("waits_for"), path[-1]["stuck"], path[-1]["idle"]))
+    return max(ends, key=lambda path: (not _awaited_by(path[-1]), path[-1]["stuck"], path[-1]["idle"]))
+
+
+def _awaited_by(row: Actor) -> list[str]:
+    return row.get("waits_for") or row.get("tasks_wait_for") or []
 
 
 def find_subject(registry: Registry, text: str) -> Snapshot:
@@ -52,8 +56,8 @@ def _suppression_of(key: Key, registry: Registry) -> Json | None:
 
 
 def stack_of(actor: Actor, registry: Registry) -> list[str]:
-    """Its await stack, and then each thread that runs a blocking tool for it, or as it."""
-    stack = registry.stack(Key(actor["session"], actor["role"], actor["index"]))
+    """Its await stack, without tasks that hold nothing up; then each thread that runs a blocking tool for it."""
+    stack = registry.stack(Key(actor["session"], actor["role"], actor["index"]), only_cause=True)
     for worker in registry.snapshots(session=_TOOL_THREAD.session, role=_TOOL_THREAD.role):
         caller = None if worker.status == "zombie" else worker.extras.get("caller")
         if actor["key"] in (str(worker.key), caller) and isinstance(thread := worker.extras.get("thread"), int):
@@ -65,25 +69,38 @@ def stack_of(actor: Actor, registry: Registry) -> list[str]:
 def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], blockage: Blockage | None) -> str:
     if blockage:
         return describe_blockage(blockage)
-    facts = [_doing(last) + (f", at {line}" if (line := users_line(stack)) else "")]
-    if last["status"] != "idle":
+    at = ", with a task at" if last["status"] == "idle" else ", at"
+    facts = [_doing(last) + (f"{at} {line}" if (line := users_line(stack)) else "")]
+    if last["status"] not in ("idle", "dropped") and not _is_task(last):
         facts.append(f"its last progress was {last['idle']:.1f} s ago")
     facts += [_provider_state(provider) for provider in providers if provider["name"] == last.get("provider")]
     if suppression := last.get("suppression"):
         facts.append(f"it is suppressed by {suppression['suppressor_id']}: {suppression['reason']}")
     if last["last_exit"]:
         facts.append(f"its last exit was {last['last_exit']}")
+    if last.get("parked"):
+        facts.append("its run has left memory until that is answered")
+    if last["status"] == "dropped":
+        facts.append("`restart` starts it again")
     return "; ".join(facts)
 
 
 def _doing(row: Actor) -> str:
     if row["status"] == "zombie" and not row["waiting_on"]:
         return f"{row['key']} was killed, but its code swallowed the cancellation and runs on"
+    if row["status"] == "dropped":
+        return f"{row['key']} ran out of restarts, and was dropped"
     if row["waiting_on"]:
         return f"{row['key']} waits on {row['waiting_on']}"
     if row["handler"]:
         return f"{row['key']} is handling {row['handler']}"
+    if row["status"] == "running" and _is_task(row):
+        return f"{row['key']} is running {row['function']}"
     return f"{row['key']} is {row['status']}"
+
+
+def _is_task(row: Actor) -> bool:
+    return row["type"] == "Task" and "function" in row
 
 
 def _provider_state(provider: Json) -> str:

@@ -68,7 +68,7 @@ class RunList(TypedDict):
 class Actor(TypedDict):
     """One row of a dump. An actor's own `describe()` may add fields."""
 
-    key: str
+    key: str  # for one that has none, a stand-in: `_unnamed/Class/number`
     session: str
     role: str
     index: int
@@ -85,8 +85,12 @@ class Actor(TypedDict):
     last_exit: str | None
     handler: str | None  # the message that it is handling
     worker: NotRequired[str]  # in a cluster
-    # Agents only:
     waits_for: NotRequired[list[str]]  # the keys of those it waits for
+    tasks_wait_for: NotRequired[list[str]]  # the keys of the users' actors that its tasks or tools wait for
+    function: NotRequired[str]  # what a supervised task runs
+    cpu: NotRequired[float]  # with top="cpu": the share of the time for which it computed on the event loop
+    held: NotRequired[float]  # and the share for which it had the loop, computing or blocked
+    # Agents only:
     waits_for_person: NotRequired[bool]
     parked: NotRequired[bool]  # it has left memory, and this row is from the journal
     provider: NotRequired[str | None]  # during a model call
@@ -149,6 +153,35 @@ class Explanation(TypedDict):
     blocked: Blockage | None
 
 
+class Message(TypedDict):
+    kind: Literal["call", "cast", "signal"]  # a signal is a timer, a continuation, or the news of an exit
+    handler: str
+    args: list[str]
+    caller: str | None
+
+
+class Inspection(TypedDict):
+    actor: Actor
+    values: bool  # false if state and arguments show only as their types, as the runtime's own always do
+    state: dict[str, str]
+    messages: list[Message]  # the next to be handled, up to 100
+    links: list[str]
+    monitors: list[str]
+    monitored_by: list[str]
+    groups: list[str]
+    timers: list[str]  # their handlers
+    tasks: list[str]
+
+
+class Handled(Message):
+    """One message of a trace."""
+
+    at: float  # when it was begun
+    seconds: float
+    outcome: Literal["returned", "deferred", "refused", "raised"]
+    result: str
+
+
 class DeadLetter(TypedDict):
     """A message that nobody handled. Its arguments are left out, since they may hold prompts."""
 
@@ -180,8 +213,9 @@ class ModelList(TypedDict):
 
 class Condition(TypedDict):
     alive: bool  # the event loop turns
-    ready: bool  # and new runs are accepted
+    ready: bool  # and new runs are accepted, and no actor has been dropped
     reason: str | None  # why not
+    dropped: list[str]  # the keys of the actors that have run out of restarts
     temporary: bool  # a one-off command hosts it, and will leave when its own work is done
     pid: int
     uptime: float

@@ -48,13 +48,19 @@ class Operations(Protocol):
         Following one run ends with its "run_finished", also if that is past. The run need not exist yet.
         """
 
+    def trace(self, trace: Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
+        """One actor's messages from the moment of entry, each once it has been handled."""
+
 
 # These answer even while the event loop is blocked.
 
 
 @dataclass(frozen=True)
 class Dump(Operation[answers.Tree], name="dump", reads=True):
-    """The actors and providers. One that has work, yet made no progress in `stuck_after` seconds, is stuck."""
+    """The actors and providers. One that has work, yet made no progress in `stuck_after` seconds, is stuck.
+
+    With `top`, only the 20 actors that have the most of that, highest first. Measuring "cpu" takes a second.
+    """
 
     session: str | None = None
     role: str | None = None
@@ -62,11 +68,20 @@ class Dump(Operation[answers.Tree], name="dump", reads=True):
     stuck: bool = False
     stuck_after: float = STUCK_AFTER
     prompts: bool = False
+    top: Literal["cpu", "mailbox", "restarts"] | None = None
 
 
 @dataclass(frozen=True)
 class Why(Operation[answers.Explanation], name="why", reads=True):
     """What one actor waits for, down to the cause."""
+
+    key: str
+    prompts: bool = False
+
+
+@dataclass(frozen=True)
+class Inspect(Operation[answers.Inspection], name="inspect", reads=True):
+    """One actor's state, queued messages, links and monitors. Without `prompts`, values show as their types."""
 
     key: str
     prompts: bool = False
@@ -104,6 +119,18 @@ class Metrics(Operation[answers.Exposition], name="metrics", reads=True):
 
 
 # These need the event loop. While it is blocked they fail with "loop_blocked", except a Wait, which waits on.
+
+
+@dataclass(frozen=True)
+class Trace:
+    """What `trace` takes. It ends at `count` messages, after `seconds`, or with that incarnation of the actor."""
+
+    __pydantic_config__: ClassVar = Operation.__pydantic_config__
+
+    key: str
+    count: int = 100
+    seconds: float = 60.0
+    prompts: bool = False
 
 
 @dataclass(frozen=True)
@@ -210,14 +237,14 @@ class Release(Operation[answers.Done], name="release"):
 
 @dataclass(frozen=True)
 class Kill(Operation[answers.Done], name="kill"):
-    """End an actor at once. Its supervisor treats that as a crash."""
+    """End an actor at once. Its supervisor treats that as a crash. A dropped one is taken off the list."""
 
     key: str
 
 
 @dataclass(frozen=True)
 class Restart(Operation[answers.Done], name="restart"):
-    """Stop an actor and all below it in good order, and start it again."""
+    """Stop an actor and all below it in good order, and start it again. Also starts one that was dropped."""
 
     key: str
 

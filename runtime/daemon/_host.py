@@ -50,10 +50,10 @@ async def host_for_command(
 ) -> AsyncIterator[Operations]:
     """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port.
 
-    Unless it `works`, it is drained from the start, so that no agent calls a model or a tool.
+    Unless it `works`, it is drained from the start, so that no agent calls a model or a tool, and has no actors.
     """
     log_for_command(note)
-    config = config.model_copy(update={"http": HttpSettings()})
+    config = config.model_copy(update={"http": HttpSettings(), "actors": config.actors if works else {}})
     with imports_frozen():
         async with open_runtime(config, state_dir, resume=False) as (host, operations):
             if not works:

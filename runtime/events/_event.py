@@ -13,6 +13,7 @@ EventType = Literal[
     "agent_started",  # role, parent, parent_key, task, resumed
     "agent_finished",  # role, status, error, usage, output
     "agent_crashed",  # reason, restarting
+    "actor_crashed",  # an actor or task of the user's: class, reason, handler, action, supervisor
     "model_started",  # models
     "text",  # text
     "reset",  # reason; forget the text since model_started
@@ -40,7 +41,7 @@ class Event:
     session: str | None = None
     run: str | None = None
     key: str | None = None
-    """The agent's key, as `session/role/index`."""
+    """The agent's or the actor's key, as `session/role/index`."""
     task: str | None = None
     """The id of the agent's task within its run."""
     depth: int = 0

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from aiohttp import web
 
 from runtime.control._http import _wire
 from runtime.control._http._pipe import Pipe
-from runtime.control.answers import Event, Json
-from runtime.control.operations import Events, Health, Metrics, Operations
+from runtime.control.answers import Json
+from runtime.control.operations import Events, Health, Metrics, Operations, Trace
 from runtime.errors import UsageError
 
 T = TypeVar("T")
@@ -37,10 +38,10 @@ class Api:
         return await Pipe(self._operations).serve(request)
 
     async def follow(self, request: web.Request) -> web.StreamResponse:
-        async with self._operations.follow(await _arguments(request, Events)) as events:
-            stream = await _wire.EventStream.open(request)
-            await stream.keeping_alive(_forward(events, stream))
-        return stream.response
+        return await _stream(request, self._operations.follow(await _arguments(request, Events)))
+
+    async def trace(self, request: web.Request) -> web.StreamResponse:
+        return await _stream(request, self._operations.trace(await _arguments(request, Trace)))
 
     async def metrics(self, _: web.Request) -> web.Response:
         text = (await self._operations.perform(Metrics()))["text"]
@@ -64,7 +65,16 @@ async def _arguments(request: web.Request, kind: type[T]) -> T:
     return _wire.parse(kind, query)
 
 
-async def _forward(events: AsyncIterator[Event], stream: _wire.EventStream) -> None:
+async def _stream(
+    request: web.Request, source: AbstractAsyncContextManager[AsyncIterator[object]]
+) -> web.StreamResponse:
+    async with source as events:
+        stream = await _wire.EventStream.open(request)
+        await stream.keeping_alive(_forward(events, stream))
+    return stream.response
+
+
+async def _forward(events: AsyncIterator[object], stream: _wire.EventStream) -> None:
     async for event in events:
         await stream.send(_wire.encode(event))
 

@@ -40,6 +40,8 @@ def _routes(operations: Operations) -> list[web.AbstractRouteDef]:
     return [
         web.get("/api/follow", api.follow, allow_head=False),
         web.post("/api/follow", api.follow),
+        web.get("/api/trace", api.trace, allow_head=False),
+        web.post("/api/trace", api.trace),
         web.get("/api/{name}", api.perform, allow_head=False),
         web.post("/api/{name}", api.perform),
         web.get("/metrics", api.metrics),

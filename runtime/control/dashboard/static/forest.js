@@ -25,7 +25,9 @@ export function grow(actors) {
   }
   const roots = [];
   for (const node of nodes.values()) {
-    const parentOn = (worker) => nodes.get(idOf(node.actor.parent, worker));
+    // A parked agent has no supervisor, so it goes under the agent that waits for it.
+    const parent = node.actor.parked ? node.actor.parent_key : node.actor.parent;
+    const parentOn = (worker) => nodes.get(idOf(parent, worker));
     node.parent = parentOn(node.actor.worker) ?? parentOn(HEAD) ?? null; // the head supervises a cluster's workers
     (node.parent?.children ?? roots).push(node);
   }

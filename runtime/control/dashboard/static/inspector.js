@@ -97,6 +97,8 @@ function stateOf(actor) {
     Worker: actor.worker,
     Supervisor: actor.parent,
     Status: actor.status,
+    Parked: actor.parked && "Its run only waits, and has left memory",
+    Function: actor.function,
     Handling: actor.handler,
     "Last progress": `${duration(actor.idle)} ago`,
     Mailbox: `${count(actor.mailbox)} of ${count(actor.capacity)}`,

@@ -7,9 +7,9 @@ import {
 
 const MOST_LISTED = 50;
 
-export function showOverview({ actors, blocked }, health, actions) {
+export function showOverview({ actors, blocked, parked_runs: parked }, health, actions) {
   const troubled = actors.filter((actor) => actor.stuck || awaitsApproval(actor));
-  showTotals(actors, health);
+  showTotals(actors, parked, health);
   showAttention(troubled, actions);
   showSuppressions(actors, actions);
   document.title = troubled.length ? `(${count(troubled.length)}) beamtree` : "beamtree";
@@ -18,6 +18,7 @@ export function showOverview({ actors, blocked }, health, actions) {
     const culprit = `${actor ?? "Code outside any actor"} has blocked the event loop for ${duration(seconds)}`;
     showCondition("blocked", `${culprit}, at ${file}:${line} in ${blocked.function}.`);
   } else if (health.ready) showCondition("live");
+  else if (health.reason.startsWith(health.dropped[0])) showCondition("degraded", `${health.reason}.`);
   else showCondition("paused", `No new runs are accepted: ${health.reason}.`);
 }
 
@@ -40,12 +41,13 @@ export function showRuns(runs, { actors, at }, chosen, actions) {
   });
 }
 
-function showTotals(actors, health) {
+function showTotals(actors, parked, health) {
   const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
   const workers = new Set(actors.map((actor) => actor.worker).filter((name) => name && name !== HEAD)).size;
   const totals = {
-    ...tally(actors.length, "actor"),
+    ...tally(actors.filter((actor) => !actor.parked).length, "actor"),
     ...tally(actors.filter(isAgent).length, "agent"),
+    ...(parked ? tally(parked, "parked run") : {}),
     ...(workers ? tally(workers, "worker") : {}),
     ...tally(actors.filter((actor) => actor.role === "_session").length, "open session"),
     stuck: count(actors.filter((actor) => actor.stuck).length),
@@ -60,7 +62,8 @@ function showAttention(troubled, actions) {
   fill("attention-list", longestFirst, "Nothing is stuck.", (actor) => {
     const onclick = () => (awaitsApproval(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
     const state = status(statusOf(actor));
-    const about = `${duration(actor.idle)} · ${waitOf(actor) ?? actor.handler ?? actor.status}`;
+    const doing = actor.status === "dropped" ? actor.last_exit : (waitOf(actor) ?? actor.handler ?? actor.status);
+    const about = `${duration(actor.idle)} · ${doing}`;
     return h("li", { key: actor.key }, h("button.item", { onclick, title: actor.key }, item(actor.key, state, about)));
   });
 }

@@ -6,7 +6,7 @@ const TONES = {
   good: ["completed", "closed", "live"],
   busy: ["running", "working", "streaming", "calling", "tool", "journal", "busy", "starting"],
   warn: ["waiting", "approval", "budget", "suppressed", "restarting", "stopping", "draining", "half_open", "paused"],
-  bad: ["failed", "timed_out", "stuck", "zombie", "blocking", "blocked", "open", "offline"],
+  bad: ["failed", "timed_out", "stuck", "zombie", "dropped", "blocking", "blocked", "open", "offline", "degraded"],
 };
 const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, statuses]) => statuses.map((each) => [each, tone])));
 const DEPTH_COLOURS = 5;

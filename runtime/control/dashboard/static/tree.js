@@ -156,13 +156,15 @@ export class Tree {
 
 function searchable(actor) {
   const { key, type, waiting_on, run, worker } = actor;
-  return [key, type, actor.status, statusOf(actor), waiting_on, run, worker].join("\n").toLowerCase();
+  const more = [actor.function, actor.parked ? "parked" : ""];
+  return [key, type, actor.status, statusOf(actor), waiting_on, run, worker, ...more].join("\n").toLowerCase();
 }
 
 function label({ actor, parent }) {
   const ours = actor.role.startsWith("_");
   if (actor.role === "_session") return h("span.name.session", {}, actor.session);
-  const elsewhere = parent && parent.actor.session !== actor.session && !ours;
+  const apart = parent ? parent.actor.session !== actor.session : actor.parked;
+  const elsewhere = apart && !ours && actor.session !== "_unnamed";
   return h(
     ours ? "span.name.system" : isAgent(actor) ? "span.name.agent" : "span.name",
     { style: isAgent(actor) ? depthColour(actor.depth) : null },
@@ -173,13 +175,15 @@ function label({ actor, parent }) {
 
 function detail({ actor, size }, folded) {
   if (folded) return plural(size, "actor");
-  const doing = waitOf(actor) ?? actor.handler ?? actor.strategy ?? "";
+  if (actor.status === "dropped") return actor.last_exit;
+  const doing = waitOf(actor) ?? actor.handler ?? actor.strategy ?? actor.function ?? "";
   return actor.stuck ? `${duration(actor.idle)} · ${doing}` : doing;
 }
 
 function badges({ actor, stuckBelow }, folded) {
   return [
     folded && stuckBelow > 0 && h("span.badge.bad", {}, `${count(stuckBelow)} stuck`),
+    actor.parked && h("span.badge", { title: "Its run only waits, and has left memory" }, "parked"),
     actor.mailbox > 0 && h("span.badge", { title: "Mailbox" }, `${count(actor.mailbox)}/${count(actor.capacity)}`),
     actor.restarts > 0 && h("span.badge.warn", { title: "Restarts" }, `↻ ${count(actor.restarts)}`),
     actor.worker && h("span.badge.worker", { title: "Worker" }, actor.worker),
