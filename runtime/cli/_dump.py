@@ -154,7 +154,7 @@ def actor_lines(actor: answers.Actor) -> list[str]:
         status(actor["status"]),
         actor.get("parked") and styled("parked", dim=True),
         actor["stuck"] and not is_dropped and styled("STUCK", "red", bold=True),
-        not is_dropped and one_line(_doing(actor)),
+        one_line(_doing(actor)),
         has_work and styled(f"progress {duration(actor['idle'])} ago", dim=True),
         actor["mailbox"] and f"mailbox {actor['mailbox']:,}/{actor['capacity']:,}",
         actor["dropped"] and styled(f"{count(actor['dropped'], 'message')} dropped", "yellow"),
@@ -178,6 +178,8 @@ def _function(actor: answers.Actor) -> str | None:
 
 
 def _doing(actor: answers.Actor) -> str:
+    if actor["status"] == "dropped":
+        return ""
     return actor["waiting_on"] or (f"in {actor['handler']}" if actor["handler"] else "")
 
 

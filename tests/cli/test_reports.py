@@ -4,10 +4,13 @@ import asyncio
 
 import pytest
 
-from runtime import Runtime, Team
+from actors import Actor
+from registry import Key
+from runtime import Limits, Role, Runtime, Team, tool
 from runtime.cli._dump import dump_lines
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang, tool_call
+from supervisors import ChildSpec
 from tests.support.cli import Project, eventually
 
 PLAN = {
@@ -113,3 +116,63 @@ async def test_watching_an_embedded_runtime_shows_its_todos(project):
 def test_a_dump_that_lacks_a_silent_workers_actors_says_so_first():
     tree = {"actors": [], "providers": [], "blocked": None, "offline": False, "unanswered": ["worker-2"]}
     assert "No answer from worker-2" in next(dump_lines(tree, ops.Dump(stuck=True)))
+
+
+async def test_a_parked_run_is_marked_in_dump_why_and_inspect_and_keeps_its_mailbox_offline(project):
+    async def pay() -> str:
+        return "paid"
+
+    async def command(*arguments):
+        return (await asyncio.to_thread(project.run, *arguments)).out
+
+    script = [tool_call("task", description="Pay it", subagent_type="cashier"), tool_call("pay"), "Hello"]
+    roles = {"cashier": Role(tools=[tool(pay, approval=True)], mailbox=7)}
+    async with Runtime(project.config, model=ScriptedModel(script), roles=roles, limits=Limits(active_runs=1)) as rt:
+        with rt.events(["approval_requested"]) as events:
+            await rt.submit("Settle up", role="coordinator", session="s", id="r")
+            await anext(events)
+        await rt.send(Key("s", "cashier"), "Hurry")
+        await rt.ask("writer", "This needs the only place")
+        await asyncio.to_thread(eventually, lambda: "parked" in project.run("dump", "--run", "r").out)
+        lead, cashier, _, summary, *_ = (await command("dump", "--run", "r")).splitlines()
+        assert lead.startswith("s/coordinator/0  delegating  parked  subagent s/cashier/0")
+        assert cashier.startswith("└─ s/cashier/0  waiting  parked  approval of pay")
+        assert "mailbox 1/7" in cashier
+        assert summary == "Parked runs only wait, and have left memory: 1 in all, with 2 agents listed."
+        cause = (await command("why", "r")).splitlines()[0]
+        assert (cause.startswith("s/cashier/0 waits on approval of pay"), "has left memory" in cause) == (True, True)
+        assert (await command("inspect", "s/cashier/0")).startswith("s/cashier/0  waiting  parked")
+    assert "mailbox 1/7" in await command("dump", "--offline")
+
+
+async def test_an_offline_dump_reads_a_roles_capacity_though_its_tools_are_broken(project):
+    project.configure(more="drain = 0\n[roles.writer]\nmailbox = 3")
+    async with Runtime(project.config, model=ScriptedModel([hang()])) as rt:
+        with rt.events(["model_started"]) as events:
+            await rt.submit("Write", role="writer", session="s")
+            await anext(events)
+        await rt.send(Key("s", "writer"), "Hurry")
+    project.configure(more='[roles.writer]\nmailbox = 3\ntools = ["gone:tool"]')
+    assert "mailbox 1/3" in (await asyncio.to_thread(project.run, "dump", "--offline")).out
+
+
+class Shouter(Actor):
+    text = "\x1b[2J"
+
+    async def init(self):
+        self.__dict__[self.text] = self
+
+    def describe(self):
+        return {self.text: self.text}
+
+    def __repr__(self):
+        return self.text
+
+
+async def test_inspect_and_top_show_escape_codes_as_text(project):
+    async with Runtime(project.config) as rt:
+        (await rt.start_child(ChildSpec(Shouter, key := Key(Shouter.text, "a")))).kill()
+        await rt.registry.via(key, Shouter).call(Shouter.init)
+        for command, times in ((["inspect", key, "--prompts"], 5), (["dump", "--top", "restarts"], 1)):
+            out = (await asyncio.to_thread(project.run, *command)).out
+            assert (out.count("\\x1b[2J"), "\x1b" in out) == (times, False)

@@ -231,3 +231,24 @@ def test_an_address_that_leads_nowhere_is_refused_at_once(project, address, stat
     with project.start("serve", env=environment()) as daemon:
         ended = daemon.wait()
     assert (ended.status, cause in ended.err, "Traceback" in ended.err) == (status, True, False)
+
+
+async def test_the_configs_actors_run_once_on_the_head_and_any_actor_can_be_inspected(project, faultline):
+    configure(project, faultline, more='[actors.pool]\nstart = "supervisors:DynamicSupervisor"', lease=60)
+    async with serving(project) as served:
+        perform = served.client.perform
+        assert [(row["key"], row["worker"]) for row in (await served.dump(session="app"))["actors"]] == [
+            ("app/pool/0", "head")
+        ]
+        async with served.client.trace(ops.Trace("app/pool/0")) as messages:
+            await perform(ops.Kill("app/pool/0"))
+            assert [each async for each in messages] == []
+        await until(lambda: "app/pool/0" in served.daemon.err)
+        await perform(ops.Restart("app/pool/0"))
+        assert [row["key"] for row in (await served.dump(top="restarts"))["actors"]] == ["app/pool/0"]
+        assert (await perform(ops.Inspect("app/pool/0")))["links"] == ["_runtime/_actors/0"]
+        found = await perform(ops.Inspect("_worker-1/_actors/0"))
+        assert (found["actor"]["worker"], found["links"]) == ("worker-1", ["_worker-1/_root/0"])
+        with pytest.raises(UsageError, match="only the head's actors"):
+            async with served.client.trace(ops.Trace("_worker-1/_root/0")):
+                pass

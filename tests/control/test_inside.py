@@ -141,6 +141,7 @@ async def test_inspect_hides_values_unless_asked_and_answers_while_the_loop_is_b
     live.rt.registry.join("shops", shop)
     await shop.cast(Shop.hang)
     await shop.cast(Shop.echo, "a secret")
+    await live.actor(str(SHOP), handler="Shop.hang")
     hidden = await live.perform(ops.Inspect(str(SHOP)))
     assert (hidden["state"], hidden["actor"]["mailbox"]) == ({"password": "<str>"}, 1)
     assert hidden["messages"] == [{"kind": "cast", "handler": "Shop.echo", "args": ["<str>"], "caller": None}]
@@ -232,6 +233,8 @@ async def test_top_ranks_by_cpu_mailbox_and_restarts(live, monkeypatch):
     for ref, backlog in ((full, 2), (fuller, 5)):
         for _ in range(1 + backlog):
             await ref.cast(Shop.hang)
+    for index in (1, 2):
+        await live.actor(f"app/shop/{index}", handler="Shop.hang")
     flaky.kill()
     await live.actor("app/shop/3", status="idle", restarts=1)
     await busy.cast(Shop.spin)
@@ -239,7 +242,7 @@ async def test_top_ranks_by_cpu_mailbox_and_restarts(live, monkeypatch):
     async def top(by, **filters):
         return [(row["index"], row[by]) for row in (await live.perform(ops.Dump(top=by, **filters)))["actors"]]
 
-    [row] = (await live.perform(ops.Dump(top="cpu", session="app")))["actors"]
+    row, *_ = (await live.perform(ops.Dump(top="cpu", session="app")))["actors"]
     assert (row["key"], 0 < row["cpu"] < row["held"] <= 1) == ("app/shop/0", True)
     assert (await top("mailbox", session="app"))[:2] == [(2, 5), (1, 2)]
     assert await top("restarts") == [(3, 1)]

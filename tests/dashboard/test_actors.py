@@ -7,10 +7,10 @@ from playwright.async_api import expect
 
 from actors import Actor
 from registry import Key
-from runtime.agents import Role
+from runtime import Limits, Role, tool
 from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, hang, tool_call
-from supervisors import ChildSpec
+from supervisors import ChildSpec, RestartBudget
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
@@ -136,3 +136,36 @@ async def test_a_blocked_loop_is_named_while_it_is_blocked(page, visit):
     assert (await banner).startswith("office/clerk/0 has blocked the event loop")
     assert f"test_actors.py:{Clerk.block.__code__.co_firstlineno + 1}" in await banner
     await expect(page.locator("#banner")).to_be_hidden()
+
+
+async def test_a_dropped_actor_without_a_key_raises_the_banner_until_it_is_restarted(page, visit):
+    site = await visit()
+    (await site.rt.start_child(ChildSpec(Clerk, budget=RestartBudget(0, 5)))).kill()
+    await expect(page.locator("#banner")).to_contain_text(
+        re.compile(r"^_unnamed/Clerk/\d+ ran out of restarts \(killed")
+    )
+    await expect(page.locator("#attention .status")).to_have_text(["dropped"])
+    await page.locator(".row", has_text="Clerk/").click()
+    await page.get_by_role("button", name="Restart").click()
+    await page.locator("dialog").get_by_role("button", name="Restart").click()
+    await expect(page.locator("#banner")).to_be_hidden()
+
+
+async def test_a_parked_run_is_counted_nested_and_can_be_approved(page, visit):
+    async def pay() -> str:
+        return "paid"
+
+    script = [tool_call("task", subagent_type="cashier", description="Pay"), tool_call("pay"), "Hi", "Paid", "Done"]
+    roles = {"cashier": Role(tools=[tool(pay, approval=True)])}
+    site = await visit(model=ScriptedModel(script), roles=roles, limits=Limits(active_runs=1))
+    run = await site.rt.submit("Lead", role="coordinator", session="s")
+    await expect(page.locator("#attention .name")).to_have_text(["s/cashier/0"])
+    await site.rt.ask("writer", "This needs the only place")
+
+    await expect(row(page, "s/cashier/0")).to_contain_text("parked")
+    await expect(row(page, "s/cashier/0")).to_have_attribute("aria-level", "2")
+    await expect(row(page, "s/coordinator/0")).to_contain_text("s/coordinator/0")
+    await expect(page.locator("#totals")).to_contain_text("parked run1")
+    await page.locator("#attention .item").click()
+    await page.get_by_role("button", name="Approve").click()
+    assert (await run.result()).output == "Done"

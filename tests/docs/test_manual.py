@@ -1,6 +1,7 @@
 """In the manual, each Python block is a whole script, each TOML block a valid config, and no link is broken."""
 
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def test_a_python_block_runs_and_prints_what_its_comments_say(code, tmp_path):
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_a_toml_block_is_a_valid_config(text, tmp_path):
     (tmp_path / "beamtree.toml").write_text(text)
+    shutil.copy(ROOT / "examples/chat/chat_server.py", tmp_path)
     assert load_config(tmp_path / "beamtree.toml").model_fields_set - {"path"}
 
 
