@@ -15,7 +15,7 @@ from runtime._clock import Clock
 from runtime._collector import collecting_less_often
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
-from runtime.calls import DayBudget, Purse, Services
+from runtime.calls import DayBudget, Reservable, Services
 from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
@@ -36,7 +36,7 @@ class Parts:
 
     journal: Journal | None = None
     admission: Admission | None = None
-    day: Purse | None = None
+    day: Reservable | None = None
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
@@ -86,6 +86,8 @@ async def running_tree(
         )
         shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
+        if not parts.front:  # a cluster's head must never take up a run itself
+            bus.on_subscribe = sessions.directory.note_subscriber
         operations = LocalOperations(
             registry=registry,
             sessions=sessions,

@@ -82,7 +82,7 @@ class Claim:
         return replace(self, output_tokens=max(int(fits), self.least_output))
 
 
-class Purse(Protocol):
+class Reservable(Protocol):
     """A budget as its spenders see it. A cluster shares the day's among its workers."""
 
     async def reserve(self, claim: Claim, limit: Spend) -> Claim:
@@ -151,16 +151,16 @@ class DayBudget:
 class Budgets:
     """Those that one run spends from."""
 
-    def __init__(self, limits: Limits, spent: Spend, session: Budget, day: Purse) -> None:
+    def __init__(self, limits: Limits, spent: Spend, session: Budget, day: Reservable) -> None:
         self.allowed = allowances(limits)
         self.limited = any(limit != UNLIMITED for limit in self.allowed.values())
         self.cap_output = any(min(limit.tokens, limit.cost) < math.inf for limit in self.allowed.values())
         self._run, self._session, self._day = Budget("run", spent), session, day
 
-    def purses(self, kept_back: Spend) -> Iterator[tuple[Purse, Spend]]:
+    def with_limits(self, kept_back: Spend) -> Iterator[tuple[Reservable, Spend]]:
         """Always in this order, so that two calls never each hold what the other waits for."""
         limited = zip((self._run, self._session, self._day), self.allowed.values(), strict=True)
-        return ((purse, limit.minus(kept_back)) for purse, limit in limited if limit != UNLIMITED)
+        return ((budget, limit.minus(kept_back)) for budget, limit in limited if limit != UNLIMITED)
 
     def counters(self, spent: Spend, session: str, now: float) -> list[Add]:
         daily = spent.counted(self.allowed["day"], "", day_prefix(now))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from runtime._values import Failure
-from runtime.calls._budget import Budgets, Purse, Spend
+from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
 from runtime.durable import Context, Environment
 from runtime.events import Event, EventBus, EventType
@@ -25,7 +25,7 @@ class Services(Environment):
     providers: Providers
     toolbox: Toolbox
     bus: EventBus
-    day: Purse
+    day: Reservable
 
 
 class Caller(Context[Any]):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from runtime.calls._budget import LEAST_OUTPUT, Claim, Purse, Spend
+from runtime.calls._budget import LEAST_OUTPUT, Claim, Reservable, Spend
 from runtime.calls._caller import Caller
 from runtime.calls._model import ModelCall, NextModel
 from runtime.errors import BeamtreeError, UsageError
@@ -42,9 +42,8 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
             return reply
         if cap < wanted:
             call.cut = reply
-            raise BeamtreeError(
-                "budget_exceeded", f"the budget left room for only {cap} tokens of the answer; raise it"
-            )
+            why = f"the budget left room for only {cap} tokens of the answer; raise it"
+            raise BeamtreeError("budget_exceeded", why)
         if not (chooses_cap and (higher := caller.services.providers.raise_output_cap(reply.model, cap))):
             return reply
         claim, wanted, call.cut = replace(claim, output_tokens=higher, least_output=cap + 1), higher, reply
@@ -56,7 +55,7 @@ class _Reservation:
     def __init__(self, caller: Caller, claim: Claim) -> None:
         self.claim = claim
         self._caller = caller
-        self._held: list[tuple[Purse, Claim]] = []
+        self._held: list[tuple[Reservable, Claim]] = []
 
     async def spend_on(self, call: ModelCall, next: NextModel) -> Reply:
         spent, call.before_retry = Spend(), self._renew
@@ -77,9 +76,9 @@ class _Reservation:
     async def _take(self) -> None:
         """It may lower the claim."""
         with self._caller.waiting("budget", "calls in flight to settle their share of the budget"):
-            for purse, limit in self._caller.budgets.purses(self._caller.kept_back()):
-                self.claim = await purse.reserve(self.claim, limit)
-                self._held.append((purse, self.claim))
+            for scope, limit in self._caller.budgets.with_limits(self._caller.kept_back()):
+                self.claim = await scope.reserve(self.claim, limit)
+                self._held.append((scope, self.claim))
 
     async def _renew(self, chars: int) -> None:
         """Pay for an attempt that broke off after so much text, and reserve the next, whose cap is fixed by now."""
@@ -98,8 +97,8 @@ class _Reservation:
 
     def _settle(self, spent: Spend) -> None:
         while self._held:
-            purse, claim = self._held.pop()
-            purse.settle(claim, spent)
+            scope, claim = self._held.pop()
+            scope.settle(claim, spent)
         if counters := self._caller.budgets.counters(spent, self._caller.run.session, self._caller.now()):
             self._caller.process.store.commit(*counters)
 

@@ -290,12 +290,9 @@ class Run(Generic[P]):
         due = math.inf
         everyone: list[Process] = [self.root, *self.open]
         for process in everyone:
-            if (
-                process.ended
-                or process.has_senders
-                or not process.activity
-                or (at := process.activity.wakes_at()) is None
-            ):
+            if process.ended or process.has_senders or not process.activity:
+                return False
+            if (at := process.activity.wakes_at()) is None:
                 return False
             due = min(due, at)
         park = Park(self.id, due if due < math.inf else None, tuple(map(_waiter, self.open)))

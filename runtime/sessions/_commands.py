@@ -65,9 +65,8 @@ class Commands:
                 await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
         except TimeoutError:
             effect = "it may yet be delivered" if letter.committed else "it was not sent"
-            raise CallTimeout(
-                f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
-            ) from None
+            why = f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
+            raise CallTimeout(why) from None
 
     async def steer(self, id: str, text: str) -> int:
         """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""

@@ -54,7 +54,6 @@ class TaskDirectory(Directory[TaskRun]):
         self._waking: set[asyncio.Task[None]] = set()
         self._started_at = services.clock.now()
         self.announces_all = False
-        services.bus.on_subscribe = self._note_subscriber
 
     def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
@@ -117,8 +116,8 @@ class TaskDirectory(Directory[TaskRun]):
             role, _, index = target.partition("/")
             self._in_background(self.wake_parked(store.session, role, int(index) if index else None))
 
-    def _note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
-        """It hears of approvals that were parked before this runtime started, or, if it follows one run, of that's."""
+    def note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
+        """Wake parked runs to announce their approvals: the run that it follows, or those from before a restart."""
         if "approval_requested" in types and run not in self.runs:
             if session or run or self.announces_all:
                 self._in_background(self._announce_parked(session, run))

@@ -188,3 +188,10 @@ async def test_a_cap_that_only_the_budget_needed_is_raised_as_far_as_the_budget_
     assert (result.error.kind if result.error else result.status) == ending
     assert [each.max_output_tokens for each in model.requests] == caps
     assert result.usage.output_tokens == {"completed": 4096 + 6000, "budget_exceeded": 4096, "truncated": 8192}[ending]
+
+
+async def test_a_cut_reply_is_counted_and_kept_if_the_request_for_a_longer_one_fails():
+    model = ScriptedModel(["word" * 6000, fault("bad_key")])
+    async with Runtime(model=model, limits=Limits(tokens_per_run=200_000)) as rt:
+        result = await rt.run("write", role="writer")
+    assert (result.error.kind, result.usage.output_tokens, result.partial[:8]) == ("bad_key", 4096, "wordword")

@@ -115,13 +115,13 @@ def test_a_run_that_resumes_finds_the_summary_of_the_turns_that_it_began_with():
     assert conversation.messages("w", until=0) == []
 
 
-async def compacted_under_messages(messages, pages):
-    """The requests of an agent that reads long pages, and gets one of the messages after each of the first."""
+async def compacted_under_messages(messages, pages, at_once=1):
+    """The requests of an agent that reads long pages, and gets some of the messages after each of the first."""
     read = []
 
     async def page():
-        if len(read) < len(messages):
-            await run.steer(messages[len(read)])
+        for message in messages[len(read) * at_once :][:at_once]:
+            await run.steer(message)
         read.append(1)
         return f"page {len(read)} " + "text " * 150
 
@@ -146,8 +146,10 @@ async def test_messages_outlast_compaction_word_for_word_and_after_the_task():
     assert said == ["close them all", "close none", "count them"]
 
 
-async def test_messages_that_fill_the_window_by_themselves_are_summarised_in_their_place():
+@pytest.mark.parametrize("at_once", [1, 12])
+async def test_messages_that_fill_the_window_by_themselves_are_summarised_in_their_place(at_once):
     messages = [f"message {number} " + "word " * 150 for number in range(12)]
-    _, task, summary, *said = await compacted_under_messages(messages, pages=12)
-    assert (task, summary) == ("close them all", "A summary of the messages that followed the task:\n\nOF MESSAGES")
+    *_, after_task = "\n\n".join(await compacted_under_messages(messages, 12, at_once)).partition("close them all\n\n")
+    heading, summary, *said = after_task.split("\n\n")
+    assert (heading, summary) == ("A summary of the messages that followed the task:", "OF MESSAGES")
     assert said == messages[-len(said) :]

@@ -225,3 +225,15 @@ async def test_a_message_that_cannot_be_read_is_refused_and_takes_no_slot(text, 
             with pytest.raises(UsageError, match=message):
                 await sending
         assert (rt.registry.snapshot(KEY).mailbox, rt.registry.snapshot(KEY).restarts) == (0, 0)
+
+
+async def test_an_agent_can_be_sent_to_as_soon_as_its_run_is_accepted():
+    reader = Reader()
+    async with virtual_runtime(**reader.options) as rt:
+        run = await rt.submit("go", role="reader", session="s")
+        await rt.send(KEY, "stop")
+        for to, timeout in ((run, 5), (KEY, "soon")):
+            with pytest.raises(UsageError, match="send takes a Key or a run's id, and seconds"):
+                await rt.send(to, "lost", timeout=timeout)
+        reader.gate.open()
+        assert (await run.result()).output == "stop"

@@ -104,14 +104,14 @@ async def test_calls_in_a_form_that_the_server_refuses_are_told_as_text():
     assert "the form of the call of pay (message 2), which is told as text" in result.warnings[0]
 
 
-async def test_a_refused_task_fails_after_one_more_request_and_costs_the_session_nothing():
+async def test_a_refused_task_fails_after_two_more_requests_and_costs_the_session_nothing():
     desk = Desk()
     desk.refuses = lambda request: "rude" in text_of(request)
     async with desk.runtime() as rt:
         await rt.ask("desk", "task-1", session="s")
         desk.model.requests.clear()
         refused = await rt.run("rude", role="desk", session="s")
-        assert (refused.error.kind, refused.warnings, len(desk.model.requests)) == ("bad_request", (), 2)
+        assert (refused.error.kind, refused.warnings, len(desk.model.requests)) == ("bad_request", (), 3)
         await rt.ask("desk", "sorry", session="s")
     assert [each.text for each in desk.taken[-1].messages] == ["task-1", "", "receipt-1", "answer-1", "sorry"]
 
@@ -136,3 +136,38 @@ async def test_a_refused_summary_gives_way_to_the_search():
         desk.refuses = lambda request: request.system.startswith("Summarise") or "answer-1" in text_of(request)
         result = await rt.run("hello", role="desk", session="s")
     assert "the assistant's words (message 4)" in result.warnings[0]
+
+
+async def test_a_refused_message_does_not_take_those_that_were_read_with_it():
+    async def wait():
+        for text in ("first", "rude", "last"):
+            await run.steer(text)
+
+    def respond(request):
+        if "rude" in text_of(request):
+            return fault("content_filter")
+        return request.messages[-1].text if results_in(request) else tool_call("wait")
+
+    async with Runtime(model=ScriptedModel(respond), roles={"w": Role(tools=[wait])}) as rt:
+        run = await rt.submit("go", role="w")
+        assert (await run.result()).output.split("\n\n") == ["first", LEFT_OUT, "last"]
+
+
+async def test_a_limit_on_the_number_of_messages_is_met_by_compaction():
+    desk = Desk("bad_messages")
+    async with desk.runtime() as rt:
+        await rt.ask("desk", "long " * 500)  # so that length is not in question
+        desk.refuses = lambda request: len(request.messages) > 8
+        for turn in range(1, 7):
+            assert await rt.ask("desk", f"task-{turn}", session="s") == f"answer-{turn}"
+    assert desk.paid == [f"order-{turn}" for turn in range(1, 7)]
+
+
+async def test_a_refusal_that_does_not_come_again_costs_the_history_nothing():
+    desk, refusals = Desk(), iter([True])
+    async with desk.runtime() as rt:
+        await rt.ask("desk", "task-1", session="s")
+        desk.refuses = lambda request: next(refusals, False)
+        result = await rt.run("hello", role="desk", session="s")
+    assert (result.output, result.warnings) == ("answer-1", ())
+    assert [each.text for each in desk.taken[-1].messages] == ["task-1", "", "receipt-1", "answer-1", "hello"]

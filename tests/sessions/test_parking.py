@@ -227,3 +227,40 @@ async def test_a_parked_run_keeps_its_roles_across_a_reload_and_the_objects_that
         for run, output in ((typed, '{"total":7}'), (team, "mine")):
             await run.approve()
             assert (await run.result()).output == output
+
+
+@pytest.mark.parametrize("topic", [{}, {"session": "s"}, {"run": "r"}], ids=["all", "session", "run"])
+async def test_a_subscriber_hears_once_of_an_approval_that_was_parked_before_a_restart(topic):
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), **desk()) as rt:
+            await parked(rt)
+        async with runtime_on(FaultyJournal(journal), **desk()) as rt:
+            with rt.subscribe(**topic, types=["approval_requested", "run_finished"]) as events:
+                assert (await anext(events)).data["name"] == "pay"
+                await asyncio.sleep(40)
+                assert KEY not in rt.registry
+                await (await rt.attach("r")).approve()
+                assert (await anext(events)).type == "run_finished"
+
+
+async def test_a_run_stays_while_a_sender_waits_for_room():
+    async with virtual_runtime(**desk(roles={"cashier": Role(tools=[PAY], mailbox=1)})) as rt:
+        run = await parked(rt)
+        await rt.send(KEY, "one")
+        sending = asyncio.create_task(rt.send(KEY, "two", timeout=None))
+        await asyncio.sleep(100)
+        assert (KEY in rt.registry, sending.done()) == (True, False)
+        await run.approve()
+        await sending
+        assert (await run.result()).output == "two: paid"
+
+
+async def test_being_parked_gives_a_run_neither_more_time_nor_less():
+    now = asyncio.get_running_loop().time
+    async with virtual_runtime(**desk(), limits=Limits(time_per_session=1000)) as rt:
+        began, run = now(), await parked(rt)
+        other = await rt.submit("go", role="cashier", session="s")
+        await asyncio.sleep(600)
+        await other.cancel()
+        await run.steer("hello")
+        assert ((await run.result()).status, now() - began) == ("timed_out", pytest.approx(1000, abs=0.5))
