@@ -111,7 +111,12 @@ class Session:
             self.fault = elsewhere(self.name)
             self._close()
             return None
-        store, unfinished = self.host.open_store(opened, on_lost), {record.id for record in opened.unfinished}
+
+        def lost(error: BaseException) -> None:
+            self.forget(store)  # at once, since the runs' memory is now ahead of what the journal will ever hold
+            on_lost(error)
+
+        store, unfinished = self.host.open_store(opened, lost), {record.id for record in opened.unfinished}
         for run in self.runs.values():
             run.fresh &= run.id in unfinished  # else another runtime has been at it
         for record in opened.unfinished:

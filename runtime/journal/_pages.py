@@ -164,8 +164,8 @@ def _fetch(db: Database, wanted: list[Large]) -> dict[Large, object]:
             found[large] = rows[0][0]
     for (table, payload, condition), group in shared.items():
         keys = [(i, *large.key) for i, large in enumerate(group)]
-        rows = db.select(f"given.i, {payload}", _for_each_given(table, condition), keys, lenient=True)
-        found.update((group[i], text) for i, text in rows)
+        texts = db.select(f"given.i, {payload}", _for_each_given(table, condition), keys, lenient=True)
+        found.update((group[i], text) for i, text in texts)
     return {large: payload for large, payload in found.items() if payload is not None}
 
 

@@ -235,7 +235,7 @@ async def test_a_subscriber_hears_once_of_an_approval_that_was_parked_before_a_r
         async with runtime_on(FaultyJournal(journal), **desk()) as rt:
             await parked(rt)
         async with runtime_on(FaultyJournal(journal), **desk()) as rt:
-            with rt.subscribe(**topic, types=["approval_requested", "run_finished"]) as events:
+            with rt.events(**topic, types=["approval_requested", "run_finished"]) as events:
                 assert (await anext(events)).data["name"] == "pay"
                 await asyncio.sleep(40)
                 assert KEY not in rt.registry
