@@ -11,22 +11,22 @@ from runtime.control import operations as ops
 from ._dump import actor_lines
 from ._layout import count as counted
 from ._layout import duration, facts
-from ._place import Place
+from ._paths import Paths
 from ._terminal import note, one_line, out, out_json, styled
 
 _LISTED = 100
 _USUAL = answers.Actor.__annotations__.keys()
 
 
-async def inspect(place: Place, key: str, prompts: bool, json: bool) -> None:
-    async with Client(place.state_dir) as daemon:
+async def inspect(paths: Paths, key: str, prompts: bool, json: bool) -> None:
+    async with Client(paths.state_dir) as daemon:
         answer = await daemon.perform(ops.Inspect(key, prompts))
     out_json(answer) if json else out(*_inspection_lines(answer, prompts))
 
 
-async def trace(place: Place, key: str, count: int, seconds: float, prompts: bool, json: bool) -> None:
+async def trace(paths: Paths, key: str, count: int, seconds: float, prompts: bool, json: bool) -> None:
     began, seen = time.monotonic(), 0
-    async with Client(place.state_dir) as daemon, daemon.trace(ops.Trace(key, count, seconds, prompts)) as messages:
+    async with Client(paths.state_dir) as daemon, daemon.trace(ops.Trace(key, count, seconds, prompts)) as messages:
         note(f"tracing {key}, for {counted(count, 'message')} or {duration(seconds)}")
         async for each in messages:
             seen += 1
