@@ -39,8 +39,8 @@ async def trace(paths: Paths, key: str, count: int, seconds: float, prompts: boo
 def _inspection_lines(answer: answers.Inspection, prompts: bool) -> Iterator[str]:
     actor, messages = answer["actor"], answer["messages"]
     yield from actor_lines(actor)
-    described = [f"{name} = {one_line(value, 200)}" for name, value in actor.items() if name not in _USUAL]
-    yield from _section("Describes itself", described)
+    described = {name: value for name, value in actor.items() if name not in _USUAL} | actor.get("described", {})
+    yield from _section("Describes itself", [f"{name} = {one_line(value, 200)}" for name, value in described.items()])
     yield from _section("State", [f"{name} = {value}" for name, value in answer["state"].items()])
     more = actor["mailbox"] - sum(each["kind"] != "signal" for each in messages)
     held = [f"{counted(more, 'message')} not shown"] if more > 0 else []

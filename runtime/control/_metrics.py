@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import GaugeMetricFamily
 
 from registry import Snapshot
-from runtime.control._rows import is_stuck
+from runtime.control._rows import is_stuck, runtime_facts
 from runtime.control.answers import Json
 from runtime.control.operations import STUCK_AFTER
 from runtime.events import Event
@@ -118,7 +118,7 @@ class Meters:
         fullest = 0.0
         async for snapshot in snapshots:
             statuses[self._status(snapshot.status)] += 1
-            asking += (asks := snapshot.extras.get("waits_for_person") is True)
+            asking += (asks := runtime_facts(snapshot).get("waits_for_person") is True)
             stuck += (no_progress := is_stuck(snapshot, STUCK_AFTER))
             stalled += no_progress and not asks
             queued += snapshot.mailbox

@@ -17,6 +17,13 @@ from runtime.journal import Parked
 _AT_REST = frozenset({"idle", "draining"})
 _IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
 _MAX_NESTING = 8
+_OUR_MODULES = ("actors.", "supervisors.", "runtime.")
+_ROW_FIELDS = frozenset({*Actor.__annotations__, "suppressions"})
+# Fields that nothing is concluded from. A user's `describe` may fill them, with a value of the right type.
+_ONLY_SHOWN: dict[str, type | tuple[type, ...]] = {
+    "tokens": int, "cost": (int, float), "layer": int, "depth": int, "tags": list, "run": str, "task": object,
+    "task_id": str, "provider": str, "function": str,
+}  # fmt: skip
 
 
 def is_stuck(snapshot: Snapshot, after: float) -> bool:
@@ -30,15 +37,22 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
         return True
     if _only_owes_replies(snapshot) and is_system_key(snapshot.key):
         return False
-    if snapshot.status in _AT_REST or snapshot.extras.get("waits_for"):
+    facts = runtime_facts(snapshot)
+    if snapshot.status in _AT_REST or facts.get("waits_for"):
         return False
-    has_work = snapshot.handler or snapshot.waiting_on or "idle" in snapshot.extras or snapshot.status in _IN_TRANSIT
+    has_work = snapshot.handler or snapshot.waiting_on or "idle" in facts or snapshot.status in _IN_TRANSIT
     return bool(has_work) and _idle(snapshot) >= after
+
+
+def runtime_facts(snapshot: Snapshot) -> Mapping[str, object]:
+    """What `describe` said, if it is ours. A user's may use the same names for other things, as a pool does `idle`."""
+    describe = getattr(snapshot.cls, "describe", None)
+    return snapshot.extras if str(getattr(describe, "__module__", "")).startswith(_OUR_MODULES) else {}
 
 
 def _idle(snapshot: Snapshot) -> float:
     """An actor that works in tasks, as agents do, knows of progress that the kernel cannot see."""
-    own = snapshot.extras.get("idle")
+    own = runtime_facts(snapshot).get("idle")
     if isinstance(own, int | float):
         return own
     if _only_owes_replies(snapshot) and not is_system_key(snapshot.key):
@@ -70,8 +84,12 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
         "last_exit": snapshot.last_exit,
         "handler": snapshot.handler,
     }
-    for name, value in snapshot.extras.items():
-        row.setdefault(str(name), plain(value))
+    is_ours = bool(runtime_facts(snapshot))
+    for name, value in ((str(name), plain(value)) for name, value in snapshot.extras.items()):
+        if is_ours or name not in _ROW_FIELDS or isinstance(value, _ONLY_SHOWN.get(name, ())):
+            row.setdefault(name, value)
+        elif wanted.prompts or name != "todos":
+            row.setdefault("described", {})[name] = value
     if snapshot.waits_for is not None and "waits_for" not in row:
         row["waits_for"] = [str(snapshot.waits_for)]
     if calls := [str(each) for each in snapshot.calls if not is_system_key(each)]:

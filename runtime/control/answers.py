@@ -90,6 +90,7 @@ class Actor(TypedDict):
     function: NotRequired[str]  # what a supervised task runs
     cpu: NotRequired[float]  # with top="cpu": the share of the time for which it computed on the event loop
     held: NotRequired[float]  # and the share for which it had the loop, computing or blocked
+    described: NotRequired[Json]  # what a user's `describe()` gave under names that are taken here
     # Agents only:
     waits_for_person: NotRequired[bool]
     parked: NotRequired[bool]  # it has left memory, and this row is from the journal

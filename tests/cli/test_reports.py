@@ -8,6 +8,7 @@ from actors import Actor
 from registry import Key
 from runtime import Limits, Role, Runtime, Team, tool
 from runtime.cli._dump import dump_lines
+from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang, tool_call
 from supervisors import ChildSpec
@@ -167,6 +168,31 @@ class Shouter(Actor):
 
     def __repr__(self):
         return self.text
+
+
+class Describer(Actor):
+    def __init__(self, facts):
+        self.facts = facts
+
+    def describe(self):
+        return self.facts
+
+    async def hang(self):
+        await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("value", [0, "\x1b[2J", [{"content": 1}]])
+async def test_whatever_names_describe_uses_the_actor_is_listed_found_stuck_and_explained(project, value):
+    facts = dict.fromkeys({*answers.Actor.__annotations__, "suppressions"} - {"status", "waiting_on"}, value)
+    async with Runtime(project.config) as rt:
+        await (await rt.start_child(ChildSpec(Describer, Key("app", "pool"), (facts,)))).cast(Describer.hang)
+        for command, expected in (
+            (["dump", "--stuck", "--stuck-after", "0.01"], "STUCK  in Describer.hang"),
+            (["why", "app/pool/0"], "app/pool/0 is handling Describer.hang"),
+            (["inspect", "app/pool/0"], f"  idle = {value}".replace("\x1b", "\\x1b")),
+        ):
+            out = (await asyncio.to_thread(project.run, *command, "--prompts")).out
+            assert (expected in out, "\x1b" in out) == (True, False), out
 
 
 async def test_inspect_and_top_show_escape_codes_as_text(project):
