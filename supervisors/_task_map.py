@@ -7,9 +7,19 @@ from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, 
 from typing import Any, Final, Generic, TypeVar
 
 from actors import Reason
+from actors.lowlevel import Wait, current, process_of
 from supervisors._requests import start_child
 from supervisors._spec import ChildSpec, bad_option
-from supervisors._tasks import TASK_TIMEOUT, AnyTaskSupervisor, Job, Task, TaskResult, check_function, end_with_owner
+from supervisors._tasks import (
+    TASK_TIMEOUT,
+    TIMEOUT_GRACE,
+    AnyTaskSupervisor,
+    Job,
+    Task,
+    TaskResult,
+    check_function,
+    end_with_owner,
+)
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -60,6 +70,11 @@ class _Items(Generic[T]):
         if isinstance(self._source, asyncio.Task):
             self._source.cancel()
 
+    async def wait_released(self) -> None:
+        """Until the reader has left an async generator, its owner cannot close it."""
+        if isinstance(self._source, asyncio.Task) and not self._source.done():
+            await asyncio.wait([self._source], timeout=TIMEOUT_GRACE)
+
 
 class _Map(Generic[T]):
     def __init__(self, items: Iterable[T] | AsyncIterable[T]) -> None:
@@ -75,6 +90,20 @@ class _Map(Generic[T]):
 
         self.running[number] = job
         return ChildSpec(Task, args=(job,), restart="temporary", on_exit=on_exit)
+
+    async def wait_changed(self) -> None:
+        """Meanwhile, the reader's snapshot says that it waits for the oldest task."""
+        reader, oldest = current.get(), next(iter(self.running.values()), None)
+        if reader is None or oldest is None or oldest.ref is None:
+            await self.changed.wait()
+            return
+        wait = Wait(process_of(oldest.ref), "exit")
+        reader.task_waits(wait, asyncio.current_task())
+        try:
+            await self.changed.wait()
+        finally:
+            if reader.owned is not None:
+                reader.owned.waits.pop(wait, None)
 
     def cancel(self) -> None:
         self.items.cancel()
@@ -113,7 +142,7 @@ async def map_tasks(
             if state.items.ended and not state.running:
                 return
             if not state.ended:
-                await state.changed.wait()
+                await state.wait_changed()
                 continue
             number, reason = state.ended.pop(0)
             job = state.running.pop(number)
@@ -124,3 +153,4 @@ async def map_tasks(
     finally:
         release()
         state.cancel()
+        await state.items.wait_released()

@@ -16,7 +16,7 @@ from runtime.control import operations as ops
 from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
 from runtime.testing import tool_call
-from supervisors import ChildSpec, TaskSupervisor, run_task, start_task
+from supervisors import ChildSpec, TaskSupervisor, map_tasks, run_task, start_task
 from tests.control.harness import Blocker, eventually, serving
 
 SHOP, TASKS = Key("app", "shop"), Key("app", "tasks")
@@ -47,6 +47,10 @@ class Shop(Actor):
 
     async def delegate(self):
         await run_task(Registry.current().via(TASKS, TaskSupervisor), hung, timeout=None)
+
+    async def map(self):
+        async for _ in map_tasks(Registry.current().via(TASKS, TaskSupervisor), lambda _: hung(), [1], timeout=None):
+            pass
 
     async def echo(self, text):
         if not text:
@@ -97,6 +101,15 @@ async def test_why_follows_a_handler_into_the_task_that_it_waits_for(live):
     chain, said, _ = await cause(live, str(SHOP))
     assert chain == [str(SHOP), task["key"]]
     assert said.startswith(f"{task['key']} is running hung, at {__file__}:")
+
+
+async def test_why_follows_a_handler_into_the_tasks_of_its_map(live):
+    await live.rt.start_child(TaskSupervisor.spec(TASKS))
+    await (await live.rt.start_child(ChildSpec(Shop, SHOP))).cast(Shop.map)
+    task = await unnamed(live, type="Task")
+    await live.actor(str(SHOP), tasks_wait_for=[task["key"]])
+    chain, said, _ = await cause(live, str(SHOP))
+    assert (chain, said.endswith(" in hung")) == ([str(SHOP), task["key"]], True)
 
 
 async def test_hung_deferred_work_is_stuck_however_many_other_calls_are_answered(live):

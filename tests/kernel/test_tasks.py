@@ -189,3 +189,19 @@ async def test_an_async_input_is_read_only_as_needed_and_to_its_end(root, count)
     began = now()
     assert [each.item async for each in map_tasks(root, nap, items(), limit=2)] == list(range(1, count + 1))
     assert taken == pytest.approx([0, 0, 1, 2, 4][:count])
+
+
+async def test_a_closed_map_has_let_go_of_its_async_input(root):
+    closed = []
+
+    async def items():
+        try:
+            yield 3
+            await forever()
+        finally:
+            await asyncio.sleep(0.1)
+            closed.append(True)
+
+    async with aclosing(items()) as source, aclosing(map_tasks(root, nap, source)) as results:
+        assert (await anext(results)).value == 4
+    assert closed == [True]
