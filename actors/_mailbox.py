@@ -47,8 +47,12 @@ class Mailbox:
 
     @property
     def size(self) -> int:
-        # Another thread may look between the two updates that a signal makes, hence the clamp.
-        return min(self.capacity, max(0, len(self.queue or ()) - self.limit + self.capacity))
+        """The slots that are taken. It is over the capacity while the reserve is in use."""
+        size = max(0, len(self.queue or ()) - self.limit + self.capacity)
+        if size <= self.capacity:
+            return size
+        # Or another thread is looking between the two updates that a signal makes.
+        return sum(message[2] is not SIGNAL for message in list(self.queue or ())) + (self.held or 0)
 
     def offer(self, message: Message) -> bool:
         """Queue the message if there is room."""

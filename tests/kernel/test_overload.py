@@ -10,7 +10,7 @@ import pytest
 from actors import Actor, ActorDied, CallTimeout, Deadlock, Overloaded
 from actors.lowlevel import process_of
 from supervisors import ChildSpec, DynamicSupervisor, start_child, supervise
-from tests.kernel.cast import Puppet, forever, settle, spawn
+from tests.kernel.cast import Puppet, forever, key, settle, spawn
 
 
 @pytest.mark.parametrize("shape", ["one backlog", "many actors", "calls in a row"])
@@ -73,6 +73,17 @@ class TestCastsInACycle:
             handled, peak = await ref.call(Echo.figures)
             assert handled == 300 * (1 + copies)
             assert peak <= 10 * (1 + copies) * actors
+
+    async def test_a_snapshot_counts_the_messages_in_the_reserve(self, root, registry):
+        async def flood(me):
+            me.send_after(0, Puppet.note, "a signal takes no slot")
+            for _ in range(50):
+                await me.ref.cast(Puppet.note, "more")
+            await forever()
+
+        await (await spawn(root, capacity=10)).cast(Puppet.do, flood)
+        await settle()
+        assert (registry.snapshot(key("a")).mailbox, registry.snapshot(key("a")).capacity) == (50, 10)
 
     async def test_an_endless_flood_is_refused_with_a_remedy_that_works(self, root):
         flooder, patient = [await start_child(root, ChildSpec(Echo, capacity=5, restart="temporary")) for _ in "ab"]
