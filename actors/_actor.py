@@ -107,9 +107,9 @@ class Actor:
     def reply_later(self, keep: Callable[[Reply[R]], object]) -> R:
         """`return self.reply_later(self.waiting.append)` hands `keep` a Reply, and leaves the caller waiting for it.
 
-        Until it is answered or the caller gives up, it counts towards `max_deferred`.
+        Until it is answered or the caller gives up, it counts towards `max_deferred`. `keep` may raise a Refusal.
         """
-        keep(self.__process.belongings().reply_later())
+        self.__process.belongings().reply_later(keep)
         return cast("R", None)
 
     def caller(self) -> Ref[Any] | None:

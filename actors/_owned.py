@@ -195,9 +195,17 @@ class Owned:
             if call.finished:
                 task.cancel()
 
-    def reply_later(self) -> Reply[Any]:
+    def reply_later(self, keep: Callable[[Reply[Any]], object]) -> None:
         self._may_defer("reply_later() belongs in a handler")
-        call = self.process.take_call()
+        reply = self._owe(self.process.take_call())
+        try:
+            keep(reply)
+        except BaseException:
+            if unanswered := reply._take():  # The handler owes the answer again, which may be this very Refusal.
+                self.process.call, unanswered.task = unanswered, None
+            raise
+
+    def _owe(self, call: Wait | None) -> Reply[Any]:
         if call is None or call.finished:
             return Reply(call, lambda: None)
         owed = call.task = _Owed(self, call)

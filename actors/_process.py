@@ -21,6 +21,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
 from actors._eager import start_eagerly
@@ -30,7 +31,7 @@ from actors._links import add_link, signal_links
 from actors._log import log
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Mailbox, Overflow
 from actors._node import Alarm, Node, handler_name
-from actors._owned import Owned
+from actors._owned import IdleTimer, Owned, Timer
 from actors._ref import Ref
 from actors._states import CLEANING, CLOSED, RUNNING, STARTING, STOPPING
 from actors._waiting import NextTurn, Wait, Waiter, current
@@ -335,8 +336,7 @@ class Process(Mailbox):
         if self.alive and not asked_for:
             self.reason = Reason.of(error)
             self.ignored = self.state == STARTING and isinstance(error, Ignore)
-            if type(error) is TypeError and error.__traceback__ and error.__traceback__.tb_next is None:
-                # Raised by our own attempt to call or await, so the traceback shows the user nothing of theirs.
+            if type(error) is TypeError and _is_from_our_call(error):
                 remedy = _HOW_TO_START if self.state == STARTING else _HOW_TO_SEND
                 self.reason = Reason("error", f"{self.reason.detail}; {remedy}", error)
 
@@ -508,6 +508,13 @@ async def run_continuation(actor: Actor, process: Process, handler: Handler, arg
         await process.run_as(handler, args)
     except Refusal as refusal:  # There is nobody to refuse, and the actor is not ready for its messages.
         raise Stop(Reason.of(refusal)) from refusal
+
+
+def _is_from_our_call(error: BaseException) -> bool:
+    """Whether our attempt to call or await a handler raised it, so its traceback shows nothing of the user's."""
+    codes = [frame.f_code for frame, _ in walk_tb(error.__traceback__)]
+    callers = (Process._run, Process.run_as, run_continuation, Timer._fire, IdleTimer._fire)
+    return bool(codes) and codes[-1] in [each.__code__ for each in callers]
 
 
 async def _stop(actor: Actor, reason: Reason) -> None:

@@ -97,3 +97,24 @@ async def test_another_class_s_method_is_refused_and_a_plain_function_is_not(roo
     await ref.cast(Account.empty)
     assert await ref.call(plain) == []
     assert ([each["event"] for each in reports], len(registry.dead_letters())) == (["actor.wrong_handler"], 1)
+
+
+async def test_a_refusal_from_the_keeper_of_a_reply_reaches_the_caller(root, registry):
+    kept = []
+
+    def keep(reply):
+        kept.append(reply)
+        raise No("the line is full")
+
+    with pytest.raises(No, match="the line is full"):
+        await (await spawn(root)).call(Puppet.do, lambda me: me.reply_later(keep))
+    assert (kept[0].wanted, registry.snapshot(key("a")).deferred, registry.dead_letters()) == (False, 0, [])
+
+
+@pytest.mark.parametrize("handler", [lambda me: me.handle_exit, lambda _: Puppet.describe], ids=["bound", "not async"])
+@pytest.mark.parametrize(
+    "send", [Actor.continue_with, lambda me, *m: me.send_after(0, *m), lambda me, *m: me.send_when_idle(0, *m)]
+)
+async def test_a_bad_handler_for_oneself_is_reported_with_the_remedy(root, send, handler):
+    ref = await spawn(root, init=lambda me: send(me, handler(me)))
+    assert "a message is an `async def` method" in str(await ref.wait())
