@@ -53,6 +53,10 @@ class Actor:
     def _closed_(self) -> None:
         """Called at the moment of death, whatever its cause, even if the constructor never ran."""
 
+    def _state_(self) -> dict[str, object]:
+        """The attributes that an inspection shows. It may be called from another thread."""
+        return {name: value for name, value in attributes_of(self).items() if value is not self.__process}
+
     # Callbacks
 
     async def init(self) -> None:
@@ -172,6 +176,12 @@ class Actor:
 
 
 Actor._handlers_ = handlers_of(Actor)
+
+
+def attributes_of(instance: object) -> dict[str, object]:
+    state = object.__getstate__(instance)  # It covers `__slots__` too.
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.copy().items()}
 
 
 def _incarnation(other: Ref[Any]) -> Ref[Any]:

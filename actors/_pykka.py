@@ -25,7 +25,7 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import _ActorStop
 
-from actors._actor import Actor
+from actors._actor import Actor, attributes_of
 from actors._exits import NORMAL, Reason, Refusal, Stop, summarize
 from actors._handlers import WrongActor
 from actors._log import log
@@ -40,6 +40,8 @@ T_co = TypeVar("T_co", bound=pykka.ThreadingActor, covariant=True)
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_NOT_STATE = ("actor_urn", "actor_inbox", "actor_stopped", "_actor_ref", "_create_actor_inbox")
+
 
 class _Thread:
     """The pykka actor's whole life. Only `retire` is called from outside its thread."""
@@ -47,6 +49,7 @@ class _Thread:
     def __init__(self, process: Process, cls: type[pykka.ThreadingActor], args: tuple[object, ...]) -> None:
         self.inbox = Inbox(process)
         self.ref: pykka.ActorRef[Any] | None = None
+        self.actor: pykka.ThreadingActor | None = None
         self.running: object = cls.on_start
         self.reason = NORMAL
         self._process = process
@@ -73,7 +76,7 @@ class _Thread:
         self.inbox.close()
 
     def _construct(self) -> pykka.ThreadingActor:
-        actor = self._cls.__new__(self._cls)
+        actor = self.actor = self._cls.__new__(self._cls)
         vars(actor)["_create_actor_inbox"] = lambda: self.inbox
         self._cls.__init__(actor, *self._args)
         if "actor_inbox" not in vars(actor):
@@ -192,8 +195,12 @@ class PykkaActor(Actor, Generic[T_co]):
     def describe(self) -> Mapping[str, object]:
         facts: dict[str, object] = {"pykka_inbox": self._thread.inbox.size}
         if running := self._thread.running:
-            facts |= {"status": "running", "on_thread": handler_name(running)}
+            facts |= {"status": "running", "on_thread": handler_name(running), "thread": self._thread.inbox.reader}
         return facts
+
+    def _state_(self) -> dict[str, object]:
+        thread = getattr(self, "_thread", None)  # Its constructor may not have run yet.
+        return {name: value for name, value in attributes_of(thread and thread.actor).items() if name not in _NOT_STATE}
 
     async def _on_thread(self, method: Callable[..., object], args: tuple[object, ...], *, is_cast: bool) -> Any:
         reply = asyncio.get_running_loop().create_future()

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import reprlib
+from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Literal
 
 from actors import Monitor, Timer
@@ -23,10 +25,28 @@ from registry._key import Key
 from registry._snapshots import Snapshot, label_of
 
 MESSAGES_SHOWN = 100
+_LONGEST = 200
+_MOST_ITEMS = 100
 
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = 200
-_brief.maxlevel = 3
+
+class _Brief(reprlib.Repr):
+    """reprlib sorts all of a dict or a set, and writes all of a subclass out, and meanwhile no actor runs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = _LONGEST
+        self.maxlevel = 3
+
+    def repr1(self, x: object, level: int) -> str:
+        if isinstance(x, bytes | bytearray) and len(x) > _LONGEST:
+            return f"{x[: _LONGEST // 4]!r}... ({len(x):,} bytes)"
+        if isinstance(x, dict | set | frozenset | list | tuple | deque) and len(x) > _MOST_ITEMS:
+            first = dict(islice(x.items(), _MOST_ITEMS)) if isinstance(x, dict) else list(islice(x, _MOST_ITEMS))
+            return f"<{type(x).__name__} of {len(x):,}: {super().repr1(first, level)}>"
+        return super().repr1(x, level)
+
+
+_brief = _Brief()
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,12 +86,12 @@ def show(value: object, values: bool) -> str:
 
 
 def inspect(snapshot: Snapshot, process: Process, values: bool) -> Inspection:
-    owned = process.owned
+    owned, actor = process.owned, getattr(process, "actor", None)
     pending, watchers = list(owned.pending) if owned else [], list(process.watchers or ())
     parent = [process.parent] if process.parent is not None and process.alive else []
     return Inspection(
         snapshot=snapshot,
-        state={name: show(value, values) for name, value in _attributes(getattr(process, "actor", None)).items()},
+        state={name: show(value, values) for name, value in actor._state_().items()} if actor is not None else {},
         messages=tuple(_info(each, values) for each in list(process.queue or ())[:MESSAGES_SHOWN]),
         links=_labels([*parent, *list(process.links or ())]),
         monitors=_labels(process_of(each.ref) for each in pending if isinstance(each, Monitor)),
@@ -80,13 +100,6 @@ def inspect(snapshot: Snapshot, process: Process, values: bool) -> Inspection:
         timers=tuple(sorted(handler_name(timer_handler(each)) for each in pending if isinstance(each, Timer))),
         tasks=tuple(task.get_name() for task in list(owned.tasks)) if owned else (),
     )
-
-
-def _attributes(actor: object) -> dict[str, object]:
-    state = object.__getstate__(actor)  # It covers `__slots__` too.
-    parts = state if isinstance(state, tuple) else (state,)
-    found = {name: value for part in parts if isinstance(part, dict) for name, value in part.copy().items()}
-    return {name: value for name, value in found.items() if not isinstance(value, Process)}
 
 
 def _info(message: Message, values: bool) -> MessageInfo:

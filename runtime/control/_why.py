@@ -9,7 +9,7 @@ from runtime._keys import system_key
 from runtime.control._actions import find_actor
 from runtime.control._frames import below_ours, frames_of, users_line
 from runtime.control._pace import SLICE, give_way
-from runtime.control._rows import plain
+from runtime.control._rows import plain, runtime_facts
 from runtime.control._watchdog import describe_blockage
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.errors import UsageError
@@ -56,8 +56,12 @@ def _suppression_of(key: Key, registry: Registry) -> Json | None:
 
 
 def stack_of(actor: Actor, registry: Registry) -> list[str]:
-    """Its await stack, without tasks that hold nothing up; then each thread that runs a blocking tool for it."""
-    stack = registry.stack(Key(actor["session"], actor["role"], actor["index"]), only_cause=True)
+    """Its await stack, without tasks that hold nothing up; then each thread that works for it."""
+    key = Key(actor["session"], actor["role"], actor["index"])
+    stack = registry.stack(key, only_cause=True)
+    facts = runtime_facts(own) if (own := registry.snapshot(key)) else {}
+    if "on_thread" in facts and "tool" not in facts and isinstance(thread := facts.get("thread"), int):
+        stack += ["its pykka thread:", *(f"  {frame}" for frame in below_ours(frames_of(thread)))]
     for worker in registry.snapshots(session=_TOOL_THREAD.session, role=_TOOL_THREAD.role):
         caller = None if worker.status == "zombie" else worker.extras.get("caller")
         if actor["key"] in (str(worker.key), caller) and isinstance(thread := worker.extras.get("thread"), int):

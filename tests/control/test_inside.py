@@ -5,6 +5,7 @@ import json
 import threading
 import time
 
+import pykka
 import pytest
 
 from actors import Actor, Refusal
@@ -177,6 +178,29 @@ async def test_inspect_hides_values_unless_asked_and_answers_while_the_loop_is_b
     await (await live.rt.start_child(ChildSpec(Blocker))).cast(Blocker.block, entered, release)
     shown = await looking
     assert (shown["state"], shown["messages"][0]["args"]) == ({"password": "'open sesame'"}, ["'a secret'"])
+
+
+class Store(pykka.ThreadingActor):
+    def __init__(self):
+        super().__init__()
+        self.rows = 3
+
+    def write(self, release):
+        release.wait(20)
+
+
+async def test_a_pykka_actor_shows_its_own_state_and_the_line_that_its_thread_is_at(live):
+    release = threading.Event()
+    await (await live.rt.start_child(ChildSpec(Store, SHOP))).cast(Store.write, release)
+
+    async def names_the_line():
+        return f"{__file__}:{Store.write.__code__.co_firstlineno + 1} in " in (await cause(live, str(SHOP)))[1]
+
+    try:
+        await eventually(names_the_line)
+        assert (await live.perform(ops.Inspect(str(SHOP), prompts=True)))["state"] == {"rows": "3"}
+    finally:
+        release.set()
 
 
 async def test_the_values_of_the_runtimes_own_actors_are_never_shown(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import asyncio
 import time
+from collections import defaultdict
 from contextlib import aclosing
 
 import pytest
@@ -233,3 +234,20 @@ async def test_a_broadcast_to_a_group_reaches_each_member_once_and_reports_the_f
     delivery = registry.broadcast(Puppet, Puppet.note, "hi", group="room")
     await settle()
     assert (delivery.delivered, delivery.full, log) == ((key("b"),), (key("a"),), ["hi"])
+
+
+async def test_only_the_start_of_a_large_collection_is_read(root, registry):
+    read = []
+
+    class Item:
+        def __repr__(self):
+            read.append(self)
+            return "item"
+
+    def init(me):
+        me.cache, me.buffer = defaultdict(int, {n: Item() for n in range(5000)}), bytes(10**6)
+
+    await spawn(root, init=init)
+    state = registry.inspect(key("a"), values=True).state
+    assert (state["cache"], len(read)) == ("<defaultdict of 5,000: {0: item, 1: item, 2: item, 3: item, ...}>", 4)
+    assert state["buffer"].endswith("... (1,000,000 bytes)")
