@@ -118,6 +118,8 @@ def _start_failure(name: str, error: Exception) -> BeamtreeError:
         innermost, cause = cause, cause.__cause__
     frames = traceback.extract_tb(cause.__traceback__) if cause else []
     line = users_line([f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in frames])
-    failure = BeamtreeError("actor_failed", f"actors.{name}: {innermost}" + (f", at {line}" if line else ""))
+    is_clash = isinstance(innermost, ChildError) and innermost.kind == "already_started"
+    more = "; give each actor a key of its own" if is_clash else f", at {line}" if line else ""
+    failure = BeamtreeError("actor_failed", f"actors.{name}: {innermost}{more}")
     failure.__cause__ = error
     return failure

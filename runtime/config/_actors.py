@@ -73,7 +73,15 @@ def _duration_or(*words: str) -> PlainValidator:
 
 
 def _switched(value: object) -> object:
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        raise ValueError('it must be false, or a table such as {initial = "1s", maximum = "1m"}')
     return {} if value is True else None if value is False else value
+
+
+def _table_of_budget(value: object) -> object:
+    if isinstance(value, str | int | float):
+        raise ValueError('it must be a table such as {max_restarts = 10, max_seconds = "5s"}')
+    return value
 
 
 def _list_of_one(value: object) -> object:
@@ -91,7 +99,7 @@ class ActorSettings(Settings):
     capacity: PositiveInt | None = None
     overflow: Literal["block", "drop_oldest", "drop_newest"] | None = None
     backoff: Annotated[_BackoffSettings | None, BeforeValidator(_switched)] = None
-    budget: _BudgetSettings | None = None
+    budget: Annotated[_BudgetSettings | None, BeforeValidator(_table_of_budget)] = None
     exhausted: Literal["forget", "keep", "escalate"] | None = None
 
     @model_validator(mode="before")
@@ -113,8 +121,8 @@ class ActorSettings(Settings):
             options["start_timeout"] = None
         if spec.significant:
             raise _bad("its ChildSpec is significant, which needs a Supervisor of your own; return that one's spec")
-        if options["key"].session.startswith("_"):
-            raise _bad(f"sessions that start with '_' are the runtime's own; give it a key other than {spec.key}")
+        if (key := options["key"]).session.startswith("_") or key.role.startswith("_"):
+            raise _bad(f"sessions and roles that start with '_' are the runtime's own; give it a key other than {key}")
         return with_host_defaults(replace(spec, **options))
 
     def _described(self, folder: Path | None) -> ChildSpec[Any]:

@@ -17,7 +17,7 @@ from typing import Any, Self, TypeVar, cast
 
 from actors import ActorError
 from registry import Registry, Snapshot
-from runtime._keys import APP_SESSION, system_key
+from runtime._keys import APP_SESSION, is_system_key, system_key
 from runtime.config import Config
 from runtime.control import _events, answers
 from runtime.control import operations as ops
@@ -123,6 +123,8 @@ class LocalOperations:
                 return await self._on_loop(self._stop)
             case ops.Reload():
                 return await self._on_loop(self._reload)
+            case ops.Kill(key) if self._may_hold_up_the_start(key):
+                return await self.loop.run(partial(self._actions.do, operation))
         return await self._on_loop(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
 
     async def _on_loop(self, work: Callable[[], Awaitable[T]], *, patient: bool = False) -> T:
@@ -139,6 +141,11 @@ class LocalOperations:
     def _is_starting(self) -> bool:
         root = self._registry.snapshot(ROOT)
         return root is not None and root.status == "starting"
+
+    def _may_hold_up_the_start(self, key: str) -> bool:
+        """A kill of a user's actor that hangs in its first `init` cannot wait for the start, as other commands do."""
+        actor = self._registry.snapshot(parse_key(key)) if self._is_starting() else None
+        return actor is not None and actor.status == "starting" and not is_system_key(actor.key)
 
     @asynccontextmanager
     async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:

@@ -9,6 +9,7 @@ from actors import Actor, ActorDied, Ignore
 from registry import Key, Registry
 from runtime import BeamtreeError, Role, Runtime, UsageError
 from runtime.config import Config, ConfigError, actor_specs, load_config
+from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, tool_call
 from supervisors import Backoff, ChildSpec, DynamicSupervisor, RestartBudget, Supervisor
@@ -84,6 +85,34 @@ async def test_an_actor_that_cannot_start_fails_the_start_with_its_name_and_line
         async with virtual_runtime(actors={**services(log, "a"), "store": nested}):
             pass
     assert log == ["+a", "-a"]
+
+
+@virtual
+async def test_a_key_that_an_earlier_actor_has_fails_the_start_with_the_remedy():
+    tree = Supervisor.spec(children=[ChildSpec(Actor, app("a"))])
+    with pytest.raises(BeamtreeError, match=r"^actors.tree: app/a/0 is already registered; give each actor a key"):
+        async with virtual_runtime(actors={"a": Actor, "tree": tree}):
+            pass
+
+
+async def test_an_operator_can_kill_an_actor_whose_init_holds_up_the_start(tmp_path):
+    began = asyncio.Event()
+
+    class Hung(Actor):
+        async def init(self):
+            began.set()
+            await asyncio.Event().wait()
+
+    async def kill():
+        await began.wait()
+        async with Client(tmp_path) as client:
+            await client.perform(ops.Kill("app/hung/0"))
+
+    killing = asyncio.create_task(kill())
+    with pytest.raises(BeamtreeError, match=r"^actors.hung: app/hung/0 failed to start \(killed\)"):
+        async with asyncio.timeout(20), Runtime(state_dir=tmp_path, actors={"hung": Hung}):
+            pass
+    await killing
 
 
 async def test_a_reload_touches_only_what_changed_and_keeps_the_order_of_the_config():
@@ -212,6 +241,7 @@ class NoActor: ...
 def spec(n): return ChildSpec(Poller, args=(n,), capacity=n, backoff=Backoff(initial=3), shutdown=9)
 def keyed(): return ChildSpec(Actor, Key("app", "first"))
 def reserved(): return ChildSpec(Actor, Key("_runtime", "x"))
+def hidden(): return ChildSpec(Actor, Key("app", "_x"))
 def nothing(): pass
 def broken(): raise KeyError("DB_URL")
 async def job(): pass
@@ -270,6 +300,9 @@ def test_every_problem_of_the_actors_is_reported_at_once(tmp_path):
         'm = {start = "actors:Actor", backoff.initial = "1h"}': "initial <= maximum",
         'n = {start = "actors:Actor", restart = "permanant"}': "did you mean 'permanent'?",
         'o = {start = "actors:Actor", budget.max_restart = 1}': "did you mean 'max_restarts'?",
+        'q = "shop:hidden"': "a key other than app/_x/0",
+        'r = {start = "actors:Actor", backoff = "1s"}': 'false, or a table such as {initial = "1s"',
+        's = {start = "actors:Actor", budget = 3}': "a table such as {max_restarts",
         '_p = "actors:Actor"': "cannot name an actor",
     }
     with pytest.raises(ConfigError) as raised:
