@@ -195,7 +195,11 @@ class PykkaActor(Actor, Generic[T_co]):
     def describe(self) -> Mapping[str, object]:
         facts: dict[str, object] = {"pykka_inbox": self._thread.inbox.size}
         if running := self._thread.running:
-            facts |= {"status": "running", "on_thread": handler_name(running), "thread": self._thread.inbox.reader}
+            facts |= {
+                "status": "running",
+                "on_thread": handler_name(running),
+                "pykka_thread": self._thread.inbox.reader,
+            }
         return facts
 
     def _state_(self) -> dict[str, object]:

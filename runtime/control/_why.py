@@ -60,7 +60,7 @@ def stack_of(actor: Actor, registry: Registry) -> list[str]:
     key = Key(actor["session"], actor["role"], actor["index"])
     stack = registry.stack(key, only_cause=True)
     facts = runtime_facts(own) if (own := registry.snapshot(key)) else {}
-    if "on_thread" in facts and "tool" not in facts and isinstance(thread := facts.get("thread"), int):
+    if "tool" not in facts and isinstance(thread := facts.get("pykka_thread"), int):
         stack += ["its pykka thread:", *(f"  {frame}" for frame in below_ours(frames_of(thread)))]
     for worker in registry.snapshots(session=_TOOL_THREAD.session, role=_TOOL_THREAD.role):
         caller = None if worker.status == "zombie" else worker.extras.get("caller")
