@@ -53,6 +53,10 @@ class Actor:
     def _closed_(self) -> None:
         """Called at the moment of death, whatever its cause, even if the constructor never ran."""
 
+    def _state_(self) -> dict[str, object]:
+        """The attributes that an inspection shows. It may be called from another thread."""
+        return {name: value for name, value in attributes_of(self).items() if value is not self.__process}
+
     # Callbacks
 
     async def init(self) -> None:
@@ -107,9 +111,9 @@ class Actor:
     def reply_later(self, keep: Callable[[Reply[R]], object]) -> R:
         """`return self.reply_later(self.waiting.append)` hands `keep` a Reply, and leaves the caller waiting for it.
 
-        Until it is answered or the caller gives up, it counts towards `max_deferred`.
+        Until it is answered or the caller gives up, it counts towards `max_deferred`. `keep` may raise a Refusal.
         """
-        keep(self.__process.belongings().reply_later())
+        self.__process.belongings().reply_later(keep)
         return cast("R", None)
 
     def caller(self) -> Ref[Any] | None:
@@ -172,6 +176,12 @@ class Actor:
 
 
 Actor._handlers_ = handlers_of(Actor)
+
+
+def attributes_of(instance: object) -> dict[str, object]:
+    state = object.__getstate__(instance)  # It covers `__slots__` too.
+    parts = state if isinstance(state, tuple) else (state,)
+    return {name: value for part in parts if isinstance(part, dict) for name, value in part.copy().items()}
 
 
 def _incarnation(other: Ref[Any]) -> Ref[Any]:

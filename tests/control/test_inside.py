@@ -5,6 +5,7 @@ import json
 import threading
 import time
 
+import pykka
 import pytest
 
 from actors import Actor, Refusal
@@ -16,7 +17,7 @@ from runtime.control import operations as ops
 from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
 from runtime.testing import tool_call
-from supervisors import ChildSpec, TaskSupervisor, run_task, start_task
+from supervisors import ChildSpec, TaskSupervisor, map_tasks, run_task, start_task
 from tests.control.harness import Blocker, eventually, serving
 
 SHOP, TASKS = Key("app", "shop"), Key("app", "tasks")
@@ -47,6 +48,10 @@ class Shop(Actor):
 
     async def delegate(self):
         await run_task(Registry.current().via(TASKS, TaskSupervisor), hung, timeout=None)
+
+    async def map(self):
+        async for _ in map_tasks(Registry.current().via(TASKS, TaskSupervisor), lambda _: hung(), [1], timeout=None):
+            pass
 
     async def echo(self, text):
         if not text:
@@ -97,6 +102,15 @@ async def test_why_follows_a_handler_into_the_task_that_it_waits_for(live):
     chain, said, _ = await cause(live, str(SHOP))
     assert chain == [str(SHOP), task["key"]]
     assert said.startswith(f"{task['key']} is running hung, at {__file__}:")
+
+
+async def test_why_follows_a_handler_into_the_tasks_of_its_map(live):
+    await live.rt.start_child(TaskSupervisor.spec(TASKS))
+    await (await live.rt.start_child(ChildSpec(Shop, SHOP))).cast(Shop.map)
+    task = await unnamed(live, type="Task")
+    await live.actor(str(SHOP), tasks_wait_for=[task["key"]])
+    chain, said, _ = await cause(live, str(SHOP))
+    assert (chain, said.endswith(" in hung")) == ([str(SHOP), task["key"]], True)
 
 
 async def test_hung_deferred_work_is_stuck_however_many_other_calls_are_answered(live):
@@ -164,6 +178,29 @@ async def test_inspect_hides_values_unless_asked_and_answers_while_the_loop_is_b
     await (await live.rt.start_child(ChildSpec(Blocker))).cast(Blocker.block, entered, release)
     shown = await looking
     assert (shown["state"], shown["messages"][0]["args"]) == ({"password": "'open sesame'"}, ["'a secret'"])
+
+
+class Store(pykka.ThreadingActor):
+    def __init__(self):
+        super().__init__()
+        self.rows = 3
+
+    def write(self, release):
+        release.wait(20)
+
+
+async def test_a_pykka_actor_shows_its_own_state_and_the_line_that_its_thread_is_at(live):
+    release = threading.Event()
+    await (await live.rt.start_child(ChildSpec(Store, SHOP))).cast(Store.write, release)
+
+    async def names_the_line():
+        return f"{__file__}:{Store.write.__code__.co_firstlineno + 1} in " in (await cause(live, str(SHOP)))[1]
+
+    try:
+        await eventually(names_the_line)
+        assert (await live.perform(ops.Inspect(str(SHOP), prompts=True)))["state"] == {"rows": "3"}
+    finally:
+        release.set()
 
 
 async def test_the_values_of_the_runtimes_own_actors_are_never_shown(tmp_path, monkeypatch):
