@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import signal
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Coroutine
+from contextlib import AsyncExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import structlog
 
@@ -23,6 +24,10 @@ from ._systemd import Systemd
 
 log = structlog.get_logger()
 
+T = TypeVar("T")
+
+_START_GRACE = 2.0  # seconds that a start gets after a signal, so that a usual one ends in an orderly drain
+
 
 async def run_daemon(
     config: Config, state_dir: Path, model: str | None = None, open_host: OpenHost = open_runtime
@@ -35,8 +40,9 @@ async def run_daemon(
     daemon = _Daemon(config, state_dir)
     try:
         with imports_frozen():
-            async with open_host(config, state_dir, model=model) as (host, operations):
-                await daemon.serve(host, operations)
+            async with AsyncExitStack() as stack:
+                if opened := await daemon.start(stack.enter_async_context(open_host(config, state_dir, model=model))):
+                    await daemon.serve(*opened)
     except ActorDied as death:
         log.error("daemon.died", cause=str(death), remedy="start it again; accepted runs resume")
         return False
@@ -55,6 +61,25 @@ class _Daemon:
         self._reload = asyncio.Event()
         on_stop_signal(self._stop.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, self._reload.set)
+
+    async def start(self, opening: Awaitable[T]) -> T | None:
+        """None if a signal ended a start that was slow, as when a user's actor hangs in `init`."""
+
+        async def end_once_stopped() -> None:
+            await self._stop.wait()
+            deadline.reschedule(asyncio.get_running_loop().time() + _START_GRACE)
+
+        watching = asyncio.create_task(end_once_stopped())
+        try:
+            async with asyncio.timeout(None) as deadline:
+                return await opening
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            log.warning("daemon.start_interrupted")
+            return None
+        finally:
+            watching.cancel()
 
     async def serve(self, host: Host, operations: Operations) -> None:
         watchdog = asyncio.create_task(self._systemd.feed_watchdog())

@@ -117,3 +117,32 @@ def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
     project.write("go", "")
     with project.daemon():
         eventually(lambda: project.run("show", id, "--json").json["output"] == "go")
+
+
+HANGS_IN_INIT = """
+import asyncio
+from actors import Actor
+
+class First(Actor):
+    trap_exit = True
+
+    async def terminate(self, reason):
+        print("first stopped", flush=True)
+
+class Hung(Actor):
+    async def init(self):
+        print("hung", flush=True)
+        await asyncio.Future()
+"""
+
+
+def test_sigterm_ends_a_start_that_hangs_and_stops_what_has_started(tmp_path):
+    project = Project(tmp_path)
+    project.write("hanging.py", HANGS_IN_INIT)
+    project.configure(more='[actors]\nfirst = "hanging:First"\nhung = "hanging:Hung"')
+    with project.start() as daemon:
+        eventually(lambda: "hung" in daemon.err)
+        daemon.popen.terminate()
+        finished = daemon.wait()
+    lines = [json.loads(line)["event"] if line.startswith("{") else line for line in finished.err.splitlines()]
+    assert (finished.status, lines) == (0, ["hung", "first stopped", "daemon.start_interrupted", "daemon.stopped"])

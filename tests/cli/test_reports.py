@@ -187,7 +187,7 @@ async def test_whatever_names_describe_uses_the_actor_is_listed_found_stuck_and_
     async with Runtime(project.config) as rt:
         await (await rt.start_child(ChildSpec(Describer, Key("app", "pool"), (facts,)))).cast(Describer.hang)
         for command, expected in (
-            (["dump", "--stuck", "--stuck-after", "0.01"], "STUCK  in Describer.hang"),
+            (["dump", "--stuck", "--stuck-after", "0"], "STUCK  in Describer.hang"),
             (["why", "app/pool/0"], "app/pool/0 is handling Describer.hang"),
             (["inspect", "app/pool/0"], f"  idle = {value}".replace("\x1b", "\\x1b")),
         ):
