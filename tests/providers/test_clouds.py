@@ -219,7 +219,6 @@ def frames(canned):
 
 
 async def test_bedrocks_client_signs_the_request_and_its_frames_are_read(start, server, no_backoff):
-    pytest.importorskip("boto3")
     from anthropic import AsyncAnthropicBedrock
 
     whole = b"".join(frames(says(MESSAGES)))
