@@ -47,7 +47,7 @@ class Timer:
     def cancel(self) -> None:
         """The handler will not run again, even if the timer has already fired."""
         self._handle.cancel()
-        self._owned.pending.discard(self)
+        self._owned.pending.pop(self, None)
 
     def _arm(self, delay: float) -> None:
         process = self._owned.process
@@ -121,14 +121,14 @@ class Monitor:
     def cancel(self) -> None:
         """`handle_down` will not run for this monitor, even if the other actor has already ended."""
         self.ref._process.unwatch(self)
-        self._owned.pending.discard(self)
+        self._owned.pending.pop(self, None)
 
     def notify(self, reason: Reason) -> None:
         self._owned.process.post(self._fire, reason)
 
     async def _fire(self, actor: Actor, reason: Reason) -> None:
         if self in self._owned.pending:
-            self._owned.pending.remove(self)
+            del self._owned.pending[self]
             self._owned.process.handler = type(actor).handle_down
             await actor.handle_down(self, reason)
 
@@ -158,7 +158,7 @@ class Owned:
         self.deferred: dict[object, tuple[object, float]] = {}  # With the handler that deferred each, and when.
         self.sharers: dict[object, int] | None = None  # How many deferred replies wait for each future.
         self.unanswered: dict[Wait, None] = {}
-        self.pending: set[Cancellable] = set()
+        self.pending: dict[Cancellable, None] = {}
         self.idle_timer: IdleTimer | None = None
         self.waits: dict[Wait, asyncio.Task[Any] | None] = {}  # Of tasks other than its own. Only to be shown.
         self.stack: AsyncExitStack | None = None
@@ -166,7 +166,7 @@ class Owned:
 
     def hold(self, item: Cancellable) -> None:
         if self.process.alive:
-            self.pending.add(item)
+            self.pending[item] = None
         else:
             item.cancel()
 

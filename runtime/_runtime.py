@@ -188,9 +188,9 @@ class Runtime:
             raise UsageError("bad_request", f"a run has no option {min(unknown)!r}; {remedy}")
         form = OutputFormat.of(output) if output else None
         path = import_path(output) if output and not import_path(output).endswith(">") else None
-        request = RunRequest.of(
-            task=task, role=role, team=team, plan=plan, output_schema=form and form.schema, output_class=path, **options
-        )
+        chosen = {"role": role, "team": team, "output_schema": form and form.schema, "output_class": path}
+        given = {name: value for name, value in chosen.items() if value is not None}  # the request keeps a set of these
+        request = RunRequest.of(task=task, plan=plan, **given, **options)
         if self._durable and isinstance(team, Team):
             team.to_json()  # refuses a function that a restart could not find again
         accepted, ending = await self._tree.sessions.submit(request, form)

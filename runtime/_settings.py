@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from collections.abc import Iterable
 from datetime import timedelta
@@ -51,6 +50,8 @@ def one_or_many(value: object) -> object:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """The remedy for an unknown name: the closest known one, else all of them."""
+    import difflib
+
     names = {candidate.casefold(): candidate for candidate in sorted(known)}
     if close := difflib.get_close_matches(name.casefold(), names, n=1):
         return f"did you mean {names[close[0]]!r}?"

@@ -204,8 +204,8 @@ def end_with_owner(work: Cancellable) -> Callable[[], None]:
     if owner is None or not owner.alive:  # What a dead actor's exit stack starts is left to run.
         return lambda: None
     pending = owner.belongings().pending
-    pending.add(work)
-    return lambda: pending.discard(work)
+    pending[work] = None
+    return lambda: pending.pop(work, None)
 
 
 def check_function(function: object) -> None:

@@ -9,6 +9,7 @@ from runtime._values import Value
 from runtime.model import Message, ToolCall
 
 PREFIX = "turn/"
+NO_PARTS: frozenset[str] = frozenset()  # shared, since even an empty set takes 216 bytes
 
 
 class Turn(Value):
@@ -21,7 +22,7 @@ class Turn(Value):
     """It opens with a summary that takes the place of the turns up to this one."""
     arrived: float = 0
     shows_handle: bool | None = None
-    omitted: frozenset[str] = frozenset()
+    omitted: frozenset[str] = NO_PARTS
     """Parts of the conversation so far that a server refused."""
 
 
@@ -43,7 +44,7 @@ class Conversation:
 
     @property
     def omitted(self) -> frozenset[str]:
-        return frozenset().union(*(turn.omitted for turn in self._turns.values()))
+        return NO_PARTS.union(*(turn.omitted for turn in self._turns.values())) or NO_PARTS
 
     def messages(self, role: str, until: int) -> list[Message]:
         """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""

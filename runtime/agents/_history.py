@@ -11,7 +11,7 @@ from collections.abc import Container, Iterable
 from runtime import journal
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
-from runtime.agents._conversation import names_a_handle
+from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.calls import Intended, Returned
 from runtime.durable import Entry, InboxRead, RunState, State, replay
 from runtime.model import Message, Reply, ToolCall, Usage
@@ -31,14 +31,22 @@ class History(State):
         last_round: The results of the last reply's tool calls, if nothing has been said since.
     """
 
+    # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
+    __slots__ = (
+        "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "call_ids", "calling", "compactions",
+        "corrections", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages", "model_calls",
+        "omitted", "outcome", "probes", "read", "replies", "saw_handle", "sent", "stalls", "started", "summaries",
+        "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+    )  # fmt: skip
+
     def __init__(self, started: entries.Started) -> None:
         super().__init__()
         self.started = started
         self.messages: list[Message] = []
         self.read: list[str] = []
-        self._from_mailbox: set[int] = set()  # the identities of those of `messages` that hold it
+        self._from_mailbox: dict[int, Message] = {}  # those of `messages` that hold it, by identity
         self.summary: str | None = None
-        self.omitted: set[str] = set()
+        self.omitted = NO_PARTS
         self.warnings: list[str] = []
         self.inputs = [started.assignment.task, started.assignment.context]
         self.todos: tuple[entries.Todo, ...] = ()
@@ -51,8 +59,8 @@ class History(State):
         self.summaries: list[str] = []
         self.sent: str | None = None
 
-        self.call_ids: set[str] = set()
-        self.intended: set[str] = set()
+        self.call_ids: list[str] = []
+        self.intended: list[str] = []
         self.calling: dict[str, ToolCall] = {}
         self._calling: Message | None = None
         self._results: dict[str, Returned] = {}
@@ -70,7 +78,7 @@ class History(State):
                 self.gave_orders = entry.had_tokens
                 self._replied(reply)
             case Intended(call_id=call_id):
-                self.intended.add(call_id)
+                self.intended.append(call_id)
             case Returned():
                 self._returned(entry)
             case entries.Finished(outcome=outcome):
@@ -81,7 +89,7 @@ class History(State):
             case InboxRead():
                 self._told("\n\n".join(self.unread))
                 self.read += self.unread
-                self._from_mailbox.add(id(self.messages[-1]))
+                self._from_mailbox[id(self.messages[-1])] = self.messages[-1]
                 self.unread.clear()
                 self.corrections = self.stalls = 0
                 self.was_cut_off = False
@@ -96,7 +104,7 @@ class History(State):
                 self.probes += 1
                 self._paid(entry, entry.usage)
             case entries.Omitted():
-                self.omitted.update(entry.parts)
+                self.omitted = self.omitted.union(entry.parts)
                 self.warnings.append(entry.warning)
             case entries.Summarised(summary=summary):
                 self._paid(entry, entry.usage)
@@ -129,7 +137,7 @@ class History(State):
         if reply.message.tool_calls:
             self._calling, self.was_cut_off = reply.message, False
             self.calling = {call.id: call for call in reply.message.tool_calls}
-            self.call_ids.update(self.calling)
+            self.call_ids += self.calling
         else:
             self.answer = reply
             self.summaries.clear()
@@ -164,7 +172,7 @@ class History(State):
             self.read[: entry.of_mailbox] = [f"A summary of the messages that followed the task:\n\n{entry.summary}"]
             said = Message(role="user", text="\n\n".join(self.read))
             self.messages = [said, *(each for each in self.messages if id(each) not in self._from_mailbox)]
-            self._from_mailbox = {id(said)}
+            self._from_mailbox = {id(said): said}
             self.inputs.append(entry.summary)
         else:
             cut = len(self.messages) - entry.kept

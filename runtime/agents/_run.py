@@ -82,7 +82,7 @@ class AgentRun(Run[AgentProcess]):
     def _enlist(self, key: Key, history: History) -> AgentProcess:
         assignment = history.started.assignment
         self.add(agent := AgentProcess(self, self.store, key, history, self.processes.get(assignment.parent or "")))
-        self.call_ids |= history.call_ids
+        self.call_ids.update(history.call_ids)
         self.delegated += assignment.delegated
         if assignment.delegated and agent.role.cacheable:
             self._by_work[self._work_of(assignment)] = agent

@@ -25,7 +25,7 @@ from runtime.control._actions import ROOT, Actions, find_actor, parse_key
 from runtime.control._actor import CONTROL
 from runtime.control._inside import inspection, parked_inspection, traced
 from runtime.control._main_loop import MainLoop
-from runtime.control._metrics import Meters
+from runtime.control._meters import Meters
 from runtime.control._pace import SLICE
 from runtime.control._reload import Reloader
 from runtime.control._rows import is_wanted, paced, parked_row, plain, row_of
@@ -285,8 +285,11 @@ class LocalOperations:
         return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else None
 
     async def _metrics(self) -> answers.Exposition:
+        from runtime.control._metrics import exposition  # its library takes a megabyte
+
         blockage = self._watchdog.blockage()
-        text = await self._meters.exposition(
+        text = await exposition(
+            self._meters,
             paced(self._registry.snapshots(unnamed=True)),
             self._provider_rows(),
             parked=(self._directory.parked, self._directory.parked_asking) if self._shows_parked else (0, 0),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import inspect
 import math
-from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
@@ -236,7 +235,7 @@ class Children(Generic[P]):
     def __init__(self, context: Context[P], processes: Iterable[P] = ()) -> None:
         self._context = context
         self._pending: dict[P, None] = {}
-        self._ended: deque[P] = deque()
+        self._ended: list[P] = []
         self._arrival: asyncio.Future[None] | None = None
         self._edges = kernel.process_of(context.actor).belongings().awaited
         for process in processes:
@@ -279,7 +278,7 @@ class Children(Generic[P]):
                 if timer:
                     timer.cancel()
         self._context.check_alive()
-        return self._ended.popleft() if self._ended else None
+        return self._ended.pop(0) if self._ended else None
 
     async def join(self) -> None:
         while self:

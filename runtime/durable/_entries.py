@@ -52,6 +52,11 @@ class Resumed(Entry):
 class State:
     """A process's stream, folded. A program subclasses it for entries of its own."""
 
+    __slots__ = (
+        "answers", "crashes", "finished", "first_at", "interruptions", "last_at", "last_crash", "length", "questions",
+        "unread",
+    )  # fmt: skip
+
     def __init__(self) -> None:
         self.length = 0
         self.first_at = self.last_at = 0.0

@@ -125,6 +125,29 @@ class Run(Generic[P]):
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
     """
 
+    # So that a subclass's own attributes stay few enough for Python to share their keys.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_holder",
+        "_workers",
+        "active_at",
+        "changed",
+        "environment",
+        "fresh",
+        "halted",
+        "id",
+        "left",
+        "open",
+        "processes",
+        "questions",
+        "ready",
+        "root",
+        "session",
+        "store",
+        "wake_at",
+    )  # fmt: skip
+
     process_class: ClassVar[type[Actor]]
     max_crashes = max_interruptions = 5
     in_named_session = False

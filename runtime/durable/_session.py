@@ -134,7 +134,7 @@ class Session:
         self.review()
 
     def forget(self, store: Store) -> None:
-        store.lost = True
+        store.lose()
         if self.store is store:
             self.store = None
             for run in self.runs.values():

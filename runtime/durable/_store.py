@@ -14,6 +14,8 @@ from runtime.journal import Opened, Put, Write
 KEPT_AWAKE = "suppressing/"  # the prefix under which format 1 marks the sessions to wake after a restart
 _PARKED = "parked"
 
+OnLost = Callable[[BaseException], None]
+
 
 class Store:
     """Memory changes as a commit is queued, so it may be ahead of the journal.
@@ -21,19 +23,22 @@ class Store:
     That is safe because commits keep their order, and because one that is fenced ends the session.
     """
 
-    def __init__(self, environment: Environment, opened: Opened, on_lost: Callable[[BaseException], None]) -> None:
+    def __init__(self, environment: Environment, opened: Opened, on_lost: OnLost) -> None:
         self.environment = environment
         self.session = opened.lease.session
         self.lease = opened.lease
         self.values = opened.values
-        self.lost = False
-        self._on_lost = on_lost
+        self._on_lost: OnLost | None = on_lost
         # Parked runs keep their keys. To stay small, this has only how many there are, and each role's next index.
         parked: tuple[int, dict[str, int]] = json.loads(self.values[_PARKED]) if _PARKED in self.values else (0, {})
         self.parked, self._reserved = parked
         self.processes: dict[Key, object] = {}
         """By the keys that are taken."""
         self._lowest_free: defaultdict[str, int] = defaultdict(int)
+
+    @property
+    def lost(self) -> bool:
+        return self._on_lost is None
 
     @property
     def keeps_awake(self) -> bool:
@@ -63,9 +68,11 @@ class Store:
     def mark_use(self) -> list[Put]:
         return [Put("", KEPT_AWAKE + self.session, str(self.environment.clock.wall()))] if self.keeps_awake else []
 
-    def lose(self, error: BaseException) -> None:
-        self.lost = True
-        self._on_lost(error)
+    def lose(self, error: BaseException | None = None) -> None:
+        """Its lease is over. If an error says so, the lease's holder is told."""
+        on_lost, self._on_lost = self._on_lost, None
+        if on_lost and error:
+            on_lost(error)
 
     def _check(self, committed: asyncio.Future[None]) -> None:
         error = None if committed.cancelled() else committed.exception()

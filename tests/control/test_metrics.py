@@ -35,6 +35,7 @@ async def test_the_metrics_count_what_happened(live):
         ("beamtree_runs_finished_total", "completed"): 1,
         ("beamtree_runs_finished_total", "failed"): 1,
         ("beamtree_run_duration_seconds_count",): 2,
+        ("beamtree_run_duration_seconds_bucket", "3600.0"): 2,
         ("beamtree_agents_finished_total", "completed", "writer"): 1,
         ("beamtree_agent_crashes_total", "critic"): 1,
         ("beamtree_tokens_total", "input", model): done.usage.input_tokens,

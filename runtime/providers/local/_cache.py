@@ -9,8 +9,6 @@ import re
 import shutil
 from pathlib import Path
 
-import platformdirs
-
 from runtime.errors import UsageError
 from runtime.providers.local._recipe import recipe
 from runtime.providers.local._settings import LocalSettings
@@ -23,6 +21,8 @@ class Cache:
     """The cache as one LocalSettings sees it. Settings that differ only in their recipe share the weights."""
 
     def __init__(self, settings: LocalSettings) -> None:
+        import platformdirs  # only the local model needs it
+
         self.settings = settings
         self.root = (settings.cache_dir or platformdirs.user_cache_path("beamtree") / "local").expanduser().absolute()
         self.lock = self.root / "setup.lock"
