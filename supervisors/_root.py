@@ -11,7 +11,7 @@ from actors import SHUTDOWN, Actor, ActorDied, Ref
 from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
 from registry.lowlevel import node_of
-from supervisors._base import subtree
+from supervisors._base import BaseSupervisor, subtree
 from supervisors._child import Child, Phase
 from supervisors._spec import ChildSpec, not_a_spec
 
@@ -79,8 +79,10 @@ async def _shut_down(root: Child) -> None:
     process = root.stop()
     if process is None:
         return
-    if process.state == STARTING:
-        process.interrupt(SHUTDOWN)
+    if process.state == STARTING:  # Whoever entered the block has given up, so no supervisor goes on starting.
+        for each in subtree(process):
+            if each is process or (each.state == STARTING and issubclass(each.cls, BaseSupervisor)):
+                each.interrupt(SHUTDOWN)
     try:
         await process.wait()
     except asyncio.CancelledError:

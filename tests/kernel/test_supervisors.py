@@ -376,3 +376,13 @@ async def test_a_dead_actor_is_still_known_by_the_ref_that_somebody_holds(root):
     await listener.call(Puppet.do, lambda me: me.link(dead))
     await settle()
     assert log == [dead]
+
+
+async def test_cancelling_the_start_of_a_tree_does_not_wait_for_a_nested_start(registry):
+    log, now = [], asyncio.get_running_loop().time
+    inner = Supervisor.spec(key("inner"), [spec("a", log, cls=Trapper), spec("b", init=forever, start_timeout=None)])
+    with pytest.raises(TimeoutError):
+        async with asyncio.timeout(1) as deadline, supervise(Supervisor.spec(key("top"), [inner]), registry):
+            pass
+    assert (log, list(registry.snapshots())) == (["terminate shutdown"], [])
+    assert now() - deadline.when() < 1
