@@ -77,6 +77,7 @@ class Node:
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self.ready: deque[Waiter] = deque()
+        self.after_turn: list[Callable[[], None]] = []  # Called once, when the run queue next gives way.
         self.draining = False
         self.turn_ends = inf
         self.turn_is_over = False  # Set by the first actor to see that, so the run queue need not read the clock.
@@ -103,6 +104,7 @@ class Node:
         virtual = isinstance(loop, asyncio.BaseEventLoop) and abs(loop.time() - time.monotonic()) > 1
         self._turn_seconds = inf if virtual else SECONDS_PER_TURN
         self.ready.clear()
+        self.after_turn.clear()
         self._deadlines.clear()
         self.draining, self._timer, self._timer_due = False, None, inf
 
@@ -138,6 +140,10 @@ class Node:
                 # A task reads its outcome from what it is handed, and reads a real future fastest.
                 waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:
+            if self.after_turn:
+                due, self.after_turn = self.after_turn, []
+                for action in due:
+                    action()
             if ready:
                 self.loop.call_soon(self._drain, context=self.context)
             else:

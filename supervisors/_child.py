@@ -140,7 +140,11 @@ class Child:
             return
         if key is not None:
             table.put(key, process)
-        self.set_alarm(spec.start_timeout, self._start_timed_out)
+        node.after_turn.append(self._time_the_start)  # Most starts are over by then, and so need no alarm.
+
+    def _time_the_start(self) -> None:
+        if self.process.state == STARTING and self.alarm is None:
+            self.set_alarm(self.spec.start_timeout, self._start_timed_out)
 
     async def wait_started(self) -> Ref[Any]:
         """Raises StartFailed or ChildError."""
@@ -278,7 +282,8 @@ class Child:
         self.up_since, self.kept = process.node.loop.time(), False
         if self.in_init:
             self.phase = Phase.RUNNING
-            self.set_alarm(None)
+            if self.alarm is not None:
+                self.set_alarm(None)
         if self.restarts and self.spec.key is not None:
             table_of(self.parent._registry).announce(self.spec.key)
         caller, self.caller = self.caller, None
