@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from actors._actor import Actor
 from actors._blocking import send_blocking
 from actors._cpu import metered
 from actors._links import exits_held, send_signal
@@ -46,6 +47,7 @@ __all__ = [
     "send_blocking",
     "send_signal",
     "signal_handler",
+    "state_of",
     "timer_handler",
     "watcher_of",
 ]
@@ -62,6 +64,10 @@ def actor_class(cls: Any) -> Any:
 
 def process_of(ref: Ref[Any]) -> Process:
     return ref._process
+
+
+def state_of(actor: Actor) -> dict[str, object]:
+    return actor._state_()
 
 
 def watcher_of(monitor: Monitor) -> Process:

@@ -17,6 +17,7 @@ from actors.lowlevel import (
     handler_name,
     process_of,
     signal_handler,
+    state_of,
     timer_handler,
     watcher_of,
 )
@@ -91,7 +92,7 @@ def inspect(snapshot: Snapshot, process: Process, values: bool) -> Inspection:
     parent = [process.parent] if process.parent is not None and process.alive else []
     return Inspection(
         snapshot=snapshot,
-        state={name: show(value, values) for name, value in actor._state_().items()} if actor is not None else {},
+        state={name: show(value, values) for name, value in state_of(actor).items()} if actor is not None else {},
         messages=tuple(_info(each, values) for each in list(process.queue or ())[:MESSAGES_SHOWN]),
         links=_labels([*parent, *list(process.links or ())]),
         monitors=_labels(process_of(each.ref) for each in pending if isinstance(each, Monitor)),
