@@ -25,6 +25,15 @@ def fork():
     child.start()
     return child
 
+def fork_and_wait():
+    # Until the child is first scheduled, it has its copies of our descriptors.
+    context = multiprocessing.get_context("fork")
+    runs = context.Event()
+    child = context.Process(target=lambda: runs.set() or time.sleep(60))
+    child.start()
+    runs.wait()
+    return child
+
 def fork_and_end():
     child = fork()
     child.terminate()
@@ -41,7 +50,7 @@ async def main(folder, url):
         await asyncio.to_thread(input)
         status = await asyncio.to_thread(fork_and_end)
         await rt.runs()
-        print((await asyncio.to_thread(fork)).pid, status, len(heard), flush=True)
+        print((await asyncio.to_thread(fork_and_wait)).pid, status, len(heard), flush=True)
         await asyncio.Event().wait()
 
 asyncio.run(main(*sys.argv[1:]))
