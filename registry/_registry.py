@@ -25,7 +25,7 @@ from registry._snapshots import (
 )
 from registry._table import Table
 from registry._via import Via
-from registry._watching import Crash, Handled, Usage, measure, trace
+from registry._watching import Crash, Handled, Usage, crash_of, measure, trace
 
 A = TypeVar("A", bound=Actor)
 Ts = TypeVarTuple("Ts")
@@ -191,7 +191,7 @@ class Registry:
         node = self._node
 
         def hear(process: Process, action: str) -> None:
-            listener(Crash.of(process, action))
+            listener(crash_of(process, action))
 
         def remove() -> None:
             node.crash_listeners = [each for each in node.crash_listeners if each is not hear]

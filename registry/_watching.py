@@ -49,11 +49,11 @@ class Crash:
     action: str
     supervisor: Key | None
 
-    @classmethod
-    def of(cls, process: Process, action: str) -> Crash:
-        handler = handler_name(process.handler) if process.handler else None
-        supervisor = label_of(process.parent) if process.parent else None
-        return cls(label_of(process), process.cls, process.exit_reason, handler, action, supervisor)
+
+def crash_of(process: Process, action: str) -> Crash:
+    handler = handler_name(process.handler) if process.handler else None
+    supervisor = label_of(process.parent) if process.parent else None
+    return Crash(label_of(process), process.cls, process.exit_reason, handler, action, supervisor)
 
 
 class _Trace:

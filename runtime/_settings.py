@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 _UNITS = {
     0.001: "ms msec msecs millisecond milliseconds",
@@ -46,6 +46,18 @@ def parse_duration(value: object) -> float:
 def one_or_many(value: object) -> object:
     """Let a list setting be given as its single item."""
     return (value,) if isinstance(value, str) or callable(value) else value
+
+
+def name_of(what: str) -> AfterValidator:
+    """The check of a name that becomes the role in a key."""
+
+    def check(name: str) -> str:
+        if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
+            remedy = "use a letter or digit, then up to 63 of those or of '_', '.' and '-'"
+            raise ValueError(f"{name!r} cannot name {what}; {remedy}")
+        return name
+
+    return AfterValidator(check)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
-from runtime._settings import Duration, Names, Settings, one_or_many, suggest
+from runtime._settings import Duration, Names, Settings, name_of, one_or_many, suggest
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.subsumption import SubsumptionLayer
@@ -41,15 +40,7 @@ class Role(Settings):
     body: str | Callable[..., Awaitable[object]] | None = None
 
 
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
-        raise ValueError(
-            f"{name!r} cannot name a role; use a letter or digit, then up to 63 of those or of '_', '.' and '-'"
-        )
-    return name
-
-
-RoleName = Annotated[str, AfterValidator(_check_name)]
+RoleName = Annotated[str, name_of("a role")]
 
 BUILT_IN_ROLES: Mapping[str, Role] = MappingProxyType(
     {

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PlainValidator, PositiveInt, model_validator
+from pydantic import BeforeValidator, NonNegativeInt, PlainValidator, PositiveInt, model_validator
 
 from actors import Actor
 from registry import Key
 from runtime._keys import APP_SESSION
-from runtime._settings import Duration, Settings, parse_duration
+from runtime._settings import Duration, Settings, name_of, parse_duration
 from runtime.errors import UsageError
 from runtime.tools import import_object
 from supervisors import Backoff, BaseSupervisor, ChildSpec, RestartBudget
@@ -172,12 +171,4 @@ def _bad(message: str) -> UsageError:
     return UsageError("bad_config", message)
 
 
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"[^\W_][\w.-]{0,63}", name):
-        raise ValueError(
-            f"{name!r} cannot name an actor; use a letter or digit, then up to 63 of those or of '_', '.' and '-'"
-        )
-    return name
-
-
-ActorName = Annotated[str, AfterValidator(_check_name)]
+ActorName = Annotated[str, name_of("an actor")]
