@@ -2,21 +2,23 @@
 
 from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
-from runtime.agents._assignment import Assignment, Outcome, OutputFormat, folded, unfenced
+from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._checks import check_message, check_name, check_size, check_text
 from runtime.agents._context import AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
 from runtime.agents._entries import Todo
 from runtime.agents._history import History, replay_run
+from runtime.agents._output import Doubtful, OutputFormat, check_keys
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
 from runtime.agents._run import AgentRun
 from runtime.agents._store import SessionStore
+from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 
 __all__ = [
-    "BUILT_IN_ROLES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext", "Assignment", "FinalStatus", "History",
-    "Limits", "Outcome", "OutputFormat", "Role", "RoleName", "RunSettings", "SessionStore", "Todo", "Turn",
-    "check_message", "check_name", "check_size", "check_text", "delegates_of", "find_role", "folded", "replay_run",
-    "summary_briefing", "turn_name", "unfenced", "with_built_in_roles",
+    "BUILT_IN_ROLES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext", "Assignment", "Doubtful", "FinalStatus",
+    "History", "Limits", "Outcome", "OutputFormat", "Role", "RoleName", "RunSettings", "SessionStore", "Todo", "Turn",
+    "check_keys", "check_message", "check_name", "check_size", "check_text", "delegates_of", "find_role", "folded",
+    "replay_run", "summary_briefing", "turn_name", "unfenced", "warnings_of", "why_absent", "with_built_in_roles",
 ]  # fmt: skip

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
 
-from pydantic import BaseModel, Field, InstanceOf, ValidationError
+from pydantic import Field, InstanceOf
 
 from runtime._values import Failure, FinalStatus, Value
+from runtime.agents._output import OutputFormat
 from runtime.model import Usage
 
 _FENCE_OPENING = re.compile(r"```[A-Za-z]*")
@@ -29,40 +27,6 @@ def folded(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-@dataclass(frozen=True, slots=True)
-class OutputFormat:
-    """The JSON that an answer must be. `validate` raises ValueError with a reason that the model can act on."""
-
-    schema: dict[str, Any]
-    validate: Callable[[str], object]
-
-    @classmethod
-    def of(cls, model: type[BaseModel]) -> OutputFormat:
-        return cls(model.model_json_schema(), model.model_validate_json)
-
-    @classmethod
-    def of_schema(cls, schema: dict[str, Any]) -> OutputFormat:
-        def validate(text: str) -> None:
-            from jsonschema import Draft202012Validator, exceptions  # type: ignore[import-untyped]
-            from referencing import Registry  # an empty one, so that no reference is fetched
-
-            errors = Draft202012Validator(schema, registry=Registry()).iter_errors(json.loads(text))
-            if error := exceptions.best_match(errors):
-                raise ValueError(f"{error.json_path}: {error.message[:500]}")
-
-        return cls(schema, validate)
-
-    def fault_in(self, text: str) -> str | None:
-        try:
-            self.validate(text)
-        except ValidationError as error:
-            problems = error.errors()[:10]
-            return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'answer'}: {each['msg']}" for each in problems)
-        except (ValueError, RecursionError) as error:
-            return str(error)
-        return None
-
-
 class Assignment(Value):
     """One agent's task. `id` is unique in its run and the same on every replay; it does not start with "#".
 
@@ -75,6 +39,10 @@ class Assignment(Value):
     task: str
     prompt: str = ""
     context: str = ""
+    verbatim: bool = False
+    """The `context` is never summarised. If it does not fit the window, the task fails with "context_overflow"."""
+    continues: str | None = None
+    """The agent whose work this one takes up. It sees the tools that that one called, and their results."""
     model: tuple[str, ...] = ()
     only_tools: tuple[str, ...] | None = None
     index: int | None = None

@@ -10,16 +10,17 @@ from actors import Ref
 from runtime import calls
 from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
-from runtime.agents._entries import Called
+from runtime.agents._entries import Called, Warned
 from runtime.agents._omissions import without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
+from runtime.durable import Entry
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
 from runtime.model import Message, Reply, Request, Usage
-from runtime.subsumption import SubsumptionLayer
+from runtime.subsumption import SubsumptionLayer, why_ignored
 
 _call_aside = calls.chain(calls.model_suppression, calls.budget, calls.model_events, last=calls.send)
 
@@ -34,13 +35,29 @@ class AgentContext(Caller):
         self.services, self.limits, self.budgets = run.environment, run.limits, run.budgets
         self.conversation = run.store.conversation.messages(process.key.role, process.history.started.after_turn)
         self.omitted_before = run.store.conversation.omitted
+        if process.assignment.continues:
+            self.omitted_before = self.omitted_before.union(*(each.history.omitted for each in process.continued()))
         self.memory = ""
 
-    def earlier(self) -> list[Message]:
-        """All that comes before the task."""
-        if self.history.summary is not None:
-            return summary_briefing(self.history.summary)
-        return [*self.conversation, *briefing(self.process.assignment.context)]
+    def earlier(self, *, verbatim: bool = True) -> list[Message]:
+        """All that comes before the task; or, without `verbatim`, all of that which a summary may stand for."""
+        history, assignment = self.history, self.process.assignment
+        material = briefing(assignment.context) if verbatim or not assignment.verbatim else []
+        if history.summary is None:
+            return [*self._earlier_work(), *material]
+        summary = summary_briefing(f"{history.summary}\n\n{history.reminder}".rstrip())
+        return [*summary, *material] if assignment.verbatim else summary
+
+    def _earlier_work(self) -> list[Message]:
+        """The session's conversation, then the work of each agent that this one continues, if that called tools."""
+        messages = list(self.conversation)
+        for agent in reversed(self.process.continued()):
+            if (history := agent.history).call_ids:
+                messages = messages if history.summary is None else summary_briefing(history.summary)
+                messages += [Message(role="user", text=agent.assignment.task), *history.closed_messages(agent.begun)]
+                if messages[-1].role != "assistant":
+                    messages.append(Message(role="assistant", text="[This turn ended with no answer.]"))
+        return messages
 
     def messages(self, leaving_out: Set[str] = frozenset()) -> tuple[Message, ...]:
         """Those of its next request."""
@@ -56,20 +73,28 @@ class AgentContext(Caller):
     def suppressed(self) -> Failure | None:
         return self.process.suppressed()
 
-    def obey_tokens(self, text: str) -> tuple[str, list[Write]]:
+    def obey_tokens(self, text: str, *, whole: bool) -> tuple[str, list[Write | Entry]]:
         agent, store = self.process, self.run.store
         levels, origin = {name: role.level for name, role in self.run.roles.items()}, f"{self.run.id}/{agent.id}"
-        text, changes = store.suppressions.apply(
-            text, inputs=self._inputs(), agent=agent.name, level=agent.role.level, origin=origin, levels=levels
-        )
-        return text, [store.announce(changes, self.run.id)] if changes else []
+        parts: list[Write | Entry] = []
+        ignored = []
+        if whole:
+            text, changes = store.suppressions.apply(
+                text, inputs=self._inputs(), agent=agent.name, level=agent.level, origin=origin, levels=levels
+            )
+            parts += [store.announce(changes, self.run.id)] if changes else []
+            ignored += [f"@{each.target}: {each.reason}" for each in changes if each.type == "suppression_refused"]
+        ignored += why_ignored(text, whole=whole)
+        return text, [*parts, *(Warned(text=f"a token of {agent.name} did nothing to {why}") for why in ignored)]
 
     def _inputs(self) -> Iterator[str]:
-        yield from (self.memory, self.run.settings.instructions, self.history.summary or "", *self.history.inputs)
+        yield from (self.memory, self.run.settings.instructions)
+        for agent in (self.process, *self.process.continued()):
+            yield from (agent.history.summary or "", *agent.history.inputs)
         yield from (message.text for message in self.conversation)
 
     def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
-        return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.role.level), is_answer)
+        return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.level), is_answer)
 
     async def call_aside(self, request: Request) -> tuple[Reply, ModelCall]:
         """A model call whose reply is not the agent's own words. One that a budget cuts is returned as it is."""
@@ -98,7 +123,7 @@ class AgentContext(Caller):
             "task_id": agent.id,
             "parent_key": agent.parent and str(agent.parent.key),
             "depth": agent.assignment.depth,
-            "layer": int(SubsumptionLayer.of(agent.role.level)),
+            "layer": int(SubsumptionLayer.of(agent.level)),
             "tokens": history.usage.tokens,
             "cost": history.usage.cost,
             "tags": [f"{name}={value}" for name, value in agent.assignment.tags.items()],

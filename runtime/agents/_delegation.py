@@ -1,9 +1,8 @@
-"""Delegation: the `task` and `parallel_tasks` tools, and the JSON reply that stands for a call of the second."""
+"""Delegation: the `task` and `parallel_tasks` tools."""
 
 from __future__ import annotations
 
 import copy
-import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
@@ -12,14 +11,12 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from runtime._settings import suggest
-from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
+from runtime.agents._assignment import Assignment, Outcome, folded
 from runtime.agents._context import AgentContext, AgentToolContext, closing_calls
 from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role, delegates_of
 from runtime.agents._toolset import role_tools
-from runtime.calls import ModelCall, NextModel
 from runtime.durable import Children
-from runtime.model import Reply, ToolCall
 from runtime.tools import Tool, ToolResult, tool
 
 PROMPT = (
@@ -97,35 +94,6 @@ def why_closed(context: AgentContext) -> str | None:
     return None if affordable else "the budget has no room for another subagent"
 
 
-async def json_as_tool_call(context: AgentContext, call: ModelCall, next: NextModel) -> Reply:
-    """The link that turns a reply that is just a delegation in JSON into the `parallel_tasks` call that it means."""
-    reply = await next(context, call)
-    if reply.stop != "end" or "needs_delegation" not in reply.message.text or not delegates(context.process):
-        return reply
-    if not (text := unfenced(reply.message.text)).startswith("{"):
-        return reply
-    try:
-        request = json.loads(text)
-    except (ValueError, RecursionError):
-        arguments = text  # the tool's own check tells the model what is wrong with it
-    else:
-        if request.get("needs_delegation") not in (True, "true"):
-            return reply
-        arguments = json.dumps({"tasks": request.get("subtasks")})
-    meant = ToolCall(id="", name="parallel_tasks", arguments=arguments)
-    message = reply.message.model_copy(update={"text": "", "tool_calls": (meant,)})
-    return reply.model_copy(update={"message": message, "stop": "tool_calls"})
-
-
-def only_declines(text: str) -> bool:
-    """Whether a reply is the delegation JSON saying that none is needed, with no answer in it."""
-    try:
-        said = json.loads(unfenced(text)) if "needs_delegation" in text else None
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(said, dict) and "needs_delegation" in said and said.keys() <= {"needs_delegation", "subtasks"}
-
-
 def results_so_far(agent: AgentProcess) -> str | None:
     """What the subagents brought back, if the agent does nothing but delegate and that may stand for its answer.
 
@@ -175,8 +143,9 @@ async def _admit(context: AgentToolContext, id: str, subtask: Subtask) -> AgentP
     tools = await role_tools(caller.services.toolbox, allowed[role], parent) if subtask.tools else {}
     if extra := set(subtask.tools or ()) - set(tools):
         return f"{role} has no tool {min(extra)!r}, and you can only narrow its tools; {suggest(min(extra), tools)}"
-    if any(folded(subtask.description) == folded(above.assignment.task) for above in parent.lineage()):
-        return "that task repeats your own or an ancestor's; do it yourself, or hand over a smaller part"
+    same_role = (above for above in parent.lineage() if above.key.role == role)
+    if any(folded(subtask.description) == folded(above.assignment.task) for above in same_role):
+        return "that task repeats your own or an ancestor's, in the same role; do it yourself, or hand over a part"
     assignment = Assignment(
         id=id,
         role=role,
@@ -203,7 +172,7 @@ def _shown(outcome: Outcome) -> ToolResult:
 
 
 def _allowed_roles(context: AgentContext) -> dict[str, Role]:
-    return delegates_of(context.process.role, context.run.roles)
+    return delegates_of(context.process.key.role, context.process.level, context.run.roles)
 
 
 @lru_cache(maxsize=256)

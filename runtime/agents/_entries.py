@@ -15,7 +15,7 @@ from runtime.model import Reply, Usage
 
 
 class Todo(Value):
-    id: int
+    id: int | str
     content: str
     status: Literal["pending", "in_progress", "completed"] = "pending"
     summary: str = ""
@@ -57,16 +57,27 @@ class Planned(Entry):
     todos: tuple[Todo, ...]
 
 
+class Condensed(Called):
+    """One call on the way to a summary. `request` is a hash of what was asked. If `summary` is empty, it failed."""
+
+    kind: Literal["condensed"] = "condensed"
+    request: str
+    summary: str
+    usage: Usage
+
+
 class Compacted(Called):
     """`summary` stands for all but the task, what was read from the mailbox, and the last `kept` messages.
 
     With `of_mailbox`, it stands for the first so many messages that were read. If it is empty, the attempt failed.
+    `reminder` is shown after it. Only format 1, which has no `Condensed`, counts the call's `usage` here.
     """
 
     kind: Literal["compacted"] = "compacted"
     summary: str
     kept: int
-    usage: Usage
+    usage: Usage | None = None
+    reminder: str = ""
     of_mailbox: int = 0
     warning: str | None = None
 
@@ -87,11 +98,18 @@ class Omitted(Entry):
 
 
 class Summarised(Called):
-    """One attempt to shorten the answer for the parent."""
+    """One attempt to shorten the answer for the parent. `usage` is as in `Compacted`."""
 
     kind: Literal["summarised"] = "summarised"
     summary: str
-    usage: Usage
+    usage: Usage | None = None
+
+
+class Warned(Entry):
+    """Something that the run's result must say."""
+
+    kind: Literal["warned"] = "warned"
+    text: str
 
 
 class Finished(Entry):
@@ -101,7 +119,7 @@ class Finished(Entry):
 
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
-    | Received | InboxRead | Planned | Compacted | Summarised | Crashed | Resumed | Finished
+    | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
 )  # fmt: skip
 
 

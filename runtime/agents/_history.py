@@ -6,7 +6,8 @@ results, and a message from the mailbox waits until no call is open.
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping
+from types import MappingProxyType
 
 from runtime import journal
 from runtime.agents import _entries as entries
@@ -17,6 +18,8 @@ from runtime.durable import Entry, InboxRead, RunState, State, replay
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
+
+_NO_PIECES: Mapping[str, str] = MappingProxyType({})
 
 
 class History(State):
@@ -29,14 +32,15 @@ class History(State):
         answer: The last reply, if it called no tool and nothing has been said since.
         calling: The calls of the last reply by id, until all have results.
         last_round: The results of the last reply's tool calls, if nothing has been said since.
+        pieces: The summaries made towards a compaction or a summary that is not yet done, by request.
     """
 
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
         "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "call_ids", "calling", "compactions",
         "corrections", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages", "model_calls",
-        "omitted", "outcome", "probes", "read", "replies", "saw_handle", "sent", "stalls", "started", "summaries",
-        "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+        "omitted", "outcome", "pieces", "probes", "read", "reminder", "replies", "saw_handle", "sent", "stalls",
+        "started", "summaries", "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -46,6 +50,8 @@ class History(State):
         self.read: list[str] = []
         self._from_mailbox: dict[int, Message] = {}  # those of `messages` that hold it, by identity
         self.summary: str | None = None
+        self.reminder = ""
+        self.pieces = _NO_PIECES
         self.omitted = NO_PARTS
         self.warnings: list[str] = []
         self.inputs = [started.assignment.task, started.assignment.context]
@@ -95,8 +101,11 @@ class History(State):
                 self.was_cut_off = False
             case entries.Planned(todos=todos):
                 self.todos = todos
-            case entries.Compacted():
+            case entries.Condensed():
                 self._paid(entry, entry.usage)
+                self.pieces = {**self.pieces, entry.request: entry.summary}
+            case entries.Compacted():
+                self._done_condensing(entry)
                 self.compactions += 1
                 if entry.summary:
                     self._compacted(entry)
@@ -107,8 +116,10 @@ class History(State):
                 self.omitted = self.omitted.union(entry.parts)
                 self.warnings.append(entry.warning)
             case entries.Summarised(summary=summary):
-                self._paid(entry, entry.usage)
+                self._done_condensing(entry)
                 self.summaries.append(summary)
+            case entries.Warned(text=text):
+                self.warnings.append(text)
             case _:
                 super().apply(entry)
 
@@ -165,6 +176,11 @@ class History(State):
         for table in (self.calling, self._results, self.intended, self.answers):
             table.clear()
 
+    def _done_condensing(self, entry: entries.Compacted | entries.Summarised) -> None:
+        self.pieces = _NO_PIECES
+        if entry.usage:
+            self._paid(entry, entry.usage)
+
     def _compacted(self, entry: entries.Compacted) -> None:
         self.warnings += filter(None, [entry.warning])
         self.inputs = list(filter(quotes_a_token, self.inputs))
@@ -177,7 +193,8 @@ class History(State):
         else:
             cut = len(self.messages) - entry.kept
             self.messages[:cut] = [each for each in self.messages[:cut] if id(each) in self._from_mailbox]
-            self.summary = entry.summary
+            self.summary, self.reminder = entry.summary, entry.reminder
+            self._seen_results.clear()  # the model no longer sees them, so asking for one again is progress
 
     def _told(self, text: str) -> None:
         self.was_cut_off = self.answer is not None and self.answer.stop == "length"

@@ -10,30 +10,42 @@ from runtime import calls
 from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
 from runtime.agents._body import run_body
-from runtime.agents._compaction import compact, nearly_full
+from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._entries import Corrected, Replied
+from runtime.agents._json_delegation import asks_to_delegate, json_as_tool_call, only_declines
 from runtime.agents._memory import recall, remember
+from runtime.agents._pausing import wait_out_suppression
 from runtime.agents._refusals import recover
 from runtime.agents._todos import TODO_TOOLS
 from runtime.agents._tool_calls import answer_open_calls
 from runtime.agents._toolset import wait_for_tools
+from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Request
 from runtime.providers import MEND_JSON, MessagesRefused
 from runtime.tools import Tool
 
 _CUT_OFF = "Your reply was cut off at the output limit, so it was not used. Answer again, much more briefly."
+_CAN_DELEGATE = "Call the tool task or parallel_tasks, or give your own answer."
+_CANNOT_DELEGATE = "You cannot delegate now, so give your own answer."
 
-_call_model = calls.chain(
-    calls.model_suppression, delegation.json_as_tool_call, calls.budget, calls.model_events, last=calls.send
-)
+_call_model = calls.chain(calls.model_suppression, json_as_tool_call, calls.budget, calls.model_events, last=calls.send)
 _call_body = calls.chain(calls.model_suppression, last=run_body)
 
 
 async def answer(context: AgentContext) -> tuple[str, str | None]:
     """The whole answer, and any warning about it. Raises BeamtreeError if there can be none."""
+    while True:
+        try:
+            return await _work(context)
+        except Halted as halt:
+            if halt.status != "suppressed" or not await wait_out_suppression(context):
+                raise
+
+
+async def _work(context: AgentContext) -> tuple[str, str | None]:
     agent, history = context.process, context.history
     if agent.role.memory:
         context.memory = await recall(context)
@@ -73,12 +85,18 @@ def _fault_in(context: AgentContext, answer: Reply) -> str | None:
         if last_chance or history.was_cut_off:
             raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
         return _CUT_OFF
-    declines = delegation.delegates(agent) and output is None and delegation.only_declines(answer.message.text)
+    declines = delegation.delegates(agent) and output is None and only_declines(answer.message.text)
     if (declines or not answer.message.text.strip()) and not (history.gave_orders or agent.role.body):
         if last_chance:
             raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
         return f"Your reply {'held no answer' if declines else 'was empty'}. Give your answer now."
-    if output is None or (fault := output.fault_in(unfenced(answer.message.text))) is None:
+    if output is None and agent.role.can_delegate and not agent.role.body and asks_to_delegate(answer.message.text):
+        if last_chance:
+            raise BeamtreeError("bad_delegation", f"{answer.model} keeps asking for subagents in place of an answer")
+        closed = not delegation.delegates(agent) or delegation.why_closed(context)
+        return f"A request to delegate is no answer. {_CANNOT_DELEGATE if closed else _CAN_DELEGATE}"
+    doubts = not (last_chance or history.corrections or agent.role.body)
+    if output is None or (fault := output.fault_in(unfenced(answer.message.text), doubts=doubts)) is None:
         return None
     if last_chance or agent.role.body:
         raise BeamtreeError("invalid_output", f"the answer does not fit its schema: {fault}")
@@ -99,7 +117,7 @@ def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
 
 async def _ask_model(context: AgentContext) -> None:
     call = context.model_call(await _request(context))
-    if nearly_full(context, call.request) and await compact(context):
+    if await make_room(context, call.request):
         return
     try:
         async with context.work():
@@ -143,7 +161,7 @@ def _prompt(context: AgentContext) -> Iterator[str]:
         closed = delegation.why_closed(context)
         yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT
     if assignment.teammates:
-        yield run.store.suppressions.prompt(agent.name, agent.role.level, assignment.teammates)
+        yield run.store.suppressions.prompt(agent.name, agent.level, assignment.teammates)
     yield context.memory
     if assignment.output:  # some servers ignore the request's schema
         yield f"Answer with only JSON that fits this schema: {json.dumps(assignment.output.schema)}"
@@ -154,11 +172,12 @@ async def _tools(context: AgentContext, *, offered: bool) -> dict[str, Tool]:
     agent, built_in = context.process, dict[str, Tool]()
     if delegation.delegates(agent) and not (offered and delegation.why_closed(context)):
         built_in |= delegation.delegation_tools(context)
-        if not agent.assignment.delegated:
-            built_in |= TODO_TOOLS
+    if (built_in and not agent.assignment.delegated) or context.history.todos:
+        built_in |= TODO_TOOLS
     if agent.role.memory:
         built_in[remember.name] = remember
-    if context.run.store.conversation.shows_handle or any(each.history.saw_handle for each in agent.lineage()):
+    sources = (*agent.lineage(), *agent.continued())
+    if context.run.store.conversation.shows_handle or any(each.history.saw_handle for each in sources):
         built_in[calls.read_output.name] = calls.read_output
     tools = await wait_for_tools(context)
     if clash := tools.keys() & built_in:

@@ -36,6 +36,7 @@ class RunSettings:
 
 class _Run(Owner, Protocol):
     settings: RunSettings
+    processes: dict[str, AgentProcess]
 
 
 class AgentProcess(Process):
@@ -61,6 +62,18 @@ class AgentProcess(Process):
     def role(self) -> Role:
         """One that is no longer defined reads as a plain role. No agent is started with it."""
         return self.run.settings.roles.get(self.assignment.role, _UNDEFINED)
+
+    @property
+    def level(self) -> int:
+        """Its role's, or its parent's if that is lower."""
+        return min(each.role.level for each in self.lineage())
+
+    def continued(self) -> list[AgentProcess]:
+        """The agents whose work it takes up, the latest first."""
+        agents = [self]
+        while earlier := self.run.processes.get(agents[-1].assignment.continues or ""):
+            agents.append(earlier)
+        return agents[1:]
 
     @property
     def capacity(self) -> int:
@@ -117,10 +130,21 @@ class AgentProcess(Process):
             return self.conclude(status, error=error)
         lapsed = self.store.suppressions.lapse(f"{self.run.id}/{self.id}")
         writes = [self.store.announce(lapsed, self.run.id)] if lapsed else []
-        # What is worth keeping: the last thing that it said, and what its subagents found.
         said = self.history.last_reply.message.text if self.history.last_reply else ""
-        partial = "\n\n".join(filter(None, [said, *map(_found_by, self.children_outcomes())]))
+        partial = "\n\n".join(filter(None, [said, self._found_by_subagents()]))
         return self.conclude(status, *writes, error=error, partial=partial or None)
+
+    def finished_work(self) -> str | None:
+        """Its answer, or else all that it and those below it have finished, with its role."""
+        if self.suppression():
+            return None
+        if (outcome := self.history.outcome) and outcome.output:
+            return f"{outcome.role}: {outcome.output}"
+        partial = (outcome and outcome.partial) or self._found_by_subagents()
+        return partial and f"{self.key.role}, unfinished: {partial}"
+
+    def _found_by_subagents(self) -> str:
+        return "\n\n".join(filter(None, (child.finished_work() for child in self.children)))
 
     def conclude(self, status: FinalStatus, *also: Write, **fields: object) -> None:
         about = {"id": self.id, "role": self.key.role, "key": str(self.key), "usage": self.history.usage}
@@ -149,9 +173,3 @@ class AgentProcess(Process):
             if not self.announced:
                 self.store.environment.bus.publish_nowait(self.announce(), lossless=True)
             self.store.environment.bus.publish_nowait(self.event("agent_finished", **data), lossless=True)
-
-
-def _found_by(child: Outcome) -> str | None:
-    if child.output:
-        return f"{child.role}: {child.summary or child.output}"
-    return child.partial and f"{child.role}, unfinished: {child.partial}"

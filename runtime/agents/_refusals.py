@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
-from runtime.agents._compaction import compact, may_be_overflow
+from runtime.agents._compaction import compact
+from runtime.agents._condensing import may_be_overflow
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Omitted, Probed
 from runtime.agents._omissions import contents_of, describe, forms_of

@@ -96,8 +96,18 @@ def find_role(roles: Mapping[str, Role], name: str) -> Role:
     return roles[name]
 
 
-def delegates_of(own: Role, roles: Mapping[str, Role]) -> dict[str, Role]:
-    """The roles that `own` may hand work to. No agent starts one on a higher layer than its own."""
-    layer = SubsumptionLayer.of(own.level)
-    names = roles if own.delegates is None else own.delegates
-    return {name: roles[name] for name in names if name in roles and SubsumptionLayer.of(roles[name].level) <= layer}
+def delegates_of(name: str, level: int, roles: Mapping[str, Role]) -> dict[str, Role]:
+    """The roles that an agent of that role and level may hand work to: none on a higher layer than its own.
+
+    The exception is the built-in planner, for the coordinator. Tools given to the planner are not the coordinator's
+    to use unless its `delegates` say so.
+    """
+    layer, listed = SubsumptionLayer.of(level), roles[name].delegates if name in roles else None
+
+    def allowed(other: str) -> bool:
+        role = roles[other]
+        if (name, other) == ("coordinator", "planner") and role.level == BUILT_IN_ROLES[other].level:
+            return SubsumptionLayer.of(role.level) <= layer or bool(listed) or not (role.tools or role.body)
+        return SubsumptionLayer.of(role.level) <= layer
+
+    return {other: roles[other] for other in (roles if listed is None else listed) if other in roles and allowed(other)}

@@ -34,6 +34,13 @@ class AgentRun(Run[AgentProcess]):
     def usage(self) -> Usage:
         return sum((agent.history.usage for agent in self.processes.values()), Usage())
 
+    def room_for_input(self, model: str, role: Role) -> int | None:
+        """Tokens that a request of that role may take, if the model's window is known."""
+        settings = self.environment.providers.model_settings(model)
+        if (window := settings.context_window) is None:
+            return None
+        return window - min(role.max_output_tokens or settings.max_output_tokens or 0, window // 2)
+
     def restore_agents(self, rows: list[journal.Entry]) -> RunState:
         self.delegated = 0
         self.call_ids: set[str] = set()

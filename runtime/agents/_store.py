@@ -15,7 +15,7 @@ _SUPPRESSIONS = "suppressions"
 
 
 class SessionStore(Store):
-    """`on_suppressed` is told of each new suppression, with its target, so that agents that only wait hear of it."""
+    """`on_suppressed` is told the target of each suppression that begins or ends, for the agents that only wait."""
 
     environment: Services
 
@@ -46,7 +46,7 @@ class SessionStore(Store):
         for change in changes:
             at = self.environment.clock.now()
             self.environment.bus.publish_nowait(Event(change.type, self.session, run, data=change.data, at=at))
-            if change.type == "suppression_created":
+            if change.type != "suppression_refused":
                 self._on_suppressed(self, change.target)
         return Put(self.session, _SUPPRESSIONS, self.suppressions.to_json() if self.suppressions else None)
 

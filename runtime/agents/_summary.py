@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from itertools import islice
 
-from runtime.agents._compaction import summarise
+from runtime.agents._condensing import Condenser
 from runtime.agents._context import AgentContext
-from runtime.agents._entries import Summarised
+from runtime.agents._entries import Summarised, Warned
 from runtime.calls import pointer, store_output
 from runtime.errors import BeamtreeError
 from runtime.journal import Write
@@ -27,9 +27,8 @@ async def summary_for_parent(context: AgentContext, answer: str) -> tuple[str | 
     while len(summaries) < _ATTEMPTS and not any(each and _cut(each, words, chars) == each for each in summaries):
         aim = min(words, chars // 8) * 4 // (5 + 5 * len(summaries)) + 1
         try:
-            async with context.work():
-                summary, usage, call = await summarise(context, _PROMPT, [answer], words=aim)
-                await context.commit_call(Summarised(summary=summary, usage=usage), call)
+            summary = await Condenser(context, _PROMPT, aim).summary(answer, short=True)
+            await context.commit(Summarised(summary=summary))
         except BeamtreeError as error:
             if error.kind == "draining":
                 raise
@@ -38,6 +37,10 @@ async def summary_for_parent(context: AgentContext, answer: str) -> tuple[str | 
     shown = _cut(best, words, chars)
     handle, write = store_output(context.run.id, answer)
     label = "Summary." if shown == best != answer else "Cut."
+    if label == "Cut.":
+        what = f"{'the answer' if best == answer else 'a summary of the answer'} of {context.process.name}"
+        seen = f"the first {len(shown):,} of {len(best):,} characters of {what}, and a handle for the whole"
+        await context.commit(Warned(text=f"a lead was shown only {seen}; raise limits.summary_words and summary_chars"))
     return f"{shown}\n[{label} Whole text: {pointer(handle)}]", [write]
 
 

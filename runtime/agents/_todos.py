@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
+from itertools import count
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import AfterValidator, BaseModel, Field
 
 from runtime.agents._context import AgentToolContext
 from runtime.agents._entries import Planned, Todo
@@ -14,21 +16,46 @@ from runtime.tools import Tool, ToolResult, tool
 _Text = Annotated[str, Field(min_length=1, max_length=2000)]
 
 
+def _plain_id(id: int | str) -> int | str:
+    """A model gives one id now as 2, now as "2"."""
+    return int(id) if isinstance(id, str) and id.strip().isdecimal() else id
+
+
+_Id = Annotated[int | Annotated[str, Field(min_length=1, max_length=100)], AfterValidator(_plain_id)]
+
+
 class Item(BaseModel):
+    id: _Id | None = None
     content: _Text
     status: Literal["pending", "in_progress", "completed"] = "pending"
 
 
 @tool(idempotent=True, timeout=None)
-async def write_todos(context: AgentToolContext, todos: Annotated[list[Item | _Text], Field(max_length=100)]) -> str:
-    """Plan work of several steps: replace your whole list of things to do. They are numbered from 1."""
-    summaries = {todo.content: todo.summary for todo in context.caller.history.todos}
-    items = (Item(content=item) if isinstance(item, str) else item for item in todos)
+async def write_todos(
+    context: AgentToolContext, todos: Annotated[list[Item | _Text], Field(max_length=100)]
+) -> str | ToolResult:
+    """Plan work of several steps: replace your whole list of things to do. Each keeps its id, or is given a number."""
+    items = [Item(content=item) if isinstance(item, str) else item for item in todos]
+    given = Counter(item.id for item in items if item.id is not None)
+    if repeated := [id for id, times in given.items() if times > 1]:
+        return ToolResult.not_run("write_todos", f"several items have the id {repeated[0]}; give each its own")
+    old = context.caller.history.todos
+    unclaimed = {todo.content: todo.id for todo in reversed(old) if todo.id not in given}
+    ids = [unclaimed.pop(item.content, None) if item.id is None else item.id for item in items]
+    # While any of the old list is left, the id of a dropped item is not given to another.
+    taken = {*ids, *(todo.id for todo in old)} if any(todo.id in ids for todo in old) else set(ids)
+    free = count(max((id for id in taken if isinstance(id, int)), default=0) + 1)
+    summaries = {todo.content: todo.summary for todo in old}
     return await _store(
         context,
         (
-            Todo(id=id, content=item.content, status=item.status, summary=summaries.get(item.content, ""))
-            for id, item in enumerate(items, 1)
+            Todo(
+                id=next(free) if id is None else id,
+                content=item.content,
+                status=item.status,
+                summary=summaries.get(item.content, ""),
+            )
+            for id, item in zip(ids, items, strict=True)
         ),
     )
 
@@ -41,19 +68,25 @@ async def read_todos(context: AgentToolContext) -> str:
 
 @tool(idempotent=True, timeout=None)
 async def mark_todo_completed(
-    context: AgentToolContext, id: int, summary: Annotated[str, Field(max_length=2000)] = ""
+    context: AgentToolContext, id: _Id, summary: Annotated[str, Field(max_length=2000)] = ""
 ) -> str | ToolResult:
     """Mark one thing on your list as completed.
 
     Args:
-        id: Its number.
+        id: As the list shows it.
         summary: What came of it.
     """
     todos = context.caller.history.todos
-    if not 1 <= id <= len(todos):
-        return ToolResult(f"There is no number {id}.\n{_listing(todos)}", is_error=True)
+    if all(todo.id != id for todo in todos):
+        return ToolResult(f"There is no id {id}.\n{_listing(todos)}", is_error=True)
     done = {"status": "completed", "summary": summary}
     return await _store(context, (todo.model_copy(update=done) if todo.id == id else todo for todo in todos))
+
+
+def reminder(todos: Iterable[Todo]) -> str:
+    """What an agent is shown beside a summary, which may have left them out."""
+    left = [todo for todo in todos if todo.status != "completed"]
+    return f"Still open on your list of things to do:\n{_listing(left)}" if left else ""
 
 
 async def _store(context: AgentToolContext, todos: Iterable[Todo]) -> str:

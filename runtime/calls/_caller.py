@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
-from runtime.durable import Context, Environment
+from runtime.durable import Context, Entry, Environment
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
 from runtime.providers import Providers
@@ -45,8 +45,8 @@ class Caller(Context[Any]):
     def suppressed(self) -> Failure | None:
         raise NotImplementedError
 
-    def obey_tokens(self, text: str) -> tuple[str, list[Write]]:
-        """The text without its suppression tokens, and the writes that store what they did."""
+    def obey_tokens(self, text: str, *, whole: bool) -> tuple[str, list[Write | Entry]]:
+        """The text without its suppression tokens, and what stores their effect, which needs a `whole` reply."""
         raise NotImplementedError
 
     async def publish(self, type: EventType, **data: object) -> None:

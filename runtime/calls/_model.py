@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from runtime.calls._caller import Caller
-from runtime.durable import Halted, Wait
+from runtime.durable import Entry, Halted, Wait
 from runtime.errors import BeamtreeError
 from runtime.journal import Write
 from runtime.model import Reply, Request
@@ -39,7 +39,7 @@ class ModelCall:
     is_answer: bool = True
     checks: list[Callable[[], None]] = field(default_factory=list)
     before_retry: Callable[[int], Awaitable[None]] | None = None
-    writes: list[Write] = field(default_factory=list)
+    writes: list[Write | Entry] = field(default_factory=list)
     cut: Reply | None = None
     had_tokens: bool = False
     in_flight: bool = False

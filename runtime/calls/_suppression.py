@@ -17,10 +17,10 @@ async def model_suppression(caller: Caller, call: ModelCall, next: NextModel) ->
     check_not_suppressed(caller)
     call.checks.append(partial(check_not_suppressed, caller))
     reply = await next(caller, call)
-    if not (call.is_answer and reply.stop in ("end", "tool_calls") and "[[" in reply.message.text):
+    if not (call.is_answer and "[[" in reply.message.text):
         return reply
     caller.check_alive()
-    text, writes = caller.obey_tokens(reply.message.text)
+    text, writes = caller.obey_tokens(reply.message.text, whole=reply.stop in ("end", "tool_calls"))
     call.writes += writes
     call.had_tokens = text != reply.message.text
     return reply.model_copy(update={"message": reply.message.model_copy(update={"text": text})})

@@ -37,6 +37,8 @@ def tree_lines(report: Json) -> Iterator[str]:
         )
     if report["error"]:
         yield from ("", failure(report))
+    if warnings := report.get("warnings"):
+        yield from ("", *(styled(one_line(f"Warning: {each}", 2000), "yellow") for each in warnings))
     if report["output"]:
         yield from ("", safe(report["output"]))
     elif report.get("partial"):
@@ -60,6 +62,8 @@ def markdown_lines(report: Json) -> Iterator[str]:
     yield from ("", "## Task", "", *_fenced(report["task"]))
     if report["error"]:
         yield from ("", "## Error", "", _text(f"{report['error']['kind']}: {report['error']['message']}"))
+    if warnings := report.get("warnings"):
+        yield from ("", "## Warnings", "", *(f"- {_text(each)}" for each in warnings))
     if answer := report["output"] or report.get("partial"):
         # The runtime's own response is Markdown, with the specialists' words already escaped.
         is_ours = any(name.endswith("/response") and note == answer for name, note in report["notes"].items())

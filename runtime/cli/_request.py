@@ -69,6 +69,9 @@ def shortfalls(result: answers.Result) -> Iterator[str]:
         cause = member["error"]["message"] if member.get("error") else ""
         if member["status"] not in ("completed", "cancelled") and not (error and cause in error["message"]):
             yield one_line(f"beamtree: member {member['name']} {_ended(member['status'], cause)}")
+    for warning in result["warnings"]:
+        if warning not in (result["output"] or ""):  # else it was just read
+            yield one_line(f"beamtree: warning: {warning}", 2000)
 
 
 def _ended(status: str, cause: str) -> str:

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, set_span_in_context
+from opentelemetry.trace import NonRecordingSpan, Span, SpanKind, StatusCode, Tracer, set_span_in_context
 
 from runtime.events import Event
 
@@ -29,6 +29,7 @@ _FINISH_REASONS = {"end": "stop", "tool_calls": "tool_call", "length": "length",
 @dataclass(slots=True)
 class _Agent:
     span: Span
+    may_plan: bool
     model_calls: list[Span] = field(default_factory=list)
     tool_calls: dict[str, Span] = field(default_factory=dict)
 
@@ -43,6 +44,7 @@ class _Agent:
 class _Run:
     span: Span
     agents: dict[str | None, _Agent] = field(default_factory=dict)
+    planners: dict[str | None, Span] = field(default_factory=dict)  # each ends before its steps begin
 
     def end(self, error: str | None, at: int | None = None) -> None:
         for agent in self.agents.values():
@@ -104,6 +106,8 @@ class Spans:
             case "agent_finished":
                 agent.end_calls(_error_kind(data) or "interrupted", at)
                 _set_outcome(agent.span, data)
+                if agent.may_plan:
+                    run.planners[event.task] = NonRecordingSpan(agent.span.get_span_context())
                 _end(run.agents.pop(event.task).span, _error_kind(data), at)
 
     def _start_run(self, event: Event) -> _Run:
@@ -123,9 +127,11 @@ class Spans:
             return
         data = event.data
         parent = run.agents.get(data["parent"])
-        above = parent.tool_calls.get(data.get("call_id", ""), parent.span) if parent else run.span
+        planner = run.planners.get(data["parent"], run.span)
+        above = parent.tool_calls.get(data.get("call_id", ""), parent.span) if parent else planner
         attributes = {"gen_ai.agent.name": data["role"], "beamtree.key": event.key, "beamtree.depth": event.depth}
-        run.agents[event.task] = _Agent(self._start("invoke_agent", data["role"], event, _under(above), attributes))
+        span = self._start("invoke_agent", data["role"], event, _under(above), attributes)
+        run.agents[event.task] = _Agent(span, may_plan=not data.get("call_id"))
 
     def _start_model_call(self, event: Event, agent: _Agent) -> Span:
         provider, model = _split(event.data["models"][0])

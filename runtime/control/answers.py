@@ -34,7 +34,7 @@ class Result(TypedDict):
     usage: Usage
     partial: str | None  # what there was of an answer, if the run did not complete
     members: list[Json]  # how each member of a team ended
-    warnings: list[str]  # what a team's output lacks
+    warnings: list[str]  # what the output lacks, or rests on
     approvals: list[Json]  # the tool calls that a "waiting" run waits on
 
 

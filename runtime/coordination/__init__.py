@@ -16,10 +16,11 @@ from runtime.coordination._tools import (
     format_specialist_message,
     generate_unified_response,
     resolve_conflicts,
+    warnings_of_steps,
 )
 
 __all__ = [
     "DEFAULT_TEAM", "CoordinatorContext", "Member", "MemberResult", "SpecialistReport", "Team", "TeamOutcome",
     "aggregate_results", "as_begun", "coordinate", "detect_cross_consultation", "failed", "format_specialist_message",
-    "generate_unified_response", "import_path", "planned_roles", "resolve_conflicts", "run_plan",
+    "generate_unified_response", "import_path", "planned_roles", "resolve_conflicts", "run_plan", "warnings_of_steps",
 ]  # fmt: skip

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import get_args
 
 from runtime._values import Value
-from runtime.coordination._reports import LinkT, Severity, SpecialistReport
+from runtime.coordination._reports import DomainConflict, LinkT, Severity, SpecialistReport
 from runtime.subsumption import SubsumptionLayer
 
 TOP = 5
@@ -51,7 +51,7 @@ class Link(Value):
 
     @property
     def description(self) -> str:
-        return " / ".join({_plain(words): words for words in self.descriptions.values()}.values())
+        return " / ".join({plain(words): words for words in self.descriptions.values()}.values())
 
 
 class Conflict(Link):
@@ -63,22 +63,25 @@ class Synergy(Link):
 
 
 class Aggregate(Value):
-    """`specialists` is in order of standing; the rest have the gravest, strongest or most urgent first."""
+    """`specialists` is in order of standing; the rest have the gravest, strongest or most urgent first.
+
+    `absent` gave no report. `top_recommendations` are as the specialists gave them, before any conflict is settled.
+    """
 
     specialists: tuple[Standing, ...]
+    absent: tuple[str, ...]
     conflicts: tuple[Conflict, ...]
     synergies: tuple[Synergy, ...]
     top_recommendations: tuple[Ranked, ...]
 
 
 def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int, int]]) -> Aggregate:
-    """`ranks` has the level and the priority of each specialist's role."""
+    """`ranks` has the level and the priority of each specialist's role, also of those who gave no report."""
     by_name = {report.specialist_name: report for report in reports}
     standings = sorted((_standing(report, *ranks[name]) for name, report in by_name.items()), key=lambda s: s.order)
     ordered = [by_name[standing.name] for standing in standings]
-    gravity = get_args(Severity).index
     conflicts = [
-        Conflict(between=pair, descriptions=said, severity=max((link.severity for link in links), key=gravity))
+        Conflict(between=pair, descriptions=said, severity=gravest(links))
         for pair, said, links in _subjects(ordered, lambda report: report.conflicts_with_other_domains)
     ]
     synergies = [
@@ -88,9 +91,10 @@ def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int
     ranked = sorted((item for report in ordered for item in ranked_of(report)), key=lambda item: -item.priority)
     return Aggregate(
         specialists=tuple(standings),
+        absent=tuple(sorted(ranks.keys() - by_name.keys())),
         conflicts=tuple(sorted(conflicts, key=lambda conflict: -gravity(conflict.severity))),
         synergies=tuple(sorted(synergies, key=lambda synergy: -synergy.strength)),
-        top_recommendations=top(ranked),
+        top_recommendations=top(ranked, lambda item: plain(item.title)),
     )
 
 
@@ -99,11 +103,19 @@ def ranked_of(report: SpecialistReport) -> list[Ranked]:
     return [Ranked(specialist=report.specialist_name, title=item.title, priority=item.priority) for item in items]
 
 
-def top(ranked: Iterable[Ranked]) -> tuple[Ranked, ...]:
-    """The first few, each title once."""
+def gravity(severity: Severity) -> int:
+    return get_args(Severity).index(severity)
+
+
+def gravest(links: Iterable[DomainConflict]) -> Severity:
+    return max((link.severity for link in links), key=gravity)
+
+
+def top(ranked: Iterable[Ranked], advice: Callable[[Ranked], str]) -> tuple[Ranked, ...]:
+    """The first few, with each piece of `advice` once."""
     distinct: dict[str, Ranked] = {}
     for item in ranked:
-        distinct.setdefault(_plain(item.title), item)
+        distinct.setdefault(advice(item), item)
     return tuple(distinct.values())[:TOP]
 
 
@@ -111,12 +123,24 @@ def keywords(text: str) -> set[str]:
     return {word[:_STEM] for word in _WORD.findall(text.casefold()) if word not in _FILLER}
 
 
+def closest(description: str, items: Iterable[Ranked]) -> Ranked | None:
+    """The first that the description quotes, else that shares the most words with it. None if none shares any."""
+    said, words = f" {plain(description)} ", keywords(description)
+
+    def closeness(item: Ranked) -> tuple[bool, int]:
+        return f" {plain(item.title)} " in said, len(keywords(item.title) & words)
+
+    best = max(items, key=closeness, default=None)
+    return best if best and any(closeness(best)) else None
+
+
 def _standing(report: SpecialistReport, level: int, priority: int) -> Standing:
     layer = SubsumptionLayer.of(level)
     return Standing(name=report.specialist_name, layer=layer, priority=priority, confidence=report.confidence_level)
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
+    """Equal for texts that differ only in case, spacing and punctuation."""
     return " ".join(_WORD.findall(text.casefold())) or text
 
 
@@ -125,28 +149,35 @@ def _subjects(
 ) -> Iterator[tuple[tuple[str, str], dict[str, str], list[LinkT]]]:
     """For each pair and subject: the pair, each side's description, and all the links that are about it."""
     stated: dict[tuple[str, str], dict[str, list[LinkT]]] = defaultdict(dict)
+    advice = {report.specialist_name: ranked_of(report) for report in reports}
     for report in reports:
         for link in links_of(report):
-            stated[report.specialist_name, link.domain].setdefault(_plain(link.description), []).append(link)
+            stated[report.specialist_name, link.domain].setdefault(plain(link.description), []).append(link)
     while stated:
         one, other = next(iter(stated))
         ours, theirs = stated.pop((one, other)), stated.pop((other, one), {})
-        for our, their in _matched(list(ours), list(theirs)):
+        for our, their in _matched(list(ours), list(theirs), [advice[one], advice.get(other, [])]):
             sides = {one: ours.get(our, []), other: theirs.get(their, [])}
             said = {name: links[0].description for name, links in sides.items() if links}
             yield (one, other), said, sides[one] + sides[other]
 
 
-def _matched(ours: list[str], theirs: list[str]) -> list[tuple[str, str]]:
+def _matched(ours: list[str], theirs: list[str], advice: Sequence[Sequence[Ranked]]) -> list[tuple[str, str]]:
     """Pair up two sides' descriptions of the same subjects, with "" where only one side has one.
 
     Two models seldom use the same words. If each side names one thing, it is taken to be the same thing; otherwise
-    those that share the most words go together, and those that share none stay apart.
+    those that share the most words go together. Two that point to different `advice` of one side stay apart.
     """
-    if len(ours) == len(theirs) == 1:
-        return [(ours[0], theirs[0])]
+    if not theirs:
+        return [(our, "") for our in ours]
     words = {description: keywords(description) for description in ours + theirs}
-    close = [(our, their) for our in ours for their in theirs if our == their or words[our] & words[their]]
+    about = {description: [closest(description, side) for side in advice] for description in words}
+
+    def may_be_one(our: str, their: str) -> bool:
+        differ = any(one and other and one != other for one, other in zip(about[our], about[their], strict=True))
+        return not differ and (len(ours) == len(theirs) == 1 or our == their or bool(words[our] & words[their]))
+
+    close = [(our, their) for our in ours for their in theirs if may_be_one(our, their)]
     partner: dict[str, str] = {}
     for our, their in sorted(close, key=lambda pair: (pair[0] != pair[1], -len(words[pair[0]] & words[pair[1]]))):
         if our not in partner and their not in partner.values():

@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from runtime._values import json_of
-from runtime.coordination._aggregate import aggregate
-from runtime.coordination._markdown import unified_response
+from runtime.coordination._aggregate import aggregate, gravity, ranked_of
+from runtime.coordination._consultation import Consultation, consultations, withdrawals
+from runtime.coordination._markdown import left_out, unified_response
+from runtime.coordination._matching import Matching, by_words
 from runtime.coordination._reports import SpecialistReport
-from runtime.coordination._resolution import Consultation, Resolution, consultations, resolve
+from runtime.coordination._resolution import Resolution, Settlement
 from runtime.coordination._team import Strategy
 from runtime.durable import Context
 
 Product = Literal["reports", "aggregate", "resolutions", "consultations", "response"]
-PRODUCTS: tuple[Product, ...] = ("reports", "aggregate", "resolutions", "consultations", "response")
+PRODUCTS: tuple[Product, ...] = get_args(Product)
 
 
 class ReportAnalysis:
-    """`ranks` has the level and the priority of each specialist's role."""
+    """`ranks` has the level and the priority of each specialist's role, also of those who gave no report.
+
+    `earlier` are the reports that these have replaced. Without a `matching`, words are matched.
+    """
 
     def __init__(
-        self, reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int, int]], strategy: Strategy
+        self,
+        reports: Iterable[SpecialistReport],
+        ranks: Mapping[str, tuple[int, int]],
+        strategy: Strategy,
+        earlier: Sequence[SpecialistReport] = (),
+        matching: Matching | None = None,
     ) -> None:
         self.reports = sorted(reports, key=lambda report: report.specialist_name)
-        self.aggregate = aggregate(self.reports, ranks)
+        self.recommendations = {report.specialist_name: ranked_of(report) for report in self.reports}
+        summary = aggregate(self.reports, ranks)
+        matching = matching or Matching([by_words(conflict, self.recommendations) for conflict in summary.conflicts])
+        disputes = sorted(matching.disputes, key=lambda dispute: -gravity(dispute.conflict.severity))
+        self.matching = Matching(disputes, matching.synonyms)
+        self.aggregate = summary.model_copy(update={"conflicts": tuple(each.conflict for each in disputes)})
         self._strategy = strategy
+        self._earlier = earlier
 
     @cached_property
+    def settlement(self) -> Settlement:
+        return Settlement(self.recommendations, self.aggregate, self.matching, self._strategy)
+
+    @property
     def resolutions(self) -> list[Resolution]:
-        return resolve(self.reports, self.aggregate, self._strategy)
+        return self.settlement.resolutions
 
     @cached_property
     def consultations(self) -> list[Consultation]:
@@ -38,7 +58,13 @@ class ReportAnalysis:
 
     @cached_property
     def response(self) -> str:
-        return unified_response(self.reports, self.aggregate, self.resolutions, self.consultations)
+        withdrawn = withdrawals(self._earlier, self.reports)
+        return unified_response(self.reports, self.aggregate, self.settlement, self.consultations, withdrawn)
+
+    @property
+    def warnings(self) -> list[str]:
+        """Of the response."""
+        return list(dict.fromkeys([*self.settlement.warnings, *left_out(self.reports, self.settlement)]))
 
     async def record(self, context: Context[Any], prefix: str, *products: Product) -> None:
         """Each becomes the note "prefix/product" of the run."""

@@ -7,39 +7,46 @@ agent is found again, and nobody works twice.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 
-from runtime._values import Value
 from runtime.agents import Assignment, OutputFormat
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import Gathered, Seat, gather
+from runtime.coordination._gather import Gathered, Seat, gather, gather_one
+from runtime.coordination._judging import Judging
 from runtime.coordination._outcome import (
     MemberResult,
     TeamOutcome,
     absences,
     answered,
-    clip,
     disclosed,
     failed,
+    finished_work,
     joined,
     no_answer,
+    silences,
     why_absent,
 )
-from runtime.coordination._policies import VOTE_PROMPT, VOTE_SCHEMA, PolicyError, Vote, best_scored, new_tally
+from runtime.coordination._policies import (
+    VOTE_FORMAT,
+    VOTE_PROMPT,
+    Everyone,
+    PolicyError,
+    Tally,
+    best_scored,
+    missing_required,
+    new_tally,
+)
+from runtime.coordination._recap import SUMMARISER, recap_of
 from runtime.coordination._resolve_round import ResolveRound
-from runtime.coordination._structured import read, record
 from runtime.coordination._team import Team, seats, with_functions
 from runtime.errors import UsageError
 from runtime.model import Failure
 
-MEMBERS_SHARE = 0.8  # of the deadline, when a judge or synthesizer needs the rest
-MAX_RECAP = 20_000  # characters; every member is sent it, so unbounded it would grow with the square of the team
-
-
-class _Choice(Value):
-    best: int
+MEMBERS_SHARE = 0.8  # of the deadline, when a judge, a synthesizer or an arbiter needs the rest
 
 
 async def coordinate(context: CoordinatorContext, team: Team, task: str) -> TeamOutcome:
@@ -58,46 +65,97 @@ class _Rounds:
         self._team = team
         self._task = task
         self._context = context
-        self._started_at = datetime.fromtimestamp(started_at, UTC)
         start = min(started_at, context.now())
         self._deadline = start + team.deadline
         self._members_deadline = start + team.deadline * (MEMBERS_SHARE if team.closer else 1)
         self._headcount = Counter(member.role for member in team.roles)
+        # By seat: the agent that last sat in it, and the last answer that came from it.
+        self._latest: dict[str, str] = {}
+        self._answers: dict[str, MemberResult] = {}
+        arbiter = partial(self._ask_role, team.arbiter) if team.arbiter else None
+        at = datetime.fromtimestamp(started_at, UTC)
+        self._resolving = ResolveRound(team, task, context, at, self._ask_members, arbiter)
 
     async def run(self) -> TeamOutcome:
-        recap = ""
-        last_answer: TeamOutcome | None = None
+        recap, cuts, last_answer = "", list[str](), None
         for number in range(1, self._team.rounds + 1):
             name = f"round{number}"
-            outcome, timed_out = await self._round(name, recap)
+            outcome, gathered = await self._round(name, recap)
             await self._context.end_turn(name)
-            if self._context.run.halted:
-                return outcome
-            if outcome.status == "completed":
+            if outcome.status == "completed" and not self._context.run.halted:
                 last_answer = outcome
-            elif last_answer and outcome.error and outcome.output is None and outcome.status != "suppressed":
-                outcome = _warned(last_answer, f"this is an earlier answer: in round {number}, {outcome.error.message}")
-            if timed_out and number < self._team.rounds:
-                return _warned(outcome, f"the deadline passed in round {number} of {self._team.rounds}")
-            recap = clip(outcome.output or joined(outcome.members), MAX_RECAP)
-        return outcome
+            elif last_answer and outcome.error and self._may_fall_back(outcome, gathered):
+                earlier = f"this is an earlier answer: in round {number}, {outcome.error.message}"
+                outcome = last_answer.with_notes(earlier).with_warnings(*absences(gathered.attempts))
+            else:
+                outcome = _unfinished(outcome, last_answer)
+            if self._context.run.halted or number == self._team.rounds:
+                break
+            if gathered.timed_out:
+                outcome = outcome.with_notes(f"the deadline passed in round {number} of {self._team.rounds}")
+                break
+            ask = partial(self._ask_role, SUMMARISER)
+            recap, cut = await recap_of(self._context, self._team, ask, f"{name}.recap", outcome)
+            cuts += cut
+        return outcome.with_warnings(*cuts)
 
-    async def _round(self, name: str, recap: str) -> tuple[TeamOutcome, bool]:
+    def _may_fall_back(self, outcome: TeamOutcome, gathered: Gathered) -> bool:
+        """An earlier answer must not get round a required member who has since said otherwise, or been suppressed."""
+        if self._context.run.halted or outcome.status == "suppressed":
+            return False
+        attempts = zip(self._team.roles, gathered.attempts, strict=True)
+        return not any(member.required and (each.output or each.status == "suppressed") for member, each in attempts)
+
+    async def _round(self, name: str, recap: str) -> tuple[TeamOutcome, Gathered]:
         team, everyone = self._team, self._seats(name, recap)
-        ask = partial(gather, self._context, until=self._members_deadline, layered=team.order == "layered")
         if team.policy == "resolve":
-            gathered = await ResolveRound(team, self._task, self._context, name, self._started_at, ask).run(everyone)
+            gathered = await self._resolving.run(name, everyone)
         else:
-            gathered = await ask(f"{name}/closing", everyone, tally=partial(new_tally, team))
-        outcome = await self._decide(name, gathered)
-        if gathered.timed_out and outcome.error and outcome.error.kind != "policy_failed":
-            error = Failure(kind="timed_out", message=f"the team's deadline passed; {outcome.error.message}")
-            outcome = outcome.model_copy(update={"status": "timed_out", "error": error})
-        return outcome.model_copy(update={"members": tuple(gathered.members)}), gathered.timed_out
+            gathered = await self._ask_members(f"{name}/closing", everyone, partial(new_tally, team))
+        members = gathered.members
+        if not (outcome := missing_required(team, members)):
+            outcome = await self._decide(name, gathered)
+            if gathered.timed_out and outcome.error and outcome.error.kind != "policy_failed":
+                error = Failure(kind="timed_out", message=f"the team's deadline passed; {outcome.error.message}")
+                outcome = outcome.model_copy(update={"status": "timed_out", "error": error})
+        stands = [
+            f"{attempt.name} gave no answer in {name.replace('round', 'round ')} ({why_absent(attempt)}), "
+            "so its earlier one stands"
+            for attempt, member in zip(gathered.attempts, members, strict=True)
+            if member.output and not attempt.output
+        ]
+        # A vote or a race gives one member's words, which programs compare, so nothing is written under them.
+        is_verbatim = outcome.status == "completed" and (callable(team.policy) or team.policy in ("first", "quorum"))
+        told = outcome.with_warnings if is_verbatim else outcome.with_notes
+        outcome = told(*absences(members), *stands).with_warnings(*silences(members))
+        return outcome.model_copy(update={"members": tuple(members)}), gathered
+
+    async def _ask_members(self, name: str, asked: Sequence[Seat], tally: Callable[[], Tally] = Everyone) -> Gathered:
+        """Each takes up its seat's work so far, and leaves the seat's last answer standing if it gives none."""
+        asked = [
+            replace(
+                seat,
+                assignment=seat.assignment.model_copy(update={"continues": self._latest[seat.name]}),
+                earlier=self._answers.get(seat.name),
+            )
+            if seat.name in self._latest
+            else seat
+            for seat in asked
+        ]
+        layered = self._team.order == "layered"
+        gathered = await gather(self._context, name, asked, until=self._members_deadline, layered=layered, tally=tally)
+        self._latest |= {seat.name: seat.assignment.id for seat in asked}
+        self._answers |= {member.name: member for member in gathered.members if member.output}
+        return gathered
+
+    async def _ask_role(self, role: str, id: str, **fields: Any) -> MemberResult:
+        index = self._headcount[role]
+        assignment = Assignment(id=id, role=role, index=index, task=self._task, may_delegate=False, **fields)
+        return await gather_one(self._context, role, assignment, until=self._deadline)
 
     def _seats(self, name: str, recap: str) -> list[Seat]:
         levels = {role: self._context.run.roles[role].level for role in self._headcount}
-        vote = OutputFormat(VOTE_SCHEMA, partial(read, Vote)) if self._team.weighted else None
+        vote: OutputFormat | None = VOTE_FORMAT if self._team.weighted else None
         recap = recap and f"The team's last round came to this. Improve on it.\n\n{recap}"
         part_of = "\n\n".join(filter(None, [f"Your task is one part of this larger one:\n\n{self._task}", recap]))
         return [
@@ -114,88 +172,60 @@ class _Rounds:
                     output=vote,
                     teammates=levels,
                 ),
+                member.required,
             )
             for member, index in seats(self._team)
         ]
 
     async def _decide(self, name: str, gathered: Gathered) -> TeamOutcome:
-        members, verdict = gathered.members, gathered.verdict
-        completed = [member for member in members if member.status == "completed"]
-        answers = [member for member in completed if member.output]
-        if not completed:
-            return no_answer([member for member in members if member.status != "cancelled"] or members)
-        if verdict:
-            return verdict
+        members, attempts = gathered.members, gathered.attempts
+        answers = [member for member in members if member.output]
+        if not any(member.status == "completed" for member in attempts):
+            return no_answer([member for member in attempts if member.status != "cancelled"] or attempts)
+        if gathered.verdict:
+            return gathered.verdict
         if not answers:
-            return answered("", *absences(members))  # a reply may have been nothing but tokens
+            return answered("")  # a reply may have been nothing but tokens
         if self._team.policy == "all":
             return _all(members)
-        outcome = await (self._best_of if self._team.policy == "best_of" else self._merge)(name, answers)
-        return _warned(outcome, *absences(members))
+        if self._team.policy == "first":  # only answers of earlier rounds are left
+            return answered(answers[0].output or "")
+        return await (self._best_of(name, answers) if self._team.policy == "best_of" else self._merge(name, members))
 
-    async def _merge(self, name: str, answers: Sequence[MemberResult]) -> TeamOutcome:
+    async def _merge(self, name: str, members: Sequence[MemberResult]) -> TeamOutcome:
         if not self._team.synthesizer:
-            return answered(joined(answers))
-        prompt = "Your colleagues have answered the task below. Merge their answers into one."
-        merged = await self._last_word(f"{name}.synthesizer", self._team.synthesizer, prompt, joined(answers))
+            return answered(joined(members))
+        merged = await self._ask_role(
+            self._team.synthesizer,
+            f"{name}.synthesizer",
+            prompt="Your colleagues have answered the task below. Merge their answers into one.",
+            context=disclosed(answered(joined(members), *absences(members))).output,
+        )
         if merged.output:
             return answered(merged.output)
         why = f"the answers are joined, not merged: the synthesizer gave no answer ({why_absent(merged)})"
-        return answered(joined(answers), why)
+        return answered(joined(members), why)
 
     async def _best_of(self, name: str, answers: Sequence[MemberResult]) -> TeamOutcome:
-        if callable(self._team.score):
-            try:
-                return answered(best_scored(answers, self._team.score).output or "")
-            except PolicyError as error:
-                return failed(error.kind, error.message)
-        candidates = list(dict.fromkeys(member.output or "" for member in answers))
-        if len(candidates) == 1 or not self._team.closer:
-            return answered(candidates[0])
-        schema = record(best={"type": "integer", "minimum": 1, "maximum": len(candidates)})
-        judged = await self._last_word(
-            f"{name}.judge",
-            self._team.closer,
-            'Choose the best of these answers to the task. Reply with only a JSON object: {"best": its number}.',
-            "\n\n".join(f"## Answer {number}\n\n{text}" for number, text in enumerate(candidates, 1)),
-            OutputFormat(schema, partial(_chosen, candidates)),
-        )
-        if judged.output:
-            return answered(_chosen(candidates, judged.output))
-        why = f"this is the answer of {answers[0].name}, unjudged: the judge gave no answer ({why_absent(judged)})"
-        return answered(candidates[0], why)
-
-    async def _last_word(
-        self, id: str, role: str, prompt: str, answers: str, output: OutputFormat | None = None
-    ) -> MemberResult:
-        assignment = Assignment(
-            id=id,
-            role=role,
-            index=self._headcount[role],
-            task=self._task,
-            prompt=prompt,
-            context=answers,
-            output=output,
-            may_delegate=False,
-        )
-        gathered = await gather(self._context, f"{id}/closing", [Seat(role, assignment)], until=self._deadline)
-        return gathered.members[0]
+        if not callable(self._team.score):
+            ask = partial(self._ask_role, str(self._team.closer))
+            return await Judging(self._context, ask, answers).run(f"{name}.judge")
+        try:
+            return answered(best_scored(answers, self._team.score).output or "")
+        except PolicyError as error:
+            return failed(error.kind, error.message)
 
 
 def _all(members: Sequence[MemberResult]) -> TeamOutcome:
     """Every answer. A suppression is a decision of the team's, so it alone does not fail the round."""
-    output, warnings = joined(members), absences(members)
     if all(member.status in ("completed", "suppressed") for member in members):
-        return answered(output, *warnings)
-    return _warned(failed("incomplete", warnings[0], output), *warnings)
+        return answered(joined(members))
+    return failed("incomplete", absences(members)[0])
 
 
-def _chosen(candidates: Sequence[str], reply: str) -> str:
-    best = read(_Choice, reply).best
-    if not 1 <= best <= len(candidates):
-        raise ValueError(f"best must be from 1 to {len(candidates)}, not {best}")
-    return candidates[best - 1]
-
-
-def _warned(outcome: TeamOutcome, *warnings: str) -> TeamOutcome:
-    return outcome.model_copy(update={"warnings": (*outcome.warnings, *warnings)})
+def _unfinished(outcome: TeamOutcome, last_answer: TeamOutcome | None) -> TeamOutcome:
+    """The outcome with all finished work as its output, since it is not whole."""
+    work = finished_work(outcome.members)
+    merged = (each.output for each in (outcome, last_answer) if each and each.output != joined(each.members))
+    parts = [*(text for text in merged if text and text not in work), work]
+    return outcome.model_copy(update={"output": "\n\n".join(filter(None, parts)) or None})

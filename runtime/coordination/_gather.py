@@ -6,23 +6,33 @@ as the fan-out closes, and a coordinator that replays reads them back instead of
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from runtime._values import Value
 from runtime.agents import Assignment, FinalStatus, Outcome
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
+from runtime.coordination._outcome import UNNEEDED, MemberResult, TeamOutcome, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally
 from runtime.durable import Children
 from runtime.model import Failure
 from runtime.subsumption import SubsumptionLayer
 
+AskRole = Callable[..., Awaitable[MemberResult]]
+"""Has one role work on a team's task. It takes the assignment's id, and its other fields by name."""
+
 
 @dataclass(frozen=True, slots=True)
 class Seat:
+    """No verdict is reached while one that is `required` works. Its `earlier` answer stands if it gives none."""
+
     name: str
     assignment: Assignment
+    required: bool = False
+    earlier: MemberResult | None = None
+
+    def standing(self, attempt: MemberResult) -> MemberResult:
+        return self.earlier if self.earlier and not attempt.output and attempt.status != "suppressed" else attempt
 
 
 class Closing(Value):
@@ -36,9 +46,13 @@ class Closing(Value):
 
 @dataclass(frozen=True, slots=True)
 class Gathered:
-    """`members` is in the order of the seats. `verdict` is the tally's, if it reached one."""
+    """In the order of the seats, `attempts` is what came of each this time, and `members` the answer that stands.
+
+    `verdict` is the tally's, if it reached one.
+    """
 
     members: list[MemberResult]
+    attempts: list[MemberResult]
     timed_out: bool
     verdict: TeamOutcome | None
 
@@ -57,11 +71,18 @@ async def gather(
     closing = await context.step(name, Closing, lambda: fan_out.run(until, layered))
     stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
     outcomes, ended = fan_out.ended | stopped, set(closing.ended)
-    members = [
+    attempts = [
         result_of(seat.name, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
         for n, seat in enumerate(seats)
     ]
-    return Gathered(members, closing.timed_out, closing.verdict)
+    members = [seats[n].standing(attempt) if n in ended else attempt for n, attempt in enumerate(attempts)]
+    return Gathered(members, attempts, closing.timed_out, closing.verdict)
+
+
+async def gather_one(
+    context: CoordinatorContext, name: str, assignment: Assignment, until: float | None
+) -> MemberResult:
+    return (await gather(context, f"{assignment.id}/closing", [Seat(name, assignment)], until=until)).members[0]
 
 
 class _FanOut:
@@ -70,6 +91,7 @@ class _FanOut:
         self._seats = seats
         self._new_tally = new_tally
         self._tally = new_tally()
+        self._required = {n for n, seat in enumerate(seats) if seat.required}
         self.ended: dict[int, Outcome] = {}
 
     async def run(self, until: float | None, layered: bool) -> Closing:
@@ -120,7 +142,7 @@ class _FanOut:
 
     def _closing(self, *, timed_out: bool = False) -> Closing:
         """Count again, from the suppressions as they stand now."""
-        suppressed = {n: why for n, outcome in self.ended.items() if (why := self._context.suppression_of(outcome.id))}
+        suppressed = {n: why for n in self.ended if (why := self._suppression_of(n))}
         self._tally = self._new_tally()
         try:
             verdict = self._verdict(self.ended)
@@ -130,9 +152,16 @@ class _FanOut:
 
     def _verdict(self, uncounted: Mapping[int, Outcome]) -> TeamOutcome | None:
         for n, outcome in uncounted.items():
-            if outcome.status == "completed" and not self._context.suppression_of(outcome.id):
-                self._tally.count(n, result_of(self._seats[n].name, outcome))
+            member = self._seats[n].standing(result_of(self._seats[n].name, outcome))
+            if member.status == "completed" and not self._suppression_of(n):
+                self._tally.count(n, member, is_earlier=member.id != outcome.id)
+        if not self._required <= self.ended.keys():
+            return None
         return self._tally.verdict(pending=len(self._seats) - len(self.ended))
+
+    def _suppression_of(self, n: int) -> str | None:
+        outcome, earlier = self.ended[n], self._seats[n].earlier
+        return self._context.suppression_of(earlier.id if earlier and not outcome.output else outcome.id)
 
 
 def result_of(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:
@@ -144,14 +173,17 @@ def result_of(name: str, outcome: Outcome, suppression: str | None = None) -> Me
         output=outcome.output,
         error=outcome.error,
         usage=outcome.usage,
+        partial=outcome.partial,
     )
     return without_answer(member, "suppressed", suppression) if suppression else member
 
 
 def without_answer(member: MemberResult, status: FinalStatus, why: str) -> MemberResult:
-    return member.model_copy(update={"status": status, "output": None, "error": Failure(kind=status, message=why)})
+    partial = None if status == "suppressed" else member.output or member.partial
+    error = Failure(kind=status, message=why)
+    return member.model_copy(update={"status": status, "output": None, "partial": partial, "error": error})
 
 
 def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
     """Even if it finished while it was being stopped, its answer had no part in the outcome."""
-    return without_answer(result_of(seat.name, outcome), "cancelled", "the outcome was settled without it")
+    return without_answer(result_of(seat.name, outcome), "cancelled", UNNEEDED)

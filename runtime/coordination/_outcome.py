@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Self
 
+from runtime import agents
 from runtime._values import Value
 from runtime.agents import FinalStatus
 from runtime.model import Failure, Usage
 
-_MAX_NAMED = 10
+_NOTE_CHARACTERS = 2_000
+UNNEEDED = "the outcome was settled without it"
 
 
 class MemberResult(Value):
-    """`name` is the role, or "role/index" where a role repeats. Only a completed member has an output."""
+    """`name` is the role, or "role/index" where a role repeats.
+
+    Only a completed member has an `output`. What there was of another's, with its subagents' results, is `partial`.
+    """
 
     id: str
     name: str
@@ -21,24 +27,37 @@ class MemberResult(Value):
     output: str | None = None
     error: Failure | None = None
     usage: Usage = Usage()
+    partial: str | None = None
 
 
 class TeamOutcome(Value):
-    """`members` are those of the round that `output` comes from. `warnings` say what the output lacks."""
+    """`members` are those of the round that `output` comes from.
+
+    `notes` say what the output lacks, and `disclosed` writes them under it. `warnings` are only listed.
+    """
 
     status: FinalStatus
     output: str | None = None
     error: Failure | None = None
     members: tuple[MemberResult, ...] = ()
+    notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
+    def with_notes(self, *notes: str) -> Self:
+        return self.model_copy(update={"notes": (*self.notes, *notes)})
 
-def answered(output: str, *warnings: str) -> TeamOutcome:
-    return TeamOutcome(status="completed", output=output, warnings=warnings)
+    def with_warnings(self, *warnings: str) -> Self:
+        return self.model_copy(update={"warnings": (*self.warnings, *warnings)})
+
+
+def answered(output: str, *notes: str) -> TeamOutcome:
+    return TeamOutcome(status="completed", output=output, notes=notes)
 
 
 def failed(kind: str, message: str, output: str | None = None) -> TeamOutcome:
-    return TeamOutcome(status="failed", output=output, error=Failure(kind=kind, message=message))
+    return TeamOutcome(
+        status="failed", output=output, error=Failure(kind=kind, message=clip(message, _NOTE_CHARACTERS))
+    )
 
 
 def no_answer(members: Sequence[MemberResult]) -> TeamOutcome:
@@ -54,27 +73,41 @@ def no_answer(members: Sequence[MemberResult]) -> TeamOutcome:
 def absences(members: Sequence[MemberResult]) -> list[str]:
     """A warning that names those who did not complete, if any did not."""
     absent = [member for member in members if member.status != "completed"]
-    if not absent:
-        return []
-    named = ", ".join(f"{member.name} ({why_absent(member)})" for member in absent[:_MAX_NAMED])
-    more = f" and {len(absent) - _MAX_NAMED} more" if len(absent) > _MAX_NAMED else ""
-    return [f"{len(absent)} of {len(members)} gave no answer: {named}{more}"]
+    named = ", ".join(f"{member.name} ({why_absent(member)})" for member in absent)
+    return [f"{len(absent)} of {len(members)} gave no answer: {named}"] if absent else []
+
+
+def silences(members: Sequence[MemberResult]) -> list[str]:
+    """A warning that names those who completed with nothing to say, as when a reply is nothing but tokens."""
+    silent = [member.name for member in members if member.status == "completed" and not member.output]
+    return [f"{len(silent)} of {len(members)} gave an empty answer: {', '.join(silent)}"] if silent else []
 
 
 def why_absent(member: MemberResult) -> str:
-    return f"failed: {member.error.kind}" if member.status == "failed" and member.error else member.status
+    is_unneeded = member.error is not None and member.error.message == UNNEEDED
+    return "not waited for" if is_unneeded else agents.why_absent(member.status, member.error)
 
 
 def joined(members: Iterable[MemberResult]) -> str:
     return "\n\n".join(f"## {member.name}\n\n{member.output}" for member in members if member.output)
 
 
+def finished_work(members: Iterable[MemberResult]) -> str:
+    """The answers, and what there was of the others."""
+    return "\n\n".join(
+        f"## {member.name}{'' if member.output else ', unfinished'}\n\n{text}"
+        for member in members
+        if (text := member.output or member.partial)
+    )
+
+
 def disclosed(outcome: TeamOutcome) -> TeamOutcome:
-    """The warnings go into the output too, so that whoever reads only that does not take a part for the whole."""
-    if outcome.output is None or not outcome.warnings:
-        return outcome
-    notes = "\n".join(f"Note: {warning}." for warning in outcome.warnings)
-    return outcome.model_copy(update={"output": f"{outcome.output}\n\n{notes}" if outcome.output else notes})
+    """The notes go into the output too, so that whoever reads only that does not take a part for the whole."""
+    output = outcome.output
+    if output is not None and outcome.notes:
+        notes = "\n".join(f"Note: {clip(note, _NOTE_CHARACTERS)}." for note in outcome.notes)
+        output = f"{output}\n\n{notes}" if output else notes
+    return outcome.model_copy(update={"output": output, "notes": (), "warnings": (*outcome.notes, *outcome.warnings)})
 
 
 def clip(text: str, limit: int) -> str:

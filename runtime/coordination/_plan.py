@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field
 from runtime._settings import suggest
 from runtime._values import Value
 from runtime.coordination._reports import Text
-from runtime.coordination._structured import Schema, Written, one_of, read, record, several, text
+from runtime.coordination._structured import Schema, Written, one_of, read, read_strictly, record, several, text
 
 
 class Step(Written):
@@ -25,9 +25,9 @@ class Plan(Value):
     steps: tuple[Step, ...]
 
 
-def read_plan(reply: str, roles: Collection[str], most: int) -> tuple[Step, ...]:
+def read_plan(reply: str, roles: Collection[str], most: int, *, strictly: bool = False) -> tuple[Step, ...]:
     """Raises ValueError in words for the model."""
-    steps = read(Plan, reply).steps
+    steps = (read_strictly if strictly else read)(Plan, reply).steps
     if not 1 <= len(steps) <= most:
         raise ValueError(f"a plan has from 1 to {most} steps, not {len(steps)}")
     ids = Counter(step.id for step in steps)

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from runtime.agents import Assignment, Outcome, OutputFormat, Role, delegates_of, folded
+from runtime.agents import Assignment, Outcome, OutputFormat, delegates_of, folded
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import Seat, gather, result_of
+from runtime.coordination._gather import gather_one, result_of
 from runtime.coordination._outcome import (
     MemberResult,
     TeamOutcome,
@@ -22,7 +22,9 @@ from runtime.coordination._outcome import (
     answered,
     disclosed,
     failed,
+    finished_work,
     joined,
+    silences,
     why_absent,
 )
 from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
@@ -52,15 +54,16 @@ def _listed_steps(context: CoordinatorContext, planner: str) -> list[dict[str, A
 
 
 class _Planning:
-    """One task, which may start `allowance` delegated agents. `ancestors` are the tasks that it is a part of."""
+    """One task, which may start `allowance` delegated agents. `ancestors` are the roles and tasks above it."""
 
     def __init__(
-        self, context: CoordinatorContext, planner: Assignment, allowance: int, ancestors: tuple[str, ...]
+        self, context: CoordinatorContext, planner: Assignment, allowance: int, ancestors: tuple[tuple[str, str], ...]
     ) -> None:
         self._context = context
         self._planner = planner
         self._allowance = allowance - planner.delegated  # its report counts as an agent wherever it does itself
-        self._lineage = (*ancestors, folded(planner.task))
+        self._lineage = (*ancestors, (planner.role, folded(planner.task)))
+        self._warnings: dict[str, list[str]] = {}  # of nested plans, by step
         self._results: dict[str, asyncio.Future[MemberResult]] = {}
 
     async def run(self) -> TeamOutcome:
@@ -68,13 +71,19 @@ class _Planning:
         if not _listed_steps(context, planner.id) and (without_plan := await self._write_plan()):
             return without_plan
         members = await self._carry_out(_listed_steps(context, planner.id))
-        return (await self._report(members)).model_copy(update={"members": tuple(members)})
+        outcome = await self._report(members)
+        if context.run.halted:
+            outcome = outcome.model_copy(update={"output": finished_work(members) or None})
+        nested = (f"in {each.name}, {warning}" for each in members for warning in self._warnings.get(each.name, ()))
+        return outcome.with_warnings(*silences(members), *nested).model_copy(update={"members": tuple(members)})
 
     async def _write_plan(self) -> TeamOutcome | None:
         """Record a plan, or else return how the task ended without one."""
         context, planner = self._context, self._planner
-        own = context.run.roles.get(planner.role, Role())  # a run that waited for the role may have been cancelled
-        roles = {name: role.description for name, role in delegates_of(own, context.run.roles).items()}
+        # A run that waited for the role may have been cancelled.
+        own, above = context.run.roles.get(planner.role), context.run.processes.get(planner.parent or "")
+        level = min((each.level for each in (own, above) if each), default=0)
+        roles = {name: role.description for name, role in delegates_of(planner.role, level, context.run.roles).items()}
         if begun := context.run.processes.get(planner.id):
             plans = bool(begun.assignment.prompt)
         else:
@@ -83,8 +92,8 @@ class _Planning:
             return _as_team(await self._ask(planner.role, planner))
         most = max(1, min(MAX_STEPS, self._allowance))
         read = partial(read_plan, roles=roles, most=most)
-        asked = {"prompt": plan_prompt(roles, most), "output": OutputFormat(plan_schema(roles, most), read)}
-        planned = await context.ask(planner.model_copy(update=asked))
+        output = OutputFormat(plan_schema(roles, most), partial(read, strictly=True))
+        planned = await context.ask(planner.model_copy(update={"prompt": plan_prompt(roles, most), "output": output}))
         if planned.output is None:
             return _as_team(planned)
         try:
@@ -105,7 +114,8 @@ class _Planning:
         if self._planner.depth + 1 >= self._context.run.limits.depth:
             return []
         roles, left = self._context.run.roles, self._allowance - len(steps)
-        able = [step for step in steps if roles[step.role].can_delegate and folded(step.task) not in self._lineage]
+        new = (step for step in steps if (step.role, folded(step.task)) not in self._lineage)
+        able = [step for step in new if roles[step.role].can_delegate]
         return able[: max(left, 0) // _FEWEST_TO_PLAN]
 
     async def _carry_out(self, listed: Sequence[dict[str, Any]]) -> list[MemberResult]:
@@ -123,11 +133,12 @@ class _Planning:
     async def _step(self, place: int, step: Step, share: int | None) -> MemberResult:
         inputs = [await self._context.wait_for(self._results[need]) for need in dict.fromkeys(step.needs)]
         name, planner = f"step {step.id} ({step.role})", self._planner
+        needed = f"The results of the steps that yours needs:\n\n{joined(inputs)}" if inputs else ""
         assignment = Assignment(
             id=f"{planner.id}.{place}",
             role=step.role,
             task=step.task,
-            context=f"The results of the steps that yours needs:\n\n{joined(inputs)}" if inputs else "",
+            context="\n\n".join(filter(None, [planner.context, needed])),
             parent=planner.id,
             depth=planner.depth + 1,
             delegated=True,
@@ -140,20 +151,22 @@ class _Planning:
         if share is None:
             return await self._ask(name, assignment)
         outcome = disclosed(await _Planning(self._context, assignment, share, self._lineage).run())
-        output = outcome.output if outcome.status == "completed" else None
+        self._warnings[name] = list(outcome.warnings)
         own = result_of(name, await self._context.ask(assignment))  # the agent that planned, which has ended
-        return own.model_copy(update={"status": outcome.status, "output": output, "error": outcome.error})
+        output, partial = (outcome.output, None) if outcome.status == "completed" else (None, outcome.output)
+        return own.model_copy(
+            update={"status": outcome.status, "output": output, "partial": partial, "error": outcome.error}
+        )
 
     async def _ask(self, name: str, assignment: Assignment) -> MemberResult:
-        gathered = await gather(self._context, f"{assignment.id}/closing", [Seat(name, assignment)], until=None)
-        return gathered.members[0]
+        return await gather_one(self._context, name, assignment, until=None)
 
     async def _report(self, members: Sequence[MemberResult]) -> TeamOutcome:
         results, planner = joined(members), self._planner
         if missing := absences(members):
             cause = next(f"{each.name}: {each.error.message}" for each in members if each.error)
-            outcome = failed("incomplete", f"the plan was not carried out in full; {cause}", results or None)
-            return outcome.model_copy(update={"warnings": tuple(missing)})
+            why = f"the plan was not carried out in full; {cause}"
+            return failed("incomplete", why, finished_work(members) or None).with_notes(*missing)
         if len(members) == 1:
             return answered(members[0].output or "")
         changes = {
@@ -170,4 +183,4 @@ class _Planning:
 
 
 def _as_team(outcome: Outcome | MemberResult) -> TeamOutcome:
-    return TeamOutcome(status=outcome.status, output=outcome.output, error=outcome.error)
+    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)

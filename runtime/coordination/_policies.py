@@ -6,15 +6,15 @@ import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
-from runtime.agents import folded
-from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed
-from runtime.coordination._structured import FRACTION, Confidence, Written, read, record, text
+from runtime.agents import OutputFormat, folded
+from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed, why_absent
+from runtime.coordination._structured import FRACTION, Confidence, Written, read, read_strictly, record, text
 from runtime.coordination._team import Team
 from runtime.errors import BeamtreeError
 
-VOTE_SCHEMA = record(answer=text(1000), confidence=FRACTION)
 VOTE_PROMPT = 'Reply with only a JSON object: {"answer": your short answer, "confidence": a number from 0 to 1}.'
 
 _ROUNDING = 1e-9  # 0.7 + 0.1 is a little under 0.8
@@ -25,9 +25,12 @@ class Vote(Written):
     confidence: Confidence = 0.8
 
 
+VOTE_FORMAT = OutputFormat(record(answer=text(1000), confidence=FRACTION), partial(read_strictly, Vote))
+
+
 class Tally(Protocol):
-    def count(self, seat: int, member: MemberResult) -> None:
-        """Take in a completed member."""
+    def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
+        """Take in a completed member. If `is_earlier`, it gave no answer in this round, and this one stands."""
 
     def verdict(self, pending: int) -> TeamOutcome | None:
         """The outcome, if the members still at work cannot change it."""
@@ -41,10 +44,20 @@ def new_tally(team: Team) -> Tally:
     return Quorum(team) if team.policy == "quorum" else Everyone()
 
 
+def missing_required(team: Team, members: Sequence[MemberResult]) -> TeamOutcome | None:
+    """The team's failure, if a required member has no answer."""
+    missing = [each for member, each in zip(team.roles, members, strict=True) if member.required and not each.output]
+    named = "; ".join(
+        f"{each.name} is required, and gave no answer ({each.error.message if each.error else why_absent(each)})"
+        for each in missing
+    )
+    return failed("incomplete", named) if missing else None
+
+
 class Everyone:
     """Waits for all."""
 
-    def count(self, seat: int, member: MemberResult) -> None:
+    def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
         pass
 
     def verdict(self, pending: int) -> None:
@@ -55,8 +68,8 @@ class First:
     def __init__(self) -> None:
         self._answer = ""
 
-    def count(self, seat: int, member: MemberResult) -> None:
-        if not self._answer.strip():
+    def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
+        if not (is_earlier or self._answer.strip()):
             self._answer = member.output or ""
 
     def verdict(self, pending: int) -> TeamOutcome | None:
@@ -77,22 +90,33 @@ class Quorum:
         self._agree = team.agree
         self._groups: dict[str, _VoteGroup] = {}
         self._leader = _VoteGroup("")
+        self._required = {seat for seat, member in enumerate(team.roles) if member.required}
+        self._required_votes: dict[str, _VoteGroup] = {}
 
-    def count(self, seat: int, member: MemberResult) -> None:
+    def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
         reply = member.output or ""
         vote = read(Vote, reply) if self._weighted else Vote(answer=reply, confidence=1)
         if vote.answer.strip():
             group = self._group_of(vote.answer)
             group.votes += vote.confidence
             self._leader = max(self._leader, group, key=lambda group: group.votes)
+            if seat in self._required:
+                self._required_votes[member.name] = group
 
     def verdict(self, pending: int) -> TeamOutcome | None:
-        votes = self._leader.votes
-        if votes + _ROUNDING >= self._needed:
-            return answered(self._leader.answer)
-        if votes + pending + _ROUNDING >= self._needed:
+        required = ", ".join(sorted(self._required_votes))
+        leader = next(iter(self._required_votes.values()), self._leader)
+        if len(self._required_votes) < len(self._required) or any(
+            x is not leader for x in self._required_votes.values()
+        ):
+            return failed("no_quorum", "a quorum must include every required member, and they do not all agree")
+        if leader.votes + _ROUNDING >= self._needed:
+            return answered(leader.answer)
+        if leader.votes + pending + _ROUNDING >= self._needed:
             return None
-        return failed("no_quorum", f"no answer can get {self._needed:g} votes; the most that one has is {votes:g}")
+        answer = f"the answer of {required}, which a quorum must include, cannot" if required else "no answer can"
+        most = "it has" if required else "the most that one has is"
+        return failed("no_quorum", f"{answer} get {self._needed:g} votes; {most} {leader.votes:g}")
 
     def _group_of(self, answer: str) -> _VoteGroup:
         if not callable(self._agree):
@@ -111,7 +135,7 @@ class Own:
         self._seats: list[int] = []
         self._answers: list[MemberResult] = []
 
-    def count(self, seat: int, member: MemberResult) -> None:
+    def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
         place = bisect(self._seats, seat)
         self._seats.insert(place, seat)
         self._answers.insert(place, member)

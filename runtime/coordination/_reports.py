@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Collection
 from datetime import datetime
+from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field, StringConstraints
 
-from runtime._settings import suggest
 from runtime._values import Value
-from runtime.coordination._structured import FRACTION, Confidence, Schema, Written, one_of, read, record, several, text
+from runtime.agents import Doubtful, check_keys
+from runtime.coordination._structured import (
+    FRACTION,
+    Confidence,
+    Schema,
+    Written,
+    object_in,
+    one_of,
+    read,
+    record,
+    several,
+    text,
+)
 
 Severity = Literal["low", "medium", "high"]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
@@ -59,15 +72,35 @@ LinkT = TypeVar("LinkT", DomainSynergy, DomainConflict)
 
 
 def read_findings(reply: str, name: str, team: Collection[str]) -> Findings:
-    """Raises ValueError in words for the model."""
+    """Of a reply that `check_findings` has passed."""
     return among(read(Findings, reply), name, team)
 
 
+def check_findings(reply: str, team: Collection[str]) -> None:
+    """Raises ValueError in words for the model."""
+    findings, given = read(Findings, reply), json.loads(object_in(reply))
+    signature = SpecialistReport.model_fields.keys() - Findings.model_fields.keys()
+    check_keys(findings, {"metadata": None} | {key: value for key, value in given.items() if key not in signature})
+    check_domains(findings, team)
+
+
+def check_domains(findings: Findings, team: Collection[str]) -> None:
+    """Raises Doubtful for a domain that is outside the team, but may be meant for one of its members."""
+    members = {member.casefold(): member for member in team}
+    domains = [link.domain for link in findings.conflicts_with_other_domains]
+    domains += (link.domain for link in findings.synergies_with_other_domains)
+    for domain in (each[:100] for each in domains if member_named(each, team) is None):
+        named = [member for member in members if member.partition("/")[0] in domain.casefold().split()]
+        if close := named or get_close_matches(domain.casefold(), members):
+            meant = " or ".join(repr(members[each]) for each in close[:3])
+            raise Doubtful(f"{domain!r} is not a specialist of this team; did you mean {meant}?")
+
+
 def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
-    """The findings of `name`, with each domain spelt as the team spells it. Raises ValueError for a stranger."""
+    """The findings of `name`, with each member's domain spelt as the team spells it. Other domains stay as they are."""
 
     def links(stated: tuple[LinkT, ...]) -> tuple[LinkT, ...]:
-        named = (link.model_copy(update={"domain": member_named(link.domain, team)}) for link in stated)
+        named = (link.model_copy(update={"domain": member_named(link.domain, team) or link.domain}) for link in stated)
         return tuple(link for link in named if link.domain != name)
 
     return findings.model_copy(
@@ -78,13 +111,10 @@ def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
     )
 
 
-def member_named(name: str, team: Collection[str]) -> str:
+def member_named(name: str, team: Collection[str]) -> str | None:
     if name in team:
         return name
-    for member in team:
-        if member.casefold() == name.strip().removeprefix("@").casefold():
-            return member
-    raise ValueError(f"{name[:100]!r} is not a specialist of this team; {suggest(name[:100], team)}")
+    return next((member for member in team if member.casefold() == name.strip().removeprefix("@").casefold()), None)
 
 
 def signed(findings: Findings, name: str, query: str, at: datetime) -> SpecialistReport:
@@ -94,13 +124,14 @@ def signed(findings: Findings, name: str, query: str, at: datetime) -> Specialis
 def findings_schema(others: Collection[str]) -> Schema:
     """Tighter than what is accepted: without bounds, a small model goes on until its output is cut off."""
     link = {"domain": one_of(others) if others else text(50), "description": text(200)}
-    most = min(len(others), 5)
     priority = {"type": "integer", "minimum": 1, "maximum": 10}
     return record(
         analysis=text(1000),
         recommendations=several(record(title=text(150), priority=priority), least=1, most=5),
-        synergies_with_other_domains=several(record(**link, strength=FRACTION), most=most),
-        conflicts_with_other_domains=several(record(**link, severity=one_of(get_args(Severity))), most=most),
+        synergies_with_other_domains=several(record(**link, strength=FRACTION), most=min(len(others), 5)),
+        conflicts_with_other_domains=several(
+            record(**link, severity=one_of(get_args(Severity))), most=min(len(others) + 2, MAX_ITEMS) if others else 0
+        ),
         confidence_level=FRACTION,
         requires_cross_consultation={"type": "boolean"},
     )

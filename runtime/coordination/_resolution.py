@@ -1,62 +1,138 @@
-"""Settling conflicts between specialists, and finding who should talk to whom."""
+"""Settling conflicts between recommendations, as argumentation theory's grounded semantics does.
+
+A conflict is an attack by the higher-ranked side, and a recommendation stands unless one that stands attacks it.
+Attacks only go down in rank, so one pass in order of rank decides all.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from runtime._values import Value
-from runtime.coordination._aggregate import Aggregate, Conflict, Ranked, Standing, keywords, ranked_of, top
-from runtime.coordination._reports import SpecialistReport
+from runtime.coordination._aggregate import Aggregate, Conflict, Ranked, Standing, top
+from runtime.coordination._matching import Dispute, Matching
 from runtime.coordination._team import Strategy
 
-STRONG_SYNERGY = 0.7
+Method = Literal["priority", "compromise", "sequence", "unopposed", "moot"]
 
 
 class Resolution(Value):
     """`winner` has the higher standing. `preferred` is its recommendation at stake, and `yielded` the other side's.
 
-    By "priority" that one is dropped; by "sequence" it comes afterwards; by "compromise" both stay.
+    By "priority" those in `affected` are overruled, and by "sequence" they come after `preferred`: they are the advice
+    that yielded, from whoever ranks below the winner. By "compromise" both stay. A conflict is "unopposed" if a side
+    has no advice at stake, and "moot" if a side's was overruled in another. If `guessed`, shared words chose
+    what is at stake.
     """
 
     conflict: Conflict
-    method: Literal["priority", "compromise", "sequence", "unopposed"]
+    method: Method
     winner: str
     loser: str
     preferred: Ranked | None
     yielded: Ranked | None
+    affected: tuple[Ranked, ...] = ()
+    guessed: bool = False
     decision: str
     rationale: str
 
 
-class Consultation(Value):
-    trigger_specialist: str
-    reason: str
-    recommended_consultants: tuple[str, ...]
+class Settlement:
+    """All the conflicts of a set of reports, settled.
 
+    Attributes:
+        resolutions: In the order of the matching's disputes.
+        overruled: Each recommendation that does not stand, with the highest-ranked one that overrules it.
+        final: The top few of those that stand.
+        warnings: Where the outcome rests on a guess or on a name, and the conflicts that it leaves open.
+    """
 
-def resolve(reports: Iterable[SpecialistReport], summary: Aggregate, strategy: Strategy) -> list[Resolution]:
-    by_name = {report.specialist_name: report for report in reports}
-    standings = {standing.name: standing for standing in summary.specialists}
-    shared = {frozenset(synergy.between): synergy for synergy in reversed(summary.synergies)}  # the strongest stays
+    def __init__(
+        self, recommendations: Mapping[str, Sequence[Ranked]], summary: Aggregate, matching: Matching, how: Strategy
+    ) -> None:
+        self.overruled: dict[Ranked, Ranked] = {}
+        self.warnings: list[str] = []
+        self._standings = {standing.name: standing for standing in summary.specialists}
+        self._rank = {name: rank for rank, name in enumerate(self._standings)}
+        self._synergies = {frozenset(each.between): each for each in reversed(summary.synergies)}  # the strongest
+        self._advice, self._strategy = matching.advice, how
+        self._urgency = {item: item.priority for name in self._standings for item in recommendations[name]}
+        self._givers: dict[str, list[Ranked]] = {}
+        for item in self._urgency:
+            self._givers.setdefault(self._advice(item), []).append(item)
 
-    def settle(conflict: Conflict) -> Resolution:
-        sides = sorted((standings[name] for name in conflict.between if name in standings), key=lambda s: s.order)
-        winner = sides[0].name
-        loser = next(name for name in conflict.between if name != winner)
-        preferred, yielded = _at_stake(by_name[winner], conflict), _at_stake(by_name.get(loser), conflict)
-        ours, theirs = _advice(winner, preferred), _advice(loser, yielded)
-        method: Literal["priority", "compromise", "sequence", "unopposed"]
-        if len(sides) == 1:
-            method, decision, rationale = "unopposed", f"Follow {ours}", f"{loser} gave no report"
-        elif strategy == "priority_based" or (strategy == "hybrid" and conflict.severity == "high"):
-            method, decision, rationale = "priority", f"Follow {ours}, not {theirs}", _why_ahead(*sides)
-        elif synergy := shared.get(frozenset(conflict.between)):
-            method, decision = "compromise", f"Combine {ours} with {theirs}"
+        in_order = sorted(enumerate(matching.disputes), key=lambda each: self._rank[self._sides(each[1])[0]])
+        affected = {number: self._attack(dispute) for number, dispute in in_order}
+        self.resolutions = [self._explain(dispute, affected[n]) for n, dispute in enumerate(matching.disputes)]
+        # The sort is stable, so a recommendation that was moved comes after the one that it yielded to.
+        standing = (item for item in self._urgency if item not in self.overruled)
+        self.final = top(sorted(standing, key=lambda item: -self._urgency[item]), self._advice)
+
+    def _sides(self, dispute: Dispute) -> list[str]:
+        """The winner, and the loser, who may have given no report."""
+        return sorted(dispute.conflict.between, key=lambda name: self._rank.get(name, len(self._rank)))
+
+    def _at_stake(self, dispute: Dispute) -> tuple[list[Ranked], list[Ranked]]:
+        """The winner's and the loser's, with those that stand first. No advice yields to one who gives it too."""
+        winner, loser = self._sides(dispute)
+        items = sorted(dispute.at_stake, key=self.overruled.__contains__)
+        contested = (x for x in items if all(each.specialist != winner for each in self._givers[self._advice(x)]))
+        return [item for item in items if item.specialist == winner], [x for x in contested if x.specialist == loser]
+
+    def _method(self, conflict: Conflict) -> Method:
+        if self._strategy == "priority_based" or (self._strategy == "hybrid" and conflict.severity == "high"):
+            return "priority"
+        return "compromise" if frozenset(conflict.between) in self._synergies else "sequence"
+
+    def _attack(self, dispute: Dispute) -> tuple[Ranked, ...]:
+        """All attacks on the winner have been made, so it is known whether its recommendation stands."""
+        (ours, theirs), method = self._at_stake(dispute), self._method(dispute.conflict)
+        if not ours or ours[0] in self.overruled or method == "compromise":
+            return ()
+        givers = dict.fromkeys(each for item in theirs for each in self._givers[self._advice(item)])
+        affected = tuple(each for each in givers if self._rank[each.specialist] > self._rank[ours[0].specialist])
+        for item in affected:
+            if method == "priority":
+                self.overruled.setdefault(item, ours[0])
+            else:
+                self._urgency[item] = min(self._urgency[item], self._urgency[ours[0]])
+        return affected
+
+    def _explain(self, dispute: Dispute, affected: tuple[Ranked, ...]) -> Resolution:
+        conflict, (winner, loser) = dispute.conflict, self._sides(dispute)
+        preferred, yielded = (next(iter(side), None) for side in self._at_stake(dispute))
+        stand = [_quoted(item) for item in (preferred, yielded) if item and item not in self.overruled]
+        decision, method = f"Follow {stand[0]}" if stand else "Nothing follows from it", self._method(conflict)
+        pair = f"{winner} and {loser}"
+        if not (preferred and yielded):
+            method, rationale = "unopposed", f"{loser if preferred else winner} has no advice at stake"
+            if loser not in self._standings:
+                rationale = f"{loser} gave no report"
+            self.warnings.append(f"the conflict of {pair} is not settled, since {rationale}: {conflict.description}")
+        elif preferred in self.overruled or (yielded in self.overruled and method != "priority"):
+            fallen = preferred if preferred in self.overruled else yielded
+            method, rationale = "moot", f"{_quoted(fallen)} is overruled by {_quoted(self.overruled[fallen])}"
+        elif method == "compromise":
+            synergy = self._synergies[frozenset(conflict.between)]
+            decision = f"Combine {_quoted(preferred)} with {_quoted(yielded)}"
             rationale = f"they share a synergy of strength {synergy.strength:g}: {synergy.description}"
         else:
-            method, decision = "sequence", f"First {ours}, then {theirs}"
-            rationale = f"they share no synergy, and {_why_ahead(*sides)}"
+            rationale = _why_ahead(self._standings[winner], self._standings[loser])
+            if self._standings[winner].order[:-1] == self._standings[loser].order[:-1]:
+                self.warnings.append(f"{rationale}; give one role a higher priority")
+            if method == "priority":
+                decision = f"Follow {_quoted(preferred)}, not {_quoted(yielded)}"
+                self._note_if_still_given(yielded, winner)
+            else:
+                decision = f"First {_quoted(preferred)}, then {_quoted(yielded)}"
+                rationale = f"they share no synergy, and {rationale}"
+        guessed = dispute.guessed and method != "unopposed" and self._method(conflict) != "compromise"
+        if guessed and preferred and yielded:
+            guess = f"{_quoted(preferred)} against {_quoted(yielded)}"
+            self.warnings.append(
+                f"shared words only guess at what {pair} differ on: {guess}; a team's arbiter can tell"
+            )
         return Resolution(
             conflict=conflict,
             method=method,
@@ -64,60 +140,21 @@ def resolve(reports: Iterable[SpecialistReport], summary: Aggregate, strategy: S
             loser=loser,
             preferred=preferred,
             yielded=yielded,
+            affected=() if method == "moot" else affected,
+            guessed=guessed,
             decision=decision,
             rationale=rationale,
         )
 
-    return [settle(conflict) for conflict in summary.conflicts]
+    def _note_if_still_given(self, yielded: Ranked, winner: str) -> None:
+        if given := next((each for each in self._givers[self._advice(yielded)] if each not in self.overruled), None):
+            self.warnings.append(
+                f"{winner} objects to {_quoted(given)}, which stands, since {given.specialist} ranks higher"
+            )
 
 
-def final_recommendations(
-    reports: Iterable[SpecialistReport], summary: Aggregate, resolutions: Sequence[Resolution]
-) -> tuple[Ranked, ...]:
-    """The top few once conflicts are settled: none that was overruled, and no loser's ahead of what it lost to."""
-    by_name = {report.specialist_name: report for report in reports}
-    overruled = {resolution.yielded for resolution in resolutions if resolution.method == "priority"}
-    defeats = [resolution for resolution in resolutions if resolution.method in ("priority", "sequence")]
-    urgency: dict[Ranked, int] = {}
-    for standing in summary.specialists:  # winners come before those they beat, and the sort below is stable
-        lost_to = (defeat.preferred for defeat in defeats if defeat.loser == standing.name)
-        ceiling = min((urgency[item] for item in lost_to if item), default=10)
-        urgency |= {item: min(item.priority, ceiling) for item in ranked_of(by_name[standing.name])}
-    return top(item for item in sorted(urgency, key=lambda item: -urgency[item]) if item not in overruled)
-
-
-def consultations(reports: Iterable[SpecialistReport], summary: Aggregate) -> list[Consultation]:
-    """One for each request, each conflict, and each synergy stronger than 0.7."""
-    asking = {report.specialist_name for report in reports if report.requires_cross_consultation}
-    return [
-        Consultation(trigger_specialist=name, reason=reason, recommended_consultants=others)
-        for name, reason, others in _triggers(asking, summary)
-    ]
-
-
-def _triggers(asking: set[str], summary: Aggregate) -> Iterator[tuple[str, str, tuple[str, ...]]]:
-    names = [standing.name for standing in summary.specialists]
-    for name in filter(asking.__contains__, names):
-        linked = {
-            end for link in (*summary.conflicts, *summary.synergies) if name in link.between for end in link.between
-        }
-        others = [other for other in names if other != name]
-        yield name, "asked for a consultation", tuple([other for other in others if other in linked] or others)
-    strong = [synergy for synergy in summary.synergies if synergy.strength > STRONG_SYNERGY]
-    for kind, links in (("conflict", summary.conflicts), ("strong synergy", strong)):
-        for link in links:
-            reporter = next(iter(link.descriptions))
-            yield reporter, f"{kind}: {link.description}", tuple(end for end in link.between if end != reporter)
-
-
-def _at_stake(report: SpecialistReport | None, conflict: Conflict) -> Ranked | None:
-    """The recommendation that shares the most words with the conflict, else the specialist's most urgent."""
-    words = keywords(conflict.description)
-    return max(ranked_of(report) if report else (), key=lambda item: len(keywords(item.title) & words), default=None)
-
-
-def _advice(name: str, item: Ranked | None) -> str:
-    return f'"{item.title}" ({name})' if item else f"the advice of {name}"
+def _quoted(item: Ranked) -> str:
+    return f'"{item.title}" ({item.specialist})'
 
 
 def _why_ahead(winner: Standing, loser: Standing) -> str:

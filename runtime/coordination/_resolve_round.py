@@ -1,18 +1,30 @@
-"""One round of the policy `resolve`: specialists report, perhaps consult each other, and conflicts are settled."""
+"""A round of the policy `resolve`: specialists report, perhaps consult each other, and conflicts are settled."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import partial
 
 from runtime.agents import OutputFormat
+from runtime.coordination import _arbiter as arbiter
 from runtime.coordination._analysis import PRODUCTS, ReportAnalysis
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import Gathered, Seat, without_answer
-from runtime.coordination._outcome import MemberResult, absences, answered, clip, why_absent
-from runtime.coordination._reports import Findings, findings_prompt, findings_schema, read_findings, signed
+from runtime.coordination._gather import AskRole, Gathered, Seat, without_answer
+from runtime.coordination._matching import Matching
+from runtime.coordination._outcome import MemberResult, answered, clip, why_absent
+from runtime.coordination._policies import missing_required
+from runtime.coordination._reports import (
+    Findings,
+    SpecialistReport,
+    check_findings,
+    findings_prompt,
+    findings_schema,
+    read_findings,
+    signed,
+)
 from runtime.coordination._team import Team
 
 MAX_PRECEDENTS = 50  # kept in a session
@@ -20,54 +32,78 @@ SHOWN_PRECEDENTS = 5
 _PRECEDENT_CHARACTERS = 600
 _PRECEDENTS = "kept/resolutions"
 
-Ask = Callable[[str, Sequence[Seat]], Awaitable[Gathered]]
+AskMembers = Callable[[str, Sequence[Seat]], Awaitable[Gathered]]
 
 
 class ResolveRound:
-    def __init__(self, team: Team, task: str, context: CoordinatorContext, name: str, at: datetime, ask: Ask) -> None:
+    """It lasts for all of a team's rounds, since an objection may be withdrawn in a later one."""
+
+    def __init__(
+        self, team: Team, task: str, context: CoordinatorContext, at: datetime, ask: AskMembers, arbiter: AskRole | None
+    ) -> None:
         self._team = team
         self._task = task
         self._context = context
-        self._name = name
         self._at = at
         self._ask = ask
+        self._arbiter = arbiter
         self._members: dict[str, MemberResult] = {}
-        self._warnings: list[str] = []
+        self._reports: dict[str, SpecialistReport] = {}  # every one so far, by its agent's id
 
-    async def run(self, everyone: Sequence[Seat]) -> Gathered:
+    async def run(self, name: str, everyone: Sequence[Seat]) -> Gathered:
         precedents = self._precedents()
         seats = [_as_specialist(seat, everyone, precedents) for seat in everyone]
-        gathered = await self._ask(f"{self._name}/closing", seats)
+        gathered = await self._ask(f"{name}/closing", seats)
         self._members = {member.name: member for member in gathered.members}
-        timed_out = gathered.timed_out
+        timed_out, notes = gathered.timed_out, []
         for number in range(1, self._team.consult + 1):
-            revising = [] if timed_out else await self._consultation(seats, f"consult{number}")
-            if not revising:
+            before = self._analysis()
+            if timed_out or not (revising := await self._consultation(before, seats, name, f"consult{number}")):
                 break
-            gathered = await self._ask(f"{self._name}.consult{number}/closing", revising)
-            await self._take_revisions(gathered.members, f"{self._name}.consult{number}/suppressed")
-            timed_out = gathered.timed_out
-        analysis, members = self._analysis(), list(self._members.values())
-        if not analysis.reports:
-            return Gathered(members, timed_out, verdict=None)
-        await analysis.record(self._context, self._name, *PRODUCTS)
-        await self._remember(analysis)
-        return Gathered(members, timed_out, answered(analysis.response, *absences(members), *self._warnings))
-
-    def _analysis(self) -> ReportAnalysis:
-        reports = [
-            signed(read_findings(member.output, name, self._members), name, self._task, self._at)
-            for name, member in self._members.items()
-            if member.output
+            revised = await self._ask(f"{name}.consult{number}/closing", revising)
+            notes += await self._take_revisions(revised, f"{name}.consult{number}/suppressed")
+            timed_out = revised.timed_out
+            if list(map(_position, self._analysis().reports)) == list(map(_position, before.reports)):
+                break
+        members = list(self._members.values())
+        attempts = [
+            member if attempt.output or member.status == "suppressed" else attempt
+            for attempt, member in zip(gathered.attempts, members, strict=True)
         ]
+        if not any(each.output for each in attempts) or missing_required(self._team, members):
+            return Gathered(members, attempts, timed_out, verdict=None)
+        analysis, unmatched = await self._arbitrated(f"{name}.arbiter")
+        await analysis.record(self._context, name, *PRODUCTS)
+        await self._remember(analysis)
+        verdict = answered(analysis.response, *notes).with_warnings(*unmatched, *analysis.warnings)
+        return Gathered(members, attempts, timed_out, verdict)
+
+    def _analysis(self, matching: Matching | None = None) -> ReportAnalysis:
+        answers = [member for member in self._members.values() if member.output]
+        for member in answers:
+            if member.id not in self._reports:
+                findings = read_findings(member.output or "", member.name, self._members)
+                self._reports[member.id] = signed(findings, member.name, self._task, self._at)
         roles = {name: self._context.run.roles[member.role] for name, member in self._members.items()}
         ranks = {name: (role.level, role.priority) for name, role in roles.items()}
-        return ReportAnalysis(reports, ranks, self._team.strategy)
+        reports = [self._reports[member.id] for member in answers]
+        return ReportAnalysis(reports, ranks, self._team.strategy, list(self._reports.values()), matching)
 
-    async def _consultation(self, seats: Sequence[Seat], stage: str) -> list[Seat]:
+    async def _arbitrated(self, id: str) -> tuple[ReportAnalysis, list[str]]:
+        """The analysis, and a warning if the team's arbiter had no part in it."""
+        by_words = self._analysis()
+        if not (self._arbiter and (asked := arbiter.Arbitration(by_words)).objections):
+            return by_words, []
+        said = await self._arbiter(
+            id, prompt=arbiter.PROMPT, context=asked.material, verbatim=True, output=asked.output
+        )
+        if said.output:
+            return self._analysis(asked.read(said.output)), []
+        return by_words, [f"conflicts were matched by words: the arbiter gave no answer ({why_absent(said)})"]
+
+    async def _consultation(self, analysis: ReportAnalysis, seats: Sequence[Seat], name: str, stage: str) -> list[Seat]:
         """A seat for each specialist who has someone to consult, with their reports in front of it."""
-        analysis = self._analysis()
-        await analysis.record(self._context, f"{self._name}.{stage}", "reports", "consultations")
+        await analysis.record(self._context, f"{name}.{stage}", "reports", "consultations")
         reports = {report.specialist_name: report for report in analysis.reports}
         reasons: dict[str, dict[str, list[str]]] = {}
         for consultation in analysis.consultations:
@@ -87,20 +123,22 @@ class ResolveRound:
 
         return [revising(seat) for seat in seats if seat.name in reasons]
 
-    async def _take_revisions(self, revisions: Iterable[MemberResult], note: str) -> None:
-        for revision in revisions:
-            earlier = self._members[revision.name]
-            if revision.status in ("completed", "suppressed"):
-                self._members[revision.name] = revision.model_copy(update={"usage": earlier.usage + revision.usage})
-            else:
-                self._warnings.append(f"{revision.name} did not revise its report ({why_absent(revision)})")
+    async def _take_revisions(self, revised: Gathered, step: str) -> list[str]:
+        """Returns a note for each that gave none."""
+        notes = []
+        for attempt, revision in zip(revised.attempts, revised.members, strict=True):
+            usage = self._members[revision.name].usage + attempt.usage
+            self._members[revision.name] = revision.model_copy(update={"usage": usage})
+            if revision.output and not attempt.output:
+                notes.append(f"{attempt.name} did not revise its report ({why_absent(attempt)})")
 
         def suppressed() -> dict[str, str]:  # a revision may have suppressed someone who was not consulted
             whys = {name: self._context.suppression_of(member.id) for name, member in self._members.items()}
             return {name: why for name, why in whys.items() if why}
 
-        for name, why in (await self._context.step(note, dict[str, str], suppressed)).items():
+        for name, why in (await self._context.step(step, dict[str, str], suppressed)).items():
             self._members[name] = without_answer(self._members[name], "suppressed", why)
+        return notes
 
     async def _remember(self, analysis: ReportAnalysis) -> None:
         """Keep the resolutions for later turns of the session, as [role, role, text]. A replay adds none twice."""
@@ -111,7 +149,7 @@ class ResolveRound:
                 clip(f"{each.conflict.description}: {each.decision}, since {each.rationale}", _PRECEDENT_CHARACTERS),
             ]
             for each in analysis.resolutions
-            if each.method != "unopposed"
+            if each.method not in ("unopposed", "moot")
         ]
         if new:
             kept = [each for each in self._precedents() if each not in new] + new
@@ -119,6 +157,12 @@ class ResolveRound:
 
     def _precedents(self) -> list[list[str]]:
         return list(json.loads(self._context.run.store.values.get(_PRECEDENTS, "[]")))
+
+
+def _position(report: SpecialistReport) -> tuple[object, ...]:
+    """All that bears on the outcome, in any order. Prose is left out, since a model never repeats it exactly."""
+    lists = report.recommendations, report.conflicts_with_other_domains, report.synergies_with_other_domains
+    return report.specialist_name, report.confidence_level, report.requires_cross_consultation, *map(set, lists)
 
 
 def _as_specialist(seat: Seat, everyone: Sequence[Seat], precedents: Sequence[Sequence[str]]) -> Seat:
@@ -132,7 +176,7 @@ def _as_specialist(seat: Seat, everyone: Sequence[Seat], precedents: Sequence[Se
     ]
     heading = "Earlier conflicts in this session, and how they were resolved:"
     material = ["\n".join([heading, *relevant[-SHOWN_PRECEDENTS:]])] if relevant else []
-    output = OutputFormat(findings_schema(others), partial(read_findings, name=seat.name, team=names))
+    output = OutputFormat(findings_schema(others), partial(check_findings, team=names))
     return _extended(seat, findings_prompt(seat.name, others), material, output=output)
 
 
@@ -140,7 +184,7 @@ def _extended(seat: Seat, prompt: str, material: Sequence[str], **changes: objec
     assignment = seat.assignment
     changes["prompt"] = "\n\n".join(filter(None, [assignment.prompt, prompt]))
     changes["context"] = "\n\n".join(filter(None, [assignment.context, *material]))
-    return Seat(seat.name, assignment.model_copy(update=changes))
+    return replace(seat, assignment=assignment.model_copy(update=changes))
 
 
 def _findings_json(report: Findings) -> str:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from runtime._values import Value
+from runtime.agents import check_keys
 
 Schema = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -46,7 +48,17 @@ def several(item: Schema, *, least: int = 0, most: int) -> Schema:
 
 def read(model: type[ModelT], reply: str) -> ModelT:
     """The object in a reply, which may be fenced or stand in prose. Raises ValueError."""
+    return model.model_validate_json(object_in(reply))
+
+
+def read_strictly(model: type[ModelT], reply: str) -> ModelT:
+    """As `read`, for a reply that can still be sent back: an unknown key in place of a known one is a fault."""
+    check_keys(value := read(model, reply), json.loads(object_in(reply)))
+    return value
+
+
+def object_in(reply: str) -> str:
     start, end = reply.find("{"), reply.rfind("}")
     if not 0 <= start < end:
         raise ValueError("the reply holds no JSON object")
-    return model.model_validate_json(reply[start : end + 1])
+    return reply[start : end + 1]

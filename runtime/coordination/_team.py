@@ -29,6 +29,7 @@ _POLICY_OF = {
     "weighted": "quorum",
     "strategy": "resolve",
     "consult": "resolve",
+    "arbiter": "resolve",
 }
 
 
@@ -65,12 +66,16 @@ Function = Annotated[str | Callable[..., Any], PlainValidator(_function), _AS_IM
 
 
 class Member(Settings):
-    """A seat in a team. `prompt` is added to its role's, `model` replaces its role's, and `subtask` is its task."""
+    """A seat in a team. `prompt` is added to its role's, `model` replaces its role's, and `subtask` is its task.
+
+    The policy waits for one that is `required`, and the run fails if it gives no answer. A quorum must include it.
+    """
 
     role: str
     prompt: str = ""
     model: Names = ()
     subtask: str = ""
+    required: bool = False
 
     @model_validator(mode="before")
     @classmethod
@@ -85,7 +90,7 @@ class Team(Settings):
         roles: The members. A role may repeat, and each gets the next index.
         policy: One of POLICIES, or `policy(answers, pending) -> str | None`, which is asked as each member ends.
         order: "layered" runs the highest layer first, so that a suppression saves the lower layers' calls.
-        deadline: For all rounds together. Members get four fifths of it when a judge or synthesizer follows them.
+        deadline: For all rounds together. Members get four fifths of it when another role follows them.
         rounds: From the second on, members see what the round before came to.
         synthesizer: The role that merges; without one, answers are joined.
         judge: The role that picks the best answer, unless `score(answer) -> float` does.
@@ -94,6 +99,7 @@ class Team(Settings):
         weighted: Members state a confidence from 0 to 1, and that is what their vote counts for.
         strategy: How conflicts between specialists are resolved.
         consult: The most rounds in which specialists see each other's reports and revise their own.
+        arbiter: The role that says which recommendations each conflict is about; without one, words are matched.
     """
 
     roles: Annotated[tuple[Member, ...], BeforeValidator(one_or_many)]
@@ -109,6 +115,7 @@ class Team(Settings):
     weighted: bool = False
     strategy: Annotated[Strategy, BeforeValidator(lambda v: _one_of(v, get_args(Strategy), "strategy"))] = "hybrid"
     consult: int = Field(default=0, ge=0, le=5)
+    arbiter: str | None = None
 
     @model_validator(mode="after")
     def _is_coherent(self) -> Self:
@@ -132,10 +139,10 @@ class Team(Settings):
 
     @property
     def closer(self) -> str | None:
-        """The role that has the last word, if one does: the judge or the synthesizer."""
+        """The role that follows the members, if one does: the judge, the synthesizer or the arbiter."""
         if self.policy == "best_of" and not self.score:
             return self.judge or DEFAULT_JUDGE
-        return self.synthesizer
+        return self.synthesizer or self.arbiter
 
     def check(self, roles: Collection[str], search_path: SearchPath = None) -> None:
         """Raise UsageError if the team names a role that is not in `roles`, or a function that cannot be imported."""

@@ -8,8 +8,10 @@ from __future__ import annotations
 from datetime import UTC, datetime
 from typing import Any, cast
 
-from runtime.agents import AgentToolContext
+from runtime._settings import suggest
+from runtime.agents import AgentToolContext, Doubtful
 from runtime.coordination._analysis import PRODUCTS, Product, ReportAnalysis
+from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._reports import (
     DomainConflict,
     DomainSynergy,
@@ -17,11 +19,12 @@ from runtime.coordination._reports import (
     Recommendation,
     SpecialistReport,
     among,
+    check_domains,
     member_named,
     signed,
 )
 from runtime.coordination._team import Strategy
-from runtime.tools import tool
+from runtime.tools import ToolResult, tool
 
 
 @tool(idempotent=True)
@@ -35,7 +38,7 @@ async def format_specialist_message(
     confidence_level: float = 0.8,
     requires_cross_consultation: bool = False,
     metadata: dict[str, Any] | None = None,
-) -> str:
+) -> str | ToolResult:
     """File one specialist's report, in place of any earlier one. File them all before the other steps.
 
     Args:
@@ -43,7 +46,8 @@ async def format_specialist_message(
         confidence_level: From 0 to 1.
     """
     team = _team(context)
-    name = member_named(specialist_name, team)
+    if (name := member_named(specialist_name, team)) is None:
+        raise ValueError(f"{specialist_name[:100]!r} is not a specialist here; {suggest(specialist_name[:100], team)}")
     findings = Findings(
         analysis=analysis,
         recommendations=recommendations,
@@ -55,7 +59,13 @@ async def format_specialist_message(
     )
     task, now = context.caller.process.assignment.task, datetime.fromtimestamp(context.caller.now(), UTC)
     report = signed(among(findings, name, team), name, task, now)
+    if earlier := context.caller.recorded(_note(context, f"report/{name}"), SpecialistReport):
+        await context.caller.record(_note(context, "earlier"), [*_earlier(context), earlier])
     await context.caller.record(_note(context, f"report/{name}"), report)
+    try:
+        check_domains(findings, team)
+    except Doubtful as doubt:
+        return ToolResult(f"It is filed, but {doubt} If so, file it again.", is_error=True)
     return report.model_dump_json(exclude={"user_query"})
 
 
@@ -86,25 +96,44 @@ async def detect_cross_consultation(context: AgentToolContext) -> str:
 @tool(idempotent=True)
 async def generate_unified_response(context: AgentToolContext) -> str:
     """Write one Markdown response from the filed reports, with their conflicts resolved."""
-    analysis = _analysis(context)
-    await analysis.record(context.caller, context.caller.process.id, *PRODUCTS)
-    return analysis.response
+    return (await _take_steps(context, *PRODUCTS)).response
+
+
+def warnings_of_steps(context: CoordinatorContext) -> list[str]:
+    """Those of each lead's latest step."""
+    return [each for id in context.run.processes for each in context.recorded(f"{id}/warnings", list[str]) or ()]
 
 
 async def _step(context: AgentToolContext, product: Product) -> str:
-    analysis = _analysis(context)
-    await analysis.record(context.caller, context.caller.process.id, product)
-    return analysis.json(product)
+    return (await _take_steps(context, product)).json(product)
+
+
+async def _take_steps(context: AgentToolContext, *products: Product) -> ReportAnalysis:
+    analysis, lead = _analysis(context), context.caller.process
+    await analysis.record(context.caller, lead.id, *products)
+    absent = analysis.aggregate.absent
+    warnings = [f"{lead.name} filed no report of {', '.join(absent)}"] if absent else []
+    if context.caller.recorded(_note(context, "resolutions"), list) is not None:
+        warnings += analysis.warnings if "response" in products else analysis.settlement.warnings
+    await context.caller.record(_note(context, "warnings"), warnings)
+    return analysis
 
 
 def _analysis(context: AgentToolContext) -> ReportAnalysis:
+    """A report is expected from each role that the lead has asked, or that is listed in its `delegates`."""
     caller, roles = context.caller, context.caller.run.roles
     reports = {name: caller.recorded(_note(context, f"report/{name}"), SpecialistReport) for name in _team(context)}
     if not (filed := {name: report for name, report in reports.items() if report}):
         raise ValueError("no report has been filed; call format_specialist_message for each specialist first")
-    ranks = {name: (roles[name].level, roles[name].priority) for name in filed}
+    expected = {*filed, *(child.key.role for child in caller.process.children), *(caller.process.role.delegates or ())}
+    ranks = {name: (roles[name].level, roles[name].priority) for name in expected if name in roles}
     strategy = cast("Strategy", caller.recorded(_note(context, "strategy"), str) or "hybrid")
-    return ReportAnalysis(filed.values(), ranks, strategy)
+    return ReportAnalysis(filed.values(), ranks, strategy, _earlier(context))
+
+
+def _earlier(context: AgentToolContext) -> list[SpecialistReport]:
+    """The reports that others were filed in place of."""
+    return context.caller.recorded(_note(context, "earlier"), list[SpecialistReport]) or []
 
 
 def _team(context: AgentToolContext) -> tuple[str, ...]:

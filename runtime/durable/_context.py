@@ -164,16 +164,20 @@ class Context(Generic[P]):
         while id not in state.answers:
             for check in checks:
                 check()
-            self._asking[id] = woken = asyncio.get_running_loop().create_future()
-            try:
-                with self.waiting("waiting", what, state.questions[id]):
-                    await self.wait_for(woken)
-            finally:
-                del self._asking[id]
+            with self.waiting("waiting", what, state.questions[id]):
+                await self.wait_until_woken(id)
         return state.answers[id]
 
-    def wake(self, question: str | None = None) -> None:
-        for woken in self._asking.values() if question is None else filter(None, [self._asking.get(question)]):
+    async def wait_until_woken(self, id: str) -> None:
+        """Until a `wake` of that id, or of all. A replay must find the same wait, as in `wait_for`."""
+        self._asking[id] = woken = asyncio.get_running_loop().create_future()
+        try:
+            await self.wait_for(woken)
+        finally:
+            del self._asking[id]
+
+    def wake(self, id: str | None = None) -> None:
+        for woken in self._asking.values() if id is None else filter(None, [self._asking.get(id)]):
             _resolve(woken)
 
     async def wait_for(self, future: asyncio.Future[T], until: float | None = None) -> T:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol, Self
 
@@ -47,7 +47,7 @@ class Owner(Protocol):
 class Activity(Protocol):
     """What the present incarnation of a process is doing."""
 
-    def wake(self, question: str | None = None) -> None: ...
+    def wake(self, id: str | None = None) -> None: ...
     def wakes_at(self) -> float | None: ...
     def describe(self) -> Mapping[str, object]: ...
 
@@ -58,11 +58,14 @@ class Process:
     Attributes:
         actor: Its latest incarnation, which may be dead and about to be restarted.
         awaited: The children that it waits for. One that nobody waits for any more is cancelled with its parent.
+        blocked_by: Processes that it waits for, and that are not its children.
         arriving: Its actor has a message in hand that is not yet an entry.
         interrupted: It was read back from the journal, and has begun no work since.
         ended: Its final status, or "parked". From then on it writes nothing.
         closed: That end is durable, and its actor has left the registry.
     """
+
+    blocked_by: Sequence[Process] = ()
 
     def __init__(self, run: Owner, store: Store, id: str, key: Key, state: State, parent: Self | None) -> None:
         self.run = run
@@ -165,7 +168,8 @@ class Process:
         stack: list[Process] = [self]
         seen = set(stack)
         while stack:
-            stack += (onward := stack.pop().awaited.keys() - seen)
+            process = stack.pop()
+            stack += (onward := {*process.awaited, *process.blocked_by} - seen)
             seen |= onward
         return other in seen
 

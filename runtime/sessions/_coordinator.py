@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 
 from actors.lowlevel import log
 from runtime._values import Failure
-from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing
+from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing, warnings_of
 from runtime.calls import SPENT, day_prefix
-from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
+from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan, warnings_of_steps
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Write
@@ -46,14 +46,11 @@ class RunCoordinator(Coordinator):
                 session=run.session,
                 status=status,
                 output=(outcome.output or "") if whole else None,
-                partial=None if whole else outcome.output,
+                partial=None if whole else outcome.output or _finished_work(run),
                 error=error,
                 usage=run.usage,
                 members=outcome.members,
-                warnings=(
-                    *outcome.warnings,
-                    *(each for agent in run.processes.values() for each in agent.history.warnings),
-                ),
+                warnings=tuple(dict.fromkeys(_warnings(context, run, outcome))),
             )
         )
         took = max(context.now() - run.accepted_at, 0.0)
@@ -104,8 +101,21 @@ async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
         run.output = request.output_format(run.settings.search_path)
     await context.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
     outcome = run.processes[ROOT].visible_outcome()
-    output, warnings = outcome.output or outcome.partial, (outcome.warning,) if outcome.warning else ()
-    return TeamOutcome(status=outcome.status, output=output, error=outcome.error, warnings=warnings)
+    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)
+
+
+def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -> Iterator[str]:
+    yield from outcome.warnings
+    yield from warnings_of_steps(context)
+    for agent in run.processes.values():
+        yield from warnings_of(agent)
+    if (asked := run.request.depth) is not None and asked > run.limits.depth:
+        yield f"a depth of {asked} was asked for, and the run kept to {run.limits.depth}; raise limits.depth"
+
+
+def _finished_work(run: TaskRun) -> str | None:
+    """For a run whose program gave no account of it."""
+    return "\n\n".join(filter(None, (x.finished_work() for x in run.processes.values() if x.parent is None))) or None
 
 
 def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:

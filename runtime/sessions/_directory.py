@@ -107,9 +107,9 @@ class TaskDirectory(Directory[TaskRun]):
             self.adopt(waiter.run, session)
 
     def _tell_suppressed(self, store: SessionStore, target: str) -> None:
-        """An agent that waits for a person ends when it is suppressed, in memory or not."""
+        """An agent that waits, for a person or for its suppressor, looks again, in memory or not."""
         for run in self.session(store.session).runs.values():
-            for agent in dict.fromkeys(run.questions.values()):
+            for agent in run.open:
                 if agent.activity:
                     agent.activity.wake()
         if store.parked:

@@ -113,6 +113,11 @@ class Suppressions:
         held = self._covering(agent_ids) if self._ledger else None
         return held.info() if held else None
 
+    def origins(self, agent_ids: Iterable[str]) -> list[str]:
+        """The tasks in which the suppressions of these agents were made. An operator's origin is empty."""
+        targets = {target for agent in agent_ids for target in (agent, split_target(agent)[0])}
+        return list(dict.fromkeys(act.origin for act in self._ledger.all() if act.target in targets))
+
     def standing(self) -> list[dict[str, object]]:
         """Every suppression in force, for an operator to read."""
         return [{"target": act.target, **act.info()} for act in self._ledger.all()]

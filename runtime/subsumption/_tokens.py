@@ -15,6 +15,8 @@ _TOKEN = re.compile(
 )
 # Far looser than _TOKEN: whatever a model could tidy up into a token.
 _QUOTED = re.compile(r"\[ ?\[ ?(?P<verb>suppress|release) ?: ?@? ?(?P<target>[\w.-]++(?: ?/ ?\d++)?)")
+_ATTEMPT = re.compile(r"\[\[\s*+(?:suppress|release)\b[\s:@]*+(?P<target>[\w./-]{0,100})", re.IGNORECASE)
+_MOST_TOLD = 10
 _FENCE = re.compile(r"(?<!`)`{3,}+|^[ \t>]*+~{3,}+", re.MULTILINE)
 _ESCAPE = re.compile(r"\\++(?:u(?P<code>[0-9a-fA-F]{4})|(?P<space>[nrt]))?|&#?\w{1,8};")
 _INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]+")
@@ -44,6 +46,16 @@ def take_tokens(text: str) -> tuple[str, list[Token]]:
 
     rest = "".join(part if fenced else _TOKEN.sub(take, part) for part, fenced in _split_at_fences(text))
     return (rest.strip() if tokens else text), tokens
+
+
+def why_ignored(text: str, *, whole: bool) -> list[str]:
+    """The target of each token that is left in a reply, with the reason. A `whole` one has had its tokens taken."""
+    reasons: dict[str, None] = {}
+    for part, fenced in _split_at_fences(text):
+        why = "it stands inside a code fence" if fenced else "it is not of the form [[SUPPRESS:@role:reason]]"
+        for match in _ATTEMPT.finditer(part):
+            reasons[f"@{match['target']}: {why if whole else 'the reply was not whole'}"] = None
+    return list(reasons)[:_MOST_TOLD]
 
 
 class Quoted:

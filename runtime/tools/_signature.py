@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +19,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
+from runtime._near_misses import misnamed_keys
 from runtime.errors import UsageError
 from runtime.tools._context import ToolContext
 from runtime.tools._overencoded import decode_strings
@@ -69,6 +71,8 @@ class Signature:
             raise InvalidArguments(explain(error)) from None
         if reserved := self._reserved.intersection(values.model_extra or ()):
             raise InvalidArguments(f"{', '.join(sorted(reserved))}: no such parameter")
+        if text.count("{") > 1 and (fault := next(misnamed_keys(values, json.loads(text)), None)):
+            raise InvalidArguments(fault[:_MAX_PROBLEM_CHARS])
         return values
 
     def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> functools.partial[Any]:

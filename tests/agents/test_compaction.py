@@ -1,7 +1,9 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from runtime import ProviderSettings, Role, Runtime, Team
-from runtime.agents._compaction import clipped
+from runtime.agents._condensing import split
 from runtime.agents._conversation import Conversation, Turn
 from runtime.model import Message, Reply, Usage
 from runtime.providers import estimate_tokens
@@ -70,9 +72,16 @@ async def test_attempts_are_bounded_when_nothing_helps():
     assert len(model.requests) == 6
 
 
-def test_clipping_takes_from_the_longest_parts_only():
-    assert clipped(["short", "a" * 100 + "z" * 100], 25) == "short\n" + "a" * 10 + " [...] " + "z" * 10
-    assert clipped(["ab", "cdef"], 6) == "ab\ncdef"
+@given(st.lists(st.sampled_from(["a", "word", " ", "\n", "\n\n", "\n\n## "])).map("".join), st.integers(1, 40))
+def test_pieces_make_up_the_whole_text_and_each_fits(text, size):
+    pieces = list(split(text, size))
+    assert "".join(pieces) == text
+    assert max(map(len, pieces)) <= size
+    assert all(2 * len(piece) > size for piece in pieces[:-1])
+
+
+def test_a_piece_ends_where_a_result_does():
+    assert list(split("## a\n\none two\n\n## b\n\nthree", 22)) == ["## a\n\none two", "\n\n## b\n\nthree"]
 
 
 def forgetful(summary):
@@ -153,3 +162,17 @@ async def test_messages_that_fill_the_window_by_themselves_are_summarised_in_the
     heading, summary, *said = after_task.split("\n\n")
     assert (heading, summary) == ("A summary of the messages that followed the task:", "OF MESSAGES")
     assert said == messages[-len(said) :]
+
+
+async def test_after_a_compaction_open_todos_are_shown_again_and_reading_again_is_progress():
+    async def page(number: int):
+        return f"page {number} " + "text " * (1500 if number == 9 else 10)
+
+    todos = [{"content": "look", "status": "completed"}, "write it up"]
+    pages = [tool_call("page", number=number) for number in range(10)]
+    script = iter([tool_call("write_todos", todos=todos), *pages, *pages[:9], "done"])
+    model = ScriptedModel(lambda request: "SUM" if request.system.startswith("Summarise") else next(script))
+    provider = ProviderSettings(wire=model, models={"m": {"context_window": 5000}})
+    async with Runtime(model="p/m", providers={"p": provider}, roles={"coordinator": Role(tools=[page])}) as rt:
+        assert await rt.ask("coordinator", "t") == "done"
+    assert model.requests[-1].messages[0].text.endswith("things to do:\n2. [pending] write it up")

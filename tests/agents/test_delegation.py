@@ -310,3 +310,22 @@ async def test_saying_only_that_no_delegation_is_needed_is_no_answer():
     model = ScriptedModel(['```json\n{"needs_delegation": false, "subtasks": []}\n```', "Four."])
     async with Runtime(model=model) as rt:
         assert await rt.ask("coordinator", "What is 2 + 2?") == "Four."
+
+
+async def test_the_coordinator_may_hand_its_very_task_to_the_planner_which_then_has_its_level():
+    def respond(request):
+        if results := results_in(request):
+            return results[0]
+        return "[[SUPPRESS:@coordinator:mine]] planned" if "planner." in request.system else delegate("root", "planner")
+
+    async with Runtime(model=(model := ScriptedModel(respond))) as rt:
+        result = await rt.run("root", role="coordinator")
+    assert result.output == "planned"
+    assert "planner/0 (TACTICAL) cannot suppress coordinator" in result.warnings[0]
+    assert "planner" not in model.requests[1].tools[0].parameters["properties"]["subagent_type"]["enum"]
+
+
+@pytest.mark.parametrize("planner", [Role(level=30), Role(tools=["os:getpid"])])
+async def test_a_planner_that_was_given_more_authority_is_not_the_coordinators_to_start(planner):
+    async with Runtime(model=scripted(root=delegate("x", "planner")), roles={"planner": planner}) as rt:
+        assert "you cannot delegate to 'planner'" in await rt.ask("coordinator", "root")

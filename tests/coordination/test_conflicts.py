@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from runtime.coordination._analysis import PRODUCTS, ReportAnalysis
 from runtime.coordination._reports import read_findings, signed
-from runtime.coordination._resolution import final_recommendations
 
 RANKS = {"career": (5, 4), "finance": (5, 3), "wellness": (5, 2)}
 
@@ -30,7 +29,7 @@ def confer(*reports, ranks=RANKS, strategy="hybrid"):
 
 
 def final(conference):
-    ranked = final_recommendations(conference.reports, conference.aggregate, conference.resolutions)
+    ranked = conference.settlement.final
     return [item.title for item in ranked]
 
 
@@ -65,7 +64,6 @@ def test_confidence_is_clamped(given, kept):
     [
         ({"advice": {"x": 11}}, "less than or equal to 10"),
         ({"conflicts": [("finance", "x", "grave")]}, "'low', 'medium' or 'high'"),
-        ({"conflicts": [("finanse", "x", "low")]}, "did you mean 'finance'"),
         ({"synergies": [("finance", "x", 2)]}, "less than or equal to 1"),
         ({"analysis": " "}, "at least 1 character"),
         ({"confidence_level": float("nan")}, "finite"),
@@ -105,9 +103,12 @@ def test_each_subject_between_a_pair_is_its_own_conflict():
     ],
 )
 def test_priority_goes_by_layer_then_priority_then_confidence(career, wellness, confidence, winner, because):
-    reports = report("career"), report("wellness", conflicts=[("career", "x", "low")], confidence_level=confidence)
+    objection = report("wellness", {"Stay": 5}, conflicts=[("career", "x", "low")], confidence_level=confidence)
+    reports = report("career", {"Go": 5}), objection
     ranks = {"career": career, "wellness": wellness}
-    [resolution] = confer(*reports, ranks=ranks, strategy="priority_based").resolutions
+    analysis = confer(*reports, ranks=ranks, strategy="priority_based")
+    [resolution] = analysis.resolutions
+    assert ["names decide" in warning for warning in analysis.warnings] == [True] * (because == "names decide")
     assert resolution.winner == winner
     assert because in resolution.rationale
 
@@ -130,15 +131,75 @@ def test_each_strategy_picks_its_method(strategy, severity, shared, method):
     assert ("remote days" in resolution.rationale) == (method == "compromise")
 
 
-def test_the_losers_recommendation_does_not_come_back_at_the_top():
+def test_only_the_recommendation_at_stake_is_dropped_or_moved():
     assert dispute().aggregate.top_recommendations[0].title == "Decline"
-    assert final(dispute("high")) == ["Take it", "Sleep", "Find a mentor"]
-    assert final(dispute("low")) == ["Take it", "Decline", "Sleep", "Find a mentor"]
+    assert final(dispute("high")) == ["Sleep", "Take it", "Find a mentor"]
+    assert final(dispute("low")) == ["Sleep", "Take it", "Decline", "Find a mentor"]
 
 
-def test_the_recommendation_that_the_conflict_is_about_is_the_one_dropped():
+def test_words_choose_the_recommendation_at_stake_and_that_is_disclosed_as_a_guess():
     wellness = report("wellness", {"Sleep": 9, "Refuse to travel": 5}, conflicts=[("career", "Travel", "high")])
-    assert final(confer(report("career", {"Take it": 6}), wellness)) == ["Take it", "Sleep"]
+    analysis = confer(report("career", {"Take it": 6}), wellness)
+    assert final(analysis) == ["Sleep", "Take it"]
+    [warning] = analysis.warnings
+    assert 'only guess at what career and wellness differ on: "Take it" (career) against "Refuse to travel"' in warning
+    assert "Settled on a guess at what is at stake: 1." in analysis.response
+
+
+def test_overruled_advice_falls_for_all_of_lower_rank_and_stands_for_one_of_higher():
+    finance = report("finance", {"Stay": 5}, conflicts=[("wellness", "x", "high")])
+    go = {name: report(name, {"GO!" if name == "career" else "Go": 9}) for name in ("career", "wellness")}
+    below = confer(finance, *go.values(), ranks=RANKS | {"career": (5, 0)})
+    assert (final(below), below.warnings) == (["Stay"], [])
+    assert "## Overruled\n\n- Go (wellness), by Stay (finance)\n- GO! (career), by Stay (finance)\n" in below.response
+    above = confer(finance, *go.values())
+    assert final(above) == ["GO!", "Stay"]
+    assert above.warnings == ['finance objects to "GO!" (career), which stands, since career ranks higher']
+
+
+@pytest.mark.parametrize("severity", ["high", "low"])
+def test_overruled_advice_overrules_nothing_and_is_in_no_decision(severity):
+    finance = report("finance", {"Save": 1}, conflicts=[("career", "x", "high"), ("wellness", "y", severity)])
+    analysis = confer(report("career", {"Spend": 2}), finance, report("wellness", {"Travel": 9}))
+    assert final(analysis) == ["Travel", "Spend"]
+    assert (analysis.resolutions[1].method, analysis.resolutions[1].decision) == ("moot", 'Follow "Travel" (wellness)')
+
+
+def test_a_side_with_no_advice_overrules_nothing_and_its_objection_is_told():
+    analysis = confer(report("career", conflicts=[("wellness", "too risky", "high")]), report("wellness", {"Rest": 5}))
+    assert final(analysis) == ["Rest"]
+    assert analysis.warnings == [
+        "the conflict of career and wellness is not settled, since career has no advice at stake: too risky"
+    ]
+
+
+def test_advice_that_both_sides_give_is_not_at_stake():
+    wellness = report("wellness", {"Negotiate": 9, "Decline": 2}, conflicts=[("career", "how to negotiate", "high")])
+    assert final(confer(report("career", {"Negotiate": 8, "Accept": 3}), wellness)) == ["Negotiate", "Accept"]
+
+
+def test_two_objections_that_point_to_different_advice_are_two_conflicts():
+    career = report("career", {"Relocate": 5, "Overtime": 5}, conflicts=[("wellness", "Relocate or garden", "high")])
+    wellness = report("wellness", {"Garden": 9, "Sleep": 9}, conflicts=[("career", "Overtime costs sleep", "high")])
+    assert final(confer(career, wellness)) == ["Relocate", "Overtime"]
+
+
+def test_a_link_to_a_domain_outside_the_team_is_kept_as_text():
+    analysis = confer(report("career", {"Go": 5}, conflicts=[("[tax](x)", "It costs", "high")]))
+    assert "- **career vs \\[tax\\](x)** (high): It costs" in analysis.response
+    assert "is not settled, since [tax](x) gave no report: It costs" in analysis.warnings[0]
+
+
+def test_objections_that_are_withdrawn_or_lowered_are_listed_and_reworded_ones_are_not():
+    first = [("career", "Long hours", "high"), ("career", "The move", "high"), ("finance", "The cost of rent", "low")]
+    then = [("career", "the move", "low"), ("finance", "Rent will cost more", "low")]
+    analysis = ReportAnalysis(
+        [report("wellness", conflicts=then)], RANKS, "hybrid", [report("wellness", conflicts=first)]
+    )
+    assert analysis.response.split("## Withdrawn objections\n\n")[1].split("\n\n")[0].splitlines() == [
+        "- **wellness** to career (high): Long hours",
+        "- **wellness** to career (high, now low): The move",
+    ]
 
 
 def test_a_conflict_with_a_specialist_who_did_not_report_is_not_lost():
@@ -162,12 +223,16 @@ def test_consultations_follow_a_request_a_conflict_or_a_synergy_above_point_seve
 def test_the_response_has_every_section_and_keeps_to_its_bounds():
     advice = {f"step {n}": n for n in range(1, 8)}
     career = report("career", advice, analysis="x" * 900, synergies=[("wellness", "pride", 0.9)])
-    response = confer(career, report("wellness", conflicts=[("career", "hours", "high")])).response
+    analysis = confer(career, report("wellness", {"Rest": 1}, conflicts=[("career", "hours", "high")]))
+    response = analysis.response
+    left_out = '"step 2" (career); "step 1" (career); the end of the analysis of career;'
+    assert f"the response leaves out {left_out}" in analysis.warnings[-1]
     sections = dict(part.split("\n\n", 1) for part in f"\n\n{response}".split("\n\n## ")[1:])
     assert list(sections) == [
         "Summary",
         "Specialist insights",
         "Conflicts and resolutions",
+        "Overruled",
         "Synergies",
         "Consultations",
         "Top recommendations",
@@ -209,9 +274,3 @@ def test_nothing_depends_on_the_order_of_the_reports(reports, order, all_equal):
     ranks = dict.fromkeys(RANKS, (5, 0)) if all_equal else RANKS
     one, other = confer(*reports, ranks=ranks), confer(*(reports[n] for n in order), ranks=ranks)
     assert [one.json(product) for product in PRODUCTS] == [other.json(product) for product in PRODUCTS]
-
-
-@given(PANELS)
-def test_an_overruled_recommendation_is_never_in_the_final_list(reports):
-    conference = confer(*reports, strategy="priority_based")
-    assert not {resolution.yielded.title for resolution in conference.resolutions} & set(final(conference))

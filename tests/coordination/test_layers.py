@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from registry import Key
 from runtime import Team
-from runtime.testing import hang, tool_call
+from runtime.testing import crash, fault, hang, tool_call
 from tests.coordination.cast import Cast, after, crashing, skip_ahead, statuses
-from tests.support.agents import until
+from tests.support.agents import results_in, until
 
 PAUSE = "[[SUPPRESS:@worker:wait]]"
 
@@ -178,3 +178,83 @@ async def test_suppressions_are_on_show_again_after_a_restart_for_a_day(tmp_path
 
     async with cast.runtime(state_dir=tmp_path) as rt:
         assert await until(on_show) == {"by-operator": ["on leave"], "by-token": ["wait"]}
+
+
+async def paused(rt, cast):
+    """A run whose worker has called its tool once, and now waits for the boss, who has suppressed it."""
+    run = await rt.submit("t", team=Team(roles=["worker", "boss"]), session="s")
+    await until(lambda: "its suppressor s/boss/0" in str(rt.registry.snapshot(Key("s", "worker", 0)) or ""))
+    return run
+
+
+def pausing(last_word):
+    gate, calls = asyncio.Event(), []
+
+    async def pay():
+        calls.append(1)
+        return "paid"
+
+    async def first(request):
+        await until(lambda: calls)
+        return PAUSE, tool_call("read_page")
+
+    async def last(request):
+        await gate.wait()
+        return last_word
+
+    async def worker(request):
+        if not results_in(request):
+            return tool_call("pay")
+        await cast.until(asked="boss boss")
+        return tool_call("read_page") if len(results_in(request)) == 1 else "W"
+
+    cast = Cast(worker=worker, boss=lambda request: (last if results_in(request) else first)(request))
+    return cast, gate, calls, {"worker": {"tools": [pay, read_page]}, "boss": {"tools": [read_page]}}
+
+
+@pytest.mark.parametrize(
+    ("last_word", "status"),
+    [(fault("bad_request"), "completed"), ("Go on. [[RELEASE:@worker]]", "completed"), ("Stay.", "suppressed")],
+)
+@pytest.mark.parametrize("restarts", [False, True])
+async def test_a_paused_member_goes_on_where_it_was_if_its_suppressor_fails_or_relents(last_word, status, restarts):
+    cast, gate, calls, roles = pausing(last_word)
+    async with cast.runtime(roles) as rt:
+        run = await paused(rt, cast)
+        if restarts:
+            await crash(rt.registry, "s/_session/0")
+        gate.set()
+        assert (statuses(await run.result())["worker"], calls) == (status, [1])
+
+
+async def test_a_paused_member_goes_on_when_an_operator_releases_it():
+    cast, gate, _, roles = pausing("Done.")
+    async with cast.runtime(roles) as rt:
+        run = await paused(rt, cast)
+        await rt.release("s", "worker")
+        await cast.until(finished="worker")
+        gate.set()
+        assert statuses(await run.result()) == {"worker": "completed", "boss": "completed"}
+
+
+async def test_a_subagent_does_not_wait_for_a_suppressor_that_waits_for_it():
+    cast = Cast(boss=[(PAUSE, tool_call("task", description="x", subagent_type="worker")), echo], worker="W")
+    async with cast.runtime({"boss": {"can_delegate": True}}) as rt:
+        assert "Error (suppressed)" in await rt.ask("boss", "t")
+
+
+@pytest.mark.parametrize(
+    ("role", "reply", "why"),
+    [
+        ("boss", f"```\n{PAUSE}\n```", "@worker: it stands inside a code fence"),
+        ("boss", "[[SUPPRESS @worker now]]", "@worker: it is not of the form"),
+        ("boss", "[[SUPPRESS:@wroker:x]] Hm.", "@wroker: there is no role 'wroker'"),
+        ("other", f"{PAUSE} Hm.", "@worker: other/0 (WORKER) cannot suppress worker"),
+        ("boss", f"{PAUSE} {'word ' * 99}", "@worker: the reply was not whole"),
+    ],
+)
+async def test_a_token_that_does_nothing_gets_a_warning(role, reply, why):
+    cast = Cast(worker="W", **{role: [reply, "Briefly."]})
+    result = await cast.run(Team(roles=["worker", role]), settings={role: {"max_output_tokens": 50}})
+    [warning] = result.warnings
+    assert warning.startswith(f"a token of {role}/0 did nothing to {why}")

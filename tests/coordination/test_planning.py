@@ -122,3 +122,15 @@ async def test_a_steered_message_reaches_the_steps_that_start_later():
         gate.open()
         await run.result()
     assert [role for role in cast.parts if "in French" in cast.shown(role)] == ["planner", "a", "b"]
+
+
+async def test_a_nested_plans_steps_and_report_get_their_steps_inputs():
+    cast = Cast(planner=[plan("a", "lead 1"), "top"], lead=[plan("b", "c 1"), "nested"], a="from a", b="from b", c="C")
+    await carry_out(cast, DELEGATING)
+    assert [cast.shown(role).count("from a") for role in ("b", "c", "lead")] == [1, 1, 1]
+    assert "from b" in cast.shown("c")
+
+
+async def test_a_depth_above_the_limit_is_reported():
+    report = await carry_out(Cast(planner=plan("a"), a="A"), depth=9)
+    assert report.warnings == ("a depth of 9 was asked for, and the run kept to 3; raise limits.depth",)

@@ -2,9 +2,12 @@
 
 import json
 
+import pytest
+
 from runtime import Team, coordination
 from runtime.testing import fault, tool_call
 from tests.coordination.cast import Cast, statuses
+from tests.support.agents import assert_valid, results_in
 
 PRIORITIES = {"career": {"priority": 4}, "wellness": {"priority": 2}}
 HOURS = {"domain": "career", "description": "long hours", "severity": "high"}
@@ -65,11 +68,102 @@ async def test_consulted_specialists_see_each_others_reports_and_stop_when_they_
 
 
 async def test_consultation_is_bounded_and_a_failed_revision_leaves_the_report_standing():
-    cast = Cast(career=TAKE, wellness=[DECLINE, DECLINE, fault("bad_request")])
-    result = await cast.run(panel(consult=2))
+    career = [findings("Take it", priority) for priority in (5, 6, 7, 8)]
+    cast = Cast(career=career, wellness=[DECLINE, DECLINE, fault("bad_request")])
+    result = await cast.run(panel(consult=2), settings=PRIORITIES)
     assert cast.calls == {"career": 3, "wellness": 3}
     assert "long hours" in result.output
     assert result.warnings == ("wellness did not revise its report (failed: bad_request)",)
+
+
+async def test_consultation_stops_when_only_the_prose_changes():
+    cast = Cast(career=TAKE, wellness=[DECLINE, {**DECLINE, "analysis": "As I said"}])
+    await cast.run(panel(consult=5))
+    assert cast.calls == {"career": 2, "wellness": 2}
+
+
+@pytest.mark.parametrize("again", [{"consult": 1}, {"rounds": 2}])
+async def test_one_who_revises_sees_its_tool_calls_and_what_it_withdraws_is_listed(again):
+    tickets = []
+
+    async def open_ticket():
+        tickets.append(1)
+        return "TICKET-7"
+
+    cast = Cast(career=TAKE, wellness=[tool_call("open_ticket"), DECLINE, findings("Cap the hours")])
+    result = await cast.run(panel(**again), settings={"wellness": {"tools": [open_ticket]}})
+    assert_valid(cast.requests["wellness"])
+    assert (results_in(cast.requests["wellness"][-1]), tickets) == (["TICKET-7"], [1])
+    assert "## Withdrawn objections\n\n- **wellness** to career (high): long hours\n" in result.output
+
+
+async def test_a_misspelt_domain_goes_back_once_and_one_outside_the_team_never_costs_the_report():
+    misspelt, outside = (findings("Decline", 9, [{**HOURS, "domain": name}]) for name in ("carrer", "the state"))
+    for replies, calls, settled in (([misspelt, DECLINE], 2, True), (misspelt, 2, False), (outside, 1, False)):
+        cast = Cast(career=TAKE, wellness=replies)
+        result = await cast.run(panel(), settings=PRIORITIES)
+        assert (statuses(result)["wellness"], cast.calls["wellness"]) == ("completed", calls)
+        assert ("did you mean 'career'" in cast.shown("wellness")) == (calls == 2)
+        assert ("## Overruled" in result.output, not result.warnings) == (settled, settled)
+
+
+async def test_the_schema_lets_two_specialists_have_several_conflicts():
+    cast = Cast(career=TAKE, wellness=DECLINE)
+    await cast.run(panel())
+    assert cast.requests["career"][0].output_schema["properties"]["conflicts_with_other_domains"]["maxItems"] == 3
+
+
+def advising(*titles, conflicts=()):
+    advice = [{"title": title, "priority": 9 - n} for n, title in enumerate(titles)]
+    return {**TAKE, "recommendations": advice, "conflicts_with_other_domains": conflicts}
+
+
+async def arbitrated(arbiter):
+    """By words, the conflict would be about the second recommendation of each."""
+    objection = {"domain": "wellness", "description": "Leaving now wastes the training", "severity": "high"}
+    cast = Cast(
+        career=advising("Stay a year", "Finish the training", conflicts=[objection]),
+        finance=advising("Hand in your notice"),
+        wellness=advising("Quit", "Do breath training"),
+        arbiter=arbiter,
+    )
+    return cast, await cast.run(panel("finance", arbiter="arbiter"), settings=PRIORITIES)
+
+
+async def test_an_arbiter_matches_by_meaning_in_one_call_and_rank_decides():
+    cast, result = await arbitrated(
+        {"conflicts": [{"objections": [1], "recommendations": [4, 1]}], "same_advice": [[3, 4]]}
+    )
+    assert '4. wellness: "Quit"' in cast.shown("arbiter")
+    assert (cast.calls["arbiter"], result.warnings) == (1, ())
+    assert result.output.split("## Top recommendations\n\n")[1].splitlines() == [
+        "1. Stay a year (career, priority 9)",
+        "2. Finish the training (career, priority 8)",
+        "3. Do breath training (wellness, priority 8)",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("reply", "why"),
+    [
+        ({"conflicts": []}, "objection 1 is in 0 conflicts"),
+        ({"conflicts": [{"objections": [1], "recommendations": [9]}]}, "there is no recommendation 9"),
+        ({"conflicts": [{"objections": [1], "recommendations": [1, 3]}]}, "lists a recommendation of finance"),
+        ({"conflicts": [{"objections": [1], "recommendations": [1, 4]}], "same_advice": [[1, 4]]}, "both in conflict"),
+        ({"conflicts": [{"objections": [1], "recommendations": [1, 4]}], "same": [[3, 4]]}, "there is no key 'same'"),
+    ],
+)
+async def test_an_arbiter_that_keeps_failing_leaves_it_to_words_and_that_is_told(reply, why):
+    cast, result = await arbitrated(reply)
+    assert why in cast.shown("arbiter")
+    assert result.warnings[0] == "conflicts were matched by words: the arbiter gave no answer (failed: invalid_output)"
+    assert "only guess" in result.warnings[1]
+
+
+async def test_an_arbiter_is_not_asked_if_there_is_no_conflict():
+    cast = Cast(career=TAKE, wellness=findings("Rest"), arbiter="unused")
+    assert (await cast.run(panel(arbiter="arbiter"))).status == "completed"
+    assert "arbiter" not in cast.calls
 
 
 async def test_a_revision_can_suppress_a_specialist_who_was_not_consulted():
@@ -114,3 +208,22 @@ async def test_a_lead_agent_takes_the_same_five_steps_with_tools():
     assert result.output.endswith("1. Take it (career, priority 5)\n2. Decline (wellness, priority 9)")
     assert notes["0/resolutions"][0]["method"] == "sequence"
     assert {f"0/{name}" for name in PRODUCTS} <= notes.keys()
+
+
+async def test_the_five_tools_name_who_filed_nothing_and_list_what_was_withdrawn():
+    steps = [
+        tool_call("task", description="Advise", subagent_type="career"),
+        tool_call("format_specialist_message", specialist_name="wellness", **DECLINE),
+        tool_call("format_specialist_message", specialist_name="wellness", **findings("Rest")),
+        tool_call("generate_unified_response"),
+    ]
+    cast = Cast(lead=[*steps, lambda request: request.messages[-1].text], career=fault("bad_request"))
+    lead = {"can_delegate": True, "tools": [f"runtime.coordination:{step.name}" for step in steps[2:]]}
+    async with cast.runtime({**PRIORITIES, "lead": lead}) as rt:
+        result = await rt.run("Promotion?", role="lead")
+    assert "Specialists: wellness. No report from: career." in result.output
+    assert "- **wellness** to career (high): long hours" in result.output
+    assert result.warnings == (
+        "lead/0 filed no report of career",
+        "lead/0 got no answer from career/0 (failed: bad_request) on 'Advise'",
+    )

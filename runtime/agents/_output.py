@@ -1,0 +1,76 @@
+"""Answers that must be JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from runtime._near_misses import misnamed, misnamed_keys
+
+# With these, one part of a schema does not know all the keys of its object.
+_COMPOSING = ('"allOf"', '"if"', '"dependentSchemas"', '"patternProperties"')
+
+
+class Doubtful(ValueError):
+    """A fault that may be none. It goes back to the model once, and an answer that still has it is accepted."""
+
+
+@dataclass(frozen=True, slots=True)
+class OutputFormat:
+    """The JSON that an answer must be. `validate` raises ValueError with a reason that the model can act on."""
+
+    schema: dict[str, Any]
+    validate: Callable[[str], object]
+
+    @classmethod
+    def of(cls, model: type[BaseModel]) -> OutputFormat:
+        return cls(
+            model.model_json_schema(), lambda text: check_keys(model.model_validate_json(text), json.loads(text))
+        )
+
+    @classmethod
+    def of_schema(cls, schema: dict[str, Any]) -> OutputFormat:
+        def validate(text: str) -> None:
+            from jsonschema import exceptions  # type: ignore[import-untyped]
+            from referencing import Registry  # an empty one, so that no reference is fetched
+
+            validator = _validator(checks_keys=not any(each in json.dumps(schema) for each in _COMPOSING))
+            if error := exceptions.best_match(validator(schema, registry=Registry()).iter_errors(json.loads(text))):
+                raise ValueError(f"{error.json_path}: {error.message[:500]}")
+
+        return cls(schema, validate)
+
+    def fault_in(self, text: str, *, doubts: bool) -> str | None:
+        try:
+            self.validate(text)
+        except ValidationError as error:
+            problems = error.errors()[:10]
+            return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'answer'}: {each['msg']}" for each in problems)
+        except (ValueError, RecursionError) as error:
+            return str(error) if doubts or not isinstance(error, Doubtful) else None
+        return None
+
+
+def check_keys(value: BaseModel, given: object) -> None:
+    """Raise ValueError if the JSON from which the value was made has an unknown key in place of a known one."""
+    if fault := next(misnamed_keys(value, given), None):
+        raise ValueError(fault)
+
+
+@cache
+def _validator(*, checks_keys: bool) -> Any:
+    from jsonschema import Draft202012Validator, ValidationError, validators
+
+    def properties(validator: object, known: dict[str, Any], given: object, schema: dict[str, Any]) -> Iterator[object]:
+        yield from Draft202012Validator.VALIDATORS["properties"](validator, known, given, schema)
+        is_whole = schema.keys().isdisjoint(("additionalProperties", "anyOf", "oneOf", "$ref"))
+        if checks_keys and is_whole and isinstance(given, dict):
+            unknown, missing = [key for key in given if key not in known], [key for key in known if key not in given]
+            yield from map(ValidationError, filter(None, [misnamed(unknown, missing)]))
+
+    return validators.extend(Draft202012Validator, {"properties": properties})

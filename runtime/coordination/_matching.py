@@ -1,0 +1,42 @@
+"""Which recommendations each conflict is about, as far as shared words can tell."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from runtime.coordination._aggregate import Conflict, Ranked, closest, plain
+
+
+@dataclass(frozen=True, slots=True)
+class Dispute:
+    """A conflict, with both sides' recommendations that are at stake. If `guessed`, words chose among several."""
+
+    conflict: Conflict
+    at_stake: tuple[Ranked, ...]
+    guessed: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Matching:
+    """`synonyms` maps a plain title to another that gives the same advice in other words."""
+
+    disputes: Sequence[Dispute]
+    synonyms: Mapping[str, str] = field(default_factory=dict)
+
+    def advice(self, item: Ranked) -> str:
+        """Equal for recommendations that give the same advice."""
+        title = plain(item.title)
+        return self.synonyms.get(title, title)
+
+
+def by_words(conflict: Conflict, recommendations: Mapping[str, Sequence[Ranked]]) -> Dispute:
+    """On each side, the recommendation that shares the most words with the conflict, else the most urgent.
+
+    Advice that both sides give is not what they differ on.
+    """
+    one, other = (recommendations.get(name, ()) for name in conflict.between)
+    agreed = {plain(item.title) for item in one} & {plain(item.title) for item in other}
+    sides = [[item for item in side if plain(item.title) not in agreed] or side for side in (one, other)]
+    at_stake = tuple(closest(conflict.description, side) or side[0] for side in sides if side)
+    return Dispute(conflict, at_stake, guessed=any(len({plain(item.title) for item in side}) > 1 for side in sides))
