@@ -49,6 +49,7 @@ class _RunOptions(TypedDict, total=False):
     model: str | None
     depth: int | None
     timeout: float | str | None
+    files: Mapping[str, str] | None
 
 
 class Runtime:
@@ -180,8 +181,8 @@ class Runtime:
     ) -> Run:
         """Start a run, and return once it is in the journal. With no role or team, the default team gets it.
 
-        An `id` that the journal holds gives that run. Raises UsageError, or BeamtreeError: "busy", "draining" or
-        "storage_unavailable".
+        `files`, texts by path, go into its session. An `id` that the journal holds gives that run. Raises UsageError,
+        or BeamtreeError: "busy", "draining" or "storage_unavailable".
         """
         if unknown := options.keys() - _RunOptions.__optional_keys__:
             remedy = suggest(min(unknown), _RunOptions.__optional_keys__)
@@ -266,6 +267,20 @@ class Runtime:
 
     async def release(self, session: str, target: str) -> None:
         await self._tree.sessions.commands.release(session, target)
+
+    # Files and memory
+
+    async def files(self, session: str) -> dict[str, str]:
+        """The text of each of a session's files, by path."""
+        return (await self._tree.sessions.shared_state.files(session)).texts()
+
+    async def memory(self, role: str, session: str | None = None) -> dict[str, str]:
+        """A role's notes by id, oldest first: those that all sessions share, or those that it keeps within one."""
+        return await self._tree.sessions.shared_state.notes(role, session)
+
+    async def delete_note(self, role: str, id: str, *, session: str | None = None) -> None:
+        """Agents that start from now on are not shown it. Raises UsageError: "unknown_note"."""
+        await self._tree.sessions.shared_state.delete_note(role, id, session)
 
     # Models
 

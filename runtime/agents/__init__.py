@@ -8,15 +8,18 @@ from runtime.agents._context import AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
 from runtime.agents._entries import Todo
 from runtime.agents._history import History, replay_run
+from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
-from runtime.agents._run import AgentRun
+from runtime.agents._run import GIVEN_FILES, AgentRun
+from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.agents._store import SessionStore
 from runtime.calls import Limits
 
 __all__ = [
-    "BUILT_IN_ROLES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext", "Assignment", "FinalStatus", "History",
-    "Limits", "Outcome", "OutputFormat", "Role", "RoleName", "RunSettings", "SessionStore", "Todo", "Turn",
-    "check_message", "check_name", "check_size", "check_text", "delegates_of", "find_role", "folded", "replay_run",
-    "summary_briefing", "turn_name", "unfenced", "with_built_in_roles",
+    "BUILT_IN_ROLES", "FILE_PREFIX", "GIVEN_FILES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext",
+    "Assignment", "FinalStatus", "History", "Limits", "Outcome", "OutputFormat", "Role", "RoleName", "RunSettings",
+    "SessionFiles", "SessionStore", "Todo", "Turn", "check_message", "check_name", "check_size", "check_text",
+    "delegates_of", "find_role", "folded", "note_id", "notes_in", "notes_prefix", "replay_run", "summary_briefing",
+    "turn_name", "unfenced", "with_built_in_roles",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from runtime import calls
 from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
 from runtime.agents._entries import Called
+from runtime.agents._file_use import Versions
 from runtime.agents._omissions import without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
@@ -46,6 +47,11 @@ class AgentContext(Caller):
         """Those of its next request."""
         omitted, task = self.history.omitted.union(leaving_out), Message(role="user", text=self.process.assignment.task)
         return *without(omitted | self.omitted_before, self.earlier()), task, *without(omitted, self.history.messages)
+
+    def known_files(self) -> Versions:
+        """The version of each file that it last read or wrote, in this task or in the conversation that it sees."""
+        earlier = self.run.store.conversation.known_files(self.process.key.role, self.history.started.after_turn)
+        return earlier | (self.process.known_files() or {})
 
     def event(self, type: EventType, **data: object) -> Event:
         return self.process.event(type, **data)

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Container, Iterable, Mapping, Sequence
 
 from runtime._values import Value
+from runtime.agents._file_use import Versions
 from runtime.model import Message, ToolCall
 
 PREFIX = "turn/"
@@ -24,6 +25,8 @@ class Turn(Value):
     shows_handle: bool | None = None
     omitted: frozenset[str] = NO_PARTS
     """Parts of the conversation so far that a server refused."""
+    known_files: Versions | None = None
+    """The versions of the files that `full` shows."""
 
 
 class Conversation:
@@ -54,6 +57,11 @@ class Conversation:
             if number <= until or (until and turn.sums_up)
             for message in (turn.full if turn.role == role and number <= until else turn.brief)
         ]
+
+    def known_files(self, role: str, until: int) -> Versions:
+        """The versions that a role last read or wrote in the turns up to `until`."""
+        turns = (turn for number, turn in self._turns.items() if number <= until and turn.role == role)
+        return {path: version for turn in turns for path, version in (turn.known_files or {}).items()}
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
         """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.

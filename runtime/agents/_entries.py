@@ -9,6 +9,7 @@ from pydantic import Field, TypeAdapter
 
 from runtime._values import Value
 from runtime.agents._assignment import Assignment, Outcome
+from runtime.agents._file_use import FileEntry
 from runtime.calls import Intended, Returned
 from runtime.durable import Answer, Crashed, Entry, InboxRead, Question, Received, Resumed
 from runtime.model import Reply, Usage
@@ -102,6 +103,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Compacted | Summarised | Crashed | Resumed | Finished
+    | FileEntry
 )  # fmt: skip
 
 

@@ -12,6 +12,7 @@ from runtime import journal
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
 from runtime.agents._conversation import NO_PARTS, names_a_handle
+from runtime.agents._file_use import AnswerReused, FileRead, FileUse, FileWritten
 from runtime.calls import Intended, Returned
 from runtime.durable import Entry, InboxRead, RunState, State, replay
 from runtime.model import Message, Reply, ToolCall, Usage
@@ -34,9 +35,9 @@ class History(State):
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
         "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "call_ids", "calling", "compactions",
-        "corrections", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages", "model_calls",
-        "omitted", "outcome", "probes", "read", "replies", "saw_handle", "sent", "stalls", "started", "summaries",
-        "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+        "corrections", "files", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages",
+        "model_calls", "omitted", "outcome", "probes", "read", "replies", "saw_handle", "sent", "stalls", "started",
+        "summaries", "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -58,6 +59,7 @@ class History(State):
         self.gave_orders = self.was_cut_off = self.saw_handle = False
         self.summaries: list[str] = []
         self.sent: str | None = None
+        self.files: FileUse | None = None
 
         self.call_ids: list[str] = []
         self.intended: list[str] = []
@@ -109,6 +111,8 @@ class History(State):
             case entries.Summarised(summary=summary):
                 self._paid(entry, entry.usage)
                 self.summaries.append(summary)
+            case FileRead() | FileWritten() | AnswerReused():
+                self.files = (self.files or FileUse()).add(entry, self.replies)
             case _:
                 super().apply(entry)
 

@@ -14,6 +14,7 @@ from runtime.agents._compaction import compact, nearly_full
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._entries import Corrected, Replied
+from runtime.agents._files import given_files_prompt
 from runtime.agents._memory import recall, remember
 from runtime.agents._refusals import recover
 from runtime.agents._todos import TODO_TOOLS
@@ -144,7 +145,7 @@ def _prompt(context: AgentContext) -> Iterator[str]:
         yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT
     if assignment.teammates:
         yield run.store.suppressions.prompt(agent.name, agent.role.level, assignment.teammates)
-    yield context.memory
+    yield from (given_files_prompt(context), context.memory)
     if assignment.output:  # some servers ignore the request's schema
         yield f"Answer with only JSON that fits this schema: {json.dumps(assignment.output.schema)}"
 

@@ -11,6 +11,7 @@ from registry import Key
 from runtime._values import Failure, FinalStatus
 from runtime.agents._assignment import Outcome
 from runtime.agents._entries import Finished
+from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
@@ -94,6 +95,18 @@ class AgentProcess(Process):
             if each.role.tools is not None:
                 break
         return frozenset(sources)
+
+    @property
+    def can_read_files(self) -> bool:
+        for each in self.lineage():
+            if each.assignment.only_tools is not None and "read_file" not in each.assignment.only_tools:
+                return False
+            if each.role.files or each.role.tools is not None:
+                return each.role.files
+        return False
+
+    def known_files(self) -> Versions | None:
+        return self.history.files.known(self.history.replies) if self.history.files else None
 
     @property
     def outcome(self) -> Outcome:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from runtime._settings import Duration, Names, Settings, name_of, one_or_many, suggest
 from runtime.durable import MAILBOX
@@ -14,6 +14,13 @@ from runtime.errors import UsageError
 from runtime.subsumption import SubsumptionLayer
 
 ToolSpec = str | Callable[..., Any]
+
+
+def _check_memory(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError(f'{value!r} is not a kind of memory; write true, false or "session"') from None
 
 
 class Role(Settings):
@@ -35,7 +42,7 @@ class Role(Settings):
     temperature: float | None = Field(default=None, ge=0)
     timeout: Duration | None = None
     files: bool = False
-    memory: bool = False
+    memory: Annotated[bool | Literal["session"], WrapValidator(_check_memory)] = False
     mailbox: int = Field(default=MAILBOX, ge=1, le=10_000)
     body: str | Callable[..., Awaitable[object]] | None = None
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 
 from registry import Key
 from runtime import journal
 from runtime.agents._assignment import Assignment
 from runtime.agents._entries import Started
+from runtime.agents._file_use import AnswerReused
 from runtime.agents._history import History, replay_run
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
@@ -15,6 +17,8 @@ from runtime.agents._store import SessionStore
 from runtime.calls import Budgets, Limits, Services, Spend
 from runtime.durable import InboxRead, Received, Run, RunState
 from runtime.model import Usage
+
+GIVEN_FILES = "given_files"
 
 
 class AgentRun(Run[AgentProcess]):
@@ -33,6 +37,12 @@ class AgentRun(Run[AgentProcess]):
     @property
     def usage(self) -> Usage:
         return sum((agent.history.usage for agent in self.processes.values()), Usage())
+
+    @property
+    def given_files(self) -> list[str]:
+        """The paths of those that came with its task."""
+        recorded = self.root.state.notes.get(GIVEN_FILES)
+        return json.loads(recorded) if recorded else []
 
     def restore_agents(self, rows: list[journal.Entry]) -> RunState:
         self.delegated = 0
@@ -61,9 +71,27 @@ class AgentRun(Run[AgentProcess]):
         return agent
 
     def same_work(self, assignment: Assignment) -> AgentProcess | None:
-        """An agent of this run that does, or did, the very same work."""
+        """An agent of this run that does, or did, the very same work, on the files as they are now."""
         agent = self._by_work.get(self._work_of(assignment))
-        return agent if agent and (not agent.ended or agent.outcome.status == "completed") else None
+        if not agent or (agent.ended and agent.outcome.status != "completed") or self._read_stale_files(agent):
+            return None
+        asker = self.processes.get(assignment.parent or "")
+        if asker and not asker.ended and asker is not agent.parent and _may_be_cached(asker):
+            asker.append(AnswerReused(agent=agent.id))
+        return agent
+
+    def _read_stale_files(self, agent: AgentProcess) -> bool:
+        """Whether a file has changed since it was read by the agent, or by any whose answer that was given."""
+        pending, visited, read = [agent], {agent}, set[tuple[str, str | None]]()
+        while pending:
+            each = pending.pop()
+            sources = set(each.children)
+            if use := each.history.files:
+                read.update(use.first_read.items())
+                sources.update(self.processes[id] for id in use.reused)
+            pending += sources - visited
+            visited |= sources
+        return any(self.store.files.version(path) != version for path, version in read)
 
     def _create(self, assignment: Assignment) -> AgentProcess:
         key = self.store.take_key(assignment.role, assignment.index)
@@ -94,3 +122,8 @@ class AgentRun(Run[AgentProcess]):
         models = role.model or (parent and parent.models)
         tools = parent and role.tools is None and parent.source_of_tools()
         return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools
+
+
+def _may_be_cached(agent: AgentProcess) -> bool:
+    """Its answer, or one that is built on it."""
+    return any(each.role.cacheable for each in agent.lineage())

@@ -1,10 +1,12 @@
-"""What the agents of one session share: the conversation, a budget, and the suppressions."""
+"""What the agents of one session share: the conversation, files, a budget, and the suppressions."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 
 from runtime.agents._conversation import PREFIX, Conversation
+from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.calls import SPENT, Budget, Services, Spend
 from runtime.durable import Store
 from runtime.events import Event
@@ -37,6 +39,13 @@ class SessionStore(Store):
     @property
     def keeps_awake(self) -> bool:
         return bool(self.suppressions)
+
+    @property
+    def files(self) -> SessionFiles:
+        return SessionFiles(self.values)
+
+    def put_file(self, path: str, text: str | None) -> Put:
+        return self.put(FILE_PREFIX + path, None if text is None else json.dumps(text))
 
     def describe(self) -> Mapping[str, object]:
         return {"turns": self.conversation.last, "suppressions": self.suppressions.standing()}

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 
-from runtime.control import Client, Operation, Operations, answers
+from runtime.control import Client, Operation, answers
 from runtime.control import operations as ops
 
+from ._access import even_offline
 from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
 from ._paths import Paths
-from ._terminal import note, one_line, out
+from ._terminal import one_line, out
 
 
 async def kill(paths: Paths, key: str) -> None:
@@ -26,28 +25,14 @@ async def restart(paths: Paths, key: str) -> None:
 
 
 async def cancel(paths: Paths, id: str, offline: bool) -> None:
-    async with AsyncExitStack() as stack:
-        try:
-            runtime: Operations = await stack.enter_async_context(Client(paths.state_dir))
-        except Exception as error:
-            if kind_of(error) != "no_daemon":
-                raise
-            if not offline:
-                raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
-            runtime = await stack.enter_async_context(_at_a_standstill(paths, id))
-        status = (await runtime.perform(ops.Cancel(id)))["status"]
+    try:
+        async with even_offline(paths, ops.Show(id)) if offline else Client(paths.state_dir) as runtime:
+            status = (await runtime.perform(ops.Cancel(id)))["status"]
+    except Exception as error:
+        if kind_of(error) != "no_daemon":
+            raise
+        raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
     out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
-
-
-@asynccontextmanager
-async def _at_a_standstill(paths: Paths, run: str) -> AsyncIterator[Operations]:
-    """A runtime that takes no step, since the run may be what brought the daemon down."""
-    from runtime.daemon import host_for_command
-
-    async with paths.offline() as journal:
-        await journal.perform(ops.Show(run))  # or a wrong state folder would be given a journal
-    async with host_for_command(paths.load_config(), paths.state_dir, note, works=False) as runtime:
-        yield runtime
 
 
 async def send(

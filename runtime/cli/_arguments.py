@@ -52,7 +52,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     )
     parser.add_argument("--version", action="version", version=_version() if "--version" in arguments else "")
     commands = _Commands(parser)
-    for add in (_add_work, _add_looking, _add_acting, _add_setup):
+    for add in (_add_work, _add_looking, _add_shared, _add_acting, _add_setup):
         add(commands)
     known = commands.parsers.choices
     name, *rest = arguments or ["serve"]
@@ -82,6 +82,10 @@ def _add_work(commands: _Commands) -> None:
     run.operand("task", "the task; - reads it from standard input")
     _add_request_options(run)
     run.option("--id", "ID", "name the run; with a known id, attach to that run or print its result")
+    run.option(
+        "--file", "FILE", "put this text file into the session; may be repeated",
+        type=_path, action="append", dest="files", default=[],
+    )  # fmt: skip
     run.flag("--detach", "print the run's id and leave it to the daemon")
     run.flag("--json", "print the result as JSON")
     run.flag("--verbose", "tell each delegation and return")
@@ -157,6 +161,21 @@ def _add_looking(commands: _Commands) -> None:
     letters = commands.add("dead-letters", "_dump", "List the latest messages that nobody handled")
     for command in (dump, why, inspect, trace, events, runs, letters):
         command.flag("--json", "print JSON")
+
+
+def _add_shared(commands: _Commands) -> None:
+    files = commands.add("files", "_shared", "List a session's files, or write them into a folder")
+    files.operand("session", "the session, as `runs` shows it")
+    form = files.add_mutually_exclusive_group()
+    form.add_argument("--to", metavar="DIR", type=_path, help="write them there, over files of the same names")
+    form.add_argument("--json", action="store_true", help="print their texts as JSON")
+
+    memory = commands.add("memory", "_shared", "List a role's notes, or delete one")
+    memory.operand("role", "the role's name")
+    memory.option("--session", "S", "those that it keeps within this session, not those that all sessions share")
+    form = memory.add_mutually_exclusive_group()
+    form.add_argument("--delete", metavar="ID", help="delete this note")
+    form.add_argument("--json", action="store_true", help="print JSON")
 
 
 def _add_acting(commands: _Commands) -> None:

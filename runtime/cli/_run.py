@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import AsyncIterator, Coroutine, Iterator
+from pathlib import Path
 from typing import Any
 
 from runtime.config import decode, is_undecoded
@@ -15,6 +16,7 @@ from runtime.control import operations as ops
 
 from ._chaos import Chaos
 from ._exit import CommandError, Status, kind_of
+from ._file_transfer import read_files
 from ._hosting import with_runtime
 from ._layout import duration, facts, spent, status
 from ._paths import Paths
@@ -29,11 +31,21 @@ _MAX_TASK_BYTES = 16 * 2**20
 
 
 async def run(
-    paths: Paths, task: str, id: str | None, detach: bool, json: bool, verbose: bool, chaos: bool, **options: Any
+    paths: Paths,
+    task: str,
+    id: str | None,
+    files: list[Path],
+    detach: bool,
+    json: bool,
+    verbose: bool,
+    chaos: bool,
+    **options: Any,
 ) -> Status:
     if detach and (verbose or chaos):
         raise CommandError(Status.USAGE, "--verbose and --chaos need to watch the run; leave out --detach")
-    request = ops.Submit(_read_task(task), id=new_id() if id is None else id, **options)
+    request = ops.Submit(
+        _read_task(task), id=new_id() if id is None else id, files=read_files(files) or None, **options
+    )
     if detach:
         result = await with_runtime(
             paths, lambda daemon: _hand_in(daemon, request, named=id is not None), daemon_only=True
@@ -53,6 +65,11 @@ async def run(
     elif result["output"]:
         out_text(result["output"])
     tell(*shortfalls(result))
+    if files and not json:
+        for warning in result["warnings"]:
+            note(warning)
+        if request.session is None:
+            note(f"to get the session's files: beamtree files {result['session']} --to DIR")
     return Status.DONE if result["status"] == "completed" else Status.FAILED
 
 

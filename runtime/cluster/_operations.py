@@ -24,7 +24,17 @@ from runtime.errors import BeamtreeError, UsageError
 T = TypeVar("T")
 
 _MERGED = (ops.Dump, ops.DeadLetters, ops.Metrics)
-_THE_HEADS_OWN = (ops.Events, ops.Models, ops.Runs, ops.Show, ops.Reload, ops.Stop)
+_THE_HEADS_OWN = (
+    ops.Events,
+    ops.Models,
+    ops.Runs,
+    ops.Show,
+    ops.Files,
+    ops.Memory,
+    ops.DeleteNote,
+    ops.Reload,
+    ops.Stop,
+)
 _LOOK_EVERY = 0.5
 _LONGEST_LOOK = 30.0
 

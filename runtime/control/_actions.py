@@ -13,7 +13,7 @@ from registry.lowlevel import process_at
 from runtime._keys import ACTORS, system_key
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
-from runtime.control.answers import Done, Json
+from runtime.control.answers import Done, Json, NoteList
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Message
 from runtime.sessions import Result, RunRequest, Sessions
@@ -27,7 +27,7 @@ class Actions:
         self._registry = registry
         self._sessions = sessions
 
-    async def do(self, operation: ops.Operation[Any]) -> Json | Done:
+    async def do(self, operation: ops.Operation[Any]) -> Json | Done | NoteList:
         sessions = self._sessions
         match operation:
             case ops.Submit():
@@ -38,6 +38,10 @@ class Actions:
                 result = await sessions.report(id)
             case ops.Cancel(id):
                 result = await sessions.cancel(id)
+            case ops.Files(session):
+                return {"files": (await sessions.shared_state.files(session)).texts()}
+            case ops.Memory(role, session):
+                return note_list(await sessions.shared_state.notes(role, session))
             case _:
                 return {"message": await self._command(operation)}
         return result.model_dump(mode="json")
@@ -59,6 +63,9 @@ class Actions:
             case ops.Release(session, target):
                 await sessions.release(session, target)
                 return f"released {target} in session {session}"
+            case ops.DeleteNote(role, id, session):
+                await self._sessions.shared_state.delete_note(role, id, session)
+                return f"deleted note {id} of {role}"
             case ops.Kill(key):
                 return await self._kill(parse_key(key))
             case ops.Restart(key):
@@ -139,6 +146,10 @@ def find_actor(registry: Registry, text: str) -> Snapshot:
     if found is None:
         raise unknown_actor(text)
     return found
+
+
+def note_list(notes: dict[str, str]) -> NoteList:
+    return {"notes": [{"id": id, "text": text} for id, text in notes.items()]}
 
 
 def _request(submit: ops.Submit) -> RunRequest:

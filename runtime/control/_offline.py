@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from registry import Key
-from runtime.agents import replay_run
+from runtime.agents import FILE_PREFIX, SessionFiles, notes_in, notes_prefix, replay_run
 from runtime.control import answers
 from runtime.control import operations as ops
+from runtime.control._actions import note_list
 from runtime.control._rows import is_wanted, without_prompts
 from runtime.control._runs import check_amounts, list_runs
 from runtime.control._top import top_of
@@ -23,7 +24,7 @@ from runtime.sessions import AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
-    """Answers `Dump`, `Runs` and `Show`. It takes no lock and writes nothing, but blocks while it reads.
+    """Answers `Dump`, `Runs`, `Show`, `Files` and `Memory`. It takes no lock and writes nothing, but blocks.
 
     `mailboxes` has the capacity of each role that sets one, since the journal has that only for parked agents.
     """
@@ -59,6 +60,10 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
             return report_of(record, journal.entries(id)).model_dump(mode="json")
+        case ops.Files(session):
+            return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
+        case ops.Memory(role, session):
+            return note_list(notes_in(journal.values(session or "", notes_prefix(role))))
     raise _needs_a_runtime(operation.name)
 
 
@@ -134,4 +139,4 @@ def _waited_on(agent: AgentReport, waits_for: list[str]) -> str:
 
 
 def _needs_a_runtime(what: str) -> UsageError:
-    return UsageError("offline", f"{what} needs a running daemon; offline there are dump, runs and show")
+    return UsageError("offline", f"{what} needs a running daemon; offline there are dump, runs, show, files and memory")

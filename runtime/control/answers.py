@@ -65,6 +65,19 @@ class RunList(TypedDict):
     runs: list[RunSummary]  # newest first
 
 
+class FileTexts(TypedDict):
+    files: dict[str, str]  # by path
+
+
+class Note(TypedDict):
+    id: str
+    text: str
+
+
+class NoteList(TypedDict):
+    notes: list[Note]  # oldest first
+
+
 class Actor(TypedDict):
     """One row of a dump. An actor's own `describe()` may add fields."""
 

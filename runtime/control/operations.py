@@ -11,7 +11,7 @@ transports list no operations. Failures are `BeamtreeError`, or `UsageError` for
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from typing import ClassVar, Generic, Literal, Protocol, TypeVar
@@ -151,6 +151,30 @@ class Show(Operation[answers.Report], name="show", reads=True):
 
 
 @dataclass(frozen=True)
+class Files(Operation[answers.FileTexts], name="files", reads=True):
+    """A session's files."""
+
+    session: str
+
+
+@dataclass(frozen=True)
+class Memory(Operation[answers.NoteList], name="memory", reads=True):
+    """A role's notes: those that all sessions share, or those that it keeps within one."""
+
+    role: str
+    session: str | None = None
+
+
+@dataclass(frozen=True)
+class DeleteNote(Operation[answers.Done], name="delete-note"):
+    """Delete one of the notes that `Memory` lists."""
+
+    role: str
+    id: str
+    session: str | None = None
+
+
+@dataclass(frozen=True)
 class Submit(Operation[answers.Result], name="submit"):
     """Start a run, and answer once it is journalled. An `id` that the journal holds answers with that run."""
 
@@ -165,6 +189,7 @@ class Submit(Operation[answers.Result], name="submit"):
     timeout: float | None = None
     history: Sequence[tuple[Literal["user", "assistant"], str]] = ()  # the turns before `task`
     instructions: str = ""  # follows the role's prompt
+    files: Mapping[str, str] | None = None  # texts by path, which go into the session
 
 
 @dataclass(frozen=True)

@@ -62,9 +62,6 @@ class Store:
             self.values[name] = value
         return Put(self.session, name, value)
 
-    def named(self, prefix: str) -> Mapping[str, str]:
-        return {name.removeprefix(prefix): value for name, value in self.values.items() if name.startswith(prefix)}
-
     def mark_use(self) -> list[Put]:
         return [Put("", KEPT_AWAKE + self.session, str(self.environment.clock.wall()))] if self.keeps_awake else []
 

@@ -17,9 +17,10 @@ from runtime.journal._blobs import keep
 from runtime.journal._database import Dangling, Database, Duplicate
 from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
+from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking
-from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Put, Unpark, Write
+from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Push, Put, Unpark, Write
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
@@ -39,6 +40,7 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     keep(db, writes.pop(Keep, []))
     note_delivered(db, writes.pop(Delivered, []))
     _set_values(db, writes.pop(Put, []))
+    push(db, writes.pop(Push, []))
     if writes:
         raise TypeError(f"{next(iter(writes)).__name__} is not a kind of write")
     return [None] * len(commits)
@@ -49,6 +51,8 @@ def estimate_bytes(writes: Sequence[Write]) -> int:
     for write in writes:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
+                total += len(text)
+            case Push(text=str(text)):
                 total += len(text)
             case Keep(data=bytes(data)):
                 total += len(data)
@@ -73,7 +77,8 @@ def _check_leases(db: Database, leases: set[Lease]) -> None:
 
 def _note_use(db: Database, unleased: list[Commit]) -> None:
     """Retention finds values by their session's row, which only taking a lease would otherwise create."""
-    sessions = {write.session for commit in unleased for write in commit.writes if isinstance(write, Put | Add)}
+    writes = (write for commit in unleased for write in commit.writes)
+    sessions = {write.session for write in writes if isinstance(write, Put | Add | Push)}
     db.change(
         """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
         ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",

@@ -1,4 +1,4 @@
-"""What goes into the journal and what comes out. Payloads are JSON text, which the journal never looks into."""
+"""What goes into the journal and what comes out. Payloads are JSON text, which only `Push` looks into."""
 
 from __future__ import annotations
 
@@ -128,6 +128,22 @@ class Add:
 
 
 @dataclass(frozen=True, slots=True)
+class Push:
+    """Make a text the newest in a list of distinct ones, and drop the oldest until they all fit in `most_chars`.
+
+    The list is the session's values under `prefix`: each is a JSON string, and their names sort from the oldest. The
+    run gets a blob named `report`, with a JSON list of those that were dropped. Does nothing if it has that blob.
+    """
+
+    session: str
+    prefix: str
+    text: str
+    most_chars: int
+    run: str
+    report: str
+
+
+@dataclass(frozen=True, slots=True)
 class Finish:
     """End a run, and unpark it. Fails with "fenced" if it has ended already, so a result never changes."""
 
@@ -171,4 +187,4 @@ class Delivered:
     id: str
 
 
-Write = Accept | Append | Put | Add | Finish | Park | Unpark | Keep | Delivered
+Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered

@@ -53,6 +53,7 @@ class RunCoordinator(Coordinator):
                 warnings=(
                     *outcome.warnings,
                     *(each for agent in run.processes.values() for each in agent.history.warnings),
+                    *run.file_warnings(),
                 ),
             )
         )
@@ -81,6 +82,7 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
             time_out()
     try:
         with context.deadline(moment, time_out):
+            await run.put_files(context)
             await run.wait_for_config(context)
             return await _work(context, run)
     except BeamtreeError as error:
@@ -134,6 +136,7 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
         arrived=run.request.arrived,
         shows_handle=any(each.saw_handle for each in leaders),
         omitted=frozenset().union(*(each.omitted for each in leaders)),
+        known_files=root and root.known_files(),
     )
     changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
     return [Put(run.session, name, value) for name, value in changes.items()]

@@ -24,7 +24,8 @@ _HISTORY_CHARS, _HISTORY_MESSAGES = 16_000_000, 100_000
 class RunRequest(Settings):
     """With no `role`, `team` or `plan`, the default team gets the task.
 
-    `history` starts a fresh session's conversation, and `instructions` follow the role's prompt.
+    `history` starts a fresh session's conversation, and `instructions` follow the role's prompt. `files` go into
+    the session before any agent starts.
     """
 
     task: str
@@ -41,6 +42,7 @@ class RunRequest(Settings):
     arrived: float = 0
     history: tuple[Message, ...] = ()
     instructions: str = ""
+    files: dict[str, str] | None = None
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:

@@ -10,7 +10,7 @@ from typing import Protocol
 from actors.lowlevel import log
 from runtime import journal
 from runtime._values import Failure, storable
-from runtime.agents import Agent, AgentProcess, AgentRun, OutputFormat, RunSettings, find_role
+from runtime.agents import GIVEN_FILES, Agent, AgentProcess, AgentRun, OutputFormat, RunSettings, find_role
 from runtime.calls import Services
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
@@ -91,6 +91,22 @@ class TaskRun(AgentRun):
             if stored
             else self.request.find_team(self.teams)
         )
+
+    async def put_files(self, context: CoordinatorContext) -> None:
+        """Put the request's files into the session, once: a replay must not undo what agents have made of them."""
+        if not self.request.files:
+            return
+        if context.recorded(GIVEN_FILES, list) is None:
+            context.check_alive()
+            texts = self.store.files.admit(self.request.files, self.limits.file_chars_per_session)
+            await context.record(GIVEN_FILES, list(texts), *(self.store.put_file(*each) for each in texts.items()))
+        self.request = self.request.model_copy(update={"files": None})
+        self.changed.notify()
+
+    def file_warnings(self) -> list[str]:
+        if not self.given_files or any(agent.can_read_files for agent in self.processes.values()):
+            return []
+        return ["no agent could read the files that came with the task; give it to a role with files = true"]
 
     async def wait_for_config(self, context: CoordinatorContext) -> None:
         """A start with a role or a key missing must not cost the runs that were accepted before it."""

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 
 from registry.lowlevel import table_of
-from runtime.agents import Agent, OutputFormat, Role, RunSettings, Turn, check_name, turn_name
+from runtime.agents import Agent, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
 from runtime.calls import Services
 from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
@@ -20,10 +21,12 @@ from runtime.sessions._directory import Ending, TaskDirectory
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Report, Result, report_of, result_of, standing
 from runtime.sessions._run import ROOT, TaskRun
+from runtime.sessions._shared import SharedState
 from supervisors import ChildSpec, Supervisor
 
 _POLL = 0.5  # for the result of a run that another process may finish
 _POLLS_PER_SECOND = 2000
+_FILES_WITHIN = 5.0
 _AS_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 
 
@@ -37,6 +40,7 @@ class Sessions:
         self.directory = TaskDirectory(services, owner=_new_name(f"{os.uname().nodename}-{os.getpid()}"))
         self.directory.configure(settings, teams)
         self.commands = Commands(self.directory)
+        self.shared_state = SharedState(self.directory)
         self._services = services
         self._journal = services.journal.fail_fast
         self.shared = shared
@@ -80,7 +84,16 @@ class Sessions:
             if error.kind != "run_exists":
                 raise
             return await self.submit(request, output)
+        if request.files:
+            await self._wait_for_files(run)
         return Result(id=run.id, session=run.session, status="running"), ending
+
+    async def _wait_for_files(self, run: TaskRun) -> None:
+        """So that its caller can read them back at once. The run is accepted, so a delay is no error."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FILES_WITHIN):
+                while run.request.files and not run.left:
+                    await run.changed.wait()
 
     async def _rejoin(self, known: TaskRun | RunRecord, request: RunRequest, output: OutputFormat | None) -> Result:
         if request.session not in (None, known.session):
@@ -100,6 +113,9 @@ class Sessions:
         for model in request.models(config.settings, config.teams):
             self._services.providers.check(model)
         named = request.session
+        if request.files:
+            held = await self.shared_state.files(named) if named else SessionFiles({})
+            held.admit(request.files, limits.file_chars_per_session)
         if (
             named
             and named not in directory.sessions

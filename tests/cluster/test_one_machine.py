@@ -37,6 +37,22 @@ async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline)
             assert served.daemon.out == ""
 
 
+async def test_workers_share_notes_and_the_head_gives_out_files(project, faultline):
+    configure(project, faultline, lease=60, more="[roles.scribe]\nmemory = true\nfiles = true")
+    faultline.control(tool="remember")
+    async with serving(project) as served:
+        perform = served.client.perform
+        await asyncio.gather(*(served.run(f"r{n}", role="scribe", session=f"s{n}") for n in range(40)))
+        events = (await perform(ops.Events(types=["tool_finished"])))["events"]
+        assert {event["data"]["worker"] for event in events} == {"worker-1", "worker-2"}
+        first, *rest = (await perform(ops.Memory("scribe")))["notes"]
+        await perform(ops.DeleteNote("scribe", first["id"]))
+        assert (len(rest), (await perform(ops.Memory("scribe")))["notes"]) == (39, rest)
+
+        await served.submit("given", role="scribe", session="s0", files={"./a.md": "text"})
+        assert await perform(ops.Files("s0")) == {"files": {"a.md": "text"}}
+
+
 async def check_commands(served):
     def command(*arguments):
         program = [sys.executable, "-m", "runtime", *arguments]

@@ -39,6 +39,16 @@ async def test_a_run_goes_from_submit_to_result(live):
     assert (result["status"], result["output"]) == ("completed", "answer to héllo")
 
 
+async def test_files_go_in_and_out_and_notes_are_listed(live):
+    body = {"task": "x", "role": "writer", "session": "s", "files": {"./a.md": "héllo"}}
+    assert (await live.http.post("/api/submit", json=body)).status == 200
+    assert await (await live.http.get("/api/files?session=s")).json() == {"files": {"a.md": "héllo"}}
+    assert await refusal(await live.http.post("/api/submit", json=body | {"files": {"a": 1}})) == (400, "bad_request")
+    assert await (await live.http.get("/api/memory?role=writer")).json() == {"notes": []}
+    missing = await live.http.post("/api/delete-note", json={"role": "writer", "id": "abc"})
+    assert await refusal(missing) == (404, "unknown_note")
+
+
 async def test_nothing_but_the_probes_answers_without_the_token(live):
     paths = [f"/api/{kind.name}" for kind in ops.Operation.__subclasses__()]
     paths += ["/api/follow", "/api/pipe", "/metrics", "/v1/models", "/v1/chat/completions", "/nowhere"]

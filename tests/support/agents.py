@@ -2,6 +2,7 @@
 
 import asyncio
 
+from runtime.tools import Toolbox
 from tests.support.faultline._conversation import validate
 
 
@@ -61,3 +62,17 @@ class Gate:
 
     def open(self):
         self._open.set()
+
+
+def hold_first_result(monkeypatch, tool):
+    """A gate for the first call of a tool, once that has had its effect and before its result is committed."""
+    gate, run = Gate(), Toolbox.run
+
+    async def held(self, called, *arguments):
+        result = await run(self, called, *arguments)
+        if called.name == tool and not gate.arrivals:
+            await gate()
+        return result
+
+    monkeypatch.setattr(Toolbox, "run", held)
+    return gate

@@ -1,0 +1,47 @@
+"""How a command reaches the journal whether or not a daemon is running."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TypeVar
+
+from runtime.control import Client, Operation, Operations
+
+from ._exit import kind_of
+from ._paths import Paths
+from ._terminal import note
+
+A = TypeVar("A")
+
+
+async def read(paths: Paths, operation: Operation[A]) -> A:
+    try:
+        async with Client(paths.state_dir) as daemon:
+            return await daemon.perform(operation)
+    except Exception as error:
+        if kind_of(error) not in ("no_daemon", "daemon_gone", "loop_blocked"):
+            raise
+    async with paths.offline() as journal:
+        return await journal.perform(operation)
+
+
+@asynccontextmanager
+async def even_offline(paths: Paths, check: Operation[object]) -> AsyncIterator[Operations]:
+    """The daemon, or else a runtime that takes no step, since a run may be what brought the daemon down.
+
+    Before that starts, the journal must answer `check`, or a wrong state folder would be given a journal.
+    """
+    async with AsyncExitStack() as stack:
+        try:
+            runtime: Operations = await stack.enter_async_context(Client(paths.state_dir))
+        except Exception as error:
+            if kind_of(error) != "no_daemon":
+                raise
+            from runtime.daemon import host_for_command
+
+            async with paths.offline() as journal:
+                await journal.perform(check)
+            host = host_for_command(paths.load_config(), paths.state_dir, note, works=False)
+            runtime = await stack.enter_async_context(host)
+        yield runtime
