@@ -59,7 +59,7 @@ class Export:
 
     def write(self, path: str, text: str) -> Path:
         """Returns where it went. Raises OSError, or ValueError for a name that no file can have."""
-        inside = _inside(path)
+        inside = _inside(os.fsdecode(path.encode()))  # UTF-8, whatever the locale
         with ExitStack() as stack:
             stack.callback(os.close, parent := os.open(self._folder, os.O_RDONLY | os.O_DIRECTORY))
             for part in inside.parent.parts:

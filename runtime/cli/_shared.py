@@ -27,6 +27,8 @@ async def files(paths: Paths, session: str, to: Path | None, json: bool) -> None
 
 
 def _export(texts: dict[str, str], folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise CommandError(Status.USAGE, f"{folder} is a file; give --to a folder")
     export, problems = Export(folder), []
     for path in export.in_order(texts):
         try:
@@ -51,6 +53,6 @@ async def memory(paths: Paths, role: str, session: str | None, delete: str | Non
     elif answer["notes"]:
         out(*table(("ID", "NOTE"), ([each["id"], one_line(each["text"])] for each in answer["notes"])))
     elif session is None:
-        note(f'{role} has no notes that all sessions share; for memory = "session", add --session')
+        note(f'{role} has no notes that all sessions share; check its name, or for memory = "session" add --session')
     else:
-        note(f"{role} has no notes in session {session!r}; for memory = true, leave out --session")
+        note(f"{role} has no notes in session {session!r}; check both names, or for memory = true leave out --session")

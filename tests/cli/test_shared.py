@@ -90,6 +90,14 @@ def test_an_export_writes_through_no_link_and_names_what_it_left_out(project):
     assert (ran.out, (out / "hard").read_text()) == ("out/\\x1b[2Jfine\nout/hard\n", "the model's")
 
 
+@pytest.mark.slow
+def test_an_ascii_locale_does_not_keep_a_file_in(project):
+    store(project, {"café.md": TEXT})
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    with project.start("files", "s", "--to", "out", env=ascii_only) as command:
+        assert (command.wait().status, contents(project.folder / "out")) == (0, {"café.md": TEXT})
+
+
 @pytest.mark.parametrize("daemon", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_notes_are_listed_and_deleted(project, daemon):
     async def learn():
