@@ -68,7 +68,7 @@ class Export:
                 parent = os.open(part, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
                 stack.callback(os.close, parent)
             name, old = self._free_name(inside, parent)
-            self._replace(name, old, parent, text)
+            self._write_whole(name, old, parent, text)
         return self._folder / inside.with_name(name)
 
     def _free_name(self, wanted: PurePosixPath, parent: int) -> tuple[str, os.stat_result | None]:
@@ -80,7 +80,7 @@ class Export:
             name = f"{wanted.stem}~{next(numbers)}{wanted.suffix}"
         return name, old
 
-    def _replace(self, name: str, old: os.stat_result | None, parent: int, text: str) -> None:
+    def _write_whole(self, name: str, old: os.stat_result | None, parent: int, text: str) -> None:
         """By renaming, which leaves no half-written file, and changes no file that a hard link shares."""
         temporary = f".beamtree-{secrets.token_hex(8)}"
         try:
