@@ -96,6 +96,8 @@ async def main(model, question=QUESTION):
                 print(f"{'  ' * event.depth}{event.data['role']}: {event.data['task'][:80]!r}", file=sys.stderr)
             result = await run.result()
             print(result.output or f"No answer: {result.error.message}")
+            for warning in result.warnings:
+                print(f"Warning: {warning}", file=sys.stderr)
 
 
 if __name__ == "__main__":

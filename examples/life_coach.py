@@ -21,7 +21,8 @@ ROLES = {
     "wellness": specialist("health: sleep, stress and exercise", priority=2),
     "relationship": specialist("relationships: family, partner and friends", priority=1),
 }
-COACHES = Team(roles=list(ROLES), policy="resolve")  # with consult=1 they also read each other's reports, and revise
+# With consult=1 they also read each other's reports, and revise. An arbiter matches conflicts by meaning.
+COACHES = Team(roles=list(ROLES), policy="resolve")
 
 
 async def main(model=None):
@@ -30,6 +31,8 @@ async def main(model=None):
     if result.error:
         sys.exit(result.error.message)
     print(result.output)
+    for warning in result.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,8 @@ from runtime.coordination._team import Strategy
 
 Method = Literal["priority", "compromise", "sequence", "unopposed", "moot"]
 
+_NO_EFFECT = "It overrules nothing"
+
 
 class Resolution(Value):
     """`winner` has the higher standing. `preferred` is its recommendation at stake, and `yielded` the other side's.
@@ -103,12 +105,16 @@ class Settlement:
         conflict, (winner, loser) = dispute.conflict, self._sides(dispute)
         preferred, yielded = (next(iter(side), None) for side in self._at_stake(dispute))
         stand = [_quoted(item) for item in (preferred, yielded) if item and item not in self.overruled]
-        decision, method = f"Follow {stand[0]}" if stand else "Nothing follows from it", self._method(conflict)
+        decision, method = f"Follow {stand[0]}" if stand else _NO_EFFECT, self._method(conflict)
         pair = f"{winner} and {loser}"
         if not (preferred and yielded):
-            method, rationale = "unopposed", f"{loser if preferred else winner} has no advice at stake"
+            method = "unopposed"
             if loser not in self._standings:
                 rationale = f"{loser} gave no report"
+            elif preferred and any(item.specialist == loser for item in dispute.at_stake):
+                decision, rationale = _NO_EFFECT, f"{winner} too gives the advice of {loser} that is at stake"
+            else:
+                decision, rationale = _NO_EFFECT, f"{loser if preferred else winner} has no advice at stake"
             self.warnings.append(f"the conflict of {pair} is not settled, since {rationale}: {conflict.description}")
         elif preferred in self.overruled or (yielded in self.overruled and method != "priority"):
             fallen = preferred if preferred in self.overruled else yielded

@@ -78,6 +78,7 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
             time_out()
     try:
         with context.deadline(moment, time_out):
+            await run.put_files(context)
             await run.wait_for_config(context)
             return await _work(context, run)
     except BeamtreeError as error:
@@ -107,6 +108,7 @@ async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
 def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -> Iterator[str]:
     yield from outcome.warnings
     yield from warnings_of_steps(context)
+    yield from run.file_warnings()
     for agent in run.processes.values():
         yield from warnings_of(agent)
     if (asked := run.request.depth) is not None and asked > run.limits.depth:
@@ -144,6 +146,7 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
         arrived=run.request.arrived,
         shows_handle=any(each.saw_handle for each in leaders),
         omitted=frozenset().union(*(each.omitted for each in leaders)),
+        known_files=root and root.known_files(),
     )
     changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
     return [Put(run.session, name, value) for name, value in changes.items()]
