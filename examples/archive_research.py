@@ -1,9 +1,10 @@
 """A lead agent answers "how did X change between two periods?" over a SQLite archive, and cites its sources.
 
 It delegates the digging to a query agent, and the comparison to an analyst that has no tools. Rows stay in the query
-agent's context: the lead sees only summaries. It takes a model that is good with tools, which the local one is not.
+agent's context: the lead sees only summaries. The local model is poor with tools, and tends to invent an answer; the
+program then says that the archive was never read.
 
-python examples/archive_research.py PROVIDER/MODEL ["QUESTION"]
+python examples/archive_research.py [PROVIDER/MODEL ["QUESTION"]]      # the local model by default
 """
 
 import asyncio
@@ -34,6 +35,7 @@ INCIDENTS = [  # invented
 class Archive:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.was_read = False
         with closing(sqlite3.connect(path)) as db, db:
             db.execute(
                 "CREATE TABLE incidents (id INTEGER PRIMARY KEY, day TEXT, cause TEXT, minutes INT, report TEXT)"
@@ -57,6 +59,7 @@ class Archive:
 
     def _select(self, sql: str, *parameters: str) -> list[dict]:
         """The SQL is a model's, so SQLite itself is told to allow only reading, for at most five seconds."""
+        self.was_read = True
         deadline = time.monotonic() + 5
         with closing(sqlite3.connect(self.path)) as db:
             db.set_authorizer(lambda action, *_: sqlite3.SQLITE_OK if action in READING else sqlite3.SQLITE_DENY)
@@ -88,19 +91,20 @@ def roles(archive: Archive) -> dict[str, Role]:
     }
 
 
-async def main(model, question=QUESTION):
+async def main(model=None, question=QUESTION):
     with tempfile.TemporaryDirectory() as folder:
-        async with Runtime(model=model, roles=roles(Archive(Path(folder, "archive.db")))) as rt:
+        archive = Archive(Path(folder, "archive.db"))
+        async with Runtime(model=model, roles=roles(archive)) as rt:
             run = await rt.submit(question, role="lead")
             async for event in run.events(["agent_started"]):
                 print(f"{'  ' * event.depth}{event.data['role']}: {event.data['task'][:80]!r}", file=sys.stderr)
             result = await run.result()
-            print(result.output or f"No answer: {result.error.message}")
-            for warning in result.warnings:
-                print(f"Warning: {warning}", file=sys.stderr)
+    print(result.output or f"No answer: {result.error.message}", flush=True)
+    for warning in result.warnings:
+        print(f"Warning: {warning}", file=sys.stderr)
+    if result.output and not archive.was_read:
+        print("Warning: no agent read the archive, so this answer is invented; try a larger model", file=sys.stderr)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2:
-        sys.exit(__doc__)
     asyncio.run(main(*sys.argv[1:3]))

@@ -44,7 +44,7 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     for name, team in config.teams.items():
         for member in team.roles:
             yield from _unknown_role(("teams", name, "roles"), member.role, roles)
-        for option, closer in (("synthesizer", team.synthesizer), ("judge", team.judge)):
+        for option, closer in (("synthesizer", team.synthesizer), ("judge", team.judge), ("arbiter", team.arbiter)):
             if closer is not None:
                 yield from _unknown_role(("teams", name, option), closer, roles)
         for option, spec in (("policy", team.policy), ("score", team.score), ("agree", team.agree)):

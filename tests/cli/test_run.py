@@ -79,6 +79,12 @@ def test_a_member_that_failed_is_told_on_stderr(served):
     assert "it was not to be" in finished.err
 
 
+def test_warnings_are_told_on_stderr_and_by_show(served):
+    finished = served.run("run", "hi", "--role", "writer", "--depth", "9", "--id", "too-deep")
+    assert "beamtree: warning: a depth of 9 was asked for" in finished.err
+    assert all("a depth of 9" in served.run("show", "too-deep", *form).out for form in ([], ["--markdown"]))
+
+
 def test_a_run_past_its_timeout_fails_and_prints_no_answer(served):
     finished = served.run("run", "hi", "--role", "waiter", "--timeout", "50ms")
     assert (finished.status, finished.out) == (1, "")

@@ -35,6 +35,15 @@ async def test_it_streams_a_teams_answer(tmp_path):
     assert chunks[-1].usage.total_tokens == run["usage"]["input_tokens"] + run["usage"]["output_tokens"] > 0
 
 
+async def test_a_runs_warnings_come_with_its_answer(tmp_path):
+    teams = {"race": Team(roles=["writer", "writer"], policy="first")}
+    async with serving(tmp_path, script=["yes"] * 4, teams=teams) as live, client_of(live) as client:
+        whole = await client.chat.completions.create(model="race", messages=[user("Well?")])
+        stream = await client.chat.completions.create(model="race", messages=[user("Well?")], stream=True)
+        *_, last = [chunk async for chunk in stream]
+    assert all("(not waited for)" in each.warnings[0] for each in (whole, last))
+
+
 async def test_text_that_was_taken_back_is_never_sent(tmp_path):
     script = [fault("broken_stream", after="A false start "), "The answer."]
     async with serving(tmp_path, script=script) as live, client_of(live) as client:

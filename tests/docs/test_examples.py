@@ -35,6 +35,11 @@ async def test_the_archive_example_cites_rows_that_only_the_query_agent_saw(caps
     assert "broke checkout" not in str(model.requests[-1])
 
 
+async def test_the_research_example_says_when_the_archive_was_never_read(capsys):
+    await archive_research.main(ScriptedModel(["Incidents rose by 30%."]))
+    assert "no agent read the archive" in capsys.readouterr().err
+
+
 def test_the_fastapi_example_answers_after_a_restart(tmp_path):
     model = ScriptedModel(lambda request: f"about {task_of(request)}")
     with TestClient(fastapi_app.create_app(tmp_path, model)) as client:

@@ -110,7 +110,8 @@ class OpenAI:
             return response
         message = {"role": "assistant", "content": result["output"] or ""}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
-        return _wire.json_response({**head, "object": "chat.completion", "choices": [choice], "usage": _usage(result)})
+        whole = {**head, "object": "chat.completion", "choices": [choice], "usage": _usage(result)}
+        return _wire.json_response(whole | _warnings(result))
 
     async def _stream(self, request: web.Request, chat: _ChatRequest, head: Json) -> web.StreamResponse:
         head = {**head, "object": "chat.completion.chunk"}
@@ -122,7 +123,7 @@ class OpenAI:
             await stream.send(_wire.encode(openai_failure(error, 502)))
             return stream.response
         await stream.send(_delta(head, {"content": result["output"] or ""}))
-        await stream.send(_delta(head, {}, "stop"))
+        await stream.send(_delta(head | _warnings(result), {}, "stop"))
         if (chat.stream_options or {}).get("include_usage"):
             await stream.send(_wire.encode({**head, "choices": [], "usage": _usage(result)}))
         await stream.send(b"[DONE]")
@@ -159,6 +160,10 @@ def openai_failure(error: BeamtreeError, status: int) -> Json:
 
 def _delta(head: Json, delta: Json, finish_reason: str | None = None) -> bytes:
     return _wire.encode({**head, "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]})
+
+
+def _warnings(result: Result) -> Json:
+    return {"warnings": result["warnings"]} if result["warnings"] else {}
 
 
 def _usage(result: Result) -> Json:
