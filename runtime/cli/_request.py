@@ -69,7 +69,7 @@ def shortfalls(result: answers.Result) -> Iterator[str]:
         cause = member["error"]["message"] if member.get("error") else ""
         if member["status"] not in ("completed", "cancelled") and not (error and cause in error["message"]):
             yield one_line(f"beamtree: member {member['name']} {_ended(member['status'], cause)}")
-    for warning in result["warnings"]:
+    for warning in result["warnings"] if result["status"] == "completed" else ():
         if warning not in (result["output"] or ""):  # else it was just read
             yield one_line(f"beamtree: warning: {warning}", 2000)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 
 from runtime.agents import OutputFormat
@@ -14,7 +13,7 @@ from runtime.coordination._structured import Schema, Written, read_strictly, rec
 
 PROMPT = (
     "Do not do the task, and do not say who is right. Specialists have given the numbered recommendations and "
-    "objections that you were shown. Put each objection into exactly one conflict; objections between the same two "
+    "objections that you were shown. Put each objection into a conflict; objections between the same two "
     "specialists about the same matter are one conflict. For each conflict, list the recommendations of those two that "
     "cannot both be followed. Then list each group of recommendations that give the same advice in other words. "
     'Reply with only a JSON object: {"conflicts": [{"objections": [1], "recommendations": [1, 4]}], "same_advice": []}.'
@@ -66,13 +65,13 @@ class Arbitration:
     def read(self, text: str) -> Matching:
         """Raises ValueError in words for the model."""
         reply = read_strictly(_Reply, text)
-        placed = Counter(number for subject in reply.conflicts for number in set(subject.objections))
-        _check("objection", list(placed), len(self.objections))
-        if wrong := [n for n in range(1, len(self.objections) + 1) if placed[n] != 1]:
-            raise ValueError(f"objection {wrong[0]} is in {placed[wrong[0]]} conflicts; put it into exactly one")
+        placed = {number for subject in reply.conflicts for number in subject.objections}
+        _check("objection", sorted(placed), len(self.objections))
+        if left := set(range(1, len(self.objections) + 1)) - placed:
+            raise ValueError(f"objection {min(left)} is in no conflict; put it into one")
         reported = self._analysis.recommendations.keys()
         one_sided = [each for each in self._analysis.matching.disputes if not set(each.conflict.between) <= reported]
-        disputes = [self._dispute(subject) for subject in reply.conflicts if subject.objections]
+        disputes = [self._dispute(subject) for subject in dict.fromkeys(reply.conflicts) if subject.objections]
         return Matching([*disputes, *one_sided], self._synonyms(reply.same_advice, disputes))
 
     def _dispute(self, subject: _Subject) -> Dispute:

@@ -146,7 +146,7 @@ async def test_an_arbiter_matches_by_meaning_in_one_call_and_rank_decides():
 @pytest.mark.parametrize(
     ("reply", "why"),
     [
-        ({"conflicts": []}, "objection 1 is in 0 conflicts"),
+        ({"conflicts": []}, "objection 1 is in no conflict"),
         ({"conflicts": [{"objections": [1], "recommendations": [9]}]}, "there is no recommendation 9"),
         ({"conflicts": [{"objections": [1], "recommendations": [1, 3]}]}, "lists a recommendation of finance"),
         ({"conflicts": [{"objections": [1], "recommendations": [1, 4]}], "same_advice": [[1, 4]]}, "both in conflict"),
