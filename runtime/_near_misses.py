@@ -2,44 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 
 from pydantic import AliasChoices, AliasPath, BaseModel
 from pydantic.fields import FieldInfo
 
 
-def misnamed_keys(value: object, given: object, path: str = "") -> Iterator[str]:
-    """A fault for each object in the JSON `given` that has an unknown key and lacks a known one.
+@dataclass(frozen=True, slots=True)
+class Misnamed:
+    """An object that has unknown keys and lacks known ones. `path` ends with a dot, unless it is empty."""
+
+    path: str
+    unknown: Sequence[str]
+    missing: Sequence[str]
+
+    @property
+    def message(self) -> str:
+        """In words for the model."""
+        where, names = self.path and f"{self.path[:-1]}: ", ", ".join(repr(key[:80]) for key in self.unknown[:5])
+        return f"{where}there is no key {names}; leave it out, or use the one you meant of: {', '.join(self.missing)}"
+
+    @property
+    def is_misspelling(self) -> bool:
+        import difflib
+
+        return any(difflib.get_close_matches(key[:80].lower(), self.missing, cutoff=0.5) for key in self.unknown[:100])
+
+
+def misnamed_keys(value: object, given: object, path: str = "") -> Iterator[Misnamed]:
+    """Each such object in the JSON `given`.
 
     `value` is what pydantic made of `given`, so that aliases count as known.
     """
     if isinstance(value, BaseModel) and value.__pydantic_root_model__:
         yield from misnamed_keys(vars(value)["root"], given, path)
-    elif isinstance(value, BaseModel) and isinstance(given, dict):
-        known, missing = set(), []
-        for name, field in type(value).model_fields.items():
-            keys = [*_keys_of(name, field), *([name] if name in value.model_fields_set else [])]
-            known.update(keys)
+    elif isinstance(given, dict) and (names := _keys_by_field(value)):
+        known, missing = {key for keys in names.values() for key in keys}, []
+        for name, keys in names.items():
             if (key := next((key for key in keys if key in given), None)) is not None:
                 yield from misnamed_keys(getattr(value, name), given[key], f"{path}{key}.")
-            elif name not in value.model_fields_set:
+            elif name not in getattr(value, "model_fields_set", ()):
                 missing.append(keys[0])
-        if value.model_extra is None and (fault := misnamed([key for key in given if key not in known], missing)):
-            yield f"{path[:-1]}: {fault}" if path else fault
+        unknown = [key for key in given if key not in known]
+        if unknown and missing and getattr(value, "model_extra", None) is None:
+            yield Misnamed(path, unknown, missing)
     elif isinstance(value, list | tuple) and isinstance(given, list):
         for number, (each, part) in enumerate(zip(value, given, strict=False)):
             yield from misnamed_keys(each, part, f"{path}{number}.")
     elif isinstance(value, dict) and isinstance(given, dict):
-        for (key, part), each in zip(given.items(), value.values(), strict=False):
-            yield from misnamed_keys(each, part, f"{path}{key}.")
+        for key, each in value.items():
+            yield from misnamed_keys(each, given.get(str(key)), f"{path}{key}.")
 
 
-def misnamed(unknown: Collection[str], missing: Collection[str]) -> str | None:
-    """In words for the model."""
-    if not (unknown and missing):
-        return None
-    names = ", ".join(repr(key[:80]) for key in list(unknown)[:5])
-    return f"there is no key {names}; rename it or leave it out. These are missing: {', '.join(missing)}"
+def _keys_by_field(value: object) -> dict[str, list[str]]:
+    """The keys by which each field of a model or a dataclass can be given."""
+    if isinstance(value, BaseModel):
+        given, declared = value.model_fields_set, type(value).model_fields
+        return {name: [*_keys_of(name, each), *([name] if name in given else [])] for name, each in declared.items()}
+    if is_dataclass(value):
+        aliased = getattr(value, "__pydantic_fields__", {})
+        return {
+            x.name: _keys_of(x.name, aliased[x.name]) if x.name in aliased else [x.name]
+            for x in fields(value)
+            if x.init
+        }
+    return {}
 
 
 def _keys_of(name: str, field: FieldInfo) -> list[str]:

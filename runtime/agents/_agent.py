@@ -34,8 +34,10 @@ class Agent(ProcessActor):
             structlog.contextvars.bind_contextvars(run=context.run.id, depth=agent.assignment.depth, **where)
 
         def time_out() -> None:
+            if agent.blocked_by and (held := agent.suppressed()):  # it spent the time waiting, not working
+                return agent.stop("suppressed", held)
             why = f"no answer within {timeout:g} s; raise the timeout of {agent.key.role}"
-            agent.stop("timed_out", Failure(kind="timed_out", message=why))
+            return agent.stop("timed_out", Failure(kind="timed_out", message=why))
 
         with context.deadline(None if timeout is None else context.history.first_at + timeout, time_out):
             if not agent.announced:

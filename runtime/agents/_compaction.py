@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from runtime.agents._condensing import FEWEST_WORDS, FULL, Condenser, room_for_input
+from runtime.agents._condensing import FULL, Condenser, most_words, room_for_input
 from runtime.agents._context import AgentContext
+from runtime.agents._conversation import summary_briefing
 from runtime.agents._entries import Compacted
 from runtime.agents._omissions import without
 from runtime.agents._todos import reminder
@@ -47,21 +48,31 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     older = older or [*earlier, *history.messages[: len(history.messages) - kept]]
     if not older or (history.compactions >= MAX_COMPACTIONS and not of_mailbox):
         return False
+    carried = _summary_to_carry(context, older)
+    older = older[len(summary_briefing(carried)) :]
     record = "\n".join(map(_as_text, without(context.omitted_before | history.omitted, older)))
-    words = max(FEWEST_WORDS, min(800, (room_for_input(context) or len(record) // 4) // 8))
-    condenser = Condenser(context, _MAILBOX_PROMPT if of_mailbox else _PROMPT, words)
+    condenser = Condenser(context, _MAILBOX_PROMPT if of_mailbox else _PROMPT, most_words(context, len(record)))
     summary, warning = await condenser.summary(record, short=bool(of_mailbox)), None
     if summary and (refusal or condenser.in_pieces):
         called = Counter(each.name for message in older for each in message.tool_calls)
         summary += "".join(f"\nCalls of {name} already made: {count}." for name, count in called.items())
     if summary and refusal:
         warning = f"{len(older)} messages of {context.process.name} were summarised ({refusal.message})"
+    summary = summary and f"{carried}\n\n{summary}".lstrip()
     await context.commit(
         Compacted(summary=summary, kept=kept, reminder=reminder(history.todos), of_mailbox=of_mailbox, warning=warning)
     )
     if summary:
         await context.publish("compacted")
     return True
+
+
+def _summary_to_carry(context: AgentContext, older: Sequence[Message]) -> str:
+    """The last summary, while it is short beside the rest: a summary of a summary loses more."""
+    history = context.history
+    if history.compactions or not history.summary:
+        return ""
+    return history.summary if 3 * len(history.summary) <= sum(len(_as_text(each)) for each in older) else ""
 
 
 def _worth_keeping(messages: Sequence[Message], earlier: Sequence[Message]) -> int:

@@ -16,7 +16,7 @@ from runtime.model import Message, Request
 from runtime.providers import MessagesRefused, estimate_tokens
 
 FULL = 0.85  # of the window
-FEWEST_WORDS = 50
+_FEWEST_WORDS = 50
 _SMALLEST_PIECE = 500  # characters. A server that refuses so little refuses something other than the length
 _SHRUNK = 0.75  # a stage that leaves more than this is the last
 _BOUNDARIES = ("\n\n## ", "\n\nTask ", "\n\n", "\n", " ")  # the first two begin a member's and a subagent's result
@@ -29,6 +29,12 @@ _PIECE = (
 def room_for_input(context: AgentContext) -> int | None:
     """Tokens that a request may take, if the first model's window is known."""
     return context.run.room_for_input(context.process.models[0], context.process.role)
+
+
+def most_words(context: AgentContext, chars: int) -> int:
+    """For a summary of so many characters, which nearly fill the window. It must fit the output cap too."""
+    room, cap = room_for_input(context), context.services.providers.output_cap(context.process.models[0])
+    return max(_FEWEST_WORDS, min(room // 7 if room else chars // 20, cap // 2))
 
 
 def may_be_overflow(error: BeamtreeError) -> bool:
@@ -58,20 +64,20 @@ class Condenser:
         Unless it must be `short`, it is the summaries of the pieces as soon as they take half a request or less:
         each further stage would lose detail.
         """
-        self._size = self._size_that_fits(text)
-        shortest = ""
+        self._size, shortest = len(text), ""
         while True:
+            self._size = self._size_that_fits(text)
             summaries = await self._stage(text)
             if len(summaries) == 1:
                 return summaries[0] or shortest
             before, text = len(text), "\n\n".join(summaries)
             shortest = text if len(text) < before else shortest
-            if len(text) > before * _SHRUNK or (not short and len(text) <= self._size // 2):
+            if len(text) > before * _SHRUNK or (not short and 2 * len(text) <= self._size_that_fits(2 * text)):
                 return shortest
 
     def _size_that_fits(self, text: str) -> int:
         if (room := room_for_input(self._context)) is None:
-            return len(text)
+            return self._size
         tokens = estimate_tokens(Request(messages=(Message(role="user", text=text),)))
         if tokens + estimate_tokens(self._whole_request("")) <= room * FULL:
             return len(text)
@@ -113,9 +119,7 @@ class Condenser:
 
     async def _of_piece(self, piece: str) -> str:
         """A piece that gets no whole summary in two attempts stays as it is."""
-        process, providers = self._context.process, self._context.services.providers
-        words = max(FEWEST_WORDS, min(self._size // 16, providers.output_cap(process.models[0]) // 2))
-        task = process.assignment.task[: self._size // 8]
+        words, task = most_words(self._context, self._size), self._context.process.assignment.task[: self._size // 8]
         text = f"For reference, the work is towards this task: {task}\n\nThe piece:\n\n{piece}"
         for most in (words, words // 2):
             if summary := await self._ask(_request(f"{self._prompt} {_PIECE}", most, text)):

@@ -11,8 +11,9 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field
 
 from runtime._settings import suggest
-from runtime.agents._assignment import Assignment, Outcome, folded
+from runtime.agents._assignment import Assignment, folded
 from runtime.agents._context import AgentContext, AgentToolContext, closing_calls
+from runtime.agents._entries import Refused, RefusedSubtask
 from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role, delegates_of
 from runtime.agents._toolset import role_tools
@@ -104,7 +105,8 @@ def results_so_far(agent: AgentProcess) -> str | None:
         return None
     if not all(call.name in _TOOLS for call, _ in last_round):
         return None
-    return "\n\n".join(dict.fromkeys(f"{each.role}: {_shown(each).text}" for each in agent.children_outcomes()))
+    ended = (each for each in agent.children if each.history.outcome)
+    return "\n\n".join(dict.fromkeys(f"{each.key.role}: {_shown(each).text}" for each in ended))
 
 
 async def _delegate(context: AgentToolContext, name: str, subtasks: Sequence[Subtask]) -> ToolResult:
@@ -117,13 +119,19 @@ async def _delegate(context: AgentToolContext, name: str, subtasks: Sequence[Sub
             if isinstance(child, AgentProcess):
                 working.add(child)
         await working.join()
+    asked = zip(subtasks, children, strict=True)
+    refused = [
+        RefusedSubtask(role=each.subagent_type, task=each.description, why=why.partition(";")[0])
+        for each, why in asked
+        if isinstance(why, str)
+    ]
+    use.writes += [Refused(subtasks=tuple(refused))] if refused else []
     if not (reached := [child for child in children if isinstance(child, AgentProcess)]):
         return ToolResult.not_run(name, "; ".join(dict.fromkeys(map(str, children))))
     use.in_vain = False
     use.shows_handle = any(child.outcome.summary or child.history.saw_handle for child in reached)
     results = [
-        ToolResult(f"Error (refused): {each}", True) if isinstance(each, str) else _shown(each.visible_outcome())
-        for each in children
+        ToolResult(f"Error (refused): {each}", True) if isinstance(each, str) else _shown(each) for each in children
     ]
     if name == "task":
         return results[0]
@@ -165,9 +173,12 @@ async def _admit(context: AgentToolContext, id: str, subtask: Subtask) -> AgentP
     return caller.run.agent(assignment)
 
 
-def _shown(outcome: Outcome) -> ToolResult:
-    if outcome.error:
-        return ToolResult(f"Error ({outcome.error.kind}): {outcome.error.message}", is_error=True)
+def _shown(child: AgentProcess) -> ToolResult:
+    """Of one that failed, also what its own subagents finished."""
+    if (outcome := child.visible_outcome()).error:
+        found = "" if outcome.status == "suppressed" else child.found_by_subagents(summarised=True)
+        kept = found and f"\nIts subagents had finished this:\n\n{found}"
+        return ToolResult(f"Error ({outcome.error.kind}): {outcome.error.message}{kept}", is_error=True)
     return ToolResult(outcome.summary or outcome.output or "(no text)")
 
 

@@ -47,10 +47,24 @@ class Replied(Called):
 
 
 class Corrected(Entry):
-    """The runtime sent the last reply back."""
+    """The runtime sent the last reply back. With `doubt`, for what may be no fault."""
 
     kind: Literal["corrected"] = "corrected"
     text: str
+    doubt: bool = False
+
+
+class RefusedSubtask(Value):
+    role: str
+    task: str
+    why: str
+
+
+class Refused(Entry):
+    """The subtasks of one call for which no subagent was started."""
+
+    kind: Literal["refused"] = "refused"
+    subtasks: tuple[RefusedSubtask, ...]
 
 
 class Planned(Entry):
@@ -121,7 +135,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | FileEntry
+    | Refused | FileEntry
 )  # fmt: skip
 
 

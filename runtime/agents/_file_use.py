@@ -31,6 +31,14 @@ class FileWritten(Entry):
     known: bool
 
 
+class FileRefused(Entry):
+    """A change that was not made."""
+
+    kind: Literal["file_refused"] = "file_refused"
+    path: str
+    why: str
+
+
 class AnswerReused(Entry):
     """The agent was given the cached answer of another, and so relies on the files that that one read."""
 
@@ -38,7 +46,7 @@ class AnswerReused(Entry):
     agent: str
 
 
-FileEntry = FileRead | FileWritten | AnswerReused
+FileEntry = FileRead | FileWritten | FileRefused | AnswerReused
 
 
 class FileUse:
@@ -47,12 +55,14 @@ class FileUse:
     Attributes:
         first_read: The versions on which its answer may rest.
         results: Of the last reply's writes, by call id.
+        refused: Why its latest change of a file was not made, by path.
     """
 
     def __init__(self) -> None:
         self.first_read: Versions = {}
         self.reused: set[str] = set()
         self.results: dict[str, str] = {}
+        self.refused: dict[str, str] = {}
         self._known: Versions = {}
         self._unseen: Versions = {}
         self._replies = 0
@@ -70,10 +80,13 @@ class FileUse:
                 self._unseen[path] = version
             case FileWritten(path=path):
                 self.results[entry.call_id] = entry.result
+                self.refused.pop(path, None)
                 if entry.known:
                     self._known[path] = entry.after
                 if path in self._unseen and self._unseen[path] == entry.before:
                     self._unseen[path] = entry.after
+            case FileRefused(path=path, why=why):
+                self.refused[path] = why
             case AnswerReused(agent=agent):
                 self.reused.add(agent)
         return self

@@ -10,7 +10,7 @@ from pydantic import Field, StringConstraints
 
 from runtime._settings import suggest
 from runtime.agents._context import AgentContext, AgentToolContext
-from runtime.agents._file_use import FileRead, FileWritten
+from runtime.agents._file_use import FileRead, FileRefused, FileWritten
 from runtime.agents._session_files import LISTING, MAX_FILES, MAX_PATH_CHARS, version_of
 from runtime.errors import UsageError
 from runtime.tools import Tool, ToolResult, tool
@@ -121,24 +121,26 @@ async def _change(
     *,
     whole: bool = False,
 ) -> str | ToolResult:
-    """Give a file the text that `change` makes of its present one. Nothing is awaited in between, so it is atomic."""
+    """Give a file the text that `change` makes of its present one, atomically."""
     agent, store = context.caller, context.caller.run.store
-    agent.check_alive()
     if (use := agent.history.files) and context.call_id in use.results:
         return use.results[context.call_id]
-    files, most = store.files, agent.limits.file_chars_per_session
-    try:
-        old = files.text(path := files.find(spelling))
-        new, result = change(path, old)
-        if new is not None and not files.has_room({path: new}, most):
-            limits = f"at most {most} characters in {MAX_FILES} files"
-            raise _refusal(f"a session's files hold {limits}; delete or shorten one")
-    except UsageError as refusal:
-        return ToolResult.not_run(context.use.call.name, refusal.message)
-    before, after = version_of(old), version_of(new)
-    known = whole or before in (None, agent.known_files().get(path))
-    written = FileWritten(call_id=context.call_id, result=result, path=path, before=before, after=after, known=known)
-    await agent.commit(written, store.put_file(path, new))
+    files, most, path = store.files, agent.limits.file_chars_per_session, spelling
+    async with files.changing:
+        agent.check_alive()
+        try:
+            old = files.text(path := files.find(spelling))
+            new, result = change(path, old)
+            if new is not None and not files.has_room({path: new}, most):
+                limits = f"at most {most} characters in {MAX_FILES} files"
+                raise _refusal(f"a session's files hold {limits}; delete or shorten one")
+        except UsageError as refusal:
+            context.use.writes.append(FileRefused(path=path, why=refusal.message.partition(";")[0]))
+            return ToolResult.not_run(context.use.call.name, refusal.message)
+        before, after = version_of(old), version_of(new)
+        known = whole or before in (None, agent.known_files().get(path))
+        entry = FileWritten(call_id=context.call_id, result=result, path=path, before=before, after=after, known=known)
+        await agent.commit(entry, store.put_file(path, new))
     return result
 
 

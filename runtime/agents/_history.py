@@ -13,7 +13,7 @@ from runtime import journal
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
 from runtime.agents._conversation import NO_PARTS, names_a_handle
-from runtime.agents._file_use import AnswerReused, FileRead, FileUse, FileWritten
+from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.calls import Intended, Returned
 from runtime.durable import Entry, InboxRead, RunState, State, replay
 from runtime.model import Message, Reply, ToolCall, Usage
@@ -39,9 +39,10 @@ class History(State):
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
         "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "call_ids", "calling", "compactions",
-        "corrections", "files", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages",
-        "model_calls", "omitted", "outcome", "pieces", "probes", "read", "reminder", "replies", "saw_handle", "sent",
-        "stalls", "started", "summaries", "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+        "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages",
+        "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused", "reminder", "replies", "saw_handle",
+        "sent", "stalls", "started", "summaries", "summary", "todos", "usage", "vain_delegations", "warnings",
+        "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -62,7 +63,8 @@ class History(State):
         self.last_reply: Reply | None = None
         self.answer: Reply | None = None
         self.last_round: list[tuple[ToolCall, Message]] = []
-        self.gave_orders = self.was_cut_off = self.saw_handle = False
+        self.refused: tuple[entries.RefusedSubtask, ...] = ()
+        self.doubted = self.gave_orders = self.was_cut_off = self.saw_handle = False
         self.summaries: list[str] = []
         self.sent: str | None = None
         self.files: FileUse | None = None
@@ -93,6 +95,7 @@ class History(State):
                 self.outcome, self.finished = outcome, True
             case entries.Corrected(text=text):
                 self.corrections += 1
+                self.doubted |= entry.doubt
                 self._told(text)
             case InboxRead():
                 self._told("\n\n".join(self.unread))
@@ -120,9 +123,11 @@ class History(State):
             case entries.Summarised(summary=summary):
                 self._done_condensing(entry)
                 self.summaries.append(summary)
+            case entries.Refused(subtasks=subtasks):
+                self.refused += subtasks
             case entries.Warned(text=text):
                 self.warnings.append(text)
-            case FileRead() | FileWritten() | AnswerReused():
+            case FileRead() | FileWritten() | FileRefused() | AnswerReused():
                 self.files = (self.files or FileUse()).add(entry, self.replies)
             case _:
                 super().apply(entry)

@@ -13,9 +13,10 @@ from runtime.agents._body import run_body
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
-from runtime.agents._entries import Corrected, Replied
+from runtime.agents._corrections import correction_for, may_be_a_request
+from runtime.agents._entries import Replied
 from runtime.agents._files import given_files_prompt
-from runtime.agents._json_delegation import asks_to_delegate, json_as_tool_call, only_declines
+from runtime.agents._json_delegation import json_as_tool_call
 from runtime.agents._memory import recall, remember
 from runtime.agents._pausing import wait_out_suppression
 from runtime.agents._refusals import recover
@@ -25,12 +26,8 @@ from runtime.agents._toolset import wait_for_tools
 from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Request
-from runtime.providers import MEND_JSON, MessagesRefused
+from runtime.providers import MessagesRefused
 from runtime.tools import Tool
-
-_CUT_OFF = "Your reply was cut off at the output limit, so it was not used. Answer again, much more briefly."
-_CAN_DELEGATE = "Call the tool task or parallel_tasks, or give your own answer."
-_CANNOT_DELEGATE = "You cannot delegate now, so give your own answer."
 
 _call_model = calls.chain(calls.model_suppression, json_as_tool_call, calls.budget, calls.model_events, last=calls.send)
 _call_body = calls.chain(calls.model_suppression, last=run_body)
@@ -59,10 +56,15 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
             await context.read_inbox()
             has_read = True
         elif history.answer:
-            if (correction := _fault_in(context, history.answer)) is None:
+            if (correction := correction_for(context, history.answer)) is None:
                 text = history.answer.message.text
-                return unfenced(text) if agent.assignment.output else text, None
-            await context.commit(Corrected(text=correction))
+                doubt = (
+                    f"the answer of {agent.name} may be a request to delegate"
+                    if may_be_a_request(context, text)
+                    else None
+                )
+                return unfenced(text) if agent.assignment.output else text, doubt
+            await context.commit(correction)
         elif stop := _going_nowhere(context):
             if results := delegation.results_so_far(agent):
                 warning = f"{agent.name} kept delegating and gave no answer of its own ({stop.message})"
@@ -74,34 +76,6 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 await _commit(context, await _call_body(context, call), call)
         else:
             await _ask_model(context)
-
-
-def _fault_in(context: AgentContext, answer: Reply) -> str | None:
-    """What to tell the model, if its answer will not do. Raises once it has had its chances."""
-    agent, history, output = context.process, context.history, context.process.assignment.output
-    last_chance = history.corrections >= context.limits.repairs
-    if answer.stop == "refused":
-        raise BeamtreeError("refused", f"{answer.model} refused to answer: {answer.message.text[:200]!r}")
-    if answer.stop == "length":
-        if last_chance or history.was_cut_off:
-            raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
-        return _CUT_OFF
-    declines = delegation.delegates(agent) and output is None and only_declines(answer.message.text)
-    if (declines or not answer.message.text.strip()) and not (history.gave_orders or agent.role.body):
-        if last_chance:
-            raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
-        return f"Your reply {'held no answer' if declines else 'was empty'}. Give your answer now."
-    if output is None and agent.role.can_delegate and not agent.role.body and asks_to_delegate(answer.message.text):
-        if last_chance:
-            raise BeamtreeError("bad_delegation", f"{answer.model} keeps asking for subagents in place of an answer")
-        closed = not delegation.delegates(agent) or delegation.why_closed(context)
-        return f"A request to delegate is no answer. {_CANNOT_DELEGATE if closed else _CAN_DELEGATE}"
-    doubts = not (last_chance or history.corrections or agent.role.body)
-    if output is None or (fault := output.fault_in(unfenced(answer.message.text), doubts=doubts)) is None:
-        return None
-    if last_chance or agent.role.body:
-        raise BeamtreeError("invalid_output", f"the answer does not fit its schema: {fault}")
-    return f"That answer is not valid: {fault}\n{MEND_JSON}"
 
 
 def _going_nowhere(context: AgentContext) -> BeamtreeError | None:

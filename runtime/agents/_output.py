@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from runtime._near_misses import misnamed, misnamed_keys
+from runtime._near_misses import Misnamed, misnamed_keys
 
 # With these, one part of a schema does not know all the keys of its object.
 _COMPOSING = ('"allOf"', '"if"', '"dependentSchemas"', '"patternProperties"')
@@ -45,21 +45,21 @@ class OutputFormat:
 
         return cls(schema, validate)
 
-    def fault_in(self, text: str, *, doubts: bool) -> str | None:
+    def fault_in(self, text: str) -> ValueError | None:
         try:
             self.validate(text)
         except ValidationError as error:
-            problems = error.errors()[:10]
-            return "; ".join(f"{'.'.join(map(str, each['loc'])) or 'answer'}: {each['msg']}" for each in problems)
+            problems = (f"{'.'.join(map(str, x['loc'])) or 'answer'}: {x['msg']}" for x in error.errors()[:10])
+            return ValueError("; ".join(problems))
         except (ValueError, RecursionError) as error:
-            return str(error) if doubts or not isinstance(error, Doubtful) else None
+            return error if isinstance(error, Doubtful) else ValueError(error)
         return None
 
 
 def check_keys(value: BaseModel, given: object) -> None:
     """Raise ValueError if the JSON from which the value was made has an unknown key in place of a known one."""
     if fault := next(misnamed_keys(value, given), None):
-        raise ValueError(fault)
+        raise ValueError(fault.message)
 
 
 @cache
@@ -71,6 +71,7 @@ def _validator(*, checks_keys: bool) -> Any:
         is_whole = schema.keys().isdisjoint(("additionalProperties", "anyOf", "oneOf", "$ref"))
         if checks_keys and is_whole and isinstance(given, dict):
             unknown, missing = [key for key in given if key not in known], [key for key in known if key not in given]
-            yield from map(ValidationError, filter(None, [misnamed(unknown, missing)]))
+            if unknown and missing:
+                yield ValidationError(Misnamed("", unknown, missing).message)
 
     return validators.extend(Draft202012Validator, {"properties": properties})

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from runtime.agents._context import AgentContext
-from runtime.agents._process import AgentProcess
 
 _PAUSE = "#pause"
 
@@ -16,7 +15,7 @@ async def wait_out_suppression(context: AgentContext) -> bool:
         context.wake(_PAUSE)
 
     while agent.suppression():
-        if not (suppressors := _working_suppressors(context)):
+        if not (suppressors := agent.working_suppressors()):
             return False
         agent.blocked_by = suppressors
         for each in suppressors:
@@ -29,14 +28,3 @@ async def wait_out_suppression(context: AgentContext) -> bool:
             for each in suppressors:
                 each.watchers.pop(woken, None)
     return True
-
-
-def _working_suppressors(context: AgentContext) -> list[AgentProcess]:
-    """Nobody, unless all of them are at work in this run, and none waits for the agent."""
-    agent, suppressors = context.process, []
-    for origin in agent.store.suppressions.origins(each.name for each in agent.lineage()):
-        other = context.run.processes.get(origin.removeprefix(f"{context.run.id}/"))
-        if other is None or other.ended or other.waits_for(agent):
-            return []
-        suppressors.append(other)
-    return suppressors

@@ -97,6 +97,16 @@ class AgentProcess(Process):
             return Failure(kind="suppressed", message=f"suppressed by {held.suppressor_id}: {held.reason}")
         return None
 
+    def working_suppressors(self) -> list[AgentProcess]:
+        """Those who may yet free it. Nobody, unless all are at work in this run, and none waits for it."""
+        suppressors = []
+        for origin in self.store.suppressions.origins(each.name for each in self.lineage()):
+            other = self.run.processes.get(origin.removeprefix(f"{self.run.id}/"))
+            if other is None or other.ended or other.waits_for(self):
+                return []
+            suppressors.append(other)
+        return suppressors
+
     def source_of_tools(self) -> frozenset[object]:
         """Equal for two agents that have the same tools."""
         sources: set[object] = set()
@@ -144,20 +154,21 @@ class AgentProcess(Process):
         lapsed = self.store.suppressions.lapse(f"{self.run.id}/{self.id}")
         writes = [self.store.announce(lapsed, self.run.id)] if lapsed else []
         said = self.history.last_reply.message.text if self.history.last_reply else ""
-        partial = "\n\n".join(filter(None, [said, self._found_by_subagents()]))
+        partial = "\n\n".join(filter(None, [said, self.found_by_subagents()]))
         return self.conclude(status, *writes, error=error, partial=partial or None)
 
-    def finished_work(self) -> str | None:
+    def finished_work(self, *, summarised: bool = False) -> str | None:
         """Its answer, or else all that it and those below it have finished, with its role."""
-        if self.suppression():
+        outcome = self.history.outcome
+        if self.suppression() or (outcome and outcome.status == "suppressed"):
             return None
-        if (outcome := self.history.outcome) and outcome.output:
-            return f"{outcome.role}: {outcome.output}"
-        partial = (outcome and outcome.partial) or self._found_by_subagents()
+        if outcome and outcome.output:
+            return f"{outcome.role}: {(summarised and outcome.summary) or outcome.output}"
+        partial = (not summarised and outcome and outcome.partial) or self.found_by_subagents(summarised=summarised)
         return partial and f"{self.key.role}, unfinished: {partial}"
 
-    def _found_by_subagents(self) -> str:
-        return "\n\n".join(filter(None, (child.finished_work() for child in self.children)))
+    def found_by_subagents(self, *, summarised: bool = False) -> str:
+        return "\n\n".join(filter(None, (child.finished_work(summarised=summarised) for child in self.children)))
 
     def conclude(self, status: FinalStatus, *also: Write, **fields: object) -> None:
         about = {"id": self.id, "role": self.key.role, "key": str(self.key), "usage": self.history.usage}

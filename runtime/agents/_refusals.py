@@ -11,6 +11,7 @@ from runtime.agents._condensing import may_be_overflow
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Omitted, Probed
 from runtime.agents._omissions import contents_of, describe, forms_of
+from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
 from runtime.providers import MessagesRefused
 
@@ -27,6 +28,8 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
         with suppress(MessagesRefused):  # of the request for a summary
             if await compact(context, refusal):
                 return True
+    if context.process.assignment.verbatim and may_be_overflow(refusal):
+        raise BeamtreeError("context_overflow", refusal.message)
 
     async def works(messages: tuple[Message, ...]) -> bool:
         cap = min(request.max_output_tokens or _PROBE_OUTPUT, _PROBE_OUTPUT)
@@ -58,6 +61,7 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
 
 
 def _still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:
-    earlier = (part for each in context.earlier() for part in parts_of(each) if part not in context.omitted_before)
+    messages = context.earlier(verbatim=False)
+    earlier = (part for each in messages for part in parts_of(each) if part not in context.omitted_before)
     own = (part for each in context.history.messages for part in parts_of(each))
     return [part for part in dict.fromkeys((*earlier, *own)) if part not in context.history.omitted]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from registry import Key
 from runtime import journal
 from runtime.agents._assignment import Assignment
-from runtime.agents._entries import Started
+from runtime.agents._entries import Planned, Started
 from runtime.agents._file_use import AnswerReused
 from runtime.agents._history import History, replay_run
 from runtime.agents._process import AgentProcess, RunSettings
@@ -107,7 +107,11 @@ class AgentRun(Run[AgentProcess]):
         started = Started(assignment=assignment, index=key.index, after_turn=0 if assignment.delegated else turns)
         agent, own = self._enlist(key, History(started)), self.root.state
         told = [Received(text=text) for text in own.messages] if agent.leads else []
-        self.commit(*map(agent.write, [started, *told]), *([self.root.write(InboxRead())] if own.unread else []))
+        earlier = self.processes.get(assignment.continues or "")
+        todos = [Planned(todos=earlier.history.todos)] if earlier and earlier.history.todos else []
+        self.commit(
+            *map(agent.write, [started, *told, *todos]), *([self.root.write(InboxRead())] if own.unread else [])
+        )
         self.root.hold_unread()
         self.changed.notify()
         if self.halted:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import json
 import posixpath
@@ -32,10 +33,15 @@ def version_of(text: str | None) -> str | None:
 
 
 class SessionFiles:
-    """A view of the files among a session's values."""
+    """A view of the files among a session's values.
+
+    A change holds `changing` until it is committed: each is a whole copy of its file, and many must not queue at once.
+    """
 
     def __init__(self, values: Mapping[str, str]) -> None:
+        self.changing = asyncio.Lock()
         self._values = values
+        self._sizes: dict[str, tuple[str, int]] = {}  # by path: the value that was measured, and its length
 
     def paths(self) -> list[str]:
         return sorted(name.removeprefix(FILE_PREFIX) for name in self._values if name.startswith(FILE_PREFIX))
@@ -58,7 +64,12 @@ class SessionFiles:
         return {path: self.text(path) or "" for path in self.paths()}
 
     def sizes(self) -> dict[str, int]:
-        return {path: len(text) for path, text in self.texts().items()}
+        measured = {}
+        for path in self.paths():
+            stored, known = self._values[FILE_PREFIX + path], self._sizes.get(path)
+            measured[path] = known if known and known[0] is stored else (stored, len(json.loads(stored)))
+        self._sizes = measured
+        return {path: size for path, (_, size) in measured.items()}
 
     def version(self, path: str) -> str | None:
         return version_of(json.dumps(self.sizes()) if path == LISTING else self.text(path))

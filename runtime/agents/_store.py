@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
+from runtime._values import json_of
 from runtime.agents._conversation import PREFIX, Conversation
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.calls import SPENT, Budget, Services, Spend
@@ -40,12 +41,12 @@ class SessionStore(Store):
     def keeps_awake(self) -> bool:
         return bool(self.suppressions)
 
-    @property
+    @cached_property
     def files(self) -> SessionFiles:
         return SessionFiles(self.values)
 
     def put_file(self, path: str, text: str | None) -> Put:
-        return self.put(FILE_PREFIX + path, None if text is None else json.dumps(text))
+        return self.put(FILE_PREFIX + path, None if text is None else json_of(text))
 
     def describe(self) -> Mapping[str, object]:
         return {"turns": self.conversation.last, "suppressions": self.suppressions.standing()}

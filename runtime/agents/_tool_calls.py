@@ -29,6 +29,8 @@ async def answer_open_calls(context: AgentContext, tools: Mapping[str, Tool]) ->
     for position, call in context.history.open_calls():
         if (tool := tools.get(call.name)) is None or position >= context.limits.calls_per_reply:
             refused.append(_refusal(context, tools, position, call))
+        elif doubt := _doubt(context, tool, call):
+            refused.append(calls.Returned.of(call, doubt))
         elif tool.serial:
             serial.append((position, call))
         else:
@@ -57,3 +59,13 @@ def _refusal(context: AgentContext, tools: Mapping[str, Tool], position: int, ca
     if position >= (most := context.limits.calls_per_reply):
         return calls.Returned.of(call, ToolResult.not_run(call.name, f"a reply may make {most} calls; make it again"))
     return calls.Returned.of(call, ToolResult.not_run(call.name, f"there is no such tool; {suggest(call.name, tools)}"))
+
+
+def _doubt(context: AgentContext, tool: Tool, call: ToolCall) -> ToolResult | None:
+    """Arguments that may have a misnamed key go back once. If the model repeats them, the key was only an extra."""
+    history = context.history
+    is_under_way = call.id in context.process.begun or call.id in history.questions or call.id in history.answers
+    if is_under_way or (fault := tool.signature.doubt(call.arguments)) is None:
+        return None
+    refusal = ToolResult.not_run(call.name, fault)
+    return None if any(each.text == refusal.text for each in history.messages) else refusal

@@ -53,7 +53,7 @@ class ToolUse:
     begun: set[str]
     delegates: bool = False
     checks: list[Callable[[], None]] = field(default_factory=list)
-    writes: list[Write] = field(default_factory=list)
+    writes: list[Write | Entry] = field(default_factory=list)
     after_commit: Callable[[], Awaitable[None]] | None = None
     shows_handle: bool = False
     in_vain: bool = False

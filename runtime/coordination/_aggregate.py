@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import get_args
@@ -14,6 +15,8 @@ from runtime.subsumption import SubsumptionLayer
 TOP = 5
 
 _WORD = re.compile(r"\w+")
+_PUNCTUATION = ".,;:!?()*`'\"\u2018\u2019\u201c\u201d\u3002"
+_EMPTY = frozenset(("an", "the", "it", "this"))
 _STEM = 5  # "working" and "worker" differ, "promotion" and "promoted" do not
 _FILLER = frozenset(
     re.split(
@@ -123,12 +126,19 @@ def keywords(text: str) -> set[str]:
     return {word[:_STEM] for word in _WORD.findall(text.casefold()) if word not in _FILLER}
 
 
+def mostly_shared(one: str, other: str) -> bool:
+    """Whether over half of the shorter text's keywords are in the other."""
+    ours, theirs = keywords(one), keywords(other)
+    return 2 * len(ours & theirs) > min(len(ours), len(theirs)) or plain(one) == plain(other)
+
+
 def closest(description: str, items: Iterable[Ranked]) -> Ranked | None:
     """The first that the description quotes, else that shares the most words with it. None if none shares any."""
     said, words = f" {plain(description)} ", keywords(description)
+    stems = words | {word[: _STEM - 1] for word in words}  # so that "shipping" finds "ship"
 
     def closeness(item: Ranked) -> tuple[bool, int]:
-        return f" {plain(item.title)} " in said, len(keywords(item.title) & words)
+        return f" {plain(item.title)} " in said, len(keywords(item.title) & stems)
 
     best = max(items, key=closeness, default=None)
     return best if best and any(closeness(best)) else None
@@ -140,8 +150,9 @@ def _standing(report: SpecialistReport, level: int, priority: int) -> Standing:
 
 
 def plain(text: str) -> str:
-    """Equal for texts that differ only in case, spacing and punctuation."""
-    return " ".join(_WORD.findall(text.casefold())) or text
+    """Equal for texts that differ only in case, spacing, the punctuation around words, and words such as "the"."""
+    words = (word.strip(_PUNCTUATION) for word in unicodedata.normalize("NFKC", text).casefold().split())
+    return " ".join(word for word in words if word and word not in _EMPTY) or text
 
 
 def _subjects(

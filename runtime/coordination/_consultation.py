@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from runtime._values import Value
-from runtime.coordination._aggregate import Aggregate, gravest, gravity, keywords, plain
+from runtime.coordination._aggregate import Aggregate, gravest, gravity, mostly_shared, plain
 from runtime.coordination._reports import DomainConflict, Severity, SpecialistReport
 
 STRONG_SYNERGY = 0.7
@@ -41,20 +41,14 @@ def withdrawals(earlier: Iterable[SpecialistReport], reports: Sequence[Specialis
     withdrawn: dict[tuple[str, str, str], Withdrawal] = {}
     for name, link in sorted(stated, key=lambda each: (-gravity(each[1].severity), each[0])):
         if name in present:
-            still = [other for other in present[name] if _is_the_same(link, other)]
+            still = [
+                x for x in present[name] if x.domain == link.domain and mostly_shared(x.description, link.description)
+            ]
             severity = gravest(still) if still else None
             if severity is None or gravity(severity) < gravity(link.severity):
                 withdrawal = Withdrawal(specialist=name, objection=link, lowered_to=severity)
                 withdrawn.setdefault((name, link.domain, plain(link.description)), withdrawal)
     return list(withdrawn.values())
-
-
-def _is_the_same(one: DomainConflict, other: DomainConflict) -> bool:
-    if one.domain != other.domain:
-        return False
-    ours, theirs = keywords(one.description), keywords(other.description)
-    is_close = 2 * len(ours & theirs) > min(len(ours), len(theirs))
-    return is_close or plain(one.description) == plain(other.description)
 
 
 def _triggers(asking: set[str], summary: Aggregate) -> Iterator[tuple[str, str, tuple[str, ...]]]:

@@ -35,6 +35,10 @@ class CoordinatorContext(Context[AgentProcess]):
         held = agent.suppressed() if agent.outcome.status == "completed" else None
         return held.message if held else None
 
+    def may_be_freed(self, id: str) -> bool:
+        """Whether those who suppress an agent are still at work."""
+        return bool(self.run.processes[id].working_suppressors())
+
     async def end_turn(self, name: str) -> None:
         """Count the session's suppressions down, once for each name."""
         self.check_alive()

@@ -40,7 +40,7 @@ from runtime.coordination._policies import (
     missing_required,
     new_tally,
 )
-from runtime.coordination._recap import SUMMARISER, recap_of
+from runtime.coordination._recap import recap_of
 from runtime.coordination._resolve_round import ResolveRound
 from runtime.coordination._team import Team, seats, with_functions
 from runtime.errors import UsageError
@@ -84,27 +84,28 @@ class _Rounds:
             await self._context.end_turn(name)
             if outcome.status == "completed" and not self._context.run.halted:
                 last_answer = outcome
-            elif last_answer and outcome.error and self._may_fall_back(outcome, gathered):
+            elif last_answer and outcome.error and self._may_fall_back(outcome, gathered, last_answer):
                 earlier = f"this is an earlier answer: in round {number}, {outcome.error.message}"
                 outcome = last_answer.with_notes(earlier).with_warnings(*absences(gathered.attempts))
             else:
-                outcome = _unfinished(outcome, last_answer)
+                outcome = _unfinished(outcome, gathered, last_answer)
             if self._context.run.halted or number == self._team.rounds:
                 break
             if gathered.timed_out:
                 outcome = outcome.with_notes(f"the deadline passed in round {number} of {self._team.rounds}")
                 break
-            ask = partial(self._ask_role, SUMMARISER)
-            recap, cut = await recap_of(self._context, self._team, ask, f"{name}.recap", outcome)
+            recap, cut = await recap_of(self._context, self._team, self._ask_role, f"{name}.recap", outcome)
             cuts += cut
         return outcome.with_warnings(*cuts)
 
-    def _may_fall_back(self, outcome: TeamOutcome, gathered: Gathered) -> bool:
-        """An earlier answer must not get round a required member who has since said otherwise, or been suppressed."""
+    def _may_fall_back(self, outcome: TeamOutcome, gathered: Gathered, earlier: TeamOutcome) -> bool:
+        """An earlier answer must not outlive a member's change of mind, or a required member's suppression."""
         if self._context.run.halted or outcome.status == "suppressed":
             return False
-        attempts = zip(self._team.roles, gathered.attempts, strict=True)
-        return not any(member.required and (each.output or each.status == "suppressed") for member, each in attempts)
+        return not any(
+            (now.output and now.output != then.output) or (member.required and now.status == "suppressed")
+            for member, now, then in zip(self._team.roles, gathered.attempts, earlier.members, strict=True)
+        )
 
     async def _round(self, name: str, recap: str) -> tuple[TeamOutcome, Gathered]:
         team, everyone = self._team, self._seats(name, recap)
@@ -223,9 +224,10 @@ def _all(members: Sequence[MemberResult]) -> TeamOutcome:
     return failed("incomplete", absences(members)[0])
 
 
-def _unfinished(outcome: TeamOutcome, last_answer: TeamOutcome | None) -> TeamOutcome:
+def _unfinished(outcome: TeamOutcome, gathered: Gathered, last_answer: TeamOutcome | None) -> TeamOutcome:
     """The outcome with all finished work as its output, since it is not whole."""
-    work = finished_work(outcome.members)
+    replaced = (x for x, member in zip(gathered.attempts, gathered.members, strict=True) if x.id != member.id)
+    work = finished_work([*gathered.members, *replaced])
     merged = (each.output for each in (outcome, last_answer) if each and each.output != joined(each.members))
     parts = [*(text for text in merged if text and text not in work), work]
     return outcome.model_copy(update={"output": "\n\n".join(filter(None, parts)) or None})

@@ -6,7 +6,7 @@ as the fan-out closes, and a coordinator that replays reads them back instead of
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from runtime._values import Value
@@ -92,6 +92,8 @@ class _FanOut:
         self._new_tally = new_tally
         self._tally = new_tally()
         self._required = {n for n, seat in enumerate(seats) if seat.required}
+        self._held: set[int] = set()  # completed, but not counted while suppressed
+        self._has_new_answer = False
         self.ended: dict[int, Outcome] = {}
 
     async def run(self, until: float | None, layered: bool) -> Closing:
@@ -136,7 +138,7 @@ class _FanOut:
 
     def _seems_settled(self, arrived: int) -> bool:
         try:
-            return self._verdict({arrived: self.ended[arrived]}) is not None
+            return self._verdict([*self._held, arrived]) is not None
         except PolicyError:
             return True
 
@@ -150,14 +152,22 @@ class _FanOut:
             verdict = failed(error.kind, error.message)
         return Closing(ended=tuple(self.ended), suppressed=suppressed, timed_out=timed_out, verdict=verdict)
 
-    def _verdict(self, uncounted: Mapping[int, Outcome]) -> TeamOutcome | None:
-        for n, outcome in uncounted.items():
-            member = self._seats[n].standing(result_of(self._seats[n].name, outcome))
-            if member.status == "completed" and not self._suppression_of(n):
-                self._tally.count(n, member, is_earlier=member.id != outcome.id)
-        if not self._required <= self.ended.keys():
+    def _verdict(self, uncounted: Iterable[int]) -> TeamOutcome | None:
+        """Earlier answers alone settle nothing while a member works, and an answer that may yet be freed is pending."""
+        self._held = set()
+        for n in uncounted:
+            member = self._seats[n].standing(result_of(self._seats[n].name, self.ended[n]))
+            if member.status == "completed" and self._suppression_of(n):
+                self._held.add(n)
+            elif member.status == "completed":
+                self._tally.count(n, member, is_earlier=(is_earlier := member.id != self.ended[n].id))
+                self._has_new_answer |= not is_earlier
+        working = len(self._seats) - len(self.ended)
+        undecided = {n for n in self._held if working and self._context.may_be_freed(self.ended[n].id)}
+        if not self._required <= self.ended.keys() - undecided:
             return None
-        return self._tally.verdict(pending=len(self._seats) - len(self.ended))
+        verdict = self._tally.verdict(pending=working + len(undecided))
+        return None if working and verdict and verdict.output and not self._has_new_answer else verdict
 
     def _suppression_of(self, n: int) -> str | None:
         outcome, earlier = self.ended[n], self._seats[n].earlier

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from runtime.coordination._aggregate import Conflict, Ranked, closest, plain
 
 
 @dataclass(frozen=True, slots=True)
 class Dispute:
-    """A conflict, with both sides' recommendations that are at stake. If `guessed`, words chose among several."""
+    """A conflict, with both sides' recommendations that are at stake.
+
+    If `guessed`, words chose them among several, or found nothing to go by.
+    """
 
     conflict: Conflict
     at_stake: tuple[Ranked, ...]
@@ -19,15 +22,15 @@ class Dispute:
 
 @dataclass(frozen=True, slots=True)
 class Matching:
-    """`synonyms` maps a plain title to another that gives the same advice in other words."""
+    """`synonyms` maps a plain title to another that gives the same advice in other words. Words know none."""
 
     disputes: Sequence[Dispute]
-    synonyms: Mapping[str, str] = field(default_factory=dict)
+    synonyms: Mapping[str, str] | None = None
 
     def advice(self, item: Ranked) -> str:
         """Equal for recommendations that give the same advice."""
         title = plain(item.title)
-        return self.synonyms.get(title, title)
+        return (self.synonyms or {}).get(title, title)
 
 
 def by_words(conflict: Conflict, recommendations: Mapping[str, Sequence[Ranked]]) -> Dispute:
@@ -38,5 +41,7 @@ def by_words(conflict: Conflict, recommendations: Mapping[str, Sequence[Ranked]]
     one, other = (recommendations.get(name, ()) for name in conflict.between)
     agreed = {plain(item.title) for item in one} & {plain(item.title) for item in other}
     sides = [[item for item in side if plain(item.title) not in agreed] or side for side in (one, other)]
-    at_stake = tuple(closest(conflict.description, side) or side[0] for side in sides if side)
-    return Dispute(conflict, at_stake, guessed=any(len({plain(item.title) for item in side}) > 1 for side in sides))
+    matches = [(closest(conflict.description, side), side[0]) for side in sides if side]
+    had_choice = any(len({plain(item.title) for item in side}) > 1 for side in sides)
+    guessed = had_choice or not any(match for match, _ in matches)
+    return Dispute(conflict, tuple(match or most_urgent for match, most_urgent in matches), guessed)

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
+
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import AskRole
-from runtime.coordination._outcome import TeamOutcome, clip, disclosed, why_absent
+from runtime.coordination._outcome import MemberResult, TeamOutcome, clip, disclosed, why_absent
 from runtime.coordination._team import Team
 from runtime.model import Message, Request
 from runtime.providers import estimate_tokens
 
-SUMMARISER = "synthesizer"
+_SUMMARISER = "synthesizer"
 _SURELY_FITS = 20_000  # characters, for a window that is not known
 _MOST_IN_ALL = 20_000_000  # characters of all members' copies, which would grow with the square of the team
 _FULL = 0.8
 
 
 async def recap_of(
-    context: CoordinatorContext, team: Team, ask: AskRole, id: str, outcome: TeamOutcome
+    context: CoordinatorContext, team: Team, ask: Callable[..., Awaitable[MemberResult]], id: str, outcome: TeamOutcome
 ) -> tuple[str, list[str]]:
-    """The recap, and a warning if it had to be cut."""
+    """The recap, and a warning if it had to be cut. `ask` takes a role, an id and the assignment's other fields."""
     text, roles = disclosed(outcome).output or "", context.run.roles
     readers = {
         (member.role, member.model or roles[member.role].model or context.run.settings.model): None
@@ -34,13 +35,14 @@ async def recap_of(
         "Do not do the task. Summarise what the team has come to, for its next round. Keep every distinct fact and "
         f"result with who gave it, and every objection. Use at most {min(most, _SURELY_FITS) // 8} words."
     )
-    model = next((models for _, models in readers), ())
-    summary = await ask(id, prompt=prompt, context=text, model=model, only_tools=()) if readers else None
+    role, model = next(iter(readers), ("", ()))
+    role = role if roles[_SUMMARISER].body else _SUMMARISER
+    summary = await ask(role, id, prompt=prompt, context=text, model=model, only_tools=()) if readers else None
     if summary and summary.output:
         return summary.output, []
     shown = clip(text, most)
     cut = [each.name for each in outcome.members if each.output and f"## {each.name}\n\n{each.output}" not in shown]
-    why = f"the {SUMMARISER} gave no summary ({why_absent(summary)})" if summary else "no member has a model"
+    why = f"the {role} gave no summary ({why_absent(summary)})" if summary else "no member has a model"
     lost = f"the answers of {', '.join(cut)}" if cut and text.startswith("## ") else "its end"
     return shown, [
         f"a round was shown {most:,} of the {len(text):,} characters of the one before, without {lost}: {why}"

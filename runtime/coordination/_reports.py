@@ -63,6 +63,9 @@ class Findings(Written):
 class SpecialistReport(Findings):
     """Who reported, when and on what comes from the runtime, never from the model."""
 
+    # With no bound, since a link to a role that repeats has become one to each of its members.
+    synergies_with_other_domains: tuple[DomainSynergy, ...] = ()
+    conflicts_with_other_domains: tuple[DomainConflict, ...] = ()
     specialist_name: str
     timestamp: datetime
     user_query: str
@@ -89,7 +92,7 @@ def check_domains(findings: Findings, team: Collection[str]) -> None:
     members = {member.casefold(): member for member in team}
     domains = [link.domain for link in findings.conflicts_with_other_domains]
     domains += (link.domain for link in findings.synergies_with_other_domains)
-    for domain in (each[:100] for each in domains if member_named(each, team) is None):
+    for domain in (each[:100] for each in domains if not _members_meant(each, team)):
         named = [member for member in members if member.partition("/")[0] in domain.casefold().split()]
         if close := named or get_close_matches(domain.casefold(), members):
             meant = " or ".join(repr(members[each]) for each in close[:3])
@@ -100,8 +103,8 @@ def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
     """The findings of `name`, with each member's domain spelt as the team spells it. Other domains stay as they are."""
 
     def links(stated: tuple[LinkT, ...]) -> tuple[LinkT, ...]:
-        named = (link.model_copy(update={"domain": member_named(link.domain, team) or link.domain}) for link in stated)
-        return tuple(link for link in named if link.domain != name)
+        meant = ((link, domain) for link in stated for domain in _members_meant(link.domain, team) or [link.domain])
+        return tuple(link.model_copy(update={"domain": domain}) for link, domain in meant if domain != name)
 
     return findings.model_copy(
         update={
@@ -109,6 +112,13 @@ def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
             "conflicts_with_other_domains": links(findings.conflicts_with_other_domains),
         }
     )
+
+
+def _members_meant(domain: str, team: Collection[str]) -> list[str]:
+    """A role that repeats stands for each of its members."""
+    if member := member_named(domain, team):
+        return [member]
+    return [member for member in team if member_named(domain, [member.partition("/")[0]])]
 
 
 def member_named(name: str, team: Collection[str]) -> str | None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from runtime._values import Value
-from runtime.coordination._aggregate import Aggregate, Conflict, Ranked, Standing, top
+from runtime.coordination._aggregate import Aggregate, Conflict, Ranked, Standing, mostly_shared, top
 from runtime.coordination._matching import Dispute, Matching
 from runtime.coordination._team import Strategy
 
@@ -70,6 +70,8 @@ class Settlement:
         # The sort is stable, so a recommendation that was moved comes after the one that it yielded to.
         standing = (item for item in self._urgency if item not in self.overruled)
         self.final = top(sorted(standing, key=lambda item: -self._urgency[item]), self._advice)
+        if matching.synonyms is None:
+            self._note_paraphrases()
 
     def _sides(self, dispute: Dispute) -> list[str]:
         """The winner, and the loser, who may have given no report."""
@@ -125,8 +127,9 @@ class Settlement:
             rationale = f"they share a synergy of strength {synergy.strength:g}: {synergy.description}"
         else:
             rationale = _why_ahead(self._standings[winner], self._standings[loser])
-            if self._standings[winner].order[:-1] == self._standings[loser].order[:-1]:
-                self.warnings.append(f"{rationale}; give one role a higher priority")
+            for other in (self._standings[each.specialist] for each in affected):
+                if other.order[:-1] == self._standings[winner].order[:-1]:
+                    self.warnings.append(f"{_why_ahead(self._standings[winner], other)}; give one a higher priority")
             if method == "priority":
                 decision = f"Follow {_quoted(preferred)}, not {_quoted(yielded)}"
                 self._note_if_still_given(yielded, winner)
@@ -154,9 +157,18 @@ class Settlement:
 
     def _note_if_still_given(self, yielded: Ranked, winner: str) -> None:
         if given := next((each for each in self._givers[self._advice(yielded)] if each not in self.overruled), None):
-            self.warnings.append(
-                f"{winner} objects to {_quoted(given)}, which stands, since {given.specialist} ranks higher"
-            )
+            why = _why_ahead(self._standings[given.specialist], self._standings[winner])
+            self.warnings.append(f"{winner} objects to {_quoted(given)}, which stands, since {why}")
+
+    def _note_paraphrases(self) -> None:
+        """Words cannot tell a paraphrase from its opposite, so it stands."""
+        for item in self.final:
+            for fallen, by in self.overruled.items():
+                is_below = self._rank[item.specialist] > self._rank[by.specialist]
+                if is_below and item.specialist != fallen.specialist and mostly_shared(item.title, fallen.title):
+                    may_be = f"{_quoted(item)} stands, but may be the overruled {_quoted(fallen)} in other words"
+                    self.warnings.append(f"{may_be}; a team's arbiter can tell")
+                    break
 
 
 def _quoted(item: Ranked) -> str:

@@ -113,7 +113,7 @@ async def _take_steps(context: AgentToolContext, *products: Product) -> ReportAn
     await analysis.record(context.caller, lead.id, *products)
     absent = analysis.aggregate.absent
     warnings = [f"{lead.name} filed no report of {', '.join(absent)}"] if absent else []
-    if context.caller.recorded(_note(context, "resolutions"), list) is not None:
+    if context.caller.recorded(f"{lead.id}/resolutions", list) is not None:
         warnings += analysis.warnings if "response" in products else analysis.settlement.warnings
     await context.caller.record(_note(context, "warnings"), warnings)
     return analysis
@@ -143,4 +143,6 @@ def _team(context: AgentToolContext) -> tuple[str, ...]:
 
 
 def _note(context: AgentToolContext, name: str) -> str:
-    return f"{context.caller.process.id}/{name}"
+    """A member's later rounds go on with what it filed in its first."""
+    first = [context.caller.process, *context.caller.process.continued()][-1]
+    return f"{first.id}/{name}"

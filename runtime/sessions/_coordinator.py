@@ -46,7 +46,7 @@ class RunCoordinator(Coordinator):
                 session=run.session,
                 status=status,
                 output=(outcome.output or "") if whole else None,
-                partial=None if whole else outcome.output or _finished_work(run),
+                partial=None if whole else _partial(run, outcome),
                 error=error,
                 usage=run.usage,
                 members=outcome.members,
@@ -109,14 +109,15 @@ def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -
     yield from outcome.warnings
     yield from warnings_of_steps(context)
     yield from run.file_warnings()
-    for agent in run.processes.values():
-        yield from warnings_of(agent)
+    yield from warnings_of(run.processes.values())
     if (asked := run.request.depth) is not None and asked > run.limits.depth:
         yield f"a depth of {asked} was asked for, and the run kept to {run.limits.depth}; raise limits.depth"
 
 
-def _finished_work(run: TaskRun) -> str | None:
-    """For a run whose program gave no account of it."""
+def _partial(run: TaskRun, outcome: TeamOutcome) -> str | None:
+    """The program's own account, unless it ended before it could give one."""
+    if outcome.output or outcome.members or outcome.status == "suppressed":
+        return outcome.output
     return "\n\n".join(filter(None, (x.finished_work() for x in run.processes.values() if x.parent is None))) or None
 
 

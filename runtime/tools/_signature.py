@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import ErrorDetails
 
-from runtime._near_misses import misnamed_keys
+from runtime._near_misses import Misnamed, misnamed_keys
 from runtime.errors import UsageError
 from runtime.tools._context import ToolContext
 from runtime.tools._overencoded import decode_strings
@@ -71,9 +71,16 @@ class Signature:
             raise InvalidArguments(explain(error)) from None
         if reserved := self._reserved.intersection(values.model_extra or ()):
             raise InvalidArguments(f"{', '.join(sorted(reserved))}: no such parameter")
-        if text.count("{") > 1 and (fault := next(misnamed_keys(values, json.loads(text)), None)):
-            raise InvalidArguments(fault[:_MAX_PROBLEM_CHARS])
+        if fault := next((each for each in _misnamed(values, text) if each.is_misspelling), None):
+            raise InvalidArguments(fault.message[:_MAX_PROBLEM_CHARS])
         return values
+
+    def doubt(self, arguments: str) -> str | None:
+        """For valid arguments: an unknown key that may be meant for one that is missing, though it looks unlike it."""
+        with suppress(InvalidArguments):
+            if arguments.count("{") > 1 and (fault := next(_misnamed(self.validate(arguments), arguments), None)):
+                return fault.message[:_MAX_PROBLEM_CHARS]
+        return None
 
     def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> functools.partial[Any]:
         """The call that `arguments` ask for, not yet made."""
@@ -117,6 +124,11 @@ class Signature:
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             what = f"no such parameter (this tool takes {', '.join(self.schema['properties']) or 'none'})"
         return f"{where}: {what}" if where else what
+
+
+def _misnamed(values: BaseModel, arguments: str) -> Iterator[Misnamed]:
+    """Only nested objects can have such a key, since an unknown parameter is refused."""
+    return misnamed_keys(values, json.loads(arguments)) if arguments.count("{") > 1 else iter(())
 
 
 def underlying(function: Callable[..., Any]) -> Any:

@@ -1,6 +1,7 @@
 """What a model nearly gets right is mended or sent back, and never read as something else."""
 
 import json
+from dataclasses import dataclass
 
 import pytest
 from pydantic import AliasChoices, BaseModel, Field
@@ -30,36 +31,51 @@ class Order(BaseModel):
         ({"prices": [{"amount": 1}]}, None),
         ({"prices": [{"amount": 1, "currency": "EUR", "note": "extra"}], "by_shop": {}, "mood": 1}, None),
         ({"prices": [{"amount": 1, "curency": "EUR"}]}, "there is no key 'curency'"),
-        ({"prices": [], "by_shop": {"a": {"amount": 1, "money": "EUR"}}}, "These are missing: currency"),
-        ({"prices": [], "shops": {}}, "These are missing: by_shop"),
+        ({"prices": [], "by_shop": {"a": {"amount": 1, "money": "EUR"}}}, "you meant of: currency"),
+        ({"prices": [], "shops": {}}, "you meant of: by_shop"),
     ],
 )
 def test_an_unknown_key_is_a_fault_only_where_a_known_one_is_missing(output, given, fault):
-    found = output.fault_in(json.dumps(given), doubts=True)
-    assert fault in found if fault else found is None
+    found = output.fault_in(json.dumps(given))
+    assert fault in str(found) if fault else found is None
+
+
+def test_a_dataclass_is_checked_like_a_model():
+    @dataclass
+    class Review:
+        blockers: tuple[str, ...] = ()
+
+    class Verdict(BaseModel):
+        review: Review
+
+    assert "review: there is no key 'blocker'" in str(OutputFormat.of(Verdict).fault_in('{"review": {"blocker": []}}'))
 
 
 def test_an_alias_is_a_known_key():
-    assert OutputFormat.of(Price).fault_in('{"amount": 1, "unit": "EUR"}', doubts=True) is None
+    assert OutputFormat.of(Price).fault_in('{"amount": 1, "unit": "EUR"}') is None
 
 
 def test_the_parts_of_a_composed_schema_do_not_take_each_others_keys_for_unknown():
     schema = {"allOf": [{"properties": {"a": {}, "b": {}}}, {"properties": {"c": {}}}]}
-    assert OutputFormat.of_schema(schema).fault_in('{"a": 1, "c": 1}', doubts=True) is None
+    assert OutputFormat.of_schema(schema).fault_in('{"a": 1, "c": 1}') is None
 
 
-async def test_a_tool_is_not_run_with_the_default_of_a_misnamed_key():
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [(["curency", "curency", "currency"], "EUR"), (["money", "currency"], "EUR"), (["note", "note"], "USD")],
+)
+async def test_a_tool_is_not_run_with_a_misspelt_key_nor_at_first_with_any_other_in_place_of_one(keys, expected):
     paid = []
 
     async def pay(price: Price):
         paid.append(price.currency)
 
-    calls = [tool_call("pay", price={"amount": 1, key: "EUR"}) for key in ("curency", "currency")]
+    calls = [tool_call("pay", price={"amount": 1, key: "EUR"}) for key in keys]
     model = ScriptedModel([*calls, "done"])
     async with Runtime(model=model, roles={"a": Role(tools=[pay])}) as rt:
         await rt.ask("a", "pay")
-    assert paid == ["EUR"]
-    assert "price: there is no key 'curency'" in results_in(model.requests[1])[0]
+    assert paid == [expected]
+    assert f"price: there is no key {keys[0]!r}" in results_in(model.requests[1])[0]
 
 
 @pytest.mark.parametrize(
@@ -84,7 +100,7 @@ async def test_every_structured_answer_with_a_misnamed_key_goes_back(how, reply,
         f"I will delegate.\n```json\n{json.dumps(ASKS)}\n```\nThen I will answer.",
         json.dumps({"needsDelegation": "Yes", "subtasks": ASKS["subtasks"]}),
         json.dumps({"needs_delegation": True, "tasks": ASKS["subtasks"]}),
-        json.dumps({"subtasks": ASKS["subtasks"]}),
+        json.dumps({"requires_delegation": True, "subtasks": ASKS["subtasks"]}),
     ],
 )
 async def test_a_request_to_delegate_is_carried_out_however_it_is_put(reply):
@@ -106,6 +122,21 @@ async def test_one_that_cannot_be_read_goes_back_and_is_never_the_answer(reply):
     async with Runtime(model=model) as rt:
         assert (await rt.run("t", role="coordinator")).error.kind == "bad_delegation"
     assert "is no answer" in task_of(model.requests[1])
+
+
+@pytest.mark.parametrize(
+    ("reply", "calls"),
+    [
+        ('{"subtasks": [{"task": "Buy flour", "owner": "Ann"}]}', 1),
+        ('The ticket says {"id": 7, "needs_delegation": true}', 1),
+        ('{"tasks": [{"role": "critic", "task": "check"}]}', 2),
+    ],
+)
+async def test_an_answer_that_only_looks_like_a_request_stands_and_a_doubtful_one_is_asked_about_once(reply, calls):
+    async with Runtime(model=(model := ScriptedModel(lambda _: reply))) as rt:
+        result = await rt.run("t", role="coordinator")
+    assert (result.output, len(model.requests)) == (reply, calls)
+    assert result.warnings == ("the answer of coordinator/0 may be a request to delegate",) * (calls - 1)
 
 
 async def test_a_planner_that_must_report_cannot_answer_with_a_request_to_delegate():

@@ -23,13 +23,14 @@ def facts_in(text):
 
 
 class Survey:
-    """Its model repeats every fact that it is shown, and as a judge picks the answer with the highest."""
+    """Its model repeats the facts that it is shown, within any limit on words. As a judge it picks the highest."""
 
     def __init__(self, count, *, window_known=False, answer_chars=ANSWER_CHARS):
         self.count, self.answer_chars = count, answer_chars
         self.calls, self.summarised = Counter(), []
         self.at_once = self.most_at_once = 0
         self.on_summary = lambda: None
+        self.overflow = "context_overflow"
         self.model = ScriptedModel(self.respond)
         models = {"m": {"context_window": WINDOW_CHARS // 3} if window_known else {}}
         self.options = {
@@ -54,10 +55,11 @@ class Survey:
         found, schema = " ".join(f"F{n}" for n in facts_in(text)), (request.output_schema or {}).get("properties", {})
         if len(text) > WINDOW_CHARS:
             self.calls["overflow"] += 1
-            return fault("context_overflow")
+            return fault(self.overflow)
         if request.system.startswith("Summarise"):
             await self._summarising(text)
-            return found or "Nothing."
+            most = int(re.search(r"at most (\d+) words", request.system)[1])
+            return " ".join(found.split()[:most]) or "Nothing."
         if request.system.startswith("Scout."):
             self.calls["scout"] += 1
             return found or f"F{request.messages[-1].text.split()[1]} ".ljust(self.answer_chars, "x")

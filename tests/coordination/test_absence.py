@@ -71,10 +71,26 @@ async def test_a_quorum_must_include_a_required_member(vote, output):
     assert output or "the answer of a, which a quorum must include, cannot get 2 votes" in result.error.message
 
 
-async def test_an_earlier_round_does_not_get_round_a_veto():
-    team = Team(roles=[Member(role="a", required=True), "b"], policy="quorum", rounds=2)
+@pytest.mark.parametrize("required", [True, False])
+async def test_an_earlier_rounds_answer_does_not_outlive_a_change_of_mind(required):
+    team = Team(roles=[Member(role="a", required=required), "b"], policy="quorum", rounds=2)
     result = await Cast(a=["yes", "no"], b="yes").run(team)
     assert (result.output, result.error.kind) == (None, "no_quorum")
+    assert "## a\n\nno" in result.partial
+
+
+async def test_earlier_votes_alone_do_not_cancel_the_member_who_still_works():
+    cast = Cast(
+        a=lambda request: BROKEN if len(request.messages) > 1 else "yes",
+        c=lambda request: late() if len(request.messages) > 1 else hang(),
+    )
+
+    async def late():
+        await cast.until(finished="a a a a")
+        return "no"
+
+    result = await cast.run(Team(roles=["a", "a", "c"], policy="quorum", rounds=2))
+    assert [member.output for member in result.members] == ["yes", "yes", "no"]
 
 
 @pytest.mark.parametrize("policy", ["merge", "all"])
@@ -152,3 +168,31 @@ async def test_a_subagent_that_gave_no_answer_is_named_unless_its_task_was_done_
     async with cast.runtime(LEADS) as rt:
         result = await rt.run("t", role="lead")
     assert result.warnings == ("lead/0 got no answer from a/0 (failed: bad_request) on 'do a'",) * (not asks_again)
+
+
+async def test_subtasks_that_were_refused_are_named_unless_done_after_all():
+    misspelt = tool_call("task", description="do a", subagent_type="aa")
+    cast = Cast(lead=[misspelt, delegate("a", "b", "chief"), "All is well."], a="A", b="B", chief="C")
+    async with cast.runtime(LEADS, limits={"agents_per_run": 1}) as rt:
+        assert (await rt.run("t", role="lead")).warnings == (
+            "lead/0 was refused subagents (this run has used all its 1 subagents): b on 'do b'",
+            "lead/0 was refused subagents (you cannot delegate to 'chief'): chief on 'do chief'",
+        )
+
+
+async def test_a_lead_is_shown_what_the_subagents_of_a_failed_one_had_finished():
+    cast = Cast(boss=[delegate("lead"), "done"], lead=[delegate("deep"), BROKEN], deep="found deep")
+    async with cast.runtime(LEADS) as rt:
+        await rt.run("t", role="boss")
+    assert cast.shown("boss").endswith("Its subagents had finished this:\n\ndeep: found deep")
+
+
+@pytest.mark.parametrize("how", [{"role": "a"}, {"team": Team(roles=["a"])}])
+async def test_an_answer_whose_suppression_ends_with_the_run_is_not_in_partial(how):
+    async def suppressed_meanwhile(request):
+        await rt.suppress("s", "a", "stop", turns=1)
+        return "secret"
+
+    async with Cast(a=suppressed_meanwhile).runtime() as rt:
+        result = await rt.run("t", session="s", **how)
+    assert (result.status, result.partial) == ("suppressed", None)

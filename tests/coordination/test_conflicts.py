@@ -103,7 +103,9 @@ def test_each_subject_between_a_pair_is_its_own_conflict():
     ],
 )
 def test_priority_goes_by_layer_then_priority_then_confidence(career, wellness, confidence, winner, because):
-    objection = report("wellness", {"Stay": 5}, conflicts=[("career", "x", "low")], confidence_level=confidence)
+    objection = report(
+        "wellness", {"Stay": 5}, conflicts=[("career", "Go or stay", "low")], confidence_level=confidence
+    )
     reports = report("career", {"Go": 5}), objection
     ranks = {"career": career, "wellness": wellness}
     analysis = confer(*reports, ranks=ranks, strategy="priority_based")
@@ -147,14 +149,16 @@ def test_words_choose_the_recommendation_at_stake_and_that_is_disclosed_as_a_gue
 
 
 def test_overruled_advice_falls_for_all_of_lower_rank_and_stands_for_one_of_higher():
-    finance = report("finance", {"Stay": 5}, conflicts=[("wellness", "x", "high")])
+    finance = report("finance", {"Stay": 5}, conflicts=[("wellness", "Go or stay", "high")])
     go = {name: report(name, {"GO!" if name == "career" else "Go": 9}) for name in ("career", "wellness")}
     below = confer(finance, *go.values(), ranks=RANKS | {"career": (5, 0)})
     assert (final(below), below.warnings) == (["Stay"], [])
     assert "## Overruled\n\n- Go (wellness), by Stay (finance)\n- GO! (career), by Stay (finance)\n" in below.response
     above = confer(finance, *go.values())
     assert final(above) == ["GO!", "Stay"]
-    assert above.warnings == ['finance objects to "GO!" (career), which stands, since career ranks higher']
+    assert above.warnings == [
+        'finance objects to "GO!" (career), which stands, since career has a higher priority than finance (4 over 3)'
+    ]
 
 
 @pytest.mark.parametrize("severity", ["high", "low"])
@@ -163,6 +167,25 @@ def test_overruled_advice_overrules_nothing_and_is_in_no_decision(severity):
     analysis = confer(report("career", {"Spend": 2}), finance, report("wellness", {"Travel": 9}))
     assert final(analysis) == ["Travel", "Spend"]
     assert (analysis.resolutions[1].method, analysis.resolutions[1].decision) == ("moot", 'Follow "Travel" (wellness)')
+
+
+@pytest.mark.parametrize(
+    ("title", "stands", "warning"),
+    [("Ship it on Friday!", False, ""), ("Ship 4.2 on Friday", True, "may be the overruled"), ("Advertise", True, "")],
+)
+def test_a_likely_paraphrase_of_overruled_advice_gets_a_warning(title, stands, warning):
+    career = report("career", {"Block": 1}, conflicts=[("finance", "Shipping is unsafe", "high")])
+    analysis = confer(career, report("finance", {"Ship on Friday": 9}), report("wellness", {title: 9}))
+    assert (title in final(analysis)) == stands
+    assert [warning in each for each in analysis.warnings] == [True] * bool(warning)
+
+
+@pytest.mark.parametrize("titles", [("Price +10%", "Price -10%"), ("Use C++", "Use C#"), ("दाम", "दम")])
+def test_advice_that_differs_in_a_sign_or_a_mark_is_not_the_same(titles):
+    career = report("career", {titles[0]: 1}, conflicts=[("finance", "x", "high")])
+    analysis = confer(career, report("finance", {titles[1]: 9}))
+    assert final(analysis) == [titles[0]]
+    assert "only guess" in analysis.warnings[0]  # since the conflict has no word of either
 
 
 def test_a_side_with_no_advice_overrules_nothing_and_its_objection_is_told():

@@ -258,3 +258,29 @@ async def test_a_token_that_does_nothing_gets_a_warning(role, reply, why):
     result = await cast.run(Team(roles=["worker", role]), settings={role: {"max_output_tokens": 50}})
     [warning] = result.warnings
     assert warning.startswith(f"a token of {role}/0 did nothing to {why}")
+
+
+@pytest.mark.parametrize(("policy", "last_word"), [("quorum", "W [[RELEASE:@worker]]"), ("first", fault("bad_key"))])
+async def test_an_answer_that_lands_during_a_pause_counts_once_the_pause_is_over(policy, last_word):
+    async def worker(request):
+        await cast.until(asked="boss boss")
+        return "W"
+
+    async def pause(request):
+        await cast.until(asked="worker")
+        return PAUSE, tool_call("read_page")
+
+    cast = Cast(worker=worker, boss=[pause, after("worker", last_word)], slow=hang())
+    result = await cast.run(Team(roles=list(cast.parts), policy=policy), settings={"boss": {"tools": [read_page]}})
+    assert result.output == "W"
+
+
+async def test_a_member_whose_time_runs_out_while_it_is_paused_ends_as_suppressed():
+    cast, gate, _, roles = pausing("Stay.")
+    roles["worker"]["timeout"] = 60
+    async with cast.runtime(roles) as rt:
+        run = await paused(rt, cast)
+        skip_ahead(60)
+        await cast.until(finished="worker")
+        gate.set()
+        assert statuses(await run.result())["worker"] == "suppressed"

@@ -10,7 +10,7 @@ from tests.coordination.cast import Cast, statuses
 from tests.support.agents import assert_valid, results_in
 
 PRIORITIES = {"career": {"priority": 4}, "wellness": {"priority": 2}}
-HOURS = {"domain": "career", "description": "long hours", "severity": "high"}
+HOURS = {"domain": "career", "description": "long hours to take on", "severity": "high"}
 PRODUCTS = ["reports", "aggregate", "resolutions", "consultations", "response"]
 
 
@@ -61,7 +61,7 @@ async def test_consulted_specialists_see_each_others_reports_and_stop_when_they_
     cast = Cast(career=TAKE, wellness=[DECLINE, findings("Cap the hours", 7)], finance=findings("Save", 1))
     result = await cast.run(panel("finance", consult=3))
     assert cast.calls == {"career": 2, "wellness": 2, "finance": 1}
-    assert "The report of wellness (conflict: long hours)" in cast.shown("career")
+    assert "The report of wellness (conflict: long hours to take on)" in cast.shown("career")
     assert "Take it" in cast.shown("wellness")
     assert "Save" not in cast.shown("wellness")
     assert "1. Cap the hours" in result.output
@@ -94,7 +94,7 @@ async def test_one_who_revises_sees_its_tool_calls_and_what_it_withdraws_is_list
     result = await cast.run(panel(**again), settings={"wellness": {"tools": [open_ticket]}})
     assert_valid(cast.requests["wellness"])
     assert (results_in(cast.requests["wellness"][-1]), tickets) == (["TICKET-7"], [1])
-    assert "## Withdrawn objections\n\n- **wellness** to career (high): long hours\n" in result.output
+    assert "## Withdrawn objections\n\n- **wellness** to career (high): long hours to take on\n" in result.output
 
 
 async def test_a_misspelt_domain_goes_back_once_and_one_outside_the_team_never_costs_the_report():
@@ -227,3 +227,28 @@ async def test_the_five_tools_name_who_filed_nothing_and_list_what_was_withdrawn
         "lead/0 filed no report of career",
         "lead/0 got no answer from career/0 (failed: bad_request) on 'Advise'",
     )
+
+
+async def test_an_objection_to_a_role_that_repeats_is_one_to_each_of_its_members():
+    cast = Cast(wellness=DECLINE, career=TAKE)
+    result = await cast.run(panel("career"), settings={"wellness": {"priority": 9}})
+    assert result.output.count("by Decline (wellness)") == 2
+
+
+async def test_a_misspelt_domain_goes_back_after_another_repair_too():
+    cast = Cast(career=TAKE, wellness=["Sure!", findings("Decline", 9, [{**HOURS, "domain": "carrer"}]), DECLINE])
+    assert "## Overruled" in (await cast.run(panel())).output
+
+
+async def test_a_member_keeps_its_filed_reports_and_its_todos_from_round_to_round():
+    first = [
+        tool_call("write_todos", todos=["respond"]),
+        tool_call("format_specialist_message", specialist_name="wellness", **DECLINE),
+    ]
+    second = [tool_call("mark_todo_completed", id=1), tool_call("generate_unified_response")]
+    cast = Cast(lead=[*first, "filed", *second, lambda request: request.messages[-1].text])
+    tools = [f"runtime.coordination:{step.name}" for step in (first[1], second[1])]
+    settings = {**PRIORITIES, "lead": {"can_delegate": True, "tools": tools}}
+    result = await cast.run(Team(roles=["lead"], rounds=2), settings=settings)
+    assert "Top recommendation: Decline" in result.output
+    assert not [warning for warning in result.warnings if "TODO" in warning]

@@ -8,7 +8,8 @@ import sys
 import pytest
 
 from runtime import Limits, Role, Team
-from runtime.testing import fault
+from runtime.model import ToolCall
+from runtime.testing import fault, tool_call
 from tests.coordination.survey import Survey, facts_in
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
 
@@ -39,6 +40,31 @@ async def test_a_judge_reads_every_answer_word_for_word(window_known):
     result = await run(survey, "judge")
     assert (facts_in(result.output), result.warnings) == ([99], ())
     assert (survey.calls["summary"], survey.calls["other"]) == (0, 15)
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize(("how", "facts"), [("judge", [59]), ("merge", list(range(60)))])
+async def test_an_overflow_in_words_that_nobody_knows_loses_nothing_either(how, facts):
+    survey = Survey(60)
+    survey.overflow = "bad_messages"
+    assert facts_in((await run(survey, how)).output) == facts
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("window_known", [False, True])
+async def test_results_that_come_in_several_fan_outs_are_not_summarised_again_and_again(window_known):
+    survey, batches = Survey(120, window_known=window_known), iter(range(0, 120, 12))
+
+    async def respond(request):
+        reply = await survey.respond(request)
+        if not request.tools or not isinstance(reply, str | ToolCall) or (first := next(batches, None)) is None:
+            return reply
+        tasks = [{"description": f"place {n}", "subagent_type": "scout"} for n in range(first, first + 12)]
+        return tool_call("parallel_tasks", tasks=tasks)
+
+    survey.model._respond = respond
+    assert facts_in((await run(survey, "delegation")).output) == list(range(120))
+    assert sum(0 in facts_in(text) for text in survey.summarised) == 1 < len(survey.summarised)
 
 
 @pytest.mark.looptime
