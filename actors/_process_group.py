@@ -1,38 +1,17 @@
-"""A program in a process group of its own, which cannot outlive this process.
-
-The group's leader is a guard: a shell that reads a pipe whose other end only we hold. However we die, the kernel
-closes that end, and the guard kills the group. The guard starts first, so the program is never unguarded, and is
-reaped last, so the group's id cannot pass to a stranger while we may still signal it.
-"""
+"""A program with its streams, which cannot outlive this process, and whose descendants cannot outlive it."""
 
 from __future__ import annotations
 
 import asyncio
 import os
 import signal
-import subprocess
-import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import IO
 
-_GUARD = ("/bin/sh", "-c", "trap '' HUP INT QUIT TERM USR1 USR2 TSTP TTIN TTOU; echo; read _; kill -s KILL 0")
-_STDERR_LINES = 20
-_STDERR_LINE_BYTES = 2000
-_LAST_WORDS_SECONDS = 0.25
-
-# A forked copy of this process would hide the end of a guard's or a program's input, so it closes those at birth.
-_lifelines: set[IO[bytes]] = set()
-
-
-def _close_lifelines() -> None:
-    while _lifelines:
-        _lifelines.pop().close()
-
-
-os.register_at_fork(after_in_child=_close_lifelines)
+from actors._guard import Guard, lifelines
+from actors._output import OnDropped, Output, OutputReader
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,62 +58,13 @@ def _name(signal_number: int) -> str:
         return f"signal {signal_number}"
 
 
-class _StderrTail(asyncio.Protocol):
-    """Drains stderr, so that the program never blocks on it, and keeps a bounded tail."""
-
-    def __init__(self, on_line: Callable[[str], None] | None) -> None:
-        self.lines: deque[str] = deque(maxlen=_STDERR_LINES)
-        self.closed = asyncio.Event()
-        self._on_line = on_line
-        self._unfinished = b""
-
-    def data_received(self, data: bytes) -> None:
-        *lines, self._unfinished = (line[:_STDERR_LINE_BYTES] for line in (self._unfinished + data).split(b"\n"))
-        for line in lines:
-            self._keep(line)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._keep(self._unfinished)
-        self.closed.set()
-
-    def _keep(self, raw: bytes) -> None:
-        if line := "".join(c if c.isprintable() else " " for c in raw.decode(errors="replace")).strip():
-            self.lines.append(line)
-            if self._on_line:
-                self._on_line(line)
-
-
-class _Child:
-    """A Popen that can be awaited. asyncio's own subprocesses cannot join a process group under uvloop."""
-
-    def __init__(self, popen: subprocess.Popen[bytes]) -> None:
-        self.popen = popen
-        self._reaped = asyncio.Event()
-        self._reaper: threading.Thread | None = None
-
-    async def wait(self) -> int:
-        if self._reaper is None:
-            loop = asyncio.get_running_loop()
-            self._reaper = threading.Thread(target=self._reap, args=(loop,), name=f"reap-{self.popen.pid}", daemon=True)
-            self._reaper.start()
-        await self._reaped.wait()
-        self._reaper.join()
-        return self.popen.returncode
-
-    def _reap(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.popen.wait()
-        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-            loop.call_soon_threadsafe(self._reaped.set)
-
-
 class ProcessGroup:
     """A running program, with all that it has started. Made by `open_process`."""
 
-    def __init__(self, command: Command, group: int, child: _Child, stderr: _StderrTail) -> None:
+    def __init__(self, command: Command, pid: int, guard: Guard, stderr: OutputReader) -> None:
         self.command = command
-        self.pid = child.popen.pid
-        self._group: int | None = group
-        self._child = child
+        self.pid = pid
+        self._guard = guard
         self._stderr = stderr
         self._pipes: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
 
@@ -149,20 +79,21 @@ class ProcessGroup:
     @property
     def stderr(self) -> tuple[str, ...]:
         """The last lines of its stderr."""
-        return tuple(self._stderr.lines)
+        return self._stderr.output.tail
+
+    def clear_stderr(self) -> None:
+        """Pass on all that it has written to stderr so far, and forget it. For a program that does job after job."""
+        self._stderr.catch_up()
+        self._stderr.output.clear()
 
     def send_signal(self, number: int) -> None:
-        """Signal every process in the group. Does nothing once the group has ended."""
-        if self._group is not None:
-            _signal_group(self._group, number)
+        """Signal the program and every process in its group. Does nothing once it has ended."""
+        self._guard.send_signal(number)
 
     async def wait(self) -> ProcessExited:
-        """Wait for the program to end, end the rest of its group, and return (not raise) how it ended."""
-        status = await self._child.wait()
-        self._kill()
-        with suppress(TimeoutError):  # A process that has left the group may hold stderr open for ever.
-            async with asyncio.timeout(_LAST_WORDS_SECONDS):
-                await self._stderr.closed.wait()
+        """Wait for the program to end, end all that it has started, and return (not raise) how it ended."""
+        status = await self._guard.wait()
+        self._stderr.close()
         return ProcessExited(self.command.program, status, self.stderr)
 
     def _piped(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -170,81 +101,59 @@ class ProcessGroup:
             raise RuntimeError(f"{self.command.program} has no stdin or stdout; give its Command pipes=True")
         return self._pipes
 
-    def _kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
-        self._group = None
-        self._child.popen.kill()  # It may have left the group.
-
 
 @asynccontextmanager
 async def open_process(
-    command: Command, *, on_stderr: Callable[[str], None] | None = None
+    command: Command, *, on_stderr: Callable[[str], None] | None = None, on_dropped: OnDropped | None = None
 ) -> AsyncIterator[ProcessGroup]:
-    """Run `command` for the length of the block, then kill its group. Raises OSError if it cannot start.
+    """Run `command` for the length of the block, then kill it and its descendants. Raises OSError if it cannot start.
 
-    `on_stderr` is called with each line of its stderr.
+    `on_stderr` is called with each line of its stderr, and a program that writes faster has to wait. With `on_dropped`,
+    the lines of a flood are skipped instead, and that is called with how many lines and bytes were.
     """
     if not isinstance(command, Command):
         raise TypeError(f"a program is a Command, such as Command(['sleep', '1']), not a {type(command).__name__}")
     async with AsyncExitStack() as stack:
-        group = await _start_guard(stack)
-        stdio = subprocess.PIPE if command.pipes else subprocess.DEVNULL
-        popen = subprocess.Popen(
-            command.argv,
-            env=command.env,
-            cwd=command.cwd,
-            stdin=stdio,
-            stdout=stdio,
-            stderr=subprocess.PIPE,
-            bufsize=0,
-            process_group=group,
-        )
-        if popen.stdin:
-            _lifelines.add(popen.stdin)
-            stack.callback(_lifelines.discard, popen.stdin)
-        child, stderr = _Child(popen), _StderrTail(on_stderr)
-        process = ProcessGroup(command, group, child, stderr)
-        stack.push_async_callback(child.wait)
-        stack.callback(process._kill)
         # A pipe that a transport has taken is that transport's alone to close: uvloop aborts otherwise.
-        untaken = [pipe for pipe in (popen.stdin, popen.stdout, popen.stderr) if pipe]
+        untaken: list[IO[bytes]] = []
         stack.callback(lambda: [pipe.close() for pipe in untaken])
-        await _read(stack, untaken.pop(), stderr)
+        with ExitStack() as theirs:
+            streams = [_stream(number, command.pipes or number == 2, untaken, theirs) for number in range(3)]
+            if command.pipes:
+                lifelines.add(close_stdin := untaken[0].close)
+                stack.callback(lifelines.discard, close_stdin)
+            stderr = OutputReader(untaken.pop(), Output(on_stderr, on_dropped))
+            stack.callback(stderr.close)
+            guard = Guard(command.argv, command.env, command.cwd, streams)
+            stack.push_async_callback(guard.wait)
+            stack.callback(guard.kill)
+        process = ProcessGroup(command, await guard.started(), guard, stderr)
         if command.pipes:
             stdout = await _reader(stack, untaken.pop(), command.read_limit)
             process._pipes = stdout, await _writer(stack, untaken.pop())
         yield process
 
 
-async def _start_guard(stack: AsyncExitStack) -> int:
-    guard = subprocess.Popen(
-        _GUARD, env={}, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, process_group=0
-    )
-    assert guard.stdin
-    assert guard.stdout
-    _lifelines.add(guard.stdin)
-    stack.push_async_callback(_Child(guard).wait)
-    stack.callback(guard.stdin.close)
-    stack.callback(_lifelines.discard, guard.stdin)
-    stack.callback(_signal_group, guard.pid, signal.SIGKILL)
-    deaf_to_signals = await _reader(stack, guard.stdout, limit=1)
-    await deaf_to_signals.read(1)
-    return guard.pid
-
-
-def _signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies.
-        os.killpg(group, number)
-
-
-async def _read(stack: AsyncExitStack, pipe: IO[bytes], protocol: asyncio.Protocol) -> None:
-    transport, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: protocol, pipe)
-    stack.callback(transport.close)
+def _stream(number: int, piped: bool, ours: list[IO[bytes]], theirs: ExitStack) -> int:
+    """The program's end of its stdin, stdout or stderr. Our end is added to `ours`."""
+    if not piped:
+        end = os.open(os.devnull, os.O_RDWR)
+    elif number == 0:
+        end, writable = os.pipe()
+        ours.append(os.fdopen(writable, "wb", buffering=0))
+    else:
+        readable, end = os.pipe()
+        ours.append(os.fdopen(readable, "rb", buffering=0))
+    theirs.callback(os.close, end)
+    return end
 
 
 async def _reader(stack: AsyncExitStack, pipe: IO[bytes], limit: int) -> asyncio.StreamReader:
     reader = asyncio.StreamReader(limit)
-    await _read(stack, pipe, asyncio.StreamReaderProtocol(reader))
+    transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+        lambda: asyncio.StreamReaderProtocol(reader), pipe
+    )
+    stack.callback(transport.close)
     return reader
 
 

@@ -10,6 +10,7 @@ from actors._links import exits_held, send_signal
 from actors._log import log, report_crash
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Message, Overflow
 from actors._node import Alarm, Node, handler_name
+from actors._output import Output, rest_after
 from actors._owned import Monitor, Timer
 from actors._process import KILL_GRACE, Process, run_continuation
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
@@ -30,6 +31,7 @@ __all__ = [
     "Handler",
     "Message",
     "Node",
+    "Output",
     "Overflow",
     "Process",
     "Wait",
@@ -44,6 +46,7 @@ __all__ = [
     "refuse_cycle",
     "refuse_held_cycle",
     "report_crash",
+    "rest_after",
     "send_blocking",
     "send_signal",
     "signal_handler",

@@ -9,7 +9,7 @@ import pytest
 from actors import KILLED, NORMAL, SHUTDOWN, Command, ProcessActor, ProcessExited, StartFailed
 from registry import Key, Registry
 from supervisors import ChildSpec, DynamicSupervisor, start_child, supervise, terminate_child
-from tests.support.processes import survivors
+from tests.support.processes import descendants, survivors
 
 KEY = Key("app", "program", 0)
 
@@ -92,16 +92,24 @@ def test_a_group_that_ignores_sigterm_is_killed(run, shutdown):
 
 async def test_a_kill_at_any_moment_of_the_start_leaves_no_process(root, registry, monkeypatch):
     started, popen = [], subprocess.Popen
-    monkeypatch.setattr(subprocess, "Popen", lambda *a, **k: started.append(popen(*a, **k)) or started[-1])
+
+    def noting(argv, **options):
+        process = popen(argv, **options)
+        started.extend([process] * (argv[0] != "ps"))
+        return process
+
+    monkeypatch.setattr(subprocess, "Popen", noting)
     spec = ChildSpec(Shell, KEY, ("sleep 600",), restart="temporary")
-    for programs, turns in itertools.product((1, 2), range(8)):
+    for moment, turns in itertools.product(("guarded", "running"), range(0, 8, 2)):
         started.clear()
         starting = asyncio.create_task(start_child(root, spec))
-        while len(started) < programs:
+        while not (started and (moment == "guarded" or descendants(started[0].pid)[1:])):
             await asyncio.sleep(0)
         ref = registry.lookup(KEY)
         for _ in range(turns):
             await asyncio.sleep(0)
+        family = descendants(started[0].pid)
         ref.kill()
         await asyncio.gather(starting, ref.wait(), return_exceptions=True)
-        assert [process.wait(10) for process in started] == [-signal.SIGKILL] * len(started)
+        assert [process.wait(10) for process in started] == [-signal.SIGKILL]
+        assert survivors(*family, within=0) == []

@@ -15,3 +15,13 @@ def survivors(*pids: int, within: float = 10) -> list[int]:
     while (running := [pid for pid in pids if is_running(pid)]) and time.monotonic() < deadline:
         time.sleep(0.01)
     return running
+
+
+def descendants(pid: int) -> list[int]:
+    """Zombies too. Parents come before their children."""
+    with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid="], stdout=subprocess.PIPE, text=True) as ps:
+        rows = [tuple(map(int, line.split())) for line in ps.stdout]
+    found = [pid]
+    for each in found:
+        found += [child for child, parent in rows if parent == each and child != ps.pid]
+    return found[1:]
