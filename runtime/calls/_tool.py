@@ -113,6 +113,11 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
         await caller.commit(Intended(call_id=call.id))
         use.begun.add(call.id)
 
+    async def may_begin() -> bool:
+        """The journal fences the intent, but a cancel or a pause may come after it."""
+        await caller.services.lease_term.wait_current(caller.services.clock)
+        return caller.alive
+
     context = CallContext(caller.run.session, caller.run.id, caller.process.key, call.id, caller, use)
     with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}"):
-        return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start)
+        return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start, may_begin)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from registry import Registry
@@ -32,9 +33,28 @@ class Drain:
             await self._quiet.wait()
 
 
+class LeaseTerm:
+    """Until when this process's leases are sure to last. After a pause, it may not have heard that they are lost."""
+
+    def __init__(self) -> None:
+        self._until = math.inf
+        self._renewed = Condition()
+
+    def extend(self, until: float) -> None:
+        """Call it once the sessions that have passed to others are marked as lost."""
+        self._until = until
+        self._renewed.notify()
+
+    async def wait_current(self, clock: Clock) -> None:
+        """Returns without yielding, unless a renewal is overdue."""
+        while clock.now() >= self._until:
+            await self._renewed.wait()
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Environment:
     registry: Registry
     journal: Journal
     clock: Clock
     drain: Drain = field(default_factory=Drain)
+    lease_term: LeaseTerm = field(default_factory=LeaseTerm)

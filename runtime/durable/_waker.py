@@ -62,10 +62,12 @@ class Waker(Actor):
         directory, journal = self._directory, self._environment.journal
         while True:
             held = [session.store for session in directory.sessions.values() if session.store]
+            asked_at = self._environment.clock.now()
             still_ours = await journal.renew(directory.owner)
             for store in held:
                 if store.session not in still_ours and not store.lost:
                     store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
+            self._environment.lease_term.extend(asked_at + self._lease)
             if self._resume and not self._environment.drain.begun:
                 for session in await journal.orphans(directory.owner):
                     directory.session(session)

@@ -13,6 +13,9 @@ from runtime.tools._result import ToolResult
 from runtime.tools._tool import Tool
 
 BeforeStart = Callable[[], Awaitable[None]]
+MayBegin = Callable[[], Awaitable[bool]]
+
+_GIVEN_UP = "its caller has given up"
 
 
 class NotRun(Refusal):
@@ -33,7 +36,14 @@ class Withdrawn(Exception):
 class Call:
     """The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short."""
 
-    def __init__(self, tool: Tool, arguments: str, context: ToolContext, before_start: BeforeStart | None) -> None:
+    def __init__(
+        self,
+        tool: Tool,
+        arguments: str,
+        context: ToolContext,
+        before_start: BeforeStart | None,
+        may_begin: MayBegin | None,
+    ) -> None:
         self.tool = tool
         self.context = context
         self.invoke = tool.signature.bind(tool.function, arguments, context)
@@ -44,6 +54,7 @@ class Call:
         self.thread: int | None = None
         self._waiting = ""
         self._before_start = before_start
+        self._may_begin = may_begin
         self._caller = asyncio.current_task()
         self._earlier_cancels = self._cancels()
 
@@ -62,8 +73,13 @@ class Call:
             except Exception as error:
                 raise Withdrawn(error) from None
 
-    def begin(self) -> None:
-        """Call this just before the first step that can have an effect. Raises NotRun if that is too late."""
+    async def begin(self) -> None:
+        """Await this just before the first step that can have an effect, and nothing between the two.
+
+        Raises NotRun if it is too late.
+        """
+        if self._may_begin and not await self._may_begin():
+            raise NotRun(_GIVEN_UP)
         self._allow(self.tool.timeout)
         self.began = monotonic()
 
@@ -93,5 +109,5 @@ class Call:
     def _allow(self, seconds: float | None) -> None:
         # A cancel counts from when it is asked for: the caller may hear of it only after a worker has had its turn.
         if self.over or self.deadline.expired() or self._cancels() > self._earlier_cancels:
-            raise NotRun("its caller has given up")
+            raise NotRun(_GIVEN_UP)
         self.deadline.reschedule(None if seconds is None else asyncio.get_running_loop().time() + seconds)

@@ -21,6 +21,7 @@ from runtime.tools._result import explain
 SearchPath = Sequence[str | Path] | str | Path | None
 
 _PACKAGE_PREFIX = "_beamtree_folder_"
+_packaged: dict[str, None] = {}
 
 
 def import_object(spec: str, search_path: SearchPath = None) -> Any:
@@ -100,6 +101,7 @@ def _same_file(origin: str, top: str) -> bool:
 def folder_package(folder: str) -> str:
     """The name of a package, made on first use, whose modules are the files in `folder`."""
     name = f"{_PACKAGE_PREFIX}{hashlib.sha256(os.fsencode(folder)).hexdigest()[:12]}"
+    _packaged[folder] = None
     if name not in sys.modules:
         spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = [folder]
@@ -109,5 +111,4 @@ def folder_package(folder: str) -> str:
 
 def packaged_folders() -> list[str]:
     """The folders that `folder_package` has been asked for, which a worker process needs too."""
-    names = [name for name in list(sys.modules) if name.startswith(_PACKAGE_PREFIX) and "." not in name]
-    return [sys.modules[name].__path__[0] for name in names]
+    return list(_packaged)

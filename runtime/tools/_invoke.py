@@ -5,10 +5,13 @@ from __future__ import annotations
 import asyncio
 import inspect
 import logging
+import os
+import sys
 import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 from actors.lowlevel import log
 from runtime.tools._result import ToolResult, failure_of, result_of
@@ -22,22 +25,44 @@ _FRAMES_LOGGED = 10
 def invoke(function: Callable[[], object]) -> ToolResult | Unfinished:
     """What an async function returns, even from behind a plain wrapper, is left for `finish`."""
     try:
-        value = function()
-        if inspect.isawaitable(value) or isinstance(value, AsyncIterator):
-            return value
-        return _result(value)
+        with EndingForks():
+            value = function()
+            return value if inspect.isawaitable(value) or isinstance(value, AsyncIterator) else _result(value)
     except BaseException as error:  # SystemExit, as from argparse, must not end the worker
         return _failed(error)
 
 
 async def finish(work: Unfinished) -> ToolResult:
     try:
-        value = await work if inspect.isawaitable(work) else work
-        return _result(await _collect(value) if isinstance(value, AsyncIterator) else value)
+        with EndingForks():
+            value = await work if inspect.isawaitable(work) else work
+            return _result(await _collect(value) if isinstance(value, AsyncIterator) else value)
     except (asyncio.CancelledError, KeyboardInterrupt, GeneratorExit):
         raise
     except BaseException as error:
         return _failed(error)
+
+
+class EndingForks:
+    """A child that is forked in the block ends with it. It would otherwise carry on as a second worker or runtime."""
+
+    def __enter__(self) -> None:
+        self._pid = os.getpid()
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if os.getpid() != self._pid:
+            _end_fork(error)
+
+
+def _end_fork(error: BaseException | None) -> NoReturn:
+    """As the interpreter would, but without the exit handlers, which are the parent's."""
+    code = error.code if isinstance(error, SystemExit) else error and "".join(traceback.format_exception(error))
+    with suppress(BaseException):
+        if not isinstance(code, int | None):
+            sys.stderr.write(f"{code}\n")
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
 def _failed(error: BaseException) -> ToolResult:

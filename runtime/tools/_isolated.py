@@ -1,4 +1,7 @@
-"""The program of a worker process: load a call, wait for the word to begin, run it, answer."""
+"""The program of a worker process: load a call, wait for the word to begin, run it, answer.
+
+Requests are pickles. A reply is a header and plain text, and the header repeats its request's random id.
+"""
 
 from __future__ import annotations
 
@@ -8,21 +11,37 @@ import os
 import pickle
 import struct
 import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
 from functools import reduce
-from typing import Any
+from io import FileIO
+from typing import Any, NamedTuple
 
 from runtime.tools._importing import folder_package
-from runtime.tools._invoke import finish, invoke
+from runtime.tools._invoke import EndingForks, finish, invoke
 from runtime.tools._result import ToolResult, explain
+from runtime.tools._sources import Snapshot, SnapshotFinder
 
-HEADER = struct.Struct("!Q")
-GO = "go"
+ID_BYTES = 16
+REPLY = struct.Struct("!??I")
+"""After the id: whether it is an error, whether the worker is quiet, and the size of the text."""
+_SIZE = struct.Struct("!Q")
 
 
-def frame(message: object) -> bytes:
-    data = pickle.dumps(message)
-    return HEADER.pack(len(data)) + data
+class Imports(NamedTuple):
+    """What a worker needs to import as the runtime did."""
+
+    path: list[str]
+    folders: list[str]
+    snapshot: Snapshot
+
+
+def request(id: bytes, job: bytes | None = None, imports: Imports | None = None) -> bytes:
+    """With a job, it asks the worker to load that. Without, it is the word to begin the one that is loaded."""
+    data = pickle.dumps((id, job, imports))
+    return _SIZE.pack(len(data)) + data
 
 
 def itself(value: object) -> object:
@@ -38,45 +57,79 @@ def function_of(module: str, qualified_name: str) -> Any:
 
 
 class _Channel:
-    """Takes stdin and stdout for itself, so that a tool's `print` or `input` cannot garble the messages."""
+    """Takes stdin and stdout for itself, so that no `print`, `input` or fork of a tool's can reach the messages."""
 
     def __init__(self) -> None:
         self._requests, self._replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
+        self._descriptors = [self._requests.fileno(), self._replies.fileno()]
+        os.register_at_fork(after_in_child=self._disconnect)
 
-    def receive(self) -> Any:
-        if not (header := self._requests.read(HEADER.size)):
+    def receive(self) -> tuple[bytes, bytes | None, Imports | None]:
+        if not (header := self._requests.read(_SIZE.size)):
             sys.exit()
-        return pickle.loads(self._requests.read(*HEADER.unpack(header)))
+        message: tuple[bytes, bytes | None, Imports | None] = pickle.loads(self._requests.read(*_SIZE.unpack(header)))
+        return message
 
-    def send(self, message: object) -> None:
-        self._replies.write(frame(message))
+    def reply(self, id: bytes, result: ToolResult, quiet: bool = False) -> None:
+        text = result.text.encode()
+        self._replies.write(id + REPLY.pack(result.is_error, quiet, len(text)) + text)
         self._replies.flush()
+
+    def _disconnect(self) -> None:
+        null = os.open(os.devnull, os.O_RDWR)
+        while self._descriptors:  # once: a fork's own fork may have other uses for the numbers
+            os.dup2(null, self._descriptors.pop(), inheritable=False)
+        os.close(null)
 
 
 def serve() -> None:
-    channel = _Channel()
+    channel, finder = _Channel(), SnapshotFinder()
     with asyncio.Runner() as runner:  # one loop for all calls, since a module's clients are tied to theirs
-        request = channel.receive()
         while True:
-            try:
-                function = _load(*request)
-            except BaseException as error:
-                return channel.send(explain(error))
-            channel.send(None)
-            if (request := channel.receive()) != GO:
-                continue  # that call was withdrawn, and this is the next
-            outcome = invoke(function)
-            result = outcome if isinstance(outcome, ToolResult) else runner.run(finish(outcome))
-            channel.send((result.text, result.is_error))
-            request = channel.receive()
+            id, job, imports = channel.receive()
+            if job is not None:
+                try:
+                    with EndingForks():
+                        function = _load(job, imports, finder)
+                except BaseException as error:
+                    return channel.reply(id, ToolResult(explain(error), is_error=True))
+                channel.reply(id, ToolResult(""))
+            else:
+                channel.reply(id, _run(function, runner), _is_quiet(runner.get_loop()))
 
 
-def _load(import_path: list[str], folders: list[str], job: bytes) -> Callable[[], object]:
-    sys.path += [entry for entry in import_path if entry not in sys.path]
-    importlib.invalidate_caches()
-    for folder in folders:
-        folder_package(folder)
+def _load(job: bytes, imports: Imports | None, finder: SnapshotFinder) -> Callable[[], object]:
+    if imports:
+        sys.path += [entry for entry in imports.path if entry not in sys.path]
+        finder.snapshot = imports.snapshot
+        importlib.invalidate_caches()
+        for folder in imports.folders:
+            folder_package(folder)
     function: Callable[[], object] = pickle.loads(job)
     return function
+
+
+def _run(function: Callable[[], object], runner: asyncio.Runner) -> ToolResult:
+    variables = copy_context()  # what one call sets, the next must not find
+    outcome = variables.run(invoke, function)
+    result = outcome if isinstance(outcome, ToolResult) else runner.run(finish(outcome), context=variables)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(Exception):  # a tool may have replaced it, with one that buffers
+            stream.flush()
+    return result
+
+
+def _is_quiet(loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether the calls so far have left no thread, task or process that could print during a later one."""
+    if threading.active_count() > 1 or asyncio.all_tasks(loop) or sys.platform != "linux":
+        return False
+    with suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        return False
+    try:  # our parent adopts the descendants whose own have ended
+        with FileIO(f"/proc/{os.getppid()}/task/{os.getppid()}/children") as children:
+            return len(children.read(64).split()) == 1
+    except OSError:
+        return False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from actors import SHUTDOWN, ActorDied, Ref, Refusal, Timer
@@ -15,6 +16,10 @@ from runtime.tools._result import ToolResult
 from supervisors import ChildSpec, DynamicSupervisor, start_child
 
 IDLE_SECONDS = 60.0
+
+
+class WorkerUnfit(NotRun):
+    """Raised by `_load` when earlier calls have broken the worker. The call goes to another."""
 
 
 class _Turn:
@@ -82,7 +87,9 @@ class Pool(DynamicSupervisor):
         try:
             async with self._slots:
                 self._check(call)
-                return await self._serve(await self._hire(), call, turn)
+                while True:
+                    with suppress(WorkerUnfit):
+                        return await self._serve(await self._hire(), call, turn)
         finally:
             self._calls -= 1
 

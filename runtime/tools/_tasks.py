@@ -6,21 +6,22 @@ import asyncio
 import inspect
 
 from actors.lowlevel import current
-from runtime.tools._call import OutcomeUnknown
-from runtime.tools._invoke import Unfinished, finish
+from runtime.tools._call import Call, NotRun, OutcomeUnknown
+from runtime.tools._invoke import Unfinished, finish, invoke
 from runtime.tools._result import ToolResult
 
 _CLEANUP_SECONDS = 1.0
 
 
-async def run_in_task(work: Unfinished, name: str) -> ToolResult:
+async def run_in_task(call: Call, work: Unfinished | None = None) -> ToolResult:
     """Apart from its caller, a tool cannot hold it up by swallowing a cancellation, nor hand it one of its own.
 
-    The calling actor owns the task, so that it is shown in that actor's stack, or as its zombie.
+    The calling actor owns the task, so that it is shown in that actor's stack, or as its zombie. `work` is what a
+    thread has begun; without it, the call begins in the task.
     """
-    owner = current.get()
-    task = owner.belongings().start_task(finish(work)) if owner else asyncio.create_task(finish(work))
-    task.set_name(f"tool {name}")
+    owner, running = current.get(), _begin(call) if work is None else finish(work)
+    task = owner.belongings().start_task(running) if owner else asyncio.create_task(running)
+    task.set_name(f"tool {call.tool.name}")
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
@@ -35,3 +36,12 @@ async def run_in_task(work: Unfinished, name: str) -> ToolResult:
     if task.cancelled():
         raise OutcomeUnknown("something that it waited for was cancelled")
     return task.result()
+
+
+async def _begin(call: Call) -> ToolResult:
+    try:
+        await call.begin()
+    except NotRun as why:  # raised from a task, it would crash the actor that owns it
+        return ToolResult.not_run(call.tool.name, str(why))
+    outcome = invoke(call.invoke)
+    return outcome if isinstance(outcome, ToolResult) else await finish(outcome)

@@ -23,6 +23,8 @@ _WORKER = system_key("tool_thread")
 
 class _Runner(pykka.ThreadingActor):
     def run(self, call: Call) -> ToolResult | Unfinished:
+        if call.over:  # while this thread waited for its turn
+            return ToolResult.not_run(call.tool.name, "its caller has given up")
         call.thread = threading.get_ident()
         return call.variables.run(invoke, call.invoke)
 
@@ -35,7 +37,7 @@ class ToolThread(PykkaActor[_Runner]):
     _call: Call | None = None
 
     async def work(self, call: Call) -> ToolResult | Unfinished:
-        call.begin()
+        await call.begin()
         self._call = call
         try:
             return await _run_on_thread(self, call)

@@ -13,10 +13,10 @@ from actors.lowlevel import log
 from registry import Registry
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.tools._call import BeforeStart, Call, NotRun, OutcomeUnknown, Withdrawn
+from runtime.tools._call import BeforeStart, Call, MayBegin, NotRun, OutcomeUnknown, Withdrawn
 from runtime.tools._context import ToolContext
 from runtime.tools._importing import SearchPath, folders_of, import_object
-from runtime.tools._invoke import Unfinished, invoke
+from runtime.tools._invoke import Unfinished
 from runtime.tools._mcp.servers import Servers
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._mcp.tools import RemoteFunction
@@ -24,6 +24,7 @@ from runtime.tools._pool import run_in_pool
 from runtime.tools._processes import ProcessPool, check_isolatable
 from runtime.tools._result import ToolResult, explain
 from runtime.tools._signature import InvalidArguments, underlying
+from runtime.tools._sources import sources
 from runtime.tools._tasks import run_in_task
 from runtime.tools._threads import ThreadPool
 from runtime.tools._tool import Tool, tool
@@ -83,22 +84,29 @@ class Toolbox:
         return tools
 
     async def run(
-        self, tool: Tool, arguments: str, context: ToolContext, before_start: BeforeStart | None = None
+        self,
+        tool: Tool,
+        arguments: str,
+        context: ToolContext,
+        before_start: BeforeStart | None = None,
+        may_begin: MayBegin | None = None,
     ) -> ToolResult:
         """Make one call. Whatever goes wrong with it comes back as a result.
 
         `before_start` is awaited at most once, in this task and outside the tool's timeout, when the call has its
         worker or connection and has had no effect yet. If it raises, the tool does not begin and the exception comes
         out of here. If the worker or connection is lost meanwhile, the result still says that the tool was not run.
+
+        `may_begin` has the last word. It is awaited after that, in any task, and the tool begins the moment it is true.
         """
         try:
-            call = Call(tool, arguments, _plain(context) if tool.isolate else context, before_start)
+            call = Call(tool, arguments, _plain(context) if tool.isolate else context, before_start, may_begin)
         except InvalidArguments as problem:
             return ToolResult.not_run(tool.name, f"invalid arguments: {problem}")
         try:
             async with call.deadline:
                 outcome = await self._dispatch(call)
-                return outcome if isinstance(outcome, ToolResult) else await run_in_task(outcome, tool.name)
+                return outcome if isinstance(outcome, ToolResult) else await run_in_task(call, outcome)
         except Withdrawn as withdrawn:
             raised = withdrawn.error
         except NotRun as why:
@@ -121,8 +129,7 @@ class Toolbox:
             return await self._servers.call(tool.function, call)
         if tool.signature.is_async and not tool.isolate:
             await call.announce()
-            call.begin()
-            return invoke(call.invoke)
+            return await run_in_task(call)
         call.wait_for("a free worker", tool.timeout)
         return await run_in_pool(self._processes if tool.isolate else self._threads, call)
 
@@ -144,6 +151,7 @@ class Toolbox:
         loaded = function if isinstance(function, Tool) else tool(function)
         if loaded.isolate:
             check_isolatable(loaded)
+            sources.keep(getattr(underlying(loaded.function), "__module__", None) or "")
         return loaded
 
 

@@ -66,10 +66,25 @@ def die(effects: str) -> str:
 
 
 @server.tool()
+def hold(folder: str, name: str) -> str:
+    with Path(folder, "effects").open("a") as effects:
+        print(name, file=effects)
+    while not Path(folder, "go").exists():
+        time.sleep(0.01)
+    return "held"
+
+
+@server.tool()
+def say(words: str, then_die: bool = False) -> str:
+    print(words, file=sys.stderr, flush=True)
+    return os._exit(3) if then_die else "said"
+
+
+@server.tool()
 async def dig_in(marker: str) -> str:
     """Start a child, write both process ids, and stop listening to stdin and SIGTERM."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    child = subprocess.Popen(["sleep", "60"])
+    child = subprocess.Popen(["sleep", "60"], start_new_session=True)
     Path(marker).write_text(f"{os.getpid()} {child.pid}\n")
     time.sleep(60)
 

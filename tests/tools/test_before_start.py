@@ -1,6 +1,7 @@
 """`before_start` comes after every wait and before every effect, wherever the tool runs."""
 
 import asyncio
+import json
 import threading
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from runtime._keys import system_key
 from runtime.tools import ToolResult, tool
 from runtime.tools._call import NotRun
 from runtime.tools._threads import ThreadPool
-from tests.tools.harness import running, until
+from tests.tools.harness import CONTEXT, running, until
 from tests.tools.test_mcp import stdio
 
 NOTED = ToolResult("noted")
@@ -79,17 +80,29 @@ async def test_the_caller_has_the_last_word_before_an_effect(spec, tmp_path):
             await asyncio.wait([task := asyncio.create_task(call(before_start))])
             assert task.cancelled()
 
+        async def never():
+            return False
+
+        (found,) = (await bench.toolbox.resolve([spec])).values()
+        refused = await bench.toolbox.run(found, json.dumps({"effects": str(effects)}), CONTEXT, None, never)
+        assert refused.text.endswith("was not run: its caller has given up")
+
         assert await call(None) == NOTED
         assert (effects.read_text(), workers(bench)) == ("effect\n" * 2, hired)
 
 
-async def test_a_cancel_that_comes_just_after_it_still_keeps_a_thread_from_beginning(bench):
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_cancel_that_comes_just_after_it_still_keeps_the_tool_from_beginning(bench, is_async):
     ran = []
+
+    async def late():
+        ran.append(1)
 
     async def cancel_soon():
         asyncio.get_running_loop().call_soon(task.cancel)
 
-    await asyncio.wait([task := asyncio.create_task(bench.call(tool(lambda: ran.append(1), name="late"), cancel_soon))])
+    spec = late if is_async else tool(lambda: ran.append(1), name="late")
+    await asyncio.wait([task := asyncio.create_task(bench.call(spec, cancel_soon))])
     assert await bench.call(tool(lambda: ran, name="after")) == ToolResult("[]")
     assert task.cancelled()
 

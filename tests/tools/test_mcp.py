@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from structlog.testing import capture_logs
 
 from runtime import Role, Runtime
 from runtime._keys import system_key
@@ -227,7 +228,7 @@ async def test_the_reference_time_server_works(tmp_path):
 
 
 def test_the_sdk_is_not_imported_until_a_server_needs_it():
-    code = "import sys, runtime.tools; sys.exit('mcp' in sys.modules)"
+    code = "import sys; from runtime.tools import Toolbox; sys.exit('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
@@ -260,3 +261,32 @@ async def test_a_server_on_this_machine_is_not_reached_through_a_proxy(monkeypat
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         async with running({"desk": McpSettings(url=f"http://127.0.0.1:{port}/mcp")}) as bench:
             assert await bench.call("desk.add", a=1, b=2) == THREE
+
+
+@pytest.mark.slow
+async def test_a_dying_servers_last_lines_are_shown_only_to_the_one_call_that_it_had():
+    async with running(stdio()) as bench:
+        assert "status 3: no disk" in (await bench.call("desk.say", words="no disk", then_die=True)).text
+        await bench.call("desk.say", words="card 4111")
+        with capture_logs() as logs:
+            crash = (await bench.call("desk.say", words="no disk", then_die=True)).text
+            await until(lambda: any("no disk" in each.get("reason", "") for each in logs))
+    assert ("exited with status 3" in crash, "4111" in crash) == (True, False)
+
+
+async def test_a_servers_flood_on_either_stream_is_dropped_and_counted():
+    chatter = json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": ""}})
+    flood = f"yes . | head -n 200000 >&2; yes . | head -n 200000; yes '{chatter}' | head -n 2000; exec \"$@\""
+    with capture_logs() as logs:
+        async with running({"desk": McpSettings(command=["sh", "-c", flood, "sh", *SERVER])}) as bench:
+            assert await bench.call("desk.add", a=1, b=2) == THREE
+    logged = sum(each["event"] == "mcp.output" for each in logs)
+    assert logged + sum(each["lines"] for each in logs if each["event"] == "mcp.output_dropped") == 402_000
+    assert logged < 20_000
+
+
+async def test_a_message_past_the_limit_ends_the_connection(monkeypatch):
+    monkeypatch.setattr("runtime.tools._mcp.connection._MAX_MESSAGE_BYTES", 100_000)
+    async with running({"desk": McpSettings(command=["sh", "-c", "head -c 200000 /dev/zero; sleep 60"])}) as bench:
+        with pytest.raises(BeamtreeError, match="a message of more than 100,000 bytes"):
+            await bench.toolbox.resolve(["desk.*"])

@@ -10,6 +10,7 @@ from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
 from runtime.tools import McpSettings, ToolResult
+from tests.support.agents import Gate
 from tests.tools.harness import running
 
 PAID = ToolResult("paid")
@@ -51,6 +52,8 @@ class Desk:
             result = self.on_call(request)
         else:
             result = self.on_ping(request) if request["method"] == "ping" else {"tools": self.tools}
+        if asyncio.iscoroutine(result):
+            result = await result
         if isinstance(result, web.Response):
             return result
         return web.json_response({"jsonrpc": "2.0", "id": request["id"], "result": result}, headers=headers)
@@ -235,3 +238,29 @@ async def test_arguments_are_mended_by_the_servers_schema(desk):
         (pay,) = (await bench.toolbox.resolve(["desk.pay"])).values()
         assert pay.check(json.dumps('{"ids": "[1]"}')) is None
     assert desk.calls == [{"ids": [1], "size": [2], "to": {"cc": ["a"]}, **kept}, {"ids": "{}"}]
+
+
+@pytest.mark.parametrize(
+    ("options", "places"), [({"concurrency": 2}, 2), pytest.param({}, 100, marks=pytest.mark.slow)]
+)
+async def test_calls_wait_for_a_place_unannounced_and_a_cancelled_one_is_never_sent(desk, options, places):
+    gate, announced = Gate(), []
+
+    async def slowly(request):
+        await gate()
+        return {"content": text("paid")}
+
+    async def announce():
+        announced.append(1)
+
+    desk.on_call = slowly
+    async with connected(desk, **options) as bench:
+        await bench.toolbox.resolve(["desk.pay"])
+        calls = [asyncio.create_task(bench.call("desk.pay", announce, n=n)) for n in range(places + 10)]
+        await gate.reached(places)
+        assert len(announced) == places
+        for call in calls[places:-1]:
+            call.cancel()
+        gate.open()
+        assert await asyncio.gather(*calls[:places], calls[-1]) == [PAID] * (places + 1)
+    assert sorted(call["n"] for call in desk.calls) == [*range(places), places + 9]

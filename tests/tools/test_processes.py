@@ -34,7 +34,8 @@ async def where(point: Point, context: ToolContext):
 @tool(isolate="process")
 def spin(marker: Path):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    marker.write_text(f"{os.getpid()} {subprocess.Popen(['sleep', '60']).pid}\\n")
+    children = [subprocess.Popen(["sleep", "60"], start_new_session=apart).pid for apart in (False, True)]
+    marker.write_text(f"{os.getpid()} {children[0]} {children[1]}\\n")
     while True:
         pass
 
@@ -85,10 +86,11 @@ async def test_calls_queue_for_a_bounded_number_of_processes(monkeypatch):
 
 
 async def test_a_tool_that_a_worker_cannot_load_was_not_run(bench, tmp_path):
+    (tmp_path / "signal.py").write_text(f"{RISKY}\nassert not Path({str(tmp_path / 'taken')!r}).exists(), 'port taken'")
     await bench.toolbox.resolve(["signal:fail"])
-    (tmp_path / "signal.py").write_text("raise RuntimeError('half deployed')")
+    (tmp_path / "taken").touch()
     result = await bench.call("signal:fail", how="soft")
-    assert result.text == "fail was not run: a worker process could not load it: RuntimeError: half deployed"
+    assert result.text == "fail was not run: a worker process could not load it: AssertionError: port taken"
 
 
 async def test_a_tool_that_cannot_be_sent_is_refused_before_any_call(bench):

@@ -21,13 +21,13 @@ from mcp.client import MCPMessage, SendNext
 from mcp.client.stdio import get_default_environment
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from actors import Command
+from actors import Command, ProcessExited
 from actors.lowlevel import log
 from runtime.tools._call import NotRun, OutcomeUnknown
 from runtime.tools._mcp.http import Http, collect_statuses, status_line
 from runtime.tools._mcp.listing import Listed, read_entry
 from runtime.tools._mcp.results import text_of
-from runtime.tools._mcp.settings import McpSettings
+from runtime.tools._mcp.settings import McpSettings, most_calls
 from runtime.tools._mcp.stdio import Stdio
 from runtime.tools._result import ToolResult, explain
 
@@ -36,6 +36,7 @@ _MAX_MESSAGE_BYTES = 64 * 2**20
 _MAX_CAUSE_CHARS = 600
 _SHORTEST_SECRET = 8
 _PROBE_SECONDS = 2.0
+_NEVER_SENT = (httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.PoolTimeout)
 _GAVE_UP_WAITING = (408, 499)  # what gateways answer while the tool may be at work
 
 
@@ -51,7 +52,8 @@ class Connection:
         self.doubt = doubt
         self._secrets: list[str] = []
         self._stdio: Stdio | None = None
-        self._ending: str | None = None
+        self._ending: ProcessExited | str | None = None
+        self._calls = 0
         self._http: Http | None = None
 
     @asynccontextmanager
@@ -59,10 +61,11 @@ class Connection:
         """Enter and leave in one task, as the SDK requires."""
         if url := self._settings.url:
             self._keep_secret([url, urlsplit(url).query, urlsplit(url).password or ""])
-            self._http = Http(url, self._headers(), self._settings.start_timeout, _MAX_MESSAGE_BYTES)
+            patience, most = self._settings.start_timeout, most_calls(self._settings) or 0
+            self._http = Http(url, self._headers(), patience, _MAX_MESSAGE_BYTES, most)
             transport = self._http.streams()
         else:
-            self._stdio = Stdio(self._command(), self._log_output, self._ended)
+            self._stdio = Stdio(self._command(), _MAX_MESSAGE_BYTES, self._log_output, self._log_dropped, self._ended)
             transport = self._stdio.streams()
         # The model only reads the result, so one that misses its own output schema is still worth having.
         self._client = mcp.Client(
@@ -104,15 +107,17 @@ class Connection:
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> ToolResult:
         """Raises NotRun if the server never took the request, and OutcomeUnknown if its answer never came."""
+        self._calls += 1
         try:
             with collect_statuses() as statuses:
                 result = await self._client.call_tool(tool, arguments)
         except ConnectionClosedError as error:
             self.doubt()
             # With a status, the server had the call, and it is the attempt to resume its answer that failed.
-            if not statuses and isinstance(error.__cause__, httpx2.ConnectError | httpx2.ConnectTimeout):
-                raise NotRun(f"MCP server {self._name!r} is unreachable ({self.explain(error)})") from None
-            raise OutcomeUnknown(f"MCP server {self._name!r} went away in mid-call ({self.explain(error)})") from None
+            cause = self.explain(error, with_output=self._calls == 1)  # else another call may have printed it
+            if not statuses and isinstance(error.__cause__, _NEVER_SENT):
+                raise NotRun(f"MCP server {self._name!r} is unreachable ({cause})") from None
+            raise OutcomeUnknown(f"MCP server {self._name!r} went away in mid-call ({cause})") from None
         except MCPError as error:
             return await self._answered_with(error, statuses)
         text = text_of(result)
@@ -151,12 +156,14 @@ class Connection:
         self.doubt()
         return True
 
-    def explain(self, error: BaseException) -> str:
+    def explain(self, error: BaseException, with_output: bool = True) -> str:
         """The cause of a failure in one line, with what the server last said and without any key."""
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        if self._ending:
-            cause = self._ending
+        if isinstance(self._ending, ProcessExited) and not with_output:
+            cause = str(ProcessExited(self._ending.program, self._ending.status, ()))
+        elif self._ending:
+            cause = str(self._ending)
         elif isinstance(error, MCPError | ValueError | TimeoutError) and not error.__cause__:
             cause = str(error)
         else:
@@ -181,12 +188,15 @@ class Connection:
         env["PATH"] = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
         env |= settings.env | {name: self._variable(name) for name in settings.pass_env}
         cwd = Path(self._folder or "", settings.cwd or "")
-        return Command(settings.command, env=env, cwd=cwd, pipes=True, read_limit=_MAX_MESSAGE_BYTES)
+        return Command(settings.command, env=env, cwd=cwd, pipes=True)
 
     def _log_output(self, line: str) -> None:
         log(logging.DEBUG, "mcp.output", server=self._name, line=self._redact(line)[:_MAX_CAUSE_CHARS])
 
-    def _ended(self, how: str) -> None:
+    def _log_dropped(self, lines: int, size: int) -> None:
+        log(logging.WARNING, "mcp.output_dropped", server=self._name, lines=lines, bytes=size)
+
+    def _ended(self, how: ProcessExited | str) -> None:
         self._ending = how
         self.doubt()
 

@@ -12,6 +12,7 @@ import httpx2
 from mcp.client.streamable_http import MCP_SESSION_ID, streamable_http_client
 
 _FAREWELL_SECONDS = 2.0
+_SPARE_CONNECTIONS = 200  # for notifications, and for cancelled calls that a server leaves open
 _LOOPBACK = ("all://127.0.0.1", "all://localhost", "all://[::1]")
 
 # The SDK posts each request in a copy of its sender's context.
@@ -21,13 +22,16 @@ _statuses: ContextVar[list[int]] = ContextVar("statuses")
 class Http:
     """`last_error` is what tells a bad key from a bad path; None if the latest request succeeded."""
 
-    def __init__(self, url: str, headers: dict[str, str], connect_timeout: float, max_message_bytes: int) -> None:
+    def __init__(
+        self, url: str, headers: dict[str, str], connect_timeout: float, max_message_bytes: int, most_calls: int
+    ) -> None:
         self.last_error: str | None = None
         self.has_session = False
         self._url = url
         self._headers = headers
         self._connect_timeout = connect_timeout
         self._max_message_bytes = max_message_bytes
+        self._limits = httpx2.Limits(max_connections=most_calls + _SPARE_CONNECTIONS, max_keepalive_connections=20)
 
     @asynccontextmanager
     async def streams(self) -> AsyncIterator[Any]:
@@ -35,7 +39,9 @@ class Http:
             httpx2.AsyncClient,
             headers=self._headers,
             mounts=dict.fromkeys(_LOOPBACK),  # a proxy cannot reach these, and must not be given their keys
-            timeout=httpx2.Timeout(None, connect=self._connect_timeout),  # each call has its own deadline
+            # Each call has its own deadline. None waits for a connection here, where a cancel could not reach it.
+            timeout=httpx2.Timeout(None, connect=self._connect_timeout, pool=0),
+            limits=self._limits,
             event_hooks={"request": [_bound_farewell], "response": [self._note]},
         )
         transport = streamable_http_client(

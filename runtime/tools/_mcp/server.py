@@ -6,6 +6,7 @@ import asyncio
 import importlib
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,7 @@ from actors.lowlevel import log
 from runtime._keys import system_key
 from runtime.tools._call import NotRun
 from runtime.tools._mcp.listing import Listed
-from runtime.tools._mcp.settings import McpSettings
+from runtime.tools._mcp.settings import McpSettings, most_calls
 from runtime.tools._result import explain
 from supervisors import Backoff, ChildSpec, RestartBudget
 
@@ -37,6 +38,7 @@ class Server:
         self.listing: list[Listed] | None = None  # the latest, which outlasts an outage
         self.connection: Connection | None = None
         self.failure: str | None = None  # why it cannot start; None while there is reason to wait
+        self.places = asyncio.Semaphore(most) if (most := most_calls(settings)) else nullcontext()
         self._changed = asyncio.Event()
 
     @property

@@ -51,10 +51,14 @@ class Servers:
         return found
 
     async def call(self, function: RemoteFunction, call: Call) -> ToolResult:
-        try:
-            return await self._send(function, call)
-        except NotRun:  # no replay: the server never took it
-            return await self._send(function, call)
+        """Calls wait for their place here, where one that is cancelled or stopped is known not to have begun."""
+        places = self._server_for(function, call).places
+        call.wait_for(f"a place at MCP server {function.server!r}", call.tool.timeout)
+        async with places:
+            try:
+                return await self._send(function, call)
+            except NotRun:  # no replay: the server never took it
+                return await self._send(function, call)
 
     async def _send(self, function: RemoteFunction, call: Call) -> ToolResult:
         server = self._server_for(function, call)
@@ -63,7 +67,7 @@ class Servers:
         await call.announce()
         server = self._server_for(function, call)  # a restart or a reload may have come meanwhile
         connection = await server.connected()
-        call.begin()
+        await call.begin()
         try:
             return result_of(await connection.call(function.name, call.invoke.keywords))
         finally:

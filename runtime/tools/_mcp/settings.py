@@ -12,6 +12,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from runtime._settings import Duration, Names, Settings
 from runtime.tools._tool import DEFAULT_TIMEOUT
 
+_HTTP_CONCURRENCY = 100
+
 
 def _words(command: object) -> object:
     return shlex.split(command) if isinstance(command, str) else command
@@ -36,6 +38,7 @@ class McpSettings(Settings):
 
     timeout: Annotated[Duration, Field(gt=0)] = DEFAULT_TIMEOUT
     start_timeout: Annotated[Duration, Field(gt=0)] = 30.0
+    concurrency: Annotated[int, Field(gt=0)] | None = None
     idempotent: Annotated[Names, BeforeValidator(_patterns)] = ()
     approval: Annotated[Names, BeforeValidator(_patterns)] = ()
     serial: Annotated[Names, BeforeValidator(_patterns)] = ()
@@ -52,3 +55,8 @@ class McpSettings(Settings):
         if misplaced := [name for name in others if getattr(self, name)]:
             raise ValueError(f"`{misplaced[0]}` has no effect on a server with a `{transport}`; remove it")
         return self
+
+
+def most_calls(settings: McpSettings) -> int | None:
+    """How many calls the server is sent at once."""
+    return settings.concurrency or (_HTTP_CONCURRENCY if settings.url else None)
