@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +37,7 @@ class Parts:
     journal: Journal | None = None
     admission: Admission | None = None
     day: Reservable | None = None
+    wait_confirmed: Callable[[], Awaitable[None]] | None = None
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
@@ -82,11 +83,18 @@ async def running_tree(
         toolbox = Toolbox(config.mcp, registry, config.folder)
         day = parts.day or DayBudget(journal, clock)
         services = Services(
-            registry=registry, journal=journal, clock=clock, providers=providers, toolbox=toolbox, bus=bus, day=day
+            registry=registry,
+            journal=journal,
+            clock=clock,
+            providers=providers,
+            toolbox=toolbox,
+            bus=bus,
+            day=day,
+            wait_confirmed=parts.wait_confirmed,
         )
         shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
-        if not parts.front:  # a cluster's head must never take up a run itself
+        if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
         operations = LocalOperations(
             registry=registry,

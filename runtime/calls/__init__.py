@@ -4,7 +4,18 @@ A link is `async def link(caller, call, next)`. It may refuse the call, change i
 """
 
 from runtime.calls._approval import approval
-from runtime.calls._budget import SPENT, Budget, Budgets, Claim, DayBudget, Reservable, Spend, closing_call, day_prefix
+from runtime.calls._budget import (
+    SPENT,
+    Budget,
+    Budgets,
+    Claim,
+    DayBudget,
+    Reservable,
+    Reservation,
+    Spend,
+    closing_call,
+    day_prefix,
+)
 from runtime.calls._caller import Caller, Services, chain
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
 from runtime.calls._limits import Limits
@@ -25,8 +36,8 @@ from runtime.calls._tool import (
 
 __all__ = [
     "SPENT", "Budget", "Budgets", "CallContext", "Caller", "Claim", "DayBudget", "Intended", "Limits",
-    "ModelCall", "NextModel", "Reservable", "Returned", "Services", "Spend", "ToolUse", "approval", "budget", "chain",
-    "check_not_suppressed", "closing_call", "day_prefix", "interrupted", "journalled", "large_outputs", "model_events",
-    "model_suppression", "pointer", "read_output", "recovery", "run_tool", "send", "store_output", "tool_events",
-    "tool_suppression",
+    "ModelCall", "NextModel", "Reservable", "Reservation", "Returned", "Services", "Spend", "ToolUse", "approval",
+    "budget", "chain", "check_not_suppressed", "closing_call", "day_prefix", "interrupted", "journalled",
+    "large_outputs", "model_events", "model_suppression", "pointer", "read_output", "recovery", "run_tool", "send",
+    "store_output", "tool_events", "tool_suppression",
 ]  # fmt: skip

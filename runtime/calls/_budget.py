@@ -1,18 +1,23 @@
-"""Budgets. A model call reserves the most it could spend and settles after, so parallel calls cannot overshoot."""
+"""Budgets. A model call reserves the most it could spend and settles after, so parallel calls cannot overshoot.
+
+While its request is out, the journal's counters hold that most. So a process that dies is charged for what it may have
+sent, and for nothing that only waited.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from runtime._clock import Clock
 from runtime._signals import Condition
 from runtime.calls._limits import Limits
+from runtime.durable import Store
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Journal, Put
 from runtime.model import Usage
@@ -82,14 +87,33 @@ class Claim:
         return replace(self, output_tokens=max(int(fits), self.least_output))
 
 
-class Reservable(Protocol):
-    """A budget as its spenders see it. A cluster shares the day's among its workers."""
+class Reservation(Protocol):
+    """One call's share of one budget."""
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+    claim: Claim
+
+    async def charge(self) -> None:
+        """Before a request is sent. From now on, the whole claim counts as spent if its holder dies."""
+
+    def refund(self) -> None:
+        """Undo `charge`, since the request was refused and the call waits again."""
+
+    def settle(self, spent: Spend) -> None:
+        """End it, with what the call really spent."""
+
+
+class Reservable(Protocol):
+    """A budget as its spenders see it. It keeps its own counters. A cluster shares the day's among its workers."""
+
+    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
         """Wait until the claim fits. With nothing in flight, lower it, or raise "budget_exceeded"."""
 
-    def settle(self, claim: Claim, spent: Spend) -> None:
-        """Give back a claim that `reserve` returned."""
+
+class Counters(NamedTuple):
+    """Where a budget's spending is stored."""
+
+    writes: Callable[[Spend], list[Add]]
+    commit: Callable[..., asyncio.Future[None]]
 
 
 class Budget:
@@ -100,7 +124,7 @@ class Budget:
         self._line = asyncio.Lock()
         self._settled = Condition()
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+    async def reserve(self, claim: Claim, limit: Spend, counters: Counters | None = None) -> Reservation:
         async with self._line:
             while self._reserved.steps and claim.most.plus(self._reserved).exceeds(limit.minus(self.spent)):
                 await self._settled.wait()
@@ -113,12 +137,39 @@ class Budget:
                     f"{measure} spent; raise limits.{measure}_per_{self._scope}",
                 )
             self._reserved = self._reserved.plus(claim.most)
-            return claim
+            return _LocalReservation(self, claim, counters)
 
-    def settle(self, claim: Claim, spent: Spend) -> None:
+    def release(self, claim: Claim, spent: Spend) -> None:
         self._reserved = self._reserved.minus(claim.most)
         self.spent = self.spent.plus(spent)
         self._settled.notify()
+
+
+class _LocalReservation:
+    def __init__(self, budget: Budget, claim: Claim, counters: Counters | None) -> None:
+        self.claim = claim
+        self._budget = budget
+        self._counters = counters
+        self._written: list[Add] = []
+
+    async def charge(self) -> None:
+        if committed := self._store(self.claim.most):
+            await committed
+
+    def refund(self) -> None:
+        self._store(Spend())
+
+    def settle(self, spent: Spend) -> None:
+        self._store(spent)
+        self._budget.release(self.claim, spent)
+
+    def _store(self, amount: Spend) -> asyncio.Future[None] | None:
+        """Make the counters hold this amount for the call, in place of the one before."""
+        if self._counters is None:
+            return None
+        before, self._written = self._written, self._counters.writes(amount) if any(amount) else []
+        undone = (Add(each.session, each.name, -each.amount) for each in before)
+        return None if before == self._written else self._counters.commit(*undone, *self._written)
 
 
 def day_prefix(moment: float) -> str:
@@ -127,7 +178,7 @@ def day_prefix(moment: float) -> str:
 
 
 class DayBudget:
-    """Starts each UTC day from the journal's counters. A call in flight at midnight is charged to the new day."""
+    """Starts each UTC day from the journal's counters. A call is charged to the latest day that one has begun on."""
 
     def __init__(self, journal: Journal, clock: Clock) -> None:
         self._journal = journal
@@ -135,17 +186,21 @@ class DayBudget:
         self._day = ""
         self._budget = Budget("day", Spend())
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
         if (day := day_prefix(now := self._clock.now())) != self._day:
             counters = await self._journal.values("", SPENT)
             if day > self._day:
                 self._day, self._budget.spent = day, Spend.stored(counters, day)
                 if past := [Put("", name, None) for name in counters if name < day_prefix(now - _DAYS_KEPT * 86_400)]:
                     await self._journal.commit(None, *past)
-        return await self._budget.reserve(claim, limit)
+        stored = Counters(lambda spent: spent.counted(limit, "", self._day), self._commit)
+        return await self._budget.reserve(claim, limit, stored)
 
-    def settle(self, claim: Claim, spent: Spend) -> None:
-        self._budget.settle(claim, spent)
+    def _commit(self, *writes: Add) -> asyncio.Future[None]:
+        """Under no session's lease: what a writer sent before it was fenced is spent all the same."""
+        committed = asyncio.ensure_future(self._journal.commit(None, *writes))
+        committed.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
+        return committed
 
 
 class Budgets:
@@ -157,14 +212,16 @@ class Budgets:
         self.cap_output = any(min(limit.tokens, limit.cost) < math.inf for limit in self.allowed.values())
         self._run, self._session, self._day = Budget("run", spent), session, day
 
-    def with_limits(self, kept_back: Spend) -> Iterator[tuple[Reservable, Spend]]:
-        """Always in this order, so that two calls never each hold what the other waits for."""
-        limited = zip((self._run, self._session, self._day), self.allowed.values(), strict=True)
-        return ((budget, limit.minus(kept_back)) for budget, limit in limited if limit != UNLIMITED)
-
-    def counters(self, spent: Spend, session: str, now: float) -> list[Add]:
-        daily = spent.counted(self.allowed["day"], "", day_prefix(now))
-        return spent.counted(self.allowed["session"], session, SPENT) + daily if any(spent) else []
+    def reservers(self, kept_back: Spend, store: Store) -> Iterator[Callable[[Claim], Awaitable[Reservation]]]:
+        """For each that has a limit. Always in this order, so that two calls never hold what the other waits for."""
+        run, session, day = self.allowed.values()
+        if run != UNLIMITED:
+            yield partial(self._run.reserve, limit=run.minus(kept_back))
+        if session != UNLIMITED:
+            stored = Counters(lambda spent: spent.counted(session, store.session, SPENT), store.commit)
+            yield partial(self._session.reserve, limit=session.minus(kept_back), counters=stored)
+        if day != UNLIMITED:
+            yield partial(self._day.reserve, limit=day.minus(kept_back))
 
     def afford_a_call(self, kept_back: Spend, *, one_was_refused: bool) -> bool:
         """The day's spending may be kept by another runtime, so its end is known only from a refusal."""

@@ -28,6 +28,8 @@ class ModelCall:
     Attributes:
         is_answer: The reply is the caller's own words, not a summary, so its text is published and its tokens count.
         checks: Each may raise to refuse the call, just before each of its requests is sent.
+        before_send: Awaited when a request has its permit.
+        after_refusal: Called when a request has failed with no text, and the call waits again.
         before_retry: Awaited after a request broke off in mid-text, with how many characters it had sent.
         writes: To be committed with the reply.
         cut: A reply that the output cap cut, to be committed if the call then fails.
@@ -38,6 +40,8 @@ class ModelCall:
     layer: SubsumptionLayer
     is_answer: bool = True
     checks: list[Callable[[], None]] = field(default_factory=list)
+    before_send: Callable[[], Awaitable[None]] | None = None
+    after_refusal: Callable[[], None] | None = None
     before_retry: Callable[[int], Awaitable[None]] | None = None
     writes: list[Write] = field(default_factory=list)
     cut: Reply | None = None
@@ -69,8 +73,9 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
     try:
         with caller.waiting("calling", f"model {call.models[0]}") as wait:
             observer, session = _Observer(caller, call, wait), caller.run.session
+            before_send = observer.before_send if call.before_send or caller.services.wait_confirmed else None
             return await caller.services.providers.complete(
-                call.models, call.request, session=session, layer=call.layer, observer=observer
+                call.models, call.request, session=session, layer=call.layer, observer=observer, before_send=before_send
             )
     except BeamtreeError as error:
         call.in_flight = False
@@ -86,9 +91,18 @@ class _Observer:
         self._wait = wait
         self._task = asyncio.current_task()
 
+    async def before_send(self) -> None:
+        self._caller.check_may_work()
+        if self._call.before_send:
+            self._wait.status, self._wait.what = "journal", "the journal"
+            await self._call.before_send()
+        await self._caller.wait_confirmed()
+
     def waiting(self, what: str, provider: str) -> None:
         """A call may queue for long, so a drain waits for it only while its request is out."""
         call, wait, drain = self._call, self._wait, self._caller.services.drain
+        if call.in_flight and what != "model" and call.after_refusal:
+            call.after_refusal()
         call.in_flight = False
         if what == "model":
             for check in (self._caller.check_may_work, *call.checks):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from runtime.calls._budget import LEAST_OUTPUT, Claim, Reservable, Spend
+from runtime.calls._budget import LEAST_OUTPUT, Claim, Reservation, Spend
 from runtime.calls._caller import Caller
 from runtime.calls._model import ModelCall, NextModel
 from runtime.errors import BeamtreeError, UsageError
@@ -30,7 +30,7 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
     claim = _claim_for(caller, call)
     wanted = claim.output_tokens
     while True:
-        reservation = _Reservation(caller, claim)
+        reservation = _Reservations(caller, claim)
         try:
             reply = await reservation.spend_on(call, next)
         except _NoRoomToRetry:  # halved, so that this happens only a few times
@@ -51,14 +51,17 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
             await caller.publish("reset", reason="truncated")
 
 
-class _Reservation:
+class _Reservations:
+    """Those of one request, one in each budget."""
+
     def __init__(self, caller: Caller, claim: Claim) -> None:
         self.claim = claim
         self._caller = caller
-        self._held: list[tuple[Reservable, Claim]] = []
+        self._held: list[Reservation] = []
 
     async def spend_on(self, call: ModelCall, next: NextModel) -> Reply:
-        spent, call.before_retry = Spend(), self._renew
+        spent = Spend()
+        call.before_send, call.after_refusal, call.before_retry = self._charge, self._refund, self._renew
         try:
             await self._take()
             if self._caller.budgets.cap_output:
@@ -76,9 +79,17 @@ class _Reservation:
     async def _take(self) -> None:
         """It may lower the claim."""
         with self._caller.waiting("budget", "calls in flight to settle their share of the budget"):
-            for scope, limit in self._caller.budgets.with_limits(self._caller.kept_back()):
-                self.claim = await scope.reserve(self.claim, limit)
-                self._held.append((scope, self.claim))
+            for reserve in self._caller.budgets.reservers(self._caller.kept_back(), self._caller.process.store):
+                self._held.append(reservation := await reserve(self.claim))
+                self.claim = reservation.claim
+
+    async def _charge(self) -> None:
+        for reservation in self._held:
+            await reservation.charge()
+
+    def _refund(self) -> None:
+        for reservation in self._held:
+            reservation.refund()
 
     async def _renew(self, chars: int) -> None:
         """Pay for an attempt that broke off after so much text, and reserve the next, whose cap is fixed by now."""
@@ -97,10 +108,7 @@ class _Reservation:
 
     def _settle(self, spent: Spend) -> None:
         while self._held:
-            scope, claim = self._held.pop()
-            scope.settle(claim, spent)
-        if counters := self._caller.budgets.counters(spent, self._caller.run.session, self._caller.now()):
-            self._caller.process.store.commit(*counters)
+            self._held.pop().settle(spent)
 
 
 def _claim_for(caller: Caller, call: ModelCall) -> Claim:

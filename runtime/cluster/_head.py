@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from actors import ActorDied, Reason
-from runtime._assembly import Parts
+from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
 from runtime._runtime import HostedRuntime
@@ -27,6 +27,7 @@ from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
 from runtime.cluster._reassigner import Reassigner
+from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
@@ -54,6 +55,7 @@ class Head:
             async with self._runtime as runtime:
                 self._pool = Pool(runtime.tree, self._setup(self._config))
                 self._operations.pool.set_result(self._pool)
+                _announce_through(Router(self._pool), runtime.tree)
                 if self._config.path:
                     runtime.tree.operations.on_reload = self.reload
                 try:
@@ -86,7 +88,8 @@ class Head:
             await asyncio.gather(*map(self._reload, self._pool.ready.values()))
 
     async def drain(self, seconds: float | None = None) -> bool:
-        seconds = self._runtime.config.runtime.drain if seconds is None else seconds
+        if seconds is None:
+            seconds = 0 if self._pool.tree.sessions.draining else self._runtime.config.runtime.drain
         self._pool.tree.sessions.begin_drain()
         return all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
 
@@ -120,6 +123,13 @@ class Head:
     async def _reload(self, peer: Peer) -> None:
         with suppress(LinkClosed):
             await peer.link.call(ToWorker.reload, self._pool.setup)
+
+
+def _announce_through(router: Router, tree: Tree) -> None:
+    """Subscribers come to the head, and the runs whose approvals they should hear of wake on workers."""
+    directory = tree.sessions.directory
+    directory.announcer, directory.announces_all = router.announce, True
+    tree.services.bus.on_subscribe = directory.note_subscriber
 
 
 async def _drain(peer: Peer, seconds: float) -> bool:

@@ -1,4 +1,4 @@
-"""What the head does for one worker. It remembers each permit and reservation, to take them back if the worker dies."""
+"""What the head does for one worker. It remembers each permit and reservation, to settle them if the worker dies."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from actors.lowlevel import log
-from runtime.calls import Claim, Services, Spend
+from runtime._assembly import Tree
+from runtime.calls import Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
@@ -17,21 +18,23 @@ from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, 
 class HeadService:
     """Serves `ToHead` on its `link`."""
 
-    def __init__(self, worker: str, services: Services, note_load: Callable[[int], None]) -> None:
+    def __init__(self, worker: str, tree: Tree, note_load: Callable[[int], None]) -> None:
         self.link = Link(self)
         self.resignation: str | None = None
         self._worker = worker
-        self._services = services
+        self._services = tree.services
+        self._directory = tree.sessions.directory
         self._note_load = note_load
         self._tickets: dict[str, Ticket] = {}
-        self._claims: dict[int, Claim] = {}
+        self._reservations: dict[int, Reservation] = {}
+        self._charged: set[int] = set()
 
     def close(self) -> None:
         self.link.close()
         for ticket in list(self._tickets):
             self.settle(ticket, Outcome("cancelled"))
-        for number in list(self._claims):
-            self.spend(number, Spend())
+        for number, reservation in list(self._reservations.items()):
+            self.spend(number, reservation.claim.most if number in self._charged else Spend())
 
     async def heartbeat(self, runs: int) -> list[ProviderSnapshot]:
         self.link.runs = runs
@@ -57,12 +60,24 @@ class HeadService:
             self._services.providers.admission.settle(held, outcome)
 
     async def reserve(self, number: int, claim: Claim, limit: Spend) -> Claim:
-        granted = self._claims[number] = await self._services.day.reserve(claim, limit)
-        return granted
+        reservation = self._reservations[number] = await self._services.day.reserve(claim, limit)
+        return reservation.claim
+
+    async def charge(self, number: int) -> None:
+        self._charged.add(number)
+        await self._reservations[number].charge()
+
+    def refund(self, number: int) -> None:
+        self._charged.discard(number)
+        self._reservations[number].refund()
 
     def spend(self, number: int, spent: Spend) -> None:
-        if claim := self._claims.pop(number, None):
-            self._services.day.settle(claim, spent)
+        self._charged.discard(number)
+        if reservation := self._reservations.pop(number, None):
+            reservation.settle(spent)
+
+    def count_parked(self, change: int, wake_at: float) -> None:
+        self._directory.count_parked(change, wake_at)
 
     def publish(self, event: tuple[Any, ...]) -> None:
         type, session, run, key, task, depth, data, at = event

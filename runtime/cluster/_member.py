@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Coroutine, Mapping
+from contextlib import suppress
 from typing import Any
 
 from actors import Actor, Reason
@@ -15,6 +16,7 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Peer, Pool, member_key
 from runtime.cluster._process import STOP_SECONDS, Process
 from runtime.cluster._protocol import ToWorker, beat_for
+from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from supervisors import Backoff, ChildSpec, RestartBudget
 
@@ -42,8 +44,9 @@ class Member(Actor):
         self._pool = pool
         self._lease = pool.setup.config.journal.lease
         self._beat = beat_for(self._lease)
+        self._blockage: str | None = None
         self._waiting_on = "Ray, to find a node with a free CPU"
-        self._service = HeadService(f"worker-{number}", pool.tree.services, self._note_load)
+        self._service = HeadService(f"worker-{number}", pool.tree, self._note_load)
         self._peer = Peer(number, Process(cpus=cpus), self._service.link)
 
     async def init(self) -> None:
@@ -55,7 +58,10 @@ class Member(Actor):
         if reason.clean and self._peer in self._pool:
             self._pool.remove(self._peer)
             drain = 0 if self._pool.tree.sessions.draining else self._pool.setup.config.runtime.drain
-            await self._peer.process.stop(drain + STOP_SECONDS)
+            try:
+                await self._peer.process.stop(drain + STOP_SECONDS)
+            finally:
+                await self._peer.process.kill()
 
     def describe(self) -> Mapping[str, object]:
         peer = self._peer
@@ -110,7 +116,7 @@ class Member(Actor):
 
     async def _exchange(self, number: int, batch: bytes) -> bytes:
         reply = await self._peer.process.exchange(number, batch)
-        self._peer.silence = 0.0
+        self._peer.silence, self._blockage = 0.0, None
         return reply
 
     def _note_load(self, runs: int) -> None:
@@ -123,4 +129,13 @@ class Member(Actor):
             self._peer.silence += self._beat
             if why := self._service.resignation:
                 raise BeamtreeError("worker_lost", f"{self._peer.name} has stopped: {why}")
-        raise BeamtreeError("worker_lost", f"{self._peer.name} was silent for journal.lease, {self._lease:g} s")
+            if self._beat <= self._lease - self._peer.silence < 3 * self._beat:
+                self.start_task(self._ask_what_blocks())
+        silent = f"{self._peer.name} was silent for journal.lease, {self._lease:g} s"
+        raise BeamtreeError("worker_lost", f"{silent}: {self._blockage}" if self._blockage else silent)
+
+    async def _ask_what_blocks(self) -> None:
+        """Its own log comes by way of its loop, and is about to be lost."""
+        with suppress(LinkClosed, BeamtreeError):
+            health = await self._peer.process.look(ops.Health())
+            self._blockage = None if health["alive"] else health["reason"]

@@ -53,12 +53,14 @@ def merge(operation: ops.Dump | ops.DeadLetters | ops.Metrics, own: Any, parts: 
 
 def _merge_trees(tree: answers.Tree, parts: Mapping[Peer, answers.Tree | None]) -> answers.Tree:
     tree["unanswered"] = sorted(peer.name for peer, part in parts.items() if part is None)
+    theirs = [relabel(row, peer) for peer, part in parts.items() if part for row in part["actors"]]
+    listed = {(row["key"], row.get("run")) for row in theirs}  # one may have been parked since its worker answered
+    tree["actors"] = [row for row in tree["actors"] if (row["key"], row.get("run")) not in listed]
     for row in tree["actors"]:
         row.setdefault("worker", HEAD)
-    for peer, part in parts.items():
-        if part:
-            tree["actors"] += [relabel(row, peer) for row in part["actors"]]
-            tree["blocked"] = tree["blocked"] or part["blocked"]
+    tree["actors"] += theirs
+    for part in filter(None, parts.values()):
+        tree["blocked"] = tree["blocked"] or part["blocked"]
     return tree
 
 

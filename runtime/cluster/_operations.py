@@ -105,7 +105,8 @@ class ClusterOperations:
         return [peer for peer in ready if anywhere or session == session_of(peer.name)]
 
     async def _why(self, asked: ops.Why) -> answers.Explanation:
-        parts = await _look_at_all(peers := self._peers(asked.key.partition("/")[0]), asked)
+        refusals: list[UsageError] = []
+        parts = await _look_at_all(peers := self._peers(asked.key.partition("/")[0]), asked, refusals)
         for peer, found in parts.items():
             if found:
                 return {**found, "chain": [relabel(row, peer) for row in found["chain"]]}
@@ -115,7 +116,9 @@ class ClusterOperations:
             if error.kind == "unknown_actor" and (silent := [peer.name for peer in peers if peer.quiet]):
                 cause = f"{asked.key} may be on {' or '.join(silent)}, which is paused or cut off"
                 raise BeamtreeError("loop_blocked", f"{cause}; its sessions move after journal.lease") from None
-            raise
+            # The worker that has the session may know why there is no such actor.
+            better = (each for each in refusals if each.message != error.message and not asked.key.startswith("_"))
+            raise next(better, error) from None
         for row in found["chain"]:
             row.setdefault("worker", HEAD)
         return found
@@ -128,11 +131,14 @@ class ClusterOperations:
         return health
 
 
-async def _look_at_all(peers: list[Peer], operation: ops.Operation[T]) -> dict[Peer, T | None]:
-    return dict(zip(peers, await asyncio.gather(*(_look_at(peer, operation) for peer in peers)), strict=True))
+async def _look_at_all(
+    peers: list[Peer], operation: ops.Operation[T], refusals: list[UsageError] | None = None
+) -> dict[Peer, T | None]:
+    looks = (_look_at(peer, operation, refusals) for peer in peers)
+    return dict(zip(peers, await asyncio.gather(*looks), strict=True))
 
 
-async def _look_at(peer: Peer, operation: ops.Operation[T]) -> T | None:
+async def _look_at(peer: Peer, operation: ops.Operation[T], refusals: list[UsageError] | None) -> T | None:
     """None if it has no answer. A worker whose loop is blocked is quiet too, but still answers, so it is asked."""
     look = asyncio.ensure_future(peer.process.look(as_its_own(operation, peer.name)))
     try:
@@ -142,6 +148,9 @@ async def _look_at(peer: Peer, operation: ops.Operation[T]) -> T | None:
                 return look.result()
             if waits and peer.quiet:
                 break
+    except UsageError as refusal:
+        if refusals is not None:
+            refusals.append(refusal)
     except (LinkClosed, BeamtreeError):
         pass
     finally:

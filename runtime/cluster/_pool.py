@@ -120,13 +120,15 @@ class Pool:
                 raise BeamtreeError("stopped", "the daemon has stopped; accepted runs resume when it is started again")
             await self._changed.wait()
 
-    async def place(self, session: str | None, owner: str | None = None) -> Peer:
-        """The worker that has the session, or was last sent it, or else has least to do."""
+    async def place(self, session: str | None, owner: str | None = None, run: str | None = None) -> Peer:
+        """The worker that has the session, or was last sent it or the run, or else has least to do."""
         await self.wait_any()
-        peer = self.ready.get(owner or "") or self.sessions.get(session or "")
-        if peer is None or peer not in self:
+        known = self.ready.get(owner or ""), self.sessions.get(session or ""), self.runs.get(run or "")
+        if (peer := next((each for each in known if each in self), None)) is None:
             peer = min(self.ready.values(), key=lambda each: (each.quiet, each.load))
             peer.load += 1  # until its next heartbeat says
+        if run and self.runs.get(run) not in self:
+            self.runs.put(run, peer)
         if session:
             self.sessions.put(session, peer)
         return peer

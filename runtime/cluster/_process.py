@@ -22,6 +22,7 @@ from runtime.control import Operation
 A = TypeVar("A")
 
 STOP_SECONDS = 5.0  # besides a drain
+_TICK = 0.25
 
 
 class BeamtreeWorker:
@@ -49,11 +50,13 @@ class BeamtreeWorker:
         return asyncio.run(wrap(self._worker.perform(operation)))
 
     def _end_without_head(self) -> None:
-        """Ray ends a worker whose head is gone, unless what has died is the raylet that would do so."""
-        silence = 0
+        """Ray ends a worker whose head is gone, unless the raylet that would do so has died, or cannot hear of it."""
+        silence = 0.0
         while (config := self._worker.config) is None or silence < 2 * config.journal.lease:
-            time.sleep(1)
-            silence = 0 if config is None or self._heard.is_set() else silence + 1
+            time.sleep(_TICK)
+            if self._worker.contact.orphaned:
+                os._exit(1)
+            silence = 0 if config is None or self._heard.is_set() else silence + _TICK
             self._heard.clear()
         with suppress(Exception):
             asyncio.run_coroutine_threadsafe(self._worker.stop_without_head(), self._loop).result(STOP_SECONDS)
@@ -79,13 +82,14 @@ class Process:
         return cast("A", unwrap(await _answer(self._actor.look.options(concurrency_group="looks").remote, operation)))
 
     async def stop(self, within: float) -> None:
-        """Let it drain and stop if it can, and then end it."""
-        try:
-            with suppress(LinkClosed, TimeoutError):
-                async with asyncio.timeout(within):
-                    await _answer(self._actor.stop.remote)
-        finally:
-            await asyncio.to_thread(ray.kill, self._actor)
+        """Let it drain and stop, if it can."""
+        with suppress(LinkClosed, TimeoutError):
+            async with asyncio.timeout(within):
+                await _answer(self._actor.stop.remote)
+
+    async def kill(self) -> None:
+        """It needs nothing of the worker's loop, so it ends one that is blocked."""
+        await asyncio.to_thread(ray.kill, self._actor)
 
 
 def is_own_node_alive() -> bool:

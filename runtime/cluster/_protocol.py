@@ -16,6 +16,8 @@ Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
 
 _LONGEST_BEAT = 0.5
+TRUSTED_BEATS = 4
+"""How long a worker goes by an answered heartbeat. The head gives it up at the fifth beat of silence, or later."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,11 @@ class ToWorker(Protocol):
 
     async def drain(self, seconds: float) -> bool: ...
 
-    def resume(self, session: str) -> None: ...
+    def resume(self, session: str, named: bool) -> None:
+        """One that is `named` stays awake while it has something for `dump` to show."""
+
+    async def announce(self, run: str, session: str) -> None:
+        """Have a parked run ask again for its approvals."""
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         """Streamed text crosses only while somebody reads it."""
@@ -64,7 +70,13 @@ class ToHead(Protocol):
 
     async def reserve(self, number: int, claim: Claim, limit: Spend) -> Claim: ...
 
+    async def charge(self, number: int) -> None: ...
+
+    def refund(self, number: int) -> None: ...
+
     def spend(self, number: int, spent: Spend) -> None: ...
+
+    def count_parked(self, change: int, wake_at: float) -> None: ...
 
     def publish(self, event: tuple[Any, ...]) -> None:
         """An event's fields, in order: a tuple pickles many times faster."""

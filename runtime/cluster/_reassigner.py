@@ -1,4 +1,4 @@
-"""Sees that every unfinished run has a worker."""
+"""Sees that every unfinished run has a worker, and so has every session that is kept awake."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import logging
 from actors import Actor
 from actors.lowlevel import log
 from runtime.cluster._pool import Peer, Pool
-from runtime.cluster._process import STOP_SECONDS
 from runtime.cluster._protocol import ToWorker
+from runtime.durable import marked_sessions
 from runtime.events import Event
 
 
@@ -20,6 +20,7 @@ class Reassigner(Actor):
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         self._journal = pool.tree.services.journal
+        self._to_wake: set[str] = set()
 
     async def init(self) -> None:
         self.start_task(self._handle_lost_workers())
@@ -33,8 +34,8 @@ class Reassigner(Actor):
                 self.start_task(self._take_over_from(peer.identity.owner))
 
     async def _end(self, peer: Peer) -> None:
-        """One that was only paused can commit nothing, but need not be cut off in the middle of a tool."""
-        await peer.process.stop(self._pool.setup.config.runtime.drain + STOP_SECONDS if peer.identity else 0)
+        """At once: a call of its must not begin, or go on, after the run has heard that its outcome is unknown."""
+        await peer.process.kill()
         if peer.identity:  # it may have opened sessions since it was given up
             await self._journal.expire(peer.identity.owner)
 
@@ -42,11 +43,25 @@ class Reassigner(Actor):
         await self._journal.expire(owner)
         await self._announce_missed_endings()
         await self._resume_orphans()
+        self._to_wake |= await marked_sessions(self._pool.tree.services)
+        await self._wake_marked()
 
     async def _look_for_orphans(self) -> None:
+        self._to_wake |= await marked_sessions(self._pool.tree.services)
         while True:
             await self._resume_orphans()
-            await asyncio.sleep(self._pool.setup.config.journal.lease / 3)
+            await self._wake_marked()
+            await self._pool.tree.sessions.directory.left_due.wait_at_most(self._pool.setup.config.journal.lease / 3)
+
+    async def _wake_marked(self) -> None:
+        """One whose lease a worker of the last daemon still holds is tried again."""
+        pool, sessions = self._pool, list(self._to_wake)
+        if pool.tree.sessions.draining:
+            return
+        for session, owner in zip(sessions, await asyncio.gather(*map(self._journal.owner, sessions)), strict=True):
+            if owner is None or owner in pool.ready:
+                self._to_wake.discard(session)
+                (await pool.place(session, owner)).link.cast(ToWorker.resume, session, True)
 
     async def _resume_orphans(self) -> None:
         pool, nobody = self._pool, self._pool.tree.sessions.directory.owner
@@ -56,7 +71,7 @@ class Reassigner(Actor):
         # After an outage of the journal every lease has run out, though the workers are well.
         await asyncio.gather(*(self._journal.renew(owner) for owner in pool.ready))
         for session in (orphans := await self._journal.orphans(nobody)):
-            (await pool.place(session)).link.cast(ToWorker.resume, session)
+            (await pool.place(session)).link.cast(ToWorker.resume, session, False)
         log(logging.DEBUG, "cluster.sessions_placed", sessions=len(orphans))
 
     async def _announce_missed_endings(self) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from runtime.calls import Claim, Spend
+from runtime.calls import Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToHead
 from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
@@ -46,19 +46,27 @@ class RemoteBudget:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._numbers = itertools.count()
-        self._held: dict[Claim, list[int]] = {}  # equal claims are interchangeable
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Claim:
+    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
         number = next(self._numbers)
         try:
-            granted = await self._link.call(ToHead.reserve, number, claim, limit)
+            return _RemoteReservation(self._link, number, await self._link.call(ToHead.reserve, number, claim, limit))
         except BaseException:
             self._link.cast(ToHead.spend, number, Spend())
             raise
-        self._held.setdefault(granted, []).append(number)
-        return granted
 
-    def settle(self, claim: Claim, spent: Spend) -> None:
-        self._link.cast(ToHead.spend, self._held[claim].pop(), spent)
-        if not self._held[claim]:
-            del self._held[claim]
+
+class _RemoteReservation:
+    def __init__(self, link: Link, number: int, claim: Claim) -> None:
+        self.claim = claim
+        self._link = link
+        self._number = number
+
+    async def charge(self) -> None:
+        await self._link.call(ToHead.charge, self._number)
+
+    def refund(self) -> None:
+        self._link.cast(ToHead.refund, self._number)
+
+    def settle(self, spent: Spend) -> None:
+        self._link.cast(ToHead.spend, self._number, spent)

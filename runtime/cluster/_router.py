@@ -31,21 +31,26 @@ class Router:
 
     async def perform(self, operation: ops.Operation[Any]) -> Any:
         check_amounts(operation)
-        match operation:
-            case ops.Submit(id=None):  # with an id, it is safe to send again
-                operation = replace(operation, id=f"r-{secrets.token_hex(8)}")
-            case ops.Wait(id, timeout) if timeout is not None:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(timeout):
-                        return await self._send(ops.Wait(id))
-                return (await self._sessions.result(id)).model_dump(mode="json")
+        if isinstance(operation, ops.Wait) and operation.timeout is not None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(operation.timeout):
+                    return await self._send(ops.Wait(operation.id))
+            return (await self._sessions.result(operation.id)).model_dump(mode="json")
         return await self._send(operation)
+
+    async def announce(self, run: str, session: str) -> None:
+        """Have a parked run ask again for its approvals."""
+        peer = await self._pool.place(session, await self._pool.tree.services.journal.owner(session))
+        with suppress(LinkClosed):  # if it was awake by then, it asks as it resumes
+            await peer.link.call(ToWorker.announce, run, session)
 
     async def _send(self, operation: ops.Operation[Any]) -> Any:
         # A lease that a dead process holds, such as a worker of the last daemon, runs out within this many tries.
         tries = int(self._pool.setup.config.journal.lease / _PAUSE) + 10
         while True:
             peer = await self._choose(operation)
+            if isinstance(operation, ops.Submit) and operation.id is None:  # with an id, it is safe to send again
+                operation = replace(operation, id=f"r-{secrets.token_hex(8)}")
             try:
                 return await self._ask(peer, operation)
             except LinkClosed:
@@ -88,7 +93,9 @@ class Router:
         session, owner = await self._find(operation)
         if session and session.startswith("_") and isinstance(operation, ops.Kill | ops.Restart):
             return self._named(session, operation.key)
-        return await pool.place(session, owner)
+        # A run with no session of its user's choosing gets one on whichever worker first hears of its id.
+        named = vars(operation).get("session")
+        return await pool.place(session, owner, None if named else vars(operation).get("id"))
 
     async def _wait_for_a_worker(self) -> None:
         try:
@@ -103,7 +110,9 @@ class Router:
         journal = journal if isinstance(operation, ops.Wait) else journal.fail_fast
         try:
             match operation:
-                case ops.Submit(session=session) | ops.Send(session=session):
+                case ops.Submit(session=None, id=None):
+                    session = None
+                case ops.Submit(session=str(session)) | ops.Send(session=session):
                     pass
                 case ops.Suppress(session=session) | ops.Release(session=session):
                     pass

@@ -16,8 +16,9 @@ from actors.lowlevel import log
 from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
+from runtime.cluster._contact import Contact, now
 from runtime.cluster._link import Link
-from runtime.cluster._protocol import Identity, ToHead, Topic, beat_for
+from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
@@ -36,6 +37,7 @@ class Worker:
 
     def __init__(self) -> None:
         self.link = Link(self)
+        self.contact = Contact()
         self.config: Config | None = None
         """What it started with, once it has."""
         self._admission = RemoteAdmission(self.link)
@@ -61,10 +63,11 @@ class Worker:
             if config.journal.postgres_url() is None:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
-            parts = Parts(journal, self._admission, RemoteBudget(self.link))
+            parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
+            self._runtime.tree.sessions.directory.on_parking = self._tell_parking
             self.config = config
             self._heartbeats = asyncio.create_task(
                 self._send_heartbeats(self._runtime.tree, beat_for(config.journal.lease))
@@ -72,6 +75,7 @@ class Worker:
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
+        await self.link.call(ToHead.heartbeat, 0)  # once it is answered, the head has all that was cast before it
 
     async def stop(self) -> None:
         self._stopping.set()
@@ -86,10 +90,15 @@ class Worker:
     async def _send_heartbeats(self, tree: Tree, beat: float) -> None:
         while tree.root.alive:
             self.link.runs = runs = len(tree.sessions.directory.runs)
+            sent = now()
             self._admission.providers = await self.link.call(ToHead.heartbeat, runs)
+            self.contact.confirm(sent + TRUSTED_BEATS * beat)
             await asyncio.sleep(beat)
         if not self._stopping.is_set():
             self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")
+
+    def _tell_parking(self, change: int, wake_at: float) -> None:
+        self.link.cast(ToHead.count_parked, change, wake_at)
 
     async def perform(self, operation: Operation[Any]) -> Any:
         """From any thread."""
@@ -106,8 +115,11 @@ class Worker:
     async def drain(self, seconds: float) -> bool:
         return await self._runtime.drain(seconds)
 
-    def resume(self, session: str) -> None:
-        self._runtime.tree.sessions.directory.session(session)
+    def resume(self, session: str, named: bool) -> None:
+        self._runtime.tree.sessions.directory.session(session).named |= named
+
+    async def announce(self, run: str, session: str) -> None:
+        await self._runtime.tree.sessions.directory.announce(run, session)
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         self._reporter.watch(topic, wanted)

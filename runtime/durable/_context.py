@@ -69,6 +69,8 @@ class Context(Generic[P]):
         self.check_alive()
         with self.waiting("journal", "the journal"):
             await self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
+        if self.run.environment.wait_confirmed:  # the answer may be from before a pause, and an effect may follow
+            await self.wait_confirmed()
 
     async def read_inbox(self) -> None:
         """Take all the unread messages into the state, which frees their slots."""
@@ -104,8 +106,15 @@ class Context(Generic[P]):
         if self.run.environment.drain.begun:
             raise BeamtreeError("draining", "the runtime is stopping")
 
+    async def wait_confirmed(self) -> None:
+        """Wait while it is in doubt whether this runtime has been given up, and its runs have moved."""
+        if wait := self.run.environment.wait_confirmed:
+            await wait()
+            self.check_alive()
+
     async def begin_work(self) -> None:
         """Until `end_work` in this task. Work that takes the runtime down leaves no trace, so it is counted first."""
+        await self.wait_confirmed()
         self.check_may_work()
         self.run.environment.drain.enter(asyncio.current_task())
         if self.process.interrupted:

@@ -33,6 +33,8 @@ class Directory(Generic[R]):
         waking: Sessions in line for the waker.
         asking: Runs that have had an open question since they were last looked at, oldest first.
         parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
+        on_parking: Hears each call of `count_parked`.
+        left_due: Notified when a parked run is due, and is left for another runtime to wake.
     """
 
     coordinator_class: type[Actor]
@@ -47,6 +49,8 @@ class Directory(Generic[R]):
         self.asking: dict[R, None] = {}
         self._leaving: set[R] = set()
         self.parked = self.parked_asking = 0
+        self.on_parking: Callable[[int, float], object] | None = None
+        self.left_due = Condition()
         self.counted = False
         self.next_due = math.inf
         self.waking_grew, self.asking_grew, self.due_sooner = Condition(), Condition(), Condition()
@@ -143,13 +147,19 @@ class Directory(Generic[R]):
             session.keep_awake = session.named and run.wake_at is None
             session.review()
         if run.wake_at is not None:
-            self.parked += 1
-            if run.wake_at < self.next_due:
-                self.next_due = run.wake_at
-                self.due_sooner.notify()
+            self.count_parked(1, run.wake_at)
 
     def note_unparked(self) -> None:
-        self.parked = max(self.parked - 1, 0)
+        self.count_parked(-1, math.inf)
+
+    def count_parked(self, change: int, wake_at: float) -> None:
+        """Until the waker next asks the journal."""
+        self.parked = max(self.parked + change, 0)
+        if wake_at < self.next_due:
+            self.next_due = wake_at
+            self.due_sooner.notify()
+        if self.on_parking:
+            self.on_parking(change, wake_at)
 
     def note_question(self, run: Any) -> None:
         self.asking[run] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from registry import Registry
@@ -38,3 +39,5 @@ class Environment:
     journal: Journal
     clock: Clock
     drain: Drain = field(default_factory=Drain)
+    wait_confirmed: Callable[[], Awaitable[None]] | None = None
+    """For a runtime that another may give up for dead. Returns once it is known that this has not happened."""

@@ -105,6 +105,8 @@ class Session:
             self._tree.start(supervisor, Supervisor.spec(key, children, **options))
 
     async def open(self, on_lost: Callable[[BaseException], None]) -> Store | None:
+        if wait_confirmed := self.host.environment.wait_confirmed:
+            await wait_confirmed()
         opened = await self.host.environment.journal.open_session(self.name, self.host.owner)
         self._was_opened = True
         if opened is None:

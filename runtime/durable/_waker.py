@@ -11,6 +11,7 @@ from typing import Any
 from actors import Actor
 from runtime._keys import system_key
 from runtime.durable._directory import MOST_WAITING, Directory
+from runtime.durable._environment import Environment
 from runtime.durable._session import KEEP_AWAKE
 from runtime.durable._store import KEPT_AWAKE
 from runtime.errors import BeamtreeError
@@ -81,6 +82,8 @@ class Waker(Actor):
                 if self._resume or session in directory.sessions or directory.is_awaited(id):
                     directory.adopt(id, session)
                     directory.next_due = clock.now() + 1  # there may be more
+                else:
+                    directory.left_due.notify()
             directory.next_due = min(directory.next_due, due.next_at or math.inf, clock.now() + self._lease / 3)
             while (left := directory.next_due - clock.now()) > 0.001:
                 await directory.due_sooner.wait_at_most(left)
@@ -97,14 +100,19 @@ class Waker(Actor):
             await directory.asking_grew.wait_at_most(min(max(directory.session_idle / 4, 0.02), 1) if asking else None)
 
     async def _wake_marked(self) -> None:
-        """Sessions that were kept awake within the last day are so again. Older marks are removed."""
         while True:
-            marks, now = await self._environment.journal.values("", KEPT_AWAKE), self._environment.clock.wall()
-            if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE]:
-                await self._environment.journal.commit(None, *stale)
-            for name in marks.keys() - {each.name for each in stale} if self._resume else ():
-                self._directory.session(name.removeprefix(KEPT_AWAKE)).named = True
+            marked = await marked_sessions(self._environment)
+            for name in marked if self._resume else ():
+                self._directory.session(name).named = True
             await asyncio.sleep(KEEP_AWAKE)
+
+
+async def marked_sessions(environment: Environment) -> set[str]:
+    """Those that were kept awake within the last day, and are to be so again. Older marks are removed."""
+    marks, now = await environment.journal.values("", KEPT_AWAKE), environment.clock.wall()
+    if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE]:
+        await environment.journal.commit(None, *stale)
+    return {name.removeprefix(KEPT_AWAKE) for name in marks.keys() - {each.name for each in stale}}
 
 
 async def _wait_for_slack() -> None:

@@ -10,7 +10,7 @@ import logging
 import math
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from actors.lowlevel import log
@@ -44,6 +44,7 @@ class Call:
         session: str,
         layer: int,
         observer: Observer | None,
+        before_send: Callable[[], Awaitable[None]] | None,
     ) -> None:
         self._admission = admission
         self._routes = routes
@@ -51,6 +52,7 @@ class Call:
         self._session = session
         self._layer = layer
         self._observer = observer
+        self._before_send = before_send
         self._input_tokens = estimate_tokens(request)
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
@@ -108,6 +110,8 @@ class Call:
                 permit = await self._admission.acquire(ticket, partial(self._waiting, route))
                 if isinstance(permit, Denial):
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
+                if self._before_send:
+                    await self._before_send()
                 self._waiting(route, "model")
                 attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
                 reply = await attempt.run(route.provider.wire, route.model, route.name, request)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -89,18 +89,20 @@ class Providers:
         layer: int = 1,
         timeout: float | None = None,
         observer: Observer | None = None,
+        before_send: Callable[[], Awaitable[None]] | None = None,
     ) -> Reply:
         """Get a whole reply from the first of `models` that can give one. Raises BeamtreeError.
 
         `timeout` covers queueing, retries and fallbacks. Cancelling closes the stream and returns the permit.
         The request's `max_output_tokens` is never exceeded. A refusal that its messages may have caused is a
         `MessagesRefused`. A provider that a reload has removed still answers, so `check` new work first.
+        `before_send` is awaited between each permit and its request; an exception from it ends the call.
         """
         routes = self._routes(models)
         for route in routes:
             route.provider.calls += 1
         try:
-            return await Call(self.admission, routes, request, session, layer, observer).run(timeout)
+            return await Call(self.admission, routes, request, session, layer, observer, before_send).run(timeout)
         finally:
             for route in routes:
                 route.provider.calls -= 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import deque
-from collections.abc import Callable, Container, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Container, Coroutine, Mapping
 from weakref import WeakValueDictionary
 
 from actors import Actor
@@ -38,7 +38,8 @@ class Ending(Condition):
 class TaskDirectory(Directory[TaskRun]):
     """`on_parked` gets the keys of the agents of each run that is parked.
 
-    With `announces_all`, the next subscriber to all sessions hears of the approvals that are parked.
+    With `announces_all`, the next subscriber to all sessions hears of the approvals that are parked. `announcer`
+    has one run announce them; a cluster's head sets its own, since it must never take up a run itself.
     """
 
     environment: Services
@@ -54,6 +55,7 @@ class TaskDirectory(Directory[TaskRun]):
         self._waking: set[asyncio.Task[None]] = set()
         self._started_at = services.clock.now()
         self.announces_all = False
+        self.announcer: Callable[[str, str], Awaitable[None]] = self.announce
 
     def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
@@ -126,11 +128,16 @@ class TaskDirectory(Directory[TaskRun]):
     async def _announce_parked(self, session: str | None, id: str | None) -> None:
         for waiter in await self.environment.journal.parked(session=session, run=id, limit=_MOST_ANNOUNCED):
             is_news = id or json.loads(waiter.data)["at"] < self._started_at
-            if is_news and waiter.run not in self.runs and not self.environment.drain.begun:
-                run = self.adopt(waiter.run, waiter.session)
-                run.asks_again = True
-                while not (run.ready or run.left):  # one at a time, so that they are parked again as fast
-                    await run.changed.wait()
+            if is_news and not self.environment.drain.begun:
+                await self.announcer(waiter.run, waiter.session)  # one at a time, so that they are parked again as fast
+
+    async def announce(self, id: str, session: str) -> None:
+        """Wake a parked run, which asks again for its approvals."""
+        if id not in self.runs:
+            run = self.adopt(id, session)
+            run.asks_again = True
+            while not (run.ready or run.left):
+                await run.changed.wait()
 
     def _in_background(self, waking: Coroutine[None, None, None]) -> None:
         self._waking.add(task := asyncio.create_task(waking))

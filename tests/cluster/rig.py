@@ -38,6 +38,9 @@ async def pay(context: runtime.ToolContext) -> str:
         time.sleep(0.05)
     note("{folder}/returns", context.run)
     return "paid"
+
+def pay_on_a_thread(context: runtime.ToolContext) -> str:
+    return asyncio.run(pay(context))
 '''
 
 

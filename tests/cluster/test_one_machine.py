@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from runtime.errors import BeamtreeError, UsageError
 from tests.cluster.rig import all_answered, configure, environment, serving, until
 from tests.support.faultline import answer
 from tests.support.processes import survivors
-from tests.support.ray import family_of
+from tests.support.ray import end_all, family_of
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
 
@@ -169,26 +170,48 @@ async def test_workers_end_themselves_under_a_paused_head_and_its_clients_still_
         assert served.repeated_effects() == []
 
 
-async def test_the_days_budget_is_shared_and_a_dead_workers_share_comes_back(project, faultline):
-    configure(project, faultline, more="[limits]\nsteps_per_day = 10")
+async def test_dead_workers_are_charged_for_what_they_sent_and_their_suppressions_stay_in_view(project, faultline):
+    configure(project, faultline, more="[limits]\nsteps_per_day = 10", max_concurrent=4)
     faultline.control(latency=600, tool_rounds=0)
     async with serving(project) as served:
+        await served.client.perform(ops.Suppress("ops", "clerk", "a freeze"))
         results = served.start([f"run-{n}" for n in range(16)])
-        await until(lambda: faultline.stats()["in_flight"] == 10)
+        await until(lambda: faultline.stats()["in_flight"] == 4)
         faultline.control(latency=0)
-        for pid in (await served.workers()).values():
-            os.kill(pid, signal.SIGKILL)
+        workers = (await served.workers()).values()
+        for how in (signal.SIGSTOP, signal.SIGKILL):  # so that neither sends with the other's permits
+            for pid in workers:
+                os.kill(pid, how)
 
         endings = [result["error"] and result["error"]["kind"] for result in await results]
-        assert (endings.count(None), endings.count("budget_exceeded")) == (10, 6)
+        assert (endings.count(None), endings.count("budget_exceeded"), faultline.stats()["requests"]) == (6, 10, 10)
         assert (await served.dump())["providers"][0]["in_flight"] == 0
 
+        async def shown():
+            return "a freeze" in str(await served.dump(session="ops"))
+
+        await until(shown)
         assert served.daemon.out == ""
+
+
+async def test_a_worker_that_is_blocked_past_its_lease_begins_no_call_that_it_had_in_hand(project, faultline):
+    configure(project, faultline)
+    ids = [f"blocking-{n}" for n in range(8)]
+    async with serving(project) as served:
+        served.hold()
+        results = asyncio.gather(*(served.run(id, session="shop") for id in ids))
+        [(_, pid)] = await until(served.noted)
+        await until(lambda: "was silent for journal.lease" in served.daemon.err)
+        assert survivors(pid) == []
+        served.let_go()
+        assert all_answered(await results)
+        assert ([by for _, by in served.noted()].count(pid), served.repeated_effects()) == (1, [])
+        assert re.search(r"was silent .* has blocked the event loop .*desk.py:\d+ in pay", served.daemon.err)
 
 
 @pytest.mark.parametrize("victim", ["head", "raylet"])
 async def test_neither_workers_nor_the_head_outlive_the_death_of_the(victim, project, faultline):
-    configure(project, faultline)
+    configure(project, faultline, lease=60)  # so it is not for its silence that they end
     async with serving(project) as served:
         head, workers = served.daemon.popen.pid, await until(served.workers)
         ray_and_all = family_of(head)
@@ -198,9 +221,7 @@ async def test_neither_workers_nor_the_head_outlive_the_death_of_the(victim, pro
             assert served.daemon.wait().status == (-signal.SIGKILL if victim == "head" else 1)
             assert survivors(*workers.values(), raylet, within=30) == []
         finally:
-            for pid in survivors(*ray_and_all, within=0):  # Ray's own agents take a minute to give up
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+            end_all(ray_and_all)
 
 
 async def test_a_stop_lets_the_steps_on_every_worker_finish_and_leaves_no_process(project, faultline):

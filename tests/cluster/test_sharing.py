@@ -1,17 +1,18 @@
 """Two workers share one real head, over links joined in memory."""
 
 import asyncio
+import math
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from runtime import Runtime
-from runtime.calls import Claim, Spend
+from runtime.calls import SPENT, Claim, Spend
 from runtime.cluster._head_service import HeadService
 from runtime.cluster._link import Link
 from runtime.cluster._pool import Peer, Pool
-from runtime.cluster._protocol import Identity
+from runtime.cluster._protocol import Identity, ToHead
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
@@ -42,7 +43,7 @@ class Worker:
 async def two_workers(**limits):
     provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
     async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
-        workers = [Worker(HeadService(name, head._tree.services, lambda runs: None)) for name in ("one", "two")]
+        workers = [Worker(HeadService(name, head._tree, lambda runs: None)) for name in ("one", "two")]
         for worker in workers:
             await stack.enter_async_context(joined(worker.service.link, worker.link))
             stack.callback(worker.service.close)
@@ -83,12 +84,27 @@ async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
     claim, limit = Claim(1, 1, 1), Spend(1, 100, 100)
     async with two_workers() as (one, two):
         abandoned = asyncio.ensure_future(one.budget.reserve(claim, limit))
-        while not one.service._claims:
+        while not one.service._reservations:
             await asyncio.sleep(0)
         abandoned.cancel()
         with pytest.raises(asyncio.CancelledError):
             await abandoned
-        assert await two.budget.reserve(claim, limit) == claim
+        assert (await two.budget.reserve(claim, limit)).claim == claim
+
+
+async def test_a_lost_worker_has_spent_all_that_it_may_have_sent_and_nothing_that_only_waited():
+    limit = Spend(10, 1000, math.inf)
+    async with two_workers() as (one, two):
+        _, sent, refused, settled = [await one.budget.reserve(Claim(size, size, size), limit) for size in (1, 2, 4, 8)]
+        for each in (sent, refused, settled):
+            await each.charge()
+        refused.refund()
+        settled.settle(Spend(1, 10))
+        await one.link.call(ToHead.heartbeat, 0)
+        one.service.close()
+        assert (await two.budget.reserve(Claim(0, 1000, 1), limit)).claim.output_tokens == 1000 - 4 - 10
+        stored = await two.service._services.journal.values("", SPENT)
+        assert [float(each) for each in stored.values()] == [2, 14]
 
 
 @pytest.mark.parametrize("refusal", ["stopped", "draining"])
@@ -121,6 +137,6 @@ async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_bef
         await pool.tree.services.journal.commit(None, Accept("r", "s", "{}"), Finish("r", "completed", result))
         with head.events(run="r") as events:
             await head.start_child(ChildSpec(Reassigner, None, (pool,)))
-            dead = SimpleNamespace(stop=lambda within: asyncio.sleep(0))
+            dead = SimpleNamespace(kill=lambda: asyncio.sleep(0))
             pool.lost.put_nowait(Peer(1, dead, Link(None), Identity("its leases", "host", 1)))
             assert [(event.type, event.data["status"]) async for event in events] == [("run_finished", "completed")]

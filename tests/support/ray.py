@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.support.cli import eventually
+from tests.support.processes import survivors
 
 ISOLATED = Path(__file__).with_name("isolated")
 ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -43,6 +44,13 @@ def family_of(pid: int) -> list[int]:
     for parent in family:
         family += [child for child, stat in stats.items() if stat and int(stat[1]) == parent]
     return family
+
+
+def end_all(family: list[int]) -> None:
+    """What is left of a daemon's family. Ray's own agents take a minute to give up."""
+    for pid in survivors(*family, within=0):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
 
 
 class Node:
