@@ -16,6 +16,7 @@ from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from runtime.tools import tool
+from tests.support.deployments import deployed
 
 
 async def wait_for_ever() -> str:
@@ -24,6 +25,7 @@ async def wait_for_ever() -> str:
     return "unreachable"
 
 
+@tool(approval=True)
 async def send_mail() -> str:
     """Needs approval."""
     return "mail sent"
@@ -47,7 +49,7 @@ def respond(request):
 
 ROLES = {
     "hanger": Role(prompt="Use the tool.", tools=[wait_for_ever]),
-    "mailer": Role(prompt="Use the tool.", tools=[tool(send_mail, approval=True)]),
+    "mailer": Role(prompt="Use the tool.", tools=[f"{__name__}:send_mail"]),
     "boss": Role(prompt="Delegate.", can_delegate=True),
 }
 
@@ -95,7 +97,7 @@ async def serving(state_dir, *, script=respond, http=None, roles=None, lease=15,
         runtime={"drain": 0}, journal={"lease": lease}, http=HttpSettings(enabled=True, port=0, **(http or {}))
     )
     async with (
-        Runtime(config, state_dir=state_dir, model=model, roles=ROLES | (roles or {}), **options) as rt,
+        deployed(config, state_dir=state_dir, model=model, roles=ROLES | (roles or {}), **options) as rt,
         Client(state_dir) as client,
     ):
         url = (await client.perform(ops.Health()))["url"]

@@ -15,6 +15,8 @@ from runtime.testing import ScriptedModel
 from supervisors import ChildSpec, Supervisor
 from tests.control.harness import eventually, respond, serving
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 class Leaf(Actor):
     trap_exit = True
@@ -81,8 +83,8 @@ async def test_restarting_a_subtree_stops_it_in_good_order_and_starts_it_afresh(
 async def test_a_run_survives_the_restart_of_any_subtree_above_it(tmp_path, key):
     async with serving(tmp_path, script=[respond, "second try"]) as live:
         await live.perform(ops.Submit("hang", role="writer", session="s", id="r"))
-        await live.actor("s/writer/0", status="streaming")
-        await live.perform(ops.Restart(key))
+        worker = (await live.actor("s/writer/0", status="streaming")).get("worker", "runtime")
+        await live.perform(ops.Restart(key.replace("runtime", worker)))
         assert (await live.perform(ops.Wait("r")))["output"] == "second try"
 
 
@@ -142,6 +144,7 @@ async def test_a_suppressed_role_is_refused_until_it_is_released(live):
 async def test_dead_letters_name_the_handler_but_not_its_arguments(live):
     live.rt.registry.via(Key("app", "gone"), Leaf).cast_nowait(Leaf.note, "the secret")
     (letter,) = (await live.perform(ops.DeadLetters()))["dead_letters"]
+    assert letter.pop("worker", "head") == "head"
     assert letter | {"at": 0} == {"to": "app/gone/0", "handler": "Leaf.note", "reason": "not running", "at": 0}
 
 

@@ -13,6 +13,8 @@ from runtime.errors import UsageError
 from runtime.events import Event
 from tests.control.harness import eventually
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 @pytest.fixture(params=["socket", "in process"])
 def operations(request, live):

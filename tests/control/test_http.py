@@ -22,6 +22,8 @@ from runtime.errors import UsageError
 from runtime.sessions import Sessions
 from tests.control.harness import eventually, serving
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 async def refusal(response):
     return response.status, (await response.json())["error"]["kind"]
@@ -185,7 +187,8 @@ async def test_connections_past_the_limit_get_429_while_the_socket_still_answers
 
 async def test_runs_past_the_limit_get_429(tmp_path):
     async with serving(tmp_path, limits=Limits(active_runs=1)) as live:
-        first, second = [await live.http.post("/api/submit", json={"task": "hang", "role": "writer"}) for _ in "12"]
+        task = {"task": "hang", "role": "writer", "session": "s"}  # on one worker, since each has its own bound
+        first, second = [await live.http.post("/api/submit", json=task) for _ in "12"]
         assert first.status == 200
         assert (await refusal(second), second.headers["Retry-After"]) == ((429, "busy"), "1")
 

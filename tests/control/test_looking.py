@@ -20,6 +20,8 @@ from supervisors import ChildSpec
 from tests.control import harness
 from tests.control.harness import eventually, serving
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 class Chatterbox:
     async def send(self, model, request, listener):
@@ -98,6 +100,7 @@ async def test_why_of_an_agent_that_a_suppression_keeps_from_starting_says_so(li
         await live.perform(ops.Why("s/critic/0"))
 
 
+@pytest.mark.one_process
 async def test_why_names_the_line_that_a_blocking_tool_hangs_on_even_once_it_is_abandoned(tmp_path):
     release = threading.Event()
 

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from prometheus_client.parser import text_string_to_metric_families
@@ -14,12 +16,17 @@ from runtime.events import Event
 from runtime.providers import ProviderSettings
 from tests.control.harness import serving
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 async def scrape(live):
     response = await live.http.get("/metrics")
     assert response.headers["Content-Type"].startswith("text/plain; version=0.0.4")
     families = text_string_to_metric_families(await response.text())
-    return {(s.name, *sorted(s.labels.values())): s.value for family in families for s in family.samples}
+    totals = Counter()  # over the workers
+    for sample in (each for family in families for each in family.samples):
+        totals[sample.name, *sorted(value for name, value in sample.labels.items() if name != "worker")] += sample.value
+    return totals
 
 
 async def test_the_metrics_count_what_happened(live):

@@ -8,6 +8,8 @@ from runtime.coordination import Team
 from runtime.testing import fault
 from tests.control.harness import eventually, serving
 
+pytestmark = pytest.mark.usefixtures("deployment")
+
 
 def client_of(live, **options):
     return openai.AsyncOpenAI(base_url=f"{live.url}/v1", **{"api_key": live.token} | options)

@@ -74,6 +74,7 @@ async def test_a_daemon_that_never_answers_is_given_up_on(tmp_path, monkeypatch)
     assert raised.value.kind == "not_answering"
 
 
+@pytest.mark.usefixtures("deployment")
 async def test_those_who_wait_are_told_when_the_runtime_goes_away(tmp_path):
     client = Client(tmp_path)
     async with serving(tmp_path) as live:
@@ -88,6 +89,7 @@ async def test_those_who_wait_are_told_when_the_runtime_goes_away(tmp_path):
     await client.__aexit__()
 
 
+@pytest.mark.usefixtures("deployment")
 async def test_over_a_thousand_waits_share_one_connection(live):
     await live.perform(ops.Submit("hang", role="writer", id="r"))
     descriptors = len(list(Path("/dev/fd").iterdir()))
@@ -99,6 +101,7 @@ async def test_over_a_thousand_waits_share_one_connection(live):
     assert [result["status"] for result in await waits] == ["cancelled"] * 1200
 
 
+@pytest.mark.usefixtures("deployment")
 async def test_a_long_task_and_its_answer_pass_unchanged(live):
     task = 'naïve "line"\r\n\U0001f600\x00' + "x" * 15_000
     await live.perform(ops.Submit(task * 20, role="hanger", id="r"))

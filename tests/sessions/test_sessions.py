@@ -1,13 +1,17 @@
 import asyncio
 import gc
+from functools import partial
 
 import pytest
 
 from registry import Key
-from runtime import BeamtreeError, Limits, Role, Runtime, Team, UsageError, tool
+from runtime import BeamtreeError, Limits, Role, Team, UsageError, tool
 from runtime.agents import AgentRun
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import Gate, agents_in, assert_valid, results_in, task_of, until
+from tests.support.agents import Gate, assert_valid, dumped, results_in, task_of, until
+from tests.support.deployments import deployed
+
+pytestmark = pytest.mark.usefixtures("deployment")
 
 
 def echo():
@@ -19,18 +23,18 @@ def awake(rt):
 
 
 async def test_a_session_keeps_its_conversation_across_runs_and_restarts(tmp_path):
-    async with Runtime(state_dir=tmp_path, model=echo()) as rt:
+    async with deployed(state_dir=tmp_path, model=echo()) as rt:
         assert await rt.ask("writer", "one", session="s") == "one"
         assert await rt.ask("critic", "two", session="s") == "one two"
         assert await rt.ask("writer", "apart") == "apart"
-    async with Runtime(state_dir=tmp_path, model=echo(), limits=Limits(turns_per_session=2)) as rt:
+    async with deployed(state_dir=tmp_path, model=echo(), limits=Limits(turns_per_session=2)) as rt:
         assert await rt.ask("writer", "three", session="s") == "one two three"
         assert await rt.ask("writer", "four", session="s") == "two three four"
 
 
 async def test_only_the_role_that_called_the_tools_is_shown_the_calls():
     model = ScriptedModel([tool_call("look"), "found", "mine", "theirs"])
-    async with Runtime(model=model, roles={"w": Role(tools=[tool(lambda: "secret", name="look")])}) as rt:
+    async with deployed(model=model, roles={"w": Role(tools=[tool(lambda: "secret", name="look")])}) as rt:
         for role in ("w", "w", "critic"):
             await rt.ask(role, "go", session="s")
     assert (results_in(model.requests[2]), results_in(model.requests[3])) == (["secret"], [])
@@ -40,7 +44,7 @@ async def test_a_cancelled_turn_tells_the_next_what_ran_and_what_did_not():
     gate = Gate()
     tools = [tool(gate, name="begun"), tool(lambda: None, name="parked", approval=True)]
     model = ScriptedModel([[tool_call("begun"), tool_call("parked")], "ok"])
-    async with Runtime(model=model, roles={"w": Role(tools=tools)}) as rt:
+    async with deployed(model=model, roles={"w": Role(tools=tools)}) as rt:
         run = await rt.submit("go", role="w", session="s")
         await gate.reached()
         await run.cancel()
@@ -51,8 +55,9 @@ async def test_a_cancelled_turn_tells_the_next_what_ran_and_what_did_not():
     assert_valid(model.requests)
 
 
+@pytest.mark.one_process
 async def test_idle_sessions_hibernate_leave_nothing_and_wake_intact():
-    async with Runtime(model=echo(), limits=Limits(session_idle=0.01)) as rt:
+    async with deployed(model=echo(), limits=Limits(session_idle=0.01)) as rt:
         await rt.ask("writer", "warm-up")
         await until(lambda: not rt._tree.sessions.directory.sessions)
         tasks = len(asyncio.all_tasks())
@@ -66,7 +71,7 @@ async def test_idle_sessions_hibernate_leave_nothing_and_wake_intact():
 
 
 async def test_a_run_that_arrives_while_its_session_closes_is_not_lost():
-    async with Runtime(model=ScriptedModel(task_of), limits=Limits(session_idle=0)) as rt:
+    async with deployed(model=ScriptedModel(task_of), limits=Limits(session_idle=0)) as rt:
         for turns in range(40):
             assert await rt.ask("writer", f"task {turns}", session="s") == f"task {turns}"
             for _ in range(turns):
@@ -75,17 +80,17 @@ async def test_a_run_that_arrives_while_its_session_closes_is_not_lost():
 
 async def test_runs_of_one_session_work_side_by_side_under_their_own_keys():
     model = ScriptedModel(lambda _: hang())
-    async with Runtime(model=model) as rt:
+    async with deployed(model=model) as rt:
         first, _ = [await rt.submit("go", role="writer", session="s") for _ in range(2)]
         await until(lambda: len(model.requests) == 2)
-        assert agents_in(rt) == ["s/writer/0", "s/writer/1"]
+        assert sorted(row["key"] for row in await dumped(rt, role="writer")) == ["s/writer/0", "s/writer/1"]
         await first.cancel()
-        assert agents_in(rt) == ["s/writer/1"]
+        assert sorted(row["key"] for row in await dumped(rt, role="writer")) == ["s/writer/1"]
 
 
 async def test_an_id_names_one_run_however_often_it_is_submitted():
     model = ScriptedModel(["once"])
-    async with Runtime(model=model) as rt:
+    async with deployed(model=model) as rt:
         results = await asyncio.gather(*(rt.run("go", role="writer", id="r") for _ in range(5)))
         results.append(await rt.run("something else", role="nobody", id="r"))
         run = await rt.attach("r")
@@ -94,9 +99,10 @@ async def test_an_id_names_one_run_however_often_it_is_submitted():
     assert {result.output for result in results} == {"once"}
 
 
+@pytest.mark.one_process
 async def test_a_run_goes_ahead_even_if_its_submitter_gives_up():
     model = ScriptedModel(["done"])
-    async with Runtime(model=model) as rt:
+    async with deployed(model=model) as rt:
         submitting = asyncio.create_task(rt.submit("go", role="writer"))
         await asyncio.sleep(0)
         submitting.cancel()
@@ -105,13 +111,14 @@ async def test_a_run_goes_ahead_even_if_its_submitter_gives_up():
 
 
 async def test_past_the_bound_on_runs_the_answer_is_busy():
-    async with Runtime(model=ScriptedModel([hang(), "ok"]), limits=Limits(active_runs=1)) as rt:
-        first = await rt.submit("go", role="writer")
-        await anext(first.events(["model_started"]))
+    async with deployed(model=(model := ScriptedModel([hang(), "ok"])), limits=Limits(active_runs=1)) as rt:
+        submit = partial(rt.submit, "go", role="writer", session="s")  # on one worker, since each has its own bound
+        first = await submit()
+        await until(lambda: model.requests)
         with pytest.raises(BeamtreeError) as refused:
-            await rt.submit("go", role="writer")
+            await submit()
         await first.cancel()
-        assert (await rt.submit("go", role="writer")).id != first.id
+        assert (await submit()).id != first.id
     assert refused.value.kind == "busy"
 
 
@@ -133,7 +140,7 @@ async def test_past_the_bound_on_runs_the_answer_is_busy():
     ],
 )
 async def test_a_request_that_could_only_fail_is_refused(arguments, message):
-    async with Runtime(model=echo()) as rt:
+    async with deployed(model=echo()) as rt:
         with pytest.raises(UsageError, match=message):
             await rt.submit(**{"task": "go"} | arguments)
         assert await rt.runs() == []
@@ -145,7 +152,7 @@ async def test_a_session_whose_stored_state_is_unreadable_fails_its_runs_alone(m
     from supervisors import RestartBudget
 
     monkeypatch.setattr(_session, "_BUDGET", RestartBudget(1, 60))
-    async with Runtime(model=echo()) as rt:
+    async with deployed(model=echo()) as rt:
         await rt._tree.services.journal.commit(None, Put("bad", "turn/1", "not JSON"))
         result = await rt.run("go", role="writer", session="bad")
         assert await rt.ask("writer", "fine", session="good") == "fine"

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from runtime.control.operations import Dump
 from tests.support.faultline._conversation import validate
 
 
@@ -32,6 +33,10 @@ def tools_in(request):
 
 def agents_in(rt):
     return sorted(str(each.key) for each in rt.registry.snapshots() if not each.key.role.startswith("_"))
+
+
+async def dumped(rt, **filters):
+    return (await rt._tree.operations.perform(Dump(**filters)))["actors"]
 
 
 def assert_valid(requests):

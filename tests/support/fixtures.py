@@ -1,7 +1,9 @@
-"""Fixtures that start the fake model service."""
+"""Fixtures that start the fake model service, and the one that runs a test on each deployment."""
 
 import pytest
 
+from runtime import Runtime
+from tests.support.deployments import deploying
 from tests.support.faultline import Faultline
 
 
@@ -17,3 +19,24 @@ def second_faultline():
     """Another, for fallbacks."""
     with Faultline(record=5000) as service:
         yield service
+
+
+def pytest_generate_tests(metafunc):
+    if "deployment" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("one_process"):
+        metafunc.parametrize("deployment", ["process", pytest.param("workers", marks=pytest.mark.ray)], indirect=True)
+
+
+@pytest.fixture(scope="session")
+def runtime_on_workers():
+    from tests.support.workers import OnWorkers, reusing_workers
+
+    with reusing_workers():
+        yield OnWorkers
+
+
+@pytest.fixture
+def deployment(request):
+    """Decides what `deployed` gives, and is its name."""
+    name = getattr(request, "param", "process")
+    with deploying(request.getfixturevalue("runtime_on_workers") if name == "workers" else Runtime):
+        yield name
