@@ -12,7 +12,7 @@ from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
-from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
+from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 
 
 class HeadService:
@@ -36,10 +36,9 @@ class HeadService:
         for number, reservation in list(self._reservations.items()):
             self.spend(number, reservation.claim.most if number in self._charged else Spend())
 
-    async def heartbeat(self, runs: int) -> list[ProviderSnapshot]:
+    async def heartbeat(self, runs: int) -> None:
         self.link.runs = runs
         self._note_load(runs)
-        return self._services.providers.snapshot()
 
     def resign(self, why: str) -> None:
         self.resignation = why

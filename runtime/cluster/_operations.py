@@ -109,7 +109,8 @@ class ClusterOperations:
         parts = await _look_at_all(peers := self._peers(asked.key.partition("/")[0]), asked, refusals)
         for peer, found in parts.items():
             if found:
-                return {**found, "chain": [relabel(row, peer) for row in found["chain"]]}
+                cause = self._local.cause_here(found)
+                return {**found, "cause": cause, "chain": [relabel(row, peer) for row in found["chain"]]}
         try:
             found = await self._local.perform(asked)
         except UsageError as error:

@@ -10,7 +10,7 @@ from runtime.calls import Claim, Spend
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
 from runtime.journal import Answer, Batch
-from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
+from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
@@ -54,7 +54,7 @@ class ToWorker(Protocol):
 
 
 class ToHead(Protocol):
-    async def heartbeat(self, runs: int) -> list[ProviderSnapshot]:
+    async def heartbeat(self, runs: int) -> None:
         """Once a beat, with how many runs the worker has in hand."""
 
     def resign(self, why: str) -> None:

@@ -17,7 +17,6 @@ class RemoteAdmission:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._waiting: dict[str, Callable[[str], None]] = {}
-        self.providers: list[ProviderSnapshot] = []
 
     async def acquire(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
         self._waiting[ticket.id] = waiting
@@ -37,7 +36,8 @@ class RemoteAdmission:
         self._link.cast(ToHead.settle, ticket.id, outcome)
 
     def snapshot(self) -> list[ProviderSnapshot]:
-        return self.providers
+        """The head shows them."""
+        return []
 
 
 class RemoteBudget:

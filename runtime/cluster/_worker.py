@@ -91,7 +91,7 @@ class Worker:
         while tree.root.alive:
             self.link.runs = runs = len(tree.sessions.directory.runs)
             sent = now()
-            self._admission.providers = await self.link.call(ToHead.heartbeat, runs)
+            await self.link.call(ToHead.heartbeat, runs)
             self.contact.confirm(sent + TRUSTED_BEATS * beat)
             await asyncio.sleep(beat)
         if not self._stopping.is_set():

@@ -167,6 +167,10 @@ class LocalOperations:
         """Whether it is listed here, or is named in the config and has ended."""
         return self.has_actor(key) or any(key == f"{APP_SESSION}/{name}/0" for name in self._config().actors)
 
+    def cause_here(self, found: answers.Explanation) -> str:
+        """The cause of another process's explanation, given that the providers' queues are in this one."""
+        return cause_of(found["chain"][-1], found["stack"], self._provider_rows(), found["blocked"])
+
     async def _dump(self, wanted: ops.Dump) -> answers.Tree:
         shares = await measure_shares(self._registry) if wanted.top == "cpu" else None
         blockage = self._watchdog.blockage()
