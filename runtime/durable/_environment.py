@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from registry import Registry
@@ -58,3 +59,5 @@ class Environment:
     clock: Clock
     drain: Drain = field(default_factory=Drain)
     lease_term: LeaseTerm = field(default_factory=LeaseTerm)
+    wait_confirmed: Callable[[], Awaitable[None]] | None = None
+    """For a runtime that another may give up for dead. Returns once it is known that this has not happened."""
