@@ -39,6 +39,10 @@ class CoordinatorContext(Context[AgentProcess]):
         """Whether those who suppress an agent are still at work."""
         return bool(self.run.processes[id].working_suppressors())
 
+    def warnings_of_tools(self) -> list[str]:
+        """Those that each lead's latest call of a specialists' tool left."""
+        return [each for id in self.run.processes for each in self.recorded(f"{id}/warnings", list[str]) or ()]
+
     async def end_turn(self, name: str) -> None:
         """Count the session's suppressions down, once for each name."""
         self.check_alive()

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from runtime.agents import Assignment, OutputFormat
 from runtime.coordination._context import CoordinatorContext
@@ -41,10 +41,12 @@ from runtime.coordination._policies import (
     new_tally,
 )
 from runtime.coordination._recap import recap_of
-from runtime.coordination._resolve_round import ResolveRound
 from runtime.coordination._team import Team, seats, with_functions
 from runtime.errors import UsageError
 from runtime.model import Failure
+
+if TYPE_CHECKING:
+    from runtime.coordination._resolve_round import ResolveRound
 
 MEMBERS_SHARE = 0.8  # of the deadline, when a judge, a synthesizer or an arbiter needs the rest
 
@@ -72,9 +74,14 @@ class _Rounds:
         # By seat: the agent that last sat in it, and the last answer that came from it.
         self._latest: dict[str, str] = {}
         self._answers: dict[str, MemberResult] = {}
-        arbiter = partial(self._ask_role, team.arbiter) if team.arbiter else None
-        at = datetime.fromtimestamp(started_at, UTC)
-        self._resolving = ResolveRound(team, task, context, at, self._ask_members, arbiter)
+        self._started_at = datetime.fromtimestamp(started_at, UTC)
+
+    @cached_property
+    def _resolving(self) -> ResolveRound:
+        from runtime.coordination._resolve_round import ResolveRound  # other policies need none of its modules
+
+        arbiter = partial(self._ask_role, self._team.arbiter) if self._team.arbiter else None
+        return ResolveRound(self._team, self._task, self._context, self._started_at, self._ask_members, arbiter)
 
     async def run(self) -> TeamOutcome:
         recap, cuts, last_answer = "", list[str](), None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Collection
 from datetime import datetime
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import BeforeValidator, Field, StringConstraints
@@ -89,6 +88,8 @@ def check_findings(reply: str, team: Collection[str]) -> None:
 
 def check_domains(findings: Findings, team: Collection[str]) -> None:
     """Raises Doubtful for a domain that is outside the team, but may be meant for one of its members."""
+    from difflib import get_close_matches
+
     members = {member.casefold(): member for member in team}
     domains = [link.domain for link in findings.conflicts_with_other_domains]
     domains += (link.domain for link in findings.synergies_with_other_domains)

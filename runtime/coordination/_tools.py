@@ -11,7 +11,6 @@ from typing import Any, cast
 from runtime._settings import suggest
 from runtime.agents import AgentToolContext, Doubtful
 from runtime.coordination._analysis import PRODUCTS, Product, ReportAnalysis
-from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._reports import (
     DomainConflict,
     DomainSynergy,
@@ -97,11 +96,6 @@ async def detect_cross_consultation(context: AgentToolContext) -> str:
 async def generate_unified_response(context: AgentToolContext) -> str:
     """Write one Markdown response from the filed reports, with their conflicts resolved."""
     return (await _take_steps(context, *PRODUCTS)).response
-
-
-def warnings_of_steps(context: CoordinatorContext) -> list[str]:
-    """Those of each lead's latest step."""
-    return [each for id in context.run.processes for each in context.recorded(f"{id}/warnings", list[str]) or ()]
 
 
 async def _step(context: AgentToolContext, product: Product) -> str:

@@ -10,7 +10,7 @@ from actors.lowlevel import log
 from runtime._values import Failure
 from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing, warnings_of
 from runtime.calls import SPENT, day_prefix
-from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan, warnings_of_steps
+from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Write
@@ -107,7 +107,7 @@ async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
 
 def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -> Iterator[str]:
     yield from outcome.warnings
-    yield from warnings_of_steps(context)
+    yield from context.warnings_of_tools()
     yield from run.file_warnings()
     yield from warnings_of(run.processes.values())
     if (asked := run.request.depth) is not None and asked > run.limits.depth:
