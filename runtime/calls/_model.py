@@ -73,9 +73,13 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
     try:
         with caller.waiting("calling", f"model {call.models[0]}") as wait:
             observer, session = _Observer(caller, call, wait), caller.run.session
-            before_send = observer.before_send if call.before_send or caller.services.wait_confirmed else None
             return await caller.services.providers.complete(
-                call.models, call.request, session=session, layer=call.layer, observer=observer, before_send=before_send
+                call.models,
+                call.request,
+                session=session,
+                layer=call.layer,
+                observer=observer,
+                before_send=observer.before_send,
             )
     except BeamtreeError as error:
         call.in_flight = False
@@ -93,8 +97,8 @@ class _Observer:
 
     async def before_send(self) -> None:
         self._caller.check_may_work()
+        self._wait.status, self._wait.what = "journal", "the journal"
         if self._call.before_send:
-            self._wait.status, self._wait.what = "journal", "the journal"
             await self._call.before_send()
         await self._caller.wait_confirmed()
 

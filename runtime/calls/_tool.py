@@ -115,9 +115,7 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
 
     async def may_begin() -> bool:
         """The journal fences the intent, but a cancel or a pause may come after it."""
-        await caller.services.lease_term.wait_current(caller.services.clock)
-        if wait_confirmed := caller.services.wait_confirmed:
-            await wait_confirmed()
+        await caller.wait_confirmed()
         return caller.alive
 
     context = CallContext(caller.run.session, caller.run.id, caller.process.key, call.id, caller, use)

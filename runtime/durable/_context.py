@@ -105,10 +105,11 @@ class Context(Generic[P]):
             raise BeamtreeError("draining", "the runtime is stopping")
 
     async def wait_confirmed(self) -> None:
-        """Wait while it is in doubt whether this runtime has been given up, and its runs have moved."""
-        if wait := self.run.environment.wait_confirmed:
-            await wait()
-            self.check_alive()
+        """Wait while it is in doubt whether the session is still this runtime's. `alive` then says which."""
+        environment = self.run.environment
+        await environment.lease_term.wait_current(environment.clock)
+        if environment.wait_confirmed:
+            await environment.wait_confirmed()
 
     async def begin_work(self) -> None:
         """Until `end_work` in this task. Work that takes the runtime down leaves no trace, so it is counted first."""

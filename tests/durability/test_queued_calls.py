@@ -144,24 +144,49 @@ async def test_no_call_begins_after_a_cancel_at_any_turn_of_the_loop(calls):
                 break
 
 
+class PausedClock(Clock):
+    def __init__(self):
+        super().__init__()
+        self.pauses = []
+
+    def now(self):
+        return NOON + asyncio.get_running_loop().time() + sum(self.pauses)
+
+
 @pytest.mark.looptime
 @pytest.mark.parametrize("taken", [True, False])
 async def test_after_a_pause_past_the_lease_a_call_with_an_intent_begins_only_if_the_session_is_still_ours(taken):
-    class PausedClock(Clock):
-        def now(self):
-            return NOON + asyncio.get_running_loop().time() + sum(pauses)
-
     async def pause(lease):
-        pauses.append(60)
+        clock.pauses.append(60)
         if taken:
             await journal.release(lease)
             await journal.open_session(lease.session, "another")
 
-    pauses, effects = [], []
-    async with (
-        storage() as journal,
-        runtime_on(AfterIntent(journal, pause), clock=PausedClock(), **paying(effects, 1)) as rt,
-    ):
+    clock, effects = PausedClock(), []
+    async with storage() as journal, runtime_on(AfterIntent(journal, pause), clock=clock, **paying(effects, 1)) as rt:
         await rt.submit("go", role="clerk", session="s")
         await asyncio.sleep(10)
-        assert (pauses, effects, Key("s", "clerk", 0) in rt.registry) == ([60], [] if taken else ["paid"], False)
+        assert (clock.pauses, effects) == ([60], [] if taken else ["paid"])
+        assert Key("s", "clerk", 0) not in rt.registry
+
+
+@pytest.mark.looptime
+@pytest.mark.parametrize("taken", [True, False])
+async def test_after_a_pause_past_the_lease_a_queued_request_is_sent_only_if_the_session_is_still_ours(taken):
+    async def pause(ticket, waiting):
+        permit = await acquire(ticket, waiting)
+        clock.pauses.append(60)
+        if taken:
+            await journal.release(rt.tree.sessions.directory.sessions["s"].store.lease)
+            await journal.open_session("s", "another")
+        return permit
+
+    clock, model = PausedClock(), ScriptedModel(["done"])
+    options = {"clock": clock, "model": model, "roles": {"clerk": Role()}}
+    async with storage() as journal, runtime_on(FaultyJournal(journal), **options) as rt:
+        admission = rt.tree.services.providers.admission
+        acquire, admission.acquire = admission.acquire, pause
+        await rt.submit("go", role="clerk", session="s")
+        await asyncio.sleep(10)
+        assert (clock.pauses, len(model.requests)) == ([60], 0 if taken else 1)
+        assert Key("s", "clerk", 0) not in rt.registry
