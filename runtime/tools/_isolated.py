@@ -122,8 +122,11 @@ def _run(function: Callable[[], object], runner: asyncio.Runner) -> ToolResult:
 
 
 def _is_quiet(loop: asyncio.AbstractEventLoop) -> bool:
-    """Whether the calls so far have left no thread, task or process that could print during a later one."""
+    """Whether the calls so far have left no thread, task, timer or process that could print during a later one."""
     if threading.active_count() > 1 or asyncio.all_tasks(loop) or sys.platform != "linux":
+        return False
+    callbacks = (each for queue in ("_ready", "_scheduled") for each in getattr(loop, queue, ()))  # no public view
+    if not all(each.cancelled() for each in callbacks):
         return False
     with suppress(ChildProcessError):
         os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)

@@ -66,11 +66,16 @@ async def say(words: str, leaving: str = ""):
             print(words)
             await asyncio.sleep(0.005)
 
+    def again_by_timer():
+        print(words)
+        asyncio.get_running_loop().call_later(0.005, again_by_timer)
+
     script = f"while :; do echo {words}; sleep 0.005; done"
     print(words, end="")
     match leaving:
         case "thread": threading.Thread(target=again).start()
         case "task": globals()["task"] = asyncio.create_task(again_async())
+        case "timer": again_by_timer()
         case "child": subprocess.Popen(["sh", "-c", script])
         case "orphan": subprocess.run(["sh", "-c", f"({script}) &"])
 
@@ -124,7 +129,8 @@ async def test_a_call_finds_no_context_of_an_earlier_one_and_its_crash_shows_its
 
 
 @pytest.mark.parametrize(
-    "leaving", ["orphan", *(pytest.param(each, marks=pytest.mark.slow) for each in ("thread", "task", "child"))]
+    "leaving",
+    ["orphan", *(pytest.param(each, marks=pytest.mark.slow) for each in ("thread", "task", "timer", "child"))],
 )
 async def test_a_crash_shows_no_output_if_an_earlier_call_may_still_be_printing(bench, leaving):
     with capture_logs() as logs:
