@@ -81,12 +81,11 @@ class _Sources:
                 self.snapshot = Snapshot(self.snapshot.files | files, modules)
 
     def warn_of_changes(self) -> None:
-        """Once for each imported file."""
+        """Once for each file."""
         if monotonic() < self._look_at:
             return
-        snapshot = self.snapshot
-        for path in set(snapshot.modules.values()) - self._changed:
-            if (kept := snapshot.files.get(path)) and _differs(path, kept):
+        for path, kept in self.snapshot.files.items():
+            if path not in self._changed and _differs(path, kept):
                 self._changed.add(path)
                 message = f"{path} has changed; isolated tools keep to the code as it was loaded until a restart"
                 log(logging.WARNING, "tool.source_changed", file=path, message=message)
@@ -130,6 +129,8 @@ class SnapshotFinder:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if target:  # `importlib.reload` asks for the file as it is now
+            return None
         found = None if name in self.snapshot.modules else PathFinder.find_spec(name, path, target)
         origin = self.snapshot.modules.get(name) or (found and found.origin)
         if not origin or origin not in self.snapshot.files:

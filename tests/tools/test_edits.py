@@ -19,6 +19,11 @@ from runtime.tools import tool
 def quote():
     import price_fees
     return [1, price_rates.RATE, price_fees.FEE]
+
+@tool(isolate="process")
+def latest_fee():
+    import importlib, price_fees
+    return importlib.reload(price_fees).FEE
 """,
     "price_rates/__init__.py": "from price_rates.today import RATE",
     "price_rates/today.py": "RATE = 1",
@@ -47,7 +52,8 @@ async def test_a_new_worker_runs_the_code_as_it_was_when_the_config_was_checked(
             file.unlink()
         else:
             file.write_text(file.read_text().replace("1", "22") if edit == "changed" else "def quote(")
-    (tmp_path / "price_fees.py").write_text("FEE = 22")
+    edited.append(tmp_path / "price_fees.py")  # which only a worker imports
+    edited[-1].write_text("FEE = 22")
     with capture_logs() as logs:
         async with running(search_path=tmp_path) as bench:
             assert [await bench.call("prices:quote") for _ in range(2)] == [ToolResult("[1,1,1]")] * 2
@@ -59,3 +65,9 @@ async def test_a_module_that_the_host_reloads_is_new_in_every_worker(bench, tmp_
     assert await bench.call("prices:quote") == ToolResult("[1,1,1]")
     (tmp_path / "prices.py").write_text(FILES["prices.py"].replace("[1", "[22"))
     assert await bench.call(importlib.reload(sys.modules["prices"]).quote) == ToolResult("[22,1,1]")
+
+
+async def test_a_tool_that_reloads_a_module_gets_what_the_file_holds_now(bench, tmp_path):
+    assert await bench.call("prices:latest_fee") == ToolResult("1")
+    (tmp_path / "price_fees.py").write_text("FEE = 22")
+    assert await bench.call("prices:latest_fee") == ToolResult("22")
