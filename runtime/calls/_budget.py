@@ -1,7 +1,7 @@
 """Budgets. A model call reserves the most it could spend and settles after, so parallel calls cannot overshoot.
 
-While its request is out, the journal's counters hold that most. So a process that dies is charged for what it may have
-sent, and for nothing that only waited.
+While its request is out, the journal's counters hold an estimate. So a process that dies is charged for what it may
+have sent, and for nothing that only waited.
 """
 
 from __future__ import annotations
@@ -79,6 +79,11 @@ class Claim:
         cost = self.input_tokens * self.input_price + self.output_tokens * self.output_price
         return Spend(1, self.input_tokens + self.output_tokens, cost)
 
+    @property
+    def if_lost(self) -> Spend:
+        """What a request counts for if its process dies. A cap of our own choosing could be a whole budget."""
+        return replace(self, output_tokens=self.least_output).most
+
     def lowered_to(self, room: Spend) -> Claim:
         """This claim with the largest output cap that fits, or else with its least."""
         fits = min(self.output_tokens, room.tokens - self.input_tokens)
@@ -93,7 +98,7 @@ class Reservation(Protocol):
     claim: Claim
 
     async def charge(self) -> None:
-        """Before a request is sent. From now on, the whole claim counts as spent if its holder dies."""
+        """Before a request is sent. From now on, the claim's `if_lost` is spent if its holder dies."""
 
     def refund(self) -> None:
         """Undo `charge`, since the request was refused and the call waits again."""
@@ -153,7 +158,7 @@ class _LocalReservation:
         self._written: list[Add] = []
 
     async def charge(self) -> None:
-        if committed := self._store(self.claim.most):
+        if committed := self._store(self.claim.if_lost):
             await committed
 
     def refund(self) -> None:

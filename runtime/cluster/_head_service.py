@@ -34,7 +34,7 @@ class HeadService:
         for ticket in list(self._tickets):
             self.settle(ticket, Outcome("cancelled"))
         for number, reservation in list(self._reservations.items()):
-            self.spend(number, reservation.claim.most if number in self._charged else Spend())
+            self.spend(number, reservation.claim.if_lost if number in self._charged else Spend())
 
     async def heartbeat(self, runs: int) -> None:
         self.link.runs = runs

@@ -78,6 +78,21 @@ async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_wait
     assert (statuses.count("completed"), statuses.count("failed")) == (5 - lost, lost)
 
 
+@pytest.mark.one_process
+@pytest.mark.looptime
+@pytest.mark.parametrize("scope", ["session", "day"])
+async def test_a_lost_request_does_not_use_up_a_budget_that_it_had_reserved_whole(scope):
+    limits, model = Limits(**{f"tokens_per_{scope}": 4000}), ScriptedModel([hang(), "ok"])
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), model=model, limits=limits) as rt:
+            await rt.submit("go", role="writer", session="s", id="r")
+            await asyncio.sleep(1)
+        async with runtime_on(FaultyJournal(journal), model=model, limits=limits) as rt:
+            assert (await (await rt.attach("r")).result()).output == "ok"
+    lost, repeated = (each.max_output_tokens for each in model.requests)
+    assert lost - repeated == (4000 - lost) + 256  # its input, and the least output
+
+
 async def test_cost_comes_from_the_configured_prices_and_is_bounded():
     provider = ProviderSettings(wire=greedy(), models={"m": {"input_price": 1000, "output_price": 2000}})
     setup = {"model": "p/m", "providers": {"p": provider}, "roles": {"w": Role(max_output_tokens=490)}}
