@@ -72,7 +72,8 @@ class Waker(Actor):
             if self._resume and not self._environment.drain.begun:
                 for session in await journal.orphans(directory.owner):
                     directory.session(session)
-            await asyncio.sleep(self._lease / 3)
+            # From the asking, since calls wait while a renewal that was answered late is already overdue.
+            await asyncio.sleep(max(asked_at + self._lease / 3 - self._environment.clock.now(), 0))
 
     async def _wake_due(self) -> None:
         directory, clock = self._directory, self._environment.clock

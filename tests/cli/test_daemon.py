@@ -54,6 +54,7 @@ def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, 
     ]
 
 
+@pytest.mark.slow
 def test_sighup_reloads_without_dropping_a_run_and_sigterm_drains(project, service):
     with project.daemon() as daemon:
         project.run("run", "hi", "--role", "waiter", "--id", "long", "--detach")
@@ -106,6 +107,7 @@ def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(pr
     assert {run["id"]: run["status"] for run in runs} == {"doomed": "cancelled", "spared": "running"}
 
 
+@pytest.mark.slow
 def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
     with project.daemon() as daemon, project.start("run", "go", "--role", "idler") as client:
         eventually((project.folder / "go.waiting").exists)
@@ -136,6 +138,7 @@ class Hung(Actor):
 """
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_start_that_hangs_and_stops_what_has_started(tmp_path):
     project = Project(tmp_path)
     project.write("hanging.py", HANGS_IN_INIT)

@@ -140,6 +140,7 @@ def test_ctrl_c_cancels_the_run_quietly(served):
     ]
 
 
+@pytest.mark.slow
 def test_a_command_carries_on_when_the_command_that_hosted_it_leaves(project):
     project.config.write_text(project.config.read_text().replace("[runtime]", "[runtime]\ndrain = 0"))
     with project.start("run", "first", "--role", "idler") as host:

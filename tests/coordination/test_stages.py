@@ -118,6 +118,7 @@ async def test_a_recap_that_has_to_be_cut_names_the_answers_left_out():
 
 @pytest.mark.looptime
 @pytest.mark.parametrize("how", ["merge", "judge"])
+@pytest.mark.slow
 async def test_a_death_at_any_commit_among_the_stages_loses_nothing_and_repeats_only_calls_in_flight(how):
     def small():
         return Survey(8, answer_chars=7_000)

@@ -121,6 +121,7 @@ async def play(seed, act, victim):
 
 
 @pytest.mark.parametrize("act", [Scene.steer, Scene.cancel, Scene.approve, Scene.team, Scene.converse, Scene.suppress])
+@pytest.mark.slow
 async def test_what_an_operator_was_promised_holds_whoever_dies_around_it(act):
     for victim in VICTIMS:
         await play(f"{act.__name__} {victim}", act, victim)

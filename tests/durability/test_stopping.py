@@ -8,6 +8,7 @@ from tests.support.cli import eventually
 from tests.support.faultline import answer
 
 
+@pytest.mark.slow
 def test_sigterm_lets_model_calls_and_tools_finish_and_the_next_daemon_does_only_the_rest(desk):
     runs = {"in-tool": ("--role", "holder"), "team": ("--team", "desk"), "delegation": ("--role", "lead")}
 

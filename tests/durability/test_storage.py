@@ -59,6 +59,7 @@ def obey_file_modes():
     ctypes.CDLL(None).prctl(pr_capbset_drop, cap_dac_override, 0, 0, 0)
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_new_work_is_refused_and_accepted_work_goes_on_once_there_is_room(desk):
     with desk.daemon() as daemon:
         hold_a_run(desk)
@@ -87,6 +88,7 @@ def test_a_daemon_that_is_stopped_on_a_full_disk_exits_and_the_next_repeats_no_e
         assert_nothing_was_lost(desk)
 
 
+@pytest.mark.slow
 def test_in_a_read_only_folder_new_work_is_refused_and_accepted_work_goes_on_once_it_is_writable(desk):
     with desk.daemon(preexec_fn=obey_file_modes):
         hold_a_run(desk)

@@ -89,6 +89,7 @@ class Office:
 
 @pytest.mark.parametrize("kind", WORK)
 @pytest.mark.parametrize("victim", ["an agent", "_run", "_state", *SUPERVISORS])
+@pytest.mark.slow
 async def test_a_kill_at_each_commit_in_turn_repeats_nothing(kind, victim):
     for fatal in itertools.count(1):
         office = Office()

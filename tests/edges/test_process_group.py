@@ -182,8 +182,9 @@ asyncio.run(main())
 
 
 async def test_the_group_ends_if_the_programs_parent_is_killed():
-    async with open_process(shell("sleep 600 & echo $$ $!; kill -s KILL $PPID; wait")) as process:
-        family = map(int, (await process.stdout.readline()).split())
+    async with open_process(shell("sleep 600 & echo $PPID $$ $!; wait")) as process:
+        parent, *family = map(int, (await process.stdout.readline()).split())
+        os.kill(parent, signal.SIGKILL)
         assert (await process.wait()).status == -signal.SIGKILL
         assert survivors(*family) == []
 

@@ -141,6 +141,7 @@ async def test_a_new_session_and_a_higher_layer_do_not_wait_behind_a_backlog(sta
     assert [request.messages[0].text for request in model.requests[:5]] == ["0", "boss", "1", "new", "2"]
 
 
+@pytest.mark.slow
 async def test_ten_thousand_waiting_calls_are_all_served(start):
     providers = await start(p={"wire": ScriptedModel(lambda request: "", delay=1), "max_concurrent": 2000})
     assert len(await many(providers, 10_000)) == state(providers).requests == 10_000

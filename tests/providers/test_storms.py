@@ -70,6 +70,7 @@ async def test_an_outage_between_a_call_and_its_result_moves_the_work_to_another
 
 
 @pytest.mark.parametrize("api", ["openai-chat", pytest.param("anthropic", marks=pytest.mark.slow)])
+@pytest.mark.slow
 async def test_cancelling_500_streams_leaves_none_open_and_no_permit_held(start, faultline, api):
     faultline.control(p_stall=1, chunks=4, record=0)
     providers, watchers = await start(p=faultline.provider(api, max_concurrent=500)), [Watcher() for _ in range(520)]

@@ -56,6 +56,7 @@ async def test_a_cancelled_turn_tells_the_next_what_ran_and_what_did_not():
 
 
 @pytest.mark.one_process
+@pytest.mark.slow
 async def test_idle_sessions_hibernate_leave_nothing_and_wake_intact():
     async with deployed(model=echo(), limits=Limits(session_idle=0.01)) as rt:
         await rt.ask("writer", "warm-up")

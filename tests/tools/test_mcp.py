@@ -117,6 +117,7 @@ async def test_a_server_is_restarted_when_it(fault):
         assert await bench.call("desk.add", a=1, b=2) == THREE
 
 
+@pytest.mark.slow
 async def test_a_reload_restarts_only_the_servers_that_need_it():
     async with running() as bench:
         await bench.toolbox.reconfigure(stdio())
@@ -168,6 +169,7 @@ async def test_a_server_starts_in_the_configs_folder_and_is_used_once_it_can_sta
         assert await bench.call("desk.add", a=1, b=2) == THREE
 
 
+@pytest.mark.slow
 async def test_an_http_server_gets_its_headers_and_may_die_and_come_back(monkeypatch, tmp_path):
     monkeypatch.setenv("DESK_KEY", "s3cret-key\n")
     monkeypatch.setenv("DESK_TEAM", "blue")
@@ -232,6 +234,7 @@ def test_the_sdk_is_not_imported_until_a_server_needs_it():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+@pytest.mark.slow
 async def test_a_resumed_agent_waits_for_a_server_that_starts_late_and_a_new_one_does_not(tmp_path):
     ready = tmp_path / "ready"
     command = ["sh", "-c", 'test -e "$0" && exec "$@"', str(ready), *SERVER]
@@ -274,6 +277,7 @@ async def test_a_dying_servers_last_lines_are_shown_only_to_the_one_call_that_it
     assert ("exited with status 3" in crash, "4111" in crash) == (True, False)
 
 
+@pytest.mark.slow
 async def test_a_servers_flood_on_either_stream_is_dropped_and_counted():
     chatter = json.dumps({"jsonrpc": "2.0", "method": "notifications/message", "params": {"level": "info", "data": ""}})
     flood = f"yes . | head -n 200000 >&2; yes . | head -n 200000; yes '{chatter}' | head -n 2000; exec \"$@\""
