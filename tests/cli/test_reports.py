@@ -75,6 +75,7 @@ async def test_chat_narrates_a_delegation_in_place_of_its_json(project, fence):
         with project.terminal("chat") as terminal:
             terminal.type("Is it good?\n")
             terminal.wait_for('{"good": true}')
+            terminal.wait_for("> ", times=2)  # the terminal drops a Ctrl-D that is typed before readline takes over
             terminal.type("\x04")
             assert terminal.wait() == 0
             return terminal.screen
