@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from runtime.errors import BeamtreeError, UsageError
     from runtime.events import Event
     from runtime.providers import ProviderSettings
+    from runtime.schedules import Schedule
     from runtime.sessions import Result
     from runtime.tools import McpSettings, ToolContext, ToolResult, tool
 
@@ -34,6 +35,7 @@ __all__ = [
     "Run",
     "RunFailed",
     "Runtime",
+    "Schedule",
     "Team",
     "ToolContext",
     "ToolResult",
@@ -49,6 +51,7 @@ _EXPORTS = {
     "errors": "BeamtreeError UsageError",
     "events": "Event",
     "providers": "ProviderSettings",
+    "schedules": "Schedule",
     "sessions": "Result",
     "tools": "McpSettings ToolContext ToolResult tool",
 }

@@ -22,6 +22,7 @@ from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
 from runtime.journal import Journal, open_journal
 from runtime.providers import Admission, Providers
+from runtime.schedules import Scheduler
 from runtime.sessions import Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
@@ -52,12 +53,14 @@ class Tree:
     sessions: Sessions
     operations: LocalOperations
     application: Application
+    scheduler: Scheduler
 
     async def reconfigure(self, config: Config) -> None:
         async with self.application.reconfiguring(config):
             await self.services.providers.reconfigure(config.providers)
             await self.services.toolbox.reconfigure(config.mcp)
             self.sessions.directory.configure(_run_settings(config), config.teams)
+            await self.scheduler.configure(config.schedules)
 
 
 @asynccontextmanager
@@ -96,9 +99,11 @@ async def running_tree(
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
+        scheduler = Scheduler(services, config.schedules)
         operations = LocalOperations(
             registry=registry,
             sessions=sessions,
+            scheduler=scheduler,
             providers=providers,
             bus=bus,
             config=current,
@@ -128,7 +133,9 @@ async def running_tree(
         except StartFailed as error:
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
-        yield Tree(root, services, sessions, operations, application)
+        if resume:  # a cluster's head starts it once it has workers
+            await scheduler.start(root, sessions)
+        yield Tree(root, services, sessions, operations, application, scheduler)
 
 
 def _publish_crash(bus: EventBus, crash: Crash) -> None:

@@ -32,6 +32,7 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
 from runtime.model import Failure, Message, Reply, Request
 from runtime.providers import Observer, ProviderSettings, Wire
+from runtime.schedules import Schedule
 from runtime.sessions import Ending, Result, RunRequest, result_of
 from runtime.tools import McpSettings
 from supervisors import ChildSpec, DynamicSupervisor, start_child
@@ -40,7 +41,7 @@ A = TypeVar("A", bound=Actor)
 M = TypeVar("M", bound=BaseModel)
 
 _IN_PROCESS = "scripted"
-_TABLES = ("providers", "roles", "teams", "mcp", "actors")
+_TABLES = ("providers", "roles", "teams", "mcp", "actors", "schedules")
 
 
 class _RunOptions(TypedDict, total=False):
@@ -60,7 +61,8 @@ class Runtime:
 
     With a state folder it is durable, resumes unfinished runs, and answers `beamtree dump`; without one its journal
     is in memory. It installs no signal handlers and sets up no logging. The other arguments add to `config`, a TOML
-    file, and win over it. With `resume=False`, an unfinished run is taken up only when its session is used.
+    file, and win over it. With `resume=False`, an unfinished run is taken up only when its session is used,
+    and no schedule fires.
 
     `actors` start with it, in order, as app/NAME/0. Entering raises BeamtreeError, "actor_failed", if one does not.
     """
@@ -78,6 +80,7 @@ class Runtime:
         actors: Mapping[str, ActorSource | ActorSettings] | None = None,
         limits: Limits | None = None,
         resume: bool = True,
+        schedules: Mapping[str, Schedule] | None = None,
     ) -> None:
         if model is not None and not isinstance(model, Sequence):
             providers, model = {**(providers or {}), _IN_PROCESS: ProviderSettings(wire=model)}, _IN_PROCESS
@@ -89,6 +92,7 @@ class Runtime:
             teams=teams or {},
             mcp=mcp or {},
             actors=actors or {},
+            schedules=schedules or {},
             limits=limits or {},
         )
         self._config = self._with_given(config)
@@ -144,7 +148,7 @@ class Runtime:
             raise ActorDied(tree.root.name, death.result())
 
     async def reload(self, config: Config | str | os.PathLike[str] | None = None) -> None:
-        """Take new roles, teams, limits, providers, MCP servers and actors; by default from the same file.
+        """Take new roles, teams, limits, providers, MCP servers, actors and schedules; by default from the same file.
 
         Runs under way keep their roles and limits. A bad config raises UsageError, and an actor that does not start
         BeamtreeError; the old config then stays.
@@ -323,7 +327,7 @@ class Runtime:
         tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
         sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
         merged = base.model_copy(update=tables | sections)
-        if given.roles or given.teams or given.actors:
+        if given.roles or given.teams or given.actors or given.schedules:
             check_references(merged)
         return merged
 

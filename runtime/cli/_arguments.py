@@ -158,6 +158,10 @@ def _add_looking(commands: _Commands) -> None:
     for name, text in (("json", "JSON"), ("mermaid", "a Mermaid flowchart"), ("markdown", "a Markdown report")):
         form.add_argument(f"--{name}", action="store_const", dest="form", const=name, help=f"print {text}")
 
+    schedules = commands.add("schedules", "_schedules", "List the schedules, or fire one now")
+    schedules.option("--fire", "NAME", "fire this schedule now")
+    schedules.flag("--json", "print JSON")
+
     letters = commands.add("dead-letters", "_dump", "List the latest messages that nobody handled")
     for command in (dump, why, inspect, trace, events, runs, letters):
         command.flag("--json", "print JSON")

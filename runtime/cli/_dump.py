@@ -190,6 +190,12 @@ def _details(actor: answers.Actor) -> Iterator[str]:
         yield styled(_suppression(held), "magenta")
     for held in cast("Json", actor).get("suppressions", ()):
         yield styled(f"{held['target']} is {_suppression(held)}", "magenta")
+    if actor["role"].startswith("_schedule.") and (firing := cast("Json", actor)).get("next_at"):
+        running, queued = ", ".join(firing["running"]), firing["queued"]
+        state = facts(
+            f"next {moment(firing['next_at'])}", running and f"running {running}", queued and f"{queued} queued"
+        )
+        yield styled(one_line(state), dim=True)
     if "task" in actor:
         yield styled(f"task: {one_line(actor['task'], 200)}", dim=True)
     if (todos := actor.get("todos")) and "content" in todos[0]:

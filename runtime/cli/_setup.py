@@ -32,4 +32,5 @@ async def check(paths: Paths) -> None:
     sizes = len(config.providers), len(config.roles), len(config.teams), len(config.mcp)
     counts = list(map(count, sizes, ("provider", "role", "team", "MCP server")))
     counts += [count(len(config.actors), "actor")] if config.actors else []
+    counts += [count(len(config.schedules), "schedule")] if config.schedules else []
     out(one_line(f"{file} is valid: {', '.join(counts)}"))

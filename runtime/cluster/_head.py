@@ -28,6 +28,7 @@ from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
 from runtime.cluster._reassigner import Reassigner
 from runtime.cluster._router import Router
+from runtime.cluster._schedules import WorkerRunner
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
@@ -61,6 +62,7 @@ class Head:
                 try:
                     await start_child(runtime.tree.root, self._spec())
                     await self._wait_for_workers()
+                    await runtime.tree.scheduler.start(runtime.tree.root, WorkerRunner(self._pool))
                     yield self._operations
                 finally:
                     self._pool.tree.sessions.begin_drain()

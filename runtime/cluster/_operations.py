@@ -32,6 +32,8 @@ _THE_HEADS_OWN = (
     ops.Files,
     ops.Memory,
     ops.DeleteNote,
+    ops.Schedules,
+    ops.Fire,
     ops.Reload,
     ops.Stop,
 )

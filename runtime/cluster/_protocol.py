@@ -9,8 +9,9 @@ from typing import Any, Protocol
 from runtime.calls import Claim, Spend
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
-from runtime.journal import Answer, Batch
+from runtime.journal import Answer, Batch, Write
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
+from runtime.sessions import RunRequest
 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
@@ -36,6 +37,9 @@ class ToWorker(Protocol):
     async def start(self, setup: Setup) -> Identity: ...
 
     async def perform(self, operation: Operation[Any]) -> Any: ...
+
+    async def submit(self, request: RunRequest, along: Sequence[Write]) -> None:
+        """Accept a run in one commit with other writes."""
 
     async def reload(self, setup: Setup) -> None: ...
 

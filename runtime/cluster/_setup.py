@@ -35,8 +35,9 @@ class Setup:
     def gather(cls, config: Config, *, remote: bool) -> Setup:
         """On the head. It reads files."""
         runtime = config.runtime.model_copy(update={"state_dir": None})
+        heads_own: dict[str, object] = {"http": HttpSettings(), "cluster": None, "actors": {}, "schedules": {}}
         return cls(
-            config.model_copy(update={"runtime": runtime, "http": HttpSettings(), "cluster": None, "actors": {}}),
+            config.model_copy(update={"runtime": runtime, **heads_own}),
             {name: os.environ[name] for name in _variables(config, remote) if name in os.environ},
             _sources(config.folder) if remote and config.folder else {},
             Path.cwd(),

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
 from runtime.errors import UsageError
-from runtime.journal import relayed_journal
+from runtime.journal import Write, relayed_journal
+from runtime.sessions import RunRequest
 
 
 class Worker:
@@ -103,6 +105,9 @@ class Worker:
     async def perform(self, operation: Operation[Any]) -> Any:
         """From any thread."""
         return await self._runtime.tree.operations.perform(operation)
+
+    async def submit(self, request: RunRequest, along: Sequence[Write]) -> None:
+        await self._runtime.tree.sessions.submit(request, along=along)
 
     async def reload(self, setup: Setup) -> None:
         config = setup.install(self._spare)

@@ -21,9 +21,9 @@ from ._toml import local_path, read_toml
 Tables = dict[str, Any]
 
 _MAX_NESTING = 16
-_VERBATIM = frozenset({"prompt", "description", "subtask", "command", "env", "args"})
+_VERBATIM = frozenset({"prompt", "description", "task", "subtask", "command", "env", "args"})
 _PATHS = frozenset({"state_dir", "cache_dir", "cwd", "api_key_file"})
-_NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp", "actors"})
+_NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp", "actors", "schedules"})
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z\d_]*")
 
 

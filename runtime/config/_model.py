@@ -12,6 +12,7 @@ from runtime.config._actors import ActorName, ActorSettings
 from runtime.coordination import Team
 from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
+from runtime.schedules import Schedule, ScheduleName
 from runtime.tools import McpSettings
 
 
@@ -52,6 +53,7 @@ class Config(Settings):
     teams: dict[str, Team] = Field(default_factory=dict)
     mcp: dict[str, McpSettings] = Field(default_factory=dict)
     actors: dict[ActorName, ActorSettings] = Field(default_factory=dict)
+    schedules: dict[ScheduleName, Schedule] = Field(default_factory=dict)
     journal: JournalSettings = Field(default_factory=JournalSettings)
     http: HttpSettings = Field(default_factory=HttpSettings)
     cluster: ClusterSettings | None = None

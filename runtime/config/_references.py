@@ -1,4 +1,4 @@
-"""Checks what one part of a config says about another: roles, teams, models, tools and actors."""
+"""Checks what one part of a config says about another: roles, teams, models, tools, actors and schedules."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     yield from _unknown_models(config, declared.get("providers", ()))
     yield from _broken_tools(config, declared.get("mcp", ()))
     yield from _actor_specs(config)[1]
+    yield from _broken_schedules(config, roles, {"default", *config.teams, *declared.get("teams", ())})
     for name, provider in config.providers.items():
         if isinstance(provider.api_key_function, str):
             yield from _refusal(("providers", name, "api_key_function"), _function, provider.api_key_function, config)
@@ -115,6 +116,15 @@ def _lookalikes(section: str, names: Collection[str], built_in: Collection[str])
 def _unknown_role(location: Location, name: str, roles: Collection[str]) -> Iterator[Problem]:
     if name not in roles:
         yield Problem(location, f"there is no role {name!r}; {suggest(name, roles)}")
+
+
+def _broken_schedules(config: Config, roles: Collection[str], teams: Collection[str]) -> Iterator[Problem]:
+    for name, schedule in config.schedules.items():
+        yield from _refusal(("schedules", name), schedule.request().check, config.limits)
+        if schedule.role is not None:
+            yield from _unknown_role(("schedules", name, "role"), schedule.role, roles)
+        if (team := schedule.team) is not None and team not in teams:
+            yield Problem(("schedules", name, "team"), f"there is no team {team!r}; {suggest(team, teams)}")
 
 
 def _broken_tools(config: Config, declared: Collection[str]) -> Iterator[Problem]:

@@ -16,6 +16,7 @@ from runtime.control._actor import CONTROL
 from runtime.control.answers import Done, Json, NoteList
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Message
+from runtime.schedules import Scheduler
 from runtime.sessions import Result, RunRequest, Sessions
 from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
 
@@ -23,7 +24,8 @@ ROOT = system_key("root")
 
 
 class Actions:
-    def __init__(self, registry: Registry, sessions: Sessions) -> None:
+    def __init__(self, registry: Registry, sessions: Sessions, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._registry = registry
         self._sessions = sessions
 
@@ -42,6 +44,12 @@ class Actions:
                 return {"files": (await sessions.shared_state.files(session)).texts()}
             case ops.Memory(role, session):
                 return note_list(await sessions.shared_state.notes(role, session))
+            case ops.Schedules():
+                return await self._scheduler.list()
+            case ops.Fire(name):
+                id, delay = await self._scheduler.fire(name)
+                message = f"queued run {id}, since {delay}" if delay else f"started run {id}"
+                return {"message": message, "id": id, "started": not delay}
             case _:
                 return {"message": await self._command(operation)}
         return result.model_dump(mode="json")

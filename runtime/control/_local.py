@@ -36,6 +36,7 @@ from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
 from runtime.providers import Providers
+from runtime.schedules import Scheduler
 from runtime.sessions import Sessions
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class LocalOperations:
         *,
         registry: Registry,
         sessions: Sessions,
+        scheduler: Scheduler,
         providers: Providers,
         bus: EventBus,
         config: Callable[[], Config],
@@ -76,7 +78,7 @@ class LocalOperations:
         self._temporary = temporary
         self._shows_parked = shows_parked
         self._directory = sessions.directory
-        self._actions = Actions(registry, sessions)
+        self._actions = Actions(registry, sessions, scheduler)
         self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
         self.loop = MainLoop(self._watchdog)

@@ -214,6 +214,50 @@ class Done(TypedDict):
     message: str  # what was done, in one line
 
 
+class Fired(Done):
+    id: str  # of the run
+    started: bool  # else it is queued
+
+
+class ScheduleOutcome(TypedDict):
+    run: str
+    status: str
+    error: Failure | None
+    finished_at: float
+
+
+class ScheduleSkip(TypedDict):
+    """Consecutive firings that started no run, by the ids that the first and the last would have had."""
+
+    first: str
+    last: str
+    why: Literal["missed", "overlap", "queue_full"]
+
+
+class Schedule(TypedDict):
+    name: str
+    when: str  # in words
+    cron: str | None
+    every: float | None
+    timezone: str
+    role: str | None
+    team: str | None
+    overlap: str
+    missed: str
+    next_at: float
+    next_local: str  # the same moment in its time zone, as ISO 8601
+    last: ScheduleOutcome | None  # of the latest run that has ended
+    running: list[str]  # the ids of its unfinished runs, up to the latest 10
+    queued: list[str]  # the ids of the firings that wait to start
+    skipped: ScheduleSkip | None  # the latest
+    trouble: Failure | None  # why it gets no further just now; it keeps trying
+
+
+class ScheduleList(TypedDict):
+    schedules: list[Schedule]
+    firing: bool  # false with no daemon, and for a temporary runtime
+
+
 class Model(TypedDict):
     name: str
     kind: Literal["role", "team"]

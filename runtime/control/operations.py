@@ -175,6 +175,18 @@ class DeleteNote(Operation[answers.Done], name="delete-note"):
 
 
 @dataclass(frozen=True)
+class Schedules(Operation[answers.ScheduleList], name="schedules", reads=True):
+    """Each schedule in words, with its last outcome and its next firing."""
+
+
+@dataclass(frozen=True)
+class Fire(Operation[answers.Fired], name="fire"):
+    """Fire a schedule now, under its rule for overlaps. Its timed firings stay as they are."""
+
+    schedule: str
+
+
+@dataclass(frozen=True)
 class Submit(Operation[answers.Result], name="submit"):
     """Start a run, and answer once it is journalled. An `id` that the journal holds answers with that run."""
 

@@ -20,7 +20,21 @@ from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking
-from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Push, Put, Unpark, Write
+from runtime.journal._records import (
+    Accept,
+    Add,
+    Append,
+    Delivered,
+    Finish,
+    Keep,
+    Lease,
+    Park,
+    Push,
+    Put,
+    Swap,
+    Unpark,
+    Write,
+)
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
@@ -39,6 +53,7 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     set_parking(db, writes.pop(Park, []))
     keep(db, writes.pop(Keep, []))
     note_delivered(db, writes.pop(Delivered, []))
+    _swap(db, writes.pop(Swap, []))
     _set_values(db, writes.pop(Put, []))
     push(db, writes.pop(Push, []))
     if writes:
@@ -52,7 +67,7 @@ def estimate_bytes(writes: Sequence[Write]) -> int:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
                 total += len(text)
-            case Push(text=str(text)):
+            case Push(text=str(text)) | Swap(new=str(text)):
                 total += len(text)
             case Keep(data=bytes(data)):
                 total += len(data)
@@ -78,7 +93,7 @@ def _check_leases(db: Database, leases: set[Lease]) -> None:
 def _note_use(db: Database, unleased: list[Commit]) -> None:
     """Retention finds values by their session's row, which only taking a lease would otherwise create."""
     writes = (write for commit in unleased for write in commit.writes)
-    sessions = {write.session for write in writes if isinstance(write, Put | Add | Push)}
+    sessions = {write.session for write in writes if isinstance(write, Put | Swap | Add | Push)}
     db.change(
         """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
         ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
@@ -124,6 +139,20 @@ def _finish(db: Database, finishes: list[Finish]) -> None:
             raise unknown_run(ids)
         raise BeamtreeError("fenced", f"run {quoted(ids)} has finished already")
     remove_waiters(db, [each.run for each in finishes])
+
+
+def _swap(db: Database, swaps: list[Swap]) -> None:
+    """Sorted, so that writers lock rows in one order."""
+    for each in sorted(swaps, key=lambda each: (each.session, each.name)):
+        row = each.new, each.session, each.name
+        if each.old is None:
+            sql = "INSERT INTO session_values (value, session, name) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            swapped = db.execute(sql, *row)
+        else:
+            sql = "UPDATE session_values SET value = ? WHERE session = ? AND name = ? AND value = ?"
+            swapped = db.execute(sql, *row, each.old)
+        if not swapped:
+            raise BeamtreeError("changed", f"another writer has changed {each.name!r} since this one read it")
 
 
 def _set_values(db: Database, writes: list[Put | Add]) -> None:

@@ -32,7 +32,7 @@ class Journal(Protocol):
 
         Commits are queued at once, in call order, and go through even if the caller is cancelled. Raises
         BeamtreeError: "fenced", "run_exists", "result_evicted", "unknown_run", "unstorable", "journal_closed",
-        and, for a commit with an `Accept`, which never waits for storage, "storage_unavailable".
+        "changed", and, for a commit with an `Accept`, which never waits for storage, "storage_unavailable".
         """
 
     async def run(self, id: str) -> RunRecord | None:

@@ -119,6 +119,16 @@ class Put:
 
 
 @dataclass(frozen=True, slots=True)
+class Swap:
+    """Set a value that no lease covers. Fails with "changed" unless it is still `old`, where None means unset."""
+
+    session: str
+    name: str
+    old: str | None
+    new: str
+
+
+@dataclass(frozen=True, slots=True)
 class Add:
     """Add to a counter. It starts from 0, and again after a `Put` to its name."""
 
@@ -187,4 +197,4 @@ class Delivered:
     id: str
 
 
-Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered
+Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Delivered

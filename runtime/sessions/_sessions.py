@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -61,8 +61,13 @@ class Sessions:
     def draining(self) -> bool:
         return self._services.drain.begun
 
-    async def submit(self, request: RunRequest, output: OutputFormat | None = None) -> tuple[Result, Ending]:
-        """Returns once the run is journalled. An id that the journal holds gives that run, whatever else is asked."""
+    async def submit(
+        self, request: RunRequest, output: OutputFormat | None = None, *, along: Sequence[Write] = ()
+    ) -> tuple[Result, Ending]:
+        """Returns once the run is journalled. An id that the journal holds gives that run, whatever else is asked.
+
+        `along` goes into the commit that accepts a new run.
+        """
         runs = self.directory.runs
         if request.id is not None:
             check_name("id", request.id)
@@ -74,16 +79,16 @@ class Sessions:
                 return await self._rejoin(known, request, output), ending
         await self._admit(request)
         if request.id in runs:  # submitted twice at once
-            return await self.submit(request, output)
+            return await self.submit(request, output, along=along)
         run = self._new_run(request, output)
         ending = self.directory.ending(run.id)
         ending.result = None  # of an earlier run with this id, which retention has removed
         try:
-            await asyncio.shield(self._accept(run))
+            await asyncio.shield(self._accept(run, along))
         except BeamtreeError as error:
             if error.kind != "run_exists":
                 raise
-            return await self.submit(request, output)
+            return await self.submit(request, output, along=along)
         if request.files:
             await self._wait_for_files(run)
         return Result(id=run.id, session=run.session, status="running"), ending
@@ -138,13 +143,13 @@ class Sessions:
         run.fresh = run.checked = True
         return run
 
-    def _accept(self, run: TaskRun) -> asyncio.Future[None]:
+    def _accept(self, run: TaskRun, along: Sequence[Write]) -> asyncio.Future[None]:
         """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
         request = run.request
         writes: list[Write] = [Accept(run.id, run.session, request.to_json(), chosen_id=request.id is not None)]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))
-        committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes))
+        committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
         committed.add_done_callback(partial(self._go_ahead, run))
         self.directory.runs[run.id] = run
         return committed

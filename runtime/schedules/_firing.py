@@ -1,0 +1,159 @@
+"""Carries out one schedule: reads its state, applies the rules, and starts and cancels its runs.
+
+Each change is a `Swap` of the state that was read, so of several runtimes on one journal only one makes it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from actors.lowlevel import log
+from runtime._clock import Clock
+from runtime._signals import Latch
+from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import Journal, Swap
+from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
+from runtime.schedules._state import Rules, Skip, State
+
+_LONGEST_SLEEP = 60.0  # the machine may be suspended, or another runtime may end a run
+_FIRST_RETRY, _LONGEST_RETRY = 0.25, 15.0
+
+
+class Firing:
+    """It outlives its actor.
+
+    Attributes:
+        state: As last read or written.
+        trouble: Why the last attempt got no further, until one does.
+    """
+
+    def __init__(self, name: str, schedule: Schedule, journal: Journal, clock: Clock, runner: Runner) -> None:
+        self.rules = Rules(name, schedule)
+        self._journal = journal.fail_fast
+        self._clock = clock
+        self._runner = runner
+        self._up_since = clock.now()
+        self.state = self.rules.read(None, self._up_since)
+        self._stored: str | None = None
+        self._turn = asyncio.Lock()
+        self._news = Latch()
+        self._next_at = self.rules.timing.next(self._up_since)
+        self.trouble: BeamtreeError | None = None
+        self._trouble_since = 0.0
+
+    def change(self, schedule: Schedule) -> None:
+        self.rules = Rules(self.rules.name, schedule)
+        self.state = self.rules.read(self.state.model_dump_json(), self._clock.now())
+        self.wake()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    async def register(self) -> None:
+        """Record that the schedule exists, so that firings are owed from now on."""
+        async with self._turn:
+            await self._save(await self._load())
+
+    async def work(self) -> None:
+        retry = _FIRST_RETRY
+        while True:
+            self._news = Latch()
+            async with self._turn:
+                await self._attempt()
+            pause = min(self._next_at - self._clock.now(), _LONGEST_SLEEP)
+            if self.trouble:
+                pause = min(pause, retry) if pause > 0 else retry
+            retry = min(retry * 2, _LONGEST_RETRY) if self.trouble else _FIRST_RETRY
+            await self._news.wait_at_most(max(pause, 0.001))
+
+    async def fire_by_hand(self) -> tuple[str, str | None]:
+        """Returns the run's id, and why it has not started yet, if it has not."""
+        async with self._turn:
+            while True:
+                state, id, skips = self.rules.fire_by_hand(await self._load(), self._clock.now())
+                if id not in state.queued:
+                    why = f"{self.rules.name} skips firings while run {(state.running + state.queued)[0]} is unfinished"
+                    raise UsageError("overlap", f"{why}; wait for that run, or cancel it")
+                if await self._save(state, skips):
+                    break
+            self.wake()  # so that it starts even if this caller leaves
+            await self._attempt()
+        if id not in self.state.queued:
+            return id, None
+        return id, self.trouble.message if self.trouble else "an earlier firing is unfinished"
+
+    def describe(self) -> Mapping[str, object]:
+        """From any thread."""
+        state, trouble, next_at = self.state, self.trouble, self.rules.timing.next(self.state.through)
+        facts = {"schedule": self.rules.name, "next_at": next_at, "running": state.running, "queued": len(state.queued)}
+        if trouble:
+            idle = self._clock.now() - self._trouble_since
+            return {"status": "waiting", "waiting_on": f"{trouble.kind}: {trouble.message}", "idle": idle, **facts}
+        return {"status": "idle", **facts}
+
+    async def _attempt(self) -> None:
+        try:
+            while await self._step():
+                pass
+        except BeamtreeError as error:
+            if self.trouble is None:
+                self._trouble_since = self._clock.now()
+            if self.trouble is None or self.trouble.kind != error.kind:
+                level = logging.INFO if error.kind == "draining" else logging.WARNING
+                log(level, "schedule.delayed", schedule=self.rules.name, kind=error.kind, cause=error.message)
+            self.trouble = error
+        else:
+            self.trouble = None
+        self._next_at = self.rules.timing.next(self.state.through)
+
+    async def _step(self) -> bool:
+        """Returns whether there may be more to do at once."""
+        state = await self._load()
+        rules = self.rules
+        state, skips = rules.advance(state, self._up_since, self._clock.now())
+        if not await self._save(state, skips):
+            return True
+        if id := rules.startable(state):
+            await self._start(id, rules.started(state))
+        elif state.cancelling:
+            await asyncio.gather(*map(self._runner.cancel, state.running))
+        else:
+            return False
+        return True
+
+    async def _start(self, id: str, then: State) -> None:
+        swap = self._swap(then)
+        try:
+            await self._runner.submit(self.rules.schedule.request(id), along=(swap,))
+        except BeamtreeError as error:
+            if error.kind not in ("changed", "result_evicted"):
+                raise
+        if await self._journal.value("", swap.name) == swap.old:  # the id was taken, so that run stands for this one
+            await self._save(then)
+
+    async def _load(self) -> State:
+        self._stored = await self._journal.value("", STATE_PREFIX + self.rules.name)
+        running = self.rules.read(self._stored, self.state.through).running
+        records = await asyncio.gather(*map(self._journal.run, running))
+        return self.rules.observe(self.rules.read(self._stored, self.state.through), records)
+
+    async def _save(self, state: State, skips: list[Skip] | None = None) -> bool:
+        """False if another runtime has changed the state since it was loaded."""
+        if (swap := self._swap(state)).new != swap.old:
+            try:
+                await self._journal.commit(None, swap)
+            except BeamtreeError as error:
+                if error.kind != "changed":
+                    raise
+                return False
+        self._stored = swap.new
+        if state.timing == self.state.timing:  # else a reload came in between
+            self.state = state
+        for skip in skips or ():
+            log(logging.WARNING, "schedule.skipped", schedule=self.rules.name, **vars(skip))
+        return True
+
+    def _swap(self, state: State) -> Swap:
+        return Swap("", STATE_PREFIX + self.rules.name, self._stored, state.model_dump_json())

@@ -1,0 +1,49 @@
+"""A schedule as `beamtree schedules` shows it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from runtime.errors import BeamtreeError
+from runtime.journal import JournalReader, RunRecord
+from runtime.schedules._settings import STATE_PREFIX, Schedule
+from runtime.schedules._state import Rules
+
+
+async def describe_schedule(
+    name: str,
+    schedule: Schedule,
+    stored: str | None,
+    find_run: Callable[[str], Awaitable[RunRecord | None]],
+    now: float,
+    trouble: BeamtreeError | None = None,
+) -> dict[str, Any]:
+    rules = Rules(name, schedule)
+    state = rules.read(stored, now)
+    state = rules.observe(state, [await find_run(id) for id in state.running])
+    next_at = rules.timing.next(max(state.through, now))
+    return {
+        "name": name,
+        "when": rules.timing.in_words(),
+        **schedule.model_dump(include={"cron", "every", "timezone", "role", "team", "overlap", "missed"}),
+        "next_at": next_at,
+        "next_local": rules.timing.local(next_at).isoformat(" "),
+        **state.model_dump(mode="json", include={"last", "running", "queued", "skipped"}),
+        "trouble": trouble and {"kind": trouble.kind, "message": trouble.message},
+    }
+
+
+async def read_schedules(schedules: Mapping[str, Schedule], journal: JournalReader | None) -> dict[str, Any]:
+    """The list with no runtime, and perhaps no journal yet."""
+
+    async def find_run(id: str) -> RunRecord | None:
+        return journal.run(id) if journal else None
+
+    stored, now = journal.values("", STATE_PREFIX) if journal else {}, time.time()
+    rows = [
+        await describe_schedule(name, schedule, stored.get(STATE_PREFIX + name), find_run, now)
+        for name, schedule in schedules.items()
+    ]
+    return {"schedules": rows, "firing": False}

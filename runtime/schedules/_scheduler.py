@@ -1,0 +1,97 @@
+"""A runtime's schedules: it follows the config, lists them, and fires one on request."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from actors import Ref
+from runtime._settings import suggest
+from runtime.calls import Services
+from runtime.errors import BeamtreeError, UsageError
+from runtime.events import Event
+from runtime.journal import Put
+from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
+from supervisors import Supervisor, delete_child, start_child, terminate_child
+
+if TYPE_CHECKING:
+    from runtime.schedules._firing import Firing
+
+
+class Scheduler:
+    """Use it on the runtime's loop. It fires nothing, and changes nothing in the journal, until it is started."""
+
+    def __init__(self, services: Services, schedules: Mapping[str, Schedule]) -> None:
+        self._services = services
+        self._schedules = schedules
+        self._firings: dict[str, Firing] = {}
+        self._started: tuple[Ref[Supervisor], Runner] | None = None
+        self._is_supervised = False
+
+    async def start(self, root: Ref[Supervisor], runner: Runner) -> None:
+        self._started = root, runner
+        with suppress(BeamtreeError):  # storage has just gone away, so the next start forgets them
+            for name in await self._services.journal.fail_fast.values("", STATE_PREFIX):
+                if name.removeprefix(STATE_PREFIX) not in self._schedules:
+                    self._forget(name.removeprefix(STATE_PREFIX))
+        await self.configure(self._schedules)
+
+    async def configure(self, schedules: Mapping[str, Schedule]) -> None:
+        """The runs of one that is removed go on, and its queued firings are dropped."""
+        self._schedules = schedules
+        if self._started is None or not (schedules or self._firings):
+            return
+        from runtime.schedules._actors import SCHEDULES, ScheduleSupervisor, schedule_spec, supervisor_spec
+        from runtime.schedules._firing import Firing
+
+        (root, runner), services, firings = self._started, self._services, self._firings
+        if not self._is_supervised:
+            await start_child(root, supervisor_spec(firings))
+            services.bus.listen(self._note_ending, ["run_finished"])
+            self._is_supervised = True
+        supervisor = services.registry.via(SCHEDULES, ScheduleSupervisor)
+        for name in firings.keys() - schedules.keys():
+            key = schedule_spec(firings.pop(name)).key
+            await terminate_child(supervisor, key)
+            await delete_child(supervisor, key)
+            self._forget(name)
+        for name, schedule in schedules.items():
+            if name in firings:
+                firings[name].change(schedule)
+                continue
+            firing = Firing(name, schedule, services.journal, services.clock, runner)
+            with suppress(BeamtreeError):  # its actor tries again, and reports it
+                await firing.register()
+            await start_child(supervisor, schedule_spec(firing))
+            firings[name] = firing
+
+    async def fire(self, name: str) -> tuple[str, str | None]:
+        """Fire one now, under its `overlap`. Returns the run's id, and why it is queued, if it is."""
+        if name not in self._schedules:
+            remedy = suggest(name[:80], self._schedules)
+            raise UsageError("unknown_schedule", f"there is no schedule {name!r:.80}; {remedy}")
+        if name not in self._firings:
+            raise UsageError("not_firing", "this runtime fires no schedules; start the daemon with `beamtree serve`")
+        return await self._firings[name].fire_by_hand()
+
+    async def list(self) -> dict[str, Any]:
+        from runtime.schedules._listing import describe_schedule
+
+        journal, rows = self._services.journal.fail_fast, []
+        for name, schedule in self._schedules.items():
+            stored = await journal.value("", STATE_PREFIX + name)
+            trouble = self._firings[name].trouble if name in self._firings else None
+            rows.append(
+                await describe_schedule(name, schedule, stored, journal.run, self._services.clock.now(), trouble)
+            )
+        return {"schedules": rows, "firing": self._started is not None}
+
+    def _forget(self, name: str) -> None:
+        """So that one of this name, added later, owes nothing. The commit goes through with nobody waiting."""
+        asyncio.ensure_future(self._services.journal.commit(None, Put("", STATE_PREFIX + name, None))).cancel()
+
+    def _note_ending(self, event: Event) -> None:
+        if firing := self._firings.get((event.run or "").partition("@")[0]):
+            firing.wake()

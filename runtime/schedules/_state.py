@@ -1,0 +1,152 @@
+"""What the journal holds of a schedule, and every rule that changes it. It does no I/O, and takes the time.
+
+An instant is decided once: it joins `queued` or is skipped, and `through` moves past it. A queued firing leaves the
+queue in the commit that accepts its run. So it happens once, even when retention has since freed the run's id.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any, Literal, Self
+
+from runtime._values import Failure, Value
+from runtime.journal import RunRecord
+from runtime.schedules._settings import Schedule
+from runtime.schedules._timing import Timing
+from runtime.sessions import result_of
+
+MOST_QUEUED = 100
+ON_TIME = 60.0  # a firing that is noticed later than this was missed
+_MOST_WATCHED = 10  # of the unfinished runs that overlap = "allow" lets gather
+_ERROR_CHARS = 500
+
+Why = Literal["missed", "overlap", "queue_full"]
+
+
+class Outcome(Value):
+    """How a firing's run ended. It outlives the run."""
+
+    run: str
+    status: str
+    error: Failure | None
+    finished_at: float
+
+
+class Skip(Value):
+    """Consecutive firings that started no run, by the ids that the first and the last would have had."""
+
+    first: str
+    last: str
+    why: Why
+
+
+class State(Value):
+    """It is stored, so a field may be added but never changed.
+
+    Attributes:
+        timing: The timing under which `through` was reached.
+        through: Every instant up to this one has been decided.
+        queued: The run ids of the firings that are yet to start, in order.
+        running: The runs that were unfinished when last looked at.
+        cancelling: Those are to be cancelled, for the firing that is queued.
+        by_hand: When it was last fired by hand, in milliseconds.
+        last: How the latest run ended.
+        skipped: The latest skip.
+    """
+
+    timing: str
+    through: float
+    queued: tuple[str, ...] = ()
+    running: tuple[str, ...] = ()
+    cancelling: bool = False
+    by_hand: int = 0
+    last: Outcome | None = None
+    skipped: Skip | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Rules:
+    """One schedule's transitions."""
+
+    def __init__(self, name: str, schedule: Schedule) -> None:
+        self.name = name
+        self.schedule = schedule
+        self.timing = Timing(schedule.cron, schedule.every, schedule.timezone)
+
+    def read(self, stored: str | None, since: float) -> State:
+        """A schedule that is new, has new times or cannot be read owes nothing from before `since`."""
+        timing = str(self.timing)
+        with suppress(ValueError):
+            state = State.model_validate_json(stored or "")
+            return state if state.timing == timing else state.but(timing=timing, through=max(state.through, since))
+        return State(timing=timing, through=since)
+
+    def run_id(self, instant: float) -> str:
+        moment = datetime.fromtimestamp(instant, UTC).replace(tzinfo=None)
+        return f"{self.name}@{moment.isoformat(timespec='milliseconds' if moment.microsecond else 'seconds')}Z"
+
+    def observe(self, state: State, records: Sequence[RunRecord | None]) -> State:
+        """Take in the records of the runs in `running`. Retention may have removed some."""
+        for record in records:
+            if record and record.finished_at is not None:
+                error = result_of(record).error
+                error = error and Failure(kind=error.kind, message=error.message[:_ERROR_CHARS])
+                last = Outcome(run=record.id, status=record.status, error=error, finished_at=record.finished_at)
+                state = state.but(last=last)
+        running = tuple(record.id for record in records if record and record.finished_at is None)
+        return state.but(running=running, cancelling=state.cancelling and bool(running))
+
+    def advance(self, state: State, up_since: float, now: float) -> tuple[State, list[Skip]]:
+        """Decide the instants that have come due. Those from before `up_since` were missed."""
+        if (first := self.timing.next(state.through)) > now:
+            return state, []
+        missed = self.schedule.missed
+        most = MOST_QUEUED if missed == "all" else 1
+        due = self.timing.latest(state.through, now, most + 1)
+        on_time = due[-1] >= max(up_since, now - ON_TIME)
+        kept = due[-most:] if on_time or missed != "skip" else []
+        lost = due[: len(due) - len(kept)]
+        state, skips = state.but(through=due[-1]), []
+        if lost:
+            skips.append(Skip(first=self.run_id(first), last=self.run_id(lost[-1]), why="missed"))
+        if kept:
+            was_refused = self.startable(state) is not None  # or the runtime died before it could start that one
+            late = len(kept) > 1 or not on_time or was_refused
+            state, more = self._admit(state, tuple(map(self.run_id, kept)), late=late)
+            skips += more
+        return _noting(state, skips), skips
+
+    def fire_by_hand(self, state: State, now: float) -> tuple[State, str, list[Skip]]:
+        """Its id has milliseconds, which no timed firing's has."""
+        at = max(int(now * 1000), state.by_hand + 1)
+        at += at % 1000 == 0
+        state, skips = self._admit(state.but(by_hand=at), (id := self.run_id(at / 1000),), late=False)
+        return _noting(state, skips), id, skips
+
+    def startable(self, state: State) -> str | None:
+        """The firing whose turn it is."""
+        return state.queued[0] if state.queued and (self.schedule.overlap == "allow" or not state.running) else None
+
+    def started(self, state: State) -> State:
+        return state.but(queued=state.queued[1:], running=(*state.running, state.queued[0])[-_MOST_WATCHED:])
+
+    def _admit(self, state: State, ids: tuple[str, ...], *, late: bool) -> tuple[State, list[Skip]]:
+        """Firings that are made up for wait their turn, since their lateness is no overlap."""
+        overlap, queued = self.schedule.overlap, state.queued
+        why: Why = "missed" if late else "overlap"
+        if overlap == "queue" or (late and self.schedule.missed == "all") or (overlap == "allow" and not late):
+            queued, dropped, why = (queued + ids)[-MOST_QUEUED:], (queued + ids)[:-MOST_QUEUED], "queue_full"
+        elif overlap == "skip" and not late and (state.running or queued):
+            dropped = ids
+        else:
+            queued, dropped = ids, queued
+            state = state.but(cancelling=overlap == "cancel" and bool(state.running))
+        return state.but(queued=queued), [Skip(first=dropped[0], last=dropped[-1], why=why)] if dropped else []
+
+
+def _noting(state: State, skips: list[Skip]) -> State:
+    return state.but(skipped=skips[-1]) if skips else state
