@@ -99,7 +99,7 @@ async def running_tree(
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
-        scheduler = Scheduler(services, config.schedules)
+        scheduler = Scheduler(services, config.schedules, fires=resume or parts.front is not None)
         operations = LocalOperations(
             registry=registry,
             sessions=sessions,

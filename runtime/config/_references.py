@@ -10,6 +10,7 @@ from runtime._settings import suggest
 from runtime.agents import BUILT_IN_ROLES
 from runtime.errors import UsageError
 from runtime.providers import Providers, ProviderSettings
+from runtime.schedules import request_for
 from runtime.tools import McpSettings, Toolbox, import_object
 from supervisors import ChildSpec
 
@@ -120,7 +121,7 @@ def _unknown_role(location: Location, name: str, roles: Collection[str]) -> Iter
 
 def _broken_schedules(config: Config, roles: Collection[str], teams: Collection[str]) -> Iterator[Problem]:
     for name, schedule in config.schedules.items():
-        yield from _refusal(("schedules", name), schedule.request().check, config.limits)
+        yield from _refusal(("schedules", name), request_for(schedule).check, config.limits)
         if schedule.role is not None:
             yield from _unknown_role(("schedules", name, "role"), schedule.role, roles)
         if (team := schedule.team) is not None and team not in teams:

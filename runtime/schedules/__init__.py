@@ -12,11 +12,11 @@ from runtime._lazy import lazy_exports
 if TYPE_CHECKING:
     from runtime.schedules._listing import read_schedules
     from runtime.schedules._scheduler import Scheduler
-    from runtime.schedules._settings import Schedule, ScheduleName
+    from runtime.schedules._settings import Schedule, ScheduleName, request_for
 
-__all__ = ["Schedule", "ScheduleName", "Scheduler", "read_schedules"]
+__all__ = ["Schedule", "ScheduleName", "Scheduler", "read_schedules", "request_for"]
 
-_EXPORTS = {"_listing": "read_schedules", "_scheduler": "Scheduler", "_settings": "Schedule ScheduleName"}
+_EXPORTS = {"_listing": "read_schedules", "_scheduler": "Scheduler", "_settings": "Schedule ScheduleName request_for"}
 
 if not TYPE_CHECKING:
     __getattr__ = lazy_exports(__name__, _EXPORTS)

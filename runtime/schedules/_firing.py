@@ -14,7 +14,7 @@ from runtime._clock import Clock
 from runtime._signals import Latch
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Journal, Swap
-from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
+from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule, request_for
 from runtime.schedules._state import Rules, Skip, State
 
 _LONGEST_SLEEP = 60.0  # the machine may be suspended, or another runtime may end a run
@@ -126,7 +126,7 @@ class Firing:
     async def _start(self, id: str, then: State) -> None:
         swap = self._swap(then)
         try:
-            await self._runner.submit(self.rules.schedule.request(id), along=(swap,))
+            await self._runner.submit(request_for(self.rules.schedule, id), along=(swap,))
         except BeamtreeError as error:
             if error.kind not in ("changed", "result_evicted"):
                 raise
@@ -135,9 +135,9 @@ class Firing:
 
     async def _load(self) -> State:
         self._stored = await self._journal.value("", STATE_PREFIX + self.rules.name)
-        running = self.rules.read(self._stored, self.state.through).running
-        records = await asyncio.gather(*map(self._journal.run, running))
-        return self.rules.observe(self.rules.read(self._stored, self.state.through), records)
+        text = self._stored or self.state.model_dump_json()  # a runtime that lacks the schedule may have removed it
+        records = await asyncio.gather(*map(self._journal.run, self.rules.read(text, 0).running))
+        return self.rules.observe(self.rules.read(text, self.state.through), records)  # a reload may have come by now
 
     async def _save(self, state: State, skips: list[Skip] | None = None) -> bool:
         """False if another runtime has changed the state since it was loaded."""

@@ -14,50 +14,56 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import Put
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
-from supervisors import Supervisor, delete_child, start_child, terminate_child
+from supervisors import ChildError, Supervisor, delete_child, start_child, terminate_child
 
 if TYPE_CHECKING:
     from runtime.schedules._firing import Firing
 
 
 class Scheduler:
-    """Use it on the runtime's loop. It fires nothing, and changes nothing in the journal, until it is started."""
+    """Use it on the runtime's loop. It changes nothing in the journal until it is started, as one that `fires` is."""
 
-    def __init__(self, services: Services, schedules: Mapping[str, Schedule]) -> None:
+    def __init__(self, services: Services, schedules: Mapping[str, Schedule], *, fires: bool) -> None:
         self._services = services
         self._schedules = schedules
+        self._fires = fires
         self._firings: dict[str, Firing] = {}
         self._started: tuple[Ref[Supervisor], Runner] | None = None
         self._is_supervised = False
+        self._changing = asyncio.Lock()
 
     async def start(self, root: Ref[Supervisor], runner: Runner) -> None:
-        self._started = root, runner
         with suppress(BeamtreeError):  # storage has just gone away, so the next start forgets them
             for name in await self._services.journal.fail_fast.values("", STATE_PREFIX):
                 if name.removeprefix(STATE_PREFIX) not in self._schedules:
                     self._forget(name.removeprefix(STATE_PREFIX))
+        self._started = root, runner
         await self.configure(self._schedules)
 
     async def configure(self, schedules: Mapping[str, Schedule]) -> None:
         """The runs of one that is removed go on, and its queued firings are dropped."""
-        self._schedules = schedules
-        if self._started is None or not (schedules or self._firings):
-            return
+        async with self._changing:
+            self._schedules = schedules
+            if self._started and (schedules or self._firings):
+                await self._match_actors(*self._started)
+
+    async def _match_actors(self, root: Ref[Supervisor], runner: Runner) -> None:
         from runtime.schedules._actors import SCHEDULES, ScheduleSupervisor, schedule_spec, supervisor_spec
         from runtime.schedules._firing import Firing
 
-        (root, runner), services, firings = self._started, self._services, self._firings
+        services, firings = self._services, self._firings
         if not self._is_supervised:
             await start_child(root, supervisor_spec(firings))
             services.bus.listen(self._note_ending, ["run_finished"])
             self._is_supervised = True
         supervisor = services.registry.via(SCHEDULES, ScheduleSupervisor)
-        for name in firings.keys() - schedules.keys():
+        for name in firings.keys() - self._schedules.keys():
             key = schedule_spec(firings.pop(name)).key
-            await terminate_child(supervisor, key)
-            await delete_child(supervisor, key)
+            with suppress(ChildError):  # the supervisor has been restarted without it
+                await terminate_child(supervisor, key)
+                await delete_child(supervisor, key)
             self._forget(name)
-        for name, schedule in schedules.items():
+        for name, schedule in self._schedules.items():
             if name in firings:
                 firings[name].change(schedule)
                 continue
@@ -72,8 +78,10 @@ class Scheduler:
         if name not in self._schedules:
             remedy = suggest(name[:80], self._schedules)
             raise UsageError("unknown_schedule", f"there is no schedule {name!r:.80}; {remedy}")
+        if not self._fires:
+            raise UsageError("not_firing", "a temporary runtime fires no schedules; start one with `beamtree serve`")
         if name not in self._firings:
-            raise UsageError("not_firing", "this runtime fires no schedules; start the daemon with `beamtree serve`")
+            raise BeamtreeError("restarting", f"the schedule {name} is starting; try again")
         return await self._firings[name].fire_by_hand()
 
     async def list(self) -> dict[str, Any]:
@@ -86,7 +94,7 @@ class Scheduler:
             rows.append(
                 await describe_schedule(name, schedule, stored, journal.run, self._services.clock.now(), trouble)
             )
-        return {"schedules": rows, "firing": self._started is not None}
+        return {"schedules": rows, "firing": self._fires}
 
     def _forget(self, name: str) -> None:
         """So that one of this name, added later, owes nothing. The commit goes through with nobody waiting."""

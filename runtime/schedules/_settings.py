@@ -71,9 +71,10 @@ class Schedule(Settings):
             raise ValueError("it names both a role and a team; keep one")
         return self
 
-    def request(self, id: str | None = None) -> RunRequest:
-        """The run that a firing starts."""
-        return RunRequest.of(id=id, **self.model_dump(include={"task", "role", "team", "session", "timeout"}))
+
+def request_for(schedule: Schedule, id: str | None = None) -> RunRequest:
+    """The run that a firing starts."""
+    return RunRequest.of(id=id, **schedule.model_dump(include={"task", "role", "team", "session", "timeout"}))
 
 
 class Runner(Protocol):

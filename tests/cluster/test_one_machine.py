@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -52,6 +53,28 @@ async def test_workers_share_notes_and_the_head_gives_out_files(project, faultli
 
         await served.submit("given", role="scribe", session="s0", files={"./a.md": "text"})
         assert await perform(ops.Files("s0")) == {"files": {"a.md": "text"}}
+
+
+async def test_the_head_fires_a_schedule_and_workers_run_it_through_the_loss_of_one(project, faultline):
+    tick = 'tick = {every = 1, role = "clerk", task = "Go.", overlap = "allow", missed = "all"}'
+    held = 'held = {cron = "0 0 29 2 *", role = "clerk", task = "Go.", overlap = "cancel"}'
+    configure(project, faultline, more=f"[schedules]\n{tick}\n{held}")
+    async with serving(project) as served:
+        perform = served.client.perform
+        await until(served.noted)
+        workers = await served.workers()
+        assert served.noted()[0][1] in workers.values()
+        os.kill(workers["worker-1"], signal.SIGKILL)
+        await until(lambda: len(served.noted()) >= 5)
+        ids = [run["id"] for run in (await perform(ops.Runs()))["runs"]]
+        seconds = sorted(datetime.fromisoformat(id.removeprefix("tick@")).timestamp() for id in ids)
+        assert (seconds, served.repeated_effects()) == ([seconds[0] + n for n in range(len(ids))], [])
+
+        served.hold()
+        first, second = await perform(ops.Fire("held")), await perform(ops.Fire("held"))
+        _, row = (await perform(ops.Schedules()))["schedules"]
+        assert (row["last"]["run"], row["last"]["status"], row["running"]) == (first["id"], "cancelled", [second["id"]])
+        assert [each["worker"] for each in (await served.dump(role="_schedule.tick"))["actors"]] == ["head"]
 
 
 async def check_commands(served):

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from runtime.journal import Accept, Add, Append, Finish, Put
+from runtime.journal import Accept, Add, Append, Finish, Put, Swap
 from tests.journal.rig import failure, outcomes, refused, running, until
 
 AWKWARD = [
@@ -35,6 +35,16 @@ async def test_a_run_is_kept_from_acceptance_to_result(journal):
     assert before < run.accepted_at <= run.finished_at < time.time() + 1
     assert await journal.runs() == [run]
     assert await journal.run("other") is None
+
+
+async def test_of_two_swaps_from_one_value_the_second_fails_with_all_of_its_commit(journal):
+    for old, new in ((None, "a"), ("a", "b")):
+        first, second = (journal.commit(None, Accept(new + n, "s", ""), Swap("", "v", old, new + n)) for n in ("", "2"))
+        await first
+        with refused("changed"):
+            await second
+        assert await journal.value("", "v") == new
+    assert [run.id for run in await journal.runs()] == ["b", "a"]
 
 
 async def test_runs_are_listed_newest_first(journal):

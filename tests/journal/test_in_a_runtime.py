@@ -4,11 +4,12 @@ import asyncio
 import shutil
 import sqlite3
 from contextlib import closing
+from datetime import datetime
 from pathlib import Path
 
 import pytest
 
-from runtime import Role, Runtime, tool
+from runtime import Role, Runtime, Schedule, ToolContext, tool
 from runtime.config import Config
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.journal.rig import refused
@@ -75,3 +76,20 @@ def test_commands_that_only_read_leave_format_1_as_it_is(tmp_path):
     rows = {row["key"]: row for row in project.run("dump", "--offline", "--json").json["actors"]}
     assert "approval" in rows["to-deny/clerk/0"]["waiting_on"]
     assert (file.read_bytes() == before, list(project.state_dir.iterdir())) == (True, [file])
+
+
+@pytest.mark.postgres
+async def test_runtimes_on_one_database_fire_a_schedule_once_between_them(database):
+    began = []
+
+    async def note(task: str, context: ToolContext):
+        began.append(context.run)
+
+    schedule = Schedule(every=1, role="clerk", task="Go.", overlap="allow", missed="all")
+    config = Config(journal={"url": database.url}, roles={"clerk": Role(body=note)}, schedules={"tick": schedule})
+    async with Runtime(config), Runtime(config), Runtime(config):
+        await until(lambda: len(began) >= 3)
+    async with Runtime(config):
+        await until(lambda: len(began) >= 5)
+    seconds = sorted(datetime.fromisoformat(id.removeprefix("tick@")).timestamp() for id in began)
+    assert seconds == [seconds[0] + n for n in range(len(began))]

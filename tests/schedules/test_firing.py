@@ -91,6 +91,7 @@ async def new_world(**settings):
 def rare_looks(monkeypatch):
     """Days pass quickly; and a firing that relied on the look each minute would be seen to be late."""
     monkeypatch.setattr(_firing, "_LONGEST_SLEEP", DAY)
+    monkeypatch.setattr("runtime.journal._actor._SWEEP_SECONDS", HOUR)
 
 
 @pytest.mark.parametrize(
@@ -214,7 +215,7 @@ async def test_a_firing_does_not_come_again_once_retention_has_freed_its_id():
             await journal.dead.wait()
         assert (await world.fired(), world.began) == (["15T13:00"], [])
         async with world.runtime(schedule):
-            await asyncio.sleep(2 * HOUR)
+            await asyncio.sleep(2.25 * HOUR)
         assert await world.fired() == []
         world.jump(-2.5 * HOUR)
         async with world.runtime(schedule) as rt:
@@ -228,6 +229,14 @@ async def test_runtimes_that_share_a_journal_fire_each_instant_once():
     async with new_world() as world, world.runtime(schedule), world.runtime(schedule), world.runtime(schedule):
         await asyncio.sleep(300)
     assert world.starts() == [(f"12:0{n}", f"12:0{n}") for n in range(1, 6)]
+
+
+async def test_a_runtime_that_lacks_the_schedule_takes_nothing_from_one_that_is_firing_it():
+    async with new_world() as world, world.runtime(job(100, every="1m", overlap="queue")):
+        await asyncio.sleep(95)
+        async with world.runtime():
+            await asyncio.sleep(40)
+    assert world.starts() == [("12:01", "12:01"), ("12:02", "12:02")]
 
 
 async def test_a_run_that_has_a_firings_id_already_stands_for_it():
