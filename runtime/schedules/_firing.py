@@ -74,6 +74,9 @@ class Firing:
             while True:
                 state, id, skips = self.rules.fire_by_hand(await self._load(), self._clock.now())
                 if id not in state.queued:
+                    if self.trouble and not state.running:
+                        why = f"{state.queued[0]} is queued already, and waits since {self.trouble.message}"
+                        raise BeamtreeError(self.trouble.kind, why)
                     why = f"{self.rules.name} skips firings while run {(state.running + state.queued)[0]} is unfinished"
                     raise UsageError("overlap", f"{why}; wait for that run, or cancel it")
                 if await self._save(state, skips):

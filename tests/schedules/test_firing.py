@@ -265,6 +265,8 @@ async def test_a_firing_that_is_refused_shows_as_stuck_and_starts_once_there_is_
         assert (await shown(rt))["trouble"]["kind"] == "busy"
         [row] = [each for each in await dumped(rt, stuck=True) if each["role"] == "_schedule.job"]
         assert "raise limits.active_runs" in row["waiting_on"]
+        with pytest.raises(BeamtreeError, match="12:01:00Z is queued already, and waits since 1 runs are at work"):
+            await fire(rt)
         await asyncio.sleep(80)
         row = await shown(rt)
     assert [due for due, _ in world.starts()[1:]] == fired
