@@ -11,23 +11,27 @@ from typing import TYPE_CHECKING
 from runtime._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from runtime._run import Run, RunFailed
+    from runtime._result import RunFailed
+    from runtime._run import Run
     from runtime._runtime import Runtime
     from runtime.agents import Agent, Limits, Role
     from runtime.coordination import Member, Team
-    from runtime.errors import BeamtreeError, UsageError
+    from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
     from runtime.events import Event
     from runtime.providers import ProviderSettings
     from runtime.sessions import Result
     from runtime.tools import McpSettings, ToolContext, ToolResult, tool
+    from runtime.workflows import Context, ask_user
 
 __all__ = [
     "Agent",
     "BeamtreeError",
+    "Context",
     "Event",
     "Limits",
     "McpSettings",
     "Member",
+    "OutcomeUnknown",
     "ProviderSettings",
     "Result",
     "Role",
@@ -38,19 +42,22 @@ __all__ = [
     "ToolContext",
     "ToolResult",
     "UsageError",
+    "ask_user",
     "tool",
 ]
 
 _EXPORTS = {
-    "_run": "Run RunFailed",
+    "_result": "RunFailed",
+    "_run": "Run",
     "_runtime": "Runtime",
     "agents": "Agent Limits Role",
     "coordination": "Member Team",
-    "errors": "BeamtreeError UsageError",
+    "errors": "BeamtreeError OutcomeUnknown UsageError",
     "events": "Event",
     "providers": "ProviderSettings",
     "sessions": "Result",
     "tools": "McpSettings ToolContext ToolResult tool",
+    "workflows": "Context ask_user",
 }
 
 if not TYPE_CHECKING:

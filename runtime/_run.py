@@ -3,23 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable
-from typing import Self
 
-from runtime.errors import BeamtreeError
+from runtime.durable import Action
 from runtime.events import DropStrategy, Event, EventBus
 from runtime.sessions import Ending, Report, Result, Sessions
-
-
-class RunFailed(BeamtreeError):
-    """`ask` got no answer. `result` has the run's id, its usage, and what there was of an answer."""
-
-    def __init__(self, result: Result) -> None:
-        assert result.error is not None
-        super().__init__(result.error.kind, result.error.message)
-        self.result = result
-
-    def __reduce__(self) -> tuple[type[Self], tuple[object, ...]]:
-        return type(self), (self.result,)
 
 
 class Run:
@@ -61,6 +48,20 @@ class Run:
     async def steer(self, text: str) -> None:
         """Give it a further message, which its top-level agents read before their next step."""
         await self._sessions.commands.steer(self.id, text)
+
+    async def send(
+        self, message: object, *, topic: str | None = None, id: str | None = None, timeout: float | None = 5.0
+    ) -> None:
+        """As `Runtime.send`. If the run asks a question on that topic, this answers it."""
+        await self._sessions.commands.send(self.id, message, id, timeout, topic=topic)
+
+    async def resolve(self, action: Action, value: object = None, *, id: str | None = None) -> None:
+        """Decide on a step whose outcome is unknown, or that the code no longer makes; `id` says which, if several.
+
+        "result" makes `value` the step's result. "retry" forgets the recorded step, so that the code's call runs.
+        "reuse" gives the recorded result to the call that the code now makes. Raises UsageError.
+        """
+        await self._sessions.commands.resolve(self.id, action, value, id)
 
     async def cancel(self) -> Result:
         """End it and all its agents. If it has finished, its result stands."""

@@ -15,9 +15,10 @@ from pydantic import BaseModel, ValidationError
 from actors import Actor, ActorDied, Ref
 from registry import Key, Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
-from runtime._run import Run, RunFailed
+from runtime._result import RunFailed
+from runtime._run import Run
 from runtime._settings import suggest
-from runtime.agents import Limits, OutputFormat, Role
+from runtime.agents import Limits, OutputFormat, Role, task_text
 from runtime.config import (
     ActorSettings,
     ActorSource,
@@ -28,6 +29,7 @@ from runtime.config import (
     with_host_defaults,
 )
 from runtime.coordination import Team, import_path
+from runtime.durable import outside_a_step, running_durable_code
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
 from runtime.model import Failure, Message, Reply, Request
@@ -171,7 +173,7 @@ class Runtime:
 
     async def submit(
         self,
-        task: str,
+        task: str | BaseModel,
         *,
         role: str | None = None,
         team: str | Team | None = None,
@@ -191,7 +193,9 @@ class Runtime:
         path = import_path(output) if output and not import_path(output).endswith(">") else None
         chosen = {"role": role, "team": team, "output_schema": form and form.schema, "output_class": path}
         given = {name: value for name, value in chosen.items() if value is not None}  # the request keeps a set of these
-        request = RunRequest.of(task=task, plan=plan, **given, **options)
+        request = RunRequest.of(
+            task=task_text(task) if isinstance(task, BaseModel) else task, plan=plan, **given, **options
+        )
         if self._durable and isinstance(team, Team):
             team.to_json()  # refuses a function that a restart could not find again
         accepted, ending = await self._tree.sessions.submit(request, form)
@@ -199,7 +203,7 @@ class Runtime:
 
     async def run(
         self,
-        task: str,
+        task: str | BaseModel,
         *,
         role: str | None = None,
         team: str | Team | None = None,
@@ -211,11 +215,11 @@ class Runtime:
         return await (await self.submit(task, role=role, team=team, plan=plan, output=output, **options)).result()
 
     @overload
-    async def ask(self, role: str, task: str, **options: Unpack[_RunOptions]) -> str: ...
+    async def ask(self, role: str, task: str | BaseModel, **options: Unpack[_RunOptions]) -> str: ...
     @overload
-    async def ask(self, role: str, task: str, *, output: type[M], **options: Unpack[_RunOptions]) -> M: ...
+    async def ask(self, role: str, task: str | BaseModel, *, output: type[M], **options: Unpack[_RunOptions]) -> M: ...
     async def ask(
-        self, role: str, task: str, *, output: type[M] | None = None, **options: Unpack[_RunOptions]
+        self, role: str, task: str | BaseModel, *, output: type[M] | None = None, **options: Unpack[_RunOptions]
     ) -> str | M:
         """One role's whole answer, as text or as an `output` model. Raises RunFailed if the run gives none."""
         result = await self.run(task, role=role, output=output, **options)
@@ -239,13 +243,23 @@ class Runtime:
         records = await journal.runs(session=session, unfinished=unfinished, limit=limit)
         return [self._handle(each.id, each.session, ending(each.id), result_of(each)) for each in records]
 
-    async def send(self, to: Key | str, text: str, *, id: str | None = None, timeout: float | None = 5.0) -> None:
+    async def send(
+        self,
+        to: Key | str,
+        text: object,
+        *,
+        topic: str | None = None,
+        id: str | None = None,
+        timeout: float | None = 5.0,
+    ) -> None:
         """Give a message to the agent at a key, or to the run with an id, and return once it is in the journal.
+
+        For `Context.receive` it may have a `topic`, and be any JSON data.
 
         It waits for room in the mailbox, and raises `actors.CallTimeout` after `timeout` seconds. One `id` is
         delivered once, so it is safe to send again. Raises UsageError: "not_working" if nobody can read it.
         """
-        await self._tree.sessions.commands.send(to, text, id, timeout)
+        await self._tree.sessions.commands.send(to, text, id, timeout, topic=topic)
 
     def events(
         self,
@@ -308,6 +322,8 @@ class Runtime:
     def _tree(self) -> Tree:
         if self._running is None:
             raise UsageError("not_running", "the runtime is not running; use it inside `async with Runtime() as rt:`")
+        if running_durable_code():
+            raise outside_a_step("use the Runtime")
         if not self._running.root.alive:
             raise BeamtreeError("stopped", "the root supervisor has died; leave the `async with` to see why")
         return self._running

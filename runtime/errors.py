@@ -6,7 +6,7 @@ from typing import Self
 
 from actors import Refusal
 
-__all__ = ["BeamtreeError", "UsageError"]
+__all__ = ["BeamtreeError", "OutcomeUnknown", "UsageError"]
 
 
 class BeamtreeError(Refusal):
@@ -23,3 +23,11 @@ class BeamtreeError(Refusal):
 
 class UsageError(BeamtreeError):
     """The caller's own mistake, such as an unknown role or a bad config. Trying again will not help."""
+
+
+class OutcomeUnknown(BeamtreeError):
+    """A step began, and nobody saw it end. Unless durable code catches this, its run waits for an operator."""
+
+    @classmethod
+    def of(cls, call: str, why: str) -> Self:
+        return cls("outcome_unknown", f"{call} may or may not have taken effect: {why}")

@@ -10,7 +10,7 @@ from runtime.agents._context import AgentContext
 from runtime.agents._loop import answer
 from runtime.agents._run import AgentRun
 from runtime.agents._summary import summary_for_parent
-from runtime.durable import Letter, ProcessActor
+from runtime.durable import Letter, ProcessActor, Received
 
 
 class Agent(ProcessActor):
@@ -25,7 +25,7 @@ class Agent(ProcessActor):
         One `id` is delivered once. Refuses with UsageError: "not_working" once the agent can read no more.
         """
         check_message(text, id, self._run.limits.task_chars)
-        await self.deliver(Letter(text, id))
+        await self.deliver(Letter(Received(text=text), id))
 
     async def main(self, context: AgentContext) -> None:
         agent, timeout = context.process, context.process.role.timeout
@@ -44,6 +44,7 @@ class Agent(ProcessActor):
                 await context.services.bus.publish(agent.announce())
             output, warning = await answer(context)
             agent.answered = True
-            summary, writes = await summary_for_parent(context, output) if agent.awaited_by else (None, [])
+            is_read_by_model = agent.awaited_by and not agent.assignment.for_code
+            summary, writes = await summary_for_parent(context, output) if is_read_by_model else (None, [])
             context.check_alive()
             agent.conclude("completed", *writes, output=output, summary=summary, warning=warning)

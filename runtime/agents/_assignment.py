@@ -54,6 +54,8 @@ class Assignment(Value):
     depth: int = 0
     delegated: bool = False
     """Counts against `agents_per_run`, and starts without the session's conversation."""
+    for_code: bool = False
+    """Durable code asked for it, and reads its whole answer."""
     may_delegate: bool = True
     tags: dict[str, str] = Field(default_factory=dict)
 

@@ -3,29 +3,53 @@
 from __future__ import annotations
 
 import inspect
+from collections.abc import Awaitable, Callable
+from typing import Any
 
-from runtime._values import json_of
-from runtime.agents._context import AgentContext
-from runtime.calls import ModelCall
+from pydantic import BaseModel, ValidationError
+
+from runtime import tools
+from runtime.agents._assignment import unfenced
 from runtime.errors import UsageError
-from runtime.model import Message, Reply, Usage
-from runtime.tools import ToolContext, import_object
 
 
-async def run_body(context: AgentContext, _: ModelCall) -> Reply:
-    agent, assignment, body = context.process, context.process.assignment, context.process.role.body
-    function = import_object(body, context.run.settings.search_path) if isinstance(body, str) else body
-    not_async = UsageError("bad_role", f"the body of {agent.key.role} must be an async function of the task")
-    if not callable(function):
-        raise not_async
-    told = (message.text for message in context.history.messages if message.role == "user")
-    arguments: list[object] = ["\n\n".join(filter(None, [assignment.context, assignment.task, *told]))]
-    parameters = inspect.signature(function).parameters.values()
-    if sum(each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters) > 1:
-        arguments.append(ToolContext(agent.key.session, context.run.id, agent.key, agent.id))
-    with context.waiting("working", f"the body of {agent.key.role}"):
-        if not inspect.isawaitable(running := function(*arguments)):
-            raise not_async
-        value = await running
-    text = "" if value is None else value if isinstance(value, str) else json_of(value)
-    return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")
+class Body:
+    """It is durable code if it takes a `Context`. Raises UsageError if it cannot be imported.
+
+    Attributes:
+        model: The class of its task, if that is no text.
+    """
+
+    def __init__(self, role: str, body: str | Callable[..., Any], search_path: tools.SearchPath) -> None:
+        self._role = role
+        self._function = tools.import_object(body, search_path) if isinstance(body, str) else body
+        if not callable(self._function):
+            raise self._not_async()
+        annotations = tools.annotations_of(self._function)
+        self.is_durable, parameters = annotations.is_durable, annotations.parameters
+        self._context = parameters[annotations.context or 0].name if self.is_durable else None
+        self._takes_context = sum(x.default is x.empty and x.kind <= x.POSITIONAL_OR_KEYWORD for x in parameters) > 1
+        if self.is_durable and annotations.context == 0:
+            raise UsageError("bad_role", f"the body of {role} takes its task first, and then the Context")
+        first = parameters[0].annotation if parameters else None
+        self.model = first if inspect.isclass(first) and issubclass(first, BaseModel) else None
+
+    def parse(self, task: str) -> BaseModel | None:
+        """Raises UsageError for a task that is not the model's JSON."""
+        try:
+            return self.model.model_validate_json(unfenced(task.removeprefix("\ufeff"))) if self.model else None
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, x['loc'])) or 'task'}: {x['msg']}" for x in error.errors()[:10])
+            raise UsageError("bad_task", f"{self._role} takes a {error.title} as JSON: {problems}") from None
+
+    def __call__(self, task: object, context: tools.ToolContext) -> Awaitable[object]:
+        if self._context and not self._takes_context:
+            running = self._function(task, **{self._context: context})
+        else:
+            running = self._function(task, context) if self._takes_context else self._function(task)
+        if not inspect.isawaitable(running):
+            raise self._not_async()
+        return running
+
+    def _not_async(self) -> UsageError:
+        return UsageError("bad_role", f"the body of {self._role} must be an async function of the task")

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from runtime.durable import Received
 from runtime.errors import UsageError
 
 MAX_NAME_CHARS = 200
@@ -13,6 +17,31 @@ def check_message(text: str, id: str | None, most: int) -> None:
     check_text("message", text, most)
     if id is not None:
         check_name("message id", id)
+
+
+def message_of(value: object, topic: str | None, most: int) -> Received:
+    """Text, or anything that pydantic can write as JSON. Text for a model must say something."""
+    if topic is not None:
+        check_name("topic", topic)
+    if isinstance(value, str):
+        check_text("message", value, most) if topic is None else check_size("message", value, most)
+        return Received(text=value, topic=topic)
+    try:
+        text = to_json(value, inf_nan_mode="constants").decode()
+    except ValueError as error:
+        raise UsageError("bad_request", f"a message is text or JSON data: {error}") from None
+    check_size("message", text, most, ", or raise limits.task_chars")
+    try:
+        from_json(text)
+    except ValueError as error:  # what cannot be read back would stop its receiver
+        raise UsageError("bad_request", f"the message is nested too deeply: {error}") from None
+    return Received(text=text, is_json=True, topic=topic)
+
+
+def task_text(task: str | BaseModel) -> str:
+    if not isinstance(task, str | BaseModel):
+        raise UsageError("bad_request", f"a task is text or a pydantic model, not {type(task).__name__}")
+    return task if isinstance(task, str) else task.model_dump_json(by_alias=True)
 
 
 def check_text(what: str, text: str, most: int) -> None:
@@ -31,6 +60,8 @@ def check_size(what: str, text: str, most: int, remedy: str = "") -> None:
 
 
 def check_name(what: str, name: str) -> None:
+    if not isinstance(name, str):
+        raise UsageError("bad_request", f"a run's {what} is text, not {name!r:.40}")
     if not name.strip() or len(name) > MAX_NAME_CHARS:
         raise UsageError("bad_request", f"a run's {what} has 1 to {MAX_NAME_CHARS} characters, not {name[:40]!r}")
     if what == "session" and name.startswith("_"):

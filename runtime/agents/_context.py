@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Set
 from typing import Any
 
 from actors import Ref
+from registry import Key
 from runtime import calls
 from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
@@ -20,8 +21,9 @@ from runtime.durable import Entry
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
-from runtime.model import Message, Reply, Request, Usage
+from runtime.model import Message, Reply, Request, ToolCall, Usage
 from runtime.subsumption import SubsumptionLayer, why_ignored
+from runtime.tools import Tool, ToolResult
 
 _call_aside = calls.chain(calls.model_suppression, calls.budget, calls.model_events, last=calls.send)
 
@@ -95,6 +97,12 @@ class AgentContext(Caller):
         ignored += why_ignored(text, whole=whole)
         return text, [*parts, *(Warned(text=f"a token of {agent.name} did nothing to {why}") for why in ignored)]
 
+    async def run_durable_tool(self, tool: Tool, call: ToolCall) -> ToolResult:
+        return await self.run.run_durable_tool(self, tool, call)
+
+    async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
+        await self.run.post(to, message, topic, id)
+
     def _inputs(self) -> Iterator[str]:
         yield from (self.memory, self.run.settings.instructions)
         for agent in (self.process, *self.process.continued()):
@@ -150,6 +158,6 @@ class AgentToolContext(CallContext):
 def closing_calls(parent: AgentProcess) -> Spend:
     """What subagents must leave, so that each agent above them can still read their results and answer."""
     total = Spend()
-    for agent in parent.lineage():
+    for agent in (each for each in parent.lineage() if not each.role.body):
         total = total.plus(closing_call(agent.history.last_reply.usage if agent.history.last_reply else Usage()))
     return total

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
@@ -18,6 +20,7 @@ from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role, delegates_of
 from runtime.agents._toolset import role_tools
 from runtime.durable import Children
+from runtime.errors import UsageError
 from runtime.tools import Tool, ToolResult, tool
 
 PROMPT = (
@@ -76,7 +79,17 @@ def delegates(agent: AgentProcess) -> bool:
 
 def delegation_tools(context: AgentContext) -> Mapping[str, Tool]:
     """The two tools, with this agent's choice of roles in their schemas."""
-    return _tools_for(tuple((name, role.description) for name, role in _allowed_roles(context).items()))
+    return _tools_for(tuple((name, _described(context, name)) for name in _allowed_roles(context)))
+
+
+def _described(context: AgentContext, role: str) -> str:
+    description = context.run.roles[role].description
+    with suppress(UsageError):  # the subagent's failure will say so
+        if (body := context.run.body_of(role)) and body.model:
+            return (
+                f"{description} Its task is JSON with this schema: {json.dumps(body.model.model_json_schema())}".strip()
+            )
+    return description
 
 
 def why_closed(context: AgentContext) -> str | None:

@@ -11,7 +11,18 @@ from runtime._values import Value
 from runtime.agents._assignment import Assignment, Outcome
 from runtime.agents._file_use import FileEntry
 from runtime.calls import Intended, Returned
-from runtime.durable import Answer, Crashed, Entry, InboxRead, Question, Received, Resumed
+from runtime.durable import (
+    Answer,
+    Cancelling,
+    Crashed,
+    Entry,
+    InboxRead,
+    Question,
+    QuestionClosed,
+    Received,
+    Resumed,
+    Step,
+)
 from runtime.model import Reply, Usage
 
 
@@ -135,7 +146,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry
+    | Refused | FileEntry | Step | Cancelling | QuestionClosed
 )  # fmt: skip
 
 

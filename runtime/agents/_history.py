@@ -89,6 +89,8 @@ class History(State):
                 self._replied(reply)
             case Intended(call_id=call_id):
                 self.intended.append(call_id)
+                if entry.durable:
+                    self.own_steps()[call_id]
             case Returned():
                 self._returned(entry)
             case entries.Finished(outcome=outcome):
@@ -98,10 +100,10 @@ class History(State):
                 self.doubted |= entry.doubt
                 self._told(text)
             case InboxRead():
-                self._told("\n\n".join(self.unread))
-                self.read += self.unread
+                self._told("\n\n".join(self.inbox()))
+                self.read += self.inbox()
                 self._from_mailbox[id(self.messages[-1])] = self.messages[-1]
-                self.unread.clear()
+                super().apply(entry)
                 self.corrections = self.stalls = 0
                 self.was_cut_off = False
             case entries.Planned(todos=todos):
@@ -137,7 +139,9 @@ class History(State):
         return [(position, call) for position, call in enumerate(self.calling.values()) if call.id not in self._results]
 
     def calls_to_approve(self) -> list[ToolCall]:
-        return [] if self.outcome else [call for _, call in self.open_calls() if call.id in self.questions]
+        asked = (each.question for each in self.questions.values() if not each.question.about)
+        steps = [ToolCall(id=x.call_id, name=x.name, arguments=x.arguments) for x in asked if x.name]
+        return [] if self.outcome else [call for _, call in self.open_calls() if call.id in self.questions] + steps
 
     def closed_messages(self, begun: Container[str]) -> list[Message]:
         """`messages` for a task that has ended, with the truth about each call that it left open."""
@@ -172,6 +176,8 @@ class History(State):
         self.inputs.append(message.text)
         self.saw_handle |= names_a_handle([message]) if returned.shows_handle is None else returned.shows_handle
         self.questions.pop(message.call_id, None)
+        if self.steps:
+            self.steps.pop(message.call_id, None)
         self._results[message.call_id] = returned
         if len(self._results) < len(calls := self._calling.tool_calls):
             return

@@ -5,11 +5,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from runtime import calls
+from runtime._values import json_of
 from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
-from runtime.agents._body import run_body
+from runtime.agents._body import Body
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
@@ -25,12 +29,11 @@ from runtime.agents._tool_calls import answer_open_calls
 from runtime.agents._toolset import wait_for_tools
 from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
-from runtime.model import Reply, Request
+from runtime.model import Message, Reply, Request, Usage
 from runtime.providers import MessagesRefused
 from runtime.tools import Tool
 
 _call_model = calls.chain(calls.model_suppression, json_as_tool_call, calls.budget, calls.model_events, last=calls.send)
-_call_body = calls.chain(calls.model_suppression, last=run_body)
 
 
 async def answer(context: AgentContext) -> tuple[str, str | None]:
@@ -47,12 +50,13 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
     agent, history = context.process, context.history
     if agent.role.memory:
         context.memory = await recall(context)
+    body = context.run.body_of(agent.key.role)
     has_read = False  # once a step, or a fast sender would leave no time for the model
     while True:
         may_read, has_read = not has_read, False
         if history.open_calls():
             await answer_open_calls(context, await _tools(context, offered=False))
-        elif history.unread and may_read:
+        elif history.unread and may_read and history.inbox() and not (body and body.is_durable):
             await context.read_inbox()
             has_read = True
         elif history.answer:
@@ -70,10 +74,10 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 warning = f"{agent.name} kept delegating and gave no answer of its own ({stop.message})"
                 return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
             raise stop
-        elif agent.role.body:
-            async with context.work():
+        elif body:
+            async with nullcontext() if body.is_durable else context.work():  # a drain waits only for its steps
                 call = context.model_call(Request(messages=()))
-                await _commit(context, await _call_body(context, call), call)
+                await _commit(context, await calls.model_suppression(context, call, partial(_run_body, body)), call)
         else:
             await _ask_model(context)
 
@@ -88,6 +92,18 @@ def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
     if (count := history.vain_delegations) > limits.repairs:
         return BeamtreeError("bad_delegation", f"{count} delegations in a row failed: {history.last_round[-1][1].text}")
     return None
+
+
+async def _run_body(body: Body, context: Any, _: calls.ModelCall) -> Reply:
+    agent = context.process
+    if body.is_durable:
+        value = await context.run.run_durable_body(context, agent.key.role)
+    else:
+        given = calls.LiveContext(agent.key.session, context.run.id, agent.key, agent.id, context)
+        with context.waiting("working", f"the body of {agent.key.role}"):
+            value = await body(agent.task_for(body), given)
+    text = "" if value is None else value if isinstance(value, str) else json_of(value)
+    return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")
 
 
 async def _ask_model(context: AgentContext) -> None:

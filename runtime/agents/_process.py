@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -10,13 +11,15 @@ from typing import Protocol
 from registry import Key
 from runtime._values import Failure, FinalStatus
 from runtime.agents._assignment import Outcome
+from runtime.agents._body import Body
 from runtime.agents._entries import Finished
 from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
 from runtime.calls import Limits
-from runtime.durable import Owner, Process
+from runtime.durable import Cancelling, Owner, Process, Waiting
+from runtime.errors import UsageError
 from runtime.events import Event, EventType
 from runtime.journal import Write
 from runtime.subsumption import SuppressionInfo
@@ -38,6 +41,8 @@ class RunSettings:
 class _Run(Owner, Protocol):
     settings: RunSettings
     processes: dict[str, AgentProcess]
+
+    def body_of(self, role: str) -> Body | None: ...
 
 
 class AgentProcess(Process):
@@ -82,7 +87,19 @@ class AgentProcess(Process):
 
     @property
     def accepts_messages(self) -> bool:
-        return not (self.ended or self.answered or self.role.body)
+        return not (self.ended or self.answered) and (not self.role.body or self.is_workflow)
+
+    @property
+    def is_workflow(self) -> bool:
+        """Its role's body is durable code."""
+        with suppress(UsageError):
+            return bool((body := self.run.body_of(self.key.role)) and body.is_durable)
+        return False
+
+    def task_for(self, body: Body) -> object:
+        told = (message.text for message in self.history.messages if message.role == "user")
+        parts = [self.assignment.context, self.assignment.task, *told]
+        return body.parse(self.assignment.task) if body.model else "\n\n".join(filter(None, parts))
 
     @property
     def models(self) -> tuple[str, ...]:
@@ -147,8 +164,18 @@ class AgentProcess(Process):
         return [child.visible_outcome() for child in self.children if child.history.outcome]
 
     def stop(self, status: FinalStatus, error: Failure) -> None:
+        """A workflow that is cancelled or times out is told so, and ends once it has cleaned up."""
         if self.ended:
             return None
+        if (steps := self.history.steps) is not None:
+            at_work = not (self.answered or self.blocked_by or self.history.answer)
+            if status in ("cancelled", "timed_out") and at_work and self.is_workflow:
+                if not steps.cancelling:
+                    self.append(Cancelling(status=status, error=error))
+                return self.activity.wake() if self.activity else None
+            status, error = (
+                (steps.cancelling[0].status, steps.cancelling[0].error) if steps.cancelling else (status, error)
+            )
         if status == "suppressed":
             return self.conclude(status, error=error)
         lapsed = self.store.suppressions.lapse(f"{self.run.id}/{self.id}")
@@ -190,6 +217,12 @@ class AgentProcess(Process):
     def on_crash(self, restarting: bool) -> None:
         crashed = self.event("agent_crashed", reason=self.history.last_crash, restarting=restarting)
         self.store.environment.bus.publish_nowait(crashed)
+
+    def on_question(self, waiting: Waiting) -> None:
+        self.store.environment.bus.publish_nowait(self.event("question_asked", **waiting.model_dump()), lossless=True)
+
+    def on_question_closed(self, id: str) -> None:
+        self.store.environment.bus.publish_nowait(self.event("question_closed", id=id), lossless=True)
 
     def on_close(self) -> None:
         if self.history.outcome:

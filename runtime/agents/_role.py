@@ -26,7 +26,8 @@ def _check_memory(value: object, validate: Callable[[object], object]) -> object
 class Role(Settings):
     """A kind of agent. With no `model` or `tools` a subagent has its parent's; `tools=[]` gives it none.
 
-    A `body`, an async function of the task, takes the place of the model loop. After a crash it runs from the top.
+    A `body`, an async function of the task, takes the place of the model loop. After a crash it runs from the top;
+    one that takes a `Context` is a workflow, and repeats none of its steps.
     """
 
     description: str = ""

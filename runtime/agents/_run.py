@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from typing import Any
 
 from registry import Key
 from runtime import journal
 from runtime.agents._assignment import Assignment
+from runtime.agents._body import Body
 from runtime.agents._entries import Planned, Started
 from runtime.agents._file_use import AnswerReused
 from runtime.agents._history import History, replay_run
@@ -15,8 +17,9 @@ from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
 from runtime.calls import Budgets, Limits, Services, Spend
-from runtime.durable import InboxRead, Received, Run, RunState
-from runtime.model import Usage
+from runtime.durable import InboxRead, Run, RunState
+from runtime.model import ToolCall, Usage
+from runtime.tools import Tool, ToolResult
 
 GIVEN_FILES = "given_files"
 
@@ -37,6 +40,20 @@ class AgentRun(Run[AgentProcess]):
     @property
     def usage(self) -> Usage:
         return sum((agent.history.usage for agent in self.processes.values()), Usage())
+
+    # What a subclass supplies: durable code may ask teams and send to other runs, which are above this layer.
+
+    def body_of(self, role: str) -> Body | None:
+        raise NotImplementedError
+
+    async def run_durable_body(self, context: Any, role: str) -> object:
+        raise NotImplementedError
+
+    async def run_durable_tool(self, context: Any, tool: Tool, call: ToolCall) -> ToolResult:
+        raise NotImplementedError
+
+    async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
+        raise NotImplementedError
 
     def room_for_input(self, model: str, role: Role) -> int | None:
         """Tokens that a request of that role may take, if the model's window is known."""
@@ -66,6 +83,7 @@ class AgentRun(Run[AgentProcess]):
         """From its settings, before any agent starts."""
         usage = self.usage
         self.max_crashes, self.max_interruptions = self.limits.crashes_per_step, self.limits.interruptions_per_step
+        self.max_history, self.cleanup_time = self.limits.history_steps, self.limits.cleanup_time
         spent = Spend(sum(agent.history.model_calls for agent in self.processes.values()), usage.tokens, usage.cost)
         self.budgets = Budgets(self.limits, spent, self.store.budget, self.environment.day)
 
@@ -106,7 +124,7 @@ class AgentRun(Run[AgentProcess]):
         turns = first.history.started.after_turn if first else self.store.conversation.last
         started = Started(assignment=assignment, index=key.index, after_turn=0 if assignment.delegated else turns)
         agent, own = self._enlist(key, History(started)), self.root.state
-        told = [Received(text=text) for text in own.messages] if agent.leads else []
+        told = own.messages if agent.leads else []
         earlier = self.processes.get(assignment.continues or "")
         todos = [Planned(todos=earlier.history.todos)] if earlier and earlier.history.todos else []
         self.commit(
@@ -123,7 +141,7 @@ class AgentRun(Run[AgentProcess]):
         self.add(agent := AgentProcess(self, self.store, key, history, self.processes.get(assignment.parent or "")))
         self.call_ids.update(history.call_ids)
         self.delegated += assignment.delegated
-        if assignment.delegated and agent.role.cacheable:
+        if assignment.delegated and agent.role.cacheable and not assignment.for_code:
             self._by_work[self._work_of(assignment)] = agent
         return agent
 

@@ -3,7 +3,7 @@
 A link is `async def link(caller, call, next)`. It may refuse the call, change it, or change what `next` returns.
 """
 
-from runtime.calls._approval import approval
+from runtime.calls._approval import approval, denial, needs_approval
 from runtime.calls._budget import (
     SPENT,
     Budget,
@@ -25,6 +25,7 @@ from runtime.calls._suppression import check_not_suppressed, model_suppression, 
 from runtime.calls._tool import (
     CallContext,
     Intended,
+    LiveContext,
     Returned,
     ToolUse,
     interrupted,
@@ -35,9 +36,43 @@ from runtime.calls._tool import (
 )
 
 __all__ = [
-    "SPENT", "Budget", "Budgets", "CallContext", "Caller", "Claim", "DayBudget", "Intended", "Limits",
-    "ModelCall", "NextModel", "Reservable", "Reservation", "Returned", "Services", "Spend", "ToolUse", "approval",
-    "budget", "chain", "check_not_suppressed", "closing_call", "day_prefix", "interrupted", "journalled",
-    "large_outputs", "model_events", "model_suppression", "pointer", "read_output", "recovery", "run_tool", "send",
-    "store_output", "tool_events", "tool_suppression",
+    "SPENT",
+    "Budget",
+    "Budgets",
+    "CallContext",
+    "Caller",
+    "Claim",
+    "DayBudget",
+    "Intended",
+    "Limits",
+    "LiveContext",
+    "ModelCall",
+    "NextModel",
+    "Reservable",
+    "Reservation",
+    "Returned",
+    "Services",
+    "Spend",
+    "ToolUse",
+    "approval",
+    "budget",
+    "chain",
+    "check_not_suppressed",
+    "closing_call",
+    "day_prefix",
+    "denial",
+    "interrupted",
+    "journalled",
+    "large_outputs",
+    "model_events",
+    "model_suppression",
+    "needs_approval",
+    "pointer",
+    "read_output",
+    "recovery",
+    "run_tool",
+    "send",
+    "store_output",
+    "tool_events",
+    "tool_suppression",
 ]  # fmt: skip

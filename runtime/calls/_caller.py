@@ -7,14 +7,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
+from registry import Key
 from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
 from runtime.durable import Context, Entry, Environment
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
+from runtime.model import ToolCall
 from runtime.providers import Providers
-from runtime.tools import Toolbox
+from runtime.tools import Tool, Toolbox, ToolResult
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -49,8 +51,23 @@ class Caller(Context[Any]):
         """The text without its suppression tokens, and what stores their effect, which needs a `whole` reply."""
         raise NotImplementedError
 
+    async def run_durable_tool(self, tool: Tool, call: ToolCall) -> ToolResult:
+        raise NotImplementedError
+
+    async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
+        """Deliver a message, unless one with that id has been."""
+        raise NotImplementedError
+
+    async def may_begin(self) -> bool:
+        """The journal fences an intent, but a cancel or a pause may come after it."""
+        await self.wait_confirmed()
+        return self.alive
+
     async def publish(self, type: EventType, **data: object) -> None:
         await self.services.bus.publish(self.event(type, **data))
+
+    def publish_nowait(self, type: EventType, **data: object) -> None:
+        self.services.bus.publish_nowait(self.event(type, **data), lossless=True)
 
 
 def chain(

@@ -18,6 +18,8 @@ class Limits(Settings):
     repairs: NonNegativeInt = 3
     crashes_per_step: PositiveInt = 5
     interruptions_per_step: PositiveInt = 100
+    history_steps: PositiveInt = 100_000
+    cleanup_time: Duration = 10.0
 
     steps_per_run: PositiveInt | None = None
     steps_per_session: PositiveInt | None = None

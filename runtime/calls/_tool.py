@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+import hashlib
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Literal
 
+from registry import Key
 from runtime.calls._caller import Caller
 from runtime.durable import Entry
 from runtime.journal import Write
@@ -18,6 +21,7 @@ class Intended(Entry):
 
     kind: Literal["intended"] = "intended"
     call_id: str
+    durable: bool = False
 
 
 class Returned(Entry):
@@ -60,10 +64,22 @@ class ToolUse:
 
 
 @dataclass(frozen=True)
-class CallContext(ToolContext):
+class LiveContext(ToolContext):
+    """The context of the user's code that runs in this process. Its nth message has the same id in every attempt."""
+
+    caller: Caller = field(repr=False)
+    _sent: Iterator[int] = field(default_factory=count, init=False, repr=False, compare=False)
+
+    async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
+        id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]
+        self.caller.check_alive()
+        await self.caller.post(to, message, topic, id)
+
+
+@dataclass(frozen=True)
+class CallContext(LiveContext):
     """The context of the runtime's own tools, which act through their caller's."""
 
-    caller: Caller
     use: ToolUse
 
 
@@ -83,9 +99,14 @@ async def journalled(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult
 
 
 async def recovery(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
-    if use.call.id in use.begun and not use.tool.idempotent:
+    if use.call.id in use.begun and not (use.tool.idempotent or _is_replayed(caller, use)):
         return interrupted(use.call)
     return await next(caller, use)
+
+
+def _is_replayed(caller: Caller, use: ToolUse) -> bool:
+    """A tool that has only now become durable code may have had effects that no step recorded."""
+    return use.tool.signature.is_durable and use.call.id in (caller.process.state.steps or ())
 
 
 def interrupted(call: ToolCall) -> ToolResult:
@@ -113,11 +134,13 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
         await caller.commit(Intended(call_id=call.id))
         use.begun.add(call.id)
 
-    async def may_begin() -> bool:
-        """The journal fences the intent, but a cancel or a pause may come after it."""
-        await caller.wait_confirmed()
-        return caller.alive
-
+    if use.tool.signature.is_durable:
+        for check in use.checks:
+            check()
+        if call.id not in use.begun:
+            await caller.commit(Intended(call_id=call.id, durable=True))
+            use.begun.add(call.id)
+        return await caller.run_durable_tool(use.tool, call)
     context = CallContext(caller.run.session, caller.run.id, caller.process.key, call.id, caller, use)
     with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}"):
-        return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start, may_begin)
+        return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start, caller.may_begin)

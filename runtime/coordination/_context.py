@@ -2,27 +2,79 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
+from typing import Self
 
 from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, AgentRun, Assignment, Outcome
 from runtime.durable import Children, Context
 
+_EARLY = 0.002  # by which a loop's timer may fire before its moment
 _WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": "its answer was no longer needed"}
 
 
 class CoordinatorContext(Context[AgentProcess]):
+    """Also that of an `ask` in durable code, whose agents are children of the asker."""
+
     run: AgentRun
+    parent: AgentProcess | None = None
+    deadline_is_set = True
+
+    def below(self, parent: AgentProcess, prefix: str) -> Self:
+        """The ids of its agents must start with `prefix`."""
+        self.parent, self.prefix = parent, prefix
+        return self
+
+    @property
+    def agents(self) -> list[AgentProcess]:
+        """At any depth."""
+        return [each for id, each in self.run.processes.items() if id.startswith(self.prefix)]
+
+    def agent(self, assignment: Assignment) -> AgentProcess:
+        self.check_alive()
+        if parent := self.parent:
+            above, tags = parent.assignment, {"parent": parent.name}
+            place = {"parent": parent.id, "depth": above.depth + 1, "delegated": True, "for_code": True, "tags": tags}
+            assignment = assignment.model_copy(update=place)
+        return self.run.agent(assignment)
 
     async def ask(self, assignment: Assignment) -> Outcome:
         """Have an agent do it, unless one has."""
-        self.check_alive()
-        return (await self.child(self.run.agent(assignment))).outcome
+        return (await self.child(self.agent(assignment))).outcome
+
+    def extended(self, deadline: float) -> float:
+        """The default deadline stands still while any of its agents sleeps or waits for a message."""
+        if self.deadline_is_set or deadline > self.now() + _EARLY:
+            return deadline
+        pauses: list[tuple[float, float]] = []
+        for agent in self.agents:
+            if (steps := agent.history.steps) is not None:
+                end = agent.history.last_at if agent.ended else math.inf
+                pauses += [*steps.pauses, *((each.at, end) for each in steps.open_records() if each.is_pause)]
+        covered = 0.0
+        for start, end in sorted(pauses):
+            if start < deadline and end > covered:
+                deadline, covered = deadline + end - max(start, covered), end
+        return deadline
+
+    async def next_in_time(self, working: Children[AgentProcess], deadline: float | None) -> AgentProcess | None:
+        """The next to end, or None at the deadline as `extended` gives it."""
+        while True:
+            moment = None if deadline is None else self.extended(deadline)
+            watchers = (working.interrupt,) if moment == math.inf else ()
+            self.run.step_watchers += watchers
+            try:
+                ended = await working.next(None if watchers else moment)
+            finally:
+                self.run.step_watchers = tuple(each for each in self.run.step_watchers if each not in watchers)
+            if ended or deadline is None or self.extended(deadline) <= self.now() + _EARLY:
+                return ended
 
     async def stop(self, assignments: Iterable[Assignment], status: FinalStatus) -> list[Outcome]:
         """End agents, with their subagents. One that has finished keeps its outcome; one not begun never begins."""
         self.check_alive()
-        agents = [self.run.agent(each) for each in assignments]
+        agents = [self.agent(each) for each in assignments]
         for agent in agents:
             agent.stop(status, Failure(kind=status, message=_WHY_STOPPED[status]))
         with Children(self, agents) as stopping:
@@ -44,7 +96,7 @@ class CoordinatorContext(Context[AgentProcess]):
         return [each for id in self.run.processes for each in self.recorded(f"{id}/warnings", list[str]) or ()]
 
     async def end_turn(self, name: str) -> None:
-        """Count the session's suppressions down, once for each name."""
+        """Count the session's suppressions down, once for each name. A team that code asks is part of one turn."""
         self.check_alive()
-        if not self.recorded(step := f"turn_ended/{name}", bool):
+        if not self.parent and not self.recorded(step := f"turn_ended/{name}", bool):
             await self.record(step, True, *self.run.store.end_turn(self.run.id))

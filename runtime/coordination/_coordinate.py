@@ -58,6 +58,7 @@ async def coordinate(context: CoordinatorContext, team: Team, task: str) -> Team
         team.check(context.run.roles, search_path)  # the config may have changed since the run was accepted
     except UsageError as error:
         return failed(error.kind, error.message)
+    context.deadline_is_set = "deadline" in team.model_fields_set
     started_at = await context.step("started_at", float, context.now)
     return disclosed(await _Rounds(context, with_functions(team, search_path), task, started_at).run())
 
@@ -86,7 +87,7 @@ class _Rounds:
     async def run(self) -> TeamOutcome:
         recap, cuts, last_answer = "", list[str](), None
         for number in range(1, self._team.rounds + 1):
-            name = f"round{number}"
+            name = f"{self._context.prefix}round{number}"
             outcome, gathered = await self._round(name, recap)
             await self._context.end_turn(name)
             if outcome.status == "completed" and not self._context.run.halted:
@@ -127,7 +128,7 @@ class _Rounds:
                 error = Failure(kind="timed_out", message=f"the team's deadline passed; {outcome.error.message}")
                 outcome = outcome.model_copy(update={"status": "timed_out", "error": error})
         stands = [
-            f"{attempt.name} gave no answer in {name.replace('round', 'round ')} ({why_absent(attempt)}), "
+            f"{attempt.name} gave no answer in round {name.rpartition('round')[2]} ({why_absent(attempt)}), "
             "so its earlier one stands"
             for attempt, member in zip(gathered.attempts, members, strict=True)
             if member.output and not attempt.output

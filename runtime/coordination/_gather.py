@@ -121,14 +121,16 @@ class _FanOut:
         context, seat_of = self._context, {seat.assignment.id: n for n, seat in enumerate(self._seats)}
         with Children(context) as working:
             for begun, wave in enumerate(waves):
-                if until is not None and until <= context.now():
+                if until is not None and context.extended(until) <= context.now():
                     return None
                 context.check_alive()
                 for n in wave:
-                    working.add(agent := context.run.agent(self._seats[n].assignment))
+                    working.add(agent := context.agent(self._seats[n].assignment))
                 began = agent.history.first_at  # not now, so that a replay gives the layer no more time
                 while working and (
-                    ended := await working.next(until and began + (until - began) / (len(waves) - begun))
+                    ended := await context.next_in_time(
+                        working, until and began + (until - began) / (len(waves) - begun)
+                    )
                 ):
                     self.ended[seat_of[ended.id]] = ended.outcome
                     # The running tally is only a hint: an answer that it counted may have been suppressed since.

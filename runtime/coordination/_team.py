@@ -9,7 +9,15 @@ from collections.abc import Callable, Collection, Iterator
 from functools import reduce
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+    model_validator,
+)
 
 from runtime._settings import Duration, Names, Settings, one_or_many, suggest
 from runtime.errors import UsageError
@@ -90,7 +98,8 @@ class Team(Settings):
         roles: The members. A role may repeat, and each gets the next index.
         policy: One of POLICIES, or `policy(answers, pending) -> str | None`, which is asked as each member ends.
         order: "layered" runs the highest layer first, so that a suppression saves the lower layers' calls.
-        deadline: For all rounds together. Members get four fifths of it when another role follows them.
+        deadline: For all rounds together. Members get four fifths of it when another role follows them. The
+            default stands still while a member's durable code sleeps or waits for a message.
         rounds: From the second on, members see what the round before came to.
         synthesizer: The role that merges; without one, answers are joined.
         judge: The role that picks the best answer, unless `score(answer) -> float` does.
@@ -131,6 +140,11 @@ class Team(Settings):
         if self.policy == "resolve" and len(self.roles) > MAX_SPECIALISTS:
             raise ValueError(f"resolve takes at most {MAX_SPECIALISTS} specialists, not {len(self.roles)}")
         return self
+
+    @model_serializer(mode="wrap")
+    def _with_set_deadline(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        """One that is set differs from the default even when it is as long, so it is never left out."""
+        return serialize(self) | ({"deadline": self.deadline} if "deadline" in self.model_fields_set else {})
 
     @property
     def models(self) -> tuple[str, ...]:

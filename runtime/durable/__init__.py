@@ -3,19 +3,83 @@
 Nothing here knows of models. A program is a subclass of `ProcessActor`, and acts through its `Context`.
 """
 
+from typing import TYPE_CHECKING
+
+from runtime._lazy import lazy_exports
 from runtime.durable._actor import Coordinator, Letter, ProcessActor
 from runtime.durable._context import Children, Context, Wait
+from runtime.durable._decisions import Action, decide
 from runtime.durable._directory import Directory
-from runtime.durable._entries import Answer, Crashed, Entry, InboxRead, Question, Received, Resumed, State
+from runtime.durable._entries import (
+    Answer,
+    Crashed,
+    InboxRead,
+    Question,
+    QuestionClosed,
+    Received,
+    Resumed,
+    State,
+    Waiting,
+)
 from runtime.durable._environment import Environment
+from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
 from runtime.durable._run import Holder, Run, RunState, replay, unreadable
 from runtime.durable._session import elsewhere
+from runtime.durable._steps import Cancelling, Entry, Step
 from runtime.durable._store import Store
 from runtime.durable._waker import marked_sessions, work_spec
 
+if TYPE_CHECKING:
+    from runtime.durable._operation import Operation
+    from runtime.durable._replay import OutOfTime, Replay, is_final, leaves, run_durably
+else:  # only durable code needs them
+    __getattr__ = lazy_exports(
+        __name__, {"_operation": "Operation", "_replay": "OutOfTime Replay is_final leaves run_durably"}
+    )
+
 __all__ = [
-    "MAILBOX", "Answer", "Children", "Context", "Coordinator", "Crashed", "Directory", "Entry", "Environment", "Halted",
-    "Holder", "InboxRead", "Letter", "Owner", "Process", "ProcessActor", "Question", "Received", "Resumed", "Run",
-    "RunState", "State", "Store", "Wait", "elsewhere", "marked_sessions", "replay", "unreadable", "work_spec",
+    "MAILBOX",
+    "Action",
+    "Answer",
+    "Cancelling",
+    "Children",
+    "Context",
+    "Coordinator",
+    "Crashed",
+    "Directory",
+    "Entry",
+    "Environment",
+    "Halted",
+    "Holder",
+    "InboxRead",
+    "Letter",
+    "Operation",
+    "OutOfTime",
+    "Owner",
+    "Process",
+    "ProcessActor",
+    "Question",
+    "QuestionClosed",
+    "Received",
+    "Replay",
+    "Resumed",
+    "Run",
+    "RunState",
+    "State",
+    "Step",
+    "Store",
+    "Wait",
+    "Waiting",
+    "decide",
+    "elsewhere",
+    "is_final",
+    "leaves",
+    "marked_sessions",
+    "outside_a_step",
+    "replay",
+    "run_durably",
+    "running_durable_code",
+    "unreadable",
+    "work_spec",
 ]  # fmt: skip

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from actors import Actor, ActorDied
@@ -23,7 +24,7 @@ from runtime.journal import Delivered, Write
 class Letter:
     """A message on its way. Should the actor die, `committed` tells its sender whether to send it again."""
 
-    text: str
+    message: Received
     id: str | None = None
     waits: bool = True
     withdrawn: bool = False
@@ -39,11 +40,14 @@ class Letter:
 
     async def send(self, run: Run[Any], process: Process, readers: Iterable[Process] = ()) -> bool:
         """Send it to a process, which may pass it on to `readers`. False, after a change in the run, to try again."""
-        for each in (process, *readers):
+        is_answer = self.message.question is not None or self._question(run, process) is not None
+        for each in () if is_answer else (process, *readers):
             self.check_room(each)
         self.withdrawn, self.committed = False, None
         try:
-            if process.actor and process.actor.alive and not process.ended:
+            if is_answer:
+                await self.commit_once(run, process, partial(self._answer, run, process))
+            elif process.actor and process.actor.alive and not process.ended:
                 with suppress(ActorDied):
                     await process.actor.ref.call(ProcessActor.deliver, self, timeout=None)
             elif not run.left:
@@ -56,7 +60,50 @@ class Letter:
             self.committed = None
         finally:
             self.withdrawn = True
+            if run.receipts:
+                run.changed.notify()
         return self.committed is not None
+
+    async def commit_once(self, run: Run[Any], process: Process, accept: Callable[[], Awaitable[list[Write]]]) -> None:
+        """Commit what `accept` gives, with the receipt of its id; unless that id has been delivered."""
+        if self.id is None:
+            self.committed = run.commit(*writes) if (writes := await accept()) else None
+            return
+        receipt = (run.id if process is run.root else str(process.key), self.id)
+        while receipt in run.receipts:  # an answer does not queue in the mailbox, so it may meet its own retry
+            await run.changed.wait()
+        run.receipts |= {receipt}
+        try:
+            if await run.environment.journal.delivered(run.session, *receipt):
+                self.committed = run.commit()
+            elif writes := await accept():
+                self.committed = run.commit(*writes, Delivered(run.id, run.session, *receipt))
+        finally:
+            run.receipts -= {receipt}
+            run.changed.notify()
+
+    def _question(self, run: Run[Any], process: Process) -> str | None:
+        """The oldest open one that this answers, of the process or, if that is the coordinator, of any."""
+        for id, asker in run.questions.items():
+            asked = asker.state.questions.get(id) if process in (asker, run.root) and not asker.ended else None
+            about, wanted = asked and asked.question.about, self.message.question
+            if about and about.kind == "question" and (id == wanted if wanted else about.topic == self.message.topic):
+                return id
+        return None
+
+    async def _answer(self, run: Run[Any], process: Process) -> list[Write]:
+        """An answer takes no slot, so a full mailbox cannot lock it out."""
+        if not run.ready:
+            return []
+        if (id := self._question(run, process)) is None:
+            if self.message.question:
+                why = f"run {run.id} does not ask {self.message.question!r:.80}; `show` tells how it stands"
+                raise UsageError("not_waiting", why)
+            return []
+        asker = run.questions.pop(id)
+        about = {"question": id, "topic": asker.state.questions[id].question.about.topic}
+        asker.on_question_closed(id)
+        return [asker.receive(self.message.model_copy(update=about | {"exact": bool(self.message.question)}))]
 
 
 class ProcessActor(Actor):
@@ -106,19 +153,12 @@ class ProcessActor(Actor):
         process.arriving = True
         process.hold_unread()
         try:
-            receipt = [] if letter.id is None else [Delivered(run.id, run.session, self._address(), letter.id)]
-            if receipt and await run.environment.journal.delivered(run.session, self._address(), letter.id or ""):
-                letter.committed = run.commit()
-            elif writes := await self._accept(letter):
-                letter.committed = run.commit(*writes, *receipt)
+            await letter.commit_once(run, process, partial(self._accept, letter))
         finally:
             process.arriving = False
             process.hold_unread()
         if letter.committed:
             self.defer(asyncio.shield(letter.committed))
-
-    def _address(self) -> str:
-        return str(self._process.key)
 
     async def _accept(self, letter: Letter) -> list[Write]:
         if letter.withdrawn:
@@ -127,7 +167,7 @@ class ProcessActor(Actor):
             await asyncio.Future()  # this actor is about to end, and its caller will hear of that
         if not self._process.accepts_messages:
             raise UsageError("not_working", f"{self._process.key} can no longer read a message")
-        return [self._process.write(Received(text=letter.text))]
+        return [self._process.receive(letter.message)]
 
 
 class Coordinator(ProcessActor):
@@ -138,20 +178,15 @@ class Coordinator(ProcessActor):
             await self._run.load()
         await super().init()
 
-    def _address(self) -> str:
-        return self._run.id
-
     async def _accept(self, letter: Letter) -> list[Write]:
         run, root = self._run, self._process
         while run.ready and not letter.withdrawn:
-            readers, kept = run.readers()
+            readers, kept = run.readers(letter.message.topic)
             if not (readers or kept):
                 raise UsageError("not_working", f"run {run.id} has no agent that can still read a message")
             if (full := next((each for each in readers if each.is_full), None)) is None:
-                entry, letter.readers = Received(text=letter.text), len(readers) or 1
-                writes: list[Write] = [each.write(entry) for each in ([*readers, root] if kept else readers)]
-                for each in readers:
-                    each.hold_unread()
+                entry, letter.readers = letter.message, len(readers) or 1
+                writes: list[Write] = [each.receive(entry) for each in ([*readers, root] if kept else readers)]
                 return [*writes, root.write(InboxRead())] if readers and kept else writes
             if not letter.waits:
                 letter.check_room(full)

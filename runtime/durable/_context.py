@@ -16,9 +16,10 @@ from pydantic import TypeAdapter
 from actors import Ref
 from actors import lowlevel as kernel
 from runtime._values import json_of
-from runtime.durable._entries import Answer, Entry, InboxRead, Question, Resumed
+from runtime.durable._entries import Answer, InboxRead, Question, QuestionClosed, Resumed, Waiting
 from runtime.durable._process import Process
 from runtime.durable._run import Run
+from runtime.durable._steps import Entry
 from runtime.errors import BeamtreeError
 from runtime.journal import Write
 
@@ -26,6 +27,7 @@ T = TypeVar("T")
 P = TypeVar("P", bound=Process)
 
 _adapter = cache(TypeAdapter)
+_RANKS = {"delegating": 1, "receiving": 2, "sleeping": 2}
 
 
 @dataclass(slots=True, eq=False)
@@ -39,6 +41,10 @@ class Wait:
 
 
 class Context(Generic[P]):
+    prefix = ""
+    """Of the names of its run's steps."""
+    _nested: tuple[Context[Any], ...] = ()
+
     def __init__(self, run: Run[P], process: Process, actor: Ref[Any]) -> None:
         self.run = run
         self.process = process
@@ -70,8 +76,34 @@ class Context(Generic[P]):
         with self.waiting("journal", "the journal"):
             await self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
 
+    async def commit_steps(self, entries: Iterable[Entry]) -> None:
+        """Commit entries of durable code, and tell of the questions that they open and close."""
+        self.check_alive()
+        process, run, unread = self.process, self.run, len(self.process.state.unread)
+        writes, news = list[Write](), list[Waiting]()
+        for entry in entries:
+            if isinstance(entry, QuestionClosed):
+                writes += run.close_question(entry.call_id)
+            elif isinstance(entry, Question) and entry.about:
+                is_new = not (asked := process.state.questions.get(entry.call_id)) or asked.question != entry
+                writes += [process.write(entry)] if is_new else []
+                news += [entry.about] if is_new or run.asks_again is not False else []
+                run.note_question(entry.call_id, cast("P", process))
+            else:
+                writes.append(process.write(entry))
+        committed = run.commit(*writes)
+        if len(process.state.unread) < unread:
+            process.hold_unread()
+            run.changed.notify()
+        with self.waiting("journal", "the journal"):
+            await committed
+        for waiting in news:
+            process.on_question(waiting)
+        for watcher in run.step_watchers:
+            watcher()
+
     async def read_inbox(self) -> None:
-        """Take all the unread messages into the state, which frees their slots."""
+        """Take the unread messages that have no topic into the state, which frees their slots."""
         self.check_alive()
         committed = self.process.append(InboxRead())
         self.process.hold_unread()
@@ -81,21 +113,21 @@ class Context(Generic[P]):
 
     async def step(self, name: str, type: type[T], compute: Callable[[], T | Awaitable[T]]) -> T:
         """The recorded result of the run's step with this name, which is computed only if there is none."""
-        if name not in self.run.root.state.notes:
+        if self.prefix + name not in self.run.root.state.notes:
             value = compute()
             await self.record(name, await value if inspect.isawaitable(value) else value)
         return cast("T", self.recorded(name, type))
 
     def recorded(self, name: str, type: type[T]) -> T | None:
-        stored = self.run.root.state.notes.get(name)
+        stored = self.run.root.state.notes.get(self.prefix + name)
         return None if stored is None else _adapter(type).validate_json(stored)  # type: ignore[arg-type]
 
     async def record(self, name: str, value: object, *also: Write) -> None:
         """Set a step's result, in place of any earlier one."""
         self.check_alive()
-        if (text := json_of(value)) != self.run.root.state.notes.get(name) or also:
+        if (text := json_of(value)) != self.run.root.state.notes.get(self.prefix + name) or also:
             with self.waiting("journal", "the journal"):
-                await self.run.record(name, text, *also)
+                await self.run.record(self.prefix + name, text, *also)
 
     # Work that a drain waits for
 
@@ -123,8 +155,8 @@ class Context(Generic[P]):
                 raise BeamtreeError("interrupted", f"{why}; if a tool takes it down, give that tool isolate='process'")
             await self.commit(Resumed())
 
-    def end_work(self) -> None:
-        self.run.environment.drain.leave(asyncio.current_task())
+    def end_work(self, task: object = None) -> None:
+        self.run.environment.drain.leave(task or asyncio.current_task())
 
     @asynccontextmanager
     async def work(self) -> AsyncIterator[None]:
@@ -159,12 +191,12 @@ class Context(Generic[P]):
             if timer:
                 timer.cancel()
 
-    async def ask_person(self, id: str) -> None:
-        """Open a question, unless it has been asked."""
-        if id not in self.process.state.questions and id not in self.process.state.answers:
+    async def ask_person(self, question: Question) -> None:
+        """Ask for an approval, unless that has been done."""
+        if (id := question.call_id) not in self.process.state.questions and id not in self.process.state.answers:
             self.check_alive()
             self.run.note_question(id, cast("P", self.process))
-            await self.commit(Question(call_id=id))
+            await self.commit(question)
 
     async def receive(self, id: str, what: str, checks: Iterable[Callable[[], None]] = ()) -> Answer:
         """The answer to a question. The checks may raise to end the wait, and are made again after each `wake`."""
@@ -172,17 +204,20 @@ class Context(Generic[P]):
         while id not in state.answers:
             for check in checks:
                 check()
-            with self.waiting("waiting", what, state.questions[id]):
+            with self.waiting("waiting", what, state.questions[id].since):
                 await self.wait_until_woken(id)
         return state.answers[id]
 
-    async def wait_until_woken(self, id: str) -> None:
-        """Until a `wake` of that id, or of all. A replay must find the same wait, as in `wait_for`."""
+    async def wait_until_woken(self, id: str, until: float = math.inf, *, may_park: bool = True) -> None:
+        """Until a `wake` of that id or of all, or that moment. With `may_park`, it is a wait as in `wait_for`."""
         self._asking[id] = woken = asyncio.get_running_loop().create_future()
+        timer = None if until == math.inf else self.run.environment.clock.call_at(until, lambda: _resolve(woken))
         try:
-            await self.wait_for(woken)
+            await (self.wait_for(woken, until) if may_park else woken)
         finally:
             del self._asking[id]
+            if timer:
+                timer.cancel()
 
     def wake(self, id: str | None = None) -> None:
         for woken in self._asking.values() if id is None else filter(None, [self._asking.get(id)]):
@@ -211,11 +246,31 @@ class Context(Generic[P]):
                 task.add_done_callback(ended)
         return [task.result() for task in tasks]
 
+    def start_branch(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        """Run one more branch, in a task of the actor's."""
+        self._branches += 1
+        task = kernel.process_of(self.actor).belongings().start_task(work)
+        task.add_done_callback(self._branch_ended)
+        return task
+
+    def _branch_ended(self, _: object) -> None:
+        self._branches -= 1
+
+    @contextmanager
+    def nesting(self, other: Context[Any]) -> Iterator[None]:
+        """This branch runs a program that has a context of its own."""
+        self._nested += (other,)
+        try:
+            yield
+        finally:
+            self._nested = tuple(each for each in self._nested if each is not other)
+
     def wakes_at(self) -> float | None:
         """If every branch is in a wait that a replay would find again, when the first of its timers is due."""
-        if len(self._durable) < self._branches or not all(holds() for holds in self._durable):
+        nested = [at for each in self._nested if (at := each.wakes_at()) is not None]
+        if len(self._durable) + len(nested) < self._branches or not all(holds() for holds in self._durable):
             return None
-        return min(self._deadline, *self._durable.values())
+        return min(self._deadline, *self._durable.values(), *nested)
 
     # Children
 
@@ -227,7 +282,7 @@ class Context(Generic[P]):
 
     def describe(self) -> Mapping[str, object]:
         """A hung tool beside an approval or a delegation is what an operator needs to see."""
-        wait = min(list(self.waits), key=lambda each: (each.status == "delegating", bool(each.since)), default=None)
+        wait = min(list(self.waits), key=lambda each: (_RANKS.get(each.status, 0), bool(each.since)), default=None)
         awaited = [] if wait and wait.status != "delegating" else kernel.process_of(self.actor).awaited()
         keys = sorted(each.name for each in awaited)
         more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
@@ -292,6 +347,11 @@ class Children(Generic[P]):
         self._context.check_alive()
         return self._ended.pop(0) if self._ended else None
 
+    def interrupt(self) -> None:
+        """Have `next` return None now."""
+        if self._arrival:
+            _resolve(self._arrival)
+
     async def join(self) -> None:
         while self:
             await self.next()
@@ -300,8 +360,7 @@ class Children(Generic[P]):
         del self._pending[process], process.watchers[self._closed]
         self._context.process.stop_awaiting(process)
         self._ended.append(process)
-        if self._arrival:
-            _resolve(self._arrival)
+        self.interrupt()
 
     def _actors(self) -> list[kernel.Process]:
         return [each.actor for each in list(self._pending) if each.actor and not each.ended]

@@ -13,16 +13,16 @@ from actors import Actor
 from runtime._signals import Condition
 from runtime._values import Failure
 from runtime.durable._environment import Environment
-from runtime.durable._run import Run
+from runtime.durable._run import DIVERGED, Run
 from runtime.durable._session import Session, elsewhere
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Opened, RunRecord
+from runtime.journal import Opened, RunRecord, Wake
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Run[Any])
 
-MOST_WAITING = 256  # runs that stay in memory while they wait for a person; the oldest of any more are parked
+MOST_WAITING = 256  # runs that stay in memory while they only wait; the oldest of any more are parked
 
 
 class Directory(Generic[R]):
@@ -31,7 +31,7 @@ class Directory(Generic[R]):
     Attributes:
         owner: The name under which this runtime holds leases.
         waking: Sessions in line for the waker.
-        asking: Runs that have had an open question since they were last looked at, oldest first.
+        asking: Runs that have been in a long wait since they were last looked at, oldest first.
         parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
         on_parking: Hears each call of `count_parked`.
         left_due: Notified when a parked run is due, and is left for another runtime to wake.
@@ -149,6 +149,12 @@ class Directory(Generic[R]):
         if run.wake_at is not None:
             self.count_parked(1, run.wake_at)
 
+    async def wake_diverged(self) -> None:
+        """Have the parked runs that diverged try the code as it is now."""
+        if marks := await self.environment.journal.values("", DIVERGED):
+            await self.environment.journal.commit(None, *(Wake(name.removeprefix(DIVERGED)) for name in marks))
+            self.count_parked(0, 0.0)
+
     def note_unparked(self) -> None:
         self.count_parked(-1, math.inf)
 
@@ -161,7 +167,7 @@ class Directory(Generic[R]):
         if self.on_parking:
             self.on_parking(change, wake_at)
 
-    def note_question(self, run: Any) -> None:
+    def note_waiting(self, run: Any) -> None:
         self.asking[run] = None
         if len(self.asking) == 1 or len(self.asking) > MOST_WAITING:
             self.asking_grew.notify()

@@ -2,35 +2,85 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
 
 from runtime._values import Value
-
-
-class Entry(Value):
-    kind: str
+from runtime.durable._steps import Cancelling, Entry, Record, Step, Steps
 
 
 class Received(Entry):
-    """A message. It takes a slot of the mailbox until the next `InboxRead`."""
+    """A message. It takes a slot of the mailbox until durable code receives it or, with no topic, the next `InboxRead`.
+
+    `question` is the one that it answers. Should that be withdrawn first, an `exact` answer goes with it.
+    """
 
     kind: Literal["steered"] = "steered"
     text: str
+    is_json: bool = False
+    topic: str | None = None
+    question: str | None = None
+    exact: bool = False
 
 
 class InboxRead(Entry):
     kind: Literal["heard"] = "heard"
 
 
+class Waiting(Value):
+    """One reason why a run needs a person.
+
+    Attributes:
+        kind: `Run.send` answers a "question". `Run.resolve` decides the other two.
+        key: Of the agent that waits.
+        message: The prompt, or what happened.
+        deadline: When a question times out, in Unix time.
+        call: The recorded call whose outcome is unknown, or that the code no longer makes.
+        instead: The call that the code now makes.
+        result_schema: The JSON schema of a result that an operator may supply.
+    """
+
+    kind: Literal["question", "outcome_unknown", "diverged"]
+    id: str
+    key: str
+    message: str
+    topic: str | None = None
+    prompt: str | None = None
+    deadline: float | None = None
+    call: str | None = None
+    instead: str | None = None
+    result_schema: dict[str, Any] | None = None
+
+
 class Question(Entry):
-    """The process asks a person about the call with this id, which is unique in its run."""
+    """The process asks a person about the call with this id, which is unique in its run.
+
+    Without `about`, it asks for approval: of a model's call, or of the step with this `name` and `arguments`. A
+    decision covers `steps`, and `reused_by` names the call that may get their results.
+    """
 
     kind: Literal["parked"] = "parked"
     call_id: str
+    scope: str | None = None
+    about: Waiting | None = None
+    name: str | None = None
+    arguments: str = ""
+    steps: tuple[str, ...] = ()
+    reused_by: str | None = None
+
+
+class QuestionClosed(Entry):
+    kind: Literal["question_closed"] = "question_closed"
+    call_id: str
+
+
+class Asked(NamedTuple):
+    question: Question
+    since: float
 
 
 class Answer(Entry):
-    """The reply to a `Question`. It takes no slot, so a full mailbox cannot lock it out."""
+    """A decision on an approval. It takes no slot, so a full mailbox cannot lock it out."""
 
     kind: Literal["decided"] = "decided"
     call_id: str
@@ -54,20 +104,39 @@ class State:
 
     __slots__ = (
         "answers", "crashes", "finished", "first_at", "interruptions", "last_at", "last_crash", "length", "questions",
-        "unread",
+        "steps", "unread",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.length = 0
         self.first_at = self.last_at = 0.0
         self.finished = False
-        self.unread: list[str] = []
-        self.questions: dict[str, float] = {}
-        """Those that are open, each with when it was asked."""
+        self.unread: list[Received] = []
+        self.questions: dict[str, Asked] = {}
+        """Those that are open."""
+        self.steps: Steps | None = None
+        """None until it runs durable code."""
         self.answers: dict[str, Answer] = {}
         self.last_crash = ""
         self.crashes = self.interruptions = 0
         """Since the last progress. A subclass says what counts as that."""
+
+    def own_steps(self) -> Steps:
+        if self.steps is None:
+            self.steps = Steps()
+        return self.steps
+
+    def waiting_for(self) -> list[Waiting]:
+        return [] if self.finished else [x.question.about for x in self.questions.values() if x.question.about]
+
+    def undecided(self, scope: str | None, kind: str) -> Iterator[Question]:
+        for question, _ in list(self.questions.values()):
+            if question.scope == scope and question.about and question.about.kind == kind:
+                yield question
+
+    def inbox(self) -> list[str]:
+        """What an `InboxRead` would take."""
+        return [each.text for each in self.unread if each.topic is None]
 
     def add(self, entry: Entry, at: float) -> None:
         self.first_at, self.last_at = self.first_at or at, at
@@ -76,12 +145,19 @@ class State:
 
     def apply(self, entry: Entry) -> None:
         match entry:
-            case Received(text=text):
-                self.unread.append(text)
+            case Step():
+                self._stepped(self.own_steps().apply(entry, self.length))
+            case Received():
+                self.unread.append(entry)
+                self.questions.pop(entry.question or "", None)
             case InboxRead():
-                self.unread.clear()
+                self.unread[:] = [each for each in self.unread if each.topic is not None]
             case Question(call_id=id):
-                self.questions[id] = self.last_at
+                self.questions[id] = Asked(entry, self.questions[id].since if id in self.questions else self.last_at)
+            case QuestionClosed(call_id=id):
+                self.questions.pop(id, None)
+            case Cancelling():
+                self.own_steps().cancelling = entry, self.length
             case Answer(call_id=id):
                 self.questions.pop(id, None)
                 self.answers[id] = entry
@@ -90,3 +166,16 @@ class State:
                 self.last_crash = reason
             case Resumed():
                 self.interruptions += 1
+
+    def _stepped(self, record: Record) -> None:
+        if record.status == "ended":
+            self.crashes = self.interruptions = 0
+        if record.type != "receive" or record.status == "began":
+            return
+        for n, message in enumerate(self.unread):
+            if record.value is not None and message.topic == record.topic and message.question in (None, record.id):
+                del self.unread[n]
+                return
+            if message.question == record.id:
+                self.unread[n : n + 1] = [] if message.exact else [message.model_copy(update={"question": None})]
+                return

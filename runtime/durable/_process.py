@@ -12,7 +12,8 @@ from actors import lowlevel as kernel
 from registry import Key
 from registry.lowlevel import node_of
 from runtime._values import Failure, FinalStatus, storable
-from runtime.durable._entries import Crashed, Entry, State
+from runtime.durable._entries import Crashed, Received, State, Waiting
+from runtime.durable._steps import Entry
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
 from runtime.journal import Append, Write
@@ -128,6 +129,19 @@ class Process:
         """Somebody waits for it to take a message."""
         return self.arriving or bool(self.actor and (self.actor.blocked or self.actor.queue))
 
+    def receive(self, message: Received) -> Append:
+        """As `write`, for a message."""
+        write = self.write(message)
+        self.hold_unread()
+        if self.activity and self.state.steps is not None:
+            self.activity.wake()
+        return write
+
+    def listens_to(self, topic: str | None) -> bool:
+        """Whether its code waits for a message on that topic."""
+        waits = self.state.steps.open_records() if self.state.steps else ()
+        return any(each.type == "receive" and each.topic == topic for each in waits)
+
     def hold_unread(self) -> None:
         """Have the actor's mailbox count the unread messages, so that it blocks senders and `dump` is true."""
         if self.actor:
@@ -180,8 +194,18 @@ class Process:
     def on_crash(self, restarting: bool) -> None:
         """Its actor has crashed, and that is in its state."""
 
+    def on_question(self, waiting: Waiting) -> None:
+        """It needs a person."""
+
+    def on_question_closed(self, id: str) -> None:
+        """It no longer does, for that question."""
+
     def on_close(self) -> None:
         """It has closed."""
+
+    @property
+    def is_launched(self) -> bool:
+        return self._child.supervised
 
     def _exited(self, supervisor: Ref[DynamicSupervisor], reason: Reason, restarting: bool) -> None:
         if self.actor and not self.actor.alive:

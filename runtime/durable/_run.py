@@ -6,7 +6,8 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
@@ -18,17 +19,19 @@ from actors.lowlevel import log
 from runtime import journal
 from runtime._signals import Condition
 from runtime._values import Failure, FinalStatus, json_of
-from runtime.durable._entries import Answer, Crashed, Entry, InboxRead, Received, State
+from runtime.durable._entries import Answer, Crashed, InboxRead, QuestionClosed, Received, State
 from runtime.durable._environment import Environment
 from runtime.durable._process import Process
+from runtime.durable._steps import Entry
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
-from runtime.journal import Park, RunRecord, Unpark, Waiter, Write
+from runtime.journal import Park, Put, RunRecord, Unpark, Waiter, Write
 from supervisors import DynamicSupervisor
 
 S = TypeVar("S", bound=State)
 P = TypeVar("P", bound=Process)
 
+DIVERGED = "diverged/"  # the prefix that marks parked runs to wake when the code may have changed
 _OWN_STREAM = "#notes"
 
 
@@ -46,15 +49,17 @@ class RunState(State):
     def __init__(self) -> None:
         super().__init__()
         self.notes: dict[str, str] = {}
-        self.messages: list[str] = []
+        self.messages: list[Received] = []
 
     def apply(self, entry: Entry) -> None:
         if isinstance(entry, Noted):
             self.notes[entry.name] = entry.value
             if entry.name == "steered":  # format 1 kept the messages so
-                self.messages = json.loads(entry.value)
+                self.messages = [Received(text=text) for text in json.loads(entry.value)]
         elif isinstance(entry, Received):
-            self.messages.append(entry.text)
+            self.messages.append(entry)
+        elif isinstance(entry, InboxRead):
+            self.unread.clear()
         super().apply(entry)
 
 
@@ -94,7 +99,7 @@ class Holder(Protocol):
 
     def remove(self, run: Any, how: str | None) -> None: ...
     def note_unparked(self) -> None: ...
-    def note_question(self, run: Any) -> None: ...
+    def note_waiting(self, run: Any) -> None: ...
 
 
 class _Root(Process):
@@ -123,6 +128,8 @@ class Run(Generic[P]):
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
         lacks: What it needs from the config before it can go on.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
+        step_watchers: Called whenever durable code has committed steps.
+        receipts: The recipient and id of each message that is being delivered.
     """
 
     # So that a subclass's own attributes stay few enough for Python to share their keys.
@@ -150,6 +157,10 @@ class Run(Generic[P]):
 
     process_class: ClassVar[type[Actor]]
     max_crashes = max_interruptions = 5
+    max_history, cleanup_time = 100_000, 10.0
+    step_watchers: tuple[Callable[[], None], ...] = ()
+    receipts: frozenset[tuple[str, str]] = frozenset()
+    _resting = 0
     in_named_session = False
     asks_again: bool | None = None
     lacks: str | None = None
@@ -179,6 +190,15 @@ class Run(Generic[P]):
             and all(each.ended for each in self.open)
         )
 
+    @property
+    def waits_long(self) -> bool:
+        """Some of it waits for a person, a message or a later moment, so it may be worth parking."""
+        return bool(self.questions or self._resting)
+
+    @property
+    def diverged(self) -> bool:
+        return any(x.kind == "diverged" for each in set(self.questions.values()) for x in each.state.waiting_for())
+
     # What a subclass supplies
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
@@ -189,7 +209,7 @@ class Run(Generic[P]):
         """The write that ends the run when its program cannot."""
         raise NotImplementedError
 
-    def readers(self) -> tuple[list[P], bool]:
+    def readers(self, topic: str | None = None) -> tuple[list[P], bool]:
         """Who gets a message to the run now, and whether it is kept for processes that start later."""
         raise NotImplementedError
 
@@ -221,6 +241,8 @@ class Run(Generic[P]):
                     self._holder.note_unparked()
             self.fresh = False
             self.root.state = self.restore(record, rows)
+            if record and record.parked and self.diverged:
+                self.commit(Put("", DIVERGED + self.id, None))
         except BeamtreeError as error:
             if error.kind == "journal_closed":
                 raise
@@ -247,7 +269,7 @@ class Run(Generic[P]):
     # Writing
 
     def commit(self, *writes: Write) -> asyncio.Future[None]:
-        self.active_at = self.environment.clock.now() if self.questions else 0.0
+        self.active_at = self.environment.clock.now() if self.waits_long else 0.0
         committed = self.store.commit(*writes)
         committed.add_done_callback(self._check)
         return committed
@@ -264,7 +286,26 @@ class Run(Generic[P]):
     def note_question(self, id: str, process: P) -> None:
         self.questions[id] = process
         self.active_at = self.environment.clock.now()
-        self._holder.note_question(self)
+        self._holder.note_waiting(self)
+
+    def close_question(self, id: str) -> list[Write]:
+        """The writes that close it, if it is open."""
+        if (process := self.questions.pop(id, None)) is None:
+            return []
+        process.on_question_closed(id)
+        return [process.write(QuestionClosed(call_id=id))]
+
+    @contextmanager
+    def resting(self, for_long: bool) -> Iterator[None]:
+        """Some of its code sleeps, or waits for a message."""
+        self._resting += for_long
+        if for_long:
+            self.active_at = self.environment.clock.now()
+            self._holder.note_waiting(self)
+        try:
+            yield
+        finally:
+            self._resting -= for_long
 
     def answer(self, answer: Answer) -> asyncio.Future[None]:
         process = self.questions.pop(answer.call_id)
@@ -307,20 +348,25 @@ class Run(Generic[P]):
             self.conclude("failed", self.failure(error), last_resort=True)
 
     def park(self) -> bool:
-        """Leave memory, if the run does nothing but wait for people, until it is used or a timer of its is due."""
-        if not (self.ready and self.questions):
+        """Leave memory, if the run does nothing but wait, until it is used or a timer of its is due."""
+        if not (self.ready and self.waits_long):
             return False
         due = math.inf
         everyone: list[Process] = [self.root, *self.open]
         for process in everyone:
+            if process.parent and not (process.is_launched or process.ended):
+                continue  # its parent waits for an operator, and has not asked for it since the run was read back
             if process.ended or process.has_senders or not process.activity:
                 return False
             if (at := process.activity.wakes_at()) is None:
                 return False
             due = min(due, at)
-        park = Park(self.id, due if due < math.inf else None, tuple(map(_waiter, self.open)))
+        park = Park(
+            self.id, due if due < math.inf else None, tuple(_waiter(each) for each in self.open if each.activity)
+        )
+        marks = [Put("", DIVERGED + self.id, "true")] if self.diverged else []
         self.ready, self.wake_at = False, due
-        committed = self.commit(park, self.store.count_parked(1, (each.key for each in self.open)))
+        committed = self.commit(park, *marks, self.store.count_parked(1, (each.key for each in self.open)))
         for process in everyone:
             process.end("parked", committed)
         return True
@@ -353,5 +399,5 @@ def _waiter(process: Process) -> Waiter:
     assert process.activity is not None
     facts = {**process.activity.describe(), "mailbox": len(process.state.unread), "capacity": process.capacity}
     facts["at"] = process.store.environment.clock.now()
-    since = min(process.state.questions.values(), default=None)
+    since = min((each.since for each in process.state.questions.values()), default=None)
     return Waiter(str(process.key), process.key.role, since, json_of(facts))

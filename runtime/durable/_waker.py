@@ -96,13 +96,15 @@ class Waker(Actor):
         while True:
             idle_since = self._environment.clock.now() - directory.session_idle
             for run in list(asking):
-                if not run.questions:
+                if not run.waits_long:
                     del asking[run]
                 elif len(asking) > MOST_WAITING or run.active_at <= idle_since:
                     directory.park(run)
             await directory.asking_grew.wait_at_most(min(max(directory.session_idle / 4, 0.02), 1) if asking else None)
 
     async def _wake_marked(self) -> None:
+        if self._resume:
+            await self._directory.wake_diverged()
         while True:
             marked = await marked_sessions(self._environment)
             for name in marked if self._resume else ():

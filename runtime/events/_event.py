@@ -21,6 +21,8 @@ EventType = Literal[
     "tool_started",  # name, call_id
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments
+    "question_asked",  # the fields of a Waiting
+    "question_closed",  # id
     "todos",  # todos
     "plan",  # steps
     "compacted",

@@ -28,6 +28,7 @@ from runtime.journal._records import (
     RunRecord,
     Unpark,
     Waiter,
+    Wake,
     Write,
 )
 from runtime.journal._settings import JournalSettings
@@ -56,6 +57,7 @@ __all__ = [
     "RunRecord",
     "Unpark",
     "Waiter",
+    "Wake",
     "Write",
     "open_journal",
     "read_journal",

@@ -19,8 +19,22 @@ from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
-from runtime.journal._parking import AWAKE, remove_waiters, set_parking
-from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Push, Put, Unpark, Write
+from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
+from runtime.journal._records import (
+    Accept,
+    Add,
+    Append,
+    Delivered,
+    Finish,
+    Keep,
+    Lease,
+    Park,
+    Push,
+    Put,
+    Unpark,
+    Wake,
+    Write,
+)
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
@@ -37,6 +51,7 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     _append(db, writes.pop(Append, []))
     _finish(db, writes.pop(Finish, []))
     set_parking(db, writes.pop(Park, []))
+    wake(db, writes.pop(Wake, []))
     keep(db, writes.pop(Keep, []))
     note_delivered(db, writes.pop(Delivered, []))
     _set_values(db, writes.pop(Put, []))

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from runtime.journal._batch import GetDue
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Due, Park, Unpark
+from runtime.journal._records import Due, Park, Unpark, Wake
 
 AWAKE = -1.0
 NEVER = 1e18
@@ -56,6 +56,12 @@ def set_parking(db: Database, writes: list[Park | Unpark]) -> None:
         """INSERT INTO sessions (session, epoch, expires_at, last_used_at, pinned) ROWS
         ON CONFLICT (session) DO UPDATE SET pinned = 1 WHERE sessions.pinned = 0""",
         [(session, 0, 0.0, db.now, 1) for session in sorted(set(sessions.values()))],
+    )
+
+
+def wake(db: Database, writes: list[Wake]) -> None:
+    db.change(
+        "UPDATE runs SET wake_at = 0 WHERE id IN (ROWS) AND (wake_at > 0) IS TRUE", [(each.run,) for each in writes]
     )
 
 

@@ -169,6 +169,13 @@ class Unpark:
 
 
 @dataclass(frozen=True, slots=True)
+class Wake:
+    """Make a parked run due now. Does nothing if it is not parked."""
+
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
 class Keep:
     """Give a run a blob, in place of any that it has by this name. Equal bytes are stored once, for all runs."""
 
@@ -187,4 +194,4 @@ class Delivered:
     id: str
 
 
-Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered
+Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Wake | Keep | Delivered

@@ -1,8 +1,9 @@
 """The way in: submit a task, wait for its result, and act on a run or a session."""
 
+from runtime._result import Result
 from runtime.sessions._directory import Ending
 from runtime.sessions._request import RunRequest
-from runtime.sessions._result import AgentReport, Report, Result, report_of, request_of, result_of
+from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
 from runtime.sessions._sessions import Sessions
 
 __all__ = [

@@ -5,13 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import islice
 from typing import TypeVar, cast
 
 from actors import CallTimeout
 from registry import Key
+from runtime._recorded import MAX_RESULT_CHARS
 from runtime._values import encodable
-from runtime.agents import AgentProcess, SessionStore, check_message, check_name, check_size, find_role
-from runtime.durable import Answer, Letter
+from runtime.agents import AgentProcess, SessionStore, check_message, check_name, check_size, find_role, message_of
+from runtime.durable import Action, Answer, Letter, Received, decide
 from runtime.errors import BeamtreeError, UsageError
 from runtime.sessions._directory import TaskDirectory
 from runtime.sessions._run import TaskRun
@@ -38,13 +40,13 @@ class Commands:
         check_size("reason", reason := encodable(reason), _REASON_CHARS)
 
         async def answer(run: TaskRun) -> str | None:
-            chosen = next(iter(run.questions)) if call_id is None and len(run.questions) == 1 else call_id or ""
-            if (agent := run.questions.get(chosen)) and not agent.ended:
-                name = agent.history.calling[chosen].name
-                await run.answer(Answer(call_id=chosen, approved=approved, reason=reason))
-                return name
-            if calls := [call for agent in run.open for call in agent.history.calls_to_approve()]:
-                names = ", ".join(f"{call.id} ({call.name})" for call in calls[:10])
+            askers = [run.questions[call_id]] if call_id in run.questions else dict.fromkeys(run.questions.values())
+            calls = {call.id: call for agent in askers for call in agent.history.calls_to_approve()}
+            if chosen := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or ""):
+                await run.answer(Answer(call_id=chosen.id, approved=approved, reason=reason))
+                return chosen.name
+            if calls:
+                names = ", ".join(f"{call.id} ({call.name})" for call in islice(calls.values(), 10))
                 raise UsageError("which_call", f"name one of the calls that run {id} waits on: {names}")
             return None
 
@@ -53,13 +55,42 @@ class Commands:
                 return name
         raise UsageError("not_waiting", f"run {id} waits for no approval; `show` tells how it stands")
 
+    async def resolve(self, run: str, action: Action, value: object = None, id: str | None = None) -> None:
+        """Decide on an unknown outcome or a divergence; `id` says which, if there are several."""
+        message_of([value], None, MAX_RESULT_CHARS)
+
+        async def resolve(run: TaskRun) -> bool:
+            if committed := decide(run, action, value, id):
+                await committed
+            return committed is not None
+
+        async with _within_timeout(f"run {run}"):
+            if not await self._directory.act(run, resolve):
+                raise UsageError("not_waiting", f"run {run} has no step to resolve; `show` tells how it stands")
+
     # Messages
 
-    async def send(self, to: Key | str, text: str, id: str | None, timeout: float | None) -> None:
-        """Give a message to an agent or a run, waiting for room. Raises CallTimeout or Deadlock."""
+    async def send(
+        self,
+        to: Key | str,
+        message: object,
+        id: str | None,
+        timeout: float | None,
+        *,
+        topic: str | None = None,
+        question: str | None = None,
+        waits: bool = True,
+    ) -> None:
+        """Give a message to an agent or a run. With `question`, it answers only that one.
+
+        If it `waits` for room, it raises CallTimeout or Deadlock; else "busy".
+        """
         if not isinstance(to, Key | str) or not isinstance(timeout, int | float | None):
             raise UsageError("bad_request", f"send takes a Key or a run's id, and seconds; not {to!r:.80}, {timeout!r}")
-        letter = self._letter(text, id, waits=True)
+        if id is not None:
+            check_name("message id", id)
+        entry = message_of(message, topic, self._directory.configuration().settings.limits.task_chars)
+        letter = Letter(entry.model_copy(update={"question": question}) if question else entry, id, waits)
         try:
             async with asyncio.timeout(timeout):
                 await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
@@ -92,12 +123,15 @@ class Commands:
         while (agents := await self._agents(key.session, key.role, key.index)) and not agents[0].activity:
             await cast("TaskRun", agents[0].run).changed.wait()
 
-    def _letter(self, text: str, id: str | None = None, *, waits: bool = False) -> Letter:
-        check_message(text, id, self._directory.configuration().settings.limits.task_chars)
-        return Letter(text, id, waits)
+    def _letter(self, text: str) -> Letter:
+        check_message(text, None, self._directory.configuration().settings.limits.task_chars)
+        return Letter(Received(text=text), waits=False)
 
     async def _to_run(self, id: str, letter: Letter) -> None:
-        if not await self._directory.act(id, lambda run: letter.send(run, run.root, run.readers()[0]), until_true=True):
+        def send(run: TaskRun) -> Awaitable[bool]:
+            return letter.send(run, run.root, run.readers(letter.message.topic)[0])
+
+        if not await self._directory.act(id, send, until_true=True):
             record = await self._directory.record(id)
             if not (letter.id and await self._journal.delivered(record.session, id, letter.id)):
                 raise UsageError("not_working", f"run {id} has no agent that can still read a message")

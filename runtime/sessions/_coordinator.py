@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 
 from actors.lowlevel import log
+from runtime._result import Result
 from runtime._values import Failure
 from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing, warnings_of
 from runtime.calls import SPENT, day_prefix
@@ -15,7 +16,6 @@ from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Write
 from runtime.model import Message
-from runtime.sessions._result import Result
 from runtime.sessions._run import ROOT, TaskRun
 
 _GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end

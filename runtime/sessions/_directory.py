@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Container, Coroutine, Mapping
 from weakref import WeakValueDictionary
 
 from actors import Actor
+from runtime._result import Result
 from runtime._signals import Condition
 from runtime.agents import OutputFormat, RunSettings, SessionStore
 from runtime.calls import Services
@@ -18,8 +19,7 @@ from runtime.events import Event
 from runtime.journal import Opened
 from runtime.sessions._coordinator import RunCoordinator
 from runtime.sessions._request import DEFAULT, RunRequest
-from runtime.sessions._result import Result
-from runtime.sessions._run import Configuration, TaskRun
+from runtime.sessions._run import Configuration, Post, TaskRun
 
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
@@ -43,6 +43,7 @@ class TaskDirectory(Directory[TaskRun]):
     """
 
     environment: Services
+    post: Post
     coordinator_class: type[Actor] = RunCoordinator
 
     def __init__(self, services: Services, owner: str) -> None:
@@ -59,12 +60,17 @@ class TaskDirectory(Directory[TaskRun]):
 
     def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
+        if self._configurations:
+            self._in_background(self.wake_diverged())
         if self.counted and not (self.parked or self.runs):
             self._configurations.clear()
         self._configurations.append((self.environment.clock.now(), configuration))
         self.session_idle = settings.limits.session_idle
         for run in self.runs.values():
             run.changed.notify()
+            for agent in set(run.questions.values()) if run.diverged else ():
+                if agent.activity:
+                    agent.activity.wake()
 
     def configuration(self, at: float | None = None) -> Configuration:
         """The one in force at a moment, or else the oldest that is kept; by default the latest."""
@@ -120,7 +126,7 @@ class TaskDirectory(Directory[TaskRun]):
 
     def note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
         """Wake parked runs to announce their approvals: the run that it follows, or those from before a restart."""
-        if "approval_requested" in types and run not in self.runs:
+        if ("approval_requested" in types or "question_asked" in types) and run not in self.runs:
             if session or run or self.announces_all:
                 self._in_background(self._announce_parked(session, run))
             self.announces_all &= bool(session or run)
@@ -128,7 +134,7 @@ class TaskDirectory(Directory[TaskRun]):
     async def _announce_parked(self, session: str | None, id: str | None) -> None:
         for waiter in await self.environment.journal.parked(session=session, run=id, limit=_MOST_ANNOUNCED):
             is_news = id or json.loads(waiter.data)["at"] < self._started_at
-            if is_news and not self.environment.drain.begun:
+            if is_news and waiter.since is not None and not self.environment.drain.begun:
                 await self.announcer(waiter.run, waiter.session)  # one at a time, so that they are parked again as fast
 
     async def announce(self, id: str, session: str) -> None:

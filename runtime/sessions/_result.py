@@ -5,44 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any, Literal
+from typing import Any
 
+from runtime._result import Result, Status
 from runtime._values import Value
-from runtime.agents import FinalStatus, History, Todo, replay_run
-from runtime.coordination import MemberResult
+from runtime.agents import History, Todo, replay_run
 from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
 from runtime.journal import Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
-
-Status = FinalStatus | Literal["running", "waiting"]
-
-
-class Result(Value):
-    """A run as it stands.
-
-    Attributes:
-        status: "waiting" means that the tool calls in `approvals` wait for an operator.
-        output: The whole answer, if the run completed.
-        partial: What there was of an answer, if it did not.
-        members: How each member of a team ended.
-        warnings: What the output lacks, such as a member that failed, and what was left out of a conversation.
-    """
-
-    id: str
-    session: str
-    status: Status
-    output: str | None = None
-    error: Failure | None = None
-    usage: Usage = Usage()
-    partial: str | None = None
-    members: tuple[MemberResult, ...] = ()
-    warnings: tuple[str, ...] = ()
-    approvals: tuple[ToolCall, ...] = ()
-
-    @property
-    def finished(self) -> bool:
-        return self.status not in ("running", "waiting")
 
 
 class AgentReport(Value):
@@ -63,6 +34,8 @@ class AgentReport(Value):
     todos: tuple[Todo, ...]
     open_calls: tuple[ToolCall, ...]
     last_crash: str | None
+    steps: int = 0
+    open_steps: tuple[str, ...] = ()
 
 
 class Report(Result):
@@ -77,12 +50,14 @@ class Report(Result):
 
 def standing(id: str, session: str, histories: Iterable[History]) -> Result:
     """The result of a run that has not finished."""
-    usage, approvals = Usage(), []
+    usage, approvals, waiting = Usage(), [], []
     for history in histories:
         usage += history.usage
         approvals += history.calls_to_approve()
-    status: Status = "waiting" if approvals else "running"
-    return Result(id=id, session=session, status=status, usage=usage, approvals=tuple(approvals))
+        waiting += history.waiting_for()
+    status: Status = "waiting" if approvals or waiting else "running"
+    needs = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
+    return Result.model_validate({"id": id, "session": session, "status": status, "usage": usage, **needs})
 
 
 def result_of(record: RunRecord, entries: Sequence[Entry] = ()) -> Result:
@@ -120,12 +95,12 @@ def report_of(record: RunRecord, entries: Sequence[Entry]) -> Report:
         finished_at=record.finished_at,
         agents=tuple(_agent_report(record.session, history) for history in histories),
         notes={name: json.loads(value) for name, value in own.notes.items()}
-        | ({"steered": own.messages} if own.messages else {}),
+        | ({"steered": [each.text for each in own.messages]} if own.messages else {}),
     )
 
 
 def _agent_report(session: str, history: History) -> AgentReport:
-    assignment, outcome = history.started.assignment, history.outcome
+    assignment, outcome, steps = history.started.assignment, history.outcome, history.steps
     return AgentReport(
         id=assignment.id,
         role=assignment.role,
@@ -144,4 +119,8 @@ def _agent_report(session: str, history: History) -> AgentReport:
         todos=history.todos,
         open_calls=() if outcome else tuple(call for _, call in history.open_calls()),
         last_crash=history.last_crash or None,
+        steps=steps.count if steps is not None else 0,
+        open_steps=tuple(each.call for each in steps.open_records() if each.type != "timer")
+        if steps and not outcome
+        else (),
     )

@@ -3,21 +3,35 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from actors.lowlevel import log
+from registry import Key
 from runtime import journal
+from runtime._result import Result
 from runtime._values import Failure, storable
-from runtime.agents import GIVEN_FILES, Agent, AgentProcess, AgentRun, OutputFormat, RunSettings, find_role
+from runtime.agents import (
+    GIVEN_FILES,
+    Agent,
+    AgentContext,
+    AgentProcess,
+    AgentRun,
+    Body,
+    OutputFormat,
+    RunSettings,
+    find_role,
+)
 from runtime.calls import Services
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
 from runtime.journal import Finish, RunRecord
+from runtime.model import ToolCall
 from runtime.sessions._request import RunRequest
-from runtime.sessions._result import Result
+from runtime.tools import Tool, ToolResult
 
 ROOT = "0"
 
@@ -26,9 +40,22 @@ ROOT = "0"
 class Configuration:
     settings: RunSettings
     teams: Mapping[str, Team]
+    _bodies: dict[str, Body] = field(default_factory=dict, init=False)
+
+    def body_of(self, role: str) -> Body | None:
+        """Raises UsageError if it cannot be imported."""
+        if role not in self._bodies and role in self.settings.roles and (body := self.settings.roles[role].body):
+            self._bodies[role] = Body(role, body, self.settings.search_path)
+        return self._bodies.get(role)
+
+
+Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
+"""Delivers a message: to whom, what, its topic and its id."""
 
 
 class _Directory(Holder, Protocol):
+    post: Post
+
     def configuration(self, at: float | None = None) -> Configuration: ...
 
 
@@ -56,7 +83,7 @@ class TaskRun(AgentRun):
         if request.model or request.instructions:
             model = (request.model,) if request.model else settings.model
             settings = replace(settings, model=model, instructions=request.instructions)
-        self.settings, self.teams = settings, configuration.teams
+        self.settings, self.teams, self._configuration = settings, configuration.teams, configuration
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
         if record and not self.checked:
@@ -71,8 +98,33 @@ class TaskRun(AgentRun):
         self.open_budgets()
         return state
 
-    def readers(self) -> tuple[list[AgentProcess], bool]:
-        hearing = [agent for agent in self.open if agent.leads and agent.accepts_messages]
+    def body_of(self, role: str) -> Body | None:
+        """A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
+        if (body := self._configuration.body_of(role)) and body.is_durable:
+            with suppress(UsageError):
+                if (latest := self._directory.configuration().body_of(role)) and latest.is_durable:
+                    return latest
+        return body
+
+    async def run_durable_body(self, context: AgentContext, role: str) -> object:
+        from runtime.workflows import run_body  # most runtimes have no use for it
+
+        return await run_body(context, role)
+
+    async def run_durable_tool(self, context: AgentContext, tool: Tool, call: ToolCall) -> ToolResult:
+        from runtime.workflows import run_tool
+
+        return await run_tool(context, tool, call)
+
+    async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
+        await self._directory.post(to, message, topic, id)
+
+    def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
+        """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
+        listening = [agent for agent in self.open if agent.accepts_messages and agent.listens_to(topic)]
+        if listening and topic is not None:
+            return listening, False
+        hearing = list(dict.fromkeys([*(x for x in self.open if x.leads and x.accepts_messages), *listening]))
         more_will_start = not self.request.role or self.request.plan
         return hearing, not self.processes or (bool(hearing) and more_will_start)
 

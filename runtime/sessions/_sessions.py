@@ -9,7 +9,8 @@ from contextlib import suppress
 from functools import partial
 
 from registry.lowlevel import table_of
-from runtime.agents import Agent, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
+from runtime._result import Result
+from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
 from runtime.calls import Services
 from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
@@ -19,8 +20,8 @@ from runtime.journal import Accept, Put, RunRecord, Write
 from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, TaskDirectory
 from runtime.sessions._request import RunRequest
-from runtime.sessions._result import Report, Result, report_of, result_of, standing
-from runtime.sessions._run import ROOT, TaskRun
+from runtime.sessions._result import Report, report_of, result_of, standing
+from runtime.sessions._run import ROOT, Configuration, TaskRun
 from runtime.sessions._shared import SharedState
 from supervisors import ChildSpec, Supervisor
 
@@ -40,6 +41,7 @@ class Sessions:
         self.directory = TaskDirectory(services, owner=_new_name(f"{os.uname().nodename}-{os.getpid()}"))
         self.directory.configure(settings, teams)
         self.commands = Commands(self.directory)
+        self.directory.post = lambda to, message, topic, id: self.commands.send(to, message, id, None, topic=topic)
         self.shared_state = SharedState(self.directory)
         self._services = services
         self._journal = services.journal.fail_fast
@@ -112,6 +114,8 @@ class Sessions:
         request.check(limits := config.settings.limits)
         for model in request.models(config.settings, config.teams):
             self._services.providers.check(model)
+        if request.role and not request.plan and (body := _importable_body(config, request.role)):
+            body.parse(request.task)
         named = request.session
         if request.files:
             held = await self.shared_state.files(named) if named else SessionFiles({})
@@ -125,7 +129,7 @@ class Sessions:
         if self.draining:
             raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
         if directory.parked + len(directory.asking) >= limits.waiting_runs:
-            why = f"{limits.waiting_runs:,} runs wait for a person; decide or cancel some, or raise limits.waiting_runs"
+            why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
             raise BeamtreeError("busy", why)
         if not directory.make_room(most := limits.active_runs):
             raise BeamtreeError("busy", f"{most:,} runs are at work; try again soon, or raise limits.active_runs")
@@ -213,6 +217,12 @@ class Sessions:
             run.leave()
         for ending in list(self.directory.endings.values()):
             ending.notify()
+
+
+def _importable_body(config: Configuration, role: str) -> Body | None:
+    with suppress(UsageError):  # that is the run's failure
+        return config.body_of(role)
+    return None
 
 
 def _new_name(prefix: str) -> str:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextvars import copy_context
+from functools import partial
 from time import monotonic
+from typing import Any, Protocol
 
 from actors import Refusal
 from runtime.tools._context import ToolContext
 from runtime.tools._result import ToolResult
-from runtime.tools._tool import Tool
 
 BeforeStart = Callable[[], Awaitable[None]]
 MayBegin = Callable[[], Awaitable[bool]]
@@ -18,11 +19,26 @@ MayBegin = Callable[[], Awaitable[bool]]
 _GIVEN_UP = "its caller has given up"
 
 
+class Runnable(Protocol):
+    """A tool, or the function of a step."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def function(self) -> Callable[..., object]: ...
+    @property
+    def is_async(self) -> bool: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def isolate(self) -> str | None: ...
+
+
 class NotRun(Refusal):
     """Raised by what runs a tool, with the reason, when the call certainly had no effect."""
 
 
-class OutcomeUnknown(Refusal):
+class Interrupted(Refusal):
     """Raised by what runs a tool, with the reason, when the call began and nobody saw it end."""
 
 
@@ -38,15 +54,15 @@ class Call:
 
     def __init__(
         self,
-        tool: Tool,
-        arguments: str,
+        tool: Runnable,
+        invoke: partial[Any],
         context: ToolContext,
         before_start: BeforeStart | None,
         may_begin: MayBegin | None,
     ) -> None:
         self.tool = tool
         self.context = context
-        self.invoke = tool.signature.bind(tool.function, arguments, context)
+        self.invoke = invoke
         self.variables = copy_context()
         self.deadline = asyncio.timeout(None)
         self.began: float | None = None

@@ -19,7 +19,7 @@ from actors import SHUTDOWN, Actor, Command, ProcessExited, Ref, open_process
 from actors.lowlevel import log
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.tools._call import Call, NotRun, OutcomeUnknown
+from runtime.tools._call import Call, Interrupted, NotRun
 from runtime.tools._importing import packaged_folders
 from runtime.tools._isolated import ID_BYTES, REPLY, Imports, attribute, function_of, itself, request, serve
 from runtime.tools._pool import Pool, WorkerUnfit
@@ -113,7 +113,7 @@ class ToolProcess(Actor):
         try:
             result, self._quiet = await self._exchange(call)
         except _Broken as why:
-            raise OutcomeUnknown(str(why)) from None
+            raise Interrupted(str(why)) from None
         return result
 
     def describe(self) -> Mapping[str, object]:

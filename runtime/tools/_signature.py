@@ -21,7 +21,7 @@ from pydantic_core import ErrorDetails
 
 from runtime._near_misses import Misnamed, misnamed_keys
 from runtime.errors import UsageError
-from runtime.tools._context import ToolContext
+from runtime.tools._context import DurableContext, ToolContext
 from runtime.tools._overencoded import decode_strings
 from runtime.tools._result import explain
 from runtime.tools._schema import portable_schema
@@ -41,10 +41,11 @@ class Signature:
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.description, described = _read_docstring(function)
-        self.is_async = _is_async(function)
+        self.is_async = is_async(function)
         parameters = list(_open_parameters(function, name))
         self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
-        self._injected = {p.name for p in self._parameters if _is_context(p.annotation)}
+        self._injected = {p.name for p in self._parameters if is_context(p.annotation)}
+        self.is_durable = any(is_context(p.annotation, DurableContext) for p in self._parameters)
         self._reserved = {*self._injected, *_bound_keywords(function)}
         fields = [p for p in self._parameters if p.name not in self._injected]
         takes_extras = len(parameters) > len(self._parameters)
@@ -138,15 +139,15 @@ def underlying(function: Callable[..., Any]) -> Any:
     return function
 
 
-def _definition(function: Callable[..., Any]) -> Any:
+def definition(function: Callable[..., Any]) -> Any:
     """The `def` whose parameters these are."""
     inner = inspect.unwrap(underlying(function))
     if isinstance(inner, functools.partial):
-        return _definition(inner)
+        return definition(inner)
     return inner if inspect.isroutine(inner) or inspect.isclass(inner) else inspect.unwrap(type(inner).__call__)
 
 
-def _is_async(function: Callable[..., Any]) -> bool:
+def is_async(function: Callable[..., Any]) -> bool:
     """Whether calling it cannot block. A plain wrapper around an async function may, so it does not count."""
     inner = underlying(function)
     return any(inspect.iscoroutinefunction(f) or inspect.isasyncgenfunction(f) for f in (inner, type(inner).__call__))
@@ -163,8 +164,8 @@ def _open_parameters(function: Callable[..., Any], name: str) -> Iterator[Parame
     except (TypeError, ValueError) as error:
         raise UsageError("bad_tool", f"tool {name!r} has no signature to read; wrap it in a def") from error
     bound = _bound_keywords(function)
-    module = sys.modules.get(getattr(_definition(function), "__module__", ""))
-    names = getattr(_definition(function), "__globals__", vars(module) if module else {})
+    module = sys.modules.get(getattr(definition(function), "__module__", ""))
+    names = getattr(definition(function), "__globals__", vars(module) if module else {})
     for parameter in parameters:
         if parameter.name not in bound and parameter.kind is not Parameter.VAR_POSITIONAL:
             yield parameter.replace(annotation=_evaluate(parameter, names, name))
@@ -185,15 +186,15 @@ def _evaluate(parameter: Parameter, names: dict[str, Any], tool: str) -> Any:
         ) from error
 
 
-def _is_context(annotation: Any) -> bool:
+def is_context(annotation: Any, base: type[ToolContext] = ToolContext) -> bool:
     if get_origin(annotation) in (Annotated, Union, UnionType):
-        return any(map(_is_context, get_args(annotation)))
-    return isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, ToolContext)
+        return any(is_context(each, base) for each in get_args(annotation))
+    return isinstance(annotation, type) and get_origin(annotation) is None and issubclass(annotation, base)
 
 
 def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
     """The description, and that of each parameter, from a Google, NumPy, Sphinx or Epydoc docstring."""
-    text = inspect.cleandoc(_definition(function).__doc__ or underlying(function).__doc__ or "")
+    text = inspect.cleandoc(definition(function).__doc__ or underlying(function).__doc__ or "")
     with suppress(docstring_parser.ParseError):
         parsed = docstring_parser.parse(text)
         if parsed.params:

@@ -6,7 +6,7 @@ import asyncio
 import inspect
 
 from actors.lowlevel import current
-from runtime.tools._call import Call, NotRun, OutcomeUnknown
+from runtime.tools._call import Call, Interrupted, NotRun
 from runtime.tools._invoke import Unfinished, finish, invoke
 from runtime.tools._result import ToolResult
 
@@ -34,7 +34,7 @@ async def run_in_task(call: Call, work: Unfinished | None = None) -> ToolResult:
     if owner and not owner.alive:
         raise asyncio.CancelledError
     if task.cancelled():
-        raise OutcomeUnknown("something that it waited for was cancelled")
+        raise Interrupted("something that it waited for was cancelled")
     return task.result()
 
 

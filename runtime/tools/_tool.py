@@ -39,6 +39,7 @@ class Tool(Generic[P, R]):
     isolate: Literal["process"] | None = None
     approval: bool = False
     serial: bool = False
+    timeout_is_set: bool = False
 
     def __post_init__(self) -> None:
         vars(self).update(__wrapped__=self.function, __name__=self.name, __doc__=self.schema.description)
@@ -47,6 +48,10 @@ class Tool(Generic[P, R]):
     def name(self) -> str:
         return self.schema.name
 
+    @property
+    def is_async(self) -> bool:
+        return self.signature.is_async
+
     def check(self, arguments: str) -> str | None:
         """Why this JSON text is no valid call, in words for the model; None if it is one."""
         try:
@@ -54,6 +59,11 @@ class Tool(Generic[P, R]):
         except InvalidArguments as problem:
             return f"{self.name} was not run: invalid arguments: {problem}"
         return None
+
+    @staticmethod
+    def inside(function: Callable[..., Any]) -> Tool | None:
+        inner = underlying(inspect.unwrap(underlying(function), stop=lambda wrapped: isinstance(wrapped, Tool)))
+        return inner if isinstance(inner, Tool) else None
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -105,9 +115,14 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
         return functools.partial(tool, **options)
     if not callable(function):
         raise UsageError("bad_tool", f"a tool is a function, not {function!r}; options go by keyword: tool(name=...)")
-    name = options.get("name") or _name_of(function)
+    name = options.get("name") or name_of(function)
     _check_options(name, options)
     base = function if isinstance(function, Tool) else _plain_tool(function, name)
+    if base.signature.is_durable and (options.get("isolate") or not base.is_async):
+        why = (
+            "takes a Context, so it must be async and not isolated; run such work with ctx.step, or take a ToolContext"
+        )
+        raise UsageError("bad_tool", f"tool {name!r} {why}")
     description = options.get("description", base.schema.description)
     return replace(
         base,
@@ -117,20 +132,20 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
         isolate=options.get("isolate", base.isolate),
         approval=options.get("approval", base.approval),
         serial=options.get("serial", base.serial),
+        timeout_is_set=base.timeout_is_set or "timeout" in options,
     )
 
 
 def _plain_tool(function: Callable[..., Any], name: str) -> Tool:
     signature = Signature(function, name)
     schema = ToolSchema(name=name, description=signature.description, parameters=signature.schema)
-    inner = underlying(inspect.unwrap(underlying(function), stop=lambda wrapped: isinstance(wrapped, Tool)))
-    if isinstance(inner, Tool):  # a tool must not shed its approval or isolation under a partial or a decorator
+    if inner := Tool.inside(function):  # a tool must not shed its approval or isolation under a partial or a decorator
         schema = schema.model_copy(update={"description": inner.schema.description})
         return replace(inner, function=function, schema=schema, signature=signature)
     return Tool(function, schema, signature)
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any]) -> str:
     inner = underlying(function)
     return getattr(function, "__name__", None) or getattr(inner, "__name__", type(inner).__name__)
 

@@ -13,7 +13,7 @@ from actors.lowlevel import log
 from registry import Registry
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.tools._call import BeforeStart, Call, MayBegin, NotRun, OutcomeUnknown, Withdrawn
+from runtime.tools._call import BeforeStart, Call, Interrupted, MayBegin, NotRun, Withdrawn
 from runtime.tools._context import ToolContext
 from runtime.tools._importing import SearchPath, folders_of, import_object
 from runtime.tools._invoke import Unfinished
@@ -100,9 +100,14 @@ class Toolbox:
         `may_begin` has the last word. It is awaited after that, in any task, and the tool begins the moment it is true.
         """
         try:
-            call = Call(tool, arguments, _plain(context) if tool.isolate else context, before_start, may_begin)
+            invoke = tool.signature.bind(tool.function, arguments, plain(context) if tool.isolate else context)
         except InvalidArguments as problem:
             return ToolResult.not_run(tool.name, f"invalid arguments: {problem}")
+        return await self.perform(Call(tool, invoke, context, before_start, may_begin))
+
+    async def perform(self, call: Call) -> ToolResult:
+        """As `run`, for a call whose arguments are bound."""
+        tool, context = call.tool, call.context
         try:
             async with call.deadline:
                 outcome = await self._dispatch(call)
@@ -111,7 +116,7 @@ class Toolbox:
             raised = withdrawn.error
         except NotRun as why:
             return call.timed_out() if call.deadline.expired() else ToolResult.not_run(tool.name, str(why))
-        except (OutcomeUnknown, Overloaded, ActorDied) as why:
+        except (Interrupted, Overloaded, ActorDied) as why:
             return call.interrupted(str(why))
         except Exception as error:
             if call.deadline.expired():
@@ -127,7 +132,7 @@ class Toolbox:
         tool = call.tool
         if isinstance(tool.function, RemoteFunction):
             return await self._servers.call(tool.function, call)
-        if tool.signature.is_async and not tool.isolate:
+        if tool.is_async and not tool.isolate:
             await call.announce()
             return await run_in_task(call)
         call.wait_for("a free worker", tool.timeout)
@@ -171,6 +176,6 @@ def _origin(tool: Tool) -> str:
     return f"{function.__module__}:{getattr(function, '__qualname__', type(function).__qualname__)}"
 
 
-def _plain(context: ToolContext) -> ToolContext:
+def plain(context: ToolContext) -> ToolContext:
     """A subclass may hold live objects, which cannot go to another process."""
     return ToolContext(*(getattr(context, field.name) for field in fields(ToolContext)))

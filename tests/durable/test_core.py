@@ -41,7 +41,7 @@ class Sum(durable.State):
 
     def apply(self, entry):
         if isinstance(entry, InboxRead):
-            self.read += self.unread
+            self.read += self.inbox()
         if isinstance(entry, Ended):
             self.finished, self.status = True, entry.status
         super().apply(entry)
@@ -109,7 +109,7 @@ class Sums(durable.Directory):
         async def send(run):
             if "adder" not in run.processes:
                 return await asyncio.sleep(0.01)
-            return await Letter(text, id=text).send(run, run.processes["adder"])
+            return await Letter(Received(text=text), id=text).send(run, run.processes["adder"])
 
         await self.act("r", send, until_true=True)
 

@@ -23,7 +23,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from actors import Command, ProcessExited
 from actors.lowlevel import log
-from runtime.tools._call import NotRun, OutcomeUnknown
+from runtime.tools._call import Interrupted, NotRun
 from runtime.tools._mcp.http import Http, collect_statuses, status_line
 from runtime.tools._mcp.listing import Listed, read_entry
 from runtime.tools._mcp.results import text_of
@@ -106,7 +106,7 @@ class Connection:
             await self._is_lost()
 
     async def call(self, tool: str, arguments: dict[str, Any]) -> ToolResult:
-        """Raises NotRun if the server never took the request, and OutcomeUnknown if its answer never came."""
+        """Raises NotRun if the server never took the request, and Interrupted if its answer never came."""
         self._calls += 1
         try:
             with collect_statuses() as statuses:
@@ -117,7 +117,7 @@ class Connection:
             cause = self.explain(error, with_output=self._calls == 1)  # else another call may have printed it
             if not statuses and isinstance(error.__cause__, _NEVER_SENT):
                 raise NotRun(f"MCP server {self._name!r} is unreachable ({cause})") from None
-            raise OutcomeUnknown(f"MCP server {self._name!r} went away in mid-call ({cause})") from None
+            raise Interrupted(f"MCP server {self._name!r} went away in mid-call ({cause})") from None
         except MCPError as error:
             return await self._answered_with(error, statuses)
         text = text_of(result)
@@ -132,7 +132,7 @@ class Connection:
         said = self._redact(said)
         lost = status >= 400 and status != HTTPStatus.TOO_MANY_REQUESTS and await self._is_lost()
         if status >= 500 or status in _GAVE_UP_WAITING:
-            raise OutcomeUnknown(f"MCP server {self._name!r} failed: {said}")
+            raise Interrupted(f"MCP server {self._name!r} failed: {said}")
         if lost and len(statuses) == 1:  # it refuses whatever we ask, so this refusal is not the tool's
             raise NotRun(f"MCP server {self._name!r} refused the request: {said}")
         return ToolResult(f"MCP server {self._name!r} answered with an error: {said}", is_error=True)

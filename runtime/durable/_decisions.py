@@ -1,0 +1,57 @@
+"""An operator's decision on a step whose outcome is unknown, or that the code no longer asks for."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from typing import Any, Literal, get_args
+
+from runtime._settings import suggest
+from runtime._values import json_of
+from runtime.durable._entries import Question
+from runtime.durable._run import Run
+from runtime.durable._steps import Step
+from runtime.errors import UsageError
+
+Action = Literal["result", "retry", "reuse"]
+
+
+def decide(run: Run[Any], action: Action, value: object, id: str | None) -> asyncio.Future[None] | None:
+    """None if the run waits for no such decision. `id` says which, if there are several. Raises UsageError."""
+    if action not in get_args(Action):
+        raise UsageError("bad_request", f"there is no action {action!r}; {suggest(str(action), get_args(Action))}")
+    if action != "result" and value is not None:
+        raise UsageError("bad_request", f'"{action}" takes no value; to supply one, choose "result"')
+    open = [x.id for each in run.open for x in each.state.waiting_for() if x.kind != "question"]
+    if not open:
+        return None
+    if (chosen := open[0] if id is None and len(open) == 1 else id) not in open:
+        raise UsageError("which_call", f"name one of the steps that run {run.id} waits on: {', '.join(open[:10])}")
+    process = run.questions[chosen or ""]
+    steps = _steps(process.state.questions[chosen].question, action, value, run.environment.clock.now())
+    committed = run.commit(*map(process.write, steps), *run.close_question(chosen or ""))
+    if process.activity:
+        process.activity.wake()
+    return committed
+
+
+def _steps(question: Question, action: Action, value: object, at: float) -> list[Step]:
+    about, scope, name = question.about, question.scope or "", question.reused_by
+    assert about is not None
+    if action == "retry":
+        return [Step(scope=scope, id=id, status="cleared", at=at) for id in question.steps]
+    reused = [Step(scope=scope, id=id, status="reused", at=at, reused_by=name) for id in question.steps if name]
+    if action == "reuse" and reused:
+        return reused
+    if action == "result" and (reused or about.kind == "outcome_unknown" or about.result_schema is not None):
+        _check_fit(text := json_of(value), about.result_schema or {}, about.instead or about.call)
+        return [Step(scope=scope, id=about.id, status="ended", at=at, value=text), *reused[:1]]
+    choices = '"result" or "retry"' if about.result_schema is not None else '"retry", or mend the code'
+    raise UsageError("bad_request", f'no call could take a result by "{action}" here; choose {choices}')
+
+
+def _check_fit(text: str, schema: dict[str, Any], call: str | None) -> None:
+    from jsonschema import Draft202012Validator, exceptions  # type: ignore[import-untyped]
+
+    if error := exceptions.best_match(Draft202012Validator(schema).iter_errors(json.loads(text))):
+        raise UsageError("bad_request", f"that is no result of {call}: {error.json_path}: {error.message[:300]}")

@@ -1,0 +1,56 @@
+"""Which recorded step answers which call of the code."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict, defaultdict
+from hashlib import blake2b
+
+from runtime.durable._steps import Record, StepLog, StepType
+
+
+def name_in(id: str) -> str:
+    return id.rsplit("-", 2)[0]
+
+
+class Matcher:
+    """A step's id is its name, a hash of what identifies the call, and how many equal calls came before it.
+
+    Attributes:
+        effects: The records with an effect that the code has not asked for, oldest first.
+    """
+
+    def __init__(self, log: StepLog, salt: str) -> None:
+        self._log = log
+        self._salt = salt
+        self._counts: Counter[str] = Counter()
+        self._unclaimed = dict(log.records)
+        self.effects = OrderedDict((id, each) for id, each in log.records.items() if each.has_effect)
+        self._by_name: defaultdict[str, OrderedDict[str, Record]] = defaultdict(OrderedDict)
+        for id, each in log.records.items():
+            if name := each.reused_by or (each.type in ("sleep", "timer") and name_in(id)):
+                self._by_name[name][id] = each
+
+    def claim(self, name: str, identity: str, type: StepType) -> str:
+        """The id of the record that answers this call, or else a new one."""
+        digest = blake2b(f"{self._salt}\0{name}\0{identity}".encode(errors="replace"), digest_size=8).hexdigest()
+        while True:
+            self._counts[digest] += 1
+            id = f"{name}-{digest}-{self._counts[digest]}"
+            if id in self._unclaimed or id not in self._log.records:
+                break
+        if self._unclaimed and (record := self._unclaimed.get(id) or self._stand_in(name, type)):
+            id = record.id
+            del self._unclaimed[id]
+            self.effects.pop(id, None)
+            self._by_name[record.reused_by or name_in(id)].pop(id, None)
+        return id
+
+    def unclaimed_waits(self) -> list[Record]:
+        return [each for id, each in self._log.open.items() if id in self._unclaimed and not each.has_effect]
+
+    def _stand_in(self, name: str, type: StepType) -> Record | None:
+        """One that an operator chose; or a sleep at this place, so that a new or random length does not start over."""
+        record = next(iter(self._by_name[name].values()), None)
+        if record and type in ("sleep", "timer") and self.effects:
+            return record if record.began < next(iter(self.effects.values())).began else None
+        return record

@@ -1,0 +1,44 @@
+"""One call that durable code makes on its context."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from contextvars import Context
+from dataclasses import dataclass
+from typing import Any
+
+from runtime._recorded import Codec, Raised
+from runtime.durable._steps import StepType
+
+
+@dataclass(slots=True, eq=False)
+class Operation:
+    """A sleep, a timer and a receive are the replay's own work. Any other has a `perform`.
+
+    Attributes:
+        call: As people read it.
+        perform: Gives the result as JSON, or its exception. What it raises stops the code, and is not recorded.
+        on_cancel: Undoes a resumable one that the code has cancelled.
+        deliver: Gives the code the result and None, or None and an exception.
+        working: It has begun, so an orderly stop of the code waits for its result.
+        done: Its result has been found or made.
+    """
+
+    type: StepType
+    name: str
+    call: str
+    codec: Codec
+    perform: Callable[[Operation], Awaitable[str | Raised]] | None = None
+    on_cancel: Callable[[Operation], None] | None = None
+    seconds: float | None = None
+    topic: str | None = None
+    prompt: str | None = None
+
+    id: str = ""
+    deliver: Callable[[Any, Exception | None], None] | None = None
+    variables: Context | None = None
+    task: asyncio.Task[None] | None = None
+    working: bool = False
+    done: bool = False
+    cancelled: bool = False

@@ -1,0 +1,491 @@
+"""One pass of a piece of durable code: through its recorded steps, and on.
+
+The code runs only inside `Scheduler.settle`. It is given one result at a time, in the order of their commits, and
+settles after each. New work begins only once it has had every result that it asked for. Live and replay are the
+same loop, so the code cannot tell them apart.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import heapq
+import math
+import zlib
+from collections.abc import Awaitable, Callable, Coroutine
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
+
+from actors import Refusal
+from runtime._recorded import Raised, codec_of
+from runtime._values import json_of
+from runtime.durable._context import Context
+from runtime.durable._entries import Question, QuestionClosed, Waiting
+from runtime.durable._matching import Matcher, name_in
+from runtime.durable._operation import Operation
+from runtime.durable._scheduler import Scheduler
+from runtime.durable._steps import Entry, Record, Step, StepStatus
+from runtime.durable._waits import Waits
+from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
+
+T = TypeVar("T")
+
+MAX_HISTORY_CHARS = 256_000_000
+_RESULTS_PER_TURN = 200  # of the real loop, so that a long replay holds nobody up
+_WORTH_PARKING = 5.0
+_STEP = "__step__"
+_UNKNOWN = "a crash interrupted it, and it was not repeated"
+
+
+class Undecided(Exception):
+    """The code cannot go on without an operator. With no `question`, one has just decided."""
+
+    def __init__(self, question: Question | None) -> None:
+        self.question = question
+
+
+class OutOfTime(Exception):
+    """The code was cancelled, and cannot clean up or has used its time for that."""
+
+
+class Replay:
+    """`timeout` bounds the time in which the code waits for no message, moment or person. Then it ends, cancelled.
+
+    With `retried`, an exception of the code's own is a crash, so what it has under way is left for the next pass.
+    """
+
+    def __init__(self, context: Context[Any], scope: str, timeout: float | None, *, retried: bool) -> None:
+        self.context = context
+        self._retried = retried
+        self.scope = scope
+        self._state = context.process.state
+        self._steps = self._state.own_steps()
+        self._log = self._steps[scope]
+        self._matcher = Matcher(self._log, salt := f"{context.process.id}\0{scope}")
+        self._name = f"#replay/{scope}"
+        self._wake = partial(context.wake, self._name)
+        self._scheduler = Scheduler(zlib.crc32(f"{context.run.id}\0{salt}".encode()), self._start_timer, self._wake)
+        self._waits = Waits()
+        self._requested: list[Operation] = []
+        self._held: dict[Operation, None] = {}  # new effects, until every recorded one has been asked for
+        self._running: dict[Operation, None] = {}
+        self._cancelled: list[Operation] = []
+        self._finished: list[tuple[Operation, str | Raised]] = []
+        self._results: list[tuple[int, Operation | None]] = []  # a heap; None is the process's cancel
+        self._entries: list[Entry] = []
+        self._halt: BeamtreeError | None = None
+        self._divergence = next((each.call_id for each in self._state.undecided(scope, "diverged")), None)
+        self._old_questions = {id for id, asked in self._state.questions.items() if asked.question.scope == scope}
+        self._to_ask: list[tuple[Operation, float | None]] = []
+        self._unknown: dict[str, Operation] = {}
+        self._caught_up = self._closed = False
+        self._time_left = math.inf if timeout is None else timeout
+        self._cleaning_until: float | None = None
+
+    # For the code
+
+    async def request(self, operation: Operation, identity: str) -> Any:
+        """The operation's result. Calls with the same name and `identity` are told apart by their order."""
+        if not self._scheduler.is_running:
+            why = "a Context works only in the code that was given it, and not inside a step; return a value instead"
+            raise UsageError("inside_step", why)
+        result = self._scheduler.loop.create_future()
+
+        def deliver(value: object, error: Exception | None) -> None:
+            if not result.done():
+                result.set_result((value, error))
+
+        operation.variables = copy_context()
+        self._enter(operation, identity, deliver)
+        try:
+            value, error = await result
+        except asyncio.CancelledError:
+            self._cancel(operation)
+            raise
+        if error is not None:
+            raise error
+        return value
+
+    def _start_timer(self, seconds: float, action: Callable[[], None]) -> Callable[[], None]:
+        timer = Operation("timer", "timer", f"a timer of {seconds:g} s", codec_of(None), seconds=seconds)
+        self._enter(timer, str(seconds), lambda *_: action())
+        return partial(self._cancel, timer)
+
+    def _enter(self, operation: Operation, identity: str, deliver: Callable[[Any, Exception | None], None]) -> None:
+        if not self._closed:
+            operation.id = self._matcher.claim(operation.name, identity, operation.type)
+            operation.deliver = deliver
+            self._old_questions.discard(operation.id)
+            record = self._log.records.get(operation.id)
+            if record and record.status == "ended":
+                operation.done = True
+                heapq.heappush(self._results, (record.ended, operation))
+            else:
+                self._requested.append(operation)
+
+    def _cancel(self, operation: Operation) -> None:
+        operation.cancelled = True
+        if not (operation.done or self._closed):
+            self._cancelled.append(operation)
+
+    # For an operation's `perform`
+
+    def begin(self, operation: Operation) -> Awaitable[None]:
+        """Queue its intent, unless it began before. Await this before any effect outside the journal."""
+        self.context.check_alive()
+        if operation.id in self._log.open:
+            return self.context.run.commit()
+        return self.context.process.append(self._step(operation, "began"))
+
+    def record_of(self, operation: Operation) -> Record | None:
+        """If it has begun, and not ended."""
+        return self._log.open.get(operation.id)
+
+    # The loop
+
+    async def run(self, code: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
+        """The code's task, once it is done. Raises Undecided, OutOfTime, or what stopped an operation."""
+        main = self._scheduler.start(code)
+        try:
+            if self._log.records:  # after an actor's crash, memory may be ahead of the journal
+                await self.context.commit()
+            await self._run(main)
+            return main
+        except (Undecided, BeamtreeError):
+            await self._let_work_finish()
+            raise
+        finally:
+            self._closed = True
+            for operation in self._running:
+                self._abandon(operation)
+            self._scheduler.close()
+
+    async def _run(self, main: asyncio.Task[Any]) -> None:
+        while True:
+            await self._give_results(main)
+            if self._halt:
+                raise self._halt
+            if main.done():
+                return await self._end(main)
+            self._withdraw_cancelled()
+            self._start_requested()
+            if not await self._commit_results():
+                self._check_not_diverged(ended=False)
+                if self._time_left <= 0.001:
+                    await self._withdraw_all()
+                    return self._scheduler.close()
+                await self._wait()
+
+    async def _give_results(self, main: asyncio.Task[Any]) -> None:
+        given = 0
+        while True:
+            self.context.check_alive()
+            if self._divergence and self._divergence not in self._state.questions:
+                raise Undecided(None)
+            if self._steps.cancelling and self._cleaning_until is None and not self.scope:
+                self._cleaning_until = self.context.now() + self.context.run.cleanup_time
+                heapq.heappush(self._results, (self._steps.cancelling[1], None))
+                await self.context.commit()
+                continue
+            self._scheduler.settle()
+            if not self._results or main.done():
+                return
+            if operation := heapq.heappop(self._results)[1]:
+                self._give(operation, self._log.records[operation.id])
+            else:
+                main.cancel()
+            if (given := given + 1) % _RESULTS_PER_TURN == 0:
+                self._scheduler.settle()
+                await asyncio.sleep(0)
+
+    def _give(self, operation: Operation, record: Record) -> None:
+        assert operation.deliver is not None
+        self._scheduler.time = max(self._scheduler.time, record.at - self._log.first_at)
+        if operation.cancelled:
+            return None
+        if record.error:
+            error = record.error.rebuild()
+            vars(error)[_STEP] = operation.id
+            if isinstance(error, OutcomeUnknown):
+                self._unknown[operation.id] = operation
+            return operation.deliver(None, error)
+        try:
+            value = operation.codec.decode(record.value or "null")
+        except ValueError as error:
+            why = f"the recorded result of {record.call} does not fit the type that it now has ({_brief(error)})"
+            raise self._undecided("diverged", record, why, None, operation.codec.schema()) from None
+        return operation.deliver(value, None)
+
+    def _withdraw_cancelled(self) -> None:
+        cancelled, self._cancelled = self._cancelled, []
+        for operation in cancelled:
+            if not operation.done:
+                self._withdraw(operation)
+
+    def _withdraw(self, operation: Operation) -> None:
+        """An effect that has begun stays so, since nobody knows what it did."""
+        self._held.pop(operation, None)
+        self._waits.remove(operation)
+        if operation in self._running:
+            self._abandon(operation)
+            del self._running[operation]
+        self._close_question(operation.id)
+        if (record := self.record_of(operation)) and (operation.on_cancel or not record.has_effect):
+            if operation.on_cancel:
+                operation.on_cancel(operation)
+            self._entries.append(self._step(operation, "cleared"))
+
+    def _abandon(self, operation: Operation) -> None:
+        assert operation.task is not None
+        operation.task.cancel()
+        self.context.end_work(operation.task)
+
+    def _start_requested(self) -> None:
+        requested, self._requested = self._requested, []
+        if not self._matcher.effects:
+            requested, self._held = [*self._held, *requested], {}
+        for operation in requested:
+            record = self.record_of(operation)
+            if operation.perform is None:
+                self._start_wait(operation, record)
+            elif operation.cancelled:
+                continue
+            elif record and operation.type == "effect":
+                self._finish(operation, Raised.of(OutcomeUnknown.of(operation.call, _UNKNOWN)))
+            elif self._matcher.effects and not record and operation.type != "idempotent":
+                self._held[operation] = None
+            else:
+                self._check_room(operation)
+                self._running[operation] = None
+                assert operation.variables is not None
+                operation.task = operation.variables.run(self.context.start_branch, self._perform(operation))
+        if not (self._caught_up or self._matcher.effects):
+            self._catch_up(ended=False)
+
+    def _catch_up(self, *, ended: bool) -> None:
+        """The code has asked for every recorded effect. Once it can ask for no more, the rest is the old code's."""
+        if divergence := self._divergence:
+            self._divergence = None
+            self._old_questions.discard(divergence)
+            self._close_question(divergence)
+        if ended or not self._may_ask_for_more():
+            self._caught_up = True
+            for record in self._matcher.unclaimed_waits():
+                self._entries.append(Step(scope=self.scope, id=record.id, status="cleared", at=self.context.now()))
+            for id in self._old_questions:
+                self._close_question(id)
+
+    def _may_ask_for_more(self) -> bool:
+        """Changed code may have put a new step before recorded ones."""
+        return any(each.type == "idempotent" for each in self._running)
+
+    def _start_wait(self, wait: Operation, record: Record | None) -> None:
+        if wait.cancelled:
+            if wait.id not in self._log.records and wait.type != "receive":  # or a replay would match it to another
+                self._entries.append(self._step(wait, "cleared"))
+            return
+        until = record.until if record else None
+        if record is None:
+            self._check_room(wait)
+            until = None if wait.seconds is None or wait.seconds == math.inf else self.context.now() + wait.seconds
+            self._entries.append(self._step(wait, "began", until=until, topic=wait.topic))
+        self._waits.add(wait, until)
+        if wait.prompt is not None:
+            self._to_ask.append((wait, until))
+
+    def _check_room(self, operation: Operation) -> None:
+        log, most = self._log, self.context.run.max_history
+        is_full = len(log.records) + len(self._running) + len(self._entries) >= most or log.chars > MAX_HISTORY_CHARS
+        if is_full and operation.id not in log.records:
+            size = f"{MAX_HISTORY_CHARS:,} characters" if log.chars > MAX_HISTORY_CHARS else f"{most:,} steps"
+            why = f"the history of {self.context.process.key} has reached {size} (limits.history_steps)"
+            raise BeamtreeError("history_limit", f"{why}; give work that never ends to a durable actor or a schedule")
+
+    async def _perform(self, operation: Operation) -> None:
+        assert operation.perform is not None
+        try:
+            outcome = await operation.perform(operation)
+        except BeamtreeError as error:
+            self._halt, operation.working = self._halt or error, False
+        else:
+            if operation in self._running:
+                self._finish(operation, outcome)
+        self._wake()
+
+    def _finish(self, operation: Operation, outcome: str | Raised) -> None:
+        operation.done = True
+        self._finished.append((operation, outcome))
+
+    async def _commit_results(self, *, with_waits: bool = True) -> bool:
+        """Whether there was anything to commit. A message is first, so nothing can cancel the receive that took it."""
+        if with_waits and self._waits:
+            self._end_waits()
+        if not (self._finished or self._entries):
+            return False
+        finished, self._finished = self._finished, []
+        for operation, outcome in finished:
+            ending = {"value": outcome} if isinstance(outcome, str) else {"error": outcome}
+            self._entries.append(self._step(operation, "ended", **ending))
+            self._close_question(operation.id)
+        entries, self._entries = self._entries, []
+        await self.context.commit_steps(entries)
+        for operation, _ in finished:
+            heapq.heappush(self._results, (self._log.records[operation.id].ended, operation))
+            if operation.task:
+                self.context.end_work(operation.task)
+                del self._running[operation]
+        return True
+
+    def _end_waits(self) -> None:
+        """Those that have their message or are due. The questions of the others are asked."""
+        unread = self._state.unread
+        if taken := self._waits.pop_receiver(unread):
+            receive, message = taken
+            receive.done = True
+            self._finished.insert(0, (receive, message.text if message.is_json else json_of(message.text)))
+        while due := self._waits.pop_due(self.context.now()):
+            late = TimeoutError(f"{due.call} got no message in time") if due.type == "receive" else None
+            self._finish(due, Raised.of(late) if late else "null")
+        if not taken:
+            for wait, until in self._to_ask:
+                if wait in self._waits.questions:
+                    about = {"message": wait.prompt, "prompt": wait.prompt, "topic": wait.topic, "deadline": until}
+                    self._entries.append(self._question("question", wait.id, about))
+            self._to_ask.clear()
+
+    async def _wait(self) -> None:
+        context, waits, began = self.context, self._waits, self.context.now()
+        if self._scheduler.ready:
+            return await asyncio.sleep(0)
+        is_paused = waits.paused or bool(self._state.questions)
+        limit = self._cleaning_until or (math.inf if is_paused else began + self._time_left)
+        if self._cleaning_until and limit <= began + 0.001:
+            context.check_may_work()
+            raise OutOfTime
+        until = min(waits.next_due(), limit)
+        rests = waits.paused or (waits and not self._running)
+        may_park = bool(waits or self._running) and self._cleaning_until is None
+        if rests:
+            since = next((asked.since for x in waits.questions if (asked := self._state.questions.get(x.id))), None)
+            with context.waiting(*waits.describe(), since), context.run.resting(until - began >= _WORTH_PARKING):
+                await context.wait_until_woken(self._name, until, may_park=may_park)
+        else:
+            await context.wait_until_woken(self._name, until, may_park=may_park)
+        self._time_left -= 0 if is_paused else context.now() - began
+        return None
+
+    # Ending
+
+    async def _end(self, main: asyncio.Task[Any]) -> None:
+        error = None if main.cancelled() else main.exception()
+        for leaf in leaves(error):
+            if unknown := self._unknown.get(vars(leaf).get(_STEP, "")):
+                record = self._log.records[unknown.id]
+                raise self._undecided("outcome_unknown", record, str(leaf), None, unknown.codec.schema())
+        self._check_not_diverged(ended=True, error=error)
+        if error and self._retried and not is_final(error):
+            return await self._let_work_finish()
+        return await self._withdraw_all()
+
+    async def _withdraw_all(self) -> None:
+        for operation in dict.fromkeys([*self._cancelled, *self._requested, *self._running, *self._waits]):
+            if not operation.done:
+                self._withdraw(operation)
+        if not self._caught_up:
+            self._catch_up(ended=True)
+        await self._commit_results(with_waits=False)
+
+    def _check_not_diverged(self, *, ended: bool, error: BaseException | None = None) -> None:
+        """Code that only waits for a moment, or for something outside, may yet ask for the rest."""
+        if not self._matcher.effects or (not ended and self._may_ask_for_more()):
+            return
+        if ended or self._held or (self._waits and self._waits.next_due() == math.inf):
+            record, instead = next(iter(self._matcher.effects.values())), next(iter(self._held), None)
+            now = f"raises {error!r:.200}" if error else "ends" if ended else "waits"
+            why = f"the run recorded {record.call}, but its code now {f'calls {instead.call}' if instead else now}"
+            raise self._undecided("diverged", record, why, instead, instead.codec.schema() if instead else None)
+
+    def _undecided(
+        self, kind: str, record: Record, why: str, instead: Operation | None, schema: dict[str, Any] | None
+    ) -> Undecided:
+        """A changed call in a loop is one decision, so it covers all the records of that name."""
+        effects, name = self._matcher.effects, name_in(record.id)
+        steps = [id for id in effects if name_in(id) == name] if record.id in effects else [record.id]
+        about = {"message": why, "call": record.call, "instead": instead and instead.call, "result_schema": schema}
+        return Undecided(self._question(kind, record.id, about, steps=steps, reused_by=instead and instead.name))
+
+    async def _let_work_finish(self) -> None:
+        """So that stopping the code leaves no outcome unknown."""
+        while self.context.alive:
+            if not await self._commit_results(with_waits=False):
+                if self._cleaning_until or self._steps.cancelling or not any(each.working for each in self._running):
+                    break
+                await self.context.wait_until_woken(self._name, may_park=False)
+
+    # Entries
+
+    def _step(self, operation: Operation, status: StepStatus, **fields: Any) -> Step:
+        if status == "began" or operation.id not in self._log.records:
+            fields |= {"type": operation.type, "call": operation.call}
+        return Step(scope=self.scope, id=operation.id, status=status, at=self.context.now(), **fields)
+
+    def _question(self, kind: str, id: str, about: dict[str, Any], **fields: Any) -> Question:
+        waiting = Waiting.model_validate({"kind": kind, "id": id, "key": str(self.context.process.key), **about})
+        return Question(call_id=id, scope=self.scope, about=waiting, **fields)
+
+    def _close_question(self, id: str) -> None:
+        if id in self._state.questions:
+            self._entries.append(QuestionClosed(call_id=id))
+
+
+async def run_durably(
+    context: Context[Any],
+    scope: str,
+    code: Callable[[Replay], Coroutine[Any, Any, T]],
+    *,
+    timeout: float | None = None,
+    retried: bool = True,
+) -> asyncio.Task[T]:
+    """The code's task once it is done, after as many passes as operators' decisions take. Raises OutOfTime."""
+    state = context.process.state
+    while True:
+        if question := next(state.undecided(scope, "outcome_unknown"), None):
+            await _wait_for_operator(context, question)
+            continue
+        replay = Replay(context, scope, timeout, retried=retried)
+        try:
+            return await replay.run(code(replay))
+        except Undecided as undecided:
+            if undecided.question:
+                await _wait_for_operator(context, undecided.question)
+
+
+async def _wait_for_operator(context: Context[Any], question: Question) -> None:
+    """Any wake ends the wait of code that diverged, since it may have been mended."""
+    state, id, about = context.process.state, question.call_id, question.about
+    assert about is not None
+    if state.own_steps().cancelling:
+        raise OutOfTime
+    earlier = [each.call_id for each in state.undecided(question.scope, "diverged") if each.call_id != id]
+    await context.commit_steps([*(QuestionClosed(call_id=each) for each in earlier), question])
+    while (asked := state.questions.get(id)) and not state.own_steps().cancelling:
+        with context.waiting(about.kind, f"an operator: {about.message:.500}", asked.since):
+            await context.wait_until_woken(id)
+        if about.kind == "diverged":
+            break
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether a replay could only raise it again, or it is a refusal: either way, no crash."""
+    return all(isinstance(leaf, Refusal) or _STEP in vars(leaf) for leaf in leaves(error))
+
+
+def leaves(error: BaseException | None) -> list[BaseException]:
+    """The exception, or those in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in leaves(each)]
+    return [] if error is None else [error]
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split()).partition(" [type=")[0][:300]

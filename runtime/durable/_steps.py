@@ -1,0 +1,129 @@
+"""The entries that durable code leaves in its process's stream, and their fold."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from runtime._recorded import Raised
+from runtime._values import Failure, FinalStatus, Value
+
+StepType = Literal["idempotent", "effect", "resumable", "sleep", "timer", "receive"]
+"""An "effect" that a crash interrupts has an unknown outcome. A "resumable" one, such as a child, is found again."""
+StepStatus = Literal["began", "ended", "cleared", "reused"]
+"""One that is "cleared" begins afresh if it is asked for. One that is "reused" answers a call with other arguments."""
+
+
+class Entry(Value):
+    kind: str
+
+
+class Step(Entry):
+    """A change in one step of the code named `scope`. Only a step's first entry need have `type` and `call`."""
+
+    kind: Literal["step"] = "step"
+    scope: str
+    id: str
+    status: StepStatus
+    at: float
+    type: StepType | None = None
+    call: str = ""
+    until: float | None = None
+    topic: str | None = None
+    value: str | None = None
+    error: Raised | None = None
+    reused_by: str | None = None
+
+
+class Cancelling(Entry):
+    """The process is to end so, once its code has cleaned up."""
+
+    kind: Literal["cancelling"] = "cancelling"
+    status: FinalStatus
+    error: Failure
+
+
+@dataclass(slots=True, eq=False)
+class Record:
+    """One step as it stands. `began` and `ended` are positions in the stream, and `at` is when it last changed."""
+
+    id: str
+    type: StepType
+    call: str
+    began: int
+    status: StepStatus = "began"
+    at: float = 0.0
+    until: float | None = None
+    topic: str | None = None
+    ended: int = 0
+    value: str | None = None
+    error: Raised | None = None
+    reused_by: str | None = None
+
+    @property
+    def has_effect(self) -> bool:
+        """Code that no longer asks for it would act twice, or lose a message."""
+        if self.type == "receive":
+            return self.value is not None
+        return self.type in ("effect", "resumable") and self.status != "cleared"
+
+    @property
+    def is_pause(self) -> bool:
+        return self.type in ("sleep", "receive")
+
+
+class StepLog:
+    """The steps of one piece of code, in the order of their first entries. `open` are those that began and go on."""
+
+    __slots__ = ("chars", "first_at", "open", "records")
+
+    def __init__(self) -> None:
+        self.records: dict[str, Record] = {}
+        self.open: dict[str, Record] = {}
+        self.first_at = 0.0
+        self.chars = 0
+
+
+class Steps(dict[str, StepLog]):
+    """A process's steps, by scope.
+
+    Attributes:
+        count: Of all the steps that it has made.
+        pauses: The start and end of each sleep and receive that is over. Default timeouts leave them out.
+        cancelling: With its position in the stream.
+    """
+
+    __slots__ = ("cancelling", "count", "pauses")
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.pauses: list[tuple[float, float]] = []
+        self.cancelling: tuple[Cancelling, int] | None = None
+
+    def __missing__(self, scope: str) -> StepLog:
+        return self.setdefault(scope, StepLog())
+
+    def open_records(self) -> list[Record]:
+        return [record for log in list(self.values()) for record in list(log.open.values())]
+
+    def apply(self, step: Step, position: int) -> Record:
+        log = self[step.scope]
+        log.first_at = log.first_at or step.at
+        log.chars += len(step.call) + len(step.value or "") + (len(step.error.text) if step.error else 0)
+        if (record := log.records.get(step.id)) is None:
+            assert step.type is not None
+            record = log.records[step.id] = Record(step.id, step.type, step.call, position)
+            self.count += 1
+        if step.status == "reused":
+            record.reused_by = step.reused_by
+            return record
+        if log.open.pop(step.id, None) and record.is_pause:
+            self.pauses.append((record.at, step.at))
+        record.status, record.at, record.value, record.error = step.status, step.at, step.value, step.error
+        if step.status == "began":
+            record.type, record.began = step.type or record.type, position
+            record.until, record.topic = step.until, step.topic
+            log.open[step.id] = record
+        else:
+            record.ended = position
+        return record

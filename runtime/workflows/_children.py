@@ -1,0 +1,69 @@
+"""A step that asks a role or a team. Its agents are children of the asker, in the same run."""
+
+from __future__ import annotations
+
+from runtime import calls
+from runtime._recorded import Raised
+from runtime._result import Result
+from runtime._values import Failure, storable
+from runtime.agents import AgentContext, AgentProcess, Assignment, OutputFormat, Warned, find_role
+from runtime.coordination import CoordinatorContext, Team, coordinate
+from runtime.durable import Operation, Replay
+from runtime.errors import BeamtreeError, UsageError
+from runtime.model import Usage
+
+
+async def perform_ask(
+    replay: Replay, whom: str | Team, task: str, output: OutputFormat | None, step: Operation
+) -> str | Raised:
+    """The children's `Result`."""
+    asker: AgentContext = replay.context  # type: ignore[assignment]
+    if not replay.record_of(step):
+        calls.check_not_suppressed(asker)
+        if error := _refusal(asker, whom):
+            return Raised.of(error)
+    replay.begin(step)  # the children's own first entries are committed after it
+    context = CoordinatorContext(asker.run, asker.process, asker.actor).below(asker.process, _prefix(replay, step))
+    with asker.waiting("delegating", step.call), asker.nesting(context):
+        if isinstance(whom, Team):
+            outcome = await coordinate(context, whom, task)
+            fields = {"members": outcome.members, "warnings": outcome.warnings}
+            status, text, failure = outcome.status, outcome.output, outcome.error
+        else:
+            await context.ask(Assignment(id=(id := f"{context.prefix}{whom}"), role=whom, task=task, output=output))
+            own, fields = asker.run.processes[id].visible_outcome(), {}
+            status, text, failure = own.status, own.output or own.partial, own.error
+    if news := [each for each in fields.get("warnings", ()) if each not in asker.history.warnings]:
+        await asker.commit(*(Warned(text=str(each)) for each in news))
+    fields |= {"output": text or ""} if status == "completed" else {"partial": text}  # type: ignore[dict-item]
+    usage = sum((each.history.usage for each in context.agents), Usage())
+    about = {"id": asker.run.id, "session": asker.run.session, "status": status, "error": failure, "usage": usage}
+    return storable(Result.model_validate(about | fields))[1]
+
+
+def cancel_children(replay: Replay, step: Operation) -> None:
+    asker: AgentProcess = replay.context.process  # type: ignore[assignment]
+    prefix = _prefix(replay, step)
+    for child in [each for each in asker.children if not each.ended and each.id.startswith(prefix)]:
+        child.stop("cancelled", Failure(kind="cancelled", message=f"{asker.name} no longer needed its answer"))
+
+
+def _prefix(replay: Replay, step: Operation) -> str:
+    """By the position of its intent, so that an ask that is made afresh gets new children."""
+    record = replay.record_of(step)
+    assert record is not None
+    return f"{replay.context.process.id}/{record.began}."
+
+
+def _refusal(asker: AgentContext, whom: str | Team) -> BeamtreeError | None:
+    run, limits = asker.run, asker.limits
+    try:
+        whom.check(run.roles, run.settings.search_path) if isinstance(whom, Team) else find_role(run.roles, whom)
+    except UsageError as error:
+        return error
+    if asker.process.assignment.depth >= limits.depth:
+        return BeamtreeError("depth_limit", f"{asker.process.name} is at depth {limits.depth}; raise limits.depth")
+    if run.delegated + (len(whom.roles) if isinstance(whom, Team) else 1) > limits.agents_per_run:
+        why = f"the run may start {limits.agents_per_run} subagents; raise limits.agents_per_run"
+        return BeamtreeError("agent_limit", why)
+    return None

@@ -1,0 +1,176 @@
+"""What durable code may do."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, TypeVar, overload
+
+from pydantic import BaseModel, ValidationError
+
+from actors import Refusal
+from registry import Key
+from runtime._recorded import Raised, codec_of
+from runtime._result import Result, RunFailed
+from runtime._settings import parse_duration
+from runtime._values import Failure
+from runtime.agents import AgentContext, OutputFormat, check_name, check_text, message_of, task_text
+from runtime.calls import check_not_suppressed
+from runtime.coordination import Team
+from runtime.durable import Operation, Replay
+from runtime.errors import UsageError
+from runtime.tools import DurableContext, step_function
+from runtime.workflows._arguments import call_text, shown, unwrapped
+from runtime.workflows._children import cancel_children, perform_ask
+from runtime.workflows._step import bound, perform_step, refusal
+
+T = TypeVar("T")
+M = TypeVar("M", bound=BaseModel)
+
+Duration = float | str | timedelta
+
+_PROMPT_CHARS = 100_000
+
+
+@dataclass(frozen=True)
+class Context(DurableContext):
+    """Makes durable code of the body or the tool that has a parameter annotated with it.
+
+    After a crash that code runs again from the top, and each of these calls gives what it gave before. So between
+    them the code must do the same every time: no I/O, no clock, no random numbers, no state from outside.
+    """
+
+    _replay: Replay = field(repr=False)
+
+    @overload
+    async def step(self, function: Callable[..., Awaitable[T]], /, *args: object, id: str | None = None) -> T: ...
+    @overload
+    async def step(self, function: Callable[..., T], /, *args: object, id: str | None = None) -> T: ...
+    async def step(self, function: Callable[..., Any], /, *args: object, id: str | None = None) -> Any:
+        """Call a function at most once, as a tool is called, and record its result.
+
+        The result is read back from JSON as the function's return type. `id` names the step whatever its function and
+        arguments. A function that takes a `Context` is durable code itself, and its steps become this code's.
+
+        Raises:
+            Exception: What the function raised, as it was recorded.
+            OutcomeUnknown: A crash or its timeout interrupted it. After a crash an idempotent one runs again.
+            BeamtreeError: "denied", "not_run" or "unstorable_result".
+        """
+        tool, annotations = step_function(function)
+        call = call_text(tool.name, *unwrapped(tool.function, args))
+        if annotations.is_durable:
+            if tool.approval:
+                asking = partial(_approved, partial(refusal, self._replay, tool, annotations, args))
+                await self._request(Operation("idempotent", tool.name, call, codec_of(None), asking), id)
+            async with asyncio.timeout(tool.timeout if tool.timeout_is_set else None):
+                return await bound(tool.function, annotations, args, self)()
+        perform = partial(perform_step, self._replay, tool, annotations, args)
+        step = Operation("idempotent" if tool.idempotent else "effect", tool.name, call, annotations.result[1], perform)
+        return await self._request(step, id)
+
+    @overload
+    async def ask(self, whom: str | Team, task: str | BaseModel, /, *, id: str | None = None) -> str: ...
+    @overload
+    async def ask(self, whom: str | Team, task: str | BaseModel, /, output: type[M], id: str | None = None) -> M: ...
+    async def ask(
+        self, whom: str | Team, task: str | BaseModel, /, output: type[M] | None = None, id: str | None = None
+    ) -> str | M:
+        """The whole answer of a role or a team, as text or as an `output` model. Cancelling this cancels them.
+
+        Raises:
+            RunFailed: They gave none.
+            BeamtreeError: "unknown_role", "depth_limit" or "agent_limit".
+        """
+        if not isinstance(whom, str | Team):
+            raise UsageError("bad_request", f"ask takes a role's name or a Team, not {whom!r:.80}")
+        if output and isinstance(whom, Team):
+            raise UsageError("bad_request", "an output model is for one role's answer; name the role")
+        check_text("task", text := task_text(task), self._agent.limits.task_chars)
+        call = call_text("ask", (whom if isinstance(whom, str) else [each.role for each in whom.roles], text))
+        perform = partial(perform_ask, self._replay, whom, text, OutputFormat.of(output) if output else None)
+        step = Operation("resumable", "ask", call, codec_of(Result), perform, partial(cancel_children, self._replay))
+        result: Result = await self._request(step, id)
+        if result.output is None:
+            raise RunFailed(result)
+        try:
+            return output.model_validate_json(result.output) if output else result.output
+        except ValidationError as error:
+            why = Failure(kind="invalid_output", message=f"the recorded answer of {whom} is no {error.title}")
+            raise RunFailed(result.model_copy(update={"error": why})) from error
+
+    async def receive(
+        self, topic: str | None = None, prompt: str | None = None, timeout: Duration | None = None
+    ) -> Any:
+        """The next message on that topic, as JSON gives it, even if it came earlier. Raises TimeoutError.
+
+        With a `prompt` this is a question to a person, and the run's status is "waiting".
+        """
+        if topic is not None:
+            check_name("topic", topic)
+        if prompt is not None:
+            check_text("prompt", prompt, _PROMPT_CHARS)
+        call, seconds = call_text("receive", () if topic is None else (topic,)), _seconds(timeout)
+        wait = Operation("receive", "receive", call, codec_of(Any), seconds=seconds, topic=topic, prompt=prompt)
+        return await self._request(wait)
+
+    async def send(self, to: Key | str, message: object, topic: str | None = None, *, id: str | None = None) -> None:
+        """As `Runtime.send`, exactly once, waiting for room. Raises UsageError: "not_working" or "unknown_run"."""
+        message_of(message, topic, self._agent.limits.task_chars)
+
+        async def perform(step: Operation) -> str | Raised:
+            check_not_suppressed(self._agent)
+            await self._replay.begin(step)
+            try:
+                with self._agent.waiting("sending", f"room in the mailbox of {to}"):
+                    await self._agent.post(to, message, topic, f"{self.run[-100:]}/{step.id[-60:]}")
+            except Refusal as error:
+                self._agent.check_may_work()
+                return Raised.of(error)
+            return "null"
+
+        call = call_text("send", (str(to), message), {"topic": topic} if topic else None)
+        await self._request(Operation("resumable", "send", call, codec_of(None), perform), id)
+
+    async def sleep(self, duration: Duration) -> None:
+        """For seconds, a timedelta, or a duration such as "2d". A long sleep holds no memory, and no drain."""
+        seconds = _seconds(duration) or 0.0
+        await self._request(Operation("sleep", "sleep", f"sleep({seconds:g})", codec_of(None), seconds=seconds))
+
+    async def now(self) -> datetime:
+        """The time, in UTC."""
+
+        async def read_clock(_: Operation) -> str:
+            return repr(self._agent.now())
+
+        moment = await self._request(Operation("idempotent", "now", "now()", codec_of(float), read_clock))
+        return datetime.fromtimestamp(moment, UTC)
+
+    @property
+    def _agent(self) -> AgentContext:
+        return self._replay.context  # type: ignore[return-value]
+
+    def _request(self, operation: Operation, id: str | None = None) -> Awaitable[Any]:
+        identity, operation.call = operation.call, shown(operation.call)
+        if id is not None:
+            check_name("step id", id)
+            operation.name = identity = id
+        return self._replay.request(operation, identity)
+
+
+async def _approved(refusal: Callable[[Operation], Awaitable[Raised | None]], step: Operation) -> str | Raised:
+    return await refusal(step) or "null"
+
+
+def _seconds(duration: Duration | None) -> float | None:
+    """One that has passed, as `due - await ctx.now()` may have, is 0."""
+    try:
+        if duration is not None and math.isnan(seconds := parse_duration(duration)):
+            raise ValueError("nan is not a duration")
+    except ValueError as error:
+        raise UsageError("bad_request", str(error)) from None
+    return None if duration is None else max(seconds, 0.0)

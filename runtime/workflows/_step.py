@@ -1,0 +1,84 @@
+"""A step that calls a function: suppression, approval and events, then the intent, in the tools' own pools."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+from runtime import calls
+from runtime._recorded import Raised
+from runtime.calls import Caller, LiveContext
+from runtime.durable import Operation, Question, Replay
+from runtime.errors import BeamtreeError, OutcomeUnknown
+from runtime.model import ToolCall
+from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
+from runtime.workflows._arguments import plain_data, unwrapped
+
+
+def bound(function: Callable[..., Any], annotations: Annotations, args: tuple[Any, ...], context: ToolContext) -> Any:
+    """The call, with the context for a parameter that asks for one."""
+    if (place := annotations.context) is None:
+        return partial(function, *args)
+    parameter = annotations.parameters[place]
+    if place > len(args) or parameter.kind is Parameter.KEYWORD_ONLY:
+        return partial(function, *args, **{parameter.name: context})
+    is_given = place < len(args) and isinstance(args[place], ToolContext)
+    return partial(function, *args[:place], context, *args[place + is_given :])
+
+
+async def perform_step(
+    replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: tuple[Any, ...], step: Operation
+) -> str | Raised:
+    caller: Caller = replay.context  # type: ignore[assignment]
+    if denied := await refusal(replay, tool, annotations, args, step):
+        return denied
+    caller.check_may_work()
+    if isinstance(tool, Tool) and tool.isolate:
+        caller.services.toolbox.check([tool])
+    context: ToolContext = LiveContext(caller.run.session, caller.run.id, caller.process.key, step.id, caller)
+    context = plain(context) if tool.isolate else context
+
+    async def before_start() -> None:
+        calls.check_not_suppressed(caller)
+        await caller.begin_work()
+        step.working = True
+        if not tool.idempotent:
+            await replay.begin(step)
+
+    invoke = partial(recording, bound(tool.function, annotations, args, context), tool.name, annotations.result[0])
+    call = Call(tool, invoke, context, before_start, caller.may_begin)
+    await caller.publish("tool_started", name=tool.name, call_id=step.id)
+    with caller.waiting("tool", f"step {tool.name}"):
+        result = await caller.services.toolbox.perform(call)
+    outcome = _failure(step, call, result) if result.is_error else outcome_of(result)
+    caller.publish_nowait("tool_finished", name=tool.name, call_id=step.id, is_error=isinstance(outcome, Raised))
+    return outcome
+
+
+async def refusal(
+    replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: tuple[Any, ...], step: Operation
+) -> Raised | None:
+    """Wait for approval, if it needs that. Raises if its caller is suppressed."""
+    caller: Caller = replay.context  # type: ignore[assignment]
+    check = partial(calls.check_not_suppressed, caller)
+    check()
+    if not calls.needs_approval(caller, step.id, tool.approval):
+        return None
+    names = [each.name for n, each in enumerate(annotations.parameters) if n != annotations.context]
+    fixed, keywords = unwrapped(tool.function, ())
+    given = [*fixed, *unwrapped(None, args)[0]]
+    named = dict(zip(names, given, strict=False)) if len(given) <= len(names) and not fixed else {"args": given}
+    call = ToolCall(id=step.id, name=tool.name, arguments=json.dumps(plain_data(named | keywords)))
+    question = Question(call_id=call.id, scope=replay.scope, name=call.name, arguments=call.arguments)
+    denied = await calls.denial(caller, call, question, [check])
+    return Raised.of(BeamtreeError("denied", denied.text)) if denied else None
+
+
+def _failure(step: Operation, call: Call, result: ToolResult) -> Raised:
+    if call.began is None:
+        return Raised.of(BeamtreeError("not_run", result.text))
+    why = result.text.partition("outcome unknown: ")[2].rpartition(". It may or may not")[0]
+    return Raised.of(OutcomeUnknown.of(step.call, why or result.text))
