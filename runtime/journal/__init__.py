@@ -29,6 +29,7 @@ from runtime.journal._records import (
     Swap,
     Unpark,
     Waiter,
+    Wake,
     Write,
 )
 from runtime.journal._settings import JournalSettings
@@ -58,6 +59,7 @@ __all__ = [
     "Swap",
     "Unpark",
     "Waiter",
+    "Wake",
     "Write",
     "open_journal",
     "read_journal",

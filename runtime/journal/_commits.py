@@ -19,7 +19,7 @@ from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
-from runtime.journal._parking import AWAKE, remove_waiters, set_parking
+from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
 from runtime.journal._records import (
     Accept,
     Add,
@@ -33,6 +33,7 @@ from runtime.journal._records import (
     Put,
     Swap,
     Unpark,
+    Wake,
     Write,
 )
 
@@ -51,6 +52,7 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     _append(db, writes.pop(Append, []))
     _finish(db, writes.pop(Finish, []))
     set_parking(db, writes.pop(Park, []))
+    wake(db, writes.pop(Wake, []))
     keep(db, writes.pop(Keep, []))
     note_delivered(db, writes.pop(Delivered, []))
     _swap(db, writes.pop(Swap, []))

@@ -179,6 +179,13 @@ class Unpark:
 
 
 @dataclass(frozen=True, slots=True)
+class Wake:
+    """Make a parked run due now. Does nothing if it is not parked."""
+
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
 class Keep:
     """Give a run a blob, in place of any that it has by this name. Equal bytes are stored once, for all runs."""
 
@@ -197,4 +204,4 @@ class Delivered:
     id: str
 
 
-Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Delivered
+Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Wake | Keep | Delivered
