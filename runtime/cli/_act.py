@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 from dataclasses import replace
+from typing import Any
 
 from runtime.control import Client, Operation, answers
 from runtime.control import operations as ops
@@ -36,16 +38,27 @@ async def cancel(paths: Paths, id: str, offline: bool) -> None:
 
 
 async def send(
-    paths: Paths, text: str, session: str | None, role: str | None, key: str | None, run: str | None
+    paths: Paths, text: str, session: str | None, role: str | None, key: str | None, json: bool, **options: Any
 ) -> None:
-    if session is not None:
-        await _do(paths, ops.Send(text, session, role))
-    elif role is not None:
+    if role is not None and session is None:
         raise CommandError(Status.USAGE, "--role goes with --session; name the session too")
-    elif key is not None:
-        await _do(paths, ops.Send(text, *_split(key)))
-    elif run is not None:
-        await _do(paths, ops.Steer(run, text))
+    index = None
+    if key is not None:
+        session, role, index = _split(key)
+    message = ops.Send(text, session, role, index, **options)
+    if json:
+        await _do(paths, replace(message, text=None, value=_parse("the message", text)))
+    elif message.run is not None and message == ops.Send(text, run=message.run):
+        await _do(paths, ops.Steer(message.run, text))  # which an older daemon knows too
+    else:
+        await _do(paths, message)
+
+
+async def resolve(paths: Paths, id: str, result: str | None, retry: bool, reuse: bool, step: str | None) -> None:
+    if retry or reuse:
+        await _do(paths, ops.Resolve(id, "retry" if retry else "reuse", step=step))
+    else:
+        await _do(paths, ops.Resolve(id, "result", _parse("--result", str(result)), step))
 
 
 async def suppress(paths: Paths, target: str, session: str | None, reason: str | None, turns: int | None) -> None:
@@ -98,6 +111,16 @@ async def _wait_exit(pid: int) -> None:
 async def _do(paths: Paths, operation: Operation[answers.Done]) -> None:
     async with Client(paths.state_dir) as daemon:
         out(one_line((await daemon.perform(operation))["message"]))
+
+
+def _parse(what: str, text: str) -> object:
+    try:
+        value = json.loads(text.lstrip("\ufeff"))
+        json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError) as error:
+        remedy = """write true, 12, null, '{"a": 1}', or '"text"' with both pairs of quotes"""
+        raise CommandError(Status.USAGE, f"{what} is not JSON ({error}); {remedy}") from None
+    return value
 
 
 def _locate(target: str, session: str | None) -> tuple[str, str]:

@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
+from . import _waiting
 from ._batch_file import BatchFile, Line
 from ._exit import CommandError, Status, command_error, kind_of
 from ._hosting import LEAVING, with_runtime
@@ -56,6 +57,7 @@ class _Batch:
         self._output = JsonLines()
         self._stored: set[int] = set()  # lines yet to be printed whose runs had ended before we asked
         self._ended = 0
+        self._needs = _waiting.Needs()
         self.tally = _Tally()
 
     async def run(self, runtime: Operations) -> None:
@@ -63,7 +65,8 @@ class _Batch:
         self._ended = self.tally.total
         default_model = (await runtime.perform(ops.Models()))["default_model"]
         results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
-        async with runtime.follow(ops.Events(types=("approval_requested",))) as approvals, task_group() as tasks:
+        asking = ops.Events(types=("approval_requested", *_waiting.EVENTS))
+        async with runtime.follow(asking) as requests, task_group() as tasks:
 
             async def feed() -> None:
                 room = asyncio.Semaphore(IN_FLIGHT)
@@ -71,11 +74,11 @@ class _Batch:
                     await room.acquire()
                     await results.put((line, tasks.create_task(self._do(runtime, line, room))))
 
-            async def pass_on_approvals() -> None:
-                async for event in approvals:
-                    tell(*narrate(event))
+            async def pass_on_requests() -> None:
+                async for event in requests:
+                    tell(*narrate(event), *self._needs.in_event(event))
 
-            extras = [tasks.create_task(extra) for extra in (feed(), pass_on_approvals(), self._show_bar())]
+            extras = [tasks.create_task(extra) for extra in (feed(), pass_on_requests(), self._show_bar())]
             while self.tally.total < len(self._file):
                 line, result = await results.get()
                 await self._print(line, await result)
@@ -96,6 +99,8 @@ class _Batch:
             accepted = await self._submit_in_turn(runtime, ops.Submit(**line.request))
             if accepted["status"] not in UNFINISHED:
                 self._stored.add(line.number)
+            elif accepted["status"] == "waiting":
+                tell(*self._needs.in_result(accepted))
             return await finished(runtime, accepted)
         except Exception as error:
             kind, ending = kind_of(error), command_error(error)
@@ -171,6 +176,7 @@ def _refused(line: Line, kind: str, message: str) -> answers.Result:
         "members": [],
         "warnings": [],
         "approvals": [],
+        "waiting_for": [],
     }
 
 

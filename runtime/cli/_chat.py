@@ -13,11 +13,13 @@ from runtime.config import is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
+from . import _waiting
 from ._exit import Status
 from ._hosting import with_runtime
 from ._paths import Paths
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
 from ._prompt import Prompt
+from ._questions import Questions
 from ._request import abandon, finished, new_id, shortfalls, submit, task_group
 from ._terminal import one_line, out_text, results, safe, styled, tell, write
 
@@ -75,6 +77,12 @@ class _Chat:
             self._status = Status.FAILED
 
     async def _read_turn(self) -> ops.Submit | None:
+        if (text := await self._read_text()) is None:
+            return None
+        self._interrupted.clear()
+        return ops.Submit(text, id=new_id(), **self._options)
+
+    async def _read_text(self) -> str | None:
         while True:
             if (line := await self._prompt.read()) is None:
                 return None
@@ -82,16 +90,19 @@ class _Chat:
             if is_undecoded(text) or "\0" in text:
                 tell("beamtree: that line is not UTF-8, so it was left out; set the terminal or the file to UTF-8")
             elif text:
-                self._interrupted.clear()
-                return ops.Submit(text, id=new_id(), **self._options)
+                return text
 
     async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
         streams = results().isatty() and turn.team is None
-        types = (*_TOLD, *(("text", "reset", "model_started") if streams else ()))
-        reply = _Reply(lead_is_told=turn.team is not None)
+        types = (*_TOLD, *_waiting.EVENTS, *(("text", "reset", "model_started") if streams else ()))
+        questions = Questions(runtime, str(turn.id), self._read_text)
+        reply = _Reply(questions, lead_is_told=turn.team is not None)
         async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
             accepted = await submit(runtime, turn)
+            for waiting in accepted.get("waiting_for", ()):  # from before the runtime changed hands
+                questions.add(waiting)
             async with task_group() as tasks:
+                asking = tasks.create_task(questions.ask())
                 cancelling = tasks.create_task(self._cancel_on_interrupt(runtime, accepted["id"]))
                 tasks.create_task(reply.stream(events))
                 try:
@@ -100,6 +111,7 @@ class _Chat:
                     await abandon(runtime, accepted["id"])
                     raise
                 cancelling.cancel()
+                asking.cancel()
         reply.finish(result["output"])
         return result
 
@@ -111,7 +123,8 @@ class _Chat:
 class _Reply:
     """The lead's text as it comes. A pipe cannot take text back, so it gets only the final answer."""
 
-    def __init__(self, *, lead_is_told: bool) -> None:
+    def __init__(self, questions: Questions, *, lead_is_told: bool) -> None:
+        self._questions = questions
         self._lead_is_told = lead_is_told
         self._shown: list[str] = []
         self._opening = ""
@@ -127,6 +140,9 @@ class _Reply:
                 if kind == "reset" and self._shown:
                     tell(styled(f"(that was cut off: {one_line(event['data']['reason'])}; starting again)", "yellow"))
                 self._shown, self._opening = [], ""
+            elif kind in _waiting.EVENTS:
+                self._end_line()
+                self._questions.hear(event)
             elif kind in _TOLD and (
                 self._lead_is_told or not is_lead or kind not in ("agent_started", "agent_finished")
             ):

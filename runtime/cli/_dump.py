@@ -11,6 +11,7 @@ from typing import Any, cast
 
 from runtime.control import Client, Operations, answers
 from runtime.control import operations as ops
+from runtime.control.remedies import command_on_run
 
 from ._events import event_line
 from ._exit import CommandError, Status, kind_of
@@ -18,8 +19,10 @@ from ._keys import split_key
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._paths import Paths
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
+from ._waiting import waiting_lines
 
 _WATCH_EVERY = 1.0
+_AT_REST = ("idle", "dropped", "sleeping", "receiving")
 _NO_TOP = {"cpu": "no actor ran in that second", "mailbox": "every mailbox is empty", "restarts": "no restarts"}
 _INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 
@@ -64,7 +67,9 @@ async def why(paths: Paths, key: str, prompts: bool, json: bool) -> None:
 async def _slowest_in(runtime: Operations, run: str) -> str:
     """The key of the actor that holds a run up the most."""
     if agents := (await runtime.perform(ops.Dump(run=run)))["actors"]:
-        return max(agents, key=lambda agent: (not agent.get("waits_for"), agent["stuck"], agent["idle"]))["key"]
+        return max(
+            agents, key=lambda agent: (not agent.get("waits_for"), "needs" in agent, agent["stuck"], agent["idle"])
+        )["key"]
     try:
         report = await runtime.perform(ops.Show(run))
     except Exception as error:
@@ -103,6 +108,9 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if not answer["actors"]:
         yield "nothing is stuck" if wanted.stuck else "no agents" if answer["offline"] else "no actors"
     yield from tree(answer["actors"], lambda actor: actor["key"], _parent_of, actor_lines)
+    if wanted.stuck and (needing := answer.get("needing_person")):
+        news = f"Not stuck, but waiting for a person: {count(needing, 'agent')}. `runs --unfinished` says for what."
+        yield from ("", styled(news, "yellow"))
     if (parked := answer.get("parked_runs")) and (listed := sum("parked" in row for row in answer["actors"])):
         news = f"Parked runs only wait, and have left memory: {parked:,} in all, with {count(listed, 'agent')} listed."
         yield from ("", styled(news, dim=True))
@@ -137,6 +145,8 @@ def why_lines(answer: answers.Explanation) -> Iterator[str]:
     yield from (styled(answer["cause"], bold=True), "")
     links = list(enumerate(answer["chain"]))
     yield from tree(links, lambda link: link[0], lambda link: link[0] - 1, lambda link: actor_lines(link[1]))
+    for waiting in answer.get("waiting_for", ()):
+        yield from ("", *waiting_lines(answer["chain"][-1]["run"], waiting))
     if answer["blocked"]:
         yield from ("", *_blockage_lines(answer["blocked"]))
     if answer["stack"]:
@@ -147,7 +157,7 @@ def why_lines(answer: answers.Explanation) -> Iterator[str]:
 
 def actor_lines(actor: answers.Actor) -> list[str]:
     is_dropped = actor["status"] == "dropped"
-    has_work = actor["status"] != "idle" and not is_dropped and not _function(actor)  # a task reports no progress
+    has_work = actor["status"] not in _AT_REST and not _function(actor)  # a task reports no progress
     head = facts(
         styled(actor["key"], bold="run" in actor),
         _kind(actor),
@@ -186,6 +196,8 @@ def _doing(actor: answers.Actor) -> str:
 def _details(actor: answers.Actor) -> Iterator[str]:
     if actor["status"] == "dropped":
         yield styled(f"It ran out of restarts. To start it again: beamtree restart {shlex.quote(actor['key'])}", "red")
+    if actor.get("needs") not in (None, "approval"):
+        yield styled(f"It needs a person: {command_on_run('show', actor['run'])}", "yellow")
     if held := actor.get("suppression"):
         yield styled(_suppression(held), "magenta")
     for held in cast("Json", actor).get("suppressions", ()):

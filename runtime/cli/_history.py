@@ -12,7 +12,8 @@ from ._access import read
 from ._layout import duration, failure, moment, money, status, table, tokens_in
 from ._paths import Paths
 from ._report import markdown_lines, mermaid_lines, tree_lines
-from ._terminal import one_line, out, out_json
+from ._terminal import one_line, out, out_json, styled
+from ._waiting import waiting_lines
 
 
 async def runs(paths: Paths, json: bool, **filters: Any) -> None:
@@ -22,6 +23,9 @@ async def runs(paths: Paths, json: bool, **filters: Any) -> None:
     elif answer["runs"]:
         header = ("ID", "STATUS", "WHO", "SESSION", "ACCEPTED", "TIME", "TOKENS", "COST", "")
         out(*table(header, map(_run_row, answer["runs"])))
+        for run in answer["runs"]:
+            for waiting in run.get("waiting_for", ()):
+                out("", styled(f"run {run['id']}", bold=True), *waiting_lines(run["id"], waiting))
     else:
         out("no runs")
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _COLORS = {
     "green": "completed closed",
     "red": "failed timed_out crashed zombie dropped blocked open",
-    "yellow": "waiting restarting cancelled stopping half_open interrupted",
+    "yellow": "waiting restarting cancelled stopping half_open interrupted outcome_unknown diverged",
     "magenta": "suppressed",
     "cyan": "running busy streaming working",
 }

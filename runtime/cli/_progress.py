@@ -9,6 +9,7 @@ from runtime.control import answers
 
 from ._layout import Json, count, facts, failure, money, spent, status, todo_lines, tokens_in, tree
 from ._terminal import one_line, styled
+from ._waiting import agent_name
 
 _TAIL = 60
 ALWAYS_TOLD = ("approval_requested", "plan")
@@ -66,11 +67,6 @@ def plan_lines(steps: Sequence[Json]) -> Iterator[str]:
         ]
 
     return tree(steps, lambda step: step["id"], lambda step: (step.get("needs") or [None])[-1], line)
-
-
-def agent_name(key: str | None) -> str:
-    """role/index, since all of a run's agents share its session."""
-    return "/".join((key or "").rsplit("/", 2)[-2:])
 
 
 @dataclass

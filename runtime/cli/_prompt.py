@@ -18,9 +18,22 @@ _PROMPT = "> "
 class Prompt:
     def __init__(self) -> None:
         self._readline = _line_editor()
+        self._reading: asyncio.Task[str | None] | None = None
 
     async def read(self) -> str | None:
-        """None at the end of the input. Bytes that are not UTF-8 come as lone surrogates."""
+        """None at the end of the input. Bytes that are not UTF-8 come as lone surrogates.
+
+        A thread cannot be made to stop reading, so if this is cancelled, the next call gets the line.
+        """
+        if self._reading is None:
+            self._reading = asyncio.create_task(self._read())
+        elif not self._reading.done():
+            self.show()
+        line = await asyncio.shield(self._reading)
+        self._reading = None
+        return line
+
+    async def _read(self) -> str | None:
         if self._readline is None:
             self.show()
             return await _in_thread(_plain_line)

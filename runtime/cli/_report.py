@@ -7,11 +7,29 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from ._layout import Json, duration, facts, failure, moment, money, spent, status, table, todo_lines, tokens_in, tree
-from ._progress import agent_name, plan_lines
-from ._terminal import one_line, safe, styled
+from runtime.control.remedies import approval_command
+
+from ._layout import (
+    Json,
+    count,
+    duration,
+    facts,
+    failure,
+    moment,
+    money,
+    spent,
+    status,
+    table,
+    todo_lines,
+    tokens_in,
+    tree,
+)
+from ._progress import plan_lines
+from ._terminal import one_line, safe, styled, unstyled
+from ._waiting import agent_name, waiting_lines
 
 _DEPTH_HEADER = ("Depth", "Agents", "Time", "Tokens", "Cost")
+_MOST_STEPS = 10
 _MERMAID_FILLS = ("#dbeafe", "#dcfce7", "#fef9c3", "#fde2e4", "#ede9fe")
 _TURN = re.compile(r"round(?P<round>\d+)\..*?(?:\.consult(?P<consultation>\d+))?")
 _MARKUP = re.compile(r"[\\`*_\[\]<>|#~&!]")
@@ -34,7 +52,10 @@ def tree_lines(report: Json) -> Iterator[str]:
         yield from (
             "",
             styled(f"Waits for approval of call {call['id']}: {call['name']}({call['arguments']})", "yellow"),
+            one_line(f"  To allow it: {approval_command(report['id'], call['id'])}"),
         )
+    for waiting in report.get("waiting_for", ()):
+        yield from ("", *waiting_lines(report["id"], waiting))
     if report["error"]:
         yield from ("", failure(report))
     if warnings := report.get("warnings"):
@@ -62,6 +83,8 @@ def markdown_lines(report: Json) -> Iterator[str]:
     yield from ("", "## Task", "", *_fenced(report["task"]))
     if report["error"]:
         yield from ("", "## Error", "", _text(f"{report['error']['kind']}: {report['error']['message']}"))
+    for waiting in report.get("waiting_for", ()):
+        yield from ("", "## Waiting", "", *_fenced(unstyled("\n".join(waiting_lines(report["id"], waiting)))))
     if warnings := report.get("warnings"):
         yield from ("", "## Warnings", "", *(f"- {_text(each)}" for each in warnings))
     if answer := report["output"] or report.get("partial"):
@@ -103,11 +126,15 @@ def _agent_lines(agent: Json) -> list[str]:
         status(agent["status"]),
         duration(_seconds(agent)),
         spent(agent["usage"]),
+        agent.get("steps") and count(agent["steps"], "step"),
         agent["parent"] and styled(one_line(agent["task"], 80), dim=True),
         failure(agent),
         agent["last_crash"] and styled(f"last crash: {one_line(agent['last_crash'], 200)}", "yellow"),
     )
-    return [head, *todo_lines(agent["todos"])]
+    under_way = [styled(f"in {one_line(call, 200)}", dim=True) for call in agent.get("open_steps", ())]
+    if len(under_way) > _MOST_STEPS:
+        under_way[_MOST_STEPS:] = [styled(f"and {len(under_way) - _MOST_STEPS:,} more", dim=True)]
+    return [head, *under_way, *todo_lines(agent["todos"])]
 
 
 def _occasion(agent: Json) -> str:

@@ -14,6 +14,7 @@ from runtime.config import decode, is_undecoded
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
+from . import _waiting
 from ._chaos import Chaos
 from ._exit import CommandError, Status, kind_of
 from ._file_transfer import read_files
@@ -26,7 +27,7 @@ from ._terminal import is_interactive, note, one_line, out, out_json, out_text, 
 
 _REFRESH = 0.2
 _LONG_WAIT = 30.0
-_TOLD_ELSEWHERE = ("waiting", "setup")  # for approval, and for the local model
+_TOLD_ELSEWHERE = ("waiting", "setup")  # for a person, and for the local model
 _MAX_TASK_BYTES = 16 * 2**20
 
 
@@ -103,6 +104,7 @@ class _Watcher:
         self._id = str(request.id)
         self._named = named
         self._told = (*ALWAYS_TOLD, *(TOLD_IF_VERBOSE if verbose else ()))
+        self._needs = _waiting.Needs()
         self._tree = RunTree() if live else None
         self._chaos = Chaos() if chaos else None
         self._began = time.monotonic()
@@ -119,10 +121,11 @@ class _Watcher:
 
     async def _watch(self, runtime: Operations) -> answers.Result:
         types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
-        async with runtime.follow(ops.Events(run=self._id, types=sorted(types))) as events:
+        async with runtime.follow(ops.Events(run=self._id, types=sorted({*types, *_waiting.EVENTS}))) as events:
             accepted = await _hand_in(runtime, self._request, named=self._named)
             if accepted["status"] not in UNFINISHED:
                 return accepted
+            tell(*self._needs.in_result(accepted))
             async with task_group() as tasks:
                 listening = tasks.create_task(self._listen(events))
                 extras = [tasks.create_task(extra) for extra in self._extras(runtime, accepted["session"])]
@@ -169,6 +172,8 @@ class _Watcher:
                     listener.hear(event)
             if event["type"] in self._told:
                 tell(*narrate(event))
+            elif event["type"] in _waiting.EVENTS:
+                tell(*self._needs.in_event(event))
 
     async def _draw(self, runtime: Operations, tree: RunTree) -> None:
         from ._screen import redrawn

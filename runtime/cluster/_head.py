@@ -23,6 +23,7 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
 from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._post import Post
 from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
@@ -55,7 +56,7 @@ class Head:
             async with self._runtime as runtime:
                 self._pool = Pool(runtime.tree, self._setup(self._config))
                 self._operations.pool.set_result(self._pool)
-                _announce_through(Router(self._pool), runtime.tree)
+                _act_through(Router(self._pool), runtime.tree)
                 if self._config.path:
                     runtime.tree.operations.on_reload = self.reload
                 try:
@@ -125,10 +126,11 @@ class Head:
             await peer.link.call(ToWorker.reload, self._pool.setup)
 
 
-def _announce_through(router: Router, tree: Tree) -> None:
-    """Subscribers come to the head, and the runs whose approvals they should hear of wake on workers."""
+def _act_through(router: Router, tree: Tree) -> None:
+    """Subscribers and the config's actors are on the head, and the runs that they wake must wake on workers."""
     directory = tree.sessions.directory
     directory.announcer, directory.announces_all = router.announce, True
+    directory.post = lambda to, message, topic, id: router.post(Post(to, message, topic, id))
     tree.services.bus.on_subscribe = directory.note_subscriber
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, cast
 
 from actors.lowlevel import log
 from runtime._assembly import Tree
 from runtime.calls import Claim, Reservation, Spend
 from runtime.cluster._link import Link
+from runtime.cluster._post import Post
 from runtime.cluster._protocol import ToWorker
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
@@ -18,12 +19,15 @@ from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 class HeadService:
     """Serves `ToHead` on its `link`."""
 
-    def __init__(self, worker: str, tree: Tree, note_load: Callable[[int], None]) -> None:
+    def __init__(
+        self, worker: str, tree: Tree, note_load: Callable[[int], None], route: Callable[[Post], Awaitable[None]]
+    ) -> None:
         self.link = Link(self)
         self.resignation: str | None = None
         self._worker = worker
         self._services = tree.services
         self._directory = tree.sessions.directory
+        self._route = route
         self._note_load = note_load
         self._tickets: dict[str, Ticket] = {}
         self._reservations: dict[int, Reservation] = {}
@@ -45,6 +49,9 @@ class HeadService:
 
     async def run_batch(self, batch: Batch) -> Answer:
         return await cast("OwnedJournal", self._services.journal).run_batch(batch)
+
+    async def post(self, post: Post) -> None:
+        await self._route(post)
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial:
         self._tickets[ticket.id] = ticket

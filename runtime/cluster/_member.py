@@ -16,6 +16,7 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Peer, Pool, member_key
 from runtime.cluster._process import STOP_SECONDS, Process
 from runtime.cluster._protocol import ToWorker, beat_for
+from runtime.cluster._router import Router
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from supervisors import Backoff, ChildSpec, RestartBudget
@@ -46,7 +47,7 @@ class Member(Actor):
         self._beat = beat_for(self._lease)
         self._blockage: str | None = None
         self._waiting_on = "Ray, to find a node with a free CPU"
-        self._service = HeadService(f"worker-{number}", pool.tree, self._note_load)
+        self._service = HeadService(f"worker-{number}", pool.tree, self._note_load, Router(pool).post)
         self._peer = Peer(number, Process(cpus=cpus), self._service.link)
 
     async def init(self) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from runtime.calls import Claim, Spend
+from runtime.cluster._post import Post
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
 from runtime.journal import Answer, Batch
@@ -37,6 +38,8 @@ class ToWorker(Protocol):
 
     async def perform(self, operation: Operation[Any]) -> Any: ...
 
+    async def deliver(self, post: Post) -> None: ...
+
     async def reload(self, setup: Setup) -> None: ...
 
     async def drain(self, seconds: float) -> bool: ...
@@ -61,6 +64,9 @@ class ToHead(Protocol):
         """It will do no more, though its process lives."""
 
     async def run_batch(self, batch: Batch) -> Answer: ...
+
+    async def post(self, post: Post) -> None:
+        """Returns once the message is in the journal, on whichever worker has its recipient."""
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial: ...
 

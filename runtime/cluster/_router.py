@@ -12,12 +12,13 @@ from registry import Key
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._merge import as_its_own, session_of
 from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._post import Post
 from runtime.cluster._protocol import ToWorker
 from runtime.control import check_amounts
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError, UsageError
 
-_REPEATABLE = (ops.Submit, ops.Wait, ops.Cancel)
+_PASSING = ("session_elsewhere", "stopped", "draining", "storage_unavailable", "journal_closed", "fenced")
 _PATIENCE = 30.0  # for there to be any worker
 _PAUSE = 0.1
 
@@ -44,6 +45,24 @@ class Router:
         with suppress(LinkClosed):  # if it was awake by then, it asks as it resumes
             await peer.link.call(ToWorker.announce, run, session)
 
+    async def post(self, post: Post) -> None:
+        """Its sender would record a failure for good, so it waits out lost workers, outages and the daemon's stop."""
+        journal = self._pool.tree.services.journal
+        while True:
+            try:
+                if isinstance(post.to, Key):
+                    session: str | None = post.to.session
+                else:  # a run that does not exist is left for a worker to refuse
+                    session = record.session if (record := await journal.run(post.to)) else None
+                peer = await self._pool.place(session, await journal.owner(session) if session else None)
+                return await peer.link.call(ToWorker.deliver, post)
+            except LinkClosed:
+                pass
+            except BeamtreeError as error:
+                if error.kind not in _PASSING:
+                    raise
+            await asyncio.sleep(_PAUSE)
+
     async def _send(self, operation: ops.Operation[Any]) -> Any:
         # A lease that a dead process holds, such as a worker of the last daemon, runs out within this many tries.
         tries = int(self._pool.setup.config.journal.lease / _PAUSE) + 10
@@ -54,7 +73,7 @@ class Router:
             try:
                 return await self._ask(peer, operation)
             except LinkClosed:
-                if not isinstance(operation, _REPEATABLE):
+                if not _is_repeatable(operation):
                     effect = "this may or may not have taken effect; look, and try again"
                     raise BeamtreeError("worker_lost", f"{peer.name} was lost, and {effect}") from None
             except BeamtreeError as error:
@@ -70,7 +89,7 @@ class Router:
         return refusal == "session_elsewhere" or (refusal == "not_running" and peer not in self._pool)
 
     async def _ask(self, peer: Peer, operation: ops.Operation[Any]) -> Any:
-        if peer.quiet and not isinstance(operation, _REPEATABLE):
+        if peer.quiet and not _is_repeatable(operation):
             silence = f"{peer.name} has been silent for {peer.silence:g} s"
             raise BeamtreeError("loop_blocked", f"{silence}; nothing was done. Try again once it is back or replaced")
         answer = await peer.link.call(ToWorker.perform, as_its_own(operation, peer.name))
@@ -95,7 +114,7 @@ class Router:
             return self._named(session, operation.key)
         # A run with no session of its user's choosing gets one on whichever worker first hears of its id.
         named = vars(operation).get("session")
-        return await pool.place(session, owner, None if named else vars(operation).get("id"))
+        return await pool.place(session, owner, None if named else _run_of(operation))
 
     async def _wait_for_a_worker(self) -> None:
         try:
@@ -112,14 +131,14 @@ class Router:
             match operation:
                 case ops.Submit(session=None, id=None):
                     session = None
-                case ops.Submit(session=str(session)) | ops.Send(session=session):
+                case ops.Submit(session=str(session)) | ops.Send(session=session, run=None):
                     pass
                 case ops.Suppress(session=session) | ops.Release(session=session):
                     pass
                 case ops.Kill(key) | ops.Restart(key):
                     session = Key.parse(key).session
                 case _:
-                    record = await journal.run(vars(operation)["id"])
+                    record = await journal.run(_run_of(operation) or "")
                     session = record.session if record else None
             return session, await journal.owner(session) if session else None
         except BeamtreeError as error:
@@ -134,3 +153,13 @@ class Router:
             if session == session_of(peer.name):
                 return peer
         raise UsageError("unknown_actor", f"no actor has the key {key}; it may have finished. `dump` lists them")
+
+
+def _is_repeatable(operation: ops.Operation[Any]) -> bool:
+    if isinstance(operation, ops.Send):
+        return operation.id is not None
+    return isinstance(operation, ops.Submit | ops.Wait | ops.Cancel)
+
+
+def _run_of(operation: ops.Operation[Any]) -> str | None:
+    return operation.run if isinstance(operation, ops.Send) else vars(operation).get("id")

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,14 @@ from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
 from runtime.cluster._contact import Contact, now
 from runtime.cluster._link import Link
+from runtime.cluster._post import Post, Poster
 from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
+from runtime.control import operations as ops
 from runtime.errors import UsageError
 from runtime.journal import relayed_journal
 
@@ -68,6 +71,7 @@ class Worker:
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
             self._runtime.tree.sessions.directory.on_parking = self._tell_parking
+            self._poster = Poster(self._runtime.tree.sessions, partial(self.link.call, ToHead.post))
             self.config = config
             self._heartbeats = asyncio.create_task(
                 self._send_heartbeats(self._runtime.tree, beat_for(config.journal.lease))
@@ -101,8 +105,14 @@ class Worker:
         self.link.cast(ToHead.count_parked, change, wake_at)
 
     async def perform(self, operation: Operation[Any]) -> Any:
-        """From any thread."""
-        return await self._runtime.tree.operations.perform(operation)
+        """One that only looks may come from any thread."""
+        perform = partial(self._runtime.tree.operations.perform, operation)
+        if isinstance(operation, ops.Send) and operation.session is not None:
+            return await self._poster.in_session(operation.session, perform)
+        return await perform()
+
+    async def deliver(self, post: Post) -> None:
+        await self._poster.deliver(post)
 
     async def reload(self, setup: Setup) -> None:
         config = setup.install(self._spare)

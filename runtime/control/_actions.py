@@ -13,6 +13,7 @@ from registry.lowlevel import process_at
 from runtime._keys import ACTORS, system_key
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
+from runtime.control._messages import Messages
 from runtime.control.answers import Done, Json, NoteList
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Message
@@ -26,6 +27,7 @@ class Actions:
     def __init__(self, registry: Registry, sessions: Sessions) -> None:
         self._registry = registry
         self._sessions = sessions
+        self._messages = Messages(sessions)
 
     async def do(self, operation: ops.Operation[Any]) -> Json | Done | NoteList:
         sessions = self._sessions
@@ -50,9 +52,11 @@ class Actions:
         sessions = self._sessions.commands
         match operation:
             case ops.Steer(id, text):
-                return f"sent to {_count(await sessions.steer(id, text), 'agent')}"
-            case ops.Send(text, session, role, index):
-                return f"sent to {_count(await sessions.tell_all(text, session, role, index), 'agent')}"
+                return await self._messages.steer(id, text)
+            case ops.Send():
+                return await self._messages.send(operation)
+            case ops.Resolve():
+                return await self._messages.resolve(operation)
             case ops.Approve(id, call_id):
                 return f"approved {await sessions.decide(id, True, call_id)} in run {id}"
             case ops.Deny(id, call_id, reason):

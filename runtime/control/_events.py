@@ -22,7 +22,7 @@ _BATCH = 200
 _GATHER_FOR = 0.01
 _TRAIL = 6
 _MAX_TRAILS = 100_000
-_PROMPT_FIELDS = frozenset({"task", "output", "arguments", "todos", "steps"})
+_PROMPT_FIELDS = frozenset({"task", "output", "arguments", "todos", "steps", "prompt", "message"})
 
 
 def as_json(event: Event, *, prompts: bool = True) -> answers.Event:

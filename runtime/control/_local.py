@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
@@ -28,13 +28,15 @@ from runtime.control._main_loop import MainLoop
 from runtime.control._meters import Meters
 from runtime.control._pace import SLICE
 from runtime.control._reload import Reloader
-from runtime.control._rows import is_wanted, paced, parked_row, plain, row_of
-from runtime.control._runs import Listed, check_amounts, list_runs
+from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, row_of
+from runtime.control._runs import Listed, check_amounts, list_runs, waiting_in
 from runtime.control._top import add_shares, measure_shares, top_of
+from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
 from runtime.control._watchdog import Watchdog, describe_blockage
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
+from runtime.journal import Parked
 from runtime.providers import Providers
 from runtime.sessions import Sessions
 
@@ -42,7 +44,6 @@ T = TypeVar("T")
 
 _EVENTS_EXPLAINED = 12
 _START_POLL = 0.05
-MOST_PARKED = 1000
 _PARKED_WITHIN = 1.0
 
 
@@ -83,6 +84,7 @@ class LocalOperations:
         self._watching = ExitStack()
         self._started = time.monotonic()
         self._meters = Meters()
+        self._parked_waits: dict[str, int] = {}  # as last counted
         self._trails = _events.Trails()
         bus.listen(self._meters.record, Meters.TYPES)
         bus.listen(self._trails.record, _events.Trails.TYPES)
@@ -175,10 +177,12 @@ class LocalOperations:
         shares = await measure_shares(self._registry) if wanted.top == "cpu" else None
         blockage = self._watchdog.blockage()
         snapshots = paced(self._registry.snapshots(session=wanted.session, role=wanted.role, unnamed=True))
-        actors = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), wanted)]
-        listed = {(row["key"], row.get("run")) for row in actors}
-        parked = await self._parked(wanted, session=wanted.session, role=wanted.role, run=wanted.run)
-        actors += [row for row in parked if is_wanted(row, wanted) and (row["key"], row["run"]) not in listed]
+        unfiltered = replace(wanted, stuck=False)
+        rows = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), unfiltered)]
+        listed = {(row["key"], row.get("run")) for row in rows}
+        parked = await self._parked(wanted)
+        rows += [row for row in parked if is_wanted(row, unfiltered) and (row["key"], row["run"]) not in listed]
+        actors = [row for row in rows if row["stuck"]] if wanted.stuck else rows
         if shares is not None:
             add_shares(actors, shares)
         return {
@@ -188,21 +192,32 @@ class LocalOperations:
             "offline": False,
             "at": time.time(),
             "parked_runs": self._directory.parked,
+            "needing_person": needing_person(rows),
         }
 
-    async def _parked(self, wanted: ops.Dump, **filters: str | None) -> list[answers.Actor]:
-        """They are in the journal, so they are left out while the loop is blocked or storage is away."""
-        directory, environment = self._directory, self._directory.environment
-        may_be_some = directory.parked or self._sessions.shared or not directory.counted
-        if not (may_be_some and self._shows_parked) or self._watchdog.blockage():
+    async def _parked(self, wanted: ops.Dump, key: str | None = None) -> list[answers.Actor]:
+        environment = self._directory.environment
+        find = partial(environment.journal.fail_fast.parked, session=wanted.session, role=wanted.role, run=wanted.run)
+
+        async def read() -> list[Parked]:
+            first = await find(key=key, limit=MOST_PARKED)
+            if len(first) == MOST_PARKED:  # those that need a person may be behind any number that sleep
+                return to_list(await find(asking=MOST_PARKED, limit=MOST_PARKED), first, wanted)
+            asking = {each.run for each in first if each.since is not None}
+            return to_list((each for each in first if each.run in asking), first, wanted)
+
+        return [parked_row(each, wanted, environment.clock.now()) for each in await self._about_parked(read) or ()]
+
+    async def _about_parked(self, read: Callable[[], Awaitable[list[T]]]) -> list[T] | None:
+        """They are in the journal, so this is None while the loop is blocked or storage is away."""
+        directory = self._directory
+        if not (self._shows_parked and (directory.parked or self._sessions.shared or not directory.counted)):
             return []
-        with suppress(BeamtreeError, TimeoutError):
-            async with asyncio.timeout(_PARKED_WITHIN):
-                waiters = await self._on_loop(
-                    partial(environment.journal.fail_fast.parked, **filters, limit=MOST_PARKED)
-                )
-            return [parked_row(each, wanted, environment.clock.now()) for each in waiters]
-        return []
+        if not self._watchdog.blockage():
+            with suppress(BeamtreeError, TimeoutError):
+                async with asyncio.timeout(_PARKED_WITHIN):
+                    return await self._on_loop(read)
+        return None
 
     async def _why(self, asked: ops.Why) -> answers.Explanation:
         blockage = self._watchdog.blockage()
@@ -216,7 +231,7 @@ class LocalOperations:
 
         shown = ops.Dump(prompts=asked.prompts)
         if not self.has_actor(asked.key) and (parked := await self._parked(shown, key=asked.key)):
-            rows = {row["key"]: row for row in await self._parked(shown, run=parked[0]["run"])}
+            rows = {row["key"]: row for row in await self._parked(replace(shown, run=parked[0]["run"]))}
             chain = await chain_from(parked[0], rows.get)
         else:
             chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
@@ -229,8 +244,17 @@ class LocalOperations:
             "cause": cause_of(chain[-1], stack, self._provider_rows(), blockage),
             "stack": stack,
             "events": [_events.as_json(event, prompts=asked.prompts) for event in events],
+            "waiting_for": [] if blockage else await self._needs_of(chain[-1], asked.prompts),
             "blocked": blockage,
         }
+
+    async def _needs_of(self, agent: answers.Actor, prompts: bool) -> list[answers.Waiting]:
+        if agent.get("waits_for_person") and "run" in agent:
+            with suppress(BeamtreeError, TimeoutError):
+                async with asyncio.timeout(_PARKED_WITHIN):
+                    result = await self._on_loop(partial(self._sessions.result, agent["run"]))
+                return [each for each in waiting_in(result, prompts) if each["key"] == agent["key"]]
+        return []
 
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
         shown = ops.Dump(prompts=asked.prompts)
@@ -291,12 +315,16 @@ class LocalOperations:
     async def _metrics(self) -> answers.Exposition:
         from runtime.control._metrics import exposition  # its library takes a megabyte
 
+        count = partial(self._directory.environment.journal.fail_fast.count_waiters, PREFIXES)
+        if (counts := await self._about_parked(count)) is not None:
+            self._parked_waits = dict(zip(WAITS, counts, strict=False))
         blockage = self._watchdog.blockage()
         text = await exposition(
             self._meters,
             paced(self._registry.snapshots(unnamed=True)),
             self._provider_rows(),
-            parked=(self._directory.parked, self._directory.parked_asking) if self._shows_parked else (0, 0),
+            parked_runs=self._directory.parked if self._shows_parked else 0,
+            parked_waits=self._parked_waits,
             lag=self._watchdog.lag,
             blocked=blockage["seconds"] if blockage else 0,
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from itertools import accumulate
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
@@ -13,6 +13,7 @@ from prometheus_client.utils import floatToGoString
 from registry import Snapshot
 from runtime.control._meters import SECONDS, Meters
 from runtime.control._rows import is_stuck, runtime_facts
+from runtime.control._waits import WAITS, wait_of
 from runtime.control.answers import Json
 from runtime.control.operations import STUCK_AFTER
 
@@ -35,12 +36,13 @@ async def exposition(
     snapshots: AsyncIterator[Snapshot],
     providers: Sequence[Json],
     *,
-    parked: tuple[int, int],
+    parked_runs: int,
+    parked_waits: Mapping[str, int],
     lag: float,
     blocked: float,
 ) -> str:
     gauges = [
-        *await _actor_gauges(meters, snapshots, *parked),
+        *await _actor_gauges(meters, snapshots, parked_runs, parked_waits),
         *_provider_gauges(providers),
         _gauge("loop_lag_seconds", "How long the event loop took to answer the last ping", lag),
         _gauge("loop_blocked_seconds", "How long the event loop has been blocked, or 0", blocked),
@@ -72,14 +74,19 @@ def _durations(meters: Meters) -> Metric:
 
 
 async def _actor_gauges(
-    meters: Meters, snapshots: AsyncIterator[Snapshot], parked_runs: int, parked_asking: int
+    meters: Meters, snapshots: AsyncIterator[Snapshot], parked_runs: int, parked_waits: Mapping[str, int]
 ) -> list[Metric]:
     statuses: Counter[str] = Counter()
+    waits = Counter(parked_waits)
+    parked_asking = waits.total() - waits["sleeping"] - waits["receiving"]
     stuck = stalled = asking = queued = restarts = 0
     fullest = 0.0
     async for snapshot in snapshots:
         statuses[meters.status(snapshot.status)] += 1
-        asking += (asks := runtime_facts(snapshot).get("waits_for_person") is True)
+        facts = runtime_facts(snapshot)
+        asking += (asks := facts.get("waits_for_person") is True)
+        if "task_id" in facts and (wait := wait_of(facts)):
+            waits[wait] += 1
         stuck += (no_progress := is_stuck(snapshot, STUCK_AFTER))
         stalled += no_progress and not asks
         queued += snapshot.mailbox
@@ -87,9 +94,10 @@ async def _actor_gauges(
         fullest = max(fullest, snapshot.mailbox / snapshot.capacity)
     return [
         _gauges("actors", "Actors", "status", statuses.items()),
-        _gauge("actors_stuck", "Actors that `dump --stuck` lists", stuck + parked_asking),
+        _gauge("actors_stuck", "Actors that `dump --stuck` lists", stuck + parked_waits.get("approval", 0)),
         _gauge("actors_stalled", "Stuck actors, without those that wait for a person", stalled),
         _gauge("agents_waiting", "Agents that wait for a person", asking + parked_asking),
+        _gauges("agent_waits", "Agents that only wait, in memory or parked", "kind", ((w, waits[w]) for w in WAITS)),
         _gauge("runs_parked", "Runs that only wait, and have left memory", parked_runs),
         _gauge("actor_restarts", "Restarts of the actors now registered", restarts),
         _gauge("mailbox_messages", "Messages in all mailboxes", queued),

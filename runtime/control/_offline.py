@@ -14,7 +14,7 @@ from runtime.agents import FILE_PREFIX, SessionFiles, notes_in, notes_prefix, re
 from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._actions import note_list
-from runtime.control._rows import is_wanted, without_prompts
+from runtime.control._rows import agent_row, is_wanted
 from runtime.control._runs import check_amounts, list_runs
 from runtime.control._top import top_of
 from runtime.durable import MAILBOX
@@ -97,7 +97,7 @@ def _unfinished_agents(reports: list[Report], wanted: ops.Dump, last_heard: floa
         for agent in working.values():
             row = _row(agent, working.get(agent.parent or ""), awaited.get(agent.id, []), last_heard)
             row.update(run=report.id, stuck=row["idle"] >= wanted.stuck_after and not row["waits_for"])
-            yield cast("answers.Actor", row if wanted.prompts else without_prompts(row))
+            yield agent_row(row, wanted)
 
 
 def _row(agent: AgentReport, parent: AgentReport | None, waits_for: list[str], now: float) -> answers.Json:

@@ -10,6 +10,7 @@ from typing import Any, cast
 from registry import Key, Snapshot
 from runtime._keys import is_system_key
 from runtime.control._pace import SLICE, give_way
+from runtime.control._waits import is_meant_to_wait, wait_of
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
 from runtime.journal import Parked
@@ -38,7 +39,7 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
     if _only_owes_replies(snapshot) and is_system_key(snapshot.key):
         return False
     facts = runtime_facts(snapshot)
-    if snapshot.status in _AT_REST or facts.get("waits_for"):
+    if snapshot.status in _AT_REST or facts.get("waits_for") or is_meant_to_wait(facts):
         return False
     has_work = snapshot.handler or snapshot.waiting_on or "idle" in facts or snapshot.status in _IN_TRANSIT
     return bool(has_work) and _idle(snapshot) >= after
@@ -96,7 +97,9 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
         row["tasks_wait_for"] = calls
     if blockage and blockage["actor"] == row["key"]:
         row.update(status="blocking", stuck=True, waiting_on=f"{blockage['file']}:{blockage['line']}")
-    return cast("Actor", row if wanted.prompts else without_prompts(row))
+    if is_ours and "task_id" in row:
+        return agent_row(row, wanted)
+    return cast("Actor", row if wanted.prompts else _without_prompts(row))
 
 
 def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
@@ -117,12 +120,20 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         "parked": True,
         **facts,
         "idle": round(idle, 3),
-        "stuck": idle >= wanted.stuck_after and not facts["waits_for"],
+        "stuck": idle >= wanted.stuck_after and not (facts["waits_for"] or is_meant_to_wait(facts)),
     }
-    return cast("Actor", row if wanted.prompts else without_prompts(row))
+    return agent_row(row, wanted)
 
 
-def without_prompts(row: Json) -> Json:
+def agent_row(row: Json, wanted: Dump) -> Actor:
+    if row.get("waits_for_person") and (need := wait_of(row)):
+        row["needs"] = need
+        if need == "question" and not wanted.prompts:
+            row["waiting_on"] = "an answer to a question"
+    return cast("Actor", row if wanted.prompts else _without_prompts(row))
+
+
+def _without_prompts(row: Json) -> Json:
     row.pop("task", None)
     if isinstance(todos := row.get("todos"), list):
         row["todos"] = [{"id": todo.get("id"), "status": todo.get("status")} for todo in todos if type(todo) is dict]
@@ -136,6 +147,10 @@ def is_wanted(row: Actor, wanted: Dump) -> bool:
         and wanted.run in (None, row.get("run"))
         and (row["stuck"] or not wanted.stuck)
     )
+
+
+def needing_person(rows: Iterable[Actor]) -> int:
+    return sum("needs" in row and not row["stuck"] for row in rows)
 
 
 async def paced(snapshots: Iterable[Snapshot]) -> AsyncIterator[Snapshot]:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from runtime.control._pace import SLICE, give_way
-from runtime.control.answers import RunList, RunSummary
+from runtime.control.answers import RunList, RunSummary, Waiting
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
 from runtime.journal import RunRecord
@@ -20,7 +20,7 @@ Listed = tuple[RunRecord, Result | None]
 
 def check_amounts(operation: Operation[Any]) -> None:
     for name, value in vars(operation).items():
-        if isinstance(value, int | float) and not value >= 0:
+        if name != "value" and isinstance(value, int | float) and not value >= 0:
             raise UsageError("bad_request", f"{name} must be 0 or more, not {value}")
     if getattr(operation, "limit", 0) > MAX_LIMIT:
         raise UsageError("bad_request", f"limit must be at most {MAX_LIMIT}; narrow the list with a filter")
@@ -33,6 +33,12 @@ async def list_runs(wanted: Runs, listed: Iterable[Listed]) -> RunList:
         if count % SLICE == 0:
             await give_way()
     return {"runs": runs}
+
+
+def waiting_in(result: Result, prompts: bool) -> list[Waiting]:
+    hidden = {} if prompts else {"prompt": None, "message": "a question"}
+    shown = (each.model_dump(mode="json") | (hidden if each.kind == "question" else {}) for each in result.waiting_for)
+    return cast("list[Waiting]", list(shown))
 
 
 def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSummary:
@@ -50,6 +56,7 @@ def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSu
         "finished_at": record.finished_at,
         "error": result.get("error"),
         "usage": result.get("usage"),
+        "waiting_for": waiting_in(standing, prompts) if standing else [],
     }
     if prompts:
         summary["task"] = request["task"]

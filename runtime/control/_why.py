@@ -31,7 +31,9 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
             ends.append(path)
         if count % SLICE == 0:
             await give_way()
-    return max(ends, key=lambda path: (not _awaited_by(path[-1]), path[-1]["stuck"], path[-1]["idle"]))
+    return max(
+        ends, key=lambda path: (not _awaited_by(path[-1]), "needs" in path[-1], path[-1]["stuck"], path[-1]["idle"])
+    )
 
 
 def _awaited_by(row: Actor) -> list[str]:
@@ -75,7 +77,7 @@ def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], block
         return describe_blockage(blockage)
     at = ", with a task at" if last["status"] == "idle" else ", at"
     facts = [_doing(last) + (f"{at} {line}" if (line := users_line(stack)) else "")]
-    if last["status"] not in ("idle", "dropped") and not _is_task(last):
+    if last["status"] not in ("idle", "dropped", "sleeping", "receiving") and not _is_task(last):
         facts.append(f"its last progress was {last['idle']:.1f} s ago")
     facts += [_provider_state(provider) for provider in providers if provider["name"] == last.get("provider")]
     if suppression := last.get("suppression"):
@@ -83,7 +85,7 @@ def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], block
     if last["last_exit"]:
         facts.append(f"its last exit was {last['last_exit']}")
     if last.get("parked"):
-        facts.append("its run has left memory until that is answered")
+        facts.append(f"its run has left memory until {'that is answered' if last.get('waits_for_person') else 'then'}")
     if last["status"] == "dropped":
         facts.append("`restart` starts it again")
     return "; ".join(facts)
@@ -94,6 +96,8 @@ def _doing(row: Actor) -> str:
         return f"{row['key']} was killed, but its code swallowed the cancellation and runs on"
     if row["status"] == "dropped":
         return f"{row['key']} ran out of restarts, and was dropped"
+    if row["status"] == "sleeping" and "task_id" in row and not row.get("waits_for"):
+        return f"{row['key']} sleeps until {row['waiting_on']}"
     if row["waiting_on"]:
         return f"{row['key']} waits on {row['waiting_on']}"
     if row["handler"]:

@@ -23,6 +23,21 @@ class Usage(TypedDict):
     cost: float
 
 
+class Waiting(TypedDict):
+    """Something that a run needs from a person: `runtime.durable.Waiting` as JSON."""
+
+    kind: Literal["question", "outcome_unknown", "diverged"]
+    id: str  # for `send`'s `question`, or `resolve`'s `step`
+    key: str  # the agent's
+    message: str  # in one line
+    topic: str | None
+    prompt: str | None  # in `runs` and `why`, only with `prompts`
+    deadline: float | None
+    call: str | None  # the recorded call
+    instead: str | None  # the call that diverged code now makes
+    result_schema: Json | None
+
+
 class Result(TypedDict):
     """A run as it stands."""
 
@@ -36,6 +51,7 @@ class Result(TypedDict):
     members: list[Json]  # how each member of a team ended
     warnings: list[str]  # what the output lacks, or rests on
     approvals: list[Json]  # the tool calls that a "waiting" run waits on
+    waiting_for: list[Waiting]  # and whatever else it needs from a person
 
 
 class Report(Result):
@@ -58,6 +74,7 @@ class RunSummary(TypedDict):
     finished_at: float | None
     error: Failure | None
     usage: Usage | None  # so far
+    waiting_for: list[Waiting]
     task: NotRequired[str]  # only with `prompts`
 
 
@@ -106,6 +123,7 @@ class Actor(TypedDict):
     described: NotRequired[Json]  # what a user's `describe()` gave under names that are taken here
     # Agents only:
     waits_for_person: NotRequired[bool]
+    needs: NotRequired[str]  # from that person: approval, question, outcome_unknown or diverged
     parked: NotRequired[bool]  # it has left memory, and this row is from the journal
     provider: NotRequired[str | None]  # during a model call
     run: NotRequired[str]
@@ -138,6 +156,7 @@ class Tree(TypedDict):
     blocked: Blockage | None
     offline: bool  # read from the journal: these are the agents that a restart would resume
     parked_runs: NotRequired[int]  # that have left memory; `actors` has at most 1,000 of their agents
+    needing_person: NotRequired[int]  # agents that wait for a person and are not stuck, so that `stuck` hides them
     unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
     at: float  # offline, the journal's last entry
 
@@ -164,6 +183,7 @@ class Explanation(TypedDict):
     cause: str  # one sentence
     stack: list[str]  # where the last of the chain waits, outermost first
     events: list[Event]  # the chain's latest, oldest first
+    waiting_for: list[Waiting]  # what the last of the chain needs from a person
     blocked: Blockage | None
 
 

@@ -14,7 +14,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
-from typing import ClassVar, Generic, Literal, Protocol, TypeVar
+from enum import Enum
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
 from runtime.control import answers
 
@@ -22,6 +23,12 @@ A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
 
 STUCK_AFTER = 10.0
+
+
+class Absent(Enum):
+    """The default of an argument for which null is a value."""
+
+    ABSENT = "absent"
 
 
 class Operation(Generic[A_co]):
@@ -217,12 +224,34 @@ class Steer(Operation[answers.Done], name="steer"):
 
 @dataclass(frozen=True)
 class Send(Operation[answers.Done], name="send"):
-    """Give a message to the working agents of a session, to those of one role in it, or to one of those."""
+    """Give a message to a run, or to the working agents of a session, to those of one role in it, or to one of those.
 
-    text: str
-    session: str
+    The message is `text`, or any JSON `value`. Text with a `topic` or a `question` is a person's answer, in which yes
+    and no are true and false. Only plain text with no `id` can go to several agents.
+    """
+
+    text: str | None = None
+    session: str | None = None
     role: str | None = None
     index: int | None = None
+    run: str | None = None
+    value: Any = Absent.ABSENT
+    topic: str | None = None
+    question: str | None = None  # an id in `waiting_for`: the message answers that question, or is refused
+    id: str | None = None  # one id is delivered once
+
+
+@dataclass(frozen=True)
+class Resolve(Operation[answers.Done], name="resolve"):
+    """Decide a step of a run whose outcome is unknown, or at which its code has diverged.
+
+    "result" gives the step that `value`, "retry" runs it, and "reuse" gives a changed call the recorded one's result.
+    """
+
+    id: str
+    action: Literal["result", "retry", "reuse"]
+    value: Any = Absent.ABSENT
+    step: str | None = None  # an id in `waiting_for`, if there are several
 
 
 @dataclass(frozen=True)

@@ -100,7 +100,13 @@ class GetParked:
     run: str | None
     key: str | None
     limit: int | None
+    asking: int | None = None
     after: After = None
+
+
+@dataclass(frozen=True, slots=True)
+class CountWaiters:
+    prefixes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +152,7 @@ class GetLarge:
 
 Change = Commit | OpenSession | Renew | Release | Expire
 PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
-Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | GetDelivered | GetEvicted
+Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted
 Operation = Change | Read
 
 

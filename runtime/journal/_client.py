@@ -273,8 +273,12 @@ class Client:
         run: str | None = None,
         key: str | None = None,
         limit: int | None = None,
+        asking: int | None = None,
     ) -> list[Parked]:
-        return await self._read(ops.GetParked(session, role, run, key, limit))
+        return await self._read(ops.GetParked(session, role, run, key, limit, asking))
+
+    async def count_waiters(self, prefixes: tuple[str, ...]) -> list[int]:
+        return cast("list[int]", await self._ask(ops.CountWaiters(prefixes)))
 
     async def due(self, owner: str, now: float) -> Due:
         return cast("Due", await self._ask(ops.GetDue(owner, now)))

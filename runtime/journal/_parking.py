@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from runtime.journal._batch import GetDue
+from runtime.journal._batch import CountWaiters, GetDue
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._records import Due, Park, Unpark
@@ -65,6 +65,15 @@ def remove_waiters(db: Database, runs: list[str]) -> None:
 
 def get_due(db: Database, reads: Sequence[GetDue]) -> list[Due]:
     return [_due(db, read) for read in reads]
+
+
+def count_waiters(db: Database, reads: Sequence[CountWaiters]) -> list[list[int]]:
+    return [_count(db, read.prefixes) for read in reads]
+
+
+def _count(db: Database, prefixes: Sequence[str]) -> list[int]:
+    counts = ", ".join(f"count(*) FILTER (WHERE substr(data, 1, {len(each)}) = ?)" for each in prefixes)
+    return list(db.query(f"SELECT {counts} FROM waiters", *prefixes)[0])
 
 
 def _wake_at(write: Park | Unpark) -> float:

@@ -84,8 +84,15 @@ class Journal(Protocol):
         run: str | None = None,
         key: str | None = None,
         limit: int | None = None,
+        asking: int | None = None,
     ) -> list[Parked]:
-        """The waiters of parked runs, longest parked first."""
+        """The waiters of parked runs, longest parked first.
+
+        With `asking`, only those of the runs in which that many, the longest waiting, wait for a person.
+        """
+
+    async def count_waiters(self, prefixes: tuple[str, ...]) -> list[int]:
+        """For each prefix, how many waiters' `data` begins with it. This reads them all."""
 
     async def due(self, owner: str, now: float) -> Due:
         """The parked runs whose `wake_at` is `now` or earlier, in sessions with no live owner other than `owner`."""

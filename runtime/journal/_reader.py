@@ -39,8 +39,9 @@ class JournalReader:
         run: str | None = None,
         key: str | None = None,
         limit: int | None = None,
+        asking: int | None = None,
     ) -> list[Parked]:
-        return self._read(GetParked(session, role, run, key, limit)) if self._db.format > 1 else []
+        return self._read(GetParked(session, role, run, key, limit, asking)) if self._db.format > 1 else []
 
     def _read(self, read: PagedRead) -> list[Any]:
         steps, answer = read_on(read, self._answer(read)), None

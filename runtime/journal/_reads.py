@@ -103,8 +103,14 @@ def _parked_query(db: Database, read: GetParked) -> Query:
     given = {column: value for column, value in filters.items() if value is not None}
     # Only the narrowest filter may choose the index: a session may hold every parked run.
     conditions = [f"({column} = ?) IS TRUE" if n else f"{column} = ?" for n, column in enumerate(given)]
-    parameters = (*given.values(), read.after[0] if read.after else 0)
-    return Query(listing, " AND ".join([*conditions, "n > ?"]), parameters, read.limit, alone=True)
+    parameters: Row = tuple(given.values())
+    if read.asking is not None:  # through their own index, since any number of others may only sleep
+        narrowed = " AND ".join(["since IS NOT NULL", *(f"({column} = ?) IS TRUE" for column in given)])
+        asking = f"run IN (SELECT run FROM waiters WHERE {narrowed} ORDER BY since LIMIT {int(read.asking)})"
+        conditions, parameters = [asking, *(f"({column} = ?) IS TRUE" for column in given)], (*parameters, *parameters)
+    after = "n > ?" if read.asking is None else "(n > ?) IS TRUE"
+    parameters = (*parameters, read.after[0] if read.after else 0)
+    return Query(listing, " AND ".join([*conditions, after]), parameters, read.limit, alone=True)
 
 
 def _listed_run(row: Row) -> RunRecord:

@@ -22,7 +22,7 @@ from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
 from runtime.journal._messages import get_delivered
 from runtime.journal._pages import Pager, get_large
-from runtime.journal._parking import get_due
+from runtime.journal._parking import count_waiters, get_due
 from runtime.journal._reads import query_for
 from runtime.journal._retention import Retention
 
@@ -95,6 +95,7 @@ class Store:
             ops.GetOwner: leases.owner,
             ops.GetOrphans: leases.orphans,
             ops.GetDue: get_due,
+            ops.CountWaiters: count_waiters,
             ops.GetDelivered: get_delivered,
             ops.GetEvicted: get_evicted,
             **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),

@@ -126,7 +126,7 @@ class TaskDirectory(Directory[TaskRun]):
             self.announces_all &= bool(session or run)
 
     async def _announce_parked(self, session: str | None, id: str | None) -> None:
-        for waiter in await self.environment.journal.parked(session=session, run=id, limit=_MOST_ANNOUNCED):
+        for waiter in await self.environment.journal.parked(session=session, run=id, asking=_MOST_ANNOUNCED):
             is_news = id or json.loads(waiter.data)["at"] < self._started_at
             if is_news and not self.environment.drain.begun:
                 await self.announcer(waiter.run, waiter.session)  # one at a time, so that they are parked again as fast

@@ -43,7 +43,7 @@ class Worker:
 async def two_workers(**limits):
     provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
     async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
-        workers = [Worker(HeadService(name, head._tree, lambda runs: None)) for name in ("one", "two")]
+        workers = [Worker(HeadService(name, head._tree, lambda runs: None, None)) for name in ("one", "two")]
         for worker in workers:
             await stack.enter_async_context(joined(worker.service.link, worker.link))
             stack.callback(worker.service.close)

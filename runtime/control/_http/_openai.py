@@ -18,7 +18,10 @@ from runtime._settings import suggest
 from runtime.control._http import _wire
 from runtime.control.answers import Json, Model, Result
 from runtime.control.operations import Cancel, Models, Operations, Submit, Wait
+from runtime.control.remedies import approval_command, remedies
 from runtime.errors import BeamtreeError, UsageError
+
+_UNFINISHED = ("running", "waiting")
 
 
 class _Part(BaseModel):
@@ -103,7 +106,7 @@ class OpenAI:
 
     async def _whole(self, head: Json) -> web.Response:
         try:
-            result = await self._answer(head["id"])
+            result = _completed(await self._operations.perform(Wait(head["id"])))
         except BeamtreeError as error:
             response = _wire.json_response(openai_failure(error, 502), 502)
             response.headers["X-Should-Retry"] = "false"  # or the official clients would repeat the run's side effects
@@ -118,7 +121,7 @@ class OpenAI:
         stream = await _wire.EventStream.open(request)
         await stream.send(_delta(head, {"role": "assistant", "content": ""}))
         try:
-            result = await stream.keeping_alive(self._answer(head["id"]))
+            result = await stream.keeping_alive(self._answer_telling(head["id"], stream))
         except BeamtreeError as error:
             await stream.send(_wire.encode(openai_failure(error, 502)))
             return stream.response
@@ -129,12 +132,16 @@ class OpenAI:
         await stream.send(b"[DONE]")
         return stream.response
 
-    async def _answer(self, run: str) -> Result:
-        result = await self._operations.perform(Wait(run))
-        if result["status"] != "completed":
-            error = result["error"] or {"kind": result["status"], "message": f"it is {result['status']}"}
-            raise BeamtreeError(error["kind"], f"run {run} did not complete: {error['message']}")
-        return result
+    async def _answer_telling(self, run: str, stream: _wire.EventStream) -> Result:
+        """Comments give the commands that move on a run which waits for a person."""
+        while (result := await self._operations.perform(Wait(run, _wire.KEEP_ALIVE)))["status"] in _UNFINISHED:
+            for call in result["approvals"]:
+                await stream.comment(f"To approve {call['name']}: {approval_command(run, call['id'])}")
+            for waiting in result["waiting_for"]:
+                await stream.comment(f"{waiting['kind']}: {waiting['message']}")
+                for when, command in remedies(run, waiting):
+                    await stream.comment(f"{when}: {command}")
+        return _completed(result)
 
     async def _named(self) -> dict[str, Model]:
         """Each model under its own name, except that a team with a role's name is `team/NAME`."""
@@ -156,6 +163,13 @@ class OpenAI:
 def openai_failure(error: BeamtreeError, status: int) -> Json:
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": error.message, "type": kind, "param": None, "code": error.kind}}
+
+
+def _completed(result: Result) -> Result:
+    if result["status"] != "completed":
+        error = result["error"] or {"kind": result["status"], "message": f"it is {result['status']}"}
+        raise BeamtreeError(error["kind"], f"run {result['id']} did not complete: {error['message']}")
+    return result
 
 
 def _delta(head: Json, delta: Json, finish_reason: str | None = None) -> bytes:

@@ -171,16 +171,20 @@ class EventStream:
     async def send(self, data: bytes) -> None:
         await self.response.write(b"data: %b\n\n" % data)
 
+    async def comment(self, text: str) -> None:
+        """Escaped as in a JSON string, so that no text can end the line."""
+        await self.response.write(b": %b\n\n" % encode(text)[1:-1])
+
     async def keeping_alive(self, work: Awaitable[T]) -> T:
         """Await `work`, with a comment now and then to show that we are still here."""
-        comments = asyncio.create_task(self._comment())
+        comments = asyncio.create_task(self._keep_alive())
         try:
             return await work
         finally:
             comments.cancel()
             await asyncio.gather(comments, return_exceptions=True)
 
-    async def _comment(self) -> None:
+    async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE)
-            await self.response.write(b": waiting\n\n")
+            await self.comment("waiting")

@@ -25,6 +25,7 @@ export function signOut() {
   location.reload();
 }
 
+/** `parameters` is an object, or its JSON. */
 export async function perform(operation, parameters = {}) {
   return (await signedPost(operation, parameters, AbortSignal.timeout(PATIENCE_MS))).json();
 }
@@ -55,7 +56,7 @@ async function post(operation, parameters, signal, token) {
   const response = await fetch(`api/${operation}`, {
     method: "POST",
     headers: { Authorization: `Bearer ${token}`, "Content-Type": "application/json" },
-    body: JSON.stringify(parameters),
+    body: typeof parameters === "string" ? parameters : JSON.stringify(parameters),
     signal,
   }).catch(() => {
     throw new Refusal({ kind: "unreachable", message: "the runtime does not answer" });

@@ -1,7 +1,7 @@
 // What an operator can do to the runtime. Whatever cannot be undone asks first.
 
 import { perform } from "./api.js";
-import { confirm, toast } from "./dialogs.js";
+import { askForValue, confirm, toast } from "./dialogs.js";
 
 export function commands(onChange) {
   async function send(operation, parameters) {
@@ -14,6 +14,16 @@ export function commands(onChange) {
     onChange();
   }
 
+  /** A refusal leaves the dialog open, with what was typed. */
+  async function sendTyped(operation, parameters, question) {
+    // Parsed and written again, a long number would lose digits.
+    const withValue = (json) => `{"value":${json},${JSON.stringify(parameters).slice(1)}`;
+    const submit = ({ text, json }) => perform(operation, json ? withValue(json) : { ...parameters, text });
+    const answer = await askForValue(question, submit);
+    if (answer) toast(answer.message, "good");
+    onChange();
+  }
+
   async function sendIfSure(operation, parameters, question) {
     const reason = await confirm(question);
     if (reason !== null) await send(operation, reason ? { ...parameters, reason } : parameters);
@@ -21,6 +31,32 @@ export function commands(onChange) {
 
   return {
     approve: (id, call) => send("approve", { id, call_id: call.id }),
+    decide: (run, { id }, text) => send("send", { run, question: id, text }),
+    answer: (run, { id, prompt }) =>
+      sendTyped("send", { run, question: id }, { title: "Answer", about: prompt, verb: "Send", onlyJson: false }),
+    giveResult: (id, { id: step, call, result_schema: schema }) =>
+      sendTyped("resolve", { id, step, action: "result" }, {
+        title: "What did the step return?",
+        about: schema ? `${call}\nreturns ${JSON.stringify(schema)}` : call,
+        verb: "Go on",
+        onlyJson: true,
+      }),
+    retry: (id, { id: step, kind, call, instead }) =>
+      sendIfSure("resolve", { id, step, action: "retry" }, kind === "diverged" ? {
+        title: "Forget the recorded call?",
+        explanation: `What ${call} did is not undone${instead ? `, and ${instead} is run as well` : ""}.`,
+        verb: "Forget it",
+      } : {
+        title: "Run the step again?",
+        explanation: `If ${call} did take effect, it takes effect twice.`,
+        verb: "Run again",
+      }),
+    reuse: (id, { id: step, call, instead }) =>
+      sendIfSure("resolve", { id, step, action: "reuse" }, {
+        title: "Reuse the recorded result?",
+        explanation: `${instead} is not run, and gets the result of ${call}.`,
+        verb: "Reuse",
+      }),
     release: (session, target) => send("release", { session, target }),
     deny: (id, call) =>
       sendIfSure("deny", { id, call_id: call.id }, {

@@ -41,6 +41,38 @@ export async function askForTask() {
   });
 }
 
+/** Resolves to what `submit` gave, or to null. It gets what was typed, as `{text}` or `{json}`. */
+export function askForValue({ title, about, verb, onlyJson }, submit) {
+  const dialog = byId("value-dialog");
+  const form = dialog.querySelector("form");
+  const complain = (error) => render(form.querySelector(".error"), error?.message);
+  form.reset();
+  complain(null);
+  render(form.querySelector("h2"), title);
+  render(form.querySelector("pre"), about);
+  render(form.go, verb);
+  form.json.checked = form.json.disabled = onlyJson;
+  form.querySelector(".quiet").hidden = onlyJson;
+  return ask(dialog, async () => {
+    const text = form.given.value;
+    try {
+      return await submit(form.json.checked ? { json: checkedJson(text) } : { text });
+    } catch (error) {
+      complain(error);
+      return null;
+    }
+  });
+}
+
+function checkedJson(text) {
+  try {
+    JSON.parse(text);
+  } catch {
+    throw new Error('That is not JSON. Write true, 12, null, {"a": 1}, or "text" with its quotes.');
+  }
+  return text;
+}
+
 export function toast(message, tone) {
   const note = h("p.panel", { "data-tone": tone }, message);
   byId("toast").replaceChildren(note);

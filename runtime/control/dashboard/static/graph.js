@@ -116,6 +116,8 @@ function factsOf(agent, parent) {
     Depth: agent.depth,
     Cost: cost(agent.usage.cost),
     Tokens: `${count(agent.usage.input_tokens)} in, ${count(agent.usage.output_tokens)} out`,
+    Steps: agent.steps > 0 && count(agent.steps),
+    "Under way": clip(agent.open_steps.join("\n"), LONGEST_TASK),
     Took: agent.finished_at && duration(agent.finished_at - agent.started_at),
     "Waits on": agent.actor?.waiting_on,
     Worker: agent.actor?.worker,

@@ -2,13 +2,13 @@
 
 import { byId, h, render } from "./dom.js";
 import {
-  HEAD, awaitsApproval, button, clip, count, duration, facts, isAgent, plural, status, statusOf, toneOf, waitOf,
+  HEAD, button, clip, count, duration, facts, isAgent, needsPerson, plural, status, statusOf, toneOf, waitOf,
 } from "./parts.js";
 
 const MOST_LISTED = 50;
 
 export function showOverview({ actors, blocked, parked_runs: parked }, health, actions) {
-  const troubled = actors.filter((actor) => actor.stuck || awaitsApproval(actor));
+  const troubled = actors.filter((actor) => actor.stuck || needsPerson(actor));
   showTotals(actors, parked, health);
   showAttention(troubled, actions);
   showSuppressions(actors, actions);
@@ -31,7 +31,7 @@ export function showCondition(condition, message) {
 }
 
 export function showRuns(runs, { actors, at }, chosen, actions) {
-  const waiting = new Set(actors.filter(awaitsApproval).map((actor) => actor.run));
+  const waiting = new Set(actors.filter(needsPerson).map((actor) => actor.run));
   fill("run-list", runs, "No runs.", (run) => {
     const state = run.finished_at === null && waiting.has(run.id) ? "waiting" : run.status;
     const took = duration((run.finished_at ?? at) - run.accepted_at);
@@ -60,7 +60,7 @@ function showTotals(actors, parked, health) {
 function showAttention(troubled, actions) {
   const longestFirst = troubled.toSorted((a, b) => b.idle - a.idle);
   fill("attention-list", longestFirst, "Nothing is stuck.", (actor) => {
-    const onclick = () => (awaitsApproval(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
+    const onclick = () => (needsPerson(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
     const state = status(statusOf(actor));
     const doing = actor.status === "dropped" ? actor.last_exit : (waitOf(actor) ?? actor.handler ?? actor.status);
     const about = `${duration(actor.idle)} · ${doing}`;

@@ -5,7 +5,10 @@ import { h } from "./dom.js";
 const TONES = {
   good: ["completed", "closed", "live"],
   busy: ["running", "working", "streaming", "calling", "tool", "journal", "busy", "starting"],
-  warn: ["waiting", "approval", "budget", "suppressed", "restarting", "stopping", "draining", "half_open", "paused"],
+  warn: [
+    "waiting", "approval", "question", "outcome_unknown", "diverged", "budget", "suppressed", "restarting", "stopping",
+    "draining", "half_open", "paused",
+  ],
   bad: ["failed", "timed_out", "stuck", "zombie", "dropped", "blocking", "blocked", "open", "offline", "degraded"],
 };
 const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, statuses]) => statuses.map((each) => [each, tone])));
@@ -26,11 +29,11 @@ export const isUnfinished = (work) => work.status === "running" || work.status =
 export const HEAD = "head";
 
 export const isAgent = (actor) => actor.type === "Agent" && actor.task_id !== undefined;
-export const awaitsApproval = (actor) => isAgent(actor) && actor.status === "waiting";
+export const needsPerson = (actor) => isAgent(actor) && actor.waits_for_person;
 
 /** One word for an actor: the one that tells an operator most. */
 export function statusOf(actor) {
-  if (awaitsApproval(actor)) return "approval";
+  if (isAgent(actor) && actor.status === "waiting") return actor.needs ?? "approval";
   return actor.stuck && toneOf(actor.status) !== "bad" ? "stuck" : actor.status;
 }
 

@@ -1,4 +1,4 @@
-// The chosen run: what it is, the approvals it waits for, its delegation graph and its output.
+// The chosen run: what it is, what it needs from a person, its delegation graph and its output.
 
 import { byId, h, oncePerFrame, render } from "./dom.js";
 import { Graph } from "./graph.js";
@@ -6,6 +6,7 @@ import {
   button, clip, cost, count, depthColour, duration, facts, isUnfinished, nameOf, status, statusOf, tokensOf,
 } from "./parts.js";
 import { poll } from "./poll.js";
+import { waitingCard } from "./waiting.js";
 import { Watch } from "./watch.js";
 
 const LONGEST_TASK = 600;
@@ -97,7 +98,12 @@ export class RunView {
         isUnfinished(report) && button("Cancel run", () => this.#actions.cancel(id), "danger"),
       ),
       h("dl.summary", {}, facts(summary)),
-      h("div.approvals", {}, report.approvals.map((call) => this.#approval(id, call))),
+      h(
+        "div.approvals",
+        {},
+        report.approvals.map((call) => this.#approval(id, call)),
+        report.waiting_for.map((waiting) => waitingCard(id, waiting, this.#actions)),
+      ),
     ];
   }
 

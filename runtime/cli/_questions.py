@@ -1,0 +1,68 @@
+"""The questions of a chat's turn, put to the person one at a time."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+from runtime.control import Operations, answers
+from runtime.control import operations as ops
+
+from ._exit import kind_of
+from ._layout import Json
+from ._terminal import note, styled, tell
+from ._waiting import about, waiting_lines
+
+
+class Questions:
+    """`read` gives the next line, or None at the end of the input. Cancelling it must lose no line."""
+
+    def __init__(self, runtime: Operations, run: str, read: Callable[[], Awaitable[str | None]]) -> None:
+        self._runtime = runtime
+        self._run = run
+        self._read = read
+        self._open: dict[str, asyncio.Event] = {}  # each is set when its question closes
+        self._unasked: asyncio.Queue[tuple[Json, asyncio.Event]] = asyncio.Queue()
+
+    def hear(self, event: answers.Event) -> None:
+        if event["type"] == "question_asked":
+            self.add(event["data"])
+        elif closed := self._open.pop(event["data"]["id"], None):
+            closed.set()
+
+    def add(self, waiting: Json) -> None:
+        if waiting["id"] not in self._open:
+            closed = self._open[waiting["id"]] = asyncio.Event()
+            if waiting["kind"] == "question":
+                self._unasked.put_nowait((waiting, closed))
+            else:
+                tell(*waiting_lines(self._run, waiting))
+
+    async def ask(self) -> None:
+        while True:
+            question, closed = await self._unasked.get()
+            if not closed.is_set():
+                tell(*about(question))
+                await self._answer(question, closed)
+
+    async def _answer(self, question: Json, closed: asyncio.Event) -> None:
+        while True:
+            line, closing = asyncio.ensure_future(self._read()), asyncio.ensure_future(closed.wait())
+            try:
+                done, _ = await asyncio.wait([line, closing], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                line.cancel()
+                closing.cancel()
+            if line not in done:
+                return tell("", styled("That question is closed: it was answered elsewhere, or timed out.", "yellow"))
+            if (text := line.result()) is None:
+                return tell("", "The input has ended, and the run waits on.", waiting_lines(self._run, question)[-1])
+            try:
+                sent = await self._runtime.perform(ops.Send(text, run=self._run, question=question["id"]))
+                return tell(styled(sent["message"], dim=True))
+            except Exception as error:
+                if kind_of(error) not in ("unclear_answer", "too_large", "busy", "not_waiting", "not_working"):
+                    raise
+                note(str(error))
+                if kind_of(error) in ("not_waiting", "not_working"):
+                    return None

@@ -1,0 +1,136 @@
+"""`Send`, `Steer` and `Resolve`: what a person gives to a run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from actors import CallTimeout
+from registry import Key
+from runtime.control import operations as ops
+from runtime.control._typed import means_no, read_answer
+from runtime.control.remedies import remedies
+from runtime.durable import Waiting
+from runtime.errors import BeamtreeError, UsageError
+from runtime.sessions import Sessions
+
+_WITHIN = 30.0
+_SHOWN = 200
+_MOST_RUNS = 100
+
+
+class Messages:
+    """Each method returns what was done, in one line."""
+
+    def __init__(self, sessions: Sessions) -> None:
+        self._sessions = sessions
+        self._commands = sessions.commands
+
+    async def steer(self, run: str, text: str) -> str:
+        if means_no(text):
+            await self._check_no_answer([run], "")
+        return _sent_to(await self._commands.steer(run, text))
+
+    async def send(self, send: ops.Send) -> str:
+        _check(send)
+        is_answer = send.topic is not None or send.question is not None
+        if send.text is not None and not is_answer:
+            if send.run is not None and send.id is None:
+                return await self.steer(send.run, send.text)
+            if means_no(send.text):
+                await self._check_no_answer(await self._runs_of(send), _key_prefix(send))
+            if send.session is not None and send.id is None:
+                return _sent_to(await self._commands.tell_all(send.text, send.session, send.role, send.index))
+        to, topic, message = _recipient(send), send.topic, send.value if send.text is None else send.text
+        asked = await self._question(send) if is_answer else None
+        if asked and send.question is not None:
+            topic = asked.topic
+        if send.text is not None and is_answer and not (asked and _is_for_a_model(asked)):
+            message = read_answer(send.text)
+        try:
+            await self._commands.send(to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False)
+        except CallTimeout as late:
+            raise BeamtreeError("busy", str(late)) from None
+        where = f"run {to}" if isinstance(to, str) else str(to)
+        return f"sent {_in_words(message)} to {where}" + (f" on topic {topic}" if topic is not None else "")
+
+    async def resolve(self, resolve: ops.Resolve) -> str:
+        run, action, is_given = resolve.id, resolve.action, resolve.value is not ops.Absent.ABSENT
+        if is_given != (action == "result"):
+            raise UsageError("bad_request", "the action result needs a value, even if null, and no other takes one")
+        await self._commands.resolve(run, action, resolve.value if is_given else None, resolve.step)
+        if is_given:
+            return f"run {run} goes on, with {_in_words(resolve.value)} as the step's result"
+        return f"run {run} goes on, and " + ("makes the call" if action == "retry" else "reuses the recorded result")
+
+    async def _question(self, send: ops.Send) -> Waiting | None:
+        """The open question that this would answer."""
+        if send.run is None:
+            return None
+        for each in (await self._sessions.result(send.run)).waiting_for:
+            if each.kind == "question" and send.question in (None, each.id) and send.topic in (None, each.topic):
+                return each
+        return None
+
+    async def _runs_of(self, send: ops.Send) -> list[str]:
+        if send.run is not None:
+            return [send.run]
+        journal = self._sessions.directory.environment.journal.fail_fast
+        return [each.id for each in await journal.runs(session=send.session, unfinished=True, limit=_MOST_RUNS)]
+
+    async def _check_no_answer(self, runs: Iterable[str], prefix: str) -> None:
+        """Text with no topic is delivered as it is, so a no must not get to a question that has none either."""
+        for run in runs:
+            for each in (await self._sessions.result(run)).waiting_for:
+                is_reached = each.kind == "question" and each.topic is None and f"{each.key}/".startswith(prefix)
+                if is_reached and not _is_for_a_model(each):
+                    [(_, command)] = remedies(run, each.model_dump())
+                    why = "this text would answer an open question, and count as true, so nothing was sent"
+                    raise UsageError("unclear_answer", f"{why}; use `{command}`")
+
+
+def _check(send: ops.Send) -> None:
+    if (send.text is None) == (send.value is ops.Absent.ABSENT):
+        raise UsageError(
+            "bad_request", "text is missing; add it" if send.text is None else "give text or value, not both"
+        )
+    if (send.session is None) == (send.run is None):
+        raise UsageError(
+            "bad_request", "session is missing; add it, or run" if send.run is None else "give session or run, not both"
+        )
+    if send.run is not None and (send.role is not None or send.index is not None):
+        raise UsageError("bad_request", "role and index go with a session, not with a run")
+    if send.question is not None and send.run is None:
+        raise UsageError("bad_request", "a question belongs to a run; name the run")
+
+
+def _recipient(send: ops.Send) -> Key | str:
+    if send.run is not None:
+        return send.run
+    if send.session is None or send.role is None or send.index is None:
+        why = (
+            "a message with a topic, an id or a JSON value goes to one run or one agent; name the run or the whole key"
+        )
+        raise UsageError("bad_request", why)
+    try:
+        return Key(send.session, send.role, send.index)
+    except ValueError as error:
+        raise UsageError("bad_request", str(error)) from None
+
+
+def _key_prefix(send: ops.Send) -> str:
+    return "".join(f"{part}/" for part in (send.session, send.role, send.index) if part is not None)
+
+
+def _is_for_a_model(question: Waiting) -> bool:
+    """A model understands "no, the blue one", so it gets the text as it was typed."""
+    return False
+
+
+def _in_words(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return "the text " * isinstance(value, str) + (text if len(text) <= _SHOWN else f"{text[: _SHOWN - 1]}…")
+
+
+def _sent_to(agents: int) -> str:
+    return f"sent to {agents} agent{'s' * (agents != 1)}"

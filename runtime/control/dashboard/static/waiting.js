@@ -1,0 +1,47 @@
+// A card for each thing that a run needs from a person. Every action names the card's id, so it can reach no other.
+
+import { h } from "./dom.js";
+import { button, nameOf } from "./parts.js";
+
+const CARDS = { question, outcome_unknown: outcomeUnknown, diverged };
+
+export function waitingCard(run, waiting, actions) {
+  const [heading, texts, choices] = CARDS[waiting.kind](waiting, actions);
+  // The second click of a double one would land on the next card, which has moved up.
+  const choice = ([label, act, kind]) => button(label, (click) => click.detail < 2 && act(run, waiting), kind);
+  return h(
+    "div.approval",
+    { key: JSON.stringify([run, waiting.id, waiting.message]), "data-kind": waiting.kind },
+    h("div", {}, h("strong", {}, nameOf(waiting.key)), heading, texts.map((text) => h("pre", { tabindex: 0 }, text))),
+    choices.filter(Boolean).map(choice),
+  );
+}
+
+function question({ prompt, topic, deadline }, { decide, answer }) {
+  const until = deadline ? `, until ${new Date(deadline * 1000).toLocaleString("en-GB")}` : "";
+  return [
+    ` asks${topic === null ? "" : ` on topic ${topic}`}${until}`,
+    [prompt],
+    [
+      ["No", (run, waiting) => decide(run, waiting, "no")],
+      ["Yes", (run, waiting) => decide(run, waiting, "yes")],
+      ["Answer…", answer, "primary"],
+    ],
+  ];
+}
+
+function outcomeUnknown({ call }, { giveResult, retry }) {
+  return [
+    " was cut off in a step, which may or may not have taken effect",
+    [call],
+    [["Run again…", retry], ["Give its result…", giveResult, "primary"]],
+  ];
+}
+
+function diverged({ call, instead }, { retry, reuse }) {
+  return [
+    " has diverged: its code no longer makes a call that the run has recorded",
+    [`recorded: ${call}`, `now: ${instead ?? "no call in its place"}`],
+    [["Forget it…", retry], instead && ["Reuse its result…", reuse, "primary"]],
+  ];
+}
