@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from runtime._runtime import Runtime
     from runtime.agents import Agent, Limits, Role
     from runtime.coordination import Member, Team
+    from runtime.durable_actors import DurableActor
     from runtime.errors import BeamtreeError, UsageError
     from runtime.events import Event
     from runtime.providers import ProviderSettings
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Agent",
     "BeamtreeError",
+    "DurableActor",
     "Event",
     "Limits",
     "McpSettings",
@@ -46,6 +48,7 @@ _EXPORTS = {
     "_runtime": "Runtime",
     "agents": "Agent Limits Role",
     "coordination": "Member Team",
+    "durable_actors": "DurableActor",
     "errors": "BeamtreeError UsageError",
     "events": "Event",
     "providers": "ProviderSettings",

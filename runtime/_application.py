@@ -12,7 +12,7 @@ from typing import Any
 from actors import StartFailed, Stop
 from registry import Registry
 from runtime._keys import ACTORS
-from runtime.config import ActorSettings, Config, actor_specs
+from runtime.config import ActorSettings, Config, actor_specs, durable_classes
 from runtime.control import users_line
 from runtime.errors import BeamtreeError
 from supervisors import ChildError, ChildSpec, Supervisor, delete_child, start_child, terminate_child
@@ -30,6 +30,7 @@ class Application:
 
     def __init__(self, config: Config, registry: Registry) -> None:
         self.entries = _entries(config)
+        self.durable = durable_classes(config)
         self._supervisor = registry.via(ACTORS, ApplicationSupervisor)
         self._reloading = asyncio.Lock()
 
@@ -57,6 +58,7 @@ class Application:
                 await self._start(name, new[name].spec)
             await self._adopt(new | same)
             yield
+            self.durable = durable_classes(config)
             undo.pop_all()
 
     async def _adopt(self, entries: dict[str, _Entry]) -> None:

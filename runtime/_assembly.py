@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from actors import Ref, StartFailed
 from registry import Crash, Registry
@@ -25,6 +25,9 @@ from runtime.providers import Admission, Providers
 from runtime.sessions import Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
+
+if TYPE_CHECKING:
+    from runtime.durable_actors import DurableActors
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
@@ -52,6 +55,8 @@ class Tree:
     sessions: Sessions
     operations: LocalOperations
     application: Application
+    durable_actors: Callable[[], DurableActors]
+    """They are imported when first used."""
 
     async def reconfigure(self, config: Config) -> None:
         async with self.application.reconfiguring(config):
@@ -94,6 +99,14 @@ async def running_tree(
         )
         shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
+
+        @cache
+        def durable_actors() -> DurableActors:
+            from runtime.durable_actors import DurableActors
+
+            return DurableActors(sessions.directory, lambda: application.durable)
+
+        sessions.directory.new_actor_run = lambda id: durable_actors().new_run(id)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
         operations = LocalOperations(
@@ -118,6 +131,8 @@ async def running_tree(
 
         def release_waiters(*_: object) -> None:
             sessions.close()
+            if durable_actors.cache_info().currsize:
+                durable_actors().close()
             bus.close()
 
         try:
@@ -128,7 +143,7 @@ async def running_tree(
         except StartFailed as error:
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
-        yield Tree(root, services, sessions, operations, application)
+        yield Tree(root, services, sessions, operations, application, durable_actors)
 
 
 def _publish_crash(bus: EventBus, crash: Crash) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, ValidationError
 
@@ -36,7 +36,11 @@ from runtime.sessions import Ending, Result, RunRequest, result_of
 from runtime.tools import McpSettings
 from supervisors import ChildSpec, DynamicSupervisor, start_child
 
+if TYPE_CHECKING:
+    from runtime.durable_actors import DurableActor, DurableVia
+
 A = TypeVar("A", bound=Actor)
+D = TypeVar("D", bound="DurableActor[Any]")
 M = TypeVar("M", bound=BaseModel)
 
 _IN_PROCESS = "scripted"
@@ -63,6 +67,7 @@ class Runtime:
     file, and win over it. With `resume=False`, an unfinished run is taken up only when its session is used.
 
     `actors` start with it, in order, as app/NAME/0. Entering raises BeamtreeError, "actor_failed", if one does not.
+    A DurableActor class among them starts on demand instead, for any session and index.
     """
 
     def __init__(
@@ -166,6 +171,12 @@ class Runtime:
         """
         children = self._tree.services.registry.via(CHILDREN, DynamicSupervisor)
         return await start_child(children, with_host_defaults(spec))
+
+    def actor(self, key: Key, cls: type[D]) -> DurableVia[D]:
+        """The address of a durable actor. The key's role is its name in `actors`. Raises UsageError."""
+        from runtime.durable_actors import DurableVia
+
+        return DurableVia(self._tree.durable_actors(), key, cls)
 
     # Runs
 

@@ -4,9 +4,9 @@ from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
 from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._checks import check_message, check_name, check_size, check_text
-from runtime.agents._context import AgentToolContext
+from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._entries import Todo
+from runtime.agents._entries import Started, Todo
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
@@ -19,9 +19,45 @@ from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 
 __all__ = [
-    "BUILT_IN_ROLES", "FILE_PREFIX", "GIVEN_FILES", "Agent", "AgentProcess", "AgentRun", "AgentToolContext",
-    "Assignment", "Doubtful", "FinalStatus", "History", "Limits", "Outcome", "OutputFormat", "Role", "RoleName",
-    "RunSettings", "SessionFiles", "SessionStore", "Todo", "Turn", "check_keys", "check_message", "check_name",
-    "check_size", "check_text", "delegates_of", "find_role", "folded", "note_id", "notes_in", "notes_prefix",
-    "replay_run", "summary_briefing", "turn_name", "unfenced", "warnings_of", "why_absent", "with_built_in_roles",
+    "BUILT_IN_ROLES",
+    "FILE_PREFIX",
+    "GIVEN_FILES",
+    "Agent",
+    "AgentContext",
+    "AgentProcess",
+    "AgentRun",
+    "AgentToolContext",
+    "Assignment",
+    "Doubtful",
+    "FinalStatus",
+    "History",
+    "Limits",
+    "Outcome",
+    "OutputFormat",
+    "Role",
+    "RoleName",
+    "RunSettings",
+    "SessionFiles",
+    "SessionStore",
+    "Started",
+    "Todo",
+    "Turn",
+    "check_keys",
+    "check_message",
+    "check_name",
+    "check_size",
+    "check_text",
+    "delegates_of",
+    "find_role",
+    "folded",
+    "note_id",
+    "notes_in",
+    "notes_prefix",
+    "replay_run",
+    "summary_briefing",
+    "turn_name",
+    "unfenced",
+    "warnings_of",
+    "why_absent",
+    "with_built_in_roles",
 ]  # fmt: skip

@@ -52,15 +52,21 @@ class AgentRun(Run[AgentProcess]):
         return json.loads(recorded) if recorded else []
 
     def restore_agents(self, rows: list[journal.Entry]) -> RunState:
+        own, histories = replay_run(rows)
+        self.add_agents(histories)
+        return own
+
+    def add_agents(self, histories: list[History]) -> None:
         self.delegated = 0
         self.call_ids: set[str] = set()
         self._by_work: dict[tuple[object, ...], AgentProcess] = {}
-        own, histories = replay_run(rows)
         for history in sorted(histories, key=lambda each: each.started.assignment.depth):  # parents first
             role, index = history.started.assignment.role, history.started.index
             key = Key(self.session, role, index) if history.outcome else self.store.take_key(role, index, resuming=True)
             self._enlist(key, history)
-        return own
+
+    def new_agent(self, key: Key, history: History, parent: AgentProcess | None) -> AgentProcess:
+        return AgentProcess(self, self.store, key, history, parent)
 
     def open_budgets(self) -> None:
         """From its settings, before any agent starts."""
@@ -120,7 +126,7 @@ class AgentRun(Run[AgentProcess]):
 
     def _enlist(self, key: Key, history: History) -> AgentProcess:
         assignment = history.started.assignment
-        self.add(agent := AgentProcess(self, self.store, key, history, self.processes.get(assignment.parent or "")))
+        self.add(agent := self.new_agent(key, history, self.processes.get(assignment.parent or "")))
         self.call_ids.update(history.call_ids)
         self.delegated += assignment.delegated
         if assignment.delegated and agent.role.cacheable:

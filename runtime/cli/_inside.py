@@ -50,6 +50,7 @@ def _inspection_lines(answer: answers.Inspection, prompts: bool) -> Iterator[str
     yield from _section("Monitored by", answer["monitored_by"])
     yield from _section("Groups", answer["groups"])
     yield from _section("Timers", answer["timers"])
+    yield from _section("Dead letters", answer.get("dead_letters", []))
     yield from _section("Tasks", answer["tasks"])
     if not answer["values"] and (answer["state"] or messages):
         hint = "The runtime's own values may hold keys, so they stay hidden." if prompts else "--prompts shows values."

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BeforeValidator, NonNegativeInt, PlainValidator, PositiveInt, model_validator
 
@@ -19,10 +20,13 @@ from runtime.tools import import_object
 from supervisors import Backoff, BaseSupervisor, ChildSpec, RestartBudget
 from supervisors.lowlevel import SUPERVISOR_DEFAULTS
 
+if TYPE_CHECKING:
+    from runtime.durable_actors import DurableActor
+
 A = TypeVar("A", bound=Actor)
 
 ActorSource = str | Callable[..., Any] | ChildSpec[Any]
-"""An Actor class, a function that returns a ChildSpec, the "module:name" of either, or a ChildSpec."""
+"""An Actor or DurableActor class, a function that returns a ChildSpec, the "module:name" of one, or a ChildSpec."""
 
 _BUDGET = RestartBudget(max_restarts=10, max_seconds=5.0)
 _WHAT_STARTS = "an Actor class, or a plain function that returns a ChildSpec"
@@ -105,6 +109,20 @@ class ActorSettings(Settings):
     @classmethod
     def _start_alone(cls, value: object) -> object:
         return value if isinstance(value, dict | cls) else {"start": value}
+
+    def durable_class(self, folder: Path | None) -> type[DurableActor[Any]] | None:
+        """Its class, if that is a DurableActor, which starts on demand. This imports the module. Raises UsageError."""
+        start = import_object(self.start, folder) if isinstance(self.start, str) else self.start
+        if "runtime.durable_actors" not in sys.modules:  # so no class can be one
+            return None
+        from runtime.durable_actors import DurableActor, check_class
+
+        if not (isinstance(start, type) and issubclass(start, DurableActor)):
+            return None
+        if options := self.model_fields_set - {"start"}:
+            raise _bad(f"{start.__name__} is a DurableActor, which takes only `start`; remove `{min(options)}`")
+        check_class(start)
+        return start
 
     def child_spec(self, name: str, folder: Path | None) -> ChildSpec[Any]:
         """This imports the module, and calls the function if `start` is one. Raises UsageError."""

@@ -60,12 +60,21 @@ def actor_specs(config: Config) -> dict[str, ChildSpec[Any]]:
     return specs
 
 
+def durable_classes(config: Config) -> dict[str, type[Any]]:
+    """The DurableActor classes that `[actors]` names, in a config that has been checked."""
+    return {name: cls for name, settings in config.actors.items() if (cls := settings.durable_class(config.folder))}
+
+
 def _actor_specs(config: Config) -> tuple[dict[str, ChildSpec[Any]], list[Problem]]:
     specs: dict[str, ChildSpec[Any]] = {}
     holders: dict[Key | None, str] = {}
     problems = []
     for name, settings in config.actors.items():
         try:
+            if settings.durable_class(config.folder):
+                if name in config.roles or name in BUILT_IN_ROLES:
+                    raise UsageError("bad_config", f"a role is named {name!r} too; rename one of them")
+                continue
             spec = specs[name] = settings.child_spec(name, config.folder)
         except UsageError as error:
             problems.append(Problem(("actors", name), error.message))

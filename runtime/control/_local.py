@@ -7,6 +7,7 @@ are handed to the loop.
 from __future__ import annotations
 
 import asyncio
+import json
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -35,8 +36,9 @@ from runtime.control._watchdog import Watchdog, describe_blockage
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
+from runtime.journal import Journal
 from runtime.providers import Providers
-from runtime.sessions import Sessions
+from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Sessions
 
 T = TypeVar("T")
 
@@ -110,7 +112,7 @@ class LocalOperations:
             case ops.Events():
                 return _events.latest(operation, self._bus.recent())
             case ops.DeadLetters():
-                return self._dead_letters()
+                return await self._dead_letters()
             case ops.Models():
                 return self._models()
             case ops.Health():
@@ -235,8 +237,15 @@ class LocalOperations:
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
         shown = ops.Dump(prompts=asked.prompts)
         if not self.has_actor(asked.key) and (parked := await self._parked(shown, key=asked.key)):
-            return parked_inspection(parked[0], asked)
-        return inspection(self._registry, asked, self._watchdog.blockage())
+            found = parked_inspection(parked[0], asked)
+        else:
+            found = inspection(self._registry, asked, self._watchdog.blockage())
+        if found["actor"].get("run") == (run := ACTOR_RUN + asked.key):
+            from runtime.durable_actors import contents_of
+
+            contents = contents_of(await self._stored(lambda journal: journal.entries(run)) or (), asked.prompts)
+            return cast("answers.Inspection", {**found, **contents, "tasks": []})
+        return found
 
     async def _runs(self, wanted: ops.Runs) -> list[Listed]:
         journal = self._directory.environment.journal.fail_fast
@@ -251,9 +260,21 @@ class LocalOperations:
     def _provider_rows(self) -> list[answers.Json]:
         return [plain(asdict(provider)) for provider in self._providers.snapshot()]
 
-    def _dead_letters(self) -> answers.DeadLetterList:
-        letters = self._registry.dead_letters()
-        return {"dead_letters": [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in letters]}
+    async def _dead_letters(self) -> answers.DeadLetterList:
+        held = self._registry.dead_letters()
+        letters: list[Any] = [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in held]
+        stored = await self._stored(lambda journal: journal.values("", DEAD_LETTERS)) if self._shows_parked else None
+        for letter in (json.loads(json.loads(each)) for each in (stored or {}).values()):
+            letters.append({name: letter[name] for name in ("to", "handler", "reason", "at")})
+        return {"dead_letters": sorted(letters, key=lambda letter: letter["at"])}
+
+    async def _stored(self, read: Callable[[Journal], Awaitable[T]]) -> T | None:
+        """None while the loop is blocked or storage is away."""
+        if not self._watchdog.blockage():
+            with suppress(BeamtreeError, TimeoutError):
+                async with asyncio.timeout(_PARKED_WITHIN):
+                    return await self._on_loop(partial(read, self._directory.environment.journal.fail_fast))
+        return None
 
     def _models(self) -> answers.ModelList:
         roles, teams = self._sessions.roles.items(), self._directory.configuration().teams.items()

@@ -184,6 +184,7 @@ class Inspection(TypedDict):
     monitored_by: list[str]
     groups: list[str]
     timers: list[str]  # their handlers
+    dead_letters: NotRequired[list[str]]  # of a durable actor
     tasks: list[str]
 
 

@@ -149,6 +149,7 @@ class Run(Generic[P]):
     )  # fmt: skip
 
     process_class: ClassVar[type[Actor]]
+    coordinator_class: ClassVar[type[Actor] | None] = None
     max_crashes = max_interruptions = 5
     in_named_session = False
     asks_again: bool | None = None
@@ -185,7 +186,7 @@ class Run(Generic[P]):
         """Replay the rows, and `add` each process. A fresh run has no record."""
         raise NotImplementedError
 
-    def failure(self, error: Failure) -> journal.Finish:
+    def failure(self, error: Failure) -> Write:
         """The write that ends the run when its program cannot."""
         raise NotImplementedError
 
@@ -205,7 +206,7 @@ class Run(Generic[P]):
         for process in [each for each in self.open if each.ended]:
             self.launch(process)
         if not self.left:
-            self.root.start(coordinators, self._holder.coordinator_class)
+            self.root.start(coordinators, self.coordinator_class or self._holder.coordinator_class)
 
     async def load(self) -> None:
         record, rows, stored = None, list[journal.Entry](), self.environment.journal

@@ -283,7 +283,10 @@ class Client:
         return next(iter(await self._read(ops.GetBlob(run, name))), None)
 
     async def delivered(self, session: str, recipient: str, id: str) -> bool:
-        return cast("bool", await self._ask(ops.GetDelivered(session, recipient, id)))
+        return await self.reply(session, recipient, id) is not None
+
+    async def reply(self, session: str, recipient: str, id: str) -> str | None:
+        return cast("str | None", await self._ask(ops.GetDelivered(session, recipient, id)))
 
     async def evicted(self, id: str) -> str | None:
         return cast("str | None", await self._ask(ops.GetEvicted(id)))

@@ -20,7 +20,22 @@ from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking
-from runtime.journal._records import Accept, Add, Append, Delivered, Finish, Keep, Lease, Park, Push, Put, Unpark, Write
+from runtime.journal._records import (
+    Accept,
+    Add,
+    Append,
+    Delivered,
+    Finish,
+    Keep,
+    Lease,
+    Park,
+    Push,
+    Put,
+    Rewind,
+    Unpark,
+    Write,
+)
+from runtime.journal._rewinding import rewind
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
@@ -30,10 +45,14 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
     _check_leases(db, {commit.lease for commit in commits if commit.lease is not None})
     _note_use(db, [commit for commit in commits if commit.lease is None])
     writes: defaultdict[type, list[Any]] = defaultdict(list)
-    for commit in commits:
+    rewound_by = {x.run: n for n, commit in enumerate(commits) for x in commit.writes if type(x) is Rewind}
+    for n, commit in enumerate(commits):
         for write in commit.writes:
+            if rewound_by and isinstance(write, Append | Keep) and n < rewound_by.get(write.run, 0):
+                continue
             writes[_IN_ORDER_WITH.get(type(write), type(write))].append(write)
     _accept(db, writes.pop(Accept, []))
+    rewind(db, writes.pop(Rewind, []))
     _append(db, writes.pop(Append, []))
     _finish(db, writes.pop(Finish, []))
     set_parking(db, writes.pop(Park, []))
@@ -52,7 +71,7 @@ def estimate_bytes(writes: Sequence[Write]) -> int:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
                 total += len(text)
-            case Push(text=str(text)):
+            case Push(text=str(text)) | Delivered(reply=str(text)):
                 total += len(text)
             case Keep(data=bytes(data)):
                 total += len(data)

@@ -7,26 +7,32 @@ from collections.abc import Sequence
 from runtime.journal._batch import GetDelivered
 from runtime.journal._database import Dangling, Database
 from runtime.journal._errors import unknown_run
+from runtime.journal._parking import NEVER
 from runtime.journal._records import Delivered
 
 
 def note_delivered(db: Database, writes: list[Delivered]) -> None:
+    last: dict[tuple[str, str, str], Delivered] = {}
+    for each in writes:  # a statement can change a row only once
+        if each.reply is not None or (each.session, each.recipient, each.id) not in last:
+            last[each.session, each.recipient, each.id] = each
     try:
         db.change(
-            """INSERT INTO messages (session, recipient, id, run, state, at) ROWS
-            ON CONFLICT (session, recipient, id) DO NOTHING""",
-            [(each.session, each.recipient, each.id, each.run, "read", db.now) for each in writes],
+            """INSERT INTO messages (session, recipient, id, run, state, at, body) ROWS
+            ON CONFLICT (session, recipient, id) DO UPDATE SET body = excluded.body, at = excluded.at
+            WHERE excluded.body <> '' """,
+            [(*name, x.run, "read", NEVER if x.lasting else db.now, x.reply or "") for name, x in last.items()],
         )
     except Dangling:
         raise unknown_run(each.run for each in writes) from None
 
 
-def get_delivered(db: Database, reads: Sequence[GetDelivered]) -> list[bool]:
+def get_delivered(db: Database, reads: Sequence[GetDelivered]) -> list[str | None]:
     rows = db.select(
-        "given.i",
+        "given.i, m.body",
         """ROWS(i, session, recipient, id) CROSS JOIN messages m
         WHERE m.session = given.session AND m.recipient = given.recipient AND m.id = given.id""",
         [(i, each.session, each.recipient, each.id) for i, each in enumerate(reads)],
     )
-    found = {i for [i] in rows}
-    return [i in found for i in range(len(reads))]
+    found = {i: reply or "" for i, reply in rows}
+    return [found.get(i) for i in range(len(reads))]

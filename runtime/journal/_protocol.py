@@ -96,5 +96,8 @@ class Journal(Protocol):
     async def delivered(self, session: str, recipient: str, id: str) -> bool:
         """Whether the recipient has had a message with this id."""
 
+    async def reply(self, session: str, recipient: str, id: str) -> str | None:
+        """The reply to the message with this id: "" if it has none, and None if it was not delivered."""
+
     async def evicted(self, id: str) -> str | None:
         """The final status of a run that was removed for size, while its id stays taken."""

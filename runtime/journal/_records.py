@@ -179,12 +179,27 @@ class Keep:
 
 @dataclass(frozen=True, slots=True)
 class Delivered:
-    """Record a message's id, for as long as the run is kept. Does nothing if the recipient has had that id."""
+    """Record a message's id, for as long as the run is kept. If the recipient has had it, only set a `reply`."""
 
     run: str
     session: str
     recipient: str
     id: str
+    reply: str | None = None
+    lasting: bool = False
+    """No `Rewind` removes it."""
 
 
-Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered
+@dataclass(frozen=True, slots=True)
+class Rewind:
+    """Empty a run of its entries and blobs, before this commit's own are added. A finished run is unfinished again.
+
+    The ids that were delivered before `ids_since` go too, but for the latest `ids_kept`.
+    """
+
+    run: str
+    ids_since: float = 0.0
+    ids_kept: int = 0
+
+
+Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered | Rewind

@@ -135,8 +135,8 @@ def _remove(db: Database, doomed: list[_Candidate]) -> int:
             SELECT 1 FROM runs WHERE session = sessions.session AND finished_at IS NULL AND wake_at >= 0)""",
         runs,
     )
-    db.change("DELETE FROM runs WHERE id IN (ROWS)", runs)
-    # Asked again, because another PostgreSQL client may have opened one meanwhile.
+    # Asked again, because another PostgreSQL client may have rewound a run or opened a session meanwhile.
+    db.change("DELETE FROM runs WHERE id IN (ROWS) AND (finished_at IS NOT NULL) IS TRUE", runs)
     db.change(f"DELETE FROM sessions WHERE session IN (ROWS) AND {_idle(db.now)}", sessions)
     db.change(
         """DELETE FROM session_values WHERE session IN (ROWS)

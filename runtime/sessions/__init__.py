@@ -1,17 +1,22 @@
 """The way in: submit a task, wait for its result, and act on a run or a session."""
 
-from runtime.sessions._directory import Ending
+from runtime.sessions._directory import ACTOR_RUN, DEAD_LETTERS, Ending, TaskDirectory
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import AgentReport, Report, Result, report_of, request_of, result_of
+from runtime.sessions._run import TaskRun
 from runtime.sessions._sessions import Sessions
 
 __all__ = [
+    "ACTOR_RUN",
+    "DEAD_LETTERS",
     "AgentReport",
     "Ending",
     "Report",
     "Result",
     "RunRequest",
     "Sessions",
+    "TaskDirectory",
+    "TaskRun",
     "report_of",
     "request_of",
     "result_of",

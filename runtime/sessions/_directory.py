@@ -24,6 +24,9 @@ from runtime.sessions._run import Configuration, TaskRun
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
 
+ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
+DEAD_LETTERS = "dead_letters/"  # the runtime-wide list of durable actors' latest
+
 
 class Ending(Condition):
     """A run's result, for as long as somebody holds this. It is notified whenever the run leaves memory."""
@@ -43,6 +46,7 @@ class TaskDirectory(Directory[TaskRun]):
     """
 
     environment: Services
+    new_actor_run: Callable[[str], TaskRun]
     coordinator_class: type[Actor] = RunCoordinator
 
     def __init__(self, services: Services, owner: str) -> None:
@@ -78,6 +82,8 @@ class TaskDirectory(Directory[TaskRun]):
         return id in self.endings
 
     def new_run(self, id: str, session: str) -> TaskRun:
+        if id.startswith(ACTOR_RUN):
+            return self.new_actor_run(id)
         run = TaskRun(self.environment, self, id, session)
         if unstored := self._unstored.pop(id, None):
             run.take(*unstored)

@@ -76,7 +76,7 @@ class TaskRun(AgentRun):
         more_will_start = not self.request.role or self.request.plan
         return hearing, not self.processes or (bool(hearing) and more_will_start)
 
-    def failure(self, error: Failure) -> Finish:
+    def failure(self, error: Failure) -> journal.Write:
         return self.finish(Result(id=self.id, session=self.session, status="failed", error=error, usage=self.usage))
 
     def finish(self, result: Result) -> Finish:

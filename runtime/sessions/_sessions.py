@@ -17,7 +17,7 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import Accept, Put, RunRecord, Write
 from runtime.sessions._commands import Commands
-from runtime.sessions._directory import Ending, TaskDirectory
+from runtime.sessions._directory import ACTOR_RUN, Ending, TaskDirectory
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Report, Result, report_of, result_of, standing
 from runtime.sessions._run import ROOT, TaskRun
@@ -66,6 +66,8 @@ class Sessions:
         runs = self.directory.runs
         if request.id is not None:
             check_name("id", request.id)
+            if request.id.startswith(ACTOR_RUN):
+                raise UsageError("bad_request", f"ids that start with {ACTOR_RUN!r} are reserved; choose another")
             ending = self.directory.ending(request.id)
             record = None if request.id in runs else await self._journal.run(request.id)
             if accepting := self._accepting.get(request.id):
@@ -188,7 +190,9 @@ class Sessions:
         return report_of(await self.directory.record(id), await self._journal.entries(id))
 
     async def cancel(self, id: str) -> Result:
-        """Returns the final result, once every agent of the run is gone."""
+        """Returns the final result, once every agent of the run is gone. A durable actor only gives up its message."""
+        if id.startswith(ACTOR_RUN):
+            return await self.commands.cancel(id, partial(self.result, id))
         ending = self.directory.ending(id)
         return ending.result or await self.commands.cancel(id, partial(self.wait, id))
 

@@ -1,0 +1,42 @@
+"""What `inspect` shows of a durable actor. It comes from the journal, so the actor need not be in memory."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from runtime.agents import replay_run
+from runtime.durable_actors._records import Message, Records
+from runtime.journal import Entry
+
+_LONGEST, _MESSAGES_SHOWN = 200, 100
+_LAST_SHOWN_MOMENT = 1e11
+
+
+def contents_of(entries: Iterable[Entry], values: bool) -> dict[str, Any]:
+    """Its "state", "messages", "timers" and "dead_letters". Without `values`, only their types."""
+    records = Records(replay_run(entries)[0].notes)
+
+    def shown(value: object) -> str:
+        text = json.dumps(value, ensure_ascii=False) if values else f"<{type(value).__name__}>"
+        return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({len(text):,} characters)"
+
+    def arguments(message: Message) -> list[str]:
+        return [shown(json.loads(each)) for each in message.args]
+
+    def call(message: Message, at: float) -> str:
+        moment = datetime.fromtimestamp(min(at, _LAST_SHOWN_MOMENT), UTC)
+        return f"{message.handler}({', '.join(arguments(message))}) at {moment:%Y-%m-%d %H:%M:%S} UTC"
+
+    state = json.loads(records.state[""].data) if records.state else {}
+    return {
+        "state": {name: shown(x) for name, x in (state if isinstance(state, dict) else {"root": state}).items()},
+        "messages": [
+            {"kind": "call" if each.waits else "cast", "handler": each.handler, "args": arguments(each), "caller": None}
+            for each in list(records.mailbox.values())[:_MESSAGES_SHOWN]
+        ],
+        "timers": [call(each.message, each.due) for each in sorted(records.timers.values(), key=lambda x: x.due)],
+        "dead_letters": [f"{call(each.message, each.at)}: {each.reason}" for each in records.dead_letters.values()],
+    }

@@ -1,0 +1,112 @@
+"""What a durable actor keeps in the journal. A field may be added, but never changed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from registry import Key
+from runtime._recorded import Raised
+from runtime._values import Value
+
+V = TypeVar("V", bound=Value)
+
+DELETED = "null"
+
+
+class Message(Value):
+    """`args` are JSON. `waits` says that it is a call, and `timer` names the timer that sent it."""
+
+    handler: str
+    args: tuple[str, ...] = ()
+    id: str | None = None
+    waits: bool = False
+    timer: str | None = None
+
+
+class Timer(Value):
+    due: float
+    message: Message
+
+
+class Outgoing(Value):
+    to: str
+    message: Message
+
+
+class DeadLetter(Value):
+    message: Message
+    reason: str
+    at: float
+
+
+class StoredState(Value):
+    version: int
+    data: str
+
+
+class Reply(Value):
+    handler: str
+    value: str = "null"
+    refused: Raised | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """Messages on their way to one actor: a caller's one, or some from the outbox of `sender`, each with its stamp."""
+
+    to: Key
+    messages: tuple[Message, ...]
+    sender: str | None = None
+    stamps: tuple[str, ...] = ()
+
+    @property
+    def receipt(self) -> tuple[str, str] | None:
+        """The recipient and the id under which the journal knows whether it has been accepted."""
+        if self.sender:
+            return senders_of(self.to), self.sender
+        return None if self.messages[0].id is None else (callers_of(self.to), self.messages[0].id)
+
+
+def callers_of(key: Key) -> str:
+    return f"{key}#callers"
+
+
+def senders_of(key: Key) -> str:
+    return f"{key}#senders"
+
+
+class Table(dict[str, V], Generic[V]):
+    """The notes of a run whose names start with a prefix, oldest first."""
+
+    def __init__(self, prefix: str, model: type[V], notes: Mapping[str, str]) -> None:
+        self.prefix = prefix
+        for name, text in notes.items():
+            if name.startswith(prefix) and text != DELETED:
+                self[name.removeprefix(prefix)] = model.model_validate_json(text)
+
+    def note(self, name: str) -> tuple[str, str]:
+        """The name and the text that store an item, or its absence."""
+        return self.prefix + name, self[name].model_dump_json(exclude_defaults=True) if name in self else DELETED
+
+
+class Records:
+    """One actor's. Messages are named by stamps, which are unique and rise for as long as its key is used."""
+
+    def __init__(self, notes: Mapping[str, str]) -> None:
+        self.state = Table("state", StoredState, notes)
+        """Its one item has the name ""."""
+        self.mailbox = Table("mailbox/", Message, notes)
+        self.timers = Table("timers/", Timer, notes)
+        self.outbox = Table("outbox/", Outgoing, notes)
+        self.dead_letters = Table("dead_letters/", DeadLetter, notes)
+
+    @property
+    def is_blank(self) -> bool:
+        """The actor has ended, or has yet to begin."""
+        return not (self.state or self.mailbox or self.timers or self.outbox)
+
+    def notes(self) -> list[tuple[str, str]]:
+        tables = (self.state, self.mailbox, self.timers, self.outbox, self.dead_letters)
+        return [table.note(name) for table in tables for name in table]

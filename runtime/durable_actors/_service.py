@@ -1,0 +1,183 @@
+"""The way in to a runtime's durable actors: start or wake one, journal a message, and wait for its reply."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, cast
+from weakref import WeakValueDictionary
+
+from actors import CallTimeout
+from registry import Key
+from runtime._settings import suggest
+from runtime._signals import Latch
+from runtime.agents import check_name
+from runtime.durable import Store
+from runtime.durable_actors._actor import DurableActor
+from runtime.durable_actors._records import Delivery, Message, Reply
+from runtime.durable_actors._run import ActorRun, request_for
+from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import Accept, Delivered, Rewind
+from runtime.sessions import ACTOR_RUN, TaskDirectory
+
+
+@dataclass
+class _Awaited:
+    """A reply, for as long as somebody waits for it."""
+
+    reply: Reply | None = None
+    came: Latch = field(default_factory=Latch)
+
+
+class DurableActors:
+    """Use it on the runtime's loop.
+
+    Attributes:
+        send: Takes a delivery to the runtime that has its session, and gives the reply if it is a call's.
+    """
+
+    def __init__(self, directory: TaskDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
+        self.send: Callable[[Delivery], Awaitable[Reply | None]] = self.deliver
+        self.directory = directory
+        self._classes = classes
+        self._journal = directory.environment.journal.fail_fast
+        self._locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+        self._awaited: WeakValueDictionary[tuple[Key, bool, str], _Awaited] = WeakValueDictionary()
+        self._callers: set[asyncio.Timeout] = set()
+        self._closed = False
+
+    def new_run(self, id: str) -> ActorRun:
+        return ActorRun(self.directory, self, id)
+
+    def class_at(self, key: Key) -> type[DurableActor[Any]]:
+        if not isinstance(key, Key):
+            raise UsageError("bad_request", f"a durable actor's address is a Key, not {key!r:.80}")
+        if (cls := (classes := self._classes()).get(key.role)) is None:
+            remedy = suggest(key.role, classes) if classes else "name its class under `actors`"
+            raise UsageError("unknown_actor", f"the config has no durable actor {key.role!r}; {remedy}")
+        check_name("session", key.session)
+        return cls
+
+    async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None:
+        """A caller's message. Raises CallTimeout or BeamtreeError."""
+        try:
+            async with asyncio.timeout(timeout) as caller:
+                self._callers.add(caller)
+                try:
+                    return await self.send(Delivery(key, (message,)))
+                finally:
+                    self._callers.discard(caller)
+        except TimeoutError:
+            effect = "the message may yet be handled, and one with an id is safe to send again"
+            if self._closed:
+                raise BeamtreeError("stopped", f"the runtime stopped before {key} answered; {effect}") from None
+            raise CallTimeout(f"{key} did not answer in {timeout:g} s; {effect}. `why` shows its wait") from None
+
+    def close(self) -> None:
+        """Tell all who still wait."""
+        self._closed = True
+        for caller in self._callers:
+            if not caller.expired():
+                caller.reschedule(0)
+
+    def answer(self, key: Key, stamp: str, message: Message, reply: Reply) -> None:
+        if awaited := self._awaited.get(_name_of(key, stamp, message)):
+            awaited.reply = reply
+            awaited.came.set()
+
+    async def deliver(self, delivery: Delivery) -> Reply | None:
+        """Here. Raises "session_elsewhere", and does nothing, if another runtime has the session."""
+        key, message = delivery.to, delivery.messages[0]
+        self.class_at(key)
+        _wakes_when_due = self.directory.ending(ACTOR_RUN + str(key))
+        # One at a time for each id or sender, so that each finds the receipt of the one before.
+        async with self._lock(key, delivery.receipt or object()):
+            while (awaited := await self._try_to_accept(delivery)) is None:
+                pass
+        if message.waits and not awaited.reply:
+            await awaited.came.wait()
+        return awaited.reply if message.waits else None
+
+    async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:
+        """None if the session's lease changed meanwhile. Nothing was done then."""
+        key, first, receipt = delivery.to, delivery.messages[0], delivery.receipt
+        store = (await self._woken(key)).store
+        awaited = self._expect(key, "", first) if first.id is not None else _Awaited()
+        known = receipt and await self._journal.reply(key.session, *receipt)
+        if known is not None and not delivery.sender:
+            awaited.reply = Reply.model_validate_json(known) if known else awaited.reply
+            return awaited
+        messages = delivery.messages
+        if known and not (messages := messages[sum(stamp <= known for stamp in delivery.stamps) :]):
+            return awaited
+        async with self._lock(key, "line", bool(delivery.sender)):
+            run = await self._with_room(delivery)
+            if receipt and run.store is not store:
+                return None
+            if first.waits:
+                run.actor.read()  # a caller hears at once of a state that cannot be read
+            last = delivery.stamps[-1] if delivery.sender else None
+            receipts = [Delivered(run.id, key.session, *receipt, last, lasting=bool(last))] if receipt else []
+            stamp, committed = run.actor.accept(messages, *receipts)
+        awaited = self._expect(key, stamp, first) if first.waits else awaited
+        try:
+            await asyncio.shield(committed)
+        except BeamtreeError as error:
+            if error.kind != "fenced":
+                raise
+            return None
+        return awaited
+
+    async def _with_room(self, delivery: Delivery) -> ActorRun:
+        while not (actor := (run := await self._woken(delivery.to)).actor).has_room(delivery):
+            actor.senders += 1
+            try:
+                await run.changed.wait()
+            finally:
+                actor.senders -= 1
+        return run
+
+    async def _woken(self, key: Key) -> ActorRun:
+        """Its run, which is ready until the caller next waits."""
+        directory, id = self.directory, ACTOR_RUN + str(key)
+        while True:
+            if directory.environment.drain.begun:
+                raise BeamtreeError("draining", "the runtime is stopping, and nothing was sent; try once it is back")
+            if (run := cast("ActorRun | None", directory.runs.get(id))) is None:
+                async with self._lock(key, "start"):
+                    if id not in directory.runs:
+                        await directory.act_on_session(key.session, partial(self._take_up, key, id))
+            elif run.ready:
+                return run
+            else:
+                await run.changed.wait()
+                if run.fault:
+                    raise BeamtreeError(run.fault.kind, run.fault.message)
+
+    async def _take_up(self, key: Key, id: str, store: Store) -> None:
+        """Under the session's lease, so that only one runtime starts it."""
+        if not self.directory.make_room(most := self.directory.configuration().settings.limits.active_runs):
+            raise BeamtreeError("busy", f"{most:,} runs are at work; try again soon, or raise limits.active_runs")
+        record = await self._journal.run(id)
+        try:
+            if record is None:
+                await asyncio.shield(store.commit(Accept(id, key.session, request_for(key).to_json())))
+            elif record.finished_at is not None:
+                await asyncio.shield(store.commit(Rewind(id)))
+        except BeamtreeError as error:
+            if error.kind not in ("unknown_run", "run_exists"):  # retention, or a caller that gave up, was just ahead
+                raise
+        else:
+            self.directory.adopt(id, key.session)
+
+    def _expect(self, key: Key, stamp: str, message: Message) -> _Awaited:
+        return self._awaited.setdefault(_name_of(key, stamp, message), _Awaited())
+
+    def _lock(self, *name: object) -> asyncio.Lock:
+        return self._locks.setdefault(name, asyncio.Lock())
+
+
+def _name_of(key: Key, stamp: str, message: Message) -> tuple[Key, bool, str]:
+    return key, message.id is None, stamp if message.id is None else message.id
