@@ -103,7 +103,8 @@ class DurableActors:
     async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:
         """None if the session's lease changed meanwhile. Nothing was done then."""
         key, first, receipt = delivery.to, delivery.messages[0], delivery.receipt
-        store = (await self._woken(key)).store
+        async with self._lock(key, "wake"):  # so that senders keep their order
+            store = (await self._woken(key)).store
         awaited = self._expect(key, "", first) if first.id is not None else _Awaited()
         known = receipt and await self._journal.reply(key.session, *receipt)
         if known is not None and not delivery.sender:
