@@ -22,12 +22,12 @@ from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
 from runtime.journal import Journal, open_journal
 from runtime.providers import Admission, Providers
-from runtime.sessions import Sessions
+from runtime.sessions import DURABLE_ACTORS, Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
 if TYPE_CHECKING:
-    from runtime.durable_actors import DurableActors
+    from runtime.durable_actors import Delivery, DurableActors, Reply
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
@@ -46,6 +46,8 @@ class Parts:
     clock: Clock | None = None
     threaded: bool = True
     """False runs the journal on the loop, as virtual time needs."""
+    send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
+    """Takes a durable actor's message to the runtime that has its session."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,9 +106,11 @@ async def running_tree(
         def durable_actors() -> DurableActors:
             from runtime.durable_actors import DurableActors
 
-            return DurableActors(sessions.directory, lambda: application.durable)
+            return DurableActors(sessions.directory, lambda: application.durable, parts.send_to_actor)
 
         sessions.directory.new_actor_run = lambda id: durable_actors().new_run(id)
+        DURABLE_ACTORS[registry] = durable_actors
+        stack.callback(DURABLE_ACTORS.pop, registry, None)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
         operations = LocalOperations(

@@ -19,6 +19,7 @@ from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
 from runtime._runtime import HostedRuntime
+from runtime.cluster._durable_actors import send_from_head
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
@@ -31,6 +32,7 @@ from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
+from runtime.durable_actors import Delivery, Reply
 from runtime.errors import BeamtreeError
 from supervisors import ChildSpec, Supervisor, start_child
 
@@ -43,8 +45,9 @@ class Head:
     def __init__(self, config: Config, state_dir: Path, model: str | None, placement: Placement) -> None:
         self._config = config
         self._placement = placement
+        parts = Parts(front=self._front, send_to_actor=self._send_to_actor)
         self._runtime = HostedRuntime(
-            _without_servers(config), parts=Parts(front=self._front), state_dir=state_dir, model=model, resume=False
+            _without_servers(config), parts=parts, state_dir=state_dir, model=model, resume=False
         )
         self._reloading = asyncio.Lock()
 
@@ -96,6 +99,9 @@ class Head:
     def _front(self, local: LocalOperations) -> Operations:
         self._operations = ClusterOperations(local)
         return self._operations
+
+    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
+        return await send_from_head(await asyncio.shield(self._operations.pool), delivery)
 
     def _setup(self, config: Config) -> Setup:
         in_force = self._runtime.config.model_copy(update={"mcp": config.mcp})

@@ -10,6 +10,7 @@ from runtime._assembly import Tree
 from runtime.calls import Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToWorker
+from runtime.durable_actors import Delivery, Reply
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
@@ -25,6 +26,7 @@ class HeadService:
         self._services = tree.services
         self._directory = tree.sessions.directory
         self._note_load = note_load
+        self._durable_actors = tree.durable_actors
         self._tickets: dict[str, Ticket] = {}
         self._reservations: dict[int, Reservation] = {}
         self._charged: set[int] = set()
@@ -74,6 +76,9 @@ class HeadService:
         self._charged.discard(number)
         if reservation := self._reservations.pop(number, None):
             reservation.settle(spent)
+
+    async def send_to_actor(self, delivery: Delivery) -> Reply | None:
+        return await self._durable_actors().send(delivery)
 
     def count_parked(self, change: int, wake_at: float) -> None:
         self._directory.count_parked(change, wake_at)

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from runtime.calls import Claim, Spend
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
+from runtime.durable_actors import Delivery, Reply
 from runtime.journal import Answer, Batch
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 
@@ -40,6 +41,8 @@ class ToWorker(Protocol):
     async def reload(self, setup: Setup) -> None: ...
 
     async def drain(self, seconds: float) -> bool: ...
+
+    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None: ...
 
     def resume(self, session: str, named: bool) -> None:
         """One that is `named` stays awake while it has something for `dump` to show."""
@@ -75,6 +78,8 @@ class ToHead(Protocol):
     def refund(self, number: int) -> None: ...
 
     def spend(self, number: int, spent: Spend) -> None: ...
+
+    async def send_to_actor(self, delivery: Delivery) -> Reply | None: ...
 
     def count_parked(self, change: int, wake_at: float) -> None: ...
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import structlog
 
 from actors.lowlevel import log
-from runtime.config import Config, HttpSettings
+from runtime.config import Config, HttpSettings, durable_classes
 
 _USUAL_VARIABLES = ("OPENAI_", "ANTHROPIC_", "OLLAMA_HOST", "PGPASSWORD")
 _MOST_SOURCE_BYTES = 20_000_000
@@ -35,8 +35,9 @@ class Setup:
     def gather(cls, config: Config, *, remote: bool) -> Setup:
         """On the head. It reads files."""
         runtime = config.runtime.model_copy(update={"state_dir": None})
+        actors = {name: config.actors[name] for name in durable_classes(config)}  # the others run on the head
         return cls(
-            config.model_copy(update={"runtime": runtime, "http": HttpSettings(), "cluster": None, "actors": {}}),
+            config.model_copy(update={"runtime": runtime, "http": HttpSettings(), "cluster": None, "actors": actors}),
             {name: os.environ[name] for name in _variables(config, remote) if name in os.environ},
             _sources(config.folder) if remote and config.folder else {},
             Path.cwd(),

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
 from runtime.cluster._contact import Contact, now
+from runtime.cluster._durable_actors import send_from_worker
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
@@ -24,6 +26,7 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
+from runtime.durable_actors import Delivery, Reply
 from runtime.errors import UsageError
 from runtime.journal import relayed_journal
 
@@ -64,6 +67,7 @@ class Worker:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
+            parts = replace(parts, send_to_actor=lambda each: send_from_worker(self._runtime.tree, self.link, each))
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
@@ -114,6 +118,9 @@ class Worker:
 
     async def drain(self, seconds: float) -> bool:
         return await self._runtime.drain(seconds)
+
+    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None:
+        return await self._runtime.tree.durable_actors().deliver(delivery)
 
     def resume(self, session: str, named: bool) -> None:
         self._runtime.tree.sessions.directory.session(session).named |= named

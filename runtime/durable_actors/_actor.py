@@ -10,13 +10,15 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, TypeVarTuple, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from registry import Key
+from registry import Key, Registry
 from runtime._settings import parse_duration
 from runtime.agents import check_size
 from runtime.durable import MAILBOX
+from runtime.durable_actors._address import DurableVia
 from runtime.durable_actors._handlers import first_problem, handler_for, handlers_of
 from runtime.durable_actors._records import Message, Outgoing
 from runtime.errors import UsageError
+from runtime.sessions import DURABLE_ACTORS
 
 S = TypeVar("S", bound=BaseModel)
 Ts = TypeVarTuple("Ts")
@@ -65,6 +67,16 @@ class DurableActor(Generic[S]):
     state: S
     ctx: Any
     _effects_: Effects
+
+    @classmethod
+    def at(cls, key: Key) -> DurableVia[Self]:
+        """`Runtime.actor`, for code that the runtime runs: a tool, a step, or one of the config's actors."""
+        try:
+            actors = DURABLE_ACTORS[Registry.current()]
+        except (RuntimeError, KeyError):
+            why = f"{cls.__name__}.at works only in code that a runtime runs; here, use rt.actor(key, {cls.__name__})"
+            raise UsageError("not_running", why) from None
+        return DurableVia(actors(), key, cls)
 
     @classmethod
     def migrate(cls, stored: dict[str, Any], version: int) -> dict[str, Any]:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
-from typing import Any, Generic, TypeVar, TypeVarTuple, cast
+from typing import Any, Generic, Protocol, TypeVar, TypeVarTuple, cast
 
 from actors.lowlevel import CALL_TIMEOUT, send_blocking
 from registry import Key
 from registry.lowlevel import node_of
 from runtime.agents import check_name
-from runtime.durable_actors._actor import DurableActor
 from runtime.durable_actors._handlers import handler_for
-from runtime.durable_actors._service import DurableActors
+from runtime.durable_actors._records import Message, Reply
 from runtime.errors import UsageError
+from runtime.sessions import TaskDirectory
 
-A_co = TypeVar("A_co", bound=DurableActor[Any], covariant=True)
+A_co = TypeVar("A_co", covariant=True)
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+
+
+class _Actors(Protocol):
+    directory: TaskDirectory
+
+    def class_at(self, key: Key) -> type[Any]: ...
+    async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None: ...
 
 
 class DurableVia(Generic[A_co]):
@@ -27,7 +34,7 @@ class DurableVia(Generic[A_co]):
     "session_elsewhere" or "storage_unavailable".
     """
 
-    def __init__(self, actors: DurableActors, key: Key, cls: type[A_co]) -> None:
+    def __init__(self, actors: _Actors, key: Key, cls: type[A_co]) -> None:
         if not (isinstance(cls, type) and issubclass(found := actors.class_at(key), cls)):
             label = getattr(cls, "__name__", repr(cls))
             raise UsageError("bad_request", f"{key} is a {actors.class_at(key).__name__}, not a {label:.80}")

@@ -38,8 +38,13 @@ class DurableActors:
         send: Takes a delivery to the runtime that has its session, and gives the reply if it is a call's.
     """
 
-    def __init__(self, directory: TaskDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
-        self.send: Callable[[Delivery], Awaitable[Reply | None]] = self.deliver
+    def __init__(
+        self,
+        directory: TaskDirectory,
+        classes: Callable[[], Mapping[str, type[DurableActor[Any]]]],
+        send: Callable[[Delivery], Awaitable[Reply | None]] | None,
+    ) -> None:
+        self.send = send or self.deliver
         self.directory = directory
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast

@@ -1,6 +1,6 @@
 """The way in: submit a task, wait for its result, and act on a run or a session."""
 
-from runtime.sessions._directory import ACTOR_RUN, DEAD_LETTERS, Ending, TaskDirectory
+from runtime.sessions._directory import ACTOR_RUN, DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import AgentReport, Report, Result, report_of, request_of, result_of
 from runtime.sessions._run import TaskRun
@@ -9,6 +9,7 @@ from runtime.sessions._sessions import Sessions
 __all__ = [
     "ACTOR_RUN",
     "DEAD_LETTERS",
+    "DURABLE_ACTORS",
     "AgentReport",
     "Ending",
     "Report",

@@ -6,9 +6,11 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Container, Coroutine, Mapping
+from typing import Any
 from weakref import WeakValueDictionary
 
 from actors import Actor
+from registry import Registry
 from runtime._signals import Condition
 from runtime.agents import OutputFormat, RunSettings, SessionStore
 from runtime.calls import Services
@@ -26,6 +28,7 @@ _MOST_ANNOUNCED = 10_000
 
 ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
 DEAD_LETTERS = "dead_letters/"  # the runtime-wide list of durable actors' latest
+DURABLE_ACTORS: dict[Registry, Callable[[], Any]] = {}  # gives those of each runtime that is running
 
 
 class Ending(Condition):

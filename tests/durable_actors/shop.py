@@ -136,4 +136,9 @@ class Tally(DurableActor[Count]):
         return self.state.value
 
 
+async def bump_all(task: str) -> str:
+    """A body that stands for any tool: it bumps the tally of each session that the task names."""
+    return str([await Tally.at(Key(name, "tally")).call(Tally.bump, timeout=60) for name in task.split()])
+
+
 ACTORS = {"cart": Cart, "account": Account, "tally": Tally}
