@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import asyncio
 
-from runtime._assembly import Tree
-from runtime.cluster._link import Link, LinkClosed
+from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Pool
-from runtime.cluster._protocol import ToHead, ToWorker
+from runtime.cluster._protocol import ToWorker
 from runtime.durable_actors import Delivery, Reply
 from runtime.errors import BeamtreeError
 
@@ -33,14 +32,3 @@ async def send_from_head(pool: Pool, delivery: Delivery) -> Reply | None:
             raise BeamtreeError("worker_lost", f"{peer.name} was lost, and {effect}")
         await asyncio.sleep(_PAUSE)
     raise BeamtreeError("draining", "the runtime is stopping; send the message again, with its id, once it is back")
-
-
-async def send_from_worker(tree: Tree, link: Link, delivery: Delivery) -> Reply | None:
-    """By way of the head, unless this worker has the session."""
-    if (session := tree.sessions.directory.sessions.get(delivery.to.session)) and session.store:
-        try:
-            return await tree.durable_actors().deliver(delivery)
-        except BeamtreeError as error:
-            if error.kind not in _NOT_SENT:
-                raise
-    return await link.call(ToHead.send_to_actor, delivery)

@@ -18,7 +18,6 @@ from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
 from runtime.cluster._contact import Contact, now
-from runtime.cluster._durable_actors import send_from_worker
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
@@ -27,7 +26,7 @@ from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
 from runtime.durable_actors import Delivery, Reply
-from runtime.errors import UsageError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import relayed_journal
 
 
@@ -67,7 +66,7 @@ class Worker:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
-            parts = replace(parts, send_to_actor=lambda each: send_from_worker(self._runtime.tree, self.link, each))
+            parts = replace(parts, send_to_actor=self._send_to_actor)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
@@ -121,6 +120,16 @@ class Worker:
 
     async def deliver_to_actor(self, delivery: Delivery) -> Reply | None:
         return await self._runtime.tree.durable_actors().deliver(delivery)
+
+    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
+        """By way of the head, unless this worker has the session."""
+        if (session := self._runtime.tree.sessions.directory.sessions.get(delivery.to.session)) and session.store:
+            try:
+                return await self.deliver_to_actor(delivery)
+            except BeamtreeError as error:
+                if error.kind not in ("session_elsewhere", "draining"):
+                    raise
+        return await self.link.call(ToHead.send_to_actor, delivery)
 
     def resume(self, session: str, named: bool) -> None:
         self._runtime.tree.sessions.directory.session(session).named |= named

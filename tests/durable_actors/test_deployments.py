@@ -11,6 +11,7 @@ import pytest
 
 from registry import Key
 from runtime import BeamtreeError, Limits, Role, Runtime, UsageError
+from runtime._runtime import HostedRuntime
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.durable_actors import _program, _run
@@ -79,7 +80,7 @@ async def test_two_runtimes_take_turns_on_postgresql(monkeypatch):
     with postgres_server() as server:
         server.start()
         config = Config(journal=JournalSettings(url=server.new_database()), limits=Limits(session_idle=0.3))
-        async with Runtime(config, actors=ACTORS) as one, Runtime(config, actors=ACTORS) as other:
+        async with HostedRuntime(config, actors=ACTORS) as one, HostedRuntime(config, actors=ACTORS) as other:
             await transfer_round(one, 20)
             await assert_all_arrived_once(one, 20)
             await one.actor(ALICE, Cart).call(Cart.add, "tea")
@@ -92,7 +93,7 @@ async def test_two_runtimes_take_turns_on_postgresql(monkeypatch):
             assert [await tally.call(Tally.bump, id=str(n)) for n in (*range(20), 19, 0)] == [*range(1, 21), 20, 21]
             while (await other.tree.operations.perform(ops.Inspect("bob/cart/0")))["actor"]["outbox"]:
                 await asyncio.sleep(0.05)
-        async with Runtime(config, actors=ACTORS) as rt:
+        async with HostedRuntime(config, actors=ACTORS) as rt:
             await transfer_round(rt, 25)
             await assert_all_arrived_once(rt, 25)
             assert [await rt.actor(ALICE, Cart).call(Cart.close) for _ in range(2)] == [2, 0]
