@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, Self
 
-from pydantic import ConfigDict, TypeAdapter
+from pydantic import ConfigDict, Field, TypeAdapter
 
 from runtime._values import Value, encodable
 from runtime.errors import BeamtreeError
@@ -56,7 +56,7 @@ class Raised(Value):
     classes: tuple[str, ...]
     text: str
     args: str = "null"
-    attributes: dict[str, str] = {}  # noqa: RUF012
+    attributes: dict[str, str] = Field(default_factory=dict)
     where: str = ""
 
     @classmethod
@@ -86,7 +86,7 @@ class Raised(Value):
             error.add_note(f"Raised in a step, at {self.where}")
         return error
 
-    def _instance(self, cls: type[Exception], args: list[object]) -> Exception | None:
+    def _instance(self, cls: type[Exception], args: list[Any]) -> Exception | None:
         with suppress(Exception):
             error = cls.__new__(cls, *args)  # a constructor of the user's may take anything, and do anything
             built_in = next(each for each in cls.__mro__ if each.__module__ == "builtins")

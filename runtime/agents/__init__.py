@@ -3,10 +3,11 @@
 from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
 from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
-from runtime.agents._checks import check_message, check_name, check_size, check_text
+from runtime.agents._body import Body
+from runtime.agents._checks import check_message, check_name, check_size, check_text, message_of, task_text
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._entries import Started, Todo
+from runtime.agents._entries import Started, Todo, Warned
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
@@ -28,6 +29,7 @@ __all__ = [
     "AgentRun",
     "AgentToolContext",
     "Assignment",
+    "Body",
     "Doubtful",
     "FinalStatus",
     "History",
@@ -42,6 +44,7 @@ __all__ = [
     "Started",
     "Todo",
     "Turn",
+    "Warned",
     "check_keys",
     "check_message",
     "check_name",
@@ -50,11 +53,13 @@ __all__ = [
     "delegates_of",
     "find_role",
     "folded",
+    "message_of",
     "note_id",
     "notes_in",
     "notes_prefix",
     "replay_run",
     "summary_briefing",
+    "task_text",
     "turn_name",
     "unfenced",
     "warnings_of",

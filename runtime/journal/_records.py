@@ -169,6 +169,13 @@ class Unpark:
 
 
 @dataclass(frozen=True, slots=True)
+class Wake:
+    """Make a parked run due now. Does nothing if it is not parked."""
+
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
 class Keep:
     """Give a run a blob, in place of any that it has by this name. Equal bytes are stored once, for all runs."""
 
@@ -202,4 +209,4 @@ class Rewind:
     ids_kept: int = 0
 
 
-Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered | Rewind
+Write = Accept | Append | Put | Add | Push | Finish | Park | Unpark | Keep | Delivered | Wake | Rewind
