@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from runtime._runtime import Runtime
     from runtime.agents import Agent, Limits, Role
     from runtime.coordination import Member, Team
+    from runtime.durable_actors import DurableActor
     from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
     from runtime.events import Event
     from runtime.providers import ProviderSettings
@@ -28,6 +29,7 @@ __all__ = [
     "Agent",
     "BeamtreeError",
     "Context",
+    "DurableActor",
     "Event",
     "Limits",
     "McpSettings",
@@ -54,6 +56,7 @@ _EXPORTS = {
     "_runtime": "Runtime",
     "agents": "Agent Limits Role",
     "coordination": "Member Team",
+    "durable_actors": "DurableActor",
     "errors": "BeamtreeError OutcomeUnknown UsageError",
     "events": "Event",
     "providers": "ProviderSettings",

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from actors import Ref, StartFailed
 from registry import Crash, Registry
@@ -23,9 +23,12 @@ from runtime.events import Event, EventBus
 from runtime.journal import Journal, open_journal
 from runtime.providers import Admission, Providers
 from runtime.schedules import Scheduler
-from runtime.sessions import Sessions
+from runtime.sessions import DURABLE_ACTORS, Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
+
+if TYPE_CHECKING:
+    from runtime.durable_actors import Delivery, DurableActors, Reply
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
@@ -44,6 +47,8 @@ class Parts:
     clock: Clock | None = None
     threaded: bool = True
     """False runs the journal on the loop, as virtual time needs."""
+    send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
+    """Takes a durable actor's message to the runtime that has its session."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +59,8 @@ class Tree:
     operations: LocalOperations
     application: Application
     scheduler: Scheduler
+    durable_actors: Callable[[], DurableActors]
+    """They are imported when first used."""
 
     async def reconfigure(self, config: Config) -> None:
         async with self.application.reconfiguring(config):
@@ -97,6 +104,16 @@ async def running_tree(
         )
         shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
+
+        @cache
+        def durable_actors() -> DurableActors:
+            from runtime.durable_actors import DurableActors
+
+            return DurableActors(sessions.directory, lambda: application.durable, parts.send_to_actor)
+
+        sessions.directory.new_actor_run = lambda id: durable_actors().new_run(id)
+        DURABLE_ACTORS[registry] = durable_actors
+        stack.callback(DURABLE_ACTORS.pop, registry, None)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
         scheduler = Scheduler(services, config.schedules, fires=resume or parts.front is not None)
@@ -123,6 +140,8 @@ async def running_tree(
 
         def release_waiters(*_: object) -> None:
             sessions.close()
+            if durable_actors.cache_info().currsize:
+                durable_actors().close()
             bus.close()
 
         try:
@@ -135,7 +154,7 @@ async def running_tree(
         stack.callback(sessions.begin_drain)
         if resume:  # a cluster's head starts it once it has workers
             await scheduler.start(root, sessions)
-        yield Tree(root, services, sessions, operations, application, scheduler)
+        yield Tree(root, services, sessions, operations, application, scheduler, durable_actors)
 
 
 def _publish_crash(bus: EventBus, crash: Crash) -> None:

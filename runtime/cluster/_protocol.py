@@ -10,6 +10,7 @@ from runtime.calls import Claim, Spend
 from runtime.cluster._post import Post
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
+from runtime.durable_actors import Delivery, Reply
 from runtime.journal import Answer, Batch, Write
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 from runtime.sessions import RunRequest
@@ -48,6 +49,8 @@ class ToWorker(Protocol):
 
     async def drain(self, seconds: float) -> bool: ...
 
+    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None: ...
+
     def resume(self, session: str, named: bool) -> None:
         """One that is `named` stays awake while it has something for `dump` to show."""
 
@@ -85,6 +88,8 @@ class ToHead(Protocol):
     def refund(self, number: int) -> None: ...
 
     def spend(self, number: int, spent: Spend) -> None: ...
+
+    async def send_to_actor(self, delivery: Delivery) -> Reply | None: ...
 
     def count_parked(self, change: int, wake_at: float) -> None: ...
 

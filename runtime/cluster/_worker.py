@@ -10,6 +10,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,7 +29,8 @@ from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
 from runtime.control import operations as ops
-from runtime.errors import UsageError
+from runtime.durable_actors import Delivery, Reply
+from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Write, relayed_journal
 from runtime.sessions import RunRequest
 
@@ -69,6 +71,7 @@ class Worker:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
+            parts = replace(parts, send_to_actor=self._send_to_actor)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
@@ -129,6 +132,19 @@ class Worker:
 
     async def drain(self, seconds: float) -> bool:
         return await self._runtime.drain(seconds)
+
+    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None:
+        return await self._runtime.tree.durable_actors().deliver(delivery)
+
+    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
+        """By way of the head, unless this worker has the session."""
+        if (session := self._runtime.tree.sessions.directory.sessions.get(delivery.to.session)) and session.store:
+            try:
+                return await self.deliver_to_actor(delivery)
+            except BeamtreeError as error:
+                if error.kind not in ("session_elsewhere", "draining"):
+                    raise
+        return await self.link.call(ToHead.send_to_actor, delivery)
 
     def resume(self, session: str, named: bool) -> None:
         self._runtime.tree.sessions.directory.session(session).named |= named

@@ -24,7 +24,7 @@ from runtime.durable._entries import (
 from runtime.durable._environment import Environment
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
-from runtime.durable._run import Holder, Run, RunState, replay, unreadable
+from runtime.durable._run import Holder, Noted, Run, RunState, replay, unreadable
 from runtime.durable._session import elsewhere
 from runtime.durable._steps import Cancelling, Entry, Step
 from runtime.durable._store import Store
@@ -54,6 +54,7 @@ __all__ = [
     "Holder",
     "InboxRead",
     "Letter",
+    "Noted",
     "Operation",
     "OutOfTime",
     "Owner",

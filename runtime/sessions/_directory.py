@@ -6,9 +6,11 @@ import asyncio
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable, Container, Coroutine, Mapping
+from typing import Any
 from weakref import WeakValueDictionary
 
 from actors import Actor
+from registry import Registry
 from runtime._result import Result
 from runtime._signals import Condition
 from runtime.agents import OutputFormat, RunSettings, SessionStore
@@ -23,6 +25,10 @@ from runtime.sessions._run import Configuration, Post, TaskRun
 
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
+
+ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
+DEAD_LETTERS = "dead_letters/"  # the runtime-wide list of durable actors' latest
+DURABLE_ACTORS: dict[Registry, Callable[[], Any]] = {}  # gives those of each runtime that is running
 
 
 class Ending(Condition):
@@ -43,6 +49,7 @@ class TaskDirectory(Directory[TaskRun]):
     """
 
     environment: Services
+    new_actor_run: Callable[[str], TaskRun]
     post: Post
     coordinator_class: type[Actor] = RunCoordinator
 
@@ -84,6 +91,8 @@ class TaskDirectory(Directory[TaskRun]):
         return id in self.endings
 
     def new_run(self, id: str, session: str) -> TaskRun:
+        if id.startswith(ACTOR_RUN):
+            return self.new_actor_run(id)
         run = TaskRun(self.environment, self, id, session)
         if unstored := self._unstored.pop(id, None):
             run.take(*unstored)
