@@ -24,7 +24,7 @@ import sys
 import tempfile
 import termios
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -173,8 +173,10 @@ class Project:
             os.close(theirs)
 
     @contextlib.contextmanager
-    def _process(self, arguments: tuple[object, ...], **popen: Any) -> Iterator[subprocess.Popen[bytes]]:
-        command = [sys.executable, "-m", "runtime", *map(str, arguments)]
+    def _process(
+        self, arguments: tuple[object, ...], program: Sequence[str] = ("-m", "runtime"), **popen: Any
+    ) -> Iterator[subprocess.Popen[bytes]]:
+        command = [sys.executable, *program, *map(str, arguments)]
         with subprocess.Popen(command, cwd=self.folder, **popen) as process:
             try:
                 yield process

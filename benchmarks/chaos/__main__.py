@@ -1,9 +1,10 @@
-"""kill -9 for a real daemon, 200 times, under a load of single agents, teams and delegation.
+"""kill -9 for a real daemon, 200 times, under agents, teams, delegation, workflows, durable actors and a schedule.
 
     python -m benchmarks.chaos [--short]
 
 The provider never fails here, so a request that comes twice is the daemon's doing. Nobody waits for a run or submits an
-accepted one again, since that would wake it: the daemon must resume by itself.
+accepted one again, since that would wake it: the daemon must resume by itself. In every other life, a
+program that embeds the runtime and calls the durable actors takes the daemon's place.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from benchmarks.chaos import durable, shop
 from benchmarks.goals import Goals
 from runtime import BeamtreeError
 from runtime.agents import replay_run
@@ -30,17 +32,20 @@ IN_FLIGHT = 24
 PATIENCE = 60
 KILLED_WHILE_STARTING = 0.1
 MOST_REQUESTS_IN_A_LIFE = 80
+SHOP = {"program": ["shop.py"]}
 AGENTS_OF = {
     ("role", "sender"): ["sender"],
     ("role", "filer"): ["filer"],
     ("team", "desk"): ["courier", "filer", "plain", "sender"],
     ("role", "lead"): ["lead", "manager", "sender"],
+    ("role", "order"): ["order", "plain"],
 }
 
 
 class Chaos:
     def __init__(self, desk, seed):
         self.desk = desk
+        self.durable = durable.DurableCode(desk)
         self.random = random.Random(seed)
         self.offered = []  # (id, kind) of each run; only the last can be without an acknowledgement
         self.accepted = 0
@@ -54,7 +59,7 @@ class Chaos:
         early, share = self.random.random() < KILLED_WHILE_STARTING, self.random.random()
         requests, delay = self.random.randrange(MOST_REQUESTS_IN_A_LIFE), self.random.uniform(0, 0.03)
         started = time.monotonic()
-        with self.desk.start() as daemon:
+        with self.desk.start(**SHOP if self.counts["kills"] % 2 else {}) as daemon:
             if early:
                 await asyncio.sleep(self.start_seconds * (0.5 + share / 2))
             else:
@@ -75,13 +80,18 @@ class Chaos:
         try:
             async with Client(self.desk.state_dir) as client:
                 while True:
-                    unfinished = len((await client.perform(ops.Runs(unfinished=True)))["runs"])
-                    for _ in range(IN_FLIGHT - unfinished):
+                    for _ in range(IN_FLIGHT - await self.attend(client)):
                         await self.submit(client)
                     await asyncio.sleep(0.01)
         except BeamtreeError as error:
             if error.kind not in ("daemon_gone", "no_daemon"):
                 raise
+
+    async def attend(self, client):
+        """Do what the runs need of a person. Returns how many of those that were submitted are unfinished."""
+        runs = (await client.perform(ops.Runs(unfinished=True, limit=1000, prompts=True)))["runs"]
+        await self.durable.attend(client, runs)
+        return sum(run["id"].startswith("run-") for run in runs)
 
     async def submit(self, client):
         """A run whose acknowledgement was lost goes in again under the same id, as a careful user's would."""
@@ -91,11 +101,28 @@ class Chaos:
         await client.perform(ops.Submit(task_of(id), id=id, **{option: name}))
         self.accepted += 1
 
+    async def begin(self):
+        """From here on there is a journal to audit."""
+        async with self.desk.serving() as (daemon, client):
+            await self.durable.begin(client)
+            daemon.popen.terminate()
+            daemon.wait()
+
     async def recover(self):
+        with self.desk.start("--once", **SHOP) as callers:
+            assert callers.wait().status == 0, callers.err
         async with self.desk.serving() as (_, client):
+            self.durable.last_up = time.time()
             with suppress(TimeoutError):
                 async with asyncio.timeout(PATIENCE):
-                    while (await client.perform(ops.Runs(unfinished=True)))["runs"]:
+                    while await self.attend(client):
+                        await asyncio.sleep(0.05)
+            await client.perform(ops.Send(run=shop.COLLECTOR, value=None, topic="orders"))
+            await client.perform(ops.Wait(shop.COLLECTOR, PATIENCE))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PATIENCE):
+                    while not (await self.durable.read_actors(client) and await self.durable.has_caught_up(client)):
+                        await self.attend(client)
                         await asyncio.sleep(0.05)
         self.audit()
 
@@ -141,12 +168,14 @@ class Chaos:
         goals.at_most("chaos.invalid_conversations", counts["invalid"], 0)
         goals.at_most("chaos.committed_replies_requested_again", counts["asked_again"], 0)
         goals.at_most("chaos.runs_with_an_agent_too_many_or_few", counts["wrong_agents"], 0)
+        with journal_copy(self.desk.state_dir) as journal:
+            self.durable.judge(goals, [id for id, kind in self.offered if "order" in kind and journal.run(id)], journal)
 
     def judge_agent(self, history, effects):
         assignment, counts = history.started.assignment, self.counts
         unknown = any("outcome unknown" in message.text for message in history.messages)
         counts["outcomes_unknown"] += unknown
-        counts["wrong_answers"] += history.outcome.output != answer(assignment.task)
+        counts["wrong_answers"] += assignment.role != "order" and history.outcome.output != answer(assignment.task)
         if assignment.role == "filer" or (assignment.role in ("sender", "courier") and not unknown):
             counts["effects_missing"] += not effects
 
@@ -173,11 +202,9 @@ def journal_copy(state_dir):
 
 
 async def measure(goals, kills, seed=0):
-    with temporary_desk(tool_rounds=1, latency=0.02, record=100_000) as desk:
+    with temporary_desk(durable.CONFIG, tool_rounds=1, latency=0.02, record=100_000) as desk:
         chaos = Chaos(desk, seed)
-        with desk.daemon() as daemon:  # from here on there is a journal to audit
-            daemon.popen.terminate()
-            daemon.wait()
+        await chaos.begin()
         for _ in range(kills):
             await chaos.live_and_die()
         await chaos.recover()
