@@ -398,7 +398,7 @@ class Run(Generic[P]):
 
 def _waiter(process: Process) -> Waiter:
     assert process.activity is not None
-    facts = {**process.activity.describe(), "mailbox": len(process.state.unread), "capacity": process.capacity}
+    facts = {"mailbox": len(process.state.unread), "capacity": process.capacity, **process.activity.describe()}
     facts["at"] = process.store.environment.clock.now()
     since = min((each.since for each in process.state.questions.values()), default=None)
     return Waiter(str(process.key), process.key.role, since, json_of(facts))

@@ -19,6 +19,7 @@ from runtime.durable_actors._handlers import first_problem, handler_for, handler
 from runtime.durable_actors._records import Message, Outgoing
 from runtime.errors import UsageError
 from runtime.sessions import DURABLE_ACTORS
+from runtime.workflows import Context
 
 S = TypeVar("S", bound=BaseModel)
 Ts = TypeVarTuple("Ts")
@@ -65,7 +66,7 @@ class DurableActor(Generic[S]):
 
     key: Key
     state: S
-    ctx: Any
+    ctx: Context
     _effects_: Effects
 
     @classmethod

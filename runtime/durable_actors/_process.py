@@ -35,6 +35,7 @@ from runtime.durable_actors._state import read_state, write_state
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Push, Write
 from runtime.sessions import DEAD_LETTERS
+from runtime.workflows import Context
 
 RENEW = "renew"  # a note: no handler may begin until the run has been renewed
 CHANGE = "#change"  # the wait of a program that is between two messages
@@ -87,11 +88,24 @@ class ActorProcess(AgentProcess):
             self._read = cls, read_state(cls, self.records.state.get(""))
         return cls, self._read[1]
 
-    def instance(self, stamp: str) -> DurableActor[Any]:
+    @property
+    def class_name(self) -> str:
+        try:
+            return self.host.class_at(self.key).__name__
+        except UsageError:
+            return "DurableActor"
+
+    def keep_first_state(self) -> None:
+        """A model's defaults may hold a time or a new id, which a replay must find unchanged."""
+        if not self.records.state:
+            stored, _ = write_state(*self.read(), self.run.limits.task_chars)
+            self._commit(self._put(self.records.state, "", stored))
+
+    def instance(self, stamp: str, context: Context) -> DurableActor[Any]:
         """It takes the state, which must therefore be read again unless the handler commits."""
         (cls, state), self._read = self.read(), None
         actor = cls()
-        actor.key, actor.state = self.key, state
+        actor.key, actor.state, actor.ctx = self.key, state, context
         actor._effects_ = Effects(stamp, self.run.limits.task_chars, self.host.class_at)
         return actor
 
@@ -133,7 +147,7 @@ class ActorProcess(AgentProcess):
 
     # The end of a message
 
-    def complete(self, actor: DurableActor[Any], reply: Reply, refusal: str | None) -> None:
+    def complete(self, actor: DurableActor[Any], reply: Reply) -> None:
         """Commit all that a handler did. Raises UsageError, and changes nothing, if that cannot be stored."""
         records, effects = self.records, actor._effects_
         stored, state = (None, None) if effects.ends else write_state(type(actor), actor.state, effects.most_chars)
@@ -152,8 +166,9 @@ class ActorProcess(AgentProcess):
                 writes.append(self._put(records.mailbox, self._stamp(), each.message))
             else:
                 writes.append(self._put(records.outbox, self._stamp(), each))
-        unheard = refusal and not records.mailbox[effects.stamp].waits
-        writes += self._dead_letter(effects.stamp, f"refused ({refusal})") if unheard else ()
+        if reply.refused and not records.mailbox[effects.stamp].waits:
+            name = reply.refused.classes[-1].partition(":")[2]
+            writes += self._dead_letter(effects.stamp, f"refused ({name}: {reply.refused.text})")
         history = self.history
         # A renewal is what gives the next message its own budgets and its own count of crashes.
         if effects.ends or self.children or history.unread or history.crashes or history.interruptions:
@@ -169,7 +184,8 @@ class ActorProcess(AgentProcess):
             why = f"{self.key} gave up a message to {message.handler}, and its state is as before: {error.message}"
             reply = Reply(handler=message.handler, refused=Raised.of(BeamtreeError("dead_letter", why)))
             log(logging.ERROR, "actor.dead_letter", key=str(self.key), handler=message.handler, cause=error.message)
-            self._take(stamp, reply, [*self._dead_letter(stamp, error.message), self._renewal()])
+            closed = [write for id in list(self.state.questions) for write in self.run.close_question(id)]
+            self._take(stamp, reply, [*closed, *self._dead_letter(stamp, error.message), self._renewal()])
         self.make_way()
 
     def make_way(self) -> None:

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from actors import Refusal
 from runtime._recorded import Raised
 from runtime.agents import AgentContext
-from runtime.durable import ProcessActor
+from runtime.durable import ProcessActor, is_final, leaves
+from runtime.durable_actors._actor import DurableActor
 from runtime.durable_actors._handlers import find_handler, first_problem
 from runtime.durable_actors._outbox import empty_outbox
 from runtime.durable_actors._process import CHANGE, ActorProcess
 from runtime.durable_actors._records import Message, Reply
 from runtime.errors import BeamtreeError, UsageError
+from runtime.tools import explain
+from runtime.workflows import Context, run_code
 
 _FULL_OUTBOX = 1000
 _LOOK_AGAIN = 60.0
@@ -26,29 +30,24 @@ class ActorContext(AgentContext):
 
     async def wait_for_change(self, status: str, what: str, until: float | None = None) -> None:
         """Until the mailbox or the outbox changes, or that moment. The run may leave memory meanwhile."""
-        timer = None if until is None else self.services.clock.call_at(until, lambda: self.wake(CHANGE))
-        try:
-            self.run._holder.note_question(self.run)
-            self._asking[CHANGE] = woken = asyncio.get_running_loop().create_future()
-            with self.waiting(status, what):
-                await self.wait_for(woken, until)
-        finally:
-            if timer:
-                timer.cancel()
+        with self.waiting(status, what), self.run.resting(True):
+            await self.wait_until_woken(CHANGE, math.inf if until is None else until)
 
     def describe(self) -> Mapping[str, object]:
         facts, records = dict(super().describe()), self.process.records
+        message = next(iter(list(records.mailbox.values())), None)  # a copy, since this may be another thread
+        outgoing = next(iter(list(records.outbox.values())), None)
         if facts["status"] == "idle":
-            facts["waiting_on"] = None
-        if outgoing := next(iter(list(records.outbox.values())), None):
-            facts |= {"status": "sending", "waiting_on": f"room at {outgoing.to}"} if not facts["waiting_on"] else {}
-        message = next(iter(list(records.mailbox.values())), None)
-        counts = {
+            facts |= {"status": "sending", "waiting_on": f"room at {outgoing.to}"} if outgoing else {"waiting_on": None}
+        return {
+            **facts,
+            "type": self.process.class_name,
+            "handler": message and message.handler,
+            "mailbox": len(records.mailbox),
             "timers": len(records.timers),
             "outbox": len(records.outbox),
             "dead_letters": len(records.dead_letters),
         }
-        return {**facts, **counts, "handler": message and message.handler, "task": None}
 
 
 class ActorProgram(ProcessActor):
@@ -91,35 +90,35 @@ def _has_long_history(actor: ActorProcess) -> bool:
 
 
 async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
-    process = context.process
+    """Raises BeamtreeError to give the message up, and anything else to crash and try it again."""
+    process, tries = context.process, list[DurableActor[Any]]()
     if (accepted := process.accepting.pop(stamp, None)) and not accepted.done():
         with context.waiting("journal", "the journal"):  # no step may act on a message that could still be lost
             await asyncio.wait([accepted])
     async with context.work():
-        actor = process.instance(stamp)
-    try:
-        handler = find_handler(type(actor), message.handler)
-        arguments = handler.arguments(message)
-    except (UsageError, TypeError, ValueError) as error:
-        raise BeamtreeError("bad_message", f"it no longer fits its handler ({first_problem(error)})") from None
+        process.keep_first_state()
 
-    async def run(ctx: Any) -> object:
-        actor.ctx = ctx
-        return await handler.function(actor, *arguments)
+    async def code(ctx: Context) -> Reply:
+        tries[:] = [actor := process.instance(stamp, ctx)]  # an operator's decision makes it run again
+        try:
+            handler = find_handler(type(actor), message.handler)
+            arguments = handler.arguments(message)
+        except (UsageError, TypeError, ValueError) as error:
+            raise BeamtreeError("bad_message", f"it no longer fits its handler ({first_problem(error)})") from None
+        value = await handler.function(actor, *arguments)
+        is_heard = message.waits or message.id is not None
+        return handler.reply(value, context.limits.task_chars) if is_heard else Reply(handler=handler.name)
 
-    value, refusal = None, None
     try:
-        value = await run(None)
-    except Refusal as error:
-        if isinstance(error, BeamtreeError):  # the runtime's, and no answer of the handler's
+        reply = await run_code(context, stamp, code)
+    except Exception as error:
+        if not is_final(error):
             raise
-        refusal = error
+        first = leaves(error)[0]
+        if isinstance(first, BeamtreeError) and _problem_of(process):  # a reload has taken its class away
+            return
+        if isinstance(first, BeamtreeError) or not isinstance(first, Refusal):
+            raise first if isinstance(first, BeamtreeError) else BeamtreeError("step_failed", explain(first)) from None
+        reply = Reply(handler=message.handler, refused=Raised.of(first))
     context.check_alive()
-    if refusal:
-        process.complete(
-            actor, Reply(handler=handler.name, refused=Raised.of(refusal)), f"{type(refusal).__name__}: {refusal}"
-        )
-    else:
-        heard = message.waits or message.id is not None
-        reply = handler.reply(value, context.limits.task_chars) if heard else Reply(handler=handler.name)
-        process.complete(actor, reply, None)
+    process.complete(tries[0], reply)

@@ -89,12 +89,12 @@ class ActorRun(TaskRun):
 
     def launch(self, process: AgentProcess) -> None:
         if process is self.actor:
-            process.start(self._workers, _program_named(self._class_name()))
+            process.start(self._workers, _program_named(self.actor.class_name))
         else:
             super().launch(process)
 
-    def readers(self) -> tuple[list[AgentProcess], bool]:
-        return [self.actor] if self.actor.accepts_messages else [], False
+    def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
+        return super().readers(topic)[0], False
 
     def halt(self, status: FinalStatus, why: str) -> asyncio.Future[None]:
         """A cancel is of the message in hand, and not of the actor."""
@@ -163,12 +163,6 @@ class ActorRun(TaskRun):
     def _started(self) -> Started:
         assignment = Assignment(id=_PROCESS, role=self.key.role, task=self.request.task)
         return Started(assignment=assignment, index=self.key.index, after_turn=0)
-
-    def _class_name(self) -> str:
-        try:
-            return self._host.class_at(self.key).__name__
-        except UsageError:
-            return "DurableActor"
 
 
 @cache

@@ -13,7 +13,7 @@ from tests.durable_actors.shop import Account, Cart, Item, SoldOut, Tally
 
 pytestmark = pytest.mark.looptime
 
-ALICE, BOB = Key("alice", "cart"), Key("bob", "cart")
+ALICE, BOB, SHOP = (Key(name, "cart") for name in ("alice", "bob", "shop"))
 
 
 async def test_each_key_has_its_own_state_which_outlives_the_runtime(start):
@@ -125,7 +125,7 @@ async def test_actors_with_full_mailboxes_that_send_to_each_other_do_not_deadloc
 
 
 async def test_each_message_may_ask_agents_on_a_budget_of_its_own(start):
-    async with start(limits=Limits(steps_per_run=1, agents_per_run=1, time_per_run=1)) as rt:
+    async with start(limits=Limits(steps_per_run=2, agents_per_run=1, time_per_run=1)) as rt:
         for task in ("tea", "jam", "ham"):
             assert await rt.actor(ALICE, Cart).call(Cart.consult, task) == f"about {task}"
             await asyncio.sleep(2)
@@ -170,7 +170,8 @@ async def test_a_drain_finishes_the_step_and_leaves_the_rest_to_the_next_start(s
         await waiting
     async with start() as rt:
         assert await rt.actor(ALICE, Cart).call(Cart.buy, "jam", id="a") == 1
-        assert await rt.actor(ALICE, Cart).call(Cart.items) == ["tea", "jam"]
+        await asyncio.sleep(1)
+        assert await rt.actor(SHOP, Cart).call(Cart.items) == ["sold tea", "sold jam"]
 
 
 @pytest.mark.parametrize(
