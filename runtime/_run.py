@@ -58,7 +58,7 @@ class Run:
     async def resolve(self, action: Action, value: object = None, *, id: str | None = None) -> None:
         """Decide on a step whose outcome is unknown, or that the code no longer makes; `id` says which, if several.
 
-        "result" makes `value` the step's result. "retry" forgets the recorded step, so that the code's call runs.
+        "result" makes `value` the step's result. "retry" lets the code's call run, although that may repeat an effect.
         "reuse" gives the recorded result to the call that the code now makes. Raises UsageError.
         """
         await self._sessions.commands.resolve(self.id, action, value, id)

@@ -27,7 +27,3 @@ class UsageError(BeamtreeError):
 
 class OutcomeUnknown(BeamtreeError):
     """A step began, and nobody saw it end. Unless durable code catches this, its run waits for an operator."""
-
-    @classmethod
-    def of(cls, call: str, why: str) -> Self:
-        return cls("outcome_unknown", f"{call} may or may not have taken effect: {why}")

@@ -20,6 +20,7 @@ from runtime.durable import (
     Question,
     QuestionClosed,
     Received,
+    Reconciled,
     Resumed,
     Step,
 )
@@ -146,7 +147,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry | Step | Cancelling | QuestionClosed
+    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed
 )  # fmt: skip
 
 

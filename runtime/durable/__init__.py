@@ -26,16 +26,16 @@ from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
 from runtime.durable._run import Holder, Run, RunState, replay, unreadable
 from runtime.durable._session import elsewhere
-from runtime.durable._steps import Cancelling, Entry, Step
+from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
 from runtime.durable._store import Store
 from runtime.durable._waker import marked_sessions, work_spec
 
 if TYPE_CHECKING:
-    from runtime.durable._operation import Operation
+    from runtime.durable._operation import Operation, unknown_outcome
     from runtime.durable._replay import OutOfTime, Replay, is_final, leaves, run_durably
 else:  # only durable code needs them
     __getattr__ = lazy_exports(
-        __name__, {"_operation": "Operation", "_replay": "OutOfTime Replay is_final leaves run_durably"}
+        __name__, {"_operation": "Operation unknown_outcome", "_replay": "OutOfTime Replay is_final leaves run_durably"}
     )
 
 __all__ = [
@@ -62,6 +62,7 @@ __all__ = [
     "Question",
     "QuestionClosed",
     "Received",
+    "Reconciled",
     "Replay",
     "Resumed",
     "Run",
@@ -80,6 +81,7 @@ __all__ = [
     "replay",
     "run_durably",
     "running_durable_code",
+    "unknown_outcome",
     "unreadable",
     "work_spec",
 ]  # fmt: skip

@@ -10,7 +10,7 @@ from runtime._settings import suggest
 from runtime._values import json_of
 from runtime.durable._entries import Question
 from runtime.durable._run import Run
-from runtime.durable._steps import Step
+from runtime.durable._steps import Entry, Reconciled, Step, name_in
 from runtime.errors import UsageError
 
 Action = Literal["result", "retry", "reuse"]
@@ -28,25 +28,31 @@ def decide(run: Run[Any], action: Action, value: object, id: str | None) -> asyn
     if (chosen := open[0] if id is None and len(open) == 1 else id) not in open:
         raise UsageError("which_call", f"name one of the steps that run {run.id} waits on: {', '.join(open[:10])}")
     process = run.questions[chosen or ""]
-    steps = _steps(process.state.questions[chosen].question, action, value, run.environment.clock.now())
-    committed = run.commit(*map(process.write, steps), *run.close_question(chosen or ""))
+    question = process.state.questions[chosen].question
+    entries = _entries(question, action, value, run.environment.clock.now(), process.state.length)
+    committed = run.commit(*map(process.write, entries), *run.close_question(chosen or ""))
     if process.activity:
         process.activity.wake()
     return committed
 
 
-def _steps(question: Question, action: Action, value: object, at: float) -> list[Step]:
-    about, scope, name = question.about, question.scope or "", question.reused_by
+def _entries(question: Question, action: Action, value: object, at: float, position: int) -> list[Entry]:
+    """No decision on a divergence forgets a record, so code that asks for it later does not act again."""
+    about, scope, name = question.about, question.scope or "", question.name
     assert about is not None
+    is_about_result = about.kind == "outcome_unknown" or (name is None and about.result_schema is not None)
+    replaced = question.steps if name in (None, name_in(about.id)) else ()
     if action == "retry":
-        return [Step(scope=scope, id=id, status="cleared", at=at) for id in question.steps]
-    reused = [Step(scope=scope, id=id, status="reused", at=at, reused_by=name) for id in question.steps if name]
-    if action == "reuse" and reused:
-        return reused
-    if action == "result" and (reused or about.kind == "outcome_unknown" or about.result_schema is not None):
-        _check_fit(text := json_of(value), about.result_schema or {}, about.instead or about.call)
-        return [Step(scope=scope, id=about.id, status="ended", at=at, value=text), *reused[:1]]
-    choices = '"result" or "retry"' if about.result_schema is not None else '"retry", or mend the code'
+        again = Step(scope=scope, id=about.id, status="cleared", at=at)
+        return [again if is_about_result else Reconciled(scope=scope, name=name, waived=replaced, allowed=True)]
+    if action == "reuse" and name:
+        return [Reconciled(scope=scope, name=name, reused=question.steps)]
+    if action == "result" and (is_about_result or name):
+        _check_fit(text := json_of(value), about.result_schema or {}, call := about.instead or about.call or "")
+        id = about.id if is_about_result else f"{name}-supplied-{position}"
+        supplied = Step(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=text)
+        return [supplied, *([Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1])] if name else [])]
+    choices = '"result" or "retry"' if is_about_result else '"retry", or mend the code'
     raise UsageError("bad_request", f'no call could take a result by "{action}" here; choose {choices}')
 
 

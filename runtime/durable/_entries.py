@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 from runtime._values import Value
-from runtime.durable._steps import Cancelling, Entry, Record, Step, Steps
+from runtime.durable._steps import Cancelling, Entry, Reconciled, Record, Step, Steps
 
 
 class Received(Entry):
@@ -56,7 +56,7 @@ class Question(Entry):
     """The process asks a person about the call with this id, which is unique in its run.
 
     Without `about`, it asks for approval: of a model's call, or of the step with this `name` and `arguments`. A
-    decision covers `steps`, and `reused_by` names the call that may get their results.
+    decision on a divergence covers the records in `steps`, and `name` is then that of the new call.
     """
 
     kind: Literal["parked"] = "parked"
@@ -66,7 +66,6 @@ class Question(Entry):
     name: str | None = None
     arguments: str = ""
     steps: tuple[str, ...] = ()
-    reused_by: str | None = None
 
 
 class QuestionClosed(Entry):
@@ -156,6 +155,8 @@ class State:
                 self.questions[id] = Asked(entry, self.questions[id].since if id in self.questions else self.last_at)
             case QuestionClosed(call_id=id):
                 self.questions.pop(id, None)
+            case Reconciled():
+                self.own_steps()[entry.scope].reconcile(entry)
             case Cancelling():
                 self.own_steps().cancelling = entry, self.length
             case Answer(call_id=id):

@@ -5,11 +5,7 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict
 from hashlib import blake2b
 
-from runtime.durable._steps import Record, StepLog, StepType
-
-
-def name_in(id: str) -> str:
-    return id.rsplit("-", 2)[0]
+from runtime.durable._steps import Record, StepLog, StepType, name_in
 
 
 class Matcher:
@@ -24,7 +20,9 @@ class Matcher:
         self._salt = salt
         self._counts: Counter[str] = Counter()
         self._unclaimed = dict(log.records)
-        self.effects = OrderedDict((id, each) for id, each in log.records.items() if each.has_effect)
+        self.effects = OrderedDict(
+            (id, each) for id, each in log.records.items() if each.has_effect and not each.waived
+        )
         self._by_name: defaultdict[str, OrderedDict[str, Record]] = defaultdict(OrderedDict)
         for id, each in log.records.items():
             if name := each.reused_by or (each.type in ("sleep", "timer") and name_in(id)):
@@ -44,6 +42,12 @@ class Matcher:
             self.effects.pop(id, None)
             self._by_name[record.reused_by or name_in(id)].pop(id, None)
         return id
+
+    def holds_up(self, name: str) -> bool:
+        """Whether a new effect with that name must wait, since it may be a recorded one in another form."""
+        if name in self._log.allowed:
+            return any(name_in(id) == name for id in self.effects)
+        return bool(self.effects)
 
     def unclaimed_waits(self) -> list[Record]:
         return [each for id, each in self._log.open.items() if id in self._unclaimed and not each.has_effect]

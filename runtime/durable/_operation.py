@@ -10,6 +10,7 @@ from typing import Any
 
 from runtime._recorded import Codec, Raised
 from runtime.durable._steps import StepType
+from runtime.errors import OutcomeUnknown
 
 
 @dataclass(slots=True, eq=False)
@@ -42,3 +43,7 @@ class Operation:
     working: bool = False
     done: bool = False
     cancelled: bool = False
+
+
+def unknown_outcome(operation: Operation, why: str) -> Raised:
+    return Raised.of(OutcomeUnknown("outcome_unknown", f"{operation.call} may or may not have taken effect: {why}"))

@@ -21,10 +21,10 @@ from runtime._recorded import Raised, codec_of
 from runtime._values import json_of
 from runtime.durable._context import Context
 from runtime.durable._entries import Question, QuestionClosed, Waiting
-from runtime.durable._matching import Matcher, name_in
-from runtime.durable._operation import Operation
+from runtime.durable._matching import Matcher
+from runtime.durable._operation import Operation, unknown_outcome
 from runtime.durable._scheduler import Scheduler
-from runtime.durable._steps import Entry, Record, Step, StepStatus
+from runtime.durable._steps import Entry, Record, Step, StepStatus, name_in
 from runtime.durable._waits import Waits
 from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
 
@@ -242,18 +242,19 @@ class Replay:
 
     def _start_requested(self) -> None:
         requested, self._requested = self._requested, []
-        if not self._matcher.effects:
+        if self._held and not self._matcher.holds_up(next(iter(self._held)).name):
             requested, self._held = [*self._held, *requested], {}
         for operation in requested:
             record = self.record_of(operation)
-            if operation.perform is None:
+            acts = operation.type in ("effect", "resumable") or operation.prompt is not None
+            if acts and not (record or operation.cancelled) and self._matcher.holds_up(operation.name):
+                self._held[operation] = None
+            elif operation.perform is None:
                 self._start_wait(operation, record)
             elif operation.cancelled:
                 continue
             elif record and operation.type == "effect":
-                self._finish(operation, Raised.of(OutcomeUnknown.of(operation.call, _UNKNOWN)))
-            elif self._matcher.effects and not record and operation.type != "idempotent":
-                self._held[operation] = None
+                self._finish(operation, unknown_outcome(operation, _UNKNOWN))
             else:
                 self._check_room(operation)
                 self._running[operation] = None
@@ -277,7 +278,7 @@ class Replay:
 
     def _may_ask_for_more(self) -> bool:
         """Changed code may have put a new step before recorded ones."""
-        return any(each.type == "idempotent" for each in self._running)
+        return any(each.type == "idempotent" or each.name in self._log.allowed for each in self._running)
 
     def _start_wait(self, wait: Operation, record: Record | None) -> None:
         if wait.cancelled:
@@ -399,8 +400,9 @@ class Replay:
         """Code that only waits for a moment, or for something outside, may yet ask for the rest."""
         if not self._matcher.effects or (not ended and self._may_ask_for_more()):
             return
-        if ended or self._held or (self._waits and self._waits.next_due() == math.inf):
-            record, instead = next(iter(self._matcher.effects.values())), next(iter(self._held), None)
+        if ended or self._held or (self._waits and self._waits.next_due() == math.inf and not self._waits.questions):
+            effects, instead = self._matcher.effects.values(), next(iter(self._held), None)
+            record = next((x for x in effects if instead and name_in(x.id) == instead.name), next(iter(effects)))
             now = f"raises {error!r:.200}" if error else "ends" if ended else "waits"
             why = f"the run recorded {record.call}, but its code now {f'calls {instead.call}' if instead else now}"
             raise self._undecided("diverged", record, why, instead, instead.codec.schema() if instead else None)
@@ -412,7 +414,7 @@ class Replay:
         effects, name = self._matcher.effects, name_in(record.id)
         steps = [id for id in effects if name_in(id) == name] if record.id in effects else [record.id]
         about = {"message": why, "call": record.call, "instead": instead and instead.call, "result_schema": schema}
-        return Undecided(self._question(kind, record.id, about, steps=steps, reused_by=instead and instead.name))
+        return Undecided(self._question(kind, record.id, about, steps=steps, name=instead and instead.name))
 
     async def _let_work_finish(self) -> None:
         """So that stopping the code leaves no outcome unknown."""

@@ -10,8 +10,13 @@ from runtime._values import Failure, FinalStatus, Value
 
 StepType = Literal["idempotent", "effect", "resumable", "sleep", "timer", "receive"]
 """An "effect" that a crash interrupts has an unknown outcome. A "resumable" one, such as a child, is found again."""
-StepStatus = Literal["began", "ended", "cleared", "reused"]
-"""One that is "cleared" begins afresh if it is asked for. One that is "reused" answers a call with other arguments."""
+StepStatus = Literal["began", "ended", "cleared"]
+"""One that is "cleared" begins afresh if it is asked for."""
+
+
+def name_in(id: str) -> str:
+    """A step's id is its name, a hash and a number."""
+    return id.rsplit("-", 2)[0]
 
 
 class Entry(Value):
@@ -32,7 +37,21 @@ class Step(Entry):
     topic: str | None = None
     value: str | None = None
     error: Raised | None = None
-    reused_by: str | None = None
+
+
+class Reconciled(Entry):
+    """An operator's decision on code that diverged.
+
+    The `reused` records answer calls with that `name`, whatever their arguments. The `waived` ones no longer hold new
+    effects up. With `allowed`, calls with that name may run while records of other names are not yet asked for.
+    """
+
+    kind: Literal["reconciled"] = "reconciled"
+    scope: str
+    name: str | None = None
+    reused: tuple[str, ...] = ()
+    waived: tuple[str, ...] = ()
+    allowed: bool = False
 
 
 class Cancelling(Entry):
@@ -59,6 +78,7 @@ class Record:
     value: str | None = None
     error: Raised | None = None
     reused_by: str | None = None
+    waived: bool = False
 
     @property
     def has_effect(self) -> bool:
@@ -75,13 +95,22 @@ class Record:
 class StepLog:
     """The steps of one piece of code, in the order of their first entries. `open` are those that began and go on."""
 
-    __slots__ = ("chars", "first_at", "open", "records")
+    __slots__ = ("allowed", "chars", "first_at", "open", "records")
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self.open: dict[str, Record] = {}
+        self.allowed = frozenset[str]()
         self.first_at = 0.0
         self.chars = 0
+
+    def reconcile(self, decision: Reconciled) -> None:
+        for id in decision.reused:
+            self.records[id].reused_by = decision.name
+        for id in decision.waived:
+            self.records[id].waived = True
+        if decision.allowed and decision.name:
+            self.allowed |= {decision.name}
 
 
 class Steps(dict[str, StepLog]):
@@ -114,9 +143,6 @@ class Steps(dict[str, StepLog]):
             assert step.type is not None
             record = log.records[step.id] = Record(step.id, step.type, step.call, position)
             self.count += 1
-        if step.status == "reused":
-            record.reused_by = step.reused_by
-            return record
         if log.open.pop(step.id, None) and record.is_pause:
             self.pauses.append((record.at, step.at))
         record.status, record.at, record.value, record.error = step.status, step.at, step.value, step.error

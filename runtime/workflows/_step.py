@@ -11,8 +11,8 @@ from typing import Any
 from runtime import calls
 from runtime._recorded import Raised
 from runtime.calls import Caller, LiveContext
-from runtime.durable import Operation, Question, Replay
-from runtime.errors import BeamtreeError, OutcomeUnknown
+from runtime.durable import Operation, Question, Replay, unknown_outcome
+from runtime.errors import BeamtreeError
 from runtime.model import ToolCall
 from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
 from runtime.workflows._arguments import plain_data, unwrapped
@@ -81,4 +81,4 @@ def _failure(step: Operation, call: Call, result: ToolResult) -> Raised:
     if call.began is None:
         return Raised.of(BeamtreeError("not_run", result.text))
     why = result.text.partition("outcome unknown: ")[2].rpartition(". It may or may not")[0]
-    return Raised.of(OutcomeUnknown.of(step.call, why or result.text))
+    return unknown_outcome(step, why or result.text)

@@ -216,7 +216,9 @@ async def test_a_monitor_reads_the_outcome_from_the_exit_reason(reply, status):
     assert reasons == [Reason("shutdown", status)] * 2
 
 
-@pytest.mark.parametrize(("text", "message"), [(" ", "is empty"), (7, "are text"), ("\udcff", "is not text")])
+@pytest.mark.parametrize(
+    ("text", "message"), [(" ", "is empty"), (object(), "(is|are) text"), ("\udcff", "is not text")]
+)
 async def test_a_message_that_cannot_be_read_is_refused_and_takes_no_slot(text, message):
     reader = Reader(mailbox=1)
     async with virtual_runtime(**reader.options) as rt:

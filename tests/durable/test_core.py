@@ -60,7 +60,7 @@ class Adder(durable.ProcessActor):
         state = context.process.state
         while "0" not in state.read:
             await (context.read_inbox() if state.unread else asyncio.sleep(1))
-        await context.ask_person("sign")
+        await context.ask_person(Question(call_id="sign"))
         await context.receive("sign", "a signature")
         context.process.stop("completed")
 
