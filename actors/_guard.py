@@ -23,11 +23,12 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from actors import _reaper
+from actors._virtual import real_work
 
 # A server that embeds Python, such as uWSGI, gives its own program as `sys.executable`.
 _PYTHON = (
@@ -70,6 +71,7 @@ class Guard:
         self._start: Any = None
         self._status: int = -signal.SIGKILL  # if the reaper does not live to say
         self._started, self._ended = asyncio.Event(), asyncio.Event()
+        self._signalled = False
         self._closing = threading.Lock()
         self._socket, theirs = socket.socketpair()
         with theirs:
@@ -94,7 +96,8 @@ class Guard:
 
     async def started(self) -> int:
         """The program's pid. Raises what kept it from starting."""
-        await self._started.wait()
+        with real_work():
+            await self._started.wait()
         match self._start:
             case int(pid):
                 return pid
@@ -106,11 +109,13 @@ class Guard:
 
     async def wait(self) -> int:
         """The program's exit status, once its descendants have ended too."""
-        await self._ended.wait()
+        with real_work() if self._signalled else nullcontext():  # one that is left alone may run for ever
+            await self._ended.wait()
         self._thread.join()
         return self._status
 
     def send_signal(self, number: int) -> None:
+        self._signalled = True
         if number == signal.SIGKILL:
             self.kill()
         else:
@@ -118,6 +123,7 @@ class Guard:
                 self._socket.send(bytes([number]), socket.MSG_DONTWAIT)
 
     def kill(self) -> None:
+        self._signalled = True
         with self._closing, suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 

@@ -15,6 +15,8 @@ from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Protocol
 
+from actors._virtual import virtual_clocks
+
 if TYPE_CHECKING:
     from actors._process import Process, Tracer
     from actors._waiting import Waiter
@@ -101,8 +103,8 @@ class Node:
         self._success = loop.create_future()
         self._success.set_result(None)
         # On a loop with a clock of its own, such as a test's, the order of events must not depend on real time.
-        virtual = isinstance(loop, asyncio.BaseEventLoop) and abs(loop.time() - time.monotonic()) > 1
-        self._turn_seconds = inf if virtual else SECONDS_PER_TURN
+        own_clock = isinstance(loop, asyncio.BaseEventLoop) and abs(loop.time() - time.monotonic()) > 1
+        self._turn_seconds = inf if own_clock or loop in virtual_clocks else SECONDS_PER_TURN
         self.ready.clear()
         self.after_turn.clear()
         self._deadlines.clear()

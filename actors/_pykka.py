@@ -34,6 +34,7 @@ from actors._node import handler_name
 from actors._process import CANCELLED_AGAIN, Process
 from actors._pykka_inbox import Call, Inbox, Label
 from actors._ref import Ref
+from actors._virtual import real_work
 
 T = TypeVar("T", bound=pykka.ThreadingActor)
 T_co = TypeVar("T_co", bound=pykka.ThreadingActor, covariant=True)
@@ -188,7 +189,8 @@ class PykkaActor(Actor, Generic[T_co]):
 
     async def terminate(self, reason: Reason) -> None:
         self._thread.inbox.post(Envelope(_ActorStop()))
-        await self._ended.wait()
+        with real_work():
+            await self._ended.wait()
         if reason.clean and not self._thread.reason.clean:
             raise Stop(self._thread.reason)
 
@@ -209,7 +211,8 @@ class PykkaActor(Actor, Generic[T_co]):
     async def _on_thread(self, method: Callable[..., object], args: tuple[object, ...], *, is_cast: bool) -> Any:
         reply = asyncio.get_running_loop().create_future()
         self._thread.inbox.post(Envelope(Call(method, args, reply, is_cast)))
-        return await reply  # If the thread ends first, `_run_thread` interrupts this wait.
+        with real_work():
+            return await reply  # If the thread ends first, `_run_thread` interrupts this wait.
 
     async def _run_thread(self) -> None:
         process, life = self.ref._process, self._thread
@@ -228,7 +231,8 @@ class PykkaActor(Actor, Generic[T_co]):
             life.retire()
             if (task := asyncio.current_task()) and task.cancelling() > 1:
                 raise
-            await self._outstay()
+            with real_work():
+                await self._outstay()
         thread.join()
         process.interrupt(life.reason, life.running)
 

@@ -15,6 +15,7 @@ from actors._owned import Monitor, Timer
 from actors._process import KILL_GRACE, Process, run_continuation
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
 from actors._states import RUNNING, STARTING, STOPPING
+from actors._virtual import real_work, virtual_clock, virtual_clocks
 from actors._waiting import Cancellable, Wait, current, refuse_cycle, refuse_held_cycle
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "log",
     "metered",
     "process_of",
+    "real_work",
     "refuse_cycle",
     "refuse_held_cycle",
     "report_crash",
@@ -52,6 +54,8 @@ __all__ = [
     "signal_handler",
     "state_of",
     "timer_handler",
+    "virtual_clock",
+    "virtual_clocks",
     "watcher_of",
 ]
 

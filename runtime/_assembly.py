@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from actors import Ref, StartFailed
+from actors.lowlevel import virtual_clock
 from registry import Crash, Registry
 from runtime._application import Application
 from runtime._clock import Clock
@@ -20,7 +21,7 @@ from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
-from runtime.journal import Journal, open_journal
+from runtime.journal import Journal, JournalSettings, open_journal
 from runtime.providers import Admission, Providers
 from runtime.sessions import Sessions
 from runtime.tools import Toolbox, import_object
@@ -28,6 +29,7 @@ from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
+_VIRTUAL_LEASE = 86_400.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,8 +43,8 @@ class Parts:
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
-    threaded: bool = True
-    """False runs the journal on the loop, as virtual time needs."""
+    shares_journal: bool = True
+    """Whether other runtimes may be using `journal`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +68,9 @@ async def running_tree(
 ) -> AsyncIterator[Tree]:
     """Children stop in reverse order, so the control API answers until the very end."""
     config, clock = current(), parts.clock or Clock()
+    shared = parts.shares_journal if parts.journal is not None else config.journal.postgres_url() is not None
+    virtual = virtual_clock() is not None
+    settings = for_virtual_time(config.journal) if virtual and not shared else config.journal
     application = Application(config, registry)
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
@@ -75,7 +80,7 @@ async def running_tree(
         journal, storage = parts.journal, list[ChildSpec[Any]]()
         if journal is None:
             folder = config.runtime.state_dir
-            opening = open_journal(config.journal, folder, registry, now=clock.now, threaded=parts.threaded)
+            opening = open_journal(settings, folder, registry, now=clock.now, threaded=not virtual)
             owned = await stack.enter_async_context(opening)
             journal, storage = owned, [owned.child_spec()]
         load = partial(import_object, search_path=config.folder)
@@ -92,7 +97,6 @@ async def running_tree(
             day=day,
             wait_confirmed=parts.wait_confirmed,
         )
-        shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
@@ -113,7 +117,7 @@ async def running_tree(
             toolbox.child_spec(),
             application.child_spec(),
             DynamicSupervisor.spec(CHILDREN, restart="transient", significant=True),
-            sessions.child_spec(lease=config.journal.lease, resume=resume),
+            sessions.child_spec(lease=settings.lease, resume=resume),
         ]
 
         def release_waiters(*_: object) -> None:
@@ -129,6 +133,11 @@ async def running_tree(
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
         yield Tree(root, services, sessions, operations, application)
+
+
+def for_virtual_time(settings: JournalSettings) -> JournalSettings:
+    """A runtime with a journal to itself needs no short lease, and renewing one would be most of a long wait's work."""
+    return settings if "lease" in settings.model_fields_set else settings.model_copy(update={"lease": _VIRTUAL_LEASE})
 
 
 def _publish_crash(bus: EventBus, crash: Crash) -> None:

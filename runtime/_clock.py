@@ -6,6 +6,8 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from actors.lowlevel import virtual_clock
+
 _SLEW = 0.05  # seconds of correction for each second that passes
 
 
@@ -17,7 +19,8 @@ class Clock:
     """
 
     def __init__(self, wall: Callable[[], float] | None = None) -> None:
-        self.wall = wall or (lambda: time.time())
+        virtual = virtual_clock()
+        self.wall = wall or (virtual.wall if virtual else lambda: time.time())
         self._loop = asyncio.get_running_loop()
         self._last = self._ticks(), self.wall()
 

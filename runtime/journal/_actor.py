@@ -21,6 +21,7 @@ from supervisors import ChildSpec
 T = TypeVar("T")
 
 _SWEEP_SECONDS = 60.0
+_VIRTUAL_SWEEP_SECONDS = 6 * 3600.0  # so that days pass quickly
 _RESTART_PAUSE = 0.01
 
 
@@ -89,7 +90,7 @@ class LoopJournalActor(Actor):
     async def init(self) -> None:
         self._store.take_over()
         await self.sweep()
-        self.send_every(min(_SWEEP_SECONDS, self._store.retention.max_age), LoopJournalActor.sweep)
+        self.send_every(min(_VIRTUAL_SWEEP_SECONDS, self._store.retention.max_age), LoopJournalActor.sweep)
 
     async def run(self, batch: Batch) -> Answer:
         answer = self._store.run(batch)

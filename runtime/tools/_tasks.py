@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import inspect
 
-from actors.lowlevel import current
+from actors.lowlevel import current, real_work
 from runtime.tools._call import Call, NotRun, OutcomeUnknown
 from runtime.tools._invoke import Unfinished, finish, invoke
 from runtime.tools._result import ToolResult
@@ -23,7 +23,8 @@ async def run_in_task(call: Call, work: Unfinished | None = None) -> ToolResult:
     task = owner.belongings().start_task(running) if owner else asyncio.create_task(running)
     task.set_name(f"tool {call.tool.name}")
     try:
-        await asyncio.wait([task])
+        with real_work(if_connected=True):
+            await asyncio.wait([task])
     except asyncio.CancelledError:
         task.cancel()
         await asyncio.wait([task], timeout=_CLEANUP_SECONDS)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from actors import ActorDied, Overloaded
-from actors.lowlevel import log
+from actors.lowlevel import log, real_work
 from registry import Registry
 from runtime._keys import system_key
 from runtime.errors import UsageError
@@ -126,12 +126,14 @@ class Toolbox:
     async def _dispatch(self, call: Call) -> ToolResult | Unfinished:
         tool = call.tool
         if isinstance(tool.function, RemoteFunction):
-            return await self._servers.call(tool.function, call)
+            with real_work():
+                return await self._servers.call(tool.function, call)
         if tool.signature.is_async and not tool.isolate:
             await call.announce()
             return await run_in_task(call)
         call.wait_for("a free worker", tool.timeout)
-        return await run_in_pool(self._processes if tool.isolate else self._threads, call)
+        with real_work():
+            return await run_in_pool(self._processes if tool.isolate else self._threads, call)
 
     def _local(self, spec: Spec) -> Tool:
         if isinstance(spec, Tool) and not spec.isolate:

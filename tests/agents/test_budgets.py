@@ -60,7 +60,7 @@ async def test_what_was_spent_survives_a_restart(tmp_path, scope):
 
 
 @pytest.mark.one_process
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("scope", ["session", "day"])
 @pytest.mark.parametrize(("reply", "lost"), [(hang(), 2), (fault("rate_limited", retry_after=30), 0)])
 async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_waited_are_not(scope, reply, lost):
@@ -79,7 +79,7 @@ async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_wait
 
 
 @pytest.mark.one_process
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("scope", ["session", "day"])
 async def test_a_lost_request_does_not_use_up_a_budget_that_it_had_reserved_whole(scope):
     limits, model = Limits(**{f"tokens_per_{scope}": 4000}), ScriptedModel([hang(), "ok"])

@@ -14,7 +14,7 @@ from supervisors import ChildSpec
 from tests.support.agents import Gate, results_in, until
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 KEY = Key("s", "reader", 0)
 

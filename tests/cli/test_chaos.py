@@ -21,7 +21,7 @@ def event(type):
     return {"type": type, "task": "t", "key": "s/critic/0"}
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_the_second_kill_waits_for_text_to_lose_and_there_is_no_third():
     chaos = Chaos()
     target = Target(chaos)

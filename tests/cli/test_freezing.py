@@ -12,7 +12,7 @@ def is_collected(thing):
     return any(each is thing for each in gc.get_objects())
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_a_late_sdk_is_frozen_but_the_work_after_it_is_not(monkeypatch):
     early = ModuleType("early")
     with imports_frozen():

@@ -15,7 +15,7 @@ from runtime.events import Event, EventBus
 from runtime.journal import relayed_journal
 from tests.cluster.rig import joined
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Far:

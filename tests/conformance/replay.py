@@ -13,10 +13,9 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-import looptime
-
 from actors import Actor, ActorDied, CallTimeout, Ignore, Reason, StartFailed, Stop
 from registry import Key, KeyTaken, Registry
+from runtime.testing import virtual_time
 from supervisors import (
     ChildError,
     ChildSpec,
@@ -356,8 +355,11 @@ def differences(scenario, seen):
 
 
 def on_virtual_time(work):
-    with asyncio.Runner(loop_factory=lambda: looptime.new_event_loop(noop_cycles=0)) as runner:
-        return runner.run(work)
+    async def main():
+        with virtual_time():
+            return await work
+
+    return asyncio.run(main())
 
 
 def replay(scenario):

@@ -16,7 +16,7 @@ from supervisors import Backoff, ChildSpec, DynamicSupervisor, RestartBudget, Su
 from tests.support.agents import results_in
 from tests.support.faults import virtual_runtime
 
-virtual = pytest.mark.looptime
+virtual = pytest.mark.virtual_time
 
 
 class Service(Actor):

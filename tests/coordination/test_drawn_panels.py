@@ -111,7 +111,7 @@ def section(result, title):
     return result.output.partition(f"## {title}\n\n")[2].split("\n\n")[0]
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("seeds", [range(n, n + 10) for n in range(0, 60, 10)], ids=str)
 async def test_what_stands_is_the_grounded_extension_whoever_is_absent_and_whoever_answers_first(seeds):
     for seed in seeds:

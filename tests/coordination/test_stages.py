@@ -19,7 +19,7 @@ async def run(survey, how):
         return await rt.run("Survey.", **survey.how(how))
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("window_known", [False, True])
 @pytest.mark.parametrize("how", ["merge", "delegation", "plan", "rounds"])
 async def test_every_fact_reaches_the_result_through_summaries_made_side_by_side(how, window_known):
@@ -33,7 +33,7 @@ async def test_every_fact_reaches_the_result_through_summaries_made_side_by_side
     assert survey.calls["overflow"] <= (0 if window_known else 6)
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("window_known", [False, True])
 async def test_a_judge_reads_every_answer_word_for_word(window_known):
     survey = Survey(100, window_known=window_known)
@@ -42,7 +42,7 @@ async def test_a_judge_reads_every_answer_word_for_word(window_known):
     assert (survey.calls["summary"], survey.calls["other"]) == (0, 15)
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize(("how", "facts"), [("judge", [59]), ("merge", list(range(60)))])
 async def test_an_overflow_in_words_that_nobody_knows_loses_nothing_either(how, facts):
     survey = Survey(60)
@@ -50,7 +50,7 @@ async def test_an_overflow_in_words_that_nobody_knows_loses_nothing_either(how, 
     assert facts_in((await run(survey, how)).output) == facts
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("window_known", [False, True])
 async def test_results_that_come_in_several_fan_outs_are_not_summarised_again_and_again(window_known):
     survey, batches = Survey(120, window_known=window_known), iter(range(0, 120, 12))
@@ -67,7 +67,7 @@ async def test_results_that_come_in_several_fan_outs_are_not_summarised_again_an
     assert sum(0 in facts_in(text) for text in survey.summarised) == 1 < len(survey.summarised)
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_two_answers_that_a_judge_cannot_read_together_are_summarised_and_that_is_told():
     result = await run(Survey(2, answer_chars=15_000), "judge")
     assert facts_in(result.output) == [1]
@@ -76,7 +76,7 @@ async def test_two_answers_that_a_judge_cannot_read_together_are_summarised_and_
     )
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("window_known", [False, True])
 @pytest.mark.parametrize(("how", "others"), [("merge", 1), ("judge", 1), ("delegation", 2), ("plan", 2), ("rounds", 0)])
 async def test_a_fan_out_that_fits_costs_no_further_call(how, others, window_known):
@@ -85,7 +85,7 @@ async def test_a_fan_out_that_fits_costs_no_further_call(how, others, window_kno
     assert len(survey.model.requests) == (20 if how == "rounds" else 10) + others
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_a_long_answer_is_summarised_for_its_parent_without_losing_its_middle():
     async def scout(task):
         return " ".join(f"F{n} {'x' * 2000}" for n in range(50))
@@ -96,7 +96,7 @@ async def test_a_long_answer_is_summarised_for_its_parent_without_losing_its_mid
     assert (facts_in(result.output), result.warnings) == (list(range(50)), ())
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("how", ["merge", "delegation"])
 async def test_a_budget_that_ends_among_the_stages_loses_no_result_and_is_named(how):
     survey = Survey(100)
@@ -106,7 +106,7 @@ async def test_a_budget_that_ends_among_the_stages_loses_no_result_and_is_named(
     assert "budget_exceeded" in (result.error.kind if result.error else result.warnings[0])
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_a_recap_that_has_to_be_cut_names_the_answers_left_out():
     survey = Survey(22)
     respond = survey.respond
@@ -116,7 +116,7 @@ async def test_a_recap_that_has_to_be_cut_names_the_answers_left_out():
     assert "without the answers of scout/19, scout/20, scout/21: the synthesizer gave no summary" in result.warnings[-1]
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("how", ["merge", "judge"])
 @pytest.mark.slow
 async def test_a_death_at_any_commit_among_the_stages_loses_nothing_and_repeats_only_calls_in_flight(how):

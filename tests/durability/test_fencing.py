@@ -12,7 +12,7 @@ from runtime.testing import ScriptedModel, tool_call
 from tests.support.agents import results_in
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 ROLES = {"cashier": Role(tools=[tool(lambda: "paid", name="pay", approval=True)])}
 DENIED = "pay was not run: an operator denied it: "

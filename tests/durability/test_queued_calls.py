@@ -16,7 +16,7 @@ from runtime.tools import McpSettings
 from runtime.tools._processes import ProcessPool
 from runtime.tools._threads import ThreadPool
 from tests.support.agents import results_in, task_of, until
-from tests.support.faults import NOON, FaultyJournal, runtime_on, storage
+from tests.support.faults import FaultyJournal, runtime_on, storage
 from tests.tools.test_mcp import SERVER
 
 PLACES = ["thread", "process", pytest.param("mcp", marks=pytest.mark.slow)]
@@ -120,7 +120,7 @@ def paying(effects, calls):
     return {"model": model, "roles": {"clerk": Role(tools=[pay])}}
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("calls", [1, 2])
 async def test_no_call_begins_after_a_cancel_at_any_turn_of_the_loop(calls):
     def cancel(turns_left):
@@ -150,10 +150,10 @@ class PausedClock(Clock):
         self.pauses = []
 
     def now(self):
-        return NOON + asyncio.get_running_loop().time() + sum(self.pauses)
+        return self.wall() + sum(self.pauses)
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("taken", [True, False])
 async def test_after_a_pause_past_the_lease_a_call_with_an_intent_begins_only_if_the_session_is_still_ours(taken):
     async def pause(lease):
@@ -170,7 +170,7 @@ async def test_after_a_pause_past_the_lease_a_call_with_an_intent_begins_only_if
         assert Key("s", "clerk", 0) not in rt.registry
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 @pytest.mark.parametrize("taken", [True, False])
 async def test_after_a_pause_past_the_lease_a_queued_request_is_sent_only_if_the_session_is_still_ours(taken):
     async def pause(ticket, waiting):

@@ -11,7 +11,7 @@ from runtime.testing import ScriptedModel, tool_call
 from tests.support.agents import assert_valid, results_in, task_of
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 PLAN = {"steps": [{"id": 1, "role": "clerk", "task": "one"}, {"id": 2, "role": "clerk", "task": "two", "needs": [1]}]}
 WORK = {  # the request, its agents, and its calls of a tool with an effect

@@ -17,7 +17,7 @@ from supervisors import supervise
 from tests.support.agents import until
 from tests.support.faults import FaultyJournal, storage, virtual_clock
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Begun(Entry):

@@ -74,7 +74,7 @@ async def test_an_id_is_free_at_once_when_its_run_goes_for_age(place):
         await rig.journal.commit(None, Accept("r", "s", "", chosen_id=True))
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_without_a_thread_a_day_passes_on_virtual_time(tmp_path, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
     clock, place = asyncio.get_running_loop().time, Place(tmp_path)

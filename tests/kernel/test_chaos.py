@@ -5,14 +5,15 @@ import itertools
 import logging
 import threading
 from collections import Counter, defaultdict
+from contextlib import ExitStack
 
-import looptime
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from actors import Actor, ActorError, Refusal, StartFailed
 from registry import Key, Registry
+from runtime.testing import virtual_time
 from supervisors import (
     Backoff,
     BaseSupervisor,
@@ -109,7 +110,10 @@ class Chaos(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         logging.getLogger("beamtree").disabled = True
-        self.loop = looptime.new_event_loop(noop_cycles=0)
+        self.loop = asyncio.new_event_loop()
+        self.stack = ExitStack()
+        self.loop.call_soon(self.stack.enter_context, virtual_time())
+        self.loop.run_until_complete(asyncio.sleep(0))
         self.problems = []
         self.loop.set_exception_handler(lambda _, context: self.problems.append(context))
         self.threads = set(threading.enumerate())
@@ -250,6 +254,7 @@ class Chaos(RuleBasedStateMachine):
                 self.finish()
         finally:
             logging.getLogger("beamtree").disabled = False
+            self.stack.close()
             self.loop.close()
 
     def finish(self):

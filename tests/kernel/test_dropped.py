@@ -19,7 +19,7 @@ from supervisors import (
 )
 from tests.kernel.cast import Puppet, Trapper, forever, key, settle, spawn, spec
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 ONCE = RestartBudget(1, 5)
 

@@ -12,7 +12,7 @@ async def test_the_plain_otp_example_keeps_its_balance_across_a_crash(capsys):
     assert "bank/account/0: idle, 1 restarts" in printed
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_the_state_machine_example_lets_through_who_waited(capsys):
     await state_machine.main()
     printed = capsys.readouterr().out.splitlines()

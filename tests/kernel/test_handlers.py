@@ -7,7 +7,7 @@ import pytest
 from actors import Actor, ActorDied, CallTimeout, Overloaded
 from tests.kernel.cast import No, Puppet, Trapper, key, now, settle, spawn
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 async def test_continuations_keep_their_order_and_need_no_slot(root):

@@ -11,7 +11,7 @@ from actors import KILLED, NORMAL, SHUTDOWN, ActorDied, Reason, StartFailed, Sto
 from supervisors import start_link, terminate_child
 from tests.kernel.cast import Puppet, Trapper, forever, key, now, settle, spawn, spec
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 def holding_a_resource(me):

@@ -12,7 +12,7 @@ from registry import Key, Registry
 from supervisors import Backoff, ChildSpec, DynamicSupervisor, run_task, start_child, start_task, supervise
 from tests.kernel.cast import No, Puppet, forever, key, settle, spawn, spec
 
-virtual = pytest.mark.looptime
+virtual = pytest.mark.virtual_time
 
 
 async def healthy():

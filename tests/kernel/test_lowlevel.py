@@ -12,7 +12,7 @@ from supervisors import ChildSpec, count_children, start_child
 from supervisors.lowlevel import ChildHandle
 from tests.kernel.cast import Puppet, Trapper, key, settle, spawn, spec
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Keeper(Actor):

@@ -10,7 +10,7 @@ from registry import Registry
 from supervisors import ChildError, ChildSpec, start_child
 from tests.kernel.cast import No, Puppet, forever, key, now, settle, spawn, spec
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 async def busy(root, log=None, **options):

@@ -56,7 +56,7 @@ class Echo(Actor):
         return self.handled, self.peak
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 class TestCastsInACycle:
     @pytest.mark.parametrize("copies", [1, 3])
     @pytest.mark.parametrize("actors", [1, 2])
@@ -95,7 +95,7 @@ class TestCastsInACycle:
         assert await patient.call(Echo.figures) == (2001, 5)
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 class TestSharedWork:
     @pytest.mark.parametrize("start", [lambda me: me.start_task, lambda _: asyncio.ensure_future])
     async def test_one_caller_giving_up_spares_the_others(self, root, start):

@@ -12,7 +12,7 @@ from supervisors import ChildSpec, DynamicSupervisor, start_child, supervise, te
 from tests.conformance.replay import on_virtual_time
 from tests.kernel.cast import Puppet, forever, key, settle, spawn
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 @given(st.text(min_size=1), st.text(min_size=1).filter(lambda role: "/" not in role), st.integers(0))

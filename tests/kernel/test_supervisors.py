@@ -29,7 +29,7 @@ from supervisors import (
 )
 from tests.kernel.cast import Puppet, Trapper, forever, key, now, settle, spawn, spec
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 STEADY = Backoff(initial=1, maximum=8, jitter=0)
 KINDS = {

@@ -9,7 +9,7 @@ from actors import KILLED, NORMAL, ActorDied
 from supervisors import async_task, count_children, map_tasks, run_task, start_task, terminate_child
 from tests.kernel.cast import Puppet, forever, key, now, settle, spawn
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 async def nap(seconds):

@@ -12,7 +12,7 @@ from runtime.testing import ScriptedModel, crash, fault, hang
 from supervisors import Supervisor, supervise
 from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 DOWN = {"server_error": 1}
 DISPATCHER = system_key("dispatcher-p")

@@ -9,7 +9,7 @@ from runtime.providers._wires._errors import status_fault
 from runtime.testing import ScriptedModel, fault
 from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Stating(Timed):

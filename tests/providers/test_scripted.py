@@ -12,7 +12,7 @@ from runtime.testing import ScriptedModel, crash, fault, tool_call
 from supervisors import ChildSpec, Supervisor, supervise
 from tests.providers.support import Watcher, ask
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Verdict(BaseModel):

@@ -14,7 +14,7 @@ from runtime.testing import ScriptedModel, hang, tool_call
 from tests.support.agents import Gate, results_in, task_of, tools_in, until
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 KEY = Key("s", "cashier", 0)
 

@@ -10,7 +10,7 @@ from runtime.config import Config
 from runtime.testing import ScriptedModel, hang
 from tests.support.faults import NOON, FaultyJournal, runtime_on, storage, virtual_clock, virtual_runtime
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 DAY = 86_400
 

@@ -1,10 +1,14 @@
 """Fixtures that start the fake model service, and the one that runs a test on each deployment."""
 
+import inspect
+
 import pytest
 
 from runtime import Runtime
+from runtime.testing import virtual_time
 from tests.support.deployments import deploying
 from tests.support.faultline import Faultline
+from tests.support.faults import NOON
 
 
 @pytest.fixture
@@ -19,6 +23,17 @@ def second_faultline():
     """Another, for fallbacks."""
     with Faultline(record=5000) as service:
         yield service
+
+
+@pytest.fixture
+async def _on_virtual_time():
+    with virtual_time(NOON):
+        yield
+
+
+def pytest_itemcollected(item):
+    if any(map(item.get_closest_marker, ("virtual_time", "looptime"))) and inspect.iscoroutinefunction(item.function):
+        item.fixturenames = ["_on_virtual_time", *item.fixturenames]
 
 
 def pytest_generate_tests(metafunc):

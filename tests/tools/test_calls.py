@@ -161,7 +161,7 @@ async def test_a_cancellation_inside_a_tool_does_not_reach_its_caller(bench):
     assert "outcome unknown" in (await bench.call(f)).text
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_a_tool_times_out_by_default_with_its_outcome_unknown(bench):
     cleaned = []
 
@@ -179,7 +179,7 @@ async def test_a_tool_times_out_by_default_with_its_outcome_unknown(bench):
     assert await bench.call(tool(slow, timeout=None)) == ToolResult("Done.")
 
 
-@pytest.mark.looptime
+@pytest.mark.virtual_time
 async def test_a_tool_that_swallows_its_cancellation_cannot_hold_up_its_caller(bench):
     release = asyncio.Event()
 

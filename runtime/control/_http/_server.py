@@ -13,6 +13,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from actors.lowlevel import real_work
 from runtime.config import HttpSettings
 from runtime.control._http._app import socket_app, tcp_app
 from runtime.control._http._guard import Guard, load_token
@@ -55,7 +56,8 @@ class Server:
     async def close(self) -> None:
         with self._listeners:
             self._closing.cancel()
-            await asyncio.gather(self.wait_ended(), return_exceptions=True)
+            with real_work():
+                await asyncio.gather(self.wait_ended(), return_exceptions=True)
             self._thread.join()
 
     def _main(self, sites: list[_Site]) -> None:

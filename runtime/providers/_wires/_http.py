@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
+from actors.lowlevel import real_work
 from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
 from runtime.providers._endpoint import Endpoint
@@ -75,7 +76,8 @@ class HttpWire:
         sdk = self._sdk or await self.prepare()
         sdk.users += 1
         try:
-            return await self._send(sdk, model, request, listener)
+            with real_work():
+                return await self._send(sdk, model, request, listener)
         finally:
             sdk.users -= 1
             if self._retired and self._sdk is sdk:

@@ -6,12 +6,12 @@ import asyncio
 import importlib
 import logging
 from collections.abc import Mapping
-from contextlib import nullcontext
+from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from actors import Actor, Reason
-from actors.lowlevel import log
+from actors.lowlevel import log, real_work
 from runtime._keys import system_key
 from runtime.tools._call import NotRun
 from runtime.tools._mcp.listing import Listed
@@ -85,7 +85,8 @@ class McpServer(Actor):
     async def terminate(self, reason: Reason) -> None:
         if self._connection and not self._task.done():
             self._server.connection = None
-            await self._connection.hang_up()
+            with real_work():
+                await self._connection.hang_up()
 
     def describe(self) -> Mapping[str, object]:
         server, connection = self._server, self._connection
@@ -108,7 +109,9 @@ class McpServer(Actor):
     async def _stay_connected(self, connection: Connection) -> None:
         server = self._server
         try:
-            async with asyncio.timeout(server.settings.start_timeout) as deadline, connection.open():
+            async with asyncio.timeout(server.settings.start_timeout) as deadline, AsyncExitStack() as stack:
+                with real_work():
+                    await stack.enter_async_context(connection.open())
                 await self._watch(connection, deadline)
         except TimeoutError:
             raise TimeoutError(
@@ -128,7 +131,8 @@ class McpServer(Actor):
 
     async def _refresh(self, connection: Connection) -> None:
         self._in_doubt.clear()
-        listing = await connection.list_tools()
+        with real_work():
+            listing = await connection.list_tools()
         for each in listing:
             if each.fault and each not in (self._server.listing or ()):
                 log(logging.WARNING, "mcp.tool_left_out", server=self._server.name, tool=each.name, why=each.fault)
