@@ -17,7 +17,7 @@ from supervisors import supervise
 from tests.support.agents import until
 from tests.support.faults import FaultyJournal, storage, virtual_clock
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Begun(Entry):
@@ -60,7 +60,7 @@ class Adder(durable.ProcessActor):
         state = context.process.state
         while "0" not in state.read:
             await (context.read_inbox() if state.unread else asyncio.sleep(1))
-        await context.ask_person("sign")
+        await context.ask_person(Question(call_id="sign"))
         await context.receive("sign", "a signature")
         context.process.stop("completed")
 
