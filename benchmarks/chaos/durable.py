@@ -27,7 +27,7 @@ account.start = "shop:Account"
 every = "1s"
 role = "tick"
 task = "Tick."
-overlap = "queue"
+overlap = "allow"
 missed = "all"
 """
 
@@ -128,8 +128,10 @@ class DurableCode:
 
     async def has_caught_up(self, client):
         """Whether the schedule has finished every firing up to `last_up`."""
-        [row] = (await client.perform(ops.Schedules()))["schedules"]
-        return bool(row["last"]) and _second_of(row["last"]["run"].removeprefix("tick@")) >= self.last_up
+        runs = (await client.perform(ops.Runs(limit=1000)))["runs"]
+        ticks = {_second_of(run["id"].removeprefix("tick@")): run for run in runs if run["id"].startswith("tick@")}
+        has_reached = max(ticks, default=0) >= self.last_up
+        return has_reached and all(run["finished_at"] for at, run in ticks.items() if at <= self.last_up)
 
 
 def _second_of(instant):
