@@ -12,7 +12,7 @@ from runtime.config import Config
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 calls = []
 

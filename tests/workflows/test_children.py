@@ -6,12 +6,12 @@ import json
 import pytest
 from pydantic import BaseModel
 
-from runtime import BeamtreeError, Context, Limits, Role, RunFailed, Team
+from runtime import BeamtreeError, Context, Limits, Role, RunFailed, Runtime, Team
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 class Claim(BaseModel):
@@ -174,6 +174,6 @@ async def test_a_body_is_a_subagent_whose_lead_is_told_its_schema():
 )
 async def test_a_teams_default_deadline_stands_still_while_a_member_sleeps(options, status, took):
     teams = {"crew": Team(roles=["flow"], **options)}
-    async with storage() as journal, life(journal, napper, teams=teams) as rt:
+    async with Runtime(roles={"flow": Role(body=napper)}, teams=teams) as rt:
         assert (await (run := await start(rt, "4000", team="crew")).result()).status == status
         assert (await run.report()).finished_at - NOON == pytest.approx(took, abs=1)

@@ -12,7 +12,7 @@ from runtime.testing import ScriptedModel, tool_call
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 
 async def test_messages_come_by_topic_in_order_early_ones_included_and_one_id_once():
@@ -96,7 +96,8 @@ async def test_a_receive_that_is_cancelled_takes_no_message_and_asks_no_more():
         return await ctx.receive()
 
     async with storage() as journal, life(journal, flow) as rt:
-        assert (await settled(run := await start(rt), 3)).waiting_for == ()
+        run = await start(rt)
+        assert (await settled(run, 3)).waiting_for == ()
         await run.send("slow")
         assert (await run.result()).output == "slow"
 

@@ -18,7 +18,7 @@ from runtime.testing import ScriptedModel, crash
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
-virtual = pytest.mark.looptime
+virtual = pytest.mark.virtual_time
 
 
 class Receipt(BaseModel):
