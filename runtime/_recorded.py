@@ -97,6 +97,11 @@ class Raised(Value):
         return None
 
 
+def brief(error: Exception) -> str:
+    """The first problem of one of pydantic's errors, in one line and without the value."""
+    return " ".join(str(error).split()).partition(" [type=")[0][:300]
+
+
 def _name(cls: type) -> str:
     return f"{cls.__module__}:{cls.__qualname__}"
 

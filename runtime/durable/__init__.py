@@ -31,12 +31,16 @@ from runtime.durable._store import Store
 from runtime.durable._waker import marked_sessions, work_spec
 
 if TYPE_CHECKING:
-    from runtime.durable._operation import Operation, unknown_outcome
-    from runtime.durable._replay import OutOfTime, Replay, is_final, leaves, run_durably
+    from runtime.durable._operation import Operation, is_final, leaves, unknown_outcome
+    from runtime.durable._passes import run_durably
+    from runtime.durable._replay import OutOfTime, Replay
 else:  # only durable code needs them
-    __getattr__ = lazy_exports(
-        __name__, {"_operation": "Operation unknown_outcome", "_replay": "OutOfTime Replay is_final leaves run_durably"}
-    )
+    _LAZY = {
+        "_operation": "Operation is_final leaves unknown_outcome",
+        "_passes": "run_durably",
+        "_replay": "OutOfTime Replay",
+    }
+    __getattr__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
     "MAILBOX",

@@ -8,9 +8,12 @@ from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
 
+from actors import Refusal
 from runtime._recorded import Codec, Raised
 from runtime.durable._steps import StepType
 from runtime.errors import OutcomeUnknown
+
+_STEP = "__step__"
 
 
 @dataclass(slots=True, eq=False)
@@ -47,3 +50,26 @@ class Operation:
 
 def unknown_outcome(operation: Operation, why: str) -> Raised:
     return Raised.of(OutcomeUnknown("outcome_unknown", f"{operation.call} may or may not have taken effect: {why}"))
+
+
+def rebuilt(error: Raised, id: str) -> Exception:
+    """The exception for the code, marked as that step's."""
+    exception = error.rebuild()
+    vars(exception)[_STEP] = id
+    return exception
+
+
+def step_of(error: BaseException) -> str | None:
+    return vars(error).get(_STEP)
+
+
+def is_final(error: BaseException) -> bool:
+    """Whether a replay could only raise it again, or it is a refusal: either way, no crash."""
+    return all(isinstance(leaf, Refusal) or step_of(leaf) for leaf in leaves(error))
+
+
+def leaves(error: BaseException | None) -> list[BaseException]:
+    """The exception, or those in a group."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in leaves(each)]
+    return [] if error is None else [error]

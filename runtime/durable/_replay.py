@@ -14,34 +14,25 @@ import zlib
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
-from actors import Refusal
 from runtime._recorded import Raised, codec_of
 from runtime._values import json_of
 from runtime.durable._context import Context
-from runtime.durable._entries import Question, QuestionClosed, Waiting
+from runtime.durable._entries import QuestionClosed
 from runtime.durable._matching import Matcher
-from runtime.durable._operation import Operation, unknown_outcome
+from runtime.durable._operation import Operation, is_final, leaves, rebuilt, step_of, unknown_outcome
+from runtime.durable._questions import Questions, Undecided
 from runtime.durable._scheduler import Scheduler
-from runtime.durable._steps import Entry, Record, Step, StepStatus, name_in
+from runtime.durable._steps import Entry, Record, Step, StepStatus
 from runtime.durable._waits import Waits
 from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
-
-T = TypeVar("T")
 
 MAX_HISTORY_CHARS = 256_000_000
 _RESULTS_PER_TURN = 200  # of the real loop, so that a long replay holds nobody up
 _WORTH_PARKING = 5.0
-_STEP = "__step__"
+_EARLY = 0.001  # by which a loop's timer may fire before its moment
 _UNKNOWN = "a crash interrupted it, and it was not repeated"
-
-
-class Undecided(Exception):
-    """The code cannot go on without an operator. With no `question`, one has just decided."""
-
-    def __init__(self, question: Question | None) -> None:
-        self.question = question
 
 
 class OutOfTime(Exception):
@@ -65,6 +56,7 @@ class Replay:
         self._name = f"#replay/{scope}"
         self._wake = partial(context.wake, self._name)
         self._scheduler = Scheduler(zlib.crc32(f"{context.run.id}\0{salt}".encode()), self._start_timer, self._wake)
+        self._questions = Questions(str(context.process.key), scope)
         self._waits = Waits()
         self._requested: list[Operation] = []
         self._held: dict[Operation, None] = {}  # new effects, until every recorded one has been asked for
@@ -167,13 +159,15 @@ class Replay:
                 raise self._halt
             if main.done():
                 return await self._end(main)
+            if self._cleaning_until and self._cleaning_until <= self.context.now() + _EARLY:
+                self.context.check_may_work()
+                raise OutOfTime
+            if self._time_left <= _EARLY:
+                return await self._withdraw_all()
             self._withdraw_cancelled()
             self._start_requested()
             if not await self._commit_results():
                 self._check_not_diverged(ended=False)
-                if self._time_left <= 0.001:
-                    await self._withdraw_all()
-                    return self._scheduler.close()
                 await self._wait()
 
     async def _give_results(self, main: asyncio.Task[Any]) -> None:
@@ -204,16 +198,14 @@ class Replay:
         if operation.cancelled:
             return None
         if record.error:
-            error = record.error.rebuild()
-            vars(error)[_STEP] = operation.id
+            error = rebuilt(record.error, operation.id)
             if isinstance(error, OutcomeUnknown):
                 self._unknown[operation.id] = operation
             return operation.deliver(None, error)
         try:
             value = operation.codec.decode(record.value or "null")
         except ValueError as error:
-            why = f"the recorded result of {record.call} does not fit the type that it now has ({_brief(error)})"
-            raise self._undecided("diverged", record, why, None, operation.codec.schema()) from None
+            raise self._questions.misfit(record, operation, error) from None
         return operation.deliver(value, None)
 
     def _withdraw_cancelled(self) -> None:
@@ -350,20 +342,15 @@ class Replay:
         if not taken:
             for wait, until in self._to_ask:
                 if wait in self._waits.questions:
-                    about = {"message": wait.prompt, "prompt": wait.prompt, "topic": wait.topic, "deadline": until}
-                    self._entries.append(self._question("question", wait.id, about))
+                    self._entries.append(self._questions.prompt(wait, until))
             self._to_ask.clear()
 
     async def _wait(self) -> None:
         context, waits, began = self.context, self._waits, self.context.now()
         if self._scheduler.ready:
             return await asyncio.sleep(0)
-        is_paused = waits.paused or bool(self._state.questions)
-        limit = self._cleaning_until or (math.inf if is_paused else began + self._time_left)
-        if self._cleaning_until and limit <= began + 0.001:
-            context.check_may_work()
-            raise OutOfTime
-        until = min(waits.next_due(), limit)
+        time_left = math.inf if waits.paused or self._state.questions else self._time_left
+        until = min(waits.next_due(), self._cleaning_until or began + time_left)
         rests = waits.paused or (waits and not self._running)
         may_park = bool(waits or self._running) and self._cleaning_until is None
         if rests:
@@ -372,7 +359,8 @@ class Replay:
                 await context.wait_until_woken(self._name, until, may_park=may_park)
         else:
             await context.wait_until_woken(self._name, until, may_park=may_park)
-        self._time_left -= 0 if is_paused else context.now() - began
+        if time_left < math.inf and not (context.run.waits_long and context.process.awaited):  # a child may be paused
+            self._time_left -= context.now() - began
         return None
 
     # Ending
@@ -380,9 +368,8 @@ class Replay:
     async def _end(self, main: asyncio.Task[Any]) -> None:
         error = None if main.cancelled() else main.exception()
         for leaf in leaves(error):
-            if unknown := self._unknown.get(vars(leaf).get(_STEP, "")):
-                record = self._log.records[unknown.id]
-                raise self._undecided("outcome_unknown", record, str(leaf), None, unknown.codec.schema())
+            if unknown := self._unknown.get(step_of(leaf) or ""):
+                raise self._questions.unknown(self._log.records[unknown.id], unknown, str(leaf))
         self._check_not_diverged(ended=True, error=error)
         if error and self._retried and not is_final(error):
             return await self._let_work_finish()
@@ -401,20 +388,8 @@ class Replay:
         if not self._matcher.effects or (not ended and self._may_ask_for_more()):
             return
         if ended or self._held or (self._waits and self._waits.next_due() == math.inf and not self._waits.questions):
-            effects, instead = self._matcher.effects.values(), next(iter(self._held), None)
-            record = next((x for x in effects if instead and name_in(x.id) == instead.name), next(iter(effects)))
             now = f"raises {error!r:.200}" if error else "ends" if ended else "waits"
-            why = f"the run recorded {record.call}, but its code now {f'calls {instead.call}' if instead else now}"
-            raise self._undecided("diverged", record, why, instead, instead.codec.schema() if instead else None)
-
-    def _undecided(
-        self, kind: str, record: Record, why: str, instead: Operation | None, schema: dict[str, Any] | None
-    ) -> Undecided:
-        """A changed call in a loop is one decision, so it covers all the records of that name."""
-        effects, name = self._matcher.effects, name_in(record.id)
-        steps = [id for id in effects if name_in(id) == name] if record.id in effects else [record.id]
-        about = {"message": why, "call": record.call, "instead": instead and instead.call, "result_schema": schema}
-        return Undecided(self._question(kind, record.id, about, steps=steps, name=instead and instead.name))
+            raise self._questions.diverged(self._matcher.effects, next(iter(self._held), None), now)
 
     async def _let_work_finish(self) -> None:
         """So that stopping the code leaves no outcome unknown."""
@@ -431,63 +406,6 @@ class Replay:
             fields |= {"type": operation.type, "call": operation.call}
         return Step(scope=self.scope, id=operation.id, status=status, at=self.context.now(), **fields)
 
-    def _question(self, kind: str, id: str, about: dict[str, Any], **fields: Any) -> Question:
-        waiting = Waiting.model_validate({"kind": kind, "id": id, "key": str(self.context.process.key), **about})
-        return Question(call_id=id, scope=self.scope, about=waiting, **fields)
-
     def _close_question(self, id: str) -> None:
         if id in self._state.questions:
             self._entries.append(QuestionClosed(call_id=id))
-
-
-async def run_durably(
-    context: Context[Any],
-    scope: str,
-    code: Callable[[Replay], Coroutine[Any, Any, T]],
-    *,
-    timeout: float | None = None,
-    retried: bool = True,
-) -> asyncio.Task[T]:
-    """The code's task once it is done, after as many passes as operators' decisions take. Raises OutOfTime."""
-    state = context.process.state
-    while True:
-        if question := next(state.undecided(scope, "outcome_unknown"), None):
-            await _wait_for_operator(context, question)
-            continue
-        replay = Replay(context, scope, timeout, retried=retried)
-        try:
-            return await replay.run(code(replay))
-        except Undecided as undecided:
-            if undecided.question:
-                await _wait_for_operator(context, undecided.question)
-
-
-async def _wait_for_operator(context: Context[Any], question: Question) -> None:
-    """Any wake ends the wait of code that diverged, since it may have been mended."""
-    state, id, about = context.process.state, question.call_id, question.about
-    assert about is not None
-    if state.own_steps().cancelling:
-        raise OutOfTime
-    earlier = [each.call_id for each in state.undecided(question.scope, "diverged") if each.call_id != id]
-    await context.commit_steps([*(QuestionClosed(call_id=each) for each in earlier), question])
-    while (asked := state.questions.get(id)) and not state.own_steps().cancelling:
-        with context.waiting(about.kind, f"an operator: {about.message:.500}", asked.since):
-            await context.wait_until_woken(id)
-        if about.kind == "diverged":
-            break
-
-
-def is_final(error: BaseException) -> bool:
-    """Whether a replay could only raise it again, or it is a refusal: either way, no crash."""
-    return all(isinstance(leaf, Refusal) or _STEP in vars(leaf) for leaf in leaves(error))
-
-
-def leaves(error: BaseException | None) -> list[BaseException]:
-    """The exception, or those in a group."""
-    if isinstance(error, BaseExceptionGroup):
-        return [leaf for each in error.exceptions for leaf in leaves(each)]
-    return [] if error is None else [error]
-
-
-def _brief(error: Exception) -> str:
-    return " ".join(str(error).split()).partition(" [type=")[0][:300]

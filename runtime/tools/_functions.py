@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 from weakref import WeakKeyDictionary
 
-from runtime._recorded import Codec, Raised, codec_of
+from runtime._recorded import Codec, Raised, brief, codec_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.tools._context import DurableContext
 from runtime.tools._result import ToolResult, explain
@@ -139,9 +139,8 @@ def _returned(value: object, name: str, type: Any) -> ToolResult:
     try:
         return ToolResult(_RETURNED + codec_of(type).encode(value))
     except Exception as error:
-        cause = " ".join(str(error).split()).partition(" [type=")[0][:300]
         remedy = "return plain data or a pydantic model that fits its annotation, and keep large data elsewhere"
-        why = f"{name} ran, and will not run again, but its result cannot be stored ({cause}); {remedy}"
+        why = f"{name} ran, and will not run again, but its result cannot be stored ({brief(error)}); {remedy}"
         return _raised(BeamtreeError("unstorable_result", why))
 
 

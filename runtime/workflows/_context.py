@@ -11,21 +11,21 @@ from functools import partial
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
 
-from actors import Refusal
 from registry import Key
 from runtime._recorded import Raised, codec_of
 from runtime._result import Result, RunFailed
 from runtime._settings import parse_duration
 from runtime._values import Failure
 from runtime.agents import AgentContext, OutputFormat, check_name, check_text, message_of, task_text
-from runtime.calls import check_not_suppressed
 from runtime.coordination import Team
 from runtime.durable import Operation, Replay
 from runtime.errors import UsageError
 from runtime.tools import DurableContext, step_function
 from runtime.workflows._arguments import call_text, shown, unwrapped
 from runtime.workflows._children import cancel_children, perform_ask
+from runtime.workflows._sending import perform_send
 from runtime.workflows._step import bound, perform_step, refusal
 
 T = TypeVar("T")
@@ -120,19 +120,9 @@ class Context(DurableContext):
 
     async def send(self, to: Key | str, message: object, topic: str | None = None, *, id: str | None = None) -> None:
         """As `Runtime.send`, exactly once, waiting for room. Raises UsageError: "not_working" or "unknown_run"."""
-        message_of(message, topic, self._agent.limits.task_chars)
-
-        async def perform(step: Operation) -> str | Raised:
-            check_not_suppressed(self._agent)
-            await self._replay.begin(step)
-            try:
-                with self._agent.waiting("sending", f"room in the mailbox of {to}"):
-                    await self._agent.post(to, message, topic, f"{self.run[-100:]}/{step.id[-60:]}")
-            except Refusal as error:
-                self._agent.check_may_work()
-                return Raised.of(error)
-            return "null"
-
+        entry = message_of(message, topic, self._agent.limits.task_chars)
+        message = from_json(entry.text) if entry.is_json else entry.text  # the code may change its own meanwhile
+        perform = partial(perform_send, self._replay, to, message, topic)
         call = call_text("send", (str(to), message), {"topic": topic} if topic else None)
         await self._request(Operation("resumable", "send", call, codec_of(None), perform), id)
 

@@ -1,0 +1,52 @@
+"""What a piece of durable code asks of people."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from runtime._recorded import brief
+from runtime.durable._entries import Question, Waiting
+from runtime.durable._operation import Operation
+from runtime.durable._steps import Record, name_in
+
+
+class Undecided(Exception):
+    """The code cannot go on without an operator. With no `question`, one has just decided."""
+
+    def __init__(self, question: Question | None) -> None:
+        self.question = question
+
+
+class Questions:
+    def __init__(self, key: str, scope: str) -> None:
+        self._key = key
+        self._scope = scope
+
+    def prompt(self, receive: Operation, until: float | None) -> Question:
+        about = {"prompt": receive.prompt, "topic": receive.topic, "deadline": until}
+        return self._question("question", receive.id, receive.prompt or "", about)
+
+    def unknown(self, record: Record, operation: Operation, why: str) -> Undecided:
+        about = {"call": record.call, "result_schema": operation.codec.schema()}
+        return Undecided(self._question("outcome_unknown", record.id, why, about))
+
+    def misfit(self, record: Record, operation: Operation, error: ValueError) -> Undecided:
+        why = f"the recorded result of {record.call} does not fit the type that it now has ({brief(error)})"
+        about = {"call": record.call, "result_schema": operation.codec.schema()}
+        return Undecided(self._question("diverged", record.id, why, about))
+
+    def diverged(self, unclaimed: Mapping[str, Record], instead: Operation | None, now: str) -> Undecided:
+        """`now` is what the code does if it makes no call. One decision covers a changed call in a whole loop."""
+        first, name = next(iter(unclaimed.values())), instead.name if instead else None
+        record = next((each for each in unclaimed.values() if name_in(each.id) == name), first)
+        why = f"the run recorded {record.call}, but its code now {f'calls {instead.call}' if instead else now}"
+        about = {"instead": instead.call, "result_schema": instead.codec.schema()} if instead else {}
+        steps = [id for id in unclaimed if name_in(id) == name_in(record.id)]
+        return Undecided(
+            self._question("diverged", record.id, why, {"call": record.call, **about}, steps=steps, name=name)
+        )
+
+    def _question(self, kind: str, id: str, message: str, about: Mapping[str, Any], **fields: Any) -> Question:
+        waiting = Waiting.model_validate({"kind": kind, "id": id, "key": self._key, "message": message, **about})
+        return Question(call_id=id, scope=self._scope, about=waiting, **fields)
