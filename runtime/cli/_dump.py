@@ -111,7 +111,12 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if wanted.stuck and (needing := answer.get("needing_person")):
         news = f"Not stuck, but waiting for a person: {count(needing, 'agent')}. `runs --unfinished` says for what."
         yield from ("", styled(news, "yellow"))
-    if (parked := answer.get("parked_runs")) and (listed := sum("parked" in row for row in answer["actors"])):
+    if answer["offline"] and (parked := answer.get("parked_runs")) and not wanted.stuck:
+        yield from (
+            "",
+            styled(f"{count(parked, 'run')} parked; of those that need no person, only some are listed.", dim=True),
+        )
+    elif (parked := answer.get("parked_runs")) and (listed := sum("parked" in row for row in answer["actors"])):
         news = f"Parked runs only wait, and have left memory: {parked:,} in all, with {count(listed, 'agent')} listed."
         yield from ("", styled(news, dim=True))
     if answer["providers"]:

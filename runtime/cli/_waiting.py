@@ -40,7 +40,7 @@ def about(waiting: Json) -> Iterator[str]:
         if schema := waiting["result_schema"]:
             yield styled(f"  returns:  {one_line(json.dumps(schema), _LONGEST_CALL)}", dim=True)
         return
-    yield styled(f"{name} has diverged: its code no longer makes a call that the run has recorded.", "yellow")
+    yield styled(f"{name} has diverged: {one_line(waiting['message'], _LONGEST_CALL)}", "yellow")
     yield f"  recorded: {one_line(waiting['call'], _LONGEST_CALL)}"
     yield f"  now:      {one_line(waiting['instead'] or 'no call in its place', _LONGEST_CALL)}"
     yield "  If the change was a mistake, mend the code and restart the daemon."

@@ -47,6 +47,7 @@ class Reassigner(Actor):
         await self._wake_marked()
 
     async def _look_for_orphans(self) -> None:
+        await self._pool.tree.sessions.directory.wake_diverged()
         self._to_wake |= await marked_sessions(self._pool.tree.services)
         while True:
             await self._resume_orphans()

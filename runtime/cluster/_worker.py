@@ -71,7 +71,7 @@ class Worker:
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
             self._runtime.tree.sessions.directory.on_parking = self._tell_parking
-            self._poster = Poster(self._runtime.tree.sessions, partial(self.link.call, ToHead.post))
+            self._poster = Poster(self._runtime.tree.sessions, lambda post: self.link.call(ToHead.post, post))
             self.config = config
             self._heartbeats = asyncio.create_task(
                 self._send_heartbeats(self._runtime.tree, beat_for(config.journal.lease))

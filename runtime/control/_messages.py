@@ -45,7 +45,7 @@ class Messages:
         asked = await self._question(send) if is_answer else None
         if asked and send.question is not None:
             topic = asked.topic
-        if send.text is not None and is_answer and not (asked and _is_for_a_model(asked)):
+        if send.text is not None and is_answer and not (asked and await self._is_for_a_model(str(send.run), asked)):
             message = read_answer(send.text)
         try:
             await self._commands.send(to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False)
@@ -72,6 +72,14 @@ class Messages:
                 return each
         return None
 
+    async def _is_for_a_model(self, run: str, question: Waiting) -> bool:
+        """A model understands "no, the blue one", so it gets the text as it was typed."""
+        if question.topic is not None:
+            return False
+        report = await self._sessions.report(run)
+        calls = (call for agent in report.agents if agent.key == question.key for call in agent.open_calls)
+        return any(call.name == "ask_user" and _asks(call.arguments, question.prompt) for call in calls)
+
     async def _runs_of(self, send: ops.Send) -> list[str]:
         if send.run is not None:
             return [send.run]
@@ -83,7 +91,7 @@ class Messages:
         for run in runs:
             for each in (await self._sessions.result(run)).waiting_for:
                 is_reached = each.kind == "question" and each.topic is None and f"{each.key}/".startswith(prefix)
-                if is_reached and not _is_for_a_model(each):
+                if is_reached and not await self._is_for_a_model(run, each):
                     [(_, command)] = remedies(run, each.model_dump())
                     why = "this text would answer an open question, and count as true, so nothing was sent"
                     raise UsageError("unclear_answer", f"{why}; use `{command}`")
@@ -122,9 +130,11 @@ def _key_prefix(send: ops.Send) -> str:
     return "".join(f"{part}/" for part in (send.session, send.role, send.index) if part is not None)
 
 
-def _is_for_a_model(question: Waiting) -> bool:
-    """A model understands "no, the blue one", so it gets the text as it was typed."""
-    return False
+def _asks(arguments: str, prompt: str | None) -> bool:
+    try:
+        return bool(json.loads(arguments) == {"question": prompt})
+    except ValueError:  # another call, which the model got wrong
+        return False
 
 
 def _in_words(value: object) -> str:

@@ -85,7 +85,7 @@ async def _actor_gauges(
         statuses[meters.status(snapshot.status)] += 1
         facts = runtime_facts(snapshot)
         asking += (asks := facts.get("waits_for_person") is True)
-        if "task_id" in facts and (wait := wait_of(facts)):
+        if "task_id" in facts and (wait := wait_of(snapshot.status, snapshot.waiting_on)):
             waits[wait] += 1
         stuck += (no_progress := is_stuck(snapshot, STUCK_AFTER))
         stalled += no_progress and not asks

@@ -6,17 +6,21 @@ import json
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from registry import Key
-from runtime.agents import FILE_PREFIX, SessionFiles, notes_in, notes_prefix, replay_run
+from runtime.agents import FILE_PREFIX, History, SessionFiles, notes_in, notes_prefix, replay_run
 from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._actions import note_list
-from runtime.control._rows import agent_row, is_wanted
+from runtime.control._rows import agent_row, is_wanted, needing_person
 from runtime.control._runs import check_amounts, list_runs
 from runtime.control._top import top_of
+from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
@@ -70,34 +74,77 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
 def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]) -> answers.Tree:
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
     records = journal.runs(session=wanted.session, unfinished=True)
-    reports, unread = [], {}
+    find = partial(journal.parked, session=wanted.session, role=wanted.role, run=wanted.run)
+    asking = find(asking=len(records))
+    waiters = [*asking, *to_list(asking, find(limit=MOST_PARKED), wanted)]
+    parked_runs = {each.run for each in waiters}
+    reports, histories = [], {}
     for record in reversed(records):
-        entries = journal.entries(record.id)
-        reports.append(report := report_of(record, entries))
-        for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
-            unread[record.id, history.started.assignment.id] = len(history.unread)
+        if record.id in parked_runs or not record.parked:
+            entries = journal.entries(record.id)
+            reports.append(report := report_of(record, entries))
+            for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
+                histories[record.id, history.started.assignment.id] = history
     moments = [agent.progressed_at for report in reports for agent in report.agents]
     moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
     last_heard = max(moments, default=time.time())
-    actors = [row for row in _unfinished_agents(reports, wanted, last_heard) if is_wanted(row, wanted)]
-    parked = {each.key: json.loads(each.data)["capacity"] for each in journal.parked(session=wanted.session)}
-    for row in actors:
-        row["mailbox"] = unread[row["run"], row["task_id"]]
-        row["capacity"] = parked.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])
-    actors = top_of(actors, wanted.top) if wanted.top else actors
-    return {"actors": actors, "providers": [], "blocked": None, "offline": True, "at": last_heard}
+    capacities = {each.key: json.loads(each.data)["capacity"] for each in waiters}
+    rows = []
+    for row in _unfinished_agents(reports, last_heard):
+        history = histories[row["run"], row["task_id"]]
+        row |= _wait_facts(history)
+        may_wait = row["waits_for"] or is_meant_to_wait(row["status"], row["waiting_on"])
+        row["stuck"] = row["idle"] >= wanted.stuck_after and not may_wait
+        row["mailbox"] = len(history.unread)
+        row["capacity"] = capacities.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])
+        if is_wanted(shown := agent_row(row, wanted), replace(wanted, stuck=False)):
+            rows.append(shown)
+    actors = [row for row in rows if row["stuck"] or not wanted.stuck]
+    return {
+        "actors": top_of(actors, wanted.top) if wanted.top else actors,
+        "providers": [],
+        "blocked": None,
+        "offline": True,
+        "at": last_heard,
+        "parked_runs": sum(record.parked for record in records),
+        "needing_person": needing_person(rows),
+    }
 
 
-def _unfinished_agents(reports: list[Report], wanted: ops.Dump, last_heard: float) -> Iterator[answers.Actor]:
+def _unfinished_agents(reports: list[Report], last_heard: float) -> Iterator[answers.Json]:
     for report in reports:
         working = {agent.id: agent for agent in report.agents if agent.finished_at is None}
         awaited: dict[str | None, list[str]] = {}
         for agent in working.values():
             awaited.setdefault(agent.parent, []).append(agent.key)
         for agent in working.values():
-            row = _row(agent, working.get(agent.parent or ""), awaited.get(agent.id, []), last_heard)
-            row.update(run=report.id, stuck=row["idle"] >= wanted.stuck_after and not row["waits_for"])
-            yield agent_row(row, wanted)
+            yield _row(agent, working.get(agent.parent or ""), awaited.get(agent.id, []), last_heard) | {
+                "run": report.id
+            }
+
+
+def _wait_facts(history: History) -> answers.Json:
+    """Its approval, or what its durable code was in. A wait that a restart would not change has its live status."""
+    needs, steps = history.waiting_for(), history.steps.open_records() if history.steps else []
+    if undecided := next((each for each in needs if each.kind != "question"), None):
+        return {"status": undecided.kind, "waiting_on": f"an operator: {undecided.message:.500}", "waits_for": []}
+    if effect := next((each for each in steps if each.type == "effect"), None):
+        return {"waiting_on": f"step {effect.call.partition('(')[0]}", "waits_for": []}
+    if calls := history.calls_to_approve():
+        return {"waiting_on": f"approval of {', '.join(call.name for call in calls)}"}
+    if needs:
+        return {"status": "waiting", "waiting_on": f"an answer to {needs[0].prompt!r:.200}", "waits_for": []}
+    if any(each.type == "resumable" for each in steps):
+        return {}
+    if receive := next((each for each in steps if each.type == "receive"), None):
+        topic = "" if receive.topic is None else f" on topic {receive.topic!r}"
+        return {"status": "receiving", "waiting_on": f"a message{topic}"}
+    if steps:
+        until = datetime.fromtimestamp(min(1e11, *(each.until or 1e11 for each in steps)), UTC)
+        return {"status": "sleeping", "waiting_on": f"{until:%Y-%m-%d %H:%M:%S} UTC"}
+    return (
+        {"waiting_on": "its code"} if history.steps and not any(history.open_calls()) and not history.last_reply else {}
+    )
 
 
 def _row(agent: AgentReport, parent: AgentReport | None, waits_for: list[str], now: float) -> answers.Json:
@@ -131,8 +178,6 @@ def _row(agent: AgentReport, parent: AgentReport | None, waits_for: list[str], n
 
 def _waited_on(agent: AgentReport, waits_for: list[str]) -> str:
     tools = ", ".join(call.name for call in agent.open_calls)
-    if agent.status == "waiting":
-        return f"approval of {tools}"
     if waits_for:
         return f"{len(waits_for)} subagent{'s' * (len(waits_for) > 1)}"
     return f"tool {tools}" if tools else "the model"

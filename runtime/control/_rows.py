@@ -39,7 +39,9 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
     if _only_owes_replies(snapshot) and is_system_key(snapshot.key):
         return False
     facts = runtime_facts(snapshot)
-    if snapshot.status in _AT_REST or facts.get("waits_for") or is_meant_to_wait(facts):
+    if snapshot.status in _AT_REST or facts.get("waits_for"):
+        return False
+    if "task_id" in facts and is_meant_to_wait(snapshot.status, snapshot.waiting_on):
         return False
     has_work = snapshot.handler or snapshot.waiting_on or "idle" in facts or snapshot.status in _IN_TRANSIT
     return bool(has_work) and _idle(snapshot) >= after
@@ -120,13 +122,13 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         "parked": True,
         **facts,
         "idle": round(idle, 3),
-        "stuck": idle >= wanted.stuck_after and not (facts["waits_for"] or is_meant_to_wait(facts)),
+        "stuck": idle >= wanted.stuck_after and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
     }
     return agent_row(row, wanted)
 
 
 def agent_row(row: Json, wanted: Dump) -> Actor:
-    if row.get("waits_for_person") and (need := wait_of(row)):
+    if row.get("waits_for_person") and (need := wait_of(row["status"], row["waiting_on"])):
         row["needs"] = need
         if need == "question" and not wanted.prompts:
             row["waiting_on"] = "an answer to a question"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from runtime.control.operations import Dump
 from runtime.journal import Parked
@@ -22,15 +22,14 @@ WAITS = {
 PREFIXES = tuple(f'{{"status":"{status}","waiting_on":"{what}' for status, what in WAITS.values())
 
 
-def wait_of(facts: Mapping[str, object]) -> str | None:
+def wait_of(status: str, waiting_on: str | None) -> str | None:
     """One of `WAITS`, or None for an agent that is at work or waits for other agents."""
-    status, waiting_on = facts.get("status"), str(facts.get("waiting_on"))
-    return next((name for name, (its, what) in WAITS.items() if status == its and waiting_on.startswith(what)), None)
+    return next((name for name, (its, what) in WAITS.items() if status == its and str(waiting_on).startswith(what)), None)
 
 
-def is_meant_to_wait(facts: Mapping[str, object]) -> bool:
+def is_meant_to_wait(status: str, waiting_on: str | None) -> bool:
     """Such an agent is never stuck. One that waits for an approval is, after the threshold."""
-    return wait_of(facts) not in (None, "approval")
+    return wait_of(status, waiting_on) not in (None, "approval")
 
 
 def to_list(asking: Iterable[Parked], others: Iterable[Parked], wanted: Dump) -> list[Parked]:

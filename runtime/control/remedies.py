@@ -16,6 +16,7 @@ def remedies(run: str, waiting: Mapping[str, Any]) -> list[tuple[str, str]]:
         choices = [("If it took effect", "--result JSON"), ("If it did not", "--retry")]
     else:
         choices = [("To give the new call the recorded result", "--reuse")] * bool(waiting.get("instead"))
+        choices += [("To give it another result", "--result JSON")] * (waiting.get("result_schema") is not None)
         choices.append(("To forget the recorded call and go on", "--retry"))
     return [
         *((when, command_on_run("resolve", run, step, choice)) for when, choice in choices),

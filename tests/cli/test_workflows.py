@@ -46,7 +46,7 @@ def test_show_runs_and_why_give_the_command_that_answers_and_a_prompt_stays_text
         assert (command(look.out, "To answer", ANSWER="No"), "Pay?" in look.out) == (answer, False)
     assert "waiting for a person: 1 agent" in served.run("dump", "--stuck", f"--run={id}").out
     assert served.run(*answer).out == f"sent false to run {id} on topic manager\n"
-    assert shown(served, id, "completed").endswith("\nfalse\n")
+    shown(served, id, "\nfalse\n")
 
 
 def test_send_takes_json_and_an_id(served):

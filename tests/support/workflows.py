@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 from pathlib import Path
 
 from registry import Key
@@ -11,9 +10,9 @@ from runtime import Context
 
 async def pay(folder: str, amount: int) -> int:
     """Stays in the step, after its effect, while the file `hold` exists."""
-    with open(f"{folder}/paid", "a") as file:
+    with Path(folder, "paid").open("a") as file:
         file.write(f"{amount}\n")
-    while os.path.exists(f"{folder}/hold"):
+    while Path(folder, "hold").exists():
         await asyncio.sleep(0.02)
     return amount
 
@@ -29,7 +28,7 @@ async def payer(folder: str, ctx: Context) -> str:
 
 async def changing(folder: str, ctx: Context) -> str:
     """Its call changes once the file `changed` exists, as it might with a new release."""
-    amount = await ctx.step(pay, folder, 8 if os.path.exists(f"{folder}/changed") else 7)
+    amount = await ctx.step(pay, folder, 8 if Path(folder, "changed").exists() else 7)
     await ctx.receive("go")
     return f"paid {amount}"
 

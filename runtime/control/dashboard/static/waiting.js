@@ -1,8 +1,9 @@
 // A card for each thing that a run needs from a person. Every action names the card's id, so it can reach no other.
 
 import { h } from "./dom.js";
-import { button, nameOf } from "./parts.js";
+import { button, clip, nameOf } from "./parts.js";
 
+const LONGEST_CAUSE = 400;
 const CARDS = { question, outcome_unknown: outcomeUnknown, diverged };
 
 export function waitingCard(run, waiting, actions) {
@@ -38,10 +39,10 @@ function outcomeUnknown({ call }, { giveResult, retry }) {
   ];
 }
 
-function diverged({ call, instead }, { retry, reuse }) {
+function diverged({ message, call, instead, result_schema: schema }, { retry, reuse, giveResult }) {
   return [
-    " has diverged: its code no longer makes a call that the run has recorded",
+    ` has diverged: ${clip(message, LONGEST_CAUSE)}`,
     [`recorded: ${call}`, `now: ${instead ?? "no call in its place"}`],
-    [["Forget it…", retry], instead && ["Reuse its result…", reuse, "primary"]],
+    [["Forget it…", retry], schema && ["Give a result…", giveResult], instead && ["Reuse its result…", reuse, "primary"]],
   ];
 }
