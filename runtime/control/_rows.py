@@ -122,7 +122,8 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         "parked": True,
         **facts,
         "idle": round(idle, 3),
-        "stuck": idle >= wanted.stuck_after and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
+        "stuck": idle >= wanted.stuck_after
+        and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
     }
     return agent_row(row, wanted)
 

@@ -24,7 +24,9 @@ PREFIXES = tuple(f'{{"status":"{status}","waiting_on":"{what}' for status, what 
 
 def wait_of(status: str, waiting_on: str | None) -> str | None:
     """One of `WAITS`, or None for an agent that is at work or waits for other agents."""
-    return next((name for name, (its, what) in WAITS.items() if status == its and str(waiting_on).startswith(what)), None)
+    return next(
+        (name for name, (its, what) in WAITS.items() if status == its and str(waiting_on).startswith(what)), None
+    )
 
 
 def is_meant_to_wait(status: str, waiting_on: str | None) -> bool:
