@@ -109,7 +109,7 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
         yield "nothing is stuck" if wanted.stuck else "no agents" if answer["offline"] else "no actors"
     yield from tree(answer["actors"], lambda actor: actor["key"], _parent_of, actor_lines)
     if wanted.stuck and (needing := answer.get("needing_person")):
-        news = f"Not stuck, but waiting for a person: {count(needing, 'agent')}. `runs --unfinished` says for what."
+        news = f"Not stuck, but waiting for a person: {count(needing, 'agent')}. `dump` without --stuck lists them."
         yield from ("", styled(news, "yellow"))
     if answer["offline"] and (parked := answer.get("parked_runs")) and not wanted.stuck:
         yield from (
@@ -195,6 +195,8 @@ def _function(actor: answers.Actor) -> str | None:
 def _doing(actor: answers.Actor) -> str:
     if actor["status"] == "dropped":
         return ""
+    if actor["status"] == "sleeping" and "task_id" in actor:
+        return f"until {actor['waiting_on']}"
     return actor["waiting_on"] or (f"in {actor['handler']}" if actor["handler"] else "")
 
 

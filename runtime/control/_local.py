@@ -253,7 +253,9 @@ class LocalOperations:
             with suppress(BeamtreeError, TimeoutError):
                 async with asyncio.timeout(_PARKED_WITHIN):
                     result = await self._on_loop(partial(self._sessions.result, agent["run"]))
-                return [each for each in waiting_in(result, prompts) if each["key"] == agent["key"]]
+                return [
+                    each for each in waiting_in(result, prompts=prompts, arguments=True) if each["key"] == agent["key"]
+                ]
         return []
 
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:

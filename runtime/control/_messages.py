@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 
 from actors import CallTimeout
 from registry import Key
@@ -29,7 +30,7 @@ class Messages:
     async def steer(self, run: str, text: str) -> str:
         if means_no(text):
             await self._check_no_answer([run], "")
-        return _sent_to(await self._commands.steer(run, text))
+        return _sent_to(await self._commands.steer(run, text)) + await self._unanswered(run, None)
 
     async def send(self, send: ops.Send) -> str:
         _check(send)
@@ -45,14 +46,20 @@ class Messages:
         asked = await self._question(send) if is_answer else None
         if asked and send.question is not None:
             topic = asked.topic
+        elif send.question is not None and send.id is None:  # with an id, it may be a repeat of what closed it
+            why = f"run {send.run} has no open question {send.question[:80]!r}{_on(topic)}, so nothing was sent"
+            raise UsageError("not_waiting", f"{why}; `show` lists those that are open")
         if send.text is not None and is_answer and not (asked and await self._is_for_a_model(str(send.run), asked)):
             message = read_answer(send.text)
         try:
             await self._commands.send(to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False)
         except CallTimeout as late:
             raise BeamtreeError("busy", str(late)) from None
-        where = f"run {to}" if isinstance(to, str) else str(to)
-        return f"sent {_in_words(message)} to {where}" + (f" on topic {topic}" if topic is not None else "")
+        if isinstance(to, Key):
+            return f"sent {_in_words(message)} to {to}{_on(topic)}"
+        return f"sent {_in_words(message)} to run {to}{_on(topic)}" + (
+            "" if asked else await self._unanswered(to, topic)
+        )
 
     async def resolve(self, resolve: ops.Resolve) -> str:
         run, action, is_given = resolve.id, resolve.action, resolve.value is not ops.Absent.ABSENT
@@ -71,6 +78,14 @@ class Messages:
             if each.kind == "question" and send.question in (None, each.id) and send.topic in (None, each.topic):
                 return each
         return None
+
+    async def _unanswered(self, run: str, topic: str | None) -> str:
+        """A message on the wrong topic is kept, so its sender would not otherwise learn that it answered nothing."""
+        with suppress(BeamtreeError):  # it has been sent
+            topics = [each.topic for each in (await self._sessions.result(run)).waiting_for if each.kind == "question"]
+            if topics and topic not in topics:
+                return f"; that does not answer its open question{_on(topics[0])}, which `show` prints"
+        return ""
 
     async def _is_for_a_model(self, run: str, question: Waiting) -> bool:
         """A model understands "no, the blue one", so it gets the text as it was typed."""
@@ -135,6 +150,10 @@ def _asks(arguments: str, prompt: str | None) -> bool:
         return bool(json.loads(arguments) == {"question": prompt})
     except ValueError:  # another call, which the model got wrong
         return False
+
+
+def _on(topic: str | None) -> str:
+    return "" if topic is None else f" on topic {topic}"
 
 
 def _in_words(value: object) -> str:

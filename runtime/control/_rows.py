@@ -131,8 +131,8 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
 def agent_row(row: Json, wanted: Dump) -> Actor:
     if row.get("waits_for_person") and (need := wait_of(row["status"], row["waiting_on"])):
         row["needs"] = need
-        if need == "question" and not wanted.prompts:
-            row["waiting_on"] = "an answer to a question"
+        if need != "approval" and not wanted.prompts:  # a call's arguments may be a task
+            row["waiting_on"] = "an answer to a question" if need == "question" else "an operator's decision"
     return cast("Actor", row if wanted.prompts else _without_prompts(row))
 
 

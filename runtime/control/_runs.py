@@ -35,10 +35,20 @@ async def list_runs(wanted: Runs, listed: Iterable[Listed]) -> RunList:
     return {"runs": runs}
 
 
-def waiting_in(result: Result, prompts: bool) -> list[Waiting]:
-    hidden = {} if prompts else {"prompt": None, "message": "a question"}
-    shown = (each.model_dump(mode="json") | (hidden if each.kind == "question" else {}) for each in result.waiting_for)
-    return cast("list[Waiting]", list(shown))
+def waiting_in(result: Result, *, prompts: bool, arguments: bool) -> list[Waiting]:
+    """What it needs from a person, with or without its questions' prompts and its calls' arguments."""
+    entries = [cast("Waiting", each.model_dump(mode="json")) for each in result.waiting_for]
+    for each in entries:
+        if each["kind"] == "question" and not prompts:
+            each["prompt"], each["message"] = None, "a question"
+        elif each["kind"] != "question" and not arguments:
+            each["call"], each["instead"] = _by_name(each["call"]), _by_name(each["instead"])
+            each["message"] = f"at {each['call']}"
+    return entries
+
+
+def _by_name(call: str | None) -> str | None:
+    return call and f"{call.partition('(')[0]}(…)"
 
 
 def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSummary:
@@ -56,7 +66,7 @@ def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSu
         "finished_at": record.finished_at,
         "error": result.get("error"),
         "usage": result.get("usage"),
-        "waiting_for": waiting_in(standing, prompts) if standing else [],
+        "waiting_for": waiting_in(standing, prompts=prompts, arguments=prompts) if standing else [],
     }
     if prompts:
         summary["task"] = request["task"]

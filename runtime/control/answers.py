@@ -33,7 +33,7 @@ class Waiting(TypedDict):
     topic: str | None
     prompt: str | None  # in `runs` and `why`, only with `prompts`
     deadline: float | None
-    call: str | None  # the recorded call
+    call: str | None  # the recorded call; in `runs`, its arguments only with `prompts`
     instead: str | None  # the call that diverged code now makes
     result_schema: Json | None
 

@@ -45,7 +45,7 @@ class Waker(Actor):
     def describe(self) -> Mapping[str, object]:
         held = self._directory
         counts = {"runs": len(held.runs), "sessions": len(held.sessions), "waking": len(held.waking)}
-        return {"status": "idle", **counts, "parked": held.parked}
+        return {"status": "idle", **counts, "parked_runs": held.parked}
 
     async def _wake_sessions(self) -> None:
         """Work in hand goes first: while the loop is busy, a burst waits in line, where a run is small."""

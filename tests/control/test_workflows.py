@@ -112,20 +112,23 @@ async def test_a_send_or_a_resolve_that_makes_no_sense_is_refused_and_changes_no
         (ops.Send("a", "r", topic="manager"), "one run or one agent"),
         (ops.Send(" ", run="r", topic="manager"), "empty"),
         (ops.Send("no way", run="r", topic="manager"), "would count as true"),
-        (ops.Send("yes", run="r", question="another"), "r"),
+        (ops.Send("yes", run="r", question="another"), "no open question"),
         (ops.Send("yes", run="nobody", topic="manager"), "no run"),
         (ops.Resolve("r", "result"), "needs a value"),
-        (ops.Resolve("r", "retry"), "r"),
+        (ops.Resolve("r", "retry"), "no step to resolve"),
     ]:
         with pytest.raises(UsageError, match=cause):
             await live.perform(mistake)
+    for astray in (ops.Steer("r", "yes"), ops.Send("yes", run="r", topic="manger")):
+        assert "does not answer its open question on topic manager" in (await live.perform(astray))["message"]
     assert await needs(live) == [question]
 
 
 async def test_a_question_is_answered_by_its_id_and_only_once(live):
     await start(live, "two_questions", "go")
     ann, bo = await needs(live, count=2)
-    await live.perform(ops.Send("no", run="r", question=bo["id"]))
+    for _ in range(2):
+        await live.perform(ops.Send("no", run="r", question=bo["id"], id="retried"))
     with pytest.raises(UsageError) as refusal:
         await live.perform(ops.Send("no", run="r", question=bo["id"]))
     assert refusal.value.kind == "not_waiting"
@@ -197,6 +200,7 @@ async def test_dump_and_the_metrics_tell_each_wait_and_call_none_stuck(tmp_path,
         assert "secret" not in json.dumps(
             [dumps, await live.perform(ops.Why("c/asker/0")), await live.perform(ops.Runs())]
         )
+        assert str(tmp_path) not in json.dumps([dumps, await live.perform(ops.Runs())])
         assert "person" not in (await live.perform(ops.Why("a/sleeper/0")))["cause"]
         waits = dict.fromkeys(("sleeping", "receiving", "question", "outcome_unknown", "diverged"), 1)
         totals = {"approval": 0, "beamtree_agents_waiting": 3, "beamtree_actors_stuck": 0}
@@ -223,6 +227,7 @@ async def test_sleepers_neither_flood_a_dump_nor_hide_a_run_that_needs_a_person(
         await start(live, "boss", "Well?")
         await live.actor("r/asker/0", parked=True)
         dumps = [await live.perform(ops.Dump())]
+        assert all("run" in row for row in dumps[0]["actors"] if "parked" in row)
         assert len((await live.perform(ops.Dump(role="sleeper")))["actors"]) == 6
     dumps.append(await OfflineOperations(JournalSettings(), tmp_path).perform(ops.Dump()))
     for dump in dumps:

@@ -23,7 +23,8 @@ export class Charts {
 
 function agentChart(actors) {
   const agents = actors.filter(isAgent);
-  const values = { "at work": agents.length, stuck: agents.filter((agent) => agent.stuck).length };
+  const working = agents.filter((agent) => agent.status !== "sleeping" && agent.status !== "receiving");
+  const values = { "at work": working.length, stuck: agents.filter((agent) => agent.stuck).length };
   return { id: "agents", title: "Agents", values };
 }
 
