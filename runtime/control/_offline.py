@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -73,18 +74,17 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
 
 def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]) -> answers.Tree:
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
-    records = journal.runs(session=wanted.session, unfinished=True)
     find = partial(journal.parked, session=wanted.session, role=wanted.role, run=wanted.run)
-    asking = find(asking=len(records))
+    asking = find(asking=sys.maxsize)
     waiters = [*asking, *to_list(asking, find(limit=MOST_PARKED), wanted)]
-    parked_runs = {each.run for each in waiters}
+    parked = filter(None, map(journal.run, {each.run for each in waiters}))
+    records = {each.id: each for each in (*reversed(journal.unparked_runs(wanted.session)), *parked)}
     reports, histories = [], {}
-    for record in reversed(records):
-        if record.id in parked_runs or not record.parked:
-            entries = journal.entries(record.id)
-            reports.append(report := report_of(record, entries))
-            for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
-                histories[record.id, history.started.assignment.id] = history
+    for record in sorted(records.values(), key=lambda each: each.accepted_at):
+        entries = journal.entries(record.id)
+        reports.append(report := report_of(record, entries))
+        for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
+            histories[record.id, history.started.assignment.id] = history
     moments = [agent.progressed_at for report in reports for agent in report.agents]
     moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
     last_heard = max(moments, default=time.time())
@@ -106,7 +106,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
         "blocked": None,
         "offline": True,
         "at": last_heard,
-        "parked_runs": sum(record.parked for record in records),
+        "parked_runs": journal.count_parked(),
         "needing_person": needing_person(rows),
     }
 

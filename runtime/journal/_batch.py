@@ -54,6 +54,7 @@ class GetRuns:
     session: str | None
     unfinished: bool
     limit: int | None
+    unparked: bool = False
     after: After = None
 
 

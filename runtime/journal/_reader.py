@@ -25,6 +25,15 @@ class JournalReader:
     ) -> list[RunRecord]:
         return self._read(GetRuns(session, unfinished, limit))
 
+    def unparked_runs(self, session: str | None = None) -> list[RunRecord]:
+        """The unfinished runs that were in memory, or in line for it."""
+        return self._read(GetRuns(session, True, None, unparked=self._db.format > 1))
+
+    def count_parked(self) -> int:
+        if self._db.format == 1:
+            return 0
+        return int(self._db.query("SELECT count(*) FROM runs WHERE finished_at IS NULL AND wake_at >= 0")[0][0])
+
     def entries(self, run: str, task: str | None = None) -> list[Entry]:
         return self._read(GetEntries(run, task))
 

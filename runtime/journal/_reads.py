@@ -94,6 +94,7 @@ def _runs_query(runs: Listing, read: GetRuns) -> Query:
     given = {"session = ?": read.session, "n < ?": read.after and read.after[0]}
     given = {condition: value for condition, value in given.items() if value is not None}
     condition = " AND ".join([*given, "finished_at IS NULL" if read.unfinished else "TRUE"])
+    condition += " AND wake_at < 0" if read.unparked else ""
     return Query(runs._replace(order="n DESC"), condition, list(given.values()), read.limit, alone=True)
 
 

@@ -25,6 +25,20 @@ async def test_waiters_are_found_by_each_filter_longest_parked_first(journal):
     assert await journal.due("me", time.time()) == Due([], None, 3, 3)
 
 
+async def test_runs_that_ask_are_found_whole_among_sleepers_and_waiters_are_counted_by_prefix(journal):
+    await journal.commit(None, *(Accept(run, "s", "") for run in "abc"))
+    team = Park("b", None, (Waiter("s/lead/0", "lead", None, "%_1"), Waiter("s/clerk/b", "clerk", 1.25, "%_2")))
+    await journal.commit(None, park("a", since=None), park("c"), team)
+
+    async def keys(**filters):
+        return [each.key for each in await journal.parked(**filters)]
+
+    assert await keys(asking=9) == ["s/clerk/c", "s/lead/0", "s/clerk/b"]
+    assert await keys(asking=1) == ["s/lead/0", "s/clerk/b"]
+    assert await keys(asking=9, session="s", role="clerk", limit=1) == ["s/clerk/c"]
+    assert await journal.count_waiters(("{", "%_", "%_2", "x")) == [2, 2, 1, 0]
+
+
 async def test_the_last_word_on_a_run_counts_and_finishing_unparks(journal):
     await journal.commit(None, *(Accept(run, "s", "") for run in "abcde"), park("a"), park("e"))
     writes = [park("a", since=9.0), park("b"), Unpark("b"), Unpark("c"), park("c"), Finish("d", "failed", None)]
