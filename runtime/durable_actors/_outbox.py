@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from itertools import islice
 
 from actors.lowlevel import log
@@ -20,40 +21,45 @@ _BATCH, _RECEIVERS_AT_ONCE = 100, 100
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
 
 
-async def empty_outbox(context: AgentContext, actor: ActorProcess) -> None:
-    """For as long as the actor runs. A receiver that is full or away holds up no other."""
-    busy: set[str] = set()
+class Outbox:
+    """It has a task for each receiver, so one that is full or away holds up no other."""
 
-    async def serve(to: str) -> None:
-        while context.alive and (batch := dict(islice(actor.outgoing(to), _BATCH))):
+    def __init__(
+        self, context: AgentContext, actor: ActorProcess, start_task: Callable[[Awaitable[None]], object]
+    ) -> None:
+        self._context, self._actor, self._start_task = context, actor, start_task
+        self._busy: set[str] = set()
+
+    def send_all(self) -> None:
+        for each in self._actor.records.outbox.values():
+            if len(self._busy) >= _RECEIVERS_AT_ONCE:
+                break
+            if each.to not in self._busy:
+                self._busy.add(each.to)
+                self._start_task(self._send_to(each.to))
+
+    async def _send_to(self, to: str) -> None:
+        actor = self._actor
+        while batch := dict(islice(actor.outgoing(to), _BATCH)):
             if actor.last_commit:
                 await asyncio.wait([actor.last_commit])
             messages = tuple(each.message for each in batch.values())
-            if await _deliver(context, actor, Delivery(Key.parse(to), messages, str(actor.key), tuple(batch))):
-                actor.sent(batch)
-        busy.discard(to)
-
-    async with asyncio.TaskGroup() as group:
-        while True:
-            for each in actor.records.outbox.values():
-                if len(busy) >= _RECEIVERS_AT_ONCE:
-                    break
-                if each.to not in busy:
-                    busy.add(each.to)
-                    group.create_task(serve(each.to))
-            await actor.arrived.wait()
+            await _deliver(self._context, actor, Delivery(Key.parse(to), messages, str(actor.key), tuple(batch)))
+            self._context.check_alive()
+            actor.sent(batch)
+        self._busy.discard(to)
+        self.send_all()
 
 
-async def _deliver(context: AgentContext, actor: ActorProcess, delivery: Delivery) -> bool:
-    """False if the sender has stopped meanwhile, so that its commit may have failed."""
+async def _deliver(context: AgentContext, actor: ActorProcess, delivery: Delivery) -> None:
     pause = _FIRST_PAUSE
-    while context.alive:
+    while True:
+        context.check_alive()  # else the commit that made these messages may have failed
         try:
             await actor.host.send(delivery)
-            break
+            return
         except BeamtreeError as error:
             if pause == _LONGEST_PAUSE:
                 log(logging.WARNING, "actor.undelivered", key=delivery.sender, to=str(delivery.to), cause=error.message)
         await asyncio.sleep(pause)
         pause = min(pause * 2, _LONGEST_PAUSE)
-    return context.alive

@@ -14,7 +14,6 @@ from pydantic import BaseModel
 from actors.lowlevel import log
 from registry import Key
 from runtime._recorded import Raised
-from runtime._signals import Condition
 from runtime._values import Failure, FinalStatus, encodable
 from runtime.agents import AgentProcess, AgentRun, History
 from runtime.durable import MAILBOX, Noted
@@ -62,7 +61,6 @@ class ActorProcess(AgentProcess):
 
     Attributes:
         senders: How many wait for room in its mailbox.
-        arrived: Notified when its mailbox or its outbox changes.
         last_commit: Once it is done, all that `records` held when it was queued is durable.
         written: The characters of the notes that it has written since it was read back.
     """
@@ -74,7 +72,6 @@ class ActorProcess(AgentProcess):
         self.host = host
         self.records = records
         self.senders = self.written = 0
-        self.arrived = Condition()
         self.last_commit: asyncio.Future[None] | None = None
         self.accepting: dict[str, asyncio.Future[None]] = {}
         self._read: tuple[type, BaseModel] | None = None
@@ -261,7 +258,6 @@ class ActorProcess(AgentProcess):
 
     def _commit(self, *writes: Write) -> asyncio.Future[None]:
         self.last_commit = self.run.commit(*writes)
-        self.arrived.notify()
         if self.activity:
             self.activity.wake(CHANGE)
         return self.last_commit

@@ -13,7 +13,7 @@ from runtime.agents import AgentContext
 from runtime.durable import ProcessActor, is_final, leaves
 from runtime.durable_actors._actor import DurableActor
 from runtime.durable_actors._handlers import find_handler, first_problem
-from runtime.durable_actors._outbox import empty_outbox
+from runtime.durable_actors._outbox import Outbox
 from runtime.durable_actors._process import CHANGE, ActorProcess
 from runtime.durable_actors._records import Message, Reply
 from runtime.errors import BeamtreeError, UsageError
@@ -56,8 +56,9 @@ class ActorProgram(ProcessActor):
 
     async def main(self, context: ActorContext) -> None:
         actor, records = self._process, self._process.records
-        self.start_task(empty_outbox(context, actor))
+        outbox = Outbox(context, actor, self.start_task)
         while not actor.must_renew:
+            outbox.send_all()
             next_timer = actor.fire_timers()
             if not records.mailbox:
                 await context.wait_for_change("idle", "a message", next_timer)

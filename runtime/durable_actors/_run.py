@@ -129,6 +129,7 @@ class ActorRun(TaskRun):
     def leave(self, how: str | None = None) -> None:
         goes_on = how == "renewed" and not (self.left or self.environment.drain.begun)
         super().leave(how)
+        vars(self).pop("actor", None)  # they refer to each other, and collecting cycles is dear
         if goes_on and isinstance(successor := self._runs.adopt(self.id, self.session), ActorRun):
             successor.renewed = True
 
