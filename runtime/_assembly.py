@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from actors import Ref, StartFailed
+from actors.lowlevel import virtual_clock
 from registry import Crash, Registry
 from runtime._application import Application
 from runtime._clock import Clock
@@ -20,7 +21,7 @@ from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
-from runtime.journal import Journal, open_journal
+from runtime.journal import Journal, JournalSettings, open_journal
 from runtime.providers import Admission, Providers
 from runtime.sessions import DURABLE_ACTORS, Sessions
 from runtime.tools import Toolbox, import_object
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
+_VIRTUAL_LEASE = 86_400.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +50,8 @@ class Parts:
     """False runs the journal on the loop, as virtual time needs."""
     send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
     """Takes a durable actor's message to the runtime that has its session."""
+    shares_journal: bool = True
+    """Whether other runtimes may be using `journal`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +77,9 @@ async def running_tree(
 ) -> AsyncIterator[Tree]:
     """Children stop in reverse order, so the control API answers until the very end."""
     config, clock = current(), parts.clock or Clock()
+    shared = parts.shares_journal if parts.journal is not None else config.journal.postgres_url() is not None
+    virtual = virtual_clock() is not None
+    settings = for_virtual_time(config.journal) if virtual and not shared else config.journal
     application = Application(config, registry)
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
@@ -82,7 +89,7 @@ async def running_tree(
         journal, storage = parts.journal, list[ChildSpec[Any]]()
         if journal is None:
             folder = config.runtime.state_dir
-            opening = open_journal(config.journal, folder, registry, now=clock.now, threaded=parts.threaded)
+            opening = open_journal(settings, folder, registry, now=clock.now, threaded=not virtual)
             owned = await stack.enter_async_context(opening)
             journal, storage = owned, [owned.child_spec()]
         load = partial(import_object, search_path=config.folder)
@@ -99,7 +106,6 @@ async def running_tree(
             day=day,
             wait_confirmed=parts.wait_confirmed,
         )
-        shared = parts.journal is not None or config.journal.postgres_url() is not None
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
 
         @cache
@@ -130,7 +136,7 @@ async def running_tree(
             toolbox.child_spec(),
             application.child_spec(),
             DynamicSupervisor.spec(CHILDREN, restart="transient", significant=True),
-            sessions.child_spec(lease=config.journal.lease, resume=resume),
+            sessions.child_spec(lease=settings.lease, resume=resume),
         ]
 
         def release_waiters(*_: object) -> None:
@@ -148,6 +154,11 @@ async def running_tree(
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
         yield Tree(root, services, sessions, operations, application, durable_actors)
+
+
+def for_virtual_time(settings: JournalSettings) -> JournalSettings:
+    """A runtime with a journal to itself needs no short lease, and renewing one would be most of a long wait's work."""
+    return settings if "lease" in settings.model_fields_set else settings.model_copy(update={"lease": _VIRTUAL_LEASE})
 
 
 def _publish_crash(bus: EventBus, crash: Crash) -> None:

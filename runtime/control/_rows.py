@@ -119,7 +119,7 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         "parked": True,
         **facts,
         "idle": round(idle, 3),
-        "stuck": idle >= wanted.stuck_after and not facts["waits_for"],
+        "stuck": idle >= wanted.stuck_after and not (facts["waits_for"] or facts["status"] in _AT_REST),
     }
     return cast("Actor", row if wanted.prompts else without_prompts(row))
 
