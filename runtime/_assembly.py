@@ -46,8 +46,6 @@ class Parts:
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
-    threaded: bool = True
-    """False runs the journal on the loop, as virtual time needs."""
     send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
     """Takes a durable actor's message to the runtime that has its session."""
     shares_journal: bool = True

@@ -6,14 +6,15 @@ import itertools
 import pytest
 
 from registry import Key
-from runtime import BeamtreeError, Limits
+from runtime import BeamtreeError, Limits, Runtime
 from runtime.control import operations as ops
 from runtime.durable_actors import _program
+from runtime.testing import crash_points
 from tests.durable_actors import shop
 from tests.durable_actors.shop import Account, Cart, Tally
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 ALICE, SHOP = Key("alice", "cart"), Key("shop", "cart")
 
@@ -116,19 +117,9 @@ def options(monkeypatch):
 
 
 async def test_the_runtime_may_die_at_any_write(options):
-    for at in itertools.count(1):
-        async with storage() as stored:
-            journal = FaultyJournal(stored, at, FaultyJournal.die)
-            async with runtime_on(journal, **options) as rt:
-                racing = [asyncio.create_task(work(rt)), asyncio.create_task(journal.dead.wait())]
-                await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-                for task in racing:
-                    task.cancel()
-            async with runtime_on(FaultyJournal(stored), **options) as rt:
-                assert_done_once(await work(rt))
-        if not journal.struck:
-            break
-    assert at > 30
+    for point in crash_points():
+        assert_done_once(await point.run(lambda: Runtime(**options), work))
+    assert point.write > 30
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from runtime.durable_actors import _program, _run
 from runtime.journal import JournalSettings
 from tests.durable_actors.shop import Cart, CartState, Tally
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 ALICE = Key("alice", "cart")
 

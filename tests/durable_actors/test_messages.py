@@ -11,7 +11,7 @@ from runtime import BeamtreeError, Limits, UsageError
 from runtime.control.operations import DeadLetters
 from tests.durable_actors.shop import Account, Cart, Item, SoldOut, Tally
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 ALICE, BOB, SHOP = (Key(name, "cart") for name in ("alice", "bob", "shop"))
 
