@@ -100,7 +100,7 @@ class Directory(Generic[R]):
             if run.session in self.waking:
                 self.session(run.session, urgent=True)
             while not (run.ready or run.left):
-                await run.changed.wait()
+                await run.wait_for_change()
             with _unless_fenced():
                 if run.ready and ((outcome := await action(run)) or not until_true):
                     return outcome

@@ -126,6 +126,7 @@ class Run(Generic[P]):
         left: It has left memory: with a result, parked, or because it is another runtime's.
         wake_at: Set once it is parked.
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
+        fault: Why it left memory unfinished, if it cannot be read back and must not fail.
         lacks: What it needs from the config before it can go on.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
         step_watchers: Called whenever durable code has committed steps.
@@ -165,6 +166,7 @@ class Run(Generic[P]):
     in_named_session = False
     asks_again: bool | None = None
     lacks: str | None = None
+    fault: Failure | None = None
     store: Store
     root: _Root
 
@@ -199,6 +201,12 @@ class Run(Generic[P]):
     @property
     def diverged(self) -> bool:
         return any(x.kind == "diverged" for each in set(self.questions.values()) for x in each.state.waiting_for())
+
+    async def wait_for_change(self) -> None:
+        """Raises its `fault`, since waking it again would only meet that again."""
+        await self.changed.wait()
+        if self.fault:
+            raise BeamtreeError(self.fault.kind, self.fault.message)
 
     # What a subclass supplies
 

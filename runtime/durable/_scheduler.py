@@ -86,6 +86,7 @@ class Scheduler:
                     task.exception()
         self.tasks.clear()
         self.ready.clear()
+        self.start_timer = lambda *_: lambda: None  # it refers to the replay, and collecting cycles is dear
 
 
 class _Task(asyncio.Task[Any]):

@@ -9,6 +9,7 @@ from actors.lowlevel import CALL_TIMEOUT, send_blocking
 from registry import Key
 from registry.lowlevel import node_of
 from runtime.agents import check_name
+from runtime.durable import outside_a_step, running_durable_code
 from runtime.durable_actors._handlers import handler_for
 from runtime.durable_actors._records import Message, Reply
 from runtime.errors import UsageError
@@ -98,6 +99,8 @@ class DurableVia(Generic[A_co]):
     async def _send(
         self, method: object, args: tuple[object, ...], id: str | None, timeout: float | None, *, waits: bool
     ) -> object:
+        if running_durable_code():
+            raise outside_a_step("call or cast to an actor's address")
         if not isinstance(id, str | None) or not isinstance(timeout, int | float | None):
             raise UsageError("bad_request", f"an id is text, and a timeout seconds; not {id!r:.40} and {timeout!r:.40}")
         if id is not None:

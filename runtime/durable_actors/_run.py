@@ -44,12 +44,7 @@ class ActorCoordinator(Coordinator):
 
 
 class ActorRun(TaskRun):
-    """It is read back each time that it wakes or is renewed.
-
-    Attributes:
-        renewed: It takes over from a run that has just left memory, and not from a crash.
-        fault: Why it was set aside.
-    """
+    """`renewed` says that it takes over from a run that has just left memory, and not from a crash."""
 
     coordinator_class = ActorCoordinator
     actor: ActorProcess
@@ -59,7 +54,6 @@ class ActorRun(TaskRun):
         super().__init__(directory.environment, directory, id, self.key.session)
         self.take(request_for(self.key), None)
         self.renewed = False
-        self.fault: Failure | None = None
         self._runs, self._host = directory, host
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:

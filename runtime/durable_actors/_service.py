@@ -158,15 +158,17 @@ class DurableActors:
             elif run.ready:
                 return run
             else:
-                await run.changed.wait()
-                if run.fault:
-                    raise BeamtreeError(run.fault.kind, run.fault.message)
+                await run.wait_for_change()
 
     async def _take_up(self, key: Key, id: str, store: Store) -> None:
         """Under the session's lease, so that only one runtime starts it."""
-        if not self.directory.make_room(most := self.directory.configuration().settings.limits.active_runs):
+        directory, limits = self.directory, self.directory.configuration().settings.limits
+        if not directory.make_room(most := limits.active_runs):
             raise BeamtreeError("busy", f"{most:,} runs are at work; try again soon, or raise limits.active_runs")
         record = await self._journal.run(id)
+        if record is None and directory.parked + len(directory.asking) >= (most := limits.waiting_runs):
+            why = f"{most:,} runs and durable actors wait; have some end, or raise limits.waiting_runs"
+            raise BeamtreeError("busy", why)
         try:
             if record is None:
                 await asyncio.shield(store.commit(Accept(id, key.session, request_for(key).to_json())))
@@ -176,7 +178,7 @@ class DurableActors:
             if error.kind not in ("unknown_run", "run_exists"):  # retention, or a caller that gave up, was just ahead
                 raise
         else:
-            self.directory.adopt(id, key.session)
+            directory.adopt(id, key.session)
 
     def _expect(self, key: Key, stamp: str, message: Message) -> _Awaited:
         return self._awaited.setdefault(_name_of(key, stamp, message), _Awaited())

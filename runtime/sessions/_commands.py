@@ -164,7 +164,7 @@ class Commands:
             runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
             if unsettled := next((run for run in runs if not (run.ready and (run.processes or run.lacks))), None):
                 directory.session(session, urgent=True)
-                await unsettled.changed.wait()
+                await unsettled.wait_for_change()
                 continue
             agents = (agent for run in runs for agent in run.open if not agent.ended)
             return [each for each in agents if role in (None, each.key.role) and index in (None, each.key.index)]

@@ -121,7 +121,8 @@ class TaskDirectory(Directory[TaskRun]):
     async def wake_parked(self, session: str, role: str | None, index: int | None) -> None:
         key = None if role is None or index is None else f"{session}/{role}/{index}"
         for waiter in await self.environment.journal.parked(session=session, role=role, key=key):
-            self.adopt(waiter.run, session)
+            if role or not waiter.run.startswith(ACTOR_RUN):  # a session may have a great many, all idle
+                self.adopt(waiter.run, session)
 
     def _tell_suppressed(self, store: SessionStore, target: str) -> None:
         """An agent that waits, for a person or for its suppressor, looks again, in memory or not."""

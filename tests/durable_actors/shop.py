@@ -91,6 +91,16 @@ class Cart(DurableActor[CartState]):
     async def spoil(self) -> None:
         self.state.items.append(object())
 
+    async def call_directly(self) -> int:
+        return await Tally.at(Key("s", "tally")).call(Tally.bump)
+
+    async def call_in_a_step(self) -> str:
+        return await self.ctx.step(bump_all, "s")
+
+    async def hoard(self, timers: int) -> None:
+        for _ in range(timers):
+            self.send_after("1d", Cart.items)
+
     async def forward(self, session: str, items: list[str]) -> None:
         for item in items:
             self.cast(Key(session, "cart"), Cart.add, item)
@@ -129,7 +139,7 @@ class Count(BaseModel):
 
 
 class Tally(DurableActor[Count]):
-    keep_ids = "1h"
+    keep_ids = "1m"
 
     async def bump(self) -> int:
         self.state.value += 1

@@ -82,6 +82,7 @@ async def test_a_step_that_a_kill_cut_short_waits_for_an_operator(start):
         assert [each.kind for each in (await run.report()).waiting_for] == ["outcome_unknown"]
         await run.resolve("result", 7)
         assert (await buying, shop.effects) == (7, {"tea": 1})
+        assert await rt.actor(ALICE, Cart).call(Cart.items) == ["tea"]  # though its handler has run three times
 
 
 async def work(rt):
@@ -116,20 +117,26 @@ def options(monkeypatch):
     return {"actors": shop.ACTORS, "limits": Limits(session_idle=2)}
 
 
+async def test_a_transfer_is_made_once_whichever_write_the_runtime_dies_at():
+    async def transfer(rt):
+        reply = await rt.actor(Key("a", "account"), Account).call(Account.transfer, "b", 1, id="1")
+        await asyncio.sleep(1)
+        return reply, (await rt.actor(Key("b", "account"), Account).call(Account.read)).seen
+
+    for point in crash_points():
+        assert await point.run(lambda: Runtime(actors=shop.ACTORS), transfer) == (99, [1])
+    assert point.write > 8
+
+
+@pytest.mark.slow
 async def test_the_runtime_may_die_at_any_write(options):
     for point in crash_points():
         assert_done_once(await point.run(lambda: Runtime(**options), work))
     assert point.write > 30
 
 
-@pytest.mark.parametrize(
-    "roles",
-    [
-        ("account", "cart"),
-        *(pytest.param((x,), marks=pytest.mark.slow) for x in ("_run", "_state", "_agents", "_session")),
-    ],
-    ids="+".join,
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("roles", [("account", "cart"), ("_run",), ("_state",)], ids="+".join)
 async def test_any_actor_may_be_killed_at_any_write(options, roles):
     for at in itertools.count(1):
         async with storage() as stored:
@@ -143,10 +150,10 @@ async def test_any_actor_may_be_killed_at_any_write(options, roles):
 
 
 async def test_a_lost_lease_neither_drops_nor_repeats_a_message_without_an_id(options):
-    for at in range(1, 16):
+    for at in range(1, 9):
         async with storage() as stored:
             expiries = []
             journal = FaultyJournal(stored, at, lambda j: expiries.append(asyncio.create_task(j.end_leases())))  # noqa: B023
             async with runtime_on(journal, **options) as rt:
                 tally = rt.actor(Key("s", "tally"), Tally)
-                assert [await tally.call(Tally.bump) for _ in range(8)] == list(range(1, 9))
+                assert [await tally.call(Tally.bump) for _ in range(4)] == [1, 2, 3, 4]

@@ -8,12 +8,13 @@ import pytest
 from pydantic import BaseModel
 
 from registry import Key
-from runtime import BeamtreeError, DurableActor, Limits, Role, Runtime
+from runtime import BeamtreeError, DurableActor, Role, Runtime
 from runtime.config import Config, ConfigError
 from runtime.control import operations as ops
 from runtime.durable_actors import _program, _run
 from runtime.journal import JournalSettings
-from tests.durable_actors.shop import Cart, CartState, Tally
+from tests.durable_actors import shop
+from tests.durable_actors.shop import Cart, CartState, Tally, charge
 
 pytestmark = pytest.mark.virtual_time
 
@@ -62,9 +63,9 @@ async def test_storage_does_not_grow_with_the_messages(start, tmp_path, monkeypa
     monkeypatch.setattr(_program, "_MOST_ENTRIES", 30)
     monkeypatch.setattr(_run, "_IDS_KEPT", 10)
     for day in range(3):
-        async with start(config=Config(journal=JournalSettings(lease=1e5)), limits=Limits(session_idle=1e5)) as rt:
+        async with start() as rt:
             tally = rt.actor(Key("s", "tally"), Tally)
-            await asyncio.sleep(4000)
+            await asyncio.sleep(70)
             for n in range(50):
                 assert await tally.call(Tally.bump, id=f"{day}/{n}") == 50 * day + n + 1
             assert await tally.call(Tally.bump, id=f"{day}/0") == 50 * day + 1
@@ -167,6 +168,27 @@ async def test_a_new_field_needs_no_migration_and_a_message_to_a_removed_handler
         assert "Widened has no handler 'add'" in letter["reason"]
 
 
+class Repriced(Cart):
+    async def buy(self, item: str) -> int:
+        self.state.items.append(item)
+        return await self.ctx.step(charge, f"{item} in euros")
+
+
+async def test_a_handler_that_has_diverged_repeats_no_effect_and_goes_on_once_mended(start):
+    shop.failures_left["tea"] = 3
+    async with start() as rt:
+        await rt.actor(ALICE, Cart).cast(Cart.buy, "tea", id="a")
+        await asyncio.sleep(0.11)
+    async with start(actors={"cart": Repriced}) as rt:
+        await asyncio.sleep(100)
+        assert [each.kind for each in (await rt.tree.sessions.result(f"_actor:{ALICE}")).waiting_for] == ["diverged"]
+    async with start() as rt:
+        await asyncio.sleep(100)
+        assert (await rt.tree.sessions.result(f"_actor:{ALICE}")).waiting_for == ()
+        assert await rt.actor(ALICE, Cart).call(Cart.items) == ["tea", "receipt for tea"]
+    assert shop.effects == {"tea": 1}
+
+
 async def test_an_actor_that_the_config_has_lost_waits_for_it(start):
     async with start() as rt:
         await rt.actor(ALICE, Cart).call(Cart.add_later, 10, "jam")
@@ -192,6 +214,9 @@ async def test_a_damaged_record_sets_the_actor_aside_and_is_left_as_it_is(start,
         await asyncio.sleep(100)
         [row] = (await rt.tree.operations.perform(ops.Dump(stuck=True)))["actors"]
         assert (row["key"], row["status"]) == (str(ALICE), "failed")
+        for command in (ops.Kill(str(ALICE)), ops.Cancel(f"_actor:{ALICE}")):
+            with pytest.raises(BeamtreeError, match="cannot be read"):
+                await rt.tree.operations.perform(command)
     replace("damaged", "version")
     async with start() as rt:
         assert await rt.actor(ALICE, Cart).call(Cart.items) == ["tea"]

@@ -8,7 +8,8 @@ import pytest
 from actors import CallTimeout
 from registry import Key
 from runtime import BeamtreeError, Limits, UsageError
-from runtime.control.operations import DeadLetters
+from runtime.control.operations import DeadLetters, Dump
+from runtime.durable_actors import _process
 from tests.durable_actors.shop import Account, Cart, Item, SoldOut, Tally
 
 pytestmark = pytest.mark.virtual_time
@@ -103,13 +104,17 @@ async def test_a_cancelled_timer_is_not_handled_even_from_the_mailbox(start):
         assert await cart.call(Cart.items) == ["nap"]
 
 
-async def test_a_handlers_messages_arrive_in_order_however_long_the_receiver_is_full(start):
+async def test_a_handlers_messages_arrive_in_order_however_long_the_receiver_is_full(start, monkeypatch):
+    monkeypatch.setattr(_process, "_HEADROOM", 10)
     async with start() as rt:
-        items = [str(n) for n in range(1150)]
+        items = [str(n) for n in range(150)]
         await rt.actor(BOB, Cart).cast(Cart.nap, 100)
         await rt.actor(ALICE, Cart).call(Cart.forward, "bob", items)
         await rt.actor(ALICE, Cart).call(Cart.forward, "alice", ["to itself"])
         assert await rt.actor(ALICE, Cart).call(Cart.items) == ["to itself"]
+        await asyncio.sleep(50)
+        [row] = (await rt.tree.operations.perform(Dump(stuck=True, role="cart", session="alice")))["actors"]
+        assert (row["waiting_on"], row["outbox"]) == ("room at bob/cart/0", 50)
         await asyncio.sleep(200)
         assert await rt.actor(BOB, Cart).call(Cart.items) == ["nap", *items]
 
@@ -129,6 +134,22 @@ async def test_each_message_may_ask_agents_on_a_budget_of_its_own(start):
         for task in ("tea", "jam", "ham"):
             assert await rt.actor(ALICE, Cart).call(Cart.consult, task) == f"about {task}"
             await asyncio.sleep(2)
+
+
+async def test_a_handler_may_call_another_actor_only_in_a_step(start):
+    async with start() as rt:
+        with pytest.raises(BeamtreeError, match=r"put that in a function, for ctx\.step"):
+            await rt.actor(ALICE, Cart).call(Cart.call_directly)
+        assert await rt.actor(ALICE, Cart).call(Cart.call_in_a_step) == "[1]"
+
+
+async def test_timers_and_actors_are_bounded(start):
+    async with start(limits=Limits(waiting_runs=1)) as rt:
+        with pytest.raises(BeamtreeError, match="at most 1,000 timers"):
+            await rt.actor(ALICE, Cart).call(Cart.hoard, 1001)
+        await asyncio.sleep(1)
+        with pytest.raises(BeamtreeError, match=r"raise limits\.waiting_runs"):
+            await rt.actor(BOB, Cart).call(Cart.items)
 
 
 async def test_a_handler_may_ask_a_person(start):
