@@ -25,6 +25,15 @@ class JournalReader:
     ) -> list[RunRecord]:
         return self._read(GetRuns(session, unfinished, limit))
 
+    def unparked_runs(self, session: str | None = None) -> list[RunRecord]:
+        """The unfinished runs that were in memory, or in line for it."""
+        return self._read(GetRuns(session, True, None, unparked=self._db.format > 1))
+
+    def count_parked(self) -> int:
+        if self._db.format == 1:
+            return 0
+        return int(self._db.query("SELECT count(*) FROM runs WHERE finished_at IS NULL AND wake_at >= 0")[0][0])
+
     def entries(self, run: str, task: str | None = None) -> list[Entry]:
         return self._read(GetEntries(run, task))
 
@@ -39,8 +48,9 @@ class JournalReader:
         run: str | None = None,
         key: str | None = None,
         limit: int | None = None,
+        asking: int | None = None,
     ) -> list[Parked]:
-        return self._read(GetParked(session, role, run, key, limit)) if self._db.format > 1 else []
+        return self._read(GetParked(session, role, run, key, limit, asking)) if self._db.format > 1 else []
 
     def _read(self, read: PagedRead) -> list[Any]:
         steps, answer = read_on(read, self._answer(read)), None
