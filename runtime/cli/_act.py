@@ -34,7 +34,10 @@ async def cancel(paths: Paths, id: str, offline: bool) -> None:
         if kind_of(error) != "no_daemon":
             raise
         raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
-    out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
+    if status in ("running", "waiting"):  # only a durable actor outlives a cancel
+        out(one_line(f"{id} goes on; any message that it had in hand is now a dead letter"))
+    else:
+        out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
 
 
 async def send(

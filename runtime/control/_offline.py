@@ -25,7 +25,7 @@ from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
-from runtime.sessions import AgentReport, Report, report_of, result_of
+from runtime.sessions import ACTOR_RUN, AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
@@ -79,12 +79,16 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     waiters = [*asking, *to_list(asking, find(limit=MOST_PARKED), wanted)]
     parked = filter(None, map(journal.run, {each.run for each in waiters}))
     records = {each.id: each for each in (*reversed(journal.unparked_runs(wanted.session)), *parked)}
-    reports, histories = [], {}
+    reports, histories, actors_facts = [], {}, {}
     for record in sorted(records.values(), key=lambda each: each.accepted_at):
         entries = journal.entries(record.id)
         reports.append(report := report_of(record, entries))
         for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
             histories[record.id, history.started.assignment.id] = history
+        if record.id.startswith(ACTOR_RUN) and report.agents:
+            from runtime.durable_actors import facts_of
+
+            actors_facts[record.id.removeprefix(ACTOR_RUN)] = facts_of(report.notes)
     moments = [agent.progressed_at for report in reports for agent in report.agents]
     moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
     last_heard = max(moments, default=time.time())
@@ -92,10 +96,11 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     rows = []
     for row in _unfinished_agents(reports, last_heard):
         history = histories[row["run"], row["task_id"]]
-        row |= _wait_facts(history)
-        may_wait = row["waits_for"] or is_meant_to_wait(row["status"], row["waiting_on"])
+        if row["key"] in actors_facts and not row["waits_for"]:
+            row["waiting_on"] = "its handler"
+        row |= {**_wait_facts(history), "mailbox": len(history.unread), **actors_facts.get(row["key"], {})}
+        may_wait = row["waits_for"] or row["status"] == "idle" or is_meant_to_wait(row["status"], row["waiting_on"])
         row["stuck"] = row["idle"] >= wanted.stuck_after and not may_wait
-        row["mailbox"] = len(history.unread)
         row["capacity"] = capacities.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])
         if is_wanted(shown := agent_row(row, wanted), replace(wanted, stuck=False)):
             rows.append(shown)

@@ -1,9 +1,9 @@
-"""What `inspect` shows of a durable actor. It comes from the journal, so the actor need not be in memory."""
+"""What `inspect` and an offline dump show of a durable actor. It comes from the journal, so the actor need not be in memory."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -40,3 +40,16 @@ def contents_of(entries: Iterable[Entry], values: bool) -> dict[str, Any]:
         "timers": [call(each.message, each.due) for each in sorted(records.timers.values(), key=lambda x: x.due)],
         "dead_letters": [f"{call(each.message, each.at)}: {each.reason}" for each in records.dead_letters.values()],
     }
+
+
+def facts_of(notes: Mapping[str, Any]) -> dict[str, object]:
+    """For its row in a dump, from the notes in its run's report."""
+    tables = Records({})
+    mailbox, outbox = (
+        [value for name, value in notes.items() if value and name.startswith(table.prefix)]
+        for table in (tables.mailbox, tables.outbox)
+    )
+    if mailbox:
+        return {"type": "DurableActor", "mailbox": len(mailbox), "handler": mailbox[0].get("handler")}
+    sending = {"status": "sending", "waiting_on": f"room at {outbox[0].get('to')}"} if outbox else {}
+    return {"type": "DurableActor", "mailbox": 0, "status": "idle", "waiting_on": None, **sending}

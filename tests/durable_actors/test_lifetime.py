@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from registry import Key
 from runtime import BeamtreeError, DurableActor, Role, Runtime
 from runtime.config import Config, ConfigError
+from runtime.control import OfflineOperations
 from runtime.control import operations as ops
 from runtime.durable_actors import _program, _run
 from runtime.journal import JournalSettings
@@ -57,6 +58,19 @@ async def test_unhandled_messages_show_in_dump_and_inspect(start):
             assert (row["status"], row["handler"], row["mailbox"], row["capacity"]) == ("sleeping", "nap", 2, 5)
             assert [each["handler"] for each in inside["messages"]] == ["nap", "add"]
         assert ALICE not in rt.registry
+
+
+async def test_an_offline_dump_tells_an_idle_actor_from_one_with_messages(start, tmp_path):
+    async with start() as rt:
+        await rt.actor(Key("bob", "cart"), Cart).call(Cart.add, "tea")
+        await asyncio.sleep(100)
+        await rt.actor(ALICE, Cart).cast(Cart.nap, 1000)
+        await rt.actor(ALICE, Cart).cast(Cart.add, "tea")
+    rows = (await OfflineOperations(JournalSettings(), tmp_path).perform(ops.Dump()))["actors"]
+    assert [(x["session"], x["status"], x["handler"], x["mailbox"], x["stuck"]) for x in rows] == [
+        ("bob", "idle", None, 0, False),
+        ("alice", "sleeping", "nap", 2, False),
+    ]
 
 
 async def test_storage_does_not_grow_with_the_messages(start, tmp_path, monkeypatch):
