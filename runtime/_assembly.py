@@ -47,10 +47,10 @@ class Parts:
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
-    shares_journal: bool = True
-    """Whether other runtimes may be using `journal`."""
     send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
     """Takes a durable actor's message to the runtime that has its session."""
+    shares_journal: bool = True
+    """Whether other runtimes may be using `journal`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,6 +125,7 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         **facts,
         "idle": round(idle, 3),
         "stuck": idle >= wanted.stuck_after
+        and facts["status"] not in _AT_REST
         and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
     }
     return agent_row(row, wanted)
