@@ -30,6 +30,8 @@ def decide(run: Run[Any], action: Action, value: object, id: str | None) -> asyn
     process = run.questions[chosen or ""]
     question = process.state.questions[chosen].question
     entries = _entries(question, action, value, run.environment.clock.now(), process.state.length)
+    if question.steps and question.about.kind == "outcome_unknown":  # the code may now reach its cleanup late, or never
+        entries.append(Reconciled(scope=question.scope, waived=question.steps))
     committed = run.commit(*map(process.write, entries), *run.close_question(chosen or ""))
     if process.activity:
         process.activity.wake()

@@ -56,7 +56,8 @@ class Question(Entry):
     """The process asks a person about the call with this id, which is unique in its run.
 
     Without `about`, it asks for approval: of a model's call, or of the step with this `name` and `arguments`. A
-    decision on a divergence covers the records in `steps`, and `name` is then that of the new call.
+    decision on a divergence covers the records in `steps`, and `name` is then that of the new call. For an unknown
+    outcome they are the effects of the code's cleaning up.
     """
 
     kind: Literal["parked"] = "parked"

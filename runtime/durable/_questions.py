@@ -27,9 +27,11 @@ class Questions:
         about = {"prompt": receive.prompt, "topic": receive.topic, "deadline": until}
         return self._question("question", receive.id, receive.prompt or "", about)
 
-    def unknown(self, record: Record, operation: Operation, why: str) -> Undecided:
+    def unknown(self, record: Record, operation: Operation, why: str, cleanup: list[Record]) -> Undecided:
+        """`cleanup` are the effects that the code made as the exception left it."""
         about = {"call": record.call, "result_schema": operation.codec.schema()}
-        return Undecided(self._question("outcome_unknown", record.id, why, about))
+        why += f". The code then made {', '.join(each.call for each in cleanup[:5])}" if cleanup else ""
+        return Undecided(self._question("outcome_unknown", record.id, why, about, steps=[x.id for x in cleanup]))
 
     def misfit(self, record: Record, operation: Operation, error: ValueError) -> Undecided:
         why = f"the recorded result of {record.call} does not fit the type that it now has ({brief(error)})"

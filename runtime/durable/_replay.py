@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import heapq
 import math
+import sys
 import zlib
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
@@ -70,6 +71,7 @@ class Replay:
         self._old_questions = {id for id, asked in self._state.questions.items() if asked.question.scope == scope}
         self._to_ask: list[tuple[Operation, float | None]] = []
         self._unknown: dict[str, Operation] = {}
+        self._cleanup: list[str] = []  # calls in `finally` and `except` blocks, since an outcome was unknown
         self._caught_up = self._closed = False
         self._time_left = math.inf if timeout is None else timeout
         self._cleaning_until: float | None = None
@@ -89,6 +91,8 @@ class Replay:
 
         operation.variables = copy_context()
         self._enter(operation, identity, deliver)
+        if self._unknown and sys.exception():
+            self._cleanup.append(operation.id)
         try:
             value, error = await result
         except asyncio.CancelledError:
@@ -369,7 +373,9 @@ class Replay:
         error = None if main.cancelled() else main.exception()
         for leaf in leaves(error):
             if unknown := self._unknown.get(step_of(leaf) or ""):
-                raise self._questions.unknown(self._log.records[unknown.id], unknown, str(leaf))
+                record, cleanup = self._log.records[unknown.id], filter(None, map(self._log.records.get, self._cleanup))
+                made = [each for each in cleanup if each.has_effect and each.began > record.ended]
+                raise self._questions.unknown(record, unknown, str(leaf), made)
         self._check_not_diverged(ended=True, error=error)
         if error and self._retried and not is_final(error):
             return await self._let_work_finish()

@@ -441,3 +441,33 @@ async def test_a_body_gets_its_task_as_its_model(durable):
         assert await rt.ask(role, '\ufeff{"Number": 8, "amount": 1}\r\n') == "8"
         with pytest.raises(UsageError, match="takes a Receipt as JSON: amount: Field required"):
             await rt.submit('{"Number": 8}', role=role)
+
+
+@virtual
+@pytest.mark.parametrize(("decision", "again"), [(("retry",), ["pay"]), (("result", None), [])])
+async def test_cleaning_up_after_an_unknown_outcome_does_not_make_the_decided_run_diverge(decision, again):
+    made = []
+
+    async def act(what):
+        made.append(what)
+        await asyncio.sleep(2 * (what == "pay"))
+
+    async def flow(task, ctx: Context):
+        try:
+            await ctx.step(act, "pay")
+            await ctx.step(act, "mail")
+        except Exception:
+            await ctx.step(act, "alert")
+            raise
+        finally:
+            await ctx.step(act, "unlock")
+
+    async with storage() as journal:
+        async with life(journal, flow) as rt:
+            await settled(await start(rt))
+        async with life(journal, flow) as rt:
+            (waiting,) = (await settled(run := await rt.attach("r"))).waiting_for
+            assert waiting.message.endswith('then made act("alert"), act("unlock")')
+            await run.resolve(*decision)
+            assert (await settled(run, 5)).status == "completed"
+    assert made == ["pay", "alert", "unlock", *again, "mail"]
