@@ -273,8 +273,9 @@ class Replay:
                 self._close_question(id)
 
     def _may_ask_for_more(self) -> bool:
-        """Changed code may have put a new step before recorded ones."""
-        return any(each.type == "idempotent" or each.name in self._log.allowed for each in self._running)
+        """It has not settled, or changed code may have put a new step before recorded ones."""
+        new = (each.type == "idempotent" or each.name in self._log.allowed for each in self._running)
+        return bool(self._scheduler.ready) or any(new)
 
     def _start_wait(self, wait: Operation, record: Record | None) -> None:
         if wait.cancelled:

@@ -471,3 +471,15 @@ async def test_cleaning_up_after_an_unknown_outcome_does_not_make_the_decided_ru
             await run.resolve(*decision)
             assert (await settled(run, 5)).status == "completed"
     assert made == ["pay", "alert", "unlock", *again, "mail"]
+
+
+@virtual
+async def test_code_that_takes_thousands_of_turns_to_settle_has_not_diverged():
+    async def body(ctx):
+        waiting = asyncio.create_task(ctx.receive("never"))
+        for _ in range(3000):
+            await asyncio.sleep(0)
+        waiting.cancel()
+        return await ctx.step(os.getpid)
+
+    assert await twice(body) == [os.getpid()] * 2
