@@ -14,7 +14,7 @@ from hashlib import blake2b
 from pathlib import PurePath
 from uuid import UUID
 
-from pydantic import BaseModel
+from pydantic import AnyUrl, BaseModel
 
 from runtime._values import encodable
 from runtime.tools import ToolContext
@@ -45,24 +45,26 @@ def text_of(value: object) -> str:
     return str(value) if type(value) is int else json.dumps(plain_data(value), ensure_ascii=False)
 
 
-def plain_data(value: object, levels: int = _MOST_LEVELS) -> object:
-    """An object that is not data, such as a client, stands for itself by its class alone."""
+def plain_data(value: object, around: tuple[int, ...] = ()) -> object:
+    """An object that is not data, such as a client, stands for itself by its class alone. So does one within itself."""
     if value is None or isinstance(value, str | int | float):
         return value
-    inner = partial(plain_data, levels=levels - 1)
-    if levels and isinstance(value, list | tuple):
+    if id(value) in around or len(around) >= _MOST_LEVELS:
+        return f"<{type(value).__name__}>"
+    inner = partial(plain_data, around=(*around, id(value)))
+    if isinstance(value, list | tuple):
         return [inner(each) for each in value]
-    if levels and isinstance(value, set | frozenset):
+    if isinstance(value, set | frozenset):
         return sorted(map(inner, value), key=repr)
-    if levels and isinstance(value, dict):
+    if isinstance(value, dict):
         return dict(sorted({str(inner(key)): inner(each) for key, each in value.items()}.items()))
-    if levels and isinstance(value, BaseModel):  # so that a new field with a default changes no recorded call
-        return inner({name: each for name, each in value if name in value.model_fields_set})
-    if levels and is_dataclass(value) and not isinstance(value, type):
+    if isinstance(value, BaseModel):  # so that a new field with a default changes no recorded call
+        return inner({name: each for name, each in BaseModel.__iter__(value) if name in value.model_fields_set})
+    if is_dataclass(value) and not isinstance(value, type):
         with suppress(AttributeError):
             return inner({each.name: getattr(value, each.name) for each in fields(value) if each.repr})
     if isinstance(value, bytes | bytearray):
         return f"<{len(value)} bytes, {blake2b(value, digest_size=8).hexdigest()}>"
-    if isinstance(value, date | time | timedelta | Decimal | UUID | PurePath | Enum):
+    if isinstance(value, date | time | timedelta | Decimal | UUID | PurePath | Enum | AnyUrl | range):
         return str(value)
     return f"<{getattr(value, '__name__', None) if callable(value) else type(value).__name__}>"

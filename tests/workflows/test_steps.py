@@ -11,7 +11,7 @@ from decimal import Decimal
 from functools import partial
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel, SecretStr
 
 from runtime import BeamtreeError, Context, Limits, OutcomeUnknown, Role, Runtime, ToolContext, UsageError, tool
 from runtime.testing import ScriptedModel, crash
@@ -483,3 +483,19 @@ async def test_code_that_takes_thousands_of_turns_to_settle_has_not_diverged():
         return await ctx.step(os.getpid)
 
     assert await twice(body) == [os.getpid()] * 2
+
+
+class Numbers(RootModel[list[int]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+@virtual
+async def test_an_argument_may_hold_itself_or_iterate_in_its_own_way():
+    parent = Point([])
+    parent.x += [Point(parent) for _ in range(9)]
+
+    async def body(ctx):
+        return await ctx.step(len, parent.x), await ctx.step(sum, Numbers([1, 2]))
+
+    assert await twice(body) == [(9, 3)] * 2
