@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import traceback
 from collections.abc import Hashable
 from contextlib import suppress
@@ -16,6 +17,7 @@ from runtime.errors import BeamtreeError
 
 MAX_RESULT_CHARS = 4_000_000
 _MAX_ERROR_CHARS = 20_000
+_SECRET = re.compile(r"\(b?'\*{10}'\)")  # as pydantic's secret types show themselves
 _LOSSLESS = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", val_json_bytes="base64")
 
 
@@ -31,6 +33,8 @@ class Codec:
         text = self._adapter.dump_json((value,), by_alias=True, round_trip=True, warnings=False).decode()[1:-1]
         if len(text) > MAX_RESULT_CHARS:
             raise ValueError(f"it has {len(text):,} characters as JSON, and the limit is {MAX_RESULT_CHARS:,}")
+        if "*" * 10 in text and _SECRET.search(repr(value)):
+            raise ValueError("it holds a secret, which JSON would turn into stars")
         self.decode(text)
         return text
 

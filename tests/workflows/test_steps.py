@@ -499,3 +499,12 @@ async def test_an_argument_may_hold_itself_or_iterate_in_its_own_way():
         return await ctx.step(len, parent.x), await ctx.step(sum, Numbers([1, 2]))
 
     assert await twice(body) == [(9, 3)] * 2
+
+
+async def test_a_secret_is_not_read_back_as_stars():
+    async def flow(task, ctx: Context):
+        assert await ctx.step(lambda: ("*" * 10,)) == ["*" * 10]
+        await ctx.step(lambda: {"token": SecretStr("hunter2")})
+
+    error = (await run_once(flow)).error
+    assert (error.kind, "holds a secret" in error.message) == ("unstorable_result", True)
