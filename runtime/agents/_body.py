@@ -34,7 +34,7 @@ class Body:
         first = parameters[0].annotation if parameters else None
         self.model = first if inspect.isclass(first) and issubclass(first, BaseModel) else None
 
-    def parse(self, task: str) -> BaseModel | None:
+    def parse(self, task: str) -> Any:
         """Raises UsageError for a task that is not the model's JSON."""
         try:
             return self.model.model_validate_json(unfenced(task.removeprefix("\ufeff"))) if self.model else None

@@ -88,6 +88,8 @@ class Context(DurableContext):
         """
         if not isinstance(whom, str | Team):
             raise UsageError("bad_request", f"ask takes a role's name or a Team, not {whom!r:.80}")
+        if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
+            raise UsageError("bad_request", f"an ask's output is a class of pydantic model, not {output!r:.80}")
         if output and isinstance(whom, Team):
             raise UsageError("bad_request", "an output model is for one role's answer; name the role")
         check_text("task", text := task_text(task), self._agent.limits.task_chars)
@@ -98,7 +100,7 @@ class Context(DurableContext):
         if result.output is None:
             raise RunFailed(result)
         try:
-            return output.model_validate_json(result.output) if output else result.output
+            return await parsed(self, output.model_validate_json, result.output) if output else result.output
         except ValidationError as error:
             why = Failure(kind="invalid_output", message=f"the recorded answer of {whom} is no {error.title}")
             raise RunFailed(result.model_copy(update={"error": why})) from error
@@ -150,6 +152,22 @@ class Context(DurableContext):
             check_name("step id", id)
             operation.name = identity = id
         return self._replay.request(operation, identity)
+
+
+async def parsed(context: Context, parse: Callable[[str], M], text: str) -> M:
+    """A model whose defaults differ each time, as those of `uuid4` do, is recorded."""
+    if (model := parse(text)) == parse(text):
+        return model
+    try:
+        stored = (codec := codec_of(type(model))).encode(model)
+    except ValueError:
+        return model
+
+    async def give(_: Operation) -> str:
+        return stored
+
+    recorded: M = await context._request(Operation("idempotent", "parse", call_text("parse", (text,)), codec, give))
+    return recorded
 
 
 async def _approved(refusal: Callable[[Operation], Awaitable[Raised | None]], step: Operation) -> str | Raised:

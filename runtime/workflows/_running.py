@@ -11,7 +11,7 @@ from runtime.durable import OutOfTime, Replay, is_final, leaves, outside_a_step,
 from runtime.errors import BeamtreeError
 from runtime.model import ToolCall
 from runtime.tools import Tool, ToolResult, explain, failure_of, result_of
-from runtime.workflows._context import Context
+from runtime.workflows._context import Context, parsed
 
 T = TypeVar("T")
 
@@ -46,10 +46,11 @@ async def run_body(agent: AgentContext, role: str) -> object:
     """An exception that a step recorded fails the agent, since a restart could only meet it again."""
     process, steps = agent.process, agent.history.own_steps()
 
-    def code(context: Context) -> Awaitable[object]:
+    async def code(context: Context) -> object:
         body = agent.run.body_of(role)  # in each pass, since a reload may have mended it
         assert body is not None
-        return body(process.task_for(body), context)
+        task = await parsed(context, body.parse, process.assignment.task) if body.model else process.task_for(body)
+        return await body(task, context)
 
     try:
         ended = await _run(agent, "", code)

@@ -2,13 +2,14 @@
 
 import asyncio
 import random
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from runtime import Context, Role, UsageError, tool
 from runtime.config import Config
+from runtime.testing import ScriptedModel
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
@@ -236,3 +237,20 @@ async def test_a_diverged_run_can_be_cancelled():
             assert (await run.cancel()).status == "cancelled"
             assert await journal.values("", "diverged/") == {}
     assert calls == ["rate", "7 USD"]
+
+
+class Order(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+
+
+async def test_a_random_default_in_a_task_or_an_answer_is_the_same_in_replay():
+    async def flow(task: Order, ctx: Context):
+        await ctx.step(pay, task.id, (await ctx.ask("critic", "Which?", output=Order)).id)
+        await ctx.sleep(2)
+
+    async with storage() as journal:
+        async with life(journal, flow, ScriptedModel(["{}"])) as rt:
+            await settled(await start(rt, "{}"))
+        async with life(journal, flow) as rt:
+            assert (await settled(await rt.attach("r"), 5)).status == "completed"
+    assert len(calls) == 1
