@@ -50,13 +50,13 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
     agent, history = context.process, context.history
     if agent.role.memory:
         context.memory = await recall(context)
-    body = context.run.body_of(agent.key.role)
+    body, is_workflow = context.run.body_of(agent.key.role), agent.is_workflow
     has_read = False  # once a step, or a fast sender would leave no time for the model
     while True:
         may_read, has_read = not has_read, False
         if history.open_calls():
             await answer_open_calls(context, await _tools(context, offered=False))
-        elif history.unread and may_read and history.inbox() and not (body and body.is_durable):
+        elif history.unread and may_read and history.inbox() and not is_workflow:
             await context.read_inbox()
             has_read = True
         elif history.answer:
@@ -74,8 +74,8 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 warning = f"{agent.name} kept delegating and gave no answer of its own ({stop.message})"
                 return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
             raise stop
-        elif body:
-            async with nullcontext() if body.is_durable else context.work():  # a drain waits only for its steps
+        elif body or is_workflow:
+            async with nullcontext() if is_workflow else context.work():  # a drain waits only for its steps
                 call = context.model_call(Request(messages=()))
                 await _commit(context, await calls.model_suppression(context, call, partial(_run_body, body)), call)
         else:
@@ -94,9 +94,9 @@ def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
     return None
 
 
-async def _run_body(body: Body, context: Any, _: calls.ModelCall) -> Reply:
+async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Reply:
     agent = context.process
-    if body.is_durable:
+    if body is None or agent.is_workflow:
         value = await context.run.run_durable_body(context, agent.key.role)
     else:
         given = calls.LiveContext(agent.key.session, context.run.id, agent.key, agent.id, context)

@@ -42,7 +42,7 @@ class _Run(Owner, Protocol):
     settings: RunSettings
     processes: dict[str, AgentProcess]
 
-    def body_of(self, role: str) -> Body | None: ...
+    def body_of(self, role: str, *, replayed: bool = False) -> Body | None: ...
 
 
 class AgentProcess(Process):
@@ -91,7 +91,9 @@ class AgentProcess(Process):
 
     @property
     def is_workflow(self) -> bool:
-        """Its role's body is durable code."""
+        """Its role's body is durable code, or was when it made its steps."""
+        if (steps := self.history.steps) and "" in steps and steps[""].records:
+            return True
         with suppress(UsageError):
             return bool((body := self.run.body_of(self.key.role)) and body.is_durable)
         return False

@@ -43,7 +43,7 @@ class AgentRun(Run[AgentProcess]):
 
     # What a subclass supplies: durable code may ask teams and send to other runs, which are above this layer.
 
-    def body_of(self, role: str) -> Body | None:
+    def body_of(self, role: str, *, replayed: bool = False) -> Body | None:
         raise NotImplementedError
 
     async def run_durable_body(self, context: Any, role: str) -> object:

@@ -98,9 +98,9 @@ class TaskRun(AgentRun):
         self.open_budgets()
         return state
 
-    def body_of(self, role: str) -> Body | None:
+    def body_of(self, role: str, *, replayed: bool = False) -> Body | None:
         """A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
-        if (body := self._configuration.body_of(role)) and body.is_durable:
+        if ((body := self._configuration.body_of(role)) and body.is_durable) or replayed:
             with suppress(UsageError):
                 if (latest := self._directory.configuration().body_of(role)) and latest.is_durable:
                     return latest

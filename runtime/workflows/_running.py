@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from runtime.agents import AgentContext
 from runtime.durable import OutOfTime, Replay, is_final, leaves, outside_a_step, run_durably
-from runtime.errors import BeamtreeError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.model import ToolCall
 from runtime.tools import Tool, ToolResult, explain, failure_of, result_of
 from runtime.workflows._context import Context, parsed
@@ -47,8 +47,9 @@ async def run_body(agent: AgentContext, role: str) -> object:
     process, steps = agent.process, agent.history.own_steps()
 
     async def code(context: Context) -> object:
-        body = agent.run.body_of(role)  # in each pass, since a reload may have mended it
-        assert body is not None
+        body = agent.run.body_of(role, replayed=True)  # in each pass, since a reload may have mended it
+        if not (body and body.is_durable):
+            raise UsageError("bad_role", f"{role} no longer has a body that takes a Context; restore it, or cancel")
         task = await parsed(context, body.parse, process.assignment.task) if body.model else process.task_for(body)
         return await body(task, context)
 

@@ -254,3 +254,19 @@ async def test_a_random_default_in_a_task_or_an_answer_is_the_same_in_replay():
         async with life(journal, flow) as rt:
             assert (await settled(await rt.attach("r"), 5)).status == "completed"
     assert len(calls) == 1
+
+
+async def plain(task):
+    return await pay(7)
+
+
+@pytest.mark.parametrize("role", [Role(body=plain), Role(prompt="Pay.")])
+async def test_a_role_that_stops_being_a_workflow_does_not_begin_its_runs_again(role):
+    async with storage() as journal:
+        await began(journal)
+        async with life(journal, role) as rt:
+            (waiting,) = (await settled(await rt.attach("r"), 200)).waiting_for
+            assert "no longer has a body that takes a Context" in waiting.message
+        async with life(journal, old) as rt:
+            assert (await settled(await rt.attach("r"), 200)).output == "receipt 2"
+    assert calls == ["rate", "7 USD"]
