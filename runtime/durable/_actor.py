@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from actors import Actor, ActorDied
+from actors import Actor, ActorDied, Deadlock
 from actors.lowlevel import process_of, refuse_held_cycle
 from runtime._values import Failure
 from runtime.durable._context import Context
@@ -18,6 +18,8 @@ from runtime.durable._process import Halted, Process
 from runtime.durable._run import Run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Write
+
+_RECHECK = 1.0  # whether code that waits for the sender can still make room
 
 
 @dataclass(slots=True)
@@ -42,7 +44,13 @@ class Letter:
         """Send it to a process, which may pass it on to `readers`. False, after a change in the run, to try again."""
         is_answer = self.message.question is not None or self._question(run, process) is not None
         for each in () if is_answer else (process, *readers):
-            self.check_room(each)
+            try:
+                self.check_room(each)
+            except Deadlock as deadlock:
+                if len(set(deadlock.cycle)) == 1 or not each.may_yet_receive:
+                    raise
+                await run.changed.wait_at_most(_RECHECK)
+                return False
         self.withdrawn, self.committed = False, None
         try:
             if is_answer:

@@ -142,6 +142,14 @@ class Process:
         waits = self.state.steps.open_records() if self.state.steps else ()
         return any(each.type == "receive" and each.topic == topic for each in waits)
 
+    @property
+    def may_yet_receive(self) -> bool:
+        """It runs durable code that does more than wait for its children."""
+        if not (steps := self.state.steps):
+            return False
+        is_busy = self.activity is None or self.activity.wakes_at() is None or bool(self.state.questions)
+        return is_busy or any(each.is_pause or each.type == "timer" for each in steps.open_records())
+
     def hold_unread(self) -> None:
         """Have the actor's mailbox count the unread messages, so that it blocks senders and `dump` is true."""
         if self.actor:

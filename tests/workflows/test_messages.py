@@ -195,3 +195,26 @@ async def test_a_tool_that_takes_a_context_must_be_async():
 
     with pytest.raises(UsageError, match="must be async"):
         tool(blocking)
+
+
+@pytest.mark.parametrize("to", ["r", Key("s", "flow", 0)])
+@pytest.mark.parametrize(("read", "status"), [(6, "completed"), (2, "failed")])
+async def test_a_child_streams_to_a_slower_parent_and_deadlocks_only_once_that_stops_reading(to, read, status):
+    got = []
+
+    async def child(task, ctx: Context):
+        for n in range(6):
+            await ctx.send(to, n, topic="progress")
+
+    async def flow(task, ctx: Context):
+        asking = asyncio.create_task(ctx.ask("child", "Count."))
+        for n in range(read):
+            got.append(await ctx.receive("progress"))
+            await (ctx.sleep(2) if n % 2 else ctx.step(asyncio.sleep, 2))
+        await asking
+
+    roles = {"child": Role(body=child)}
+    async with storage() as journal, life(journal, Role(body=flow, mailbox=2), roles=roles) as rt:
+        result = await settled(await start(rt), 60)
+    assert (result.status, got) == (status, list(range(read)))
+    assert status == "completed" or "Deadlock" in result.error.message
