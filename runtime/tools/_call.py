@@ -52,6 +52,8 @@ class Withdrawn(Exception):
 class Call:
     """The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short."""
 
+    queues_without_limit = False
+
     def __init__(
         self,
         tool: Runnable,

@@ -136,7 +136,7 @@ class Toolbox:
         if tool.is_async and not tool.isolate:
             await call.announce()
             return await run_in_task(call)
-        call.wait_for("a free worker", tool.timeout)
+        call.wait_for("a free worker", None if call.queues_without_limit else tool.timeout)
         with real_work():
             return await run_in_pool(self._processes if tool.isolate else self._threads, call)
 

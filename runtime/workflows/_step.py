@@ -50,6 +50,7 @@ async def perform_step(
 
     invoke = partial(recording, bound(tool.function, annotations, args, context), tool.name, annotations.result[0])
     call = Call(tool, invoke, context, before_start, caller.may_begin)
+    call.queues_without_limit = True  # code may gather thousands, and would get the refusal again in every replay
     await caller.publish("tool_started", name=tool.name, call_id=step.id)
     with caller.waiting("tool", f"step {tool.name}"):
         result = await caller.services.toolbox.perform(call)

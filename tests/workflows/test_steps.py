@@ -508,3 +508,18 @@ async def test_a_secret_is_not_read_back_as_stars():
 
     error = (await run_once(flow)).error
     assert (error.kind, "holds a secret" in error.message) == ("unstorable_result", True)
+
+
+async def test_a_steps_wait_for_a_thread_does_not_count_against_its_timeout(monkeypatch):
+    monkeypatch.setattr("runtime.tools._threads.ThreadPool.size", 1)
+    release = threading.Event()
+
+    async def flow(task, ctx: Context):
+        async def later():
+            await ctx.sleep(0.3)
+            await ctx.step(asyncio.to_thread, release.set)
+
+        quick = tool(lambda: "ran", name="quick", timeout=0.25)
+        return await asyncio.gather(ctx.step(release.wait, 10), ctx.step(quick), later())
+
+    assert (await run_once(flow)).output == '[true,"ran",null]'
