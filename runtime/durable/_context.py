@@ -43,7 +43,7 @@ class Wait:
 class Context(Generic[P]):
     prefix = ""
     """Of the names of its run's steps."""
-    _nested: tuple[Context[Any], ...] = ()
+    _nested: set[Context[Any]] | None = None
 
     def __init__(self, run: Run[P], process: Process, actor: Ref[Any]) -> None:
         self.run = run
@@ -259,15 +259,16 @@ class Context(Generic[P]):
     @contextmanager
     def nesting(self, other: Context[Any]) -> Iterator[None]:
         """This branch runs a program that has a context of its own."""
-        self._nested += (other,)
+        nested = self._nested = self._nested or set()
+        nested.add(other)
         try:
             yield
         finally:
-            self._nested = tuple(each for each in self._nested if each is not other)
+            nested.remove(other)
 
     def wakes_at(self) -> float | None:
         """If every branch is in a wait that a replay would find again, when the first of its timers is due."""
-        nested = [at for each in self._nested if (at := each.wakes_at()) is not None]
+        nested = [at for each in self._nested or () if (at := each.wakes_at()) is not None]
         if len(self._durable) + len(nested) < self._branches or not all(holds() for holds in self._durable):
             return None
         return min(self._deadline, *self._durable.values(), *nested)

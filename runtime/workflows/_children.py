@@ -28,23 +28,27 @@ async def perform_ask(
         if isinstance(whom, Team):
             outcome = await coordinate(context, whom, task)
             fields = {"members": outcome.members, "warnings": outcome.warnings}
-            status, text, failure = outcome.status, outcome.output, outcome.error
+            status, text, failure, agents = outcome.status, outcome.output, outcome.error, context.agents
         else:
             await context.ask(Assignment(id=(id := f"{context.prefix}{whom}"), role=whom, task=task, output=output))
             own, fields = asker.run.processes[id].visible_outcome(), {}
             status, text, failure = own.status, own.output or own.partial, own.error
+            agents = [asker.run.processes[id]]
+            for each in agents:  # it grows as we go
+                agents += each.children
     if news := [each for each in fields.get("warnings", ()) if each not in asker.history.warnings]:
         await asker.commit(*(Warned(text=str(each)) for each in news))
     fields |= {"output": text or ""} if status == "completed" else {"partial": text}  # type: ignore[dict-item]
-    usage = sum((each.history.usage for each in context.agents), Usage())
+    usage = sum((each.history.usage for each in agents), Usage())
     about = {"id": asker.run.id, "session": asker.run.session, "status": status, "error": failure, "usage": usage}
     return storable(Result.model_validate(about | fields))[1]
 
 
-def cancel_children(replay: Replay, step: Operation) -> None:
+def cancel_children(replay: Replay, whom: str | Team, step: Operation) -> None:
     asker: AgentProcess = replay.context.process  # type: ignore[assignment]
     prefix = _prefix(replay, step)
-    for child in [each for each in asker.children if not each.ended and each.id.startswith(prefix)]:
+    only = asker.run.processes.get(f"{prefix}{whom}")  # saves a search, which thousands of asks would each repeat
+    for child in [only] if only else [each for each in asker.children if each.id.startswith(prefix)]:
         child.stop("cancelled", Failure(kind="cancelled", message=f"{asker.name} no longer needed its answer"))
 
 

@@ -95,8 +95,8 @@ class Context(DurableContext):
         check_text("task", text := task_text(task), self._agent.limits.task_chars)
         call = call_text("ask", (whom if isinstance(whom, str) else [each.role for each in whom.roles], text))
         perform = partial(perform_ask, self._replay, whom, text, OutputFormat.of(output) if output else None)
-        step = Operation("resumable", "ask", call, codec_of(Result), perform, partial(cancel_children, self._replay))
-        result: Result = await self._request(step, id)
+        cancel = partial(cancel_children, self._replay, whom)
+        result: Result = await self._request(Operation("resumable", "ask", call, codec_of(Result), perform, cancel), id)
         if result.output is None:
             raise RunFailed(result)
         try:
