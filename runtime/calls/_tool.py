@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from registry import Key
 from runtime.calls._caller import Caller
@@ -74,6 +74,12 @@ class LiveContext(ToolContext):
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]
         self.caller.check_alive()
         await self.caller.post(to, message, topic, id)
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            remedy = "; annotate the parameter as `Context`" if name in ("step", "ask", "receive", "sleep", "now") else ""
+            raise AttributeError(f"a ToolContext has no {name!r}{remedy}")
 
 
 @dataclass(frozen=True)

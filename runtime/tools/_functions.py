@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ from runtime.tools._signature import definition, is_async, is_context
 from runtime.tools._tool import DEFAULT_TIMEOUT, Tool, name_of
 
 _RETURNED, _RAISED = "=", "!"
+_NAMES_CONTEXT = re.compile(r"(\w+\.)*Context( \| None)?")
 
 
 class Annotations:
@@ -55,9 +57,7 @@ class Annotations:
     def _or_any(self, parameter: Parameter) -> Any:
         with suppress(Exception):
             return self._read(parameter.annotation)
-        if (
-            str(parameter.annotation).rpartition(".")[2] == "Context"
-        ):  # taken for a ToolContext, it would not be durable
+        if _NAMES_CONTEXT.fullmatch(str(parameter.annotation)):  # taken for a ToolContext, it would not be durable
             why = f"the annotation of {parameter.name!r} cannot be read; import Context at the top level of the module"
             raise UsageError("bad_role", f"{self._name}: {why}")
         return Any

@@ -523,3 +523,17 @@ async def test_a_steps_wait_for_a_thread_does_not_count_against_its_timeout(monk
         return await asyncio.gather(ctx.step(release.wait, 10), ctx.step(quick), later())
 
     assert (await run_once(flow)).output == '[true,"ran",null]'
+
+
+async def unannotated(task, ctx):
+    await ctx.sleep(1)
+
+
+async def unreadable(task, ctx: "missing.Context | None" = None):  # noqa: F821
+    await ctx.sleep(1)
+
+
+@virtual
+@pytest.mark.parametrize(("body", "remedy"), [(unannotated, "annotate the parameter"), (unreadable, "import Context")])
+async def test_a_body_that_was_meant_to_be_durable_is_told_how(body, remedy):
+    assert remedy in (await run_once(body)).error.message
