@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from actors import Actor, ActorDied, Deadlock
-from actors.lowlevel import process_of, refuse_held_cycle
+from actors.lowlevel import current, process_of, refuse_held_cycle
 from runtime._values import Failure
 from runtime.durable._context import Context
 from runtime.durable._entries import InboxRead, Received
@@ -19,7 +19,7 @@ from runtime.durable._run import Run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Write
 
-_RECHECK = 1.0  # whether code that waits for the sender can still make room
+_MOST_RECHECK = 60.0  # seconds between checks of whether code that waits for the sender can still make room
 
 
 @dataclass(slots=True)
@@ -31,6 +31,7 @@ class Letter:
     waits: bool = True
     withdrawn: bool = False
     readers: int = 1
+    recheck: float = 1.0
     committed: asyncio.Future[None] | None = None
 
     def check_room(self, process: Process) -> None:
@@ -47,9 +48,10 @@ class Letter:
             try:
                 self.check_room(each)
             except Deadlock as deadlock:
-                if len(set(deadlock.cycle)) == 1 or not each.may_yet_receive:
+                if len(set(deadlock.cycle)) == 1 or not each.may_yet_receive or _sends_back(each):
                     raise
-                await run.changed.wait_at_most(_RECHECK)
+                await run.changed.wait_at_most(self.recheck)
+                self.recheck = min(self.recheck * 2, _MOST_RECHECK)
                 return False
         self.withdrawn, self.committed = False, None
         try:
@@ -112,6 +114,12 @@ class Letter:
         about = {"question": id, "topic": asker.state.questions[id].question.about.topic}
         asker.on_question_closed(id)
         return [asker.receive(self.message.model_copy(update=about | {"exact": bool(self.message.question)}))]
+
+
+def _sends_back(reader: Process) -> bool:
+    """The reader waits to send, and somebody waits for room in the present sender's own mailbox."""
+    sender = current.get()
+    return bool(sender and sender.blocked and reader.activity and reader.activity.describe()["status"] == "sending")
 
 
 class ProcessActor(Actor):

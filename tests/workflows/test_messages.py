@@ -1,6 +1,7 @@
 """Messages to durable code, and its questions to people."""
 
 import asyncio
+from contextlib import suppress
 import json
 
 import pytest
@@ -218,3 +219,20 @@ async def test_a_child_streams_to_a_slower_parent_and_deadlocks_only_once_that_s
         result = await settled(await start(rt), 60)
     assert (result.status, got) == (status, list(range(read)))
     assert status == "completed" or "Deadlock" in result.error.message
+
+
+async def test_a_parent_and_a_child_that_fill_each_others_mailboxes_do_not_hang():
+    async def flood(to, ctx: Context):
+        for n in range(3):
+            await ctx.send(Key("s", to, 0), n, topic="unread")
+
+    async def flow(task, ctx: Context):
+        asking = asyncio.create_task(ctx.ask("child", "flow"))
+        await ctx.sleep(0.1)
+        with suppress(UsageError):
+            await flood("child", ctx)
+        await asking
+
+    roles = {"child": Role(body=flood, mailbox=1)}
+    async with storage() as journal, life(journal, Role(body=flow, mailbox=1), roles=roles) as rt:
+        assert "Deadlock" in (await settled(await start(rt), 60)).error.message
