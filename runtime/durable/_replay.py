@@ -242,7 +242,7 @@ class Replay:
             requested, self._held = [*self._held, *requested], {}
         for operation in requested:
             record = self.record_of(operation)
-            acts = operation.type in ("effect", "resumable") or operation.prompt is not None
+            acts = operation.type in ("effect", "resumable", "receive")
             if acts and not (record or operation.cancelled) and self._matcher.holds_up(operation.name):
                 self._held[operation] = None
             elif operation.perform is None:

@@ -270,3 +270,23 @@ async def test_a_role_that_stops_being_a_workflow_does_not_begin_its_runs_again(
         async with life(journal, old) as rt:
             assert (await settled(await rt.attach("r"), 200)).output == "receipt 2"
     assert calls == ["rate", "7 USD"]
+
+
+async def test_code_that_diverges_takes_no_message_so_a_rollback_moves_the_run_on():
+    async def before(task, ctx: Context):
+        await old(task, ctx)
+        await ctx.step(pay, 1)
+        return await ctx.receive("note")
+
+    async def after(task, ctx: Context):
+        await ctx.receive("note")
+        await in_euros(task, ctx)
+
+    async with storage() as journal:
+        async with life(journal, before) as rt:
+            await (run := await start(rt)).send("hello", topic="note")
+            await settled(run)
+        async with life(journal, after) as rt:
+            assert (await settled(await rt.attach("r"))).waiting_for[0].kind == "diverged"
+        async with life(journal, before) as rt:
+            assert (await settled(await rt.attach("r"), 200)).output == "hello"
