@@ -21,7 +21,7 @@ from runtime.tools._signature import definition, is_async, is_context
 from runtime.tools._tool import DEFAULT_TIMEOUT, Tool, name_of
 
 _RETURNED, _RAISED = "=", "!"
-_NAMES_CONTEXT = re.compile(r"(\w+\.)*Context( \| None)?")
+_NAMES_CONTEXT = re.compile(r"(runtime\.)?Context( \| None)?")
 
 
 class Annotations:

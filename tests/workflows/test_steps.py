@@ -529,7 +529,7 @@ async def unannotated(task, ctx):
     await ctx.sleep(1)
 
 
-async def unreadable(task, ctx: "missing.Context | None" = None):  # noqa: F821
+async def unreadable(task, ctx: "runtime.Context | None" = None):  # noqa: F821
     await ctx.sleep(1)
 
 
