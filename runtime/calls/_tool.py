@@ -78,7 +78,9 @@ class LiveContext(ToolContext):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            remedy = "; annotate the parameter as `Context`" if name in ("step", "ask", "receive", "sleep", "now") else ""
+            remedy = (
+                "; annotate the parameter as `Context`" if name in ("step", "ask", "receive", "sleep", "now") else ""
+            )
             raise AttributeError(f"a ToolContext has no {name!r}{remedy}")
 
 

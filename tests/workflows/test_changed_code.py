@@ -97,7 +97,7 @@ async def asks_a_role(task, ctx: Context):
         (returns_early, "ends"),
         (raises, "raises NameError('typo')"),
         (asks_first, "calls receive()"),
-        (listens, "waits"),
+        (listens, "calls receive()"),
         (asks_a_role, 'calls ask("writer", "Hello")'),
     ],
 )

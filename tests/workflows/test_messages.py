@@ -1,8 +1,8 @@
 """Messages to durable code, and its questions to people."""
 
 import asyncio
-from contextlib import suppress
 import json
+from contextlib import suppress
 
 import pytest
 
