@@ -130,7 +130,7 @@ def _act_through(router: Router, tree: Tree) -> None:
     """Subscribers and the config's actors are on the head, and the runs that they wake must wake on workers."""
     directory = tree.sessions.directory
     directory.announcer, directory.announces_all = router.announce, True
-    directory.post = lambda to, message, topic, id: router.post(Post(to, message, topic, id))
+    directory.post = lambda to, message, topic, id: router.post(Post.of(to, message, topic, id))
     tree.services.bus.on_subscribe = directory.note_subscriber
 
 

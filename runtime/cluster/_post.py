@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from pydantic_core import from_json, to_json
+
 from registry import Key
+from runtime.agents import message_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.sessions import Sessions
 
@@ -19,9 +23,14 @@ class Post:
     """The arguments of `TaskDirectory.post`. One `id` is delivered once, so it may be sent any number of times."""
 
     to: Key | str
-    message: object
+    json: bytes  # a user's object might not pickle, and would take the whole link down
     topic: str | None
     id: str
+
+    @classmethod
+    def of(cls, to: Key | str, message: object, topic: str | None, id: str) -> Post:
+        checked = message_of(message, topic, sys.maxsize)
+        return cls(to, checked.text.encode() if checked.is_json else to_json(checked.text), checked.topic, id)
 
 
 class Poster:
@@ -34,7 +43,7 @@ class Poster:
 
     async def deliver(self, post: Post) -> None:
         """Raises "session_elsewhere" if the session is another worker's."""
-        send = partial(self._here, post.to, post.message, post.topic, post.id)
+        send = partial(self._here, post.to, from_json(post.json), post.topic, post.id)
         await (self.in_session(post.to.session, send) if isinstance(post.to, Key) else send())
 
     async def in_session(self, name: str, send: Callable[[], Awaitable[T]]) -> T:
@@ -49,7 +58,7 @@ class Poster:
         return await self._directory.act_on_session(name, lambda _: send())
 
     async def _send(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
-        post = Post(to, message, topic, id)
+        post = Post.of(to, message, topic, id)
         if self._is_open(to.session) if isinstance(to, Key) else to in self._directory.runs:
             try:
                 return await self.deliver(post)

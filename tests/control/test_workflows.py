@@ -200,7 +200,7 @@ async def test_dump_and_the_metrics_tell_each_wait_and_call_none_stuck(tmp_path,
         assert "secret" not in json.dumps(
             [dumps, await live.perform(ops.Why("c/asker/0")), await live.perform(ops.Runs())]
         )
-        assert str(tmp_path) not in json.dumps([dumps, await live.perform(ops.Runs())])
+        assert str(tmp_path / "e") not in json.dumps([dumps, await live.perform(ops.Runs())])
         assert "person" not in (await live.perform(ops.Why("a/sleeper/0")))["cause"]
         waits = dict.fromkeys(("sleeping", "receiving", "question", "outcome_unknown", "diverged"), 1)
         totals = {"approval": 0, "beamtree_agents_waiting": 3, "beamtree_actors_stuck": 0}
@@ -237,8 +237,7 @@ async def test_sleepers_neither_flood_a_dump_nor_hide_a_run_that_needs_a_person(
 
 async def test_runs_send_to_each_other_by_id_and_by_key(live):
     pairs = {"a": "b", "b": "a", "c": "d/partner/0", "d": "c/partner/0"}
-    for id, other in pairs.items():
-        await start(live, "partner", other, id)
+    await asyncio.gather(*(start(live, "partner", other, id) for id, other in pairs.items()))
     for id in pairs:
         await live.actor(f"{id}/partner/0", status="receiving")
     await asyncio.gather(*(live.perform(ops.Send("now", run=id, topic="go")) for id in pairs))

@@ -4,6 +4,8 @@ import asyncio
 import json
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from registry import Key
 from runtime import Context
 
@@ -67,10 +69,14 @@ async def boss(prompt: str, ctx: Context) -> str:
 
 async def partner(other: str, ctx: Context) -> str:
     """Once it is told to, it sends to another run, or to a key, which does the same."""
+
+    class Numbered(BaseModel):  # which cannot be pickled
+        n: int
+
     await ctx.receive("go")
     for number in range(3):
-        await ctx.send(Key.parse(other) if "/" in other else other, number, topic="in")
-    return json.dumps([await ctx.receive("in") for _ in range(3)])
+        await ctx.send(Key.parse(other) if "/" in other else other, Numbered(n=number), topic="in")
+    return json.dumps([(await ctx.receive("in"))["n"] for _ in range(3)])
 
 
 async def refund(task: str, ctx: Context) -> str:
