@@ -63,7 +63,7 @@ async def test_a_refused_task_says_why_and_stays_in_the_form(page, visit):
     await button(page, "Start").click()
 
     await expect(page.locator("#task-dialog .error")).to_contain_text("the runtime is stopping")
-    await expect(page.locator("textarea")).to_have_value("A long task")
+    await expect(page.locator("#task-dialog textarea")).to_have_value("A long task")
 
 
 async def test_the_graph_is_coloured_by_depth_and_tells_parent_task_depth_and_cost(page, visit):
