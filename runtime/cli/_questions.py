@@ -9,6 +9,7 @@ from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
 from ._exit import kind_of
+from ._hosting import LEAVING
 from ._layout import Json
 from ._terminal import note, styled, tell
 from ._waiting import about, waiting_lines
@@ -54,14 +55,14 @@ class Questions:
                 line.cancel()
                 closing.cancel()
             if line not in done:
-                return tell("", styled("That question is closed: it was answered elsewhere, or timed out.", "yellow"))
+                return tell("", styled("That question is closed, and takes no answer now.", "yellow"))
             if (text := line.result()) is None:
                 return tell("", "The input has ended, and the run waits on.", waiting_lines(self._run, question)[-1])
             try:
                 sent = await self._runtime.perform(ops.Send(text, run=self._run, question=question["id"]))
                 return tell(styled(sent["message"], dim=True))
             except Exception as error:
-                if kind_of(error) not in ("unclear_answer", "too_large", "busy", "not_waiting", "not_working"):
+                if kind_of(error) in (None, *LEAVING):
                     raise
                 note(str(error))
                 if kind_of(error) in ("not_waiting", "not_working"):
