@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import TYPE_CHECKING, Literal
@@ -63,12 +63,19 @@ class ToolUse:
     in_vain: bool = False
 
 
-@dataclass(frozen=True)
 class LiveContext(ToolContext):
-    """The context of the user's code that runs in this process. Its nth message has the same id in every attempt."""
+    """The context of the user's code that runs in this process. Its nth message has the same id in every attempt.
 
-    caller: Caller = field(repr=False)
-    _sent: Iterator[int] = field(default_factory=count, init=False, repr=False, compare=False)
+    What it adds are no fields, so that `asdict`, a copy and a pickle give the ids alone.
+    """
+
+    def __init__(self, session: str, run: str, key: Key, call_id: str, caller: Caller) -> None:
+        super().__init__(session, run, key, call_id)
+        self.caller = caller
+        self._sent = count()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ToolContext, (self.session, self.run, self.key, self.call_id)
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]
@@ -78,17 +85,17 @@ class LiveContext(ToolContext):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            remedy = (
-                "; annotate the parameter as `Context`" if name in ("step", "ask", "receive", "sleep", "now") else ""
-            )
+            is_durable = name in ("step", "ask", "receive", "sleep", "now")
+            remedy = "; annotate the parameter as `Context`" if is_durable else ""
             raise AttributeError(f"a ToolContext has no {name!r}{remedy}")
 
 
-@dataclass(frozen=True)
 class CallContext(LiveContext):
     """The context of the runtime's own tools, which act through their caller's."""
 
-    use: ToolUse
+    def __init__(self, caller: Caller, use: ToolUse) -> None:
+        super().__init__(caller.run.session, caller.run.id, caller.process.key, use.call.id, caller)
+        self.use = use
 
 
 NextTool = Callable[[Caller, ToolUse], Awaitable[ToolResult]]
@@ -149,6 +156,6 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
             await caller.commit(Intended(call_id=call.id, durable=True))
             use.begun.add(call.id)
         return await caller.run_durable_tool(use.tool, call)
-    context = CallContext(caller.run.session, caller.run.id, caller.process.key, call.id, caller, use)
+    context = CallContext(caller, use)
     with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}"):
         return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start, caller.may_begin)

@@ -3,9 +3,10 @@
 import asyncio
 import json
 import os
+import pickle
 import threading
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
@@ -537,3 +538,10 @@ async def unreadable(task, ctx: "runtime.Context | None" = None):  # noqa: F821
 @pytest.mark.parametrize(("body", "remedy"), [(unannotated, "annotate the parameter"), (unreadable, "import Context")])
 async def test_a_body_that_was_meant_to_be_durable_is_told_how(body, remedy):
     assert remedy in (await run_once(body)).error.message
+
+
+async def test_a_plain_bodys_context_is_still_plain_data():
+    async def body(task, ctx: ToolContext):
+        return [*asdict(ctx)], pickle.loads(pickle.dumps(ctx)).run == ctx.run
+
+    assert (await run_once(body)).output == '[["session","run","key","call_id"],true]'
