@@ -60,10 +60,11 @@ def check_size(what: str, text: str, most: int, remedy: str = "") -> None:
 
 
 def check_name(what: str, name: str) -> None:
+    whose = "a run's" if what in ("session", "id") else "a"
     if not isinstance(name, str):
-        raise UsageError("bad_request", f"a run's {what} is text, not {name!r:.40}")
+        raise UsageError("bad_request", f"{whose} {what} is text, not {name!r:.40}")
     if not name.strip() or len(name) > MAX_NAME_CHARS:
-        raise UsageError("bad_request", f"a run's {what} has 1 to {MAX_NAME_CHARS} characters, not {name[:40]!r}")
+        raise UsageError("bad_request", f"{whose} {what} has 1 to {MAX_NAME_CHARS} characters, not {name[:40]!r}")
     if what == "session" and name.startswith("_"):
         raise UsageError("bad_request", f"sessions that start with '_' are the runtime's own; rename {name!r}")
     check_size(what, name, MAX_NAME_CHARS)

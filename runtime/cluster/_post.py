@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import TypeVar
 
 from pydantic_core import from_json, to_json
 
@@ -14,8 +12,6 @@ from registry import Key
 from runtime.agents import message_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.sessions import Sessions
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +39,7 @@ class Poster:
 
     async def deliver(self, post: Post) -> None:
         """Raises "session_elsewhere" if the session is another worker's."""
-        send = partial(self._here, post.to, from_json(post.json), post.topic, post.id)
-        await (self.in_session(post.to.session, send) if isinstance(post.to, Key) else send())
-
-    async def in_session(self, name: str, send: Callable[[], Awaitable[T]]) -> T:
-        """The agents of a lost worker are in nobody's memory, so only a session's owner may say that there are none."""
-        try:
-            return await send()
-        except UsageError as error:
-            if error.kind != "not_working" or self._is_open(name):
-                raise
-            if not await self._directory.environment.journal.runs(session=name, unfinished=True, limit=1):
-                raise
-        return await self._directory.act_on_session(name, lambda _: send())
+        await self._here(post.to, from_json(post.json), post.topic, post.id)
 
     async def _send(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         post = Post.of(to, message, topic, id)

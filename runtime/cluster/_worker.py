@@ -9,7 +9,6 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,6 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
-from runtime.control import operations as ops
 from runtime.errors import UsageError
 from runtime.journal import relayed_journal
 
@@ -106,10 +104,7 @@ class Worker:
 
     async def perform(self, operation: Operation[Any]) -> Any:
         """One that only looks may come from any thread."""
-        perform = partial(self._runtime.tree.operations.perform, operation)
-        if isinstance(operation, ops.Send) and operation.session is not None:
-            return await self._poster.in_session(operation.session, perform)
-        return await perform()
+        return await self._runtime.tree.operations.perform(operation)
 
     async def deliver(self, post: Post) -> None:
         await self._poster.deliver(post)

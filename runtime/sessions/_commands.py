@@ -159,7 +159,10 @@ class Commands:
                 found = store.processes.get(Key(session, role, index))
                 if isinstance(found, AgentProcess) and not (found.ended or store.lost):
                     return [found]
-            if not store or store.parked:
+            if not store and await self._journal.runs(session=session, unfinished=True, limit=1):
+                # After a restart its agents are in nobody's memory, and only its owner can say that there are none.
+                store = await directory.act_on_session(session, _itself)
+            if store and store.parked:
                 await directory.wake_parked(session, role, index)
             runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
             if unsettled := next((run for run in runs if not (run.ready and (run.processes or run.lacks))), None):
@@ -191,6 +194,10 @@ class Commands:
         if refused := next((each for each in changes if each.type == "suppression_refused"), None):
             raise UsageError("refused", refused.reason)
         return changes
+
+
+async def _itself(store: SessionStore) -> SessionStore:
+    return store
 
 
 @asynccontextmanager

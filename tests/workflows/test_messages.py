@@ -126,6 +126,15 @@ async def test_code_and_tools_send_to_other_runs():
             assert (await (await rt.attach("other")).result()).output == '[{"n":1},"from a tool","last"]'
 
 
+async def test_a_message_by_key_reaches_an_agent_whose_session_nobody_has_opened_since_a_restart():
+    async with storage() as journal:
+        async with life(journal, refund) as rt:
+            await settled(await start(rt))
+        async with life(journal, refund, resume=False) as rt:
+            await rt.send(Key("s", "flow", 0), "yes", topic="manager")
+            assert (await (await rt.attach("r")).result()).output == "yes"
+
+
 async def test_a_message_reaches_a_child_that_waits_for_it():
     async def flow(task, ctx: Context):
         return await ctx.ask("child", task)
