@@ -11,7 +11,6 @@ import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +27,6 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
-from runtime.control import operations as ops
 from runtime.durable_actors import Delivery, Reply
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Write, relayed_journal
@@ -111,10 +109,7 @@ class Worker:
 
     async def perform(self, operation: Operation[Any]) -> Any:
         """One that only looks may come from any thread."""
-        perform = partial(self._runtime.tree.operations.perform, operation)
-        if isinstance(operation, ops.Send) and operation.session is not None:
-            return await self._poster.in_session(operation.session, perform)
-        return await perform()
+        return await self._runtime.tree.operations.perform(operation)
 
     async def deliver(self, post: Post) -> None:
         await self._poster.deliver(post)

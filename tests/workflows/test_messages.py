@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -126,6 +127,15 @@ async def test_code_and_tools_send_to_other_runs():
             assert (await (await rt.attach("other")).result()).output == '[{"n":1},"from a tool","last"]'
 
 
+async def test_a_message_by_key_reaches_an_agent_whose_session_nobody_has_opened_since_a_restart():
+    async with storage() as journal:
+        async with life(journal, refund) as rt:
+            await settled(await start(rt))
+        async with life(journal, refund, resume=False) as rt:
+            await rt.send(Key("s", "flow", 0), "yes", topic="manager")
+            assert (await (await rt.attach("r")).result()).output == "yes"
+
+
 async def test_a_message_reaches_a_child_that_waits_for_it():
     async def flow(task, ctx: Context):
         return await ctx.ask("child", task)
@@ -195,3 +205,43 @@ async def test_a_tool_that_takes_a_context_must_be_async():
 
     with pytest.raises(UsageError, match="must be async"):
         tool(blocking)
+
+
+@pytest.mark.parametrize("to", ["r", Key("s", "flow", 0)])
+@pytest.mark.parametrize(("read", "status"), [(6, "completed"), (2, "failed")])
+async def test_a_child_streams_to_a_slower_parent_and_deadlocks_only_once_that_stops_reading(to, read, status):
+    got = []
+
+    async def child(task, ctx: Context):
+        for n in range(6):
+            await ctx.send(to, n, topic="progress")
+
+    async def flow(task, ctx: Context):
+        asking = asyncio.create_task(ctx.ask("child", "Count."))
+        for n in range(read):
+            got.append(await ctx.receive("progress"))
+            await (ctx.sleep(2) if n % 2 else ctx.step(asyncio.sleep, 2))
+        await asking
+
+    roles = {"child": Role(body=child)}
+    async with storage() as journal, life(journal, Role(body=flow, mailbox=2), roles=roles) as rt:
+        result = await settled(await start(rt), 60)
+    assert (result.status, got) == (status, list(range(read)))
+    assert status == "completed" or "Deadlock" in result.error.message
+
+
+async def test_a_parent_and_a_child_that_fill_each_others_mailboxes_do_not_hang():
+    async def flood(to, ctx: Context):
+        for n in range(3):
+            await ctx.send(Key("s", to, 0), n, topic="unread")
+
+    async def flow(task, ctx: Context):
+        asking = asyncio.create_task(ctx.ask("child", "flow"))
+        await ctx.sleep(0.1)
+        with suppress(UsageError):
+            await flood("child", ctx)
+        await asking
+
+    roles = {"child": Role(body=flood, mailbox=1)}
+    async with storage() as journal, life(journal, Role(body=flow, mailbox=1), roles=roles) as rt:
+        assert "Deadlock" in (await settled(await start(rt), 60)).error.message

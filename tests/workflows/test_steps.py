@@ -3,15 +3,16 @@
 import asyncio
 import json
 import os
+import pickle
 import threading
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 from functools import partial
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel, SecretStr
 
 from runtime import BeamtreeError, Context, Limits, OutcomeUnknown, Role, Runtime, ToolContext, UsageError, tool
 from runtime.testing import ScriptedModel, crash
@@ -441,3 +442,106 @@ async def test_a_body_gets_its_task_as_its_model(durable):
         assert await rt.ask(role, '\ufeff{"Number": 8, "amount": 1}\r\n') == "8"
         with pytest.raises(UsageError, match="takes a Receipt as JSON: amount: Field required"):
             await rt.submit('{"Number": 8}', role=role)
+
+
+@virtual
+@pytest.mark.parametrize(("decision", "again"), [(("retry",), ["pay"]), (("result", None), [])])
+async def test_cleaning_up_after_an_unknown_outcome_does_not_make_the_decided_run_diverge(decision, again):
+    made = []
+
+    async def act(what):
+        made.append(what)
+        await asyncio.sleep(2 * (what == "pay"))
+
+    async def flow(task, ctx: Context):
+        try:
+            await ctx.step(act, "pay")
+            await ctx.step(act, "mail")
+        except Exception:
+            await ctx.step(act, "alert")
+            raise
+        finally:
+            await ctx.step(act, "unlock")
+
+    async with storage() as journal:
+        async with life(journal, flow) as rt:
+            await settled(await start(rt))
+        async with life(journal, flow) as rt:
+            (waiting,) = (await settled(run := await rt.attach("r"))).waiting_for
+            assert waiting.message.endswith('then made act("alert"), act("unlock")')
+            await run.resolve(*decision)
+            assert (await settled(run, 5)).status == "completed"
+    assert made == ["pay", "alert", "unlock", *again, "mail"]
+
+
+@virtual
+async def test_code_that_takes_thousands_of_turns_to_settle_has_not_diverged():
+    async def body(ctx):
+        waiting = asyncio.create_task(ctx.receive("never"))
+        for _ in range(3000):
+            await asyncio.sleep(0)
+        waiting.cancel()
+        return await ctx.step(os.getpid)
+
+    assert await twice(body) == [os.getpid()] * 2
+
+
+class Numbers(RootModel[list[int]]):
+    def __iter__(self):
+        return iter(self.root)
+
+
+@virtual
+async def test_an_argument_may_hold_itself_or_iterate_in_its_own_way():
+    parent = Point([])
+    parent.x += [Point(parent) for _ in range(9)]
+
+    async def body(ctx):
+        return await ctx.step(len, parent.x), await ctx.step(sum, Numbers([1, 2]))
+
+    assert await twice(body) == [(9, 3)] * 2
+
+
+async def test_a_secret_is_not_read_back_as_stars():
+    async def flow(task, ctx: Context):
+        assert await ctx.step(lambda: ("*" * 10,)) == ["*" * 10]
+        await ctx.step(lambda: {"token": SecretStr("hunter2")})
+
+    error = (await run_once(flow)).error
+    assert (error.kind, "holds a secret" in error.message) == ("unstorable_result", True)
+
+
+async def test_a_steps_wait_for_a_thread_does_not_count_against_its_timeout(monkeypatch):
+    monkeypatch.setattr("runtime.tools._threads.ThreadPool.size", 1)
+    release = threading.Event()
+
+    async def flow(task, ctx: Context):
+        async def later():
+            await ctx.sleep(0.3)
+            await ctx.step(asyncio.to_thread, release.set)
+
+        quick = tool(lambda: "ran", name="quick", timeout=0.25)
+        return await asyncio.gather(ctx.step(release.wait, 10), ctx.step(quick), later())
+
+    assert (await run_once(flow)).output == '[true,"ran",null]'
+
+
+async def unannotated(task, ctx):
+    await ctx.sleep(1)
+
+
+async def unreadable(task, ctx: "runtime.Context | None" = None):  # noqa: F821
+    await ctx.sleep(1)
+
+
+@virtual
+@pytest.mark.parametrize(("body", "remedy"), [(unannotated, "annotate the parameter"), (unreadable, "import Context")])
+async def test_a_body_that_was_meant_to_be_durable_is_told_how(body, remedy):
+    assert remedy in (await run_once(body)).error.message
+
+
+async def test_a_plain_bodys_context_is_still_plain_data():
+    async def body(task, ctx: ToolContext):
+        return [*asdict(ctx)], pickle.loads(pickle.dumps(ctx)).run == ctx.run
+
+    assert (await run_once(body)).output == '[["session","run","key","call_id"],true]'
