@@ -15,7 +15,7 @@ from runtime._signals import Latch
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Journal, Swap
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule, request_for
-from runtime.schedules._state import Rules, Skip, State
+from runtime.schedules._state import Rules, State
 
 _LONGEST_SLEEP = 60.0  # the machine may be suspended, or another runtime may end a run
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 15.0
@@ -72,14 +72,14 @@ class Firing:
         """Returns the run's id, and why it has not started yet, if it has not."""
         async with self._turn:
             while True:
-                state, id, skips = self.rules.fire_by_hand(await self._load(), self._clock.now())
+                state, id = self.rules.fire_by_hand(await self._load(), self._clock.now())
                 if id not in state.queued:
                     if self.trouble and not state.running:
                         why = f"{state.queued[0]} is queued already, and waits since {self.trouble.message}"
                         raise BeamtreeError(self.trouble.kind, why)
                     why = f"{self.rules.name} skips firings while run {(state.running + state.queued)[0]} is unfinished"
                     raise UsageError("overlap", f"{why}; wait for that run, or cancel it")
-                if await self._save(state, skips):
+                if await self._save(state):
                     break
             self.wake()  # so that it starts even if this caller leaves
             await self._attempt()
@@ -115,10 +115,14 @@ class Firing:
         """Returns whether there may be more to do at once."""
         state = await self._load()
         rules = self.rules
-        state, skips = rules.advance(state, self._up_since, self._clock.now())
-        if not await self._save(state, skips):
+        state = rules.advance(state, self._up_since, self._clock.now())
+        if not await self._save(state):
             return True
-        if id := rules.startable(state):
+        if state.unlogged:
+            for skip in state.unlogged:
+                log(logging.WARNING, "schedule.skipped", schedule=rules.name, **vars(skip))
+            await self._save(state.but(unlogged=()))
+        elif id := rules.startable(state):
             await self._start(id, rules.started(state))
         elif state.cancelling:
             await asyncio.gather(*map(self._runner.cancel, state.running))
@@ -142,7 +146,7 @@ class Firing:
         records = await asyncio.gather(*map(self._journal.run, self.rules.read(text, 0).running))
         return self.rules.observe(self.rules.read(text, self.state.through), records)  # a reload may have come by now
 
-    async def _save(self, state: State, skips: list[Skip] | None = None) -> bool:
+    async def _save(self, state: State) -> bool:
         """False if another runtime has changed the state since it was loaded."""
         if (swap := self._swap(state)).new != swap.old:
             try:
@@ -154,8 +158,6 @@ class Firing:
         self._stored = swap.new
         if state.timing == self.state.timing:  # else a reload came in between
             self.state = state
-        for skip in skips or ():
-            log(logging.WARNING, "schedule.skipped", schedule=self.rules.name, **vars(skip))
         return True
 
     def _swap(self, state: State) -> Swap:

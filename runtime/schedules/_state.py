@@ -54,6 +54,7 @@ class State(Value):
         by_hand: When it was last fired by hand, in milliseconds.
         last: How the latest run ended.
         skipped: The latest skip.
+        unlogged: Skips that the log has yet to get. They are stored first, so that no crash hides one.
     """
 
     timing: str
@@ -64,6 +65,7 @@ class State(Value):
     by_hand: int = 0
     last: Outcome | None = None
     skipped: Skip | None = None
+    unlogged: tuple[Skip, ...] = ()
 
     def but(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -100,32 +102,29 @@ class Rules:
         running = tuple(record.id for record in records if record and record.finished_at is None)
         return state.but(running=running, cancelling=state.cancelling and bool(running))
 
-    def advance(self, state: State, up_since: float, now: float) -> tuple[State, list[Skip]]:
+    def advance(self, state: State, up_since: float, now: float) -> State:
         """Decide the instants that have come due. Those from before `up_since` were missed."""
         if (first := self.timing.next(state.through)) > now:
-            return state, []
+            return state
         missed = self.schedule.missed
         most = MOST_QUEUED if missed == "all" else 1
         due = self.timing.latest(state.through, now, most + 1)
         on_time = due[-1] >= max(up_since, now - ON_TIME)
         kept = due[-most:] if on_time or missed != "skip" else []
         lost = due[: len(due) - len(kept)]
-        state, skips = state.but(through=due[-1]), []
+        state = state.but(through=due[-1])
         if lost:
-            skips.append(Skip(first=self.run_id(first), last=self.run_id(lost[-1]), why="missed"))
-        if kept:
-            was_refused = self.startable(state) is not None  # or the runtime died before it could start that one
-            late = len(kept) > 1 or not on_time or was_refused
-            state, more = self._admit(state, tuple(map(self.run_id, kept)), late=late)
-            skips += more
-        return _noting(state, skips), skips
+            state = _skipping(state, (self.run_id(first), self.run_id(lost[-1])), "missed")
+        if not kept:
+            return state
+        was_refused = self.startable(state) is not None  # or the runtime died before it could start that one
+        return self._admit(state, tuple(map(self.run_id, kept)), late=len(kept) > 1 or not on_time or was_refused)
 
-    def fire_by_hand(self, state: State, now: float) -> tuple[State, str, list[Skip]]:
+    def fire_by_hand(self, state: State, now: float) -> tuple[State, str]:
         """Its id has milliseconds, which no timed firing's has."""
         at = max(int(now * 1000), state.by_hand + 1)
         at += at % 1000 == 0
-        state, skips = self._admit(state.but(by_hand=at), (id := self.run_id(at / 1000),), late=False)
-        return _noting(state, skips), id, skips
+        return self._admit(state.but(by_hand=at), (id := self.run_id(at / 1000),), late=False), id
 
     def startable(self, state: State) -> str | None:
         """The firing whose turn it is."""
@@ -134,7 +133,7 @@ class Rules:
     def started(self, state: State) -> State:
         return state.but(queued=state.queued[1:], running=(*state.running, state.queued[0])[-_MOST_WATCHED:])
 
-    def _admit(self, state: State, ids: tuple[str, ...], *, late: bool) -> tuple[State, list[Skip]]:
+    def _admit(self, state: State, ids: tuple[str, ...], *, late: bool) -> State:
         """Firings that are made up for wait their turn, since their lateness is no overlap."""
         overlap, queued = self.schedule.overlap, state.queued
         why: Why = "missed" if late else "overlap"
@@ -145,8 +144,11 @@ class Rules:
         else:
             queued, dropped = ids, queued
             state = state.but(cancelling=overlap == "cancel" and bool(state.running))
-        return state.but(queued=queued), [Skip(first=dropped[0], last=dropped[-1], why=why)] if dropped else []
+        return _skipping(state.but(queued=queued), dropped, why)
 
 
-def _noting(state: State, skips: list[Skip]) -> State:
-    return state.but(skipped=skips[-1]) if skips else state
+def _skipping(state: State, ids: Sequence[str], why: Why) -> State:
+    if not ids:
+        return state
+    skip = Skip(first=ids[0], last=ids[-1], why=why)
+    return state.but(skipped=skip, unlogged=(*state.unlogged, skip))

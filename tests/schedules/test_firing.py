@@ -150,6 +150,21 @@ async def test_making_up_for_all_is_bounded_and_says_what_it_left_out():
     assert (short(skip["first"]), short(skip["last"])) == ("15T12:01", "22T10:20")
 
 
+async def test_a_skip_is_logged_even_if_the_runtime_dies_as_it_records_it():
+    schedule = job(every="1h", missed="skip")
+    async with new_world() as world:
+        async with world.runtime(schedule):
+            pass
+        world.jump(HOUR)
+        with capture_logs() as logs:
+            async with world.runtime(schedule, journal=(journal := FaultyJournal(world.journal, 1, FaultyJournal.die))):
+                await journal.dead.wait()
+            for _ in range(2):
+                async with world.runtime(schedule):
+                    await asyncio.sleep(1)
+    assert [short(each["last"]) for each in logs if each["event"] == "schedule.skipped"] == ["15T13:00"]
+
+
 @pytest.mark.parametrize(
     ("overlap", "starts", "last", "queued"),
     [
