@@ -178,6 +178,8 @@ class History(State):
         self.questions.pop(message.call_id, None)
         if self.steps:
             self.steps.pop(message.call_id, None)
+            for id in [id for id, asked in self.questions.items() if asked.question.scope == message.call_id]:
+                del self.questions[id]  # the tool has left the role since it asked
         self._results[message.call_id] = returned
         if len(self._results) < len(calls := self._calling.tool_calls):
             return

@@ -9,7 +9,7 @@ import pytest
 from actors import CallTimeout
 from registry import Key
 from runtime import Context, Role, ToolContext, UsageError, ask_user, tool
-from runtime.testing import ScriptedModel, tool_call
+from runtime.testing import ScriptedModel, hang, tool_call
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
@@ -164,6 +164,15 @@ async def test_a_model_asks_its_user_through_a_restart_and_past_a_tools_default_
             await run.send("Blue")
             assert (await run.result()).output == "Blue it is."
     assert [(each.role, each.text) for each in model.requests[1].messages[2:]] == [("tool", "Blue")]
+
+
+async def test_a_tools_question_goes_when_the_tool_has_left_its_role():
+    model = ScriptedModel([tool_call("ask_user", question="Which colour?"), hang()])
+    async with storage() as journal:
+        async with life(journal, Role(tools=[ask_user]), model) as rt:
+            assert (await settled(await start(rt))).status == "waiting"
+        async with life(journal, Role(), model) as rt:
+            assert (await settled(await rt.attach("r"))).status == "running"
 
 
 async def test_a_durable_tool_is_replayed_and_its_exception_goes_to_the_model():
