@@ -406,7 +406,8 @@ class Run(Generic[P]):
 
 def _waiter(process: Process) -> Waiter:
     assert process.activity is not None
-    facts = {"mailbox": len(process.state.unread), "capacity": process.capacity, **process.activity.describe()}
+    facts = {**process.activity.describe(), "capacity": process.capacity}
+    facts.setdefault("mailbox", len(process.state.unread))
     facts["at"] = process.store.environment.clock.now()
     since = min((each.since for each in process.state.questions.values()), default=None)
     return Waiter(str(process.key), process.key.role, since, json_of(facts))

@@ -1,4 +1,4 @@
-"""What `inspect` and an offline dump show of a durable actor. It comes from the journal, so the actor need not be in memory."""
+"""What `inspect` and an offline dump show of a durable actor. It all comes from the journal."""
 
 from __future__ import annotations
 
