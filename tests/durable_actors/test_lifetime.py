@@ -1,6 +1,7 @@
 """An actor over months: out of memory, through retention, and through releases of its code."""
 
 import asyncio
+import gc
 import sqlite3
 from contextlib import closing
 
@@ -268,3 +269,18 @@ async def unstorable(self, lock: asyncio.Lock): ...
 def test_a_class_that_could_only_fail_is_refused_with_the_config(options, said):
     with pytest.raises(ConfigError, match=said):
         Runtime(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key_of", [lambda n: Key(f"s{n}", "tally"), lambda n: Key("s", "tally", n)], ids=["apart", "together"]
+)
+async def test_idle_actors_leave_no_objects_behind(start, key_of):
+    async with start(limits=Limits(session_idle=1)) as rt:
+        counts = []
+        for first in (0, 300, 600):
+            await asyncio.gather(*(rt.actor(key_of(first + n), Tally).call(Tally.bump) for n in range(300)))
+            await asyncio.sleep(100)
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        assert counts[2] - counts[1] < 100
