@@ -9,11 +9,7 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
-<<<<<<< HEAD
 from dataclasses import replace
-from functools import partial
-=======
->>>>>>> main
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +26,8 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
-<<<<<<< HEAD
-from runtime.control import operations as ops
 from runtime.durable_actors import Delivery, Reply
 from runtime.errors import BeamtreeError, UsageError
-=======
-from runtime.errors import UsageError
->>>>>>> main
 from runtime.journal import relayed_journal
 
 

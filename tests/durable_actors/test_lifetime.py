@@ -9,7 +9,7 @@ import pytest
 from pydantic import BaseModel
 
 from registry import Key
-from runtime import BeamtreeError, DurableActor, Role, Runtime
+from runtime import BeamtreeError, DurableActor, Limits, Role, Runtime
 from runtime.config import Config, ConfigError
 from runtime.control import OfflineOperations
 from runtime.control import operations as ops
