@@ -273,7 +273,10 @@ class Run(Generic[P]):
                 self.note_question(id, process)
 
     def launch(self, process: P) -> None:
-        process.start(self._workers, self.process_class)
+        process.start(self._workers, self.actor_class(process))
+
+    def actor_class(self, process: P) -> type[Actor]:
+        return self.process_class
 
     # Writing
 

@@ -81,11 +81,8 @@ class ActorRun(TaskRun):
         self.actor = ActorProcess(self, key, history, self._host, self._records)
         return self.actor
 
-    def launch(self, process: AgentProcess) -> None:
-        if process is self.actor:
-            process.start(self._workers, _program_named(self.actor.class_name))
-        else:
-            super().launch(process)
+    def actor_class(self, process: AgentProcess) -> type[Actor]:
+        return _program_named(self.actor.class_name) if process is self.actor else self.process_class
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
         return super().readers(topic)[0], False
