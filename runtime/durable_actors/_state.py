@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from runtime._recorded import codec_of
 from runtime.durable_actors._actor import DurableActor, state_model
 from runtime.durable_actors._handlers import check_fits, first_problem
 from runtime.durable_actors._records import StoredState
@@ -28,7 +29,7 @@ def read_state(cls: type[DurableActor[Any]], stored: StoredState | None) -> Base
         if stored.version < cls.state_version:
             data = cls.migrate(data, stored.version)
         state = model.model_validate_json(json.dumps(data))
-        lost = next(_missing(data, json.loads(_as_json(state))), None)
+        lost = next(_missing(data, json.loads(codec_of(model).encode(state))), None)
     except Exception as error:
         raise BeamtreeError(
             "unreadable_state", f"its state cannot be read ({first_problem(error)}); {remedy}"
@@ -44,16 +45,12 @@ def write_state(cls: type[DurableActor[Any]], state: object, most_chars: int) ->
     try:
         if not isinstance(state, model):
             raise TypeError(f"it is a {type(state).__name__}")
-        read_back = model.model_validate_json(text := _as_json(state))
+        read_back = model.model_validate_json(text := codec_of(model).encode(state))
     except (TypeError, ValueError) as error:
         why = f"the state of {cls.__name__} cannot be stored ({first_problem(error)}); keep it a valid {model.__name__}"
         raise UsageError("unstorable", why) from None
     check_fits(f"the state of {cls.__name__}", len(text), most_chars)
     return StoredState(version=cls.state_version, data=text), read_back
-
-
-def _as_json(state: BaseModel) -> str:
-    return state.model_dump_json(by_alias=True, round_trip=True, warnings=False)
 
 
 def _missing(old: object, new: object, path: str = "") -> Iterator[str]:

@@ -6,7 +6,7 @@ import sqlite3
 from contextlib import closing
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from registry import Key
 from runtime import BeamtreeError, DurableActor, Limits, Role, Runtime
@@ -181,6 +181,21 @@ async def test_a_new_field_needs_no_migration_and_a_message_to_a_removed_handler
         assert await rt.actor(ALICE, Widened).call(Widened.coupon) == "['tea'], none"
         [letter] = (await rt.tree.operations.perform(ops.DeadLetters()))["dead_letters"]
         assert "Widened has no handler 'add'" in letter["reason"]
+
+
+class Login(BaseModel):
+    token: SecretStr | None = None
+
+
+class Vault(DurableActor[Login]):
+    async def keep(self, token: str) -> None:
+        self.state.token = SecretStr(token)
+
+
+async def test_a_secret_is_refused_rather_than_stored_as_stars(start):
+    async with start(actors={"cart": Vault}) as rt:
+        with pytest.raises(BeamtreeError, match="it holds a secret"):
+            await rt.actor(ALICE, Vault).call(Vault.keep, "token")
 
 
 class Repriced(Cart):
