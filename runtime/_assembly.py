@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from actors import Ref, StartFailed
 from actors.lowlevel import virtual_clock
@@ -23,9 +23,12 @@ from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
 from runtime.journal import Journal, JournalSettings, open_journal
 from runtime.providers import Admission, Providers
-from runtime.sessions import Sessions
+from runtime.sessions import DURABLE_ACTORS, Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
+
+if TYPE_CHECKING:
+    from runtime.durable_actors import Delivery, DurableActors, Reply
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
@@ -43,6 +46,8 @@ class Parts:
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
+    send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
+    """Takes a durable actor's message to the runtime that has its session."""
     shares_journal: bool = True
     """Whether other runtimes may be using `journal`."""
 
@@ -54,6 +59,8 @@ class Tree:
     sessions: Sessions
     operations: LocalOperations
     application: Application
+    durable_actors: Callable[[], DurableActors]
+    """They are imported when first used."""
 
     async def reconfigure(self, config: Config) -> None:
         async with self.application.reconfiguring(config):
@@ -98,6 +105,16 @@ async def running_tree(
             wait_confirmed=parts.wait_confirmed,
         )
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
+
+        @cache
+        def durable_actors() -> DurableActors:
+            from runtime.durable_actors import DurableActors
+
+            return DurableActors(sessions.directory, lambda: application.durable, parts.send_to_actor)
+
+        sessions.directory.new_actor_run = lambda id: durable_actors().new_run(id)
+        DURABLE_ACTORS[registry] = durable_actors
+        stack.callback(DURABLE_ACTORS.pop, registry, None)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
         operations = LocalOperations(
@@ -122,6 +139,8 @@ async def running_tree(
 
         def release_waiters(*_: object) -> None:
             sessions.close()
+            if durable_actors.cache_info().currsize:
+                durable_actors().close()
             bus.close()
 
         try:
@@ -132,7 +151,7 @@ async def running_tree(
         except StartFailed as error:
             raise _cause_of(error) from None
         stack.callback(sessions.begin_drain)
-        yield Tree(root, services, sessions, operations, application)
+        yield Tree(root, services, sessions, operations, application, durable_actors)
 
 
 def for_virtual_time(settings: JournalSettings) -> JournalSettings:

@@ -7,7 +7,7 @@ from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, message_of, task_text
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._entries import Todo, Warned
+from runtime.agents._entries import Started, Todo, Warned
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
@@ -41,6 +41,7 @@ __all__ = [
     "RunSettings",
     "SessionFiles",
     "SessionStore",
+    "Started",
     "Todo",
     "Turn",
     "Warned",

@@ -9,6 +9,7 @@ import secrets
 import shutil
 import tempfile
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
-from runtime.errors import UsageError
+from runtime.durable_actors import Delivery, Reply
+from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import relayed_journal
 
 
@@ -65,6 +67,7 @@ class Worker:
                 relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
                 journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
+            parts = replace(parts, send_to_actor=self._send_to_actor)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
@@ -119,6 +122,19 @@ class Worker:
 
     async def drain(self, seconds: float) -> bool:
         return await self._runtime.drain(seconds)
+
+    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None:
+        return await self._runtime.tree.durable_actors().deliver(delivery)
+
+    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
+        """By way of the head, unless this worker has the session."""
+        if (session := self._runtime.tree.sessions.directory.sessions.get(delivery.to.session)) and session.store:
+            try:
+                return await self.deliver_to_actor(delivery)
+            except BeamtreeError as error:
+                if error.kind not in ("session_elsewhere", "draining"):
+                    raise
+        return await self.link.call(ToHead.send_to_actor, delivery)
 
     def resume(self, session: str, named: bool) -> None:
         self._runtime.tree.sessions.directory.session(session).named |= named

@@ -93,6 +93,8 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
             row.setdefault(name, value)
         elif wanted.prompts or name != "todos":
             row.setdefault("described", {})[name] = value
+    if is_ours and "outbox" in snapshot.extras:  # a durable actor's messages are not in the kernel's mailbox
+        row.update(mailbox=snapshot.extras["mailbox"], handler=snapshot.extras["handler"])
     if snapshot.waits_for is not None and "waits_for" not in row:
         row["waits_for"] = [str(snapshot.waits_for)]
     if calls := [str(each) for each in snapshot.calls if not is_system_key(each)]:
@@ -123,6 +125,7 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         **facts,
         "idle": round(idle, 3),
         "stuck": idle >= wanted.stuck_after
+        and facts["status"] not in _AT_REST
         and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
     }
     return agent_row(row, wanted)

@@ -126,6 +126,7 @@ class Run(Generic[P]):
         left: It has left memory: with a result, parked, or because it is another runtime's.
         wake_at: Set once it is parked.
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
+        fault: Why it left memory unfinished, if it cannot be read back and must not fail.
         lacks: What it needs from the config before it can go on.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
         step_watchers: Called whenever durable code has committed steps.
@@ -156,6 +157,7 @@ class Run(Generic[P]):
     )  # fmt: skip
 
     process_class: ClassVar[type[Actor]]
+    coordinator_class: ClassVar[type[Actor] | None] = None
     max_crashes = max_interruptions = 5
     max_history, cleanup_time = 100_000, 10.0
     step_watchers: tuple[Callable[[], None], ...] = ()
@@ -164,6 +166,7 @@ class Run(Generic[P]):
     in_named_session = False
     asks_again: bool | None = None
     lacks: str | None = None
+    fault: Failure | None = None
     store: Store
     root: _Root
 
@@ -199,13 +202,19 @@ class Run(Generic[P]):
     def diverged(self) -> bool:
         return any(x.kind == "diverged" for each in set(self.questions.values()) for x in each.state.waiting_for())
 
+    async def wait_for_change(self) -> None:
+        """Raises its `fault`, since waking it again would only meet that again."""
+        await self.changed.wait()
+        if self.fault:
+            raise BeamtreeError(self.fault.kind, self.fault.message)
+
     # What a subclass supplies
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
         """Replay the rows, and `add` each process. A fresh run has no record."""
         raise NotImplementedError
 
-    def failure(self, error: Failure) -> journal.Finish:
+    def failure(self, error: Failure) -> Write:
         """The write that ends the run when its program cannot."""
         raise NotImplementedError
 
@@ -225,7 +234,7 @@ class Run(Generic[P]):
         for process in [each for each in self.open if each.ended]:
             self.launch(process)
         if not self.left:
-            self.root.start(coordinators, self._holder.coordinator_class)
+            self.root.start(coordinators, self.coordinator_class or self._holder.coordinator_class)
 
     async def load(self) -> None:
         record, rows, stored = None, list[journal.Entry](), self.environment.journal
@@ -264,7 +273,10 @@ class Run(Generic[P]):
                 self.note_question(id, process)
 
     def launch(self, process: P) -> None:
-        process.start(self._workers, self.process_class)
+        process.start(self._workers, self.actor_class(process))
+
+    def actor_class(self, process: P) -> type[Actor]:
+        return self.process_class
 
     # Writing
 
@@ -397,7 +409,8 @@ class Run(Generic[P]):
 
 def _waiter(process: Process) -> Waiter:
     assert process.activity is not None
-    facts = {**process.activity.describe(), "mailbox": len(process.state.unread), "capacity": process.capacity}
+    facts = {**process.activity.describe(), "capacity": process.capacity}
+    facts.setdefault("mailbox", len(process.state.unread))
     facts["at"] = process.store.environment.clock.now()
     since = min((each.since for each in process.state.questions.values()), default=None)
     return Waiter(str(process.key), process.key.role, since, json_of(facts))
