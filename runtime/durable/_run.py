@@ -273,7 +273,10 @@ class Run(Generic[P]):
                 self.note_question(id, process)
 
     def launch(self, process: P) -> None:
-        process.start(self._workers, self.process_class)
+        process.start(self._workers, self.actor_class(process))
+
+    def actor_class(self, process: P) -> type[Actor]:
+        return self.process_class
 
     # Writing
 
@@ -406,7 +409,8 @@ class Run(Generic[P]):
 
 def _waiter(process: Process) -> Waiter:
     assert process.activity is not None
-    facts = {"mailbox": len(process.state.unread), "capacity": process.capacity, **process.activity.describe()}
+    facts = {**process.activity.describe(), "capacity": process.capacity}
+    facts.setdefault("mailbox", len(process.state.unread))
     facts["at"] = process.store.environment.clock.now()
     since = min((each.since for each in process.state.questions.values()), default=None)
     return Waiter(str(process.key), process.key.role, since, json_of(facts))

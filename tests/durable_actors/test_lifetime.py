@@ -1,14 +1,15 @@
 """An actor over months: out of memory, through retention, and through releases of its code."""
 
 import asyncio
+import gc
 import sqlite3
 from contextlib import closing
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from registry import Key
-from runtime import BeamtreeError, DurableActor, Role, Runtime
+from runtime import BeamtreeError, DurableActor, Limits, Role, Runtime
 from runtime.config import Config, ConfigError
 from runtime.control import OfflineOperations
 from runtime.control import operations as ops
@@ -182,6 +183,21 @@ async def test_a_new_field_needs_no_migration_and_a_message_to_a_removed_handler
         assert "Widened has no handler 'add'" in letter["reason"]
 
 
+class Login(BaseModel):
+    token: SecretStr | None = None
+
+
+class Vault(DurableActor[Login]):
+    async def keep(self, token: str) -> None:
+        self.state.token = SecretStr(token)
+
+
+async def test_a_secret_is_refused_rather_than_stored_as_stars(start):
+    async with start(actors={"cart": Vault}) as rt:
+        with pytest.raises(BeamtreeError, match="it holds a secret"):
+            await rt.actor(ALICE, Vault).call(Vault.keep, "token")
+
+
 class Repriced(Cart):
     async def buy(self, item: str) -> int:
         self.state.items.append(item)
@@ -268,3 +284,18 @@ async def unstorable(self, lock: asyncio.Lock): ...
 def test_a_class_that_could_only_fail_is_refused_with_the_config(options, said):
     with pytest.raises(ConfigError, match=said):
         Runtime(**options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "key_of", [lambda n: Key(f"s{n}", "tally"), lambda n: Key("s", "tally", n)], ids=["apart", "together"]
+)
+async def test_idle_actors_leave_no_objects_behind(start, key_of):
+    async with start(limits=Limits(session_idle=1)) as rt:
+        counts = []
+        for first in (0, 300, 600):
+            await asyncio.gather(*(rt.actor(key_of(first + n), Tally).call(Tally.bump) for n in range(300)))
+            await asyncio.sleep(100)
+            gc.collect()
+            counts.append(len(gc.get_objects()))
+        assert counts[2] - counts[1] < 100
