@@ -56,7 +56,10 @@ class ThreadPool(Pool):
     async def init(self) -> None:
         await super().init()
         self._stuck: dict[str, list[Ref[Any]]] = {}
-        self.exit_stack.callback(self._kill_workers)
+
+    def _closed_(self) -> None:
+        super()._closed_()
+        self.exit_stack.callback(self._kill_workers)  # last, so that it runs before the wait for the workers
 
     def _kill_workers(self) -> None:
         """If the pool is killed, its restart must not wait for busy threads."""

@@ -115,7 +115,7 @@ async def test_killing_a_worker_or_the_pool_fails_only_the_calls_under_way(bench
     call = asyncio.create_task(bench.call(tool(lambda: (began.set(), gate.wait()), name="slow")))
     await until(began.is_set)
     bench.registry.lookup(system_key(victim)).kill()
-    assert "outcome unknown" in (await call).text
+    assert "outcome unknown" in (await asyncio.wait_for(call, 3.9)).text  # a supervisor would wait 4 s for the thread
     gate.set()
     assert await bench.call(ping) == ToolResult("pong")
 
