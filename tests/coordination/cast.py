@@ -90,13 +90,6 @@ class Cast:
         return await reply if inspect.isawaitable(reply) else reply
 
 
-def skip_ahead(seconds):
-    """Move the loop's clock on. A wholly virtual clock would outrun the journal's thread."""
-    loop = asyncio.get_running_loop()
-    clock = loop.time
-    loop.time = lambda: clock() + seconds
-
-
 def statuses(result):
     return {member.name: member.status for member in result.members}
 

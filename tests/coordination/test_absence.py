@@ -1,10 +1,12 @@
 """Who gave no answer is always named, a last good answer stands, and a run that fails keeps what was finished."""
 
+import asyncio
+
 import pytest
 
 from runtime import Member, Team
 from runtime.testing import fault, hang, tool_call
-from tests.coordination.cast import Cast, after, skip_ahead, statuses
+from tests.coordination.cast import Cast, after, statuses
 from tests.coordination.test_planning import plan
 
 BROKEN = fault("bad_request")
@@ -54,12 +56,13 @@ async def test_a_required_member_is_waited_for_and_the_run_fails_without_it(poli
     assert "## b\n\nyes\n\n## c\n\nyes" in result.partial
 
 
+@pytest.mark.virtual_time
 async def test_a_required_member_that_misses_the_deadline_fails_the_run():
     cast = Cast(a=hang(), b="yes")
     async with cast.runtime() as rt:
         run = await rt.submit("t", team=Team(roles=[Member(role="a", required=True), "b"], policy="first", deadline=9))
         await cast.until(finished="b", asked="a")
-        skip_ahead(9)
+        await asyncio.sleep(9)
         assert (await run.result()).error.kind == "incomplete"
 
 
@@ -130,6 +133,7 @@ async def test_a_failed_team_keeps_its_answers_and_the_results_of_its_members_su
     assert "## a\n\nfrom a" in result.partial
 
 
+@pytest.mark.virtual_time
 async def test_a_lead_that_times_out_keeps_what_was_found_below_subagents_still_at_work():
     long = "word " * 600
     cast = Cast(boss=delegate("lead"), lead=delegate("deep", "slow"), deep=long, slow=hang())
@@ -141,7 +145,7 @@ async def test_a_lead_that_times_out_keeps_what_was_found_below_subagents_still_
     async with cast.runtime({**LEADS, "boss": {"can_delegate": True, "timeout": 60}}) as rt:
         run = await rt.submit("t", role="boss")
         await cast.until(finished="deep", asked="slow")
-        skip_ahead(60)
+        await asyncio.sleep(60)
         assert (await run.result()).partial == f"lead, unfinished: deep: {long}"
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from registry import Key
 from runtime import Team
 from runtime.testing import crash, fault, hang, tool_call
-from tests.coordination.cast import Cast, after, crashing, skip_ahead, statuses
+from tests.coordination.cast import Cast, after, crashing, statuses
 from tests.support.agents import results_in, until
 
 PAUSE = "[[SUPPRESS:@worker:wait]]"
@@ -123,16 +123,15 @@ async def test_with_every_higher_layer_crashing_for_good_the_workers_results_com
     assert result.output.startswith("## worker/0\n\nW\n\n## worker/1\n\nW\n\nNote:")
 
 
+@pytest.mark.virtual_time
 async def test_a_higher_layer_that_hangs_holds_up_the_workers_for_only_its_share_of_the_deadline():
     cast = Cast(worker="W", boss=hang())
     async with cast.runtime() as rt:
         run = await rt.submit("t", team=Team(roles=["worker", "boss"], order="layered", deadline=100))
         await cast.until(asked="boss")
         assert cast.calls == {"boss": 1}
-        skip_ahead(50)
-        await cast.until(finished="worker")
-        skip_ahead(50)
-        assert statuses(await run.result()) == {"worker": "completed", "boss": "timed_out"}
+        await asyncio.wait_for(cast.until(finished="worker"), 51)
+        assert statuses(await asyncio.wait_for(run.result(), 51)) == {"worker": "completed", "boss": "timed_out"}
 
 
 async def test_a_suppression_lapses_when_its_suppressor_fails():
@@ -275,12 +274,13 @@ async def test_an_answer_that_lands_during_a_pause_counts_once_the_pause_is_over
     assert result.output == "W"
 
 
+@pytest.mark.virtual_time
 async def test_a_member_whose_time_runs_out_while_it_is_paused_ends_as_suppressed():
     cast, gate, _, roles = pausing("Stay.")
     roles["worker"]["timeout"] = 60
     async with cast.runtime(roles) as rt:
         run = await paused(rt, cast)
-        skip_ahead(60)
+        await asyncio.sleep(60)
         await cast.until(finished="worker")
         gate.set()
         assert statuses(await run.result())["worker"] == "suppressed"

@@ -1,8 +1,10 @@
+import asyncio
+
 import pytest
 
 from runtime import Member, Team
 from runtime.testing import fault, hang
-from tests.coordination.cast import Cast, after, crashing, skip_ahead, statuses
+from tests.coordination.cast import Cast, after, crashing, statuses
 
 BROKEN = fault("bad_request")
 
@@ -86,15 +88,15 @@ async def test_answers_are_joined_if_the_synthesizer_fails():
     assert result.output.startswith("## a\n\nalpha\n\nNote: the answers are joined, not merged")
 
 
+@pytest.mark.virtual_time
 async def test_a_member_that_hangs_leaves_the_synthesizer_time_but_only_until_the_deadline():
     cast = Cast(a="alpha", b=hang(), merger=hang())
     async with cast.runtime() as rt:
         run = await rt.submit("t", team=Team(roles=["a", "b"], synthesizer="merger", deadline=100))
         await cast.until(finished="a", asked="b")
-        skip_ahead(80)
-        await cast.until(asked="merger")
-        skip_ahead(20)
-        result = await run.result()
+        await asyncio.sleep(81)
+        assert "merger" in cast.calls
+        result = await asyncio.wait_for(run.result(), 20)
     assert result.output.startswith("## a\n\nalpha")
     assert "the synthesizer gave no answer (timed_out)" in result.warnings[0]
 
@@ -130,13 +132,14 @@ async def test_a_fault_in_the_users_function_fails_the_run_and_keeps_the_answers
 
 
 @pytest.mark.parametrize(("policy", "status"), [("all", "timed_out"), ("merge", "completed")])
+@pytest.mark.virtual_time
 async def test_of_five_one_raises_and_one_hangs_and_the_rest_come_back_at_the_deadline(policy, status):
     cast = Cast(a="A", b="B", c="C", hangs=hang())
     async with cast.runtime({"raises": {"body": crashing}}) as rt:
         run = await rt.submit("t", team=Team(roles=["a", "raises", "b", "hangs", "c"], policy=policy, deadline=60))
         await cast.until(finished="a b c raises", asked="hangs")
         assert (await run.report()).status == "running"
-        skip_ahead(60)
+        await asyncio.sleep(60)
         result = await run.result()
     assert result.status == status
     assert [member.output or member.error.kind for member in result.members] == ["A", "crashed", "B", "timed_out", "C"]
@@ -149,12 +152,13 @@ async def test_later_rounds_see_what_the_round_before_came_to():
     assert "better" in cast.shown("a")
 
 
+@pytest.mark.virtual_time
 async def test_a_deadline_in_a_later_round_returns_the_last_answer_and_starts_no_more():
     cast = Cast(a=["draft", hang()])
     async with cast.runtime() as rt:
         run = await rt.submit("t", team=Team(roles=["a"], rounds=5, policy="first", deadline=60))
         await cast.until(asked="a a")
-        skip_ahead(60)
+        await asyncio.sleep(60)
         result = await run.result()
     assert result.output.startswith("draft\n\nNote: this is an earlier answer: in round 2")
     assert cast.calls == {"a": 2}
