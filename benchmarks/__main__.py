@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-QUICK = ["actors", "actors.scale", "fanout", "scaling", "dump", "overload", "waiting", "isolated", "cluster"]
+QUICK = ["actors", "actors.scale", "fanout", "scaling", "dump", "overload", "waiting", "durable", "isolated", "cluster"]
 LONG = ["chaos", "soak"]
 
 

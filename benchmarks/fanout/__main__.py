@@ -9,29 +9,16 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 from benchmarks.goals import Goals
+from benchmarks.peers import ENVIRONMENT, PEERS, install
 from tests.support.faultline import Faultline
 
-ROOT = Path(__file__).parents[2]
-PEERS = ROOT / ".venv-peers"  # one environment each, since their pins clash
 FRAMEWORKS = {
     "autogen": ["autogen-agentchat==0.7.5", "autogen-ext[openai]==0.7.5"],
     "openai_agents": ["openai-agents==0.28.0"],
     "langgraph": ["langgraph==1.3.6", "langchain==1.7.1", "langchain-openai==1.8.11"],
     "pydantic_ai": ["pydantic-ai-slim[openai]==2.82.0"],
-}
-ENVIRONMENT = {  # a contender's whole environment: no keys, no proxies, no telemetry
-    "PYTHONPATH": str(ROOT),
-    "DO_NOT_TRACK": "1",
-    "OTEL_SDK_DISABLED": "true",
-    "LANGSMITH_TRACING": "false",
-    "LANGCHAIN_TRACING_V2": "false",
-    "OPENAI_AGENTS_DISABLE_TRACING": "1",
-    "AUTOGEN_DISABLE_RUNTIME_TRACING": "true",
-    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
-    "PYDANTIC_AI_NO_BANNER": "1",
 }
 STORM = {"rps": 50, "p500": 0.05, "p529": 0.05, "p_reset": 0.03, "p_truncate": 0.02, "p_stall": 0.01}
 
@@ -112,10 +99,7 @@ def paced(goals, rounds):
 
 def install_frameworks():
     for name, requirements in FRAMEWORKS.items():
-        subprocess.run([sys.executable, "-m", "venv", PEERS / name], check=True)
-        subprocess.run(
-            [PEERS / name / "bin" / "pip", "install", "--quiet", "openai==3.76.1", *requirements], check=True
-        )
+        install(name, "openai==3.76.1", *requirements)
 
 
 def main():
