@@ -54,6 +54,7 @@ class GetRuns:
     session: str | None
     unfinished: bool
     limit: int | None
+    unparked: bool = False
     after: After = None
 
 
@@ -100,7 +101,13 @@ class GetParked:
     run: str | None
     key: str | None
     limit: int | None
+    asking: int | None = None
     after: After = None
+
+
+@dataclass(frozen=True, slots=True)
+class CountWaiters:
+    prefixes: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +153,7 @@ class GetLarge:
 
 Change = Commit | OpenSession | Renew | Release | Expire
 PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
-Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | GetDelivered | GetEvicted
+Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted
 Operation = Change | Read
 
 
