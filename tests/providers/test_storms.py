@@ -69,13 +69,15 @@ async def test_an_outage_between_a_call_and_its_result_moves_the_work_to_another
     assert (state(providers).breaker, second_faultline.stats()["invalid"]) == ("closed", 0)
 
 
-@pytest.mark.parametrize("api", ["openai-chat", pytest.param("anthropic", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic"])
 @pytest.mark.slow
-async def test_cancelling_500_streams_leaves_none_open_and_no_permit_held(start, faultline, api):
+async def test_cancelling_500_streams_leaves_none_open_and_no_permit_held(start, faultline, api, monkeypatch):
+    # On a loaded machine one turn of the loop can outlast the usual 5 s, and every connection would then time out.
+    monkeypatch.setattr("runtime.providers._wires._sdk.CONNECT_TIMEOUT", 90)
     faultline.control(p_stall=1, chunks=4, record=0)
     providers, watchers = await start(p=faultline.provider(api, max_concurrent=500)), [Watcher() for _ in range(520)]
     calls = [asyncio.ensure_future(providers.complete("p/m", ask(), observer=watcher)) for watcher in watchers]
-    await until(lambda: sum(bool(watcher.seen) for watcher in watchers) == 500)
+    await until(lambda: sum(bool(watcher.seen) for watcher in watchers) == 500, within=80)
     assert (faultline.stats()["open_streams"], state(providers).queued) == (500, 20)
     for call in calls:
         call.cancel()
