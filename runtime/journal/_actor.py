@@ -76,6 +76,9 @@ class JournalActor(PykkaActor[Writer]):
         await super().init()
         self.send_every(min(_SWEEP_SECONDS, self._store.retention.max_age), threaded(Writer.sweep))
 
+    async def run(self, batch: Batch) -> Answer:
+        return await _RUN(self, batch)
+
     def describe(self) -> Mapping[str, object]:
         return {**super().describe(), **_describe(self._store, self._outbox)}
 
@@ -136,7 +139,7 @@ class OwnedJournal(Client):
         self._store = store
         self._threaded = threaded
         self._class: type[Any] = JournalActor if threaded else LoopJournalActor
-        self._run: Callable[[Any, Batch], Awaitable[Answer]] = _RUN if threaded else LoopJournalActor.run
+        self._run: Callable[[Any, Batch], Awaitable[Answer]] = self._class.run
         self._actor = registry.via(system_key("journal"), self._class)
         self._closing = False
 

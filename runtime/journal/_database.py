@@ -139,10 +139,12 @@ class Database(ABC):
 
     def change(self, sql: str, rows: Sequence[Row]) -> int:
         """Run a statement in which `ROWS` stands for the rows as VALUES, or `ROWS(a, b)` for a table of them."""
-        return sum(self._execute(*chunk)[1] for chunk in _chunks(sql, rows))
+        return sum(self._execute(*chunk)[1] for chunk in _chunks(sql, rows)) if rows else 0
 
     def select(self, columns: str, source: str, rows: Sequence[Row], *, lenient: bool = False) -> list[list[Any]]:
         """The columns from a source that mentions `ROWS`, in no order. They travel as a single JSON value."""
+        if not rows:
+            return []
         sql = f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}"
         return [row for chunk in _chunks(sql, rows) for row in self._json_rows(*chunk, lenient)]
 

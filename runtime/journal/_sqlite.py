@@ -47,6 +47,7 @@ class Sqlite(Database):
     def __init__(self, path: Path | None, *, read_only: bool = False, now: Callable[[], float] = time.time) -> None:
         self.name = "in memory" if path is None else str(path)
         self._path = path and path.absolute()
+        self._log_path = path and Path(f"{self._path}-wal")
         self._file: HeldFile | None = None
         self._log: tuple[int, int] | None = None
         self._clock = now
@@ -126,7 +127,7 @@ class Sqlite(Database):
             raise self._gone()
 
     def _identify_log(self) -> tuple[int, int] | None:
-        return None if self._path is None else identity(Path(f"{self._path}-wal"))
+        return self._log_path and identity(self._log_path)
 
     def _empty_log(self) -> bool:
         """Move all that is in the log into the file that we have open, wherever the two are now."""
