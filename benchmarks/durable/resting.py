@@ -7,11 +7,12 @@ from statistics import median
 
 from pydantic import BaseModel
 
-from benchmarks.waiting import IDLE, IN_HAND, WARM_UP, megabytes, wait_asleep
+from benchmarks.waiting import IN_HAND, WARM_UP, megabytes, wait_asleep
 from registry import Key
 from runtime import Context, DurableActor, Limits, Role, Runtime
 
 WOKEN = 200
+IDLE = 0.1  # `session_idle`, so that few are in memory at once, and the warm-up leaves little free memory to fill
 
 
 async def add_one(count: int) -> int:
@@ -72,14 +73,14 @@ async def _leave_resting(rt, kind, numbers):
     """A few hundred at a time, as they would come over days."""
     for start in range(0, len(numbers), IN_HAND):
         await asyncio.gather(*(kind.make(rt, number) for number in numbers[start : start + IN_HAND]))
-        while len(rt.registry.select(role="_session")) > WARM_UP:
+        while len(rt.registry.select(role="_session")) > IN_HAND:
             await asyncio.sleep(0.01)
     await wait_asleep(rt)
 
 
 async def memory(folder, kind, count):
     async with runtime_in(folder) as rt:
-        await _leave_resting(rt, kind, range(-2 * WARM_UP, 0))
+        await _leave_resting(rt, kind, range(-WARM_UP, 0))
         before = megabytes()
         await _leave_resting(rt, kind, range(count))
         extra = megabytes() - before
