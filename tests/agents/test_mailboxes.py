@@ -119,7 +119,7 @@ async def test_one_id_is_delivered_once_even_after_the_run_has_ended(to):
     assert refused.value.kind == "not_working"
 
 
-@pytest.mark.parametrize("to", [KEY, "r"], ids=["key", "run"])
+@pytest.mark.parametrize("to", [KEY, pytest.param("r", marks=pytest.mark.slow)], ids=["key", "run"])
 @pytest.mark.parametrize("victim", ["reader", "_run", "_agents", "_state", "the process"])
 async def test_each_acknowledged_message_is_read_once_and_in_order_whatever_dies_at_any_commit(to, victim):
     texts = ["a", "b", "c", "stop"]

@@ -108,6 +108,7 @@ def test_a_thousand_lines_are_in_flight_at_once(served, tmp_path):
         eventually(lambda: process.err.count("asks to call") == 1000)
 
 
+@pytest.mark.slow
 def test_a_reader_that_stalls_holds_up_no_agent(project):
     project.write("tasks", "x" * 200_000 + '\n{"task": "go", "role": "idler", "id": "behind"}')
     with project.start("batch", "tasks", "--role", "echo", stdout=subprocess.PIPE) as process:

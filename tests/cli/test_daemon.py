@@ -95,6 +95,7 @@ def test_a_repeated_signal_ends_a_daemon_whose_loop_is_blocked(project):
     assert "tool freeze" in project.run("dump", "--offline").out
 
 
+@pytest.mark.slow
 def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(project):
     with project.daemon():
         for id in ("doomed", "spared"):

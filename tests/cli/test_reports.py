@@ -38,6 +38,7 @@ def findings(title):
     }
 
 
+@pytest.mark.slow
 async def test_a_plan_is_shown_as_a_tree_when_made_and_afterwards(project):
     async with Runtime(project.config, model=ScriptedModel([PLAN, "figures", "text", "The report."])):
         with project.start("run", "Report", "--plan", "--id", "planned") as process:

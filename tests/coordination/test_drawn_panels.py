@@ -112,7 +112,7 @@ def section(result, title):
 
 
 @pytest.mark.virtual_time
-@pytest.mark.parametrize("seeds", [range(n, n + 10) for n in range(0, 60, 10)], ids=str)
+@pytest.mark.parametrize("seeds", [range(20), pytest.param(range(20, 60), marks=pytest.mark.slow)], ids=str)
 async def test_what_stands_is_the_grounded_extension_whoever_is_absent_and_whoever_answers_first(seeds):
     for seed in seeds:
         panel, chance = draw(seed)

@@ -17,7 +17,8 @@ async def calls_for(size, **settings):
     return sum(entry.callcount for entry in profile.getstats())
 
 
-@pytest.mark.parametrize("policy", ["quorum", pytest.param("all", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", ["quorum", "all"])
 async def test_a_fan_out_of_a_thousand_takes_work_linear_in_its_size(policy):
     small, large = [
         await calls_for(size, policy=policy, quorum=size if policy == "quorum" else None) for size in (100, 1000)

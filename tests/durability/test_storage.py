@@ -102,6 +102,7 @@ def test_in_a_read_only_folder_new_work_is_refused_and_accepted_work_goes_on_onc
         assert_nothing_was_lost(desk)
 
 
+@pytest.mark.slow
 def test_a_daemon_does_not_start_in_a_read_only_folder_and_says_why(desk):
     assert desk.run("run", "Count.", "--role", "census").status == 0
     with read_only(desk.state_dir), desk.start(preexec_fn=obey_file_modes) as daemon:

@@ -9,6 +9,7 @@ import pytest
 
 from runtime.journal import Accept, Delivered, Finish, Keep
 from tests.journal.rig import Place, failure, refused, running, until
+from tests.support.faults import virtual_clock
 
 DICE = random.Random(0)
 
@@ -77,7 +78,7 @@ async def test_an_id_is_free_at_once_when_its_run_goes_for_age(place):
 @pytest.mark.virtual_time
 async def test_without_a_thread_a_day_passes_on_virtual_time(tmp_path, monkeypatch):
     monkeypatch.setattr(threading.Thread, "start", lambda _: pytest.fail("a thread was started"))
-    clock, place = asyncio.get_running_loop().time, Place(tmp_path)
+    clock, place = virtual_clock(start=0).now, Place(tmp_path)
     async with running(place, now=clock, threaded=False, max_size="1MB") as rig:
         await asyncio.sleep(100)
         await fill(rig.journal)

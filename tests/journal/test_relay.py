@@ -3,6 +3,8 @@
 import asyncio
 import pickle
 
+import pytest
+
 from runtime.journal import Accept, Add, Put, relayed_journal
 from runtime.journal import _client as client
 from tests.journal.rig import failure, outcomes, refused, until
@@ -58,6 +60,7 @@ async def test_a_batch_that_turns_up_late_changes_nothing(journal):
     assert await journal.value("s", "n") == "3"
 
 
+@pytest.mark.slow
 async def test_storage_that_says_nothing_refuses_new_work_and_keeps_the_rest(journal, monkeypatch):
     monkeypatch.setattr(client, "_SILENT_SECONDS", 1)
     relay = Relay(journal)

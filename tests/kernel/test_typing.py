@@ -3,9 +3,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 USAGE = Path(__file__).with_name("typed_usage.py")
 
 
+@pytest.mark.slow
 def test_a_wrong_handler_argument_or_reply_fails_mypy():
     options = ["--strict", "--follow-imports=silent", f"--config-file={os.devnull}", "--cache-dir=.mypy_cache/usage"]
     command = [sys.executable, "-m", "mypy", *options, USAGE]

@@ -38,6 +38,7 @@ async def test_the_server_is_private_restarts_and_ends_with_the_tree(serve, sett
     assert not {"OPENAI_API_KEY", "OLLAMA_ORIGINS"} & env.keys()
 
 
+@pytest.mark.slow
 async def test_two_at_once_wait_visibly_convert_once_and_leave_no_copy(serve, settings, ollama):
     settings.cache_dir.mkdir()
     (lock := FileLock(settings.cache_dir / "setup.lock")).acquire()
@@ -54,6 +55,7 @@ async def test_two_at_once_wait_visibly_convert_once_and_leave_no_copy(serve, se
     assert list(settings.cache_dir.glob("models/*/scratch")) == []
 
 
+@pytest.mark.slow
 async def test_other_options_reuse_the_weights_and_edited_weights_do_not(serve, settings, ollama):
     async def model_for(settings):
         async with serve(settings) as served:

@@ -18,10 +18,10 @@ DAY = 86_400
 class Wall:
     def __init__(self):
         self.error = 0
-        self._time = asyncio.get_running_loop().time
+        self._time = virtual_clock().wall
 
     def __call__(self):
-        return NOON + self._time() + self.error
+        return self._time() + self.error
 
 
 @pytest.mark.parametrize("step", [DAY, -DAY, -3600])

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import gc
 import io
 import json
 import logging
@@ -141,6 +142,7 @@ class Project:
         with tempfile.TemporaryFile("w+", encoding="utf-8") as out, io.StringIO() as err, _logging_restored():
             with contextlib.chdir(self.folder), contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
                 status = main([str(argument) for argument in arguments])
+            gc.freeze()  # as conftest.py had it: a command that hosts a runtime unfreezes everything at its end
             out.seek(0)
             return Finished(status, out.read(), err.getvalue())
 

@@ -160,6 +160,7 @@ async def test_a_server_that_cannot_start_fails_only_its_users_with_the_cause(se
         assert await bench.call("operator:add", a=1, b=2) == THREE
 
 
+@pytest.mark.slow
 async def test_a_server_starts_in_the_configs_folder_and_is_used_once_it_can_start(tmp_path):
     async with running({"desk": McpSettings(command=[sys.executable, "late.py"])}, tmp_path) as bench:
         with pytest.raises(BeamtreeError, match=r"late\.py"):
@@ -257,6 +258,7 @@ async def test_a_resumed_agent_waits_for_a_server_that_starts_late_and_a_new_one
         assert (await run.result()).output == "3"
 
 
+@pytest.mark.slow
 async def test_a_server_on_this_machine_is_not_reached_through_a_proxy(monkeypatch):
     with socket.socket() as proxy, http_server() as port:
         proxy.bind(("127.0.0.1", 0))  # bound, but not listening
@@ -290,6 +292,7 @@ async def test_a_servers_flood_on_either_stream_is_dropped_and_counted():
     assert logged < 20_000
 
 
+@pytest.mark.slow
 async def test_a_message_past_the_limit_ends_the_connection(monkeypatch):
     monkeypatch.setattr("runtime.tools._mcp.connection._MAX_MESSAGE_BYTES", 100_000)
     async with running({"desk": McpSettings(command=["sh", "-c", "head -c 200000 /dev/zero; sleep 60"])}) as bench:

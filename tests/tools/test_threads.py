@@ -31,13 +31,14 @@ def pool(bench):
     return bench.actors("_tool_threads")[0].extras
 
 
-async def test_threads_start_on_demand_are_reused_and_end_when_idle(bench, monkeypatch):
+@pytest.mark.virtual_time
+async def test_threads_start_on_demand_are_reused_and_end_when_idle(bench):
     assert bench.actors("_tool_thread") == []
-    monkeypatch.setattr(_pool, "IDLE_SECONDS", 0.5)
     where = tool(lambda: threading.get_ident(), name="where")
     (ident,) = {int((await bench.call(where)).text) for _ in range(3)}
     assert ident != threading.get_ident()
-    await until(lambda: not bench.actors("_tool_thread"))
+    await asyncio.sleep(2 * _pool.IDLE_SECONDS + 1)
+    assert bench.actors("_tool_thread") == []
     assert ident not in [thread.ident for thread in threading.enumerate()]
     assert await bench.call(ping) == ToolResult("pong")
 

@@ -64,6 +64,7 @@ def test_a_receiver_gets_a_depth_three_run_as_one_trace(collector, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_with_no_endpoint_opentelemetry_is_never_imported(tmp_path):
     assert run_depth_three(tmp_path, os.environ) == "False\n"
 
