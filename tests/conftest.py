@@ -28,6 +28,11 @@ def pytest_configure(config):
             compileall.compile_dir(config.rootpath / folder, quiet=2)
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since tests also wait for disks and for other processes."""
+    return (os.cpu_count() or 1) + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     gc.disable()
