@@ -2,13 +2,14 @@
 
 import asyncio
 import random
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from runtime import Context, Role, UsageError, tool
 from runtime.config import Config
+from runtime.testing import ScriptedModel
 from tests.support.faults import NOON, storage
 from tests.workflows.rig import is_parked, life, settled, start
 
@@ -96,7 +97,7 @@ async def asks_a_role(task, ctx: Context):
         (returns_early, "ends"),
         (raises, "raises NameError('typo')"),
         (asks_first, "calls receive()"),
-        (listens, "waits"),
+        (listens, "calls receive()"),
         (asks_a_role, 'calls ask("writer", "Hello")'),
     ],
 )
@@ -236,3 +237,56 @@ async def test_a_diverged_run_can_be_cancelled():
             assert (await run.cancel()).status == "cancelled"
             assert await journal.values("", "diverged/") == {}
     assert calls == ["rate", "7 USD"]
+
+
+class Order(BaseModel):
+    id: UUID = Field(default_factory=uuid4)
+
+
+async def test_a_random_default_in_a_task_or_an_answer_is_the_same_in_replay():
+    async def flow(task: Order, ctx: Context):
+        await ctx.step(pay, task.id, (await ctx.ask("critic", "Which?", output=Order)).id)
+        await ctx.sleep(2)
+
+    async with storage() as journal:
+        async with life(journal, flow, ScriptedModel(["{}"])) as rt:
+            await settled(await start(rt, "{}"))
+        async with life(journal, flow) as rt:
+            assert (await settled(await rt.attach("r"), 5)).status == "completed"
+    assert len(calls) == 1
+
+
+async def plain(task):
+    return await pay(7)
+
+
+@pytest.mark.parametrize("role", [Role(body=plain), Role(prompt="Pay.")])
+async def test_a_role_that_stops_being_a_workflow_does_not_begin_its_runs_again(role):
+    async with storage() as journal:
+        await began(journal)
+        async with life(journal, role) as rt:
+            (waiting,) = (await settled(await rt.attach("r"), 200)).waiting_for
+            assert "no longer has a body that takes a Context" in waiting.message
+        async with life(journal, old) as rt:
+            assert (await settled(await rt.attach("r"), 200)).output == "receipt 2"
+    assert calls == ["rate", "7 USD"]
+
+
+async def test_code_that_diverges_takes_no_message_so_a_rollback_moves_the_run_on():
+    async def before(task, ctx: Context):
+        await old(task, ctx)
+        await ctx.step(pay, 1)
+        return await ctx.receive("note")
+
+    async def after(task, ctx: Context):
+        await ctx.receive("note")
+        await in_euros(task, ctx)
+
+    async with storage() as journal:
+        async with life(journal, before) as rt:
+            await (run := await start(rt)).send("hello", topic="note")
+            await settled(run)
+        async with life(journal, after) as rt:
+            assert (await settled(await rt.attach("r"))).waiting_for[0].kind == "diverged"
+        async with life(journal, before) as rt:
+            assert (await settled(await rt.attach("r"), 200)).output == "hello"
