@@ -127,7 +127,7 @@ class Sqlite(Database):
             raise self._gone()
 
     def _identify_log(self) -> tuple[int, int] | None:
-        return self._log_path and identity(self._log_path)
+        return None if self._log_path is None else identity(self._log_path)
 
     def _empty_log(self) -> bool:
         """Move all that is in the log into the file that we have open, wherever the two are now."""

@@ -63,7 +63,7 @@ class _Clock:
         self._selector: BaseSelector = loop._selector
         self._start = start
         self._first: int = ceil(loop.time()) * _TICKS
-        self._ticks = self._first
+        self._ticks: int = self._first
         self._certain = self._possible = 0  # how much real work is under way
         self._children: list[asyncio.SubprocessTransport] = []
 
