@@ -151,10 +151,20 @@ class Replay:
             await self._let_work_finish()
             raise
         finally:
-            self._closed = True
-            for operation in self._running:
-                self._abandon(operation)
-            self._scheduler.close()
+            self._close()
+
+    def _close(self) -> None:
+        self._closed = True
+        for operation in self._running:
+            self._abandon(operation)
+        self._scheduler.close()
+        # These refer back to this. As cycles, parked runs would stay in memory until a full collection.
+        self._scheduler.start_timer = lambda *_: lambda: None
+        self._waits = Waits()
+        for operations in (self._requested, self._held, self._running, self._cancelled, self._unknown):
+            operations.clear()
+        for pairs in (self._finished, self._results, self._to_ask):
+            pairs.clear()
 
     async def _run(self, main: asyncio.Task[Any]) -> None:
         while True:

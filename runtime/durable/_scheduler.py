@@ -11,6 +11,7 @@ import logging
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from typing import Any, NoReturn, TypeVar
 
@@ -82,8 +83,9 @@ class Scheduler:
                 task.cancel()
             self.settle()
             for task in tasks:
-                if task.done() and not task.cancelled():
-                    task.exception()
+                if task.done():
+                    with suppress(asyncio.CancelledError):  # until it is asked, a task keeps that error's frames
+                        task.exception()
         self.tasks.clear()
         self.ready.clear()
 
@@ -109,6 +111,7 @@ class _Timer(asyncio.TimerHandle):
     def cancel(self) -> None:
         if not self.cancelled():
             self.withdraw()
+            del self.withdraw  # it refers back to this
         super().cancel()
 
 
