@@ -31,13 +31,14 @@ def pool(bench):
     return bench.actors("_tool_threads")[0].extras
 
 
-async def test_threads_start_on_demand_are_reused_and_end_when_idle(bench, monkeypatch):
+@pytest.mark.virtual_time
+async def test_threads_start_on_demand_are_reused_and_end_when_idle(bench):
     assert bench.actors("_tool_thread") == []
-    monkeypatch.setattr(_pool, "IDLE_SECONDS", 0.5)
     where = tool(lambda: threading.get_ident(), name="where")
     (ident,) = {int((await bench.call(where)).text) for _ in range(3)}
     assert ident != threading.get_ident()
-    await until(lambda: not bench.actors("_tool_thread"))
+    await asyncio.sleep(2 * _pool.IDLE_SECONDS + 1)
+    assert bench.actors("_tool_thread") == []
     assert ident not in [thread.ident for thread in threading.enumerate()]
     assert await bench.call(ping) == ToolResult("pong")
 
@@ -115,7 +116,7 @@ async def test_killing_a_worker_or_the_pool_fails_only_the_calls_under_way(bench
     call = asyncio.create_task(bench.call(tool(lambda: (began.set(), gate.wait()), name="slow")))
     await until(began.is_set)
     bench.registry.lookup(system_key(victim)).kill()
-    assert "outcome unknown" in (await call).text
+    assert "outcome unknown" in (await asyncio.wait_for(call, 3.9)).text  # a supervisor would wait 4 s for the thread
     gate.set()
     assert await bench.call(ping) == ToolResult("pong")
 
