@@ -21,7 +21,7 @@ from supervisors import supervise
 from tests.support.agents import dumped
 from tests.support.faults import NOON, FaultyJournal, kill, runtime_on
 
-pytestmark = pytest.mark.looptime
+pytestmark = pytest.mark.virtual_time
 
 HOUR, DAY = 3600, 86_400
 

@@ -32,7 +32,7 @@ async def _on_virtual_time():
 
 
 def pytest_itemcollected(item):
-    if any(map(item.get_closest_marker, ("virtual_time", "looptime"))) and inspect.iscoroutinefunction(item.function):
+    if item.get_closest_marker("virtual_time") and inspect.iscoroutinefunction(item.function):
         item.fixturenames = ["_on_virtual_time", *item.fixturenames]
 
 
