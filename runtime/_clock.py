@@ -22,21 +22,22 @@ class Clock:
         virtual = virtual_clock()
         self.wall = wall or (virtual.wall if virtual else lambda: time.time())
         self._loop = asyncio.get_running_loop()
-        self._last = self._ticks(), self.wall()
+        self._slept = _suspended()
+        self._last = self._loop.time() + self._slept, self.wall()
 
     def now(self) -> float:
-        (then, reading), ticks = self._last, self._ticks()
+        (then, reading), wall, awake = self._last, self.wall(), self._loop.time()
+        if abs(wall - reading - (awake + self._slept - then)) > 0.25:  # else the machine has not slept since
+            self._slept = _suspended()
+        ticks = awake + self._slept
         passed = max(ticks - then, 0.0)
         reading += passed
-        reading += max(-passed * _SLEW, min(self.wall() - reading, passed * _SLEW))
+        reading += max(-passed * _SLEW, min(wall - reading, passed * _SLEW))
         self._last = ticks, reading
         return reading
 
     def call_at(self, moment: float, action: Callable[[], object]) -> asyncio.TimerHandle:
         return self._loop.call_later(moment - self.now(), action)
-
-    def _ticks(self) -> float:
-        return self._loop.time() + _suspended()
 
 
 def _suspended() -> float:

@@ -15,7 +15,7 @@ from runtime.agents._assignment import Outcome
 from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.calls import Intended, Returned
-from runtime.durable import Entry, InboxRead, RunState, State, replay
+from runtime.durable import Entry, InboxRead, RunState, State, Step, replay
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
@@ -83,6 +83,8 @@ class History(State):
 
     def apply(self, entry: Entry) -> None:
         match entry:
+            case Step():  # first, since a workflow has thousands
+                super().apply(entry)
             case entries.Replied(reply=reply):
                 self._paid(entry, reply.usage)
                 self.gave_orders = entry.had_tokens

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from runtime.errors import BeamtreeError
@@ -53,17 +53,9 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
             if rewound_by and isinstance(write, Append | Keep) and n < rewound_by.get(write.run, 0):
                 continue
             writes[_IN_ORDER_WITH.get(type(write), type(write))].append(write)
-    _accept(db, writes.pop(Accept, []))
-    rewind(db, writes.pop(Rewind, []))
-    _append(db, writes.pop(Append, []))
-    _finish(db, writes.pop(Finish, []))
-    set_parking(db, writes.pop(Park, []))
-    wake(db, writes.pop(Wake, []))
-    keep(db, writes.pop(Keep, []))
-    note_delivered(db, writes.pop(Delivered, []))
-    _swap(db, writes.pop(Swap, []))
-    _set_values(db, writes.pop(Put, []))
-    push(db, writes.pop(Push, []))
+    for kind, apply in _APPLIERS.items():
+        if kind in writes:
+            apply(db, writes.pop(kind))
     if writes:
         raise TypeError(f"{next(iter(writes)).__name__} is not a kind of write")
     return [None] * len(commits)
@@ -191,3 +183,18 @@ def _set_values(db: Database, writes: list[Put | Add]) -> None:
         DO UPDATE SET value = NULL, amount = coalesce(session_values.amount, 0) + excluded.amount""",
         sorted((*key, amount) for key, amount in amounts.items()),
     )
+
+
+_APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order in which they must run
+    Accept: _accept,
+    Rewind: rewind,
+    Append: _append,
+    Finish: _finish,
+    Park: set_parking,
+    Wake: wake,
+    Keep: keep,
+    Delivered: note_delivered,
+    Swap: _swap,
+    Put: _set_values,
+    Push: push,
+}
