@@ -158,6 +158,6 @@ class AgentToolContext(CallContext):
 def closing_calls(parent: AgentProcess) -> Spend:
     """What subagents must leave, so that each agent above them can still read their results and answer."""
     total = Spend()
-    for agent in (each for each in parent.lineage() if not each.role.body):
+    for agent in (each for each in parent.lineage() if not each.is_code):
         total = total.plus(closing_call(agent.history.last_reply.usage if agent.history.last_reply else Usage()))
     return total

@@ -102,11 +102,11 @@ def call_ids(messages: Iterable[Message]) -> set[str]:
     return {call.id for message in messages for call in message.tool_calls}
 
 
-def with_unique_ids(message: Message, *taken: Container[str]) -> Message:
-    """The message, with a new id for each call whose own is empty or in use."""
+def with_unique_ids(message: Message, *taken: Container[str], all_new: bool = False) -> Message:
+    """The message, with a new id for each call whose own is empty or in use; or, with `all_new`, for every call."""
     calls: dict[str, ToolCall] = {}
     for call in message.tool_calls:
-        id = call.id
+        id = f"call_{secrets.token_hex(12)}" if all_new else call.id
         while not id or id in calls or any(id in ids for ids in taken):
             id = f"{call.id[:30] or 'call'}_{secrets.token_hex(4)}"
         calls[id] = call if id == call.id else call.model_copy(update={"id": id})

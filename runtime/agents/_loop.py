@@ -127,7 +127,8 @@ async def _ask_model(context: AgentContext) -> None:
 async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) -> None:
     if reply.message.tool_calls:
         # Unique in the whole run too, since an operator approves a call by its run and id.
-        message = with_unique_ids(reply.message, context.run.call_ids, call_ids(context.conversation))
+        taken = context.run.call_ids, call_ids(context.conversation)
+        message = with_unique_ids(reply.message, *taken, all_new=context.run.forgets_calls)
         context.run.call_ids.update(each.id for each in message.tool_calls)
         reply = reply.model_copy(update={"message": message})
     await context.commit_call(Replied(reply=reply, had_tokens=call.had_tokens), call)

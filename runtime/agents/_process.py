@@ -90,6 +90,11 @@ class AgentProcess(Process):
         return not (self.ended or self.answered) and (not self.role.body or self.is_workflow)
 
     @property
+    def is_code(self) -> bool:
+        """It makes no model call of its own."""
+        return bool(self.role.body)
+
+    @property
     def is_workflow(self) -> bool:
         """Its role's body is durable code, or was when it made its steps."""
         if (steps := self.history.steps) and "" in steps and steps[""].records:

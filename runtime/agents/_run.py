@@ -28,6 +28,7 @@ class AgentRun(Run[AgentProcess]):
     environment: Services
     store: SessionStore
     settings: RunSettings
+    forgets_calls = False  # it outlives its history, so `call_ids` cannot tell whether an id is new
 
     @property
     def roles(self) -> Mapping[str, Role]:

@@ -33,13 +33,14 @@ from runtime.durable_actors._records import (
 from runtime.durable_actors._state import read_state, write_state
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Push, Write
-from runtime.sessions import DEAD_LETTERS
+from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, TaskDirectory
 from runtime.workflows import Context
 
 RENEW = "renew"  # a note: no handler may begin until the run has been renewed
 CHANGE = "#change"  # the wait of a program that is between two messages
 MOST_TIMERS = 1000
 _MOST_SENT = 10_000
+_FULL_OUTBOX = 1000
 _HEADROOM = 1000  # slots that only other actors' messages may take, so that callers are held back first
 _DEAD_LETTERS_KEPT, _DEAD_LETTER_LIST_CHARS = 20, 200_000
 _EARLY = 0.001
@@ -50,6 +51,7 @@ _serial = itertools.count()
 class Host(Protocol):
     """The durable actors of one runtime."""
 
+    directory: TaskDirectory
     send: Callable[[Delivery], Awaitable[Reply | None]]
 
     def class_at(self, key: Key) -> type[DurableActor[Any]]: ...
@@ -92,6 +94,15 @@ class ActorProcess(AgentProcess):
         except UsageError:
             return "DurableActor"
 
+    @property
+    def is_code(self) -> bool:
+        return True
+
+    @property
+    def has_old_settings(self) -> bool:
+        """A reload has replaced the roles and limits that its run was read back with."""
+        return self.run.settings is not self.host.directory.configuration().settings
+
     def keep_first_state(self) -> None:
         """A model's defaults may hold a time or a new id, which a replay must find unchanged."""
         if not self.records.state:
@@ -124,8 +135,27 @@ class ActorProcess(AgentProcess):
     def has_senders(self) -> bool:
         return bool(self.senders) or super().has_senders
 
+    @property
+    def is_held_up(self) -> bool:
+        """It handles no message until its outbox has room."""
+        return len(self.records.outbox) >= _FULL_OUTBOX
+
     def has_room(self, delivery: Delivery) -> bool:
-        return len(self.records.mailbox) < self.capacity + (_HEADROOM if delivery.sender else 0)
+        if not delivery.sender:
+            return len(self.records.mailbox) < self.capacity
+        return len(self.records.mailbox) < self.capacity + _HEADROOM or self._is_held_up_by(delivery.sender)
+
+    def _is_held_up_by(self, sender: str) -> bool:
+        """Its outbox waits for that actor, or for one here that is held up by it. Waiting for room would deadlock."""
+        actors, seen = [self], {str(self.key)}
+        for actor in actors:  # it grows as we go
+            receivers = {each.to for each in actor.records.outbox.values()} - seen if actor.is_held_up else set()
+            if sender in receivers:
+                return True
+            seen |= receivers
+            runs = (self.host.directory.runs.get(ACTOR_RUN + to) for to in receivers)
+            actors += filter(None, (getattr(run, "actor", None) for run in runs))
+        return False
 
     def accept(self, messages: Iterable[Message], *also: Write) -> tuple[str, asyncio.Future[None]]:
         """Returns the stamp of the last, and the commit."""

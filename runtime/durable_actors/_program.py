@@ -20,7 +20,6 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.tools import explain
 from runtime.workflows import Context, run_code
 
-_FULL_OUTBOX = 1000
 _LOOK_AGAIN = 60.0
 _MOST_ENTRIES, _MOST_CHARS = 1000, 4_000_000  # that a run's history gains before it is renewed
 
@@ -62,13 +61,17 @@ class ActorProgram(ProcessActor):
             next_timer = actor.fire_timers()
             if not records.mailbox:
                 await context.wait_for_change("idle", "a message", next_timer)
-            elif len(records.outbox) >= _FULL_OUTBOX:
+            elif actor.is_held_up:
                 await context.wait_for_change("sending", f"room at {next(iter(records.outbox.values())).to}")
             elif problem := _problem_of(actor):
                 await context.wait_for_change("misconfigured", problem, context.now() + _LOOK_AGAIN)
             else:
-                await _handle(context, *next(iter(records.mailbox.items())))
-                if _has_long_history(actor):
+                stamp, message = next(iter(records.mailbox.items()))
+                # A renewal forgets the steps, so it must not come in the middle of a message.
+                if actor.has_old_settings and stamp not in (actor.history.steps or ()):
+                    break
+                await _handle(context, stamp, message)
+                if stamp not in records.mailbox and _has_long_history(actor):
                     break
                 await asyncio.sleep(0)
             context.check_alive()

@@ -47,6 +47,7 @@ class ActorRun(TaskRun):
     """`renewed` says that it takes over from a run that has just left memory, and not from a crash."""
 
     coordinator_class = ActorCoordinator
+    forgets_calls = True
     actor: ActorProcess
 
     def __init__(self, directory: TaskDirectory, host: Host, id: str) -> None:

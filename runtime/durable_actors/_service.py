@@ -22,6 +22,8 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Accept, Delivered, Rewind
 from runtime.sessions import ACTOR_RUN, TaskDirectory
 
+_LOOK_FOR_A_CYCLE = 1.0  # seconds; actors other than the receiver may close one
+
 
 @dataclass
 class _Awaited:
@@ -140,7 +142,7 @@ class DurableActors:
         while not (actor := (run := await self._woken(delivery.to)).actor).has_room(delivery):
             actor.senders += 1
             try:
-                await run.changed.wait()
+                await run.changed.wait_at_most(_LOOK_FOR_A_CYCLE if delivery.sender else None)
             finally:
                 actor.senders -= 1
         return run

@@ -99,13 +99,16 @@ def _check_leases(db: Database, leases: set[Lease]) -> None:
 
 
 def _note_use(db: Database, unleased: list[Commit]) -> None:
-    """Retention finds values by their session's row, which only taking a lease would otherwise create."""
+    """Retention finds values by their session's row, which only taking a lease would otherwise create.
+
+    Its epoch starts from the time, as a lease's does, so that it is above those of a session that was removed.
+    """
     writes = (write for commit in unleased for write in commit.writes)
     sessions = {write.session for write in writes if isinstance(write, Put | Swap | Add | Push)}
     db.change(
         """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
         ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
-        [(session, 0, 0.0, db.now) for session in sorted(sessions - {""})],
+        [(session, int(db.now * 1e6), 0.0, db.now) for session in sorted(sessions - {""})],
     )
 
 

@@ -15,7 +15,7 @@ from runtime._values import encodable
 from runtime.agents import AgentProcess, SessionStore, check_message, check_name, check_size, find_role, message_of
 from runtime.durable import Action, Answer, Letter, Received, decide
 from runtime.errors import BeamtreeError, UsageError
-from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._directory import ACTOR_RUN, TaskDirectory
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
 
@@ -111,6 +111,8 @@ class Commands:
         self._letter(text)
         async with _within_timeout(whom):
             hearing = [agent for agent in await self._agents(session, role, index) if agent.accepts_messages]
+            if role is None:  # a durable actor is none of the session's agents
+                hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
             for agent in hearing:  # all or none
                 self._letter(text).check_room(agent)
             sent = await asyncio.gather(*(self._to_each(agent.key, text) for agent in hearing))

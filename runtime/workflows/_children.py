@@ -53,10 +53,13 @@ def cancel_children(replay: Replay, whom: str | Team, step: Operation) -> None:
 
 
 def _prefix(replay: Replay, step: Operation) -> str:
-    """By the position of its intent, so that an ask that is made afresh gets new children."""
+    """By the position of its intent, so that an ask that is made afresh gets new children.
+
+    And by its scope, since a durable actor's positions start again, and the ids of a child's steps derive from this.
+    """
     record = replay.record_of(step)
     assert record is not None
-    return f"{replay.context.process.id}/{record.began}."
+    return f"{replay.context.process.id}/{replay.scope and f'{replay.scope}.'}{record.began}."
 
 
 def _refusal(asker: AgentContext, whom: str | Team) -> BeamtreeError | None:

@@ -14,7 +14,7 @@ from runtime.config import Config, ConfigError
 from runtime.control import OfflineOperations
 from runtime.control import operations as ops
 from runtime.durable_actors import _program, _run
-from runtime.journal import JournalSettings
+from runtime.journal import JournalSettings, Put
 from tests.durable_actors import shop
 from tests.durable_actors.shop import Cart, CartState, Tally, charge
 
@@ -103,6 +103,17 @@ async def test_retention_leaves_a_live_actor_and_removes_one_that_has_ended(star
         await asyncio.sleep(500)
         assert await cart.call(Cart.items) == ["tea", "nap", "unread", "from a timer"]
         assert await rt.actor(Key("bob", "cart"), Cart).call(Cart.add, "jam") == 1
+
+
+async def test_an_actor_is_heard_again_after_retention_has_removed_its_session(start):
+    async with start(config=Config(journal=JournalSettings(max_age=60))) as rt:
+        await rt.actor(ALICE, Cart).call(Cart.forward, "shop", ["tea"])
+        await rt.actor(ALICE, Cart).call(Cart.close)
+        await asyncio.sleep(500)
+        await rt.tree.sessions.directory.environment.journal.commit(None, Put("alice", "without a lease", "1"))
+        await rt.actor(ALICE, Cart).call(Cart.forward, "shop", ["jam"])
+        await asyncio.sleep(1)
+        assert await rt.actor(Key("shop", "cart"), Cart).call(Cart.items) == ["tea", "jam"]
 
 
 class Basket(BaseModel):

@@ -7,10 +7,10 @@ import pytest
 
 from actors import CallTimeout
 from registry import Key
-from runtime import BeamtreeError, Limits, UsageError
+from runtime import BeamtreeError, DurableActor, Limits, UsageError
 from runtime.control.operations import DeadLetters, Dump
-from runtime.durable_actors import _process
-from tests.durable_actors.shop import Account, Cart, Item, SoldOut, Tally
+from runtime.durable_actors import _outbox, _process
+from tests.durable_actors.shop import Account, Cart, Count, Item, SoldOut, Tally
 
 pytestmark = pytest.mark.virtual_time
 
@@ -127,6 +127,36 @@ async def test_actors_with_full_mailboxes_that_send_to_each_other_do_not_deadloc
         for account in (a, b):
             balance = await account.call(Account.read)
             assert (balance.amount, balance.seen) == (100, list(range(40)))
+
+
+class Ring(DurableActor[Count]):
+    """Each message goes round the sessions "0" to `size` - 1, and the first counts it."""
+
+    mailbox = 1
+
+    async def begin(self, messages: int, size: int) -> None:
+        for _ in range(messages):
+            self.cast(Key("1", "ring"), Ring.pass_on, size)
+
+    async def pass_on(self, size: int) -> None:
+        if place := int(self.key.session):
+            self.cast(Key(str((place + 1) % size), "ring"), Ring.pass_on, size)
+        else:
+            self.state.value += 1
+
+    async def count(self) -> int:
+        return self.state.value
+
+
+@pytest.mark.parametrize("size", [2, 3])
+async def test_actors_whose_full_outboxes_wait_for_each_other_do_not_deadlock(start, monkeypatch, size):
+    monkeypatch.setattr(_process, "_HEADROOM", 1)
+    monkeypatch.setattr(_process, "_FULL_OUTBOX", 2)
+    monkeypatch.setattr(_outbox, "_BATCH", 1)
+    async with start(actors={"ring": Ring}) as rt:
+        await rt.actor(Key("0", "ring"), Ring).call(Ring.begin, 20, size)
+        await asyncio.sleep(60)
+        assert await rt.actor(Key("0", "ring"), Ring).call(Ring.count) == 20
 
 
 async def test_each_message_may_ask_agents_on_a_budget_of_its_own(start):
