@@ -7,6 +7,7 @@ import itertools
 import json
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from pydantic import BaseModel
@@ -77,6 +78,7 @@ class ActorProcess(AgentProcess):
         self.last_commit: asyncio.Future[None] | None = None
         self.accepting: dict[str, asyncio.Future[None]] = {}
         self._read: tuple[type, BaseModel] | None = None
+        self._defaults_kept: type | None = None
 
     # Its class and its state
 
@@ -103,11 +105,14 @@ class ActorProcess(AgentProcess):
         """A reload has replaced the roles and limits that its run was read back with."""
         return self.run.settings is not self.host.directory.configuration().settings
 
-    def keep_first_state(self) -> None:
-        """A model's defaults may hold a time or a new id, which a replay must find unchanged."""
-        if not self.records.state:
-            stored, _ = write_state(*self.read(), self.run.limits.task_chars)
-            self._commit(self._put(self.records.state, "", stored))
+    def keep_defaults(self) -> None:
+        """A model's defaults, or a migration, may give a time or a new id, which a replay must find unchanged."""
+        cls, state = self.read()
+        if self._defaults_kept is not cls or not self.records.state:
+            self._defaults_kept = cls
+            with suppress(UsageError):  # the handler may yet shrink it, or end
+                if (stored := write_state(cls, state, self.run.limits.task_chars)[0]) != self.records.state.get(""):
+                    self._commit(self._put(self.records.state, "", stored))
 
     def instance(self, stamp: str, context: Context) -> DurableActor[Any]:
         """It takes the state, which must therefore be read again unless the handler commits."""

@@ -100,7 +100,7 @@ async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
         with context.waiting("journal", "the journal"):  # no step may act on a message that could still be lost
             await asyncio.wait([accepted])
     async with context.work():
-        process.keep_first_state()
+        process.keep_defaults()
 
     async def code(ctx: Context) -> Reply:
         tries[:] = [actor := process.instance(stamp, ctx)]  # an operator's decision makes it run again

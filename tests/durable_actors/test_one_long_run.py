@@ -1,8 +1,10 @@
 """An actor is one run for years. Each message must still be treated as a run of its own would be."""
 
 import asyncio
+from uuid import uuid4
 
 import pytest
+from pydantic import Field
 
 from registry import Key
 from runtime import Context, DurableActor, Limits, Role, ToolContext
@@ -94,3 +96,22 @@ async def test_a_message_to_a_sessions_agents_is_not_for_its_actors(start):
         await rt.submit("Listen.", role="inbox", session="alice")
         await asyncio.sleep(1)
         assert await rt.tree.operations.perform(ops.Send(session="alice", text="hi")) == {"message": "sent to 1 agent"}
+
+
+class Labelled(CartState):
+    label: str = Field(default_factory=lambda: uuid4().hex)
+
+
+class LabelledCart(DurableActor[Labelled]):
+    async def buy(self) -> str:
+        await self.ctx.step(shop.charge, self.state.label)
+        await self.ctx.sleep(100)
+        return self.state.label
+
+
+async def test_a_replay_finds_the_default_that_a_new_field_was_given(start):
+    async with start() as rt:
+        await rt.actor(ALICE, Cart).call(Cart.add, "tea")
+    async with start(actors={"cart": LabelledCart}) as rt:
+        label = await rt.actor(ALICE, LabelledCart).call(LabelledCart.buy, timeout=200)
+    assert shop.effects == {label: 1}
