@@ -375,6 +375,15 @@ class HostedRuntime(Runtime):
         return self._config
 
 
+def config_of(rt: Runtime) -> Config:
+    return rt._config
+
+
+def replace_parts(rt: Runtime, config: Config, parts: Parts) -> None:
+    """Have a user's own Runtime, which is not yet entered, start as a HostedRuntime would."""
+    rt._config, rt._parts = config, parts
+
+
 def _settings(**sections: Any) -> Config:
     try:
         return Config.model_validate(sections)

@@ -11,7 +11,7 @@ from typing import TypeVar, cast
 
 from actors.lowlevel import virtual_clock
 from runtime._assembly import Parts, for_virtual_time
-from runtime._runtime import Runtime
+from runtime._runtime import Runtime, config_of, replace_parts
 from runtime.config import HttpSettings
 from runtime.errors import UsageError
 from runtime.journal import Journal
@@ -85,10 +85,10 @@ class _Life:
     def __init__(self, rt: Runtime) -> None:
         if not isinstance(rt, Runtime):
             raise UsageError("bad_request", f"new_runtime must return a Runtime, not a {type(rt).__name__}")
-        config = rt._config
+        config = config_of(rt)
         self.settings = for_virtual_time(config.journal.model_copy(update={"url": None, "url_env": None}))
         without_folder = config.runtime.model_copy(update={"state_dir": None})
-        rt._config = config.model_copy(
+        self._config = config.model_copy(
             update={"runtime": without_folder, "journal": self.settings, "http": HttpSettings()}
         )
         self._rt = rt
@@ -116,7 +116,7 @@ class _Life:
                 actor.kill()
 
         faulty = FaultyJournal(journal, point.write if point else None, crash, stored=not point or point.stored)
-        self._rt._parts = Parts(journal=cast("Journal", faulty), shares_journal=False)
+        replace_parts(self._rt, self._config, Parts(journal=cast("Journal", faulty), shares_journal=False))
         life = asyncio.create_task(live())
         try:
             await asyncio.wait([life])
