@@ -2,7 +2,7 @@
 
 import pytest
 
-from benchmarks import chaos
+from benchmarks.chaos import __main__ as chaos
 from benchmarks.goals import Goals
 from tests.support.cli import eventually
 from tests.support.faultline import answer
