@@ -158,7 +158,8 @@ async def test_a_parked_run_is_counted_nested_and_can_be_approved(page, visit):
     script = [tool_call("task", subagent_type="cashier", description="Pay"), tool_call("pay"), "Hi", "Paid", "Done"]
     roles = {"cashier": Role(tools=[tool(pay, approval=True)])}
     site = await visit(model=ScriptedModel(script), roles=roles, limits=Limits(active_runs=1))
-    run = await site.rt.submit("Lead", role="coordinator", session="s")
+    async with page.expect_response("**/api/follow"):  # following a run that is already parked would wake it
+        run = await site.rt.submit("Lead", role="coordinator", session="s")
     await expect(page.locator("#attention .name")).to_have_text(["s/cashier/0"])
     await site.rt.ask("writer", "This needs the only place")
 
