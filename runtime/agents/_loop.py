@@ -136,13 +136,14 @@ async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) ->
 
 async def _request(context: AgentContext) -> Request:
     assignment, role = context.process.assignment, context.process.role
+    schema = assignment.output.schema if assignment.output else None
+    options = {"max_output_tokens": role.max_output_tokens, "temperature": role.temperature, "output_schema": schema}
+    given: dict[str, Any] = {name: each for name, each in options.items() if each is not None}  # it keeps a set of them
     return Request(
         system="\n\n".join(filter(None, _prompt(context))),
         messages=context.messages(),
         tools=tuple(tool.schema for tool in (await _tools(context, offered=True)).values()),
-        max_output_tokens=role.max_output_tokens,
-        temperature=role.temperature,
-        output_schema=assignment.output.schema if assignment.output else None,
+        **given,
     )
 
 

@@ -3,17 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import io
 import json
 import logging
 import os
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from types import FunctionType
 from typing import Any
-
-import cloudpickle  # type: ignore[import-untyped]
 
 from actors import SHUTDOWN, Actor, Command, ProcessExited, Ref, open_process
 from actors.lowlevel import log
@@ -21,7 +16,7 @@ from runtime._keys import system_key
 from runtime.errors import UsageError
 from runtime.tools._call import Call, Interrupted, NotRun
 from runtime.tools._importing import packaged_folders
-from runtime.tools._isolated import ID_BYTES, REPLY, Imports, attribute, function_of, itself, request, serve
+from runtime.tools._isolated import ID_BYTES, REPLY, Imports, request, serve
 from runtime.tools._pool import Pool, WorkerUnfit
 from runtime.tools._result import MAX_RESULT_CHARS, ToolResult, explain
 from runtime.tools._sources import sources
@@ -37,25 +32,10 @@ _BOOT = (
 )
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Sends by name what the worker can import, and by value the rest: closures, and the functions of a script."""
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Tool):
-            return itself, (value.function,)
-        if isinstance(value, FunctionType) and value.__module__ != "__main__":
-            with suppress(AttributeError, KeyError):
-                # After `@tool`, its name in its module belongs to the Tool.
-                named = attribute(sys.modules[value.__module__], value.__qualname__)
-                if isinstance(named, Tool) and named.function is value:
-                    return function_of, (value.__module__, value.__qualname__)
-        return super().reducer_override(value)
-
-
 def _pickled(value: object) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer).dump(value)
-    return buffer.getvalue()
+    from runtime.tools._pickling import pickled  # only isolated tools need cloudpickle
+
+    return pickled(value)
 
 
 def check_isolatable(tool: Tool) -> None:

@@ -21,20 +21,23 @@ from runtime.providers._renewable_key import Load, RenewableKey
 from runtime.providers._settings import ModelSettings, ProviderSettings, renews_key
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
-from runtime.providers._wires._chat import CHAT
 from runtime.providers._wires._dialect import Dialect, Json, Target, cap_in
 from runtime.providers._wires._errors import allowed_cap, names_a_parameter
 from runtime.providers._wires._headers import quotas
-from runtime.providers._wires._messages import MESSAGES
 from runtime.providers._wires._quirks import ServerQuirks
-from runtime.providers._wires._responses import RESPONSES
 from runtime.providers._wires._sdk import GivenSdk, Sdk, describe, name_of
 from runtime.providers._wires._sse import EventStream
 
 if TYPE_CHECKING:
     import httpx2
 
-_DIALECTS = {"openai-chat": CHAT, "local": CHAT, "openai-responses": RESPONSES, "anthropic": MESSAGES}
+# By name, so that a runtime loads only those that it speaks.
+_DIALECTS = {
+    "openai-chat": "_chat:CHAT",
+    "local": "_chat:CHAT",
+    "openai-responses": "_responses:RESPONSES",
+    "anthropic": "_messages:MESSAGES",
+}
 _CONTINUATIONS = 8
 _LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
 _MESSAGE_LENGTH = 400
@@ -47,7 +50,7 @@ class HttpWire:
         self._name = name
         self._settings = settings
         self._load = load
-        self._dialect = _DIALECTS[settings.api]
+        self._dialect: Dialect = resolve_name(f"{__package__}.{_DIALECTS[settings.api]}")
         self._key = RenewableKey(settings, load) if renews_key(settings) else None
         self._any_model = ModelSettings()
         self._quirks = ServerQuirks(self._dialect)
