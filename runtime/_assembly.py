@@ -14,6 +14,7 @@ from registry import Crash, Registry
 from runtime._application import Application
 from runtime._clock import Clock
 from runtime._collector import collecting_less_often
+from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
 from runtime.calls import DayBudget, Reservable, Services
@@ -38,7 +39,7 @@ _VIRTUAL_LEASE = 86_400.0
 
 @dataclass(frozen=True, slots=True)
 class Parts:
-    """What a cluster or a test gives a runtime. It makes its own for each that is None."""
+    """What a host, a cluster or a test gives a runtime. It makes its own for each that is None."""
 
     journal: Journal | None = None
     admission: Admission | None = None
@@ -51,6 +52,7 @@ class Parts:
     """Takes a durable actor's message to the runtime that has its session."""
     shares_journal: bool = True
     """Whether other runtimes may be using `journal`."""
+    deps: object = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,6 +95,9 @@ async def running_tree(
             opening = open_journal(settings, folder, registry, now=clock.now, threaded=not virtual)
             owned = await stack.enter_async_context(opening)
             journal, storage = owned, [owned.child_spec()]
+        deps = parts.deps
+        if deps is None and config.runtime.deps and not parts.front:  # a cluster's head runs no tool
+            deps = await open_deps(config.runtime.deps, config.folder, stack)
         load = partial(import_object, search_path=config.folder)
         providers = Providers(config.providers, registry, parts.admission, load=load)
         toolbox = Toolbox(config.mcp, registry, config.folder)
@@ -105,6 +110,7 @@ async def running_tree(
             toolbox=toolbox,
             bus=bus,
             day=day,
+            deps=deps,
             wait_confirmed=parts.wait_confirmed,
         )
         sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)

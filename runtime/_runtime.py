@@ -6,9 +6,10 @@ import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 from pydantic import BaseModel, ValidationError
 
@@ -57,6 +58,9 @@ class _RunOptions(TypedDict, total=False):
     depth: int | None
     timeout: float | str | None
     files: Mapping[str, str] | None
+    data: Mapping[str, Any] | BaseModel | None
+    instructions: str
+    history: Sequence[tuple[Literal["user", "assistant"], str] | Message]
 
 
 class Runtime:
@@ -72,6 +76,8 @@ class Runtime:
 
     `actors` start with it, in order, as app/NAME/0. Entering raises BeamtreeError, "actor_failed", if one does not.
     A DurableActor class among them starts on demand instead, for any session and index.
+
+    `deps` is any object, which tools, bodies, prompt functions and middleware get as `ctx.deps`. It is never stored.
     """
 
     def __init__(
@@ -88,6 +94,7 @@ class Runtime:
         limits: Limits | None = None,
         resume: bool = True,
         schedules: Mapping[str, Schedule] | None = None,
+        deps: object = None,
     ) -> None:
         if model is not None and not isinstance(model, Sequence):
             providers, model = {**(providers or {}), _IN_PROCESS: ProviderSettings(wire=model)}, _IN_PROCESS
@@ -104,6 +111,7 @@ class Runtime:
         )
         self._config = self._with_given(config)
         self._resume = resume
+        self._deps = deps
         self._parts = Parts()
         self._bus = EventBus()
         self._stack: AsyncExitStack | None = None
@@ -116,7 +124,8 @@ class Runtime:
         if self._stack is not None:
             raise UsageError("already_started", "a Runtime can be entered only once; make a new one")
         self._stack = AsyncExitStack()
-        tree = running_tree(lambda: self._config, self.registry, self._bus, resume=self._resume, parts=self._parts)
+        parts = replace(self._parts, deps=self._deps)
+        tree = running_tree(lambda: self._config, self.registry, self._bus, resume=self._resume, parts=parts)
         self._running = await self._stack.enter_async_context(tree)
         if self._config.path:
             self._running.operations.on_reload = self.reload
@@ -162,7 +171,7 @@ class Runtime:
         """
         old = self._config
         new = await asyncio.to_thread(self._with_given, config or old.path or old)
-        runtime = new.runtime.model_copy(update={"state_dir": old.runtime.state_dir})
+        runtime = new.runtime.model_copy(update={"state_dir": old.runtime.state_dir, "deps": old.runtime.deps})
         new = new.model_copy(update={"runtime": runtime, "journal": old.journal, "http": old.http})
         await self._tree.reconfigure(new)
         self._config = new

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Set
+from copy import deepcopy
 from typing import Any
 
 from actors import Ref
@@ -40,7 +41,7 @@ class AgentContext(Caller):
         self.omitted_before = run.store.conversation.omitted
         if process.assignment.continues:
             self.omitted_before = self.omitted_before.union(*(each.history.omitted for each in process.continued()))
-        self.memory = ""
+        self.prompt = self.memory = ""
 
     def earlier(self, *, verbatim: bool = True) -> list[Message]:
         """All that comes before the task; or, without `verbatim`, all of that which a summary may stand for."""
@@ -103,8 +104,13 @@ class AgentContext(Caller):
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         await self.run.post(to, message, topic, id)
 
+    def data(self) -> dict[str, Any]:
+        return deepcopy(self.run.settings.data or {})
+
     def _inputs(self) -> Iterator[str]:
         yield from (self.memory, self.run.settings.instructions)
+        if self.prompt is not self.process.role.prompt:  # a function's may quote anyone
+            yield self.prompt
         for agent in (self.process, *self.process.continued()):
             yield from (agent.history.summary or "", *agent.history.inputs)
         yield from (message.text for message in self.conversation)

@@ -23,6 +23,7 @@ from runtime.agents._files import given_files_prompt
 from runtime.agents._json_delegation import json_as_tool_call
 from runtime.agents._memory import recall, remember
 from runtime.agents._pausing import wait_out_suppression
+from runtime.agents._prompt_function import role_prompt
 from runtime.agents._refusals import recover
 from runtime.agents._todos import TODO_TOOLS
 from runtime.agents._tool_calls import answer_open_calls
@@ -51,6 +52,8 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
     if agent.role.memory:
         context.memory = await recall(context)
     body, is_workflow = context.run.body_of(agent.key.role), agent.is_workflow
+    if not (body or is_workflow):
+        context.prompt = await role_prompt(context)
     has_read = False  # once a step, or a fast sender would leave no time for the model
     while True:
         may_read, has_read = not has_read, False
@@ -149,7 +152,7 @@ async def _request(context: AgentContext) -> Request:
 
 def _prompt(context: AgentContext) -> Iterator[str]:
     agent, assignment, run = context.process, context.process.assignment, context.run
-    yield from (agent.role.prompt, assignment.prompt, "" if assignment.delegated else run.settings.instructions)
+    yield from (context.prompt, assignment.prompt, run.settings.instructions)
     if delegation.delegates(agent):
         closed = delegation.why_closed(context)
         yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from registry import Key
 from runtime._values import Failure, FinalStatus
@@ -36,6 +36,7 @@ class RunSettings:
     model: tuple[str, ...]
     search_path: Path | None = None
     instructions: str = ""
+    data: dict[str, Any] | None = None
 
 
 class _Run(Owner, Protocol):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from types import MappingProxyType
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
 from runtime._settings import Duration, Names, Settings, name_of, one_or_many, suggest
 from runtime.durable import MAILBOX
@@ -23,15 +23,24 @@ def _check_memory(value: object, validate: Callable[[object], object]) -> object
         raise ValueError(f'{value!r} is not a kind of memory; write true, false or "session"') from None
 
 
+def _check_prompt(value: object, validate: Callable[[object], object]) -> object:
+    try:
+        return validate(value)
+    except ValidationError:
+        raise ValueError('it must be text, in quotes; for a function, write prompt_function = "module:name"') from None
+
+
 class Role(Settings):
     """A kind of agent. With no `model` or `tools` a subagent has its parent's; `tools=[]` gives it none.
+
+    `prompt` may be a function of a ToolContext, which a config names as `prompt_function`.
 
     A `body`, an async function of the task, takes the place of the model loop. After a crash it runs from the top;
     one that takes a `Context` is a workflow, and repeats none of its steps.
     """
 
     description: str = ""
-    prompt: str = ""
+    prompt: Annotated[str | Callable[..., str | Awaitable[str]], WrapValidator(_check_prompt)] = ""
     model: Names = ()
     tools: Annotated[tuple[ToolSpec, ...] | None, BeforeValidator(one_or_many)] = None
     can_delegate: bool = False
@@ -46,6 +55,13 @@ class Role(Settings):
     memory: Annotated[bool | Literal["session"], WrapValidator(_check_memory)] = False
     mailbox: int = Field(default=MAILBOX, ge=1, le=10_000)
     body: str | Callable[..., Awaitable[object]] | None = None
+    prompt_function: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_prompt(self) -> Self:
+        if self.prompt and self.prompt_function:
+            raise ValueError("it has both a prompt and a prompt_function; keep one")
+        return self
 
 
 RoleName = Annotated[str, name_of("a role")]

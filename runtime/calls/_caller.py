@@ -12,6 +12,7 @@ from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
 from runtime.durable import Context, Entry, Environment
+from runtime.errors import UsageError
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
 from runtime.model import ToolCall
@@ -28,6 +29,7 @@ class Services(Environment):
     toolbox: Toolbox
     bus: EventBus
     day: Reservable
+    deps: object = None
 
 
 class Caller(Context[Any]):
@@ -57,6 +59,15 @@ class Caller(Context[Any]):
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         """Deliver a message, unless one with that id has been."""
         raise NotImplementedError
+
+    def data(self) -> dict[str, Any]:
+        """A copy of its run's."""
+        raise NotImplementedError
+
+    def deps(self) -> object:
+        if self.services.deps is None:
+            raise UsageError("no_deps", 'the runtime has no deps; pass Runtime(deps=), or set [runtime] deps = "m:f"')
+        return self.services.deps
 
     async def may_begin(self) -> bool:
         """The journal fences an intent, but a cancel or a pause may come after it."""

@@ -5,8 +5,9 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from registry import Key
 from runtime.calls._caller import Caller
@@ -66,7 +67,7 @@ class ToolUse:
 class LiveContext(ToolContext):
     """The context of the user's code that runs in this process. Its nth message has the same id in every attempt.
 
-    What it adds are no fields, so that `asdict`, a copy and a pickle give the ids alone.
+    What it adds are no fields, so that `asdict` gives the ids alone, and a copy or a pickle those and the data.
     """
 
     def __init__(self, session: str, run: str, key: Key, call_id: str, caller: Caller) -> None:
@@ -75,7 +76,15 @@ class LiveContext(ToolContext):
         self._sent = count()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ToolContext, (self.session, self.run, self.key, self.call_id)
+        return ToolContext, (self.session, self.run, self.key, self.call_id), {"data": self.data}
+
+    @cached_property
+    def deps(self) -> Any:
+        return self.caller.deps()
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        return self.caller.data()
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -106,6 +107,8 @@ def _add_request_options(command: _Parser) -> None:
     who.add_argument("--team", metavar="T", help="give the work to this team")
     command.option("--model", "P/M", "the model for roles that name none, as provider/model")
     command.option("--session", "S", "carry on this session's conversation")
+    command.option("--instructions", "TEXT", "add this to every agent's prompt", default="")
+    command.option("--data", "JSON", "an object for tools to read as ctx.data; no model sees it", type=_json_object)
     command.flag("--plan", "write a plan of steps first, then run them")
     command.option("--depth", "N", "lower the limit on delegation depth", type=_count)
     command.option("--timeout", "TIME", "give up on a run after this long, such as 90s or 5m", type=_duration)
@@ -259,6 +262,15 @@ def _path(text: str) -> Path:
     if not text:
         raise argparse.ArgumentTypeError("the path is empty")
     return Path(text)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    import json
+
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise argparse.ArgumentTypeError("""it is no JSON object; write it as in '{"tenant": "acme"}'""")
 
 
 def _count(text: str) -> int:

@@ -84,6 +84,7 @@ class BatchFile:
     def _id(self, request: Mapping[str, Any], repeats: Counter[str]) -> str:
         """The same for as long as the line means the same, wherever in the file it moves."""
         meaning = [self._identity, *(request.get(name) for name in _FIELDS if name not in ("id", "timeout"))]
+        meaning += ({name: request[name]} for name in ("instructions", "data") if request.get(name))
         digest = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:20]
         repeats[digest] += 1
         return digest if repeats[digest] == 1 else f"{digest}-{repeats[digest]}"

@@ -17,11 +17,15 @@ from runtime.tools import McpSettings
 
 
 class RuntimeSettings(Settings):
-    """`model` is for the roles that name none; without it they use the local model."""
+    """`model` is for the roles that name none; without it they use the local model.
+
+    `deps` names the function that makes `ctx.deps`.
+    """
 
     state_dir: Path | None = None
     drain: Duration = 20.0
     model: Names = ()
+    deps: str | None = None
 
 
 class HttpSettings(Settings):

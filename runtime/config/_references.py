@@ -33,6 +33,8 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     yield from _broken_tools(config, declared.get("mcp", ()))
     yield from _actor_specs(config)[1]
     yield from _broken_schedules(config, roles, {"default", *config.teams, *declared.get("teams", ())})
+    if config.runtime.deps is not None:
+        yield from _refusal(("runtime", "deps"), _function, config.runtime.deps, config)
     for name, provider in config.providers.items():
         if isinstance(provider.api_key_function, str):
             yield from _refusal(("providers", name, "api_key_function"), _function, provider.api_key_function, config)
@@ -41,8 +43,9 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     for name, role in config.roles.items():
         for delegate in role.delegates or ():
             yield from _unknown_role(("roles", name, "delegates"), delegate, roles)
-        if isinstance(role.body, str):
-            yield from _refusal(("roles", name, "body"), _function, role.body, config)
+        for option, spec in (("body", role.body), ("prompt_function", role.prompt_function)):
+            if isinstance(spec, str):
+                yield from _refusal(("roles", name, option), _function, spec, config)
     for name, team in config.teams.items():
         for member in team.roles:
             yield from _unknown_role(("teams", name, "roles"), member.role, roles)

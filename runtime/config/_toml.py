@@ -74,7 +74,7 @@ def read_only_at_start(path: Path | None) -> dict[str, object]:
         tables = {}
     runtime = tables.get("runtime")
     sections = {f"[{name}]": tables.get(name) for name in ("journal", "http", "cluster")}
-    return {"state_dir": runtime.get("state_dir") if isinstance(runtime, dict) else None, **sections}
+    return {name: runtime.get(name) if isinstance(runtime, dict) else None for name in ("state_dir", "deps")} | sections
 
 
 def mailboxes_in(path: Path | None) -> dict[str, int]:

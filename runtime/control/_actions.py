@@ -16,7 +16,6 @@ from runtime.control._actor import CONTROL
 from runtime.control._messages import Messages
 from runtime.control.answers import Done, Json, NoteList
 from runtime.errors import BeamtreeError, UsageError
-from runtime.model import Message
 from runtime.schedules import Scheduler
 from runtime.sessions import Result, RunRequest, Sessions
 from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
@@ -165,8 +164,7 @@ def note_list(notes: dict[str, str]) -> NoteList:
 
 
 def _request(submit: ops.Submit) -> RunRequest:
-    history = [Message(role=role, text=text) for role, text in submit.history]
-    return RunRequest.of(**{**vars(submit), "history": history})
+    return RunRequest.of(**vars(submit))
 
 
 def _count(number: int, noun: str) -> str:

@@ -209,6 +209,7 @@ class Submit(Operation[answers.Result], name="submit"):
     history: Sequence[tuple[Literal["user", "assistant"], str]] = ()  # the turns before `task`
     instructions: str = ""  # follows the role's prompt
     files: Mapping[str, str] | None = None  # texts by path, which go into the session
+    data: Mapping[str, Any] | None = None  # `ctx.data`, which no model sees
 
 
 @dataclass(frozen=True)

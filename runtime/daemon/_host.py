@@ -50,10 +50,12 @@ async def host_for_command(
 ) -> AsyncIterator[Operations]:
     """A runtime for as long as one command needs it. It resumes nothing unasked, and opens no port.
 
-    Unless it `works`, it is drained from the start, so that no agent calls a model or a tool, and has no actors.
+    Unless it `works`, it is drained from the start, so that no agent calls a model or a tool, and has no actors
+    or deps.
     """
     log_for_command(note)
-    config = config.model_copy(update={"http": HttpSettings(), "actors": config.actors if works else {}})
+    idle = {"actors": {}, "runtime": config.runtime.model_copy(update={"deps": None})}
+    config = config.model_copy(update={"http": HttpSettings(), **({} if works else idle)})
     with imports_frozen():
         async with open_runtime(config, state_dir, resume=False) as (host, operations):
             if not works:

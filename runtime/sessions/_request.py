@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import NonNegativeInt, ValidationError
+from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
+from pydantic_core import from_json, to_json
 
 from runtime._settings import Duration, Settings, suggest
 from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role
@@ -17,15 +18,47 @@ from runtime.tools import SearchPath, import_object
 
 PLANNER = "planner"
 DEFAULT = "default"
+_DATA_BYTES = 100_000
 _INSTRUCTION_CHARS = 1_000_000
 _HISTORY_CHARS, _HISTORY_MESSAGES = 16_000_000, 100_000
+
+
+def _as_json(data: object) -> object:
+    """A copy, as a restart would read it back."""
+    if data is None:
+        return None
+    if not isinstance(data, Mapping | BaseModel):
+        raise ValueError(f'it must be a JSON object, such as {{"tenant": "acme"}}, not {type(data).__name__}')
+    try:
+        text = to_json(dict(data) if isinstance(data, Mapping) else data, inf_nan_mode="constants")
+        if len(text) > _DATA_BYTES:
+            raise ValueError(f"it has {len(text):,} bytes, and may have {_DATA_BYTES:,}")
+        return from_json(b"[[[[%b]]]]" % text, allow_inf_nan=False)[0][0][0][0] or None  # it is stored inside others
+    except ValueError as error:
+        raise ValueError(f"{error}; give it plain ids and settings, and keep the rest in deps") from None
+
+
+def _as_messages(history: object) -> list[Message]:
+    remedy = 'give a list of ("user" or "assistant", text) pairs'
+    if not isinstance(history, list | tuple):
+        raise ValueError(f"{remedy}, not {type(history).__name__}")
+    messages = []
+    for number, turn in enumerate(history, 1):
+        match turn:
+            case Message(role="user" | "assistant", tool_calls=()):
+                messages.append(turn)
+            case ["user" | "assistant" as role, str(text)]:
+                messages.append(Message(role=role, text=text))
+            case _:
+                raise ValueError(f"turn {number} is not a user's or an assistant's text; {remedy}")
+    return messages
 
 
 class RunRequest(Settings):
     """With no `role`, `team` or `plan`, the default team gets the task.
 
     `history` starts a fresh session's conversation, and `instructions` follow the role's prompt. `files` go into
-    the session before any agent starts.
+    the session before any agent starts. `data` is for the user's code, and no model sees it.
     """
 
     task: str
@@ -40,9 +73,10 @@ class RunRequest(Settings):
     output_schema: dict[str, Any] | None = None
     output_class: str | None = None
     arrived: float = 0
-    history: tuple[Message, ...] = ()
+    history: Annotated[tuple[Message, ...], BeforeValidator(_as_messages)] = ()
     instructions: str = ""
     files: dict[str, str] | None = None
+    data: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:
@@ -51,7 +85,8 @@ class RunRequest(Settings):
             return cls.model_validate(fields)
         except ValidationError as error:
             problem = error.errors()[0]
-            raise UsageError("bad_request", f"{problem['loc'][0]}: {problem['msg']}") from None
+            why = problem["msg"].removeprefix("Value error, ")
+            raise UsageError("bad_request", f"{problem['loc'][0]}: {why}") from None
 
     @property
     def lead(self) -> str | None:

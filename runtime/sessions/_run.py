@@ -80,9 +80,9 @@ class TaskRun(AgentRun):
         request, settings = self.request, configuration.settings
         if request.depth is not None and request.depth < settings.limits.depth:
             settings = replace(settings, limits=settings.limits.model_copy(update={"depth": request.depth}))
-        if request.model or request.instructions:
+        if request.model or request.instructions or request.data:
             model = (request.model,) if request.model else settings.model
-            settings = replace(settings, model=model, instructions=request.instructions)
+            settings = replace(settings, model=model, instructions=request.instructions, data=request.data)
         self.settings, self.teams, self._configuration = settings, configuration.teams, configuration
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:

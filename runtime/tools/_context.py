@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 from registry import Key
 from runtime.errors import UsageError
@@ -12,13 +14,33 @@ from runtime.errors import UsageError
 class ToolContext:
     """Given to a parameter annotated with this class, which the model never sees.
 
-    `run` and `call_id` stay the same when a call is repeated after a crash, so they make an idempotency key.
+    `run` and `call_id` stay the same when a call is repeated after a crash, so they make an idempotency key. Only the
+    ids are fields, so that `asdict` and `repr` show nothing else. A test may give `deps` and `data`.
     """
 
     session: str
     run: str
     key: Key
     call_id: str
+
+    def __init__(
+        self, session: str, run: str, key: Key, call_id: str, *, deps: object = None, data: dict[str, Any] | None = None
+    ) -> None:
+        vars(self).update(session=session, run=run, key=key, call_id=call_id)
+        if deps is not None:
+            vars(self)["deps"] = deps
+        if data:
+            vars(self)["data"] = data
+
+    @cached_property
+    def deps(self) -> Any:
+        """The runtime's `deps`. Raises UsageError if it has none."""
+        raise UsageError("isolated", "deps stay in the runtime's process; give this tool what it needs in `data`")
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        """The run's `data`. It is this context's own copy, so a change to it reaches nobody."""
+        return {}
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         """As `Runtime.send`, waiting for room. A call that is repeated after a crash does not send it again."""

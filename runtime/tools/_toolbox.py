@@ -180,4 +180,4 @@ def _origin(tool: Tool) -> str:
 
 def plain(context: ToolContext) -> ToolContext:
     """A subclass may hold live objects, which cannot go to another process."""
-    return ToolContext(*(getattr(context, field.name) for field in fields(ToolContext)))
+    return ToolContext(*(getattr(context, field.name) for field in fields(ToolContext)), data=context.data)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, TypeVar, overload
 
 from pydantic import BaseModel, ValidationError
@@ -45,6 +45,15 @@ class Context(DurableContext):
     """
 
     _replay: Replay = field(repr=False)
+
+    @cached_property
+    def deps(self) -> Any:
+        """For use in steps: what the code itself reads from it may differ in a replay."""
+        return self._agent.deps()
+
+    @cached_property
+    def data(self) -> dict[str, Any]:
+        return self._agent.data()
 
     @overload
     async def step(self, function: Callable[..., Awaitable[T]], /, *args: object, id: str | None = None) -> T: ...

@@ -158,6 +158,7 @@ class _Sessions:
         if not self._pool.watched:
             self._pool.watch((None, None), +1)  # for `Run.events`, which reads the head's bus
         given = request.model_dump(exclude_unset=True, exclude={"team"}) | {"team": request.team}
+        given["history"] = [(each.role, each.text) for each in request.history]
         if isinstance(request.team, Team):  # an operation names its team
             config, given["team"] = self._head._config, "inline"
             self._head._config = config.model_copy(update={"teams": {**config.teams, "inline": request.team}})

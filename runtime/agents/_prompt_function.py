@@ -1,0 +1,44 @@
+"""A role's prompt that is a function of the run."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from runtime._recorded import Raised
+from runtime.agents._context import AgentContext
+from runtime.calls import LiveContext
+from runtime.errors import UsageError
+from runtime.tools import Call, import_object, outcome_of, recording, step_function
+
+
+async def role_prompt(context: AgentContext) -> str:
+    """A function is called once for each agent, and its text is recorded, so that the prompt holds still."""
+    role = context.process.role
+    if role.prompt_function:
+        function = import_object(role.prompt_function, context.run.settings.search_path)
+    elif isinstance(function := role.prompt, str):
+        return function
+    return await context.step(f"{context.process.id}/prompt", str, partial(_call, context, function))
+
+
+async def _call(context: AgentContext, function: Callable[..., str | Awaitable[str]]) -> str:
+    """As a tool is called: on a thread unless it is async, and with a time limit. Its failure is the agent's crash."""
+    agent, (runnable, annotations) = context.process, step_function(function)
+    if annotations.is_durable:
+        raise UsageError("bad_role", f"the prompt of {agent.key.role} is no durable code; have it take a ToolContext")
+    given = LiveContext(agent.key.session, context.run.id, agent.key, agent.id, context)
+    bound = partial(function, given) if annotations.parameters else partial(function)
+    call = Call(runnable, partial(recording, bound, runnable.name, Any), given, None, context.may_begin)
+    with context.waiting("tool", f"prompt function {runnable.name}"):
+        result = await context.services.toolbox.perform(call)
+    context.check_alive()
+    if result.is_error:
+        raise TimeoutError(f"the prompt of {agent.key.role}: {result.text}")
+    if isinstance(outcome := outcome_of(result), Raised):
+        raise outcome.rebuild()
+    if not isinstance(text := json.loads(outcome), str):
+        raise UsageError("bad_role", f"the prompt of {agent.key.role} must return text, not {outcome:.40}")
+    return text
