@@ -51,7 +51,9 @@ if TYPE_CHECKING:
 MEMBERS_SHARE = 0.8  # of the deadline, when a judge, a synthesizer or an arbiter needs the rest
 
 
-async def coordinate(context: CoordinatorContext, team: Team, task: str) -> TeamOutcome:
+async def coordinate(
+    context: CoordinatorContext, team: Team, task: str, output: OutputFormat | None = None
+) -> TeamOutcome:
     """Run `task` on `team`. Members' failures, the deadline and faults in the user's functions are all outcomes."""
     search_path = context.run.settings.search_path
     try:
@@ -60,17 +62,22 @@ async def coordinate(context: CoordinatorContext, team: Team, task: str) -> Team
         return failed(error.kind, error.message)
     context.deadline_is_set = "deadline" in team.model_fields_set
     started_at = await context.step("started_at", float, context.now)
-    return disclosed(await _Rounds(context, with_functions(team, search_path), task, started_at).run())
+    outcome = await _Rounds(context, with_functions(team, search_path), task, output, started_at).run()
+    return disclosed(outcome, is_json=output is not None)
 
 
 class _Rounds:
-    def __init__(self, context: CoordinatorContext, team: Team, task: str, started_at: float) -> None:
+    def __init__(
+        self, context: CoordinatorContext, team: Team, task: str, output: OutputFormat | None, started_at: float
+    ) -> None:
         self._team = team
         self._task = task
+        self._output = output
         self._context = context
         start = min(started_at, context.now())
         self._deadline = start + team.deadline
-        self._members_deadline = start + team.deadline * (MEMBERS_SHARE if team.closer else 1)
+        is_followed = team.closer or (output and team.formatter)
+        self._members_deadline = start + team.deadline * (MEMBERS_SHARE if is_followed else 1)
         self._headcount = Counter(member.role for member in team.roles)
         # By seat: the agent that last sat in it, and the last answer that came from it.
         self._latest: dict[str, str] = {}
@@ -104,7 +111,26 @@ class _Rounds:
                 break
             recap, cut = await recap_of(self._context, self._team, self._ask_role, f"{name}.recap", outcome)
             cuts += cut
-        return outcome.with_warnings(*cuts)
+        return (await self._formatted(outcome)).with_warnings(*cuts)
+
+    async def _formatted(self, outcome: TeamOutcome) -> TeamOutcome:
+        """The outcome with an output that fits the format, or else a failure that keeps the text."""
+        team, output, text = self._team, self._output, disclosed(outcome).output
+        if output is None or outcome.status != "completed" or self._context.run.halted:
+            return outcome
+        # What a member or the synthesizer wrote in the format has been checked, and is not doubted again.
+        if outcome.output and (team.picks_an_answer or not output.fault_in(outcome.output)):
+            return outcome
+        why = "it is empty"
+        if team.formatter and outcome.output:
+            prompt = "Your team has answered the task below. Put its answer into the form asked for, and add nothing."
+            id = f"{self._context.prefix}formatter"
+            written = await self._ask_role(team.formatter, id, prompt=prompt, context=text, output=output)
+            if written.output:
+                return outcome.model_copy(update={"output": written.output})
+            why = written.error.message if written.error else why_absent(written)
+        error = Failure(kind="invalid_output", message=f"the team's answer was not put into its format: {why}")
+        return outcome.model_copy(update={"status": "failed", "error": error})
 
     def _may_fall_back(self, outcome: TeamOutcome, gathered: Gathered, earlier: TeamOutcome) -> bool:
         """An earlier answer must not outlive a member's change of mind, or a required member's suppression."""
@@ -120,7 +146,8 @@ class _Rounds:
         if team.policy == "resolve":
             gathered = await self._resolving.run(name, everyone)
         else:
-            gathered = await self._ask_members(f"{name}/closing", everyone, partial(new_tally, team))
+            tally = partial(new_tally, team, is_json=self._output is not None and team.picks_an_answer)
+            gathered = await self._ask_members(f"{name}/closing", everyone, tally)
         members = gathered.members
         if not (outcome := missing_required(team, members)):
             outcome = await self._decide(name, gathered)
@@ -165,6 +192,7 @@ class _Rounds:
     def _seats(self, name: str, recap: str) -> list[Seat]:
         levels = {role: self._context.run.roles[role].level for role in self._headcount}
         vote: OutputFormat | None = VOTE_FORMAT if self._team.weighted else None
+        output = self._output if self._team.picks_an_answer else vote
         recap = recap and f"The team's last round came to this. Improve on it.\n\n{recap}"
         part_of = "\n\n".join(filter(None, [f"Your task is one part of this larger one:\n\n{self._task}", recap]))
         return [
@@ -178,7 +206,7 @@ class _Rounds:
                     prompt=f"{member.prompt}\n\n{VOTE_PROMPT}".strip() if vote else member.prompt,
                     context=part_of if member.subtask else recap,
                     model=member.model,
-                    output=vote,
+                    output=output,
                     teammates=levels,
                 ),
                 member.required,
@@ -209,6 +237,7 @@ class _Rounds:
             f"{name}.synthesizer",
             prompt="Your colleagues have answered the task below. Merge their answers into one.",
             context=disclosed(answered(joined(members), *absences(members))).output,
+            output=self._output,
         )
         if merged.output:
             return answered(merged.output)

@@ -101,10 +101,13 @@ def finished_work(members: Iterable[MemberResult]) -> str:
     )
 
 
-def disclosed(outcome: TeamOutcome) -> TeamOutcome:
-    """The notes go into the output too, so that whoever reads only that does not take a part for the whole."""
+def disclosed(outcome: TeamOutcome, *, is_json: bool = False) -> TeamOutcome:
+    """The notes go into the output too, so that whoever reads only that does not take a part for the whole.
+
+    An answer that `is_json` has no room for them.
+    """
     output = outcome.output
-    if output is not None and outcome.notes:
+    if output is not None and outcome.notes and not (is_json and outcome.status == "completed"):
         notes = "\n".join(f"Note: {clip(note, _NOTE_CHARACTERS)}." for note in outcome.notes)
         output = f"{output}\n\n{notes}" if output else notes
     return outcome.model_copy(update={"output": output, "notes": (), "warnings": (*outcome.notes, *outcome.warnings)})

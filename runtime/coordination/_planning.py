@@ -35,13 +35,15 @@ MAX_STEPS = 12
 _FEWEST_TO_PLAN = 3  # agents: two steps, and the one that reports on them
 
 
-async def run_plan(context: CoordinatorContext, task: str, role: str) -> TeamOutcome:
+async def run_plan(
+    context: CoordinatorContext, task: str, role: str, output: OutputFormat | None = None
+) -> TeamOutcome:
     """Have `role` plan `task`, and carry the plan out. It is one turn of the session."""
-    planner = Assignment(id="plan", role=role, task=task, may_delegate=False)
+    planner = Assignment(id="plan", role=role, task=task, may_delegate=False, output=output)
     outcome = await _Planning(context, planner, context.run.limits.agents_per_run, ancestors=()).run()
     if outcome.status != "suppressed":
         await context.end_turn("plan")
-    return disclosed(outcome)
+    return disclosed(outcome, is_json=output is not None)
 
 
 def planned_roles(context: CoordinatorContext) -> set[str]:
@@ -167,7 +169,7 @@ class _Planning:
             cause = next(f"{each.name}: {each.error.message}" for each in members if each.error)
             why = f"the plan was not carried out in full; {cause}"
             return failed("incomplete", why, finished_work(members) or None).with_notes(*missing)
-        if len(members) == 1:
+        if len(members) == 1 and not planner.output:
             return answered(members[0].output or "")
         changes = {
             "id": f"{planner.id}.report",
@@ -177,6 +179,9 @@ class _Planning:
         report = await self._ask(planner.role, planner.model_copy(update=changes))
         if report.output:
             return answered(report.output)
+        if planner.output:
+            why = report.error.message if report.error else why_absent(report)
+            return failed("invalid_output", f"the steps' results were not put into their format: {why}", results)
         return answered(
             results, f"these are the steps' own results: {planner.role} gave no report ({why_absent(report)})"
         )

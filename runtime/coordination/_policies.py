@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
@@ -36,12 +37,12 @@ class Tally(Protocol):
         """The outcome, if the members still at work cannot change it."""
 
 
-def new_tally(team: Team) -> Tally:
+def new_tally(team: Team, *, is_json: bool = False) -> Tally:
     if callable(team.policy):
         return Own(team.policy)
     if team.policy == "first":
         return First()
-    return Quorum(team) if team.policy == "quorum" else Everyone()
+    return Quorum(team, is_json=is_json) if team.policy == "quorum" else Everyone()
 
 
 def missing_required(team: Team, members: Sequence[MemberResult]) -> TeamOutcome | None:
@@ -83,7 +84,10 @@ class _VoteGroup:
 
 
 class Quorum:
-    def __init__(self, team: Team) -> None:
+    """With `is_json`, the order of an answer's keys counts for nothing."""
+
+    def __init__(self, team: Team, *, is_json: bool = False) -> None:
+        self._is_json = is_json
         majority = len(team.roles) / 2 + 2 * _ROUNDING if team.weighted else len(team.roles) // 2 + 1
         self._needed = team.quorum or majority
         self._weighted = team.weighted
@@ -120,7 +124,8 @@ class Quorum:
 
     def _group_of(self, answer: str) -> _VoteGroup:
         if not callable(self._agree):
-            return self._groups.setdefault(folded(answer), _VoteGroup(answer))
+            plain = json.dumps(json.loads(answer), sort_keys=True, ensure_ascii=False) if self._is_json else answer
+            return self._groups.setdefault(folded(plain), _VoteGroup(answer))
         for group in self._groups.values():
             if call_own("agree", self._agree, group.answer, answer):
                 return group

@@ -27,6 +27,7 @@ Strategy = Literal["hybrid", "priority_based", "consensus_based"]
 
 POLICIES = ("merge", "best_of", "quorum", "first", "all", "resolve")
 DEFAULT_JUDGE = "critic"
+DEFAULT_FORMATTER = "synthesizer"
 MAX_SPECIALISTS = 64  # each one's schema names all the others
 _POLICY_OF = {
     "synthesizer": "merge",
@@ -157,6 +158,16 @@ class Team(Settings):
         if self.policy == "best_of" and not self.score:
             return self.judge or DEFAULT_JUDGE
         return self.synthesizer or self.arbiter
+
+    @property
+    def picks_an_answer(self) -> bool:
+        """The team's answer is one member's own words."""
+        return self.policy in ("first", "best_of", "quorum") and not self.weighted
+
+    @property
+    def formatter(self) -> str | None:
+        """The role that writes the team's answer in an output format, unless its members do."""
+        return None if self.picks_an_answer else self.synthesizer or DEFAULT_FORMATTER
 
     def check(self, roles: Collection[str], search_path: SearchPath = None) -> None:
         """Raise UsageError if the team names a role that is not in `roles`, or a function that cannot be imported."""

@@ -91,15 +91,15 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
 
 async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
     request = run.request
+    if not (run.output and run.output.schema == request.output_schema):
+        run.output = request.output_format(run.settings.search_path)
     if request.lead is None:
         team = run.team(context)
         if request.team_name:
             await context.record("team", team.model_dump(mode="json", exclude_defaults=True))
-        return await coordinate(context, team, request.task)
+        return await coordinate(context, team, request.task, run.output)
     if request.plan:
-        return await run_plan(context, request.task, request.lead)
-    if not (run.output and run.output.schema == request.output_schema):
-        run.output = request.output_format(run.settings.search_path)
+        return await run_plan(context, request.task, request.lead, run.output)
     await context.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
     outcome = run.processes[ROOT].visible_outcome()
     return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)

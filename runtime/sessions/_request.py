@@ -120,8 +120,6 @@ class RunRequest(Settings):
                 check_name(what, name)
         if self.team is not None and self.lead:
             raise UsageError("bad_request", "a team cannot be combined with a role or with planning; choose one")
-        if self.output_schema and (self.plan or not self.role):
-            raise UsageError("bad_request", "an output model is for one role's answer; name the role")
         if self.history and self.session:
             raise UsageError("bad_request", "a named session keeps its own conversation; leave out the history")
 
@@ -141,7 +139,7 @@ class RunRequest(Settings):
             team = self.find_team(teams)
             team.check(settings.roles, settings.search_path)
             roles, models = [member.role for member in team.roles if not member.model], set(team.models)
-            roles += [team.closer] if team.closer else []
+            roles += filter(None, [team.closer, team.formatter if self.output_schema else None])
         default = (self.model,) if self.model else settings.model
         for role in (find_role(settings.roles, name) for name in set(roles)):
             models.update(() if role.body else role.model or default)

@@ -26,7 +26,7 @@ async def perform_ask(
     context = CoordinatorContext(asker.run, asker.process, asker.actor).below(asker.process, _prefix(replay, step))
     with asker.waiting("delegating", step.call), asker.nesting(context):
         if isinstance(whom, Team):
-            outcome = await coordinate(context, whom, task)
+            outcome = await coordinate(context, whom, task, output)
             fields = {"members": outcome.members, "warnings": outcome.warnings}
             status, text, failure, agents = outcome.status, outcome.output, outcome.error, context.agents
         else:

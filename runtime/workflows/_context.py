@@ -99,8 +99,6 @@ class Context(DurableContext):
             raise UsageError("bad_request", f"ask takes a role's name or a Team, not {whom!r:.80}")
         if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
             raise UsageError("bad_request", f"an ask's output is a class of pydantic model, not {output!r:.80}")
-        if output and isinstance(whom, Team):
-            raise UsageError("bad_request", "an output model is for one role's answer; name the role")
         check_text("task", text := task_text(task), self._agent.limits.task_chars)
         call = call_text("ask", (whom if isinstance(whom, str) else [each.role for each in whom.roles], text))
         perform = partial(perform_ask, self._replay, whom, text, OutputFormat.of(output) if output else None)
