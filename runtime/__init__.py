@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from runtime._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from runtime._attachment import Attachment
     from runtime._result import RunFailed
     from runtime._run import Run
     from runtime._runtime import Runtime
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Agent",
+    "Attachment",
     "BeamtreeError",
     "Context",
     "DurableActor",
@@ -51,6 +53,7 @@ __all__ = [
 ]
 
 _EXPORTS = {
+    "_attachment": "Attachment",
     "_result": "RunFailed",
     "_run": "Run",
     "_runtime": "Runtime",

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 
+from runtime._attachment import Attachment
 from runtime.durable import Action
 from runtime.events import DropStrategy, Event, EventBus
 from runtime.sessions import Ending, Report, Result, Sessions
@@ -45,15 +46,21 @@ class Run:
             async for event in events:
                 yield event
 
-    async def steer(self, text: str) -> None:
+    async def steer(self, text: str, *, attachments: Sequence[Attachment] = ()) -> None:
         """Give it a further message, which its top-level agents read before their next step."""
-        await self._sessions.commands.steer(self.id, text)
+        await self._sessions.commands.steer(self.id, text, attachments)
 
     async def send(
-        self, message: object, *, topic: str | None = None, id: str | None = None, timeout: float | None = 5.0
+        self,
+        message: object,
+        *,
+        topic: str | None = None,
+        id: str | None = None,
+        timeout: float | None = 5.0,
+        attachments: Sequence[Attachment] = (),
     ) -> None:
         """As `Runtime.send`. If the run asks a question on that topic, this answers it."""
-        await self._sessions.commands.send(self.id, message, id, timeout, topic=topic)
+        await self._sessions.commands.send(self.id, message, id, timeout, topic=topic, attachments=attachments)
 
     async def resolve(self, action: Action, value: object = None, *, id: str | None = None) -> None:
         """Decide on a step whose outcome is unknown, or that the code no longer makes; `id` says which, if several.

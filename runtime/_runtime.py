@@ -16,6 +16,7 @@ from pydantic import BaseModel, ValidationError
 from actors import Actor, ActorDied, Ref
 from registry import Key, Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
+from runtime._attachment import Attachment
 from runtime._result import RunFailed
 from runtime._run import Run
 from runtime._settings import suggest
@@ -61,6 +62,7 @@ class _RunOptions(TypedDict, total=False):
     data: Mapping[str, Any] | BaseModel | None
     instructions: str
     history: Sequence[tuple[Literal["user", "assistant"], str] | Message]
+    attachments: Sequence[Attachment]
 
 
 class Runtime:
@@ -275,6 +277,7 @@ class Runtime:
         topic: str | None = None,
         id: str | None = None,
         timeout: float | None = 5.0,
+        attachments: Sequence[Attachment] = (),
     ) -> None:
         """Give a message to the agent at a key, or to the run with an id, and return once it is in the journal.
 
@@ -283,7 +286,7 @@ class Runtime:
         It waits for room in the mailbox, and raises `actors.CallTimeout` after `timeout` seconds. One `id` is
         delivered once, so it is safe to send again. Raises UsageError: "not_working" if nobody can read it.
         """
-        await self._tree.sessions.commands.send(to, text, id, timeout, topic=topic)
+        await self._tree.sessions.commands.send(to, text, id, timeout, topic=topic, attachments=attachments)
 
     def events(
         self,

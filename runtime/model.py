@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Literal
 
 from pydantic import Field
 
+from runtime._attachment import Attachment
 from runtime._values import Failure, Value
 
-__all__ = ["Failure", "Message", "Reasoning", "Reply", "Request", "ToolCall", "ToolSchema", "Usage"]
+__all__ = ["Attachment", "Failure", "Message", "Reasoning", "Reply", "Request", "ToolCall", "ToolSchema", "Usage"]
 
 
 class Usage(Value):
@@ -53,7 +55,10 @@ class Reasoning(Value):
 
 
 class Message(Value):
-    """One turn. An assistant's may hold `tool_calls`; each is answered by a "tool" message with its `call_id`."""
+    """One turn. An assistant's may hold `tool_calls`; each is answered by a "tool" message with its `call_id`.
+
+    A user's or a tool's may hold `attachments`. They have their bytes in a `Request`, and are references elsewhere.
+    """
 
     role: Literal["user", "assistant", "tool"]
     text: str = ""
@@ -61,6 +66,7 @@ class Message(Value):
     reasoning: tuple[Reasoning, ...] = ()
     call_id: str | None = None
     is_error: bool = False
+    attachments: tuple[Attachment, ...] = Field(default=(), exclude_if=operator.not_)
 
 
 class ToolSchema(Value):

@@ -4,7 +4,7 @@ from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
 from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._body import Body
-from runtime.agents._checks import check_message, check_name, check_size, check_text, message_of, task_text
+from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
 from runtime.agents._entries import Started, Todo, Warned
@@ -53,6 +53,7 @@ __all__ = [
     "delegates_of",
     "find_role",
     "folded",
+    "letter_of",
     "message_of",
     "note_id",
     "notes_in",

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 
+from runtime._attachment import Attachment
 from runtime._values import Failure
-from runtime.agents._checks import check_message
+from runtime.agents._checks import check_message, letter_of
 from runtime.agents._context import AgentContext
 from runtime.agents._loop import answer
 from runtime.agents._run import AgentRun
 from runtime.agents._summary import summary_for_parent
-from runtime.durable import Letter, ProcessActor, Received
+from runtime.durable import ProcessActor
 
 
 class Agent(ProcessActor):
@@ -19,13 +21,13 @@ class Agent(ProcessActor):
     context_class = AgentContext
     _run: AgentRun
 
-    async def tell(self, text: str, id: str | None = None) -> None:
+    async def tell(self, text: str, id: str | None = None, attachments: Sequence[Attachment] = ()) -> None:
         """Give it a message, which it reads before its next step. The reply comes once that is in the journal.
 
         One `id` is delivered once. Refuses with UsageError: "not_working" once the agent can read no more.
         """
-        check_message(text, id, self._run.limits.task_chars)
-        await self.deliver(Letter(Received(text=text), id))
+        check_message(text, id, self._run.limits.task_chars, may_be_empty=bool(attachments))
+        await self.deliver(letter_of(text, None, attachments, self._run.limits, id, waits=True))
 
     async def main(self, context: AgentContext) -> None:
         agent, timeout = context.process, context.process.role.timeout

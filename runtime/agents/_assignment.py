@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import re
 from collections.abc import Mapping
 
 from pydantic import Field, InstanceOf
 
+from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus, Value
 from runtime.agents._output import OutputFormat
 from runtime.model import Usage
@@ -58,6 +60,8 @@ class Assignment(Value):
     """Durable code asked for it, and reads its whole answer."""
     may_delegate: bool = True
     tags: dict[str, str] = Field(default_factory=dict)
+    attachments: tuple[Attachment, ...] | None = Field(default=None, exclude_if=operator.not_)
+    """References that go with the task. With None, it gets its parent's, or else the run's."""
 
 
 class Outcome(Value):

@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
-from runtime.durable import Received
+from runtime._attachment import Attachment, Collected, references
+from runtime.calls import Limits, check_attachments
+from runtime.durable import Letter, Received
 from runtime.errors import UsageError
 
 MAX_NAME_CHARS = 200
+_ATTACH = "; give an image or a PDF as attachments=[Attachment(data, media_type)]"
 
 
-def check_message(text: str, id: str | None, most: int) -> None:
+def check_message(text: str, id: str | None, most: int, *, may_be_empty: bool = False) -> None:
     if not isinstance(text, str) or not isinstance(id, str | None):
         raise UsageError("bad_request", f"a message and its id are text, not {type(text).__name__} and {id!r:.40}")
-    check_text("message", text, most)
+    check_text("message", text, most, may_be_empty=may_be_empty)
     if id is not None:
         check_name("message id", id)
 
 
-def message_of(value: object, topic: str | None, most: int) -> Received:
+def message_of(value: object, topic: str | None, most: int, *, may_be_empty: bool = False) -> Received:
     """Text, or anything that pydantic can write as JSON. Text for a model must say something."""
     if topic is not None:
         check_name("topic", topic)
     if isinstance(value, str):
-        check_text("message", value, most) if topic is None else check_size("message", value, most)
+        check_text("message", value, most, may_be_empty=may_be_empty or topic is not None)
         return Received(text=value, topic=topic)
+    attachments = Collected([value] if isinstance(value, Attachment) else [])
     try:
-        text = to_json(value, inf_nan_mode="constants").decode()
+        text = "" if attachments else to_json(value, inf_nan_mode="constants", context=attachments).decode()
     except ValueError as error:
-        raise UsageError("bad_request", f"a message is text or JSON data: {error}") from None
+        remedy = _ATTACH if isinstance(value, bytes) else ""
+        raise UsageError("bad_request", f"a message is text or JSON data: {error}{remedy}") from None
+    if attachments:
+        raise UsageError("bad_request", f"a message is text or JSON data{_ATTACH}")
     check_size("message", text, most, ", or raise limits.task_chars")
     try:
         from_json(text)
@@ -38,14 +47,30 @@ def message_of(value: object, topic: str | None, most: int) -> Received:
     return Received(text=text, is_json=True, topic=topic)
 
 
+def letter_of(
+    value: object, topic: str | None, attachments: Sequence[Attachment], limits: Limits, id: str | None, *, waits: bool
+) -> Letter:
+    """A message with its attachments. Raises UsageError."""
+    check_attachments(attachments, limits)
+    entry = message_of(value, topic, limits.task_chars, may_be_empty=bool(attachments))
+    entry = entry.model_copy(update={"attachments": references(attachments)}) if attachments else entry
+    return Letter(entry, id, waits, attachments=tuple(attachments))
+
+
 def task_text(task: str | BaseModel) -> str:
     if not isinstance(task, str | BaseModel):
-        raise UsageError("bad_request", f"a task is text or a pydantic model, not {type(task).__name__}")
-    return task if isinstance(task, str) else task.model_dump_json(by_alias=True)
+        remedy = _ATTACH if isinstance(task, bytes | bytearray | memoryview | Attachment) else ""
+        raise UsageError("bad_request", f"a task is text or a pydantic model, not {type(task).__name__}{remedy}")
+    if isinstance(task, str):
+        return task
+    text = task.model_dump_json(by_alias=True, context=(attachments := Collected()))
+    if attachments:
+        raise UsageError("bad_request", f"a task cannot hold an Attachment in a field{_ATTACH}")
+    return text
 
 
-def check_text(what: str, text: str, most: int) -> None:
-    if not text.strip():
+def check_text(what: str, text: str, most: int, *, may_be_empty: bool = False) -> None:
+    if not (text.strip() or may_be_empty):
         raise UsageError(f"empty_{what}", f"the {what} is empty; say what the agents should do")
     check_size(what, text, most, ", or raise limits.task_chars")
 

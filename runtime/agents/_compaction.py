@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
+from runtime.agents._attachments import give_way, give_way_in
 from runtime.agents._condensing import FULL, Condenser, most_words, room_for_input
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import summary_briefing
@@ -18,6 +20,7 @@ from runtime.providers import MessagesRefused, estimate_tokens
 
 MAX_COMPACTIONS = 2  # between two replies: the first keeps the latest turns, the second keeps none
 _CHARS_PER_TOKEN = 2.5
+_ROOM_AFTER = 0.75  # of what may be filled, once attachments have given way
 _PROMPT = (
     "Summarise this record of an agent's work, so that the agent can carry on from the summary alone. Keep its "
     "instructions, findings, decisions, names, numbers and handles, and say which actions are already done."
@@ -29,7 +32,7 @@ async def make_room(context: AgentContext, request: Request) -> bool:
     """Compact if the request nearly fills a window that is known. True if the request must be made anew."""
     if (room := room_for_input(context)) is None or (tokens := estimate_tokens(request)) <= room * FULL:
         return False
-    if await compact(context):
+    if await give_way(context, tokens - room * FULL * _ROOM_AFTER) or await compact(context):
         return True
     if context.process.assignment.verbatim and tokens > room:
         raise BeamtreeError("context_overflow", f"about {tokens} tokens do not fit the model's room for {room}")
@@ -39,8 +42,11 @@ async def make_room(context: AgentContext, request: Request) -> bool:
 async def compact(context: AgentContext, refusal: MessagesRefused | None = None) -> bool:
     """Sum up what precedes the task, and the agent's own older turns. False if no more can be done.
 
-    Messages from the mailbox stay word for word and in order, unless they alone still fill the window.
+    Messages from the mailbox stay word for word and in order, unless they alone still fill the window. Before all
+    that, the attachments that the model has seen give way.
     """
+    if await give_way(context, math.inf):
+        return True
     history, earlier = context.history, context.earlier(verbatim=False)
     kept = 0 if history.compactions else _worth_keeping(history.messages, earlier)
     of_mailbox = _too_long_to_keep(context) if history.compactions == MAX_COMPACTIONS else 0
@@ -48,6 +54,9 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     older = older or [*earlier, *history.messages[: len(history.messages) - kept]]
     if not older or (history.compactions >= MAX_COMPACTIONS and not of_mailbox):
         return False
+    summed_up = history.messages if of_mailbox else older
+    if await give_way_in(context, [each for each in summed_up if each.role == ("user" if of_mailbox else "tool")]):
+        return True
     carried = _summary_to_carry(context, older)
     older = older[len(summary_briefing(carried)) :]
     record = "\n".join(map(_as_text, without(context.omitted_before | history.omitted, older)))
@@ -96,4 +105,5 @@ def _too_long_to_keep(context: AgentContext) -> int:
 
 def _as_text(message: Message) -> str:
     calls = (f"\ncalled {call.name}({call.arguments})" for call in message.tool_calls)
-    return f"{message.role}: {message.text}{''.join(calls)}"
+    attached = (f"\nattached {each}" for each in message.attachments)
+    return f"{message.role}: {message.text}{''.join((*calls, *attached))}"

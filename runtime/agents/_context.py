@@ -14,7 +14,7 @@ from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
 from runtime.agents._entries import Called, Warned
 from runtime.agents._file_use import Versions
-from runtime.agents._omissions import without
+from runtime.agents._omissions import contents_of, with_notes, without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
@@ -65,8 +65,18 @@ class AgentContext(Caller):
 
     def messages(self, leaving_out: Set[str] = frozenset()) -> tuple[Message, ...]:
         """Those of its next request."""
-        omitted, task = self.history.omitted.union(leaving_out), Message(role="user", text=self.process.assignment.task)
-        return *without(omitted | self.omitted_before, self.earlier()), task, *without(omitted, self.history.messages)
+        omitted, task = self.history.omitted.union(leaving_out), self.task_message()
+        if task.attachments:  # its words are never left out
+            [task] = without(omitted.difference(contents_of(task)), [task])
+        earlier = without(omitted | self.omitted_before, self.earlier())
+        messages = *earlier, task, *without(omitted, self.history.messages)
+        if self.process.role.attachments:
+            return messages
+        return tuple(with_notes(each, each.attachments, "your role is given only text") for each in messages)
+
+    def task_message(self) -> Message:
+        assignment = self.process.assignment
+        return Message(role="user", text=assignment.task, attachments=assignment.attachments or ())
 
     def known_files(self) -> Versions:
         """The version of each file that it last read or wrote, in this task or in the earlier work that it sees."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Container, Iterable, Mapping, Sequence
 
+from runtime._attachment import blob_name
 from runtime._values import Value
 from runtime.agents._file_use import Versions
 from runtime.model import Message, ToolCall
@@ -48,6 +49,11 @@ class Conversation:
     @property
     def omitted(self) -> frozenset[str]:
         return NO_PARTS.union(*(turn.omitted for turn in self._turns.values())) or NO_PARTS
+
+    def blob_names(self) -> set[str]:
+        """Those of the attachments that its turns refer to."""
+        messages = (message for turn in self._turns.values() for message in turn.full or turn.brief)
+        return {blob_name(each) for message in messages for each in message.attachments}
 
     def messages(self, role: str, until: int) -> list[Message]:
         """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""

@@ -10,12 +10,13 @@ from collections.abc import Container, Iterable, Mapping
 from types import MappingProxyType
 
 from runtime import journal
+from runtime._attachment import Attachment
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
 from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.calls import Intended, Returned
-from runtime.durable import Entry, InboxRead, RunState, State, Step, replay
+from runtime.durable import Entry, InboxRead, Received, RunState, State, Step, replay
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
@@ -29,6 +30,7 @@ class History(State):
     Attributes:
         messages: What follows the task.
         read: What came from the mailbox. It outlasts a compaction, since it may withdraw the task.
+        attachments: References to those of all messages to it, read or not.
         inputs: What the agent has read and did not write. Of what is compacted, only that which quotes a token.
         answer: The last reply, if it called no tool and nothing has been said since.
         calling: The calls of the last reply by id, until all have results.
@@ -42,7 +44,7 @@ class History(State):
         "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages",
         "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused", "reminder", "replies", "saw_handle",
         "sent", "stalls", "started", "summaries", "summary", "todos", "usage", "vain_delegations", "warnings",
-        "was_cut_off",
+        "was_cut_off", "attachments",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -50,6 +52,7 @@ class History(State):
         self.started = started
         self.messages: list[Message] = []
         self.read: list[str] = []
+        self.attachments: tuple[Attachment, ...] = ()
         self._from_mailbox: dict[int, Message] = {}  # those of `messages` that hold it, by identity
         self.summary: str | None = None
         self.reminder = ""
@@ -102,12 +105,16 @@ class History(State):
                 self.doubted |= entry.doubt
                 self._told(text)
             case InboxRead():
-                self._told("\n\n".join(self.inbox()))
+                attached = tuple(x for each in self.unread if each.topic is None for x in each.attachments)
+                self._told("\n\n".join(self.inbox()), attached)
                 self.read += self.inbox()
                 self._from_mailbox[id(self.messages[-1])] = self.messages[-1]
                 super().apply(entry)
                 self.corrections = self.stalls = 0
                 self.was_cut_off = False
+            case Received():
+                self.attachments += entry.attachments
+                super().apply(entry)
             case entries.Planned(todos=todos):
                 self.todos = todos
             case entries.Condensed():
@@ -176,6 +183,8 @@ class History(State):
         assert message.call_id is not None
         self.crashes = self.interruptions = 0
         self.inputs.append(message.text)
+        if returned.warning:
+            self.warnings.append(returned.warning)
         self.saw_handle |= names_a_handle([message]) if returned.shows_handle is None else returned.shows_handle
         self.questions.pop(message.call_id, None)
         if self.steps:
@@ -186,7 +195,7 @@ class History(State):
         if len(self._results) < len(calls := self._calling.tool_calls):
             return
         self.last_round = [(call, self._results[call.id].message) for call in calls]
-        seen = {hash((call.name, call.arguments, result.text)) for call, result in self.last_round}
+        seen = {hash((call.name, call.arguments, result.text, result.attachments)) for call, result in self.last_round}
         self.stalls = self.stalls + 1 if seen <= self._seen_results else 0
         self._seen_results |= seen
         self.vain_delegations = (self.vain_delegations + 1) * all(each.in_vain for each in self._results.values())
@@ -215,11 +224,11 @@ class History(State):
             self.summary, self.reminder = entry.summary, entry.reminder
             self._seen_results.clear()  # the model no longer sees them, so asking for one again is progress
 
-    def _told(self, text: str) -> None:
+    def _told(self, text: str, attachments: tuple[Attachment, ...] = ()) -> None:
         self.was_cut_off = self.answer is not None and self.answer.stop == "length"
         self.answer, self.last_round, self.vain_delegations = None, [], 0
         self.inputs.append(text)
-        self.messages.append(Message(role="user", text=text))
+        self.messages.append(Message(role="user", text=text, attachments=attachments))
 
     def _paid(self, call: entries.Called, usage: Usage) -> None:
         self.usage += usage

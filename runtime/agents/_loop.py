@@ -13,6 +13,7 @@ from runtime import calls
 from runtime._values import json_of
 from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
+from runtime.agents._attachments import go_on_without, has_attachments, keep_within_limits, shown, with_bytes
 from runtime.agents._body import Body
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
@@ -113,6 +114,10 @@ async def _ask_model(context: AgentContext) -> None:
     call = context.model_call(await _request(context))
     if await make_room(context, call.request):
         return
+    if has_attachments(call.request.messages):
+        if await keep_within_limits(context):
+            return
+        call.request = await with_bytes(context, call.request)
     try:
         async with context.work():
             await _commit(context, await _call_model(context, call), call)
@@ -121,6 +126,8 @@ async def _ask_model(context: AgentContext) -> None:
             await _commit(context, call.cut, call)
         if isinstance(error, MessagesRefused):
             can_go_on = call.cut or await recover(context, error, call.request)
+        elif error.kind == "attachment_refused":
+            can_go_on = await go_on_without(context, shown(context), error.message)
         else:
             can_go_on = error.kind == "context_overflow" and (call.cut or await compact(context))
         if not can_go_on:

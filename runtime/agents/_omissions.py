@@ -1,7 +1,8 @@
-"""What is left out of a history because a server refused it. The journal keeps it all; only requests change.
+"""What is left out of a history because a server refused it, or for room. Only requests change.
 
-A part is a paragraph of a user's message, the content of any other, or the form of one round of tool calls. It is
-named by a hash of what it says, so that it is found again in later turns, whatever has been compacted or renamed.
+A part is a paragraph of a user's message, the content of any other, the form of one round of tool calls, or an
+attachment. It is named by a hash of what it says, so that it is found again in later turns, whatever has been
+compacted or renamed.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Iterator, Sequence, Set
 
+from runtime._attachment import Attachment
 from runtime._values import json_of
 from runtime.model import Message
 
 _LEFT_OUT = "[left out, because the model's server refused it]"
+_NO_ROOM = "there is no room for it, or the model does not take it"
 
 
 def contents_of(message: Message) -> list[str]:
@@ -23,6 +26,21 @@ def contents_of(message: Message) -> list[str]:
 
 def forms_of(message: Message) -> list[str]:
     return [f"form/{part}" for part in contents_of(message)] if message.tool_calls else []
+
+
+def attachment_part(message: Message, attachment: Attachment) -> str:
+    """The same attachment in another message is another part, so that it can be sent again."""
+    place = json_of([message.call_id or message.text, attachment.sha256])
+    return f"attachment/{hashlib.sha256(place.encode()).hexdigest()[:16]}"
+
+
+def with_notes(message: Message, attachments: Sequence[Attachment], why: str) -> Message:
+    """The message with a note in the place of each of these attachments."""
+    if not attachments:
+        return message
+    text = "\n".join(filter(None, [message.text, *(f"[Not shown: {each}, because {why}.]" for each in attachments)]))
+    others = tuple(each for each in message.attachments if each not in attachments)
+    return message.model_copy(update={"text": text, "attachments": others})
 
 
 def _texts(message: Message) -> list[str]:
@@ -40,12 +58,16 @@ def _without(parts: Set[str], messages: Sequence[Message]) -> Iterator[Message]:
         shown = parts.isdisjoint(contents := contents_of(message))
         texts = (_LEFT_OUT if part in parts else text for part, text in zip(contents, _texts(message), strict=True))
         text = "\n\n".join(texts)
+        if gone := [each for each in message.attachments if attachment_part(message, each) in parts]:
+            message = with_notes(message.model_copy(update={"text": text}), gone, _NO_ROOM)
+            text = message.text
         if message.tool_calls and not (shown and parts.isdisjoint(forms_of(message))):
             retold = {call.id: call.name for call in message.tool_calls}
             calls = (f"I called {call.name}({call.arguments if shown else '...'})." for call in message.tool_calls)
             yield Message(role="assistant", text="\n".join(filter(None, [text, *calls])))
         elif name := retold.pop(message.call_id, None):
-            yield Message(role="user", text=f"{name} {'gave an error' if message.is_error else 'returned'}: {text}")
+            text = f"{name} {'gave an error' if message.is_error else 'returned'}: {text}"
+            yield Message(role="user", text=text, attachments=message.attachments)
         else:
             yield message if shown else message.model_copy(update={"text": text, "reasoning": ()})
 

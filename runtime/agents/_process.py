@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from registry import Key
+from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus
 from runtime.agents._assignment import Outcome
 from runtime.agents._body import Body
@@ -103,6 +105,14 @@ class AgentProcess(Process):
         with suppress(UsageError):
             return bool((body := self.run.body_of(self.key.role)) and body.is_durable)
         return False
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        """References to those of its task, and of the messages that it has read."""
+        if not (sent := self.history.attachments):
+            return self.assignment.attachments or ()
+        read = Counter(sent) - Counter(each for message in self.history.unread for each in message.attachments)
+        return tuple(dict.fromkeys((*(self.assignment.attachments or ()), *read)))
 
     def task_for(self, body: Body) -> object:
         told = (message.text for message in self.history.messages if message.role == "user")

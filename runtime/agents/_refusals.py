@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 
+from runtime.agents._attachments import Shown, go_on_without, has_attachments, shown, with_bytes
 from runtime.agents._compaction import compact
 from runtime.agents._condensing import may_be_overflow
 from runtime.agents._context import AgentContext
@@ -18,30 +20,22 @@ from runtime.providers import MessagesRefused
 MAX_PROBES = 24  # enough to find one part in 2,000. What is not cleared by then is left out too
 _PROBE_OUTPUT = 256
 _MOST_NAMED = 10
+_PROBE_TEXT = "Reply with one word."
 
 
 async def recover(context: AgentContext, refusal: MessagesRefused, request: Request) -> bool:
     """Make the history one that the server takes. False if it is not to blame, as when the task is."""
     history, task = context.history, Message(role="user", text=context.process.assignment.task)
     is_first = not history.probes
+    works = partial(_works, context, request)
+    if refused := await _refused_attachments(context, works):
+        return await go_on_without(context, refused, refusal.message)
     if may_be_overflow(refusal) and not history.compactions:
         with suppress(MessagesRefused):  # of the request for a summary
             if await compact(context, refusal):
                 return True
     if context.process.assignment.verbatim and may_be_overflow(refusal):
         raise BeamtreeError("context_overflow", refusal.message)
-
-    async def works(messages: tuple[Message, ...]) -> bool:
-        cap = min(request.max_output_tokens or _PROBE_OUTPUT, _PROBE_OUTPUT)
-        try:
-            async with context.work():
-                probe = request.model_copy(update={"messages": messages, "max_output_tokens": cap})
-                reply, call = await context.call_aside(probe)
-                await context.commit_call(Probed(usage=reply.usage), call)
-        except MessagesRefused:
-            return False
-        return True
-
     contents, forms = _still_sent(context, contents_of), _still_sent(context, forms_of)
     if not ((suspects := {*contents, *forms}) and await works(context.messages(suspects))):
         # If the task works alone, what is refused is the history as a whole, as for its number of messages.
@@ -58,6 +52,37 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
         warning = f"left out of what {context.process.name} sends: {'; '.join(named[:_MOST_NAMED])}{more}"
         await context.commit(Omitted(parts=tuple(sorted(suspects)), warning=f"{warning} ({refusal.message})"))
     return bool(named) or is_first  # a refusal that does not come again earns one more try
+
+
+async def _works(context: AgentContext, request: Request, messages: tuple[Message, ...]) -> bool:
+    cap = min(request.max_output_tokens or _PROBE_OUTPUT, _PROBE_OUTPUT)
+    probe = await with_bytes(context, request.model_copy(update={"messages": messages, "max_output_tokens": cap}))
+    try:
+        async with context.work():
+            reply, call = await context.call_aside(probe)
+            await context.commit_call(Probed(usage=reply.usage), call)
+    except BeamtreeError as error:
+        if isinstance(error, MessagesRefused) or (error.kind == "context_overflow" and has_attachments(messages)):
+            return False
+        raise
+    return True
+
+
+async def _refused_attachments(
+    context: AgentContext, works: Callable[[tuple[Message, ...]], Awaitable[bool]]
+) -> list[Shown]:
+    """Those that the server refuses even in a request that has little else, so that length is not the cause."""
+
+    def alone(group: Sequence[Shown]) -> Awaitable[bool]:
+        return works((Message(role="user", text=_PROBE_TEXT, attachments=tuple(x.attachment for x in group)),))
+
+    if not (attached := shown(context)) or await alone(attached) or not await alone(()):
+        return []
+    groups: dict[tuple[bool, str, bool], list[Shown]] = {}
+    for each in attached:
+        groups.setdefault((each.is_given, each.attachment.media_type, each.is_new), []).append(each)
+    refused = [each for group in groups.values() if len(groups) == 1 or not await alone(group) for each in group]
+    return refused or [each for each in attached if not each.is_given]  # they are too many together
 
 
 def _still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:

@@ -52,6 +52,7 @@ class Role(Settings):
     temperature: float | None = Field(default=None, ge=0)
     timeout: Duration | None = None
     files: bool = False
+    attachments: bool = True
     memory: Annotated[bool | Literal["session"], WrapValidator(_check_memory)] = False
     mailbox: int = Field(default=MAILBOX, ge=1, le=10_000)
     body: str | Callable[..., Awaitable[object]] | None = None

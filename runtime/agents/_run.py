@@ -8,6 +8,7 @@ from typing import Any
 
 from registry import Key
 from runtime import journal
+from runtime._attachment import Attachment
 from runtime.agents._assignment import Assignment
 from runtime.agents._body import Body
 from runtime.agents._entries import Planned, Started
@@ -28,6 +29,7 @@ class AgentRun(Run[AgentProcess]):
     environment: Services
     store: SessionStore
     settings: RunSettings
+    attachments: tuple[Attachment, ...] = ()  # references to those of its task
     forgets_calls = False  # it outlives its history, so `call_ids` cannot tell whether an id is new
 
     @property
@@ -126,6 +128,8 @@ class AgentRun(Run[AgentProcess]):
         return any(self.store.files.version(path) != version for path, version in read)
 
     def _create(self, assignment: Assignment) -> AgentProcess:
+        if assignment.attachments is None and (inherited := self._inherited(assignment)):
+            assignment = assignment.model_copy(update={"attachments": inherited})
         key = self.store.take_key(assignment.role, assignment.index)
         first = next(iter(self.processes.values()), None)
         turns = first.history.started.after_turn if first else self.store.conversation.last
@@ -143,6 +147,12 @@ class AgentRun(Run[AgentProcess]):
             agent.stop(*self.halted)
         return agent
 
+    def _inherited(self, assignment: Assignment) -> tuple[Attachment, ...]:
+        """Below a parent that has ended, an agent reads the run's messages itself."""
+        if (parent := self.processes.get(assignment.parent or "")) is None:
+            return self.attachments
+        return parent.assignment.attachments or () if parent.ended else parent.attachments
+
     def _enlist(self, key: Key, history: History) -> AgentProcess:
         assignment = history.started.assignment
         self.add(agent := self.new_agent(key, history, self.processes.get(assignment.parent or "")))
@@ -157,7 +167,8 @@ class AgentRun(Run[AgentProcess]):
         role, parent = self.roles[assignment.role], self.processes.get(assignment.parent or "")
         models = role.model or (parent and parent.models)
         tools = parent and role.tools is None and parent.source_of_tools()
-        return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools
+        attached = assignment.attachments or self._inherited(assignment)
+        return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools, attached
 
 
 def _may_be_cached(agent: AgentProcess) -> bool:

@@ -4,6 +4,7 @@ A link is `async def link(caller, call, next)`. It may refuse the call, change i
 """
 
 from runtime.calls._approval import approval, denial, needs_approval
+from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
     SPENT,
     Budget,
@@ -57,13 +58,16 @@ __all__ = [
     "approval",
     "budget",
     "chain",
+    "check_attachments",
     "check_not_suppressed",
     "closing_call",
     "day_prefix",
     "denial",
     "interrupted",
     "journalled",
+    "keep_attachments",
     "large_outputs",
+    "load_attachment",
     "model_events",
     "model_suppression",
     "needs_approval",

@@ -24,7 +24,7 @@ async def large_outputs(caller: Caller, use: ToolUse, next: NextTool) -> ToolRes
     handle, write = store_output(caller.run.id, result.text)
     use.writes.append(write)
     use.shows_handle = True
-    return ToolResult(_page(result.text, handle, 0, most), result.is_error)
+    return ToolResult(_page(result.text, handle, 0, most), result.is_error, result.attachments)
 
 
 def store_output(run: str, text: str) -> tuple[str, Keep]:

@@ -37,6 +37,8 @@ class Limits(Settings):
     active_runs: PositiveInt = 10_000
     waiting_runs: PositiveInt = 1_000_000
     task_chars: PositiveInt = 1_000_000
+    attachment_count: PositiveInt = 20
+    attachment_bytes: PositiveInt = 20_000_000
     tool_output_chars: PositiveInt = 20_000
     summary_words: PositiveInt = 500
     summary_chars: PositiveInt = 4_000

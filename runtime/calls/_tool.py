@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import hashlib
+import operator
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any, Literal
 
+from pydantic import Field
+
 from registry import Key
+from runtime._attachment import references
+from runtime.calls._attachments import check_attachments, keep_attachments
 from runtime.calls._caller import Caller
 from runtime.durable import Entry
+from runtime.errors import UsageError
 from runtime.journal import Write
 from runtime.model import Message, ToolCall
 from runtime.tools import Tool, ToolContext, ToolResult
@@ -32,10 +38,13 @@ class Returned(Entry):
     message: Message
     shows_handle: bool | None = None
     in_vain: bool = False
+    warning: str | None = Field(default=None, exclude_if=operator.not_)
 
     @classmethod
     def of(cls, call: ToolCall, result: ToolResult, *, shows_handle: bool = False, in_vain: bool = False) -> Returned:
         message = Message(role="tool", call_id=call.id, text=result.text, is_error=result.is_error)
+        if result.attachments:
+            message = message.model_copy(update={"attachments": references(result.attachments)})
         return cls(message=message, shows_handle=shows_handle, in_vain=in_vain)
 
 
@@ -114,12 +123,26 @@ async def journalled(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult
     try:
         result = await next(caller, use)
         returned = Returned.of(use.call, result, shows_handle=use.shows_handle, in_vain=use.in_vain)
+        if result.attachments:
+            returned = _with_attachments(caller, use, returned, result)
         await caller.commit(returned, *use.writes)
     finally:
         caller.end_work()
     if use.after_commit:
         await use.after_commit()
     return result
+
+
+def _with_attachments(caller: Caller, use: ToolUse, returned: Returned, result: ToolResult) -> Returned:
+    """The tool has had its effect, so attachments beyond the limits cost only themselves."""
+    try:
+        check_attachments(result.attachments, caller.limits, loaded=False)
+    except UsageError as error:
+        warning = f"the attachments that {use.call.name} returned are not shown: {error.message}"
+        update = {"text": f"{result.text}\n[Error: {warning}]".lstrip(), "attachments": ()}
+        return returned.model_copy(update={"message": returned.message.model_copy(update=update), "warning": warning})
+    use.writes += keep_attachments(caller.run.id, result.attachments)
+    return returned
 
 
 async def recovery(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +11,14 @@ from typing import Any
 
 from actors import Actor, ActorDied, Deadlock
 from actors.lowlevel import current, process_of, refuse_held_cycle
+from runtime._attachment import Attachment, blob_name
 from runtime._values import Failure
 from runtime.durable._context import Context
 from runtime.durable._entries import InboxRead, Received
 from runtime.durable._process import Halted, Process
 from runtime.durable._run import Run
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Delivered, Write
+from runtime.journal import Delivered, Keep, Write
 
 _MOST_RECHECK = 60.0  # seconds between checks of whether code that waits for the sender can still make room
 
@@ -33,6 +34,8 @@ class Letter:
     readers: int = 1
     recheck: float = 1.0
     committed: asyncio.Future[None] | None = None
+    attachments: Sequence[Attachment] = ()
+    """With their bytes, where the message has references."""
 
     def check_room(self, process: Process) -> None:
         """Raises "busy", or Deadlock if the sender would wait for ever."""
@@ -77,7 +80,7 @@ class Letter:
     async def commit_once(self, run: Run[Any], process: Process, accept: Callable[[], Awaitable[list[Write]]]) -> None:
         """Commit what `accept` gives, with the receipt of its id; unless that id has been delivered."""
         if self.id is None:
-            self.committed = run.commit(*writes) if (writes := await accept()) else None
+            self.committed = run.commit(*writes, *self._blobs(run)) if (writes := await accept()) else None
             return
         receipt = (run.id if process is run.root else str(process.key), self.id)
         while receipt in run.receipts:  # an answer does not queue in the mailbox, so it may meet its own retry
@@ -87,10 +90,13 @@ class Letter:
             if await run.environment.journal.delivered(run.session, *receipt):
                 self.committed = run.commit()
             elif writes := await accept():
-                self.committed = run.commit(*writes, Delivered(run.id, run.session, *receipt))
+                self.committed = run.commit(*writes, *self._blobs(run), Delivered(run.id, run.session, *receipt))
         finally:
             run.receipts -= {receipt}
             run.changed.notify()
+
+    def _blobs(self, run: Run[Any]) -> list[Keep]:
+        return [Keep(run.id, blob_name(each), each.data) for each in self.attachments]
 
     def _question(self, run: Run[Any], process: Process) -> str | None:
         """The oldest open one that this answers, of the process or, if that is the coordinator, of any."""

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
+from pydantic import Field
+
+from runtime._attachment import Attachment
 from runtime._values import Value
 from runtime.durable._steps import Cancelling, Entry, Reconciled, Record, Step, Steps
 
@@ -21,6 +25,7 @@ class Received(Entry):
     topic: str | None = None
     question: str | None = None
     exact: bool = False
+    attachments: tuple[Attachment, ...] = Field(default=(), exclude_if=operator.not_)
 
 
 class InboxRead(Entry):

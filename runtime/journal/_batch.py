@@ -120,6 +120,7 @@ class GetDue:
 class GetBlob:
     run: str
     name: str
+    session: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from runtime.journal._database import Beyond, Dangling, Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Keep
+from runtime.journal._records import Keep, Share
 
 FORMAT_1_OUTPUTS = "#output/"
 """In format 1, a large tool output was an entry whose task was this and its digest."""
@@ -38,6 +38,22 @@ def keep(db: Database, keeps: list[Keep]) -> None:
     if replaced:
         db.change(insert + "UPDATE SET blob = excluded.blob", rows)
         remove_unused(db, (number for [number] in replaced))
+
+
+def share(db: Database, shares: list[Share]) -> None:
+    """No blob is locked: the run's own reference keeps it until this one is committed."""
+    last = {(each.session, each.name): each.run for each in shares}
+    given = db.select(
+        "given.session, b.name, b.blob",
+        "ROWS(session, name, run) CROSS JOIN run_blobs b WHERE b.run = given.run AND b.name = given.name",
+        sorted((*key, run) for key, run in last.items() if run is not None),
+    )
+    db.change("INSERT INTO session_blobs (session, name, blob) ROWS ON CONFLICT DO NOTHING", [*map(tuple, given)])
+    taken = sorted(key for key, run in last.items() if run is None)
+    held = "session_blobs WHERE (session, name) IN (SELECT session, name FROM ROWS(session, name))"
+    if numbers := db.select("blob", held, taken):
+        db.change(f"DELETE FROM {held}", taken)
+        remove_unused(db, (number for [number] in numbers))
 
 
 def remove_unused(db: Database, numbers: Iterable[int]) -> int:

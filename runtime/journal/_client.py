@@ -283,8 +283,8 @@ class Client:
     async def due(self, owner: str, now: float) -> Due:
         return cast("Due", await self._ask(ops.GetDue(owner, now)))
 
-    async def blob(self, run: str, name: str) -> bytes | None:
-        return next(iter(await self._read(ops.GetBlob(run, name))), None)
+    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
+        return next(iter(await self._read(ops.GetBlob(run, name, session))), None)
 
     async def delivered(self, session: str, recipient: str, id: str) -> bool:
         return await self.reply(session, recipient, id) is not None

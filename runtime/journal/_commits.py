@@ -13,7 +13,7 @@ from typing import Any
 
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import Commit
-from runtime.journal._blobs import keep
+from runtime.journal._blobs import keep, share
 from runtime.journal._database import Dangling, Database, Duplicate
 from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
@@ -32,6 +32,7 @@ from runtime.journal._records import (
     Push,
     Put,
     Rewind,
+    Share,
     Swap,
     Unpark,
     Wake,
@@ -196,6 +197,7 @@ _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order
     Park: set_parking,
     Wake: wake,
     Keep: keep,
+    Share: share,
     Delivered: note_delivered,
     Swap: _swap,
     Put: _set_values,

@@ -97,8 +97,8 @@ class Journal(Protocol):
     async def due(self, owner: str, now: float) -> Due:
         """The parked runs whose `wake_at` is `now` or earlier, in sessions with no live owner other than `owner`."""
 
-    async def blob(self, run: str, name: str) -> bytes | None:
-        """What the run has kept by this name."""
+    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
+        """What the run has kept by this name, or else what the session has."""
 
     async def delivered(self, session: str, recipient: str, id: str) -> bool:
         """Whether the recipient has had a message with this id."""

@@ -29,6 +29,8 @@ from runtime.journal._records import Entry, Parked, RunRecord
 _ENTRIES = Listing("entries", ("run", "task", "seq"), ("at",), ("data",), "task, seq")
 _VALUES = Listing("session_values", ("session", "name"), ("amount",), ("value",), "name")
 _BLOBS = Listing("blobs", ("hash",), (), ("data",), "hash")
+_OF_RUN = "(SELECT blob FROM run_blobs WHERE run = ? AND name = ?)"
+_OF_SESSION = "(SELECT blob FROM session_blobs WHERE session = ? AND name = ?)"
 _RUN_FACTS = ("session", "status", "accepted_at", "finished_at")
 _RUNS = Listing("runs", ("n", "id"), (*_RUN_FACTS, "wake_at >= 0"), ("request", "result"), "n")
 _FORMAT_1_RUNS = _RUNS._replace(others=(*_RUN_FACTS, "FALSE"))
@@ -50,8 +52,10 @@ def query_for(db: Database, read: PagedRead) -> Query:
             return Query(runs, f"{condition} AND n > ?", (session, passed(db), after[0]), alone=True)
         case GetValue(session, name):
             return Query(_VALUES, "session = ? AND name = ?", (session, name))
-        case GetBlob(run, name):
-            return Query(_BLOBS, "n = (SELECT blob FROM run_blobs WHERE run = ? AND name = ?)", (run, name))
+        case GetBlob(run, name, None):
+            return Query(_BLOBS, f"n = {_OF_RUN}", (run, name))
+        case GetBlob(run, name, session):
+            return Query(_BLOBS, f"n = coalesce({_OF_RUN}, {_OF_SESSION})", (run, name, session, name))
         case GetEntries():
             return _entries_query(db, read)
         case GetRuns():

@@ -195,6 +195,15 @@ class Keep:
 
 
 @dataclass(frozen=True, slots=True)
+class Share:
+    """Give a session the blob that a run has by this name, so that it outlasts the run. With None, take it away."""
+
+    session: str
+    name: str
+    run: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Delivered:
     """Record a message's id, for as long as the run is kept. If the recipient has had it, only set a `reply`."""
 
@@ -219,4 +228,4 @@ class Rewind:
     ids_kept: int = 0
 
 
-Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Delivered | Wake | Rewind
+Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind

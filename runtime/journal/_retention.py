@@ -31,7 +31,7 @@ class _Candidate(NamedTuple):
     name: str
     size: int
     blob_size: int = 0
-    """The part of `size` that is in blobs which no other run refers to."""
+    """The part of `size` that is in blobs which nothing else refers to."""
 
 
 class Retention:
@@ -103,23 +103,28 @@ def _oldest(db: Database, before: float) -> list[_Candidate]:
                 + {ROW_BYTES} * (SELECT count(*) FROM messages WHERE run = r.id) AS size,
                 (SELECT coalesce(sum((SELECT {size}(data) FROM blobs WHERE n = own.blob)), 0) FROM run_blobs own
                 WHERE own.run = r.id AND (SELECT 1 FROM run_blobs other
-                    WHERE other.blob = own.blob AND other.run <> r.id LIMIT 1) IS NULL) AS blob_size
+                    WHERE other.blob = own.blob AND other.run <> r.id LIMIT 1) IS NULL
+                    AND (SELECT 1 FROM session_blobs WHERE blob = own.blob LIMIT 1) IS NULL) AS blob_size
             FROM runs r WHERE r.finished_at < (ROWS) ORDER BY r.finished_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
     if len(runs) == _STEP_ITEMS:  # later sessions can wait for a later step, which keeps this search short
         before = max(at for at, *_ in runs) + 0.001
     sessions = db.select(
-        "at, session, size",
+        "at, session, size, blob_size",
         f"""(SELECT last_used_at AS at, session, {ROW_BYTES} + (
                 SELECT coalesce(sum({ROW_BYTES} + coalesce({size}(value), 0)), 0)
-                FROM session_values v WHERE v.session = sessions.session) AS size
+                FROM session_values v WHERE v.session = sessions.session) AS size,
+                (SELECT coalesce(sum((SELECT {size}(data) FROM blobs WHERE n = own.blob)), 0) FROM session_blobs own
+                WHERE own.session = sessions.session AND (SELECT 1 FROM session_blobs other
+                    WHERE other.blob = own.blob AND other.session <> own.session LIMIT 1) IS NULL
+                    AND (SELECT 1 FROM run_blobs WHERE blob = own.blob LIMIT 1) IS NULL) AS blob_size
             FROM sessions WHERE pinned = 0 AND last_used_at < (ROWS) AND {_idle(db.now)}
             ORDER BY last_used_at LIMIT {_STEP_ITEMS}) AS oldest""",
         [(before,)],
     )
     found = [_Candidate(at, False, name, size + blobs, blobs) for at, _, name, size, blobs in sorted(runs)]
-    found += [_Candidate(at, True, name, size) for at, name, size in sessions]
+    found += [_Candidate(at, True, name, size + blobs, blobs) for at, name, size, blobs in sessions]
     return sorted(found, key=lambda each: each.at)[:_STEP_ITEMS]
 
 

@@ -94,6 +94,8 @@ class Call:
 
     async def _try(self, route: Route, patience: float | None) -> Reply | Denial:
         """Retry one model until it answers or should be left. `patience` is None if there is no other."""
+        if why := route.refuses_attachments(self._request):
+            return Denial("attachment_refused", why, final=True)
         while True:
             if not route.provider.ready and (denial := await self._prepare(route)):
                 return denial
@@ -167,7 +169,7 @@ class Call:
         if not fault.retry:
             # A fallback that is set up wrongly must not fail a call that the first choice may yet serve.
             unfit = route is not self._routes[0] and fault.kind in ("bad_key", "bad_request")
-            if unfit or fault.kind in _NOT_THE_REQUESTS_FAULT:
+            if unfit or fault.blame == "attachments" or fault.kind in _NOT_THE_REQUESTS_FAULT:
                 return Denial(fault.kind, fault.message, final=True)
             raise self._error(route, fault.kind, f"{route.name}: {fault.message}")
         if fault.kind == "rate_limited":  # admission does the waiting

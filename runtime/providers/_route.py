@@ -38,6 +38,13 @@ class Route:
     def limits(self) -> ModelLimits:
         return self.provider.limits[self.model]
 
+    def refuses_attachments(self, request: Request) -> str | None:
+        """Why it is not sent this request. Some servers would answer as if there were no attachment."""
+        is_local = self.provider.settings.api == "local" and self.provider.settings.wire is None
+        if (self.settings.attachments and not is_local) or not any(each.attachments for each in request.messages):
+            return None
+        return "the local model reads only text" if is_local else "its settings say that it reads only text"
+
     def chooses_cap(self, request: Request) -> bool:
         """Messages demands a cap, so a request that has none gets ours."""
         settings = self.provider.settings

@@ -32,6 +32,7 @@ class ModelSettings(RateSettings):
     max_concurrent: _Count | None = None
     context_window: _Count | None = None
     max_output_tokens: _Count | None = None
+    attachments: bool = True
     input_price: _Price = 0.0
     output_price: _Price = 0.0
     cached_price: _Price | None = None

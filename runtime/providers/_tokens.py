@@ -24,6 +24,8 @@ def estimate_message(message: Message) -> int:
     total = _FRAMING + _in_text(message.text)
     for call in message.tool_calls:
         total += 3 * _FRAMING + _in_text(call.name) + _in_text(call.arguments)
+    for attachment in message.attachments:
+        total += _FRAMING + attachment.tokens
     for reasoning in message.reasoning:
         total += _in_text(json.dumps(reasoning.block))
     return total

@@ -10,7 +10,7 @@ from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
 
 Measure = Literal["requests", "tokens", "input-tokens", "output-tokens"]
-Blame = Literal["messages", "filter"]
+Blame = Literal["messages", "filter", "attachments"]
 
 OUTAGES = frozenset({"server_error", "unreachable", "broken_stream", "stalled"})
 """The faults that count against a provider's circuit."""
@@ -25,7 +25,8 @@ class Fault(BeamtreeError):
     """One request failed. Its `kind` decides what happens next, unless `retry` overrules it.
 
     `down`: the server itself said that it is unavailable, so neither the request nor the config is to blame.
-    `blame`, of a "bad_request": its "messages" may be the cause, or a content "filter" refused them.
+    `blame`, of a "bad_request": its "messages" may be the cause, a content "filter" refused them, or the server named
+    their "attachments".
     `allowed_cap`: the request's output cap was refused, and this lower one is worth trying.
     """
 

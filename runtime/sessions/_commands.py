@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from itertools import islice
 from typing import TypeVar, cast
 
 from actors import CallTimeout
 from registry import Key
+from runtime._attachment import Attachment
 from runtime._recorded import MAX_RESULT_CHARS
 from runtime._values import encodable
-from runtime.agents import AgentProcess, SessionStore, check_message, check_name, check_size, find_role, message_of
-from runtime.durable import Action, Answer, Letter, Received, decide
+from runtime.agents import (
+    AgentProcess,
+    SessionStore,
+    check_message,
+    check_name,
+    check_size,
+    find_role,
+    letter_of,
+    message_of,
+)
+from runtime.durable import Action, Answer, Letter, decide
 from runtime.errors import BeamtreeError, UsageError
 from runtime.sessions._directory import ACTOR_RUN, TaskDirectory
 from runtime.sessions._run import TaskRun
@@ -80,6 +91,7 @@ class Commands:
         topic: str | None = None,
         question: str | None = None,
         waits: bool = True,
+        attachments: Sequence[Attachment] = (),
     ) -> None:
         """Give a message to an agent or a run. With `question`, it answers only that one.
 
@@ -89,8 +101,10 @@ class Commands:
             raise UsageError("bad_request", f"send takes a Key or a run's id, and seconds; not {to!r:.80}, {timeout!r}")
         if id is not None:
             check_name("message id", id)
-        entry = message_of(message, topic, self._directory.configuration().settings.limits.task_chars)
-        letter = Letter(entry.model_copy(update={"question": question}) if question else entry, id, waits)
+        limits = self._directory.configuration().settings.limits
+        letter = letter_of(message, topic, attachments, limits, id, waits=waits)
+        if question:
+            letter.message = letter.message.model_copy(update={"question": question})
         try:
             async with asyncio.timeout(timeout):
                 await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
@@ -99,23 +113,30 @@ class Commands:
             why = f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
             raise CallTimeout(why) from None
 
-    async def steer(self, id: str, text: str) -> int:
+    async def steer(self, id: str, text: str, attachments: Sequence[Attachment] = ()) -> int:
         """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
         async with _within_timeout(f"run {id}"):
-            await self._to_run(id, letter := self._letter(text))
+            await self._to_run(id, letter := self._letter(text, attachments))
         return letter.readers
 
-    async def tell_all(self, text: str, session: str, role: str | None = None, index: int | None = None) -> int:
+    async def tell_all(
+        self,
+        text: str,
+        session: str,
+        role: str | None = None,
+        index: int | None = None,
+        attachments: Sequence[Attachment] = (),
+    ) -> int:
         """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
         whom = "/".join(str(part) for part in (session, role, index) if part is not None)
-        self._letter(text)
+        letter = self._letter(text, attachments)
         async with _within_timeout(whom):
             hearing = [agent for agent in await self._agents(session, role, index) if agent.accepts_messages]
             if role is None:  # a durable actor is none of the session's agents
                 hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
             for agent in hearing:  # all or none
-                self._letter(text).check_room(agent)
-            sent = await asyncio.gather(*(self._to_each(agent.key, text) for agent in hearing))
+                letter.check_room(agent)
+            sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
         if not any(sent):
             raise UsageError("not_working", f"no agent of {whom} is working; `dump` lists those that are")
         return sum(sent)
@@ -125,9 +146,10 @@ class Commands:
         while (agents := await self._agents(key.session, key.role, key.index)) and not agents[0].activity:
             await cast("TaskRun", agents[0].run).changed.wait()
 
-    def _letter(self, text: str) -> Letter:
-        check_message(text, None, self._directory.configuration().settings.limits.task_chars)
-        return Letter(Received(text=text), waits=False)
+    def _letter(self, text: str, attachments: Sequence[Attachment]) -> Letter:
+        limits = self._directory.configuration().settings.limits
+        check_message(text, None, limits.task_chars, may_be_empty=bool(attachments))
+        return letter_of(text, None, attachments, limits, None, waits=False)
 
     async def _to_run(self, id: str, letter: Letter) -> None:
         def send(run: TaskRun) -> Awaitable[bool]:
@@ -145,9 +167,9 @@ class Commands:
         if not (letter.id and await self._journal.delivered(key.session, str(key), letter.id)):
             raise UsageError("not_working", f"no agent of {key} is working; `dump` lists those that are")
 
-    async def _to_each(self, key: Key, text: str) -> bool:
+    async def _to_each(self, key: Key, letter: Letter) -> bool:
         with suppress(UsageError):  # it has just finished
-            await self._to_agent(key, self._letter(text))
+            await self._to_agent(key, letter)
             return True
         return False
 

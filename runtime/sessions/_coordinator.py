@@ -14,7 +14,7 @@ from runtime.calls import SPENT, day_prefix
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
-from runtime.journal import Add, Put, Write
+from runtime.journal import Add, Put, Share, Write
 from runtime.model import Message
 from runtime.sessions._run import ROOT, TaskRun
 
@@ -121,7 +121,7 @@ def _partial(run: TaskRun, outcome: TeamOutcome) -> str | None:
     return "\n\n".join(filter(None, (x.finished_work() for x in run.processes.values() if x.parent is None))) or None
 
 
-def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
+def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
     """A run that failed is remembered only if it called tools, since what they did stays done."""
     result = run.result
     assert result is not None
@@ -132,7 +132,7 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
     summary, saw = next(filter(None, (each.summary for each in leaders)), None), leaders[0].started.after_turn
     tools = " Tools were called, and what they did stays done." if run.call_ids else ""
     no_text = f"[This turn ended, {result.status}, with no answer.{tools}]"
-    opening = (*summary_briefing(summary), Message(role="user", text=run.request.task))
+    opening = (*summary_briefing(summary), Message(role="user", text=run.request.task, attachments=run.attachments))
     said, full = Message(role="assistant", text=result.output or no_text), tuple[Message, ...]()
     if root and (len(root.history.messages) > 1 or root.history.call_ids):
         work = root.history.closed_messages(root.begun)
@@ -149,8 +149,11 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Put]:
         omitted=frozenset().union(*(each.omitted for each in leaders)),
         known_files=root and root.known_files(),
     )
+    held = run.store.conversation.blob_names()
     changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
-    return [Put(run.session, name, value) for name, value in changes.items()]
+    needed = run.store.conversation.blob_names()
+    shares = [Share(run.session, name, run.id if name in needed else None) for name in sorted(held ^ needed)]
+    return [*(Put(run.session, name, value) for name, value in changes.items()), *shares]
 
 
 async def _time_allowed(context: CoordinatorContext, run: TaskRun) -> tuple[float, str]:

@@ -9,10 +9,13 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 from pydantic_core import from_json, to_json
 
+from runtime._attachment import Attachment, blob_name, references
 from runtime._settings import Duration, Settings, suggest
-from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role
+from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
+from runtime.calls import check_attachments, keep_attachments
 from runtime.coordination import Team
 from runtime.errors import UsageError
+from runtime.journal import Share, Write
 from runtime.model import Message
 from runtime.tools import SearchPath, import_object
 
@@ -77,10 +80,13 @@ class RunRequest(Settings):
     instructions: str = ""
     files: dict[str, str] | None = None
     data: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
+    attachments: tuple[Attachment, ...] = ()
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:
         """Raises UsageError, where the constructor raises pydantic's error."""
+        if not isinstance(task := fields.get("task", ""), str):
+            task_text(task)  # type: ignore[arg-type]
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
@@ -110,7 +116,9 @@ class RunRequest(Settings):
 
     def check(self, limits: Limits) -> None:
         """Raises UsageError for a request that could only fail."""
-        check_text("task", self.task, limits.task_chars)
+        check_text("task", self.task, limits.task_chars, may_be_empty=bool(self.attachments))
+        if self.attachments or self.history:
+            self._check_attachments(limits)
         check_size("instructions", self.instructions, max(_INSTRUCTION_CHARS, limits.task_chars))
         check_size("history", "".join(message.text for message in self.history), _HISTORY_CHARS)
         if len(self.history) > _HISTORY_MESSAGES:
@@ -122,6 +130,22 @@ class RunRequest(Settings):
             raise UsageError("bad_request", "a team cannot be combined with a role or with planning; choose one")
         if self.history and self.session:
             raise UsageError("bad_request", "a named session keeps its own conversation; leave out the history")
+
+    def _check_attachments(self, limits: Limits) -> None:
+        for attachments in (self.attachments, *(message.attachments for message in self.history)):
+            check_attachments(attachments, limits)
+        if any(message.attachments and message.role == "assistant" for message in self.history):
+            raise UsageError("bad_attachment", "an assistant's message cannot hold attachments; put them in a user's")
+
+    def stored_apart(self, run: str, session: str) -> tuple[RunRequest, list[Write]]:
+        """It with references in the place of its attachments, and the writes that store their bytes."""
+        earlier = [each for message in self.history for each in message.attachments]
+        if not (self.attachments or earlier):
+            return self, []
+        history = tuple(x.model_copy(update={"attachments": references(x.attachments)}) for x in self.history)
+        bare = self.model_copy(update={"attachments": references(self.attachments), "history": history})
+        shares = (Share(session, blob_name(each), run) for each in earlier)
+        return bare, [*keep_attachments(run, (*self.attachments, *earlier)), *shares]
 
     def output_format(self, search_path: SearchPath) -> OutputFormat | None:
         """By the answer's class, if that can be imported and is unchanged; else by its schema."""

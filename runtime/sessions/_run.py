@@ -11,6 +11,7 @@ from typing import Protocol
 from actors.lowlevel import log
 from registry import Key
 from runtime import journal
+from runtime._attachment import references
 from runtime._result import Result
 from runtime._values import Failure, storable
 from runtime.agents import (
@@ -75,6 +76,8 @@ class TaskRun(AgentRun):
 
     def take(self, request: RunRequest, output: OutputFormat | None) -> None:
         self.request, self.output, self.in_named_session = request, output, request.session is not None
+        if request.attachments:
+            self.attachments = references(request.attachments)
 
     def use(self, configuration: Configuration) -> None:
         request, settings = self.request, configuration.settings

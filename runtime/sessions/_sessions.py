@@ -151,8 +151,9 @@ class Sessions:
 
     def _accept(self, run: TaskRun, along: Sequence[Write]) -> asyncio.Future[None]:
         """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
-        request = run.request
-        writes: list[Write] = [Accept(run.id, run.session, request.to_json(), chosen_id=request.id is not None)]
+        request, blobs = run.request.stored_apart(run.id, run.session)
+        run.request = request
+        writes: list[Write] = [Accept(run.id, run.session, request.to_json(), chosen_id=request.id is not None), *blobs]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))
         committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))

@@ -145,6 +145,7 @@ def _reply(message: Message, request: Request, model: str) -> Reply:
     """Like a real model, it counts tokens and stops at the output cap."""
     tools = "".join(tool.description + json.dumps(tool.parameters) for tool in request.tools)
     read = _tokens(len(request.system) + len(tools) + sum(map(_length, request.messages)))
+    read += sum(each.tokens for message in request.messages for each in message.attachments)
     written, cap = _tokens(_length(message)), request.max_output_tokens
     if cap is not None and written > cap:
         cut = Message(role="assistant", text=message.text[: cap * _CHARACTERS_PER_TOKEN])

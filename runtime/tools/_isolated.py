@@ -1,12 +1,14 @@
 """The program of a worker process: load a call, wait for the word to begin, run it, answer.
 
-Requests are pickles. A reply is a header and plain text, and the header repeats its request's random id.
+Requests are pickles. A reply is a header, plain text and any attachments, and the header repeats its request's random
+id. It is no pickle, since the runtime must not run what a worker sends.
 """
 
 from __future__ import annotations
 
 import asyncio
 import importlib
+import json
 import os
 import pickle
 import struct
@@ -16,17 +18,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from functools import reduce
-from io import FileIO
+from io import BytesIO, FileIO
 from typing import Any, NamedTuple
 
+from runtime._attachment import Attachment
 from runtime.tools._importing import folder_package
 from runtime.tools._invoke import EndingForks, finish, invoke
 from runtime.tools._result import ToolResult, explain
 from runtime.tools._sources import Snapshot, SnapshotFinder
 
 ID_BYTES = 16
-REPLY = struct.Struct("!??I")
-"""After the id: whether it is an error, whether the worker is quiet, and the size of the text."""
+REPLY = struct.Struct("!??IQ")
+"""After the id: whether it is an error, whether the worker is quiet, and the sizes of the text and attachments."""
 _SIZE = struct.Struct("!Q")
 
 
@@ -42,6 +45,19 @@ def request(id: bytes, job: bytes | None = None, imports: Imports | None = None)
     """With a job, it asks the worker to load that. Without, it is the word to begin the one that is loaded."""
     data = pickle.dumps((id, job, imports))
     return _SIZE.pack(len(data)) + data
+
+
+def _packed(attachment: Attachment) -> bytes:
+    """A line of JSON, and then the bytes."""
+    return f"{json.dumps([attachment.size, attachment.media_type, attachment.name])}\n".encode() + attachment.data
+
+
+def attachments_in(packed: bytes) -> tuple[Attachment, ...]:
+    stream, attachments = BytesIO(packed), []
+    while line := stream.readline():
+        size, media_type, name = json.loads(line)
+        attachments.append(Attachment(stream.read(size), media_type, name))
+    return tuple(attachments)
 
 
 def itself(value: object) -> object:
@@ -73,8 +89,8 @@ class _Channel:
         return message
 
     def reply(self, id: bytes, result: ToolResult, quiet: bool = False) -> None:
-        text = result.text.encode()
-        self._replies.write(id + REPLY.pack(result.is_error, quiet, len(text)) + text)
+        text, attached = result.text.encode(), b"".join(map(_packed, result.attachments))
+        self._replies.write(id + REPLY.pack(result.is_error, quiet, len(text), len(attached)) + text + attached)
         self._replies.flush()
 
     def _disconnect(self) -> None:

@@ -12,11 +12,12 @@ from typing import Any
 
 from actors import SHUTDOWN, Actor, Command, ProcessExited, Ref, open_process
 from actors.lowlevel import log
+from runtime._attachment import MAX_BYTES
 from runtime._keys import system_key
 from runtime.errors import UsageError
 from runtime.tools._call import Call, Interrupted, NotRun
 from runtime.tools._importing import packaged_folders
-from runtime.tools._isolated import ID_BYTES, REPLY, Imports, request, serve
+from runtime.tools._isolated import ID_BYTES, REPLY, Imports, attachments_in, request, serve
 from runtime.tools._pool import Pool, WorkerUnfit
 from runtime.tools._result import MAX_RESULT_CHARS, ToolResult, explain
 from runtime.tools._sources import sources
@@ -107,14 +108,15 @@ class ToolProcess(Actor):
         try:
             self._process.stdin.write(request(id, job, imports))
             header = await replies.readexactly(ID_BYTES + REPLY.size)
-            is_error, quiet, size = REPLY.unpack_from(header, ID_BYTES)
-            if not header.startswith(id) or size > _MAX_REPLY_BYTES:
+            is_error, quiet, size, attached = REPLY.unpack_from(header, ID_BYTES)
+            if not header.startswith(id) or size + attached > _MAX_REPLY_BYTES + MAX_BYTES:
                 log(logging.WARNING, "tool.protocol_broken", tool=call.tool.name, pid=self._process.pid)
                 raise _Broken("its process sent something other than its answer, and was ended")
             text = (await replies.readexactly(size)).decode(errors="replace")
+            attachments = attachments_in(await replies.readexactly(attached)) if attached else ()
             if job is None:
                 self._process.clear_stderr()  # so that the log has its lines before its result
-            return ToolResult(text, is_error), quiet
+            return ToolResult(text, is_error, attachments), quiet
         except (asyncio.IncompleteReadError, OSError):
             ended = await self._process.wait()
             log(logging.WARNING, "tool.process_ended", tool=call.tool.name, how=str(ended))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import pydantic_core
 
+from runtime._attachment import MAX_BYTES, Attachment, Collected
 from runtime.errors import BeamtreeError
 
 MAX_RESULT_CHARS = 16_000_000
@@ -20,6 +22,7 @@ class ToolResult:
 
     text: str
     is_error: bool = False
+    attachments: Sequence[Attachment] = ()
 
     @classmethod
     def not_run(cls, name: str, why: str) -> Self:
@@ -33,25 +36,39 @@ class ToolResult:
 
 
 def result_of(value: object) -> ToolResult:
-    text, is_error = (as_text(value.text), value.is_error) if isinstance(value, ToolResult) else (as_text(value), False)
+    attachments, is_error = Collected(), False
+    if isinstance(value, ToolResult):
+        if not all(isinstance(each, Attachment) for each in value.attachments):
+            raise TypeError("the attachments of a ToolResult are a list of Attachment(data, media_type)")
+        attachments += value.attachments
+        value, is_error = value.text, value.is_error
+    text = as_text(value, attachments)
     if len(text) > MAX_RESULT_CHARS:
         text = f"{text[:MAX_RESULT_CHARS]}\n[cut: the output is longer than {MAX_RESULT_CHARS:,} characters]"
-    return ToolResult(_encodable(text), is_error)
+    if attachments and (size := sum(each.size for each in attachments)) > MAX_BYTES:
+        text, attachments = f"{text}\n[cut: {size:,} bytes of attachments are more than {MAX_BYTES:,}]", Collected()
+    return ToolResult(_encodable(text), is_error, tuple(attachments))
 
 
 def failure_of(error: BaseException) -> ToolResult:
     return result_of(ToolResult(error.message if isinstance(error, BeamtreeError) else explain(error), is_error=True))
 
 
-def as_text(value: object) -> str:
+def as_text(value: object, attachments: Collected) -> str:
+    """The attachments in it, at any depth, are added to `attachments`."""
     if value is None:
         return "Done."  # some providers refuse an empty result, and "null" reads as a failure
     if isinstance(value, bytes | bytearray | memoryview):
         return _decode(bytes(value))
     if type(value) is str:
         return value
+    if isinstance(value, Attachment):
+        value = [value]
+    if isinstance(value, list | tuple) and (found := [each for each in value if isinstance(each, Attachment)]):
+        attachments += found
+        return "\n".join(as_text(each, attachments) for each in value if not isinstance(each, Attachment))
     try:
-        text = pydantic_core.to_json(value, fallback=_plain).decode()
+        text = pydantic_core.to_json(value, fallback=partial(_plain, attachments), context=attachments).decode()
     except Exception:  # a cycle, or bytes that are not text; the call itself succeeded
         return str(value)
     # A date, a path or an enum is one JSON string, and reads better without the quotes.
@@ -70,7 +87,9 @@ def explain(error: BaseException) -> str:
     return _encodable(text if len(text) <= _MAX_ERROR_CHARS else f"{text[:_MAX_ERROR_CHARS]} [cut]")
 
 
-def _plain(value: object) -> object:
+def _plain(attachments: Collected, value: object) -> object:
+    if isinstance(value, Attachment):
+        attachments.append(value)
     if isinstance(value, Mapping):
         return dict(value)
     if callable(tolist := getattr(value, "tolist", None)):  # array, numpy

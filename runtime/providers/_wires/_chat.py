@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.model import Attachment, Message, Reply, Request, ToolCall, Usage
 from runtime.providers._think_tags import THINK_TAGS
 from runtime.providers._wire import Fault
 from runtime.providers._wires._dialect import (
@@ -17,7 +17,10 @@ from runtime.providers._wires._dialect import (
     cache_premium,
     cap_in,
     count,
+    data_url,
+    inline_file,
     is_an_object,
+    is_image,
     output_cap,
     own_blocks,
     portable_name,
@@ -63,6 +66,8 @@ def _message(message: Message, target: Target) -> Json:
     if message.role == "tool":
         return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
     encoded: Json = {"role": message.role, "content": message.text}
+    if message.attachments:
+        encoded["content"] = [{"type": "text", "text": message.text}, *map(_part, message.attachments)]
     if message.tool_calls:
         text = "".join(block["value"] for block in own_blocks(message, target, THINK_TAGS)) + message.text
         encoded["content"] = text if text.strip() else None  # gateways pass "" on as an empty block, which is refused
@@ -73,6 +78,12 @@ def _message(message: Message, target: Target) -> Json:
             elif block["call"] < len(calls):
                 calls[block["call"]]["extra_content"] = block["value"]
     return encoded
+
+
+def _part(attachment: Attachment) -> Json:
+    if is_image(attachment):
+        return {"type": "image_url", "image_url": {"url": data_url(attachment)}}
+    return {"type": "file", "file": inline_file(attachment)}
 
 
 def _call(call: ToolCall) -> Json:

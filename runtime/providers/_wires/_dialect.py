@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import re
 from abc import ABC, abstractmethod
@@ -11,7 +12,7 @@ from typing import Any, Literal
 
 import jiter
 
-from runtime.model import Message, Reasoning, Reply, Request, ToolCall, Usage
+from runtime.model import Attachment, Message, Reasoning, Reply, Request, ToolCall, Usage
 from runtime.providers._limits import CAP_FIELDS
 from runtime.providers._settings import ModelSettings
 from runtime.providers._tokens import CHARACTERS_PER_TOKEN
@@ -113,6 +114,24 @@ def arguments_object(call: ToolCall) -> Json:
 def arguments_text(call: ToolCall) -> str:
     """The arguments as written, unless they are no JSON object: servers parse the history, and would refuse it."""
     return call.arguments if is_an_object(call.arguments) else json.dumps(arguments_object(call))
+
+
+def is_image(attachment: Attachment) -> bool:
+    return attachment.media_type.startswith("image/")
+
+
+def base64_of(attachment: Attachment) -> str:
+    return base64.b64encode(attachment.data).decode()
+
+
+def data_url(attachment: Attachment) -> str:
+    return f"data:{attachment.media_type};base64,{base64_of(attachment)}"
+
+
+def inline_file(attachment: Attachment) -> Json:
+    """OpenAI's form of a PDF. A server may go by the name's ending."""
+    name = attachment.name or "document"
+    return {"filename": name if name.endswith(".pdf") else f"{name}.pdf", "file_data": data_url(attachment)}
 
 
 def own_blocks(message: Message, target: Target, *types: str) -> list[Json]:

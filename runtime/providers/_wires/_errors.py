@@ -70,6 +70,13 @@ _FILTERED = _any(
     r"(prompt|input|content|message).{0,30}(flagged|blocked)|(unsafe|sensitive|inappropriate|prohibited) content",
     r"usage polic|safety (system|filter|polic|reason)|invalid prompt\b(?!:)|(bio|cyber) policy|policy violation|敏感",
 )
+_NO_ATTACHMENTS = _any(
+    _near(
+        r"\b(images?|vision|multi.?modal|pdfs?|documents?|file (inputs?|content|data|parts?))\b",
+        r"(not|n't|only) (\w+ )?(support|accept|allow|enabled)|unsupported|not an?\b|no endpoints|missing data",
+        gap=60,
+    )
+)
 
 # These read it in lower case, as it was written.
 _CAP = _any(r"max_?(new_|output_?|completion_)?tokens|(output|completion) tokens|maximum tokens you requested")
@@ -142,6 +149,11 @@ def names_a_parameter(refusal: str, body: Mapping[str, object]) -> bool:
     # A name that is also a plain word counts only where it is quoted, or begins a path.
     forms = (rf"['`\"]{n}['`\".]|\b{n}(\.\w|:)|parameter: {n}\b" if n in _PLAIN_WORDS else re.escape(n) for n in names)
     return not _CONVERSATION.search(said) and any(re.search(form, said) for form in forms)
+
+
+def names_attachments(refusal: str) -> bool:
+    """Whether it says that the model takes no images or files. Some servers say so with a 404 or a 500."""
+    return bool(_NO_ATTACHMENTS.search(refusal[:_LONGEST_READ].lower().replace("_", " ")))
 
 
 def allowed_cap(refusal: str, sent: int) -> int | None:

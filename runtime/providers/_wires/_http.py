@@ -22,7 +22,7 @@ from runtime.providers._settings import ModelSettings, ProviderSettings, renews_
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._dialect import Dialect, Json, Target, cap_in
-from runtime.providers._wires._errors import allowed_cap, names_a_parameter
+from runtime.providers._wires._errors import allowed_cap, names_a_parameter, names_attachments
 from runtime.providers._wires._headers import quotas
 from runtime.providers._wires._quirks import ServerQuirks
 from runtime.providers._wires._sdk import GivenSdk, Sdk, describe, name_of
@@ -117,6 +117,7 @@ class HttpWire:
         except Fault as error:
             if error.blame == "messages" and names_a_parameter(error.message, body):
                 error.blame = None
+            error = _about_attachments(error, request)
             fault = error.reworded(self._explain(error, sdk.endpoint))
             if fault.kind == "bad_request":
                 fault.retry |= self._quirks.learn(error, request, body, target, dialect)
@@ -196,6 +197,15 @@ async def _read(
         async with asyncio.timeout(_LINGER):
             async for _ in chunks:
                 pass
+
+
+def _about_attachments(fault: Fault, request: Request) -> Fault:
+    """Another model may take them, and asking this one again is of no use."""
+    if fault.kind not in ("bad_request", "server_error", "broken_stream") or fault.blame == "filter":
+        return fault
+    if any(each.attachments for each in request.messages) and names_attachments(fault.message):
+        return Fault("bad_request", fault.message, blame="attachments")
+    return fault
 
 
 def _lower_cap(refusal: str, body: Json, request: Request) -> int | None:

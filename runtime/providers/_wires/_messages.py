@@ -6,7 +6,7 @@ import json
 from collections import defaultdict
 from collections.abc import Collection
 
-from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.model import Attachment, Message, Reply, Request, ToolCall, Usage
 from runtime.providers._limits import default_cap
 from runtime.providers._wire import Fault
 from runtime.providers._wires._dialect import (
@@ -16,8 +16,10 @@ from runtime.providers._wires._dialect import (
     Stop,
     Target,
     arguments_object,
+    base64_of,
     cache_premium,
     count,
+    is_image,
     output_cap,
     own_blocks,
     portable_name,
@@ -97,8 +99,12 @@ def _turns(request: Request, target: Target) -> list[Json]:
 def _blocks(message: Message, target: Target) -> list[Json]:
     if message.role == "tool":
         result: Json = {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
+        if message.attachments:
+            result["content"] = [{"type": "text", "text": message.text}, *map(_attached, message.attachments)]
         return [result | {"is_error": True} if message.is_error else result]
     blocks: list[Json] = [{"type": "text", "text": message.text}] if message.text.strip() else []
+    if message.attachments:
+        blocks[:0] = map(_attached, message.attachments)  # these models do better with the question last
     blocks += [
         {"type": "tool_use", "id": c.id, "name": portable_name(c.name), "input": arguments_object(c)}
         for c in message.tool_calls
@@ -108,6 +114,13 @@ def _blocks(message: Message, target: Target) -> list[Json]:
     blocks = own_blocks(message, target, *_THINKING) + blocks
     layouts = own_blocks(message, target, "layout")
     return _laid_out(blocks, message.text, layouts[0]["parts"]) if len(layouts) == 1 else blocks
+
+
+def _attached(attachment: Attachment) -> Json:
+    source = {"type": "base64", "media_type": attachment.media_type, "data": base64_of(attachment)}
+    if is_image(attachment):
+        return {"type": "image", "source": source}
+    return {"type": "document", "source": source} | ({"title": attachment.name} if attachment.name else {})
 
 
 def _layout(blocks: Collection[Json]) -> list[Json]:

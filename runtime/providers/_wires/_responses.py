@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.model import Attachment, Message, Reply, Request, ToolCall, Usage
 from runtime.providers._wires._dialect import (
     Decoder,
     Dialect,
@@ -14,6 +14,9 @@ from runtime.providers._wires._dialect import (
     arguments_text,
     cache_premium,
     count,
+    data_url,
+    inline_file,
+    is_image,
     output_cap,
     own_blocks,
     portable_name,
@@ -50,15 +53,27 @@ def encode(request: Request, target: Target) -> Json:
 
 def _items(message: Message, target: Target) -> Iterator[Json]:
     if message.role == "tool":
-        yield {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
+        yield {"type": "function_call_output", "call_id": message.call_id, "output": _content(message)}
         return
     yield from own_blocks(message, target, "reasoning")
     if message.text.strip():
         phases = own_blocks(message, target, "message") or [{}]
-        yield {**phases[-1], "type": "message", "role": message.role, "content": message.text}
+        yield {**phases[-1], "type": "message", "role": message.role, "content": _content(message)}
     for call in message.tool_calls:
         name, arguments = portable_name(call.name), arguments_text(call)
         yield {"type": "function_call", "call_id": call.id, "name": name, "arguments": arguments}
+
+
+def _content(message: Message) -> str | list[Json]:
+    if not message.attachments:
+        return message.text
+    return [{"type": "input_text", "text": message.text}, *map(_part, message.attachments)]
+
+
+def _part(attachment: Attachment) -> Json:
+    if is_image(attachment):
+        return {"type": "input_image", "image_url": data_url(attachment), "detail": "auto"}
+    return {"type": "input_file", **inline_file(attachment)}
 
 
 def from_chat(extra: Json) -> Json:

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ from actors.lowlevel import log
 from runtime.tools._call import Interrupted, NotRun
 from runtime.tools._mcp.http import Http, collect_statuses, status_line
 from runtime.tools._mcp.listing import Listed, read_entry
-from runtime.tools._mcp.results import text_of
+from runtime.tools._mcp.results import converted
 from runtime.tools._mcp.settings import McpSettings, most_calls
 from runtime.tools._mcp.stdio import Stdio
 from runtime.tools._result import ToolResult, explain
@@ -120,8 +121,8 @@ class Connection:
             raise Interrupted(f"MCP server {self._name!r} went away in mid-call ({cause})") from None
         except MCPError as error:
             return await self._answered_with(error, statuses)
-        text = text_of(result)
-        return ToolResult(self._redact(text) if result.is_error else text, result.is_error)
+        given = converted(result)
+        return replace(given, text=self._redact(given.text)) if given.is_error else given
 
     async def _answered_with(self, error: MCPError, statuses: list[int]) -> ToolResult:
         said = error.message

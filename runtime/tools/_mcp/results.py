@@ -1,15 +1,39 @@
-"""From the result of an MCP call to text."""
+"""From the result of an MCP call to text and attachments."""
 
 from __future__ import annotations
 
+import base64
 import json
+from contextlib import suppress
 
 from mcp import types
 
+from runtime._attachment import Attachment
+from runtime.errors import UsageError
+from runtime.tools._result import ToolResult
 
-def text_of(result: types.CallToolResult) -> str:
+
+def converted(result: types.CallToolResult) -> ToolResult:
+    """Binary content that cannot be attached, such as audio, is named in the text."""
+    attachments = [_attachment(block) for block in result.content]
+    parts = [
+        f"[attached: {x}]" if x else _block_text(block) for block, x in zip(result.content, attachments, strict=True)
+    ]
+    return ToolResult(_text(result, parts), result.is_error, tuple(filter(None, attachments)))
+
+
+def _attachment(block: types.ContentBlock) -> Attachment | None:
+    with suppress(UsageError, ValueError):
+        match block:
+            case types.ImageContent():
+                return Attachment(base64.b64decode(block.data), block.mime_type)
+            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+                return Attachment(base64.b64decode(blob.blob), blob.mime_type or "", str(blob.uri).rpartition("/")[2])
+    return None
+
+
+def _text(result: types.CallToolResult, parts: list[str]) -> str:
     """The content, and then the structured content unless that only repeats it."""
-    parts = [_block_text(block) for block in result.content]
     if (data := result.structured_content) is not None and not _repeats(data, parts):
         shown = json.dumps(data, ensure_ascii=False)
         for binary in filter(None, map(_base64_of, result.content)):

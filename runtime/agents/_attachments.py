@@ -1,0 +1,118 @@
+"""The attachments of an agent's next request: which of them give way, and the bytes of the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from runtime import calls
+from runtime._attachment import Attachment
+from runtime.agents._context import AgentContext
+from runtime.agents._entries import Omitted, Warned
+from runtime.agents._omissions import attachment_part, with_notes
+from runtime.errors import BeamtreeError
+from runtime.model import Message, Request
+
+_LEFT = 0.75  # of a limit that was passed. Giving way spoils a provider's cache, so it should not happen at each step
+_FULL = "the context window is full"
+
+
+class Shown(NamedTuple):
+    """An attachment that is still sent.
+
+    Attributes:
+        part: The name under which it can be left out.
+        is_new: No reply has followed it.
+        is_given: It came with this run's task or in a message, not from a tool or an earlier turn.
+    """
+
+    attachment: Attachment
+    part: str
+    is_new: bool
+    is_given: bool
+
+
+def shown(context: AgentContext) -> list[Shown]:
+    """In the order in which they give way: the oldest first, but those given to this run after the others."""
+    if not context.process.role.attachments:
+        return []
+    history, found = context.history, []
+    own, omitted = [context.task_message(), *history.messages], history.omitted
+    replied = max(
+        (n for n, message in enumerate(own) if message.role == "assistant"), default=int(bool(history.summary))
+    )
+    for messages, left_out in ((context.earlier(), omitted | context.omitted_before), (own, omitted)):
+        for n, message in enumerate(messages):
+            is_new, is_given = messages is own and n >= replied, messages is own and message.role == "user"
+            parts = ((each, attachment_part(message, each)) for each in message.attachments)
+            found += [Shown(each, part, is_new, is_given) for each, part in parts if part not in left_out]
+    return sorted(found, key=lambda each: (each.is_new, each.is_given))
+
+
+async def leave_out(context: AgentContext, attachments: Iterable[Shown], why: str) -> bool:
+    """From now on the model gets a note in the place of each. False if there are none."""
+    if parts := tuple(sorted({each.part for each in attachments})):
+        warning = f"attachments were left out of what {context.process.name} sends: {why}"
+        await context.commit(Omitted(parts=parts, warning=warning))
+    return bool(parts)
+
+
+async def keep_within_limits(context: AgentContext) -> bool:
+    """True if some gave way, and the request must be made anew."""
+    limits, kept, dropped = context.limits, shown(context), list[Shown]()
+
+    def exceeds(share: float) -> bool:
+        size = sum(each.attachment.size for each in kept)
+        return len(kept) > limits.attachment_count * share or size > limits.attachment_bytes * share
+
+    while exceeds(_LEFT if dropped and kept and not (kept[0].is_new or kept[0].is_given) else 1):
+        dropped.append(kept.pop(0))
+    return await leave_out(context, dropped, "a request may hold only limits.attachment_count and attachment_bytes")
+
+
+async def give_way(context: AgentContext, tokens: float) -> bool:
+    """Free so many tokens, as far as the attachments that the model has seen go. False if there are none."""
+    dropped = []
+    for each in shown(context):
+        if tokens > 0 and not each.is_new:
+            dropped.append(each)
+            tokens -= each.attachment.tokens
+    return await leave_out(context, dropped, _FULL)
+
+
+async def give_way_in(context: AgentContext, messages: Sequence[Message]) -> bool:
+    """Those of messages that are about to be summed up, even if the model has not seen them."""
+    parts = {attachment_part(message, each) for message in messages for each in message.attachments}
+    return bool(parts) and await leave_out(context, (each for each in shown(context) if each.part in parts), _FULL)
+
+
+async def go_on_without(context: AgentContext, refused: Sequence[Shown], why: str) -> bool:
+    """A task is not answered blind: if it came with any of them, this raises "attachment_refused"."""
+    if given := [each.attachment for each in refused if each.is_given]:
+        role = context.process.key.role
+        remedy = f"give {role} a model that takes it, or attachments = false"
+        raise BeamtreeError(
+            "attachment_refused", f"the model of {role} refuses {', '.join(map(str, given))}; {remedy} ({why})"
+        )
+    return await leave_out(context, refused, f"the model refuses them ({why})")
+
+
+def has_attachments(messages: Sequence[Message]) -> bool:
+    return any(message.attachments for message in messages)
+
+
+async def with_bytes(context: AgentContext, request: Request) -> Request:
+    """One may be gone if a run beside this one has pushed its turn out of the session."""
+    wanted = dict.fromkeys(each for message in request.messages for each in message.attachments)
+    loaded = {each: await calls.load_attachment(context, each) for each in wanted}
+    messages = []
+    for message in request.messages:
+        if message.attachments:
+            gone = [each for each in message.attachments if not loaded[each]]
+            message = with_notes(message, gone, "it is no longer kept")
+            message = message.model_copy(update={"attachments": tuple(loaded[each] for each in message.attachments)})
+        messages.append(message)
+    warnings = (f"{context.process.name} was not shown {x}: it is no longer kept" for x in loaded if not loaded[x])
+    if news := [Warned(text=each) for each in warnings if each not in context.history.warnings]:
+        await context.commit(*news)
+    return request.model_copy(update={"messages": tuple(messages)})
