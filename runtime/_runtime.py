@@ -61,7 +61,9 @@ class _RunOptions(TypedDict, total=False):
     files: Mapping[str, str] | None
     data: Mapping[str, Any] | BaseModel | None
     instructions: str
-    history: Sequence[tuple[Literal["user", "assistant"], str] | Message]
+    history: Sequence[
+        tuple[Literal["user", "assistant"], str] | tuple[Literal["user"], str, Sequence[Attachment]] | Message
+    ]
     attachments: Sequence[Attachment]
 
 

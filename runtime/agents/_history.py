@@ -40,11 +40,11 @@ class History(State):
 
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
-        "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "call_ids", "calling", "compactions",
-        "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply", "last_round", "messages",
-        "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused", "reminder", "replies", "saw_handle",
-        "sent", "stalls", "started", "summaries", "summary", "todos", "usage", "vain_delegations", "warnings",
-        "was_cut_off", "attachments",
+        "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "attachments", "call_ids", "calling",
+        "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply",
+        "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused",
+        "reminder", "replies", "saw_handle", "sent", "stalls", "started", "summaries", "summary", "todos", "usage",
+        "vain_delegations", "warnings", "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:

@@ -82,7 +82,8 @@ async def _refused_attachments(
     for each in attached:
         groups.setdefault((each.is_given, each.attachment.media_type, each.is_new), []).append(each)
     refused = [each for group in groups.values() if len(groups) == 1 or not await alone(group) for each in group]
-    return refused or [each for each in attached if not each.is_given]  # they are too many together
+    others = [each for each in attached if not each.is_given]  # if no group is refused, they are too many together
+    return refused or [each for each in others if not each.is_new] or others
 
 
 def _still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:

@@ -6,12 +6,14 @@ import asyncio
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from runtime.control import Client, Operation, answers
 from runtime.control import operations as ops
 
 from ._access import even_offline
+from ._attachments import read_attachments
 from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
 from ._paths import Paths
@@ -41,14 +43,21 @@ async def cancel(paths: Paths, id: str, offline: bool) -> None:
 
 
 async def send(
-    paths: Paths, text: str, session: str | None, role: str | None, key: str | None, json: bool, **options: Any
+    paths: Paths,
+    text: str,
+    session: str | None,
+    role: str | None,
+    key: str | None,
+    json: bool,
+    attach: list[Path],
+    **options: Any,
 ) -> None:
     if role is not None and session is None:
         raise CommandError(Status.USAGE, "--role goes with --session; name the session too")
     index = None
     if key is not None:
         session, role, index = _split(key)
-    message = ops.Send(text, session, role, index, **options)
+    message = ops.Send(text, session, role, index, attachments=read_attachments(attach), **options)
     if json:
         await _do(paths, replace(message, text=None, value=_parse("the message", text)))
     elif message.run is not None and message == ops.Send(text, run=message.run):

@@ -87,6 +87,7 @@ def _add_work(commands: _Commands) -> None:
         "--file", "FILE", "put this text file into the session; may be repeated",
         type=_path, action="append", dest="files", default=[],
     )  # fmt: skip
+    _add_attach(run, "the task")
     run.flag("--detach", "print the run's id and leave it to the daemon")
     run.flag("--json", "print the result as JSON")
     run.flag("--verbose", "tell each delegation and return")
@@ -95,10 +96,16 @@ def _add_work(commands: _Commands) -> None:
     batch = commands.add("batch", "_batch", "Run one task a line, and print one JSON result a line")
     batch.operand("file", "text or JSON Lines; - is standard input", type=_path)
     _add_request_options(batch)
+    _add_attach(batch, "each task that names none")
     batch.flag("--retry-failed", "run again the lines that ended badly in an earlier batch")
 
     chat = commands.add("chat", "_chat", "Talk with a lead agent in one session")
     _add_request_options(chat)
+
+
+def _add_attach(command: _Parser, what: str) -> None:
+    about = f"send this image or PDF with {what}; may be repeated"
+    command.option("--attach", "FILE", about, type=_path, action="append", default=[])
 
 
 def _add_request_options(command: _Parser) -> None:
@@ -203,6 +210,7 @@ def _add_acting(commands: _Commands) -> None:
     send.option("--topic", "TOPIC", "for the code that receives on this topic; needs --run or --key")
     send.option("--question", "ID", "with --run: answer this question and no other")
     send.option("--id", "ID", "name the message; one id is delivered once, so sending it again is safe")
+    _add_attach(send, "the message")
     send.flag("--json", "TEXT is a JSON value")
 
     resolve = commands.add("resolve", "_act", "Decide a step whose outcome is unknown, or at which code has diverged")

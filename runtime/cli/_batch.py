@@ -10,6 +10,7 @@ import itertools
 import sys
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
 from . import _waiting
+from ._attachments import read_attachments
 from ._batch_file import BatchFile, Line
 from ._exit import CommandError, Status, command_error, kind_of
 from ._hosting import LEAVING, with_runtime
@@ -32,10 +34,13 @@ from ._terminal import JsonLines, is_interactive, one_line, styled, tell, tell_i
 IN_FLIGHT = 2_000
 AHEAD = 20_000  # results that may wait behind a slow line
 _FAILURES_TOLD = 5
+_UPLOADS = 4  # lines whose attachments are in memory at once
 _BAR_WIDTH = 24
 
 
-async def batch(paths: Paths, file: Path, retry_failed: bool, **options: Any) -> Status:
+async def batch(paths: Paths, file: Path, retry_failed: bool, attach: list[Path], **options: Any) -> Status:
+    if read_attachments(attach):  # so that a wrong one is told once
+        options["attachments"] = [each.absolute() for each in attach]
     lines = BatchFile(
         file, {name: value for name, value in options.items() if value is not None and value is not False}
     )
@@ -54,6 +59,7 @@ class _Batch:
         self._file = file
         self._retry_failed = retry_failed
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._uploading = asyncio.Semaphore(_UPLOADS)
         self._output = JsonLines()
         self._stored: set[int] = set()  # lines yet to be printed whose runs had ended before we asked
         self._ended = 0
@@ -96,7 +102,7 @@ class _Batch:
         try:
             if line.problem:
                 return _refused(line, "bad_line", line.problem)
-            accepted = await self._submit_in_turn(runtime, ops.Submit(**line.request))
+            accepted = await self._submit_in_turn(runtime, line)
             if accepted["status"] not in UNFINISHED:
                 self._stored.add(line.number)
             elif accepted["status"] == "waiting":
@@ -115,17 +121,18 @@ class _Batch:
 
     def _is_every_lines_fault(self, kind: str) -> bool:
         """A wrong --role or a missing key is bad usage, and would otherwise be told once for each line."""
-        return kind not in ("too_large", "bad_request") and self._all_alike
+        return kind not in ("too_large", "bad_request", "bad_attachment", "unsupported_attachment") and self._all_alike
 
     @cached_property
     def _all_alike(self) -> bool:
         return not self._file.has_own_options()
 
-    async def _submit_in_turn(self, runtime: Operations, request: ops.Submit) -> answers.Result:
+    async def _submit_in_turn(self, runtime: Operations, line: Line) -> answers.Result:
         """Lines of one session are a conversation, so they must be accepted in order."""
-        if request.session is None:
-            return await self._latest_attempt(runtime, request)
-        async with self._turns.setdefault(request.session, asyncio.Lock()):
+        session, paths = line.request.get("session"), line.request.get("attachments", ())
+        turn = nullcontext() if session is None else self._turns.setdefault(session, asyncio.Lock())
+        async with turn, self._uploading if paths else nullcontext():
+            request = ops.Submit(**line.request | {"attachments": read_attachments(paths)})
             return await self._latest_attempt(runtime, request)
 
     async def _latest_attempt(self, runtime: Operations, request: ops.Submit) -> answers.Result:

@@ -9,6 +9,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,7 @@ class BatchFile:
     def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
         self._defaults = defaults
         self._identity = "-" if str(path) == "-" else str(path.resolve())
+        self._folder = path.parent
         self._only_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
         try:
             self._lines = _lines_of(path)
@@ -78,6 +80,8 @@ class BatchFile:
         if is_undecoded(text):
             raise ValueError(f"the line {NOT_UNICODE}")
         own = _parse_json(text) if self._only_json or _MEANT_AS_JSON.match(text) else {"task": text}
+        if "attachments" in own:
+            own["attachments"] = [self._folder / each for each in own["attachments"]]
         replaced = ("role", "team") if "role" in own or "team" in own else ()
         return {name: value for name, value in self._defaults.items() if name not in replaced} | own
 
@@ -85,9 +89,19 @@ class BatchFile:
         """The same for as long as the line means the same, wherever in the file it moves."""
         meaning = [self._identity, *(request.get(name) for name in _FIELDS if name not in ("id", "timeout"))]
         meaning += ({name: request[name]} for name in ("instructions", "data") if request.get(name))
+        meaning += map(_content_hash, request.get("attachments", ()))
         digest = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:20]
         repeats[digest] += 1
         return digest if repeats[digest] == 1 else f"{digest}-{repeats[digest]}"
+
+
+def _content_hash(path: Path) -> str:
+    """Why one cannot be read is told when its line is submitted. A pipe or a device could be read only once."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return str(path)
 
 
 def _lines_of(path: Path) -> list[tuple[int, str]]:
@@ -122,11 +136,12 @@ def _parse_json(text: str) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for written, item in value:
         name = written.strip().lower()
+        name = "attachments" if name == "attach" else name  # as the command's option is spelt
         if name in fields:
             raise ValueError(f'"{name}" is given twice; keep one')
-        if name in _FIELDS:
+        if name in _FIELDS or name == "attachments":
             fields[name] = _field(name, item)
-        elif close := difflib.get_close_matches(name, _FIELDS, n=1, cutoff=0.82):
+        elif close := difflib.get_close_matches(name, (*_FIELDS, "attachments"), n=1, cutoff=0.82):
             raise ValueError(f"unknown field {written!r}; did you mean {close[0]!r}?")
     if not (fields.get("task") or "").strip():
         raise ValueError('the line has no task; write {"task": "..."}')
@@ -144,6 +159,11 @@ def _field(name: str, value: object) -> object:
         if not (digits := str(value).strip().removesuffix(".0")).isdecimal():
             raise ValueError('"depth" must be a whole number of 0 or more')
         return int(digits)
+    if name == "attachments":
+        paths = value if isinstance(value, list) else [value]
+        if not all(isinstance(each, str) for each in paths):
+            raise ValueError('"attachments" must be a list of paths, in quotes')
+        return paths
     if name == "plan":
         if not isinstance(value, bool):
             raise ValueError('"plan" must be true or false')

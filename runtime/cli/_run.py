@@ -15,6 +15,7 @@ from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
 from . import _waiting
+from ._attachments import read_attachments
 from ._chaos import Chaos
 from ._exit import CommandError, Status, kind_of
 from ._file_transfer import read_files
@@ -36,6 +37,7 @@ async def run(
     task: str,
     id: str | None,
     files: list[Path],
+    attach: list[Path],
     detach: bool,
     json: bool,
     verbose: bool,
@@ -45,7 +47,11 @@ async def run(
     if detach and (verbose or chaos):
         raise CommandError(Status.USAGE, "--verbose and --chaos need to watch the run; leave out --detach")
     request = ops.Submit(
-        _read_task(task), id=new_id() if id is None else id, files=read_files(files) or None, **options
+        _read_task(task) if task or not attach else "",
+        attachments=read_attachments(attach),
+        id=new_id() if id is None else id,
+        files=read_files(files) or None,
+        **options,
     )
     if detach:
         result = await with_runtime(

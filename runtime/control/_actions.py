@@ -14,6 +14,7 @@ from runtime._keys import ACTORS, system_key
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
 from runtime.control._messages import Messages
+from runtime.control._uploads import attachments_of
 from runtime.control.answers import Done, Json, NoteList
 from runtime.errors import BeamtreeError, UsageError
 from runtime.schedules import Scheduler
@@ -59,7 +60,7 @@ class Actions:
         sessions = self._sessions.commands
         match operation:
             case ops.Steer(id, text):
-                return await self._messages.steer(id, text)
+                return await self._messages.steer(id, text, attachments_of(operation.attachments))
             case ops.Send():
                 return await self._messages.send(operation)
             case ops.Resolve():
@@ -164,7 +165,8 @@ def note_list(notes: dict[str, str]) -> NoteList:
 
 
 def _request(submit: ops.Submit) -> RunRequest:
-    return RunRequest.of(**vars(submit))
+    history = [(*turn[:2], attachments_of(turn[2])) if len(turn) > 2 else turn for turn in submit.history]
+    return RunRequest.of(**vars(submit) | {"history": history, "attachments": attachments_of(submit.attachments)})
 
 
 def _count(number: int, noun: str) -> str:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 from actors import CallTimeout
 from registry import Key
+from runtime._attachment import Attachment
 from runtime.control import operations as ops
 from runtime.control._typed import means_no, read_answer
+from runtime.control._uploads import attachments_of
 from runtime.control.remedies import remedies
 from runtime.durable import Waiting
 from runtime.errors import BeamtreeError, UsageError
@@ -27,21 +29,23 @@ class Messages:
         self._sessions = sessions
         self._commands = sessions.commands
 
-    async def steer(self, run: str, text: str) -> str:
+    async def steer(self, run: str, text: str, attachments: Sequence[Attachment]) -> str:
         if means_no(text):
             await self._check_no_answer([run], "")
-        return _sent_to(await self._commands.steer(run, text)) + await self._unanswered(run, None)
+        return _sent_to(await self._commands.steer(run, text, attachments)) + await self._unanswered(run, None)
 
     async def send(self, send: ops.Send) -> str:
         _check(send)
+        attachments = attachments_of(send.attachments)
         is_answer = send.topic is not None or send.question is not None
         if send.text is not None and not is_answer:
             if send.run is not None and send.id is None:
-                return await self.steer(send.run, send.text)
+                return await self.steer(send.run, send.text, attachments)
             if means_no(send.text):
                 await self._check_no_answer(await self._runs_of(send), _key_prefix(send))
             if send.session is not None and send.id is None:
-                return _sent_to(await self._commands.tell_all(send.text, send.session, send.role, send.index))
+                count = await self._commands.tell_all(send.text, send.session, send.role, send.index, attachments)
+                return _sent_to(count)
         to, topic, message = _recipient(send), send.topic, send.value if send.text is None else send.text
         asked = await self._question(send) if is_answer else None
         if asked and send.question is not None:
@@ -52,7 +56,9 @@ class Messages:
         if send.text is not None and is_answer and not (asked and await self._is_for_a_model(str(send.run), asked)):
             message = read_answer(send.text)
         try:
-            await self._commands.send(to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False)
+            await self._commands.send(
+                to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False, attachments=attachments
+            )
         except CallTimeout as late:
             raise BeamtreeError("busy", str(late)) from None
         if isinstance(to, Key):

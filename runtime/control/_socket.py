@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 SOCKET_NAME = "control.sock"
-MAX_MESSAGE = 16 * 2**20
+MAX_MESSAGE = 32 * 2**20  # room for the default limits.attachment_bytes, as base64
 MAX_IN_FLIGHT = 20_000  # operations on one connection
 _MAX_ADDRESS = 100  # sun_path holds 104 bytes on macOS, 108 on Linux
 _DESCRIPTORS = Path("/proc/self/fd")

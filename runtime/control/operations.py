@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
@@ -23,6 +23,12 @@ A = TypeVar("A")
 A_co = TypeVar("A_co", covariant=True)
 
 STUCK_AFTER = 10.0
+
+Upload = Mapping[Literal["data", "media_type", "name"], str]
+"""An attachment, whose `data` is base64. Its `name` is optional."""
+
+Speaker = Literal["user", "assistant"]
+Turn = tuple[Speaker, str] | tuple[Speaker, str, Sequence[Upload]]
 
 
 class Absent(Enum):
@@ -206,10 +212,11 @@ class Submit(Operation[answers.Result], name="submit"):
     plan: bool = False
     depth: int | None = None
     timeout: float | None = None
-    history: Sequence[tuple[Literal["user", "assistant"], str]] = ()  # the turns before `task`
+    history: Sequence[Turn] = ()  # the turns before `task`
     instructions: str = ""  # follows the role's prompt
     files: Mapping[str, str] | None = None  # texts by path, which go into the session
     data: Mapping[str, Any] | None = None  # `ctx.data`, which no model sees
+    attachments: Sequence[Upload] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -233,6 +240,7 @@ class Steer(Operation[answers.Done], name="steer"):
 
     id: str
     text: str
+    attachments: Sequence[Upload] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)
@@ -252,6 +260,7 @@ class Send(Operation[answers.Done], name="send"):
     topic: str | None = None
     question: str | None = None  # an id in `waiting_for`: the message answers that question, or is refused
     id: str | None = None  # one id is delivered once
+    attachments: Sequence[Upload] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True)

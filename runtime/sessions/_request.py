@@ -52,6 +52,8 @@ def _as_messages(history: object) -> list[Message]:
                 messages.append(turn)
             case ["user" | "assistant" as role, str(text)]:
                 messages.append(Message(role=role, text=text))
+            case ["user" | "assistant" as role, str(text), [*attached]] if all(type(x) is Attachment for x in attached):
+                messages.append(Message(role=role, text=text, attachments=tuple(attached)))
             case _:
                 raise ValueError(f"turn {number} is not a user's or an assistant's text; {remedy}")
     return messages

@@ -41,7 +41,7 @@ def result_of(value: object) -> ToolResult:
         if not all(isinstance(each, Attachment) for each in value.attachments):
             raise TypeError("the attachments of a ToolResult are a list of Attachment(data, media_type)")
         attachments += value.attachments
-        value, is_error = value.text, value.is_error
+        is_error, value = value.is_error, value.text
     text = as_text(value, attachments)
     if len(text) > MAX_RESULT_CHARS:
         text = f"{text[:MAX_RESULT_CHARS]}\n[cut: the output is longer than {MAX_RESULT_CHARS:,} characters]"

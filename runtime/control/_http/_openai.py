@@ -6,6 +6,7 @@ text that is sent is the run's journalled answer; until then a stream carries co
 
 from __future__ import annotations
 
+import re
 import time
 import uuid
 from contextlib import suppress
@@ -17,16 +18,32 @@ from pydantic import BaseModel, Field
 from runtime._settings import suggest
 from runtime.control._http import _wire
 from runtime.control.answers import Json, Model, Result
-from runtime.control.operations import Cancel, Models, Operations, Submit, Wait
+from runtime.control.operations import Cancel, Models, Operations, Submit, Upload, Wait
 from runtime.control.remedies import approval_command, remedies
 from runtime.errors import BeamtreeError, UsageError
 
 _UNFINISHED = ("running", "waiting")
+_DATA_URL = re.compile(r"data:([^,]{0,200});base64,")
 
 
 class _Part(BaseModel):
     type: str
     text: str = ""
+    image_url: dict[str, str | None] | str = ""
+    file: dict[str, str | None] = {}
+
+    def upload(self) -> Upload:
+        """Nothing is fetched: a caller could otherwise have this machine read any address."""
+        if self.type not in ("image_url", "file"):
+            raise UsageError("bad_request", f"messages: {self.type!r:.40} is not supported; send text, images or PDFs")
+        image = self.image_url if isinstance(self.image_url, str) else self.image_url.get("url")
+        source, name = (self.file.get("file_data") if self.type == "file" else image) or "", self.file.get("filename")
+        if found := _DATA_URL.match(source):
+            return {"data": source[found.end() :], "media_type": found[1], "name": name or ""}
+        if self.type == "file" and source and ":" not in source:
+            return {"data": source, "media_type": "application/pdf", "name": name or ""}
+        why = "messages: addresses and file ids are not fetched; send the bytes, as data:MEDIA_TYPE;base64,DATA"
+        raise UsageError("bad_request", why)
 
 
 class _Message(BaseModel):
@@ -39,9 +56,13 @@ class _Message(BaseModel):
             raise UsageError("bad_request", f"messages: a {self.role} message has no content; give it text")
         if not isinstance(self.content, list):
             return self.content or ""
-        if any(part.type != "text" for part in self.content):
-            raise UsageError("bad_request", "messages: only text is supported; leave out images, audio and files")
-        return "\n".join(part.text for part in self.content)
+        if self.role != "user" and any(part.type != "text" for part in self.content):
+            raise UsageError("bad_request", f"messages: the {self.role}'s hold only text; put images in the user's")
+        return "\n".join(part.text for part in self.content if part.type == "text")
+
+    @property
+    def uploads(self) -> list[Upload]:
+        return [part.upload() for part in self.content if part.type != "text"] if isinstance(self.content, list) else []
 
 
 class _ChatRequest(BaseModel):
@@ -65,7 +86,7 @@ class _ChatRequest(BaseModel):
             raise UsageError("bad_request", "response_format: only text is supported; leave it out")
 
     def as_run(self, model: Model) -> Submit:
-        turns = [(m.role, m.text) for m in self.messages if m.role == "user" or m.role == "assistant"]
+        turns = [(m.role, m.text, m.uploads) for m in self.messages if m.role == "user" or m.role == "assistant"]
         if not turns or turns[-1][0] != "user":
             raise UsageError("bad_request", "messages: the last one must be the user's, since it is the task")
         return Submit(
@@ -73,7 +94,8 @@ class _ChatRequest(BaseModel):
             role=model["name"] if model["kind"] == "role" else None,
             team=model["name"] if model["kind"] == "team" else None,
             id=f"chatcmpl-{uuid.uuid4().hex}",
-            history=[(role, text) for role, text in turns[:-1] if text or role == "user"],
+            history=[turn for turn in turns[:-1] if turn[1] or turn[0] == "user"],
+            attachments=turns[-1][2],
             instructions="\n\n".join(m.text for m in self.messages if m.role in ("system", "developer")),
         )
 
