@@ -132,7 +132,7 @@ class _Batch:
         session, paths = line.request.get("session"), line.request.get("attachments", ())
         turn = nullcontext() if session is None else self._turns.setdefault(session, asyncio.Lock())
         async with turn, self._uploading if paths else nullcontext():
-            request = ops.Submit(**line.request | {"attachments": read_attachments(paths)})
+            request = replace(ops.Submit(**line.request), attachments=read_attachments(paths))
             return await self._latest_attempt(runtime, request)
 
     async def _latest_attempt(self, runtime: Operations, request: ops.Submit) -> answers.Result:

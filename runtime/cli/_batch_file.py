@@ -79,7 +79,7 @@ class BatchFile:
     def _request(self, text: str) -> dict[str, Any]:
         if is_undecoded(text):
             raise ValueError(f"the line {NOT_UNICODE}")
-        own = _parse_json(text) if self._only_json or _MEANT_AS_JSON.match(text) else {"task": text}
+        own: dict[str, Any] = _parse_json(text) if self._only_json or _MEANT_AS_JSON.match(text) else {"task": text}
         if "attachments" in own:
             own["attachments"] = [self._folder / each for each in own["attachments"]]
         replaced = ("role", "team") if "role" in own or "team" in own else ()
