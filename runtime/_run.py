@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 
 from runtime._attachment import Attachment
 from runtime.durable import Action
@@ -74,9 +74,13 @@ class Run:
         """End it and all its agents. If it has finished, its result stands."""
         return await self._sessions.cancel(self.id)
 
-    async def approve(self, call_id: str | None = None) -> None:
-        """Let a parked tool call go ahead. `call_id` is needed only if several wait."""
-        await self._sessions.commands.decide(self.id, True, call_id)
+    async def approve(self, call_id: str | None = None, *, arguments: Mapping[str, object] | str | None = None) -> None:
+        """Let a parked tool call go ahead. `call_id` is needed only if several wait.
+
+        `arguments`, a mapping or JSON text, take the place of all the call's own. If the tool would not take them, this
+        raises UsageError, "bad_arguments", and the call goes on waiting.
+        """
+        await self._sessions.commands.decide(self.id, True, call_id, arguments=arguments)
 
     async def deny(self, call_id: str | None = None, *, reason: str = "") -> None:
         """Refuse a parked tool call. The model reads the reason."""

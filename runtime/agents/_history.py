@@ -13,10 +13,11 @@ from runtime import journal
 from runtime._attachment import Attachment
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
+from runtime.agents._changed_calls import ChangedCalls
 from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.calls import Intended, Returned
-from runtime.durable import Entry, InboxRead, Received, RunState, State, Step, replay
+from runtime.durable import Answer, Entry, InboxRead, Question, Received, RunState, State, Step, replay
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
@@ -41,7 +42,7 @@ class History(State):
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
         "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "attachments", "call_ids", "calling",
-        "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply",
+        "changed", "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply",
         "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused",
         "reminder", "replies", "saw_handle", "sent", "stalls", "started", "summaries", "summary", "todos", "usage",
         "vain_delegations", "warnings", "was_cut_off",
@@ -74,6 +75,7 @@ class History(State):
 
         self.call_ids: list[str] = []
         self.intended: list[str] = []
+        self.changed: ChangedCalls | None = None
         self.calling: dict[str, ToolCall] = {}
         self._calling: Message | None = None
         self._results: dict[str, Returned] = {}
@@ -94,6 +96,7 @@ class History(State):
                 self._replied(reply)
             case Intended(call_id=call_id):
                 self.intended.append(call_id)
+                self._runs_with(call_id, entry.arguments)
                 if entry.durable:
                     self.own_steps()[call_id]
             case Returned():
@@ -140,6 +143,12 @@ class History(State):
                 self.warnings.append(text)
             case FileRead() | FileWritten() | FileRefused() | AnswerReused():
                 self.files = (self.files or FileUse()).add(entry, self.replies)
+            case Question(name=None, about=None):
+                self._runs_with(entry.call_id, entry.arguments)
+                super().apply(entry)
+            case Answer(arguments=str(arguments)):
+                self._approved_with(self.questions[entry.call_id].question, arguments)
+                super().apply(entry)
             case _:
                 super().apply(entry)
 
@@ -150,7 +159,13 @@ class History(State):
     def calls_to_approve(self) -> list[ToolCall]:
         asked = (each.question for each in self.questions.values() if not each.question.about)
         steps = [ToolCall(id=x.call_id, name=x.name, arguments=x.arguments) for x in asked if x.name]
-        return [] if self.outcome else [call for _, call in self.open_calls() if call.id in self.questions] + steps
+        own = [self.as_run(call) for _, call in self.open_calls() if call.id in self.questions]
+        return [] if self.outcome else own + steps
+
+    def as_run(self, call: ToolCall) -> ToolCall:
+        """An open call, with any arguments that a middleware gave it when it was asked about or began."""
+        arguments = self.changed and self.changed.arguments.get(call.id)
+        return call.model_copy(update={"arguments": arguments}) if arguments else call
 
     def closed_messages(self, begun: Container[str]) -> list[Message]:
         """`messages` for a task that has ended, with the truth about each call that it left open."""
@@ -177,7 +192,26 @@ class History(State):
             if reply.message.text:
                 self.messages.append(reply.message)
 
+    def _runs_with(self, id: str, arguments: str | None) -> None:
+        if arguments:
+            self.changed = self.changed or ChangedCalls()
+            self.changed.arguments[id] = arguments
+        elif self.changed:
+            self.changed.arguments.pop(id, None)
+
+    def _approved_with(self, question: Question, arguments: str) -> None:
+        """An operator's arguments take the place of the model's own."""
+        id, self.changed = question.call_id, self.changed or ChangedCalls()
+        if question.name:
+            return self.changed.approve(ToolCall(id=id, name=question.name, arguments=arguments), question.scope)
+        assert self._calling is not None
+        self.calling[id] = self.calling[id].model_copy(update={"arguments": arguments})
+        self._calling = self._calling.model_copy(update={"tool_calls": tuple(self.calling.values())})
+        return self.changed.approve(self.calling[id], None)
+
     def _returned(self, returned: Returned) -> None:
+        if self.changed:
+            returned = returned.model_copy(update={"message": self.changed.close(returned.message)})
         message = returned.message
         assert self._calling is not None
         assert message.call_id is not None

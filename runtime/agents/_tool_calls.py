@@ -43,7 +43,9 @@ async def answer_open_calls(context: AgentContext, tools: Mapping[str, Tool]) ->
             for position, call in branch:
                 tool, begun = tools[call.name], context.process.begun
                 delegates = is_delegation(tool)
-                await _call_tool(context, calls.ToolUse(call, tool, position, begun, delegates, in_vain=delegates))
+                use = calls.ToolUse(context.history.as_run(call), call, tool, position, begun, delegates)
+                use.in_vain = delegates
+                await _call_tool(context, use)
         except BeamtreeError as stop:  # such as a suppression, which lets the calls under way finish
             return stop
         return None

@@ -3,7 +3,7 @@
 A link is `async def link(caller, call, next)`. It may refuse the call, change it, or change what `next` returns.
 """
 
-from runtime.calls._approval import approval, denial, needs_approval
+from runtime.calls._approval import approval, decision, denied, needs_approval
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
     SPENT,
@@ -29,6 +29,7 @@ from runtime.calls._tool import (
     LiveContext,
     Returned,
     ToolUse,
+    changes_to,
     interrupted,
     journalled,
     recovery,
@@ -58,11 +59,13 @@ __all__ = [
     "approval",
     "budget",
     "chain",
+    "changes_to",
     "check_attachments",
     "check_not_suppressed",
     "closing_call",
     "day_prefix",
-    "denial",
+    "decision",
+    "denied",
     "interrupted",
     "journalled",
     "keep_attachments",

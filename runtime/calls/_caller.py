@@ -38,6 +38,8 @@ class Caller(Context[Any]):
     services: Services
     limits: Limits
     budgets: Budgets
+    validators: dict[str, Callable[[str], object]] | None = None
+    """By call that waits for approval, the check of other arguments for it."""
 
     def event(self, type: EventType, **data: object) -> Event:
         raise NotImplementedError

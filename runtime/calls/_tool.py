@@ -24,11 +24,15 @@ from runtime.tools import Tool, ToolContext, ToolResult
 
 
 class Intended(Entry):
-    """Committed just before a tool begins. With no `Returned` after it, nobody knows whether the tool ran."""
+    """Committed just before a tool begins. With no `Returned` after it, nobody knows whether the tool ran.
+
+    It has `arguments` if a middleware gave the call others than the model's.
+    """
 
     kind: Literal["intended"] = "intended"
     call_id: str
     durable: bool = False
+    arguments: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Returned(Entry):
@@ -53,6 +57,8 @@ class ToolUse:
     """One call of a tool.
 
     Attributes:
+        call: As it is to run.
+        written: As the model's history has it.
         position: In its reply.
         begun: The calls of its caller that may have begun.
         delegates: It only waits for children, whose work a drain waits for instead, and bounds its own result.
@@ -62,6 +68,7 @@ class ToolUse:
     """
 
     call: ToolCall
+    written: ToolCall
     tool: Tool
     position: int
     begun: set[str]
@@ -71,6 +78,11 @@ class ToolUse:
     after_commit: Callable[[], Awaitable[None]] | None = None
     shows_handle: bool = False
     in_vain: bool = False
+
+    @property
+    def other_arguments(self) -> str | None:
+        """Those that a middleware gave it."""
+        return None if self.call.arguments == self.written.arguments else self.call.arguments
 
 
 class LiveContext(ToolContext):
@@ -160,9 +172,15 @@ def interrupted(call: ToolCall) -> ToolResult:
     return ToolResult.outcome_unknown(call.name, "a crash interrupted the call, and it was not repeated")
 
 
+def changes_to(caller: Caller, id: str) -> dict[str, str]:
+    """What the event of a call's start says if an operator changed its arguments."""
+    answer = caller.process.state.answers.get(id)
+    return {"arguments": answer.arguments} if answer and answer.arguments else {}
+
+
 async def tool_events(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
     caller.check_may_work()
-    await caller.publish("tool_started", name=use.call.name, call_id=use.call.id)
+    await caller.publish("tool_started", name=use.call.name, call_id=use.call.id, **changes_to(caller, use.call.id))
     result = await next(caller, use)
     about = {"name": use.call.name, "call_id": use.call.id, "is_error": result.is_error}
     use.after_commit = lambda: caller.publish("tool_finished", **about)
@@ -178,14 +196,14 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
             check()
         if not use.delegates:
             await caller.begin_work()
-        await caller.commit(Intended(call_id=call.id))
+        await caller.commit(Intended(call_id=call.id, arguments=use.other_arguments))
         use.begun.add(call.id)
 
     if use.tool.signature.is_durable:
         for check in use.checks:
             check()
         if call.id not in use.begun:
-            await caller.commit(Intended(call_id=call.id, durable=True))
+            await caller.commit(Intended(call_id=call.id, durable=True, arguments=use.other_arguments))
             use.begun.add(call.id)
         return await caller.run_durable_tool(use.tool, call)
     context = CallContext(caller, use)

@@ -82,8 +82,8 @@ async def release(paths: Paths, target: str, session: str | None) -> None:
     await _do(paths, ops.Release(*_locate(target, session)))
 
 
-async def approve(paths: Paths, id: str, call: str | None) -> None:
-    await _do(paths, ops.Approve(id, call))
+async def approve(paths: Paths, id: str, call: str | None, arguments: str | None) -> None:
+    await _do(paths, ops.Approve(id, call, arguments and arguments.lstrip("\ufeff")))
 
 
 async def deny(paths: Paths, id: str, call: str | None, reason: str) -> None:

@@ -234,6 +234,7 @@ def _add_acting(commands: _Commands) -> None:
     for command in (approve, deny):
         command.operand("id", "the run's id")
         command.option("--call", "CALL", "the call's id, if the run waits on several")
+    approve.option("--arguments", "JSON", "run it with this object in place of all its own arguments")
     deny.option("--reason", "TEXT", "what the model is told", default="")
 
     commands.add("reload", "_act", "Have the daemon read its config again, as SIGHUP does")

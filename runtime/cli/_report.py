@@ -48,6 +48,8 @@ def tree_lines(report: Json) -> Iterator[str]:
         yield from ("", *table(("MEMBER", "STATUS", ""), rows))
     if specialists := _specialists(report):
         yield from ("", *table(("SPECIALIST", "CONFIDENCE", "FIRST RECOMMENDATION"), map(_specialist_row, specialists)))
+    for call in (call for agent in report["agents"] for call in agent.get("changed_calls", ())):
+        yield from ("", one_line(f"Approved with changed arguments: {call['name']}({call['arguments']})", 2000))
     for call in report.get("approvals", ()):
         yield from (
             "",

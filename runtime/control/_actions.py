@@ -65,8 +65,9 @@ class Actions:
                 return await self._messages.send(operation)
             case ops.Resolve():
                 return await self._messages.resolve(operation)
-            case ops.Approve(id, call_id):
-                return f"approved {await sessions.decide(id, True, call_id)} in run {id}"
+            case ops.Approve(id, call_id, arguments):
+                name = await sessions.decide(id, True, call_id, arguments=arguments)
+                return f"approved {name} in run {id}{'' if arguments is None else ', with the arguments given'}"
             case ops.Deny(id, call_id, reason):
                 return f"denied {await sessions.decide(id, False, call_id, reason)} in run {id}"
             case ops.Suppress(session, target, reason, turns):

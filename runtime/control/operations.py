@@ -278,10 +278,11 @@ class Resolve(Operation[answers.Done], name="resolve"):
 
 @dataclass(frozen=True)
 class Approve(Operation[answers.Done], name="approve"):
-    """Let a run's tool call go ahead."""
+    """Let a run's tool call go ahead. Any `arguments`, an object or its JSON text, take the place of all its own."""
 
     id: str
     call_id: str | None = None
+    arguments: answers.Json | str | None = None
 
 
 @dataclass(frozen=True)

@@ -60,9 +60,9 @@ class Waiting(Value):
 class Question(Entry):
     """The process asks a person about the call with this id, which is unique in its run.
 
-    Without `about`, it asks for approval: of a model's call, or of the step with this `name` and `arguments`. A
-    decision on a divergence covers the records in `steps`, and `name` is then that of the new call. For an unknown
-    outcome they are the effects of the code's cleaning up.
+    Without `about`, it asks for approval: of a model's call, with any `arguments` that a middleware gave it, or of the
+    step with this `name` and `arguments`. A decision on a divergence covers the records in `steps`, and `name` is then
+    that of the new call. For an unknown outcome they are the effects of the code's cleaning up.
     """
 
     kind: Literal["parked"] = "parked"
@@ -85,12 +85,13 @@ class Asked(NamedTuple):
 
 
 class Answer(Entry):
-    """A decision on an approval. It takes no slot, so a full mailbox cannot lock it out."""
+    """A decision on an approval, with any changed `arguments`. It takes no slot, so no mailbox can lock it out."""
 
     kind: Literal["decided"] = "decided"
     call_id: str
     approved: bool
     reason: str = ""
+    arguments: str | None = None
 
 
 class Crashed(Entry):

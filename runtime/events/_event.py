@@ -18,7 +18,7 @@ EventType = Literal[
     "text",  # text
     "reset",  # reason; forget the text since model_started
     "model_finished",  # model, stop, usage, error
-    "tool_started",  # name, call_id
+    "tool_started",  # name, call_id; arguments, if an operator changed them
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments
     "question_asked",  # the fields of a Waiting

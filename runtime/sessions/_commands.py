@@ -6,7 +6,6 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from itertools import islice
 from typing import TypeVar, cast
 
 from actors import CallTimeout
@@ -24,8 +23,10 @@ from runtime.agents import (
     letter_of,
     message_of,
 )
-from runtime.durable import Action, Answer, Letter, decide
+from runtime.durable import Action, Letter, decide
 from runtime.errors import BeamtreeError, UsageError
+from runtime.model import ToolCall
+from runtime.sessions._approvals import answer_call, arguments_text
 from runtime.sessions._directory import ACTOR_RUN, TaskDirectory
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
@@ -46,24 +47,18 @@ class Commands:
             await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
             return await then()
 
-    async def decide(self, id: str, approved: bool, call_id: str | None = None, reason: str = "") -> str:
+    async def decide(
+        self, id: str, approved: bool, call_id: str | None = None, reason: str = "", arguments: object = None
+    ) -> str:
         """Approve or deny a tool call; `call_id` says which, if there are several. Returns the tool's name."""
         check_size("reason", reason := encodable(reason), _REASON_CHARS)
-
-        async def answer(run: TaskRun) -> str | None:
-            askers = [run.questions[call_id]] if call_id in run.questions else dict.fromkeys(run.questions.values())
-            calls = {call.id: call for agent in askers for call in agent.history.calls_to_approve()}
-            if chosen := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or ""):
-                await run.answer(Answer(call_id=chosen.id, approved=approved, reason=reason))
-                return chosen.name
-            if calls:
-                names = ", ".join(f"{call.id} ({call.name})" for call in islice(calls.values(), 10))
-                raise UsageError("which_call", f"name one of the calls that run {id} waits on: {names}")
-            return None
-
+        text = None if arguments is None else arguments_text(arguments)
         async with _within_timeout(f"run {id}"):
-            if name := await self._directory.act(id, answer):
-                return name
+            call = await self._directory.act(
+                id, lambda run: answer_call(run, approved, call_id, reason, text), until_true=True
+            )
+        if isinstance(call, ToolCall):
+            return call.name
         raise UsageError("not_waiting", f"run {id} waits for no approval; `show` tells how it stands")
 
     async def resolve(self, run: str, action: Action, value: object = None, id: str | None = None) -> None:

@@ -36,6 +36,8 @@ class AgentReport(Value):
     last_crash: str | None
     steps: int = 0
     open_steps: tuple[str, ...] = ()
+    changed_calls: tuple[ToolCall, ...] = ()
+    """The calls and steps that an operator approved with other arguments."""
 
 
 class Report(Result):
@@ -117,7 +119,8 @@ def _agent_report(session: str, history: History) -> AgentReport:
         finished_at=history.last_at if outcome else None,
         progressed_at=history.last_at,
         todos=history.todos,
-        open_calls=() if outcome else tuple(call for _, call in history.open_calls()),
+        open_calls=() if outcome else tuple(history.as_run(call) for _, call in history.open_calls()),
+        changed_calls=tuple(history.changed.approved) if history.changed else (),
         last_crash=history.last_crash or None,
         steps=steps.count if steps is not None else 0,
         open_steps=tuple(each.call for each in steps.open_records() if each.type != "timer")

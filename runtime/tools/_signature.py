@@ -7,7 +7,7 @@ import functools
 import inspect
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from inspect import Parameter
 from types import SimpleNamespace, UnionType
@@ -76,6 +76,35 @@ class Signature:
             raise InvalidArguments(fault.message[:_MAX_PROBLEM_CHARS])
         return values
 
+    def validate_strictly(self, arguments: str) -> None:
+        """As `validate`, and against a remote tool's schema too, so that a person hears of a slip in time."""
+        values = self.validate(arguments)
+        if not self._is_remote:
+            return
+        from jsonschema import Draft202012Validator, exceptions  # type: ignore[import-untyped]
+        from referencing import Registry
+
+        validator = Draft202012Validator(self.schema, registry=Registry())  # which fetches no `$ref`
+        try:
+            error = exceptions.best_match(validator.iter_errors(values.model_extra))
+        except Exception:  # a fault of the schema, such as a pattern that is not Python's
+            return
+        if error:
+            raise InvalidArguments(f"{error.json_path}: {error.message}".removeprefix("$.")[:_MAX_PROBLEM_CHARS])
+
+    def values_of(self, arguments: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+        """The values of only those parameters, from JSON data or their defaults. Raises InvalidArguments."""
+        part = copy.copy(self)
+        part._parameters = [p for p in self._parameters if p.name in names and p.name not in self._injected]
+        part._model = _model_and_schema(part._parameters, {}, self._model.model_config["extra"] == "allow")[0]
+        return part.named_values(json.dumps(arguments))
+
+    def named_values(self, arguments: str) -> dict[str, Any]:
+        """What the function would get, by name. Raises InvalidArguments."""
+        values = self.validate(arguments)
+        own = {p.name: _value_of(p, values) for p in self._parameters if p.name not in self._injected}
+        return own | (values.model_extra or {})
+
     def doubt(self, arguments: str) -> str | None:
         """For valid arguments: an unknown key that may be meant for one that is missing, though it looks unlike it."""
         with suppress(InvalidArguments):
@@ -88,13 +117,7 @@ class Signature:
         values = self.validate(arguments)
         positional, keywords = [], dict(values.model_extra or {})
         for parameter in self._parameters:
-            field = _field_name(parameter)
-            if parameter.name in self._injected:
-                value = context
-            elif field in values.model_fields_set or isinstance(parameter.default, FieldInfo):
-                value = getattr(values, field)
-            else:
-                value = parameter.default  # not pydantic's copy of it: a sentinel keeps its identity
+            value = context if parameter.name in self._injected else _value_of(parameter, values)
             if parameter.kind is Parameter.POSITIONAL_ONLY:
                 positional.append(value)
             else:
@@ -125,6 +148,12 @@ class Signature:
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             what = f"no such parameter (this tool takes {', '.join(self.schema['properties']) or 'none'})"
         return f"{where}: {what}" if where else what
+
+
+def _value_of(parameter: Parameter, values: BaseModel) -> Any:
+    if (field := _field_name(parameter)) in values.model_fields_set or isinstance(parameter.default, FieldInfo):
+        return getattr(values, field)
+    return parameter.default  # not pydantic's copy of it: a sentinel keeps its identity
 
 
 def _misnamed(values: BaseModel, arguments: str) -> Iterator[Misnamed]:

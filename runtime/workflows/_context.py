@@ -17,16 +17,17 @@ from registry import Key
 from runtime._recorded import Raised, codec_of
 from runtime._result import Result, RunFailed
 from runtime._settings import parse_duration
-from runtime._values import Failure
+from runtime._values import Failure, json_of
 from runtime.agents import AgentContext, OutputFormat, check_name, check_text, message_of, task_text
 from runtime.coordination import Team
 from runtime.durable import Operation, Replay
 from runtime.errors import UsageError
 from runtime.tools import DurableContext, step_function
+from runtime.workflows._approval import approval, changed_call
 from runtime.workflows._arguments import call_text, shown, unwrapped
 from runtime.workflows._children import cancel_children, perform_ask
 from runtime.workflows._sending import perform_send
-from runtime.workflows._step import bound, perform_step, refusal
+from runtime.workflows._step import bound, perform_step
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -73,11 +74,13 @@ class Context(DurableContext):
         tool, annotations = step_function(function)
         call = call_text(tool.name, *unwrapped(tool.function, args))
         if annotations.is_durable:
+            changes = None
             if tool.approval:
-                asking = partial(_approved, partial(refusal, self._replay, tool, annotations, args))
-                await self._request(Operation("idempotent", tool.name, call, codec_of(None), asking), id)
+                asking = partial(_approved, partial(approval, self._replay, tool, annotations, args))
+                changes = await self._request(Operation("idempotent", tool.name, call, codec_of(Any), asking), id)
+            function, args = changed_call(tool, annotations, args, changes)
             async with asyncio.timeout(tool.timeout if tool.timeout_is_set else None):
-                return await bound(tool.function, annotations, args, self)()
+                return await bound(function, annotations, args, self)()
         perform = partial(perform_step, self._replay, tool, annotations, args)
         step = Operation("idempotent" if tool.idempotent else "effect", tool.name, call, annotations.result[1], perform)
         return await self._request(step, id)
@@ -177,8 +180,8 @@ async def parsed(context: Context, parse: Callable[[str], M], text: str) -> M:
     return recorded
 
 
-async def _approved(refusal: Callable[[Operation], Awaitable[Raised | None]], step: Operation) -> str | Raised:
-    return await refusal(step) or "null"
+async def _approved(approval: Callable[[Operation], Awaitable[str | Raised | None]], step: Operation) -> str | Raised:
+    return changes if isinstance(changes := await approval(step), Raised) else json_of(changes)
 
 
 def _seconds(duration: Duration | None) -> float | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from functools import partial
 from inspect import Parameter
@@ -11,11 +10,11 @@ from typing import Any
 from runtime import calls
 from runtime._recorded import Raised
 from runtime.calls import Caller, LiveContext
-from runtime.durable import Operation, Question, Replay, unknown_outcome
+from runtime.durable import Operation, Replay, unknown_outcome
 from runtime.errors import BeamtreeError
-from runtime.model import ToolCall
 from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
-from runtime.workflows._arguments import plain_data, unwrapped
+from runtime.workflows._approval import approval, changed_call
+from runtime.workflows._arguments import call_text, shown, unwrapped
 
 
 def bound(function: Callable[..., Any], annotations: Annotations, args: tuple[Any, ...], context: ToolContext) -> Any:
@@ -33,8 +32,11 @@ async def perform_step(
     replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: tuple[Any, ...], step: Operation
 ) -> str | Raised:
     caller: Caller = replay.context  # type: ignore[assignment]
-    if denied := await refusal(replay, tool, annotations, args, step):
-        return denied
+    if isinstance(changes := await approval(replay, tool, annotations, args, step), Raised):
+        return changes
+    function, args = changed_call(tool, annotations, args, changes)
+    if changes:  # its record, and any question about its outcome, name what really ran
+        step.call = shown(call_text(tool.name, *unwrapped(function, args)))
     caller.check_may_work()
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])
@@ -48,34 +50,15 @@ async def perform_step(
         if not tool.idempotent:
             await replay.begin(step)
 
-    invoke = partial(recording, bound(tool.function, annotations, args, context), tool.name, annotations.result[0])
+    invoke = partial(recording, bound(function, annotations, args, context), tool.name, annotations.result[0])
     call = Call(tool, invoke, context, before_start, caller.may_begin)
     call.queues_without_limit = True  # code may gather thousands, and would get the refusal again in every replay
-    await caller.publish("tool_started", name=tool.name, call_id=step.id)
+    await caller.publish("tool_started", name=tool.name, call_id=step.id, **calls.changes_to(caller, step.id))
     with caller.waiting("tool", f"step {tool.name}"):
         result = await caller.services.toolbox.perform(call)
     outcome = _failure(step, call, result) if result.is_error else outcome_of(result)
     caller.publish_nowait("tool_finished", name=tool.name, call_id=step.id, is_error=isinstance(outcome, Raised))
     return outcome
-
-
-async def refusal(
-    replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: tuple[Any, ...], step: Operation
-) -> Raised | None:
-    """Wait for approval, if it needs that. Raises if its caller is suppressed."""
-    caller: Caller = replay.context  # type: ignore[assignment]
-    check = partial(calls.check_not_suppressed, caller)
-    check()
-    if not calls.needs_approval(caller, step.id, tool.approval):
-        return None
-    names = [each.name for n, each in enumerate(annotations.parameters) if n != annotations.context]
-    fixed, keywords = unwrapped(tool.function, ())
-    given = [*fixed, *unwrapped(None, args)[0]]
-    named = dict(zip(names, given, strict=False)) if len(given) <= len(names) and not fixed else {"args": given}
-    call = ToolCall(id=step.id, name=tool.name, arguments=json.dumps(plain_data(named | keywords)))
-    question = Question(call_id=call.id, scope=replay.scope, name=call.name, arguments=call.arguments)
-    denied = await calls.denial(caller, call, question, [check])
-    return Raised.of(BeamtreeError("denied", denied.text)) if denied else None
 
 
 def _failure(step: Operation, call: Call, result: ToolResult) -> Raised:

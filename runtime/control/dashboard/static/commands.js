@@ -31,6 +31,19 @@ export function commands(onChange) {
 
   return {
     approve: (id, call) => send("approve", { id, call_id: call.id }),
+    approveChanged: async (id, call) => {
+      const question = {
+        title: `Approve ${call.name} with other arguments`,
+        about: "These take the place of all its own. The model is told of the change.",
+        verb: "Approve",
+        onlyJson: true,
+        initial: call.arguments,
+      };
+      // They go as text, so that a long number keeps its digits.
+      const answer = await askForValue(question, ({ json }) => perform("approve", { id, call_id: call.id, arguments: json }));
+      if (answer) toast(answer.message, "good");
+      onChange();
+    },
     decide: (run, { id }, text) => send("send", { run, question: id, text }),
     answer: (run, { id, prompt }) =>
       sendTyped("send", { run, question: id }, { title: "Answer", about: prompt, verb: "Send", onlyJson: false }),

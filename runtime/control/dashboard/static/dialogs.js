@@ -42,7 +42,7 @@ export async function askForTask() {
 }
 
 /** Resolves to what `submit` gave, or to null. It gets what was typed, as `{text}` or `{json}`. */
-export function askForValue({ title, about, verb, onlyJson }, submit) {
+export function askForValue({ title, about, verb, onlyJson, initial = "" }, submit) {
   const dialog = byId("value-dialog");
   const form = dialog.querySelector("form");
   const complain = (error) => render(form.querySelector(".error"), error?.message);
@@ -51,6 +51,7 @@ export function askForValue({ title, about, verb, onlyJson }, submit) {
   render(form.querySelector("h2"), title);
   render(form.querySelector("pre"), about);
   render(form.go, verb);
+  form.given.value = initial;
   form.json.checked = form.json.disabled = onlyJson;
   form.querySelector(".quiet").hidden = onlyJson;
   return ask(dialog, async () => {

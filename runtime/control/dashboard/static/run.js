@@ -116,6 +116,7 @@ export class RunView {
       { key: `${id} ${call.id} ${call.name} ${call.arguments}` },
       h("div", {}, h("strong", {}, call.name), " needs approval", h("pre", { tabindex: 0 }, call.arguments)),
       button("Deny", () => this.#actions.deny(id, call)),
+      button("Change…", () => this.#actions.approveChanged(id, call)),
       button("Approve", approve, "primary"),
     );
   }

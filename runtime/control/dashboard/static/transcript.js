@@ -31,7 +31,7 @@ export class Transcript {
         return this.#takeBack(event, `crashed${data.restarting ? ", and restarts" : ""}: ${data.reason}`);
       case "tool_started":
         this.#replies.set(task, null); // what it said before the call is not its answer
-        return this.#add(event, "note", `calls ${data.name}`);
+        return this.#add(event, "note", `calls ${data.name}${data.arguments ? `, changed to ${data.arguments}` : ""}`);
       case "tool_finished":
         return data.is_error && this.#add(event, "trouble", `${data.name} returned an error`);
       case "approval_requested":

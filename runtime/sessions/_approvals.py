@@ -1,0 +1,83 @@
+"""An operator's decision on a call that waits for approval, and the check of any arguments that they give it."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import cast
+
+from pydantic import BaseModel
+from pydantic_core import from_json, to_json
+
+from runtime.agents import AgentContext
+from runtime.durable import Answer
+from runtime.errors import BeamtreeError, UsageError
+from runtime.model import ToolCall
+from runtime.sessions._run import TaskRun
+from runtime.tools import InvalidArguments
+
+_REACHED_WITHIN = 10.0
+
+
+def arguments_text(arguments: object) -> str:
+    """From a mapping, a pydantic model or JSON text. Raises UsageError."""
+    try:
+        if isinstance(arguments, Mapping | BaseModel):
+            arguments = to_json(dict(arguments) if isinstance(arguments, Mapping) else arguments).decode()
+        if isinstance(arguments, str) and isinstance(from_json(arguments.encode(), allow_inf_nan=False), dict):
+            return arguments.strip()
+        problem = f"not {arguments!r:.80}"
+    except ValueError as error:
+        problem = f"and these are not ({error})"
+    raise UsageError("bad_arguments", f'arguments are a JSON object, such as {{"amount": 50}}, {problem}')
+
+
+async def answer_call(
+    run: TaskRun, approved: bool, call_id: str | None, reason: str, arguments: str | None
+) -> ToolCall | bool:
+    """The call as it was decided. True if none waits, and False if the run has left memory meanwhile."""
+    if (call := _chosen(run, call_id)) is None:
+        return True
+    if arguments is not None and _is_same(arguments, call.arguments):
+        arguments = None
+    if arguments is not None and not await _validated(run, call, arguments):
+        return not run.left  # somebody else has decided
+    await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments))
+    return call
+
+
+def _chosen(run: TaskRun, call_id: str | None) -> ToolCall | None:
+    askers = [run.questions[call_id]] if call_id in run.questions else dict.fromkeys(run.questions.values())
+    calls = {call.id: call for agent in askers for call in agent.history.calls_to_approve()}
+    if (chosen := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) or not calls:
+        return chosen
+    names = ", ".join(f"{call.id} ({call.name})" for call in islice(calls.values(), 10))
+    raise UsageError("which_call", f"name one of the calls that run {run.id} waits on: {names}")
+
+
+def _is_same(arguments: str, shown: str) -> bool:
+    with suppress(ValueError):
+        return json.dumps(from_json(arguments), sort_keys=True) == json.dumps(from_json(shown), sort_keys=True)
+    return False
+
+
+async def _validated(run: TaskRun, call: ToolCall, arguments: str) -> bool:
+    """False if the call no longer waits. Only its agent has its tool, and one just woken has yet to reach the call."""
+    try:
+        async with asyncio.timeout(_REACHED_WITHIN):
+            while not run.left and (agent := run.questions.get(call.id)) and not agent.ended:
+                context = cast("AgentContext | None", agent.activity)
+                if context and context.validators and (validate := context.validators.get(call.id)):
+                    validate(arguments)
+                    return True
+                await run.wait_for_change()
+    except TimeoutError:
+        why = f"the arguments cannot be checked until the agent has {call.name} again, so the call still waits"
+        raise BeamtreeError("busy", f"{why}; `why` shows what holds the agent up") from None
+    except InvalidArguments as problem:
+        why = f"invalid arguments for {call.name}: {problem}; the call still waits, so give all of them again"
+        raise UsageError("bad_arguments", why) from None
+    return False
