@@ -33,7 +33,7 @@ def create_app(state_dir="state", model=None) -> FastAPI:
 
     @app.post("/questions", status_code=202)
     async def ask(question: Question) -> dict[str, str]:
-        run = await runtime.submit(question.text, role="researcher", session=question.conversation)
+        run = await runtime.submit(question.text, role="researcher", session=question.conversation, on_busy="queue")
         return {"id": run.id}
 
     @app.get("/questions/{id}")

@@ -45,7 +45,7 @@ RESPONDERS = Team(roles=list(ROLES), order="layered")
 
 async def take_turn(rt: Runtime, news: str) -> None:
     with rt.events(session="incident") as events:
-        result = await rt.run(news, team=RESPONDERS, session="incident")
+        result = await rt.run(news, team=RESPONDERS, session="incident", on_busy="queue")
         for member in result.members:
             print(f"  {member.name}: {member.error.message if member.error else member.output}")
         async for event in events:

@@ -186,9 +186,8 @@ def _publish_crash(bus: EventBus, crash: Crash) -> None:
 
 
 def _run_settings(config: Config) -> RunSettings:
-    return RunSettings(
-        with_built_in_roles(config.roles), config.limits, config.runtime.model or LOCAL_MODEL, config.folder
-    )
+    roles, model = with_built_in_roles(config.roles), config.runtime.model or LOCAL_MODEL
+    return RunSettings(roles, config.limits, model, config.folder, on_busy=config.runtime.on_busy)
 
 
 def _cause_of(error: StartFailed) -> Exception:

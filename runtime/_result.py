@@ -13,6 +13,13 @@ from runtime.model import Failure, ToolCall, Usage
 Status = FinalStatus | Literal["running", "waiting"]
 
 
+class Unread(Value):
+    """A message that a run has yet to read. `text` is its start; `run` is set if it was submitted as a run."""
+
+    text: str
+    run: str | None = None
+
+
 class Result(Value):
     """A run as it stands.
 
@@ -22,6 +29,9 @@ class Result(Value):
         partial: What there was of an answer, if it did not.
         members: How each member of a team ended.
         warnings: What the output lacks, such as a member that failed, and what was left out of a conversation.
+        unread: With `approvals`, what has been sent to it or queued behind it, which may withdraw the request.
+        behind: The run that it waits for, while it is in its session's queue.
+        joined: The run that was given its task as a steer. Once that has read it and ended, this is its result.
     """
 
     id: str
@@ -35,6 +45,9 @@ class Result(Value):
     warnings: tuple[str, ...] = ()
     approvals: tuple[ToolCall, ...] = ()
     waiting_for: tuple[Waiting, ...] = ()
+    unread: tuple[Unread, ...] = ()
+    behind: str | None = None
+    joined: str | None = None
 
     @property
     def finished(self) -> bool:

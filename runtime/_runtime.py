@@ -19,7 +19,7 @@ from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._attachment import Attachment
 from runtime._result import RunFailed
 from runtime._run import Run
-from runtime._settings import suggest
+from runtime._settings import OnBusy, suggest
 from runtime.agents import Limits, OutputFormat, Role, task_text
 from runtime.config import (
     ActorSettings,
@@ -58,6 +58,7 @@ class _RunOptions(TypedDict, total=False):
     model: str | None
     depth: int | None
     timeout: float | str | None
+    on_busy: OnBusy | None
     files: Mapping[str, str] | None
     data: Mapping[str, Any] | BaseModel | None
     instructions: str

@@ -148,6 +148,8 @@ class AgentContext(Caller):
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()
         suppression = agent.suppression()
+        if facts["waits_for_person"] and history.calls_to_approve() and (unread := len(self.run.unread())):
+            facts = {**facts, "unread": unread}
         return {
             **facts,
             "status": "suppressed" if suppression else facts["status"],

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 
 from registry import Key
 from runtime._attachment import Attachment
+from runtime._settings import OnBusy
 from runtime._values import Failure, FinalStatus
 from runtime.agents._assignment import Outcome
 from runtime.agents._body import Body
@@ -39,6 +40,7 @@ class RunSettings:
     search_path: Path | None = None
     instructions: str = ""
     data: dict[str, Any] | None = None
+    on_busy: OnBusy = "parallel"
 
 
 class _Run(Owner, Protocol):

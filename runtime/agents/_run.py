@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from registry import Key
@@ -57,6 +57,17 @@ class AgentRun(Run[AgentProcess]):
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         raise NotImplementedError
+
+    def unread(self) -> Sized:
+        """What has been sent to it, or queued behind it. Any of that may withdraw a request for approval."""
+        raise NotImplementedError
+
+    def flag_approvals(self) -> None:
+        if self.ready and self.questions and (unread := len(self.unread())):
+            for agent in dict.fromkeys(self.questions.values()):
+                for call in agent.history.calls_to_approve():
+                    flagged = agent.event("approval_flagged", name=call.name, call_id=call.id, unread=unread)
+                    self.environment.bus.publish_nowait(flagged, lossless=True)
 
     def room_for_input(self, model: str, role: Role) -> int | None:
         """Tokens that a request of that role may take, if the model's window is known."""

@@ -50,6 +50,7 @@ async def decision(
         if call.id not in state.questions or caller.run.asks_again is not False:
             await caller.ask_person(question)
             await caller.publish("approval_requested", name=call.name, call_id=call.id, arguments=call.arguments)
+            caller.run.flag_approvals()
         return await caller.receive(call.id, f"approval of {call.name} (run {caller.run.id}, call {call.id})", checks)
     finally:
         del validators[call.id]

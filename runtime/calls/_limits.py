@@ -36,6 +36,7 @@ class Limits(Settings):
 
     active_runs: PositiveInt = 10_000
     waiting_runs: PositiveInt = 1_000_000
+    queued_per_session: PositiveInt = 100
     task_chars: PositiveInt = 1_000_000
     attachment_count: PositiveInt = 20
     attachment_bytes: PositiveInt = 20_000_000

@@ -116,6 +116,10 @@ def _add_request_options(command: _Parser) -> None:
     command.option("--session", "S", "carry on this session's conversation")
     command.option("--instructions", "TEXT", "add this to every agent's prompt", default="")
     command.option("--data", "JSON", "an object for tools to read as ctx.data; no model sees it", type=_json_object)
+    command.option(
+        "--on-busy", "HOW", "if the session has an unfinished run: parallel, queue, steer, interrupt or reject",
+        choices=("parallel", "queue", "steer", "interrupt", "reject"),
+    )  # fmt: skip
     command.flag("--plan", "write a plan of steps first, then run them")
     command.option("--depth", "N", "lower the limit on delegation depth", type=_count)
     command.option("--timeout", "TIME", "give up on a run after this long, such as 90s or 5m", type=_duration)

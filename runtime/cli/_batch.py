@@ -71,7 +71,7 @@ class _Batch:
         self._ended = self.tally.total
         default_model = (await runtime.perform(ops.Models()))["default_model"]
         results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
-        asking = ops.Events(types=("approval_requested", *_waiting.EVENTS))
+        asking = ops.Events(types=("approval_requested", "approval_flagged", *_waiting.EVENTS))
         async with runtime.follow(asking) as requests, task_group() as tasks:
 
             async def feed() -> None:
@@ -184,6 +184,9 @@ def _refused(line: Line, kind: str, message: str) -> answers.Result:
         "warnings": [],
         "approvals": [],
         "waiting_for": [],
+        "unread": [],
+        "behind": None,
+        "joined": None,
     }
 
 

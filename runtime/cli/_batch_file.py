@@ -20,7 +20,7 @@ from ._exit import CommandError, Status
 
 MAX_BYTES = 256 * 1024 * 1024
 
-_OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout")
+_OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout", "on_busy")
 _FIELDS = ("task", "id", *_OPTIONS)
 _MEANT_AS_JSON = re.compile(r"""\{\s*(?:["'\u201c}]|\w+\s*:|$)""")
 _ONE_JSON_DOCUMENT = re.compile(r"""[\[{]$|\[\s*\{\s*(?:"|$)|\[\s*".*"\s*[,\]]$""")
@@ -87,7 +87,7 @@ class BatchFile:
 
     def _id(self, request: Mapping[str, Any], repeats: Counter[str]) -> str:
         """The same for as long as the line means the same, wherever in the file it moves."""
-        meaning = [self._identity, *(request.get(name) for name in _FIELDS if name not in ("id", "timeout"))]
+        meaning = [self._identity, *(request.get(x) for x in _FIELDS if x not in ("id", "timeout", "on_busy"))]
         meaning += ({name: request[name]} for name in ("instructions", "data") if request.get(name))
         meaning += map(_content_hash, request.get("attachments", ()))
         digest = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:20]

@@ -99,6 +99,7 @@ class _Chat:
         reply = _Reply(questions, lead_is_told=turn.team is not None)
         async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
             accepted = await submit(runtime, turn)
+            tell(*_waiting.queue_lines(accepted))
             for waiting in accepted.get("waiting_for", ()):  # from before the runtime changed hands
                 questions.add(waiting)
             async with task_group() as tasks:

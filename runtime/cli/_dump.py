@@ -19,7 +19,7 @@ from ._keys import split_key
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._paths import Paths
 from ._terminal import is_interactive, one_line, out, out_json, results, styled
-from ._waiting import waiting_lines
+from ._waiting import unread_flag, waiting_lines
 
 _WATCH_EVERY = 1.0
 _AT_REST = ("idle", "dropped", "sleeping", "receiving")
@@ -205,6 +205,8 @@ def _details(actor: answers.Actor) -> Iterator[str]:
         yield styled(f"It ran out of restarts. To start it again: beamtree restart {shlex.quote(actor['key'])}", "red")
     if actor.get("needs") not in (None, "approval"):
         yield styled(f"It needs a person: {command_on_run('show', actor['run'])}", "yellow")
+    if unread := actor.get("unread"):
+        yield unread_flag(actor["run"], unread)
     if held := actor.get("suppression"):
         yield styled(_suppression(held), "magenta")
     for held in cast("Json", actor).get("suppressions", ()):

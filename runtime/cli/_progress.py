@@ -9,10 +9,10 @@ from runtime.control import answers
 
 from ._layout import Json, count, facts, failure, money, spent, status, todo_lines, tokens_in, tree
 from ._terminal import one_line, styled
-from ._waiting import agent_name
+from ._waiting import agent_name, unread_flag
 
 _TAIL = 60
-ALWAYS_TOLD = ("approval_requested", "plan")
+ALWAYS_TOLD = ("approval_requested", "approval_flagged", "plan")
 TOLD_IF_VERBOSE = (
     "agent_started",
     "agent_finished",
@@ -47,6 +47,8 @@ def narrate(event: answers.Event) -> list[str]:
             call = f"{data['name']}({one_line(data['arguments'], 2000)})"
             answer = f"{event['run']} --call {data['call_id']}"
             lines = [styled(f"{name} asks to call {call}; run `beamtree approve {answer}`, or `deny`", "yellow")]
+        case "approval_flagged":
+            lines = [unread_flag(str(event["run"]), data["unread"])]
         case _:
             lines = []
     return ["  " * (event["depth"] or 0) + line for line in lines]

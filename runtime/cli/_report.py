@@ -26,7 +26,7 @@ from ._layout import (
 )
 from ._progress import plan_lines
 from ._terminal import one_line, safe, styled, unstyled
-from ._waiting import agent_name, waiting_lines
+from ._waiting import agent_name, queue_lines, unread_lines, waiting_lines
 
 _DEPTH_HEADER = ("Depth", "Agents", "Time", "Tokens", "Cost")
 _MOST_STEPS = 10
@@ -50,10 +50,12 @@ def tree_lines(report: Json) -> Iterator[str]:
         yield from ("", *table(("SPECIALIST", "CONFIDENCE", "FIRST RECOMMENDATION"), map(_specialist_row, specialists)))
     for call in (call for agent in report["agents"] for call in agent.get("changed_calls", ())):
         yield from ("", one_line(f"Approved with changed arguments: {call['name']}({call['arguments']})", 2000))
+    yield from (line for each in queue_lines(report) for line in ("", each))
     for call in report.get("approvals", ()):
         yield from (
             "",
             styled(f"Waits for approval of call {call['id']}: {call['name']}({call['arguments']})", "yellow"),
+            *unread_lines(report),
             one_line(f"  To allow it: {approval_command(report['id'], call['id'])}"),
         )
     for waiting in report.get("waiting_for", ()):

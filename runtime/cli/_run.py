@@ -131,7 +131,7 @@ class _Watcher:
             accepted = await _hand_in(runtime, self._request, named=self._named)
             if accepted["status"] not in UNFINISHED:
                 return accepted
-            tell(*self._needs.in_result(accepted))
+            tell(*_waiting.queue_lines(accepted), *self._needs.in_result(accepted))
             async with task_group() as tasks:
                 listening = tasks.create_task(self._listen(events))
                 extras = [tasks.create_task(extra) for extra in self._extras(runtime, accepted["session"])]

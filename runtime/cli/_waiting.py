@@ -6,9 +6,9 @@ import json
 from collections.abc import Iterator
 
 from runtime.control import answers
-from runtime.control.remedies import remedies
+from runtime.control.remedies import command_on_run, remedies
 
-from ._layout import Json, moment
+from ._layout import Json, count, moment
 from ._terminal import one_line, safe, styled
 
 EVENTS = ("question_asked", "question_closed")
@@ -44,6 +44,27 @@ def about(waiting: Json) -> Iterator[str]:
     yield f"  recorded: {one_line(waiting['call'], _LONGEST_CALL)}"
     yield f"  now:      {one_line(waiting['instead'] or 'no call in its place', _LONGEST_CALL)}"
     yield "  If the change was a mistake, mend the code and restart the daemon."
+
+
+def unread_flag(run: str, unread: int) -> str:
+    read = f"read {'it' if unread == 1 else 'them'} before you approve: {command_on_run('show', run)}"
+    return styled(one_line(f"The run has {count(unread, 'unread message')}; {read}"), "red")
+
+
+def unread_lines(result: Json) -> Iterator[str]:
+    """For under an approval. Each is one marked line, so that none can pass for ours."""
+    if unread := result.get("unread"):
+        yield styled(f"  It has {count(len(unread), 'unread message')}, which may withdraw this:", "red")
+        yield from (f"  │ {one_line(each['text'], _LONGEST_CALL)}" for each in unread)
+
+
+def queue_lines(result: Json) -> list[str]:
+    """Where a run is in its session's queue."""
+    if joined := result.get("joined"):
+        return [one_line(f"Its task went to run {joined}, as a message.")]
+    if behind := result.get("behind"):
+        return [one_line(f"Queued behind run {behind}; `beamtree why {result['id']}` tells what that waits for.")]
+    return []
 
 
 class Needs:

@@ -238,6 +238,11 @@ class LocalOperations:
             chain = await chain_from(parked[0], rows.get)
         else:
             chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
+        if behind := chain[-1].get("behind"):
+            ahead = (await self._dump(replace(shown, session=chain[-1]["session"], run=behind)))["actors"]
+            rows = {row["key"]: row for row in ahead}
+            chains = [await chain_from(row, rows.get) for row in ahead if row.get("parent_key") not in rows]
+            chain += max(chains, key=lambda each: ("needs" in each[-1], each[-1]["idle"]), default=[])
         stack = stack_of(chain[-1], self._registry)
         keys = {row["key"] for row in chain}
         crashes = [each for each in self._bus.recent() if each.type == "actor_crashed" and each.key in keys]

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from registry import Key
+from runtime._keys import system_key
 from runtime.agents import FILE_PREFIX, History, SessionFiles, notes_in, notes_prefix, replay_run
 from runtime.control import answers
 from runtime.control import operations as ops
@@ -25,7 +26,7 @@ from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, read_journal
-from runtime.sessions import ACTOR_RUN, AgentReport, Report, report_of, result_of
+from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
@@ -64,7 +65,7 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
-            return report_of(record, journal.entries(id)).model_dump(mode="json")
+            return report_of(record, journal.entries(id), _queue_of(journal, record.session)).model_dump(mode="json")
         case ops.Files(session):
             return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
         case ops.Memory(role, session):
@@ -82,7 +83,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     reports, histories, actors_facts = [], {}, {}
     for record in sorted(records.values(), key=lambda each: each.accepted_at):
         entries = journal.entries(record.id)
-        reports.append(report := report_of(record, entries))
+        reports.append(report := report_of(record, entries, _queue_of(journal, record.session)))
         for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
             histories[record.id, history.started.assignment.id] = history
         if record.id.startswith(ACTOR_RUN) and report.agents:
@@ -104,6 +105,9 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
         row["capacity"] = capacities.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])
         if is_wanted(shown := agent_row(row, wanted), replace(wanted, stuck=False)):
             rows.append(shown)
+    keys = {each.run: each.key for each in waiters}
+    queued = (_queued_row(each, keys.get(each.id), last_heard) for each in reports if each.behind)
+    rows += [row for row in queued if is_wanted(row, replace(wanted, stuck=False))]
     actors = [row for row in rows if row["stuck"] or not wanted.stuck]
     return {
         "actors": top_of(actors, wanted.top) if wanted.top else actors,
@@ -116,6 +120,10 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     }
 
 
+def _queue_of(journal: JournalReader, session: str) -> str | None:
+    return journal.values(session, QUEUE).get(QUEUE)
+
+
 def _unfinished_agents(reports: list[Report], last_heard: float) -> Iterator[answers.Json]:
     for report in reports:
         working = {agent.id: agent for agent in report.agents if agent.finished_at is None}
@@ -123,9 +131,34 @@ def _unfinished_agents(reports: list[Report], last_heard: float) -> Iterator[ans
         for agent in working.values():
             awaited.setdefault(agent.parent, []).append(agent.key)
         for agent in working.values():
-            yield _row(agent, working.get(agent.parent or ""), awaited.get(agent.id, []), last_heard) | {
-                "run": report.id
-            }
+            row = _row(agent, working.get(agent.parent or ""), awaited.get(agent.id, []), last_heard)
+            flag = {"unread": len(report.unread)} if report.unread and agent.status == "waiting" else {}
+            yield {**row, "run": report.id, **flag}
+
+
+def _queued_row(report: Report, parked_key: str | None, now: float) -> answers.Actor:
+    """Its coordinator's, whose index the journal has only if it was parked."""
+    key = Key.parse(parked_key) if parked_key else system_key("run", report.session)
+    return {
+        "key": str(key),
+        "session": key.session,
+        "role": key.role,
+        "index": key.index,
+        "parent": None,
+        "type": "RunCoordinator",
+        "status": "in_queue",
+        "waiting_on": f"run {report.behind}",
+        "idle": round(now - report.accepted_at, 3),
+        "stuck": False,
+        "mailbox": 0,
+        "capacity": MAILBOX,
+        "dropped": 0,
+        "restarts": 0,
+        "last_exit": None,
+        "handler": None,
+        "run": report.id,
+        "behind": str(report.behind),
+    }
 
 
 def _wait_facts(history: History) -> answers.Json:

@@ -15,7 +15,7 @@ from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
 from runtime.journal import Parked
 
-_AT_REST = frozenset({"idle", "draining"})
+_AT_REST = frozenset({"idle", "draining", "in_queue"})
 _IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
 _MAX_NESTING = 8
 _OUR_MODULES = ("actors.", "supervisors.", "runtime.")

@@ -80,6 +80,8 @@ def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], block
     if last["status"] not in ("idle", "dropped", "sleeping", "receiving") and not _is_task(last):
         facts.append(f"its last progress was {last['idle']:.1f} s ago")
     facts += [_provider_state(provider) for provider in providers if provider["name"] == last.get("provider")]
+    if unread := last.get("unread"):
+        facts.append(f"{unread} unread message{'s' * (unread > 1)} may withdraw that request, which `show` gives")
     if suppression := last.get("suppression"):
         facts.append(f"it is suppressed by {suppression['suppressor_id']}: {suppression['reason']}")
     if last["last_exit"]:

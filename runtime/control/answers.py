@@ -52,6 +52,9 @@ class Result(TypedDict):
     warnings: list[str]  # what the output lacks, or rests on
     approvals: list[Json]  # the tool calls that a "waiting" run waits on
     waiting_for: list[Waiting]  # and whatever else it needs from a person
+    unread: list[Json]  # with `approvals`, the `text` and `run` of each message that may withdraw the request
+    behind: str | None  # the run that it waits for in its session's queue
+    joined: str | None  # the run that was given its task as a steer
 
 
 class Report(Result):
@@ -121,9 +124,11 @@ class Actor(TypedDict):
     cpu: NotRequired[float]  # with top="cpu": the share of the time for which it computed on the event loop
     held: NotRequired[float]  # and the share for which it had the loop, computing or blocked
     described: NotRequired[Json]  # what a user's `describe()` gave under names that are taken here
+    behind: NotRequired[str]  # for the coordinator of a queued run, which also has `run`: the run that it waits for
     # Agents only:
     waits_for_person: NotRequired[bool]
     needs: NotRequired[str]  # from that person: approval, question, outcome_unknown or diverged
+    unread: NotRequired[int]  # with an approval: how many messages the run has yet to read, or has queued behind it
     parked: NotRequired[bool]  # it has left memory, and this row is from the journal
     provider: NotRequired[str | None]  # during a model call
     run: NotRequired[str]

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
+from runtime._settings import OnBusy
 from runtime.control import answers
 
 A = TypeVar("A")
@@ -213,6 +214,7 @@ class Submit(Operation[answers.Result], name="submit"):
     depth: int | None = None
     timeout: float | None = None
     history: Sequence[Turn] = ()  # the turns before `task`
+    on_busy: OnBusy | None = None  # if the session has an unfinished run; by default, as the config says
     instructions: str = ""  # follows the role's prompt
     files: Mapping[str, str] | None = None  # texts by path, which go into the session
     data: Mapping[str, Any] | None = None  # `ctx.data`, which no model sees

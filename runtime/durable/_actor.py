@@ -180,6 +180,8 @@ class ProcessActor(Actor):
             process.arriving = False
             process.hold_unread()
         if letter.committed:
+            if run.questions:
+                letter.committed.add_done_callback(lambda _: run.flag_approvals())
             self.defer(asyncio.shield(letter.committed))
 
     async def _accept(self, letter: Letter) -> list[Write]:

@@ -182,7 +182,7 @@ class Directory(Generic[R]):
         for run in list(session.runs.values()):
             if session.fault and session.fault.kind == "crashed":
                 finish = run.failure(Failure(kind="crashed", message=session.fault.message))
-                committed = asyncio.ensure_future(self.environment.journal.commit(None, finish))
+                committed = asyncio.ensure_future(self.environment.journal.commit(None, finish, *run.hand_over()))
                 committed.add_done_callback(lambda done, run=run: run.leave(None if done.exception() else "failed"))  # type: ignore[misc]
             else:
                 run.leave()

@@ -17,6 +17,7 @@ class Received(Entry):
     """A message. It takes a slot of the mailbox until durable code receives it or, with no topic, the next `InboxRead`.
 
     `question` is the one that it answers. Should that be withdrawn first, an `exact` answer goes with it.
+    `run` is the queued run whose task this is, and which does that itself if the message is never read.
     """
 
     kind: Literal["steered"] = "steered"
@@ -26,6 +27,7 @@ class Received(Entry):
     question: str | None = None
     exact: bool = False
     attachments: tuple[Attachment, ...] = Field(default=(), exclude_if=operator.not_)
+    run: str | None = Field(default=None, exclude_if=operator.not_)
 
 
 class InboxRead(Entry):
@@ -110,7 +112,7 @@ class State:
 
     __slots__ = (
         "answers", "crashes", "finished", "first_at", "interruptions", "last_at", "last_crash", "length", "questions",
-        "steps", "unread",
+        "steers", "steps", "unread",
     )  # fmt: skip
 
     def __init__(self) -> None:
@@ -118,6 +120,8 @@ class State:
         self.first_at = self.last_at = 0.0
         self.finished = False
         self.unread: list[Received] = []
+        self.steers: tuple[Received, ...] = ()
+        """The messages that it has had from queued runs, read or not."""
         self.questions: dict[str, Asked] = {}
         """Those that are open."""
         self.steps: Steps | None = None
@@ -155,6 +159,7 @@ class State:
                 self._stepped(self.own_steps().apply(entry, self.length))
             case Received():
                 self.unread.append(entry)
+                self.steers += (entry,) if entry.run else ()
                 self.questions.pop(entry.question or "", None)
             case InboxRead():
                 self.unread[:] = [each for each in self.unread if each.topic is not None]

@@ -172,7 +172,7 @@ class Process:
 
     def finish(self, status: FinalStatus, committed: asyncio.Future[None]) -> None:
         """End it, once its last entry is queued. Children that nobody else waits for are cancelled."""
-        for _ in self.state.unread:
+        for _ in (each for each in self.state.unread if each.run is None):
             node_of(self.store.environment.registry).dead_letter(str(self.key), "tell", f"unread ({status})")
         self.end(status, committed)
         for child in list(self.awaited):

@@ -6,7 +6,7 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -222,6 +222,13 @@ class Run(Generic[P]):
         """Who gets a message to the run now, and whether it is kept for processes that start later."""
         raise NotImplementedError
 
+    def hand_over(self) -> Sequence[Write]:
+        """Tell the runs that wait for its end. Returns the writes that must go with its `Finish`."""
+        return ()
+
+    def flag_approvals(self) -> None:
+        """A message has come that may bear on what it asks a person."""
+
     # Loading
 
     def start(self, store: Store, workers: Ref[DynamicSupervisor], coordinators: Ref[DynamicSupervisor]) -> None:
@@ -347,7 +354,7 @@ class Run(Generic[P]):
     def conclude(self, status: FinalStatus, *writes: Write, last_resort: bool = False) -> None:
         """Commit its `Finish`. The run leaves once that is durable, even if the coordinator has died by then."""
         self.ready = False
-        committed = self.store.commit(*writes)
+        committed = self.store.commit(*writes, *self.hand_over())
         if not last_resort:
             committed.add_done_callback(partial(self._check, concluding=True))
         self.root.finish(status, committed)
@@ -373,12 +380,11 @@ class Run(Generic[P]):
             if (at := process.activity.wakes_at()) is None:
                 return False
             due = min(due, at)
-        park = Park(
-            self.id, due if due < math.inf else None, tuple(_waiter(each) for each in self.open if each.activity)
-        )
+        shown = everyone[1:] or everyone  # the coordinator of a queued run is all that there is to see of it
+        park = Park(self.id, due if due < math.inf else None, tuple(_waiter(each) for each in shown if each.activity))
         marks = [Put("", DIVERGED + self.id, "true")] if self.diverged else []
         self.ready, self.wake_at = False, due
-        committed = self.commit(park, *marks, self.store.count_parked(1, (each.key for each in self.open)))
+        committed = self.commit(park, *marks, self.store.count_parked(1, (each.key for each in shown)))
         for process in everyone:
             process.end("parked", committed)
         return True

@@ -21,6 +21,7 @@ EventType = Literal[
     "tool_started",  # name, call_id; arguments, if an operator changed them
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments
+    "approval_flagged",  # name, call_id, unread: how many messages the run has yet to read
     "question_asked",  # the fields of a Waiting
     "question_closed",  # id
     "todos",  # todos

@@ -11,6 +11,7 @@ from runtime.journal._open import open_journal, read_journal, relayed_journal
 from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
 from runtime.journal._records import (
+    ACTOR_RUN,
     Accept,
     Add,
     Append,
@@ -37,6 +38,7 @@ from runtime.journal._records import (
 from runtime.journal._settings import JournalSettings
 
 __all__ = [
+    "ACTOR_RUN",
     "Accept",
     "Add",
     "Answer",

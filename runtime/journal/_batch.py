@@ -90,6 +90,11 @@ class GetOwner:
 
 
 @dataclass(frozen=True, slots=True)
+class GetAhead:
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
 class GetOrphans:
     owner: str
 
@@ -154,7 +159,7 @@ class GetLarge:
 
 Change = Commit | OpenSession | Renew | Release | Expire
 PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
-Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted
+Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
 Operation = Change | Read
 
 

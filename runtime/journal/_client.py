@@ -262,6 +262,9 @@ class Client:
     async def owner(self, session: str) -> str | None:
         return cast("str | None", await self._ask(ops.GetOwner(session)))
 
+    async def ahead_of(self, run: str) -> dict[str, bool]:
+        return cast("dict[str, bool]", await self._ask(ops.GetAhead(run)))
+
     async def orphans(self, owner: str) -> list[str]:
         return cast("list[str]", await self._ask(ops.GetOrphans(owner)))
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from runtime.errors import BeamtreeError
+from runtime.journal._arrivals import refuse_crowded
 from runtime.journal._batch import Commit
 from runtime.journal._blobs import keep, share
 from runtime.journal._database import Dangling, Database, Duplicate
@@ -96,8 +97,10 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
 
     Its epoch starts from the time, as a lease's does, so that it is above those of a session that was removed.
     """
-    writes = (write for commit in unleased for write in commit.writes)
+    writes = [write for commit in unleased for write in commit.writes]
     sessions = {write.session for write in writes if isinstance(write, Put | Swap | Add | Push)}
+    # The row's lock has other clients' runs numbered, and counted, before or after this one.
+    sessions.update(write.session for write in writes if type(write) is Accept and write.most_ahead is not None)
     db.change(
         """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
         ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
@@ -115,6 +118,7 @@ def _accept(db: Database, accepts: list[Accept]) -> None:
         names = quoted(each.run for each in accepts)
         raise BeamtreeError("run_exists", f"run {names} exists already; attach to it, or choose another id") from None
     refuse_evicted(db, [each.run for each in accepts])  # afterwards, to see an eviction that the insert waited for
+    refuse_crowded(db, accepts)
 
 
 def _append(db: Database, appends: list[Append]) -> None:

@@ -32,7 +32,8 @@ class Journal(Protocol):
 
         Commits are queued at once, in call order, and go through even if the caller is cancelled. Raises
         BeamtreeError: "fenced", "run_exists", "result_evicted", "unknown_run", "unstorable", "journal_closed",
-        "changed", and, for a commit with an `Accept`, which never waits for storage, "storage_unavailable".
+        "changed", "busy", and, for a commit with an `Accept`, which never waits for storage,
+        "storage_unavailable".
         """
 
     async def run(self, id: str) -> RunRecord | None:
@@ -42,6 +43,12 @@ class Journal(Protocol):
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
         """Newest first."""
+
+    async def ahead_of(self, run: str) -> dict[str, bool]:
+        """The unfinished runs that its session accepted before it, oldest first, and whether each is parked.
+
+        Durable actors' runs, which never finish, are left out.
+        """
 
     async def entries(self, run: str, task: str | None = None) -> list[Entry]:
         """By task, and by `seq` within a task."""

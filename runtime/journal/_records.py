@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
+
 
 @dataclass(frozen=True, slots=True)
 class RunRecord:
@@ -97,6 +99,8 @@ class Accept:
     request: str
     chosen_id: bool = False
     """The caller chose the id, so it stays taken for a day after the run's end, even if the run must go for size."""
+    most_ahead: int | None = None
+    """Fail with "busy" if more runs than this are ahead of it, as `Journal.ahead_of` lists them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from typing import Any, get_args
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
+from runtime.journal._arrivals import get_ahead
 from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
 from runtime.journal._commits import apply_commits
 from runtime.journal._database import Database, StorageError
@@ -93,6 +94,7 @@ class Store:
             ops.OpenSession: partial(leases.open, pager),
             ops.Renew: leases.renew,
             ops.GetOwner: leases.owner,
+            ops.GetAhead: get_ahead,
             ops.GetOrphans: leases.orphans,
             ops.GetDue: get_due,
             ops.CountWaiters: count_waiters,

@@ -74,7 +74,8 @@ class Schedule(Settings):
 
 def request_for(schedule: Schedule, id: str | None = None) -> RunRequest:
     """The run that a firing starts."""
-    return RunRequest.of(id=id, **schedule.model_dump(include={"task", "role", "team", "session", "timeout"}))
+    asked = schedule.model_dump(include={"task", "role", "team", "session", "timeout"})
+    return RunRequest.of(id=id, on_busy="parallel", **asked)  # its `overlap` decides, and it must interrupt nobody
 
 
 class Runner(Protocol):

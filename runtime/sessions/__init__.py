@@ -1,7 +1,9 @@
 """The way in: submit a task, wait for its result, and act on a run or a session."""
 
 from runtime._result import Result
-from runtime.sessions._directory import ACTOR_RUN, DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
+from runtime.journal import ACTOR_RUN
+from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
+from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
 from runtime.sessions._run import TaskRun
@@ -11,6 +13,7 @@ __all__ = [
     "ACTOR_RUN",
     "DEAD_LETTERS",
     "DURABLE_ACTORS",
+    "QUEUE",
     "AgentReport",
     "Ending",
     "Report",

@@ -25,9 +25,10 @@ from runtime.agents import (
 )
 from runtime.durable import Action, Letter, decide
 from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import ACTOR_RUN
 from runtime.model import ToolCall
 from runtime.sessions._approvals import answer_call, arguments_text
-from runtime.sessions._directory import ACTOR_RUN, TaskDirectory
+from runtime.sessions._directory import TaskDirectory
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
 
@@ -184,7 +185,7 @@ class Commands:
             if store and store.parked:
                 await directory.wake_parked(session, role, index)
             runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
-            if unsettled := next((run for run in runs if not (run.ready and (run.processes or run.lacks))), None):
+            if unsettled := next((run for run in runs if not _has_its_agents(cast("TaskRun", run))), None):
                 directory.session(session, urgent=True)
                 await unsettled.wait_for_change()
                 continue
@@ -213,6 +214,10 @@ class Commands:
         if refused := next((each for each in changes if each.type == "suppression_refused"), None):
             raise UsageError("refused", refused.reason)
         return changes
+
+
+def _has_its_agents(run: TaskRun) -> bool:
+    return run.ready and bool(run.processes or run.lacks or run.is_queued)
 
 
 async def _itself(store: SessionStore) -> SessionStore:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator, Mapping
 from functools import partial
+from typing import cast
 
 from actors.lowlevel import log
 from runtime._result import Result
-from runtime._values import Failure
+from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing, warnings_of
 from runtime.calls import SPENT, day_prefix
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
@@ -16,6 +17,8 @@ from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Share, Write
 from runtime.model import Message
+from runtime.sessions._on_busy import answers_to, finished_calls, steers_read_by, wait_for_turn
+from runtime.sessions._queue import places_of, waits_for
 from runtime.sessions._run import ROOT, TaskRun
 
 _GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end
@@ -29,7 +32,10 @@ class RunCoordinator(Coordinator):
 
     async def main(self, context: CoordinatorContext) -> None:
         run = self._run
-        outcome = await _within_deadline(context, run)
+        if run.request.on_busy and (answer := await wait_for_turn(context, run)):
+            return run.conclude(cast("FinalStatus", answer.status), run.finish(answer))
+        never_began = run.halted and run.is_queued
+        outcome = failed("cancelled", "") if never_began else await _within_deadline(context, run)
         run.stop_all("cancelled", Failure(kind="cancelled", message="its run ended first"))
         with Children(context, list(run.open)) as leaving:
             await leaving.join()
@@ -53,22 +59,26 @@ class RunCoordinator(Coordinator):
                 warnings=tuple(dict.fromkeys(_warnings(context, run, outcome))),
             )
         )
-        took = max(context.now() - run.accepted_at, 0.0)
+        took = 0.0 if never_began else max(context.now() - run.began_at, 0.0)
         writes += (Add(session, counter, took) for _, _, session, counter in _time_counters(run))
         writes += run.store.mark_use() if run.in_named_session else ()
         run.conclude(status, finish, *_remember_turn(run, root), *writes)
+        return None
 
     def describe(self) -> Mapping[str, object]:
         facts = super().describe()
         if facts["waits_for"]:
             waiting_on = str(facts["waiting_on"]).removeprefix("sub")
             facts = {**facts, "status": "coordinating", "waiting_on": waiting_on}
+        elif facts["status"] == "in_queue":
+            behind = waits_for(places_of(self._run.store), self._run.id)
+            facts = {**facts, "type": type(self).__name__, "run": self._run.id, "behind": behind}
         return {**facts, "coordinates": self._run.id}
 
 
 async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
     seconds, limit = await _time_allowed(context, run)
-    moment = run.accepted_at + seconds if limit else None
+    moment = run.began_at + seconds if limit else None
     time_out = partial(
         run.halt, "timed_out", f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
     )
@@ -122,26 +132,34 @@ def _partial(run: TaskRun, outcome: TeamOutcome) -> str | None:
 
 
 def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
-    """A run that failed is remembered only if it called tools, since what they did stays done."""
+    """A run that failed is remembered only if it called tools, since what they did stays done, or was interrupted.
+
+    The steers that it read are then part of its turn, and share its result. Any others take turns of their own.
+    """
     result = run.result
     assert result is not None
-    if result.output is None and not run.call_ids:
+    if result.output is None and not (run.call_ids or run.interrupted_by):
         return []
     # One agent's summary of the earlier turns saves every later run from making its own.
     leaders = [agent.history for agent in run.processes.values() if agent.parent is None]
-    summary, saw = next(filter(None, (each.summary for each in leaders)), None), leaders[0].started.after_turn
+    summary = next(filter(None, (each.summary for each in leaders)), None)
+    saw = leaders[0].started.after_turn if leaders else run.store.conversation.last
     tools = " Tools were called, and what they did stays done." if run.call_ids else ""
-    no_text = f"[This turn ended, {result.status}, with no answer.{tools}]"
+    ended = "was interrupted by a later message" if run.interrupted_by else f"ended, {result.status}"
+    no_text = f"[This turn {ended}, with no answer.{tools}]"
     opening = (*summary_briefing(summary), Message(role="user", text=run.request.task, attachments=run.attachments))
     said, full = Message(role="assistant", text=result.output or no_text), tuple[Message, ...]()
-    if root and (len(root.history.messages) > 1 or root.history.call_ids):
+    steers = steers_read_by(run, result)
+    if root and (len(root.history.messages) > 1 or root.history.call_ids or root.history.read):
         work = root.history.closed_messages(root.begun)
         if root.history.answer and root.history.answer.message.text:
             work = work[:-1]  # `said` takes its place: an answer that was suppressed or cut off is not remembered
-        full = (*opening, *work, said)
+        full = (*opening, *work, _with_calls(said, run, but=root))
+    if steers:
+        opening = (*opening, *(Message(role="user", text=x.text, attachments=x.attachments) for x in steers))
     turn = Turn(
         role=run.request.role if full else None,
-        brief=(*opening, said),
+        brief=(*opening, _with_calls(said, run)),
         full=full,
         sums_up=saw if summary else 0,
         arrived=run.request.arrived,
@@ -153,11 +171,19 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
     changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
     needed = run.store.conversation.blob_names()
     shares = [Share(run.session, name, run.id if name in needed else None) for name in sorted(held ^ needed)]
-    return [*(Put(run.session, name, value) for name, value in changes.items()), *shares]
+    answers = answers_to(steers, run, result)
+    return [*(Put(run.session, name, value) for name, value in changes.items()), *shares, *answers]
+
+
+def _with_calls(said: Message, run: TaskRun, but: AgentProcess | None = None) -> Message:
+    """An interrupted turn has no answer to stand for its tool calls, so those that are not shown are told."""
+    if run.interrupted_by and (calls := finished_calls(run, but)):
+        return Message(role="assistant", text=f"{said.text}\n\n{calls}")
+    return said
 
 
 async def _time_allowed(context: CoordinatorContext, run: TaskRun) -> tuple[float, str]:
-    """Seconds from its acceptance, and the limit that says so; no name if there is none."""
+    """Seconds from the start of its turn, and the limit that says so; no name if there is none."""
 
     async def spent(session: str, counter: str) -> float:
         return float(await run.environment.journal.value(session, counter) or 0)

@@ -18,7 +18,7 @@ from runtime.calls import Services
 from runtime.coordination import DEFAULT_TEAM, Team
 from runtime.durable import Directory
 from runtime.events import Event
-from runtime.journal import Opened
+from runtime.journal import ACTOR_RUN, Opened
 from runtime.sessions._coordinator import RunCoordinator
 from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._run import Configuration, Post, TaskRun
@@ -26,7 +26,6 @@ from runtime.sessions._run import Configuration, Post, TaskRun
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
 
-ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
 DEAD_LETTERS = "dead_letters/"  # the runtime-wide list of durable actors' latest
 DURABLE_ACTORS: dict[Registry, Callable[[], Any]] = {}  # gives those of each runtime that is running
 
@@ -121,8 +120,45 @@ class TaskDirectory(Directory[TaskRun]):
     async def wake_parked(self, session: str, role: str | None, index: int | None) -> None:
         key = None if role is None or index is None else f"{session}/{role}/{index}"
         for waiter in await self.environment.journal.parked(session=session, role=role, key=key):
-            if role or not waiter.run.startswith(ACTOR_RUN):  # a session may have a great many, all idle
+            # A session may have a great many durable actors, all idle; and a queued run has no agent yet.
+            if role or not (waiter.run.startswith(ACTOR_RUN) or waiter.role.startswith("_")):
                 self.adopt(waiter.run, session)
+
+    def wake_queued(self, id: str, session: str) -> None:
+        """Have a queued run ask again for the runs ahead of it, after the commit that the caller is about to queue."""
+        if (run := self.runs.get(id)) is None:
+            asyncio.get_running_loop().call_soon(lambda: self.environment.drain.begun or self.adopt(id, session))
+        elif run.wake_at is None:
+            run.wake_in_queue()
+        else:  # it is leaving memory, so the waker must find it due
+            self.count_parked(0, 0.0)
+
+    async def flag_approvals(self, session: str) -> None:
+        """The session's queue has changed. A parked run is woken, since `dump` shows it as it was when it left."""
+        asking = await self.environment.journal.parked(session=session, asking=_MOST_ANNOUNCED)
+        for id in dict.fromkeys([*(each.run for each in asking), *self.session(session).runs]):
+            may_ask = not id.startswith(ACTOR_RUN) and (id not in self.runs or self.runs[id].questions)
+            if may_ask and (run := await self.awake(id, session)):
+                run.flag_approvals()
+
+    def unflag_approvals(self, session: str) -> None:
+        """A run is leaving the queue, which the parked runs that ask must see before they are parked again."""
+
+        async def wake() -> None:
+            for waiter in await self.environment.journal.parked(session=session, asking=_MOST_ANNOUNCED):
+                self.adopt(waiter.run, session)
+
+        self._in_background(wake())
+
+    async def awake(self, id: str, session: str) -> TaskRun | None:
+        """A run of a session that is open here, once it is ready. None if it has finished."""
+        while (record := await self.environment.journal.run(id)) and record.finished_at is None:
+            run = self.adopt(id, session)
+            while not (run.ready or run.left):
+                await run.changed.wait()
+            if run.ready:
+                return run
+        return None
 
     def _tell_suppressed(self, store: SessionStore, target: str) -> None:
         """An agent that waits, for a person or for its suppressor, looks again, in memory or not."""

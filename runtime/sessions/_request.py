@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 from pydantic_core import from_json, to_json
 
 from runtime._attachment import Attachment, blob_name, references
-from runtime._settings import Duration, Settings, suggest
+from runtime._settings import Duration, OnBusy, Settings, suggest
 from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
 from runtime.calls import check_attachments, keep_attachments
 from runtime.coordination import Team
@@ -64,6 +64,7 @@ class RunRequest(Settings):
 
     `history` starts a fresh session's conversation, and `instructions` follow the role's prompt. `files` go into
     the session before any agent starts. `data` is for the user's code, and no model sees it.
+    Once it is accepted, `on_busy` is None unless it takes turns.
     """
 
     task: str
@@ -75,6 +76,7 @@ class RunRequest(Settings):
     plan: bool = False
     depth: NonNegativeInt | None = None
     timeout: Duration | None = None
+    on_busy: OnBusy | None = None
     output_schema: dict[str, Any] | None = None
     output_class: str | None = None
     arrived: float = 0

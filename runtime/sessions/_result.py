@@ -14,6 +14,7 @@ from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
 from runtime.journal import Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
+from runtime.sessions._queue import places_in, unread_by, waits_for
 
 
 class AgentReport(Value):
@@ -50,23 +51,29 @@ class Report(Result):
     notes: dict[str, Any]
 
 
-def standing(id: str, session: str, histories: Iterable[History]) -> Result:
-    """The result of a run that has not finished."""
-    usage, approvals, waiting = Usage(), [], []
+def standing(id: str, session: str, histories: Iterable[History], queue: str | None = None) -> Result:
+    """The result of a run that has not finished. `queue` is its session's, as stored."""
+    usage, approvals, waiting, mailboxes = Usage(), [], [], []
     for history in histories:
         usage += history.usage
         approvals += history.calls_to_approve()
         waiting += history.waiting_for()
+        mailboxes += [] if history.finished else [history.unread]
     status: Status = "waiting" if approvals or waiting else "running"
-    needs = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
+    needs: dict[str, object] = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
+    places = places_in(queue)
+    if approvals:
+        needs["unread"] = unread_by(mailboxes, places)
+    elif id in places:
+        needs |= {"behind": waits_for(places, id), "joined": places[id].joined}
     return Result.model_validate({"id": id, "session": session, "status": status, "usage": usage, **needs})
 
 
-def result_of(record: RunRecord, entries: Sequence[Entry] = ()) -> Result:
+def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: str | None = None) -> Result:
     """A part that cannot be read is the result's `error`, so that it spoils no list of runs."""
     try:
         if record.result is None:
-            return standing(record.id, record.session, replay_run(entries)[1])
+            return standing(record.id, record.session, replay_run(entries)[1], queue)
         return Result.model_validate_json(record.result)
     except (BeamtreeError, ValueError) as fault:
         error = fault if isinstance(fault, BeamtreeError) else unreadable(record.id, "the result", fault)
@@ -83,10 +90,10 @@ def request_of(record: RunRecord) -> dict[str, Any]:
     return {"task": ""}
 
 
-def report_of(record: RunRecord, entries: Sequence[Entry]) -> Report:
+def report_of(record: RunRecord, entries: Sequence[Entry], queue: str | None = None) -> Report:
     try:
         own, histories = replay_run(entries)
-        result = result_of(record) if record.result else standing(record.id, record.session, histories)
+        result = result_of(record) if record.result else standing(record.id, record.session, histories, queue)
     except BeamtreeError as error:
         own, histories, result = RunState(), [], result_of(record, entries)
         result = result.model_copy(update={"warnings": (*result.warnings, error.message)})

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
+import json
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -12,8 +14,8 @@ from actors.lowlevel import log
 from registry import Key
 from runtime import journal
 from runtime._attachment import references
-from runtime._result import Result
-from runtime._values import Failure, storable
+from runtime._result import Result, Unread
+from runtime._values import Failure, FinalStatus, json_of, storable
 from runtime.agents import (
     GIVEN_FILES,
     Agent,
@@ -29,12 +31,14 @@ from runtime.calls import Services
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
-from runtime.journal import Finish, RunRecord
+from runtime.journal import Finish, RunRecord, Wake
 from runtime.model import ToolCall
+from runtime.sessions._queue import ANSWER, QUEUE, places_of, put_place, unread_by
 from runtime.sessions._request import RunRequest
 from runtime.tools import Tool, ToolResult
 
 ROOT = "0"
+BEGAN, INTERRUPTED_BY = "began", "interrupted_by"  # notes of a run that was queued, and of one that was interrupted
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,16 +60,26 @@ Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
 
 class _Directory(Holder, Protocol):
     post: Post
+    runs: dict[str, TaskRun]
 
     def configuration(self, at: float | None = None) -> Configuration: ...
+    def adopt(self, id: str, session: str) -> TaskRun: ...
+    def wake_queued(self, id: str, session: str) -> None: ...
+    async def awake(self, id: str, session: str) -> TaskRun | None: ...
+    def unflag_approvals(self, session: str) -> None: ...
+    async def flag_approvals(self, session: str) -> None: ...
 
 
 class TaskRun(AgentRun):
-    """It is `checked` once this runtime has the roles and models that it needs."""
+    """It is `checked` once this runtime has the roles and models that it needs.
+
+    `look_again` says that the runs ahead of it have changed since it last asked for them.
+    """
 
     process_class = Agent
     request: RunRequest
     accepted_at: float
+    look_again = _placed = False
 
     def __init__(self, services: Services, directory: _Directory, id: str, session: str) -> None:
         super().__init__(services, directory, id, session)
@@ -124,12 +138,77 @@ class TaskRun(AgentRun):
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
         """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
+        if self.is_queued and places_of(self.store)[self.id].joined:
+            return [], False  # it may never have an agent of its own
         listening = [agent for agent in self.open if agent.accepts_messages and agent.listens_to(topic)]
         if listening and topic is not None:
             return listening, False
         hearing = list(dict.fromkeys([*(x for x in self.open if x.leads and x.accepts_messages), *listening]))
         more_will_start = not self.request.role or self.request.plan
         return hearing, not self.processes or (bool(hearing) and more_will_start)
+
+    # Taking turns
+
+    @property
+    def directory(self) -> _Directory:
+        return self._directory
+
+    @property
+    def is_queued(self) -> bool:
+        return QUEUE in self.store.values and not self.processes and self.id in places_of(self.store)
+
+    @property
+    def is_placed(self) -> bool:
+        """It has begun, or has done what it was to do about the runs ahead of it, and only waits."""
+        return self.ready and (self._placed or not self.request.on_busy)
+
+    @property
+    def is_wrapping_up(self) -> bool:
+        return super().is_wrapping_up and not self.is_queued
+
+    @property
+    def began_at(self) -> float:
+        """Its time limits count from here."""
+        return float(self.root.state.notes.get(BEGAN, self.accepted_at))
+
+    @property
+    def interrupted_by(self) -> str | None:
+        recorded = self.root.state.notes.get(INTERRUPTED_BY)
+        return json.loads(recorded) if recorded else None
+
+    def note_placed(self) -> None:
+        self._placed = True
+        self.changed.notify()
+
+    def wake_in_queue(self) -> None:
+        self.look_again = True
+        if self.ready and self.root.activity:
+            self.root.activity.wake(BEGAN)
+
+    def halt(self, status: FinalStatus, why: str) -> asyncio.Future[None]:
+        if self.ready and self.request.on_busy:
+            self.wake_in_queue()
+        return super().halt(status, why)
+
+    def interrupt(self, by: str) -> asyncio.Future[None]:
+        """As a cancel, but the session remembers its turn whatever it had done."""
+        if not self.halted:
+            self.record(INTERRUPTED_BY, json_of(by))
+        return self.halt("cancelled", f"run {by} interrupted it")
+
+    def hand_over(self) -> Sequence[journal.Write]:
+        if not hasattr(self, "store") or QUEUE not in self.store.values:
+            return ()
+        places, writes = places_of(self.store), list[journal.Write]()
+        if self.id in places:
+            writes += put_place(self.store, self.id, None), self.store.put(ANSWER + self.id, None)
+        for id in (id for id, place in places.items() if self.id in (place.behind, place.joined)):
+            writes.append(Wake(id))
+            self._directory.wake_queued(id, self.session)
+        return writes
+
+    def unread(self) -> tuple[Unread, ...]:
+        return unread_by((each.state.unread for each in list(self.open)), places_of(self.store))
 
     def failure(self, error: Failure) -> journal.Write:
         return self.finish(Result(id=self.id, session=self.session, status="failed", error=error, usage=self.usage))

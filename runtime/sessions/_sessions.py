@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from weakref import WeakValueDictionary
 
 from registry.lowlevel import table_of
 from runtime._result import Result
@@ -14,11 +15,12 @@ from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, Session
 from runtime.calls import Services
 from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import REJECTED, BeamtreeError, UsageError
 from runtime.events import Event
-from runtime.journal import Accept, Put, RunRecord, Write
+from runtime.journal import ACTOR_RUN, Accept, Entry, Put, RunRecord, Write
 from runtime.sessions._commands import Commands
-from runtime.sessions._directory import ACTOR_RUN, Ending, TaskDirectory
+from runtime.sessions._directory import Ending, TaskDirectory
+from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Report, report_of, result_of, standing
 from runtime.sessions._run import ROOT, Configuration, TaskRun
@@ -27,7 +29,8 @@ from supervisors import ChildSpec, Supervisor
 
 _POLL = 0.5  # for the result of a run that another process may finish
 _POLLS_PER_SECOND = 2000
-_FILES_WITHIN = 5.0
+_FILES_WITHIN = _PLACED_WITHIN = 5.0
+_ANY_NUMBER = 2**31
 _AS_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 
 
@@ -47,6 +50,7 @@ class Sessions:
         self._journal = services.journal.fail_fast
         self.shared = shared
         self._accepting: dict[str, asyncio.Future[None]] = {}
+        self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._last_arrival = 0.0
         self._closed = False
         table_of(services.registry).wakers[Agent] = self.commands.wake_agent
@@ -70,6 +74,28 @@ class Sessions:
 
         `along` goes into the commit that accepts a new run.
         """
+        on_busy = request.on_busy or self.directory.configuration().settings.on_busy
+        if request.session is None or on_busy == "parallel":
+            request = request.model_copy(update={"on_busy": None}) if request.on_busy else request
+            return await self._submit(request, output, along)
+        # Some requests take longer to check than others, and must not be overtaken meanwhile.
+        async with self._arrivals.setdefault(request.session, asyncio.Lock()):
+            result, ending = await self._submit(request.model_copy(update={"on_busy": on_busy}), output, along)
+        return (result if result.finished else await self._once_placed(result)), ending
+
+    async def _once_placed(self, accepted: Result) -> Result:
+        """So that whoever is told of the run next finds it in the queue, and flagged beside any approval."""
+        if (run := self.directory.runs.get(accepted.id)) is None:
+            return accepted
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PLACED_WITHIN):
+                while not (run.is_placed or run.left):
+                    await run.changed.wait()
+        return await self.result(run.id) if run.ready else accepted
+
+    async def _submit(
+        self, request: RunRequest, output: OutputFormat | None, along: Sequence[Write]
+    ) -> tuple[Result, Ending]:
         runs = self.directory.runs
         if request.id is not None:
             check_name("id", request.id)
@@ -83,16 +109,18 @@ class Sessions:
                 return await self._rejoin(known, request, output), ending
         await self._admit(request)
         if request.id in runs:  # submitted twice at once
-            return await self.submit(request, output, along=along)
+            return await self._submit(request, output, along)
         run = self._new_run(request, output)
         ending = self.directory.ending(run.id)
         ending.result = None  # of an earlier run with this id, which retention has removed
         try:
             await asyncio.shield(self._accept(run, along))
         except BeamtreeError as error:
+            if error.kind == "busy":
+                raise _refusal(error, run) from None
             if error.kind != "run_exists":
                 raise
-            return await self.submit(request, output, along=along)
+            return await self._submit(request, output, along)
         if request.files:
             await self._wait_for_files(run)
         return Result(id=run.id, session=run.session, status="running"), ending
@@ -101,7 +129,7 @@ class Sessions:
         """So that its caller can read them back at once. The run is accepted, so a delay is no error."""
         with suppress(TimeoutError):
             async with asyncio.timeout(_FILES_WITHIN):
-                while run.request.files and not run.left:
+                while run.request.files and not (run.left or (run.ready and run.is_queued)):
                     await run.changed.wait()
 
     async def _rejoin(self, known: TaskRun | RunRecord, request: RunRequest, output: OutputFormat | None) -> Result:
@@ -153,7 +181,8 @@ class Sessions:
         """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
         request, blobs = run.request.stored_apart(run.id, run.session)
         run.request = request
-        writes: list[Write] = [Accept(run.id, run.session, request.to_json(), chosen_id=request.id is not None), *blobs]
+        accept = Accept(run.id, run.session, request.to_json(), request.id is not None, _most_ahead(run))
+        writes: list[Write] = [accept, *blobs]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))
         committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
@@ -190,14 +219,21 @@ class Sessions:
     async def result(self, id: str) -> Result:
         """The run as it stands."""
         if (run := self.directory.runs.get(id)) and (run.ready or run.fresh):
-            return standing(id, run.session, (agent.history for agent in run.processes.values()))
+            queue = run.store.values.get(QUEUE) if run.ready else None
+            return standing(id, run.session, (agent.history for agent in run.processes.values()), queue)
         if (ending := self.directory.endings.get(id)) and ending.result:
             return ending.result
         record = await self.directory.record(id)
-        return result_of(record, await self._journal.entries(id) if record.finished_at is None else ())
+        if record.finished_at is not None:
+            return result_of(record)
+        return result_of(record, *await self._stored(record))
 
     async def report(self, id: str) -> Report:
-        return report_of(await self.directory.record(id), await self._journal.entries(id))
+        record = await self.directory.record(id)
+        return report_of(record, *await self._stored(record))
+
+    async def _stored(self, record: RunRecord) -> tuple[list[Entry], str | None]:
+        return await asyncio.gather(self._journal.entries(record.id), self._journal.value(record.session, QUEUE))
 
     async def cancel(self, id: str) -> Result:
         """Returns the final result, once every agent of the run is gone. A durable actor only gives up its message."""
@@ -227,6 +263,20 @@ class Sessions:
             run.leave()
         for ending in list(self.directory.endings.values()):
             ending.notify()
+
+
+def _most_ahead(run: TaskRun) -> int | None:
+    """As a cancel takes no slot in a mailbox, a full queue cannot lock an interrupt out."""
+    if (on_busy := run.request.on_busy) is None:
+        return None
+    return {"reject": 0, "interrupt": _ANY_NUMBER}.get(on_busy, run.limits.queued_per_session)
+
+
+def _refusal(busy: BeamtreeError, run: TaskRun) -> BeamtreeError:
+    if run.request.on_busy == "reject":
+        return BeamtreeError("busy", f"{busy.message}, {REJECTED}")
+    why = f"{run.limits.queued_per_session:,} more wait; try again later, or raise limits.queued_per_session"
+    return BeamtreeError("busy", f"{busy.message}, and {why}")
 
 
 def _importable_body(config: Configuration, role: str) -> Body | None:

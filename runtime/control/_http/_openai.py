@@ -159,6 +159,8 @@ class OpenAI:
         while (result := await self._operations.perform(Wait(run, _wire.KEEP_ALIVE)))["status"] in _UNFINISHED:
             for call in result["approvals"]:
                 await stream.comment(f"To approve {call['name']}: {approval_command(run, call['id'])}")
+            if unread := len(result["unread"]):
+                await stream.comment(f"Unread messages, which may withdraw that: {unread}; `beamtree show` has them")
             for waiting in result["waiting_for"]:
                 await stream.comment(f"{waiting['kind']}: {waiting['message']}")
                 for when, command in remedies(run, waiting):

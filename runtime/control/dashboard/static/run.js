@@ -101,20 +101,29 @@ export class RunView {
       h(
         "div.approvals",
         {},
-        report.approvals.map((call) => this.#approval(id, call)),
+        report.approvals.map((call) => this.#approval(id, call, report.unread)),
+        report.behind && h("p.queued", {}, `${report.joined ? "Its task went to" : "Queued behind"} run ${report.behind}`),
         report.waiting_for.map((waiting) => waitingCard(id, waiting, this.#actions)),
       ),
     ];
   }
 
   /** The arguments are never cut: the operator must see all that they approve. */
-  #approval(id, call) {
+  #approval(id, call, unread) {
     // The second click of a double one would land on the next call, which has moved up.
     const approve = (click) => click.detail < 2 && this.#actions.approve(id, call);
     return h(
       "div.approval",
       { key: `${id} ${call.id} ${call.name} ${call.arguments}` },
-      h("div", {}, h("strong", {}, call.name), " needs approval", h("pre", { tabindex: 0 }, call.arguments)),
+      h(
+        "div",
+        {},
+        h("strong", {}, call.name),
+        " needs approval",
+        h("pre", { tabindex: 0 }, call.arguments),
+        unread.length > 0 && h("p.warning", { role: "alert" }, "Unread by the run, and may withdraw this:"),
+        unread.map(({ text }) => h("blockquote.unread", {}, text)),
+      ),
       button("Deny", () => this.#actions.deny(id, call)),
       button("Change…", () => this.#actions.approveChanged(id, call)),
       button("Approve", approve, "primary"),

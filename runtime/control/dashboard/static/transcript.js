@@ -36,6 +36,8 @@ export class Transcript {
         return data.is_error && this.#add(event, "trouble", `${data.name} returned an error`);
       case "approval_requested":
         return this.#add(event, "note", `asks for approval to call ${data.name}`);
+      case "approval_flagged":
+        return this.#add(event, "trouble", `has an unread message, which may withdraw its call to ${data.name}`);
       case "question_asked":
         return this.#add(event, data.kind === "question" ? "note" : "trouble", data.message);
       case "agent_finished":

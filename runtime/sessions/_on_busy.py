@@ -1,0 +1,169 @@
+"""What a run does about the unfinished runs that arrived in its session before it: it waits, steers or interrupts.
+
+The journal says which those are, and only the session's owner acts on that. So the order is the same after a restart,
+and whichever runtime accepted the run.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from runtime._attachment import blob_name
+from runtime._result import Result
+from runtime._values import storable
+from runtime.agents import AgentProcess
+from runtime.coordination import CoordinatorContext
+from runtime.durable import Letter, Received
+from runtime.errors import BeamtreeError
+from runtime.journal import Put
+from runtime.model import Usage
+from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, Place, places_of, put_place, waits_for
+from runtime.sessions._run import BEGAN, TaskRun
+
+_LEAST_ROOM = 100
+_OWN_FIELDS = {"task", "id", "arrived", "on_busy", "files", "attachments"}  # those in which a steer may differ
+
+
+async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | None:
+    """Returns once the run may begin, or has been cancelled; or with its result, if another run has answered it."""
+    store = run.store
+    while not run.processes and context.recorded(BEGAN, float) is None:
+        run.look_again = False
+        ahead = await run.environment.journal.ahead_of(run.id)
+        context.check_alive()
+        place = places_of(store).get(run.id)
+        if answer := store.values.get(ANSWER + run.id):
+            return Result.model_validate_json(answer)
+        if run.halted and not run.interrupted_by:  # one that is interrupted waits, to be remembered in its place
+            run.directory.unflag_approvals(run.session)
+            break
+        if not ahead:
+            if place:
+                await context.record(BEGAN, context.now(), put_place(store, run.id, None))
+            break
+        *_, behind = ahead
+        if place is None or place.behind != behind or place.joined not in (None, *ahead):
+            place = place or Place(behind, run.request.arrived, run.request.task[:EXCERPT_CHARS])
+            joined = place.joined if place.joined in ahead else None
+            # The journal is asked again, since a run that ended before this was written has woken nobody.
+            await _move(context, run, place._replace(behind=behind, joined=joined))
+        elif not place.settled:
+            await _settle(context, run, place, ahead)
+        elif not run.look_again:
+            run.note_placed()
+            what = f"run {waits_for(places_of(store), run.id)}, " + (
+                "which has its message" if place.joined else "which is ahead of it in the session"
+            )
+            with run.resting(for_long=True), context.waiting("in_queue", what):
+                await context.wait_until_woken(BEGAN)
+    run.note_placed()
+    return None
+
+
+async def _move(context: CoordinatorContext, run: TaskRun, place: Place) -> None:
+    context.check_alive()
+    await context.commit(put_place(run.store, run.id, place))
+
+
+async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead: dict[str, bool]) -> None:
+    for id, parked in ahead.items():
+        if not parked:  # another runtime may have accepted it
+            run.directory.adopt(id, run.session)
+    if (first := next(iter(ahead))) in places_of(run.store):  # in case the run before it ended with no owner to tell
+        run.directory.wake_queued(first, run.session)
+    if run.request.on_busy == "interrupt":
+        for id in reversed(ahead):  # the last first, so that none of them begins
+            if other := await run.directory.awake(id, run.session):
+                await other.interrupt(run.id)
+    elif run.request.on_busy == "steer":
+        place = place._replace(joined=await _steer(context, run, place, ahead))
+    if not place.joined:  # else the message itself has done so
+        await run.directory.flag_approvals(run.session)
+    await _move(context, run, place._replace(settled=True))
+
+
+async def _steer(context: CoordinatorContext, run: TaskRun, place: Place, ahead: Iterable[str]) -> str | None:
+    """Send its task to the run at work, if that can take it. Returns that run's id."""
+    if (id := place.joined or await _run_to_steer(run, ahead)) is None:
+        return None
+    await _move(context, run, place._replace(joined=id))  # first, so that a replay sends it to no other run
+    journal, receipt = run.environment.journal, f"steer:{run.id}"
+    loaded = [each.with_data(await journal.blob(run.id, blob_name(each))) for each in run.attachments]
+    message = Received(text=run.request.task, attachments=run.attachments, run=run.id)
+    letter = Letter(message, receipt, waits=False, attachments=loaded)
+    try:
+        while other := await run.directory.awake(id, run.session):
+            if await letter.send(other, other.root, other.readers()[0]):
+                return id
+    except BeamtreeError as error:
+        if error.kind not in ("not_working", "busy"):
+            raise
+    return id if await journal.delivered(run.session, id, receipt) else None
+
+
+async def _run_to_steer(run: TaskRun, ahead: Iterable[str]) -> str | None:
+    for id in ahead:  # so that steers are read in order of arrival
+        while (other := run.directory.runs.get(id)) and not other.is_placed:
+            await other.changed.wait()
+    unanswered, queued = [id for id in ahead if ANSWER + id not in run.store.values], places_of(run.store)
+    for id in [id for id in reversed(unanswered) if id not in queued] or unanswered[:1]:
+        if (other := await run.directory.awake(id, run.session)) and _can_join(run, other):
+            return id
+    return None
+
+
+def _can_join(run: TaskRun, other: TaskRun) -> bool:
+    """Whether the other run was asked for all that this one was, and will read a message."""
+    role = other.roles.get(other.request.role or "")
+    if run.halted or run.request.files or (role and role.body and not _is_workflow(other)):
+        return False
+    own, others = vars(run.request), vars(other.request)
+    return all(own[name] == others[name] for name in own.keys() - _OWN_FIELDS)
+
+
+def _is_workflow(run: TaskRun) -> bool:
+    with suppress(BeamtreeError):
+        return bool((body := run.body_of(run.request.role or "")) and body.is_durable)
+    return False
+
+
+def steers_read_by(run: TaskRun, result: Result) -> list[Received]:
+    """Those that a run has read. If it has an answer, only those that an agent read and then answered."""
+    read: dict[str | None, Received] = {}
+    for agent in run.processes.values():
+        if _has_a_say(agent, result):
+            unread = {each.run for each in agent.history.unread}
+            read |= {each.run: each for each in agent.history.steers if each.run not in unread}
+    return list(read.values())
+
+
+def _has_a_say(agent: AgentProcess, result: Result) -> bool:
+    outcome = agent.history.outcome
+    has_answered = outcome is not None and outcome.status == "completed"
+    return (agent.is_workflow or not agent.is_code) and (has_answered or result.output is None)
+
+
+def answers_to(steers: Iterable[Received], run: TaskRun, result: Result) -> list[Put]:
+    """The writes that give a run's result to the steers that it read. Its spending stays its own."""
+    places = places_of(run.store)
+    ids = [each.run for each in steers if each.run is not None and each.run in places]
+    answers = (result.model_copy(update={"id": id, "usage": Usage(), "joined": run.id}) for id in ids)
+    return [run.store.put(ANSWER + each.id, storable(each)[1]) for each in answers]
+
+
+def finished_calls(run: TaskRun, but: AgentProcess | None) -> str:
+    """The tool calls of its agents and what came of each, in about as much room as one tool's output may take."""
+    told = []
+    for agent in (each for each in run.processes.values() if each is not but and not each.suppression()):
+        messages = agent.history.closed_messages(agent.begun)
+        results = {each.call_id: each.text for each in messages if each.role == "tool"}
+        told += [
+            (f"{agent.name} called {x.name}({x.arguments})", results[x.id]) for m in messages for x in m.tool_calls
+        ]
+    room = max(run.limits.tool_output_chars // max(2 * len(told), 1), _LEAST_ROOM)
+    return "\n".join(f"{_cut(call, room)}: {_cut(result, room)}" for call, result in told)
+
+
+def _cut(text: str, room: int) -> str:
+    return text if len(text) <= room else f"{text[:room]}… [cut]"
