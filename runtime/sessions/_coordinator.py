@@ -24,10 +24,20 @@ from runtime.sessions._run import ROOT, TaskRun
 _GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end
 
 
+class _Context(CoordinatorContext):
+    def describe(self) -> Mapping[str, object]:
+        """A queued run has no agent, so its coordinator stands for it, in memory or parked."""
+        facts = super().describe()
+        if facts["status"] != "in_queue":
+            return facts
+        behind = waits_for(places_of(self.run.store), self.run.id)
+        return {**facts, "type": RunCoordinator.__name__, "run": self.run.id, "behind": behind}
+
+
 class RunCoordinator(Coordinator):
     """After a crash it replays its run from the top, and finds the agents again."""
 
-    context_class = CoordinatorContext
+    context_class = _Context
     _run: TaskRun
 
     async def main(self, context: CoordinatorContext) -> None:
@@ -70,9 +80,6 @@ class RunCoordinator(Coordinator):
         if facts["waits_for"]:
             waiting_on = str(facts["waiting_on"]).removeprefix("sub")
             facts = {**facts, "status": "coordinating", "waiting_on": waiting_on}
-        elif facts["status"] == "in_queue":
-            behind = waits_for(places_of(self._run.store), self._run.id)
-            facts = {**facts, "type": type(self).__name__, "run": self._run.id, "behind": behind}
         return {**facts, "coordinates": self._run.id}
 
 

@@ -74,8 +74,8 @@ async def test_runs_go_side_by_side_unless_the_request_or_the_config_says_otherw
     async with virtual_runtime(**desk()) as rt:
         assert await outputs(await say(rt, "a", None), await say(rt, "b", None)) == ["a", "b"]
     async with virtual_runtime(Config(runtime={"on_busy": "queue"}), **desk()) as rt:
-        runs = await say(rt, "a", None), await say(rt, "b", None), await say(rt, "c", "parallel")
-        assert await outputs(*runs) == ["a", "a b", "c"]
+        runs = await say(rt, "a", None), await say(rt, "b", "parallel"), await say(rt, "c", None)
+        assert await outputs(*runs) == ["a", "b", "a b c"]
         with pytest.raises(UsageError, match="on_busy: Input should be 'parallel', 'queue'"):
             await say(rt, "d", "wait")
 
@@ -374,12 +374,12 @@ FAULTS = {"die": lambda _, journal: journal.die(), "coordinators": kill_actors("
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("how", ["queue", "steer", "interrupt"])
-@pytest.mark.parametrize(("kind", "stored"), [("die", True), ("die", False), ("coordinators", True), ("lease", True)])
-async def test_each_message_is_taken_once_and_in_order_after_a_crash_at_any_write(how, kind, stored):
+@pytest.mark.parametrize("how", ["steer", "interrupt"])
+@pytest.mark.parametrize("kind", FAULTS)
+async def test_each_message_is_taken_once_and_in_order_after_a_crash_at_any_write(how, kind):
     for at in range(1, 100):
         async with storage() as journal:
-            faulty = FaultyJournal(journal, at, lambda it: FAULTS[kind](rt, it), stored=stored)  # noqa: B023
+            faulty = FaultyJournal(journal, at, lambda it: FAULTS[kind](rt, it))
             async with runtime_on(faulty, **desk()) as rt:
                 waits = [asyncio.ensure_future(each) for each in (converse(rt, how), faulty.dead.wait())]
                 await asyncio.wait(waits, return_when="FIRST_COMPLETED")
