@@ -17,7 +17,7 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._merge import HEAD, as_its_own, merge, relabel, relabel_inspection, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._router import Router
-from runtime.control import LocalOperations, answers
+from runtime.control import LocalOperations, answers, through_queue
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError, UsageError
 
@@ -63,7 +63,7 @@ class ClusterOperations:
             parts = await _look_at_all(self._peers(vars(operation).get("session")), operation)
             answer = merge(operation, await self._local.perform(operation), parts)  # by now it knows who is silent
         elif isinstance(operation, ops.Why):
-            answer = await self._why(operation)
+            answer = await through_queue(await self._why(operation), operation, self.perform)
         elif isinstance(operation, ops.Inspect):
             answer = await self._inspect(operation)
         elif isinstance(operation, ops.Health):

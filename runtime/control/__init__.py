@@ -23,6 +23,7 @@ __all__ = [
     "control_spec",
     "exporting_spans",
     "operations",
+    "through_queue",
     "top_of",
     "tracing",
     "users_line",
@@ -36,6 +37,7 @@ _EXPORTS = {
     "_runs": "check_amounts",
     "_top": "top_of",
     "_tracing": "exporting_spans tracing",
+    "_why": "through_queue",
 }
 
 if TYPE_CHECKING:
@@ -46,5 +48,6 @@ if TYPE_CHECKING:
     from runtime.control._runs import check_amounts
     from runtime.control._top import top_of
     from runtime.control._tracing import exporting_spans, tracing
+    from runtime.control._why import through_queue
 else:
     __getattr__ = lazy_exports(__name__, _EXPORTS)

@@ -34,7 +34,7 @@ from runtime.control._runs import Listed, check_amounts, list_runs, waiting_in
 from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
 from runtime.control._watchdog import Watchdog, describe_blockage
-from runtime.control._why import cause_of, chain_from, find_subject, stack_of
+from runtime.control._why import cause_of, chain_from, find_subject, stack_of, through_queue
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import EventBus
 from runtime.journal import Journal, Parked
@@ -109,7 +109,7 @@ class LocalOperations:
             case ops.Dump():
                 return await self._dump(operation)
             case ops.Why():
-                return await self._why(operation)
+                return await through_queue(await self._why(operation), operation, self.perform)
             case ops.Inspect():
                 return await self._inspect(operation)
             case ops.Events():
@@ -238,11 +238,6 @@ class LocalOperations:
             chain = await chain_from(parked[0], rows.get)
         else:
             chain = await chain_from(as_row(find_subject(self._registry, asked.key)), awaited)
-        if behind := chain[-1].get("behind"):
-            ahead = (await self._dump(replace(shown, session=chain[-1]["session"], run=behind)))["actors"]
-            rows = {row["key"]: row for row in ahead}
-            chains = [await chain_from(row, rows.get) for row in ahead if row.get("parent_key") not in rows]
-            chain += max(chains, key=lambda each: ("needs" in each[-1], each[-1]["idle"]), default=[])
         stack = stack_of(chain[-1], self._registry)
         keys = {row["key"] for row in chain}
         crashes = [each for each in self._bus.recent() if each.type == "actor_crashed" and each.key in keys]

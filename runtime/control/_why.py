@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
 
 from registry import Key, Registry, Snapshot
 from runtime._keys import system_key
@@ -11,7 +14,8 @@ from runtime.control._frames import below_ours, frames_of, users_line
 from runtime.control._pace import SLICE, give_way
 from runtime.control._rows import plain, runtime_facts
 from runtime.control._watchdog import describe_blockage
-from runtime.control.answers import Actor, Blockage, Json
+from runtime.control.answers import Actor, Blockage, Explanation, Json
+from runtime.control.operations import Dump, Why
 from runtime.errors import UsageError
 
 _TOOL_THREAD = system_key("tool_thread")
@@ -34,6 +38,22 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
     return max(
         ends, key=lambda path: (not _awaited_by(path[-1]), "needs" in path[-1], path[-1]["stuck"], path[-1]["idle"])
     )
+
+
+async def through_queue(found: Explanation, asked: Why, perform: Callable[[Any], Awaitable[Any]]) -> Explanation:
+    """Carry an explanation that ends at a queued run on to the run at work that the queue waits for."""
+    if (behind := found["chain"][-1].get("behind")) is None:
+        return found
+    rows: list[Actor] = (await perform(Dump(session=found["chain"][-1]["session"])))["actors"]
+    queued = {row["run"]: row["behind"] for row in rows if "behind" in row}
+    while behind in queued:
+        behind = queued.pop(behind)
+    if leaders := [row for row in rows if row.get("run") == behind and not row.get("parent_key")]:
+        slowest = max(leaders, key=lambda row: ("needs" in row, row["idle"]))
+        with suppress(UsageError):  # it has just ended
+            onward: Explanation = await perform(replace(asked, key=slowest["key"]))
+            return {**onward, "chain": [*found["chain"], *onward["chain"]]}
+    return found
 
 
 def _awaited_by(row: Actor) -> list[str]:

@@ -18,7 +18,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Share, Write
 from runtime.model import Message
 from runtime.sessions._on_busy import answers_to, finished_calls, steers_read_by, wait_for_turn
-from runtime.sessions._queue import places_of, waits_for
+from runtime.sessions._queue import places_of
 from runtime.sessions._run import ROOT, TaskRun
 
 _GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end
@@ -28,10 +28,9 @@ class _Context(CoordinatorContext):
     def describe(self) -> Mapping[str, object]:
         """A queued run has no agent, so its coordinator stands for it, in memory or parked."""
         facts = super().describe()
-        if facts["status"] != "in_queue":
+        if facts["status"] != "in_queue" or not (place := places_of(self.run.store).get(self.run.id)):
             return facts
-        behind = waits_for(places_of(self.run.store), self.run.id)
-        return {**facts, "type": RunCoordinator.__name__, "run": self.run.id, "behind": behind}
+        return {**facts, "type": RunCoordinator.__name__, "run": self.run.id, "behind": place.waits_for}
 
 
 class RunCoordinator(Coordinator):

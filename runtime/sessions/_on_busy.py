@@ -18,7 +18,7 @@ from runtime.durable import Letter, Received
 from runtime.errors import BeamtreeError
 from runtime.journal import Put
 from runtime.model import Usage
-from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, Place, places_of, put_place, waits_for
+from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, Place, places_of, put_place
 from runtime.sessions._run import BEGAN, TaskRun
 
 _LEAST_ROOM = 100
@@ -52,9 +52,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
             await _settle(context, run, place, ahead)
         elif not run.look_again:
             run.note_placed()
-            what = f"run {waits_for(places_of(store), run.id)}, " + (
-                "which has its message" if place.joined else "which is ahead of it in the session"
-            )
+            what = f"run {place.waits_for}, which {'has its message' if place.joined else 'is ahead of it'}"
             with run.resting(for_long=True), context.waiting("in_queue", what):
                 await context.wait_until_woken(BEGAN)
     run.note_placed()

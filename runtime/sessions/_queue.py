@@ -35,6 +35,10 @@ class Place(NamedTuple):
     joined: str | None = None
     settled: bool = False
 
+    @property
+    def waits_for(self) -> str:
+        return self.joined or self.behind
+
 
 def places_in(stored: str | None) -> dict[str, Place]:
     """By the runs' ids, in order of arrival."""
@@ -49,17 +53,6 @@ def put_place(store: Store, id: str, place: Place | None) -> Put:
     places = {**places_of(store), id: place}
     kept = sorted(((id, each) for id, each in places.items() if each), key=lambda each: each[1].arrived)
     return store.put(QUEUE, json_of(dict(kept)) if kept else None)
-
-
-def waits_for(places: dict[str, Place], id: str) -> str | None:
-    """The run at work that a queued one waits for, through any others that are queued."""
-    if id not in places:
-        return None
-    if joined := places[id].joined:
-        return joined
-    for _ in places:
-        id = places[id].behind if id in places else id
-    return id
 
 
 def unread_by(mailboxes: Iterable[list[Received]], places: dict[str, Place]) -> tuple[Unread, ...]:

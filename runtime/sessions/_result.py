@@ -14,7 +14,7 @@ from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
 from runtime.journal import Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
-from runtime.sessions._queue import places_in, unread_by, waits_for
+from runtime.sessions._queue import places_in, unread_by
 
 
 class AgentReport(Value):
@@ -65,7 +65,7 @@ def standing(id: str, session: str, histories: Iterable[History], queue: str | N
     if approvals:
         needs["unread"] = unread_by(mailboxes, places)
     elif id in places:
-        needs |= {"behind": waits_for(places, id), "joined": places[id].joined}
+        needs |= {"behind": places[id].waits_for, "joined": places[id].joined}
     return Result.model_validate({"id": id, "session": session, "status": status, "usage": usage, **needs})
 
 

@@ -162,6 +162,16 @@ async def test_each_approval_goes_to_its_own_call(page, visit):
     assert any("she was paid on Monday" in message.text for message in model.requests[1].messages)
 
 
+async def test_a_message_to_a_run_is_shown_as_text_on_its_approvals_card(page, visit):
+    refund = tool(lambda: "done", name="refund", approval=True)
+    site = await visit(model=ScriptedModel([tool_call("refund")]), roles={"clerk": Role(tools=[refund])})
+    await site.rt.submit("Refund me", role="clerk", session="s")
+    await expect(page.locator(".approval")).to_contain_text("refund needs approval")
+    await site.rt.submit("<b>Cancel</b> that", role="clerk", session="s", on_busy="queue")
+    await page.locator("#attention .item").click()
+    await expect(page.locator(".approval .unread")).to_have_text("<b>Cancel</b> that")
+
+
 async def test_cancelling_asks_first(page, visit):
     site = await visit(model=ScriptedModel([hang()]))
     run = await site.rt.submit("Wait", role="writer")

@@ -115,7 +115,7 @@ async def test_a_queue_waits_for_days_out_of_memory_and_through_a_restart_and_it
         async with runtime_on(FaultyJournal(journal), **desk()) as rt:
             last = await rt.attach("c")
             report = await last.report()
-            assert (report.status, report.behind) == ("running", "first")
+            assert (report.status, report.behind) == ("running", "b")
             assert not rt.registry.select(session="s")
             await (await rt.attach("first")).approve()
             assert await outputs(last) == ["refund b c"]
@@ -129,7 +129,10 @@ async def test_dump_and_why_show_the_queue_and_what_holds_it_up(wait):
             await say(rt, id, id=id)
         await asyncio.sleep(wait)
         queued = [row for row in await dump(rt, stuck_after=0) if row["status"] == "in_queue"]
-        assert [(row["run"], row["behind"], row["stuck"]) for row in queued] == [(x, "refund", False) for x in "bc"]
+        assert [(row["run"], row["behind"], row["stuck"]) for row in queued] == [
+            ("b", "refund", False),
+            ("c", "b", False),
+        ]
         why = await rt.tree.operations.perform(ops.Why(queued[1]["key"]))
         assert [row["run"] for row in why["chain"]] == ["c", "refund"]
         assert "approval of refund" in why["cause"]
