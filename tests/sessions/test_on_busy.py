@@ -12,6 +12,7 @@ from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.support.agents import assert_valid, task_of
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage, virtual_runtime
+from tests.support.media import image
 
 pytestmark = pytest.mark.virtual_time
 
@@ -241,6 +242,19 @@ async def test_a_steer_that_is_never_read_becomes_the_next_turn_and_no_dead_lett
         result = await steer.result()
         assert (result.output, result.joined) == ("b" if first == "hang" else "refund b", None)
         assert not rt.registry.dead_letters()
+
+
+@pytest.mark.parametrize("first", ["look", "hang"])
+async def test_a_steer_carries_its_attachments_to_the_run_or_to_its_own_turn_and_later_turns_see_them_once(first):
+    picture = image()
+    async with virtual_runtime(**(options := desk())) as rt:
+        run = await say(rt, first, timeout=10)
+        await asyncio.sleep(1.5)
+        steer = await say(rt, "b", "steer", timeout=10, attachments=[picture])
+        assert (await steer.result()).joined == (run.id if first == "look" else None)
+        await outputs(await say(rt, "c"), await say(rt, "d", role="other"))
+    for request in options["model"].requests[-3:]:
+        assert [each.data for message in request.messages for each in message.attachments] == [picture.data]
 
 
 class Answer(BaseModel):
