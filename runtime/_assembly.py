@@ -87,6 +87,7 @@ async def running_tree(
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
+        bus.progress.may_miss = shared
         stack.enter_context(tracing(bus))
         stack.callback(registry.on_crash(partial(_publish_crash, bus)))
         journal, storage = parts.journal, list[ChildSpec[Any]]()

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 
 from runtime._attachment import Attachment
 from runtime.durable import Action
-from runtime.events import DropStrategy, Event, EventBus
+from runtime.events import DropStrategy, Event, EventBus, known_types
 from runtime.sessions import Ending, Report, Result, Sessions
 
 
@@ -32,10 +32,32 @@ class Run:
         """How it stands now, with each of its agents."""
         return await self._sessions.report(self.id)
 
-    async def events(
-        self, types: Iterable[str] | None = None, *, max_queue: int = 1000, drop_strategy: DropStrategy = "drop_oldest"
+    def events(
+        self,
+        types: Iterable[str] | None = None,
+        *,
+        max_queue: int = 1000,
+        drop_strategy: DropStrategy = "drop_oldest",
+        after: int | str | None = None,
     ) -> AsyncGenerator[Event, None]:
-        """Its events from the first iteration on, until it has finished."""
+        """Its events until it has finished: from the first iteration on, or else those `after` an event's `seq`.
+
+        With `after`, 0 is the start. Each committed event comes once and in order, with the text so far and whatever
+        waits for a person. None is dropped, however slow the reader; a `gap` stands for what the journal has lost.
+        """
+        if after is None:
+            return self._events_from_now(types, max_queue, drop_strategy)
+        from runtime.streams import Reader, follow
+
+        wanted, directory = known_types(types), self._sessions.directory
+        reader = Reader(self.id, self.session, after, lambda event: event.type in wanted)
+        return follow(
+            reader, directory.environment.journal, self._bus.progress, lambda: directory.session(self.session)
+        )
+
+    async def _events_from_now(
+        self, types: Iterable[str] | None, max_queue: int, drop_strategy: DropStrategy
+    ) -> AsyncGenerator[Event, None]:
         with self._bus.subscribe(run=self.id, types=types, max_queue=max_queue, drop_strategy=drop_strategy) as events:
             if (result := await self._sessions.result(self.id)).finished:
                 if types is None or "run_finished" in types:

@@ -7,7 +7,7 @@ from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._entries import Started, Todo, Warned
+from runtime.agents._entries import Compacted, Corrected, Finished, Planned, Replied, Started, Todo, Warned, parse_entry
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
@@ -30,12 +30,17 @@ __all__ = [
     "AgentToolContext",
     "Assignment",
     "Body",
+    "Compacted",
+    "Corrected",
     "Doubtful",
     "FinalStatus",
+    "Finished",
     "History",
     "Limits",
     "Outcome",
     "OutputFormat",
+    "Planned",
+    "Replied",
     "Role",
     "RoleName",
     "RunSettings",
@@ -58,6 +63,7 @@ __all__ = [
     "note_id",
     "notes_in",
     "notes_prefix",
+    "parse_entry",
     "replay_run",
     "summary_briefing",
     "task_text",

@@ -17,6 +17,7 @@ from runtime.agents._file_use import Versions
 from runtime.agents._omissions import contents_of, with_notes, without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
+from runtime.agents._store import entries_for
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
 from runtime.durable import Entry
 from runtime.errors import BeamtreeError
@@ -103,7 +104,7 @@ class AgentContext(Caller):
             text, changes = store.suppressions.apply(
                 text, inputs=self._inputs(), agent=agent.name, level=agent.level, origin=origin, levels=levels
             )
-            parts += [store.announce(changes, self.run.id)] if changes else []
+            parts += [store.announce(changes, self.run.id), *entries_for(changes)] if changes else []
             ignored += [f"@{each.target}: {each.reason}" for each in changes if each.type == "suppression_refused"]
         ignored += why_ignored(text, whole=whole)
         return text, [*parts, *(Warned(text=f"a token of {agent.name} did nothing to {why}") for why in ignored)]

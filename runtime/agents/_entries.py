@@ -12,6 +12,7 @@ from runtime.agents._assignment import Assignment, Outcome
 from runtime.agents._file_use import FileEntry
 from runtime.calls import Intended, Returned
 from runtime.durable import (
+    Announced,
     Answer,
     Cancelling,
     Crashed,
@@ -147,7 +148,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed
+    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | Announced
 )  # fmt: skip
 
 

@@ -199,7 +199,7 @@ class AgentProcess(Process):
         if status == "suppressed":
             return self.conclude(status, error=error)
         lapsed = self.store.suppressions.lapse(f"{self.run.id}/{self.id}")
-        writes = [self.store.announce(lapsed, self.run.id)] if lapsed else []
+        writes = self.store.announce_in(self, lapsed) if lapsed else []
         said = self.history.last_reply.message.text if self.history.last_reply else ""
         partial = "\n\n".join(filter(None, [said, self.found_by_subagents()]))
         return self.conclude(status, *writes, error=error, partial=partial or None)

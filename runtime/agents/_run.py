@@ -69,6 +69,9 @@ class AgentRun(Run[AgentProcess]):
                     flagged = agent.event("approval_flagged", name=call.name, call_id=call.id, unread=unread)
                     self.environment.bus.publish_nowait(flagged, lossless=True)
 
+    def on_commit(self) -> None:
+        self.environment.bus.progress.note(self.id, "commit")
+
     def room_for_input(self, model: str, role: Role) -> int | None:
         """Tokens that a request of that role may take, if the model's window is known."""
         settings = self.environment.providers.model_settings(model)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from runtime._values import json_of
 from runtime.agents._conversation import PREFIX, Conversation
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.calls import SPENT, Budget, Services, Spend
-from runtime.durable import Store
+from runtime.durable import Announced, Process, Store
 from runtime.events import Event
-from runtime.journal import Opened, Put
+from runtime.journal import Opened, Put, Write
 from runtime.subsumption import Change, Suppressions
 
 _SUPPRESSIONS = "suppressions"
@@ -60,5 +60,13 @@ class SessionStore(Store):
                 self._on_suppressed(self, change.target)
         return Put(self.session, _SUPPRESSIONS, self.suppressions.to_json() if self.suppressions else None)
 
-    def end_turn(self, run: str) -> list[Put]:
-        return [self.announce(self.suppressions.end_turn(), run)] if self.suppressions else []
+    def announce_in(self, process: Process, changes: Sequence[Change]) -> list[Write]:
+        """As `announce`, with the writes that put the events into a process's stream. Commit them at once."""
+        return [self.announce(changes, process.run.id), *map(process.write, entries_for(changes))]
+
+    def end_turn(self, coordinator: Process) -> list[Write]:
+        return self.announce_in(coordinator, self.suppressions.end_turn()) if self.suppressions else []
+
+
+def entries_for(changes: Iterable[Change]) -> list[Announced]:
+    return [Announced(type=change.type, data=dict(change.data)) for change in changes]

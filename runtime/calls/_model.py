@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from runtime.calls._caller import Caller
 from runtime.durable import Entry, Halted, Wait
 from runtime.errors import BeamtreeError
+from runtime.events import Draft
 from runtime.journal import Write
 from runtime.model import Reply, Request
 from runtime.subsumption import SubsumptionLayer
@@ -73,14 +74,17 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
     try:
         with caller.waiting("calling", f"model {call.models[0]}") as wait:
             observer, session = _Observer(caller, call, wait), caller.run.session
-            return await caller.services.providers.complete(
-                call.models,
-                call.request,
-                session=session,
-                layer=call.layer,
-                observer=observer,
-                before_send=observer.before_send,
-            )
+            try:
+                return await caller.services.providers.complete(
+                    call.models,
+                    call.request,
+                    session=session,
+                    layer=call.layer,
+                    observer=observer,
+                    before_send=observer.before_send,
+                )
+            finally:
+                observer.close()
     except BeamtreeError as error:
         call.in_flight = False
         if error.kind == "timed_out":
@@ -94,6 +98,13 @@ class _Observer:
         self._call = call
         self._wait = wait
         self._task = asyncio.current_task()
+        self._draft = Draft(caller.process.state.length, call.models, [])
+        if call.is_answer:
+            caller.services.bus.progress.begin_draft(caller.run.id, caller.process.id, self._draft)
+
+    def close(self) -> None:
+        caller = self._caller
+        caller.services.bus.progress.end_draft(caller.run.id, caller.process.id, self._draft)
 
     async def before_send(self) -> None:
         self._caller.check_may_work()
@@ -125,13 +136,19 @@ class _Observer:
         self._call.chars += len(chunk)
         if wait.status != "streaming":
             wait.status, wait.what = "streaming", f"provider {wait.provider}: streaming"
-        if self._call.is_answer and caller.services.bus.wants("text", caller.run.session, caller.run.id):
-            await caller.publish("text", text=chunk)
+        if self._call.is_answer:
+            self._draft.chunks.append(chunk)
+            if (bus := caller.services.bus).progress.followers:
+                bus.progress.note(caller.run.id, "text")
+            if bus.wants("text", caller.run.session, caller.run.id):
+                await caller.publish("text", text=chunk)
 
     async def reset(self, reason: str) -> None:
-        call = self._call
+        caller, call = self._caller, self._call
         if call.is_answer:
-            await self._caller.publish("reset", reason=reason)
+            self._draft = Draft(self._draft.position, call.models, [], reason)
+            caller.services.bus.progress.begin_draft(caller.run.id, caller.process.id, self._draft)
+            await caller.publish("reset", reason=reason)
         if call.before_retry:
             chars, call.chars, call.in_flight = call.chars, 0, False
             self._wait.status, self._wait.what = "budget", "room in the budget for another attempt"

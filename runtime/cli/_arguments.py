@@ -159,6 +159,9 @@ def _add_looking(commands: _Commands) -> None:
     events.option("--key", "KEY", "only this agent's or actor's")
     events.option("--type", "TYPE", "only this type; may be repeated", action="append", dest="types", default=[])
     events.option("--limit", "N", "how many past events (default: 100)", type=_count, default=100)
+    events.option(
+        "--after", "SEQ", "with --run: its events since that number, from the journal; 0 for all", type=_count
+    )
 
     runs = commands.add("runs", "_history", "List the latest runs")
     runs.option("--session", "S", "only this session's")

@@ -7,9 +7,10 @@ import time
 from runtime.control import Client, answers
 from runtime.control import operations as ops
 
+from ._access import read
 from ._layout import facts, spent
 from ._paths import Paths
-from ._terminal import one_line, out, out_json, styled
+from ._terminal import note, one_line, out, out_json, styled
 
 
 async def events(
@@ -20,10 +21,25 @@ async def events(
     key: str | None,
     types: list[str],
     limit: int,
+    after: int | None,
     json: bool,
 ) -> None:
-    wanted = ops.Events(session, run, key, tuple(name.strip() for each in types for name in each.split(",")), limit)
-    show = out_json if json else lambda event: out(event_line(event))
+    names = tuple(name.strip() for each in types for name in each.split(","))
+    wanted = ops.Events(session, run, key, names, limit, after)
+    # Streamed text is a line for every few letters. Without it, a stream that resumes has nothing to reset.
+    hidden = () if types or json else ("text",) if after is None else ("text", "reset")
+
+    def show(event: answers.Event) -> None:
+        if event["type"] not in hidden:
+            out_json(event) if json else out(event_line(event))
+
+    if after is not None and not follow:
+        found = (await read(paths, wanted))["events"]
+        for event in found:
+            show(event)
+        if len(numbers := [event["seq"] for event in found if event["seq"]]) == limit > 0 and not _ends_run(found[-1]):
+            note(f"Those are the first {limit}. For more, use --after {numbers[-1]}, or raise --limit.")
+        return
     async with Client(paths.state_dir) as daemon:
         if not follow:
             for event in (await daemon.perform(wanted))["events"]:
@@ -31,9 +47,11 @@ async def events(
             return
         async with daemon.follow(wanted) as stream:
             async for event in stream:
-                # Streamed text is a line for every few letters.
-                if event["type"] != "text" or types or json:
-                    show(event)
+                show(event)
+
+
+def _ends_run(event: answers.Event) -> bool:
+    return event["type"] == "run_finished"
 
 
 def event_line(event: answers.Event) -> str:
@@ -42,6 +60,7 @@ def event_line(event: answers.Event) -> str:
         styled(event["type"], bold=True),
         one_line(event["key"] or event["session"] or ""),
         event["run"] and styled(f"run={event['run']}", dim=True),
+        styled(f"seq={seq}", dim=True) if (seq := event.get("seq")) else "",
         *(_field(name, value) for name, value in event["data"].items() if value not in (None, "", [], {})),
     )
 

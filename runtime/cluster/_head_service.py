@@ -10,7 +10,8 @@ from runtime._assembly import Tree
 from runtime.calls import Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._post import Post
-from runtime.cluster._protocol import ToWorker
+from runtime.cluster._progress import receive_progress
+from runtime.cluster._protocol import DraftUpdate, ToWorker
 from runtime.durable_actors import Delivery, Reply
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
@@ -94,6 +95,9 @@ class HeadService:
         type, session, run, key, task, depth, data, at = event
         data = {**data, "worker": self._worker}
         self._services.bus.publish_nowait(Event(type, session, run, key, task, depth, data, at))
+
+    def progress(self, run: str, committed: bool, updates: Sequence[DraftUpdate]) -> None:
+        receive_progress(self._services.bus.progress, run, committed, updates)
 
     def log(self, level: int, event: str, fields: Mapping[str, object]) -> None:
         log(level, event, **{**fields, "worker": self._worker})

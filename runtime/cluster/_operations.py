@@ -78,7 +78,7 @@ class ClusterOperations:
     async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:
         """A run is watched even if its text is not wanted, so that its ending cannot be missed."""
         topic = (None, events.run) if events.run else (events.session, None)
-        watchers = int(bool(events.run or not events.types or "text" in events.types))
+        watchers = int(events.after is None and bool(events.run or not events.types or "text" in events.types))
         pool = await self._loop.run(partial(asyncio.shield, self.pool), patient=True)
         self._loop.call_soon(partial(pool.watch, topic, watchers))
         try:

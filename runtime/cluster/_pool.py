@@ -82,6 +82,9 @@ class Pool:
         self._failed_starts: Counter[int] = Counter()
         self._changed = asyncio.Event()
         self._closed = False
+        self._progress = tree.services.bus.progress
+        self._progress.on_follow = self._follow
+        self._progress.may_miss = True  # a worker may die between a commit and its word of it
 
     def __contains__(self, peer: Peer | None) -> bool:
         return bool(peer and peer.identity and peer.identity.owner in self.ready)
@@ -91,6 +94,8 @@ class Pool:
         self.ready = {**self.ready, peer.identity.owner: peer}
         for topic in self.watched:
             peer.link.cast(ToWorker.watch, topic, True)
+        for run in self._progress.followers:
+            peer.link.cast(ToWorker.follow, run, True)
         self._notify()
 
     def remove(self, peer: Peer) -> None:
@@ -141,6 +146,12 @@ class Pool:
         if bool(before) != bool(after):
             for peer in self.ready.values():
                 peer.link.cast(ToWorker.watch, topic, bool(after))
+
+    def _follow(self, run: str, wanted: bool) -> None:
+        for task, draft in list(self._progress.drafts(run).items()):  # no more of them will come
+            self._progress.end_draft(run, task, draft)
+        for peer in self.ready.values():
+            peer.link.cast(ToWorker.follow, run, wanted)
 
     def _notify(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()

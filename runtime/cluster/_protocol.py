@@ -11,12 +11,16 @@ from runtime.cluster._post import Post
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
 from runtime.durable_actors import Delivery, Reply
+from runtime.events import Draft
 from runtime.journal import Answer, Batch, Write
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 from runtime.sessions import RunRequest
 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
+
+DraftUpdate = tuple[str, Draft | str | None]
+"""An agent's id in its run, with its new draft, more text for the one that it has, or None at that one's end."""
 
 _LONGEST_BEAT = 0.5
 TRUSTED_BEATS = 4
@@ -60,6 +64,9 @@ class ToWorker(Protocol):
     def watch(self, topic: Topic, wanted: bool) -> None:
         """Streamed text crosses only while somebody reads it."""
 
+    def follow(self, run: str, wanted: bool) -> None:
+        """Whether the head wants `progress` for that run."""
+
     def waiting(self, ticket: str, what: str) -> None: ...
 
 
@@ -95,5 +102,7 @@ class ToHead(Protocol):
 
     def publish(self, event: tuple[Any, ...]) -> None:
         """An event's fields, in order: a tuple pickles many times faster."""
+
+    def progress(self, run: str, committed: bool, updates: Sequence[DraftUpdate]) -> None: ...
 
     def log(self, level: int, event: str, fields: Mapping[str, object]) -> None: ...

@@ -21,6 +21,7 @@ from runtime._runtime import HostedRuntime
 from runtime.cluster._contact import Contact, now
 from runtime.cluster._link import Link
 from runtime.cluster._post import Post, Poster
+from runtime.cluster._progress import ProgressSender
 from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._reporter import Reporter, log_through
@@ -47,6 +48,7 @@ class Worker:
         """What it started with, once it has."""
         self._admission = RemoteAdmission(self.link)
         self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
+        self._followed: dict[str, ProgressSender] = {}
         self._stopping = asyncio.Event()
         self._life: asyncio.Task[None] | None = None
 
@@ -72,6 +74,7 @@ class Worker:
             parts = replace(parts, send_to_actor=self._send_to_actor)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             await stack.enter_async_context(self._runtime)
+            self._progress = self._runtime.tree.services.bus.progress
             self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
             self._runtime.tree.sessions.directory.on_parking = self._tell_parking
             self._poster = Poster(self._runtime.tree.sessions, lambda post: self.link.call(ToHead.post, post))
@@ -149,6 +152,12 @@ class Worker:
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         self._reporter.watch(topic, wanted)
+
+    def follow(self, run: str, wanted: bool) -> None:
+        if sender := self._followed.pop(run, None):
+            sender.close()
+        if wanted:
+            self._followed[run] = ProgressSender(self.link, self._progress, run)
 
     def waiting(self, ticket: str, what: str) -> None:
         self._admission.tell(ticket, what)

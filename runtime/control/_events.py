@@ -6,8 +6,9 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
-from typing import Self, cast
+from contextlib import ExitStack, aclosing, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Self, cast
 
 from runtime._settings import suggest
 from runtime.control import answers
@@ -17,6 +18,9 @@ from runtime.control.operations import Events
 from runtime.errors import UsageError
 from runtime.events import EVENT_TYPES, Event, EventBus
 from runtime.sessions import Sessions
+
+if TYPE_CHECKING:
+    from runtime.streams import Entries, Reader
 
 _BATCH = 200
 _GATHER_FOR = 0.01
@@ -33,6 +37,8 @@ def as_json(event: Event, *, prompts: bool = True) -> answers.Event:
 
 
 def check_filter(wanted: Events) -> None:
+    if wanted.after is not None and wanted.run is None:
+        raise UsageError("bad_request", "events are numbered within a run, so `after` and Last-Event-ID need a run")
     if wanted.key is not None:
         parse_key(wanted.key)
     for name in wanted.types:
@@ -53,6 +59,66 @@ def latest(wanted: Events, events: Iterable[Event]) -> answers.EventList:
     check_filter(wanted)
     found = [event for event in events if matches(wanted, event)]
     return {"events": [as_json(event) for event in found[max(0, len(found) - wanted.limit) :]]}
+
+
+async def since(wanted: Events, journal: Entries) -> answers.EventList:
+    from runtime.streams import events_since
+
+    return {"events": [as_json(each) for each in await events_since(_reader_for(wanted), journal, wanted.limit)]}
+
+
+def _reader_for(wanted: Events) -> Reader:
+    from runtime.streams import Reader
+
+    check_filter(wanted)
+    return Reader(wanted.run or "", wanted.session, wanted.after or 0, partial(matches, wanted))
+
+
+class ResumedFeed:
+    """As `Feed`, for the events of a run `after` a number. If the reader stops, the journal keeps the rest."""
+
+    def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
+        from runtime.streams import follow
+
+        self._events = follow(_reader_for(wanted), sessions.directory.environment.journal, bus.progress)
+        self._loop = loop
+        self._batch: deque[Event] = deque()
+
+    async def open(self) -> None:
+        await self._loop.run(self._start)
+
+    def close(self) -> None:
+        self._loop.call_soon(lambda: hasattr(self, "_filling") and self._filling.cancel())
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> answers.Event:
+        if not self._batch:
+            await self._loop.run(self._pull, patient=True)
+        if not self._batch:
+            raise StopAsyncIteration
+        return as_json(self._batch.popleft())
+
+    async def _start(self) -> None:
+        self._ready: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_BATCH)
+        self._filling = asyncio.create_task(self._fill())
+
+    async def _fill(self) -> None:
+        try:
+            async with aclosing(self._events):
+                async for event in self._events:
+                    await self._ready.put(event)
+        except Exception as error:
+            await self._ready.put(error)
+        while True:
+            await self._ready.put(None)
+
+    async def _pull(self) -> None:
+        while not (self._batch and self._ready.empty()) and (event := await self._ready.get()):
+            if isinstance(event, Exception):
+                raise event
+            self._batch.append(event)
 
 
 class Feed:

@@ -112,6 +112,9 @@ class LocalOperations:
                 return await through_queue(await self._why(operation), operation, self.perform)
             case ops.Inspect():
                 return await self._inspect(operation)
+            case ops.Events(after=int()):
+                journal = self._directory.environment.journal.fail_fast
+                return await self._on_loop(partial(_events.since, operation, journal))
             case ops.Events():
                 return _events.latest(operation, self._bus.recent())
             case ops.DeadLetters():
@@ -154,7 +157,8 @@ class LocalOperations:
 
     @asynccontextmanager
     async def follow(self, events: ops.Events) -> AsyncIterator[AsyncIterator[answers.Event]]:
-        feed = _events.Feed(events, self._bus, self._sessions, self.loop)
+        kind = _events.Feed if events.after is None else _events.ResumedFeed
+        feed = kind(events, self._bus, self._sessions, self.loop)
         try:
             await feed.open()
             yield feed

@@ -19,18 +19,19 @@ from runtime.agents import FILE_PREFIX, History, SessionFiles, notes_in, notes_p
 from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._actions import note_list
+from runtime.control._events import since
 from runtime.control._rows import agent_row, is_wanted, needing_person
 from runtime.control._runs import check_amounts, list_runs
 from runtime.control._top import top_of
 from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
-from runtime.journal import JournalReader, JournalSettings, read_journal
+from runtime.journal import Entry, JournalReader, JournalSettings, RunRecord, read_journal
 from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, report_of, result_of
 
 
 class OfflineOperations:
-    """Answers `Dump`, `Runs`, `Show`, `Files` and `Memory`. It takes no lock and writes nothing, but blocks.
+    """Answers `Dump`, `Runs`, `Show`, `Files`, `Memory` and a run's `Events`. It locks and writes nothing, but blocks.
 
     `mailboxes` has the capacity of each role that sets one, since the journal has that only for parked agents.
     """
@@ -52,6 +53,17 @@ class OfflineOperations:
         raise _needs_a_runtime("trace")
 
 
+class _Awaitable:
+    def __init__(self, journal: JournalReader) -> None:
+        self._journal = journal
+
+    async def run(self, id: str) -> RunRecord | None:
+        return self._journal.run(id)
+
+    async def entries(self, run: str, *, since: int) -> list[Entry]:
+        return self._journal.entries(run, since=since)
+
+
 async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailboxes: Mapping[str, int]) -> object:
     match operation:
         case ops.Dump(top="cpu" | "restarts"):
@@ -66,6 +78,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
             return report_of(record, journal.entries(id), _queue_of(journal, record.session)).model_dump(mode="json")
+        case ops.Events(after=int()):
+            return await since(operation, _Awaitable(journal))
         case ops.Files(session):
             return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
         case ops.Memory(role, session):

@@ -177,6 +177,7 @@ class Event(TypedDict):
     depth: int
     data: Json
     at: float
+    seq: int | None
 
 
 class EventList(TypedDict):

@@ -103,13 +103,17 @@ class Inspect(Operation[answers.Inspection], name="inspect", reads=True):
 
 @dataclass(frozen=True)
 class Events(Operation[answers.EventList], name="events", reads=True):
-    """The latest `limit` events, streamed text aside. No `types` means all. Also the filter that `follow` takes."""
+    """The latest `limit` events, streamed text aside. No `types` means all. Also the filter that `follow` takes.
+
+    With `after`, the events of one `run` since that `seq`, from the journal: the first `limit`, with their text.
+    """
 
     session: str | None = None
     run: str | None = None
     key: str | None = None
     types: Sequence[str] = ()
     limit: int = 100
+    after: int | None = None
 
 
 @dataclass(frozen=True)

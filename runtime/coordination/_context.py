@@ -99,4 +99,4 @@ class CoordinatorContext(Context[AgentProcess]):
         """Count the session's suppressions down, once for each name. A team that code asks is part of one turn."""
         self.check_alive()
         if not self.parent and not self.recorded(step := f"turn_ended/{name}", bool):
-            await self.record(step, True, *self.run.store.end_turn(self.run.id))
+            await self.record(step, True, *self.run.store.end_turn(self.run.root))

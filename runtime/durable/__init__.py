@@ -11,6 +11,7 @@ from runtime.durable._context import Children, Context, Wait
 from runtime.durable._decisions import Action, decide
 from runtime.durable._directory import Directory
 from runtime.durable._entries import (
+    Announced,
     Answer,
     Crashed,
     InboxRead,
@@ -24,7 +25,7 @@ from runtime.durable._entries import (
 from runtime.durable._environment import Environment
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
-from runtime.durable._run import Holder, Noted, Run, RunState, replay, unreadable
+from runtime.durable._run import OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
 from runtime.durable._session import elsewhere
 from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
 from runtime.durable._store import Store
@@ -44,7 +45,9 @@ else:  # only durable code needs them
 
 __all__ = [
     "MAILBOX",
+    "OWN_STREAM",
     "Action",
+    "Announced",
     "Answer",
     "Cancelling",
     "Children",
@@ -83,6 +86,7 @@ __all__ = [
     "leaves",
     "marked_sessions",
     "outside_a_step",
+    "parse_own_entry",
     "replay",
     "run_durably",
     "running_durable_code",

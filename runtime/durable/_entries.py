@@ -99,6 +99,15 @@ class Answer(Entry):
 class Crashed(Entry):
     kind: Literal["crashed"] = "crashed"
     reason: str
+    restarting: bool = True
+
+
+class Announced(Entry):
+    """An event of the run's, for a change that is stored with its session and so has no other entry."""
+
+    kind: Literal["announced"] = "announced"
+    type: str
+    data: dict[str, Any]
 
 
 class Resumed(Entry):

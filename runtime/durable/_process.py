@@ -40,6 +40,7 @@ class Owner(Protocol):
 
     id: str
     max_crashes: int
+    next_seq: int
 
     def commit(self, *writes: Write) -> asyncio.Future[None]: ...
     def process_closed(self, process: Any) -> None: ...
@@ -102,7 +103,8 @@ class Process:
     def write(self, entry: Entry) -> Append:
         """Apply an entry to the state, and return the write that must be committed at once."""
         entry, data = storable(entry)
-        append = Append(self.run.id, self.id, self.state.length, data)
+        append = Append(self.run.id, self.id, self.run.next_seq, data)
+        self.run.next_seq += 1
         self.state.add(entry, self.store.environment.clock.now())
         return append
 
@@ -226,7 +228,7 @@ class Process:
             self._crashed(str(reason)[:1000])
 
     def _crashed(self, reason: str) -> None:
-        self.append(Crashed(reason=reason))
+        self.append(Crashed(reason=reason, restarting=self.state.crashes < self.run.max_crashes))
         crashes, reason = self.state.crashes, self.state.last_crash
         self.on_crash(crashes <= self.run.max_crashes)
         if crashes > self.run.max_crashes:

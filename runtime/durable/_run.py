@@ -19,7 +19,7 @@ from actors.lowlevel import log
 from runtime import journal
 from runtime._signals import Condition
 from runtime._values import Failure, FinalStatus, json_of
-from runtime.durable._entries import Answer, Crashed, InboxRead, QuestionClosed, Received, State
+from runtime.durable._entries import Announced, Answer, Crashed, InboxRead, QuestionClosed, Received, State
 from runtime.durable._environment import Environment
 from runtime.durable._process import Process
 from runtime.durable._steps import Entry
@@ -32,7 +32,7 @@ S = TypeVar("S", bound=State)
 P = TypeVar("P", bound=Process)
 
 DIVERGED = "diverged/"  # the prefix that marks parked runs to wake when the code may have changed
-_OWN_STREAM = "#notes"
+OWN_STREAM = "#notes"
 
 
 class Noted(Entry):
@@ -64,9 +64,14 @@ class RunState(State):
 
 
 _OWN_ENTRY: TypeAdapter[Entry | tuple[str, str]] = TypeAdapter(
-    Annotated[Noted | Received | InboxRead | Crashed, Field(discriminator="kind")] | tuple[str, str],
+    Annotated[Noted | Received | InboxRead | Crashed | Announced, Field(discriminator="kind")] | tuple[str, str],
     config={"defer_build": True},
 )
+
+
+def parse_own_entry(data: str) -> Entry:
+    entry = _OWN_ENTRY.validate_json(data)
+    return Noted(name=entry[0], value=entry[1]) if isinstance(entry, tuple) else entry
 
 
 def replay(
@@ -75,13 +80,13 @@ def replay(
     """The run's state, and that of each process, which `begin` makes from its first entry. Raises "unreadable"."""
     own, others = RunState(), []
     for stream, group in groupby(rows, key=lambda row: row.task):
-        state: State | None = own if stream == _OWN_STREAM else None
+        state: State | None = own if stream == OWN_STREAM else None
         for row in group:
             try:
-                entry = _OWN_ENTRY.validate_json(row.data) if state is own else parse(row.data)
+                entry = parse_own_entry(row.data) if state is own else parse(row.data)
                 if state is None:
                     others.append(state := begin(entry))
-                state.add(Noted(name=entry[0], value=entry[1]) if isinstance(entry, tuple) else entry, row.at)
+                state.add(entry, row.at)
             except Exception as error:
                 raise unreadable(row.run, f"entry {row.seq} of {stream!r}", error) from None
     return own, others
@@ -124,6 +129,7 @@ class Run(Generic[P]):
         fresh: It was accepted just now, so there is nothing to read back.
         ready: It has been read back under its session's present lease, and has not begun to leave.
         left: It has left memory: with a result, parked, or because it is another runtime's.
+        next_seq: Of its next entry. One count serves all its processes, so it gives the order of their commits.
         wake_at: Set once it is parked.
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
         fault: Why it left memory unfinished, if it cannot be read back and must not fail.
@@ -146,6 +152,7 @@ class Run(Generic[P]):
         "halted",
         "id",
         "left",
+        "next_seq",
         "open",
         "processes",
         "questions",
@@ -181,6 +188,7 @@ class Run(Generic[P]):
         self.questions: dict[str, P] = {}
         self.changed = Condition()
         self.active_at = 0.0
+        self.next_seq = 0
         self.wake_at: float | None = None
         self._holder = holder
 
@@ -229,6 +237,9 @@ class Run(Generic[P]):
     def flag_approvals(self) -> None:
         """A message has come that may bear on what it asks a person."""
 
+    def on_commit(self) -> None:
+        """One of its commits is durable."""
+
     # Loading
 
     def start(self, store: Store, workers: Ref[DynamicSupervisor], coordinators: Ref[DynamicSupervisor]) -> None:
@@ -236,7 +247,7 @@ class Run(Generic[P]):
         if getattr(self, "store", None) is not store:
             self.store, self.ready, self.halted, self.wake_at = store, False, None, None
             self.processes, self.open, self.questions = {}, {}, {}
-            self.root = _Root(self, store, _OWN_STREAM, store.take_key("_run"), RunState(), None)
+            self.root = _Root(self, store, OWN_STREAM, store.take_key("_run"), RunState(), None)
         self._workers = workers
         for process in [each for each in self.open if each.ended]:
             self.launch(process)
@@ -256,6 +267,8 @@ class Run(Generic[P]):
                     self.commit(Unpark(self.id), self.store.count_parked(-1))
                     self._holder.note_unparked()
             self.fresh = False
+            # Older versions counted for each process, so there may be more entries than the highest number says.
+            self.next_seq = max(len(rows), *(row.seq + 1 for row in rows)) if rows else 0
             self.root.state = self.restore(record, rows)
             if record and record.parked and self.diverged:
                 self.commit(Put("", DIVERGED + self.id, None))
@@ -301,6 +314,8 @@ class Run(Generic[P]):
         error = None if committed.cancelled() else committed.exception()
         if isinstance(error, BeamtreeError) and (self.ready or concluding):
             self.abort(Failure(kind=error.kind, message=error.message))
+        elif error is None:
+            self.on_commit()
 
     def note_question(self, id: str, process: P) -> None:
         self.questions[id] = process

@@ -5,8 +5,20 @@ with bus.subscribe(run=run_id, types=["text"]) as events:
         print(event.data["text"], end="")
 """
 
-from runtime.events._bus import EventBus
+from runtime.events._bus import EventBus, known_types
 from runtime.events._event import EVENT_TYPES, Event, EventType
+from runtime.events._progress import Change, Draft, Progress
 from runtime.events._subscription import DropStrategy, Subscription
 
-__all__ = ["EVENT_TYPES", "DropStrategy", "Event", "EventBus", "EventType", "Subscription"]
+__all__ = [
+    "EVENT_TYPES",
+    "Change",
+    "Draft",
+    "DropStrategy",
+    "Event",
+    "EventBus",
+    "EventType",
+    "Progress",
+    "Subscription",
+    "known_types",
+]

@@ -12,6 +12,7 @@ from actors.lowlevel import log
 from runtime._settings import suggest
 from runtime.errors import UsageError
 from runtime.events._event import EVENT_TYPES, Event, EventType
+from runtime.events._progress import Progress
 from runtime.events._subscription import DropStrategy, Subscription
 
 _RECENT_EVENTS = 1000
@@ -29,6 +30,7 @@ class EventBus:
         self._listeners: dict[EventType, dict[object, _Listener]] = {}
         self._recent: deque[Event] = deque(maxlen=_RECENT_EVENTS)
         self._closed = False
+        self.progress = Progress()
         self.on_subscribe: Callable[[str | None, str | None, frozenset[str]], None] | None = None
 
     async def publish(self, event: Event) -> None:
@@ -60,7 +62,7 @@ class EventBus:
         A subscription to one run ends after its `run_finished`, which is never dropped.
         """
         _check_queue(max_queue, drop_strategy)
-        subscription = Subscription(session, run, known := _known(types), max_queue, drop_strategy, self._detach)
+        subscription = Subscription(session, run, known := known_types(types), max_queue, drop_strategy, self._detach)
         self._subscriptions.setdefault(_topic(subscription), {})[subscription] = None
         if self._closed:
             subscription._end()
@@ -71,7 +73,7 @@ class EventBus:
     def listen(self, callback: _Listener, types: Iterable[str] | None = None) -> Callable[[], None]:
         """Call `callback` inside each publish, until the returned function is called. Its exceptions are logged."""
         token = object()
-        tables = [self._listeners.setdefault(type, {}) for type in _known(types)]
+        tables = [self._listeners.setdefault(type, {}) for type in known_types(types)]
         for table in tables:
             table[token] = callback
 
@@ -89,12 +91,15 @@ class EventBus:
     def close(self) -> None:
         """End every subscription, once it has read what it holds."""
         self._closed = True
+        self.progress.close()
         for subscription in [each for group in self._subscriptions.values() for each in group]:
             subscription._end()
 
     def _deliver(self, event: Event, can_wait: bool) -> list[asyncio.Future[None]]:
         if event.type != "text":
             self._recent.append(event)
+            if event.type == "run_finished" and event.run:
+                self.progress.note(event.run, "end")
         waits = []
         if self._subscriptions:
             for subscription in self._audience(event.session, event.run):
@@ -127,7 +132,8 @@ def _topic(subscription: Subscription) -> _Topic:
     return (subscription._session, None) if subscription._run is None else (None, subscription._run)
 
 
-def _known(types: Iterable[str] | None) -> frozenset[EventType]:
+def known_types(types: Iterable[str] | None) -> frozenset[EventType]:
+    """None stands for all. Raises UsageError."""
     if types is None:
         return EVENT_TYPES
     names = frozenset([types] if isinstance(types, str) else types)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ EventType = Literal[
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments
     "approval_flagged",  # name, call_id, unread: how many messages the run has yet to read
+    "approval_decided",  # only in a stream that resumes: call_id, approved, reason
     "question_asked",  # the fields of a Waiting
     "question_closed",  # id
     "todos",  # todos
@@ -31,7 +33,7 @@ EventType = Literal[
     "suppression_released",
     "suppression_expired",
     "suppression_refused",
-    "gap",  # lost: how many events this subscriber missed here
+    "gap",  # lost: how many events this subscriber missed here. In a stream that resumes, None and a reason
 ]
 EVENT_TYPES: frozenset[EventType] = frozenset(get_args(EventType))
 
@@ -50,7 +52,14 @@ class Event:
     depth: int = 0
     data: Mapping[str, Any] = field(default_factory=dict)
     at: float = field(default_factory=time.time)
+    seq: int | None = None
+    """In `Run.events(after=)`, the number of an event that is committed. It rises within a run, and never changes."""
 
     def to_json(self) -> dict[str, Any]:
         """A dict for `json.dumps`."""
         return {name: getattr(self, name) for name in self.__slots__} | {"data": dict(self.data)}
+
+    def to_sse(self) -> str:
+        """As a server-sent event, with its `seq` for an id."""
+        id = "" if self.seq is None else f"id: {self.seq}\n"
+        return f"{id}data: {json.dumps(self.to_json(), default=str)}\n\n"

@@ -68,6 +68,7 @@ class GetUnfinished:
 class GetEntries:
     run: str
     task: str | None
+    since: int = 0
     after: After = None
 
 

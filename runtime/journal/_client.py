@@ -227,8 +227,8 @@ class Client:
     ) -> list[RunRecord]:
         return await self._read(ops.GetRuns(session, unfinished, limit))
 
-    async def entries(self, run: str, task: str | None = None) -> list[Entry]:
-        return await self._read(ops.GetEntries(run, task))
+    async def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
+        return await self._read(ops.GetEntries(run, task, since))
 
     async def values(self, session: str, prefix: str = "") -> dict[str, str]:
         return dict(await self._read(ops.GetValues(session, prefix)))

@@ -50,8 +50,8 @@ class Journal(Protocol):
         Durable actors' runs, which never finish, are left out.
         """
 
-    async def entries(self, run: str, task: str | None = None) -> list[Entry]:
-        """By task, and by `seq` within a task."""
+    async def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
+        """By task, and by `seq` within a task. None has a `seq` below `since`."""
 
     async def values(self, session: str, prefix: str = "") -> dict[str, str]:
         """In order of name. A counter reads as its number, such as "3" or "0.25"."""

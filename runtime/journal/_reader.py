@@ -34,8 +34,8 @@ class JournalReader:
             return 0
         return int(self._db.query("SELECT count(*) FROM runs WHERE finished_at IS NULL AND wake_at >= 0")[0][0])
 
-    def entries(self, run: str, task: str | None = None) -> list[Entry]:
-        return self._read(GetEntries(run, task))
+    def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
+        return self._read(GetEntries(run, task, since))
 
     def values(self, session: str, prefix: str = "") -> dict[str, str]:
         return dict(self._read(GetValues(session, prefix)))

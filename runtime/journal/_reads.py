@@ -90,8 +90,9 @@ def _entries_query(db: Database, read: GetEntries) -> Query:
     outputs = f"substr(task, 1, {len(FORMAT_1_OUTPUTS)}) <> '{FORMAT_1_OUTPUTS}'"
     of_run = "run = ?" if db.format > 1 else f"{outputs} AND run = ?"
     if read.after is None:
-        return Query(_ENTRIES, f"{of_run} AND task BETWEEN ? AND ?", (read.run, first, last))
-    return Query(_ENTRIES, f"{of_run} AND (task, seq) > (?, ?) AND task <= ?", (*read.after, last), alone=True)
+        return Query(_ENTRIES, f"{of_run} AND task BETWEEN ? AND ? AND seq >= ?", (read.run, first, last, read.since))
+    condition = f"{of_run} AND (task, seq) > (?, ?) AND task <= ? AND seq >= ?"
+    return Query(_ENTRIES, condition, (*read.after, last, read.since), alone=True)
 
 
 def _runs_query(runs: Listing, read: GetRuns) -> Query:

@@ -52,7 +52,7 @@ class RunCoordinator(Coordinator):
         writes: list[Write] = []
         root = run.processes.get(ROOT) if run.request.role and not run.request.plan else None
         if root and (outcome.status != "suppressed" or root.history.replies):
-            writes += run.store.end_turn(run.id)
+            writes += run.store.end_turn(run.root)
         status, error = run.halted or (outcome.status, outcome.error)
         whole = status == "completed"
         finish = run.finish(

@@ -152,6 +152,7 @@ class _Sessions:
         self.commands = self
         self.result = pool.tree.sessions.result
         self.directory = SimpleNamespace(ending=lambda id: Ending(), session=lambda name: None)
+        self.directory.environment = pool.tree.services
 
     async def submit(self, request, output):
         assert output is None, "no operation takes an output model"

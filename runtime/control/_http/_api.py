@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from aiohttp import web
 
@@ -38,7 +39,12 @@ class Api:
         return await Pipe(self._operations).serve(request)
 
     async def follow(self, request: web.Request) -> web.StreamResponse:
-        return await _stream(request, self._operations.follow(await _arguments(request, Events)))
+        wanted = await _arguments(request, Events)
+        if last := request.headers.get("Last-Event-ID"):  # it wins, since a client comes back to its first address
+            if not (last.isascii() and last.isdecimal() and len(last) < 20):
+                raise UsageError("bad_request", f"Last-Event-ID must be the id of an event, not {last[:80]!r}")
+            wanted = replace(wanted, after=int(last))
+        return await _stream(request, self._operations.follow(wanted))
 
     async def trace(self, request: web.Request) -> web.StreamResponse:
         return await _stream(request, self._operations.trace(await _arguments(request, Trace)))
@@ -66,7 +72,7 @@ async def _arguments(request: web.Request, kind: type[T]) -> T:
 
 
 async def _stream(
-    request: web.Request, source: AbstractAsyncContextManager[AsyncIterator[object]]
+    request: web.Request, source: AbstractAsyncContextManager[AsyncIterator[Mapping[str, Any]]]
 ) -> web.StreamResponse:
     async with source as events:
         stream = await _wire.EventStream.open(request)
@@ -74,9 +80,9 @@ async def _stream(
     return stream.response
 
 
-async def _forward(events: AsyncIterator[object], stream: _wire.EventStream) -> None:
+async def _forward(events: AsyncIterator[Mapping[str, Any]], stream: _wire.EventStream) -> None:
     async for event in events:
-        await stream.send(_wire.encode(event))
+        await stream.send(_wire.encode(event), event.get("seq"))
 
 
 def _probe(ok: bool) -> web.Response:

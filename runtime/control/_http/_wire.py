@@ -168,8 +168,8 @@ class EventStream:
     async def open(cls, request: web.Request) -> EventStream:
         return cls(await open_stream(request, "text/event-stream"))
 
-    async def send(self, data: bytes) -> None:
-        await self.response.write(b"data: %b\n\n" % data)
+    async def send(self, data: bytes, id: int | None = None) -> None:
+        await self.response.write(b"data: %b\n\n" % data if id is None else b"id: %d\ndata: %b\n\n" % (id, data))
 
     async def comment(self, text: str) -> None:
         """Escaped as in a JSON string, so that no text can end the line."""

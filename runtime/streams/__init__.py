@@ -1,0 +1,11 @@
+"""A run's events from any point on, for a reader that may leave and come back.
+
+Events are not stored. `Timeline` derives them from the run's entries, whether those were committed last week or just
+now, and an event's number is its entry's. Only the text of a reply under way comes from memory, and it has no number.
+"""
+
+from runtime.streams._follow import Entries, events_since, follow
+from runtime.streams._reader import Reader
+from runtime.streams._timeline import Timeline
+
+__all__ = ["Entries", "Reader", "Timeline", "events_since", "follow"]

@@ -1,0 +1,204 @@
+"""A run's entries as numbered events: a pure fold, so an event is the same live, later and in another process."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, groupby
+from typing import Any, cast
+
+from runtime import agents, durable, journal
+from runtime.calls import Intended, Returned
+from runtime.events import Event, EventType
+from runtime.journal import RunRecord
+from runtime.model import Reply, ToolCall
+from runtime.sessions import RunRequest, request_of, result_of
+
+ACCEPTED = 1
+"""The number of `run_accepted`. Each entry has the next, whether or not it is an event, and `run_finished` the last."""
+
+_Told = tuple[EventType, dict[str, Any]]
+
+
+def in_order(rows: Sequence[journal.Entry]) -> list[journal.Entry]:
+    """All of a run's entries, in the order of their commits and numbered so.
+
+    Older versions counted `seq` for each task. A run may begin with such entries, and those are ordered by time.
+    """
+    ordered = sorted(rows, key=lambda row: row.seq)
+    older = next((n + 1 for n in reversed(range(len(ordered))) if ordered[n].seq < n), 0)
+    timed: list[tuple[float, journal.Entry]] = []
+    for _, group in groupby(sorted(ordered[:older], key=lambda row: row.task), key=lambda row: row.task):
+        stream = list(group)
+        timed += zip(accumulate((row.at for row in stream), max), stream, strict=True)  # a clock may step back
+    timed.sort(key=lambda each: (each[0], len(each[1].task)))  # a parent's id is shorter than its child's
+    return [*(replace(row, seq=n) for n, (_, row) in enumerate(timed)), *ordered[older:]]
+
+
+def number_of(position: int) -> int:
+    return ACCEPTED + 1 + position
+
+
+@dataclass(slots=True)
+class AgentState:
+    """As much of an agent's history as its events need.
+
+    Attributes:
+        length: Of its stream.
+        replied: The length of its stream at its last reply.
+        calls: Those of its last reply that have no result.
+        steps: The names of the steps that have begun and not ended.
+        asks: Its open approvals and questions, each with its scope.
+    """
+
+    assignment: agents.Assignment
+    key: str
+    length: int = 0
+    replied: int = 0
+    calls: dict[str, ToolCall] = field(default_factory=dict)
+    steps: dict[str, str] = field(default_factory=dict)
+    asks: dict[str, tuple[str | None, Event]] = field(default_factory=dict)
+
+
+class Timeline:
+    """Give it a run's entries in order.
+
+    Attributes:
+        position: The `seq` of the entry that comes next.
+        agents: Those that are at work, by id.
+        replying: Those whose next step may be a model's reply.
+    """
+
+    def __init__(self, record: RunRecord) -> None:
+        self.record = record
+        self.position = 0
+        self.agents: dict[str, AgentState] = {}
+        self.replying: dict[str, AgentState] = {}
+        self._keys: dict[str | None, str] = {}
+
+    def accepted(self) -> Event:
+        stored = request_of(self.record)  # not validated, since an inline team's code may have gone
+        team = stored.get("team")
+        request = RunRequest.model_construct(
+            task="", role=stored.get("role"), plan=stored.get("plan", False), team=team
+        )
+        data = (
+            {"role": request.lead}
+            if request.lead
+            else {"team": "inline" if isinstance(team, dict) else request.team_name}
+        )
+        return self.event("run_accepted", data, at=self.record.accepted_at, seq=ACCEPTED)
+
+    def finished(self, record: RunRecord) -> Event:
+        """Once it has had all the entries of a run that has ended."""
+        assert record.finished_at is not None
+        data = result_of(record).model_dump(include={"status", "error", "usage"})
+        data["seconds"] = max(record.finished_at - record.accepted_at, 0.0)
+        return self.event("run_finished", data, at=record.finished_at, seq=number_of(self.position))
+
+    def pending(self) -> Iterator[Event]:
+        """The events of the approvals and questions that are open."""
+        return (event for agent in self.agents.values() for _, event in agent.asks.values())
+
+    def event(self, type: EventType, data: dict[str, Any], agent: AgentState | None = None, **when: Any) -> Event:
+        key, task, depth = (agent.key, agent.assignment.id, agent.assignment.depth) if agent else (None, None, 0)
+        return Event(type, self.record.session, self.record.id, key, task, depth, data, **when)
+
+    def add(self, row: journal.Entry) -> tuple[Event | None, Reply | None]:
+        """An entry's event, and the model's reply if it is one. Raises ValueError or LookupError if it is damaged."""
+        self.position = row.seq + 1
+        when: dict[str, Any] = {"at": row.at, "seq": number_of(row.seq)}
+        if row.task == durable.OWN_STREAM:
+            told = _of_coordinator(durable.parse_own_entry(row.data))
+            return told and self.event(*told, **when), None
+        if agent := self.agents.get(row.task):
+            agent.length += 1
+        entry = agents.parse_entry(row.data)
+        agent = self._enter(entry) if isinstance(entry, agents.Started) else self.agents[row.task]
+        if isinstance(entry, durable.Announced):
+            return self.event(cast("EventType", entry.type), entry.data, **when), None
+        told = self._apply(agent, entry)
+        event = told and self.event(*told, agent, **when)
+        if event and isinstance(entry, durable.Question):
+            agent.asks[entry.call_id] = entry.scope, event
+        return event, entry.reply if event and isinstance(entry, agents.Replied) else None
+
+    def _enter(self, started: agents.Started) -> AgentState:
+        id = started.assignment.id
+        key = self._keys[id] = f"{self.record.session}/{started.assignment.role}/{started.index}"
+        agent = self.agents[id] = self.replying[id] = AgentState(started.assignment, key, length=1)
+        return agent
+
+    def _apply(self, agent: AgentState, entry: durable.Entry) -> _Told | None:
+        given = agent.assignment
+        match entry:
+            case durable.Step():
+                if not entry.scope:  # a workflow
+                    self.replying.pop(given.id, None)
+                return _of_step(agent, entry)
+            case agents.Started():
+                about = {"role": given.role, "task": given.task, "call_id": given.tags.get("call")}
+                parent = {"parent": given.parent, "parent_key": self._keys.get(given.parent)}
+                return "agent_started", {**about, **parent, "resumed": False}
+            case agents.Replied(reply=reply):
+                agent.replied, agent.calls = agent.length, {call.id: call for call in reply.message.tool_calls}
+                self.replying.pop(given.id, None)
+                data = {"model": reply.model, "stop": reply.stop, "usage": reply.usage.model_dump(), "error": None}
+                return None if reply.model == "body" else ("model_finished", data)
+            case agents.Corrected() | durable.InboxRead():
+                self.replying[given.id] = agent
+            case Intended(call_id=id):
+                return "tool_started", {"name": agent.calls[id].name, "call_id": id}
+            case Returned(message=message):
+                call = agent.calls.pop(message.call_id or "")
+                agent.asks = {id: ask for id, ask in agent.asks.items() if call.id not in (id, ask[0])}
+                if not agent.calls:
+                    self.replying[given.id] = agent
+                return "tool_finished", {"name": call.name, "call_id": call.id, "is_error": message.is_error}
+            case agents.Planned(todos=todos):
+                return "todos", {"todos": [todo.model_dump() for todo in todos]}
+            case agents.Compacted(summary=summary) if summary:
+                return "compacted", {}
+            case durable.Crashed():
+                return "agent_crashed", {"reason": entry.reason, "restarting": entry.restarting}
+            case agents.Finished(outcome=outcome):
+                del self.agents[given.id]
+                self.replying.pop(given.id, None)
+                return "agent_finished", outcome.model_dump(include={"role", "status", "error", "usage", "output"})
+        return _of_question(agent, entry)
+
+
+def _of_question(agent: AgentState, entry: durable.Entry) -> _Told | None:
+    match entry:
+        case durable.Question(about=durable.Waiting() as about):
+            return "question_asked", about.model_dump()
+        case durable.Question(call_id=id):
+            call = entry if entry.name else agent.calls[id]
+            return "approval_requested", {"name": call.name, "call_id": id, "arguments": call.arguments}
+        case durable.Answer(call_id=id):
+            agent.asks.pop(id, None)
+            return "approval_decided", entry.model_dump(exclude={"kind"})
+        case durable.QuestionClosed(call_id=id) | durable.Received(question=str(id)) if id in agent.asks:
+            del agent.asks[id]
+            return "question_closed", {"id": id}
+    return None
+
+
+def _of_step(agent: AgentState, step: durable.Step) -> _Told | None:
+    """Only a step that calls a function is told of. An idempotent one commits nothing until its end."""
+    if step.type in ("effect", "idempotent") and step.call != "now()":
+        agent.steps[step.id] = step.call.partition("(")[0]
+    if step.id not in agent.steps or step.status == "cleared":
+        return None
+    if step.status == "began":
+        return "tool_started", {"name": agent.steps[step.id], "call_id": step.id}
+    return "tool_finished", {"name": agent.steps.pop(step.id), "call_id": step.id, "is_error": step.error is not None}
+
+
+def _of_coordinator(entry: durable.Entry) -> _Told | None:
+    if isinstance(entry, durable.Announced):
+        return cast("EventType", entry.type), entry.data
+    if isinstance(entry, durable.Noted) and entry.value.startswith('{"planner":'):
+        return "plan", json.loads(entry.value)
+    return None
