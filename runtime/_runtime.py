@@ -212,8 +212,9 @@ class Runtime:
     ) -> Run:
         """Start a run, and return once it is in the journal. With no role or team, the default team gets it.
 
-        `files`, texts by path, go into its session. An `id` that the journal holds gives that run. Raises UsageError,
-        or BeamtreeError: "busy", "draining" or "storage_unavailable".
+        `files`, texts by path, go into its session. `on_busy` says what to do if that has an unfinished run. An `id`
+        that the journal holds gives that run. Raises UsageError, or BeamtreeError: "busy", "draining" or
+        "storage_unavailable".
         """
         if unknown := options.keys() - _RunOptions.__optional_keys__:
             remedy = suggest(min(unknown), _RunOptions.__optional_keys__)

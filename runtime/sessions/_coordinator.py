@@ -17,7 +17,7 @@ from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Share, Write
 from runtime.model import Message
-from runtime.sessions._on_busy import answers_to, finished_calls, steers_read_by, wait_for_turn
+from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
 from runtime.sessions._queue import places_of
 from runtime.sessions._run import ROOT, TaskRun
 
@@ -41,8 +41,11 @@ class RunCoordinator(Coordinator):
 
     async def main(self, context: CoordinatorContext) -> None:
         run = self._run
-        if run.request.on_busy and (answer := await wait_for_turn(context, run)):
-            return run.conclude(cast("FinalStatus", answer.status), run.finish(answer))
+        if run.request.on_busy:
+            from runtime.sessions._on_busy import wait_for_turn  # most runs have no use for it
+
+            if answer := await wait_for_turn(context, run):
+                return run.conclude(cast("FinalStatus", answer.status), run.finish(answer))
         never_began = run.halted and run.is_queued
         outcome = failed("cancelled", "") if never_began else await _within_deadline(context, run)
         run.stop_all("cancelled", Failure(kind="cancelled", message="its run ended first"))

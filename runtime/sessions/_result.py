@@ -12,7 +12,7 @@ from runtime._values import Value
 from runtime.agents import History, Todo, replay_run
 from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
-from runtime.journal import Entry, RunRecord
+from runtime.journal import ACTOR_RUN, Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
 from runtime.sessions._queue import places_in, unread_by
 
@@ -61,7 +61,7 @@ def standing(id: str, session: str, histories: Iterable[History], queue: str | N
         mailboxes += [] if history.finished else [history.unread]
     status: Status = "waiting" if approvals or waiting else "running"
     needs: dict[str, object] = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
-    places = places_in(queue)
+    places = {} if id.startswith(ACTOR_RUN) else places_in(queue)
     if approvals:
         needs["unread"] = unread_by(mailboxes, places)
     elif id in places:

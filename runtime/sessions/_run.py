@@ -31,7 +31,7 @@ from runtime.calls import Services
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
-from runtime.journal import Finish, RunRecord, Wake
+from runtime.journal import ACTOR_RUN, Finish, RunRecord, Wake
 from runtime.model import ToolCall
 from runtime.sessions._queue import ANSWER, QUEUE, places_of, put_place, unread_by
 from runtime.sessions._request import RunRequest
@@ -208,7 +208,8 @@ class TaskRun(AgentRun):
         return writes
 
     def unread(self) -> tuple[Unread, ...]:
-        return unread_by((each.state.unread for each in list(self.open)), places_of(self.store))
+        places = {} if self.id.startswith(ACTOR_RUN) else places_of(self.store)
+        return unread_by((each.state.unread for each in list(self.open)), places)
 
     def failure(self, error: Failure) -> journal.Write:
         return self.finish(Result(id=self.id, session=self.session, status="failed", error=error, usage=self.usage))

@@ -6,6 +6,7 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -22,7 +23,7 @@ from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RunRequest
-from runtime.sessions._result import Report, report_of, result_of, standing
+from runtime.sessions._result import Report, report_of, request_of, result_of, standing
 from runtime.sessions._run import ROOT, Configuration, TaskRun
 from runtime.sessions._shared import SharedState
 from supervisors import ChildSpec, Supervisor
@@ -202,6 +203,7 @@ class Sessions:
     async def wait(self, id: str) -> Result:
         """The run's final result. Waiting for an unfinished run that nobody works on resumes it."""
         directory, ending = self.directory, self.directory.ending(id)
+        ahead: list[Ending] | None = None
         while not (ending.result or self._closed):
             if id not in directory.runs:
                 record = await directory.record(id, wait_for_storage=True)
@@ -209,12 +211,21 @@ class Sessions:
                     return result_of(record)
                 if not (record.parked or self._closed):
                     await directory.take_up(record, wait_for_storage=True)
+                elif ahead is None and not self._closed:
+                    ahead = await self._await_ahead(record)
             if not (ending.result or self._closed):
                 polls = self.shared and id not in directory.runs
                 await ending.wait_at_most(max(_POLL, len(directory.endings) / _POLLS_PER_SECOND) if polls else None)
         if ending.result:
             return ending.result
         raise BeamtreeError("stopped", f"the runtime stopped before run {id} finished; attach to it after a restart")
+
+    async def _await_ahead(self, record: RunRecord) -> list[Ending]:
+        """Waiting for a queued run resumes those ahead of it; the parked ones when due, while the list is held."""
+        ahead = await self._services.journal.ahead_of(record.id) if request_of(record).get("on_busy") else {}
+        for id in (id for id, parked in ahead.items() if not parked):
+            await self.directory.take_up(replace(record, id=id), wait_for_storage=True)
+        return [self.directory.ending(id) for id in ahead]
 
     async def result(self, id: str) -> Result:
         """The run as it stands."""

@@ -167,6 +167,23 @@ async def test_a_queued_run_keeps_its_files_and_messages_for_its_turn_and_holds_
         assert await rt.drain(10)
 
 
+async def nap(task: str, ctx: Context) -> str:
+    await ctx.sleep(200)
+    return "rested"
+
+
+@pytest.mark.parametrize("first", ["stall", "nap"])
+async def test_waiting_for_a_queued_run_resumes_those_ahead_of_it_in_a_runtime_that_resumes_nothing(first):
+    roles = {"desk": Role(tools=[tool(stall, idempotent=True)]), "nap": Role(body=nap)}
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), **desk(roles=roles)) as rt:
+            await say(rt, first, role="nap" if first == "nap" else "desk"), await say(rt, "b", id="b")
+            await asyncio.sleep(60)
+        async with runtime_on(FaultyJournal(journal), **desk(roles=roles, resume=False)) as rt:
+            async with asyncio.timeout(400):
+                assert await outputs(await rt.attach("b")) == [f"{first} b"]
+
+
 class Count(BaseModel):
     n: int = 0
 
