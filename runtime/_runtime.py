@@ -30,6 +30,7 @@ from runtime.config import (
     load_config,
     with_host_defaults,
 )
+from runtime.control import operations
 from runtime.coordination import Team, import_path
 from runtime.durable import outside_a_step, running_durable_code
 from runtime.errors import BeamtreeError, UsageError
@@ -43,6 +44,7 @@ from supervisors import ChildSpec, DynamicSupervisor, start_child
 
 if TYPE_CHECKING:
     from runtime.durable_actors import DurableActor, DurableVia
+    from runtime.sessions import Transcript
 
 A = TypeVar("A", bound=Actor)
 D = TypeVar("D", bound="DurableActor[Any]")
@@ -312,6 +314,20 @@ class Runtime:
 
     async def release(self, session: str, target: str) -> None:
         await self._tree.sessions.commands.release(session, target)
+
+    async def transcript(self, session: str, *, limit: int = 1000, attachments: bool = False) -> Transcript:
+        """The latest turns of a session's conversation, as its user would see them, with any that is under way.
+
+        With `attachments`, those come with their bytes.
+        """
+        return await self._tree.sessions.shared_state.transcript(session, limit, attachments=attachments)
+
+    async def forget(self, session: str) -> None:
+        """Cancel a session's unfinished runs, and erase it and its forks. Cancelling the wait does not stop that.
+
+        It is safe to call again, as one should after a crash or a BeamtreeError.
+        """
+        await self._tree.operations.perform(operations.Forget(session))
 
     # Files and memory
 

@@ -6,6 +6,7 @@ from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
 from runtime.agents._context import AgentContext, AgentToolContext
+from runtime.agents._conversation import PREFIX as TURN_PREFIX
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
 from runtime.agents._entries import Compacted, Corrected, Finished, Planned, Replied, Started, Todo, Warned, parse_entry
 from runtime.agents._history import History, replay_run
@@ -23,6 +24,7 @@ __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
     "GIVEN_FILES",
+    "TURN_PREFIX",
     "Agent",
     "AgentContext",
     "AgentProcess",

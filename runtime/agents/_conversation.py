@@ -18,6 +18,7 @@ class Turn(Value):
     """One run. Its own role sees it in `full`, tool calls and all; others, which may lack those tools, in `brief`."""
 
     role: str | None = None
+    run: str | None = None
     brief: tuple[Message, ...]
     full: tuple[Message, ...] = ()
     sums_up: int = 0
@@ -68,6 +69,12 @@ class Conversation:
         """The versions that a role last read or wrote in the turns up to `until`."""
         turns = (turn for number, turn in self._turns.items() if number <= until and turn.role == role)
         return {path: version for turn in turns for path, version in (turn.known_files or {}).items()}
+
+    def remove(self, runs: Container[str | None]) -> dict[str, str | None]:
+        """Empty the turns of these runs. Each keeps its number, which agents refer to. Returns as `add` does."""
+        emptied = {n: Turn(brief=(), arrived=turn.arrived) for n, turn in self._turns.items() if turn.run in runs}
+        self._turns |= emptied
+        return {turn_name(number): turn.model_dump_json() for number, turn in emptied.items()}
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
         """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.

@@ -191,6 +191,13 @@ def _add_shared(commands: _Commands) -> None:
     form.add_argument("--to", metavar="DIR", type=_path, help="write them there, over files of the same names")
     form.add_argument("--json", action="store_true", help="print their texts as JSON")
 
+    transcript = commands.add("transcript", "_sessions", "Show a session's conversation")
+    transcript.option("--limit", "N", "how many of the latest turns (default: 1000)", type=_count, default=1000)
+    transcript.flag("--json", "print JSON")
+    forget = commands.add("forget", "_sessions", "Cancel a session's unfinished runs, and erase it for good")
+    for command in (transcript, forget):
+        command.operand("session", "the session, as `runs` shows it")
+
     memory = commands.add("memory", "_shared", "List a role's notes, or delete one")
     memory.operand("role", "the role's name")
     memory.option("--session", "S", "those that it keeps within this session, not those that all sessions share")

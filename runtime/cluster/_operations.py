@@ -7,7 +7,7 @@ wait for none that is silent. Those that act go to one worker.
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, cast
@@ -30,6 +30,8 @@ _THE_HEADS_OWN = (
     ops.Runs,
     ops.Show,
     ops.Files,
+    ops.Transcript,
+    ops.Forget,
     ops.Memory,
     ops.DeleteNote,
     ops.Schedules,
@@ -49,6 +51,7 @@ class ClusterOperations:
         self._loop = local.loop
         self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
         self.started = False
+        local.erasure.erase = self._erase
 
     def __enter__(self) -> Self:
         self._local.__enter__()
@@ -109,6 +112,9 @@ class ClusterOperations:
 
     async def _route(self, operation: ops.Operation[Any]) -> object:
         return await Router(await asyncio.shield(self.pool)).perform(operation)
+
+    async def _erase(self, session: str, runs: Sequence[str] | None) -> int:
+        return await Router(await asyncio.shield(self.pool)).erase(session, runs)
 
     def _peers(self, session: str | None = None) -> list[Peer]:
         """Those that may have the session."""

@@ -49,6 +49,12 @@ class ToWorker(Protocol):
 
     async def deliver(self, post: Post) -> None: ...
 
+    async def erase(self, session: str, runs: Sequence[str] | None) -> int:
+        """Erase a session, or only these runs of it. Returns how many runs went."""
+
+    async def forget(self, session: str) -> None:
+        """Drop what it remembers of a session that another worker has erased."""
+
     async def reload(self, setup: Setup) -> None: ...
 
     async def drain(self, seconds: float) -> bool: ...

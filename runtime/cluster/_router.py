@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -63,9 +64,36 @@ class Router:
                     raise
             await asyncio.sleep(_PAUSE)
 
+    async def erase(self, session: str, runs: Sequence[str] | None) -> int:
+        """On the worker that has the session. Any other may have had it before, and remember it."""
+        pool, journal = self._pool, self._pool.tree.services.journal.fail_fast
+        tries = self._tries
+        while True:
+            await self._wait_for_a_worker()
+            peer = await pool.place(session, await journal.owner(session))
+            try:
+                count = await peer.link.call(ToWorker.erase, session, runs)
+                break
+            except LinkClosed:
+                pass
+            except BeamtreeError as error:
+                tries -= 1
+                if not (tries and self._is_moving(error.kind, peer)):
+                    raise
+            await asyncio.sleep(_PAUSE)
+        if runs is None:
+            for other in [each for each in pool.ready.values() if each is not peer]:
+                with suppress(LinkClosed):  # its memory has gone with it
+                    await other.link.call(ToWorker.forget, session)
+        return count
+
+    @property
+    def _tries(self) -> int:
+        """A lease that a dead process holds, such as a worker of the last daemon, runs out within this many."""
+        return int(self._pool.setup.config.journal.lease / _PAUSE) + 10
+
     async def _send(self, operation: ops.Operation[Any]) -> Any:
-        # A lease that a dead process holds, such as a worker of the last daemon, runs out within this many tries.
-        tries = int(self._pool.setup.config.journal.lease / _PAUSE) + 10
+        tries = self._tries
         while True:
             peer = await self._choose(operation)
             if isinstance(operation, ops.Submit) and operation.id is None:  # with an id, it is safe to send again

@@ -120,6 +120,12 @@ class Worker:
     async def submit(self, request: RunRequest, along: Sequence[Write]) -> None:
         await self._runtime.tree.sessions.submit(request, along=along)
 
+    async def erase(self, session: str, runs: Sequence[str] | None) -> int:
+        return await self._runtime.tree.operations.erasure.erase_here(session, runs)
+
+    async def forget(self, session: str) -> None:
+        self._runtime.tree.operations.forget_here(session)
+
     async def reload(self, setup: Setup) -> None:
         config = setup.install(self._spare)
         try:

@@ -44,6 +44,8 @@ class Actions:
                 result = await sessions.cancel(id)
             case ops.Files(session):
                 return {"files": (await sessions.shared_state.files(session)).texts()}
+            case ops.Transcript(session, limit):
+                return (await sessions.shared_state.transcript(session, limit)).model_dump(mode="json")
             case ops.Memory(role, session):
                 return note_list(await sessions.shared_state.notes(role, session))
             case ops.Schedules():

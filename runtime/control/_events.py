@@ -207,5 +207,8 @@ class Trails:
         for key in keys:
             self._trails.pop(key, None)
 
+    def forget_session(self, session: str) -> None:
+        self.forget([key for key, trail in self._trails.items() if trail[-1].session == session])
+
     def of(self, keys: Iterable[str]) -> list[Event]:
         return sorted((event for key in keys for event in self._trails.get(key, ())), key=lambda event: event.at)

@@ -18,6 +18,7 @@ from typing import Any, Self, TypeVar, cast
 
 from actors import ActorError
 from registry import Registry, Snapshot
+from runtime._erasure import Erasure
 from runtime._keys import APP_SESSION, is_system_key, system_key
 from runtime.config import Config
 from runtime.control import _events, answers
@@ -54,6 +55,7 @@ class LocalOperations:
 
     Attributes:
         loop: The runtime's loop, for callers on other threads.
+        erasure: Carries out a `Forget`.
         on_stop: Called on the loop for a `Stop`. Without it, stopping is left to the host.
         on_reload: Awaited on the loop for a `Reload`. It raises UsageError for a bad file.
     """
@@ -92,6 +94,8 @@ class LocalOperations:
         bus.listen(self._meters.record, Meters.TYPES)
         bus.listen(self._trails.record, _events.Trails.TYPES)
         sessions.directory.on_parked = self._trails.forget
+        self.erasure = Erasure(sessions, scheduler)
+        bus.listen(lambda event: self.forget_here(event.session or ""), ["session_forgotten"])
 
     def __enter__(self) -> Self:
         self._watching.enter_context(self._watchdog.watching())
@@ -127,6 +131,8 @@ class LocalOperations:
                 return await self._metrics()
             case ops.Runs():
                 return await list_runs(operation, await self._on_loop(partial(self._runs, operation)))
+            case ops.Forget(session):
+                return {"message": await self._on_loop(partial(self.erasure.forget, session))}
             case ops.Stop():
                 return await self._on_loop(self._stop)
             case ops.Reload():
@@ -167,6 +173,11 @@ class LocalOperations:
 
     def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
         return traced(self._registry, self.loop, trace)
+
+    def forget_here(self, session: str) -> None:
+        """Drop what this process remembers of a session that has been erased. Call it on the loop."""
+        self.erasure.drop_from_memory(session)
+        self._trails.forget_session(session)
 
     def has_actor(self, key: str) -> bool:
         """Whether a dump lists that key in this process's memory. Raises UsageError if it is no key."""

@@ -27,11 +27,11 @@ from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import Entry, JournalReader, JournalSettings, RunRecord, read_journal
-from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, report_of, result_of
+from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, read_transcript, report_of, result_of
 
 
 class OfflineOperations:
-    """Answers `Dump`, `Runs`, `Show`, `Files`, `Memory` and a run's `Events`. It locks and writes nothing, but blocks.
+    """Answers `Dump`, `Runs`, `Show`, `Transcript`, `Files`, `Memory` and a run's `Events`. It only reads, but blocks.
 
     `mailboxes` has the capacity of each role that sets one, since the journal has that only for parked agents.
     """
@@ -82,6 +82,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
             return await since(operation, _Awaitable(journal))
         case ops.Files(session):
             return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
+        case ops.Transcript(session, limit):
+            return (await read_transcript(journal, session, limit)).model_dump(mode="json")
         case ops.Memory(role, session):
             return note_list(notes_in(journal.values(session or "", notes_prefix(role))))
     raise _needs_a_runtime(operation.name)
@@ -236,4 +238,5 @@ def _waited_on(agent: AgentReport, waits_for: list[str]) -> str:
 
 
 def _needs_a_runtime(what: str) -> UsageError:
-    return UsageError("offline", f"{what} needs a running daemon; offline there are dump, runs, show, files and memory")
+    offline = "dump, runs, show, transcript, files and memory"
+    return UsageError("offline", f"{what} needs a running daemon; offline there are {offline}")

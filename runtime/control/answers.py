@@ -241,6 +241,16 @@ class Done(TypedDict):
     message: str  # what was done, in one line
 
 
+class Transcript(TypedDict):
+    """`runtime.sessions.Transcript` as JSON."""
+
+    session: str
+    turns: list[Json]  # each has run, status, error, abridged and messages
+    earlier: int
+    missing: int
+    summary: str | None
+
+
 class Fired(Done):
     id: str  # of the run
     started: bool  # else it is queued

@@ -176,6 +176,21 @@ class Files(Operation[answers.FileTexts], name="files", reads=True):
 
 
 @dataclass(frozen=True)
+class Transcript(Operation[answers.Transcript], name="transcript", reads=True):
+    """The latest `limit` turns of a session's conversation, in order of arrival."""
+
+    session: str
+    limit: int = 1000
+
+
+@dataclass(frozen=True)
+class Forget(Operation[answers.Done], name="forget"):
+    """Cancel a session's unfinished runs, and erase it and its forks. It is safe to send again."""
+
+    session: str
+
+
+@dataclass(frozen=True)
 class Memory(Operation[answers.NoteList], name="memory", reads=True):
     """A role's notes: those that all sessions share, or those that it keeps within one."""
 

@@ -25,10 +25,10 @@ from runtime.durable._entries import (
 from runtime.durable._environment import Environment
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
-from runtime.durable._run import OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
+from runtime.durable._run import DIVERGED, OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
 from runtime.durable._session import elsewhere
 from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
-from runtime.durable._store import Store
+from runtime.durable._store import KEPT_AWAKE, Store
 from runtime.durable._waker import marked_sessions, work_spec
 
 if TYPE_CHECKING:
@@ -44,6 +44,7 @@ else:  # only durable code needs them
     __getattr__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
+    "DIVERGED", "KEPT_AWAKE",
     "MAILBOX",
     "OWN_STREAM",
     "Action",

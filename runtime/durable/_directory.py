@@ -5,19 +5,19 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeVar
 
 from actors import Actor
-from runtime._signals import Condition
+from runtime._signals import Condition, Latch
 from runtime._values import Failure
 from runtime.durable._environment import Environment
 from runtime.durable._run import DIVERGED, Run
-from runtime.durable._session import Session, elsewhere
+from runtime.durable._session import EVICTED, Session, elsewhere
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Opened, RunRecord, Wake
+from runtime.journal import Lease, Opened, RunRecord, Wake
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Run[Any])
@@ -35,6 +35,7 @@ class Directory(Generic[R]):
         parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
         on_parking: Hears each call of `count_parked`.
         left_due: Notified when a parked run is due, and is left for another runtime to wake.
+        held: Sessions that take no new run for now, each with the moment when it does again.
     """
 
     coordinator_class: type[Actor]
@@ -52,6 +53,8 @@ class Directory(Generic[R]):
         self.on_parking: Callable[[int, float], object] | None = None
         self.left_due = Condition()
         self.counted = False
+        self.held: dict[str, Latch] = {}
+        self._closed: set[str] = set()
         self.next_due = math.inf
         self.waking_grew, self.asking_grew, self.due_sooner = Condition(), Condition(), Condition()
 
@@ -68,19 +71,57 @@ class Directory(Generic[R]):
     def session(self, name: str, *, urgent: bool = False) -> Session:
         """Wakes the session, if it sleeps; ahead of the others, if that is `urgent`."""
         if (session := self.sessions.get(name)) is None:
-            session = self.sessions[name] = self.waking[name] = Session(self, name)
-            self.waking_grew.notify()
+            session = self.sessions[name] = Session(self, name)
+            if name not in self._closed:
+                self.waking[name] = session
+                self.waking_grew.notify()
         if urgent and name in self.waking:
             self.waking.move_to_end(name, last=False)
         return session
+
+    @asynccontextmanager
+    async def holding(self, name: str) -> AsyncIterator[None]:
+        """Put a session in `held`, once nobody else has."""
+        while earlier := self.held.get(name):
+            await earlier.wait()
+        self.held[name] = Latch()
+        try:
+            yield
+        finally:
+            self.held.pop(name).set()
+
+    @asynccontextmanager
+    async def closed(self, name: str) -> AsyncIterator[Lease]:
+        """Stop a session and drop its runs from memory, as a crash would, and take its lease. Nothing wakes it.
+
+        Afterwards, whoever has asked for it meanwhile asks again. Raises "session_elsewhere".
+        """
+        journal = self.environment.journal
+        self._closed.add(name)
+        try:
+            if session := self.sessions.get(name):
+                session.evict()
+                while self.sessions.get(name) is session:
+                    await session.changed.wait()
+            # No value's name starts with the prefix, so none is read.
+            if (opened := await journal.fail_fast.open_session(name, self.owner, prefix="#")) is None:
+                raise elsewhere(name)
+            try:
+                yield opened.lease
+            finally:
+                asyncio.ensure_future(journal.release(opened.lease)).cancel()  # it goes through all the same
+        finally:
+            self._closed.remove(name)
+            if session := self.sessions.get(name):
+                session.evict()
 
     async def record(self, id: str, *, wait_for_storage: bool = False) -> RunRecord:
         journal = self.environment.journal if wait_for_storage else self.environment.journal.fail_fast
         if record := await journal.run(id):
             return record
         if status := await journal.evicted(id):
-            why = f"run {id!r} ended as {status}, and its result was removed for size; raise journal.max_size"
-            raise BeamtreeError("result_evicted", why)
+            why = f"run {id!r} ended as {status}, and its result was forgotten, or was removed for size"
+            raise BeamtreeError("result_evicted", f"{why}; to keep results for longer, raise journal.max_size")
         raise UsageError("unknown_run", f"the journal holds no run {id!r}; `runs` lists those that it does")
 
     async def take_up(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
@@ -117,10 +158,14 @@ class Directory(Generic[R]):
                     if session.store and not session.store.lost:
                         return await action(session.store)
                 await session.changed.wait()
-            raise session.fault
+            if session.fault.kind != EVICTED:
+                raise session.fault
+            while self.sessions.get(name) is session:
+                await session.changed.wait()
         finally:
             session.users -= 1
             session.review()
+        return await self.act_on_session(name, action)
 
     def make_room(self, most: int) -> bool:
         """Whether fewer than `most` runs are at work, once one that only waits has been parked if need be."""

@@ -26,6 +26,7 @@ from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, Supervisor,
 from supervisors.lowlevel import ChildHandle
 
 KEEP_AWAKE = 86_400.0
+EVICTED = "evicted"
 _BUDGET = RestartBudget(max_restarts=6, max_seconds=60.0)
 
 
@@ -141,6 +142,17 @@ class Session:
             self.store = None
             for run in self.runs.values():
                 run.ready = False
+
+    def evict(self) -> None:
+        """Close now, whatever needs it. Its runs leave memory as they stand."""
+        self.fault = BeamtreeError(EVICTED, f"session {self.name} was closed")
+        if self.store:
+            self.forget(self.store)
+        if self._tree.supervised:
+            self._close()
+        else:
+            self.host.session_closed(self)
+            self.changed.notify()
 
     def _close(self) -> None:
         self.store = None

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 from registry import Key
 from runtime._recorded import Raised
 from runtime._values import Value
+from runtime.journal import SENDERS
 
 V = TypeVar("V", bound=Value)
 
@@ -74,7 +75,7 @@ def callers_of(key: Key) -> str:
 
 
 def senders_of(key: Key) -> str:
-    return f"{key}#senders"
+    return f"{key}{SENDERS}"
 
 
 class Table(dict[str, V], Generic[V]):

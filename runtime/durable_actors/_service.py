@@ -89,6 +89,13 @@ class DurableActors:
             if not caller.expired():
                 caller.reschedule(0)
 
+    def forget(self, session: str) -> None:
+        """Tell those who wait for the replies of its actors that none will come."""
+        for name, awaited in list(self._awaited.items()):
+            if name[0].session == session:
+                awaited.came.set()
+                del self._awaited[name]
+
     def answer(self, key: Key, stamp: str, message: Message, reply: Reply) -> None:
         if awaited := self._awaited.get(_name_of(key, stamp, message)):
             awaited.reply = reply
@@ -105,6 +112,8 @@ class DurableActors:
                 pass
         if message.waits and not awaited.reply:
             await awaited.came.wait()
+            if not awaited.reply:
+                raise BeamtreeError("forgotten", f"the session of {key} was forgotten, and this message with it")
         return awaited.reply if message.waits else None
 
     async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:

@@ -88,6 +88,14 @@ class EventBus:
         events = self._recent.copy()  # one step under the GIL, where iterating is not
         return [event for event in events if key is None or event.key == key]
 
+    def forget(self, session: str, is_its_run: Callable[[str], bool]) -> None:
+        """Drop a session's recent events, and end the subscriptions to it or to its runs."""
+        self._recent = deque((each for each in self._recent if each.session != session), _RECENT_EVENTS)
+        for (_, run), group in list(self._subscriptions.items()):
+            for subscription in list(group):
+                if subscription._session == session or (run and is_its_run(run)):
+                    subscription._end()
+
     def close(self) -> None:
         """End every subscription, once it has read what it holds."""
         self._closed = True

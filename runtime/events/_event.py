@@ -33,6 +33,7 @@ EventType = Literal[
     "suppression_released",
     "suppression_expired",
     "suppression_refused",
+    "session_forgotten",  # the last that a reader of that session gets
     "gap",  # lost: how many events this subscriber missed here. In a stream that resumes, None and a reason
 ]
 EVENT_TYPES: frozenset[EventType] = frozenset(get_args(EventType))

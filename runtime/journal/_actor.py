@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -11,8 +12,10 @@ from typing import Any, TypeVar
 import pykka
 
 from actors import Actor, ActorDied, PykkaActor, threaded
+from actors.lowlevel import log
 from registry import Registry
 from runtime._keys import system_key
+from runtime.errors import BeamtreeError
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._client import Client, Outbox
 from runtime.journal._store import Store
@@ -75,6 +78,12 @@ class JournalActor(PykkaActor[Writer]):
     async def init(self) -> None:
         await super().init()
         self.send_every(min(_SWEEP_SECONDS, self._store.retention.max_age), threaded(Writer.sweep))
+        self.send_every(_SWEEP_SECONDS, JournalActor.finish_erasure)
+        await self.finish_erasure()
+
+    async def finish_erasure(self) -> None:
+        if self._store.db.unscrubbed:
+            self.start_task(asyncio.to_thread(_finish_erasure, self._store))
 
     async def run(self, batch: Batch) -> Answer:
         return await _RUN(self, batch)
@@ -103,6 +112,7 @@ class LoopJournalActor(Actor):
     async def sweep(self) -> None:
         self._store.retention.due = True
         self._finish_retention()
+        _finish_erasure(self._store)
 
     def describe(self) -> Mapping[str, object]:
         return _describe(self._store, self._outbox)
@@ -110,6 +120,15 @@ class LoopJournalActor(Actor):
     def _finish_retention(self) -> None:
         while self._store.retention.due:
             self._store.sweep()
+
+
+def _finish_erasure(store: Store) -> None:
+    """Of a `forget` that a crash cut short, or that could not scrub the files."""
+    try:
+        if not store.is_scrubbing:
+            store.scrub()
+    except BeamtreeError as error:
+        log(logging.WARNING, "journal.not_scrubbed", cause=error.message)
 
 
 def _describe(store: Store, outbox: Outbox) -> dict[str, object]:
@@ -142,6 +161,7 @@ class OwnedJournal(Client):
         self._run: Callable[[Any, Batch], Awaitable[Answer]] = self._class.run
         self._actor = registry.via(system_key("journal"), self._class)
         self._closing = False
+        self._scrubbing = asyncio.Lock()
 
     def child_spec(self) -> ChildSpec[Any]:
         return ChildSpec(self._class, self._actor.key, (self._store, self._outbox))
@@ -154,6 +174,10 @@ class OwnedJournal(Client):
             except ActorDied:
                 await asyncio.sleep(_RESTART_PAUSE)
         return await run_blocking(partial(self._store.run, batch), threaded=self._threaded)
+
+    async def scrub(self) -> None:
+        async with self._scrubbing:  # so that callers do not each hold a thread; those that waited share one pass
+            await run_blocking(self._store.scrub, threaded=self._threaded)
 
     async def _close(self) -> None:
         """The actor has stopped by now, so whatever is still queued goes to the store directly."""

@@ -142,6 +142,11 @@ class GetEvicted:
 
 
 @dataclass(frozen=True, slots=True)
+class GetFamily:
+    session: str
+
+
+@dataclass(frozen=True, slots=True)
 class Large:
     """Stands in a row for a long text or a blob, and says where to fetch it."""
 
@@ -160,7 +165,10 @@ class GetLarge:
 
 Change = Commit | OpenSession | Renew | Release | Expire
 PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
-Read = PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
+Read = (
+    PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
+    | GetFamily
+)  # fmt: skip
 Operation = Change | Read
 
 

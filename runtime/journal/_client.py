@@ -22,7 +22,7 @@ from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send,
 from runtime.journal._commits import estimate_bytes
 from runtime.journal._pages import Page
 from runtime.journal._reads import read_on
-from runtime.journal._records import Accept, Due, Entry, Lease, Opened, Parked, RunRecord, Write
+from runtime.journal._records import Accept, Due, Entry, Lease, Opened, Parked, Relative, RunRecord, Write
 
 _MOST_OPERATIONS = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -297,6 +297,12 @@ class Client:
 
     async def evicted(self, id: str) -> str | None:
         return cast("str | None", await self._ask(ops.GetEvicted(id)))
+
+    async def family(self, session: str) -> list[Relative]:
+        return cast("list[Relative]", await self._ask(ops.GetFamily(session)))
+
+    async def scrub(self) -> None:
+        """The files are their owner's to scrub."""
 
     async def _read(self, read: ops.PagedRead, first: Page | None = None) -> list[Any]:
         steps, answer = read_on(read, first or cast("Page", await self._ask(read))), None

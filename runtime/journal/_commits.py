@@ -16,6 +16,7 @@ from runtime.journal._arrivals import refuse_crowded
 from runtime.journal._batch import Commit
 from runtime.journal._blobs import keep, share
 from runtime.journal._database import Dangling, Database, Duplicate
+from runtime.journal._erasure import erase_receipts, erase_runs, erase_sessions
 from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lists import push
@@ -26,6 +27,9 @@ from runtime.journal._records import (
     Add,
     Append,
     Delivered,
+    EraseReceipts,
+    EraseRuns,
+    EraseSession,
     Finish,
     Keep,
     Lease,
@@ -206,4 +210,7 @@ _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order
     Swap: _swap,
     Put: _set_values,
     Push: push,
+    EraseReceipts: erase_receipts,
+    EraseRuns: erase_runs,
+    EraseSession: erase_sessions,
 }

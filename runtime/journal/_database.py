@@ -79,6 +79,8 @@ class Database(ABC):
     """When the current transaction began, by the database's clock."""
     format: int
     """The journal's format, once it is open. Only a reader leaves it older than the current one."""
+    unscrubbed = False
+    """Whether its files may still hold what was erased, and can be rid of it."""
 
     TYPES: ClassVar[dict[str, str]]
     FOR_UPDATE: ClassVar[str]
@@ -116,6 +118,9 @@ class Database(ABC):
     @abstractmethod
     def shrink(self, max_size: int) -> bool:
         """Give some free space back to the system. Returns whether there is more to give."""
+
+    def note_erasure(self) -> None:  # noqa: B027
+        """Record, in this transaction, that the files must be scrubbed, if this database can do that."""
 
     @abstractmethod
     def disconnect(self) -> None:

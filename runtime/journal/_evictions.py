@@ -1,4 +1,4 @@
-"""Keeps a caller's id taken for a day after its run's end, when the run itself had to go for size.
+"""Keeps a caller's id taken for a day after its run's end, when the run itself had to go for size, or was forgotten.
 
 Otherwise a caller who retries by id would pay for the work again. Only the id's hash and the final status stay.
 """
@@ -28,6 +28,7 @@ def keep_ids_taken(db: Database, ids: list[str]) -> None:
             (_hash(id), status, float(finished_at))
             for id, chosen, status, finished_at in runs
             if (not _GENERATED_ID.fullmatch(id) if chosen is None else chosen)  # format 1 did not record it
+            and finished_at is not None
             and finished_at > db.now - _TAKEN_FOR
         ),
     )
@@ -44,8 +45,9 @@ def refuse_evicted(db: Database, ids: list[str]) -> None:
         if status is not None:
             raise BeamtreeError(
                 "result_evicted",
-                f"run {id!r} ended as {status}, and its result was removed to keep the journal within its size; "
-                "to run it again, choose another id; to keep results for longer, raise journal.max_size",
+                f"run {id!r} ended as {status}, and its result was removed to keep the journal within its size, "
+                "or was forgotten; to run it again, choose another id; "
+                "to keep results for longer, raise journal.max_size",
             )
 
 

@@ -96,6 +96,26 @@ def private_journal_file(folder: Path) -> Path:
     return path
 
 
+def copy_of(file: Path) -> Path:
+    """Where the journal is written afresh, to scrub it."""
+    return Path(f"{file}.scrubbed")
+
+
+def remove_copy(file: Path) -> None:
+    """It is scratch until it takes the journal's place."""
+    for suffix in ("", "-journal", "-wal", "-shm"):
+        with suppress(OSError):
+            Path(f"{copy_of(file)}{suffix}").unlink()
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _unusable(folder: Path, error: OSError) -> UsageError:
     cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
     return UsageError(

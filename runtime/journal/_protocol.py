@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Protocol
 
-from runtime.journal._records import Due, Entry, Lease, Opened, Parked, RunRecord, Write
+from runtime.journal._records import Due, Entry, Lease, Opened, Parked, Relative, RunRecord, Write
 
 
 class Journal(Protocol):
@@ -115,3 +115,12 @@ class Journal(Protocol):
 
     async def evicted(self, id: str) -> str | None:
         """The final status of a run that was removed for size, while its id stays taken."""
+
+    async def family(self, session: str) -> list[Relative]:
+        """A session's runs, oldest first, and then their forks in other sessions, each after its origin."""
+
+    async def scrub(self) -> None:
+        """Return once SQLite's files hold nothing of what has been erased. Other calls go on meanwhile.
+
+        Only the process that owns the files does this. Raises BeamtreeError, "not_scrubbed", and tries again later.
+        """

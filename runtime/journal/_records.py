@@ -5,6 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
+SENDER_CHARS = 100
+"""The id of a message that a run sends is this many of the last characters of its own, "/" and more."""
+SENDERS = "#senders"
+"""Ends the name of a recipient whose ids are the keys of those that have sent to it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +92,17 @@ class Due:
     parked: int
     asking: int
     """How many waiters wait for a person."""
+
+
+@dataclass(frozen=True, slots=True)
+class Relative:
+    """A run of a session, or one that was forked from those, at any remove."""
+
+    run: str
+    session: str
+    finished: bool
+    began_session: bool
+    """It is a fork, and the oldest run of its own session."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -232,4 +247,29 @@ class Rewind:
     ids_kept: int = 0
 
 
-Write = Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind
+@dataclass(frozen=True, slots=True)
+class EraseReceipts:
+    """Remove every recipient's record of the messages that these runs, or the actors of a session, sent to it."""
+
+    runs: tuple[str, ...]
+    session: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class EraseRuns:
+    """Remove runs, finished or not, with all that they own. A chosen id stays taken, as after a removal for size."""
+
+    runs: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class EraseSession:
+    """Remove a session's values, its blobs and its lease, after this commit's other writes. Its runs stay."""
+
+    session: str
+
+
+Write = (
+    Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind
+    | EraseReceipts | EraseRuns | EraseSession
+)  # fmt: skip

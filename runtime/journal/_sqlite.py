@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 from runtime._descriptors import identity, never_close_in_forks
 from runtime.errors import UsageError
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, Undecodable
-from runtime.journal._folder import HeldFile
+from runtime.journal._folder import HeldFile, remove_copy, sync
 from runtime.journal._schema import current_format, migrate, stored_format
 
 _OLDEST_SQLITE = (3, 35)
@@ -20,6 +20,8 @@ _OLDEST_SQLITE = (3, 35)
 _CHECKED_UP_TO, _CHECKED_BEFORE_MIGRATING = 8_000_000, 64_000_000
 _SMALLEST_FILE = 512
 _SHRINK_PAGES = 256
+ERASURES = "session_values WHERE session = '' AND name = 'unscrubbed'"
+"""The row that counts the erasures since the files were last scrubbed."""
 _CORRUPT = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _FAULTS_OF_THE_DATA = (sqlite3.SQLITE_CONSTRAINT, sqlite3.SQLITE_TOOBIG, sqlite3.SQLITE_MISMATCH)
 _REMEDIES = {
@@ -29,8 +31,15 @@ _REMEDIES = {
 }
 
 
-class _Connection(sqlite3.Connection):
+class Connection(sqlite3.Connection):
     """Unlike its base, it can be referred to weakly."""
+
+
+class Changes(Protocol):
+    """Hears each statement that succeeds, and of each failure of storage."""
+
+    def record(self, connection: sqlite3.Connection, sql: str, parameters: list[Any], count: int) -> None: ...
+    def lose(self) -> None: ...
 
 
 class Sqlite(Database):
@@ -56,6 +65,8 @@ class Sqlite(Database):
         self._damage: str | None = None
         self._page_size = 0
         self._is_writing = False
+        self.changes: Changes | None = None
+        """Set while the file is being copied."""
 
     def open(self) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
@@ -68,6 +79,7 @@ class Sqlite(Database):
             return
         if self._path is not None:
             self._file = HeldFile(self._path)
+            remove_copy(self.file)
         if not version:
             self.execute("PRAGMA auto_vacuum = INCREMENTAL")
         self.execute("PRAGMA journal_mode = WAL")
@@ -75,6 +87,7 @@ class Sqlite(Database):
         migrate(self, version)
         # The folder's lock is ours, so every earlier owner is dead.
         self.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner IS NOT NULL", self.now)
+        self.unscrubbed = bool(self.query(f"SELECT 1 FROM {ERASURES}"))
         self.commit()
 
     def _inspect(self, path: Path) -> int:
@@ -168,6 +181,52 @@ class Sqlite(Database):
         )
         return pages, free
 
+    def note_erasure(self) -> None:
+        if self._path is not None:
+            self.unscrubbed = True
+            self.execute(
+                """INSERT INTO session_values (session, name, amount) VALUES ('', 'unscrubbed', 1)
+                ON CONFLICT (session, name) DO UPDATE SET amount = amount + 1"""
+            )
+
+    @property
+    def file(self) -> Path:
+        assert self._path is not None
+        return self._path.resolve()
+
+    def check_writable(self) -> None:
+        """Raises StorageError."""
+        self.begin(write=True)
+        self.rollback()
+
+    def empty_log(self) -> bool:
+        """False if another program's transaction is in the way. It does not wait for that."""
+        [[patience]] = self.query("PRAGMA busy_timeout")
+        self.execute("PRAGMA busy_timeout = 0")
+        try:
+            return not self.query("PRAGMA wal_checkpoint(TRUNCATE)")[0][0]
+        finally:
+            self.execute(f"PRAGMA busy_timeout = {patience}")
+
+    def leave_file(self) -> bool:
+        """Disconnect. False if another program has the file open: the last connection to close removes the log."""
+        self.check_writable()
+        self.disconnect()
+        return not Path(f"{self.file}-wal").exists()
+
+    def replace_file(self, copy: Path) -> HeldFile:
+        """Right after `leave_file`. Closing what it returns frees the old file, which takes a while."""
+        assert self._path is not None
+        assert self._file is not None
+        copy.replace(self.file)
+        old, self._file = self._file, HeldFile(self._path)
+        try:
+            sync(self.file.parent)
+        except OSError as error:  # a power cut could bring the old file back, without the commits that follow
+            old.close()
+            raise self._corrupt(f"its folder could not be synced: {error.strerror}") from None
+        return old
+
     def disconnect(self) -> None:
         if self._path is not None:
             self._close_connection()
@@ -195,9 +254,14 @@ class Sqlite(Database):
             if self._connection is None:
                 self._connection = self._connect(read_only=self._read_only)
             cursor = self._connection.execute(sql, parameters)
-            return cursor.fetchall(), cursor.rowcount
+            rows = cursor.fetchall()
+            if self.changes:
+                self.changes.record(self._connection, sql, parameters, cursor.rowcount)
+            return rows, cursor.rowcount
         except sqlite3.Error as error:
-            raise self._translated(error) from None
+            if isinstance(translated := self._translated(error), StorageError) and self.changes:
+                self.changes.lose()
+            raise translated from None
 
     def _connect(self, *, read_only: bool) -> sqlite3.Connection:
         connection = sqlite3.connect(
@@ -206,7 +270,7 @@ class Sqlite(Database):
             timeout=2,
             isolation_level=None,
             check_same_thread=False,
-            factory=_Connection,
+            factory=Connection,
         )
         never_close_in_forks(connection)  # closing writes the log into the file, however old the log is by then
         connection.text_factory = _decode

@@ -19,6 +19,7 @@ from runtime.journal._arrivals import get_ahead
 from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
 from runtime.journal._commits import apply_commits
 from runtime.journal._database import Database, StorageError
+from runtime.journal._erasure import get_families
 from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
 from runtime.journal._messages import get_delivered
@@ -44,6 +45,8 @@ class Store:
         self._connected_for = 1
         # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
         self._turn = threading.Lock()
+        self._scrubbing = threading.Lock()
+        self._closing = threading.Event()
         self._leases = Leases(lease_seconds)
         self._pid = os.getpid()
 
@@ -68,6 +71,18 @@ class Store:
         with self._turn:
             self._sweep()
 
+    @property
+    def is_scrubbing(self) -> bool:
+        return self._scrubbing.locked()
+
+    def scrub(self) -> None:
+        """Raises "not_scrubbed". Batches go on meanwhile, so call it from a thread other than the writer's."""
+        if self.db.unscrubbed and not self._is_forked():
+            from runtime.journal._scrubbing import scrub
+
+            with self._scrubbing:
+                scrub(self.db, self._turn, self._closing)
+
     def take_over(self) -> None:
         """A new writer has started. If it follows another, it gets a new connection."""
         self._writers += 1
@@ -75,6 +90,9 @@ class Store:
     def close(self) -> None:
         if self._is_forked():
             return
+        self._closing.set()
+        if self._scrubbing.acquire(timeout=_CLOSING_SECONDS):  # its copy must be gone before the folder's lock is
+            self._scrubbing.release()
         if self._turn.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
             try:
                 self.db.close()
@@ -100,6 +118,7 @@ class Store:
             ops.CountWaiters: count_waiters,
             ops.GetDelivered: get_delivered,
             ops.GetEvicted: get_evicted,
+            ops.GetFamily: get_families,
             **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
             ops.GetLarge: get_large,
         }

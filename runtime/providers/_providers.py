@@ -64,6 +64,11 @@ class Providers:
         """
         self._routes(models, under_way=under_way)
 
+    def forget(self, session: str) -> None:
+        """Drop each provider's last error, if a request of that session met it."""
+        if self._dispatchers:
+            self._dispatchers.forget(session)
+
     def model_settings(self, model: str) -> ModelSettings:
         return self._route(model).settings
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from runtime._settings import suggest
 from runtime.calls import Services
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
-from runtime.journal import Put
+from runtime.journal import Put, Swap
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
 from supervisors import ChildError, Supervisor, delete_child, start_child, terminate_child
 
@@ -95,6 +95,23 @@ class Scheduler:
                 await describe_schedule(name, schedule, stored, journal.run, self._services.clock.now(), trouble)
             )
         return {"schedules": rows, "firing": self._fires}
+
+    async def forget_runs(self, session: str | None, runs: Container[str]) -> None:
+        """Take these runs, and any other of that session, out of what the schedules remember."""
+        journal = self._services.journal.fail_fast
+        for name, stored in (await journal.values("", STATE_PREFIX)).items():
+            from runtime.schedules._state import without_runs
+
+            schedule = self._schedules.get(name.removeprefix(STATE_PREFIX))
+            is_its_own = bool(session and schedule and schedule.session == session)
+            if new := without_runs(stored, runs, nor_the_last=is_its_own):
+                try:
+                    await journal.commit(None, Swap("", name, stored, new))
+                except BeamtreeError as error:
+                    if error.kind != "changed":
+                        raise
+                    return await self.forget_runs(session, runs)
+        return None
 
     def _forget(self, name: str) -> None:
         """So that one of this name, added later, owes nothing. The commit goes through with nobody waiting."""

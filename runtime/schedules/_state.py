@@ -6,7 +6,7 @@ queue in the commit that accepts its run. So it happens once, even when retentio
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
@@ -145,6 +145,16 @@ class Rules:
             queued, dropped = ids, queued
             state = state.but(cancelling=overlap == "cancel" and bool(state.running))
         return _skipping(state.but(queued=queued), dropped, why)
+
+
+def without_runs(stored: str, runs: Container[str], *, nor_the_last: bool) -> str | None:
+    """A stored state that neither watches those runs nor says how one ended. None if that changes nothing."""
+    with suppress(ValueError):
+        state = State.model_validate_json(stored)
+        last = None if nor_the_last or (state.last and state.last.run in runs) else state.last
+        if (new := state.but(last=last, running=tuple(id for id in state.running if id not in runs))) != state:
+            return new.model_dump_json()
+    return None
 
 
 def _skipping(state: State, ids: Sequence[str], why: Why) -> State:

@@ -1,5 +1,8 @@
 """The way in: submit a task, wait for its result, and act on a run or a session."""
 
+from typing import TYPE_CHECKING
+
+from runtime._lazy import lazy_exports
 from runtime._result import Result
 from runtime.journal import ACTOR_RUN
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
@@ -8,6 +11,11 @@ from runtime.sessions._request import RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
 from runtime.sessions._run import TaskRun
 from runtime.sessions._sessions import Sessions
+
+if TYPE_CHECKING:
+    from runtime.sessions._transcript import Transcript, read_transcript
+else:
+    __getattr__ = lazy_exports(__name__, {"_transcript": "Transcript read_transcript"})
 
 __all__ = [
     "ACTOR_RUN",
@@ -22,6 +30,8 @@ __all__ = [
     "Sessions",
     "TaskDirectory",
     "TaskRun",
+    "Transcript",
+    "read_transcript",
     "report_of",
     "request_of",
     "result_of",

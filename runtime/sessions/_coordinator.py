@@ -167,6 +167,7 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
     if steers:
         opening = (*opening, *(Message(role="user", text=x.text, attachments=x.attachments) for x in steers))
     turn = Turn(
+        run=run.id,
         role=run.request.role if full else None,
         brief=(*opening, _with_calls(said, run)),
         full=full,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import deque
-from collections.abc import Awaitable, Callable, Container, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -113,6 +113,14 @@ class TaskDirectory(Directory[TaskRun]):
                 self._unstored[run.id] = run.request, run.output
             if self.on_parked:
                 self.on_parked([str(agent.key) for agent in run.processes.values()])
+
+    def forget_runs(self, ids: Iterable[str]) -> None:
+        """They are no longer in the journal. A handle keeps the result that it has."""
+        for id in ids:
+            self._unstored.pop(id, None)
+            if ending := self.endings.pop(id, None):
+                ending.notify()
+        self.count_parked(0, 0.0)
 
     def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> SessionStore:
         return SessionStore(self.environment, opened, on_lost, self._tell_suppressed)

@@ -109,6 +109,9 @@ class Sessions:
             if known := runs.get(request.id) or record:
                 return await self._rejoin(known, request, output), ending
         await self._admit(request)
+        if held := self.directory.held.get(request.session or ""):
+            await held.wait()
+            return await self._submit(request, output, along)
         if request.id in runs:  # submitted twice at once
             return await self._submit(request, output, along)
         run = self._new_run(request, output)

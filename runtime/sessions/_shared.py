@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from runtime.agents import FILE_PREFIX, SessionFiles, check_name, find_role, note_id, notes_in, notes_prefix
 from runtime.errors import UsageError
 from runtime.journal import Put
 from runtime.sessions._directory import TaskDirectory
+
+if TYPE_CHECKING:
+    from runtime.sessions._transcript import Transcript
 
 
 class SharedState:
@@ -16,6 +21,12 @@ class SharedState:
     async def files(self, session: str) -> SessionFiles:
         check_name("session", session)
         return SessionFiles(await self._journal.values(session, FILE_PREFIX))
+
+    async def transcript(self, session: str, limit: int, *, attachments: bool = False) -> Transcript:
+        from runtime.sessions._transcript import read_transcript, with_bytes
+
+        transcript = await read_transcript(self._journal, session, limit)
+        return await with_bytes(self._journal, transcript) if attachments else transcript
 
     async def notes(self, role: str, session: str | None) -> dict[str, str]:
         return notes_in(await self._stored_notes(role, session))

@@ -10,6 +10,7 @@ from runtime._recorded import Raised
 from runtime.calls import Caller, check_not_suppressed
 from runtime.durable import Operation, Replay
 from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import SENDER_CHARS
 
 _RETRY = 1.0
 
@@ -24,7 +25,7 @@ async def perform_send(
     with sender.waiting("sending", f"{to} to take a message") as wait:
         while True:
             try:
-                await sender.post(to, message, topic, f"{sender.run.id[-100:]}/{step.id[-60:]}")
+                await sender.post(to, message, topic, f"{sender.run.id[-SENDER_CHARS:]}/{step.id[-60:]}")
             except (UsageError, Deadlock) as error:
                 return Raised.of(error)
             except (BeamtreeError, CallTimeout) as error:

@@ -151,6 +151,7 @@ class _Sessions:
         self._pool = pool = head._pool
         self.commands = self
         self.result = pool.tree.sessions.result
+        self.shared_state = pool.tree.sessions.shared_state
         self.directory = SimpleNamespace(ending=lambda id: Ending(), session=lambda name: None)
         self.directory.environment = pool.tree.services
 

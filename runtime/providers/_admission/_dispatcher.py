@@ -129,6 +129,10 @@ class Dispatchers:
                 error=outcome.message,
             )
 
+    def forget(self, session: str) -> None:
+        for queue in self._queues.values():
+            queue.limiter.forget(session)
+
     def snapshot(self) -> list[ProviderSnapshot]:
         return [queue.limiter.snapshot(len(queue), self._now()) for queue in list(self._queues.values())]
 

@@ -82,6 +82,7 @@ class Limiter:
         self._requests = 0
         self._faults: Counter[str] = Counter()
         self._last_error: str | None = None
+        self._last_error_session = ""
         self.configure(settings, account, concurrency, now)
 
     def configure(self, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
@@ -186,6 +187,11 @@ class Limiter:
             self._failed(ticket, grant, outcome, now)
         model.breaker.withdrawn(ticket.id, now)
 
+    def forget(self, session: str) -> None:
+        """A server's error may quote the request."""
+        if self._last_error_session == session:
+            self._last_error, self._last_error_session = None, ""
+
     def snapshot(self, queued: int, now: float) -> ProviderSnapshot:
         rate = self.account.rate
         rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
@@ -214,7 +220,7 @@ class Limiter:
 
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
         self._faults[outcome.kind] += 1
-        self._last_error = outcome.message
+        self._last_error, self._last_error_session = outcome.message, ticket.session
         self._reached |= outcome.kind != "unreachable"
         self._genuine |= outcome.down
         if outcome.kind == "rate_limited" or outcome.retry_after:
