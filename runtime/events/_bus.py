@@ -89,8 +89,10 @@ class EventBus:
         return [event for event in events if key is None or event.key == key]
 
     def forget(self, session: str, is_its_run: Callable[[str], bool]) -> None:
-        """Drop a session's recent events, and end the subscriptions to it or to its runs."""
+        """Drop a session's recent events, and end the readers of it and of those of its runs that never finish."""
         self._recent = deque((each for each in self._recent if each.session != session), _RECENT_EVENTS)
+        for followed in filter(is_its_run, list(self.progress.followers)):
+            self.progress.note(followed, "end")
         for (_, run), group in list(self._subscriptions.items()):
             for subscription in list(group):
                 if subscription._session == session or (run and is_its_run(run)):

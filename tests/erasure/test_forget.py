@@ -242,15 +242,21 @@ async def test_readers_of_its_events_are_ended_and_others_are_not(deployment):
         return [event["type"] async for event in events]
 
     async with deployed(**desk()) as rt:
-        await rt.submit("hang on", role="clerk", session=ALICE)
+        run = await rt.submit("hang on", role="clerk", session=ALICE)
         await rt.actor(Key(ALICE, "cart", 0), Cart).call(Cart.look)
         follow = rt._tree.operations.follow
         async with (
             follow(ops.Events(session=ALICE)) as of_session,
             follow(ops.Events(run=f"_actor:{ALICE}/cart/0")) as of_actor,
             follow(ops.Events(session="bob")) as of_bob,
+            follow(ops.Events(run=run.id, after=0)) as resumed,
+            follow(ops.Events(run=f"_actor:{ALICE}/cart/0", after=0)) as resumed_actor,
         ):
+            await anext(resumed), await anext(resumed_actor)
             await rt.forget(ALICE)
+            assert (await read(resumed))[-1] in ("run_finished", "gap")
+            assert (await read(resumed_actor))[-1] == "gap"
+            assert [each["type"] for each in (await perform(rt, ops.Events(run=run.id, after=0)))["events"]] == ["gap"]
             assert (await read(of_session))[-2:] == ["run_finished", "session_forgotten"]
             await read(of_actor)
             await rt.run("say hello", role="clerk", session="bob")
