@@ -20,6 +20,7 @@ from runtime.durable import (
     InboxRead,
     Question,
     QuestionClosed,
+    QuestionFlagged,
     Received,
     Reconciled,
     Resumed,
@@ -148,7 +149,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | Announced
+    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced
 )  # fmt: skip
 
 

@@ -18,7 +18,7 @@ from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
 from runtime.calls import Budgets, Limits, Services, Spend
-from runtime.durable import InboxRead, Run, RunState
+from runtime.durable import InboxRead, QuestionFlagged, Run, RunState
 from runtime.model import ToolCall, Usage
 from runtime.tools import Tool, ToolResult
 
@@ -66,6 +66,8 @@ class AgentRun(Run[AgentProcess]):
         if self.ready and self.questions and (unread := len(self.unread())):
             for agent in dict.fromkeys(self.questions.values()):
                 for call in agent.history.calls_to_approve():
+                    if agent.state.questions[call.id].unread != unread:
+                        agent.append(QuestionFlagged(call_id=call.id, unread=unread))
                     flagged = agent.event("approval_flagged", name=call.name, call_id=call.id, unread=unread)
                     self.environment.bus.publish_nowait(flagged, lossless=True)
 

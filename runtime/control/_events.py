@@ -83,12 +83,14 @@ class ResumedFeed:
         self._events = follow(_reader_for(wanted), sessions.directory.environment.journal, bus.progress)
         self._loop = loop
         self._batch: deque[Event] = deque()
+        self._ready: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_BATCH)
+        self._started = ExitStack()
 
     async def open(self) -> None:
         await self._loop.run(self._start)
 
     def close(self) -> None:
-        self._loop.call_soon(lambda: hasattr(self, "_filling") and self._filling.cancel())
+        self._loop.call_soon(self._started.close)
 
     def __aiter__(self) -> Self:
         return self
@@ -101,8 +103,7 @@ class ResumedFeed:
         return as_json(self._batch.popleft())
 
     async def _start(self) -> None:
-        self._ready: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_BATCH)
-        self._filling = asyncio.create_task(self._fill())
+        self._started.callback(asyncio.create_task(self._fill()).cancel)
 
     async def _fill(self) -> None:
         try:
@@ -111,7 +112,7 @@ class ResumedFeed:
                     await self._ready.put(event)
         except Exception as error:
             await self._ready.put(error)
-        while True:
+        while True:  # a pull may take the end along with the last events, and the next needs it too
             await self._ready.put(None)
 
     async def _pull(self) -> None:

@@ -81,9 +81,18 @@ class QuestionClosed(Entry):
     call_id: str
 
 
+class QuestionFlagged(Entry):
+    """The run has so many `unread` messages, any of which may withdraw what this question asks."""
+
+    kind: Literal["question_flagged"] = "question_flagged"
+    call_id: str
+    unread: int
+
+
 class Asked(NamedTuple):
     question: Question
     since: float
+    unread: int = 0
 
 
 class Answer(Entry):
@@ -149,7 +158,7 @@ class State:
         return [] if self.finished else [x.question.about for x in self.questions.values() if x.question.about]
 
     def undecided(self, scope: str | None, kind: str) -> Iterator[Question]:
-        for question, _ in list(self.questions.values()):
+        for question, *_ in list(self.questions.values()):
             if question.scope == scope and question.about and question.about.kind == kind:
                 yield question
 
@@ -174,6 +183,8 @@ class State:
                 self.unread[:] = [each for each in self.unread if each.topic is not None]
             case Question(call_id=id):
                 self.questions[id] = Asked(entry, self.questions[id].since if id in self.questions else self.last_at)
+            case QuestionFlagged(call_id=id):
+                self.questions[id] = self.questions[id]._replace(unread=entry.unread)
             case QuestionClosed(call_id=id):
                 self.questions.pop(id, None)
             case Reconciled():

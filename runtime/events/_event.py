@@ -23,7 +23,7 @@ EventType = Literal[
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments
     "approval_flagged",  # name, call_id, unread: how many messages the run has yet to read
-    "approval_decided",  # only in a stream that resumes: call_id, approved, reason
+    "approval_decided",  # only in a stream that resumes: call_id, approved, reason; arguments, if changed
     "question_asked",  # the fields of a Waiting
     "question_closed",  # id
     "todos",  # todos

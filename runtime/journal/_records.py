@@ -120,7 +120,10 @@ class Accept:
 
 @dataclass(frozen=True, slots=True)
 class Append:
-    """Add an entry to an accepted run. Fails with "fenced" if the task has used this `seq` already."""
+    """Add an entry to an accepted run. Fails with "fenced" if the task has used this `seq` already.
+
+    The runtime counts `seq` within the run, so that it orders the entries of all its tasks.
+    """
 
     run: str
     task: str

@@ -6,6 +6,5 @@ now, and an event's number is its entry's. Only the text of a reply under way co
 
 from runtime.streams._follow import Entries, events_since, follow
 from runtime.streams._reader import Reader
-from runtime.streams._timeline import Timeline
 
-__all__ = ["Entries", "Reader", "Timeline", "events_since", "follow"]
+__all__ = ["Entries", "Reader", "events_since", "follow"]

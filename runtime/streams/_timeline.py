@@ -41,6 +41,13 @@ def number_of(position: int) -> int:
 
 
 @dataclass(slots=True)
+class _Ask:
+    scope: str | None
+    asked: Event
+    flagged: Event | None = None
+
+
+@dataclass(slots=True)
 class AgentState:
     """As much of an agent's history as its events need.
 
@@ -49,7 +56,8 @@ class AgentState:
         replied: The length of its stream at its last reply.
         calls: Those of its last reply that have no result.
         steps: The names of the steps that have begun and not ended.
-        asks: Its open approvals and questions, each with its scope.
+        asks: Its open approvals and questions.
+        changed: The arguments that an operator gave calls that have yet to finish.
     """
 
     assignment: agents.Assignment
@@ -58,7 +66,16 @@ class AgentState:
     replied: int = 0
     calls: dict[str, ToolCall] = field(default_factory=dict)
     steps: dict[str, str] = field(default_factory=dict)
-    asks: dict[str, tuple[str | None, Event]] = field(default_factory=dict)
+    asks: dict[str, _Ask] = field(default_factory=dict)
+    changed: dict[str, str] = field(default_factory=dict)
+
+    def started(self, name: str, id: str) -> _Told:
+        changes = {"arguments": self.changed[id]} if id in self.changed else {}
+        return "tool_started", {"name": name, "call_id": id, **changes}
+
+    def finished(self, name: str, id: str, is_error: bool) -> _Told:
+        self.changed.pop(id, None)
+        return "tool_finished", {"name": name, "call_id": id, "is_error": is_error}
 
 
 class Timeline:
@@ -99,7 +116,8 @@ class Timeline:
 
     def pending(self) -> Iterator[Event]:
         """The events of the approvals and questions that are open."""
-        return (event for agent in self.agents.values() for _, event in agent.asks.values())
+        asks = (ask for agent in self.agents.values() for ask in agent.asks.values())
+        return (event for ask in asks for event in (ask.asked, ask.flagged) if event)
 
     def event(self, type: EventType, data: dict[str, Any], agent: AgentState | None = None, **when: Any) -> Event:
         key, task, depth = (agent.key, agent.assignment.id, agent.assignment.depth) if agent else (None, None, 0)
@@ -121,7 +139,9 @@ class Timeline:
         told = self._apply(agent, entry)
         event = told and self.event(*told, agent, **when)
         if event and isinstance(entry, durable.Question):
-            agent.asks[entry.call_id] = entry.scope, event
+            agent.asks[entry.call_id] = _Ask(entry.scope, event)
+        elif isinstance(entry, durable.QuestionFlagged):
+            agent.asks[entry.call_id].flagged = event
         return event, entry.reply if event and isinstance(entry, agents.Replied) else None
 
     def _enter(self, started: agents.Started) -> AgentState:
@@ -149,13 +169,13 @@ class Timeline:
             case agents.Corrected() | durable.InboxRead():
                 self.replying[given.id] = agent
             case Intended(call_id=id):
-                return "tool_started", {"name": agent.calls[id].name, "call_id": id}
+                return agent.started(agent.calls[id].name, id)
             case Returned(message=message):
                 call = agent.calls.pop(message.call_id or "")
-                agent.asks = {id: ask for id, ask in agent.asks.items() if call.id not in (id, ask[0])}
+                agent.asks = {id: ask for id, ask in agent.asks.items() if call.id not in (id, ask.scope)}
                 if not agent.calls:
                     self.replying[given.id] = agent
-                return "tool_finished", {"name": call.name, "call_id": call.id, "is_error": message.is_error}
+                return agent.finished(call.name, call.id, message.is_error)
             case agents.Planned(todos=todos):
                 return "todos", {"todos": [todo.model_dump() for todo in todos]}
             case agents.Compacted(summary=summary) if summary:
@@ -175,10 +195,22 @@ def _of_question(agent: AgentState, entry: durable.Entry) -> _Told | None:
             return "question_asked", about.model_dump()
         case durable.Question(call_id=id):
             call = entry if entry.name else agent.calls[id]
-            return "approval_requested", {"name": call.name, "call_id": id, "arguments": call.arguments}
+            return "approval_requested", {
+                "name": call.name,
+                "call_id": id,
+                "arguments": entry.arguments or call.arguments,
+            }
+        case durable.QuestionFlagged(call_id=id):
+            return "approval_flagged", {
+                "name": agent.asks[id].asked.data["name"],
+                "call_id": id,
+                "unread": entry.unread,
+            }
         case durable.Answer(call_id=id):
             agent.asks.pop(id, None)
-            return "approval_decided", entry.model_dump(exclude={"kind"})
+            if entry.arguments:
+                agent.changed[id] = entry.arguments
+            return "approval_decided", entry.model_dump(exclude={"kind"}, exclude_none=True)
         case durable.QuestionClosed(call_id=id) | durable.Received(question=str(id)) if id in agent.asks:
             del agent.asks[id]
             return "question_closed", {"id": id}
@@ -192,8 +224,8 @@ def _of_step(agent: AgentState, step: durable.Step) -> _Told | None:
     if step.id not in agent.steps or step.status == "cleared":
         return None
     if step.status == "began":
-        return "tool_started", {"name": agent.steps[step.id], "call_id": step.id}
-    return "tool_finished", {"name": agent.steps.pop(step.id), "call_id": step.id, "is_error": step.error is not None}
+        return agent.started(agent.steps[step.id], step.id)
+    return agent.finished(agent.steps.pop(step.id), step.id, step.error is not None)
 
 
 def _of_coordinator(entry: durable.Entry) -> _Told | None:

@@ -1,5 +1,9 @@
 """`events --after`."""
 
+import pytest
+
+from tests.support.cli import eventually
+
 
 def test_a_runs_events_are_listed_from_a_number_with_no_daemon(project):
     project.run("run", "hi", "--role", "clerk", "--id", "r")
@@ -20,3 +24,19 @@ def test_a_run_is_followed_from_its_start(served):
     served.run("run", "hi", "--role", "clerk", "--id", "from-start", "--detach")
     events = served.run("events", "--run", "from-start", "--after", 0, "--follow", "--json").json_lines
     assert (events[0]["type"], events[-1]["type"]) == ("run_accepted", "run_finished")
+
+
+@pytest.mark.slow
+def test_a_reader_goes_on_from_its_last_number_after_the_daemon_is_killed(project):
+    with project.daemon() as daemon:
+        project.run("run", "hi", "--role", "waiter", "--id", "r", "--detach")
+        with project.start("events", "--run", "r", "--after", 0, "--follow", "--json") as reader:
+            eventually(lambda: "tool_started" in reader.out)
+            daemon.popen.kill()
+            before = [each for each in reader.wait().json_lines if each["seq"]]
+    project.write("go", "")
+    with project.daemon():
+        rest = project.run("events", "--run", "r", "--after", before[-1]["seq"], "--follow", "--json").json_lines
+    everything = project.run("events", "--run", "r", "--after", 0, "--json").json_lines
+    assert before + [each for each in rest if each["seq"]] == [each for each in everything if each["seq"]]
+    assert rest[-1]["data"]["status"] == "completed"

@@ -1,6 +1,7 @@
 """What a stream takes from the journal: after crashes, for parked runs, and where something is gone."""
 
 import asyncio
+import json
 import sqlite3
 from collections import Counter
 from contextlib import closing
@@ -148,8 +149,10 @@ async def test_a_parked_run_stays_parked_for_its_reader_and_its_question_is_told
             ]
             await run.send(True, topic="manager")
             await asyncio.sleep(100)
-            await run.approve()
+            await run.approve(arguments={"amount": 5})
             await reading
+    changed = [json.loads(screen.of(each)[0].data["arguments"]) for each in ("approval_decided", "tool_started")]
+    assert changed == [{"amount": 5}] * 2
     assert [(each.type, each.data.get("name")) for each in screen.numbered[2:-2]] == [
         ("tool_finished", "look"),
         ("question_asked", None),

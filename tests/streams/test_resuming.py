@@ -93,6 +93,16 @@ async def test_a_pending_approval_is_told_again_without_a_number_until_it_is_dec
     assert screen.replies == {"0": ["One moment.", "It is refunded now."]}
 
 
+async def test_a_message_that_may_withdraw_an_approval_is_flagged_beside_it(tmp_path):
+    async with deployed(state_dir=tmp_path, model=ScriptedModel(respond), roles=ROLES) as rt:
+        run, screen = await rt.submit("refund", role="clerk", session="s"), Screen()
+        await screen.read(run, lambda event: event.type == "approval_requested")
+        await rt.submit("Cancel that refund.", role="clerk", session="s", on_busy="queue")
+        for _ in range(2):
+            await screen.read(run, lambda event: event.type == "approval_flagged")
+    assert [(each.data["unread"], bool(each.seq)) for each in screen.of("approval_flagged")] == [(1, True), (1, False)]
+
+
 async def _sse(response):
     """The id and the event of each message."""
     for block in (await response.text()).split("\n\n")[:-1]:
