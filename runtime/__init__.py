@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from runtime.durable_actors import DurableActor
     from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
     from runtime.events import Event
+    from runtime.middleware import Middleware, MiddlewareContext, PendingCall
     from runtime.providers import ProviderSettings
     from runtime.schedules import Schedule
     from runtime.sessions import Result
@@ -36,7 +37,10 @@ __all__ = [
     "Limits",
     "McpSettings",
     "Member",
+    "Middleware",
+    "MiddlewareContext",
     "OutcomeUnknown",
+    "PendingCall",
     "ProviderSettings",
     "Result",
     "Role",
@@ -62,6 +66,7 @@ _EXPORTS = {
     "durable_actors": "DurableActor",
     "errors": "BeamtreeError OutcomeUnknown UsageError",
     "events": "Event",
+    "middleware": "Middleware MiddlewareContext PendingCall",
     "providers": "ProviderSettings",
     "schedules": "Schedule",
     "sessions": "Result",

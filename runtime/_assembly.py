@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,7 +17,7 @@ from runtime._collector import collecting_less_often
 from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
-from runtime.calls import DayBudget, Reservable, Services
+from runtime.calls import DayBudget, Links, Reservable, Services
 from runtime.config import Config
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
@@ -67,10 +67,11 @@ class Tree:
     """They are imported when first used."""
 
     async def reconfigure(self, config: Config) -> None:
+        settings = _run_settings(config)  # first, since making a middleware may fail
         async with self.application.reconfiguring(config):
             await self.services.providers.reconfigure(config.providers)
             await self.services.toolbox.reconfigure(config.mcp)
-            self.sessions.directory.configure(_run_settings(config), config.teams)
+            self.sessions.directory.configure(settings, config.teams)
             await self.scheduler.configure(config.schedules)
 
 
@@ -188,7 +189,18 @@ def _publish_crash(bus: EventBus, crash: Crash) -> None:
 
 def _run_settings(config: Config) -> RunSettings:
     roles, model = with_built_in_roles(config.roles), config.runtime.model or LOCAL_MODEL
-    return RunSettings(roles, config.limits, model, config.folder, on_busy=config.runtime.on_busy)
+    return RunSettings(
+        roles, config.limits, model, config.folder, on_busy=config.runtime.on_busy, middleware=_middleware(config)
+    )
+
+
+def _middleware(config: Config) -> Callable[[Iterable[str]], Links] | None:
+    by_role = {name: role.middleware for name, role in config.roles.items() if role.middleware}
+    if not (config.runtime.middleware or by_role):
+        return None
+    from runtime.middleware import Stacks
+
+    return Stacks(config.runtime.middleware, by_role, config.folder).for_roles
 
 
 def _cause_of(error: StartFailed) -> Exception:

@@ -85,6 +85,7 @@ class Runtime:
     A DurableActor class among them starts on demand instead, for any session and index.
 
     `deps` is any object, which tools, bodies, prompt functions and middleware get as `ctx.deps`. It is never stored.
+    `middleware` goes round every agent's model and tool calls, the first outermost, inside any that `config` names.
     """
 
     def __init__(
@@ -102,12 +103,14 @@ class Runtime:
         resume: bool = True,
         schedules: Mapping[str, Schedule] | None = None,
         deps: object = None,
+        middleware: Sequence[object] = (),
     ) -> None:
         if model is not None and not isinstance(model, Sequence):
             providers, model = {**(providers or {}), _IN_PROCESS: ProviderSettings(wire=model)}, _IN_PROCESS
         folder = None if state_dir is None else Path(state_dir).expanduser().absolute()
+        own = {"state_dir": folder, "model": model, "middleware": middleware}
         self._given = _settings(
-            runtime={name: value for name, value in (("state_dir", folder), ("model", model)) if value is not None},
+            runtime={name: value for name, value in own.items() if value is not None},
             providers=providers or {},
             roles=roles or {},
             teams=teams or {},
@@ -385,8 +388,10 @@ class Runtime:
         given = self._given
         tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
         sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
+        middleware = {id(each): each for each in (*base.runtime.middleware, *given.runtime.middleware)}
+        sections["runtime"] = sections["runtime"].model_copy(update={"middleware": tuple(middleware.values())})
         merged = base.model_copy(update=tables | sections)
-        if given.roles or given.teams or given.actors or given.schedules:
+        if given.runtime.middleware or given.roles or given.teams or given.actors or given.schedules:
             check_references(merged)
         return merged
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -76,3 +76,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]
+Objects = Annotated[
+    tuple[Any, ...], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
+]
+"""Objects of the user's, or their "module:name"."""

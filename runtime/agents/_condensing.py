@@ -133,7 +133,7 @@ class Condenser:
         context, name = self._context, hashlib.sha256(json_of(request).encode()).hexdigest()[:16]
         if (summary := context.history.pieces.get(name)) is None:
             async with context.work():
-                reply, call = await context.call_aside(request)
+                reply, call = await context.call_aside(request, "summary")
                 summary = reply.message.text.strip() if reply.stop == "end" else ""
                 await context.commit_call(Condensed(request=name, summary=summary, usage=reply.usage), call)
         return summary

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Awaitable, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
-from typing import Any
+from typing import Any, Literal
 
 from actors import Ref
 from registry import Key
 from runtime import calls
 from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
-from runtime.agents._entries import Called, Warned
+from runtime.agents._entries import Called, Requested, Warned
 from runtime.agents._file_use import Versions
 from runtime.agents._omissions import contents_of, with_notes, without
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
+from runtime.agents._sent import blob_name, digest_of, parts_of
 from runtime.agents._store import entries_for
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
 from runtime.durable import Entry
@@ -27,7 +27,7 @@ from runtime.model import Message, Reply, Request, ToolCall, Usage
 from runtime.subsumption import SubsumptionLayer, why_ignored
 from runtime.tools import Tool, ToolResult
 
-_call_aside = calls.chain(calls.model_suppression, calls.budget, calls.model_events, last=calls.send)
+_call_aside = calls.chain(calls.model_suppression, calls.model_middleware, calls.budget, calls.model_events, last=calls.send)
 
 
 class AgentContext(Caller):
@@ -43,6 +43,8 @@ class AgentContext(Caller):
         if process.assignment.continues:
             self.omitted_before = self.omitted_before.union(*(each.history.omitted for each in process.continued()))
         self.prompt = self.memory = ""
+        if stacks := run.settings.middleware:
+            self.middleware = stacks(reversed([each.key.role for each in process.lineage()]))
 
     def earlier(self, *, verbatim: bool = True) -> list[Message]:
         """All that comes before the task; or, without `verbatim`, all of that which a summary may stand for."""
@@ -129,9 +131,10 @@ class AgentContext(Caller):
     def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
         return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.level), is_answer)
 
-    async def call_aside(self, request: Request) -> tuple[Reply, ModelCall]:
+    async def call_aside(self, request: Request, purpose: Literal["summary", "probe"]) -> tuple[Reply, ModelCall]:
         """A model call whose reply is not the agent's own words. One that a budget cuts is returned as it is."""
         call = self.model_call(request, is_answer=False)
+        call.purpose = purpose
         try:
             return await _call_aside(self, call), call
         except BeamtreeError as error:
@@ -141,10 +144,23 @@ class AgentContext(Caller):
 
     async def commit_call(self, entry: Called, call: ModelCall) -> None:
         """Commit a call's entry with what it was sent, which is stored once however many calls share it."""
-        data = storable(call.request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
-        name = f"sent/{hashlib.sha256(data).hexdigest()[:16]}"
-        entry = entry.model_copy(update={"sent": name, "max_output_tokens": call.request.max_output_tokens})
-        await self.commit(entry, *call.writes, *([] if name == self.history.sent else [Keep(self.run.id, name, data)]))
+        if call.is_recorded:
+            return await self.commit(entry.model_copy(update={"is_recorded": True}), *call.writes)
+        return await self._commit_sent(entry, call.request, call.writes)
+
+    @property
+    def replies(self) -> int:
+        return self.history.replies
+
+    async def record_request(self, request: Request, reply: Reply) -> None:
+        parts, writes = parts_of(request.messages, self.history.sent_messages, self.run.id)
+        await self._commit_sent(Requested(messages=parts, model=reply.model, usage=reply.usage), request, writes)
+
+    def _commit_sent(self, entry: Called, request: Request, writes: Sequence[Write | Entry]) -> Awaitable[None]:
+        data = storable(request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
+        name = blob_name(digest_of(data))
+        entry = entry.model_copy(update={"sent": name, "max_output_tokens": request.max_output_tokens})
+        return self.commit(entry, *writes, *([] if name == self.history.sent else [Keep(self.run.id, name, data)]))
 
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()

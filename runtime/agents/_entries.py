@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from functools import cache
 from typing import Annotated, Literal
 
@@ -10,6 +11,7 @@ from pydantic import Field, TypeAdapter
 from runtime._values import Value
 from runtime.agents._assignment import Assignment, Outcome
 from runtime.agents._file_use import FileEntry
+from runtime.agents._sent import Part
 from runtime.calls import Intended, Returned
 from runtime.durable import (
     Announced,
@@ -46,10 +48,23 @@ class Started(Entry):
 
 
 class Called(Entry):
-    """A model call. `sent` names the run's blob that holds its request, but for the messages and the cap."""
+    """A model call. `sent` names the run's blob that holds its request, but for the messages and the cap.
+
+    With `is_recorded` it went through middleware: its requests and usage are in the `Requested` entries before it.
+    """
 
     sent: str | None = None
     max_output_tokens: int | None = None
+    is_recorded: bool = Field(default=False, exclude_if=operator.not_)
+
+
+class Requested(Called):
+    """A request that left the middleware and was answered. `messages` are as `_sent` describes."""
+
+    kind: Literal["requested"] = "requested"
+    messages: tuple[Part, ...]
+    model: str
+    usage: Usage
 
 
 class Replied(Called):
@@ -149,7 +164,7 @@ class Finished(Entry):
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced
+    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced | Requested
 )  # fmt: skip
 
 

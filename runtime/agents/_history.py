@@ -16,6 +16,7 @@ from runtime.agents._assignment import Outcome
 from runtime.agents._changed_calls import ChangedCalls
 from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
+from runtime.agents._sent import digests_of
 from runtime.calls import Intended, Returned
 from runtime.durable import Answer, Entry, InboxRead, Question, Received, RunState, State, Step, replay
 from runtime.model import Message, Reply, ToolCall, Usage
@@ -44,8 +45,8 @@ class History(State):
         "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "attachments", "call_ids", "calling",
         "changed", "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply",
         "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused",
-        "reminder", "replies", "saw_handle", "sent", "stalls", "started", "summaries", "summary", "todos", "usage",
-        "vain_delegations", "warnings", "was_cut_off",
+        "reminder", "replies", "saw_handle", "sent", "sent_messages", "stalls", "started", "summaries", "summary",
+        "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -71,6 +72,7 @@ class History(State):
         self.doubted = self.gave_orders = self.was_cut_off = self.saw_handle = False
         self.summaries: list[str] = []
         self.sent: str | None = None
+        self.sent_messages: tuple[str, ...] = ()
         self.files: FileUse | None = None
 
         self.call_ids: list[str] = []
@@ -143,6 +145,9 @@ class History(State):
                 self.warnings.append(text)
             case FileRead() | FileWritten() | FileRefused() | AnswerReused():
                 self.files = (self.files or FileUse()).add(entry, self.replies)
+            case entries.Requested():  # no progress, or a middleware that crashes after it would do so for ever
+                self._count(entry, entry.usage)
+                self.sent_messages = digests_of(entry.messages, self.sent_messages)
             case Question(name=None, about=None):
                 self._runs_with(entry.call_id, entry.arguments)
                 super().apply(entry)
@@ -265,10 +270,14 @@ class History(State):
         self.messages.append(Message(role="user", text=text, attachments=attachments))
 
     def _paid(self, call: entries.Called, usage: Usage) -> None:
+        if not call.is_recorded:
+            self._count(call, usage)
+        self.crashes = self.interruptions = 0
+
+    def _count(self, call: entries.Called, usage: Usage) -> None:
         self.usage += usage
         self.sent = call.sent
         self.model_calls += 1
-        self.crashes = self.interruptions = 0
 
 
 def replay_run(rows: Iterable[journal.Entry]) -> tuple[RunState, list[History]]:

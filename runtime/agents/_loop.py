@@ -35,7 +35,14 @@ from runtime.model import Message, Reply, Request, Usage
 from runtime.providers import MessagesRefused
 from runtime.tools import Tool
 
-_call_model = calls.chain(calls.model_suppression, json_as_tool_call, calls.budget, calls.model_events, last=calls.send)
+_call_model = calls.chain(
+    calls.model_suppression,
+    json_as_tool_call,
+    calls.model_middleware,
+    calls.budget,
+    calls.model_events,
+    last=calls.send,
+)
 
 
 async def answer(context: AgentContext) -> tuple[str, str | None]:

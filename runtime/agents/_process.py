@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
-from runtime.calls import Limits
+from runtime.calls import Limits, Links
 from runtime.durable import Cancelling, Owner, Process, Waiting
 from runtime.errors import UsageError
 from runtime.events import Event, EventType
@@ -40,6 +40,8 @@ class RunSettings:
     search_path: Path | None = None
     instructions: str = ""
     data: dict[str, Any] | None = None
+    middleware: Callable[[Iterable[str]], Links] | None = None
+    """Gives an agent's, for the roles from the top down to its own. None if there is none at all."""
     on_busy: OnBusy = "parallel"
 
 

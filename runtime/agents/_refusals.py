@@ -59,7 +59,7 @@ async def _works(context: AgentContext, request: Request, messages: tuple[Messag
     probe = await with_bytes(context, request.model_copy(update={"messages": messages, "max_output_tokens": cap}))
     try:
         async with context.work():
-            reply, call = await context.call_aside(probe)
+            reply, call = await context.call_aside(probe, "probe")
             await context.commit_call(Probed(usage=reply.usage), call)
     except BeamtreeError as error:
         if isinstance(error, MessagesRefused) or (error.kind == "context_overflow" and has_attachments(messages)):

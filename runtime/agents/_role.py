@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from runtime._settings import Duration, Names, Settings, name_of, one_or_many, suggest
+from runtime._settings import Duration, Names, Objects, Settings, name_of, one_or_many, suggest
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.subsumption import SubsumptionLayer
@@ -57,6 +57,7 @@ class Role(Settings):
     mailbox: int = Field(default=MAILBOX, ge=1, le=10_000)
     body: str | Callable[..., Awaitable[object]] | None = None
     prompt_function: str | None = None
+    middleware: Objects = ()
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:

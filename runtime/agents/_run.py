@@ -179,12 +179,15 @@ class AgentRun(Run[AgentProcess]):
         return agent
 
     def _work_of(self, assignment: Assignment) -> tuple[object, ...]:
-        """What makes two tasks the same: the words, and the model and tools that each would inherit."""
+        """What makes two tasks the same: the words, and the model, tools and middleware that each would inherit."""
         role, parent = self.roles[assignment.role], self.processes.get(assignment.parent or "")
         models = role.model or (parent and parent.models)
         tools = parent and role.tools is None and parent.source_of_tools()
         attached = assignment.attachments or self._inherited(assignment)
-        return assignment.role, assignment.task, assignment.context, assignment.only_tools, models, tools, attached
+        above = [each.key.role for each in parent.lineage()] if parent else []
+        middleware = self.settings.middleware and self.settings.middleware([*reversed(above), assignment.role])
+        inherited = models, tools, attached, middleware
+        return assignment.role, assignment.task, assignment.context, assignment.only_tools, *inherited
 
 
 def _may_be_cached(agent: AgentProcess) -> bool:

@@ -17,6 +17,7 @@ _call_tool = calls.chain(
     calls.large_outputs,
     calls.recovery,
     calls.tool_suppression,
+    calls.tool_middleware,
     calls.approval,
     calls.tool_events,
     last=calls.run_tool,
@@ -38,7 +39,7 @@ async def answer_open_calls(context: AgentContext, tools: Mapping[str, Tool]) ->
     if refused:
         await context.commit(*refused)
 
-    async def answer(branch: list[tuple[int, ToolCall]]) -> BeamtreeError | None:
+    async def answer(branch: list[tuple[int, ToolCall]]) -> Exception | None:
         try:
             for position, call in branch:
                 tool, begun = tools[call.name], context.process.begun
@@ -48,6 +49,10 @@ async def answer_open_calls(context: AgentContext, tools: Mapping[str, Tool]) ->
                 await _call_tool(context, use)
         except BeamtreeError as stop:  # such as a suppression, which lets the calls under way finish
             return stop
+        except Exception as crash:
+            if context.failure is None:
+                raise
+            return crash  # a middleware's, which must not cost the other calls their results
         return None
 
     work = [answer(branch) for branch in branches if branch]

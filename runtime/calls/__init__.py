@@ -17,9 +17,10 @@ from runtime.calls._budget import (
     closing_call,
     day_prefix,
 )
-from runtime.calls._caller import Caller, Services, chain
+from runtime.calls._caller import Caller, Links, Services, chain
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
 from runtime.calls._limits import Limits
+from runtime.calls._middleware import model_middleware, tool_middleware
 from runtime.calls._model import ModelCall, NextModel, model_events, send
 from runtime.calls._spending import budget
 from runtime.calls._suppression import check_not_suppressed, model_suppression, tool_suppression
@@ -27,6 +28,7 @@ from runtime.calls._tool import (
     CallContext,
     Intended,
     LiveContext,
+    NextTool,
     Returned,
     ToolUse,
     changes_to,
@@ -47,9 +49,11 @@ __all__ = [
     "DayBudget",
     "Intended",
     "Limits",
+    "Links",
     "LiveContext",
     "ModelCall",
     "NextModel",
+    "NextTool",
     "Reservable",
     "Reservation",
     "Returned",
@@ -72,6 +76,7 @@ __all__ = [
     "large_outputs",
     "load_attachment",
     "model_events",
+    "model_middleware",
     "model_suppression",
     "needs_approval",
     "pointer",
@@ -81,5 +86,6 @@ __all__ = [
     "send",
     "store_output",
     "tool_events",
+    "tool_middleware",
     "tool_suppression",
 ]  # fmt: skip

@@ -13,7 +13,7 @@ from runtime.tools import ToolResult
 
 async def approval(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
     call = use.call
-    if not needs_approval(caller, call.id, use.tool.approval):
+    if not needs_approval(caller, call.id, use.tool.approval if use.approval is None else use.approval):
         return await next(caller, use)
     if fault := use.tool.check(call.arguments):
         return ToolResult(fault, is_error=True)
@@ -21,8 +21,10 @@ async def approval(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
     answer = await decision(caller, call, question, use.checks, use.tool.signature.validate_strictly)
     if not answer.approved:
         return denied(call, answer)
-    if answer.arguments is not None:
+    if answer.arguments not in (None, call.arguments):
         use.written = use.call = call.model_copy(update={"arguments": answer.arguments})
+        if use.after_change:
+            use.after_change()
     return await next(caller, use)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from registry import Key
 from runtime._values import Failure
@@ -15,7 +15,7 @@ from runtime.durable import Context, Entry, Environment
 from runtime.errors import UsageError
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
-from runtime.model import ToolCall
+from runtime.model import Reply, Request, ToolCall
 from runtime.providers import Providers
 from runtime.tools import Tool, Toolbox, ToolResult
 
@@ -32,6 +32,13 @@ class Services(Environment):
     deps: object = None
 
 
+class Links(Protocol):
+    """The user's middleware, as a link of each chain."""
+
+    def model(self, caller: Caller, call: Any, next: Any) -> Awaitable[Reply]: ...
+    def tool(self, caller: Caller, use: Any, next: Any) -> Awaitable[ToolResult]: ...
+
+
 class Caller(Context[Any]):
     """The context of a process that calls models and tools."""
 
@@ -40,6 +47,18 @@ class Caller(Context[Any]):
     budgets: Budgets
     validators: dict[str, Callable[[str], object]] | None = None
     """By call that waits for approval, the check of other arguments for it."""
+    middleware: Links | None = None
+    failure: Exception | None = None
+    """What a tool call's middleware raised. The process ends with it, once its other calls that have begun do."""
+
+    @property
+    def replies(self) -> int:
+        """How many it has had."""
+        raise NotImplementedError
+
+    async def record_request(self, request: Request, reply: Reply) -> None:
+        """Commit a request that has left the middleware, with its usage. Of the reply's words, nothing is kept."""
+        raise NotImplementedError
 
     def event(self, type: EventType, **data: object) -> Event:
         raise NotImplementedError

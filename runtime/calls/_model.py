@@ -5,11 +5,12 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
+from typing import Literal
 
 from runtime.calls._caller import Caller
 from runtime.durable import Entry, Halted, Wait
 from runtime.errors import BeamtreeError
-from runtime.events import Draft
+from runtime.events import Draft, Event
 from runtime.journal import Write
 from runtime.model import Reply, Request
 from runtime.subsumption import SubsumptionLayer
@@ -34,6 +35,8 @@ class ModelCall:
         before_retry: Awaited after a request broke off in mid-text, with how many characters it had sent.
         writes: To be committed with the reply.
         cut: A reply that the output cap cut, to be committed if the call then fails.
+        held: If it is a list, "model_finished" goes there, for whoever publishes the text.
+        is_recorded: Its requests and their usage have entries of their own, as they do under middleware.
     """
 
     request: Request
@@ -49,6 +52,9 @@ class ModelCall:
     had_tokens: bool = False
     in_flight: bool = False
     chars: int = 0
+    purpose: Literal["answer", "summary", "probe"] = "answer"
+    held: list[Event] | None = None
+    is_recorded: bool = False
 
 
 NextModel = Callable[[Caller, ModelCall], Awaitable[Reply]]
@@ -64,7 +70,10 @@ async def model_events(caller: Caller, call: ModelCall, next: NextModel) -> Repl
         raise
     # No await from here to the commit: a kill in between would lose a reply that is paid for.
     finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=vars(reply.usage), error=None)
-    caller.services.bus.publish_nowait(finished)
+    if call.held is None:
+        caller.services.bus.publish_nowait(finished)
+    else:
+        call.held.append(finished)
     return reply
 
 

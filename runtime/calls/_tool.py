@@ -63,6 +63,8 @@ class ToolUse:
         begun: The calls of its caller that may have begun.
         delegates: It only waits for children, whose work a drain waits for instead, and bounds its own result.
         checks: Each may raise to refuse the call, until it begins.
+        approval: Whether it needs one, if a middleware has said so.
+        after_change: Called when an operator has changed its arguments, before it runs.
         shows_handle: Its result names an output that is stored aside.
         in_vain: It was to delegate, and reached no child.
     """
@@ -78,6 +80,8 @@ class ToolUse:
     after_commit: Callable[[], Awaitable[None]] | None = None
     shows_handle: bool = False
     in_vain: bool = False
+    approval: bool | None = None
+    after_change: Callable[[], None] | None = None
 
     @property
     def other_arguments(self) -> str | None:

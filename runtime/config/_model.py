@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from runtime._settings import Duration, Names, OnBusy, Settings
+from runtime._settings import Duration, Names, Objects, OnBusy, Settings
 from runtime.agents import Limits, Role, RoleName
 from runtime.config._actors import ActorName, ActorSettings
 from runtime.coordination import Team
@@ -26,6 +26,7 @@ class RuntimeSettings(Settings):
     drain: Duration = 20.0
     model: Names = ()
     deps: str | None = None
+    middleware: Objects = ()
     on_busy: OnBusy = "parallel"
 
 

@@ -31,6 +31,7 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     yield from _lookalikes("teams", config.teams, ("default",))
     yield from _unknown_models(config, declared.get("providers", ()))
     yield from _broken_tools(config, declared.get("mcp", ()))
+    yield from _broken_middleware(config)
     yield from _actor_specs(config)[1]
     yield from _broken_schedules(config, roles, {"default", *config.teams, *declared.get("teams", ())})
     if config.runtime.deps is not None:
@@ -151,6 +152,15 @@ def _broken_tools(config: Config, declared: Collection[str]) -> Iterator[Problem
         location, specs = ("roles", name, "tools"), role.tools or ()
         alone = [problem for spec in specs for problem in _refusal(location, toolbox.check, [spec])]
         yield from alone or _refusal(location, toolbox.check, specs)
+
+
+def _broken_middleware(config: Config) -> Iterator[Problem]:
+    of_roles = [(("roles", name), role.middleware) for name, role in config.roles.items()]
+    for location, specs in [(("runtime",), config.runtime.middleware), *of_roles]:
+        for spec in specs:
+            from runtime.middleware import find_middleware
+
+            yield from _refusal((*location, "middleware"), find_middleware, spec, config.folder)
 
 
 def _function(spec: str, config: Config) -> None:

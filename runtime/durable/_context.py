@@ -27,7 +27,7 @@ T = TypeVar("T")
 P = TypeVar("P", bound=Process)
 
 _adapter = cache(TypeAdapter)
-_RANKS = {"delegating": 1, "receiving": 2, "sleeping": 2}
+_RANKS = {"delegating": 1, "receiving": 2, "sleeping": 2, "working": 3}
 
 
 @dataclass(slots=True, eq=False)

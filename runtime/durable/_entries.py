@@ -102,7 +102,7 @@ class Answer(Entry):
     call_id: str
     approved: bool
     reason: str = ""
-    arguments: str | None = None
+    arguments: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
 
 class Crashed(Entry):

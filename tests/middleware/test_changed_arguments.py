@@ -10,8 +10,9 @@ import pytest
 from pydantic import Field
 
 from runtime import BeamtreeError, Context, Role, Runtime, ToolContext, UsageError, tool
-from runtime.testing import ScriptedModel, crash_points, tool_call
-from tests.support.agents import agents_in, assert_valid, results_in
+from runtime.testing import crash_points, tool_call
+from tests.middleware.rig import asked, clerk
+from tests.support.agents import agents_in, assert_valid
 from tests.support.deployments import deployed
 
 NOTE = '\n\n[An operator changed the arguments before approving: refund({"order":"A1","amount":40})]'
@@ -20,17 +21,6 @@ NOTE = '\n\n[An operator changed the arguments before approving: refund({"order"
 @tool(approval=True)
 async def refund(order: str, amount: Annotated[int, Field(gt=0)], note: str = "none") -> str:
     return f"refunded {amount} on {order} ({note})"
-
-
-def clerk(call):
-    return ScriptedModel(lambda request: results_in(request)[-1] if results_in(request) else call)
-
-
-async def asked(run):
-    while not (report := await run.report()).approvals:
-        assert not report.finished, report
-        await asyncio.sleep(0.01)
-    return report.approvals
 
 
 def desk(**options):
