@@ -27,7 +27,9 @@ from runtime.model import Message, Reply, Request, ToolCall, Usage
 from runtime.subsumption import SubsumptionLayer, why_ignored
 from runtime.tools import Tool, ToolResult
 
-_call_aside = calls.chain(calls.model_suppression, calls.model_middleware, calls.budget, calls.model_events, last=calls.send)
+_call_aside = calls.chain(
+    calls.model_suppression, calls.model_middleware, calls.budget, calls.model_events, last=calls.send
+)
 
 
 class AgentContext(Caller):

@@ -59,7 +59,8 @@ class _ToolPassage(Passage[PendingCall, ToolResult]):
         use, caller = self._use, self.caller
         async with self._one_at_a_time:
             has_begun = call.id in use.begun
-            is_settled = needs_approval(caller, call.id, False) or (has_begun and self._result is None)
+            is_resumed = has_begun and self._result is None
+            is_settled = is_resumed or needs_approval(caller, call.id, False)
             if self._result and has_begun and (use.tool.signature.is_durable or not use.tool.idempotent):
                 if not is_settled and call.arguments != use.call.arguments:
                     why = "called next again with other arguments, but it has run; make the tool idempotent"
@@ -67,7 +68,7 @@ class _ToolPassage(Passage[PendingCall, ToolResult]):
                 return self._result
             if not is_settled:
                 use.call = use.call.model_copy(update={"arguments": call.arguments})
-            use.approval = call.approval
+            use.approval = call.approval and not is_resumed  # a denial could not say that it was not run
             use.writes.clear()
             if finished := use.after_commit:
                 use.after_commit = None

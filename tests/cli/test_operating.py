@@ -136,6 +136,16 @@ def test_a_denied_call_is_not_run(served):
     assert served.run("events", "--run", "denied", "--type", "tool_started").out == ""
 
 
+def test_a_call_is_approved_with_other_arguments_once_they_are_valid(served):
+    served.run("run", "hi", "--role", "mailer", "--id", "changed", "--detach")
+    eventually(lambda: "Waits for approval of call" in served.run("show", "changed").out)
+    for bad, why in (("to=Bo", "a JSON object"), ('{"to": 7}', "to: Input should be a valid string")):
+        refused = served.run("approve", "changed", "--arguments", bad)
+        assert (refused.status, why in refused.err) == (2, True)
+    assert served.run("approve", "changed", "--arguments", '{"to": "Bo"}').status == 0
+    assert 'Approved with changed arguments: send_mail({"to": "Bo"})' in served.run("show", "changed").out
+
+
 def test_following_a_run_ends_with_it(served, waiting):
     with served.start("events", "--follow", "--run", waiting, "--json") as following:
         eventually(lambda: served.run("kill", f"{waiting}/waiter/0") and following.out)

@@ -41,6 +41,15 @@ async def test_a_run_goes_from_submit_to_result(live):
     assert (result["status"], result["output"]) == ("completed", "answer to héllo")
 
 
+async def test_an_approval_with_arguments_that_the_tool_lacks_is_refused(live):
+    await live.perform(ops.Submit("work", role="mailer", session="s", id="r"))
+    await live.actor("s/mailer/0", status="waiting")
+    refused = await live.http.post("/api/approve", json={"id": "r", "arguments": {"to": "Bo"}})
+    assert await refusal(refused) == (400, "bad_arguments")
+    assert (await live.http.post("/api/approve", json={"id": "r", "arguments": {}})).status == 200
+    assert "mail sent" in (await live.perform(ops.Wait("r")))["output"]
+
+
 async def test_files_go_in_and_out_and_notes_are_listed(live):
     body = {"task": "x", "role": "writer", "session": "s", "files": {"./a.md": "héllo"}}
     assert (await live.http.post("/api/submit", json=body)).status == 200

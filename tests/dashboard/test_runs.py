@@ -137,6 +137,25 @@ async def test_a_reply_joined_midway_is_marked_until_the_whole_is_known(page, vi
     await expect(page.locator(".entry .text")).to_have_text("One, two")
 
 
+async def test_a_call_is_approved_with_other_arguments(page, visit):
+    paid = []
+
+    @tool(approval=True)
+    async def pay(amount: int) -> None:
+        paid.append(amount)
+
+    site = await visit(model=ScriptedModel([tool_call("pay", amount=100), "Done"]), roles={"clerk": Role(tools=[pay])})
+    run = await site.rt.submit("Pay", role="clerk")
+    await button(page, "Change…").click()
+    await expect(text := page.locator("#value-dialog textarea")).to_have_value('{"amount":100}')
+    await text.fill('{"amount": "lots"}')
+    await page.keyboard.press("Control+Enter")
+    await expect(page.locator("#value-dialog .error")).to_contain_text("amount: Input should be a valid integer")
+    await text.fill('{"amount": 12345678901234567891}')
+    await page.keyboard.press("Control+Enter")
+    assert ((await run.result()).output, paid) == ("Done", [12345678901234567891])
+
+
 async def test_each_approval_goes_to_its_own_call(page, visit):
     paid = []
 

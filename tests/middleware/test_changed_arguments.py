@@ -2,16 +2,18 @@
 
 import asyncio
 import json
+import sys
 from enum import Enum
 from functools import partial
+from pathlib import Path
 from typing import Annotated
 
 import pytest
 from pydantic import Field
 
-from runtime import BeamtreeError, Context, Role, Runtime, ToolContext, UsageError, tool
+from runtime import BeamtreeError, Context, McpSettings, Role, Runtime, ToolContext, UsageError, tool
 from runtime.testing import crash_points, tool_call
-from tests.middleware.rig import asked, clerk
+from tests.middleware.rig import around, asked, clerk
 from tests.support.agents import agents_in, assert_valid
 from tests.support.deployments import deployed
 
@@ -99,6 +101,22 @@ async def test_a_change_that_cannot_be_checked_is_refused_in_time(tmp_path):
         assert json.loads((await asked(await rt.attach("r")))[0].arguments)["amount"] == 100
 
 
+@pytest.mark.slow
+async def test_a_change_to_an_mcp_call_is_checked_against_the_servers_schema():
+    async def guard(ctx, call, next):
+        return await next(call.replace(approval=call.values["a"] == 1))
+
+    roles = {"clerk": Role(tools=["desk.add"], middleware=[around(tool=guard)])}
+    mcp = {"desk": McpSettings(command=[sys.executable, str(Path(__file__).parents[1] / "support/mcp_server.py")])}
+    async with Runtime(model=clerk(tool_call("desk_add", a=1, b=2)), roles=roles, mcp=mcp) as rt:
+        await asked(run := await rt.submit("Add.", role="clerk"))
+        for bad, why in [({"a": "x", "b": 2}, "a: 'x' is not of type 'integer'"), ({"a": 1}, "'b' is a required")]:
+            with pytest.raises(UsageError, match=why):
+                await run.approve(arguments=bad)
+        await run.approve(arguments={"a": 40, "b": 2})
+        assert (await run.result()).output.startswith("42\n")
+
+
 class Speed(Enum):
     FAST = 1
 
@@ -151,6 +169,7 @@ async def test_the_model_hears_of_a_changed_step_within_its_tool():
         assert (await run.result()).output == f"Settled.{NOTE}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("role", ["clerk", "payer"])
 async def test_no_crash_runs_the_arguments_that_were_replaced(role):
     paid, unknown = [], []

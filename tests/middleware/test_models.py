@@ -52,6 +52,23 @@ async def test_the_runtimes_is_outermost_and_a_subagent_has_that_of_the_roles_ab
         assert await rt.ask("other", "Go.") == "Other<a>a"
 
 
+async def test_a_cached_answer_is_not_shared_across_different_middleware():
+    def respond(request):
+        if "Aide" in request.system:
+            return "Help"
+        below = ["aide", "guarded"] if request.system.startswith("Top") else ["aide"]
+        done = results_in(request)
+        return tool_call("task", description="Go", subagent_type=below[len(done)]) if below[len(done) :] else done[-1]
+
+    roles = {
+        "top": Role(prompt="Top", can_delegate=True),
+        "guarded": Role(can_delegate=True, middleware=[tagging("g")]),
+        "aide": Role(prompt="Aide", cacheable=True, tools=[]),
+    }
+    async with Runtime(model=ScriptedModel(respond), roles=roles) as rt:
+        assert await rt.ask("top", "Begin.") == "Help>g>g"
+
+
 class Count(BaseModel):
     n: int
 
@@ -71,7 +88,7 @@ async def test_summaries_probes_repairs_and_judges_pass_through_and_each_request
 
     def step(request):
         if not request.tools:
-            return "A SECRET summary."
+            return f"A SECRET from one who was told: {request.system[:20]}"
         if any("poison" in each.text for each in request.messages):
             return fault("content_filter")
         if request.max_output_tokens == 256:
@@ -145,6 +162,8 @@ async def test_a_refused_reply_is_paid_for_and_reaches_no_reader_and_no_journal(
         assert (result.status, result.error.kind, result.partial) == ("failed", "impolite", None)
         assert result.usage.output_tokens > 0
         assert seen == ["model_started", "model_finished"]
+        replayed = [each async for each in (await rt.attach(result.id)).events(["text"], after=0)]
+        assert not replayed
         assert "rude word" not in json.dumps(await entries(rt, result.id))
         assert (await read_stream(rt, "Go."))[1] == ["model_started", "a kind word", "model_finished"]
 

@@ -271,3 +271,45 @@ async def test_a_crash_at_any_write_runs_what_was_shown_or_begun_and_lets_nothin
         assert not any("SECRET" in each.model_dump_json() or "paid" in each.messages[-1].text for each in requests)
         outcomes.add(("unknown" in report.output, len(paid)))
     assert outcomes == ({(False, 1), (False, 2)} if idempotent else {(False, 1), (True, 0), (True, 1)})
+
+
+async def test_a_reader_that_comes_back_gets_what_was_shown_and_what_ran():
+    async def cap(ctx, call, next):
+        return await next(call.replace(arguments={"amount": 7}, approval=True))
+
+    async with Runtime(**bank(cap, [])) as rt:
+        await asked(run := await rt.submit("Pay.", role="clerk"))
+        await run.approve(arguments={"amount": 5})
+        events = run.events(["approval_requested", "approval_decided", "tool_started"], after=0)
+        assert [json.loads(each.data["arguments"])["amount"] async for each in events] == [7, 5, 5]
+
+
+@virtual
+async def test_a_durable_tool_that_is_woken_keeps_its_arguments_and_asks_nobody():
+    passes = []
+
+    async def later(day: int, ctx: Context) -> int:
+        await ctx.sleep("1d")
+        return day
+
+    async def fickle(ctx, call, next):
+        passes.append(ctx.call_id)
+        return await next(call.replace(arguments={"day": len(passes)}, approval=len(passes) > 1))
+
+    roles = {"clerk": Role(tools=[later], middleware=[around(tool=fickle)])}
+    async with Runtime(model=clerk(tool_call("later", day=0)), roles=roles) as rt:
+        assert await rt.ask("clerk", "Go.", timeout="2d") == "1"
+    assert passes == [passes[0]] * 2
+
+
+@virtual
+async def test_an_approval_can_be_given_up_on():
+    async def impatient(ctx, call, next):
+        try:
+            async with asyncio.timeout(1):
+                return await next(call)
+        except TimeoutError:
+            return "nobody answered"
+
+    async with Runtime(**bank(impatient, paid := [], approval=True)) as rt:
+        assert (await rt.ask("clerk", "Pay."), paid) == ("nobody answered", [])
