@@ -17,6 +17,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ _IN_PLACE_BYTES = 16_000_000
 _MOST_BACKLOG_BYTES = 256_000_000
 _CATCH_UPS = 5
 _PAUSE, _PAUSES = 0.1, 30  # for another program to let go of the file
-_STEPS_BETWEEN_CHECKS = 1_000_000
+_STEPS_BETWEEN_SYNCS = 20_000  # of SQLite's; about 4,000 rows
 
 _Statement = tuple[str, list[Any], int]
 
@@ -88,6 +89,7 @@ class _Scrub:
             shutil.copymode(file, copy)
             sync(file.parent)  # a file system that cannot do this must say so before the rename
             with closing(self._connect(file, "ro")) as source:
+                source.set_progress_handler(partial(self._sync_or_stop, copy), _STEPS_BETWEEN_SYNCS)
                 source.execute("VACUUM INTO ?", [str(copy)])
             with closing(self._connect(copy, "rw")) as target:
                 target.executescript("PRAGMA foreign_keys = ON; PRAGMA journal_mode = MEMORY")
@@ -106,11 +108,15 @@ class _Scrub:
                 db.changes = None
             remove_copy(file)
 
+    def _sync_or_stop(self, copy: Path) -> bool:
+        """A little at a time, since a commit's own sync may have to wait for this one."""
+        sync(copy)
+        return self._stop.is_set()
+
     def _connect(self, path: Path, mode: str) -> sqlite3.Connection:
         address = f"{path.as_uri()}?mode={mode}"
         connection = sqlite3.connect(address, uri=True, isolation_level=None, factory=Connection)
         never_close_in_forks(connection)
-        connection.set_progress_handler(self._stop.is_set, _STEPS_BETWEEN_CHECKS)
         connection.executescript("PRAGMA synchronous = OFF; PRAGMA temp_store = MEMORY")
         return connection
 

@@ -1,8 +1,10 @@
 import asyncio
 import itertools
 import random
+import signal
 import sqlite3
 import stat
+import sys
 import threading
 from contextlib import closing
 
@@ -122,3 +124,38 @@ async def test_the_next_start_finishes_what_a_crash_cut_short(place, any_size):
     async with running(place) as rig:
         await until(lambda: not rig.journal._store.db.unscrubbed)
         assert found_in(place.folder, "s3cr3t") == []
+
+
+KILLED = """
+import asyncio, os, pathlib, signal, sys
+from runtime.journal import Add, _scrubbing, _sqlite
+from tests.erasure.test_scrubbing import Place, erase_one, running
+
+async def main():
+    loop = asyncio.get_running_loop()
+    async with running(Place(pathlib.Path(sys.argv[1]))) as rig:
+        def work_then_die(*_):
+            asyncio.run_coroutine_threadsafe(work(), loop).result()
+            setattr(_scrubbing, "sync", sync)
+            setattr(eval(sys.argv[2]), sys.argv[3], lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+
+        async def work():
+            await rig.journal.commit(None, Add("s", "count", 1))
+
+        await erase_one(rig.journal)
+        sync, _scrubbing.sync, _scrubbing._IN_PLACE_BYTES = _scrubbing.sync, work_then_die, 0
+        await rig.journal.scrub()
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("at", ["_scrubbing._Backlog repeat_on", "pathlib.Path replace", "_sqlite sync"])
+async def test_a_kill_during_the_copy_or_on_either_side_of_the_rename_loses_no_commit(place, at):
+    child = await asyncio.create_subprocess_exec(sys.executable, "-c", KILLED, place.folder, *at.split())
+    assert await child.wait() == -signal.SIGKILL
+    async with running(place) as rig:
+        assert await rig.journal.value("s", "count") == "1"
+        await until(lambda: not rig.journal._store.db.unscrubbed)
+        assert found_in(place.folder, "s3cr3t") == list(place.folder.glob("*scrubbed*")) == []
