@@ -13,12 +13,11 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
-from functools import partial
-from typing import Any, Self, TypeVar, cast
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from actors import ActorError
 from registry import Registry, Snapshot
-from runtime._erasure import Erasure
 from runtime._keys import APP_SESSION, is_system_key, system_key
 from runtime.config import Config
 from runtime.control import _events, answers
@@ -43,6 +42,9 @@ from runtime.providers import Providers
 from runtime.schedules import Scheduler
 from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Sessions
 
+if TYPE_CHECKING:
+    from runtime._erasure import Erasure
+
 T = TypeVar("T")
 
 _EVENTS_EXPLAINED = 12
@@ -55,7 +57,6 @@ class LocalOperations:
 
     Attributes:
         loop: The runtime's loop, for callers on other threads.
-        erasure: Carries out a `Forget`.
         on_stop: Called on the loop for a `Stop`. Without it, stopping is left to the host.
         on_reload: Awaited on the loop for a `Reload`. It raises UsageError for a bad file.
     """
@@ -94,7 +95,7 @@ class LocalOperations:
         bus.listen(self._meters.record, Meters.TYPES)
         bus.listen(self._trails.record, _events.Trails.TYPES)
         sessions.directory.on_parked = self._trails.forget
-        self.erasure = Erasure(sessions, scheduler)
+        self._scheduler = scheduler
         bus.listen(lambda event: self.forget_here(event.session or ""), ["session_forgotten"])
 
     def __enter__(self) -> Self:
@@ -132,7 +133,7 @@ class LocalOperations:
             case ops.Runs():
                 return await list_runs(operation, await self._on_loop(partial(self._runs, operation)))
             case ops.Forget(session):
-                return {"message": await self._on_loop(partial(self.erasure.forget, session))}
+                return {"message": await self._on_loop(lambda: self.erasure.forget(session))}
             case ops.Stop():
                 return await self._on_loop(self._stop)
             case ops.Reload():
@@ -173,6 +174,13 @@ class LocalOperations:
 
     def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
         return traced(self._registry, self.loop, trace)
+
+    @cached_property
+    def erasure(self) -> Erasure:
+        """Use it on the loop."""
+        from runtime._erasure import Erasure
+
+        return Erasure(self._sessions, self._scheduler)
 
     def forget_here(self, session: str) -> None:
         """Drop what this process remembers of a session that has been erased. Call it on the loop."""

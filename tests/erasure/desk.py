@@ -74,6 +74,9 @@ class Cart(DurableActor[Items]):
     async def refuse(self, why: str) -> None:
         raise Refusal(why)
 
+    async def crash(self, why: str) -> None:
+        raise ValueError(why)
+
     async def tell(self, session: str) -> None:
         self.cast(Key(session, "cart", 0), Cart.add, "a gift")
 

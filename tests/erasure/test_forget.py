@@ -15,7 +15,7 @@ from runtime.testing import ScriptedModel, fault, tool_call
 from tests.erasure.desk import Cart, desk, fill, found_in, pdf, waiting
 from tests.journal.rig import Place, refused, until
 from tests.support.deployments import deployed
-from tests.support.faults import FaultyJournal, runtime_on, storage
+from tests.support.faults import FaultyJournal, kill, runtime_on, storage
 
 ALICE, SECRET = "acme/alice-7c1", "s3cr3t"
 
@@ -116,6 +116,21 @@ async def test_a_parked_queue_is_cancelled_and_none_of_it_begins():
         await asyncio.sleep(600)
         assert len(options["model"].requests) == 1
         assert rt._tree.services.journal._store.db.query("SELECT * FROM sessions") == []
+
+
+@pytest.mark.virtual_time
+async def test_no_record_of_its_crashes_is_left():
+    async with Runtime(**desk()) as rt:
+        await rt.submit(f"hang {SECRET}", role="clerk", session=ALICE)
+        await rt.actor(Key(ALICE, "cart", 0), Cart).cast(Cart.crash, SECRET)
+        for role in ("clerk", "_state", "_session"):
+            await asyncio.sleep(60)
+            kill(rt, role)
+        await asyncio.sleep(60)
+        assert "ValueError: s3cr3t" in await remembered(rt)
+        await rt.forget(ALICE)
+        assert SECRET not in (told := await remembered(rt))
+        assert "alice" not in told
 
 
 @pytest.mark.virtual_time
