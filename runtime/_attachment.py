@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic_core import CoreSchema, core_schema
+from pydantic_core import CoreSchema, PydanticSerializationUnexpectedValue, core_schema
 
 from runtime._values import encodable
 from runtime.errors import UsageError
@@ -115,6 +115,8 @@ class Attachment:
         return self
 
     def _to_reference(self, info: core_schema.SerializationInfo) -> dict[str, Any]:
+        if not isinstance(self, Attachment):  # pydantic tries each member of a union
+            raise PydanticSerializationUnexpectedValue("not an Attachment")
         if isinstance(info.context, Collected):
             info.context.append(self)
         return {name: getattr(self, name) for name in _REFERENCE}

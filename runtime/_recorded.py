@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from pydantic import ConfigDict, Field, TypeAdapter
 
+from runtime._attachment import Collected
 from runtime._values import Value, encodable
 from runtime.errors import BeamtreeError
 
@@ -29,8 +30,10 @@ class Codec:
         self._adapter: TypeAdapter[tuple[Any]] = TypeAdapter(tuple[type], config=_LOSSLESS)
         self._type = type
 
-    def encode(self, value: object) -> str:
-        text = self._adapter.dump_json((value,), by_alias=True, round_trip=True, warnings=False).decode()[1:-1]
+    def encode(self, value: object, attachments: Collected | None = None) -> str:
+        """Of an attachment it writes only a reference, and adds it to `attachments`."""
+        data = self._adapter.dump_json((value,), by_alias=True, round_trip=True, warnings=False, context=attachments)
+        text = data.decode()[1:-1]
         if len(text) > MAX_RESULT_CHARS:
             raise ValueError(f"it has {len(text):,} characters as JSON, and the limit is {MAX_RESULT_CHARS:,}")
         if "*" * 10 in text and _SECRET.search(repr(value)):

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from actors import Ref
 from registry import Key
 from runtime import calls
+from runtime._attachment import Attachment
 from runtime._values import Failure, storable
 from runtime.agents._conversation import briefing, summary_briefing
 from runtime.agents._entries import Called, Requested, Warned
@@ -78,6 +79,9 @@ class AgentContext(Caller):
         if self.process.role.attachments:
             return messages
         return tuple(with_notes(each, each.attachments, "your role is given only text") for each in messages)
+
+    def attachments(self) -> tuple[Attachment, ...]:
+        return self.process.attachments
 
     def task_message(self) -> Message:
         assignment = self.process.assignment

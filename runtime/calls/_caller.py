@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from registry import Key
+from runtime._attachment import Attachment
 from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
@@ -83,6 +84,10 @@ class Caller(Context[Any]):
 
     def data(self) -> dict[str, Any]:
         """A copy of its run's."""
+        raise NotImplementedError
+
+    def attachments(self) -> tuple[Attachment, ...]:
+        """References to those that it was given."""
         raise NotImplementedError
 
     def deps(self) -> object:

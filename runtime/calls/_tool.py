@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from pydantic import Field
 
 from registry import Key
-from runtime._attachment import references
-from runtime.calls._attachments import check_attachments, keep_attachments
+from runtime._attachment import Attachment, references
+from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._caller import Caller
 from runtime.durable import Entry
 from runtime.errors import UsageError
@@ -110,6 +110,17 @@ class LiveContext(ToolContext):
     @cached_property
     def data(self) -> dict[str, Any]:
         return self.caller.data()
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        return self.caller.attachments()
+
+    async def load(self, attachment: Attachment) -> Attachment:
+        if not isinstance(attachment, Attachment):
+            raise UsageError("bad_attachment", f"load takes one of ctx.attachments, not {attachment!r:.40}")
+        if (loaded := await load_attachment(self.caller, attachment)) is None:
+            raise UsageError("bad_attachment", f"neither this run nor its session has {attachment}; attach it again")
+        return loaded
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]

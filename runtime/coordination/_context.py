@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import Self
 
+from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, AgentRun, Assignment, Outcome
 from runtime.durable import Children, Context
@@ -19,6 +20,7 @@ class CoordinatorContext(Context[AgentProcess]):
 
     run: AgentRun
     parent: AgentProcess | None = None
+    attachments: tuple[Attachment, ...] | None = None  # for its agents, in the place of the parent's
     deadline_is_set = True
 
     def below(self, parent: AgentProcess, prefix: str) -> Self:
@@ -36,7 +38,7 @@ class CoordinatorContext(Context[AgentProcess]):
         if parent := self.parent:
             above, tags = parent.assignment, {"parent": parent.name}
             place = {"parent": parent.id, "depth": above.depth + 1, "delegated": True, "for_code": True, "tags": tags}
-            assignment = assignment.model_copy(update=place)
+            assignment = assignment.model_copy(update=place | {"attachments": self.attachments})
         return self.run.agent(assignment)
 
     async def ask(self, assignment: Assignment) -> Outcome:

@@ -76,11 +76,11 @@ class Context(Generic[P]):
         with self.waiting("journal", "the journal"):
             await self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
 
-    async def commit_steps(self, entries: Iterable[Entry]) -> None:
+    async def commit_steps(self, entries: Iterable[Entry], *also: Write) -> None:
         """Commit entries of durable code, and tell of the questions that they open and close."""
         self.check_alive()
         process, run, unread = self.process, self.run, len(self.process.state.unread)
-        writes, news = list[Write](), list[Waiting]()
+        writes, news = list(also), list[Waiting]()
         for entry in entries:
             if isinstance(entry, QuestionClosed):
                 writes += run.close_question(entry.call_id)

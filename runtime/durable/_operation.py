@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from actors import Refusal
 from runtime._recorded import Codec, Raised
 from runtime.durable._steps import StepType
 from runtime.errors import OutcomeUnknown
+from runtime.journal import Write
 
 _STEP = "__step__"
 
@@ -25,6 +26,7 @@ class Operation:
         perform: Gives the result as JSON, or its exception. What it raises stops the code, and is not recorded.
         on_cancel: Undoes a resumable one that the code has cancelled.
         deliver: Gives the code the result and None, or None and an exception.
+        writes: To be committed with its result.
         working: It has begun, so an orderly stop of the code waits for its result.
         done: Its result has been found or made.
     """
@@ -43,6 +45,7 @@ class Operation:
     deliver: Callable[[Any, Exception | None], None] | None = None
     variables: Context | None = None
     task: asyncio.Task[None] | None = None
+    writes: Sequence[Write] = ()
     working: bool = False
     done: bool = False
     cancelled: bool = False

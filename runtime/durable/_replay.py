@@ -28,6 +28,7 @@ from runtime.durable._scheduler import Scheduler
 from runtime.durable._steps import Entry, Record, Step, StepStatus
 from runtime.durable._waits import Waits
 from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
+from runtime.journal import Write
 
 MAX_HISTORY_CHARS = 256_000_000
 _RESULTS_PER_TURN = 200  # of the real loop, so that a long replay holds nobody up
@@ -330,13 +331,15 @@ class Replay:
             self._end_waits()
         if not (self._finished or self._entries):
             return False
-        finished, self._finished = self._finished, []
+        finished, self._finished, writes = self._finished, [], list[Write]()
         for operation, outcome in finished:
             ending = {"value": outcome} if isinstance(outcome, str) else {"error": outcome}
             self._entries.append(self._step(operation, "ended", **ending))
             self._close_question(operation.id)
+            writes += operation.writes
+            operation.writes = ()
         entries, self._entries = self._entries, []
-        await self.context.commit_steps(entries)
+        await self.context.commit_steps(entries, *writes)
         for operation, _ in finished:
             heapq.heappush(self._results, (self._log.records[operation.id].ended, operation))
             if operation.task:

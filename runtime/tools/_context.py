@@ -7,7 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from registry import Key
+from runtime._attachment import Attachment
 from runtime.errors import UsageError
+
+_NO_ATTACHMENTS = "attachments stay in the runtime's process; give one to an isolated step as an argument"
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,15 @@ class ToolContext:
     def data(self) -> dict[str, Any]:
         """The run's `data`. It is this context's own copy, so a change to it reaches nobody."""
         return {}
+
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        """References to those of its agent's task, and of the messages that the agent has read."""
+        raise UsageError("isolated", _NO_ATTACHMENTS)
+
+    async def load(self, attachment: Attachment) -> Attachment:
+        """A reference with its bytes. Raises UsageError unless this run or its session's conversation has them."""
+        raise UsageError("isolated", _NO_ATTACHMENTS)
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         """As `Runtime.send`, waiting for room. A call that is repeated after a crash does not send it again."""

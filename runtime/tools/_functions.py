@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, get_type_hints
 from weakref import WeakKeyDictionary
 
+from runtime._attachment import MAX_BYTES, Collected
 from runtime._recorded import Codec, Raised, brief, codec_of
 from runtime.errors import BeamtreeError, UsageError
 from runtime.tools._context import DurableContext
@@ -137,7 +138,10 @@ def outcome_of(result: ToolResult) -> str | Raised:
 
 def _returned(value: object, name: str, type: Any) -> ToolResult:
     try:
-        return ToolResult(_RETURNED + codec_of(type).encode(value))
+        text = codec_of(type).encode(value, attachments := Collected())
+        if attachments and sum(each.size for each in attachments) > MAX_BYTES:
+            raise ValueError(f"its attachments have more than {MAX_BYTES:,} bytes")
+        return ToolResult(_RETURNED + text, attachments=attachments)
     except Exception as error:
         remedy = "return plain data or a pydantic model that fits its annotation, and keep large data elsewhere"
         why = f"{name} ran, and will not run again, but its result cannot be stored ({brief(error)}); {remedy}"

@@ -89,7 +89,7 @@ class _Channel:
         return message
 
     def reply(self, id: bytes, result: ToolResult, quiet: bool = False) -> None:
-        text, attached = result.text.encode(), b"".join(map(_packed, result.attachments))
+        text, attached = result.text.encode(), b"".join(_packed(each) for each in result.attachments if each.is_loaded)
         self._replies.write(id + REPLY.pack(result.is_error, quiet, len(text), len(attached)) + text + attached)
         self._replies.flush()
 

@@ -16,6 +16,7 @@ from uuid import UUID
 
 from pydantic import AnyUrl, BaseModel
 
+from runtime._attachment import Attachment
 from runtime._values import encodable
 from runtime.tools import ToolContext
 
@@ -65,6 +66,8 @@ def plain_data(value: object, around: tuple[int, ...] = ()) -> object:
             return inner({each.name: getattr(value, each.name) for each in fields(value) if each.repr})
     if isinstance(value, bytes | bytearray):
         return f"<{len(value)} bytes, {blake2b(value, digest_size=8).hexdigest()}>"
+    if isinstance(value, Attachment):
+        return repr(value)
     if isinstance(value, date | time | timedelta | Decimal | UUID | PurePath | Enum | AnyUrl | range):
         return str(value)
     return f"<{getattr(value, '__name__', None) if callable(value) else type(value).__name__}>"

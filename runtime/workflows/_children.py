@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from runtime import calls
+from runtime._attachment import Attachment, references
 from runtime._recorded import Raised
 from runtime._result import Result
 from runtime._values import Failure, storable
@@ -14,7 +15,12 @@ from runtime.model import Usage
 
 
 async def perform_ask(
-    replay: Replay, whom: str | Team, task: str, output: OutputFormat | None, step: Operation
+    replay: Replay,
+    whom: str | Team,
+    task: str,
+    output: OutputFormat | None,
+    attachments: tuple[Attachment, ...] | None,
+    step: Operation,
 ) -> str | Raised:
     """The children's `Result`."""
     asker: AgentContext = replay.context  # type: ignore[assignment]
@@ -22,8 +28,13 @@ async def perform_ask(
         calls.check_not_suppressed(asker)
         if error := _refusal(asker, whom):
             return Raised.of(error)
+        if blobs := calls.keep_attachments(asker.run.id, attachments or ()):  # that the code has made itself
+            asker.check_alive()
+            asker.run.commit(*blobs)
     replay.begin(step)  # the children's own first entries are committed after it
     context = CoordinatorContext(asker.run, asker.process, asker.actor).below(asker.process, _prefix(replay, step))
+    if attachments is not None:
+        context.attachments = references(attachments)
     with asker.waiting("delegating", step.call), asker.nesting(context):
         if isinstance(whom, Team):
             outcome = await coordinate(context, whom, task, output)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
@@ -14,13 +14,15 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from registry import Key
+from runtime._attachment import Attachment
 from runtime._recorded import Raised, codec_of
 from runtime._result import Result, RunFailed
 from runtime._settings import parse_duration
 from runtime._values import Failure, json_of
 from runtime.agents import AgentContext, OutputFormat, check_name, check_text, message_of, task_text
+from runtime.calls import check_attachments
 from runtime.coordination import Team
-from runtime.durable import Operation, Replay
+from runtime.durable import Operation, Replay, outside_a_step
 from runtime.errors import UsageError
 from runtime.tools import DurableContext, step_function
 from runtime.workflows._approval import approval, changed_call
@@ -56,6 +58,15 @@ class Context(DurableContext):
     def data(self) -> dict[str, Any]:
         return self._agent.data()
 
+    @property
+    def attachments(self) -> tuple[Attachment, ...]:
+        """References to those of the task. A step's context has those of the messages too."""
+        return self._agent.process.assignment.attachments or ()
+
+    async def load(self, attachment: Attachment) -> Attachment:
+        """Only a step may. One that is given a reference as an argument gets it with its bytes."""
+        raise outside_a_step("load an attachment")
+
     @overload
     async def step(self, function: Callable[..., Awaitable[T]], /, *args: object, id: str | None = None) -> T: ...
     @overload
@@ -86,13 +97,39 @@ class Context(DurableContext):
         return await self._request(step, id)
 
     @overload
-    async def ask(self, whom: str | Team, task: str | BaseModel, /, *, id: str | None = None) -> str: ...
-    @overload
-    async def ask(self, whom: str | Team, task: str | BaseModel, /, output: type[M], id: str | None = None) -> M: ...
     async def ask(
-        self, whom: str | Team, task: str | BaseModel, /, output: type[M] | None = None, id: str | None = None
+        self,
+        whom: str | Team,
+        task: str | BaseModel,
+        /,
+        *,
+        id: str | None = None,
+        attachments: Sequence[Attachment] | None = None,
+    ) -> str: ...
+    @overload
+    async def ask(
+        self,
+        whom: str | Team,
+        task: str | BaseModel,
+        /,
+        output: type[M],
+        id: str | None = None,
+        *,
+        attachments: Sequence[Attachment] | None = None,
+    ) -> M: ...
+    async def ask(
+        self,
+        whom: str | Team,
+        task: str | BaseModel,
+        /,
+        output: type[M] | None = None,
+        id: str | None = None,
+        *,
+        attachments: Sequence[Attachment] | None = None,
     ) -> str | M:
         """The whole answer of a role or a team, as text or as an `output` model. Cancelling this cancels them.
+
+        They see this agent's attachments, unless `attachments` names others or, if it is empty, none.
 
         Raises:
             RunFailed: They gave none.
@@ -103,8 +140,11 @@ class Context(DurableContext):
         if output is not None and not (isinstance(output, type) and issubclass(output, BaseModel)):
             raise UsageError("bad_request", f"an ask's output is a class of pydantic model, not {output!r:.80}")
         check_text("task", text := task_text(task), self._agent.limits.task_chars)
-        call = call_text("ask", (whom if isinstance(whom, str) else [each.role for each in whom.roles], text))
-        perform = partial(perform_ask, self._replay, whom, text, OutputFormat.of(output) if output else None)
+        check_attachments(() if attachments is None else attachments, self._agent.limits, loaded=False)
+        attached = None if attachments is None else tuple(attachments)
+        named = {"attachments": attached} if attached else None
+        call = call_text("ask", (whom if isinstance(whom, str) else [each.role for each in whom.roles], text), named)
+        perform = partial(perform_ask, self._replay, whom, text, OutputFormat.of(output) if output else None, attached)
         cancel = partial(cancel_children, self._replay, whom)
         result: Result = await self._request(Operation("resumable", "ask", call, codec_of(Result), perform, cancel), id)
         if result.output is None:

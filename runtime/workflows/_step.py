@@ -8,10 +8,11 @@ from inspect import Parameter
 from typing import Any
 
 from runtime import calls
+from runtime._attachment import Attachment
 from runtime._recorded import Raised
 from runtime.calls import Caller, LiveContext
 from runtime.durable import Operation, Replay, unknown_outcome
-from runtime.errors import BeamtreeError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
 from runtime.workflows._approval import approval, changed_call
 from runtime.workflows._arguments import call_text, shown, unwrapped
@@ -41,6 +42,11 @@ async def perform_step(
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])
     context: ToolContext = LiveContext(caller.run.session, caller.run.id, caller.process.key, step.id, caller)
+    if Attachment in map(type, args):
+        try:
+            args = tuple([await context.load(each) if isinstance(each, Attachment) else each for each in args])
+        except UsageError as error:
+            return Raised.of(error)
     context = plain(context) if tool.isolate else context
 
     async def before_start() -> None:
@@ -56,6 +62,8 @@ async def perform_step(
     await caller.publish("tool_started", name=tool.name, call_id=step.id, **calls.changes_to(caller, step.id))
     with caller.waiting("tool", f"step {tool.name}"):
         result = await caller.services.toolbox.perform(call)
+    if result.attachments:
+        step.writes = calls.keep_attachments(caller.run.id, result.attachments)
     outcome = _failure(step, call, result) if result.is_error else outcome_of(result)
     caller.publish_nowait("tool_finished", name=tool.name, call_id=step.id, is_error=isinstance(outcome, Raised))
     return outcome

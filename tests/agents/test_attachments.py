@@ -1,6 +1,7 @@
 """Images and PDFs reach the model, are stored once and apart, and never go missing in silence."""
 
 import gc
+import json
 import sqlite3
 import struct
 import zlib
@@ -9,12 +10,25 @@ from contextlib import closing
 import pytest
 from pydantic import BaseModel
 
-from runtime import Attachment, Limits, ProviderSettings, Role, Runtime, Team, ToolResult, UsageError, tool
+from runtime import (
+    Attachment,
+    Context,
+    Limits,
+    ProviderSettings,
+    Role,
+    Runtime,
+    Team,
+    ToolContext,
+    ToolResult,
+    UsageError,
+    tool,
+)
+from runtime.control.operations import Send
 from runtime.model import Message, Request
 from runtime.providers import estimate_tokens
-from runtime.testing import ScriptedModel, fault, tool_call
+from runtime.testing import ScriptedModel, crash_points, fault, tool_call
 from tests.support.deployments import deployed
-from tests.support.media import image, names_in, pdf, png, take_picture
+from tests.support.media import image, names_in, pdf, png, take_picture, uploads
 
 SHOT, BILL = image(), pdf()
 DESK = {"desk": Role()}
@@ -216,7 +230,76 @@ async def test_a_result_beyond_the_limits_keeps_its_text():
     assert "limits.attachment_count" in result.warnings[0]
 
 
+async def size_of(attachment: Attachment) -> int:
+    return len(attachment.data)
+
+
+async def crop() -> Attachment | str:
+    return image("crop")
+
+
+async def latest(ctx: ToolContext) -> str:
+    return (await ctx.load(ctx.attachments[-1])).name
+
+
+async def inspect(task: str, ctx: Context) -> list:
+    cropped = await ctx.step(crop)
+    sizes = [await ctx.step(size_of, each) for each in (*ctx.attachments, cropped)]
+    await ctx.receive("more")
+    asked = [await ctx.ask("desk", task, attachments=each) for each in (None, [cropped, image("made")], [])]
+    return [sizes, await ctx.step(latest), *asked, await ctx.ask(Team(roles=["desk"]), task, attachments=[cropped])]
+
+
+async def test_a_body_reads_them():
+    async def measure(task, ctx):
+        return [len((await ctx.load(each)).data) for each in ctx.attachments]
+
+    async with Runtime(model=ScriptedModel([]), roles={"measure": Role(body=measure)}) as rt:
+        assert await rt.ask("measure", "Look", attachments=[SHOT, BILL]) == f"[{SHOT.size},{BILL.size}]"
+
+
+async def test_a_workflow_passes_them_to_steps_and_asks(deployment):
+    async with deployed(model=ScriptedModel(seen), roles={**DESK, "inspect": Role(body=inspect)}) as rt:
+        run = await rt.submit("Look", role="inspect", attachments=[SHOT])
+        if deployment == "process":
+            await run.send(True, topic="more", attachments=[BILL])
+        else:
+            await rt._tree.sessions._perform(Send(run=run.id, value=True, topic="more", attachments=uploads([BILL])))
+        *found, of_team = json.loads((await run.result()).output)
+    assert found == [[SHOT.size, image("crop").size], "bill.pdf", "shot.png bill.pdf", "crop.png made.png", "nothing"]
+    assert "crop.png" in of_team
+
+
 # Storage
+
+
+@pytest.mark.slow
+async def test_no_crash_parts_a_reference_from_its_bytes():
+    @tool(idempotent=True)
+    async def snap():
+        return image("snap")
+
+    @tool(idempotent=True)
+    async def step_crop() -> Attachment:
+        return image("crop")
+
+    @tool
+    async def cropped(ctx: Context):
+        return await ctx.step(step_crop)
+
+    def respond(request):
+        return [tool_call("snap"), tool_call("cropped")] if len(request.messages) == 3 else seen(request)
+
+    async def drive(rt):
+        history = [("user", "Before", [BILL]), ("assistant", "Noted.")]
+        first = await rt.run("Look", role="desk", attachments=[SHOT], history=history, id="1")
+        return first.output, await rt.ask("desk", "And now?", session=first.session, id="2")
+
+    for point in crash_points():
+        answers = await point.run(
+            lambda: Runtime(model=ScriptedModel(respond), roles={"desk": Role(tools=[snap, cropped])}), drive
+        )
+        assert answers == ("bill.pdf shot.png snap.png crop.png",) * 2, point
 
 
 async def test_each_is_stored_once_apart_and_goes_with_its_turn(tmp_path):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from runtime.journal import Accept, Delivered, Finish, Keep
+from runtime.journal import Accept, Delivered, Finish, Keep, Put, Share
 from tests.journal.rig import Place, failure, refused, running, until
 from tests.support.faults import virtual_clock
 
@@ -33,6 +33,39 @@ async def test_equal_bytes_are_stored_once_and_go_with_the_last_run(durable):
             await journal.commit(None, Finish(run, "completed", ""))
             await until(lambda run=run: is_gone(journal, run))
             assert durable.sql("SELECT count(*) FROM blobs") == [(left,)]
+
+
+async def test_a_blob_that_a_session_shares_outlasts_its_run_and_goes_when_it_is_let_go(durable):
+    async with running(durable, max_age="20ms") as rig:
+        journal, lease = rig.journal, (await rig.journal.open_session("s", "me")).lease
+        keeps = [Keep("r", name, name.encode()) for name in "xyz"]
+        shares = [Share("s", name, "r") for name in ("x", "y", "y", "unknown")]
+        await journal.commit(lease, Accept("r", "s", ""), *keeps, *shares, Finish("r", "completed", ""))
+        await until(lambda: is_gone(journal, "r"))
+        assert [await journal.blob("next", name, "s") for name in "xyz"] == [b"x", b"y", None]
+        assert await journal.blob("next", "x", "other") is None
+        await journal.commit(lease, Share("s", "x", None))
+        assert durable.sql("SELECT count(*) FROM blobs") == [(1,)]
+        await journal.release(lease)
+
+        async def is_empty():
+            return durable.sql("SELECT count(*) FROM blobs") == [(0,)]
+
+        await until(is_empty)
+
+
+async def test_blobs_of_sessions_count_towards_the_size_and_only_the_oldest_go(place):
+    async with running(place, max_size="1MB") as rig:
+        for name in map(str, range(12)):
+            blob = Keep(name, "x", DICE.randbytes(150_000)), Share(name, "x", name)
+            ended = Put(name, "turn", "{}"), Finish(name, "completed", "")
+            await rig.journal.commit(None, Accept(name, name, ""), *blob, *ended)
+
+        async def is_trimmed():
+            return await rig.journal.blob("", "x", "5") is None
+
+        await until(is_trimmed)
+        assert await rig.journal.blob("", "x", "9")
 
 
 async def test_a_message_id_is_known_for_as_long_as_its_run(place):

@@ -1,5 +1,6 @@
 """Small images and PDFs."""
 
+import base64
 import struct
 import zlib
 
@@ -25,6 +26,14 @@ def pdf(mark="bill", pages=1):
     objects = b"".join(b"%d 0 obj <</Type /Page>> endobj\n" % n for n in range(2, pages + 2))
     data = b"%PDF-1.4\n1 0 obj <</Type /Pages>> endobj\n" + objects + f"%bytes of {mark}\n%%EOF".encode()
     return Attachment(data, "application/pdf", f"{mark}.pdf")
+
+
+def base64_of(attachment):
+    return base64.b64encode(attachment.data).decode()
+
+
+def uploads(attachments):
+    return [{"data": base64_of(each), "media_type": each.media_type, "name": each.name} for each in attachments]
 
 
 def names_in(request):

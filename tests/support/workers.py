@@ -25,6 +25,7 @@ from runtime.cluster._worker import Worker
 from runtime.control import operations as ops
 from runtime.sessions import Ending, Report, Result
 from tests.support.agents import Gate
+from tests.support.media import uploads
 from tests.support.ray import ENVIRONMENT, ray_cluster
 from tests.support.remote_wire import served
 
@@ -160,7 +161,8 @@ class _Sessions:
         if not self._pool.watched:
             self._pool.watch((None, None), +1)  # for `Run.events`, which reads the head's bus
         given = request.model_dump(exclude_unset=True, exclude={"team"}) | {"team": request.team}
-        given["history"] = [(each.role, each.text) for each in request.history]
+        given["history"] = [(each.role, each.text, uploads(each.attachments)) for each in request.history]
+        given["attachments"] = uploads(request.attachments)
         if isinstance(request.team, Team):  # an operation names its team
             config, given["team"] = self._head._config, "inline"
             self._head._config = config.model_copy(update={"teams": {**config.teams, "inline": request.team}})
@@ -176,8 +178,8 @@ class _Sessions:
     async def report(self, id):
         return Report.model_validate(await self._perform(ops.Show(id)))
 
-    async def steer(self, id, text):
-        await self._perform(ops.Steer(id, text))
+    async def steer(self, id, text, attachments):
+        await self._perform(ops.Steer(id, text, uploads(attachments)))
 
     async def decide(self, id, approved, call_id=None, reason=""):
         await self._perform(ops.Approve(id, call_id) if approved else ops.Deny(id, call_id, reason))

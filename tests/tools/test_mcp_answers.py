@@ -10,6 +10,7 @@ from aiohttp.test_utils import RawTestServer
 from structlog.testing import capture_logs
 
 from runtime.tools import McpSettings, ToolResult
+from tests.support import media
 from tests.support.agents import Gate
 from tests.tools.harness import running
 
@@ -202,6 +203,18 @@ async def test_the_model_reads_all_of_a_result_and_nothing_twice(desk):
             }
             desk.on_call = lambda request, result=result: result
             assert await bench.call("desk.pay") == ToolResult(expected)
+
+
+async def test_images_and_pdfs_are_attached_and_other_binary_content_is_named(desk):
+    shot, bill = media.image(), media.pdf()
+    resource = {"uri": "file:///in/bill.pdf", "mimeType": "application/pdf", "blob": media.base64_of(bill)}
+    content = [IMAGE | {"data": media.base64_of(shot)}, {"type": "resource", "resource": resource}]
+    content += [{"type": "audio", "mimeType": "audio/wav", "data": "AAAA"}, IMAGE | {"data": "A"}]
+    async with connected(desk) as bench:
+        desk.on_call = lambda request: {"content": content, "structuredContent": {"png": media.base64_of(shot)}}
+        result = await bench.call("desk.pay")
+    assert [(each.data, each.name) for each in result.attachments] == [(shot.data, ""), (bill.data, "bill.pdf")]
+    assert result.text.endswith('[audio/wav audio, not shown]\n[image/png image, not shown]\n{"png": "[not shown]"}')
 
 
 async def test_an_errors_data_is_kept_and_its_keys_are_not(desk, monkeypatch):

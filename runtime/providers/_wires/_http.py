@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
@@ -41,6 +42,7 @@ _DIALECTS = {
 _CONTINUATIONS = 8
 _LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
 _MESSAGE_LENGTH = 400
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{100,}=*")
 _KEY_SOURCES = ("api_key_file", "api_key_function", "client", "headers_env")
 
 
@@ -200,10 +202,12 @@ async def _read(
 
 
 def _about_attachments(fault: Fault, request: Request) -> Fault:
-    """Another model may take them, and asking this one again is of no use."""
-    if fault.kind not in ("bad_request", "server_error", "broken_stream") or fault.blame == "filter":
+    """Without any bytes that the server quotes. If it names attachments, asking this model again is of no use."""
+    if not any(each.attachments for each in request.messages):
         return fault
-    if any(each.attachments for each in request.messages) and names_attachments(fault.message):
+    fault = fault.reworded(_BASE64.sub("[base64]", fault.message[: 100 * _MESSAGE_LENGTH]))
+    may_be_refusal = fault.kind in ("bad_request", "server_error", "broken_stream") and fault.blame != "filter"
+    if may_be_refusal and names_attachments(fault.message):
         return Fault("bad_request", fault.message, blame="attachments")
     return fault
 
