@@ -79,7 +79,8 @@ class Attachment:
         return other
 
     def __str__(self) -> str:
-        return f"{self.name or 'an attachment'} ({self.media_type}, {self.size:,} bytes)"
+        name = self.name or ("an image" if self.media_type.startswith("image/") else "a PDF")
+        return f"{name} ({self.media_type}, {self.size:,} bytes)"
 
     def __repr__(self) -> str:
         return f"<Attachment {self.media_type} {self.name!r} {self.sha256[:16]}>"

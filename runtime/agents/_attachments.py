@@ -38,9 +38,7 @@ def shown(context: AgentContext) -> list[Shown]:
         return []
     history, found = context.history, []
     own, omitted = [context.task_message(), *history.messages], history.omitted
-    replied = max(
-        (n for n, message in enumerate(own) if message.role == "assistant"), default=int(bool(history.summary))
-    )
+    replied = max((n for n, message in enumerate(own) if message.role == "assistant"), default=min(history.replies, 1))
     for messages, left_out in ((context.earlier(), omitted | context.omitted_before), (own, omitted)):
         for n, message in enumerate(messages):
             is_new, is_given = messages is own and n >= replied, messages is own and message.role == "user"

@@ -42,11 +42,11 @@ class History(State):
 
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
-        "_calling", "_from_mailbox", "_results", "_seen_results", "answer", "attachments", "call_ids", "calling",
-        "changed", "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended", "last_reply",
-        "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read", "refused",
-        "reminder", "replies", "saw_handle", "sent", "sent_messages", "stalls", "started", "summaries", "summary",
-        "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+        "_calling", "_from_mailbox", "_received", "_results", "_seen_results", "answer", "attachments", "call_ids",
+        "calling", "changed", "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended",
+        "last_reply", "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read",
+        "refused", "reminder", "replies", "saw_handle", "sent", "sent_messages", "stalls", "started", "summaries",
+        "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -82,6 +82,7 @@ class History(State):
         self._calling: Message | None = None
         self._results: dict[str, Returned] = {}
         self._seen_results: set[int] = set()
+        self._received: tuple[tuple[str, tuple[Attachment, ...]], ...] = ()  # by durable tools, with their calls
 
         self.usage = Usage()
         self.model_calls = self.replies = 0
@@ -91,7 +92,10 @@ class History(State):
     def apply(self, entry: Entry) -> None:
         match entry:
             case Step():  # first, since a workflow has thousands
+                unread = list(self.unread) if self.attachments and entry.scope in self.calling else ()
                 super().apply(entry)
+                for message in (each for each in unread if each.attachments and each not in self.unread):
+                    self._received += ((entry.scope, message.attachments),)
             case entries.Replied(reply=reply):
                 self._paid(entry, reply.usage)
                 self.gave_orders = entry.had_tokens
@@ -230,6 +234,9 @@ class History(State):
             self.steps.pop(message.call_id, None)
             for id in [id for id, asked in self.questions.items() if asked.question.scope == message.call_id]:
                 del self.questions[id]  # the tool has left the role since it asked
+        if received := tuple(x for call, attached in self._received if call == message.call_id for x in attached):
+            attachments = tuple(dict.fromkeys(message.attachments + received))
+            returned = returned.model_copy(update={"message": message.model_copy(update={"attachments": attachments})})
         self._results[message.call_id] = returned
         if len(self._results) < len(calls := self._calling.tool_calls):
             return
@@ -239,7 +246,7 @@ class History(State):
         self._seen_results |= seen
         self.vain_delegations = (self.vain_delegations + 1) * all(each.in_vain for each in self._results.values())
         self.messages += [self._calling, *(result for _, result in self.last_round)]
-        self._calling = None
+        self._calling, self._received = None, ()
         for table in (self.calling, self._results, self.intended, self.answers):
             table.clear()
 

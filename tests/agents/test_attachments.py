@@ -21,6 +21,7 @@ from runtime import (
     ToolContext,
     ToolResult,
     UsageError,
+    ask_user,
     tool,
 )
 from runtime.control.operations import Send
@@ -222,6 +223,16 @@ async def test_an_isolated_tool_may_too():
         assert await rt.ask("desk", "Look") == "isolated.png bill.pdf"
 
 
+async def test_an_answer_to_a_question_brings_its_own():
+    model = ScriptedModel([tool_call("ask_user", question="What do you see?"), seen])
+    async with Runtime(model=model, roles={"desk": Role(tools=[ask_user])}) as rt:
+        with rt.events(["question_asked"]) as events:
+            run = await rt.submit("Help", role="desk")
+            await anext(events)
+        await run.send("This.", attachments=[SHOT])
+        assert (await run.result()).output == "shot.png"
+
+
 async def test_a_result_beyond_the_limits_keeps_its_text():
     model, roles = ScriptedModel([tool_call("take_picture"), text_of]), {"desk": Role(tools=[take_picture])}
     async with Runtime(model=model, roles=roles, limits=Limits(attachment_count=1)) as rt:
@@ -375,6 +386,18 @@ async def test_they_give_way_before_anything_is_summarised(window):
         await rt.ask("desk", "More?", session="s")
     assert not any("Summarise" in each.system for each in model.requests)
     assert "[Not shown: p0.png" in text_of(model.requests[-1])
+
+
+async def test_a_new_tasks_own_outlast_the_summary_of_earlier_turns():
+    def respond(request):
+        if estimate_tokens(request) > 5000:
+            return fault("context_overflow")
+        return "Brief." if "Summarise" in request.system else seen(request)
+
+    async with Runtime(model=ScriptedModel(respond), roles=DESK) as rt:
+        await rt.ask("desk", "word " * 2000, attachments=[SHOT], session="s")
+        assert await rt.ask("desk", "Read", attachments=[BILL], session="s") == "bill.pdf"
+        assert await rt.ask("desk", "Again", attachments=[SHOT], session="s") == "bill.pdf shot.png"
 
 
 async def test_one_that_cannot_fit_fails_its_task_but_only_warns_of_a_result():

@@ -40,7 +40,7 @@ async def test_tasks_histories_and_messages_take_base64(tmp_path):
             assert status == 400, answer
         assert (await post("submit", task="Look", role="desk", attachments=[{"name": "x"}]))[0] == 400
         history = [["user", "Before", uploads([BILL])], ["assistant", "Noted."]]
-        async with live.operations.follow(ops.Events(types=["approval_requested"])) as events:
+        async with live.client.follow(ops.Events(types=["approval_requested"])) as events:
             _, run = await post("submit", task="Refund", role="desk", id="r", history=history, attachments=[good])
             await anext(events)
         await post("steer", id="r", text="One", attachments=uploads([image("1")]))

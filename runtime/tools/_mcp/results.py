@@ -9,6 +9,7 @@ from contextlib import suppress
 from mcp import types
 
 from runtime._attachment import Attachment
+from runtime._media import type_of
 from runtime.errors import UsageError
 from runtime.tools._result import ToolResult
 
@@ -23,12 +24,11 @@ def converted(result: types.CallToolResult) -> ToolResult:
 
 
 def _attachment(block: types.ContentBlock) -> Attachment | None:
+    """Servers often state a wrong type or none, so the content decides."""
+    name = str(block.resource.uri).rpartition("/")[2] if isinstance(block, types.EmbeddedResource) else ""
     with suppress(UsageError, ValueError):
-        match block:
-            case types.ImageContent():
-                return Attachment(base64.b64decode(block.data), block.mime_type)
-            case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
-                return Attachment(base64.b64decode(blob.blob), blob.mime_type or "", str(blob.uri).rpartition("/")[2])
+        if media_type := type_of(data := base64.b64decode(_base64_of(block) or "")):
+            return Attachment(data, media_type, name)
     return None
 
 
