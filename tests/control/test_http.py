@@ -50,6 +50,22 @@ async def test_an_approval_with_arguments_that_the_tool_lacks_is_refused(live):
     assert "mail sent" in (await live.perform(ops.Wait("r")))["output"]
 
 
+async def test_a_busy_session_queues_or_refuses_and_the_turn_is_flagged_beside_an_approval(live):
+    async def submit(task, on_busy):
+        body = {"task": task, "id": task, "role": "mailer", "session": "s", "on_busy": on_busy}
+        return await live.http.post("/api/submit", json=body)
+
+    async def waiting():
+        report = await (await live.http.get("/api/show?id=mail")).json()
+        return report["approvals"] and report
+
+    await submit("mail", "queue")
+    assert (await (await submit("stop", "queue")).json())["behind"] == "mail"
+    assert await refusal(await submit("more", "reject")) == (429, "busy")
+    assert await refusal(await submit("more", "later")) == (400, "bad_request")
+    assert (await eventually(waiting))["unread"] == [{"text": "stop", "run": "stop"}]
+
+
 async def test_files_go_in_and_out_and_notes_are_listed(live):
     body = {"task": "x", "role": "writer", "session": "s", "files": {"./a.md": "héllo"}}
     assert (await live.http.post("/api/submit", json=body)).status == 200

@@ -1,8 +1,13 @@
 """The journal says which runs are ahead of which, and refuses one that would have too many."""
 
+import asyncio
+
 import pytest
 
+from runtime import Runtime
+from runtime.config import Config
 from runtime.journal import Accept, Finish, Park
+from runtime.testing import ScriptedModel, hang
 from tests.journal.rig import outcomes, running
 
 
@@ -18,6 +23,17 @@ async def test_in_one_batch_the_first_are_accepted_and_a_run_that_has_just_finis
     commits = [journal.commit(None, each) for each in (*writes, Accept("d", "s", "", most_ahead=1))]
     assert await outcomes(commits) == [None, None, "busy", "run_exists", None, None]
     assert [each.id for each in await journal.runs()] == ["d", "b", "a"]
+
+
+async def test_a_queue_keeps_its_order_through_a_restart(durable):
+    def runtime(script):
+        config = Config(journal={"url": durable.url}, runtime={"on_busy": "queue", "drain": 0.01})
+        return Runtime(config, state_dir=durable.folder, model=ScriptedModel(script))
+
+    async with runtime(lambda _: hang()) as rt:
+        await asyncio.gather(*(rt.submit(text, id=text, role="writer", session="s") for text in "zyxw"))
+    async with runtime(lambda request: "".join(each.text for each in request.messages[::2])) as rt:
+        assert await rt.ask("writer", "v", session="s") == "zyxwv"
 
 
 @pytest.mark.postgres
