@@ -137,10 +137,11 @@ async def test_a_parked_run_is_marked_in_dump_why_and_inspect_and_keeps_its_mail
         await rt.send(Key("s", "cashier"), "Hurry")
         await rt.ask("writer", "This needs the only place")
         await asyncio.to_thread(eventually, lambda: "parked" in project.run("dump", "--run", "r").out)
-        lead, cashier, _, summary, *_ = (await command("dump", "--run", "r")).splitlines()
+        lead, cashier, flag, _, summary, *_ = (await command("dump", "--run", "r")).splitlines()
         assert lead.startswith("s/coordinator/0  delegating  parked  subagent s/cashier/0")
         assert cashier.startswith("└─ s/cashier/0  waiting  parked  approval of pay")
         assert "mailbox 1/7" in cashier
+        assert "1 unread message" in flag
         assert summary == "Parked runs only wait, and have left memory: 1 in all, with 2 agents listed."
         cause = (await command("why", "r")).splitlines()[0]
         assert (cause.startswith("s/cashier/0 waits on approval of pay"), "has left memory" in cause) == (True, True)

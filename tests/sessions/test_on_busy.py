@@ -184,6 +184,19 @@ async def test_waiting_for_a_queued_run_resumes_those_ahead_of_it_in_a_runtime_t
                 assert await outputs(await rt.attach("b")) == [f"{first} b"]
 
 
+@pytest.mark.parametrize("wait", [2, 100])
+async def test_forgetting_a_session_begins_none_of_its_queued_runs(wait):
+    async with virtual_runtime(**(options := desk())) as rt:
+        runs = [await say(rt, "refund")]
+        await asyncio.sleep(2)
+        runs += [await say(rt, "b", "steer"), await say(rt, "c")]
+        await asyncio.sleep(wait)
+        await rt.forget("s")
+        assert [(await run.result()).status for run in runs] == ["cancelled"] * 3
+        assert await outputs(await say(rt, "d", "reject")) == ["d"]
+        assert len(options["model"].requests) == 2
+
+
 class Count(BaseModel):
     n: int = 0
 

@@ -181,8 +181,8 @@ class _Sessions:
     async def steer(self, id, text, attachments):
         await self._perform(ops.Steer(id, text, uploads(attachments)))
 
-    async def decide(self, id, approved, call_id=None, reason=""):
-        await self._perform(ops.Approve(id, call_id) if approved else ops.Deny(id, call_id, reason))
+    async def decide(self, id, approved, call_id=None, reason="", *, arguments=None):
+        await self._perform(ops.Approve(id, call_id, arguments) if approved else ops.Deny(id, call_id, reason))
 
     async def suppress(self, session, target, reason, turns):
         await self._perform(ops.Suppress(session, target, reason, turns))
