@@ -37,6 +37,8 @@ async def follow(
     reader: Reader, stored: Entries, progress: Progress, resume: Callable[[], object] | None = None
 ) -> AsyncGenerator[Event, None]:
     """Until the run has finished or is gone, or the runtime stops. `resume` is called if it should be at work."""
+    if progress.closed:
+        raise BeamtreeError("stopped", f"the runtime has stopped; attach to run {reader.run} after a restart")
     changes: set[Change] = {"end"}
     changed, record = Condition(), None
 

@@ -9,8 +9,10 @@ from itertools import count
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel
 
-from runtime import Context, Role, Runtime, Team, tool
+from registry import Key
+from runtime import BeamtreeError, Context, DurableActor, Role, Runtime, Team, tool
 from runtime.config import Config
 from runtime.journal import _pages
 from runtime.model import Message, Reply, Usage
@@ -231,9 +233,35 @@ async def test_an_entry_that_is_damaged_or_gone_gives_a_gap_in_its_place(tmp_pat
 
 async def test_a_stream_ends_when_its_runtime_stops():
     async with Runtime(model=ScriptedModel(hang(after="So"))) as rt:
-        events = (await rt.submit("go", role="writer")).events(["text"], after=0)
+        events = (run := await rt.submit("go", role="writer")).events(["text"], after=0)
         await anext(events)
     assert [event async for event in events] == []
+    with pytest.raises(BeamtreeError, match="has stopped"):
+        await anext(run.events(after=0))
+
+
+class Tally(BaseModel):
+    count: int = 0
+
+
+class Tallier(DurableActor[Tally]):
+    async def add(self) -> None:
+        await self.ctx.step(look)
+
+    async def quit(self) -> None:
+        self.end()
+
+
+@virtual_time
+async def test_a_durable_actors_stream_goes_on_as_it_drops_its_history_and_ends_with_it():
+    async with virtual_runtime(model=SlowModel(), actors={"tally": Tallier}) as rt:
+        await (actor := rt.actor(Key("s", "tally", 0), Tallier)).call(Tallier.add)
+        reading = asyncio.create_task(whole(await rt.attach("_actor:s/tally/0")))
+        for method in (Tallier.add, Tallier.add, Tallier.quit):
+            await asyncio.sleep(100)
+            await actor.call(method)
+        screen = await asyncio.wait_for(reading, 100)
+    assert (len(screen.of("tool_finished")), screen.events[-1].type) == (3, "run_finished")
 
 
 async def test_runs_that_the_last_release_began_keep_their_numbers_as_they_go_on(tmp_path):
