@@ -20,6 +20,7 @@ def test_a_runs_events_are_listed_from_a_number_with_no_daemon(project):
     assert (refused.status, "need a run" in refused.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_run_is_followed_from_its_start(served):
     served.run("run", "hi", "--role", "clerk", "--id", "from-start", "--detach")
     events = served.run("events", "--run", "from-start", "--after", 0, "--follow", "--json").json_lines

@@ -12,7 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 from registry import Key
-from runtime import BeamtreeError, Context, DurableActor, Role, Runtime, Team, tool
+from runtime import BeamtreeError, Context, DurableActor, Middleware, Role, Runtime, Team, tool
 from runtime.config import Config
 from runtime.journal import _pages
 from runtime.model import Message, Reply, Usage
@@ -75,6 +75,7 @@ class SlowModel(ScriptedModel):
 PAIR = Team(roles=["boss", "clerk"])
 
 
+@pytest.mark.slow
 @virtual_time
 @pytest.mark.parametrize("types", [None, ["text", "reset", "model_finished"]])
 async def test_a_reader_may_leave_at_any_event_and_still_ends_with_exactly_what_was_committed(types):
@@ -130,6 +131,30 @@ async def test_a_reader_ends_with_the_committed_reply_where_that_is_not_the_stre
     async with virtual_runtime(model=Revising()) as rt:
         screen = await whole(await rt.submit("go", role="writer"))
     assert ([each.data for each in screen.of("reset")], screen.replies) == ([{"reason": "changed"}], {"0": ["final"]})
+
+
+@virtual_time
+@pytest.mark.parametrize("streams", [False, True])
+@pytest.mark.parametrize("refuses", [False, True])
+async def test_a_reader_ends_with_what_a_middleware_returned_and_sees_nothing_that_it_held_back(streams, refuses):
+    class Guard(Middleware):
+        async def model(self, ctx, request, next):
+            await next(request)
+            await asyncio.sleep(1)
+            if refuses:
+                raise BeamtreeError("impolite", "it may not be shown")
+            return "Redacted."
+
+    async def late(run):
+        await asyncio.sleep(0.015)
+        return await whole(run)
+
+    Guard.streams = streams
+    async with virtual_runtime(model=SlowModel(), middleware=[Guard()]) as rt:
+        run = await rt.submit("go", role="writer")
+        for screen in await asyncio.gather(whole(run), late(run)):
+            assert (screen.replies, screen.drafts) == ({} if refuses else {"0": ["Redacted."]}, {})
+            assert any("Attempt" in each.data["text"] for each in screen.of("text")) == streams
 
 
 @virtual_time

@@ -153,3 +153,15 @@ async def test_bad_arguments_are_refused_at_the_call():
                 run.events(after=after)
         with pytest.raises(UsageError, match="did you mean 'text'"):
             run.events(["txet"], after=0)
+
+
+async def test_a_reply_that_is_lost_with_its_session_or_its_worker_is_reset(tmp_path):
+    script, screen = [hang(after="Lost"), "Kept."], Screen()
+    async with deployed(state_dir=tmp_path, model=ScriptedModel(script)) as rt:
+        reading = asyncio.create_task(screen.read(await rt.submit("hello", role="writer", session="s")))
+        await until(lambda: screen.drafts.get("0") == "Lost")
+        perform = rt._tree.operations.perform
+        worker = (await perform(ops.Dump(session="s")))["actors"][0].get("worker")
+        await perform(ops.Kill(f"_runtime/_worker/{worker[-1]}" if worker else "s/_session/0"))
+        await reading
+    assert screen.replies == {"0": ["Kept."]}
