@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from itertools import count
 from typing import Any, Literal, Self
 
-from pydantic import PrivateAttr
+from pydantic import Field
 
 from runtime._values import json_of
 from runtime.calls import Caller, LiveContext
@@ -34,25 +34,17 @@ class PendingCall(ToolCall):
 
     Attributes:
         approval: It is to wait for an operator. At first this is the tool's own option.
-        idempotent: The tool's option. Only such a tool runs again when `next` is called again.
+        tool: With its options. Only one that is `idempotent` runs again when `next` is called again.
     """
 
     approval: bool
-    idempotent: bool
-    _tool: Tool = PrivateAttr()
-
-    @classmethod
-    def of(cls, call: ToolCall, tool: Tool) -> Self:
-        options = {"approval": tool.approval, "idempotent": tool.idempotent}
-        pending = cls(id=call.id, name=call.name, arguments=call.arguments, **options)
-        pending._tool = tool
-        return pending
+    tool: Tool = Field(exclude=True, repr=False)
 
     @property
     def values(self) -> dict[str, Any]:
         """The arguments as the tool would get them, defaults included. Empty if it would refuse them."""
         try:
-            return self._tool.signature.named_values(self.arguments)
+            return self.tool.signature.named_values(self.arguments)
         except InvalidArguments:
             return {}
 

@@ -33,9 +33,9 @@ async def call_tool(hooks: Sequence[Hook], caller: Caller, use: ToolUse, next: N
     use.after_change = start_again
     try:
         try:
-            result = await _ToolPassage(hooks, caller, use, next).run(PendingCall.of(use.written, use.tool))
+            result = await _ToolPassage(hooks, caller, use, next).result()
         except _ArgumentsChanged:
-            result = await _ToolPassage(hooks, caller, use, next).run(PendingCall.of(use.written, use.tool))
+            result = await _ToolPassage(hooks, caller, use, next).result()
     except Exception as error:
         if not (isinstance(error, Halted) or caller.failure):  # a suppression may yet be lifted
             caller.failure = error
@@ -53,6 +53,10 @@ class _ToolPassage(Passage[PendingCall, ToolResult]):
         self._perform = next
         self._one_at_a_time = asyncio.Lock()
         self._result: ToolResult | None = None
+
+    async def result(self) -> ToolResult:
+        tool = self._use.tool
+        return await self.run(PendingCall(**vars(self._use.written), approval=tool.approval, tool=tool))
 
     async def attempt(self, call: PendingCall) -> ToolResult:
         """The arguments that a person was shown, or that a crash interrupted, win over any that it is given now."""

@@ -7,10 +7,12 @@ from itertools import count
 import pytest
 
 from runtime import BeamtreeError, Context, Limits, Middleware, Role, Runtime, ToolContext, ToolResult, tool
+from runtime.config import Config
 from runtime.testing import ScriptedModel, crash_points, tool_call
 from tests.middleware.rig import around, asked, clerk, redact
 from tests.support.agents import Gate, agents_in, results_in
 from tests.support.deployments import deployed
+from tests.support.postgres import postgres_server
 
 virtual = pytest.mark.virtual_time
 
@@ -77,13 +79,22 @@ async def test_it_sees_an_operators_change_whether_or_not_the_run_was_parked(wai
     assert (paid, done) == ([40], [(40, "paid 40")])
 
 
-@virtual
-async def test_what_was_shown_runs_even_if_the_middleware_is_gone_after_a_restart(tmp_path):
+@pytest.fixture(params=["folder", pytest.param("database", marks=pytest.mark.postgres)])
+def stored(request, tmp_path):
+    if request.param == "folder":
+        yield {"state_dir": tmp_path}
+        return
+    with postgres_server() as server:
+        server.start()
+        yield {"config": Config(journal={"url": server.new_database()})}
+
+
+async def test_what_was_shown_runs_even_if_the_middleware_is_gone_after_a_restart(stored):
     async def cap(ctx, call, next):
         return await next(call.replace(arguments={"amount": 7}, approval=True))
 
-    options = bank(cap, paid := []) | {"state_dir": tmp_path}
-    async with Runtime(**options) as rt:
+    options = bank(cap, paid := []) | stored
+    async with Runtime(**options, middleware=[around(model=redact)]) as rt:
         await asked(await rt.submit("Pay.", role="clerk", id="r"))
     async with Runtime(**options | {"roles": {"clerk": Role(tools=options["roles"]["clerk"].tools)}}) as rt:
         run = await rt.attach("r")
