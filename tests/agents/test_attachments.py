@@ -6,6 +6,7 @@ import sqlite3
 import struct
 import zlib
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 from pydantic import BaseModel
@@ -14,6 +15,7 @@ from runtime import (
     Attachment,
     Context,
     Limits,
+    Middleware,
     ProviderSettings,
     Role,
     Runtime,
@@ -463,3 +465,23 @@ async def test_the_local_model_is_passed_over_or_named_without_being_started():
         assert await rt.ask("desk", "Look", attachments=[SHOT]) == "shot.png"
         result = await rt.run("Look", role="desk", attachments=[SHOT], model="local")
     assert "the local model reads only text" in result.error.message
+
+
+async def test_middleware_sees_their_bytes_and_may_replace_them():
+    class Blur(Middleware):
+        async def model(self, ctx, request, next):
+            blurred = [
+                each.model_copy(
+                    update={"attachments": tuple(image("blur") if x.data == SHOT.data else x for x in each.attachments)}
+                )
+                for each in request.messages
+            ]
+            return await next(request.model_copy(update={"messages": tuple(blurred)}))
+
+        async def tool(self, ctx, call, next):
+            result = await next(call)
+            return replace(result, attachments=[*result.attachments[1:], image("stamp")])
+
+    model, roles = ScriptedModel([tool_call("take_picture"), seen]), {"desk": Role(tools=[take_picture])}
+    async with Runtime(model=model, roles=roles, middleware=[Blur()]) as rt:
+        assert await rt.ask("desk", "Look", attachments=[SHOT]) == "blur.png bill.pdf stamp.png"
