@@ -157,7 +157,8 @@ class Directory(Generic[R]):
                 with _unless_fenced():
                     if session.store and not session.store.lost:
                         return await action(session.store)
-                await session.changed.wait()
+                if not session.fault:  # else it may have closed during the action, and will not change again
+                    await session.changed.wait()
             if session.fault.kind != EVICTED:
                 raise session.fault
             while self.sessions.get(name) is session:

@@ -119,6 +119,21 @@ async def test_a_parked_queue_is_cancelled_and_none_of_it_begins():
 
 
 @pytest.mark.virtual_time
+async def test_a_command_that_it_overtakes_is_done_again_on_the_fresh_session():
+    epochs = []
+
+    async def command(store):
+        epochs.append(store.lease.epoch)
+        if len(epochs) == 1:
+            await rt.forget(ALICE)
+        await store.commit()
+
+    async with Runtime(**desk()) as rt, asyncio.timeout(60):
+        await rt._tree.sessions.directory.act_on_session(ALICE, command)
+    assert len(epochs) == 2
+
+
+@pytest.mark.virtual_time
 async def test_no_record_of_its_crashes_is_left():
     async with Runtime(**desk()) as rt:
         await rt.submit(f"hang {SECRET}", role="clerk", session=ALICE)

@@ -181,6 +181,9 @@ class _Sessions:
     async def steer(self, id, text, attachments):
         await self._perform(ops.Steer(id, text, uploads(attachments)))
 
+    async def send(self, to, text, id, timeout, *, topic, attachments):
+        await self._perform(ops.Send(text, run=to, id=id, topic=topic, attachments=uploads(attachments)))
+
     async def decide(self, id, approved, call_id=None, reason="", *, arguments=None):
         await self._perform(ops.Approve(id, call_id, arguments) if approved else ops.Deny(id, call_id, reason))
 
