@@ -66,7 +66,7 @@ class _Scrub:
         if is_small:
             self._vacuum()
         else:
-            self._replace()
+            self._copy_and_rename()
         with self._using_db():  # an erasure that came meanwhile needs a pass of its own
             db.unscrubbed = not db.execute(f"DELETE FROM {ERASURES} AND amount = ?", counted[0][0])
 
@@ -77,7 +77,7 @@ class _Scrub:
         with self._once(self._db.empty_log):
             pass
 
-    def _replace(self) -> None:
+    def _copy_and_rename(self) -> None:
         db, file, copy = self._db, self._db.file, copy_of(self._db.file)
         with self._once(db.leave_file):  # else the copy would be made in vain
             if shutil.disk_usage(file.parent).free < (needed := db.used_bytes(0)) * 1.1:
