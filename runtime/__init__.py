@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from runtime._run import Run
     from runtime._runtime import Runtime
     from runtime.agents import Agent, Limits, Role
+    from runtime.calls import Spending
     from runtime.coordination import Member, Team
     from runtime.durable_actors import DurableActor
     from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
@@ -48,6 +49,7 @@ __all__ = [
     "RunFailed",
     "Runtime",
     "Schedule",
+    "Spending",
     "Team",
     "ToolContext",
     "ToolResult",
@@ -62,6 +64,7 @@ _EXPORTS = {
     "_run": "Run",
     "_runtime": "Runtime",
     "agents": "Agent Limits Role",
+    "calls": "Spending",
     "coordination": "Member Team",
     "durable_actors": "DurableActor",
     "errors": "BeamtreeError OutcomeUnknown UsageError",

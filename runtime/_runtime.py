@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
@@ -21,6 +22,7 @@ from runtime._result import RunFailed
 from runtime._run import Run
 from runtime._settings import OnBusy, suggest
 from runtime.agents import Limits, OutputFormat, Role, task_text
+from runtime.calls import Spending
 from runtime.config import (
     ActorSettings,
     ActorSource,
@@ -68,6 +70,8 @@ class _RunOptions(TypedDict, total=False):
         tuple[Literal["user", "assistant"], str] | tuple[Literal["user"], str, Sequence[Attachment]] | Message
     ]
     attachments: Sequence[Attachment]
+    account: str | None
+    limits: Limits | None
 
 
 class Runtime:
@@ -266,8 +270,10 @@ class Runtime:
             why = Failure(kind="invalid_output", message=f"the stored answer is no {error.title}; ask with a new id")
             raise RunFailed(result.model_copy(update={"error": why})) from error
 
-    async def attach(self, id: str) -> Run:
-        """A run that the journal holds, finished or not. Raises UsageError."""
+    async def attach(self, id: str, *, account: str | None = None) -> Run:
+        """A run that the journal holds, finished or not; with `account`, only one of its runs. Raises UsageError."""
+        if account is not None:
+            await self._tree.sessions.check_owner(id, account)
         ending = self._tree.sessions.directory.ending(id)
         result = await self._tree.sessions.result(id)
         return self._handle(id, result.session, ending, result)
@@ -346,6 +352,14 @@ class Runtime:
         """Agents that start from now on are not shown it. Raises UsageError: "unknown_note"."""
         await self._tree.sessions.shared_state.delete_note(role, id, session)
 
+    # Accounts
+
+    async def spending(
+        self, account: str | None = None, *, days: int = 30, until: date | None = None
+    ) -> list[Spending]:
+        """What one account or each has spent on the UTC days up to `until`, or today; the latest day first."""
+        return await self._tree.sessions.spending(account, days, until)
+
     # Models
 
     async def complete(
@@ -354,6 +368,7 @@ class Runtime:
         *,
         model: str | Sequence[str] | None = None,
         session: str = "",
+        account: str | None = None,
         timeout: float | None = None,
         observer: Observer | None = None,
     ) -> Reply:
@@ -362,7 +377,9 @@ class Runtime:
             request = Request(messages=(Message(role="user", text=request),))
         models = model or self._config.runtime.model or LOCAL_MODEL
         providers = self._tree.services.providers
-        return await providers.complete(models, request, session=session, timeout=timeout, observer=observer)
+        return await providers.complete(
+            models, request, session=session, account=account, timeout=timeout, observer=observer
+        )
 
     @property
     def _durable(self) -> bool:

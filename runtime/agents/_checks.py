@@ -85,7 +85,7 @@ def check_size(what: str, text: str, most: int, remedy: str = "") -> None:
 
 
 def check_name(what: str, name: str) -> None:
-    whose = "a run's" if what in ("session", "id") else "a"
+    whose = "a run's" if what in ("session", "id", "account") else "a"
     if not isinstance(name, str):
         raise UsageError("bad_request", f"{whose} {what} is text, not {name!r:.40}")
     if not name.strip() or len(name) > MAX_NAME_CHARS:

@@ -97,6 +97,10 @@ class AgentContext(Caller):
     def event(self, type: EventType, **data: object) -> Event:
         return self.process.event(type, **data)
 
+    @property
+    def account(self) -> str | None:
+        return self.run.settings.account
+
     def kept_back(self) -> Spend:
         return closing_calls(self.process.parent) if self.process.awaited_by and self.process.parent else Spend()
 

@@ -43,6 +43,9 @@ class RunSettings:
     middleware: Callable[[Iterable[str]], Links] | None = None
     """Gives an agent's, for the roles from the top down to its own. None if there is none at all."""
     on_busy: OnBusy = "parallel"
+    account: str | None = None
+    account_limits: Limits | None = None
+    """The `*_per_day` that this run holds its account to."""
 
 
 class _Run(Owner, Protocol):

@@ -17,7 +17,7 @@ from runtime.agents._history import History, replay_run
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
-from runtime.calls import Budgets, Limits, Services, Spend
+from runtime.calls import AccountLimit, Budgets, Limits, Services, Spend, allowances
 from runtime.durable import InboxRead, QuestionFlagged, Run, RunState
 from runtime.model import ToolCall, Usage
 from runtime.tools import Tool, ToolResult
@@ -110,7 +110,9 @@ class AgentRun(Run[AgentProcess]):
         self.max_crashes, self.max_interruptions = self.limits.crashes_per_step, self.limits.interruptions_per_step
         self.max_history, self.cleanup_time = self.limits.history_steps, self.limits.cleanup_time
         spent = Spend(sum(agent.history.model_calls for agent in self.processes.values()), usage.tokens, usage.cost)
-        self.budgets = Budgets(self.limits, spent, self.store.budget, self.environment.day)
+        name, daily = self.settings.account, self.settings.account_limits
+        account = None if name is None else AccountLimit(name, allowances(daily or Limits())["day"])
+        self.budgets = Budgets(self.limits, spent, self.store.budget, self.environment.day, account)
 
     def agent(self, assignment: Assignment) -> AgentProcess:
         """The agent with the assignment's id, which is made if there is none. It starts once it is waited for."""

@@ -3,23 +3,25 @@
 A link is `async def link(caller, call, next)`. It may refuse the call, change it, or change what `next` returns.
 """
 
+from runtime.calls._account_spending import Spending, read_spending
 from runtime.calls._approval import approval, decision, denied, needs_approval
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
     SPENT,
+    AccountLimit,
     Budget,
     Budgets,
     Claim,
-    DayBudget,
     Reservable,
     Reservation,
     Spend,
+    allowances,
     closing_call,
-    day_prefix,
 )
 from runtime.calls._caller import Caller, Links, Services, chain
+from runtime.calls._daily import DayBudget, day_prefix
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
-from runtime.calls._limits import Limits
+from runtime.calls._limits import Limits, RunLimits, split_limits
 from runtime.calls._middleware import model_middleware, tool_middleware
 from runtime.calls._model import ModelCall, NextModel, model_events, send
 from runtime.calls._spending import budget
@@ -41,6 +43,7 @@ from runtime.calls._tool import (
 
 __all__ = [
     "SPENT",
+    "AccountLimit",
     "Budget",
     "Budgets",
     "CallContext",
@@ -57,9 +60,12 @@ __all__ = [
     "Reservable",
     "Reservation",
     "Returned",
+    "RunLimits",
     "Services",
     "Spend",
+    "Spending",
     "ToolUse",
+    "allowances",
     "approval",
     "budget",
     "chain",
@@ -81,9 +87,11 @@ __all__ = [
     "needs_approval",
     "pointer",
     "read_output",
+    "read_spending",
     "recovery",
     "run_tool",
     "send",
+    "split_limits",
     "store_output",
     "tool_events",
     "tool_middleware",

@@ -8,24 +8,21 @@ from __future__ import annotations
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Literal, NamedTuple, Protocol, get_args
 
-from runtime._clock import Clock
 from runtime._signals import Condition
 from runtime.calls._limits import Limits
 from runtime.durable import Store
 from runtime.errors import BeamtreeError
-from runtime.journal import Add, Journal, Put
+from runtime.journal import Add
 from runtime.model import Usage
 
 Scope = Literal["run", "session", "day"]
 SPENT = "spent/"
 LEAST_OUTPUT = 256  # a call with less room than this would only be cut off
-_DAYS_KEPT = 7  # of past counters, for a clock that was wrong and is put right
 
 
 class Spend(NamedTuple):
@@ -56,7 +53,14 @@ class Spend(NamedTuple):
 UNLIMITED = Spend(math.inf, math.inf, math.inf)
 
 
-@lru_cache(maxsize=16)
+class AccountLimit(NamedTuple):
+    """What one run lets its account spend in a day."""
+
+    name: str
+    limit: Spend
+
+
+@lru_cache(maxsize=256)
 def allowances(limits: Limits) -> Mapping[Scope, Spend]:
     return {
         scope: Spend(*(getattr(limits, f"{measure}_per_{scope}") or math.inf for measure in Spend._fields))
@@ -108,9 +112,9 @@ class Reservation(Protocol):
 
 
 class Reservable(Protocol):
-    """A budget as its spenders see it. It keeps its own counters. A cluster shares the day's among its workers."""
+    """The day's budgets, the runtime's and the accounts', which keep their own counters. A cluster shares them."""
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
+    async def reserve(self, claim: Claim, limit: Spend, account: AccountLimit | None = None) -> Reservation:
         """Wait until the claim fits. With nothing in flight, lower it, or raise "budget_exceeded"."""
 
 
@@ -122,8 +126,9 @@ class Counters(NamedTuple):
 
 
 class Budget:
-    def __init__(self, scope: Scope, spent: Spend) -> None:
+    def __init__(self, scope: Scope, spent: Spend, account: str | None = None) -> None:
         self.spent = spent
+        self._account = account
         self._scope = scope
         self._reserved = Spend()
         self._line = asyncio.Lock()
@@ -136,10 +141,11 @@ class Budget:
             room = limit.minus(self.spent)
             claim = claim.lowered_to(room)
             if measure := claim.most.exceeds(room):
+                whose = "" if self._account is None else f" for account {self._account!r}"
                 raise BeamtreeError(
                     "budget_exceeded",
-                    f"the next step does not fit the {self._scope}'s budget, with {getattr(self.spent, measure):,.10g} "
-                    f"{measure} spent; raise limits.{measure}_per_{self._scope}",
+                    f"the next step does not fit the {self._scope}'s budget{whose}, with "
+                    f"{getattr(self.spent, measure):,.10g} {measure} spent; raise limits.{measure}_per_{self._scope}",
                 )
             self._reserved = self._reserved.plus(claim.most)
             return _LocalReservation(self, claim, counters)
@@ -177,45 +183,20 @@ class _LocalReservation:
         return None if before == self._written else self._counters.commit(*undone, *self._written)
 
 
-def day_prefix(moment: float) -> str:
-    """Of the counters of that moment's UTC day."""
-    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime(moment))
-
-
-class DayBudget:
-    """Starts each UTC day from the journal's counters. A call is charged to the latest day that one has begun on."""
-
-    def __init__(self, journal: Journal, clock: Clock) -> None:
-        self._journal = journal
-        self._clock = clock
-        self._day = ""
-        self._budget = Budget("day", Spend())
-
-    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
-        if (day := day_prefix(now := self._clock.now())) != self._day:
-            counters = await self._journal.values("", SPENT)
-            if day > self._day:
-                self._day, self._budget.spent = day, Spend.stored(counters, day)
-                if past := [Put("", name, None) for name in counters if name < day_prefix(now - _DAYS_KEPT * 86_400)]:
-                    await self._journal.commit(None, *past)
-        stored = Counters(lambda spent: spent.counted(limit, "", self._day), self._commit)
-        return await self._budget.reserve(claim, limit, stored)
-
-    def _commit(self, *writes: Add) -> asyncio.Future[None]:
-        """Under no session's lease: what a writer sent before it was fenced is spent all the same."""
-        committed = asyncio.ensure_future(self._journal.commit(None, *writes))
-        committed.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
-        return committed
-
-
 class Budgets:
     """Those that one run spends from."""
 
-    def __init__(self, limits: Limits, spent: Spend, session: Budget, day: Reservable) -> None:
+    def __init__(
+        self, limits: Limits, spent: Spend, session: Budget, day: Reservable, account: AccountLimit | None = None
+    ) -> None:
         self.allowed = allowances(limits)
-        self.limited = any(limit != UNLIMITED for limit in self.allowed.values())
-        self.cap_output = any(min(limit.tokens, limit.cost) < math.inf for limit in self.allowed.values())
+        self._account = account
+        self.limited = account is not None or any(limit != UNLIMITED for limit in self.allowed.values())
+        self.cap_output = self.limited and any(min(limit.tokens, limit.cost) < math.inf for limit in self.limits())
         self._run, self._session, self._day = Budget("run", spent), session, day
+
+    def limits(self) -> list[Spend]:
+        return [*self.allowed.values(), *([self._account.limit] if self._account else ())]
 
     def reservers(self, kept_back: Spend, store: Store) -> Iterator[Callable[[Claim], Awaitable[Reservation]]]:
         """For each that has a limit. Always in this order, so that two calls never hold what the other waits for."""
@@ -225,8 +206,9 @@ class Budgets:
         if session != UNLIMITED:
             stored = Counters(lambda spent: spent.counted(session, store.session, SPENT), store.commit)
             yield partial(self._session.reserve, limit=session.minus(kept_back), counters=stored)
-        if day != UNLIMITED:
-            yield partial(self._day.reserve, limit=day.minus(kept_back))
+        if day != UNLIMITED or self._account:
+            account = self._account and AccountLimit(self._account.name, self._account.limit.minus(kept_back))
+            yield partial(self._day.reserve, limit=day.minus(kept_back), account=account)
 
     def afford_a_call(self, kept_back: Spend, *, one_was_refused: bool) -> bool:
         """The day's spending may be kept by another runtime, so its end is known only from a refusal."""
@@ -235,6 +217,7 @@ class Budgets:
             least.exceeds(self.allowed["run"].minus(self._run.spent))
             or least.exceeds(self.allowed["session"].minus(self._session.spent))
             or (one_was_refused and self.allowed["day"] != UNLIMITED)
+            or (one_was_refused and self._account is not None and self._account.limit != UNLIMITED)
         )
 
 

@@ -64,6 +64,10 @@ class Caller(Context[Any]):
     def event(self, type: EventType, **data: object) -> Event:
         raise NotImplementedError
 
+    @property
+    def account(self) -> str | None:
+        raise NotImplementedError
+
     def kept_back(self) -> Spend:
         """What its calls must leave in the budgets for others."""
         raise NotImplementedError

@@ -2,9 +2,15 @@
 
 from __future__ import annotations
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+import math
+from collections.abc import Mapping
+from typing import Annotated
 
-from runtime._settings import Duration, Settings
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+
+from runtime._settings import Duration, Settings, suggest
+
+_SHARED_BY_ALL_RUNS = ("active_runs", "waiting_runs", "session_idle", "memory_chars_per_role")
 
 
 class Limits(Settings):
@@ -47,3 +53,42 @@ class Limits(Settings):
     memory_chars_per_role: PositiveInt = 4_000
     turns_per_session: PositiveInt = 200
     session_idle: Duration = 30.0
+
+
+def _given_fields(limits: object) -> dict[str, float] | None:
+    if not isinstance(limits, Limits | Mapping):
+        raise ValueError(f"it must be a Limits, or a table of its keys; not {type(limits).__name__}")
+    given = limits.model_dump(exclude_unset=True) if isinstance(limits, Limits) else limits
+    for name, value in given.items():
+        if name in _SHARED_BY_ALL_RUNS:
+            raise ValueError(f"{name} bounds all runs together, not one; set it in the runtime's limits")
+        if name not in Limits.model_fields:
+            known = Limits.model_fields.keys() - _SHARED_BY_ALL_RUNS
+            raise ValueError(f"there is no limit {name!r:.60}; {suggest(str(name), known)}")
+        if isinstance(value, bool):
+            raise ValueError(f"{name} must be a number, not {value}")
+    try:
+        checked = Limits.model_validate(given).model_dump(exclude_unset=True, exclude_none=True)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise ValueError(f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from None
+    if huge := [name for name, value in checked.items() if math.inf > value > 2**63]:
+        raise ValueError(f"{huge[0]} is too large; leave it out for no limit")
+    return {name: value for name, value in checked.items() if value < math.inf} or None
+
+
+RunLimits = Annotated[
+    dict[str, int | float] | None, BeforeValidator(lambda given: None if given is None else _given_fields(given))
+]
+"""Those that one run was given, by name. It has only the fields that were set, since a default may be a lowering."""
+
+
+def split_limits(runtime: Limits, given: Mapping[str, float]) -> tuple[Limits, Limits]:
+    """The runtime's limits as a run's own lower them; and that run's `*_per_day`, which are for its account."""
+    daily = {name: value for name, value in given.items() if name.endswith("_per_day")}
+    lower = {
+        name: value
+        for name, value in given.items()
+        if name not in daily and ((most := getattr(runtime, name)) is None or value < most)
+    }
+    return runtime.model_copy(update=lower), Limits.model_validate(daily)

@@ -88,6 +88,7 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
                     call.models,
                     call.request,
                     session=session,
+                    account=caller.account,
                     layer=call.layer,
                     observer=observer,
                     before_send=observer.before_send,

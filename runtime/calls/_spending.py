@@ -1,4 +1,4 @@
-"""The link that holds a model call's share of the run's, the session's and the day's budgets."""
+"""The link that holds a model call's share of the budgets: the run's, the session's, the account's and the day's."""
 
 from __future__ import annotations
 
@@ -114,7 +114,7 @@ class _Reservations:
 def _claim_for(caller: Caller, call: ModelCall) -> Claim:
     """Priced for the dearest model that the call could fall back to."""
     models, request = {name: caller.services.providers.model_settings(name) for name in call.models}, call.request
-    if any(limit.cost < math.inf for limit in caller.budgets.allowed.values()):
+    if any(limit.cost < math.inf for limit in caller.budgets.limits()):
         for name, model in models.items():
             if not {"input_price", "output_price"} & model.model_fields_set:
                 raise UsageError("no_price", f"a cost limit is set, but {name} has no price; give it one in the config")

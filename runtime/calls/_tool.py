@@ -92,7 +92,7 @@ class ToolUse:
 class LiveContext(ToolContext):
     """The context of the user's code that runs in this process. Its nth message has the same id in every attempt.
 
-    What it adds are no fields, so that `asdict` gives the ids alone, and a copy or a pickle those and the data.
+    What it adds are no fields, so that `asdict` gives the ids alone, and a copy or a pickle those, data and account.
     """
 
     def __init__(self, session: str, run: str, key: Key, call_id: str, caller: Caller) -> None:
@@ -101,7 +101,8 @@ class LiveContext(ToolContext):
         self._sent = count()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return ToolContext, (self.session, self.run, self.key, self.call_id), {"data": self.data}
+        ids = self.session, self.run, self.key, self.call_id
+        return ToolContext, ids, {"data": self.data, "account": self.account}
 
     @cached_property
     def deps(self) -> Any:
@@ -121,6 +122,10 @@ class LiveContext(ToolContext):
         if (loaded := await load_attachment(self.caller, attachment)) is None:
             raise UsageError("bad_attachment", f"neither this run nor its session has {attachment}; attach it again")
         return loaded
+
+    @cached_property
+    def account(self) -> str | None:
+        return self.caller.account
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]

@@ -28,6 +28,13 @@ class _Parser(argparse.ArgumentParser):
         self.add_argument(name, metavar=name.upper(), help=text, **more)
 
 
+class _Collect(argparse.Action):
+    """Gathers a repeated option's pairs in a dictionary."""
+
+    def __call__(self, _: object, namespace: argparse.Namespace, pair: Any, option_string: object = None) -> None:
+        setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | dict([pair]))
+
+
 class _Commands:
     def __init__(self, parser: _Parser) -> None:
         self.parsers = parser.add_subparsers(title="commands", metavar="COMMAND")
@@ -123,6 +130,11 @@ def _add_request_options(command: _Parser) -> None:
     command.flag("--plan", "write a plan of steps first, then run them")
     command.option("--depth", "N", "lower the limit on delegation depth", type=_count)
     command.option("--timeout", "TIME", "give up on a run after this long, such as 90s or 5m", type=_duration)
+    command.option("--account", "A", "whose work it is: it gets that account's turns, key and spending")
+    command.option(
+        "--limit", "KEY=N", "lower one of the limits, as in cost_per_day=5; may be repeated",
+        type=_limit, action=_Collect, dest="limits",
+    )  # fmt: skip
 
 
 def _add_looking(commands: _Commands) -> None:
@@ -178,6 +190,12 @@ def _add_looking(commands: _Commands) -> None:
     schedules = commands.add("schedules", "_schedules", "List the schedules, or fire one now")
     schedules.option("--fire", "NAME", "fire this schedule now")
     schedules.flag("--json", "print JSON")
+
+    spending = commands.add("spending", "_spending", "List what accounts have spent, by UTC day")
+    spending.option("--account", "A", "only this account's")
+    spending.option("--days", "N", "for how many days (default: 30)", type=_count, default=30)
+    spending.option("--until", "DAY", "the last of them, such as 2030-01-31 (default: today)")
+    spending.flag("--json", "print JSON")
 
     letters = commands.add("dead-letters", "_dump", "List the latest messages that nobody handled")
     for command in (dump, why, inspect, trace, events, runs, letters):
@@ -300,6 +318,13 @@ def _count(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 0 or more")
     return int(text)
+
+
+def _limit(text: str) -> tuple[str, str]:
+    name, _, value = (part.strip() for part in text.partition("="))
+    if not (name and value):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a key and a value, such as steps_per_run=20")
+    return name, value
 
 
 def _duration(text: str) -> float:

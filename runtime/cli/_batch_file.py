@@ -20,8 +20,9 @@ from ._exit import CommandError, Status
 
 MAX_BYTES = 256 * 1024 * 1024
 
-_OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout", "on_busy")
+_OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout", "on_busy", "account", "limits")
 _FIELDS = ("task", "id", *_OPTIONS)
+_NOT_IN_EVERY_ID = ("id", "timeout", "on_busy", "account", "limits")
 _MEANT_AS_JSON = re.compile(r"""\{\s*(?:["'\u201c}]|\w+\s*:|$)""")
 _ONE_JSON_DOCUMENT = re.compile(r"""[\[{]$|\[\s*\{\s*(?:"|$)|\[\s*".*"\s*[,\]]$""")
 
@@ -83,12 +84,14 @@ class BatchFile:
         if "attachments" in own:
             own["attachments"] = [self._folder / each for each in own["attachments"]]
         replaced = ("role", "team") if "role" in own or "team" in own else ()
+        if "limits" in own:
+            own["limits"] = self._defaults.get("limits", {}) | own["limits"]
         return {name: value for name, value in self._defaults.items() if name not in replaced} | own
 
     def _id(self, request: Mapping[str, Any], repeats: Counter[str]) -> str:
         """The same for as long as the line means the same, wherever in the file it moves."""
-        meaning = [self._identity, *(request.get(x) for x in _FIELDS if x not in ("id", "timeout", "on_busy"))]
-        meaning += ({name: request[name]} for name in ("instructions", "data") if request.get(name))
+        meaning = [self._identity, *(request.get(name) for name in _FIELDS if name not in _NOT_IN_EVERY_ID)]
+        meaning += ({name: request[name]} for name in ("instructions", "data", "account") if request.get(name))
         meaning += map(_content_hash, request.get("attachments", ()))
         digest = hashlib.sha256(json.dumps(meaning).encode()).hexdigest()[:20]
         repeats[digest] += 1
@@ -168,10 +171,14 @@ def _field(name: str, value: object) -> object:
         if not isinstance(value, bool):
             raise ValueError('"plan" must be true or false')
         return value
-    if name in ("id", "session") and type(value) is int:
+    if name == "limits":
+        if not isinstance(value, tuple):
+            raise ValueError('"limits" must be an object, such as {"steps_per_run": 20}')
+        return dict(value)
+    if name in ("id", "session", "account") and type(value) is int:
         return str(value)
     if not isinstance(value, str):
         raise ValueError(f'"{name}" must be text, in quotes')
     if is_undecoded(value):
         raise ValueError(f'"{name}" holds half of a surrogate pair; write the whole character')
-    return value if name == "task" else value.strip() or None
+    return value if name in ("task", "account") else value.strip() or None

@@ -234,6 +234,7 @@ def _provider_row(provider: Json) -> list[str]:
     limits = ", ".join(f"{provider[name]:,.0f} {unit}" for name, unit in units.items() if provider.get(name))
     news = facts(
         provider.get("paused_for") and styled(f"paused for {duration(provider['paused_for'])}", "yellow"),
+        provider.get("keys_held") and styled(f"{count(provider['keys_held'], 'account key')} held", "yellow"),
         provider.get("last_error") and styled(f"last error: {one_line(provider['last_error'], 200)}", dim=True),
     )
     counts = (f"{provider[name]:,}" for name in ("in_flight", "queued"))

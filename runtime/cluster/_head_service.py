@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from actors.lowlevel import log
 from runtime._assembly import Tree
-from runtime.calls import Claim, Reservation, Spend
+from runtime.calls import AccountLimit, Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._post import Post
 from runtime.cluster._progress import receive_progress
@@ -68,8 +68,8 @@ class HeadService:
         if held := self._tickets.pop(ticket, None):  # else it was cancelled before it was asked for here
             self._services.providers.admission.settle(held, outcome)
 
-    async def reserve(self, number: int, claim: Claim, limit: Spend) -> Claim:
-        reservation = self._reservations[number] = await self._services.day.reserve(claim, limit)
+    async def reserve(self, number: int, claim: Claim, limit: Spend, account: AccountLimit | None) -> Claim:
+        reservation = self._reservations[number] = await self._services.day.reserve(claim, limit, account)
         return reservation.claim
 
     async def charge(self, number: int) -> None:

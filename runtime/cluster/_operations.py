@@ -34,6 +34,7 @@ _THE_HEADS_OWN = (
     ops.Forget,
     ops.Memory,
     ops.DeleteNote,
+    ops.Spending,
     ops.Schedules,
     ops.Fire,
     ops.Reload,

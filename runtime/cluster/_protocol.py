@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from runtime.calls import Claim, Spend
+from runtime.calls import AccountLimit, Claim, Spend
 from runtime.cluster._post import Post
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
@@ -94,7 +94,7 @@ class ToHead(Protocol):
 
     def settle(self, ticket: str, outcome: Outcome) -> None: ...
 
-    async def reserve(self, number: int, claim: Claim, limit: Spend) -> Claim: ...
+    async def reserve(self, number: int, claim: Claim, limit: Spend, account: AccountLimit | None) -> Claim: ...
 
     async def charge(self, number: int) -> None: ...
 

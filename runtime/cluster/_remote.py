@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-from runtime.calls import Claim, Reservation, Spend
+from runtime.calls import AccountLimit, Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToHead
 from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
@@ -41,16 +41,17 @@ class RemoteAdmission:
 
 
 class RemoteBudget:
-    """The day's budget. Reservations are numbered, so that one granted just as its caller gave up can be given back."""
+    """The day's budgets. Reservations are numbered, so that one granted as its caller gave up can be given back."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._numbers = itertools.count()
 
-    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
+    async def reserve(self, claim: Claim, limit: Spend, account: AccountLimit | None = None) -> Reservation:
         number = next(self._numbers)
         try:
-            return _RemoteReservation(self._link, number, await self._link.call(ToHead.reserve, number, claim, limit))
+            granted = await self._link.call(ToHead.reserve, number, claim, limit, account)
+            return _RemoteReservation(self._link, number, granted)
         except BaseException:
             self._link.cast(ToHead.spend, number, Spend())
             raise

@@ -69,7 +69,8 @@ class Setup:
 def _variables(config: Config, remote: bool) -> Iterator[str]:
     yield from (name for name in os.environ if name.startswith(_USUAL_VARIABLES))
     named = [config.journal.url_env, None if remote else "HOME"]
-    named += (provider.api_key_env for provider in config.providers.values())
+    for provider in config.providers.values():
+        named += (provider.api_key_env, *provider.account_keys_env.values(), *provider.headers_env.values())
     for server in config.mcp.values():
         named += (server.api_key_env, *server.pass_env, *server.headers_env.values())
     yield from filter(None, named)

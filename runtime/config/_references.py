@@ -39,6 +39,8 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
     for name, provider in config.providers.items():
         if isinstance(provider.api_key_function, str):
             yield from _refusal(("providers", name, "api_key_function"), _function, provider.api_key_function, config)
+        if isinstance(function := provider.account_key_function, str):
+            yield from _refusal(("providers", name, "account_key_function"), _function, function, config)
         if isinstance(provider.client, str):
             yield from _refusal(("providers", name, "client"), import_object, provider.client, config.folder)
     for name, role in config.roles.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from actors import ActorDied, Ref, StartFailed
@@ -11,6 +12,7 @@ from actors.lowlevel import Process
 from registry import Key, Registry, Snapshot
 from registry.lowlevel import process_at
 from runtime._keys import ACTORS, system_key
+from runtime.calls import Spending
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
 from runtime.control._messages import Messages
@@ -48,6 +50,8 @@ class Actions:
                 return (await sessions.shared_state.transcript(session, limit)).model_dump(mode="json")
             case ops.Memory(role, session):
                 return note_list(await sessions.shared_state.notes(role, session))
+            case ops.Spending(account, days, until):
+                return spending_list(await sessions.spending(account, days, until))
             case ops.Schedules():
                 return await self._scheduler.list()
             case ops.Fire(name):
@@ -165,6 +169,10 @@ def find_actor(registry: Registry, text: str) -> Snapshot:
 
 def note_list(notes: dict[str, str]) -> NoteList:
     return {"notes": [{"id": id, "text": text} for id, text in notes.items()]}
+
+
+def spending_list(rows: list[Spending]) -> Json:
+    return {"spending": [{**asdict(row), "day": row.day.isoformat()} for row in rows]}
 
 
 def _request(submit: ops.Submit) -> RunRequest:

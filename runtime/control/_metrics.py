@@ -114,6 +114,8 @@ def _provider_gauges(providers: Sequence[Json]) -> Iterator[Metric]:
     )
     tripped = ((p["name"], p["breaker"] != "closed") for p in providers)
     yield _gauges("provider_breaker_open", "1 unless the breaker is closed", "provider", tripped)
+    held = ((p["name"], p["keys_held"]) for p in providers)
+    yield _gauges("provider_keys_held", "Accounts' keys whose calls wait for that key's own limits", "provider", held)
 
 
 def _gauge(name: str, meaning: str, value: float) -> Metric:

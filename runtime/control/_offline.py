@@ -16,9 +16,10 @@ from typing import Any, cast
 from registry import Key
 from runtime._keys import system_key
 from runtime.agents import FILE_PREFIX, History, SessionFiles, notes_in, notes_prefix, replay_run
+from runtime.calls import read_spending
 from runtime.control import answers
 from runtime.control import operations as ops
-from runtime.control._actions import note_list
+from runtime.control._actions import note_list, spending_list
 from runtime.control._events import since
 from runtime.control._rows import agent_row, is_wanted, needing_person
 from runtime.control._runs import check_amounts, list_runs
@@ -86,6 +87,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
             return (await read_transcript(journal, session, limit)).model_dump(mode="json")
         case ops.Memory(role, session):
             return note_list(notes_in(journal.values(session or "", notes_prefix(role))))
+        case ops.Spending(account, days, until):
+            return spending_list(await read_spending(_Awaitable(journal).values, account, days, until, time.time()))
     raise _needs_a_runtime(operation.name)
 
 

@@ -62,6 +62,7 @@ def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSu
         "status": standing.status if standing else record.status,
         "role": role,
         "team": None if role else team if isinstance(team, str) else "(defined in code)",
+        "account": request.get("account"),
         "accepted_at": record.accepted_at,
         "finished_at": record.finished_at,
         "error": result.get("error"),

@@ -139,5 +139,6 @@ def _provider_state(provider: Json) -> str:
         f"provider {provider['name']} has {provider['in_flight']} in flight and {provider['queued']} queued, "
         f"and its breaker is {provider['breaker']}"
         + (f"; it is paused for {paused:.0f} s more" if paused else "")
+        + (f"; accounts' keys held by their own limits: {held}" if (held := provider.get("keys_held")) else "")
         + (f"; its last error was {error}" if error else "")
     )

@@ -73,6 +73,7 @@ class RunSummary(TypedDict):
     status: str
     role: str | None
     team: str | None
+    account: str | None
     accepted_at: float
     finished_at: float | None
     error: Failure | None
@@ -83,6 +84,19 @@ class RunSummary(TypedDict):
 
 class RunList(TypedDict):
     runs: list[RunSummary]  # newest first
+
+
+class DaySpending(TypedDict):
+    account: str
+    day: str  # in UTC, as 2030-01-31
+    steps: int
+    tokens: int
+    cost: float
+    seconds: float
+
+
+class SpendingList(TypedDict):
+    spending: list[DaySpending]  # the latest day first
 
 
 class FileTexts(TypedDict):

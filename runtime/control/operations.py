@@ -208,6 +208,15 @@ class DeleteNote(Operation[answers.Done], name="delete-note"):
 
 
 @dataclass(frozen=True)
+class Spending(Operation[answers.SpendingList], name="spending", reads=True):
+    """What one account or each has spent on the UTC days up to `until`, such as "2030-01-31", or today."""
+
+    account: str | None = None
+    days: int = 30
+    until: str | None = None
+
+
+@dataclass(frozen=True)
 class Schedules(Operation[answers.ScheduleList], name="schedules", reads=True):
     """Each schedule in words, with its last outcome and its next firing."""
 
@@ -238,6 +247,8 @@ class Submit(Operation[answers.Result], name="submit"):
     files: Mapping[str, str] | None = None  # texts by path, which go into the session
     data: Mapping[str, Any] | None = None  # `ctx.data`, which no model sees
     attachments: Sequence[Upload] = field(default=(), repr=False)
+    account: str | None = None
+    limits: Mapping[str, Any] | None = None  # keys of `[limits]`, which can only lower the runtime's
 
 
 @dataclass(frozen=True)

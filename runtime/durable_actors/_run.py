@@ -60,6 +60,8 @@ class ActorRun(TaskRun):
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
         assert record is not None
         self.accepted_at = self.environment.clock.now()
+        if account := self.store.values.get(journal.ACCOUNT):  # its asks are for whoever has its session
+            self.request = self.request.model_copy(update={"account": account})
         self.use(self._runs.configuration())
         own, histories = replay_run(rows)
         try:

@@ -5,6 +5,7 @@ async with open_journal(JournalSettings(), state_dir, registry) as journal, supe
     await journal.commit(opened.lease, Accept("r1", "s1", request))
 """
 
+from runtime.journal._accounts import ACCOUNT, session_taken, spending_prefix
 from runtime.journal._actor import OwnedJournal
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._open import open_journal, read_journal, relayed_journal
@@ -44,6 +45,7 @@ from runtime.journal._records import (
 from runtime.journal._settings import JournalSettings
 
 __all__ = [
+    "ACCOUNT",
     "ACTOR_RUN",
     "SENDERS",
     "SENDER_CHARS",
@@ -82,4 +84,6 @@ __all__ = [
     "open_journal",
     "read_journal",
     "relayed_journal",
+    "session_taken",
+    "spending_prefix",
 ]

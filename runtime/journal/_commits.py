@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from runtime.errors import BeamtreeError
+from runtime.journal._accounts import claim_sessions
 from runtime.journal._arrivals import refuse_crowded
 from runtime.journal._batch import Commit
 from runtime.journal._blobs import keep, share
@@ -115,13 +116,15 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
 def _accept(db: Database, accepts: list[Accept]) -> None:
     try:
         db.change(
-            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id) ROWS",
-            [(each.run, each.session, "running", db.now, each.request, int(each.chosen_id)) for each in accepts],
+            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id, account) ROWS",
+            [(x.run, x.session, "running", db.now, x.request, int(x.chosen_id), x.account) for x in accepts],
         )
     except Duplicate:
         names = quoted(each.run for each in accepts)
         raise BeamtreeError("run_exists", f"run {names} exists already; attach to it, or choose another id") from None
     refuse_evicted(db, [each.run for each in accepts])  # afterwards, to see an eviction that the insert waited for
+    if chosen := [each for each in accepts if each.chosen_session or each.account is not None]:
+        claim_sessions(db, chosen)
     refuse_crowded(db, accepts)
 
 

@@ -48,7 +48,8 @@ async def open_journal(
         if state_dir is not None:
             stack.enter_context(hold_folder(state_dir))
         db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir), now=now)
-        store = Store(db, settings.lease, Retention(settings.max_age, int(settings.max_size or default_size)))
+        retention = Retention(settings.max_age, int(settings.max_size or default_size), settings.spending_max_age)
+        store = Store(db, settings.lease, retention)
         stack.push_async_callback(run_blocking, store.close, threaded=threaded)
         with _as_usage_error():
             await run_blocking(store.open, threaded=threaded)

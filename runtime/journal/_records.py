@@ -107,7 +107,7 @@ class Relative:
 
 @dataclass(frozen=True, slots=True)
 class Accept:
-    """Record a new run. Fails with "run_exists" if the id is taken, or else with "result_evicted"."""
+    """Record a new run. Fails with "run_exists" if the id is taken, or else "result_evicted" or "session_taken"."""
 
     run: str
     session: str
@@ -116,6 +116,10 @@ class Accept:
     """The caller chose the id, so it stays taken for a day after the run's end, even if the run must go for size."""
     most_ahead: int | None = None
     """Fail with "busy" if more runs than this are ahead of it, as `Journal.ahead_of` lists them."""
+    account: str | None = None
+    """Its session must be this account's, or unused, and then becomes so."""
+    chosen_session: bool = False
+    """The caller chose the session, so it may be an account's. A run with no account is refused there."""
 
 
 @dataclass(frozen=True, slots=True)

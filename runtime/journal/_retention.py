@@ -11,6 +11,7 @@ import math
 from typing import NamedTuple
 
 from actors.lowlevel import log
+from runtime.journal._accounts import remove_old_spending
 from runtime.journal._blobs import remove_unused
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Database
@@ -35,7 +36,8 @@ class _Candidate(NamedTuple):
 
 
 class Retention:
-    def __init__(self, max_age: float, max_size: int) -> None:
+    def __init__(self, max_age: float, max_size: int, spending_max_age: float) -> None:
+        self.spending_max_age = spending_max_age
         self.max_age = max_age
         self.max_size = max_size
         self.due = True
@@ -70,7 +72,7 @@ class Retention:
         else:
             self._excess = 0
             db.execute("DELETE FROM receipts WHERE at < ?", db.now - _RECEIPTS_KEPT_FOR)
-            self.due = remove_expired(db) or db.shrink(self.max_size)
+            self.due = remove_expired(db) or remove_old_spending(db, self.spending_max_age) or db.shrink(self.max_size)
         return sum(each.at >= cutoff for each in doomed)
 
     def log_evictions(self, count: int, now: float) -> None:

@@ -26,6 +26,8 @@ class JournalSettings(Settings):
     """How long finished runs and idle sessions are kept."""
     max_size: ByteSize | None = None
     """Past this size the oldest of them go sooner. By default 1 GB, or 64 MB in memory."""
+    spending_max_age: Annotated[Duration, Field(ge=86400)] = 90 * 86400.0
+    """How long after a day's end each account's spending on that day is kept."""
     lease: Annotated[Duration, Field(gt=0)] = 15.0
     """How long a silent owner keeps its sessions from other owners."""
 

@@ -9,7 +9,7 @@ from typing import Protocol
 from runtime.model import Reply, Request
 from runtime.providers._settings import ProviderSettings
 from runtime.providers._think_tags import ThinkFilter, without_think_tags
-from runtime.providers._wire import Fault, Quota, Wire
+from runtime.providers._wire import Fault, Quota, Send
 
 LONGEST_REQUEST = 3600.0  # keep-alive pings must not hold a permit for ever
 
@@ -50,19 +50,19 @@ class Attempt:
         self._relaying = False
         self._opening = ThinkFilter() if observer else None  # until the answer has begun
 
-    async def run(self, wire: Wire, model: str, name: str, request: Request) -> Reply:
+    async def run(self, send: Send, model: str, name: str, request: Request) -> Reply:
         """`name` is "provider/model". Raises Fault."""
-        reply = without_think_tags(await self._send(wire, model, request), name)
+        reply = without_think_tags(await self._send(send, model, request), name)
         if self._observer and self._opening and self.spoke and reply.message.text:  # it was held back in vain
             await self._observer.text(reply.message.text)
         return reply
 
-    async def _send(self, wire: Wire, model: str, request: Request) -> Reply:
+    async def _send(self, send: Send, model: str, request: Request) -> Reply:
         try:
             async with asyncio.timeout(None) as limit:
                 self._watch(limit)
                 try:
-                    return await wire.send(model, request, self)
+                    return await send(model, request, self)
                 finally:
                     self._timer.cancel()
         except TimeoutError:

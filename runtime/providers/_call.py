@@ -27,7 +27,7 @@ _LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying 
 _RETRIES_IN_PLACE = 2  # a request that fails every time must not be each probe, or the first after each pause
 _USUAL_OUTPUT_TOKENS = 500
 _CANCELLED = Outcome("cancelled")
-_NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup")
+_NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup", "missing_key")
 
 
 def backoff(failures: int, chance: float) -> float:
@@ -45,7 +45,9 @@ class Call:
         layer: int,
         observer: Observer | None,
         before_send: Callable[[], Awaitable[None]] | None,
+        account: str | None = None,
     ) -> None:
+        self._account = account
         self._admission = admission
         self._routes = routes
         self._request = request
@@ -106,7 +108,11 @@ class Call:
                 return self._counted(route.cut.model_copy(update={"usage": Usage()}))
             if cap != request.max_output_tokens:
                 request = request.model_copy(update={"max_output_tokens": cap})
-            ticket, outcome = self._ticket(route, patience), _CANCELLED
+            try:
+                key = await keys.key_of(self._account) if (keys := route.provider.account_keys) else None
+            except Fault as error:
+                return Denial(error.kind, error.message, final=True)
+            ticket, outcome = self._ticket(route, patience, key.id if key else ""), _CANCELLED
             route.backoff, fault = 0.0, None
             try:
                 permit = await self._admission.acquire(ticket, partial(self._waiting, route))
@@ -114,9 +120,11 @@ class Call:
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
                 if self._before_send:
                     await self._before_send()
+                if route.provider.account_keys is not keys:  # a reload may have changed its key, or where that goes
+                    continue
                 self._waiting(route, "model")
                 attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
-                reply = await attempt.run(route.provider.wire, route.model, route.name, request)
+                reply = await attempt.run(route.provider.sender(key), route.model, route.name, request)
                 outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
             except Fault as error:
                 fault = error
@@ -203,7 +211,7 @@ class Call:
             self._began += self._now() - began
             self._deadline.reschedule(deadline and deadline + self._now() - began)
 
-    def _ticket(self, route: Route, patience: float | None) -> Ticket:
+    def _ticket(self, route: Route, patience: float | None, key: str) -> Ticket:
         now, deadline = self._now(), self._deadline.when()
         return Ticket(
             id=os.urandom(12).hex(),
@@ -218,6 +226,8 @@ class Call:
             has_fallback=patience is not None,
             retry=0 < route.faults <= _RETRIES_IN_PLACE,
             backoff=route.backoff,
+            account=self._account,
+            key=key,
         )
 
     def _waiting(self, route: Route, what: str) -> None:

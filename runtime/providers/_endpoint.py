@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, quote, urlsplit
 
 from runtime.errors import UsageError
-from runtime.providers._settings import ProviderSettings, is_http_url, renews_key
+from runtime.providers._settings import ProviderSettings, has_account_keys, is_http_url, renews_key
 
 _VENDOR_URLS = {"OPENAI": "https://api.openai.com/v1", "ANTHROPIC": "https://api.anthropic.com"}
 _VENDOR_HOSTS = ("api.openai.com", ".openai.azure.com", "api.anthropic.com")
@@ -65,7 +65,7 @@ class Endpoint:
         return _KEY_SHAPED.sub("[key]", text)
 
 
-def account_of(name: str, settings: ProviderSettings) -> tuple[str, str]:
+def key_identity(name: str, settings: ProviderSettings) -> tuple[str, str]:
     """Equal for providers that use one key at one address, and so share its limits."""
     if settings.wire or settings.api == "local" or settings.client is not None or settings.api_key_function:
         return "", name
@@ -81,13 +81,13 @@ def find_endpoint(name: str, settings: ProviderSettings) -> Endpoint:
     url = settings.base_url or os.environ.get(f"{vendor}_BASE_URL", "").strip() or _VENDOR_URLS[vendor]
     if not is_http_url(url):
         raise UsageError("bad_config", f"{vendor}_BASE_URL is not an http:// or https:// address; mend or unset it")
-    ambient = not settings.base_url and variable == f"{vendor}_API_KEY"
+    ambient = not settings.base_url and variable == f"{vendor}_API_KEY" and not has_account_keys(settings)
     if variable == "ANTHROPIC_API_KEY" and not (settings.api_key_env or os.environ.get(variable, "").strip()):
         variable = "ANTHROPIC_AUTH_TOKEN" if os.environ.get("ANTHROPIC_AUTH_TOKEN", "").strip() else variable
     if settings.api_key_file:
         read_key_file(settings.api_key_file)
-    key = _read_key(name, variable) if variable else ""
-    secret = {header: _read_key(name, each) for header, each in settings.headers_env.items()}
+    key = read_key(name, variable) if variable else ""
+    secret = {header: read_key(name, each) for header, each in settings.headers_env.items()}
     plain = {header: value.strip() for header, value in settings.headers.items()}
     return Endpoint(url, key, variable, ambient, plain | secret, tuple(secret.values()))
 
@@ -128,12 +128,11 @@ def _vendor(settings: ProviderSettings) -> str:
 
 def _key_variable(settings: ProviderSettings) -> str | None:
     # The vendor's key never goes to an address in the config unless the config says so.
-    return settings.api_key_env or (
-        None if settings.base_url or renews_key(settings) else f"{_vendor(settings)}_API_KEY"
-    )
+    is_chosen = settings.base_url or renews_key(settings) or has_account_keys(settings)
+    return settings.api_key_env or (None if is_chosen else f"{_vendor(settings)}_API_KEY")
 
 
-def _read_key(provider: str, variable: str) -> str:
+def read_key(provider: str, variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not key:
         shown = variable if len(variable) < 32 or variable.isupper() else "the variable in api_key_env or headers_env"

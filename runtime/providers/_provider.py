@@ -6,7 +6,8 @@ import asyncio
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from actors import ActorDied, StartFailed
 from registry import Key, Registry
@@ -15,11 +16,14 @@ from runtime.providers._admission import Dispatchers
 from runtime.providers._endpoint import find_endpoint
 from runtime.providers._limits import ModelLimits
 from runtime.providers._renewable_key import Load
-from runtime.providers._settings import ModelSettings, ProviderSettings
-from runtime.providers._wire import Fault, Wire
+from runtime.providers._settings import ModelSettings, ProviderSettings, has_account_keys
+from runtime.providers._wire import Fault, Send, Wire
 from runtime.providers._wires import HttpWire, LocalWire
 from runtime.providers.local import check_local, local_server_spec
 from supervisors import ChildError, ChildSpec, Supervisor, delete_child, restart_child, start_child, terminate_child
+
+if TYPE_CHECKING:
+    from runtime.providers._account_keys import AccountKey, AccountKeys
 
 SUPERVISOR = system_key("providers")
 
@@ -53,6 +57,7 @@ class Provider:
         self._own_wire: HttpWire | LocalWire | None = None
         self._any_model: ModelSettings | None = None
         self._releasing = asyncio.Lock()
+        self.account_keys = self._new_account_keys()
 
     @property
     def wire(self) -> Wire:
@@ -66,6 +71,18 @@ class Provider:
             endpoint = find_endpoint(self.name, self.settings)
             self._own_wire = HttpWire(self.name, self.settings, endpoint, self._surroundings.load)
         return self._own_wire
+
+    def sender(self, key: AccountKey | None) -> Send:
+        """What makes a request with an account's key, or with the provider's own."""
+        wire = self.wire
+        return partial(wire.send, key=key) if key and isinstance(wire, HttpWire) else wire.send
+
+    def _new_account_keys(self) -> AccountKeys | None:
+        if not has_account_keys(self.settings):
+            return None
+        from runtime.providers._account_keys import AccountKeys
+
+        return AccountKeys(self.name, self.settings, self._surroundings.load)
 
     @property
     def ready(self) -> bool:
@@ -104,6 +121,7 @@ class Provider:
     async def change(self, settings: ProviderSettings) -> None:
         """Requests under way end as they began; their retries use the new settings."""
         before, self.settings, self._any_model = self.settings, settings, None
+        self.account_keys = self._new_account_keys()
         if (before.api, before.base_url) != (settings.api, settings.base_url):
             self.limits.clear()
         if self._dispatchers:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -69,6 +69,19 @@ class Providers:
         if self._dispatchers:
             self._dispatchers.forget(session)
 
+    def check_account(self, models: Iterable[str], account: str) -> None:
+        """Raise UsageError, "missing_key", if the config shows that the account can use none of the models."""
+        refusal = None
+        for model in sorted(models):
+            try:
+                if keys := self._route(model).provider.account_keys:
+                    keys.check(account)
+                return
+            except UsageError as error:
+                refusal = refusal or error
+        if refusal:
+            raise refusal
+
     def model_settings(self, model: str) -> ModelSettings:
         return self._route(model).settings
 
@@ -91,6 +104,7 @@ class Providers:
         request: Request,
         *,
         session: str = "",
+        account: str | None = None,
         layer: int = 1,
         timeout: float | None = None,
         observer: Observer | None = None,
@@ -107,7 +121,8 @@ class Providers:
         for route in routes:
             route.provider.calls += 1
         try:
-            return await Call(self.admission, routes, request, session, layer, observer, before_send).run(timeout)
+            call = Call(self.admission, routes, request, session, layer, observer, before_send, account)
+            return await call.run(timeout)
         finally:
             for route in routes:
                 route.provider.calls -= 1

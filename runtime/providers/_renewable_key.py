@@ -6,7 +6,7 @@ import asyncio
 import inspect
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from runtime.errors import UsageError
 from runtime.providers._endpoint import checked_key, read_key_file
@@ -17,8 +17,18 @@ Load = Callable[[str], Any]
 """Finds the object that a "module:name" refers to."""
 
 
+class KeySource(Protocol):
+    """Gives each request its key. `name` says whose it is, and `recent` are those to hide in messages."""
+
+    name: str
+    recent: deque[str]
+
+    async def get(self, refused: str | None = None) -> str: ...
+
+
 class RenewableKey:
     def __init__(self, settings: ProviderSettings, load: Load) -> None:
+        self.name = "api_key_file" if settings.api_key_file else "api_key_function"
         self.recent: deque[str] = deque(maxlen=4)  # a slow request may be told of one that has been replaced since
         self._settings = settings
         self._load = load

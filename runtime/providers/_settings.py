@@ -19,6 +19,7 @@ _Count = Annotated[int, Field(ge=1)]
 _Rate = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 _Timeout = Annotated[Duration, Field(gt=0)]
+_KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 
 
 class RateSettings(Settings):
@@ -51,6 +52,9 @@ class ProviderSettings(RateSettings):
 
     `client` is an SDK's async client, such as one for a cloud, or a function that makes one. It and
     `api_key_function` may be given as "module:name".
+
+    An account's calls go out with the key in its variable in `account_keys_env`, or else with the one that
+    `account_key_function` returns for its name. With neither they fail, unless `shared_key_fallback` is set.
     """
 
     model_config = ConfigDict(hide_input_in_errors=True)  # a key pasted into the wrong place must not be echoed
@@ -60,6 +64,9 @@ class ProviderSettings(RateSettings):
     api_key_env: str | None = None
     api_key_file: Path | None = None
     api_key_function: str | Callable[[], object] | None = Field(default=None, repr=False)
+    account_keys_env: dict[str, str] = Field(default_factory=dict)
+    account_key_function: str | Callable[[str], object] | None = Field(default=None, repr=False)
+    shared_key_fallback: bool = False
     headers: dict[str, str] = Field(default_factory=dict, repr=False)
     headers_env: dict[str, str] = Field(default_factory=dict)
     client: Any = Field(default=None, repr=False)
@@ -89,7 +96,7 @@ class ProviderSettings(RateSettings):
             raise ValueError('must be the name of an environment variable, such as "LLM_KEY", and not the key itself')
         return name
 
-    @field_validator("api_key_function", "client")
+    @field_validator("api_key_function", "account_key_function", "client")
     @classmethod
     def _names_an_object(cls, given: object) -> object:
         if isinstance(given, dict | list | int | float) or (
@@ -107,7 +114,7 @@ class ProviderSettings(RateSettings):
             raise ValueError("must have one line of ASCII text as each value")
         return headers
 
-    @field_validator("headers_env")
+    @field_validator("headers_env", "account_keys_env")
     @classmethod
     def _are_variables(cls, headers: dict[str, str]) -> dict[str, str]:
         for name in headers.values():
@@ -123,6 +130,27 @@ class ProviderSettings(RateSettings):
         if self.client is not None and unused:
             raise ValueError(f"`{unused[0]}` has no effect beside `client`; give it to the client")
         return self
+
+    @model_validator(mode="after")
+    def _can_use_account_keys(self) -> Self:
+        if not has_account_keys(self):
+            if self.shared_key_fallback:
+                raise ValueError("`shared_key_fallback` needs `account_keys_env` or `account_key_function`")
+        elif self.client is not None or self.api == "local":
+            raise ValueError("accounts' keys cannot go with `client` or the local model; give the provider a base_url")
+        elif header := next((x for x in (*self.headers, *self.headers_env) if x.lower() in _KEY_HEADERS), None):
+            raise ValueError(f"the header {header} would go out beside each account's key; use api_key_env instead")
+        elif self.shared_key_fallback and not has_own_key(self):
+            raise ValueError("`shared_key_fallback` needs a key to fall back to; name its variable in api_key_env")
+        return self
+
+
+def has_account_keys(settings: ProviderSettings) -> bool:
+    return bool(settings.account_keys_env or settings.account_key_function)
+
+
+def has_own_key(settings: ProviderSettings) -> bool:
+    return bool(settings.api_key_env) or renews_key(settings)
 
 
 def renews_key(settings: ProviderSettings) -> bool:

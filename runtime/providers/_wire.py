@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, Self, runtime_checkable
 
@@ -90,6 +90,10 @@ class Listener(Protocol):
     def quotas(self, quotas: Sequence[Quota]) -> None: ...
 
     async def text(self, chunk: str) -> None: ...
+
+
+Send = Callable[[str, Request, Listener], Awaitable[Reply]]
+"""A wire's `send`."""
 
 
 @runtime_checkable

@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Protocol, Self
 from pydantic import Field, field_validator, model_validator
 
 from runtime._settings import Duration, Settings, name_of
+from runtime.calls import RunLimits
 from runtime.journal import Write
 from runtime.sessions import RunRequest
 
@@ -27,6 +28,8 @@ class Schedule(Settings):
         missed: Which of the firings that came due with no runtime up are made up for.
         session: The session of all its runs. By default each has a fresh one.
         timeout: For each run.
+        account: Whose runs they are.
+        limits: For each run, as in `Runtime.submit`.
     """
 
     task: str
@@ -39,6 +42,8 @@ class Schedule(Settings):
     missed: Literal["latest", "skip", "all"] = "latest"
     session: str | None = None
     timeout: Annotated[Duration, Field(gt=0)] | None = None
+    account: str | None = None
+    limits: RunLimits = None
 
     @field_validator("cron")
     @classmethod
@@ -74,7 +79,7 @@ class Schedule(Settings):
 
 def request_for(schedule: Schedule, id: str | None = None) -> RunRequest:
     """The run that a firing starts."""
-    asked = schedule.model_dump(include={"task", "role", "team", "session", "timeout"})
+    asked = schedule.model_dump(include={"task", "role", "team", "session", "timeout", "account", "limits"})
     return RunRequest.of(id=id, on_busy="parallel", **asked)  # its `overlap` decides, and it must interrupt nobody
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import cast
@@ -15,7 +16,7 @@ from runtime.calls import SPENT, day_prefix
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
-from runtime.journal import Add, Put, Share, Write
+from runtime.journal import Add, Put, Share, Write, spending_prefix
 from runtime.model import Message
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
 from runtime.sessions._queue import places_of
@@ -97,6 +98,7 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
             time_out()
     try:
         with context.deadline(moment, time_out):
+            run.check_account()
             await run.put_files(context)
             await run.wait_for_config(context)
             return await _work(context, run)
@@ -131,6 +133,9 @@ def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -
     yield from warnings_of(run.processes.values())
     if (asked := run.request.depth) is not None and asked > run.limits.depth:
         yield f"a depth of {asked} was asked for, and the run kept to {run.limits.depth}; raise limits.depth"
+    for name, most in (run.request.limits or {}).items():
+        if not name.endswith("_per_day") and most > (kept := getattr(run.limits, name)):
+            yield f"{name} of {most:,} was asked for, and the run kept to {kept:,}; raise the runtime's limits.{name}"
 
 
 def _partial(run: TaskRun, outcome: TeamOutcome) -> str | None:
@@ -200,7 +205,8 @@ async def _time_allowed(context: CoordinatorContext, run: TaskRun) -> tuple[floa
 
     allowed = {"its timeout": run.request.timeout, "limits.time_per_run": run.limits.time_per_run}
     for name, most, session, counter in _time_counters(run):
-        allowed[name] = most - await context.step(f"spent_before/{name}", float, partial(spent, session, counter))
+        if most < math.inf:
+            allowed[name] = most - await context.step(f"spent_before/{name}", float, partial(spent, session, counter))
     return min(((seconds, name) for name, seconds in allowed.items() if seconds is not None), default=(0.0, ""))
 
 
@@ -211,4 +217,8 @@ def _time_counters(run: TaskRun) -> list[tuple[str, float, str, str]]:
     if limits.time_per_day is not None:
         today = day_prefix(run.environment.clock.now())
         counters.append(("limits.time_per_day", limits.time_per_day, "", f"{today}seconds"))
+    if (account := run.settings.account) is not None:
+        daily, today = run.settings.account_limits, spending_prefix(run.environment.clock.now(), account)
+        most = math.inf if daily is None or daily.time_per_day is None else daily.time_per_day
+        counters.append(("the account's limits.time_per_day", most, "", f"{today}seconds"))
     return counters

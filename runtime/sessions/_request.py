@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from runtime._attachment import Attachment, blob_name, references
 from runtime._settings import Duration, OnBusy, Settings, suggest
 from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
-from runtime.calls import check_attachments, keep_attachments
+from runtime.calls import RunLimits, check_attachments, keep_attachments, split_limits
 from runtime.coordination import Team
 from runtime.errors import UsageError
 from runtime.journal import Share, Write
@@ -85,6 +85,8 @@ class RunRequest(Settings):
     files: dict[str, str] | None = None
     data: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
     attachments: tuple[Attachment, ...] = ()
+    account: str | None = None
+    limits: RunLimits = None
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:
@@ -120,6 +122,10 @@ class RunRequest(Settings):
 
     def check(self, limits: Limits) -> None:
         """Raises UsageError for a request that could only fail."""
+        if self.limits:
+            limits = split_limits(limits, self.limits)[0]
+            if self.account is None and (daily := [name for name in self.limits if name.endswith("_per_day")]):
+                raise UsageError("bad_request", f"limits: a run's {daily[0]} counts against its account; give it one")
         check_text("task", self.task, limits.task_chars, may_be_empty=bool(self.attachments))
         if self.attachments or self.history:
             self._check_attachments(limits)
@@ -127,7 +133,7 @@ class RunRequest(Settings):
         check_size("history", "".join(message.text for message in self.history), _HISTORY_CHARS)
         if len(self.history) > _HISTORY_MESSAGES:
             raise UsageError("too_large", f"a history has at most {_HISTORY_MESSAGES:,} messages; leave out the oldest")
-        for what, name in (("session", self.session), ("id", self.id)):
+        for what, name in (("session", self.session), ("id", self.id), ("account", self.account)):
             if name is not None:
                 check_name(what, name)
         if self.team is not None and self.lead:

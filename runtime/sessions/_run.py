@@ -27,11 +27,11 @@ from runtime.agents import (
     RunSettings,
     find_role,
 )
-from runtime.calls import Services
+from runtime.calls import Services, split_limits
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
-from runtime.journal import ACTOR_RUN, Finish, RunRecord, Wake
+from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake, session_taken
 from runtime.model import ToolCall
 from runtime.sessions._queue import ANSWER, QUEUE, places_of, put_place, unread_by
 from runtime.sessions._request import RunRequest
@@ -95,6 +95,11 @@ class TaskRun(AgentRun):
 
     def use(self, configuration: Configuration) -> None:
         request, settings = self.request, configuration.settings
+        if request.limits:
+            limits, daily = split_limits(settings.limits, request.limits)
+            settings = replace(settings, limits=limits, account_limits=daily)
+        if request.account is not None:
+            settings = replace(settings, account=request.account)
         if request.depth is not None and request.depth < settings.limits.depth:
             settings = replace(settings, limits=settings.limits.model_copy(update={"depth": request.depth}))
         if request.model or request.instructions or request.data:
@@ -238,6 +243,14 @@ class TaskRun(AgentRun):
         self.request = self.request.model_copy(update={"files": None})
         self.changed.notify()
 
+    def check_account(self) -> None:
+        """The journal refuses a run in another account's session, but for one that races that account's first."""
+        account = self.request.account
+        if account is not None:
+            self.store.values.setdefault(ACCOUNT, account)  # the session may have been open before it was claimed
+        if self.store.values.get(ACCOUNT) != account:
+            raise UsageError("session_taken", session_taken(self.session))
+
     def file_warnings(self) -> list[str]:
         if not self.given_files or any(agent.can_read_files for agent in self.processes.values()):
             return []
@@ -270,3 +283,5 @@ class TaskRun(AgentRun):
         chains += [agent.models for agent in self.open if not find_role(self.roles, agent.key.role).body]
         for models in chains:
             self.environment.providers.check(models, under_way=True)
+        if request.account is not None:
+            self.environment.providers.check_account({model for models in chains for model in models}, request.account)

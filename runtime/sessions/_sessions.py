@@ -7,13 +7,14 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from weakref import WeakValueDictionary
 
 from registry.lowlevel import table_of
 from runtime._result import Result
 from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
-from runtime.calls import Services
+from runtime.calls import Services, Spending, read_spending
 from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
 from runtime.errors import REJECTED, BeamtreeError, UsageError
@@ -122,6 +123,8 @@ class Sessions:
         except BeamtreeError as error:
             if error.kind == "busy":
                 raise _refusal(error, run) from None
+            if error.kind == "session_taken":
+                raise UsageError(error.kind, error.message) from None
             if error.kind != "run_exists":
                 raise
             return await self._submit(request, output, along)
@@ -140,6 +143,9 @@ class Sessions:
         if request.session not in (None, known.session):
             why = f"the id {known.id!r} belongs to a run of another session; ids are shared by all, so choose another"
             raise UsageError("id_taken", why)
+        if request.account != await self._account_of(known):
+            why = f"the id {known.id!r} belongs to a run of another account, or of none"
+            raise UsageError("id_taken", f"{why}; ids are shared by all, so choose another")
         if isinstance(known, RunRecord) and known.finished_at is None and (output or not known.parked):
             await self.directory.take_up(known)
         if output and (run := self.directory.runs.get(known.id)):
@@ -148,11 +154,27 @@ class Sessions:
                 root.assignment = root.assignment.model_copy(update={"output": output})
         return await self.result(known.id)
 
+    async def _account_of(self, run: TaskRun | RunRecord) -> object:
+        if isinstance(run, TaskRun) and hasattr(run, "request"):  # else it is yet to be read back
+            return run.request.account
+        return request_of(run if isinstance(run, RunRecord) else await self.directory.record(run.id)).get("account")
+
+    async def check_owner(self, id: str, account: str) -> None:
+        """Raises UsageError, "unknown_run", alike for another account's run and for one that does not exist."""
+        run = self.directory.runs.get(id) or await self._journal.run(id)
+        if run is None or await self._account_of(run) != account:
+            raise UsageError("unknown_run", f"account {account!r} has no run {id!r}; check both")
+
+    async def spending(self, account: str | None, days: int, until: date | str | None) -> list[Spending]:
+        return await read_spending(self._journal.values, account, days, until, self._services.clock.now())
+
     async def _admit(self, request: RunRequest) -> None:
         directory, config = self.directory, self.directory.configuration()
         request.check(limits := config.settings.limits)
-        for model in request.models(config.settings, config.teams):
+        for model in (models := request.models(config.settings, config.teams)):
             self._services.providers.check(model)
+        if request.account is not None:
+            self._services.providers.check_account(models, request.account)
         if request.role and not request.plan and (body := _importable_body(config, request.role)):
             body.parse(request.task)
         named = request.session
@@ -185,7 +207,10 @@ class Sessions:
         """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
         request, blobs = run.request.stored_apart(run.id, run.session)
         run.request = request
-        accept = Accept(run.id, run.session, request.to_json(), request.id is not None, _most_ahead(run))
+        chosen_id, chosen_session = request.id is not None, request.session is not None
+        accept = Accept(
+            run.id, run.session, request.to_json(), chosen_id, _most_ahead(run), request.account, chosen_session
+        )
         writes: list[Write] = [accept, *blobs]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))

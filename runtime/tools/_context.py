@@ -18,7 +18,7 @@ class ToolContext:
     """Given to a parameter annotated with this class, which the model never sees.
 
     `run` and `call_id` stay the same when a call is repeated after a crash, so they make an idempotency key. Only the
-    ids are fields, so that `asdict` and `repr` show nothing else. A test may give `deps` and `data`.
+    ids are fields, so that `asdict` and `repr` show nothing else. A test may give `deps`, `data` and `account`.
     """
 
     session: str
@@ -27,13 +27,23 @@ class ToolContext:
     call_id: str
 
     def __init__(
-        self, session: str, run: str, key: Key, call_id: str, *, deps: object = None, data: dict[str, Any] | None = None
+        self,
+        session: str,
+        run: str,
+        key: Key,
+        call_id: str,
+        *,
+        deps: object = None,
+        data: dict[str, Any] | None = None,
+        account: str | None = None,
     ) -> None:
         vars(self).update(session=session, run=run, key=key, call_id=call_id)
         if deps is not None:
             vars(self)["deps"] = deps
         if data:
             vars(self)["data"] = data
+        if account is not None:
+            vars(self)["account"] = account
 
     @cached_property
     def deps(self) -> Any:
@@ -53,6 +63,11 @@ class ToolContext:
     async def load(self, attachment: Attachment) -> Attachment:
         """A reference with its bytes. Raises UsageError unless this run or its session's conversation has them."""
         raise UsageError("isolated", _NO_ATTACHMENTS)
+
+    @cached_property
+    def account(self) -> str | None:
+        """The run's account, if it has one."""
+        return None
 
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         """As `Runtime.send`, waiting for room. A call that is repeated after a crash does not send it again."""

@@ -180,4 +180,5 @@ def _origin(tool: Tool) -> str:
 
 def plain(context: ToolContext) -> ToolContext:
     """A subclass may hold live objects, which cannot go to another process."""
-    return ToolContext(*(getattr(context, field.name) for field in fields(ToolContext)), data=context.data)
+    ids = (getattr(context, field.name) for field in fields(ToolContext))
+    return ToolContext(*ids, data=context.data, account=context.account)

@@ -67,6 +67,10 @@ class Context(DurableContext):
         """Only a step may. One that is given a reference as an argument gets it with its bytes."""
         raise outside_a_step("load an attachment")
 
+    @cached_property
+    def account(self) -> str | None:
+        return self._agent.account
+
     @overload
     async def step(self, function: Callable[..., Awaitable[T]], /, *args: object, id: str | None = None) -> T: ...
     @overload

@@ -14,7 +14,7 @@ from runtime.providers._admission import Outcome, Ticket
 from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import LONGEST_COOL_DOWN, PROBE_LEASE, RUN_OF_FAULTS, Breaker
 from runtime.providers._admission._buckets import Bucket
-from runtime.providers._admission._limiter import Account, Limiter
+from runtime.providers._admission._limiter import KeyLimits, Limiter
 from runtime.providers._admission._queue import LAYER_ADVANTAGE, FairQueue
 from runtime.providers._call import LONGEST_BACKOFF, backoff
 from runtime.providers._wire import Quota
@@ -128,7 +128,7 @@ class Simulation:
     """A gate with an endless backlog, before a server that has a rate limit, a concurrency limit or both."""
 
     def __init__(self, *, latency, rps=1e9, concurrency=1e9, burst_seconds=1, headers=False, **configured):
-        self.limiter = Limiter("p", ProviderSettings(**configured), Account(AdaptiveRate()), 1000, 0.0)
+        self.limiter = Limiter("p", ProviderSettings(**configured), KeyLimits(AdaptiveRate()), 1000, 0.0)
         self.latency, self.concurrency, self.headers = latency, concurrency, headers
         self.bucket = Bucket(rps, max(1, rps * burst_seconds))
         self.now, self.serving, self.ends, self.ids = 0.0, 0, [], map(str, count())
@@ -138,7 +138,7 @@ class Simulation:
         tally, until = Counter(), self.now + seconds
         while self.now < until:
             ticket = Ticket(next(self.ids), "p", "m")
-            delay = self.limiter.delay(ticket, self.now) or self.limiter.model_delay(ticket, self.now)
+            delay = max(self.limiter.delays(ticket, self.now))
             if self.ends and self.ends[0][0] <= self.now + delay:
                 self.now, _, ticket, kind = heapq.heappop(self.ends)
                 self.serving -= kind == "ok"

@@ -151,8 +151,8 @@ class _Sessions:
         self._head = head
         self._pool = pool = head._pool
         self.commands = self
-        self.result = pool.tree.sessions.result
         self.shared_state = pool.tree.sessions.shared_state
+        self.result, self.spending = pool.tree.sessions.result, pool.tree.sessions.spending
         self.directory = SimpleNamespace(ending=lambda id: Ending(), session=lambda name: None)
         self.directory.environment = pool.tree.services
 

@@ -76,6 +76,8 @@ class _ChatRequest(BaseModel):
     tools: list[Any] | None = None
     functions: list[Any] | None = None
     response_format: dict[str, Any] | None = None
+    account: str | None = None
+    limits: dict[str, Any] | None = None
 
     def check_supported(self) -> None:
         if self.tools or self.functions:
@@ -93,6 +95,8 @@ class _ChatRequest(BaseModel):
             task=turns[-1][1],
             role=model["name"] if model["kind"] == "role" else None,
             team=model["name"] if model["kind"] == "team" else None,
+            account=self.account,
+            limits=self.limits,
             id=f"chatcmpl-{uuid.uuid4().hex}",
             history=[turn for turn in turns[:-1] if turn[1] or turn[0] == "user"],
             attachments=turns[-1][2],

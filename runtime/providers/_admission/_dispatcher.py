@@ -15,16 +15,15 @@ from actors.lowlevel import log
 from registry import Key
 from runtime._keys import system_key
 from runtime.providers._admission._adaptive_rate import AdaptiveRate
-from runtime.providers._admission._limiter import Account, Limiter
+from runtime.providers._admission._limiter import KeyLimits, Limiter
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
-from runtime.providers._admission._wait_queue import WaitQueue
-from runtime.providers._endpoint import account_of
+from runtime.providers._admission._wait_queue import SHORTEST_SLEEP, WaitQueue
+from runtime.providers._endpoint import key_identity
 from runtime.providers._settings import ProviderSettings, RateSettings
 from runtime.providers._wire import Quota
 from supervisors import ChildSpec, RestartBudget
 
 DEFAULT_CONCURRENCY = 1000
-_SHORTEST_SLEEP = 0.002
 _STOPPED = Denial("not_running", "its dispatcher has stopped", final=True)
 
 
@@ -47,7 +46,7 @@ class Dispatcher(Actor):
         while True:
             changed.clear()
             delay = self._queue.serve(loop.time())
-            alarm = loop.call_later(max(delay, _SHORTEST_SLEEP), changed.set) if delay < math.inf else None
+            alarm = loop.call_later(max(delay, SHORTEST_SLEEP), changed.set) if delay < math.inf else None
             try:
                 await changed.wait()
             finally:
@@ -60,7 +59,7 @@ class Dispatchers:
 
     def __init__(self) -> None:
         self._queues: dict[str, WaitQueue] = {}
-        self._accounts: dict[tuple[str, str], Account] = {}
+        self._keys: dict[tuple[str, str], KeyLimits] = {}
         self._now: Callable[[], float] = time.monotonic  # the loop's clock, once there is a loop
 
     @staticmethod
@@ -87,14 +86,12 @@ class Dispatchers:
     def configure(self, name: str, settings: ProviderSettings) -> None:
         """Add a provider, or change it. The limits learned for a key stay with that key."""
         self._now = asyncio.get_running_loop().time
-        account = self._accounts.setdefault(
-            account_of(name, settings), Account(AdaptiveRate(gentle=settings.wire is None))
-        )
+        key = self._keys.setdefault(key_identity(name, settings), KeyLimits(AdaptiveRate(gentle=settings.wire is None)))
         if (queue := self._queues.get(name)) is None:
-            self._queues[name] = WaitQueue(Limiter(name, settings, account, _concurrency(settings), self._now()))
+            self._queues[name] = WaitQueue(Limiter(name, settings, key, _concurrency(settings), self._now()))
         else:
-            queue.limiter.configure(settings, account, _concurrency(settings), self._now())
-            queue.changed.set()
+            queue.limiter.configure(settings, key, _concurrency(settings), self._now())
+            queue.resume_all()
         self._limit_keys()
 
     def remove(self, name: str) -> None:
@@ -109,47 +106,48 @@ class Dispatchers:
     def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
         if (queue := self._queues.get(ticket.provider)) is not None:
             queue.limiter.observe(ticket, quotas, self._now())
-            queue.changed.set()
+            queue.resume(ticket.key)
 
     def settle(self, ticket: Ticket, outcome: Outcome) -> None:
         if (queue := self._queues.get(ticket.provider)) is None:
             return
-        breaker = queue.limiter.breaker(ticket)
+        breaker = queue.limiter.breaker(ticket, self._now())
         was_open = breaker.opened_at is not None
         queue.limiter.settle(ticket, outcome, self._now())
         queue.leave(ticket)
-        if was_open and breaker.opened_at is None:
-            log(logging.INFO, "provider.circuit_closed", provider=ticket.provider, model=ticket.model)
-        elif not was_open and breaker.opened_at is not None:
-            log(
-                logging.WARNING,
-                "provider.circuit_opened",
-                provider=ticket.provider,
-                model=ticket.model,
-                error=outcome.message,
-            )
+        if was_open == (breaker.opened_at is not None):
+            return
+        whose = {"provider": ticket.provider, "model": ticket.model} | (
+            {"account": ticket.account} if ticket.key else {}
+        )
+        if was_open:
+            log(logging.INFO, "provider.circuit_closed", **whose)
+        else:
+            log(logging.WARNING, "provider.circuit_opened", **whose, error=outcome.message)
 
     def forget(self, session: str) -> None:
         for queue in self._queues.values():
             queue.limiter.forget(session)
 
     def snapshot(self) -> list[ProviderSnapshot]:
-        return [queue.limiter.snapshot(len(queue), self._now()) for queue in list(self._queues.values())]
+        return [
+            queue.limiter.snapshot(len(queue), self._now(), queue.keys_held) for queue in list(self._queues.values())
+        ]
 
     def _limit_keys(self) -> None:
         """If providers on one key disagree about its limits, the lowest hold."""
         limiters = [queue.limiter for queue in self._queues.values()]
-        for account in self._accounts.values():
+        for key in self._keys.values():
             stated = [
                 limiter.settings.key_limits
                 for limiter in limiters
-                if limiter.account is account and limiter.settings.key_limits
+                if limiter.key_limits is key and limiter.settings.key_limits
             ]
             lowest = {
                 name: min(filter(None, (getattr(limits, name) for limits in stated)), default=None)
                 for name in RateSettings.model_fields
             }
-            account.allowance.configure(RateSettings(**lowest), self._now())
+            key.allowance.configure(RateSettings(**lowest), self._now())
 
 
 def _exited(queue: WaitQueue, supervised: Callable[[], bool], reason: Reason, restarting: bool) -> None:

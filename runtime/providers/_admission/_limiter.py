@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import Breaker
 from runtime.providers._admission._buckets import Allowance, Amounts, amounts
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
-from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._settings import ModelSettings, ProviderSettings, RateSettings
 from runtime.providers._wire import OUTAGES, Quota
 
 # A provider that has never worked, nor said that it is down, is more likely misconfigured: calls wait less for it.
 WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
+MOST_KEYS = 10_000  # of accounts
 _BRIEF_HOLD = 1.0  # seconds; a stated limit that holds a call for longer is as good as a 429
 _PROOF_LEVEL, _PROOF_SECONDS = 64, 2.0  # any server takes a small or a short burst
 
 
 @dataclass
-class Account:
+class KeyLimits:
     """What the providers that use one key share."""
 
     rate: AdaptiveRate
@@ -32,21 +34,41 @@ class Account:
 
 @dataclass(slots=True)
 class _Model:
+    """A model's configured limits, which hold over all keys."""
+
     max_concurrent: float = math.inf
+    in_flight: int = 0
+    configured: Allowance = field(default_factory=Allowance)
+
+
+@dataclass(slots=True)
+class _Heard:
+    """What the server has said of one model, to one key."""
+
     in_flight: int = 0
     breaker: Breaker = field(default_factory=Breaker)
     failing_since: float = -math.inf
     last_fault: str = ""
-    configured: Allowance = field(default_factory=Allowance)
     stated: Allowance = field(default_factory=Allowance)  # by the server's headers
     spent: Amounts = field(default_factory=lambda: amounts(0, 0, 0))  # running totals, replaced and never changed
     stated_after: float = 0  # the number of the request whose headers those were
+
+
+@dataclass(slots=True)
+class _Key:
+    """The provider's own key or an account's. What the server says to one has no bearing on another."""
+
+    limits: KeyLimits
+    in_flight: int = 0
+    no_money: tuple[float, str] = (-math.inf, "")
+    models: defaultdict[str, _Heard] = field(default_factory=lambda: defaultdict(_Heard))
 
 
 @dataclass(frozen=True, slots=True)
 class _Grant:
     at: float
     spent: Amounts
+    key: _Key
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,28 +89,40 @@ class Outage:
         return self.cause
 
 
+class Delays(NamedTuple):
+    """Seconds until each limit has room for a ticket; infinite if that takes the end of a request."""
+
+    provider: float
+    model: float
+    key: float
+    key_on_model: float
+
+
 class Limiter:
-    def __init__(self, name: str, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
+    def __init__(self, name: str, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
         self.name = name
         self._allowance = Allowance()
         self._models: dict[str, _Model] = {}
+        self._own_key = _Key(key)
+        self._account_keys: OrderedDict[str, _Key] = OrderedDict()
         self._grants: dict[str, _Grant] = {}
         self._reached = settings.api == "local"  # its supervisor knows that it is there
         self._genuine = False  # it has worked, or said that it is down
         self._last_heard = Breaker()  # of the model whose request ended last
-        self._no_money: tuple[float, str] = (-math.inf, "")
         self._proven_level = 0  # the most in flight at a success, since the last 429
         self._served_since = math.inf  # the first of those successes
         self._requests = 0
         self._faults: Counter[str] = Counter()
         self._last_error: str | None = None
         self._last_error_session = ""
-        self.configure(settings, account, concurrency, now)
+        self.configure(settings, key, concurrency, now)
 
-    def configure(self, settings: ProviderSettings, account: Account, concurrency: int, now: float) -> None:
-        self.settings, self.account, self._concurrency = settings, account, concurrency
+    def configure(self, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
+        self.settings, self._own_key.limits, self._concurrency = settings, key, concurrency
         self._allowance.configure(settings, now)
-        account.rate.trust((settings.requests_per_minute or 0) / 60)
+        key.rate.trust((settings.requests_per_minute or 0) / 60)
+        for each in self._account_keys.values():
+            self._configure_key(each.limits, now)
         for name in self._models.keys() | settings.models.keys():
             limits, model = settings.models.get(name) or ModelSettings(), self._model(name)
             model.max_concurrent = limits.max_concurrent or math.inf
@@ -98,17 +132,23 @@ class Limiter:
     def in_flight(self) -> int:
         return len(self._grants)
 
-    def breaker(self, ticket: Ticket) -> Breaker:
-        return self._model(ticket.model).breaker
+    @property
+    def key_limits(self) -> KeyLimits:
+        """Of the provider's own key."""
+        return self._own_key.limits
+
+    def breaker(self, ticket: Ticket, now: float) -> Breaker:
+        return self._key(ticket, now).models[ticket.model].breaker
 
     def outage(self, ticket: Ticket, now: float) -> Outage | None:
-        model, rate = self._model(ticket.model), self.account.rate
+        key = self._key(ticket, now)
+        model, rate = key.models[ticket.model], key.limits.rate
         if model.breaker.delay(now):
             kind = "circuit_open" if self._reached else "unreachable"
             return Outage(kind, model.failing_since, max(now, rate.paused_until), model.last_fault)
         if now < rate.paused_until:
             since = now if rate.limited_since is None else rate.limited_since
-            return Outage("rate_limited", since, rate.paused_until, self.account.pause_cause)
+            return Outage("rate_limited", since, rate.paused_until, key.limits.pause_cause)
         # While a request is unanswered, its reservation may be all that makes the quota look spent.
         if model.stated_after and (not model.in_flight or model.stated_after == model.spent["requests"]):
             held = model.stated.delay(_wanted(ticket), now)
@@ -118,23 +158,25 @@ class Limiter:
 
     def denial(self, ticket: Ticket, arrived: float, outage: Outage | None, now: float) -> Denial | None:
         """Why this ticket should wait no longer, if so."""
-        if ticket.has_fallback and now < self._no_money[0]:
-            return Denial("out_of_money", self._no_money[1], final=True)
+        if ticket.has_fallback and now < (no_money := self._key(ticket, now).no_money)[0]:
+            return Denial("out_of_money", no_money[1], final=True)
         if outage is None:
             return None
-        final = outage.until >= max(outage.since, arrived - ticket.age) + self._longest_wait(ticket, outage)
+        final = outage.until >= max(outage.since, arrived - ticket.age) + self._longest_wait(ticket, outage, now)
         if not final and outage.until < arrived + ticket.patience:
             return None
         return Denial(outage.kind, outage.explain(now), final)
 
-    def delay(self, ticket: Ticket, now: float) -> float:
-        """Seconds until the key and the provider have room; infinite if that takes the end of a request."""
-        if self.free_places() <= 0:
-            return math.inf
-        if len(self._grants) >= self.account.rate.ceiling(now):
-            return 1.0  # the ceiling rises with time
-        wanted, account = _wanted(ticket), self.account
-        return max(account.rate.delay(now), account.allowance.delay(wanted, now), self._allowance.delay(wanted, now))
+    def delays(self, ticket: Ticket, now: float) -> Delays:
+        key, model, wanted = self._key(ticket, now), self._model(ticket.model), _wanted(ticket)
+        heard, rate = key.models[ticket.model], key.limits.rate
+        at_ceiling = key.in_flight >= rate.ceiling(now)  # which rises with time
+        return Delays(
+            self._allowance.delay(wanted, now) if self.free_places() > 0 else math.inf,
+            model.configured.delay(wanted, now) if model.in_flight < model.max_concurrent else math.inf,
+            1.0 if at_ceiling else max(rate.delay(now), key.limits.allowance.delay(wanted, now)),
+            max(heard.breaker.delay(now), heard.stated.delay(wanted, now)),
+        )
 
     def free_places(self) -> int:
         return self._concurrency - len(self._grants)
@@ -143,28 +185,23 @@ class Limiter:
         proven = self._proven_level >= _PROOF_LEVEL and now >= self._served_since + _PROOF_SECONDS
         return proven and len(self._grants) < self._proven_level
 
-    def model_delay(self, ticket: Ticket, now: float) -> float:
-        """The same for the ticket's model."""
-        model, wanted = self._model(ticket.model), _wanted(ticket)
-        if model.in_flight >= model.max_concurrent:
-            return math.inf
-        return max(model.breaker.delay(now), model.configured.delay(wanted, now), model.stated.delay(wanted, now))
-
     def grant(self, ticket: Ticket, now: float) -> Permit:
-        model, wanted = self._model(ticket.model), _wanted(ticket)
-        for allowance in (self.account.allowance, self._allowance, model.configured, model.stated):
+        key, model, wanted = self._key(ticket, now), self._model(ticket.model), _wanted(ticket)
+        heard = key.models[ticket.model]
+        for allowance in (key.limits.allowance, self._allowance, model.configured, heard.stated):
             allowance.take(wanted, now)
-        model.in_flight += 1
-        model.spent = {measure: total + wanted[measure] for measure, total in model.spent.items()}
-        self._grants[ticket.id] = _Grant(now, model.spent)
+        for counted in (key, model, heard):
+            counted.in_flight += 1
+        heard.spent = {measure: total + wanted[measure] for measure, total in heard.spent.items()}
+        self._grants[ticket.id] = _Grant(now, heard.spent, key)
         self._requests += 1
-        self.account.rate.sent(now)
-        model.breaker.sent(ticket.id, now)
-        return Permit(in_outage=self._expected_back and model.breaker.opened_at is not None)
+        key.limits.rate.sent(now)
+        heard.breaker.sent(ticket.id, now)
+        return Permit(in_outage=self._expected_back and heard.breaker.opened_at is not None)
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota], now: float) -> None:
-        model, grant = self._model(ticket.model), self._grants.get(ticket.id)
-        if grant and grant.spent["requests"] > model.stated_after:
+        grant = self._grants.get(ticket.id)
+        if grant and grant.spent["requests"] > (model := grant.key.models[ticket.model]).stated_after:
             model.stated_after = grant.spent["requests"]
             for quota in quotas:
                 model.stated.adopt(quota, model.spent[quota.measure] - grant.spent[quota.measure], now)
@@ -172,31 +209,33 @@ class Limiter:
     def settle(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
         if (grant := self._grants.pop(ticket.id, None)) is None:
             return
-        model = self._model(ticket.model)
-        model.in_flight -= 1
+        key, model, heard = grant.key, self._model(ticket.model), grant.key.models[ticket.model]
+        for counted in (key, model, heard):
+            counted.in_flight -= 1
         if outcome.kind != "cancelled":  # nobody knows what that one used, so its estimate stands
             extra = amounts(0, outcome.input_tokens - ticket.input_tokens, outcome.output_tokens - ticket.output_tokens)
-            for allowance in (self.account.allowance, self._allowance, model.configured):
+            for allowance in (key.limits.allowance, self._allowance, model.configured):
                 allowance.take(extra, now)
-            if grant.spent["requests"] > model.stated_after:  # no headers have taken it into account
-                model.stated.take(extra, now)
-            self._last_heard = model.breaker
+            if grant.spent["requests"] > heard.stated_after:  # no headers have taken it into account
+                heard.stated.take(extra, now)
+            if key is self._own_key:
+                self._last_heard = heard.breaker
         if outcome.kind == "ok":
-            self._succeeded(model, grant, now)
+            self._succeeded(heard, grant, now)
         elif outcome.kind != "cancelled":
             self._failed(ticket, grant, outcome, now)
-        model.breaker.withdrawn(ticket.id, now)
+        heard.breaker.withdrawn(ticket.id, now)
 
     def forget(self, session: str) -> None:
         """A server's error may quote the request."""
         if self._last_error_session == session:
             self._last_error, self._last_error_session = None, ""
 
-    def snapshot(self, queued: int, now: float) -> ProviderSnapshot:
-        rate = self.account.rate
+    def snapshot(self, queued: int, now: float, keys_held: int = 0) -> ProviderSnapshot:
+        rate = self.key_limits.rate
         rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
         # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
-        holding = (model.breaker for model in list(self._models.values()) if model.breaker.delay(now))
+        holding = (model.breaker for model in list(self._own_key.models.values()) if model.breaker.delay(now))
         return ProviderSnapshot(
             name=self.name,
             breaker=next(holding, self._last_heard).state(now),
@@ -208,32 +247,35 @@ class Limiter:
             requests=self._requests,
             faults=dict(self._faults),
             last_error=self._last_error,
+            keys_held=keys_held,
         )
 
-    def _succeeded(self, model: _Model, grant: _Grant, now: float) -> None:
+    def _succeeded(self, model: _Heard, grant: _Grant, now: float) -> None:
         self._reached = self._genuine = True
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
-        self._no_money = (-math.inf, "")
-        self.account.rate.succeeded()
+        grant.key.no_money = (-math.inf, "")
+        grant.key.limits.rate.succeeded()
         model.breaker.succeeded(grant.at, now)
 
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
+        key = grant.key
         self._faults[outcome.kind] += 1
         self._last_error, self._last_error_session = outcome.message, ticket.session
         self._reached |= outcome.kind != "unreachable"
         self._genuine |= outcome.down
         if outcome.kind == "rate_limited" or outcome.retry_after:
-            self.account.pause_cause = outcome.message
+            key.limits.pause_cause = outcome.message
         if outcome.kind == "rate_limited":
-            self._proven_level, self._served_since = 0, math.inf
-            self.account.rate.refused(grant.at, outcome.retry_after, len(self._grants), now)
+            if key is self._own_key:
+                self._proven_level, self._served_since = 0, math.inf
+            key.limits.rate.refused(grant.at, outcome.retry_after, key.in_flight, now)
         elif outcome.retry_after:
-            self.account.rate.pause(outcome.retry_after, now)
+            key.limits.rate.pause(outcome.retry_after, now)
         if outcome.kind == "out_of_money":
-            self._no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
+            key.no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
         if outcome.kind in OUTAGES:
-            model = self._model(ticket.model)
+            model = key.models[ticket.model]
             model.last_fault = outcome.message
             if model.breaker.opened_at is None:
                 model.failing_since = now if self._reached else grant.at
@@ -243,14 +285,30 @@ class Limiter:
     def _expected_back(self) -> bool:
         return self._genuine or "max_wait" in self.settings.model_fields_set
 
-    def _longest_wait(self, ticket: Ticket, outage: Outage) -> float:
-        limited = outage.kind == "rate_limited" or self.account.rate.limited_since is not None
-        if self._expected_back or limited or self.breaker(ticket).probing:  # a probe may be a long success
+    def _longest_wait(self, ticket: Ticket, outage: Outage, now: float) -> float:
+        limited = outage.kind == "rate_limited" or self._key(ticket, now).limits.rate.limited_since is not None
+        if self._expected_back or limited or self.breaker(ticket, now).probing:  # a probe may be a long success
             return self.settings.max_wait
         return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
 
     def _model(self, name: str) -> _Model:
         return self._models.get(name) or self._models.setdefault(name, _Model())
+
+    def _key(self, ticket: Ticket, now: float) -> _Key:
+        """Past `MOST_KEYS`, what was learned of the one longest unused is forgotten."""
+        if not ticket.key:
+            return self._own_key
+        if (key := self._account_keys.get(ticket.key)) is None:
+            key = self._account_keys[ticket.key] = _Key(KeyLimits(AdaptiveRate(gentle=self.settings.wire is None)))
+            self._configure_key(key.limits, now)
+            if len(self._account_keys) > MOST_KEYS:
+                self._account_keys.popitem(last=False)
+        self._account_keys.move_to_end(ticket.key)
+        return key
+
+    def _configure_key(self, limits: KeyLimits, now: float) -> None:
+        limits.allowance.configure(self.settings.key_limits or RateSettings(), now)
+        limits.rate.trust((self.settings.requests_per_minute or 0) / 60)
 
 
 def _wanted(ticket: Ticket) -> Amounts:

@@ -17,6 +17,7 @@ class Ticket:
     `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
     that is down or paused; `has_fallback` says that it has somewhere else to go. It waits for `backoff` seconds
     before it joins the queue, unless the provider is closed, which is wait enough. A `retry` joins at the front.
+    `key` stands for the account's own key, and is empty if the request goes out with the provider's.
     """
 
     id: str
@@ -31,6 +32,8 @@ class Ticket:
     has_fallback: bool = False
     retry: bool = False
     backoff: float = 0.0
+    account: str | None = None
+    key: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,11 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class ProviderSnapshot:
-    """`concurrency` and `requests_per_minute` are the limits in force, whether configured or learned."""
+    """`concurrency` and `requests_per_minute` are the limits in force, whether configured or learned.
+
+    Those, `breaker` and `paused_for` are of the provider's own key. `keys_held` counts the accounts' keys whose calls
+    wait for a pause, a circuit or a rate of that key's own.
+    """
 
     name: str
     breaker: Literal["closed", "open", "half_open"]
@@ -75,6 +82,7 @@ class ProviderSnapshot:
     requests: int
     faults: dict[str, int]
     last_error: str | None
+    keys_held: int = 0
 
 
 class Admission(Protocol):

@@ -18,7 +18,7 @@ from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
 from runtime.providers._endpoint import Endpoint
 from runtime.providers._limits import DEFAULT_CAP
-from runtime.providers._renewable_key import Load, RenewableKey
+from runtime.providers._renewable_key import KeySource, Load, RenewableKey
 from runtime.providers._settings import ModelSettings, ProviderSettings, renews_key
 from runtime.providers._tokens import estimate_message, estimate_tokens
 from runtime.providers._wire import Fault, Listener
@@ -43,7 +43,7 @@ _CONTINUATIONS = 8
 _LINGER = 1.0  # seconds for the body to end after its last event, so that the connection can be used again
 _MESSAGE_LENGTH = 400
 _BASE64 = re.compile(r"[A-Za-z0-9+/]{100,}=*")
-_KEY_SOURCES = ("api_key_file", "api_key_function", "client", "headers_env")
+_KEY_SOURCES = ("client", "headers_env")
 
 
 class HttpWire:
@@ -77,12 +77,13 @@ class HttpWire:
         if sdk and not sdk.users:
             await sdk.close()
 
-    async def send(self, model: str, request: Request, listener: Listener) -> Reply:
+    async def send(self, model: str, request: Request, listener: Listener, key: KeySource | None = None) -> Reply:
+        """`key` replaces the provider's own."""
         sdk = self._sdk or await self.prepare()
         sdk.users += 1
         try:
             with real_work():
-                return await self._send(sdk, model, request, listener)
+                return await self._send(sdk, key or self._key, model, request, listener)
         finally:
             sdk.users -= 1
             if self._retired and self._sdk is sdk:
@@ -105,7 +106,7 @@ class HttpWire:
                 problem = f"`client` could not be made ({name_of(error)}); try it by itself"
         raise Fault("bad_config", problem)
 
-    async def _send(self, sdk: Sdk, model: str, request: Request, listener: Listener) -> Reply:
+    async def _send(self, sdk: Sdk, key: KeySource | None, model: str, request: Request, listener: Listener) -> Reply:
         settings = self._settings.models.get(model, self._any_model)
         target = Target(f"{self._name}/{model}", model, settings, sdk.vendors, self._settings.prompt_cache)
         target, dialect = self._quirks.adjusted(target), self._quirks.dialect(target)
@@ -113,24 +114,26 @@ class HttpWire:
         body = _merged(target.settings.extra_body, {**dialect.encode(request, target), "model": model, "stream": True})
         self._quirks.amend(body, target)
         try:
-            reply = await self._turn(sdk, dialect, body, target, listener)
+            reply = await self._turn(sdk, key, dialect, body, target, listener)
             self._quirks.succeeded(target)
             return _with_usage(reply, request)
         except Fault as error:
             if error.blame == "messages" and names_a_parameter(error.message, body):
                 error.blame = None
             error = _about_attachments(error, request)
-            fault = error.reworded(self._explain(error, sdk.endpoint))
+            fault = error.reworded(self._explain(error, sdk.endpoint, key))
             if fault.kind == "bad_request":
                 fault.retry |= self._quirks.learn(error, request, body, target, dialect)
                 fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
         raise fault  # outside the handler, so that the unredacted error is not its context
 
-    async def _turn(self, sdk: Sdk, dialect: Dialect, body: Json, target: Target, listener: Listener) -> Reply:
+    async def _turn(
+        self, sdk: Sdk, key: KeySource | None, dialect: Dialect, body: Json, target: Target, listener: Listener
+    ) -> Reply:
         reply: Reply | None = None
         for _ in range(_CONTINUATIONS):
             stream = EventStream(dialect.decoder(target, body))
-            await _receive(await self._post(sdk, dialect.path, _serialise(body)), stream, listener, sdk)
+            await _receive(await self._post(sdk, key, dialect.path, _serialise(body)), stream, listener, sdk)
             reply = _joined(reply, stream.reply())
             if stream.overran or (continuation := stream.decoder.continuation()) is None:
                 break
@@ -138,24 +141,24 @@ class HttpWire:
         assert reply
         return reply
 
-    async def _post(self, sdk: Sdk, path: str, content: bytes) -> httpx2.Response:
+    async def _post(self, sdk: Sdk, source: KeySource | None, path: str, content: bytes) -> httpx2.Response:
         """A key that is refused is fetched again, and tried once more if it has changed."""
-        if self._key is None:
+        if source is None:
             return await sdk.post(path, content, None)
-        key = await self._key.get()
+        key = await source.get()
         try:
             return await sdk.post(path, content, key)
         except Fault as fault:
-            if fault.kind != "bad_key" or (renewed := await self._key.get(refused=key)) == key:
+            if fault.kind != "bad_key" or (renewed := await source.get(refused=key)) == key:
                 raise
         return await sdk.post(path, content, renewed)
 
-    def _explain(self, fault: Fault, endpoint: Endpoint) -> str:
+    def _explain(self, fault: Fault, endpoint: Endpoint, key: KeySource | None) -> str:
         """One line without the key: where, what, and the remedy."""
-        words = endpoint.redact(fault.message, self._key.recent if self._key else ()).split()
+        words = endpoint.redact(fault.message, key.recent if key else ()).split()
         said = "".join(filter(str.isprintable, " ".join(words)[:_MESSAGE_LENGTH])).rstrip(".")
         sources = (name for name in _KEY_SOURCES if getattr(self._settings, name))
-        source = endpoint.key_variable or next(sources, None)
+        source = key.name if key else endpoint.key_variable or next(sources, None)
         remedy = {
             "unreachable": "; check base_url, and that the server is running",
             "bad_key": f"; check the key in {source}" if source else "; name the key's variable in api_key_env",

@@ -1,0 +1,124 @@
+"""The budgets that start afresh each UTC day: the runtime's, and each account's."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Mapping
+from functools import partial
+from weakref import WeakValueDictionary
+
+from runtime._clock import Clock
+from runtime.calls._budget import SPENT, UNLIMITED, AccountLimit, Budget, Claim, Counters, Reservation, Spend
+from runtime.journal import Add, Journal, Put, spending_prefix
+
+_DAYS_KEPT = 7  # of the runtime's past counters, for a clock that was wrong and is put right
+
+
+def day_prefix(moment: float) -> str:
+    """Of the counters of that moment's UTC day."""
+    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime(moment))
+
+
+class _Daily:
+    """Starts each UTC day from the journal's counters. A call is charged to the latest day that one has begun on."""
+
+    def __init__(self, journal: Journal, clock: Clock, prefix_at: Callable[[float], str], budget: Budget) -> None:
+        self._journal = journal
+        self._clock = clock
+        self._prefix_at = prefix_at
+        self._day = ""
+        self._budget = budget
+
+    async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
+        if (day := self._prefix_at(now := self._clock.now())) != self._day:
+            counters = await self._read(day, now)
+            if day > self._day:
+                self._day, self._budget.spent = day, Spend.stored(counters, day)
+        return await self._budget.reserve(claim, limit, Counters(partial(self._writes, limit), self._commit))
+
+    async def _read(self, day: str, now: float) -> Mapping[str, str]:
+        raise NotImplementedError
+
+    def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
+        raise NotImplementedError
+
+    def _commit(self, *writes: Add) -> asyncio.Future[None]:
+        """Under no session's lease: what a writer sent before it was fenced is spent all the same."""
+        committed = asyncio.ensure_future(self._journal.commit(None, *writes))
+        committed.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
+        return committed
+
+
+class _RuntimeDay(_Daily):
+    async def _read(self, day: str, now: float) -> Mapping[str, str]:
+        counters = await self._journal.values("", SPENT)
+        if past := [Put("", name, None) for name in counters if name < day_prefix(now - _DAYS_KEPT * 86_400)]:
+            await self._journal.commit(None, *past)
+        return counters
+
+    def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
+        return spent.counted(limit, "", self._day)
+
+
+class _AccountDay(_Daily):
+    """It counts every measure, limited or not: the counters are also the record of what the account has spent."""
+
+    def __init__(self, journal: Journal, clock: Clock, account: str) -> None:
+        super().__init__(journal, clock, partial(spending_prefix, account=account), Budget("day", Spend(), account))
+        self.turn = asyncio.Lock()
+
+    async def _read(self, day: str, now: float) -> Mapping[str, str]:
+        return await self._journal.values("", day)
+
+    def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
+        return [Add("", self._day + name, amount) for name, amount in zip(Spend._fields, spent, strict=True)]
+
+
+class DayBudget:
+    """A `Reservable`.
+
+    An account is in memory only while one of its calls waits for a reservation or holds one. Its next call reads the
+    counters again, and a read sees every commit that was queued before it.
+    """
+
+    def __init__(self, journal: Journal, clock: Clock) -> None:
+        self._new_account = partial(_AccountDay, journal, clock)
+        self._runtime = _RuntimeDay(journal, clock, day_prefix, Budget("day", Spend()))
+        self._accounts: WeakValueDictionary[str, _AccountDay] = WeakValueDictionary()
+
+    async def reserve(self, claim: Claim, limit: Spend, account: AccountLimit | None = None) -> Reservation:
+        if account is None:
+            return await self._runtime.reserve(claim, limit)
+        day = self._accounts.get(account.name) or self._accounts.setdefault(
+            account.name, self._new_account(account.name)
+        )
+        async with day.turn:  # so an account has one call at a time in line for the runtime's budget
+            own = await day.reserve(claim, account.limit)
+            if limit == UNLIMITED:
+                return own
+            try:
+                return _Both(own, await self._runtime.reserve(own.claim, limit))
+            except BaseException:
+                own.settle(Spend())
+                raise
+
+
+class _Both:
+    """A call's share of its account's budget and of the runtime's."""
+
+    def __init__(self, account: Reservation, runtime: Reservation) -> None:
+        self.claim = runtime.claim
+        self._held = account, runtime
+
+    async def charge(self) -> None:
+        for each in self._held:
+            await each.charge()
+
+    def refund(self) -> None:
+        for each in self._held:
+            each.refund()
+
+    def settle(self, spent: Spend) -> None:
+        for each in self._held:
+            each.settle(spent)
