@@ -64,6 +64,9 @@ class _Awaitable:
     async def entries(self, run: str, *, since: int) -> list[Entry]:
         return self._journal.entries(run, since=since)
 
+    async def values(self, session: str, prefix: str) -> dict[str, str]:
+        return self._journal.values(session, prefix)
+
 
 async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailboxes: Mapping[str, int]) -> object:
     match operation:

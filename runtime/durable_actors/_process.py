@@ -16,7 +16,7 @@ from actors.lowlevel import log
 from registry import Key
 from runtime._recorded import Raised
 from runtime._values import Failure, FinalStatus, encodable
-from runtime.agents import AgentProcess, AgentRun, History
+from runtime.agents import AgentProcess, History
 from runtime.durable import MAILBOX, Noted
 from runtime.durable_actors._actor import DurableActor, Effects
 from runtime.durable_actors._records import (
@@ -33,8 +33,8 @@ from runtime.durable_actors._records import (
 )
 from runtime.durable_actors._state import read_state, write_state
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Delivered, Push, Write
-from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, TaskDirectory
+from runtime.journal import ACCOUNT, Delivered, Push, Write
+from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, TaskDirectory, TaskRun
 from runtime.workflows import Context
 
 RENEW = "renew"  # a note: no handler may begin until the run has been renewed
@@ -68,9 +68,9 @@ class ActorProcess(AgentProcess):
         written: The characters of the notes that it has written since it was read back.
     """
 
-    run: AgentRun
+    run: TaskRun
 
-    def __init__(self, run: AgentRun, key: Key, history: History, host: Host, records: Records) -> None:
+    def __init__(self, run: TaskRun, key: Key, history: History, host: Host, records: Records) -> None:
         super().__init__(run, run.store, key, history, None)
         self.host = host
         self.records = records
@@ -102,8 +102,10 @@ class ActorProcess(AgentProcess):
 
     @property
     def has_old_settings(self) -> bool:
-        """A reload has replaced the roles and limits that its run was read back with."""
-        return self.run.settings is not self.host.directory.configuration().settings
+        """A reload has replaced the roles and limits that its run was read back with, or an account has its session."""
+        run = self.run
+        is_reloaded = run.configuration is not self.host.directory.configuration()
+        return is_reloaded or run.settings.account != run.store.values.get(ACCOUNT)
 
     def keep_defaults(self) -> None:
         """A model's defaults, or a migration, may give a time or a new id, which a replay must find unchanged."""

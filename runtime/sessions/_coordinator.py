@@ -16,7 +16,7 @@ from runtime.calls import SPENT, day_prefix
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
-from runtime.journal import Add, Put, Share, Write, spending_prefix
+from runtime.journal import Add, Put, Share, Write, session_taken, spending_prefix
 from runtime.model import Message
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
 from runtime.sessions._queue import places_of
@@ -42,6 +42,10 @@ class RunCoordinator(Coordinator):
 
     async def main(self, context: CoordinatorContext) -> None:
         run = self._run
+        if not run.may_use_session():
+            return run.conclude(
+                "failed", run.failure(Failure(kind="session_taken", message=session_taken(run.session)))
+            )
         if run.request.on_busy:
             from runtime.sessions._on_busy import wait_for_turn  # most runs have no use for it
 
@@ -98,7 +102,6 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
             time_out()
     try:
         with context.deadline(moment, time_out):
-            run.check_account()
             await run.put_files(context)
             await run.wait_for_config(context)
             return await _work(context, run)

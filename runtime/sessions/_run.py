@@ -31,7 +31,7 @@ from runtime.calls import Services, split_limits
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
-from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake, session_taken
+from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake
 from runtime.model import ToolCall
 from runtime.sessions._queue import ANSWER, QUEUE, places_of, put_place, unread_by
 from runtime.sessions._request import RunRequest
@@ -105,7 +105,7 @@ class TaskRun(AgentRun):
         if request.model or request.instructions or request.data:
             model = (request.model,) if request.model else settings.model
             settings = replace(settings, model=model, instructions=request.instructions, data=request.data)
-        self.settings, self.teams, self._configuration = settings, configuration.teams, configuration
+        self.settings, self.teams, self.configuration = settings, configuration.teams, configuration
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
         if record and not self.checked:
@@ -122,7 +122,7 @@ class TaskRun(AgentRun):
 
     def body_of(self, role: str, *, replayed: bool = False) -> Body | None:
         """A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
-        if ((body := self._configuration.body_of(role)) and body.is_durable) or replayed:
+        if ((body := self.configuration.body_of(role)) and body.is_durable) or replayed:
             with suppress(UsageError):
                 if (latest := self._directory.configuration().body_of(role)) and latest.is_durable:
                     return latest
@@ -243,13 +243,12 @@ class TaskRun(AgentRun):
         self.request = self.request.model_copy(update={"files": None})
         self.changed.notify()
 
-    def check_account(self) -> None:
+    def may_use_session(self) -> bool:
         """The journal refuses a run in another account's session, but for one that races that account's first."""
         account = self.request.account
         if account is not None:
             self.store.values.setdefault(ACCOUNT, account)  # the session may have been open before it was claimed
-        if self.store.values.get(ACCOUNT) != account:
-            raise UsageError("session_taken", session_taken(self.session))
+        return self.store.values.get(ACCOUNT) == account
 
     def file_warnings(self) -> list[str]:
         if not self.given_files or any(agent.can_read_files for agent in self.processes.values()):
