@@ -273,7 +273,7 @@ class Runtime:
     async def attach(self, id: str, *, account: str | None = None) -> Run:
         """A run that the journal holds, finished or not; with `account`, only one of its runs. Raises UsageError."""
         if account is not None:
-            await self._tree.sessions.check_owner(id, account)
+            await self._tree.sessions.check_run_owner(id, account)
         ending = self._tree.sessions.directory.ending(id)
         result = await self._tree.sessions.result(id)
         return self._handle(id, result.session, ending, result)
@@ -324,18 +324,28 @@ class Runtime:
     async def release(self, session: str, target: str) -> None:
         await self._tree.sessions.commands.release(session, target)
 
-    async def transcript(self, session: str, *, limit: int = 1000, attachments: bool = False) -> Transcript:
+    async def transcript(
+        self, session: str, *, limit: int = 1000, attachments: bool = False, account: str | None = None
+    ) -> Transcript:
         """The latest turns of a session's conversation, as its user would see them, with any that is under way.
 
-        With `attachments`, those come with their bytes.
+        With `attachments`, those come with their bytes. With `account`, another's session raises UsageError.
         """
-        return await self._tree.sessions.shared_state.transcript(session, limit, attachments=attachments)
+        if account is not None:
+            await self._tree.sessions.check_session_owner(session, account)
+        transcript = await self._tree.sessions.shared_state.transcript(session, limit, attachments=attachments)
+        if account is not None:  # another may have begun the session meanwhile
+            await self._tree.sessions.check_session_owner(session, account)
+        return transcript
 
-    async def forget(self, session: str) -> None:
+    async def forget(self, session: str, *, account: str | None = None) -> None:
         """Cancel a session's unfinished runs, and erase it and its forks. Cancelling the wait does not stop that.
 
-        It is safe to call again, as one should after a crash or a BeamtreeError.
+        It is safe to call again, as one should after a crash or a BeamtreeError. With `account`, another's session
+        raises UsageError.
         """
+        if account is not None:
+            await self._tree.sessions.check_session_owner(session, account)
         await self._tree.operations.perform(operations.Forget(session))
 
     # Files and memory

@@ -19,7 +19,7 @@ from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
 from runtime.errors import REJECTED, BeamtreeError, UsageError
 from runtime.events import Event
-from runtime.journal import ACTOR_RUN, Accept, Entry, Put, RunRecord, Write
+from runtime.journal import ACCOUNT, ACTOR_RUN, Accept, Entry, Put, RunRecord, Write, session_taken
 from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
@@ -159,11 +159,21 @@ class Sessions:
             return run.request.account
         return request_of(run if isinstance(run, RunRecord) else await self.directory.record(run.id)).get("account")
 
-    async def check_owner(self, id: str, account: str) -> None:
+    async def check_run_owner(self, id: str, account: str) -> None:
         """Raises UsageError, "unknown_run", alike for another account's run and for one that does not exist."""
         run = self.directory.runs.get(id) or await self._journal.run(id)
         if run is None or await self._account_of(run) != account:
             raise UsageError("unknown_run", f"account {account!r} has no run {id!r}; check both")
+
+    async def check_session_owner(self, session: str, account: str) -> None:
+        """Raises UsageError, "session_taken", unless the session is that account's or nobody has used it."""
+        check_name("session", session)
+        journal = self._journal
+        if (owner := await journal.value(session, ACCOUNT)) == account:
+            return
+        is_used = owner is not None or await journal.runs(session=session, limit=1) or await journal.values(session)
+        if is_used and await journal.value(session, ACCOUNT) != account:  # its first run may have come meanwhile
+            raise UsageError("session_taken", session_taken(session))
 
     async def spending(self, account: str | None, days: int, until: date | str | None) -> list[Spending]:
         return await read_spending(self._journal.values, account, days, until, self._services.clock.now())

@@ -4,7 +4,18 @@ from datetime import UTC, date, datetime
 
 import pytest
 
-from runtime import Context, Limits, ProviderSettings, Role, Schedule, Spending, ToolContext, UsageError, tool
+from runtime import (
+    Context,
+    Limits,
+    Middleware,
+    ProviderSettings,
+    Role,
+    Schedule,
+    Spending,
+    ToolContext,
+    UsageError,
+    tool,
+)
 from runtime.config import Config
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.agents.test_budgets import greedy
@@ -51,7 +62,9 @@ async def test_what_an_account_spent_with_no_limit_counts_after_a_restart(tmp_pa
 
 
 @virtual
-@pytest.mark.parametrize(("runtimes", "asked", "steps"), [(3, 2, 2), (3, 5, 3), (251, 250, 250)])
+@pytest.mark.parametrize(
+    ("runtimes", "asked", "steps"), [(3, 2, 2), (3, 5, 3), pytest.param(251, 250, 250, marks=pytest.mark.slow)]
+)
 async def test_a_runs_limits_only_lower_the_runtimes(runtimes, asked, steps):
     @tool
     async def count(n: int) -> int:
@@ -88,6 +101,7 @@ async def test_a_limit_or_an_account_that_makes_no_sense_is_refused(options, wor
 
 
 @virtual
+@pytest.mark.slow
 async def test_after_a_kill_at_any_write_the_budget_holds_and_every_request_is_counted():
     limits = Limits(steps_per_day=3)
     for at in range(1, 100):
@@ -109,7 +123,7 @@ async def test_after_a_kill_at_any_write_the_budget_holds_and_every_request_is_c
 @virtual
 async def test_a_parked_run_keeps_its_account_and_limits_through_a_restart():
     async def body(task: str, ctx: Context) -> str:
-        await ctx.sleep("1h")
+        await ctx.sleep("3m")
         return f"{ctx.account}: {await ctx.ask('writer', 'one')} {await ctx.ask('writer', 'two')}"
 
     setup = {"model": ScriptedModel(task_of), "roles": {"w": Role(body=body)}}
@@ -117,7 +131,7 @@ async def test_a_parked_run_keeps_its_account_and_limits_through_a_restart():
         async with runtime_on(FaultyJournal(journal), **setup) as rt:
             for account, steps in (("acme", 1), ("beta", 2)):
                 await rt.submit("go", role="w", id=account, account=account, limits=Limits(steps_per_day=steps))
-            await asyncio.sleep(600)
+            await asyncio.sleep(60)
             assert rt.tree.sessions.directory.parked == 2
         async with runtime_on(FaultyJournal(journal), **setup) as rt:
             acme, beta = [await (await rt.attach(id)).result() for id in ("acme", "beta")]
@@ -181,6 +195,17 @@ async def test_a_schedules_runs_are_its_accounts():
         await asyncio.sleep(3.5 * 3600)
         assert [(await run.result()).status for run in await rt.runs()] == ["failed", "completed", "completed"]
         assert await spent(rt) == {"acme": 2}
+
+
+@virtual
+async def test_middleware_and_a_prompt_know_the_account():
+    class Sign(Middleware):
+        async def model(self, ctx, request, next):
+            return await next(request.model_copy(update={"system": f"{request.system}, {ctx.account}"}))
+
+    model, roles = ScriptedModel(lambda request: request.system), {"w": Role(prompt=lambda ctx: ctx.account)}
+    async with deployed(model=model, roles=roles, middleware=[Sign()]) as rt:
+        assert await rt.ask("w", "go", account="acme") == "acme, acme"
 
 
 @tool

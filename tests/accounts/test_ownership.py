@@ -8,6 +8,7 @@ from runtime import DurableActor, Limits, UsageError
 from runtime.config import Config
 from runtime.journal import Accept, Put
 from runtime.testing import ScriptedModel, hang
+from tests.support.agents import task_of
 from tests.support.deployments import deployed
 from tests.support.faults import FaultyJournal, runtime_on, storage
 
@@ -36,6 +37,32 @@ async def test_a_session_and_an_id_are_refused_to_every_other_account():
             assert await refusal(rt.submit("go", role="writer", id=first.id, account=other)) == "id_taken"
             assert await rt.run("again", role="writer", id=first.id, account=owner) == first
             assert await rt.ask("writer", "more", session=first.session, account=owner) == "3"
+
+
+@pytest.mark.one_process
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("on_busy", ["queue", "steer", "interrupt", "reject"])
+async def test_a_run_at_work_hears_nothing_from_another_account(on_busy):
+    model = ScriptedModel(task_of, delay=10)
+    async with deployed(model=model) as rt:
+        run = await rt.submit("mine", role="writer", session="s", account="acme")
+        intruding = rt.submit("theirs", role="writer", session="s", account="beta", on_busy=on_busy)
+        assert await refusal(intruding) == "session_taken"
+        assert ((await run.result()).output, len(model.requests)) == ("mine", 1)
+
+
+async def test_only_its_account_reads_or_forgets_a_session_and_its_spending_stays():
+    async with deployed(model=counting()) as rt:
+        for session, owner in (("s", "acme"), ("t", None)):
+            await rt.ask("writer", "secret", session=session, account=owner)
+            assert await refusal(rt.transcript(session, account="beta")) == "session_taken"
+            assert await refusal(rt.forget(session, account="beta")) == "session_taken"
+            assert len((await rt.transcript(session, account=owner)).turns) == 1
+        before = await rt.spending()
+        for _ in range(2):
+            await rt.forget("s", account="acme")
+        assert (await rt.spending(), before[0].steps) == (before, 1)
+        assert await rt.ask("writer", "go", session="s", account="beta") == "1"
 
 
 async def test_of_accounts_that_race_for_a_session_or_an_id_one_gets_it():

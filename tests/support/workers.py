@@ -151,6 +151,7 @@ class _Sessions:
         self._head = head
         self._pool = pool = head._pool
         self.commands = self
+        self.check_session_owner = pool.tree.sessions.check_session_owner
         self.shared_state = pool.tree.sessions.shared_state
         self.result, self.spending = pool.tree.sessions.result, pool.tree.sessions.spending
         self.directory = SimpleNamespace(ending=lambda id: Ending(), session=lambda name: None)
