@@ -242,11 +242,11 @@ class Submit(Operation[answers.Result], name="submit"):
     depth: int | None = None
     timeout: float | None = None
     history: Sequence[Turn] = ()  # the turns before `task`
-    on_busy: OnBusy | None = None  # if the session has an unfinished run; by default, as the config says
     instructions: str = ""  # follows the role's prompt
     files: Mapping[str, str] | None = None  # texts by path, which go into the session
     data: Mapping[str, Any] | None = None  # `ctx.data`, which no model sees
     attachments: Sequence[Upload] = field(default=(), repr=False)
+    on_busy: OnBusy | None = None  # if the session has an unfinished run; by default, as the config says
     account: str | None = None
     limits: Mapping[str, Any] | None = None  # keys of `[limits]`, which can only lower the runtime's
 
