@@ -292,7 +292,15 @@ class Answer(BaseModel):
 
 
 @pytest.mark.parametrize(
-    "differs", [{"role": "other"}, {"output": Answer}, {"data": {"tenant": 2}}, {"files": {"a": "b"}}, {"timeout": 60}]
+    "differs",
+    [
+        {"role": "other"},
+        {"output": Answer},
+        {"data": {"tenant": 2}},
+        {"files": {"a": "b"}},
+        {"timeout": 60},
+        {"limits": Limits(steps_per_run=9)},
+    ],
 )
 async def test_a_steer_that_asks_for_more_than_the_run_at_work_did_takes_the_next_turn(differs):
     async with virtual_runtime(**desk()) as rt:
