@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from registry import Key
-from runtime import BeamtreeError, Context, Role, Runtime, Schedule, UsageError, tool
+from runtime import BeamtreeError, Context, Limits, Role, Runtime, Schedule, UsageError, tool
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, fault, tool_call
@@ -247,6 +247,17 @@ async def test_a_second_call_and_an_unknown_session_are_harmless_and_bad_names_a
         for name in ("", "_runtime", None):
             with pytest.raises(UsageError):
                 await rt.forget(name)
+
+
+async def test_its_accounts_spending_remains_and_its_name_is_free_for_another(tmp_path):
+    async with Runtime(state_dir=tmp_path, **desk()) as rt:
+        limits = Limits(tokens_per_day=10**6, tokens_per_session=10**6)
+        await rt.run(f"say {SECRET}", role="clerk", session=ALICE, account="acme", limits=limits)
+        spent = await rt.spending("acme")
+        await rt.forget(ALICE)
+        assert await rt.spending("acme") == spent != []
+        assert found_in(tmp_path, SECRET) == found_in(tmp_path, "alice") == []
+        assert (await rt.run("say hello", role="clerk", session=ALICE, account="globex")).status == "completed"
 
 
 async def test_a_chosen_id_stays_taken_and_a_shared_blob_stays(tmp_path):
