@@ -12,7 +12,7 @@ from runtime.coordination._coordinate import coordinate
 from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
 from runtime.coordination._planning import planned_roles, run_plan
 from runtime.coordination._reports import SpecialistReport
-from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun, import_path
+from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun, formatter_of, import_path
 
 if TYPE_CHECKING:
     from runtime.coordination._tools import (
@@ -30,7 +30,23 @@ else:  # few programs use them, and their schemas take memory
     __getattr__ = lazy_exports(__name__, {"_tools": _TOOLS})
 
 __all__ = [
-    "DEFAULT_TEAM", "CoordinatorContext", "Member", "MemberResult", "SpecialistReport", "Team", "TeamOutcome",
-    "aggregate_results", "as_begun", "coordinate", "detect_cross_consultation", "failed", "format_specialist_message",
-    "generate_unified_response", "import_path", "planned_roles", "resolve_conflicts", "run_plan",
+    "DEFAULT_TEAM",
+    "CoordinatorContext",
+    "Member",
+    "MemberResult",
+    "SpecialistReport",
+    "Team",
+    "TeamOutcome",
+    "aggregate_results",
+    "as_begun",
+    "coordinate",
+    "detect_cross_consultation",
+    "failed",
+    "format_specialist_message",
+    "formatter_of",
+    "generate_unified_response",
+    "import_path",
+    "planned_roles",
+    "resolve_conflicts",
+    "run_plan",
 ]  # fmt: skip

@@ -41,7 +41,7 @@ from runtime.coordination._policies import (
     new_tally,
 )
 from runtime.coordination._recap import recap_of
-from runtime.coordination._team import Team, seats, with_functions
+from runtime.coordination._team import Team, formatter_of, picks_an_answer, seats, with_functions
 from runtime.errors import UsageError
 from runtime.model import Failure
 
@@ -76,7 +76,7 @@ class _Rounds:
         self._context = context
         start = min(started_at, context.now())
         self._deadline = start + team.deadline
-        is_followed = team.closer or (output and team.formatter)
+        is_followed = team.closer or (output and formatter_of(team))
         self._members_deadline = start + team.deadline * (MEMBERS_SHARE if is_followed else 1)
         self._headcount = Counter(member.role for member in team.roles)
         # By seat: the agent that last sat in it, and the last answer that came from it.
@@ -119,13 +119,13 @@ class _Rounds:
         if output is None or outcome.status != "completed" or self._context.run.halted:
             return outcome
         # What a member or the synthesizer wrote in the format has been checked, and is not doubted again.
-        if outcome.output and (team.picks_an_answer or not output.fault_in(outcome.output)):
+        if outcome.output and (picks_an_answer(team) or not output.fault_in(outcome.output)):
             return outcome
         why = "it is empty"
-        if team.formatter and outcome.output:
+        if (role := formatter_of(team)) and outcome.output:
             prompt = "Your team has answered the task below. Put its answer into the form asked for, and add nothing."
             id = f"{self._context.prefix}formatter"
-            written = await self._ask_role(team.formatter, id, prompt=prompt, context=text, output=output)
+            written = await self._ask_role(role, id, prompt=prompt, context=text, output=output)
             if written.output:
                 return outcome.model_copy(update={"output": written.output})
             why = written.error.message if written.error else why_absent(written)
@@ -146,7 +146,7 @@ class _Rounds:
         if team.policy == "resolve":
             gathered = await self._resolving.run(name, everyone)
         else:
-            tally = partial(new_tally, team, is_json=self._output is not None and team.picks_an_answer)
+            tally = partial(new_tally, team, is_json=self._output is not None and picks_an_answer(team))
             gathered = await self._ask_members(f"{name}/closing", everyone, tally)
         members = gathered.members
         if not (outcome := missing_required(team, members)):
@@ -192,7 +192,7 @@ class _Rounds:
     def _seats(self, name: str, recap: str) -> list[Seat]:
         levels = {role: self._context.run.roles[role].level for role in self._headcount}
         vote: OutputFormat | None = VOTE_FORMAT if self._team.weighted else None
-        output = self._output if self._team.picks_an_answer else vote
+        output = self._output if picks_an_answer(self._team) else vote
         recap = recap and f"The team's last round came to this. Improve on it.\n\n{recap}"
         part_of = "\n\n".join(filter(None, [f"Your task is one part of this larger one:\n\n{self._task}", recap]))
         return [

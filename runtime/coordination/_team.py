@@ -159,16 +159,6 @@ class Team(Settings):
             return self.judge or DEFAULT_JUDGE
         return self.synthesizer or self.arbiter
 
-    @property
-    def picks_an_answer(self) -> bool:
-        """The team's answer is one member's own words."""
-        return self.policy in ("first", "best_of", "quorum") and not self.weighted
-
-    @property
-    def formatter(self) -> str | None:
-        """The role that writes the team's answer in an output format, unless its members do."""
-        return None if self.picks_an_answer else self.synthesizer or DEFAULT_FORMATTER
-
     def check(self, roles: Collection[str], search_path: SearchPath = None) -> None:
         """Raise UsageError if the team names a role that is not in `roles`, or a function that cannot be imported."""
         for role in dict.fromkeys([*(member.role for member in self.roles), self.closer]):
@@ -183,6 +173,16 @@ class Team(Settings):
                 problem = f"the team's {option} function could not be imported after a restart"
                 raise UsageError("bad_team", f"{problem}; define it at the top of a module")
         return self.model_dump_json(exclude_defaults=True)
+
+
+def picks_an_answer(team: Team) -> bool:
+    """Whether the team's answer is one member's own words."""
+    return team.policy in ("first", "best_of", "quorum") and not team.weighted
+
+
+def formatter_of(team: Team) -> str | None:
+    """The role that writes the team's answer in an output format, unless its members do."""
+    return None if picks_an_answer(team) else team.synthesizer or DEFAULT_FORMATTER
 
 
 def with_functions(team: Team, search_path: SearchPath) -> Team:

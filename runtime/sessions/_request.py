@@ -13,7 +13,7 @@ from runtime._attachment import Attachment, blob_name, references
 from runtime._settings import Duration, OnBusy, Settings, suggest
 from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
 from runtime.calls import RunLimits, check_attachments, keep_attachments, split_limits
-from runtime.coordination import Team
+from runtime.coordination import Team, formatter_of
 from runtime.errors import UsageError
 from runtime.journal import Share, Write
 from runtime.model import Message
@@ -173,7 +173,7 @@ class RunRequest(Settings):
             team = self.find_team(teams)
             team.check(settings.roles, settings.search_path)
             roles, models = [member.role for member in team.roles if not member.model], set(team.models)
-            roles += filter(None, [team.closer, team.formatter if self.output_schema else None])
+            roles += filter(None, [team.closer, formatter_of(team) if self.output_schema else None])
         default = (self.model,) if self.model else settings.model
         for role in (find_role(settings.roles, name) for name in set(roles)):
             models.update(() if role.body else role.model or default)
