@@ -130,14 +130,14 @@ class Budget:
         self.spent = spent
         self._account = account
         self._scope = scope
-        self._reserved = Spend()
+        self.reserved = Spend()
         self._line = asyncio.Lock()
-        self._settled = Condition()
+        self.settled = Condition()
 
     async def reserve(self, claim: Claim, limit: Spend, counters: Counters | None = None) -> Reservation:
         async with self._line:
-            while self._reserved.steps and claim.most.plus(self._reserved).exceeds(limit.minus(self.spent)):
-                await self._settled.wait()
+            while self.reserved.steps and claim.most.plus(self.reserved).exceeds(limit.minus(self.spent)):
+                await self.settled.wait()
             room = limit.minus(self.spent)
             claim = claim.lowered_to(room)
             if measure := claim.most.exceeds(room):
@@ -147,13 +147,13 @@ class Budget:
                     f"the next step does not fit the {self._scope}'s budget{whose}, with "
                     f"{getattr(self.spent, measure):,.10g} {measure} spent; raise limits.{measure}_per_{self._scope}",
                 )
-            self._reserved = self._reserved.plus(claim.most)
+            self.reserved = self.reserved.plus(claim.most)
             return _LocalReservation(self, claim, counters)
 
     def release(self, claim: Claim, spent: Spend) -> None:
-        self._reserved = self._reserved.minus(claim.most)
+        self.reserved = self.reserved.minus(claim.most)
         self.spent = self.spent.plus(spent)
-        self._settled.notify()
+        self.settled.notify()
 
 
 class _LocalReservation:

@@ -28,14 +28,14 @@ class _Daily:
         self._clock = clock
         self._prefix_at = prefix_at
         self._day = ""
-        self._budget = budget
+        self.budget = budget
 
     async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
         if (day := self._prefix_at(now := self._clock.now())) != self._day:
             counters = await self._read(day, now)
             if day > self._day:
-                self._day, self._budget.spent = day, Spend.stored(counters, day)
-        return await self._budget.reserve(claim, limit, Counters(partial(self._writes, limit), self._commit))
+                self._day, self.budget.spent = day, Spend.stored(counters, day)
+        return await self.budget.reserve(claim, limit, Counters(partial(self._writes, limit), self._commit))
 
     async def _read(self, day: str, now: float) -> Mapping[str, str]:
         raise NotImplementedError
@@ -94,6 +94,8 @@ class DayBudget:
             account.name, self._new_account(account.name)
         )
         async with day.turn:  # so an account has one call at a time in line for the runtime's budget
+            while day.budget.reserved.steps and self._would_hold_most(day.budget, claim, limit):
+                await day.budget.settled.wait()
             own = await day.reserve(claim, account.limit)
             if limit == UNLIMITED:
                 return own
@@ -102,6 +104,12 @@ class DayBudget:
             except BaseException:
                 own.settle(Spend())
                 raise
+
+    def _would_hold_most(self, account: Budget, claim: Claim, limit: Spend) -> bool:
+        """More of the runtime's budget than it leaves free. Its calls may wait long for a key, and others must not."""
+        runtime = self._runtime.budget
+        free = limit.minus(runtime.spent).minus(runtime.reserved).minus(claim.most)
+        return account.reserved.plus(claim.most).exceeds(free) is not None
 
 
 class _Both:

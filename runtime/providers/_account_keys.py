@@ -26,6 +26,7 @@ class AccountKeys:
         self._settings = settings
         self._load = load
         self._keys: OrderedDict[str, AccountKey] = OrderedDict()
+        self._asking: dict[str, asyncio.Task[object]] = {}
 
     def check(self, account: str) -> None:
         """Raises UsageError, "missing_key", if the config and the environment show that the account has none."""
@@ -59,8 +60,7 @@ class AccountKeys:
             if (key := self._from_environment(account)) or not self._settings.account_key_function:
                 return key
             async with asyncio.timeout(LOOKUP_TIMEOUT):
-                found = await asyncio.to_thread(self._call, account)
-                found = await found if inspect.isawaitable(found) else found
+                found = await asyncio.shield(self._asking.get(account) or self._start_asking(account))
             return None if found is None else checked_key(found, f"what account_key_function gave for {account!r}")
         except UsageError as error:
             fault = Fault("missing_key" if error.kind == "missing_key" else "bad_key", error.message)
@@ -79,6 +79,20 @@ class AccountKeys:
             return variable and read_key(self._provider, variable)
         except UsageError as error:
             raise UsageError(error.kind, f"for account {account!r}, {error.message}") from None
+
+    def _start_asking(self, account: str) -> asyncio.Task[object]:
+        """It outlasts a caller who gives up, so that a function which hangs for one account holds one thread."""
+
+        async def ask() -> object:
+            try:
+                found = await asyncio.to_thread(self._call, account)
+                return await asyncio.wait_for(found, LOOKUP_TIMEOUT) if inspect.isawaitable(found) else found
+            finally:
+                del self._asking[account]
+
+        task = self._asking[account] = asyncio.create_task(ask())
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be waiting by then
+        return task
 
     def _call(self, account: str) -> object:
         function: Any = self._settings.account_key_function

@@ -180,6 +180,25 @@ async def test_accounts_take_turns_at_the_runtimes_daily_budget():
 
 
 @virtual
+async def test_an_account_whose_calls_are_stuck_leaves_others_room_in_the_runtimes_daily_budget():
+    model = ScriptedModel(lambda request: hang() if task_of(request) == "stuck" else "ok")
+    async with deployed(model=model, limits=Limits(steps_per_day=10)) as rt:
+        for _ in range(12):
+            await rt.submit("stuck", role="writer", account="acme")
+        await asyncio.sleep(1)
+        assert await asyncio.wait_for(rt.ask("writer", "go", account="beta"), 1) == "ok"
+        assert await spent(rt) == {"acme": 5, "beta": 1}
+
+
+async def test_a_key_is_found_wherever_the_run_is(monkeypatch):
+    monkeypatch.setenv("ACME_KEY", "key")
+    provider = ProviderSettings(wire=ScriptedModel(["ok"]), account_keys_env={"acme": "ACME_KEY"})
+    async with deployed(model="p/m", providers={"p": provider}) as rt:
+        assert await rt.ask("writer", "go", account="acme") == "ok"
+        assert (await rt.run("go", role="writer")).error.kind == "missing_key"
+
+
+@virtual
 async def test_an_account_with_no_call_under_way_takes_no_memory():
     async with deployed(model=ScriptedModel(lambda request: hang() if task_of(request) == "hang" else "ok")) as rt:
         await rt.submit("hang", role="writer", account="acme")

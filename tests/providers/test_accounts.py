@@ -1,6 +1,7 @@
 """Turns among accounts, and their own keys."""
 
 import asyncio
+import threading
 import traceback
 from collections import Counter
 
@@ -16,7 +17,7 @@ from runtime.providers import Ticket
 from runtime.providers._admission._queue import FairQueue
 from runtime.testing import ScriptedModel, fault, hang
 from tests.providers.canned import error, says
-from tests.providers.support import ask, every_api, failure, many, now, state
+from tests.providers.support import ask, every_api, failure, many, now, state, until
 from tests.providers.test_clouds import keys_seen
 from tests.support.agents import task_of
 from tests.support.faults import FaultyJournal, runtime_on, storage
@@ -50,6 +51,7 @@ async def test_an_account_with_many_sessions_does_not_starve_one_with_a_single_s
     model = ScriptedModel(lambda _: "ok", delay=1)
     providers = await start(p={"wire": model, "max_concurrent": 1, **keys})
     big = "guest" if keys is MIXED else "acme"
+    await warm(providers, *((big, "beta") if keys else ()))
     flood = [call(providers, big, str(n // 2)) for n in range(1000 if not keys else 100)]
     await asyncio.sleep(0.5)
     await asyncio.gather(*(call(providers, "beta", "only") for _ in range(3)))
@@ -226,6 +228,20 @@ async def test_a_look_up_that_fails_or_hangs_reveals_nothing_and_leaves_a_known_
     assert "TimeoutError" in (await slow).message
     await asyncio.sleep(100)
     assert (await call(providers, "acme")).message.text == "ok"
+
+
+async def test_a_look_up_that_hangs_holds_one_thread_however_often_it_is_needed(start, monkeypatch):
+    monkeypatch.setattr("runtime.providers._account_keys.LOOKUP_TIMEOUT", 0.001)
+    released, asked = threading.Event(), []
+    providers = await start(
+        p={"wire": ScriptedModel([]), "account_key_function": lambda account: asked.append(account) or released.wait()}
+    )
+    try:
+        assert {(await failure(call(providers, "acme"))).kind for _ in range(5)} == {"bad_key"}
+        await until(lambda: asked)
+        assert asked == ["acme"]
+    finally:
+        released.set()
 
 
 async def test_a_key_reaches_no_journal_log_dump_event_or_metric(server, tmp_path):
