@@ -18,18 +18,17 @@ from actors import Actor, ActorDied, Ref
 from registry import Key, Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._attachment import Attachment
+from runtime._given import given_settings, with_given
+from runtime._on_busy import OnBusy
 from runtime._result import RunFailed
 from runtime._run import Run
-from runtime._settings import OnBusy, suggest
+from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role, task_text
 from runtime.calls import Spending
 from runtime.config import (
     ActorSettings,
     ActorSource,
     Config,
-    RuntimeSettings,
-    check_references,
-    load_config,
     with_host_defaults,
 )
 from runtime.control import operations
@@ -53,7 +52,6 @@ D = TypeVar("D", bound="DurableActor[Any]")
 M = TypeVar("M", bound=BaseModel)
 
 _IN_PROCESS = "scripted"
-_TABLES = ("providers", "roles", "teams", "mcp", "actors", "schedules")
 
 
 class _RunOptions(TypedDict, total=False):
@@ -113,7 +111,7 @@ class Runtime:
             providers, model = {**(providers or {}), _IN_PROCESS: ProviderSettings(wire=model)}, _IN_PROCESS
         folder = None if state_dir is None else Path(state_dir).expanduser().absolute()
         own = {"state_dir": folder, "model": model, "middleware": middleware}
-        self._given = _settings(
+        self._given = given_settings(
             runtime={name: value for name, value in own.items() if value is not None},
             providers=providers or {},
             roles=roles or {},
@@ -123,7 +121,7 @@ class Runtime:
             schedules=schedules or {},
             limits=limits or {},
         )
-        self._config = self._with_given(config)
+        self._config = with_given(config, self._given)
         self._resume = resume
         self._deps = deps
         self._parts = Parts()
@@ -184,7 +182,7 @@ class Runtime:
         BeamtreeError; the old config then stays.
         """
         old = self._config
-        new = await asyncio.to_thread(self._with_given, config or old.path or old)
+        new = await asyncio.to_thread(with_given, config or old.path or old, self._given)
         runtime = new.runtime.model_copy(update={"state_dir": old.runtime.state_dir, "deps": old.runtime.deps})
         new = new.model_copy(update={"runtime": runtime, "journal": old.journal, "http": old.http})
         await self._tree.reconfigure(new)
@@ -410,18 +408,6 @@ class Runtime:
             ending.result = standing
         return Run(id, session, ending, self._tree.sessions, self._bus)
 
-    def _with_given(self, config: Config | str | os.PathLike[str] | None) -> Config:
-        base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
-        given = self._given
-        tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
-        sections = {name: _overlaid(getattr(base, name), getattr(given, name)) for name in ("runtime", "limits")}
-        middleware = {id(each): each for each in (*base.runtime.middleware, *given.runtime.middleware)}
-        sections["runtime"] = sections["runtime"].model_copy(update={"middleware": tuple(middleware.values())})
-        merged = base.model_copy(update=tables | sections)
-        if given.runtime.middleware or given.roles or given.teams or given.actors or given.schedules:
-            check_references(merged)
-        return merged
-
 
 class HostedRuntime(Runtime):
     """A Runtime as the daemon, a cluster and tests use it: built from given parts, with its tree in view."""
@@ -446,16 +432,3 @@ def config_of(rt: Runtime) -> Config:
 def replace_parts(rt: Runtime, config: Config, parts: Parts) -> None:
     """Have a user's own Runtime, which is not yet entered, start as a HostedRuntime would."""
     rt._config, rt._parts = config, parts
-
-
-def _settings(**sections: Any) -> Config:
-    try:
-        return Config.model_validate(sections)
-    except ValidationError as error:
-        problem = error.errors()[0]
-        where = ".".join(str(part) for part in problem["loc"] if part != "[key]")
-        raise UsageError("bad_config", f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
-
-
-def _overlaid(base: RuntimeSettings | Limits, given: RuntimeSettings | Limits) -> RuntimeSettings | Limits:
-    return base.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,10 +19,6 @@ _UNITS = {
 }
 _SECONDS_IN = {name: seconds for seconds, names in _UNITS.items() for name in names.split()}
 _AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
-
-
-OnBusy = Literal["parallel", "queue", "steer", "interrupt", "reject"]
-"""What becomes of a run whose session has an unfinished one."""
 
 
 class Settings(BaseModel):

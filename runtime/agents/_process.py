@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from registry import Key
 from runtime._attachment import Attachment
-from runtime._settings import OnBusy
+from runtime._on_busy import OnBusy
 from runtime._values import Failure, FinalStatus
 from runtime.agents._assignment import Outcome
 from runtime.agents._body import Body

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pydantic import Field, PositiveInt
 
-from runtime._settings import Duration, Names, Objects, OnBusy, Settings
+from runtime._on_busy import OnBusy
+from runtime._settings import Duration, Names, Objects, Settings
 from runtime.agents import Limits, Role, RoleName
 from runtime.config._actors import ActorName, ActorSettings
 from runtime.coordination import Team

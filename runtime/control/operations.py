@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
-from runtime._settings import OnBusy
+from runtime._on_busy import OnBusy
 from runtime.control import answers
 
 A = TypeVar("A")

@@ -10,7 +10,8 @@ from pydantic import BaseModel, BeforeValidator, NonNegativeInt, ValidationError
 from pydantic_core import from_json, to_json
 
 from runtime._attachment import Attachment, blob_name, references
-from runtime._settings import Duration, OnBusy, Settings, suggest
+from runtime._on_busy import OnBusy
+from runtime._settings import Duration, Settings, suggest
 from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
 from runtime.calls import RunLimits, check_attachments, keep_attachments, split_limits
 from runtime.coordination import Team, formatter_of

@@ -5,6 +5,7 @@ python -m tests.compatibility.surface > tests/compatibility/public.txt
 
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import re
@@ -71,7 +72,7 @@ def members(name, cls):
             continue
         if inspect.isfunction(value) or isinstance(value, classmethod):
             yield from parameters(f"{name}.{attribute}", getattr(cls, attribute))
-        elif isinstance(value, property):
+        elif isinstance(value, property | functools.cached_property):
             yield f"{name}.{attribute}"
 
 

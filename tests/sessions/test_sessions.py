@@ -129,7 +129,7 @@ async def test_past_the_bound_on_runs_the_answer_is_busy():
         ({"task": " \n"}, "the task is empty"),
         ({"task": "x" * 1_000_001}, "limits.task_chars"),
         ({"task": "bad \udcff"}, "is not text"),
-        ({"task": 7}, "task: Input should be a valid string"),
+        ({"task": 7}, "a task is text or a pydantic model, not int"),
         ({"role": "critik"}, "did you mean 'critic'"),
         ({"team": "nobody"}, "there is no team 'nobody'"),
         ({"role": "critic", "team": Team(roles=["critic"])}, "choose one"),

@@ -1,0 +1,43 @@
+"""The settings that a program gives as arguments, and how they go on top of a config."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from runtime._settings import Settings
+from runtime.config import Config, check_references, load_config
+from runtime.errors import UsageError
+
+S = TypeVar("S", bound=Settings)
+
+_TABLES = ("providers", "roles", "teams", "mcp", "actors", "schedules")
+
+
+def given_settings(**sections: Any) -> Config:
+    """Raises UsageError, where Config raises pydantic's error."""
+    try:
+        return Config.model_validate(sections)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+        raise UsageError("bad_config", f"{where}: {problem['msg'].removeprefix('Value error, ')}") from None
+
+
+def with_given(config: Config | str | os.PathLike[str] | None, given: Config) -> Config:
+    """What is given wins, except that middleware goes inside the config's."""
+    base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
+    tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
+    middleware = {id(each): each for each in (*base.runtime.middleware, *given.runtime.middleware)}
+    runtime = _overlaid(base.runtime, given.runtime).model_copy(update={"middleware": tuple(middleware.values())})
+    merged = base.model_copy(update=tables | {"runtime": runtime, "limits": _overlaid(base.limits, given.limits)})
+    if given.runtime.middleware or given.roles or given.teams or given.actors or given.schedules:
+        check_references(merged)
+    return merged
+
+
+def _overlaid(base: S, given: S) -> S:
+    return base.model_copy(update={name: getattr(given, name) for name in given.model_fields_set})
