@@ -123,7 +123,8 @@ def with_unique_ids(message: Message, *taken: Container[str], all_new: bool = Fa
         while not id or id in calls or any(id in ids for ids in taken):
             id = f"{call.id[:30] or 'call'}_{secrets.token_hex(4)}"
         calls[id] = call if id == call.id else call.model_copy(update={"id": id})
-    return message.model_copy(update={"tool_calls": tuple(calls.values())}) if calls else message
+    unique = tuple(calls.values())
+    return message if unique == message.tool_calls else message.model_copy(update={"tool_calls": unique})
 
 
 def _renamed(messages: Sequence[Message], taken: set[str]) -> tuple[Message, ...]:
@@ -134,7 +135,7 @@ def _renamed(messages: Sequence[Message], taken: set[str]) -> tuple[Message, ...
         for old, new in zip(message.tool_calls, unique.tool_calls, strict=True):
             new_ids[old.id] = new.id
             taken.add(new.id)
-        if message.role == "tool":
+        if message.role == "tool" and new_ids[message.call_id] != message.call_id:
             unique = message.model_copy(update={"call_id": new_ids[message.call_id]})
         renamed.append(unique)
     return tuple(renamed)

@@ -147,7 +147,7 @@ async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) ->
         taken = context.run.call_ids, call_ids(context.conversation)
         message = with_unique_ids(reply.message, *taken, all_new=context.run.forgets_calls)
         context.run.call_ids.update(each.id for each in message.tool_calls)
-        reply = reply.model_copy(update={"message": message})
+        reply = reply if message is reply.message else reply.model_copy(update={"message": message})
     await context.commit_call(Replied(reply=reply, had_tokens=call.had_tokens), call)
 
 

@@ -246,5 +246,6 @@ def _finished(reply: Reply, route: Route, request: Request) -> Reply:
         for call in reply.message.tool_calls:  # some servers send no ids, or the same ones in every reply
             calls.append(call.model_copy(update={"id": f"call_{os.urandom(8).hex()}"}) if call.id in taken else call)
             taken.add(call.id)
-        changes["message"] = reply.message.model_copy(update={"tool_calls": tuple(calls)})
+        if tuple(calls) != reply.message.tool_calls:
+            changes["message"] = reply.message.model_copy(update={"tool_calls": tuple(calls)})
     return reply.model_copy(update=changes) if changes else reply

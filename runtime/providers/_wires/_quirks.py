@@ -64,7 +64,9 @@ class ServerQuirks:
                 each.model_copy(update={"reasoning": ()}) if self._knows(target, _reasoning_of(each, target)) else each
                 for each in messages
             )
-        return request.model_copy(update={"messages": messages, "system": request.system.strip() and request.system})
+        system = request.system.strip() and request.system
+        is_same = (messages, system) == (request.messages, request.system)
+        return request if is_same else request.model_copy(update={"messages": messages, "system": system})
 
     def amend(self, body: Json, target: Target) -> None:
         """Rename or drop the parameters that were refused, and fill in the fields that were missed."""

@@ -43,7 +43,9 @@ class Sdk:
         self._response_class = httpx2.Response
         # If the key is in another header, a placeholder beside it may be refused.
         keyless = endpoint.headers and not endpoint.key and "authorization" not in map(str.lower, endpoint.headers)
-        self._options = {"headers": {"Authorization": self._sdk.omit}} if keyless else {}
+        headers = {"Authorization": self._sdk.omit} if keyless else {}
+        # The client has these already, but the SDK makes a deep copy of the default of each option that is left out.
+        self._options = {"headers": headers, "max_retries": 0, "timeout": _timeout()}
         # The SDK's own joining parses the URL thrice, and puts the path after the query.
         self._prefix, self._query = str(self._client.base_url).rstrip("/"), urlsplit(endpoint.url).query
         self._connect_errors = (
@@ -70,7 +72,7 @@ class Sdk:
 
     def _post(self, path: str, content: bytes, key: str | None) -> Any:
         url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
-        options = {"headers": {"Authorization": f"Bearer {key}"}} if key else self._options
+        options = self._options | {"headers": {"Authorization": f"Bearer {key}"}} if key else self._options
         # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
         return self._client.post(url, cast_to=self._response_class, content=content, stream=True, options=options)
 
