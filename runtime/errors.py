@@ -8,9 +8,6 @@ from actors import Refusal
 
 __all__ = ["BeamtreeError", "OutcomeUnknown", "UsageError"]
 
-REJECTED = 'and on_busy is "reject"; wait for its result, or use "queue"'
-"""How a "busy" ends that the caller asked for, and so must not be met by trying again."""
-
 
 class BeamtreeError(Refusal):
     """Work failed or was refused. Match on `kind`, such as "rate_limited"; `message` is for people."""

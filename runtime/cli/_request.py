@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager
 
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
-from runtime.errors import REJECTED
 
 from ._exit import kind_of
 from ._terminal import one_line
@@ -39,7 +38,7 @@ async def submit(runtime: Operations, request: ops.Submit) -> answers.Result:
         try:
             return await runtime.perform(request)
         except Exception as error:
-            if kind_of(error) not in ("busy", "loop_blocked") or str(error).endswith(REJECTED):
+            if kind_of(error) not in ("busy", "loop_blocked"):
                 raise
         await asyncio.sleep(pause)
         pause = min(pause * 2, _LONGEST_PAUSE)

@@ -17,7 +17,7 @@ from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, Session
 from runtime.calls import Services, Spending, read_spending
 from runtime.coordination import Team
 from runtime.durable import elsewhere, work_spec
-from runtime.errors import REJECTED, BeamtreeError, UsageError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import ACCOUNT, ACTOR_RUN, Accept, Entry, Put, RunRecord, Write, session_taken
 from runtime.sessions._commands import Commands
@@ -322,8 +322,10 @@ def _most_ahead(run: TaskRun) -> int | None:
 
 
 def _refusal(busy: BeamtreeError, run: TaskRun) -> BeamtreeError:
+    """Clients meet "busy" by trying again, which would turn a refusal that they asked for into a wait."""
     if run.request.on_busy == "reject":
-        return BeamtreeError("busy", f"{busy.message}, {REJECTED}")
+        why = 'on_busy is "reject"; wait for its result, or use "queue"'
+        return BeamtreeError("session_busy", f"{busy.message}, and {why}")
     why = f"{run.limits.queued_per_session:,} more wait; try again later, or raise limits.queued_per_session"
     return BeamtreeError("busy", f"{busy.message}, and {why}")
 

@@ -61,7 +61,7 @@ async def test_a_busy_session_queues_or_refuses_and_the_turn_is_flagged_beside_a
 
     await submit("mail", "queue")
     assert (await (await submit("stop", "queue")).json())["behind"] == "mail"
-    assert await refusal(await submit("more", "reject")) == (429, "busy")
+    assert await refusal(await submit("more", "reject")) == (409, "session_busy")
     assert await refusal(await submit("more", "later")) == (400, "bad_request")
     assert (await eventually(waiting))["unread"] == [{"text": "stop", "run": "stop"}]
 

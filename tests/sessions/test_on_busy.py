@@ -89,14 +89,14 @@ async def test_concurrent_submits_take_turns_in_order_of_arrival_however_long_ea
         assert await rt.tree.services.journal.value("s", "queue") is None
 
 
-async def test_a_full_queue_and_reject_refuse_with_busy_and_leave_no_run():
+async def test_a_full_queue_and_reject_refuse_and_leave_no_run():
     async with virtual_runtime(**desk(limits=Limits(queued_per_session=2))) as rt:
         runs = await asyncio.gather(*(say(rt, "hang", id=f"r{n}") for n in range(5)), return_exceptions=True)
         assert [getattr(each, "kind", None) for each in runs] == [None, None, None, "busy", "busy"]
         assert "raise limits.queued_per_session" in runs[3].message
         with pytest.raises(BeamtreeError, match=r"busy with run r0, and on_busy is \"reject\"") as refusal:
             await say(rt, "no", "reject")
-        assert refusal.value.kind == "busy"
+        assert refusal.value.kind == "session_busy"
         assert (await say(rt, "hang", "reject", id="r1")).id == "r1"
         assert len(await rt.runs()) == 3
         assert await outputs(await say(rt, "stop", "interrupt")) == ["hang hang hang stop"]
