@@ -41,12 +41,13 @@ def remove_expired(db: Database) -> bool:
 
 
 def refuse_evicted(db: Database, ids: list[str]) -> None:
-    for id, status in zip(ids, _statuses(db, ids), strict=True):
+    """The message leaves the id out, since a commit's failure is stored and the id may have been forgotten."""
+    for status in _statuses(db, ids):
         if status is not None:
             raise BeamtreeError(
                 "result_evicted",
-                f"run {id!r} ended as {status}, and its result was removed to keep the journal within its size, "
-                "or was forgotten; to run it again, choose another id; "
+                f"the run with this id ended as {status}, and its result was removed to keep the journal within its "
+                "size, or was forgotten; to run it again, choose another id; "
                 "to keep results for longer, raise journal.max_size",
             )
 
