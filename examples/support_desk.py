@@ -1,7 +1,7 @@
 """A support desk for two tenants. Conversations, budgets, approvals and streams all outlive `kill -9`.
 
 pip install fastapi uvicorn
-uvicorn --factory examples.support_desk:create_app
+uvicorn --factory examples.support_desk:create_app --timeout-graceful-shutdown 5  # streams stay open for days
 curl -X PUT -b key=acme-customers 127.0.0.1:8000/ann/messages/1 --json '{"text": "Refund order 7."}'
 curl -N -b key=acme-customers 127.0.0.1:8000/ann/messages/1/events
 curl -b key=acme-staff 127.0.0.1:8000/ann/messages/1/approve --json '{"call_id": "ID"}'
@@ -18,6 +18,7 @@ from runtime import Attachment, BeamtreeError, Context, Limits, Role, Runtime, T
 
 BUDGETS = {"acme": Limits(steps_per_day=1000), "globex": Limits(steps_per_day=3)}
 KEYS = {f"{tenant}-{who}": (tenant, who) for tenant in BUDGETS for who in ("customers", "staff")}  # use your sign-in
+STATUSES = {"unknown_run": 404, "result_evicted": 410, "busy": 429}
 
 
 @tool(approval=True)
@@ -88,8 +89,8 @@ def create_app(state_dir="state", model=None, pay=print) -> FastAPI:
         return StreamingResponse((event.to_sse() async for event in events), media_type="text/event-stream")
 
     @app.post("/{customer}/messages/{id}/answer")
-    async def answer(session: Session, id: str, text: Text):
-        await rt.send(f"{session}/{id}", text)
+    async def answer(session: Session, id: str, question_id: Text, text: Text):
+        await rt.send(f"{session}/{id}", text, id=question_id)  # once, however often the browser sends it
 
     @app.post("/{customer}/messages/{id}/approve", dependencies=[Depends(staff_only)])
     async def approve(session: Session, id: str, call_id: Text, arguments: Annotated[dict | None, Body()] = None):
@@ -105,7 +106,7 @@ def create_app(state_dir="state", model=None, pay=print) -> FastAPI:
 
     @app.exception_handler(BeamtreeError)
     async def refuse(request, error: BeamtreeError):
-        status = 404 if error.kind == "unknown_run" else 400 if isinstance(error, UsageError) else 503
+        status = STATUSES.get(error.kind, 400 if isinstance(error, UsageError) else 503)
         return JSONResponse({"kind": error.kind, "message": error.message}, status)
 
     return app

@@ -134,7 +134,9 @@ def test_every_part_of_the_desk_outlives_kill_9(desk):
         assert (desk.folder / "payments").read_text() == "acme refunds 30 to bob for order 7\n"
 
         # A question, answered within its two days; and a new day's budget.
-        assert desk.request("POST", "/cy/messages/1/answer", text="Large").status_code == 200
+        question = desk.read("/cy/messages/1", "question_asked")[-1]["data"]["id"]
+        for _ in ("sent", "sent again"):
+            assert desk.request("POST", "/cy/messages/1/answer", question_id=question, text="Large").status_code == 200
         desk.write("/eve/messages/2", "Hello again", "globex-customers")
         assert desk.answer("/eve/messages/2", "globex-customers").endswith("Hello again")
 
@@ -147,7 +149,9 @@ def test_every_part_of_the_desk_outlives_kill_9(desk):
         # Erasure.
         traces = [b"acme/ann", b"No, Tuesday", SCREENSHOT]
         assert all(each in desk.stored() for each in traces)
+        desk.write("/ann/messages/4", "Forget me")
         assert desk.request("DELETE", "/ann", "acme-staff").status_code == 200
+        assert desk.request("PUT", "/ann/messages/4", text="Forget me").status_code == 410
 
     assert [each for each in traces if each in desk.stored()] == []
     with desk.up(hours=49):
