@@ -24,7 +24,10 @@ class Run:
         return f"<Run {self.id}>"
 
     async def result(self) -> Result:
-        """Wait for the end. A run that failed is a result too; this raises only if the runtime stops first."""
+        """Wait for the end. A run that failed is a result too; this raises if the runtime stops first.
+
+        It raises `actors.Deadlock` in a tool or a body whose own run is ahead of this one in its session's queue.
+        """
         self._ending.result = self._ending.result or await self._sessions.wait(self.id)
         return self._ending.result
 

@@ -48,7 +48,9 @@ async def through_queue(found: Explanation, asked: Why, perform: Callable[[Any],
     queued = {row["run"]: row["behind"] for row in rows if "behind" in row}
     while behind in queued:
         behind = queued.pop(behind)
-    if leaders := [row for row in rows if row.get("run") == behind and not row.get("parent_key")]:
+    leaders = [row for row in rows if row.get("run") == behind and not row.get("parent_key")]
+    # A run that waits for a config has no agent yet.
+    if leaders := leaders or [row for row in rows if row.get("coordinates") == behind]:
         slowest = max(leaders, key=lambda row: ("needs" in row, row["idle"]))
         with suppress(UsageError):  # it has just ended
             onward: Explanation = await perform(replace(asked, key=slowest["key"]))

@@ -12,8 +12,9 @@ from contextlib import suppress
 from runtime._attachment import blob_name
 from runtime._result import Result
 from runtime.coordination import CoordinatorContext
-from runtime.durable import Letter, Received
+from runtime.durable import Announced, Letter, Received
 from runtime.errors import BeamtreeError
+from runtime.events import Event
 from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, Place, places_of, put_place
 from runtime.sessions._run import BEGAN, TaskRun
 
@@ -54,9 +55,9 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
     return None
 
 
-async def _move(context: CoordinatorContext, run: TaskRun, place: Place) -> None:
+async def _move(context: CoordinatorContext, run: TaskRun, place: Place, *entries: Announced) -> None:
     context.check_alive()
-    await context.commit(put_place(run.store, run.id, place))
+    await context.commit(put_place(run.store, run.id, place), *entries)
 
 
 async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead: dict[str, bool]) -> None:
@@ -71,9 +72,14 @@ async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead
                 await other.interrupt(run.id)
     elif run.request.on_busy == "steer":
         place = place._replace(joined=await _steer(context, run, place, ahead))
-    if not place.joined:  # else the message itself has done so
+    settled = place._replace(settled=True)
+    if place.joined:  # its message has flagged any approval
+        about = {"run": place.joined}
+        await _move(context, run, settled, Announced(type="run_joined", data=about))
+        run.environment.bus.publish_nowait(Event("run_joined", run.session, run.id, data=about, at=context.now()))
+    else:
         await run.directory.flag_approvals(run.session)
-    await _move(context, run, place._replace(settled=True))
+        await _move(context, run, settled)
 
 
 async def _steer(context: CoordinatorContext, run: TaskRun, place: Place, ahead: Iterable[str]) -> str | None:

@@ -11,6 +11,8 @@ from datetime import date
 from functools import partial
 from weakref import WeakValueDictionary
 
+from actors import Deadlock
+from actors.lowlevel import Process, current
 from registry.lowlevel import table_of
 from runtime._result import Result
 from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
@@ -239,8 +241,10 @@ class Sessions:
         return None
 
     async def wait(self, id: str) -> Result:
-        """The run's final result. Waiting for an unfinished run that nobody works on resumes it."""
+        """The run's final result. Waiting for an unfinished run that nobody works on resumes it. Raises Deadlock."""
         directory, ending = self.directory, self.directory.ending(id)
+        if (waiter := current.get()) and not (ending.result or self._closed):
+            await self._refuse_later_turn(id, waiter)
         ahead: list[Ending] | None = None
         while not (ending.result or self._closed):
             if id not in directory.runs:
@@ -257,6 +261,19 @@ class Sessions:
         if ending.result:
             return ending.result
         raise BeamtreeError("stopped", f"the runtime stopped before run {id} finished; attach to it after a restart")
+
+    async def _refuse_later_turn(self, id: str, waiter: Process) -> None:
+        """An agent cannot wait for a run that is queued behind its own."""
+        run = self.directory.runs.get(id)
+        if run and (run.halted or ((run.ready or run.fresh) and not run.request.on_busy)):
+            return
+        record = await self.directory.record(id, wait_for_storage=True)
+        if record.finished_at is not None or not request_of(record).get("on_busy"):
+            return
+        for ahead in map(self.directory.runs.get, await self._services.journal.ahead_of(id)):
+            if ahead and not ahead.halted and any(agent.actor is waiter for agent in ahead.open):
+                remedy = f'run {id} stays queued until {ahead.id} has ended; to wait for it, use on_busy="parallel"'
+                raise Deadlock((waiter.name, f"run {id}", waiter.name), remedy)
 
     async def _await_ahead(self, record: RunRecord) -> list[Ending]:
         """Waiting for a queued run resumes those ahead of it; the parked ones when due, while the list is held."""

@@ -88,7 +88,7 @@ class Reader:
         if is_new := number_of(row.seq) > self._after:
             yield from self._resets(timeline)
         if row.seq > timeline.position and number_of(row.seq - 1) > self._after:
-            yield self.gap("removed")
+            yield self.gap("trimmed")
         agent = timeline.agents.get(row.task)
         try:
             event, reply = timeline.add(row)

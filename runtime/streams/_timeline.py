@@ -110,7 +110,7 @@ class Timeline:
     def finished(self, record: RunRecord) -> Event:
         """Once it has had all the entries of a run that has ended."""
         assert record.finished_at is not None
-        data = result_of(record).model_dump(include={"status", "error", "usage"})
+        data = result_of(record).model_dump(include={"status", "error", "usage", "output", "joined"})
         data["seconds"] = max(record.finished_at - record.accepted_at, 0.0)
         return self.event("run_finished", data, at=record.finished_at, seq=number_of(self.position))
 

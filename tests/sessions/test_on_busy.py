@@ -5,11 +5,14 @@ import asyncio
 import pytest
 from pydantic import BaseModel
 
+from actors import Deadlock
 from registry import Key
 from runtime import BeamtreeError, Context, DurableActor, Limits, Role, Team, UsageError, tool
 from runtime.config import Config
 from runtime.control import operations as ops
+from runtime.journal import Append
 from runtime.testing import ScriptedModel, fault, hang, tool_call
+from tests.streams.screen import whole
 from tests.support.agents import assert_valid, task_of
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage, virtual_runtime
 from tests.support.media import image
@@ -140,6 +143,32 @@ async def test_dump_and_why_show_the_queue_and_what_holds_it_up(wait):
         assert "2 unread messages" in why["cause"]
 
 
+async def test_why_follows_the_queue_to_a_run_that_lacks_its_role():
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), **desk()) as rt:
+            await say(rt, "hang", id="a", role="other"), await say(rt, "b", id="b")
+        async with runtime_on(FaultyJournal(journal), **desk(roles={"desk": Role()})) as rt:
+            await asyncio.sleep(100)
+            [queued] = [row for row in await dump(rt) if row["status"] == "in_queue"]
+            assert "there is no role 'other'" in (await rt.tree.operations.perform(ops.Why(queued["key"])))["cause"]
+            await (await rt.attach("a")).cancel()
+            assert await outputs(await rt.attach("b")) == ["b"]
+
+
+@pytest.mark.parametrize(("damaged", "seen"), [("refund", "b c"), ("b", "refund c")])
+async def test_a_run_that_cannot_be_read_back_fails_and_passes_the_turn_on(damaged, seen):
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), **desk()) as rt:
+            for id in ("refund", "b", "c"):
+                await say(rt, id, id=id)
+            await asyncio.sleep(100)
+        await journal.commit(None, Append(damaged, "0", 50, "{"))
+        async with runtime_on(FaultyJournal(journal), **desk()) as rt:
+            await (await rt.attach("refund")).cancel()
+            assert await outputs(await rt.attach("c")) == [seen]
+            assert (await (await rt.attach(damaged)).result()).error.kind == "unreadable"
+
+
 @pytest.mark.parametrize("wait", [2, 100])
 async def test_a_cancelled_run_leaves_the_queue_at_once_and_the_rest_keep_their_places(wait):
     async with virtual_runtime(**desk()) as rt:
@@ -219,6 +248,39 @@ async def test_a_run_that_fails_passes_the_turn_on():
         assert (await second.result()).finished
 
 
+@pytest.mark.parametrize("where", ["tool", "subagent", "body", "step"])
+@pytest.mark.parametrize(("how", "wait"), [("queue", 0), ("queue", 100), ("steer", 0)])
+async def test_a_wait_for_a_later_turn_of_ones_own_session_is_refused(where, how, wait):
+    refusals = []
+
+    async def follow_up(task: str = "") -> str:
+        later, unwanted = await say(rt, "later", how, id="later"), await say(rt, "unwanted")
+        await asyncio.sleep(wait)
+        with pytest.raises(Deadlock) as refusal:
+            await later.result()
+        assert (await unwanted.cancel()).status == "cancelled"
+        assert await outputs(await say(rt, "beside", "parallel"), await say(rt, "apart", session="t"))
+        refusals.append(str(refusal.value))
+        return "refused"
+
+    async def workflow(task: str, ctx: Context) -> str:
+        return await ctx.step(follow_up)
+
+    def reply(request):
+        calls = {
+            "tool": tool_call("follow_up"),
+            "subagent": tool_call("task", description="tool", subagent_type="tool"),
+        }
+        return calls.get(request.messages[-1].text, "done")
+
+    roles = {"tool": Role(tools=[follow_up]), "subagent": Role(can_delegate=True), "body": Role(body=follow_up)}
+    async with virtual_runtime(model=ScriptedModel(reply), roles=ROLES | roles | {"step": Role(body=workflow)}) as rt:
+        async with asyncio.timeout(200):
+            await outputs(await say(rt, where, role=where, id="own"))
+        assert await outputs(await rt.attach("later")) == ["done"]
+    assert ["run later stays queued until own has ended" in each for each in refusals] == [True]
+
+
 # Steering
 
 
@@ -238,6 +300,19 @@ async def test_a_steer_goes_to_the_run_at_work_once_and_shares_its_answer():
             "look b c d e",
         ]
         assert not {"queue", "answer/b"} & set(await rt.tree.services.journal.values("s"))
+
+
+@pytest.mark.parametrize(("first", "joined", "answer"), [("look", "a", "look b"), ("hang", None, "b")])
+async def test_a_steers_own_stream_names_the_run_that_it_joins_and_ends_with_its_answer(first, joined, answer):
+    async with virtual_runtime(**desk()) as rt:
+        await say(rt, first, id="a", timeout=10)
+        await asyncio.sleep(1.5)
+        with rt.events(["run_joined"]) as live:
+            events = (await whole(await say(rt, "b", "steer", id="b", timeout=10))).numbered
+            told = await anext(live)
+    for event in (told, events[1]):
+        assert (event.type, event.run, event.data) == ("run_joined", "b", {"run": "a"})
+    assert (events[-1].data["joined"], events[-1].data["output"]) == (joined, answer)
 
 
 async def test_steers_that_come_at_once_to_an_idle_session_make_one_turn_in_order():

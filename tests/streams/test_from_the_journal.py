@@ -243,7 +243,7 @@ async def test_a_run_that_retention_has_removed_gives_a_gap():
 
 
 @pytest.mark.parametrize(
-    ("harm", "reason"), [("UPDATE entries SET data = '{'", "unreadable"), ("DELETE FROM entries", "removed")]
+    ("harm", "reason"), [("UPDATE entries SET data = '{'", "unreadable"), ("DELETE FROM entries", "trimmed")]
 )
 async def test_an_entry_that_is_damaged_or_gone_gives_a_gap_in_its_place(tmp_path, harm, reason):
     async with Runtime(state_dir=tmp_path, model=ScriptedModel("ok")) as rt:
