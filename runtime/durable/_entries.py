@@ -96,13 +96,17 @@ class Asked(NamedTuple):
 
 
 class Answer(Entry):
-    """A decision on an approval, with any changed `arguments`. It takes no slot, so no mailbox can lock it out."""
+    """A decision on an approval, with any changed `arguments`. It takes no slot, so no mailbox can lock it out.
+
+    The fold adds the `question` that it answers.
+    """
 
     kind: Literal["decided"] = "decided"
     call_id: str
     approved: bool
     reason: str = ""
     arguments: str | None = Field(default=None, exclude_if=lambda value: value is None)
+    question: Question | None = Field(default=None, exclude=True)
 
 
 class Crashed(Entry):
@@ -192,8 +196,8 @@ class State:
             case Cancelling():
                 self.own_steps().cancelling = entry, self.length
             case Answer(call_id=id):
-                self.questions.pop(id, None)
-                self.answers[id] = entry
+                asked = self.questions.pop(id, None)
+                self.answers[id] = entry.model_copy(update={"question": asked and asked.question})
             case Crashed(reason=reason):
                 self.crashes += 1
                 self.last_crash = reason

@@ -22,36 +22,59 @@ Arguments = tuple[Any, ...]
 
 async def approval(
     replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, step: Operation
-) -> str | Raised | None:
-    """Wait for approval, if it needs that. Gives any changed arguments. Raises if its caller is suppressed."""
+) -> ToolCall | Raised | None:
+    """Wait for approval, if it needs that. Gives the call that was approved. Raises if its caller is suppressed.
+
+    That is what a person was first shown, or gave: a step with an `id` may be another call in the next replay.
+    """
     caller: Caller = replay.context  # type: ignore[assignment]
     check = partial(calls.check_not_suppressed, caller)
     check()
     if not calls.needs_approval(caller, step.id, tool.approval):
         return None
-    named = _by_name(tool, annotations, args)
-    shown = {"args": unwrapped(tool.function, args)[0], **unwrapped(tool.function, ())[1]} if named is None else named
-    call = ToolCall(id=step.id, name=tool.name, arguments=json.dumps(plain_data(shown)))
-    question = Question(call_id=call.id, scope=replay.scope, name=call.name, arguments=call.arguments)
-    answer = await calls.decision(caller, call, question, [check], partial(changed_call, tool, annotations, args))
+    question = Question(call_id=step.id, scope=replay.scope, name=tool.name, arguments=_shown(tool, annotations, args))
+    if asked := caller.process.state.questions.get(step.id):
+        question = asked.question
+    validate = partial(_with_arguments, tool, annotations, args)
+    answer = await calls.decision(caller, call := _call_in(question), question, [check], validate)
     if not answer.approved:
         return Raised.of(BeamtreeError("denied", calls.denied(call, answer).text))
+    call = _call_in(answer.question or question)
+    return call.model_copy(update={"arguments": answer.arguments}) if answer.arguments else call
+
+
+def as_approved(
+    tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, call: ToolCall | None
+) -> tuple[Callable[..., Any], Arguments]:
+    """The function and the arguments that make that call. Raises "not_run" if changed code cannot make it."""
+    if call is None or (call.name, call.arguments) == (tool.name, _shown(tool, annotations, args)):
+        return tool.function, args
     try:
-        changed_call(tool, annotations, args, answer.arguments)
-    except InvalidArguments as problem:  # the code has changed since
-        return Raised.of(BeamtreeError("not_run", f"{tool.name} was not run: invalid arguments: {problem}"))
-    return answer.arguments
+        if call.name == tool.name:
+            return _with_arguments(tool, annotations, args, call.arguments)
+        why = f"an operator approved {call.name}, which the code no longer calls"
+    except InvalidArguments as problem:
+        why = f"the arguments that an operator approved do not fit the code as it is now: {problem}"
+    raise BeamtreeError("not_run", f"{tool.name} was not run: {why}")
 
 
-def changed_call(
-    tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, arguments: str | None
+def _call_in(question: Question) -> ToolCall:
+    return ToolCall(id=question.call_id, name=question.name or "", arguments=question.arguments)
+
+
+def _shown(tool: Tool | PlainFunction, annotations: Annotations, args: Arguments) -> str:
+    if (named := _by_name(tool, annotations, args)) is None:
+        named = {"args": unwrapped(tool.function, args)[0], **unwrapped(tool.function, ())[1]}
+    return json.dumps(plain_data(named))
+
+
+def _with_arguments(
+    tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, arguments: str
 ) -> tuple[Callable[..., Any], Arguments]:
     """The function and its arguments, given an operator's. Raises InvalidArguments.
 
     What they left as it was shown stays the code's own object, which its JSON may not describe.
     """
-    if arguments is None:
-        return tool.function, args
     if not isinstance(tool, Tool) or (own := _by_name(tool, annotations, args)) is None:
         raise InvalidArguments("those of this step cannot be told apart by name, so they cannot be changed")
     given = json.loads(arguments)

@@ -24,8 +24,9 @@ from runtime.calls import check_attachments
 from runtime.coordination import Team
 from runtime.durable import Operation, Replay, outside_a_step
 from runtime.errors import UsageError
+from runtime.model import ToolCall
 from runtime.tools import DurableContext, step_function
-from runtime.workflows._approval import approval, changed_call
+from runtime.workflows._approval import approval, as_approved
 from runtime.workflows._arguments import call_text, shown, unwrapped
 from runtime.workflows._children import cancel_children, perform_ask
 from runtime.workflows._sending import perform_send
@@ -89,11 +90,12 @@ class Context(DurableContext):
         tool, annotations = step_function(function)
         call = call_text(tool.name, *unwrapped(tool.function, args))
         if annotations.is_durable:
-            changes = None
+            approved = None
             if tool.approval:
                 asking = partial(_approved, partial(approval, self._replay, tool, annotations, args))
-                changes = await self._request(Operation("idempotent", tool.name, call, codec_of(Any), asking), id)
-            function, args = changed_call(tool, annotations, args, changes)
+                codec = codec_of(ToolCall | None)
+                approved = await self._request(Operation("idempotent", tool.name, call, codec, asking), id)
+            function, args = as_approved(tool, annotations, args, approved)
             async with asyncio.timeout(tool.timeout if tool.timeout_is_set else None):
                 return await bound(function, annotations, args, self)()
         perform = partial(perform_step, self._replay, tool, annotations, args)
@@ -224,8 +226,8 @@ async def parsed(context: Context, parse: Callable[[str], M], text: str) -> M:
     return recorded
 
 
-async def _approved(approval: Callable[[Operation], Awaitable[str | Raised | None]], step: Operation) -> str | Raised:
-    return changes if isinstance(changes := await approval(step), Raised) else json_of(changes)
+async def _approved(ask: Callable[[Operation], Awaitable[ToolCall | Raised | None]], step: Operation) -> str | Raised:
+    return call if isinstance(call := await ask(step), Raised) else json_of(call)
 
 
 def _seconds(duration: Duration | None) -> float | None:

@@ -14,7 +14,7 @@ from runtime.calls import Caller, LiveContext
 from runtime.durable import Operation, Replay, unknown_outcome
 from runtime.errors import BeamtreeError, UsageError
 from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
-from runtime.workflows._approval import approval, changed_call
+from runtime.workflows._approval import approval, as_approved
 from runtime.workflows._arguments import call_text, shown, unwrapped
 
 
@@ -33,10 +33,13 @@ async def perform_step(
     replay: Replay, tool: Tool | PlainFunction, annotations: Annotations, args: tuple[Any, ...], step: Operation
 ) -> str | Raised:
     caller: Caller = replay.context  # type: ignore[assignment]
-    if isinstance(changes := await approval(replay, tool, annotations, args, step), Raised):
-        return changes
-    function, args = changed_call(tool, annotations, args, changes)
-    if changes:  # its record, and any question about its outcome, name what really ran
+    if isinstance(approved := await approval(replay, tool, annotations, args, step), Raised):
+        return approved
+    try:
+        function, args = as_approved(tool, annotations, args, approved)
+    except BeamtreeError as error:
+        return Raised.of(error)
+    if approved:  # its record, and any question about its outcome, name what really ran
         step.call = shown(call_text(tool.name, *unwrapped(function, args)))
     caller.check_may_work()
     if isinstance(tool, Tool) and tool.isolate:

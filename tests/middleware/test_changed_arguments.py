@@ -204,3 +204,40 @@ async def test_no_crash_runs_the_arguments_that_were_replaced(role):
         assert paid == [40] or (not paid and (unknown or "outcome unknown" in report.output)), point
         assert unknown in ([], ["pay(40)"]), point
         assert [each.arguments for each in report.agents[0].changed_calls] == ['{"amount":40}'], point
+
+
+def payer(paid, kind, amount, name="pay"):
+    """One version of a workflow whose step has an id, and so is the same step in the next."""
+
+    async def plain(amount: int) -> None:
+        paid.append(amount)
+
+    async def durable(amount: int, ctx: Context) -> None:
+        await ctx.sleep("1d")
+        await ctx.step(plain, amount)
+
+    step = tool({"plain": plain, "durable": durable}[kind], name=name, approval=True)
+
+    async def body(task: str, ctx: Context) -> None:
+        await ctx.step(step, amount, id="the payment")
+
+    return {"payer": Role(body=body)}
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("name", ["pay", "wire"])
+@pytest.mark.parametrize(("kind", "approved_first"), [("plain", False), ("durable", False), ("durable", True)])
+async def test_new_code_cannot_change_what_a_person_approves(tmp_path, kind, approved_first, name):
+    async with Runtime(roles=payer(paid := [], kind, 100), state_dir=tmp_path) as rt:
+        await asked(run := await rt.submit("Pay.", role="payer", id="r"))
+        if approved_first:
+            await run.approve()
+            await asyncio.sleep(60)
+    async with Runtime(roles=payer(paid, kind, 900, name), state_dir=tmp_path) as rt:
+        run = await rt.attach("r")
+        if not approved_first:
+            assert [(each.name, each.arguments) for each in await asked(run)] == [("pay", '{"amount": 100}')]
+            await run.approve()
+        result = await run.result()
+    assert paid == ([100] if name == "pay" else [])
+    assert name == "pay" or "wire was not run: an operator approved pay" in result.error.message
