@@ -50,7 +50,7 @@ async def batch(paths: Paths, file: Path, retry_failed: bool, attach: list[Path]
     except asyncio.CancelledError:
         tell(f"beamtree: stopped after {job.tally.total:,} of {len(lines):,} lines; the same command does the rest")
         raise
-    tell(*job.tally.summary())
+    tell(*(f"beamtree: {each}" for each in lines.warnings), *job.tally.summary())
     return Status.DONE if job.tally.statuses["completed"] == len(lines) else Status.FAILED
 
 

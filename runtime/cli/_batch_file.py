@@ -8,7 +8,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +22,8 @@ MAX_BYTES = 256 * 1024 * 1024
 
 _OPTIONS = ("role", "team", "model", "session", "plan", "depth", "timeout", "on_busy", "account", "limits")
 _FIELDS = ("task", "id", *_OPTIONS)
+_ADDED_FIELDS = ("on_busy", "account", "limits", "attachments")  # older files have their like as data: "account_id"
+_MOST_WARNINGS = 5
 _NOT_IN_EVERY_ID = ("id", "timeout", "on_busy", "account", "limits")
 _MEANT_AS_JSON = re.compile(r"""\{\s*(?:["'\u201c}]|\w+\s*:|$)""")
 _ONE_JSON_DOCUMENT = re.compile(r"""[\[{]$|\[\s*\{\s*(?:"|$)|\[\s*".*"\s*[,\]]$""")
@@ -37,9 +39,14 @@ class Line:
 
 
 class BatchFile:
-    """`defaults` are the command's options, which a JSON line may override. "-" reads standard input."""
+    """`defaults` are the command's options, which a JSON line may override. "-" reads standard input.
+
+    Attributes:
+        warnings: About fields of the lines read so far that are ignored, but may not be meant to be.
+    """
 
     def __init__(self, path: Path, defaults: Mapping[str, Any]) -> None:
+        self.warnings: dict[str, None] = {}
         self._defaults = defaults
         self._identity = "-" if str(path) == "-" else str(path.resolve())
         self._folder = path.parent
@@ -80,13 +87,18 @@ class BatchFile:
     def _request(self, text: str) -> dict[str, Any]:
         if is_undecoded(text):
             raise ValueError(f"the line {NOT_UNICODE}")
-        own: dict[str, Any] = _parse_json(text) if self._only_json or _MEANT_AS_JSON.match(text) else {"task": text}
+        is_json = self._only_json or _MEANT_AS_JSON.match(text)
+        own: dict[str, Any] = _parse_json(text, self._warn) if is_json else {"task": text}
         if "attachments" in own:
             own["attachments"] = [self._folder / each for each in own["attachments"]]
         replaced = ("role", "team") if "role" in own or "team" in own else ()
         if "limits" in own:
             own["limits"] = self._defaults.get("limits", {}) | own["limits"]
         return {name: value for name, value in self._defaults.items() if name not in replaced} | own
+
+    def _warn(self, warning: str) -> None:
+        if len(self.warnings) < _MOST_WARNINGS:
+            self.warnings[warning] = None
 
     def _id(self, request: Mapping[str, Any], repeats: Counter[str]) -> str:
         """The same for as long as the line means the same, wherever in the file it moves."""
@@ -123,7 +135,7 @@ def _lines_of(path: Path) -> list[tuple[int, str]]:
     return lines
 
 
-def _parse_json(text: str) -> dict[str, Any]:
+def _parse_json(text: str, warn: Callable[[str], None]) -> dict[str, Any]:
     try:
         value = json.loads(text, object_pairs_hook=tuple)
     except json.JSONDecodeError as error:
@@ -142,13 +154,21 @@ def _parse_json(text: str) -> dict[str, Any]:
         name = "attachments" if name == "attach" else name  # as the command's option is spelt
         if name in fields:
             raise ValueError(f'"{name}" is given twice; keep one')
-        if name in _FIELDS or name == "attachments":
+        if name == "attachments" and item is not None and not all(isinstance(each, str) for each in _as_list(item)):
+            warn(f"the field {written!r} is ignored where it is not a list of paths")
+        elif name in _FIELDS or name == "attachments":
             fields[name] = _field(name, item)
         elif close := difflib.get_close_matches(name, (*_FIELDS, "attachments"), n=1, cutoff=0.82):
-            raise ValueError(f"unknown field {written!r}; did you mean {close[0]!r}?")
+            if close[0] not in _ADDED_FIELDS:
+                raise ValueError(f"unknown field {written!r}; did you mean {close[0]!r}?")
+            warn(f"the field {written!r} is ignored; did you mean {close[0]!r}?")
     if not (fields.get("task") or "").strip():
         raise ValueError('the line has no task; write {"task": "..."}')
     return {name: item for name, item in fields.items() if item is not None}
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _field(name: str, value: object) -> object:
@@ -163,10 +183,7 @@ def _field(name: str, value: object) -> object:
             raise ValueError('"depth" must be a whole number of 0 or more')
         return int(digits)
     if name == "attachments":
-        paths = value if isinstance(value, list) else [value]
-        if not all(isinstance(each, str) for each in paths):
-            raise ValueError('"attachments" must be a list of paths, in quotes')
-        return paths
+        return list(filter(None, _as_list(value)))
     if name == "plan":
         if not isinstance(value, bool):
             raise ValueError('"plan" must be true or false')
