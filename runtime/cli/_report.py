@@ -38,6 +38,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|#~&!]")
 def tree_lines(report: Json) -> Iterator[str]:
     yield facts(styled(f"run {report['id']}", bold=True), status(report["status"]), *_overview(report))
     yield styled(f"task: {one_line(report['task'], 200)}", dim=True)
+    yield from (styled(one_line(f"attached: {each}"), dim=True) for each in _attached(report))
     if report["agents"]:
         yield from ("", *tree(report["agents"], lambda agent: agent["id"], lambda agent: agent["parent"], _agent_lines))
         yield from ("", *table([title.upper() for title in _DEPTH_HEADER], _depth_rows(report["agents"])))
@@ -85,6 +86,8 @@ def mermaid_lines(report: Json) -> Iterator[str]:
 def markdown_lines(report: Json) -> Iterator[str]:
     yield from (f"# Run {_text(report['id'])}", "", ", ".join(map(_text, (report["status"], *_overview(report)))))
     yield from ("", "## Task", "", *_fenced(report["task"]))
+    if attached := _attached(report):
+        yield from ("", "## Attachments", "", *(f"- {_text(each)}" for each in attached))
     if report["error"]:
         yield from ("", "## Error", "", _text(f"{report['error']['kind']}: {report['error']['message']}"))
     for waiting in report.get("waiting_for", ()):
@@ -117,6 +120,11 @@ def _overview(report: Json) -> list[str]:
     took = duration((report["finished_at"] or time.time()) - report["accepted_at"])
     parts = (took, spent(report["usage"]), one_line(f"session {report['session']}"), moment(report["accepted_at"]))
     return [part for part in parts if part]
+
+
+def _attached(report: Json) -> list[str]:
+    attachments = report.get("attachments", ())
+    return [f"{each['name']} ({each['media_type']}, {each['size']:,} bytes)".lstrip() for each in attachments]
 
 
 def _seconds(agent: Json) -> float:

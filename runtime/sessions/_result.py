@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
+from runtime._attachment import Attachment
 from runtime._result import Result, Status
 from runtime._values import Value
 from runtime.agents import History, Todo, replay_run
@@ -42,13 +43,17 @@ class AgentReport(Value):
 
 
 class Report(Result):
-    """`agents` are in the order they started. `notes` are what the coordinator recorded, such as a plan."""
+    """`agents` are in the order they started. `notes` are what the coordinator recorded, such as a plan.
+
+    `attachments` are references to those of its task and of the messages that it was sent.
+    """
 
     task: str
     accepted_at: float
     finished_at: float | None
     agents: tuple[AgentReport, ...]
     notes: dict[str, Any]
+    attachments: tuple[Attachment, ...] = ()
 
 
 def standing(id: str, session: str, histories: Iterable[History], queue: str | None = None) -> Result:
@@ -97,9 +102,11 @@ def report_of(record: RunRecord, entries: Sequence[Entry], queue: str | None = N
     except BeamtreeError as error:
         own, histories, result = RunState(), [], result_of(record, entries)
         result = result.model_copy(update={"warnings": (*result.warnings, error.message)})
+    request, sent = request_of(record), (each for history in histories for each in history.attachments)
     return Report(
         **vars(result),
-        task=request_of(record)["task"],
+        task=request["task"],
+        attachments=(*request.get("attachments", ()), *dict.fromkeys(sent)),
         accepted_at=record.accepted_at,
         finished_at=record.finished_at,
         agents=tuple(_agent_report(record.session, history) for history in histories),

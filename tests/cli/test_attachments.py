@@ -44,9 +44,24 @@ def test_a_batch_line_names_its_own_and_is_run_again_once_they_change(desk, tmp_
     command = "batch", tmp_path / "tasks", "--role", "sizes", "--attach", tmp_path / "shot.png"
     first = desk.run(*command).json_lines
     outcomes = [each["error"]["kind"] if each["error"] else each["output"] for each in first]
-    assert outcomes == [SHOT, BILL, "bad_attachment", "", "bad_line"]
+    assert outcomes == [SHOT, BILL, "bad_attachment", "", SHOT]
     (tmp_path / "shot.png").write_bytes(png("another"))
     assert [a["id"] == b["id"] for a, b in zip(first[:2], desk.run(*command).json_lines, strict=False)] == [False, True]
+
+
+def test_a_batch_lines_own_data_is_still_ignored(desk, tmp_path):
+    data = [{"attachments": [{"name": "a.xlsx"}]}, {"attachments": 2}, {"has_attachments": True}, {"count": 3}]
+    (tmp_path / "tasks").write_text("\n".join(json.dumps({"task": "a", **each}) for each in data))
+    finished = desk.run("batch", tmp_path / "tasks", "--role", "sizes")
+    assert [each["status"] for each in finished.json_lines] == ["completed"] * 4
+    assert finished.err.count("is ignored") == 3
+
+
+def test_show_lists_them(desk, tmp_path):
+    desk.run("run", "Look", "--role", "sizes", "--id", "r", "--attach", tmp_path / "shot.png")
+    listed = f"shot.png (image/png, {len(png())} bytes)"
+    assert f"attached: {listed}" in desk.run("show", "r").out
+    assert f"- {listed}" in desk.run("show", "r", "--markdown").out
 
 
 @pytest.mark.slow

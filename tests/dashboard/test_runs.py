@@ -9,6 +9,7 @@ from runtime.coordination import Team
 from runtime.model import Message, Reply, Usage
 from runtime.providers import Fault, ProviderSettings
 from runtime.testing import ScriptedModel, fault, hang, tool_call
+from tests.support.media import pdf
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
@@ -145,12 +146,14 @@ async def test_a_call_is_approved_with_other_arguments(page, visit):
         paid.append(amount)
 
     site = await visit(model=ScriptedModel([tool_call("pay", amount=100), "Done"]), roles={"clerk": Role(tools=[pay])})
-    run = await site.rt.submit("Pay", role="clerk")
+    run = await site.rt.submit("Pay", role="clerk", attachments=[pdf("<b>bill")])
+    await expect(page.locator("#run-head .summary")).to_contain_text("<b>bill.pdf (application/pdf")
     await button(page, "Change…").click()
     await expect(text := page.locator("#value-dialog textarea")).to_have_value('{"amount":100}')
     await text.fill('{"amount": "lots"}')
     await page.keyboard.press("Control+Enter")
     await expect(page.locator("#value-dialog .error")).to_contain_text("amount: Input should be a valid integer")
+    await expect(page.locator("#value-dialog pre")).to_contain_text('pay({"amount":100})')
     await text.fill('{"amount": 12345678901234567891}')
     await page.keyboard.press("Control+Enter")
     assert ((await run.result()).output, paid) == ("Done", [12345678901234567891])

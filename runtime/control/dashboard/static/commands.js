@@ -34,7 +34,8 @@ export function commands(onChange) {
     approveChanged: async (id, call) => {
       const question = {
         title: `Approve ${call.name} with other arguments`,
-        about: "These take the place of all its own. The model is told of the change.",
+        about: `It asked for ${call.name}(${call.arguments})`,
+        label: "All the arguments to run it with",
         verb: "Approve",
         onlyJson: true,
         initial: call.arguments,

@@ -42,7 +42,7 @@ export async function askForTask() {
 }
 
 /** Resolves to what `submit` gave, or to null. It gets what was typed, as `{text}` or `{json}`. */
-export function askForValue({ title, about, verb, onlyJson, initial = "" }, submit) {
+export function askForValue({ title, about, verb, onlyJson, label = "Value", initial = "" }, submit) {
   const dialog = byId("value-dialog");
   const form = dialog.querySelector("form");
   const complain = (error) => render(form.querySelector(".error"), error?.message);
@@ -51,9 +51,9 @@ export function askForValue({ title, about, verb, onlyJson, initial = "" }, subm
   render(form.querySelector("h2"), title);
   render(form.querySelector("pre"), about);
   render(form.go, verb);
+  render(form.querySelector("label span"), onlyJson ? `${label}, as JSON` : label);
   form.given.value = initial;
-  form.json.checked = form.json.disabled = onlyJson;
-  form.querySelector(".quiet").hidden = onlyJson;
+  form.json.checked = form.json.parentElement.hidden = form.querySelector(".quiet").hidden = onlyJson;
   return ask(dialog, async () => {
     const text = form.given.value;
     try {

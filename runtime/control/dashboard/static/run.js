@@ -88,6 +88,7 @@ export class RunView {
       Tokens: count(tokensOf(usage)),
       Cost: cost(usage.cost),
       Time: duration((report.finished_at ?? this.#now) - report.accepted_at),
+      ...(report.attachments.length > 0 && { Attached: clip(report.attachments.map(attached).join(", "), LONGEST_TASK) }),
     };
     return [
       h(
@@ -157,6 +158,8 @@ export class RunView {
     if (atEnd) view.scrollTop = view.scrollHeight;
   }
 }
+
+const attached = ({ name, media_type, size }) => `${name} (${media_type}, ${size.toLocaleString("en")} bytes)`.trim();
 
 function entryView({ id, key, depth, kind, text, streaming }) {
   return h(
