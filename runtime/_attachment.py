@@ -27,7 +27,7 @@ class Attachment:
         tokens: An estimate, on the high side, of what a model counts for it.
     """
 
-    __slots__ = ("_data", "media_type", "name", "sha256", "size", "tokens")
+    __slots__ = ("__weakref__", "_data", "media_type", "name", "sha256", "size", "tokens")
 
     def __init__(self, data: bytes, media_type: str, name: str = "") -> None:
         from runtime import _media

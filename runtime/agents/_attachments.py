@@ -100,9 +100,14 @@ def has_attachments(messages: Sequence[Message]) -> bool:
 
 
 async def with_bytes(context: AgentContext, request: Request) -> Request:
-    """One may be gone if a run beside this one has pushed its turn out of the session."""
+    """One may be gone if a run beside this one has pushed its turn out of the session.
+
+    A task is not answered blind: if it came with that one, this raises "bad_attachment".
+    """
     wanted = dict.fromkeys(each for message in request.messages for each in message.attachments)
     loaded = {each: await calls.load_attachment(context, each) for each in wanted}
+    if lost := next((x for x in context.process.assignment.attachments or () if not loaded.get(x, x)), None):
+        raise BeamtreeError("bad_attachment", f"{lost} came with the task, but is no longer kept; attach it again")
     messages = []
     for message in request.messages:
         if message.attachments:

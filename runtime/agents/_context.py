@@ -163,7 +163,7 @@ class AgentContext(Caller):
         return self.history.replies
 
     async def record_request(self, request: Request, reply: Reply) -> None:
-        parts, writes = parts_of(request.messages, self.history.sent_messages, self.run.id)
+        parts, writes = parts_of(request.messages, self.history.sent_messages, self.run.id, self.run.attachments)
         await self._commit_sent(Requested(messages=parts, model=reply.model, usage=reply.usage), request, writes)
 
     def _commit_sent(self, entry: Called, request: Request, writes: Sequence[Write | Entry]) -> Awaitable[None]:

@@ -124,7 +124,7 @@ async def _ask_model(context: AgentContext) -> None:
     if has_attachments(call.request.messages):
         if await keep_within_limits(context):
             return
-        call.request = await with_bytes(context, call.request)
+        call.load = partial(with_bytes, context)
     try:
         async with context.work():
             await _commit(context, await _call_model(context, call), call)

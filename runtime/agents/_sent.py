@@ -7,8 +7,9 @@ of the list of the agent's request before it.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
+from runtime._attachment import Attachment
 from runtime._values import storable
 from runtime.calls import keep_attachments
 from runtime.journal import Keep
@@ -25,8 +26,13 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def parts_of(messages: Sequence[Message], before: Sequence[str], run: str) -> tuple[tuple[Part, ...], list[Keep]]:
-    """The list for an entry, and the writes that store the messages that `before` lacks."""
+def parts_of(
+    messages: Sequence[Message], before: Sequence[str], run: str, kept: Container[Attachment]
+) -> tuple[tuple[Part, ...], list[Keep]]:
+    """The list for an entry, and the writes that store the messages that `before` lacks.
+
+    The run has the bytes of the `kept` attachments already.
+    """
     places = {digest: place for place, digest in reversed(list(enumerate(before)))}
     parts, new = list[Part](), dict[str, list[Keep]]()
     for message in messages:
@@ -37,7 +43,8 @@ def parts_of(messages: Sequence[Message], before: Sequence[str], run: str) -> tu
             parts.append((places[digest], places[digest] + 1))
         else:
             parts.append(digest)
-            new[digest] = [Keep(run, blob_name(digest), data), *keep_attachments(run, message.attachments)]
+            attached = (each for each in message.attachments if each not in kept)
+            new[digest] = [Keep(run, blob_name(digest), data), *keep_attachments(run, attached)]
     return tuple(parts), [write for writes in new.values() for write in writes]
 
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
 
 from runtime._attachment import Attachment, blob_name
 from runtime.calls._caller import Caller
 from runtime.calls._limits import Limits
 from runtime.errors import UsageError
 from runtime.journal import Keep
+
+_LOADED: WeakValueDictionary[Attachment, Attachment] = WeakValueDictionary()  # by reference
 
 
 def check_attachments(attachments: Sequence[Attachment], limits: Limits, *, loaded: bool = True) -> None:
@@ -31,9 +34,12 @@ def keep_attachments(run: str, attachments: Iterable[Attachment]) -> list[Keep]:
 
 
 async def load_attachment(caller: Caller, attachment: Attachment) -> Attachment | None:
-    """With its bytes; or None, unless the caller's run or its session's conversation has them."""
+    """With its bytes; or None, unless the caller's run or its session's conversation has them.
+
+    All who hold it at one time share one copy. Each reads it first, which shows that they may have it.
+    """
     if attachment.is_loaded:
         return attachment
     with caller.waiting("journal", "the journal"):
         data = await caller.services.journal.blob(caller.run.id, blob_name(attachment), caller.run.session)
-    return None if data is None else attachment.with_data(data)
+    return None if data is None else _LOADED.setdefault(attachment, attachment.with_data(data))

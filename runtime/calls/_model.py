@@ -30,6 +30,7 @@ class ModelCall:
     Attributes:
         is_answer: The reply is the caller's own words, not a summary, so its text is published and its tokens count.
         checks: Each may raise to refuse the call, just before each of its requests is sent.
+        load: Gives the request's attachments their bytes, if it has any.
         before_send: Awaited when a request has its permit.
         after_refusal: Called when a request has failed with no text, and the call waits again.
         before_retry: Awaited after a request broke off in mid-text, with how many characters it had sent.
@@ -44,6 +45,7 @@ class ModelCall:
     layer: SubsumptionLayer
     is_answer: bool = True
     checks: list[Callable[[], None]] = field(default_factory=list)
+    load: Callable[[Request], Awaitable[Request]] | None = None
     before_send: Callable[[], Awaitable[None]] | None = None
     after_refusal: Callable[[], None] | None = None
     before_retry: Callable[[int], Awaitable[None]] | None = None
@@ -92,6 +94,7 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
                     layer=call.layer,
                     observer=observer,
                     before_send=observer.before_send,
+                    load=call.load,
                 )
             finally:
                 observer.close()

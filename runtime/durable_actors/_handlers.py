@@ -9,6 +9,7 @@ from typing import Any, get_type_hints
 
 from pydantic import PydanticUserError, ValidationError
 
+from runtime._attachment import Collected
 from runtime._recorded import Codec, codec_of
 from runtime._settings import suggest
 from runtime.durable_actors._records import Message, Reply
@@ -99,7 +100,11 @@ def first_problem(error: Exception) -> str:
 
 def _stored(codec: Codec, value: object, what: str) -> str:
     try:
-        return codec.encode(value)
+        text = codec.encode(value, attachments := Collected())
     except ValueError as error:
         why = f"{what} cannot be stored ({first_problem(error)}); give a value that fits its annotation, as JSON"
         raise UsageError("unstorable", why) from None
+    if attachments:
+        why = f"{what} holds an Attachment, whose bytes would be lost; pass its path or address, and read it in a step"
+        raise UsageError("unstorable", why)
+    return text

@@ -39,8 +39,9 @@ class ModelPassage(Passage[Request, Reply]):
 
     async def reply(self) -> Reply:
         self._call.is_recorded = True
+        request = await self._call.load(self._call.request) if self._call.load else self._call.request
         try:
-            reply = (await self.run(self._call.request)).model_copy(update={"usage": self._usage})
+            reply = (await self.run(request)).model_copy(update={"usage": self._usage})
             self._show(reply.message.text)
         except BaseException:
             self._show("")

@@ -46,6 +46,7 @@ class Call:
         observer: Observer | None,
         before_send: Callable[[], Awaitable[None]] | None,
         account: str | None = None,
+        load: Callable[[Request], Awaitable[Request]] | None = None,
     ) -> None:
         self._account = account
         self._admission = admission
@@ -55,6 +56,7 @@ class Call:
         self._layer = layer
         self._observer = observer
         self._before_send = before_send
+        self._load = load
         self._input_tokens = estimate_tokens(request)
         self._now = asyncio.get_running_loop().time
         self._began = self._now()
@@ -118,6 +120,8 @@ class Call:
                 permit = await self._admission.acquire(ticket, partial(self._waiting, route))
                 if isinstance(permit, Denial):
                     return Denial(permit.kind, permit.message, permit.final or patience is None)
+                if self._load:
+                    request = await self._load(request)
                 if self._before_send:
                     await self._before_send()
                 if route.provider.account_keys is not keys:  # a reload may have changed its key, or where that goes
@@ -127,7 +131,7 @@ class Call:
                 reply = await attempt.run(route.provider.sender(key), route.model, route.name, request)
                 outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
             except Fault as error:
-                fault = error
+                fault = error.with_traceback(None)  # its frames hold the request's body, and the call may wait long
                 read = ticket.input_tokens * attempt.spoke
                 outcome = Outcome(fault.kind, fault.message, fault.retry_after, read, down=fault.down)
             finally:

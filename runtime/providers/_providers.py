@@ -109,19 +109,21 @@ class Providers:
         timeout: float | None = None,
         observer: Observer | None = None,
         before_send: Callable[[], Awaitable[None]] | None = None,
+        load: Callable[[Request], Awaitable[Request]] | None = None,
     ) -> Reply:
         """Get a whole reply from the first of `models` that can give one. Raises BeamtreeError.
 
         `timeout` covers queueing, retries and fallbacks. Cancelling closes the stream and returns the permit.
         The request's `max_output_tokens` is never exceeded. A refusal that its messages may have caused is a
         `MessagesRefused`. A provider that a reload has removed still answers, so `check` new work first.
-        `before_send` is awaited between each permit and its request; an exception from it ends the call.
+        `before_send` is awaited between each permit and its request; an exception from it ends the call. So is
+        `load`, which gives the request its attachments' bytes, so that a call that waits holds none.
         """
         routes = self._routes(models)
         for route in routes:
             route.provider.calls += 1
         try:
-            call = Call(self.admission, routes, request, session, layer, observer, before_send, account)
+            call = Call(self.admission, routes, request, session, layer, observer, before_send, account, load)
             return await call.run(timeout)
         finally:
             for route in routes:

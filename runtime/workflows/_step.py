@@ -45,11 +45,10 @@ async def perform_step(
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])
     context: ToolContext = LiveContext(caller.run.session, caller.run.id, caller.process.key, step.id, caller)
-    if Attachment in map(type, args):
-        try:
-            args = tuple([await context.load(each) if isinstance(each, Attachment) else each for each in args])
-        except UsageError as error:
-            return Raised.of(error)
+    try:
+        function, args = await _with_bytes(context, function, args)
+    except UsageError as error:
+        return Raised.of(error)
     context = plain(context) if tool.isolate else context
 
     async def before_start() -> None:
@@ -70,6 +69,29 @@ async def perform_step(
     outcome = _failure(step, call, result) if result.is_error else outcome_of(result)
     caller.publish_nowait("tool_finished", name=tool.name, call_id=step.id, is_error=isinstance(outcome, Raised))
     return outcome
+
+
+async def _with_bytes(
+    context: ToolContext, function: Callable[..., Any], args: tuple[Any, ...]
+) -> tuple[Callable[..., Any], tuple[Any, ...]]:
+    """The call, with the bytes of each argument that is an attachment, or a list or a tuple of them."""
+
+    async def loaded(value: Any) -> Any:
+        if type(value) is Attachment:
+            return await context.load(value)
+        return type(value)([await loaded(each) for each in value]) if _has_attachments(value) else value
+
+    fixed, keywords = (function.args, function.keywords) if isinstance(function, partial) else ((), {})
+    if not any(map(_has_attachments, (*fixed, *args, *keywords.values()))):
+        return function, args
+    if isinstance(function, partial):
+        named = {name: await loaded(each) for name, each in keywords.items()}
+        function = partial(function.func, *[await loaded(each) for each in fixed], **named)
+    return function, tuple([await loaded(each) for each in args])
+
+
+def _has_attachments(value: Any) -> bool:
+    return type(value) is Attachment or (type(value) in (list, tuple) and Attachment in map(type, value))
 
 
 def _failure(step: Operation, call: Call, result: ToolResult) -> Raised:

@@ -1,5 +1,6 @@
 """Images and PDFs reach the model, are stored once and apart, and never go missing in silence."""
 
+import asyncio
 import gc
 import json
 import sqlite3
@@ -7,17 +8,21 @@ import struct
 import zlib
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from pydantic import BaseModel
 
+from registry import Key
 from runtime import (
     Attachment,
     Context,
+    DurableActor,
     Limits,
     Middleware,
     ProviderSettings,
     Role,
+    RunFailed,
     Runtime,
     Team,
     ToolContext,
@@ -31,7 +36,7 @@ from runtime.model import Message, Request
 from runtime.providers import estimate_tokens
 from runtime.testing import ScriptedModel, crash_points, fault, tool_call
 from tests.support.deployments import deployed
-from tests.support.media import image, names_in, pdf, png, take_picture, uploads
+from tests.support.media import image, names_in, pdf, png, sizes, take_picture, uploads
 
 SHOT, BILL = image(), pdf()
 DESK = {"desk": Role()}
@@ -193,6 +198,7 @@ async def test_messages_carry_them_and_a_waiting_run_holds_no_bytes(tmp_path):
     async with Runtime(model=ScriptedModel(respond), **options) as rt:
         await (run := await rt.attach(run.id)).approve()
         assert (await run.result()).output == "held0.png held1.png held2.pdf"
+        assert [each.name for each in (await run.report()).attachments] == ["held0.png", "held1.png", "held2.pdf"]
 
 
 @pytest.mark.parametrize(
@@ -485,3 +491,68 @@ async def test_middleware_sees_their_bytes_and_may_replace_them():
     model, roles = ScriptedModel([tool_call("take_picture"), seen]), {"desk": Role(tools=[take_picture])}
     async with Runtime(model=model, roles=roles, middleware=[Blur()]) as rt:
         assert await rt.ask("desk", "Look", attachments=[SHOT]) == "blur.png bill.pdf stamp.png"
+
+
+class Passing(Middleware):
+    async def model(self, ctx, request, next):
+        return await next(request)
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("middleware", [[], [Passing]])
+async def test_queued_calls_hold_no_bytes_or_under_middleware_share_them(middleware):
+    class Stuck(ScriptedModel):
+        async def send(self, *_):
+            await asyncio.sleep(60)
+            raise AssertionError
+
+    providers = {"p": ProviderSettings(wire=Stuck([]), max_concurrent=1)}
+    async with Runtime(model="p/m", providers=providers, roles=DESK, middleware=middleware) as rt:
+        runs = [await rt.submit("Look", role="desk", attachments=[image(f"queued{n % 2}")]) for n in range(6)]
+        await asyncio.sleep(5)
+        gc.collect()
+        held = (x for x in gc.get_objects() if type(x) is Attachment and x.name.startswith("queued") and x.is_loaded)
+        copies = len({id(each.data) for each in held})
+        for run in runs:
+            await run.cancel()
+    assert copies == (2 if middleware else 1)
+
+
+@pytest.mark.parametrize("isolate", [None, pytest.param("process", marks=pytest.mark.slow)])
+async def test_a_step_gets_the_bytes_in_a_list_and_a_keyword_too(isolate):
+    async def body(task: str, ctx: Context):
+        shot, bill = ctx.attachments
+        return await ctx.step(tool(partial(sizes, last=bill), isolate=isolate), shot, ctx.attachments)
+
+    async with Runtime(roles={"desk": Role(body=body)}) as rt:
+        output = await rt.ask("desk", "Look", attachments=[SHOT, BILL])
+    assert json.loads(output) == [SHOT.size, SHOT.size, BILL.size, BILL.size]
+
+
+class Kept(BaseModel):
+    shot: Attachment | None = None
+
+
+async def screenshot() -> Attachment:
+    return SHOT
+
+
+class Viewer(DurableActor[Kept]):
+    async def take(self, ticket: Ticket) -> None:
+        self.state.shot = ticket.shot
+
+    async def look(self) -> str:
+        self.state.shot = self.state.shot or await self.ctx.step(screenshot)
+        try:
+            return await self.ctx.ask("desk", "Look", attachments=[self.state.shot])
+        except RunFailed as failed:
+            return failed.result.error.message
+
+
+async def test_a_durable_actor_loses_no_bytes_in_silence():
+    async with Runtime(model=ScriptedModel(seen), roles=DESK, actors={"viewer": Viewer}) as rt:
+        viewer = rt.actor(Key("s", "viewer", 0), Viewer)
+        with pytest.raises(UsageError, match="holds an Attachment"):
+            await viewer.call(Viewer.take, Ticket(shot=SHOT))
+        assert await viewer.call(Viewer.look) == "shot.png"
+        assert "no longer kept" in await viewer.call(Viewer.look)

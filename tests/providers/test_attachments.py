@@ -106,6 +106,9 @@ async def test_on_chat_those_of_tools_follow_the_last_result(start, server):
         (404, "No endpoints found that support image input"),
         (500, "image input is not supported - hint: you may need to provide the mmproj"),
         (500, "this model is missing data required for image input"),
+        (500, 'can only concatenate str (not "list") to str'),
+        (500, "'list' object has no attribute 'strip'"),
+        (500, 'Unsupported content part type: "image_url"'),
     ],
 )
 async def test_a_refusal_that_names_them_is_not_retried_and_goes_to_the_fallback(start, server, status, words):
@@ -115,6 +118,13 @@ async def test_a_refusal_that_names_them_is_not_retried_and_goes_to_the_fallback
     with pytest.raises(MessagesRefused, match=words[:20]):
         await providers.complete("p/blind", REQUEST)
     assert len(server.bodies) == 3
+
+
+@pytest.mark.parametrize(("status", "words"), [(400, "Unknown parameter: image_url"), (415, "No.")])
+async def test_they_are_suspected_of_any_refusal(start, server, status, words):
+    providers = await start(p=server.provider("openai-chat", error(status, words)))
+    with pytest.raises(MessagesRefused):
+        await providers.complete("p/m", Request(messages=REQUEST.messages[:1]))
 
 
 @every_api

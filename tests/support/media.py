@@ -43,3 +43,7 @@ def names_in(request):
 
 def take_picture():
     return ["Here.", image("isolated"), pdf()]
+
+
+def sizes(one, more, *, last):
+    return [len(each.data) for each in (one, *more, last)]

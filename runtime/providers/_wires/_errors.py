@@ -75,7 +75,8 @@ _NO_ATTACHMENTS = _any(
         r"\b(images?|vision|multi.?modal|pdfs?|documents?|file (inputs?|content|data|parts?))\b",
         r"(not|n't|only) (\w+ )?(support|accept|allow|enabled)|unsupported|not an?\b|no endpoints|missing data",
         gap=60,
-    )
+    ),
+    r"only concatenate str \(not .{0,2}list|.list. object has no attribute",  # it took a message's parts for text
 )
 
 # These read it in lower case, as it was written.

@@ -125,6 +125,8 @@ class HttpWire:
             if fault.kind == "bad_request":
                 fault.retry |= self._quirks.learn(error, request, body, target, dialect)
                 fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
+                if not fault.blame and any(each.attachments for each in request.messages):
+                    fault.blame = "messages"  # whatever the words, so that the caller tries without them
         raise fault  # outside the handler, so that the unredacted error is not its context
 
     async def _turn(
