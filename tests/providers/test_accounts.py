@@ -13,7 +13,7 @@ from structlog.testing import capture_logs
 
 from runtime import ProviderSettings, Runtime, UsageError
 from runtime.control import operations as ops
-from runtime.providers import Ticket
+from runtime.providers import Fault, Ticket
 from runtime.providers._admission._queue import FairQueue
 from runtime.testing import ScriptedModel, fault, hang
 from tests.providers.canned import error, says
@@ -305,3 +305,23 @@ def test_settings_that_could_send_the_wrong_key_are_refused(settings, words):
     with pytest.raises(ValidationError, match=words) as caught:
         ProviderSettings(**settings)
     assert "pasted" not in str(caught.value)
+
+
+@virtual
+@pytest.mark.parametrize("kind", ["server_error", "rate_limited", "out_of_money"])
+async def test_a_servers_words_reach_only_the_session_that_it_answered_until_that_is_forgotten(start, kind):
+    def refuse(request):
+        raise Fault(kind, f"HTTP 599: cannot do {task_of(request)}", retry_after=50 if kind == "rate_limited" else None)
+
+    down = ScriptedModel(lambda _: fault("bad_key"))
+    providers = await start(p={"wire": ScriptedModel(refuse), "max_wait": 0.1, "max_attempts": 9}, q={"wire": down})
+
+    async def told(session, text="hello"):
+        return (await failure(providers.complete(["p", "q"], ask(text), session=session))).message
+
+    for each in await asyncio.gather(*(told("ann", "a secret") for _ in range(6))):
+        assert "a secret" in each
+    assert "HTTP 599 for another session" in (other := await told("bob"))
+    assert "secret" not in other
+    providers.forget("ann")
+    assert "secret" not in await told("ann")

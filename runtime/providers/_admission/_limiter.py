@@ -11,6 +11,7 @@ from typing import NamedTuple
 from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import Breaker
 from runtime.providers._admission._buckets import Allowance, Amounts, amounts
+from runtime.providers._admission._cause import Cause
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
 from runtime.providers._settings import ModelSettings, ProviderSettings, RateSettings
 from runtime.providers._wire import OUTAGES, Quota
@@ -29,7 +30,7 @@ class KeyLimits:
 
     rate: AdaptiveRate
     allowance: Allowance = field(default_factory=Allowance)
-    pause_cause: str = ""
+    pause_cause: Cause = field(default_factory=Cause)
 
 
 @dataclass(slots=True)
@@ -48,7 +49,7 @@ class _Heard:
     in_flight: int = 0
     breaker: Breaker = field(default_factory=Breaker)
     failing_since: float = -math.inf
-    last_fault: str = ""
+    last_fault: Cause = field(default_factory=Cause)
     stated: Allowance = field(default_factory=Allowance)  # by the server's headers
     spent: Amounts = field(default_factory=lambda: amounts(0, 0, 0))  # running totals, replaced and never changed
     stated_after: float = 0  # the number of the request whose headers those were
@@ -60,7 +61,7 @@ class _Key:
 
     limits: KeyLimits
     in_flight: int = 0
-    no_money: tuple[float, str] = (-math.inf, "")
+    no_money: tuple[float, Cause] | None = None
     models: defaultdict[str, _Heard] = field(default_factory=lambda: defaultdict(_Heard))
 
 
@@ -78,15 +79,16 @@ class Outage:
     kind: str
     since: float
     until: float
-    cause: str
+    cause: Cause
 
-    def explain(self, now: float) -> str:
+    def explain(self, ticket: Ticket, now: float) -> str:
+        cause = self.cause.told_to(ticket)
         if self.kind == "rate_limited":
-            return f"rate-limited for another {self.until - now:.5g} s ({self.cause}); wait, or add a fallback model"
+            return f"rate-limited for another {self.until - now:.5g} s ({cause}); wait, or add a fallback model"
         if self.kind == "circuit_open":
             lasted = f"failing for {now - self.since:.0f} s"
-            return f"{lasted}, so its circuit is open ({self.cause}); wait, or add a fallback"
-        return self.cause
+            return f"{lasted}, so its circuit is open ({cause}); wait, or add a fallback"
+        return cause
 
 
 class Delays(NamedTuple):
@@ -153,19 +155,19 @@ class Limiter:
         if model.stated_after and (not model.in_flight or model.stated_after == model.spent["requests"]):
             held = model.stated.delay(_wanted(ticket), now)
             if held > _BRIEF_HOLD:
-                return Outage("rate_limited", now, now + held, "its headers say that the quota is spent")
+                return Outage("rate_limited", now, now + held, Cause("its headers say that the quota is spent"))
         return None
 
     def denial(self, ticket: Ticket, arrived: float, outage: Outage | None, now: float) -> Denial | None:
         """Why this ticket should wait no longer, if so."""
-        if ticket.has_fallback and now < (no_money := self._key(ticket, now).no_money)[0]:
-            return Denial("out_of_money", no_money[1], final=True)
+        if ticket.has_fallback and (no_money := self._key(ticket, now).no_money) and now < no_money[0]:
+            return Denial("out_of_money", no_money[1].told_to(ticket), final=True)
         if outage is None:
             return None
         final = outage.until >= max(outage.since, arrived - ticket.age) + self._longest_wait(ticket, outage, now)
         if not final and outage.until < arrived + ticket.patience:
             return None
-        return Denial(outage.kind, outage.explain(now), final)
+        return Denial(outage.kind, outage.explain(ticket, now), final)
 
     def delays(self, ticket: Ticket, now: float) -> Delays:
         key, model, wanted = self._key(ticket, now), self._model(ticket.model), _wanted(ticket)
@@ -230,6 +232,12 @@ class Limiter:
         """A server's error may quote the request."""
         if self._last_error_session == session:
             self._last_error, self._last_error_session = None, ""
+        for key in (self._own_key, *self._account_keys.values()):
+            key.limits.pause_cause.forget(session)
+            if key.no_money:
+                key.no_money[1].forget(session)
+            for model in key.models.values():
+                model.last_fault.forget(session)
 
     def snapshot(self, queued: int, now: float, keys_held: int = 0) -> ProviderSnapshot:
         rate = self.key_limits.rate
@@ -254,18 +262,18 @@ class Limiter:
         self._reached = self._genuine = True
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
-        grant.key.no_money = (-math.inf, "")
+        grant.key.no_money = None
         grant.key.limits.rate.succeeded()
         model.breaker.succeeded(grant.at, now)
 
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
-        key = grant.key
+        key, cause = grant.key, Cause.of(ticket, outcome)
         self._faults[outcome.kind] += 1
         self._last_error, self._last_error_session = outcome.message, ticket.session
         self._reached |= outcome.kind != "unreachable"
         self._genuine |= outcome.down
         if outcome.kind == "rate_limited" or outcome.retry_after:
-            key.limits.pause_cause = outcome.message
+            key.limits.pause_cause = cause
         if outcome.kind == "rate_limited":
             if key is self._own_key:
                 self._proven_level, self._served_since = 0, math.inf
@@ -273,10 +281,10 @@ class Limiter:
         elif outcome.retry_after:
             key.limits.rate.pause(outcome.retry_after, now)
         if outcome.kind == "out_of_money":
-            key.no_money = (now + OUT_OF_MONEY_FOR, outcome.message)
+            key.no_money = (now + OUT_OF_MONEY_FOR, cause)
         if outcome.kind in OUTAGES:
             model = key.models[ticket.model]
-            model.last_fault = outcome.message
+            model.last_fault = cause
             if model.breaker.opened_at is None:
                 model.failing_since = now if self._reached else grant.at
             model.breaker.failed(ticket.id, grant.at, now, never_reached=not self._reached)
