@@ -30,6 +30,8 @@ from runtime.errors import UsageError
 from runtime.journal import Entry, JournalReader, JournalSettings, RunRecord, read_journal
 from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, read_transcript, report_of, result_of
 
+_READS_AGAIN = 3
+
 
 class OfflineOperations:
     """Answers `Dump`, `Runs`, `Show`, `Transcript`, `Files`, `Memory` and a run's `Events`. It only reads, but blocks.
@@ -44,6 +46,15 @@ class OfflineOperations:
 
     async def perform(self, operation: ops.Operation[ops.A]) -> ops.A:
         check_amounts(operation)
+        for _ in range(_READS_AGAIN):
+            try:
+                return await self._read(operation)
+            except UsageError as error:
+                if error.kind != "journal_changed":
+                    raise
+        return await self._read(operation)
+
+    async def _read(self, operation: ops.Operation[ops.A]) -> ops.A:
         with read_journal(self._settings, self._state_dir) as journal:
             return cast("ops.A", await _answer(operation, journal, self._mailboxes))
 

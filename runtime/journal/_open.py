@@ -76,12 +76,20 @@ async def relayed_journal(
 
 @contextmanager
 def read_journal(settings: JournalSettings, state_dir: Path) -> Iterator[JournalReader]:
-    """Read without the lock, and without changing anything. Raises UsageError, "no_journal" among others."""
+    """Read without the lock, and without changing anything.
+
+    Raises UsageError, "no_journal" among others; or, on leaving, "journal_changed" if all must be read again.
+    """
     url = settings.postgres_url()
     db = _postgres(url, read_only=True) if url else Sqlite(state_dir / JOURNAL_FILE, read_only=True)
     with closing(db), _as_usage_error():
-        db.open()
-        yield JournalReader(db)
+        try:
+            db.open()
+            yield JournalReader(db)
+        except Exception:
+            db.check_reads()
+            raise
+        db.check_reads()
 
 
 def _postgres(url: str, *, read_only: bool = False) -> Database:

@@ -16,7 +16,7 @@ import sqlite3
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -87,6 +87,8 @@ class _Scrub:
             remove_copy(file)
             os.close(os.open(copy, os.O_CREAT | os.O_EXCL, 0o600))
             shutil.copymode(file, copy)
+            with suppress(PermissionError):  # root may, and would otherwise lock the daemon's user out
+                os.chown(copy, file.stat().st_uid, file.stat().st_gid)
             sync(file.parent)  # a file system that cannot do this must say so before the rename
             with closing(self._connect(file, "ro")) as source:
                 source.set_progress_handler(partial(self._sync_or_stop, copy), _STEPS_BETWEEN_SYNCS)
@@ -101,6 +103,8 @@ class _Scrub:
                     target.executescript("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA journal_mode = WAL")
                     target.close()
                     sync(copy)
+                    if not db.is_unused():  # it would read, or even checkpoint, the old file through the new one's log
+                        raise _in_use(db)
                     db.changes, old = None, db.replace_file(copy)
             old.close()
         finally:
@@ -136,7 +140,11 @@ class _Scrub:
                     yield
                     return
             self._stop.wait(_PAUSE)
-        raise _Failed(f"another program has {self._db.name} open; close it")
+        raise _in_use(self._db)
+
+
+def _in_use(db: Sqlite) -> _Failed:
+    return _Failed(f"another program has {db.name} open; close it")
 
 
 class _Backlog:

@@ -65,6 +65,7 @@ class Sqlite(Database):
         self._damage: str | None = None
         self._page_size = 0
         self._is_writing = False
+        self._found: tuple[bool, object] | None = None  # by a reader: whether the file stood alone, and its version
         self.changes: Changes | None = None
         """Set while the file is being copied."""
 
@@ -209,9 +210,13 @@ class Sqlite(Database):
             self.execute(f"PRAGMA busy_timeout = {patience}")
 
     def leave_file(self) -> bool:
-        """Disconnect. False if another program has the file open: the last connection to close removes the log."""
+        """Disconnect. False if another program has the file open."""
         self.check_writable()
         self.disconnect()
+        return self.is_unused()
+
+    def is_unused(self) -> bool:
+        """The last connection to close removes the log."""
         return not Path(f"{self.file}-wal").exists()
 
     def replace_file(self, copy: Path) -> HeldFile:
@@ -292,7 +297,13 @@ class Sqlite(Database):
             return f"{address}?mode=rw"
         # With nothing in the log the file stands alone, and can be read even where no file can be made beside it.
         stands_alone = not _size(Path(f"{self._path}-wal"))
+        self._found = stands_alone, _version(self._path, stands_alone)
         return f"{address}?mode=ro&immutable={int(stands_alone)}"
+
+    def check_reads(self) -> None:
+        """No lock guards a file that stands alone against a writer, or any file against being replaced."""
+        if self._path and self._found and self._found[1] != _version(self._path, self._found[0]):
+            raise StorageError("journal_changed", f"the journal {self.name} changed while it was being read; try again")
 
     def _translated(self, error: sqlite3.Error) -> Exception:
         extended: int | None = getattr(error, "sqlite_errorcode", None)
@@ -329,6 +340,14 @@ def _decode(data: bytes) -> str:
         return data.decode()
     except UnicodeDecodeError:
         return Undecodable(data.decode(errors="surrogateescape"))
+
+
+def _version(path: Path, with_content: bool) -> object:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return (stat.st_ino, stat.st_size, stat.st_mtime_ns) if with_content else stat.st_ino
 
 
 def _size(path: Path) -> int:

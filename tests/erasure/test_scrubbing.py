@@ -1,16 +1,20 @@
 import asyncio
 import itertools
+import os
 import random
 import signal
 import sqlite3
 import stat
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 
-from runtime.journal import Accept, Add, Append, EraseRuns, Keep, _scrubbing
+from runtime.control import operations as ops
+from runtime.control._offline import OfflineOperations
+from runtime.journal import Accept, Add, Append, EraseRuns, JournalReader, JournalSettings, Keep, Put, _scrubbing
 from tests.erasure.desk import found_in
 from tests.journal.rig import Place, failure, refused, running, until
 
@@ -102,6 +106,55 @@ async def test_a_reader_in_the_way_is_reported_and_a_later_try_succeeds(place, a
         await rig.journal.scrub()
         assert found_in(place.folder, "s3cr3t") == []
         assert await rig.journal.run("later")
+
+
+async def test_a_program_that_opens_the_file_just_before_the_rename_keeps_it_in_place(place, large, monkeypatch):
+    async with running(place) as rig:
+        await erase_one(rig.journal)
+        with closing(sqlite3.connect(place.file, check_same_thread=False)) as other, monkeypatch.context() as patch:
+            store = rig.journal._store
+
+            def read_during_the_last_sync(path):
+                if store._turn.locked() and store.db.is_unused():
+                    other.execute("SELECT count(*) FROM runs").fetchall()
+
+            patch.setattr(_scrubbing, "sync", read_during_the_last_sync)
+            with refused("not_scrubbed", "another program has"):
+                await rig.journal.scrub()
+            await rig.journal.commit(None, Accept("later", "s", "{}"))
+            other.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        assert await rig.journal.run("later")
+
+
+async def test_an_offline_read_that_a_scrub_overtakes_is_made_again(place, any_size, monkeypatch):
+    async with running(place) as rig:
+        await rig.journal.commit(None, Put("s", "x", "1"))
+    values, reads = JournalReader.values, []
+
+    async def rewrite():
+        async with running(place) as rig:
+            await erase_one(rig.journal)
+            await rig.journal.scrub()
+
+    def overtaken(*args):
+        reads.append(found := values(*args))
+        if len(reads) == 1:
+            with ThreadPoolExecutor() as pool:
+                pool.submit(asyncio.run, rewrite()).result()
+        return found
+
+    monkeypatch.setattr(JournalReader, "values", overtaken)
+    assert await OfflineOperations(JournalSettings(), place.folder).perform(ops.Files("s")) == {"files": {}}
+    assert len(reads) == 2
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file away")
+async def test_the_new_file_belongs_to_the_old_ones_owner(place, large):
+    async with running(place) as rig:
+        await erase_one(rig.journal)
+        os.chown(place.file, 1234, 1234)
+        await rig.journal.scrub()
+    assert (place.file.stat().st_uid, place.file.stat().st_gid) == (1234, 1234)
 
 
 async def test_a_copy_that_fails_is_removed_and_the_journal_goes_on(place, large, monkeypatch):
