@@ -21,6 +21,7 @@ from supervisors import ChildSpec, DynamicSupervisor, Supervisor
 _SESSIONS = system_key("sessions")
 _BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
 _LONGEST_WAIT = 1.5
+_SHORTEST_WAIT = 0.001  # a run that is due sooner is woken now: virtual time would never get there
 _BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds
 
 
@@ -79,7 +80,7 @@ class Waker(Actor):
         directory, clock = self._directory, self._environment.clock
         while not self._environment.drain.begun:
             directory.next_due = math.inf
-            due = await self._environment.journal.due(directory.owner, clock.now())
+            due = await self._environment.journal.due(directory.owner, clock.now() + _SHORTEST_WAIT)
             directory.parked, directory.parked_asking, directory.counted = due.parked, due.asking, True
             for id, session in due.runs:
                 if self._resume or session in directory.sessions or directory.is_awaited(id):
@@ -88,7 +89,7 @@ class Waker(Actor):
                 else:
                     directory.left_due.notify()
             directory.next_due = min(directory.next_due, due.next_at or math.inf, clock.now() + self._lease / 3)
-            while (left := directory.next_due - clock.now()) > 0.001:
+            while (left := directory.next_due - clock.now()) > _SHORTEST_WAIT:
                 await directory.due_sooner.wait_at_most(left)
 
     async def _park_waiting(self) -> None:
