@@ -6,6 +6,7 @@ and whichever runtime accepted the run.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 
@@ -118,7 +119,8 @@ def _can_join(run: TaskRun, other: TaskRun) -> bool:
     if run.halted or run.request.files or (role and role.body and not _is_workflow(other)):
         return False
     own, others = vars(run.request), vars(other.request)
-    return all(own[name] == others[name] for name in own.keys() - _OWN_FIELDS)
+    same_data = json.dumps(own["data"], sort_keys=True) == json.dumps(others["data"], sort_keys=True)  # 1 is not true
+    return same_data and all(own[name] == others[name] for name in own.keys() - _OWN_FIELDS)
 
 
 def _is_workflow(run: TaskRun) -> bool:

@@ -385,6 +385,14 @@ async def test_a_steer_that_asks_for_more_than_the_run_at_work_did_takes_the_nex
         assert [agent.task for agent in (await steer.report()).agents] == ["b"]
 
 
+async def test_a_steer_joins_only_a_run_whose_data_is_the_same_json():
+    async with virtual_runtime(**desk()) as rt:
+        first = await say(rt, "look", data={"tenant": 1, "plan": "a"})
+        same = await say(rt, "b", "steer", data={"plan": "a", "tenant": 1})
+        other = await say(rt, "c", "steer", data={"plan": "a", "tenant": True})
+        assert [(await each.result()).joined for each in (same, other)] == [first.id, None]
+
+
 async def test_a_steer_that_finds_the_mailbox_full_takes_the_next_turn():
     async with virtual_runtime(**desk(roles={"desk": Role(tools=[stall], mailbox=1)})) as rt:
         first = await say(rt, "stall")
