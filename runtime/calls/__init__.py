@@ -3,7 +3,7 @@
 A link is `async def link(caller, call, next)`. It may refuse the call, change it, or change what `next` returns.
 """
 
-from runtime.calls._account_spending import Spending, read_spending
+from runtime.calls._account_spending import SECONDS_HELD, Spending, read_spending
 from runtime.calls._approval import approval, decision, denied, needs_approval
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
@@ -42,6 +42,7 @@ from runtime.calls._tool import (
 )
 
 __all__ = [
+    "SECONDS_HELD",
     "SPENT",
     "AccountLimit",
     "Budget",

@@ -10,6 +10,7 @@ from datetime import UTC, date, datetime
 from runtime.errors import UsageError
 from runtime.journal import spending_prefix
 
+SECONDS_HELD = "seconds_held"  # by unfinished runs; not yet spent
 _DAY = 86_400
 _MOST_DAYS = 366
 _MOST_ROWS = 100_000
@@ -64,6 +65,6 @@ def _rows(counters: Mapping[str, str], moment: float) -> Iterator[Spending]:
         account, _, measure = name.removeprefix(prefix).rpartition("/")
         by_account[account][measure] = round(float(amount), 9) or 0.0  # an estimate that is taken back leaves a residue
     for account, spent in sorted(by_account.items()):
-        if any(spent.values()):
+        if any(amount for measure, amount in spent.items() if measure != SECONDS_HELD):
             steps, tokens = round(spent["steps"]), round(spent["tokens"])
             yield Spending(account, day, steps, tokens, spent["cost"], round(spent["seconds"], 3))

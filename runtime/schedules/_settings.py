@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from runtime._settings import Duration, Settings, name_of
 from runtime.calls import RunLimits
 from runtime.journal import Write
-from runtime.sessions import RunRequest
+from runtime.sessions import RunData, RunRequest
 
 ScheduleName = Annotated[str, name_of("a schedule")]
 
@@ -30,6 +30,8 @@ class Schedule(Settings):
         timeout: For each run.
         account: Whose runs they are.
         limits: For each run, as in `Runtime.submit`.
+        data: Likewise.
+        instructions: Likewise.
     """
 
     task: str
@@ -44,6 +46,8 @@ class Schedule(Settings):
     timeout: Annotated[Duration, Field(gt=0)] | None = None
     account: str | None = None
     limits: RunLimits = None
+    data: RunData = None
+    instructions: str = ""
 
     @field_validator("cron")
     @classmethod
@@ -79,7 +83,7 @@ class Schedule(Settings):
 
 def request_for(schedule: Schedule, id: str | None = None) -> RunRequest:
     """The run that a firing starts."""
-    asked = schedule.model_dump(include={"task", "role", "team", "session", "timeout", "account", "limits"})
+    asked = schedule.model_dump(exclude={"cron", "every", "timezone", "overlap", "missed"})
     return RunRequest.of(id=id, on_busy="parallel", **asked)  # its `overlap` decides, and it must interrupt nobody
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-import math
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
@@ -18,6 +18,7 @@ from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Share, Write, session_taken, spending_prefix
 from runtime.model import Message
+from runtime.sessions._account_time import give_back, holding_time
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
 from runtime.sessions._queue import places_of
 from runtime.sessions._run import ROOT, TaskRun
@@ -78,6 +79,8 @@ class RunCoordinator(Coordinator):
         )
         took = 0.0 if never_began else max(context.now() - run.began_at, 0.0)
         writes += (Add(session, counter, took) for _, _, session, counter in _time_counters(run))
+        if (account := run.settings.account) is not None:
+            writes += Add("", f"{spending_prefix(context.now(), account)}seconds", took), *give_back(context)
         writes += run.store.mark_use() if run.in_named_session else ()
         run.conclude(status, finish, *_remember_turn(run, root), *writes)
         return None
@@ -96,15 +99,18 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
     time_out = partial(
         run.halt, "timed_out", f"the run passed its time limit of {max(seconds, 0):.4g} s; raise {limit}"
     )
+    has_answered = bool((root := run.processes.get(ROOT)) and root.history.answer)
     if moment is not None and moment <= context.now():
         moment = context.now() + _GRACE
-        if not ((root := run.processes.get(ROOT)) and root.history.answer):
+        if not has_answered:
             time_out()
+    most = (daily := run.settings.account_limits) and not run.halted and daily.time_per_day
     try:
         with context.deadline(moment, time_out):
-            await run.put_files(context)
-            await run.wait_for_config(context)
-            return await _work(context, run)
+            async with holding_time(context, run, most, _GRACE * has_answered) if most else nullcontext():
+                await run.put_files(context)
+                await run.wait_for_config(context)
+                return await _work(context, run)
     except BeamtreeError as error:
         return failed(error.kind, error.message)
     except Exception as error:  # it would only happen again
@@ -208,8 +214,7 @@ async def _time_allowed(context: CoordinatorContext, run: TaskRun) -> tuple[floa
 
     allowed = {"its timeout": run.request.timeout, "limits.time_per_run": run.limits.time_per_run}
     for name, most, session, counter in _time_counters(run):
-        if most < math.inf:
-            allowed[name] = most - await context.step(f"spent_before/{name}", float, partial(spent, session, counter))
+        allowed[name] = most - await context.step(f"spent_before/{name}", float, partial(spent, session, counter))
     return min(((seconds, name) for name, seconds in allowed.items() if seconds is not None), default=(0.0, ""))
 
 
@@ -220,8 +225,4 @@ def _time_counters(run: TaskRun) -> list[tuple[str, float, str, str]]:
     if limits.time_per_day is not None:
         today = day_prefix(run.environment.clock.now())
         counters.append(("limits.time_per_day", limits.time_per_day, "", f"{today}seconds"))
-    if (account := run.settings.account) is not None:
-        daily, today = run.settings.account_limits, spending_prefix(run.environment.clock.now(), account)
-        most = math.inf if daily is None or daily.time_per_day is None else daily.time_per_day
-        counters.append(("the account's limits.time_per_day", most, "", f"{today}seconds"))
     return counters

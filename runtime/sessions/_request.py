@@ -42,6 +42,9 @@ def _as_json(data: object) -> object:
         raise ValueError(f"{error}; give it plain ids and settings, and keep the rest in deps") from None
 
 
+RunData = Annotated[dict[str, Any] | None, BeforeValidator(_as_json)]
+
+
 def _as_messages(history: object) -> list[Message]:
     remedy = 'give a list of ("user" or "assistant", text) pairs'
     if not isinstance(history, list | tuple):
@@ -84,7 +87,7 @@ class RunRequest(Settings):
     history: Annotated[tuple[Message, ...], BeforeValidator(_as_messages)] = ()
     instructions: str = ""
     files: dict[str, str] | None = None
-    data: Annotated[dict[str, Any] | None, BeforeValidator(_as_json)] = None
+    data: RunData = None
     attachments: tuple[Attachment, ...] = ()
     account: str | None = None
     limits: RunLimits = None

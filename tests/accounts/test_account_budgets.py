@@ -17,6 +17,7 @@ from runtime import (
     tool,
 )
 from runtime.config import Config
+from runtime.journal import spending_prefix
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.agents.test_budgets import greedy
 from tests.support.agents import results_in, task_of
@@ -170,6 +171,51 @@ async def test_an_accounts_time_is_its_own():
 
 
 @virtual
+async def test_parallel_runs_share_their_accounts_time_and_give_back_what_they_did_not_use():
+    model = ScriptedModel(lambda request: hang() if task_of(request) == "long" else "ok", delay=0.5)
+    async with deployed(model=model) as rt:
+
+        async def statuses(task):
+            runs = (rt.run(task, role="writer", account="acme", limits=Limits(time_per_day=60)) for _ in range(8))
+            return {each.status for each in await asyncio.gather(*runs)}
+
+        assert [await statuses("short"), await statuses("long")] == [{"completed"}, {"timed_out"}]
+        assert 59.5 < (await spent(rt, "seconds"))["acme"] <= 60
+
+
+@virtual
+async def test_after_a_kill_at_any_write_no_time_stays_held():
+    for at in range(1, 100):
+        async with storage() as journal:
+            for faulty in (first := FaultyJournal(journal, at), FaultyJournal(journal)):
+                async with runtime_on(faulty, model=ScriptedModel(lambda _: "ok", delay=1.5)) as rt:
+                    run = rt.run("go", role="writer", id="a", account="acme", limits=Limits(time_per_day=600))
+                    await asyncio.wait([work := asyncio.gather(run, return_exceptions=True)], timeout=10)
+            held = await journal.value("", spending_prefix(NOON, "acme") + "seconds_held")
+        assert (work.result()[0].output, float(held)) == ("ok", pytest.approx(0, abs=1e-6))
+        if not first.struck:
+            return
+    pytest.fail("the writes never ended")
+
+
+@virtual
+async def test_parked_runs_keep_to_their_accounts_time_through_a_restart():
+    async def body(task: str, ctx: Context) -> str:
+        return await ctx.receive("never")
+
+    setup = {"model": ScriptedModel([]), "roles": {"w": Role(body=body)}, "limits": Limits(session_idle=1)}
+    async with storage() as journal:
+        async with runtime_on(FaultyJournal(journal), **setup) as rt:
+            for id in "ab":
+                await rt.submit("go", role="w", id=id, account="acme", limits=Limits(time_per_day="4m"))
+            await asyncio.sleep(50)
+            assert not rt.tree.sessions.directory.runs
+        async with runtime_on(FaultyJournal(journal), **setup) as rt:
+            assert [(await (await rt.attach(id)).result()).status for id in "ab"] == ["timed_out"] * 2
+            assert await spent(rt, "seconds") == {"acme": pytest.approx(240, abs=1)}
+
+
+@virtual
 async def test_accounts_take_turns_at_the_runtimes_daily_budget():
     model, roles = ScriptedModel(lambda _: "ok", delay=1), {"w": Role(max_output_tokens=6000)}
     async with deployed(model=model, roles=roles, limits=Limits(tokens_per_day=10_000)) as rt:
@@ -214,6 +260,15 @@ async def test_a_schedules_runs_are_its_accounts():
         await asyncio.sleep(3.5 * 3600)
         assert [(await run.result()).status for run in await rt.runs()] == ["failed", "completed", "completed"]
         assert await spent(rt) == {"acme": 2}
+
+
+@virtual
+async def test_a_schedule_gives_its_runs_data_and_instructions():
+    schedule = Schedule(task="go", role="w", every="1h", data={"tenant": "acme"}, instructions="Be brief.")
+    model, roles = ScriptedModel(["ok"]), {"w": Role(prompt=lambda ctx: ctx.data["tenant"])}
+    async with deployed(model=model, roles=roles, schedules={"hourly": schedule}):
+        await asyncio.sleep(1.5 * 3600)
+    assert model.requests[0].system.split() == ["acme", "Be", "brief."]
 
 
 @virtual

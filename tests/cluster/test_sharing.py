@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from runtime import Runtime
-from runtime.calls import SPENT, Claim, Spend
+from runtime.calls import SPENT, AccountLimit, Claim, Spend
 from runtime.cluster._head_service import HeadService
 from runtime.cluster._link import Link
 from runtime.cluster._pool import Peer, Pool
@@ -90,6 +90,22 @@ async def test_a_reservation_granted_as_its_caller_gives_up_comes_back():
         with pytest.raises(asyncio.CancelledError):
             await abandoned
         assert (await two.budget.reserve(claim, limit)).claim == claim
+
+
+async def test_a_lost_worker_frees_its_share_of_an_accounts_budget_for_a_call_that_waits():
+    unlimited, acme = Spend(math.inf, math.inf, math.inf), AccountLimit("acme", Spend(2, math.inf, math.inf))
+    claim = Claim(1, 1, 1)
+    async with two_workers() as (one, two):
+        sent, _ = [await one.budget.reserve(claim, unlimited, acme) for _ in range(2)]
+        await sent.charge()
+        waiting = [asyncio.ensure_future(each.budget.reserve(claim, unlimited, acme)) for each in (one, two)]
+        for each in (one, two):
+            await each.link.call(ToHead.heartbeat, 0)
+        one.service.close()
+        (await waiting[1]).settle(claim.most)
+        waiting[0].cancel()
+        with pytest.raises(BeamtreeError, match="for account 'acme', with 2 steps spent"):
+            await two.budget.reserve(claim, unlimited, acme)
 
 
 async def test_a_lost_worker_has_spent_all_that_it_may_have_sent_and_nothing_that_only_waited():
