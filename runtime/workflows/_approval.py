@@ -43,6 +43,13 @@ async def approval(
     return call.model_copy(update={"arguments": answer.arguments}) if answer.arguments else call
 
 
+def has_asked(replay: Replay, name: str) -> bool:
+    """Whether a person was asked about a step with that name. Their decision holds if the tool has lost the option."""
+    state = replay.context.process.state
+    questions = [each.question for each in state.answers.values()] + [x.question for x in state.questions.values()]
+    return any(each and each.name == name and not each.about for each in questions)
+
+
 def as_approved(
     tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, call: ToolCall | None
 ) -> tuple[Callable[..., Any], Arguments]:

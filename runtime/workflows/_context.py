@@ -26,7 +26,7 @@ from runtime.durable import Operation, Replay, outside_a_step
 from runtime.errors import UsageError
 from runtime.model import ToolCall
 from runtime.tools import DurableContext, step_function
-from runtime.workflows._approval import approval, as_approved
+from runtime.workflows._approval import approval, as_approved, has_asked
 from runtime.workflows._arguments import call_text, shown, unwrapped
 from runtime.workflows._children import cancel_children, perform_ask
 from runtime.workflows._sending import perform_send
@@ -91,7 +91,7 @@ class Context(DurableContext):
         call = call_text(tool.name, *unwrapped(tool.function, args))
         if annotations.is_durable:
             approved = None
-            if tool.approval:
+            if tool.approval or has_asked(self._replay, tool.name):
                 asking = partial(_approved, partial(approval, self._replay, tool, annotations, args))
                 codec = codec_of(ToolCall | None)
                 approved = await self._request(Operation("idempotent", tool.name, call, codec, asking), id)

@@ -206,7 +206,7 @@ async def test_no_crash_runs_the_arguments_that_were_replaced(role):
         assert [each.arguments for each in report.agents[0].changed_calls] == ['{"amount":40}'], point
 
 
-def payer(paid, kind, amount, name="pay"):
+def payer(paid, kind, amount, name="pay", approval=True):
     """One version of a workflow whose step has an id, and so is the same step in the next."""
 
     async def plain(amount: int) -> None:
@@ -216,7 +216,7 @@ def payer(paid, kind, amount, name="pay"):
         await ctx.sleep("1d")
         await ctx.step(plain, amount)
 
-    step = tool({"plain": plain, "durable": durable}[kind], name=name, approval=True)
+    step = tool({"plain": plain, "durable": durable}[kind], name=name, approval=approval)
 
     async def body(task: str, ctx: Context) -> None:
         await ctx.step(step, amount, id="the payment")
@@ -241,3 +241,19 @@ async def test_new_code_cannot_change_what_a_person_approves(tmp_path, kind, app
         result = await run.result()
     assert paid == ([100] if name == "pay" else [])
     assert name == "pay" or "wire was not run: an operator approved pay" in result.error.message
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("approved_first", [False, True])
+async def test_a_change_holds_after_a_durable_step_has_lost_the_option(tmp_path, approved_first):
+    async with Runtime(roles=payer(paid := [], "durable", 100), state_dir=tmp_path) as rt:
+        await asked(run := await rt.submit("Pay.", role="payer", id="r"))
+        if approved_first:
+            await run.approve(arguments={"amount": 40})
+            await asyncio.sleep(60)
+    async with Runtime(roles=payer(paid, "durable", 100, approval=False), state_dir=tmp_path) as rt:
+        run = await rt.attach("r")
+        if not approved_first:
+            await run.approve(arguments={"amount": 40})
+        await run.result()
+    assert paid == [40]

@@ -51,7 +51,7 @@ export function askForValue({ title, about, verb, onlyJson, label = "Value", ini
   render(form.querySelector("h2"), title);
   render(form.querySelector("pre"), about);
   render(form.go, verb);
-  render(form.querySelector("label span"), onlyJson ? `${label}, as JSON` : label);
+  form.given.previousSibling.textContent = onlyJson ? `${label}, as JSON` : label;
   form.given.value = initial;
   form.json.checked = form.json.parentElement.hidden = form.querySelector(".quiet").hidden = onlyJson;
   return ask(dialog, async () => {
