@@ -92,7 +92,7 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
-            return report_of(record, journal.entries(id), _queue_of(journal, record.session)).model_dump(mode="json")
+            return report_of(record, journal.entries(id), journal.values(record.session, QUEUE)).model_dump(mode="json")
         case ops.Events(after=int()):
             return await since(operation, _Awaitable(journal))
         case ops.Files(session):
@@ -116,7 +116,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     reports, histories, actors_facts = [], {}, {}
     for record in sorted(records.values(), key=lambda each: each.accepted_at):
         entries = journal.entries(record.id)
-        reports.append(report := report_of(record, entries, _queue_of(journal, record.session)))
+        reports.append(report := report_of(record, entries, journal.values(record.session, QUEUE)))
         for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
             histories[record.id, history.started.assignment.id] = history
         if record.id.startswith(ACTOR_RUN) and report.agents:
@@ -151,10 +151,6 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
         "parked_runs": journal.count_parked(),
         "needing_person": needing_person(rows),
     }
-
-
-def _queue_of(journal: JournalReader, session: str) -> str | None:
-    return journal.values(session, QUEUE).get(QUEUE)
 
 
 def _unfinished_agents(reports: list[Report], last_heard: float) -> Iterator[answers.Json]:

@@ -20,7 +20,7 @@ from runtime.journal import Add, Put, Share, Write, session_taken, spending_pref
 from runtime.model import Message
 from runtime.sessions._account_time import give_back, holding_time
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
-from runtime.sessions._queue import places_of
+from runtime.sessions._queue import place_in
 from runtime.sessions._run import ROOT, TaskRun
 
 _GRACE = 5.0  # for an agent that answered in time, in a process that died before the run's end
@@ -30,7 +30,7 @@ class _Context(CoordinatorContext):
     def describe(self) -> Mapping[str, object]:
         """A queued run has no agent, so its coordinator stands for it, in memory or parked."""
         facts = super().describe()
-        if facts["status"] != "in_queue" or not (place := places_of(self.run.store).get(self.run.id)):
+        if facts["status"] != "in_queue" or not (place := place_in(self.run.store.values, self.run.id)):
             return facts
         return {**facts, "type": RunCoordinator.__name__, "run": self.run.id, "behind": place.waits_for}
 

@@ -10,7 +10,7 @@ from runtime.agents import AgentProcess
 from runtime.durable import Received
 from runtime.journal import Put
 from runtime.model import Usage
-from runtime.sessions._queue import ANSWER, places_of
+from runtime.sessions._queue import ANSWER, QUEUE
 from runtime.sessions._run import TaskRun
 
 _LEAST_ROOM = 100
@@ -34,8 +34,7 @@ def _has_a_say(agent: AgentProcess, result: Result) -> bool:
 
 def answers_to(steers: Iterable[Received], run: TaskRun, result: Result) -> list[Put]:
     """The writes that give a run's result to the steers that it read. Its spending stays its own."""
-    places = places_of(run.store)
-    ids = [each.run for each in steers if each.run is not None and each.run in places]
+    ids = [each.run for each in steers if each.run is not None and QUEUE + each.run in run.store.values]
     answers = (result.model_copy(update={"id": id, "usage": Usage(), "joined": run.id}) for id in ids)
     return [run.store.put(ANSWER + each.id, storable(each)[1]) for each in answers]
 

@@ -16,7 +16,7 @@ from runtime.coordination import CoordinatorContext
 from runtime.durable import Announced, Letter, Received
 from runtime.errors import BeamtreeError
 from runtime.events import Event
-from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, Place, places_of, put_place
+from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, QUEUE, Place, place_in, put_place
 from runtime.sessions._run import BEGAN, TaskRun
 
 _OWN_FIELDS = {"task", "id", "arrived", "on_busy", "files", "attachments"}  # those in which a steer may differ
@@ -29,7 +29,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
         run.look_again = False
         ahead = await run.environment.journal.ahead_of(run.id)
         context.check_alive()
-        place = places_of(store).get(run.id)
+        place = place_in(store.values, run.id)
         if answer := store.values.get(ANSWER + run.id):
             return Result.model_validate_json(answer)
         if run.halted and not run.interrupted_by:  # one that is interrupted waits, to be remembered in its place
@@ -65,7 +65,7 @@ async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead
     for id, parked in ahead.items():
         if not parked:  # another runtime may have accepted it
             run.directory.adopt(id, run.session)
-    if (first := next(iter(ahead))) in places_of(run.store):  # in case the run before it ended with no owner to tell
+    if QUEUE + (first := next(iter(ahead))) in run.store.values:  # the run before it may have had no owner to tell
         run.directory.wake_queued(first, run.session)
     if run.request.on_busy == "interrupt":
         for id in reversed(ahead):  # the last first, so that none of them begins
@@ -106,8 +106,8 @@ async def _run_to_steer(run: TaskRun, ahead: Iterable[str]) -> str | None:
     for id in ahead:  # so that steers are read in order of arrival
         while (other := run.directory.runs.get(id)) and not other.is_placed:
             await other.changed.wait()
-    unanswered, queued = [id for id in ahead if ANSWER + id not in run.store.values], places_of(run.store)
-    for id in [id for id in reversed(unanswered) if id not in queued] or unanswered[:1]:
+    unanswered = [id for id in ahead if ANSWER + id not in run.store.values]
+    for id in [id for id in reversed(unanswered) if QUEUE + id not in run.store.values] or unanswered[:1]:
         if (other := await run.directory.awake(id, run.session)) and _can_join(run, other):
             return id
     return None

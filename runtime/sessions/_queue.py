@@ -1,12 +1,13 @@
-"""A session's queue: the runs that wait for earlier ones to end. It is a value of the session, so its owner keeps it.
+"""A session's queue: the runs that wait for earlier ones to end.
 
-Each waits for the run just ahead of it, and the commit that ends a run wakes those that wait for it.
+Each has its place in a value of the session, so the session's owner keeps the queue. It waits for the run just ahead of
+it, and the commit that ends a run wakes those that wait for it.
 """
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from runtime._result import Unread
@@ -14,7 +15,7 @@ from runtime._values import json_of
 from runtime.durable import Received, Store
 from runtime.journal import Put
 
-QUEUE = "queue"
+QUEUE = "queue/"  # with a run's id: its place
 ANSWER = "answer/"  # with a steer's id: the result of the run that read it, which retention cannot take from there
 EXCERPT_CHARS = 500
 
@@ -40,19 +41,20 @@ class Place(NamedTuple):
         return self.joined or self.behind
 
 
-def places_in(stored: str | None) -> dict[str, Place]:
-    """By the runs' ids, in order of arrival."""
-    return {id: Place(*fields) for id, fields in json.loads(stored).items()} if stored else {}
+def place_in(values: Mapping[str, str], id: str) -> Place | None:
+    """`values` are the session's."""
+    return Place(*json.loads(stored)) if (stored := values.get(QUEUE + id)) else None
 
 
-def places_of(store: Store) -> dict[str, Place]:
-    return places_in(store.values.get(QUEUE))
+def places_in(values: Mapping[str, str]) -> dict[str, Place]:
+    """By the runs' ids, in order of arrival. Any thread may call it."""
+    queued = ((name, stored) for name, stored in list(values.items()) if name.startswith(QUEUE))
+    places = [(name.removeprefix(QUEUE), Place(*json.loads(stored))) for name, stored in queued]
+    return dict(sorted(places, key=lambda each: each[1].arrived))
 
 
 def put_place(store: Store, id: str, place: Place | None) -> Put:
-    places = {**places_of(store), id: place}
-    kept = sorted(((id, each) for id, each in places.items() if each), key=lambda each: each[1].arrived)
-    return store.put(QUEUE, json_of(dict(kept)) if kept else None)
+    return store.put(QUEUE + id, json_of(place) if place else None)
 
 
 def unread_by(mailboxes: Iterable[list[Received]], places: dict[str, Place]) -> tuple[Unread, ...]:

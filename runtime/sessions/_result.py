@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,9 @@ from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
 from runtime.journal import ACTOR_RUN, Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
-from runtime.sessions._queue import places_in, unread_by
+from runtime.sessions._queue import place_in, places_in, unread_by
+
+_NO_QUEUE: Mapping[str, str] = {}
 
 
 class AgentReport(Value):
@@ -56,8 +58,8 @@ class Report(Result):
     attachments: tuple[Attachment, ...] = ()
 
 
-def standing(id: str, session: str, histories: Iterable[History], queue: str | None = None) -> Result:
-    """The result of a run that has not finished. `queue` is its session's, as stored."""
+def standing(id: str, session: str, histories: Iterable[History], queue: Mapping[str, str] = _NO_QUEUE) -> Result:
+    """The result of a run that has not finished. `queue` has its session's values, or those of the queue."""
     usage, approvals, waiting, mailboxes = Usage(), [], [], []
     for history in histories:
         usage += history.usage
@@ -66,15 +68,14 @@ def standing(id: str, session: str, histories: Iterable[History], queue: str | N
         mailboxes += [] if history.finished else [history.unread]
     status: Status = "waiting" if approvals or waiting else "running"
     needs: dict[str, object] = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
-    places = {} if id.startswith(ACTOR_RUN) else places_in(queue)
     if approvals:
-        needs["unread"] = unread_by(mailboxes, places)
-    elif id in places:
-        needs |= {"behind": places[id].waits_for, "joined": places[id].joined}
+        needs["unread"] = unread_by(mailboxes, {} if id.startswith(ACTOR_RUN) else places_in(queue))
+    elif place := place_in(queue, id):
+        needs |= {"behind": place.waits_for, "joined": place.joined}
     return Result.model_validate({"id": id, "session": session, "status": status, "usage": usage, **needs})
 
 
-def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: str | None = None) -> Result:
+def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: Mapping[str, str] = _NO_QUEUE) -> Result:
     """A part that cannot be read is the result's `error`, so that it spoils no list of runs."""
     try:
         if record.result is None:
@@ -95,7 +96,7 @@ def request_of(record: RunRecord) -> dict[str, Any]:
     return {"task": ""}
 
 
-def report_of(record: RunRecord, entries: Sequence[Entry], queue: str | None = None) -> Report:
+def report_of(record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, str] = _NO_QUEUE) -> Report:
     try:
         own, histories = replay_run(entries)
         result = result_of(record) if record.result else standing(record.id, record.session, histories, queue)

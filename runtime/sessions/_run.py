@@ -33,7 +33,7 @@ from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
 from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake
 from runtime.model import ToolCall
-from runtime.sessions._queue import ANSWER, QUEUE, places_of, put_place, unread_by
+from runtime.sessions._queue import ANSWER, QUEUE, place_in, places_in, put_place, unread_by
 from runtime.sessions._request import RunRequest
 from runtime.tools import Tool, ToolResult
 
@@ -143,7 +143,7 @@ class TaskRun(AgentRun):
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
         """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
-        if self.is_queued and places_of(self.store)[self.id].joined:
+        if not self.processes and (place := place_in(self.store.values, self.id)) and place.joined:
             return [], False  # it may never have an agent of its own
         listening = [agent for agent in self.open if agent.accepts_messages and agent.listens_to(topic)]
         if listening and topic is not None:
@@ -160,7 +160,7 @@ class TaskRun(AgentRun):
 
     @property
     def is_queued(self) -> bool:
-        return QUEUE in self.store.values and not self.processes and self.id in places_of(self.store)
+        return not self.processes and QUEUE + self.id in self.store.values
 
     @property
     def is_placed(self) -> bool:
@@ -202,9 +202,9 @@ class TaskRun(AgentRun):
         return self.halt("cancelled", f"run {by} interrupted it")
 
     def hand_over(self) -> Sequence[journal.Write]:
-        if not hasattr(self, "store") or QUEUE not in self.store.values:
+        if not hasattr(self, "store"):
             return ()
-        places, writes = places_of(self.store), list[journal.Write]()
+        places, writes = places_in(self.store.values), list[journal.Write]()
         if self.id in places:
             writes += put_place(self.store, self.id, None), self.store.put(ANSWER + self.id, None)
         for id in (id for id, place in places.items() if self.id in (place.behind, place.joined)):
@@ -213,7 +213,7 @@ class TaskRun(AgentRun):
         return writes
 
     def unread(self) -> tuple[Unread, ...]:
-        places = {} if self.id.startswith(ACTOR_RUN) else places_of(self.store)
+        places = {} if self.id.startswith(ACTOR_RUN) else places_in(self.store.values)
         return unread_by((each.state.unread for each in list(self.open)), places)
 
     def failure(self, error: Failure) -> journal.Write:

@@ -285,7 +285,7 @@ class Sessions:
     async def result(self, id: str) -> Result:
         """The run as it stands."""
         if (run := self.directory.runs.get(id)) and (run.ready or run.fresh):
-            queue = run.store.values.get(QUEUE) if run.ready else None
+            queue = run.store.values if run.ready else {}
             return standing(id, run.session, (agent.history for agent in run.processes.values()), queue)
         if (ending := self.directory.endings.get(id)) and ending.result:
             return ending.result
@@ -298,8 +298,8 @@ class Sessions:
         record = await self.directory.record(id)
         return report_of(record, *await self._stored(record))
 
-    async def _stored(self, record: RunRecord) -> tuple[list[Entry], str | None]:
-        return await asyncio.gather(self._journal.entries(record.id), self._journal.value(record.session, QUEUE))
+    async def _stored(self, record: RunRecord) -> tuple[list[Entry], dict[str, str]]:
+        return await asyncio.gather(self._journal.entries(record.id), self._journal.values(record.session, QUEUE))
 
     async def cancel(self, id: str) -> Result:
         """Returns the final result, once every agent of the run is gone. A durable actor only gives up its message."""
