@@ -465,6 +465,7 @@ async def test_only_the_type_that_is_refused_is_left_out():
         assert await rt.ask("desk", "Look", attachments=[SHOT]) == "shot.png isolated.png"
 
 
+@pytest.mark.local_model
 async def test_the_local_model_is_passed_over_or_named_without_being_started():
     providers = {"eyes": ProviderSettings(wire=ScriptedModel(seen))}
     async with Runtime(model=["local", "eyes/m"], providers=providers, roles=DESK) as rt:
