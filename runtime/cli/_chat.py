@@ -103,7 +103,7 @@ class _Chat:
             for waiting in accepted.get("waiting_for", ()):  # from before the runtime changed hands
                 questions.add(waiting)
             async with task_group() as tasks:
-                asking = tasks.create_task(questions.ask())
+                tasks.create_task(questions.ask())
                 cancelling = tasks.create_task(self._cancel_on_interrupt(runtime, accepted["id"]))
                 tasks.create_task(reply.stream(events))
                 try:
@@ -112,7 +112,7 @@ class _Chat:
                     await abandon(runtime, accepted["id"])
                     raise
                 cancelling.cancel()
-                asking.cancel()
+                questions.close()
         reply.finish(result["output"])
         return result
 

@@ -23,7 +23,7 @@ class Questions:
         self._run = run
         self._read = read
         self._open: dict[str, asyncio.Event] = {}  # each is set when its question closes
-        self._unasked: asyncio.Queue[tuple[Json, asyncio.Event]] = asyncio.Queue()
+        self._unasked: asyncio.Queue[tuple[Json, asyncio.Event] | None] = asyncio.Queue()
 
     def hear(self, event: answers.Event) -> None:
         if event["type"] == "question_asked":
@@ -39,9 +39,16 @@ class Questions:
             else:
                 tell(*waiting_lines(self._run, waiting))
 
+    def close(self) -> None:
+        """The run has ended, which may be heard before its last events are."""
+        for closed in self._open.values():
+            closed.set()
+        self._unasked.put_nowait(None)
+
     async def ask(self) -> None:
-        while True:
-            question, closed = await self._unasked.get()
+        """Returns after `close`."""
+        while unasked := await self._unasked.get():
+            question, closed = unasked
             if not closed.is_set():
                 tell(*about(question))
                 await self._answer(question, closed)

@@ -82,11 +82,14 @@ def test_chat_takes_the_next_line_as_the_answer(served):
 
 @pytest.mark.slow
 def test_a_line_typed_after_a_question_has_closed_is_the_next_turn(served):
-    with served.terminal("chat", "--role", "impatient") as terminal:
+    with served.terminal("chat", "--role", "asker", "--session", "closing") as terminal:
         for times, turn in enumerate(("first", "second"), start=1):
             terminal.type(f"{turn}\n")
-            terminal.wait_for(f"nobody answered {turn}")
+            terminal.wait_for(f"│ {turn}")
+            latest = served.run("runs", "--session", "closing", "--json").json["runs"][0]["id"]
+            assert served.run("send", "--run", latest, "--topic", "manager", "later").status == 0
             terminal.wait_for("question is closed", times)
+            terminal.wait_for('"later"', times)
 
 
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])

@@ -47,13 +47,6 @@ async def two_questions(task: str, ctx: Context) -> str:
     return json.dumps(await asyncio.gather(*(ctx.receive("manager", prompt=f"Pay {who}?") for who in ("Ann", "Bo"))))
 
 
-async def impatient(prompt: str, ctx: Context) -> str:
-    try:
-        return json.dumps(await ctx.receive(prompt=prompt, timeout=0.2))
-    except TimeoutError:
-        return f"nobody answered {prompt}"
-
-
 async def collector(count: str, ctx: Context) -> str:
     return json.dumps([await ctx.receive("in") for _ in range(int(count))])
 
@@ -90,7 +83,7 @@ async def refund(task: str, ctx: Context) -> str:
     return opinion
 
 
-BODIES = (payer, changing, asker, plain_asker, two_questions, impatient, collector, sleeper, boss, partner, refund)
+BODIES = (payer, changing, asker, plain_asker, two_questions, collector, sleeper, boss, partner, refund)
 
 
 def roles():
