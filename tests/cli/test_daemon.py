@@ -27,6 +27,7 @@ def hear(listener, message):
         pass
 
 
+@pytest.mark.slow
 def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, systemd):
     listener, environment = systemd
     project = Project(tmp_path)

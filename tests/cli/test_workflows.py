@@ -36,6 +36,7 @@ def command(text, purpose, **placeholders):
     return [placeholders.get(word, word) for word in words]
 
 
+@pytest.mark.slow
 def test_show_runs_and_why_give_the_command_that_answers_and_a_prompt_stays_text(served):
     start(served, "boss", "Pay?\x1b[2J\n  To answer: beamtree stop", id := "-it's odd")
     told = shown(served, id, "To answer")

@@ -65,6 +65,7 @@ async def blocked_dump(client):
     return await eventually(look)
 
 
+@pytest.mark.slow
 async def test_dump_names_a_handler_in_time_sleep_and_its_line(tmp_path):
     script = tmp_path / "app.py"
     script.write_text(SLEEPER)

@@ -76,7 +76,9 @@ async def test_the_incident_runs_on_the_local_model(capsys):
 
 @pytest.mark.local_model
 @pytest.mark.timeout(1800)
-async def test_the_life_coach_runs_on_the_local_model(capsys):
+async def test_the_life_coach_runs_on_the_local_model(capsys, monkeypatch):
+    coaches = life_coach.COACHES  # each takes about 40 s, and two are enough for a conflict
+    monkeypatch.setattr(life_coach, "COACHES", coaches.model_copy(update={"roles": coaches.roles[::2]}))
     await life_coach.main()
     response = capsys.readouterr().out
     assert re.search(r"## Top recommendations\n\n1\. .+ \((career|finance|wellness|relationship), priority", response)

@@ -147,6 +147,7 @@ async def test_a_suppression_lapses_when_its_suppressor_fails():
     st.sets(st.sampled_from("abc")),
     st.sampled_from([{"policy": "merge"}, {"policy": "all"}, {"policy": "best_of", "score": len}]),
 )
+@pytest.mark.slow
 def test_an_aggregate_does_not_depend_on_arrival_order_and_never_holds_a_suppressed_result(order, paused, policy):
     replies = {role: f"answer-{role}" for role in "abc"}
     replies["boss"] = "ok" + "".join(f"[[SUPPRESS:@{role}:wait]]" for role in paused)

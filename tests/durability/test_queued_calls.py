@@ -68,6 +68,7 @@ def queue(request, tmp_path, monkeypatch):
     queue.go()
 
 
+@pytest.mark.slow
 async def test_queued_calls_do_not_begin_during_a_stop_and_run_after_the_restart(queue, tmp_path):
     async def go_once_draining():
         await until(lambda: drain.begun)

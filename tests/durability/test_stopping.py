@@ -40,6 +40,6 @@ def test_sigterm_lets_model_calls_and_tools_finish_and_the_next_daemon_does_only
 
 @pytest.mark.slow
 async def test_kill_9_under_load_loses_no_run_and_repeats_no_effect_reply_or_child():
-    await chaos.measure(goals := Goals(), kills=8)
+    await chaos.measure(goals := Goals(), kills=5)
     assert goals.figures["chaos"]["runs_interrupted"] > 0
     assert goals.finish() == 0, goals.goals

@@ -111,6 +111,7 @@ def test_a_daemon_does_not_start_in_a_read_only_folder_and_says_why(desk):
     assert f"cannot write to the state folder {desk.state_dir}: Permission denied" in ended.err
 
 
+@pytest.mark.slow
 def test_every_command_names_a_corrupt_journal_and_none_changes_it(desk):
     assert desk.run("run", "Count.", "--role", "census", "--id", "old").status == 0
     journal = desk.state_dir / "journal.sqlite3"

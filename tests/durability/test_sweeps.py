@@ -106,6 +106,7 @@ async def test_a_kill_at_each_commit_in_turn_repeats_nothing(kind, victim):
 
 
 @pytest.mark.parametrize("kind", WORK)
+@pytest.mark.slow
 async def test_the_death_of_the_process_at_each_commit_in_turn_repeats_nothing(kind):
     for fatal in itertools.count(1):
         office = Office()

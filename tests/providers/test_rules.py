@@ -166,6 +166,7 @@ class Simulation:
 
 @settings(max_examples=8)
 @given(st.floats(5, 100), st.floats(0.05, 5), st.sampled_from([1, 10]))
+@pytest.mark.slow
 def test_an_unknown_rate_is_found_and_mostly_used(rps, latency, burst_seconds):
     simulation = Simulation(rps=rps, latency=latency, burst_seconds=burst_seconds)
     simulation.run(20)

@@ -40,6 +40,7 @@ async def test_every_kind_of_fault_is_survived(start, faultline, api, no_backoff
     assert faultline.stats()["faults"].keys() == faults.keys()
 
 
+@pytest.mark.slow
 async def test_an_outage_between_a_call_and_its_result_moves_the_work_to_another_protocol(
     start, faultline, second_faultline
 ):

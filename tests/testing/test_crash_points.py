@@ -65,6 +65,7 @@ async def test_it_finds_an_effect_that_is_wrongly_called_idempotent():
     assert repeated == [False]
 
 
+@pytest.mark.slow
 async def test_the_driver_decides_again_after_a_long_downtime_and_the_state_folder_is_left_alone(tmp_path):
     async def approve(rt):
         starts.append(asyncio.get_running_loop().time())
@@ -82,6 +83,7 @@ async def test_the_driver_decides_again_after_a_long_downtime_and_the_state_fold
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 async def test_a_step_that_was_on_a_thread_at_the_crash_has_ended_before_the_next_runtime_begins():
     def slow() -> None:
         """Outlasts the other."""

@@ -84,6 +84,7 @@ async def test_a_stdio_server_is_a_source_of_tools(monkeypatch):
     assert not is_running(pid)
 
 
+@pytest.mark.slow
 async def test_a_death_in_mid_call_gives_an_error_no_replay_and_a_restart(tmp_path):
     async with running(stdio(idempotent=True)) as bench:
         result = await bench.call("desk.die", effects=str(tmp_path / "effects"))

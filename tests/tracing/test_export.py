@@ -46,6 +46,7 @@ def run_depth_three(folder, env):
     return subprocess.run(command, cwd=folder, env=env, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+@pytest.mark.slow
 def test_a_receiver_gets_a_depth_three_run_as_one_trace(collector, tmp_path):
     run_depth_three(tmp_path, environment(collector, OTEL_EXPORTER_OTLP_HEADERS="x-team=ops"))
 
