@@ -37,6 +37,8 @@ INTERNAL = (  # methods of public classes that only our own layers call, and tha
     "actors.Monitor.notify",
     "supervisors.Backoff.after",
     "runtime.Agent.main",
+    "runtime.Attachment.with_data",
+    "runtime.model.Attachment.with_data",
     "runtime.Team.check",
     "runtime.Team.closer",
     "runtime.Team.models",
