@@ -1,12 +1,12 @@
 // The chosen run: what it is, what it needs from a person, its delegation graph and its output.
 
+import { cards } from "./cards.js";
 import { byId, h, oncePerFrame, render } from "./dom.js";
 import { Graph } from "./graph.js";
 import {
   button, clip, cost, count, depthColour, duration, facts, isUnfinished, nameOf, status, statusOf, tokensOf,
 } from "./parts.js";
 import { poll } from "./poll.js";
-import { waitingCard } from "./waiting.js";
 import { Watch } from "./watch.js";
 
 const LONGEST_TASK = 600;
@@ -99,36 +99,9 @@ export class RunView {
         isUnfinished(report) && button("Cancel run", () => this.#actions.cancel(id), "danger"),
       ),
       h("dl.summary", {}, facts(summary)),
-      h(
-        "div.approvals",
-        {},
-        report.approvals.map((call) => this.#approval(id, call, report.unread)),
-        report.behind && h("p.queued", {}, `${report.joined ? "Its task went to" : "Queued behind"} run ${report.behind}`),
-        report.waiting_for.map((waiting) => waitingCard(id, waiting, this.#actions)),
-      ),
+      report.behind && h("p.queued", {}, `${report.joined ? "Its task went to" : "Queued behind"} run ${report.behind}`),
+      cards(report, this.#actions),
     ];
-  }
-
-  /** The arguments are never cut: the operator must see all that they approve. */
-  #approval(id, call, unread) {
-    // The second click of a double one would land on the next call, which has moved up.
-    const approve = (click) => click.detail < 2 && this.#actions.approve(id, call);
-    return h(
-      "div.approval",
-      { key: `${id} ${call.id} ${call.name} ${call.arguments}` },
-      h(
-        "div",
-        {},
-        h("strong", {}, call.name),
-        " needs approval",
-        h("pre", { tabindex: 0 }, call.arguments),
-        unread.length > 0 && h("p.warning", { role: "alert" }, "Unread by the run, and may withdraw this:"),
-        unread.map(({ text }) => h("blockquote.unread", {}, text)),
-      ),
-      button("Deny", () => this.#actions.deny(id, call)),
-      button("Change…", () => this.#actions.approveChanged(id, call)),
-      button("Approve", approve, "primary"),
-    );
   }
 
   #outputHead(agents) {
