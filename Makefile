@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+PEERS := .venv-peers/foreign
 TASK ?= What are the pros and cons of working from home?
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench peers
 
 demo: $(VENV)/.has-local  ## A team of agents answers TASK on a small local model.
 	$(BIN)/beamtree run "$$TASK"
@@ -21,6 +22,16 @@ lint: $(VENV)/.has-dev $(VENV)/.has-local $(VENV)/.has-cluster
 
 bench: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks
+
+peers: $(PEERS)/.has-peers  ## Other people's frameworks, for `pytest -m peers`.
+
+# Most of their modules are never imported, so Python compiles each when it first is.
+$(PEERS)/.has-peers: tests/peers/requirements.txt tests/peers/package.json | $(BIN)/python
+	$(PYTHON) -m venv --clear --without-pip $(PEERS)
+	$(BIN)/python -m pip --python $(PEERS)/bin/python install --quiet --disable-pip-version-check --no-deps --no-compile --requirement $<
+	cp tests/peers/package.json $(PEERS)
+	npm install --prefix $(PEERS) --silent --no-package-lock --ignore-scripts --no-audit --no-fund
+	@touch $@
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing beamtree[$*] into $(VENV)" >&2
