@@ -22,6 +22,7 @@ from runtime._given import given_settings, with_given
 from runtime._on_busy import OnBusy
 from runtime._result import RunFailed
 from runtime._run import Run
+from runtime._run_page import RunFilters, RunPage, filters_of
 from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role, task_text
 from runtime.calls import Spending
@@ -39,7 +40,7 @@ from runtime.events import DropStrategy, EventBus, Subscription
 from runtime.model import Failure, Message, Reply, Request
 from runtime.providers import Observer, ProviderSettings, Wire
 from runtime.schedules import Schedule
-from runtime.sessions import Ending, Result, RunRequest, result_of
+from runtime.sessions import Ending, Result, RunRequest, find_runs
 from runtime.tools import McpSettings
 from supervisors import ChildSpec, DynamicSupervisor, start_child
 
@@ -276,11 +277,22 @@ class Runtime:
         result = await self._tree.sessions.result(id)
         return self._handle(id, result.session, ending, result)
 
-    async def runs(self, *, session: str | None = None, unfinished: bool = False, limit: int = 100) -> list[Run]:
-        """The latest runs that the journal holds, newest first."""
-        journal, ending = self._tree.services.journal.fail_fast, self._tree.sessions.directory.ending
-        records = await journal.runs(session=session, unfinished=unfinished, limit=limit)
-        return [self._handle(each.id, each.session, ending(each.id), result_of(each)) for each in records]
+    async def runs(
+        self,
+        *,
+        session: str | None = None,
+        unfinished: bool = False,
+        limit: int = 100,
+        cursor: str | None = None,
+        **filters: Unpack[RunFilters],
+    ) -> RunPage:
+        """The runs that pass all the filters, newest first. For more, give the list's `next` as `cursor`."""
+        wanted, sessions = filters_of(session, unfinished, filters), self._tree.sessions
+        journal, now = self._tree.services.journal.fail_fast, self._tree.services.clock.now()
+        standing = (lambda record: sessions.result(record.id)) if wanted.status else None
+        matches, cursor = await find_runs(journal, wanted, limit, cursor, now, standing)
+        ending = sessions.directory.ending
+        return RunPage((self._handle(x.id, x.session, ending(x.id), result) for x, result, _ in matches), cursor)
 
     async def send(
         self,

@@ -175,9 +175,19 @@ def _add_looking(commands: _Commands) -> None:
         "--after", "SEQ", "with --run: its events since that number, from the journal; 0 for all", type=_count
     )
 
-    runs = commands.add("runs", "_history", "List the latest runs")
+    runs = commands.add("runs", "_history", "List the latest runs, or search for some")
     runs.option("--session", "S", "only this session's")
     runs.flag("--unfinished", "only those that have not finished")
+    runs.option("--status", "S", "only those with this status; may be repeated", action="append", default=[])
+    runs.option("--role", "R", "only those that were given to this role")
+    runs.option("--team", "T", "only those that were given to this team")
+    runs.option("--account", "A", "only this account's")
+    runs.option("--error", "KIND", "only those that ended with this kind of error")
+    runs.option("--origin", "ID", "only this run's retries and forks")
+    runs.option("--since", "TIME", "only those accepted since then, as in 2h, 'yesterday 22:00' or 2030-01-31")
+    runs.option("--until", "TIME", "only those accepted before then")
+    runs.option("--text", "TEXT", "only those with this in their id, session, task, output or error")
+    runs.option("--cursor", "C", "the next page, as the last one gave it")
     runs.option("--limit", "N", "how many (default: 50)", type=_count, default=50)
     runs.flag("--prompts", "show their tasks")
 

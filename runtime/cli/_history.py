@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from runtime._moments import parse_moment
 from runtime.control import answers
 from runtime.control import operations as ops
 
@@ -12,11 +13,14 @@ from ._access import read
 from ._layout import duration, failure, moment, money, status, table, tokens_in
 from ._paths import Paths
 from ._report import markdown_lines, mermaid_lines, tree_lines
-from ._terminal import one_line, out, out_json, styled
+from ._terminal import note, one_line, out, out_json, styled
 from ._waiting import waiting_lines
 
 
 async def runs(paths: Paths, json: bool, **filters: Any) -> None:
+    for name in ("since", "until"):
+        if filters[name]:  # here, since the daemon may be in another time zone
+            filters[name] = max(parse_moment(name, filters[name], time.time(), end_of_day=name == "until"), 0.0)
     answer = await read(paths, ops.Runs(**filters))
     if json:
         out_json(answer)
@@ -26,6 +30,8 @@ async def runs(paths: Paths, json: bool, **filters: Any) -> None:
         for run in answer["runs"]:
             for waiting in run.get("waiting_for", ()):
                 out("", styled(f"run {run['id']}", bold=True), *waiting_lines(run["id"], waiting))
+        if "next" in answer:
+            note(f"there are more; for the next page, add --cursor {answer['next']}")
     else:
         out("no runs")
 
@@ -49,5 +55,11 @@ def _run_row(run: answers.RunSummary) -> list[str]:
         duration((run["finished_at"] or time.time()) - run["accepted_at"]),
         f"{tokens_in(usage):,}" if usage else "",
         money(usage["cost"]) if usage else "",
-        one_line(run["task"], 80) if "task" in run else failure(run, 80),
+        " ".join(filter(None, [_lineage(run), one_line(run["task"], 80) if "task" in run else failure(run, 80)])),
     ]
+
+
+def _lineage(run: answers.RunSummary) -> str:
+    if not (origin := run.get("origin")):
+        return ""
+    return one_line(f"({origin['kind']} of {origin['run']}" + (f" at {origin['step']})" if origin["step"] else ")"))

@@ -27,10 +27,9 @@ from runtime.control._actor import CONTROL
 from runtime.control._inside import inspection, parked_inspection, traced
 from runtime.control._main_loop import MainLoop
 from runtime.control._meters import Meters
-from runtime.control._pace import SLICE
 from runtime.control._reload import Reloader
 from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, row_of
-from runtime.control._runs import Listed, check_amounts, list_runs, waiting_in
+from runtime.control._runs import check_amounts, list_runs, search_for, waiting_in
 from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
 from runtime.control._watchdog import Watchdog, describe_blockage
@@ -40,7 +39,7 @@ from runtime.events import EventBus
 from runtime.journal import Journal, Parked
 from runtime.providers import Providers
 from runtime.schedules import Scheduler
-from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Sessions
+from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Match, Sessions
 
 if TYPE_CHECKING:
     from runtime._erasure import Erasure
@@ -131,7 +130,7 @@ class LocalOperations:
             case ops.Metrics():
                 return await self._metrics()
             case ops.Runs():
-                return await list_runs(operation, await self._on_loop(partial(self._runs, operation)))
+                return await list_runs(operation, *await self._on_loop(partial(self._runs, operation)))
             case ops.Forget(session):
                 return {"message": await self._on_loop(lambda: self.erasure.forget(session))}
             case ops.Stop():
@@ -297,15 +296,9 @@ class LocalOperations:
             return cast("answers.Inspection", {**found, **contents, "tasks": []})
         return found
 
-    async def _runs(self, wanted: ops.Runs) -> list[Listed]:
-        journal = self._directory.environment.journal.fail_fast
-        records = await journal.runs(session=wanted.session, unfinished=wanted.unfinished, limit=wanted.limit)
-        listed: list[Listed] = []
-        for count, record in enumerate(records, start=1):
-            listed.append((record, None if record.result else await self._sessions.result(record.id)))
-            if count % SLICE == 0:
-                await asyncio.sleep(0)
-        return listed
+    async def _runs(self, wanted: ops.Runs) -> tuple[list[Match], str | None]:
+        journal, now = self._directory.environment.journal.fail_fast, self._directory.environment.clock.now()
+        return await search_for(wanted, journal, now, lambda record: self._sessions.result(record.id))
 
     def _provider_rows(self) -> list[answers.Json]:
         return [plain(asdict(provider)) for provider in self._providers.snapshot()]

@@ -22,13 +22,13 @@ from runtime.control import operations as ops
 from runtime.control._actions import note_list, spending_list
 from runtime.control._events import since
 from runtime.control._rows import agent_row, is_wanted, needing_person
-from runtime.control._runs import check_amounts, list_runs
+from runtime.control._runs import check_amounts, list_runs, search_for
 from runtime.control._top import top_of
 from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
-from runtime.journal import Entry, JournalReader, JournalSettings, RunRecord, read_journal
-from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, read_transcript, report_of, result_of
+from runtime.journal import Entry, Found, JournalReader, JournalSettings, RunRecord, Search, read_journal
+from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, Result, read_transcript, report_of, result_of
 
 _READS_AGAIN = 3
 
@@ -75,6 +75,12 @@ class _Awaitable:
     async def entries(self, run: str, *, since: int) -> list[Entry]:
         return self._journal.entries(run, since=since)
 
+    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
+        return self._journal.search(search, before, limit)
+
+    async def standing(self, record: RunRecord) -> Result:
+        return result_of(record, self._journal.entries(record.id))
+
     async def values(self, session: str, prefix: str) -> dict[str, str]:
         return self._journal.values(session, prefix)
 
@@ -86,9 +92,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Dump():
             return _dump(journal, operation, mailboxes)
         case ops.Runs():
-            records = journal.runs(session=operation.session, unfinished=operation.unfinished, limit=operation.limit)
-            listed = ((each, None if each.result else result_of(each, journal.entries(each.id))) for each in records)
-            return await list_runs(operation, listed)
+            stored = _Awaitable(journal)
+            return await list_runs(operation, *await search_for(operation, stored, time.time(), stored.standing))
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")

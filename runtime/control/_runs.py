@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import fields
 from typing import Any, cast
 
 from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import RunList, RunSummary, Waiting
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
-from runtime.journal import RunRecord
-from runtime.sessions import Result, request_of, result_of
+from runtime.sessions import Filters, Match, Result, Searchable, Standing, find_runs, request_of
 
 MAX_LIMIT = 10_000
-
-# With how it stands if it is unfinished: a record tells neither that it waits for approval, nor what it has spent.
-Listed = tuple[RunRecord, Result | None]
 
 
 def check_amounts(operation: Operation[Any]) -> None:
@@ -26,13 +23,20 @@ def check_amounts(operation: Operation[Any]) -> None:
         raise UsageError("bad_request", f"limit must be at most {MAX_LIMIT}; narrow the list with a filter")
 
 
-async def list_runs(wanted: Runs, listed: Iterable[Listed]) -> RunList:
+async def search_for(
+    wanted: Runs, journal: Searchable, now: float, standing: Standing
+) -> tuple[list[Match], str | None]:
+    filters = Filters(**{each.name: getattr(wanted, each.name) for each in fields(Filters)})
+    return await find_runs(journal, filters, wanted.limit, wanted.cursor, now, standing)
+
+
+async def list_runs(wanted: Runs, matches: Iterable[Match], cursor: str | None) -> RunList:
     runs = []
-    for count, (record, standing) in enumerate(listed, start=1):
-        runs.append(_summary(record, standing, wanted.prompts))
+    for count, match in enumerate(matches, start=1):
+        runs.append(_summary(match, wanted.prompts))
         if count % SLICE == 0:
             await give_way()
-    return {"runs": runs}
+    return {"runs": runs} if cursor is None else {"runs": runs, "next": cursor}
 
 
 def waiting_in(result: Result, *, prompts: bool, arguments: bool) -> list[Waiting]:
@@ -51,15 +55,16 @@ def _by_name(call: str | None) -> str | None:
     return call and f"{call.partition('(')[0]}(…)"
 
 
-def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSummary:
+def _summary(match: Match, prompts: bool) -> RunSummary:
+    record, standing, origin = match
     request = request_of(record)
-    result = (standing or result_of(record)).model_dump(mode="json", include={"error", "usage"})
+    result = standing.model_dump(mode="json", include={"error", "usage"})
     role = request.get("role") or ("planner" if request.get("plan") else None)
     team = request.get("team", "default")
     summary: RunSummary = {
         "id": record.id,
         "session": record.session,
-        "status": standing.status if standing else record.status,
+        "status": standing.status,
         "role": role,
         "team": None if role else team if isinstance(team, str) else "(defined in code)",
         "account": request.get("account"),
@@ -67,7 +72,8 @@ def _summary(record: RunRecord, standing: Result | None, prompts: bool) -> RunSu
         "finished_at": record.finished_at,
         "error": result.get("error"),
         "usage": result.get("usage"),
-        "waiting_for": waiting_in(standing, prompts=prompts, arguments=prompts) if standing else [],
+        "waiting_for": waiting_in(standing, prompts=prompts, arguments=prompts),
+        "origin": {"run": origin.run, "kind": origin.kind, "step": origin.step} if origin else None,
     }
     if prompts:
         summary["task"] = request["task"]

@@ -67,6 +67,12 @@ class Report(Result):
     notes: Json
 
 
+class Origin(TypedDict):
+    run: str
+    kind: str  # "retry" or "fork"
+    step: str | None  # where a fork cut
+
+
 class RunSummary(TypedDict):
     id: str
     session: str
@@ -79,11 +85,13 @@ class RunSummary(TypedDict):
     error: Failure | None
     usage: Usage | None  # so far
     waiting_for: list[Waiting]
+    origin: Origin | None  # the run that it was made from
     task: NotRequired[str]  # only with `prompts`
 
 
 class RunList(TypedDict):
     runs: list[RunSummary]  # newest first
+    next: NotRequired[str]  # the `cursor` of the next page, if there is one
 
 
 class DaySpending(TypedDict):

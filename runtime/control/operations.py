@@ -153,12 +153,26 @@ class Trace:
 
 @dataclass(frozen=True)
 class Runs(Operation[answers.RunList], name="runs", reads=True):
-    """The latest runs that the journal holds."""
+    """The runs that pass all the filters, newest first. `cursor` is the `next` of the page before.
+
+    `error` is an error's kind, and `origin` the run that they are retries or forks of. `since` and `until` bound the
+    moment of acceptance, in Unix time or as in "2h" and "yesterday 22:00". `text` is looked for in any letter case.
+    """
 
     session: str | None = None
     unfinished: bool = False
     limit: int = 50
     prompts: bool = False
+    status: str | Sequence[str] = ()
+    role: str | None = None
+    team: str | None = None
+    account: str | None = None
+    error: str | None = None
+    origin: str | None = None
+    since: float | str | None = None
+    until: float | str | None = None
+    text: str | None = None
+    cursor: str | None = None
 
 
 @dataclass(frozen=True)

@@ -182,7 +182,8 @@ class DurableActors:
             raise BeamtreeError("busy", why)
         try:
             if record is None:
-                await asyncio.shield(store.commit(Accept(id, key.session, request_for(key).to_json())))
+                accept = Accept(id, key.session, request_for(key).to_json(), target=key.role)
+                await asyncio.shield(store.commit(accept))
             elif record.finished_at is not None:
                 await asyncio.shield(store.commit(Rewind(id)))
         except BeamtreeError as error:

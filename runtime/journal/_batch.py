@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.journal._records import Lease, Write
+from runtime.journal._records import Lease, Search, Write
 
 BATCH_BYTES = 4_000_000
 """About how much a batch writes at most, and how much it reads of long texts. One larger item goes by itself."""
@@ -55,6 +55,19 @@ class GetRuns:
     unfinished: bool
     limit: int | None
     unparked: bool = False
+    after: After = None
+
+
+@dataclass(frozen=True, slots=True)
+class GetSlice:
+    search: Search
+    before: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class GetFound:
+    numbers: tuple[int, ...]
     after: After = None
 
 
@@ -164,10 +177,10 @@ class GetLarge:
 
 
 Change = Commit | OpenSession | Renew | Release | Expire
-PagedRead = GetRun | GetRuns | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
+PagedRead = GetRun | GetRuns | GetFound | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
 Read = (
     PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
-    | GetFamily
+    | GetFamily | GetSlice
 )  # fmt: skip
 Operation = Change | Read
 

@@ -22,7 +22,20 @@ from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send,
 from runtime.journal._commits import estimate_bytes
 from runtime.journal._pages import Page
 from runtime.journal._reads import read_on
-from runtime.journal._records import Accept, Due, Entry, Lease, Opened, Parked, Relative, RunRecord, Write
+from runtime.journal._records import (
+    Accept,
+    Due,
+    Entry,
+    Found,
+    Lease,
+    Opened,
+    Parked,
+    Relative,
+    RunRecord,
+    Search,
+    Write,
+)
+from runtime.journal._search import Slice
 
 _MOST_OPERATIONS = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -226,6 +239,10 @@ class Client:
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
         return await self._read(ops.GetRuns(session, unfinished, limit))
+
+    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
+        numbers, further = cast("Slice", await self._ask(ops.GetSlice(search, before, limit)))
+        return await self._read(ops.GetFound(tuple(numbers))) if numbers else [], further
 
     async def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
         return await self._read(ops.GetEntries(run, task, since))

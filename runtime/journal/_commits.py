@@ -116,8 +116,8 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
 def _accept(db: Database, accepts: list[Accept]) -> None:
     try:
         db.change(
-            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id, account) ROWS",
-            [(x.run, x.session, "running", db.now, x.request, int(x.chosen_id), x.account) for x in accepts],
+            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id, account, target) ROWS",
+            [(x.run, x.session, "running", db.now, x.request, int(x.chosen_id), x.account, x.target) for x in accepts],
         )
     except Duplicate:
         names = quoted(each.run for each in accepts)
@@ -144,9 +144,11 @@ def _append(db: Database, appends: list[Append]) -> None:
 def _finish(db: Database, finishes: list[Finish]) -> None:
     # `IS TRUE`, here and elsewhere, keeps SQLite's planner from searching by that condition instead of by key.
     finished = db.change(
-        f"""UPDATE runs SET status = given.status, result = given.result, finished_at = given.at, wake_at = {AWAKE}
-        FROM ROWS(id, status, result, at) WHERE runs.id = given.id AND (runs.finished_at IS NULL) IS TRUE""",
-        [(each.run, each.status, each.result, db.now) for each in finishes],
+        f"""UPDATE runs SET status = given.status, result = given.result, finished_at = given.at, wake_at = {AWAKE},
+            error_kind = given.error_kind
+        FROM ROWS(id, status, result, error_kind, at)
+        WHERE runs.id = given.id AND (runs.finished_at IS NULL) IS TRUE""",
+        [(each.run, each.status, each.result, each.error_kind, db.now) for each in finishes],
     )
     if finished < len(finishes):
         ids = {each.run for each in finishes}

@@ -119,6 +119,14 @@ class Database(ABC):
     def shrink(self, max_size: int) -> bool:
         """Give some free space back to the system. Returns whether there is more to give."""
 
+    @abstractmethod
+    def contains(self, column: str, text: str) -> tuple[str, Row]:
+        """The condition that a column holds a text, in any letter case, and its parameters."""
+
+    @abstractmethod
+    def fields_contain(self, column: str, paths: Sequence[str], text: str) -> tuple[str, Row]:
+        """The same for strings in a column of JSON, which may be damaged. It may hold for others of their names."""
+
     def note_erasure(self) -> None:  # noqa: B027
         """Record, in this transaction, that the files must be scrubbed, if this database can do that."""
 

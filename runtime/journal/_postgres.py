@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from runtime._descriptors import keep_from_forks
 from runtime.errors import UsageError
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
+from runtime.journal._patterns import as_regex, in_json
 from runtime.journal._schema import current_format, migrate, stored_format
 
 # A client that is paused inside a transaction holds locks that others need, so the server ends it.
@@ -182,6 +184,14 @@ class Postgres(Database):
 
     def shrink(self, max_size: int) -> bool:
         return False  # autovacuum's job
+
+    def contains(self, column: str, text: str) -> tuple[str, Row]:
+        return f"{column} ~ ?", (as_regex(text),)
+
+    def fields_contain(self, column: str, paths: Sequence[str], text: str) -> tuple[str, Row]:
+        """By a pattern, since a cast to JSON fails on damage, and on an escaped NUL."""
+        names, wanted = "|".join(path.rpartition(".")[2] for path in paths), as_regex(in_json(text))
+        return f"({column} ~ ? AND {column} ~ ?)", (wanted, rf'"(?:{names})":"(?:[^"\\]|\\.)*{wanted}')
 
     def disconnect(self) -> None:
         connection, self._connection = self._connection, None

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Protocol
 
-from runtime.journal._records import Due, Entry, Lease, Opened, Parked, Relative, RunRecord, Write
+from runtime.journal._records import Due, Entry, Found, Lease, Opened, Parked, Relative, RunRecord, Search, Write
 
 
 class Journal(Protocol):
@@ -43,6 +43,12 @@ class Journal(Protocol):
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
         """Newest first."""
+
+    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
+        """What one short look finds among the runs numbered below `before`, newest first, which may be nothing.
+
+        With it comes the `before` of the next look, or None if no run is left.
+        """
 
     async def ahead_of(self, run: str) -> dict[str, bool]:
         """The unfinished runs that its session accepted before it, oldest first, and whether each is parked.

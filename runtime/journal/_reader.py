@@ -4,11 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from runtime.journal._batch import GetEntries, GetLarge, GetParked, GetRun, GetRuns, GetValues, PagedRead
+from runtime.journal._batch import (
+    GetEntries,
+    GetFound,
+    GetLarge,
+    GetParked,
+    GetRun,
+    GetRuns,
+    GetSlice,
+    GetValues,
+    PagedRead,
+)
 from runtime.journal._database import Database
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._reads import query_for, read_on
-from runtime.journal._records import Entry, Parked, RunRecord
+from runtime.journal._records import Entry, Found, Parked, RunRecord, Search
+from runtime.journal._search import get_slices
 
 
 class JournalReader:
@@ -24,6 +35,10 @@ class JournalReader:
         self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
     ) -> list[RunRecord]:
         return self._read(GetRuns(session, unfinished, limit))
+
+    def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
+        [(numbers, further)] = get_slices(self._db, [GetSlice(search, before, limit)])
+        return self._read(GetFound(tuple(numbers))) if numbers else [], further
 
     def unparked_runs(self, session: str | None = None) -> list[RunRecord]:
         """The unfinished runs that were in memory, or in line for it."""

@@ -10,6 +10,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal._batch import (
     GetBlob,
     GetEntries,
+    GetFound,
     GetLarge,
     GetParked,
     GetRun,
@@ -24,7 +25,7 @@ from runtime.journal._blobs import FORMAT_1_OUTPUTS
 from runtime.journal._database import Beyond, Database, Row, Undecodable
 from runtime.journal._pages import Listing, Page, Query
 from runtime.journal._parking import passed
-from runtime.journal._records import Entry, Parked, RunRecord
+from runtime.journal._records import Entry, Found, Origin, Parked, RunRecord
 
 _ENTRIES = Listing("entries", ("run", "task", "seq"), ("at",), ("data",), "task, seq")
 _VALUES = Listing("session_values", ("session", "name"), ("amount",), ("value",), "name")
@@ -34,6 +35,7 @@ _OF_SESSION = "(SELECT blob FROM session_blobs WHERE session = ? AND name = ?)"
 _RUN_FACTS = ("session", "status", "accepted_at", "finished_at")
 _RUNS = Listing("runs", ("n", "id"), (*_RUN_FACTS, "wake_at >= 0"), ("request", "result"), "n")
 _FORMAT_1_RUNS = _RUNS._replace(others=(*_RUN_FACTS, "FALSE"))
+_ORIGIN = ("origin_run", "origin_kind", "origin_step")
 
 
 def query_for(db: Database, read: PagedRead) -> Query:
@@ -60,6 +62,11 @@ def query_for(db: Database, read: PagedRead) -> Query:
             return _entries_query(db, read)
         case GetRuns():
             return _runs_query(runs, read)
+        case GetFound(numbers, after):
+            others = (*runs.others, *(_ORIGIN if db.format > 1 else ["NULL"] * len(_ORIGIN)))
+            left = [n for n in numbers if after is None or n < after[0]]
+            condition = f"n IN ({', '.join('?' * len(left)) or 'NULL'})"
+            return Query(runs._replace(others=others, order="n DESC"), condition, left, alone=True)
         case GetParked():
             return _parked_query(db, read)
     raise TypeError(f"{read!r} is not a read")
@@ -124,6 +131,11 @@ def _listed_run(row: Row) -> RunRecord:
     return RunRecord(id, session, _or_empty(request), status, _or_empty(result), accepted_at, finished_at, bool(parked))
 
 
+def _found(row: Row) -> Found:
+    *facts, origin, kind, step, request, result = row
+    return Found(row[0], _listed_run([*facts, request, result]), Origin(origin, kind, step) if origin else None)
+
+
 def _run(row: Row) -> RunRecord:
     _check(row, "run", row[1])
     return _listed_run(row)
@@ -160,6 +172,7 @@ def _or_empty(text: Any) -> Any:
 _RECORDS: dict[type, Callable[[Row], object]] = {
     GetRun: _run,
     GetRuns: _listed_run,
+    GetFound: _found,
     GetUnfinished: _listed_run,
     GetEntries: _entry,
     GetValues: _value,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
 SENDER_CHARS = 100
@@ -23,6 +24,43 @@ class RunRecord:
     accepted_at: float
     finished_at: float | None
     parked: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """What runs to look for. It finds all that match, and may find others, which the caller must tell apart."""
+
+    session: str | None = None
+    unfinished: bool = False
+    statuses: tuple[str, ...] = ()
+    waiting: bool | None = None
+    """Of parked runs, only those that wait for a person, or only those that do not."""
+    target: str | None = None
+    target_mark: str = ""
+    """For runs that were stored with no target: a text that their request must hold."""
+    account: str | None = None
+    error_kind: str | None = None
+    origin: str | None = None
+    since: float | None = None
+    until: float | None = None
+    text: str | None = None
+    """In the id, the session, the task, the output or the error's message, in any letter case."""
+
+
+class Origin(NamedTuple):
+    """The run that another is a retry or a fork of."""
+
+    run: str
+    kind: str
+    step: str | None
+
+
+class Found(NamedTuple):
+    """A run, with its number: a later run has a higher one."""
+
+    number: int
+    record: RunRecord
+    origin: Origin | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +158,8 @@ class Accept:
     """Its session must be this account's, or unused, and then becomes so."""
     chosen_session: bool = False
     """The caller chose the session, so it may be an account's. A run with no account is refused there."""
+    target: str | None = None
+    """Who gets the task, for searches."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -186,6 +226,7 @@ class Finish:
     run: str
     status: str
     result: str | None
+    error_kind: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,7 +13,9 @@ def rewind(db: Database, writes: list[Rewind]) -> None:
     last = {each.run: each for each in writes}
     if not (runs := [(run,) for run in sorted(last)]):
         return
-    reopen = "UPDATE runs SET status = 'running', result = NULL, finished_at = NULL WHERE id IN (ROWS)"
+    reopen = (
+        "UPDATE runs SET status = 'running', result = NULL, error_kind = NULL, finished_at = NULL WHERE id IN (ROWS)"
+    )
     if db.change(reopen, runs) < len(runs):
         raise unknown_run(last)
     blobs = db.select("blob", "run_blobs WHERE run IN (ROWS)", runs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -13,6 +13,7 @@ from runtime._descriptors import identity, never_close_in_forks
 from runtime.errors import UsageError
 from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, Undecodable
 from runtime.journal._folder import HeldFile, remove_copy, sync
+from runtime.journal._patterns import as_glob, as_like, in_json
 from runtime.journal._schema import current_format, migrate, stored_format
 
 _OLDEST_SQLITE = (3, 35)
@@ -181,6 +182,17 @@ class Sqlite(Database):
             "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
         )
         return pages, free
+
+    def contains(self, column: str, text: str) -> tuple[str, Row]:
+        if text.isascii():  # LIKE is the faster, but knows the cases of no other letters
+            return f"{column} LIKE ? ESCAPE '!'", (as_like(text),)
+        return f"{column} GLOB ?", (as_glob(text),)
+
+    def fields_contain(self, column: str, paths: Sequence[str], text: str) -> tuple[str, Row]:
+        anywhere, values = self.contains(column, in_json(text))  # first, since parsing costs more
+        fields = [self.contains(f"json_extract({column}, '$.{path}')", text) for path in paths]
+        sql = f"CASE WHEN {anywhere} AND json_valid({column}) THEN {' OR '.join(sql for sql, _ in fields)} END"
+        return sql, [*values, *(pattern for _, [pattern] in fields)]
 
     def note_erasure(self) -> None:
         if self._path is not None:

@@ -27,6 +27,7 @@ from runtime.journal._pages import Pager, get_large
 from runtime.journal._parking import count_waiters, get_due
 from runtime.journal._reads import query_for
 from runtime.journal._retention import Retention
+from runtime.journal._search import get_slices
 
 _Handler = Callable[[Database, Sequence[Any]], Sequence[object]]
 
@@ -119,6 +120,7 @@ class Store:
             ops.GetDelivered: get_delivered,
             ops.GetEvicted: get_evicted,
             ops.GetFamily: get_families,
+            ops.GetSlice: get_slices,
             **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
             ops.GetLarge: get_large,
         }

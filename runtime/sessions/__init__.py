@@ -10,6 +10,7 @@ from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RunData, RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
 from runtime.sessions._run import TaskRun
+from runtime.sessions._search import Filters, Match, Searchable, Standing, find_runs
 from runtime.sessions._sessions import Sessions
 
 if TYPE_CHECKING:
@@ -24,14 +25,19 @@ __all__ = [
     "QUEUE",
     "AgentReport",
     "Ending",
+    "Filters",
+    "Match",
     "Report",
     "Result",
     "RunData",
     "RunRequest",
+    "Searchable",
     "Sessions",
+    "Standing",
     "TaskDirectory",
     "TaskRun",
     "Transcript",
+    "find_runs",
     "read_transcript",
     "report_of",
     "request_of",

@@ -22,6 +22,7 @@ from runtime.tools import SearchPath, import_object
 
 PLANNER = "planner"
 DEFAULT = "default"
+TEAM = "team/"  # starts the target of a run that a team gets, as no role's name can
 _DATA_BYTES = 100_000
 _INSTRUCTION_CHARS = 1_000_000
 _HISTORY_CHARS, _HISTORY_MESSAGES = 16_000_000, 100_000
@@ -115,6 +116,11 @@ class RunRequest(Settings):
         if self.lead or isinstance(self.team, Team):
             return None
         return DEFAULT if self.team is None else self.team
+
+    @property
+    def target(self) -> str:
+        """Who gets the task, as the journal is searched by it."""
+        return self.lead or TEAM + (self.team_name or "")
 
     def find_team(self, teams: Mapping[str, Team]) -> Team:
         if isinstance(self.team, Team):

@@ -16,6 +16,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal import ACTOR_RUN, Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
 from runtime.sessions._queue import place_in, places_in, unread_by
+from runtime.sessions._request import DEFAULT, PLANNER, TEAM
 
 _NO_QUEUE: Mapping[str, str] = {}
 
@@ -94,6 +95,12 @@ def request_of(record: RunRecord) -> dict[str, Any]:
         if isinstance(request := json.loads(record.request), dict):
             return {"task": "", **request}
     return {"task": ""}
+
+
+def target_of(request: Mapping[str, Any]) -> str:
+    """`RunRequest.target`, of a stored request that may no longer be valid."""
+    lead, team = request.get("role") or (request.get("plan") and PLANNER), request.get("team") or DEFAULT
+    return str(lead) if lead else TEAM + (team if isinstance(team, str) else "")
 
 
 def report_of(record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, str] = _NO_QUEUE) -> Report:

@@ -221,7 +221,7 @@ class TaskRun(AgentRun):
 
     def finish(self, result: Result) -> Finish:
         self.result, stored = storable(result)
-        return Finish(self.id, result.status, stored)
+        return Finish(self.id, result.status, stored, result.error.kind if result.error else None)
 
     def team(self, context: CoordinatorContext) -> Team:
         """A named team is as it was when the run began: seats and rounds cannot be replayed against another."""

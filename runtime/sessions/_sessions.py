@@ -221,8 +221,9 @@ class Sessions:
         run.request = request
         chosen_id, chosen_session = request.id is not None, request.session is not None
         accept = Accept(
-            run.id, run.session, request.to_json(), chosen_id, _most_ahead(run), request.account, chosen_session
-        )
+            run.id, run.session, request.to_json(), chosen_id, _most_ahead(run), request.account, chosen_session,
+            target=request.target,
+        )  # fmt: skip
         writes: list[Write] = [accept, *blobs]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))

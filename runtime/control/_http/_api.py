@@ -66,8 +66,8 @@ async def _arguments(request: web.Request, kind: type[T]) -> T:
             raise UsageError("bad_request", "a POST takes its arguments as a JSON body; move them out of the query")
         return _wire.parse(kind, await _wire.read_body(request))
     query: Json = dict(request.query)
-    if "types" in query:
-        query["types"] = [name.strip() for names in request.query.getall("types") for name in names.split(",") if name]
+    for key in query.keys() & {"types", "status"}:
+        query[key] = [name.strip() for names in request.query.getall(key) for name in names.split(",") if name]
     return _wire.parse(kind, query)
 
 
