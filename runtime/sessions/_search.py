@@ -109,14 +109,14 @@ def _search(filters: Filters, statuses: frozenset[str], now: float) -> Search:
     until = None if filters.until in (None, "") else parse_moment("until", filters.until or 0, now, end_of_day=True)
     if since is not None and until is not None and since > until:
         raise UsageError("bad_request", "since is later than until, so no run could match; swap them")
-    name, unfinished = filters.role or filters.team, statuses & _UNFINISHED
+    who, unfinished = filters.role or filters.team, statuses & _UNFINISHED
     return Search(
         session=filters.session,
         unfinished=filters.unfinished or (bool(statuses) and statuses == unfinished),
         statuses=tuple({"running" if each in unfinished else each for each in statuses}),
         waiting="waiting" in unfinished if len(unfinished) == 1 else None,
         target=TEAM + filters.team if filters.team else filters.role or None,
-        target_mark='"plan' if name == PLANNER else "" if name == DEFAULT else f'"{name}"',
+        target_mark='"plan' if who == PLANNER else "" if who == DEFAULT else f'"{who}"',
         account=filters.account,
         error_kind=filters.error or None,
         origin=filters.origin or None,

@@ -21,7 +21,7 @@ FOUND = [
     ({"account": "acme"}, "good"),
     ({"error": "bad_request"}, "bad"),
     ({"text": "ÉTÉ 100%"}, "good"),
-    ({"text": "half an ans", "role": "critic", "since": "1h"}, "bad"),
+    ({"text": "Fail", "role": "critic", "since": "1h"}, "bad"),
     ({"until": "1h ago"}, ""),
     ({"text": "", "status": "", "since": "", "account": "acme"}, "good"),
 ]
