@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from runtime._attachment import Attachment
 from runtime.durable import Action
 from runtime.events import DropStrategy, Event, EventBus, known_types
 from runtime.sessions import Ending, Report, Result, Sessions
+
+if TYPE_CHECKING:
+    from runtime.steps import Steps
 
 
 class Run:
@@ -34,6 +38,12 @@ class Run:
     async def report(self) -> Report:
         """How it stands now, with each of its agents."""
         return await self._sessions.report(self.id)
+
+    async def steps(self) -> Steps:
+        """Every step that it has taken so far, in all its agents, as the journal has them."""
+        from runtime.steps import read_steps
+
+        return await read_steps(self._sessions.directory.environment.journal, self.id)
 
     def events(
         self,

@@ -8,15 +8,36 @@ from runtime.agents._checks import check_message, check_name, check_size, check_
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import PREFIX as TURN_PREFIX
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
-from runtime.agents._entries import Compacted, Corrected, Finished, Planned, Replied, Started, Todo, Warned, parse_entry
+from runtime.agents._entries import (
+    Attempted,
+    Called,
+    Compacted,
+    Condensed,
+    Corrected,
+    Finished,
+    Omitted,
+    Planned,
+    Probed,
+    Refused,
+    Replied,
+    Requested,
+    Started,
+    Summarised,
+    Todo,
+    Unanswered,
+    Warned,
+    parse_entry,
+)
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
 from runtime.agents._run import GIVEN_FILES, AgentRun
+from runtime.agents._sent import blob_name as sent_blob
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.agents._store import SessionStore
+from runtime.agents._view import PLAIN, StoredView, View
 from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 
@@ -24,6 +45,7 @@ __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
     "GIVEN_FILES",
+    "PLAIN",
     "TURN_PREFIX",
     "Agent",
     "AgentContext",
@@ -31,26 +53,37 @@ __all__ = [
     "AgentRun",
     "AgentToolContext",
     "Assignment",
+    "Attempted",
     "Body",
+    "Called",
     "Compacted",
+    "Condensed",
     "Corrected",
     "Doubtful",
     "FinalStatus",
     "Finished",
     "History",
     "Limits",
+    "Omitted",
     "Outcome",
     "OutputFormat",
     "Planned",
+    "Probed",
+    "Refused",
     "Replied",
+    "Requested",
     "Role",
     "RoleName",
     "RunSettings",
     "SessionFiles",
     "SessionStore",
     "Started",
+    "StoredView",
+    "Summarised",
     "Todo",
     "Turn",
+    "Unanswered",
+    "View",
     "Warned",
     "check_keys",
     "check_message",
@@ -67,6 +100,7 @@ __all__ = [
     "notes_prefix",
     "parse_entry",
     "replay_run",
+    "sent_blob",
     "summary_briefing",
     "task_text",
     "turn_name",

@@ -9,7 +9,7 @@ from runtime import calls
 from runtime._attachment import Attachment
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Omitted, Warned
-from runtime.agents._omissions import attachment_part, with_notes
+from runtime.agents._omissions import attachment_part, without_gone
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
 
@@ -108,14 +108,13 @@ async def with_bytes(context: AgentContext, request: Request) -> Request:
     loaded = {each: await calls.load_attachment(context, each) for each in wanted}
     if lost := next((x for x in context.process.assignment.attachments or () if not loaded.get(x, x)), None):
         raise BeamtreeError("bad_attachment", f"{lost} came with the task, but is no longer kept; attach it again")
-    messages = []
-    for message in request.messages:
-        if message.attachments:
-            gone = [each for each in message.attachments if not loaded[each]]
-            message = with_notes(message, gone, "it is no longer kept")
-            message = message.model_copy(update={"attachments": tuple(loaded[each] for each in message.attachments)})
-        messages.append(message)
-    warnings = (f"{context.process.name} was not shown {x}: it is no longer kept" for x in loaded if not loaded[x])
+    if (gone := tuple(each for each in loaded if not loaded[each])) != context.view.gone:
+        context.view = context.view._replace(gone=gone)
+    messages = [
+        each.model_copy(update={"attachments": tuple(map(loaded.get, each.attachments))}) if each.attachments else each
+        for each in without_gone(request.messages, gone)
+    ]
+    warnings = (f"{context.process.name} was not shown {x}: it is no longer kept" for x in gone)
     if news := [Warned(text=each) for each in warnings if each not in context.history.warnings]:
         await context.commit(*news)
     return request.model_copy(update={"messages": tuple(messages)})

@@ -135,7 +135,8 @@ class Condenser:
             async with context.work():
                 reply, call = await context.call_aside(request, "summary")
                 summary = reply.message.text.strip() if reply.stop == "end" else ""
-                await context.commit_call(Condensed(request=name, summary=summary, usage=reply.usage), call)
+                entry = Condensed(request=name, summary=summary, usage=reply.usage, model=reply.model)
+                await context.commit_call(entry, call)
         return summary
 
 

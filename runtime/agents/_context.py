@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Iterator, Mapping, Sequence, Set
+from collections.abc import Awaitable, Container, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -11,20 +11,21 @@ from registry import Key
 from runtime import calls
 from runtime._attachment import Attachment
 from runtime._values import Failure, storable
-from runtime.agents._conversation import briefing, summary_briefing
-from runtime.agents._entries import Called, Requested, Warned
+from runtime.agents._entries import Called, Requested, Unanswered, Warned
 from runtime.agents._file_use import Versions
-from runtime.agents._omissions import contents_of, with_notes, without
+from runtime.agents._history import History
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
 from runtime.agents._sent import blob_name, digest_of, parts_of
 from runtime.agents._store import entries_for
+from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
 from runtime.durable import Entry
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
 from runtime.model import Message, Reply, Request, ToolCall, Usage
+from runtime.providers import MessagesRefused
 from runtime.subsumption import SubsumptionLayer, why_ignored
 from runtime.tools import Tool, ToolResult
 
@@ -36,13 +37,15 @@ _call_aside = calls.chain(
 class AgentContext(Caller):
     run: AgentRun
     process: AgentProcess
+    _stored_view: tuple[View, str] | None = None
 
     def __init__(self, run: AgentRun, process: AgentProcess, actor: Ref[Any]) -> None:
         super().__init__(run, process, actor)
         self.history = process.history
         self.services, self.limits, self.budgets = run.environment, run.limits, run.budgets
-        self.conversation = run.store.conversation.messages(process.key.role, process.history.started.after_turn)
-        self.omitted_before = run.store.conversation.omitted
+        conversation = run.store.conversation
+        self.view = View.of(conversation.turns(self.history.started.after_turn), conversation.omitted)
+        self.omitted_before = self.view.omitted
         if process.assignment.continues:
             self.omitted_before = self.omitted_before.union(*(each.history.omitted for each in process.continued()))
         self.prompt = self.memory = ""
@@ -51,41 +54,22 @@ class AgentContext(Caller):
 
     def earlier(self, *, verbatim: bool = True) -> list[Message]:
         """All that comes before the task; or, without `verbatim`, all of that which a summary may stand for."""
-        history, assignment = self.history, self.process.assignment
-        material = briefing(assignment.context) if verbatim or not assignment.verbatim else []
-        if history.summary is None:
-            return [*self._earlier_work(), *material]
-        summary = summary_briefing(f"{history.summary}\n\n{history.reminder}".rstrip())
-        return [*summary, *material] if assignment.verbatim else summary
-
-    def _earlier_work(self) -> list[Message]:
-        """The session's conversation, then the work of each agent that this one continues, if that called tools."""
-        messages = list(self.conversation)
-        for agent in reversed(self.process.continued()):
-            if (history := agent.history).call_ids:
-                messages = messages if history.summary is None else summary_briefing(history.summary)
-                messages += [Message(role="user", text=agent.assignment.task), *history.closed_messages(agent.begun)]
-                if messages[-1].role != "assistant":
-                    messages.append(Message(role="assistant", text="[This turn ended with no answer.]"))
-        return messages
+        return self.view.earlier(self.history, self._continued(), verbatim=verbatim)
 
     def messages(self, leaving_out: Set[str] = frozenset()) -> tuple[Message, ...]:
         """Those of its next request."""
-        omitted, task = self.history.omitted.union(leaving_out), self.task_message()
-        if task.attachments:  # its words are never left out
-            [task] = without(omitted.difference(contents_of(task)), [task])
-        earlier = without(omitted | self.omitted_before, self.earlier())
-        messages = *earlier, task, *without(omitted, self.history.messages)
-        if self.process.role.attachments:
-            return messages
-        return tuple(with_notes(each, each.attachments, "your role is given only text") for each in messages)
+        if self.view.text_only == self.process.role.attachments:
+            self.view = self.view._replace(text_only=not self.process.role.attachments)
+        return self.view.messages(self.history, self._continued(), leaving_out)
+
+    def _continued(self) -> list[tuple[History, Container[str]]]:
+        return [(each.history, each.begun) for each in self.process.continued()]
 
     def attachments(self) -> tuple[Attachment, ...]:
         return self.process.attachments
 
     def task_message(self) -> Message:
-        assignment = self.process.assignment
-        return Message(role="user", text=assignment.task, attachments=assignment.attachments or ())
+        return task_message(self.history)
 
     def known_files(self) -> Versions:
         """The version of each file that it last read or wrote, in this task or in the earlier work that it sees."""
@@ -136,7 +120,7 @@ class AgentContext(Caller):
             yield self.prompt
         for agent in (self.process, *self.process.continued()):
             yield from (agent.history.summary or "", *agent.history.inputs)
-        yield from (message.text for message in self.conversation)
+        yield from (message.text for message in self.view.conversation(self.history))
 
     def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
         return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.level), is_answer)
@@ -156,21 +140,40 @@ class AgentContext(Caller):
         """Commit a call's entry with what it was sent, which is stored once however many calls share it."""
         if call.is_recorded:
             return await self.commit(entry.model_copy(update={"is_recorded": True}), *call.writes)
-        return await self._commit_sent(entry, call.request, call.writes)
+        return await self._commit_sent(entry, call.request, call.writes, call.is_from_history)
 
     @property
     def replies(self) -> int:
         return self.history.replies
 
-    async def record_request(self, request: Request, reply: Reply) -> None:
-        parts, writes = parts_of(request.messages, self.history.sent_messages, self.run.id, self.run.attachments)
-        await self._commit_sent(Requested(messages=parts, model=reply.model, usage=reply.usage), request, writes)
+    async def record_request(self, request: Request, reply: Reply, call: ModelCall | None = None) -> None:
+        entry = Requested(model=reply.model, usage=reply.usage)
+        await self._commit_sent(entry.model_copy(update=_about(call)) if call else entry, request)
 
-    def _commit_sent(self, entry: Called, request: Request, writes: Sequence[Write | Entry]) -> Awaitable[None]:
+    async def record_failure(self, call: ModelCall, error: BeamtreeError) -> None:
+        entry = Unanswered(model=call.models[0], error=Failure(kind=error.kind, message=error.message), **_about(call))
+        if isinstance(error, MessagesRefused):
+            entry = entry.model_copy(update={"refusal": {"longest": error.longest, "filtered": error.filtered}})
+        await self._commit_sent(entry, call.request, (), call.is_from_history and not call.is_recorded)
+
+    def _commit_sent(
+        self, entry: Called, request: Request, writes: Sequence[Write | Entry] = (), is_from_history: bool = False
+    ) -> Awaitable[None]:
         data = storable(request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
         name = blob_name(digest_of(data))
-        entry = entry.model_copy(update={"sent": name, "max_output_tokens": request.max_output_tokens})
-        return self.commit(entry, *writes, *([] if name == self.history.sent else [Keep(self.run.id, name, data)]))
+        fields: dict[str, object] = {"sent": name, "max_output_tokens": request.max_output_tokens}
+        blobs = [] if name == self.history.sent else [Keep(self.run.id, name, data)]
+        if not is_from_history:
+            fields["messages"], new = parts_of(
+                request.messages, self.history.sent_messages, self.run.id, self.run.attachments
+            )
+            blobs += new
+        elif self.view is not PLAIN or self.history.started.after_turn:
+            if not (self._stored_view and self._stored_view[0] is self.view):
+                view, new = self.view.stored(self.run.id)
+                self._stored_view, blobs = (self.view, view), blobs + new
+            fields["view"] = self._stored_view[1]
+        return self.commit(entry.model_copy(update=fields), *writes, *blobs)
 
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()
@@ -198,6 +201,10 @@ class AgentToolContext(CallContext):
     """The type of the context that an agent gives its built-in tools."""
 
     caller: AgentContext
+
+
+def _about(call: ModelCall) -> dict[str, Any]:
+    return {"purpose": call.purpose, "call": call.id}
 
 
 def closing_calls(parent: AgentProcess) -> Spend:

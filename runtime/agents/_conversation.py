@@ -56,14 +56,10 @@ class Conversation:
         messages = (message for turn in self._turns.values() for message in turn.full or turn.brief)
         return {blob_name(each) for message in messages for each in message.attachments}
 
-    def messages(self, role: str, until: int) -> list[Message]:
-        """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""
-        return [
-            message
-            for number, turn in sorted(self._turns.items(), key=lambda each: each[1].arrived)
-            if number <= until or (until and turn.sums_up)
-            for message in (turn.full if turn.role == role and number <= until else turn.brief)
-        ]
+    def turns(self, until: int) -> tuple[tuple[int, Turn], ...]:
+        """Those up to `until`, and any later one that has since taken the place of some, in order of arrival."""
+        arrived = sorted(self._turns.items(), key=lambda each: each[1].arrived)
+        return tuple((number, turn) for number, turn in arrived if number <= until or (until and turn.sums_up))
 
     def known_files(self, role: str, until: int) -> Versions:
         """The versions that a role last read or wrote in the turns up to `until`."""
@@ -91,6 +87,11 @@ class Conversation:
         taken = call_ids(message for earlier in self._turns.values() for message in earlier.full)
         self._turns[number] = turn = turn.model_copy(update={"full": _renamed(turn.full, taken), "arrived": arrived})
         return {**{turn_name(old): None for old in dropped}, turn_name(number): turn.model_dump_json()}
+
+
+def messages_in(turns: Iterable[tuple[int, Turn]], role: str, until: int) -> list[Message]:
+    """As that role sees them."""
+    return [each for n, turn in turns for each in (turn.full if turn.role == role and n <= until else turn.brief)]
 
 
 def turn_name(number: int) -> str:

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
-from runtime._values import Value
+from runtime._values import Failure, Value
 from runtime.agents._assignment import Assignment, Outcome
 from runtime.agents._file_use import FileEntry
 from runtime.agents._sent import Part
@@ -50,21 +50,38 @@ class Started(Entry):
 class Called(Entry):
     """A model call. `sent` names the run's blob that holds its request, but for the messages and the cap.
 
+    Its `messages` are listed as `_sent` describes, unless they follow from the history and the blob named `view`.
     With `is_recorded` it went through middleware: its requests and usage are in the `Requested` entries before it.
     """
 
     sent: str | None = None
+    messages: tuple[Part, ...] = Field(default=(), exclude_if=operator.not_)
+    view: str | None = Field(default=None, exclude_if=operator.not_)
     max_output_tokens: int | None = None
     is_recorded: bool = Field(default=False, exclude_if=operator.not_)
 
 
-class Requested(Called):
-    """A request that left the middleware and was answered. `messages` are as `_sent` describes."""
+class Attempted(Called):
+    """One request. Those that a middleware makes for one model call have the same `call`."""
+
+    model: str
+    purpose: Literal["answer", "summary", "probe"] = "answer"
+    call: str = Field(default="", exclude_if=operator.not_)
+
+
+class Requested(Attempted):
+    """A request that left the middleware and was answered."""
 
     kind: Literal["requested"] = "requested"
-    messages: tuple[Part, ...]
-    model: str
     usage: Usage
+
+
+class Unanswered(Attempted):
+    """A request that failed, after all its retries and fallbacks. `refusal` is as in `MessagesRefused`."""
+
+    kind: Literal["unanswered"] = "unanswered"
+    error: Failure
+    refusal: dict[Literal["longest", "filtered"], bool] | None = Field(default=None, exclude_if=operator.not_)
 
 
 class Replied(Called):
@@ -108,6 +125,7 @@ class Condensed(Called):
     request: str
     summary: str
     usage: Usage
+    model: str | None = None
 
 
 class Compacted(Called):
@@ -131,6 +149,7 @@ class Probed(Called):
 
     kind: Literal["probed"] = "probed"
     usage: Usage
+    model: str | None = None
 
 
 class Omitted(Entry):
@@ -165,6 +184,7 @@ _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
     | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced | Requested
+    | Unanswered
 )  # fmt: skip
 
 

@@ -151,7 +151,8 @@ class History(State):
                 self.files = (self.files or FileUse()).add(entry, self.replies)
             case entries.Requested():  # no progress, or a middleware that crashes after it would do so for ever
                 self._count(entry, entry.usage)
-                self.sent_messages = digests_of(entry.messages, self.sent_messages)
+            case entries.Unanswered():
+                self._note_sent(entry)
             case Question(name=None, about=None):
                 self._runs_with(entry.call_id, entry.arguments)
                 super().apply(entry)
@@ -283,8 +284,13 @@ class History(State):
 
     def _count(self, call: entries.Called, usage: Usage) -> None:
         self.usage += usage
-        self.sent = call.sent
         self.model_calls += 1
+        self._note_sent(call)
+
+    def _note_sent(self, call: entries.Called) -> None:
+        self.sent = call.sent
+        if call.messages:
+            self.sent_messages = digests_of(call.messages, self.sent_messages)
 
 
 def replay_run(rows: Iterable[journal.Entry]) -> tuple[RunState, list[History]]:

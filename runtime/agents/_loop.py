@@ -119,6 +119,7 @@ async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Repl
 
 async def _ask_model(context: AgentContext) -> None:
     call = context.model_call(await _request(context))
+    call.is_from_history = True
     if await make_room(context, call.request):
         return
     if has_attachments(call.request.messages):
@@ -144,7 +145,7 @@ async def _ask_model(context: AgentContext) -> None:
 async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) -> None:
     if reply.message.tool_calls:
         # Unique in the whole run too, since an operator approves a call by its run and id.
-        taken = context.run.call_ids, call_ids(context.conversation)
+        taken = context.run.call_ids, call_ids(context.view.conversation(context.history))
         message = with_unique_ids(reply.message, *taken, all_new=context.run.forgets_calls)
         context.run.call_ids.update(each.id for each in message.tool_calls)
         reply = reply if message is reply.message else reply.model_copy(update={"message": message})

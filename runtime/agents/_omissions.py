@@ -43,6 +43,11 @@ def with_notes(message: Message, attachments: Sequence[Attachment], why: str) ->
     return message.model_copy(update={"text": text, "attachments": others})
 
 
+def without_gone(messages: Sequence[Message], gone: Sequence[Attachment]) -> Iterator[Message]:
+    """With a note in the place of each attachment that the journal has lost."""
+    return (with_notes(x, [each for each in x.attachments if each in gone], "it is no longer kept") for x in messages)
+
+
 def _texts(message: Message) -> list[str]:
     return message.text.split("\n\n") if message.role == "user" else [message.text]
 

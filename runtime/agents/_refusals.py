@@ -60,7 +60,7 @@ async def _works(context: AgentContext, request: Request, messages: tuple[Messag
     try:
         async with context.work():
             reply, call = await context.call_aside(probe, "probe")
-            await context.commit_call(Probed(usage=reply.usage), call)
+            await context.commit_call(Probed(usage=reply.usage, model=reply.model), call)
     except BeamtreeError as error:
         if isinstance(error, MessagesRefused) or (error.kind == "context_overflow" and has_attachments(messages)):
             return False

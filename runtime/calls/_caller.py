@@ -13,7 +13,7 @@ from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
 from runtime.durable import Context, Entry, Environment
-from runtime.errors import UsageError
+from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
 from runtime.model import Reply, Request, ToolCall
@@ -57,8 +57,12 @@ class Caller(Context[Any]):
         """How many it has had."""
         raise NotImplementedError
 
-    async def record_request(self, request: Request, reply: Reply) -> None:
+    async def record_request(self, request: Request, reply: Reply, call: Any = None) -> None:
         """Commit a request that has left the middleware, with its usage. Of the reply's words, nothing is kept."""
+        raise NotImplementedError
+
+    async def record_failure(self, call: Any, error: BeamtreeError) -> None:
+        """Commit a model call's request that no provider answered."""
         raise NotImplementedError
 
     def event(self, type: EventType, **data: object) -> Event:

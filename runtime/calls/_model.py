@@ -21,6 +21,7 @@ _WAITS = {
     "circuit_open": "an open circuit",
     "model": "the first token",
 }
+_OUR_OWN_STOPS = ("draining", "budget_exceeded")
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class ModelCall:
         cut: A reply that the output cap cut, to be committed if the call then fails.
         held: If it is a list, "model_finished" goes there, for whoever publishes the text.
         is_recorded: Its requests and their usage have entries of their own, as they do under middleware.
+        is_from_history: Its messages follow from its caller's history, and so need no record of their own.
+        id: What a middleware knows it by.
     """
 
     request: Request
@@ -57,6 +60,8 @@ class ModelCall:
     purpose: Literal["answer", "summary", "probe"] = "answer"
     held: list[Event] | None = None
     is_recorded: bool = False
+    is_from_history: bool = False
+    id: str = ""
 
 
 NextModel = Callable[[Caller, ModelCall], Awaitable[Reply]]
@@ -69,6 +74,8 @@ async def model_events(caller: Caller, call: ModelCall, next: NextModel) -> Repl
     except BeamtreeError as error:
         failure = {"kind": error.kind, "message": error.message}
         await caller.publish("model_finished", model=call.models[0], stop=None, usage=None, error=failure)
+        if not (isinstance(error, Halted) or error.kind in _OUR_OWN_STOPS):
+            await caller.record_failure(call, error)
         raise
     # No await from here to the commit: a kill in between would lose a reply that is paid for.
     finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=vars(reply.usage), error=None)

@@ -196,6 +196,14 @@ def _add_looking(commands: _Commands) -> None:
     form = show.add_mutually_exclusive_group()
     for name, text in (("json", "JSON"), ("mermaid", "a Mermaid flowchart"), ("markdown", "a Markdown report")):
         form.add_argument(f"--{name}", action="store_const", dest="form", const=name, help=f"print {text}")
+    show.flag("--steps", "show every step: tasks, requests, replies, tool calls, approvals and more")
+    show.option("--step", "STEP_ID", "show that step alone, with its whole request")
+    show.option("--agent", "AGENT_ID", "show the steps of that agent alone")
+    show.flag("--requests", "show the steps with each request whole, and not only what is new in it")
+
+    export = commands.add("export", "_steps", "Write all that the journal has of a run as JSON, for a test to replay")
+    export.operand("id", "the run's id")
+    export.option("--output", "FILE", "write to this file, and not to stdout", type=_path)
 
     schedules = commands.add("schedules", "_schedules", "List the schedules, or fire one now")
     schedules.option("--fire", "NAME", "fire this schedule now")

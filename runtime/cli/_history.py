@@ -36,12 +36,18 @@ async def runs(paths: Paths, json: bool, **filters: Any) -> None:
         out("no runs")
 
 
-async def show(paths: Paths, id: str, form: str | None) -> None:
+async def show(paths: Paths, id: str, form: str | None, steps: bool, **choices: Any) -> None:
+    if steps or choices["requests"] or choices["step"] is not None or choices["agent"] is not None:
+        from ._steps import show_steps
+
+        is_whole = choices["requests"] or choices["step"] is not None
+        return await show_steps(paths, ops.Steps(id, changes=not is_whole, **choices), form)
     report = await read(paths, ops.Show(id))
     if form == "json":
         out_json(report)
     else:
         out(*{"mermaid": mermaid_lines, "markdown": markdown_lines, None: tree_lines}[form](report))
+    return None
 
 
 def _run_row(run: answers.RunSummary) -> list[str]:

@@ -29,6 +29,8 @@ _THE_HEADS_OWN = (
     ops.Models,
     ops.Runs,
     ops.Show,
+    ops.Steps,
+    ops.Export,
     ops.Files,
     ops.Transcript,
     ops.Forget,

@@ -43,6 +43,7 @@ from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Match, Sessions
 
 if TYPE_CHECKING:
     from runtime._erasure import Erasure
+    from runtime.control._past import PastRuns
 
 T = TypeVar("T")
 
@@ -131,6 +132,8 @@ class LocalOperations:
                 return await self._metrics()
             case ops.Runs():
                 return await list_runs(operation, *await self._on_loop(partial(self._runs, operation)))
+            case ops.Steps() | ops.Export():
+                return await self._on_loop(lambda: self._past.answer(operation))
             case ops.Forget(session):
                 return {"message": await self._on_loop(lambda: self.erasure.forget(session))}
             case ops.Stop():
@@ -181,10 +184,18 @@ class LocalOperations:
 
         return Erasure(self._sessions, self._scheduler)
 
+    @cached_property
+    def _past(self) -> PastRuns:
+        from runtime.control._past import PastRuns
+
+        return PastRuns(self._directory.environment.journal.fail_fast)
+
     def forget_here(self, session: str) -> None:
         """Drop what this process remembers of a session that has been erased. Call it on the loop."""
         self.erasure.drop_from_memory(session)
         self._trails.forget_session(session)
+        if "_past" in vars(self):
+            self._past.clear()
 
     def has_actor(self, key: str) -> bool:
         """Whether a dump lists that key in this process's memory. Raises UsageError if it is no key."""

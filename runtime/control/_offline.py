@@ -81,6 +81,9 @@ class _Awaitable:
     async def standing(self, record: RunRecord) -> Result:
         return result_of(record, self._journal.entries(record.id))
 
+    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
+        return self._journal.blob(run, name, session)
+
     async def values(self, session: str, prefix: str) -> dict[str, str]:
         return self._journal.values(session, prefix)
 
@@ -100,6 +103,10 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
             return report_of(record, journal.entries(id), journal.values(record.session, QUEUE)).model_dump(mode="json")
         case ops.Events(after=int()):
             return await since(operation, _Awaitable(journal))
+        case ops.Steps() | ops.Export():
+            from runtime.control._past import PastRuns
+
+            return await PastRuns(_Awaitable(journal)).answer(operation)
         case ops.Files(session):
             return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
         case ops.Transcript(session, limit):

@@ -317,6 +317,18 @@ class ScheduleList(TypedDict):
     firing: bool  # false with no daemon, and for a temporary runtime
 
 
+class StepList(TypedDict):
+    id: str
+    status: str
+    finished: bool
+    cursor: int  # the `after` of the next request, for steps or for events
+    more: bool  # the limit left some out
+    reset: bool  # these take the place of all that earlier answers gave
+    lacks: list[str]
+    usage: Usage
+    steps: list[Json]  # each has the fields of `runtime.steps.Step`
+
+
 class Model(TypedDict):
     name: str
     kind: Literal["role", "team"]

@@ -183,6 +183,31 @@ class Show(Operation[answers.Report], name="show", reads=True):
 
 
 @dataclass(frozen=True)
+class Steps(Operation[answers.StepList], name="steps", reads=True):
+    """A run's steps: the first `limit` that are new or have changed `after` an earlier answer's `cursor`.
+
+    Texts are cut to `chars`. With `requests`, each model call has its whole request; so has the one `step` asked for.
+    With `changes`, each has what is new in its request, which is far less.
+    """
+
+    id: str
+    after: int = 0
+    agent: str | None = None
+    step: str | None = None
+    requests: bool = False
+    changes: bool = False
+    chars: int | None = None
+    limit: int = 1000
+
+
+@dataclass(frozen=True)
+class Export(Operation[answers.Json], name="export", reads=True):
+    """All that the journal has of a run, as the JSON that `runtime.testing.Recording` reads."""
+
+    id: str
+
+
+@dataclass(frozen=True)
 class Files(Operation[answers.FileTexts], name="files", reads=True):
     """A session's files."""
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from typing import Any
 
 from runtime.journal._batch import (
+    GetBlob,
     GetEntries,
     GetFound,
     GetLarge,
@@ -15,6 +17,7 @@ from runtime.journal._batch import (
     GetValues,
     PagedRead,
 )
+from runtime.journal._blobs import FORMAT_1_OUTPUTS
 from runtime.journal._database import Database
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._reads import query_for, read_on
@@ -51,6 +54,12 @@ class JournalReader:
 
     def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
         return self._read(GetEntries(run, task, since))
+
+    def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
+        if self._db.format > 1:
+            return next(iter(self._read(GetBlob(run, name, session))), None)
+        rows = self._db.query("SELECT data FROM entries WHERE run = ? AND task = ?", run, FORMAT_1_OUTPUTS + name)
+        return json.loads(rows[0][0]).encode(errors="replace") if rows else None
 
     def values(self, session: str, prefix: str = "") -> dict[str, str]:
         return dict(self._read(GetValues(session, prefix)))

@@ -28,7 +28,8 @@ class ModelPassage(Passage[Request, Reply]):
     """
 
     def __init__(self, hooks: Sequence[Hook], caller: Caller, call: ModelCall, next: NextModel) -> None:
-        super().__init__(hooks, MiddlewareContext(caller, _id_of(caller, call), call.purpose))
+        call.id = _id_of(caller, call)
+        super().__init__(hooks, MiddlewareContext(caller, call.id, call.purpose))
         self._call = call
         self._send = next
         self._usage = Usage()
@@ -71,7 +72,7 @@ class ModelPassage(Passage[Request, Reply]):
                 self._streamed = None
         self._usage, self._model = self._usage + reply.usage, reply.model
         self._streamed = reply.message.text if streams else self._streamed
-        await self.caller.record_request(call.request, reply)
+        await self.caller.record_request(call.request, reply, call)
         return reply
 
     def passed_on(self, value: object, given: Request) -> Request:

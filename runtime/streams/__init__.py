@@ -4,7 +4,8 @@ Events are not stored. `Timeline` derives them from the run's entries, whether t
 now, and an event's number is its entry's. Only the text of a reply under way comes from memory, and it has no number.
 """
 
-from runtime.streams._follow import Entries, events_since, follow
+from runtime.streams._follow import Entries, entries_from, events_since, follow
 from runtime.streams._reader import Reader
+from runtime.streams._timeline import in_order, number_of
 
-__all__ = ["Entries", "Reader", "events_since", "follow"]
+__all__ = ["Entries", "Reader", "entries_from", "events_since", "follow", "in_order", "number_of"]

@@ -92,14 +92,20 @@ async def events_since(reader: Reader, stored: Entries, limit: int) -> list[Even
 async def _read(reader: Reader, stored: Entries, known: RunRecord | None) -> _Read:
     """The record comes first, so that the entries of a run that has ended are all there."""
     record = known or await _record(reader, stored)
-    rows = await stored.entries(reader.run, since=reader.position)
-    if rows and (last := max(row.seq for row in rows)) >= reader.position + len(rows):
-        # Commits go in between a read's pages. What a second read lacks below `last` is really gone.
-        again = await stored.entries(reader.run, since=reader.position)
-        rows = [row for row in again if row.seq <= last or record.finished_at is not None]
+    rows = await entries_from(stored, record, reader.position)
     if record.finished_at is not None:
         await _record(reader, stored)  # retention may have taken it meanwhile
     return record, rows
+
+
+async def entries_from(stored: Entries, record: RunRecord, position: int) -> list[journal.Entry]:
+    """A run's entries from that `seq` on, with none missing that may yet come."""
+    rows = await stored.entries(record.id, since=position)
+    if rows and (last := max(row.seq for row in rows)) >= position + len(rows):
+        # Commits go in between a read's pages. What a second read lacks below `last` is really gone.
+        again = await stored.entries(record.id, since=position)
+        rows = [row for row in again if row.seq <= last or record.finished_at is not None]
+    return rows
 
 
 async def _record(reader: Reader, stored: Entries) -> RunRecord:

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from runtime import ProviderSettings, Role, Runtime, Team
 from runtime.agents._condensing import split
-from runtime.agents._conversation import Conversation, Turn
+from runtime.agents._conversation import Conversation, Turn, messages_in
 from runtime.model import Message, Reply, Usage
 from runtime.providers import estimate_tokens
 from runtime.testing import ScriptedModel, fault, tool_call
@@ -120,8 +120,8 @@ def test_a_run_that_resumes_finds_the_summary_of_the_turns_that_it_began_with():
     conversation = Conversation({})
     conversation.add(Turn(brief=(Message(role="user", text="my code is 4711"),)), most=9)
     conversation.add(Turn(brief=(Message(role="user", text="SUM: 4711"),), sums_up=1), most=9)
-    assert [message.text for message in conversation.messages("w", until=1)] == ["SUM: 4711"]
-    assert conversation.messages("w", until=0) == []
+    assert [message.text for message in messages_in(conversation.turns(1), "w", 1)] == ["SUM: 4711"]
+    assert conversation.turns(0) == ()
 
 
 async def compacted_under_messages(messages, pages, at_once=1):

@@ -25,6 +25,7 @@ DOCUMENTED = {  # modules that export more, for the layers above them
     "runtime.subsumption": ["SubsumptionController", "SubsumptionLayer"],
     "runtime.config": ["Config", "ConfigError", "HttpSettings", "load_config"],
     "runtime.control": ["Client"],
+    "runtime.steps": ["Step", "Steps"],
     "runtime.coordination": [
         "format_specialist_message",
         "aggregate_results",

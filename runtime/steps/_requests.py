@@ -1,0 +1,122 @@
+"""The request of a model call, put together again from its agent's history and its run's blobs."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from runtime import agents
+from runtime.agents import History, StoredView, Turn, View
+from runtime.model import Message, Request
+from runtime.steps._fold import Fold, Stream
+from runtime.steps._step import Step
+
+M = TypeVar("M", bound=BaseModel)
+
+_LOST = "The journal has lost parts of some requests; a backup may have them."
+
+
+class Requests:
+    """It holds each message once, and one history for each agent, so its size follows the run's.
+
+    Asking for an agent's requests in order folds its entries once.
+    """
+
+    def __init__(self, fold: Fold, blob: Callable[[str], Awaitable[bytes | None]]) -> None:
+        self._fold = fold
+        self._blob = blob
+        self._loaded: dict[str, Any] = {}
+        self._loaded_up_to: dict[str, int] = {}
+        self._histories: dict[str, History] = {}
+        self._latest: dict[tuple[str, object], tuple[Step, Request]] = {}  # by agent and purpose
+
+    async def load(self, steps: Iterable[Step]) -> None:
+        """Read the blobs that `of` needs for these."""
+        for step in steps:
+            stream = self._fold.streams[step.agent]
+            first, last = self._loaded_up_to.get(step.agent, 0), stream.calls.get(step.id, -1)
+            for entry in stream.entries[first : last + 1]:
+                if isinstance(entry, agents.Called):
+                    await self._load_parts(entry)
+            self._loaded_up_to[step.agent] = max(first, last + 1)
+
+    def of(self, step: Step) -> Request | None:
+        """None if the journal lacks any part of it."""
+        stream = self._fold.streams[step.agent]
+        if (place := stream.calls.get(step.id)) is None or stream.is_damaged:
+            return None
+        entry = stream.entries[place]
+        assert isinstance(entry, agents.Called)
+        try:
+            rest: Request = self._loaded[entry.sent or ""]
+            messages = self._messages(stream, place, entry)
+        except LookupError:
+            return None
+        return rest.model_copy(update={"messages": messages, "max_output_tokens": entry.max_output_tokens})
+
+    def changes_in(self, step: Step) -> dict[str, Any] | None:
+        """As JSON, what differs from the request that it `follows`, of which it `keeps` so many messages."""
+        before, place = self._fold.streams[step.agent].before.get(step.id), (step.agent, step.details.get("purpose"))
+        last, request = self._latest.get(place, (None, None))
+        old = before and (request if last is before else self.of(before))
+        if (new := self.of(step)) is None:
+            return None
+        self._latest[place] = step, new
+        if not (before and old):
+            return {"follows": None, "keeps": 0, **new.model_dump(mode="json")}
+        pairs = enumerate(zip(old.messages, new.messages, strict=False))
+        keeps = next((n for n, (a, b) in pairs if a is not b and a != b), min(len(old.messages), len(new.messages)))
+        changed = {name for name, value in new if name == "messages" or value != getattr(old, name)}
+        rest = new.model_copy(update={"messages": new.messages[keeps:]})
+        return {"follows": before.id, "keeps": keeps, **rest.model_dump(mode="json", include=changed)}
+
+    def views(self) -> list[View]:
+        """Those that have been loaded."""
+        return [each for each in self._loaded.values() if isinstance(each, View)]
+
+    def _messages(self, stream: Stream, place: int, entry: agents.Called) -> tuple[Message, ...]:
+        if entry.messages:
+            digests = self._history(stream, place + 1).sent_messages
+            return tuple(self._loaded[agents.sent_blob(each)] for each in digests)
+        if isinstance(entry, agents.Requested):
+            return ()
+        histories = [self._history(stream, place)]
+        while earlier := self._fold.streams.get(histories[-1].started.assignment.continues or ""):
+            histories.append(self._history(earlier, len(earlier.entries)))
+        view: View = self._loaded[entry.view] if entry.view else agents.PLAIN
+        return view.sent(histories[0], [(each, each.intended) for each in histories[1:]])
+
+    def _history(self, stream: Stream, length: int) -> History:
+        """As it was after so many entries."""
+        if (history := self._histories.get(stream.id)) is None or history.length > length:
+            if not isinstance(started := stream.entries[0], agents.Started):
+                raise LookupError(stream.id)
+            history = self._histories[stream.id] = History(started)
+        for entry in stream.entries[history.length : length]:
+            history.add(entry, 0.0)
+        return history
+
+    async def _load_parts(self, entry: agents.Called) -> None:
+        if entry.sent:
+            await self._load(entry.sent, Request)
+        for digest in entry.messages:
+            if isinstance(digest, str):
+                await self._load(agents.sent_blob(digest), Message)
+        if entry.view and entry.view not in self._loaded and (view := await self._read(entry.view, StoredView)):
+            turns = [(number, await self._load(name, Turn)) for number, name in view.turns]
+            if len(found := tuple((number, turn) for number, turn in turns if turn)) == len(turns):
+                self._loaded[entry.view] = View(found, frozenset(view.omitted), view.text_only, view.gone)
+
+    async def _load(self, name: str, model: type[M]) -> M | None:
+        if name not in self._loaded and (value := await self._read(name, model)):
+            self._loaded[name] = value
+        return self._loaded.get(name)
+
+    async def _read(self, name: str, model: type[M]) -> M | None:
+        try:
+            return model.model_validate_json(await self._blob(name) or b"")
+        except ValueError:
+            self._fold.lacks[_LOST] = None
+            return None
