@@ -31,6 +31,7 @@ from runtime.agents._entries import (
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
+from runtime.agents._pausing import wait_out_suppression
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
 from runtime.agents._run import GIVEN_FILES, AgentRun
@@ -105,6 +106,7 @@ __all__ = [
     "task_text",
     "turn_name",
     "unfenced",
+    "wait_out_suppression",
     "warnings_of",
     "why_absent",
     "with_built_in_roles",

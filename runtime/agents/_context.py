@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Container, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
 from typing import Any, Literal
@@ -20,7 +21,7 @@ from runtime.agents._sent import blob_name, digest_of, parts_of
 from runtime.agents._store import entries_for
 from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
-from runtime.durable import Entry
+from runtime.durable import Entry, Halted
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
@@ -110,6 +111,14 @@ class AgentContext(Caller):
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         await self.run.post(to, message, topic, id)
+
+    def open_access(self, scope: str, body: asyncio.Task[Any] | None = None) -> calls.Access:
+        return self.run.open_access(self, scope, body)
+
+    def fail(self, error: BeamtreeError) -> None:
+        """End the agent at once, for an error that its own code might swallow."""
+        status = error.status if isinstance(error, Halted) else "failed"
+        self.process.stop(status, Failure(kind=error.kind, message=error.message))
 
     def data(self) -> dict[str, Any]:
         return deepcopy(self.run.settings.data or {})

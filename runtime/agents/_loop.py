@@ -5,7 +5,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -78,7 +78,7 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                     if may_be_a_request(context, text)
                     else None
                 )
-                return unfenced(text) if agent.assignment.output else text, doubt
+                return unfenced(text) if agent.assignment.output else text, doubt or _unbudgeted(context)
             await context.commit(correction)
         elif stop := _going_nowhere(context):
             if results := delegation.results_so_far(agent):
@@ -91,6 +91,15 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 await _commit(context, await calls.model_suppression(context, call, partial(_run_body, body)), call)
         else:
             await _ask_model(context)
+
+
+def _unbudgeted(context: AgentContext) -> str | None:
+    """The warning for code whose model calls, if it made any, no budget has counted. Its own answer counts as one."""
+    agent, history = context.process, context.history
+    if not (agent.is_code and context.budgets.has_limit) or agent.children or history.model_calls > history.replies:
+        return None
+    remedy = "if it calls a model, have it use ctx.openai_client(), ctx.anthropic_client() or the endpoint's address"
+    return f"{agent.name} ran under a budget, but made no model call that the budget could count; {remedy}"
 
 
 def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
@@ -110,8 +119,7 @@ async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Repl
     if body is None or agent.is_workflow:
         value = await context.run.run_durable_body(context, agent.key.role)
     else:
-        given = calls.LiveContext(agent.key.session, context.run.id, agent.key, agent.id, context)
-        with context.waiting("working", f"the body of {agent.key.role}"):
+        with context.waiting("working", f"the body of {agent.key.role}"), closing(calls.BodyContext(context)) as given:
             value = await body(agent.task_for(body), given)
     text = "" if value is None else value if isinstance(value, str) else json_of(value)
     return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections.abc import Mapping, Sized
 from typing import Any
@@ -17,7 +18,7 @@ from runtime.agents._history import History, replay_run
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
-from runtime.calls import AccountLimit, Budgets, Limits, Services, Spend, allowances
+from runtime.calls import Access, AccountLimit, Budgets, Limits, Services, Spend, allowances
 from runtime.durable import InboxRead, QuestionFlagged, Run, RunState
 from runtime.model import ToolCall, Usage
 from runtime.tools import Tool, ToolResult
@@ -53,6 +54,9 @@ class AgentRun(Run[AgentProcess]):
         raise NotImplementedError
 
     async def run_durable_tool(self, context: Any, tool: Tool, call: ToolCall) -> ToolResult:
+        raise NotImplementedError
+
+    def open_access(self, context: Any, scope: str, body: asyncio.Task[Any] | None) -> Access:
         raise NotImplementedError
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:

@@ -7,6 +7,7 @@ from runtime.calls._account_spending import SECONDS_HELD, Spending, read_spendin
 from runtime.calls._approval import approval, decision, denied, needs_approval
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
+    LEAST_OUTPUT,
     SPENT,
     AccountLimit,
     Budget,
@@ -18,7 +19,7 @@ from runtime.calls._budget import (
     allowances,
     closing_call,
 )
-from runtime.calls._caller import Caller, Links, Services, chain
+from runtime.calls._caller import Access, Caller, Links, Services, chain
 from runtime.calls._daily import DayBudget, day_prefix
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
 from runtime.calls._limits import Limits, RunLimits, split_limits
@@ -27,6 +28,7 @@ from runtime.calls._model import ModelCall, NextModel, model_events, send
 from runtime.calls._spending import budget
 from runtime.calls._suppression import check_not_suppressed, model_suppression, tool_suppression
 from runtime.calls._tool import (
+    BodyContext,
     CallContext,
     Intended,
     LiveContext,
@@ -42,9 +44,12 @@ from runtime.calls._tool import (
 )
 
 __all__ = [
+    "LEAST_OUTPUT",
     "SECONDS_HELD",
     "SPENT",
+    "Access",
     "AccountLimit",
+    "BodyContext",
     "Budget",
     "Budgets",
     "CallContext",

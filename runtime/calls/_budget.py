@@ -198,6 +198,11 @@ class Budgets:
     def limits(self) -> list[Spend]:
         return [*self.allowed.values(), *([self._account.limit] if self._account else ())]
 
+    @property
+    def has_limit(self) -> bool:
+        """Where `limited` is also true of an account that is only counted."""
+        return any(limit != UNLIMITED for limit in self.limits())
+
     def reservers(self, kept_back: Spend, store: Store) -> Iterator[Callable[[Claim], Awaitable[Reservation]]]:
         """For each that has a limit. Always in this order, so that two calls never hold what the other waits for."""
         run, session, day = self.allowed.values()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Literal, Protocol, TypeVar
 
 from registry import Key
 from runtime._attachment import Attachment
@@ -18,7 +19,7 @@ from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
 from runtime.model import Reply, Request, ToolCall
 from runtime.providers import Providers
-from runtime.tools import Tool, Toolbox, ToolResult
+from runtime.tools import Endpoint, Tool, Toolbox, ToolResult
 
 C = TypeVar("C")
 R = TypeVar("R")
@@ -38,6 +39,17 @@ class Links(Protocol):
 
     def model(self, caller: Caller, call: Any, next: Any) -> Awaitable[Reply]: ...
     def tool(self, caller: Caller, use: Any, next: Any) -> Awaitable[ToolResult]: ...
+
+
+class Access(Protocol):
+    """What lets one run of the user's code make model calls of its own, through the chain."""
+
+    endpoint: Endpoint
+
+    def client(self, sdk: Literal["openai", "anthropic"]) -> Any: ...
+
+    def close(self) -> None:
+        """End its calls. Raises the error for which the code was cancelled, if it was."""
 
 
 class Caller(Context[Any]):
@@ -88,6 +100,10 @@ class Caller(Context[Any]):
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         """Deliver a message, unless one with that id has been."""
+        raise NotImplementedError
+
+    def open_access(self, scope: str, body: asyncio.Task[Any] | None = None) -> Access:
+        """For a body, which runs in that task, or else for the call or step `scope`. Any thread may call this."""
         raise NotImplementedError
 
     def data(self) -> dict[str, Any]:

@@ -41,6 +41,9 @@ class ModelCall:
         is_recorded: Its requests and their usage have entries of their own, as they do under middleware.
         is_from_history: Its messages follow from its caller's history, and so need no record of their own.
         id: What a middleware knows it by.
+        event_id: In its events, if its caller may make several calls at once.
+        least_output: How far a budget may lower the request's own output cap. By default it may not.
+        within_work: It is part of work that a drain waits for, so a drain does not refuse it.
     """
 
     request: Request
@@ -62,23 +65,28 @@ class ModelCall:
     is_recorded: bool = False
     is_from_history: bool = False
     id: str = ""
+    event_id: str | None = None
+    least_output: int | None = None
+    within_work: bool = False
 
 
 NextModel = Callable[[Caller, ModelCall], Awaitable[Reply]]
 
 
 async def model_events(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
-    await caller.publish("model_started", models=list(call.models))
+    which = {"call_id": call.event_id} if call.event_id else {}
+    await caller.publish("model_started", models=list(call.models), **which)
     try:
         reply = await next(caller, call)
     except BeamtreeError as error:
         failure = {"kind": error.kind, "message": error.message}
-        await caller.publish("model_finished", model=call.models[0], stop=None, usage=None, error=failure)
+        await caller.publish("model_finished", model=call.models[0], stop=None, usage=None, error=failure, **which)
         if not (isinstance(error, Halted) or error.kind in _OUR_OWN_STOPS):
             await caller.record_failure(call, error)
         raise
     # No await from here to the commit: a kill in between would lose a reply that is paid for.
-    finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=vars(reply.usage), error=None)
+    usage = vars(reply.usage)
+    finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=usage, error=None, **which)
     if call.held is None:
         caller.services.bus.publish_nowait(finished)
     else:
@@ -126,8 +134,11 @@ class _Observer:
         caller = self._caller
         caller.services.bus.progress.end_draft(caller.run.id, caller.process.id, self._draft)
 
+    def _check_may_send(self) -> None:
+        return self._caller.check_alive() if self._call.within_work else self._caller.check_may_work()
+
     async def before_send(self) -> None:
-        self._caller.check_may_work()
+        self._check_may_send()
         self._wait.status, self._wait.what = "journal", "the journal"
         if self._call.before_send:
             await self._call.before_send()
@@ -140,7 +151,7 @@ class _Observer:
             call.after_refusal()
         call.in_flight = False
         if what == "model":
-            for check in (self._caller.check_may_work, *call.checks):
+            for check in (self._check_may_send, *call.checks):
                 check()
             drain.enter(self._task)
             call.in_flight = True

@@ -122,7 +122,7 @@ def _claim_for(caller: Caller, call: ModelCall) -> Claim:
     return Claim(
         input_tokens=estimate_tokens(request),
         output_tokens=cap,
-        least_output=request.max_output_tokens or min(cap, LEAST_OUTPUT),
+        least_output=min(cap, call.least_output or request.max_output_tokens or LEAST_OUTPUT),
         input_price=max(model.cost(Usage(input_tokens=1)) for model in models.values()),
         output_price=max(model.cost(Usage(output_tokens=1)) for model in models.values()),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import operator
 from collections.abc import Awaitable, Callable
@@ -15,12 +16,12 @@ from pydantic import Field
 from registry import Key
 from runtime._attachment import Attachment, references
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
-from runtime.calls._caller import Caller
+from runtime.calls._caller import Access, Caller
 from runtime.durable import Entry
 from runtime.errors import UsageError
 from runtime.journal import Write
 from runtime.model import Message, ToolCall
-from runtime.tools import Tool, ToolContext, ToolResult
+from runtime.tools import Endpoint, Tool, ToolContext, ToolResult
 
 
 class Intended(Entry):
@@ -127,6 +128,17 @@ class LiveContext(ToolContext):
     def account(self) -> str | None:
         return self.caller.account
 
+    @property
+    def endpoint(self) -> Endpoint:
+        return self._access.endpoint
+
+    def _client(self, sdk: Literal["openai", "anthropic"]) -> Any:
+        return self._access.client(sdk)
+
+    @cached_property
+    def _access(self) -> Access:
+        return self.caller.open_access(self.call_id)
+
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         id = hashlib.sha256(f"{self.run}\0{self.call_id}\0{next(self._sent)}".encode()).hexdigest()[:32]
         self.caller.check_alive()
@@ -138,6 +150,22 @@ class LiveContext(ToolContext):
             is_durable = name in ("step", "ask", "receive", "sleep", "now")
             remedy = "; annotate the parameter as `Context`" if is_durable else ""
             raise AttributeError(f"a ToolContext has no {name!r}{remedy}")
+
+
+class BodyContext(LiveContext):
+    """The context of one run of a body. Make it in the body's task, and close it there."""
+
+    def __init__(self, caller: Caller) -> None:
+        super().__init__(caller.run.session, caller.run.id, caller.process.key, caller.process.id, caller)
+        self._task = asyncio.current_task()
+
+    def close(self) -> None:
+        if "_access" in vars(self):
+            self._access.close()
+
+    @cached_property
+    def _access(self) -> Access:
+        return self.caller.open_access("", self._task)
 
 
 class CallContext(LiveContext):

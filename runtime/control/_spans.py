@@ -30,11 +30,15 @@ _FINISH_REASONS = {"end": "stop", "tool_calls": "tool_call", "length": "length",
 class _Agent:
     span: Span
     may_plan: bool
-    model_calls: list[Span] = field(default_factory=list)
+    model_calls: list[tuple[str | None, Span]] = field(default_factory=list)  # by `call_id`, which few have
     tool_calls: dict[str, Span] = field(default_factory=dict)
 
+    def take_model_call(self, id: str | None) -> Span | None:
+        place = next((place for place, (own, _) in enumerate(self.model_calls) if own == id), None)
+        return None if place is None else self.model_calls.pop(place)[1]
+
     def end_calls(self, why: str, at: int | None) -> None:
-        for span in (*self.model_calls, *self.tool_calls.values()):
+        for span in (*(span for _, span in self.model_calls), *self.tool_calls.values()):
             _end(span, why, at)
         self.model_calls.clear()
         self.tool_calls.clear()
@@ -85,11 +89,11 @@ class Spans:
         data, at = event.data, _time(event)
         match event.type:
             case "model_started":
-                agent.model_calls.append(self._start_model_call(event, agent))
-            case "model_finished" if agent.model_calls:
-                _end_model_call(agent.model_calls.pop(0), data, at)
+                agent.model_calls.append((data.get("call_id"), self._start_model_call(event, agent)))
+            case "model_finished" if span := agent.take_model_call(data.get("call_id")):
+                _end_model_call(span, data, at)
             case "reset" if agent.model_calls:
-                agent.model_calls[0].add_event("beamtree.reset", timestamp=at)
+                agent.model_calls[0][1].add_event("beamtree.reset", timestamp=at)
             case "tool_started":
                 attributes = {"gen_ai.tool.name": data["name"], "gen_ai.tool.call.id": data["call_id"]}
                 span = self._start("execute_tool", data["name"], event, _under(agent.span), attributes)

@@ -32,6 +32,9 @@ class ActorContext(AgentContext):
         with self.waiting(status, what), self.run.resting(True):
             await self.wait_until_woken(CHANGE, math.inf if until is None else until)
 
+    def fail(self, error: BeamtreeError) -> None:
+        """An actor outlives a message that fails, so the error is only its step's."""
+
     def describe(self) -> Mapping[str, object]:
         facts, records = dict(super().describe()), self.process.records
         message = next(iter(list(records.mailbox.values())), None)  # a copy, since this may be another thread

@@ -16,10 +16,10 @@ EventType = Literal[
     "agent_finished",  # role, status, error, usage, output
     "agent_crashed",  # reason, restarting
     "actor_crashed",  # an actor or task of the user's: class, reason, handler, action, supervisor
-    "model_started",  # models
+    "model_started",  # models; call_id, if it came through the endpoint
     "text",  # text
     "reset",  # reason; forget the text since model_started
-    "model_finished",  # model, stop, usage, error
+    "model_finished",  # model, stop, usage, error; call_id, likewise
     "tool_started",  # name, call_id; arguments, if an operator changed them
     "tool_finished",  # name, call_id, is_error
     "approval_requested",  # name, call_id, arguments

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from functools import cached_property
 from itertools import count
 from typing import Any, Literal, Self
 
 from pydantic import Field
 
 from runtime._values import json_of
-from runtime.calls import Caller, LiveContext
+from runtime.calls import Access, Caller, LiveContext
+from runtime.errors import UsageError
 from runtime.model import Reply, Request, ToolCall
 from runtime.tools import InvalidArguments, Tool, ToolResult
 
@@ -27,6 +29,13 @@ class MiddlewareContext(LiveContext):
         super().__init__(caller.run.session, caller.run.id, caller.process.key, call_id, caller)
         self.purpose = purpose
         self._sent = count(-1, -1)  # the tool's own messages count up
+
+    @cached_property
+    def _access(self) -> Access:
+        if self.purpose != "tool":
+            why = "a call through the endpoint would pass this middleware again, without end; call `next` instead"
+            raise UsageError("bad_middleware", why)
+        return self.caller.open_access(f"{self.call_id}/middleware")
 
 
 class PendingCall(ToolCall):

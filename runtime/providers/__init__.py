@@ -10,11 +10,14 @@ from runtime.providers._attempt import Observer
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
+from runtime.providers._verbatim import Api, VerbatimReply, VerbatimRequest
 from runtime.providers._wire import MEND_JSON, Fault, Listener, MessagesRefused, Quota, Wire
+from runtime.providers._wires import encode, parse_json, serialise
 
 __all__ = [
     "MEND_JSON",
     "Admission",
+    "Api",
     "Denial",
     "Fault",
     "Listener",
@@ -28,6 +31,11 @@ __all__ = [
     "Providers",
     "Quota",
     "Ticket",
+    "VerbatimReply",
+    "VerbatimRequest",
     "Wire",
+    "encode",
     "estimate_tokens",
+    "parse_json",
+    "serialise",
 ]

@@ -20,6 +20,7 @@ from runtime.providers._admission import Admission, Denial, Outcome, Permit, Tic
 from runtime.providers._attempt import Attempt, Observer
 from runtime.providers._route import Route
 from runtime.providers._tokens import estimate_tokens
+from runtime.providers._verbatim import VerbatimReply
 from runtime.providers._wire import Fault, MessagesRefused
 
 FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 8.0
@@ -244,7 +245,7 @@ def _finished(reply: Reply, route: Route, request: Request) -> Reply:
     changes: dict[str, object] = {} if reply.model == route.name else {"model": route.name}
     if cost := route.settings.cost(reply.usage):
         changes["usage"] = reply.usage.model_copy(update={"cost": reply.usage.cost + cost})
-    if reply.message.tool_calls:
+    if reply.message.tool_calls and not isinstance(reply, VerbatimReply):
         taken = {"", *(call.id for message in request.messages for call in message.tool_calls)}
         calls = []
         for call in reply.message.tool_calls:  # some servers send no ids, or the same ones in every reply

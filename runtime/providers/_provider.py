@@ -13,10 +13,11 @@ from actors import ActorDied, StartFailed
 from registry import Key, Registry
 from runtime._keys import system_key
 from runtime.providers._admission import Dispatchers
-from runtime.providers._endpoint import find_endpoint
+from runtime.providers._endpoint import Endpoint, find_endpoint
 from runtime.providers._limits import ModelLimits
 from runtime.providers._renewable_key import Load
 from runtime.providers._settings import ModelSettings, ProviderSettings, has_account_keys
+from runtime.providers._verbatim import Api
 from runtime.providers._wire import Fault, Send, Wire
 from runtime.providers._wires import HttpWire, LocalWire
 from runtime.providers.local import check_local, local_server_spec
@@ -71,6 +72,14 @@ class Provider:
             endpoint = find_endpoint(self.name, self.settings)
             self._own_wire = HttpWire(self.name, self.settings, endpoint, self._surroundings.load)
         return self._own_wire
+
+    def speaks(self, api: Api) -> bool:
+        """OpenAI itself speaks both of its protocols, and the local server all three."""
+        settings = self.settings
+        if settings.wire is not None or settings.api in (api, "local"):
+            return True
+        is_vendors = not settings.base_url or Endpoint(settings.base_url).is_vendors
+        return is_vendors and "anthropic" not in (api, settings.api)
 
     def sender(self, key: AccountKey | None) -> Send:
         """What makes a request with an account's key, or with the provider's own."""

@@ -19,6 +19,7 @@ from runtime.providers._provider import SUPERVISOR, Provider, Surroundings
 from runtime.providers._renewable_key import Load
 from runtime.providers._route import Route
 from runtime.providers._settings import ModelSettings, ProviderSettings
+from runtime.providers._verbatim import Api
 from supervisors import ChildSpec, Supervisor
 
 _BUILT_IN = {
@@ -81,6 +82,14 @@ class Providers:
                 refusal = refusal or error
         if refusal:
             raise refusal
+
+    def speaking(self, models: Sequence[str], api: Api) -> tuple[str, ...]:
+        """Those of the models that can be sent a `VerbatimRequest` in that protocol. Raises UsageError if none can."""
+        if able := tuple(model for model in models if self._route(model).provider.speaks(api)):
+            return able
+        spoken = ", ".join(f"{model} speaks {self._route(model).provider.settings.api}" for model in models)
+        remedy = f'give its role a model whose provider has api = "{api}", or have the program use the other'
+        raise UsageError("wrong_protocol", f"the program speaks {api}, but {spoken}; {remedy}")
 
     def model_settings(self, model: str) -> ModelSettings:
         return self._route(model).settings

@@ -8,7 +8,7 @@ import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from actors.lowlevel import log
 from registry import Key
@@ -27,7 +27,7 @@ from runtime.agents import (
     RunSettings,
     find_role,
 )
-from runtime.calls import Services, split_limits
+from runtime.calls import Access, Services, split_limits
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
@@ -137,6 +137,11 @@ class TaskRun(AgentRun):
         from runtime.workflows import run_tool
 
         return await run_tool(context, tool, call)
+
+    def open_access(self, context: AgentContext, scope: str, body: asyncio.Task[Any] | None) -> Access:
+        from runtime.foreign import open_access
+
+        return open_access(context, scope, body)
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         await self._directory.post(to, message, topic, id)

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from runtime._lazy import lazy_exports
 from runtime.tools._context import DurableContext, ToolContext
+from runtime.tools._endpoint import Endpoint
 from runtime.tools._importing import SearchPath, import_object
 from runtime.tools._result import ToolResult, explain, failure_of, result_of
 from runtime.tools._tool import Tool, tool
@@ -32,7 +33,7 @@ else:  # a worker process starts faster without them
     __getattr__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
-    "Annotations", "Call", "DurableContext", "InvalidArguments", "McpSettings", "PlainFunction", "SearchPath", "Tool",
-    "ToolContext", "ToolResult", "Toolbox", "annotations_of", "explain", "failure_of", "import_object", "outcome_of",
-    "plain", "recording", "result_of", "step_function", "tool",
+    "Annotations", "Call", "DurableContext", "Endpoint", "InvalidArguments", "McpSettings", "PlainFunction",
+    "SearchPath", "Tool", "ToolContext", "ToolResult", "Toolbox", "annotations_of", "explain", "failure_of",
+    "import_object", "outcome_of", "plain", "recording", "result_of", "step_function", "tool",
 ]  # fmt: skip

@@ -4,12 +4,18 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from registry import Key
 from runtime._attachment import Attachment
 from runtime.errors import UsageError
+from runtime.tools._endpoint import Endpoint
 
+if TYPE_CHECKING:
+    from anthropic import AsyncAnthropic
+    from openai import AsyncOpenAI
+
+_NO_ENDPOINT = "a tool in another process has no endpoint; make its model calls in a tool that is not isolated"
 _NO_ATTACHMENTS = "attachments stay in the runtime's process; give one to an isolated step as an argument"
 
 
@@ -72,6 +78,22 @@ class ToolContext:
     async def send(self, to: Key | str, message: object, topic: str | None = None) -> None:
         """As `Runtime.send`, waiting for room. A call that is repeated after a crash does not send it again."""
         raise UsageError("isolated", "a tool in another process cannot send a message; return it to one that can")
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """The address and the token for a library's model calls, which then go the way of its agent's own."""
+        raise UsageError("isolated", _NO_ENDPOINT)
+
+    def openai_client(self) -> AsyncOpenAI:
+        """The official client, set up for `endpoint`. It need not be closed."""
+        return cast("AsyncOpenAI", self._client("openai"))
+
+    def anthropic_client(self) -> AsyncAnthropic:
+        """The official client, set up for `endpoint`. It need not be closed."""
+        return cast("AsyncAnthropic", self._client("anthropic"))
+
+    def _client(self, sdk: Literal["openai", "anthropic"]) -> Any:
+        raise UsageError("isolated", _NO_ENDPOINT)
 
 
 class DurableContext(ToolContext):

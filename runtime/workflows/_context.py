@@ -25,7 +25,7 @@ from runtime.coordination import Team
 from runtime.durable import Operation, Replay, outside_a_step
 from runtime.errors import UsageError
 from runtime.model import ToolCall
-from runtime.tools import DurableContext, step_function
+from runtime.tools import DurableContext, Endpoint, step_function
 from runtime.workflows._approval import approval, as_approved, has_asked
 from runtime.workflows._arguments import call_text, shown, unwrapped
 from runtime.workflows._children import cancel_children, perform_ask
@@ -67,6 +67,14 @@ class Context(DurableContext):
     async def load(self, attachment: Attachment) -> Attachment:
         """Only a step may. One that is given a reference as an argument gets it with its bytes."""
         raise outside_a_step("load an attachment")
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Only a step has one, and the clients for it: give its function a parameter that is a ToolContext."""
+        raise outside_a_step("call a model through a client")
+
+    def _client(self, sdk: str) -> Any:
+        raise outside_a_step("call a model through a client")
 
     @cached_property
     def account(self) -> str | None:

@@ -71,6 +71,10 @@ class Decoder(ABC):
         usage = Usage(output_tokens=(len(text) + sum(self.unspoken())) // CHARACTERS_PER_TOKEN)
         return self._reply(text, (), (), "length", usage)
 
+    @property
+    def is_paused(self) -> bool:
+        return False
+
     def continuation(self) -> Json | None:
         """The request that carries on a turn which the server paused."""
         return None

@@ -8,6 +8,7 @@ import re
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing, suppress
+from functools import cache
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -21,13 +22,15 @@ from runtime.providers._limits import DEFAULT_CAP
 from runtime.providers._renewable_key import KeySource, Load, RenewableKey
 from runtime.providers._settings import ModelSettings, ProviderSettings, renews_key
 from runtime.providers._tokens import estimate_message, estimate_tokens
+from runtime.providers._verbatim import Api, VerbatimReply, VerbatimRequest
 from runtime.providers._wire import Fault, Listener
 from runtime.providers._wires._dialect import Dialect, Json, Target, cap_in
 from runtime.providers._wires._errors import allowed_cap, names_a_parameter, names_attachments
 from runtime.providers._wires._headers import quotas
 from runtime.providers._wires._quirks import ServerQuirks
-from runtime.providers._wires._sdk import GivenSdk, Sdk, describe, name_of
+from runtime.providers._wires._sdk import GivenSdk, Headers, Sdk, describe, name_of
 from runtime.providers._wires._sse import EventStream
+from runtime.providers._wires._verbatim import as_read, body_to_send, our_parameters
 
 if TYPE_CHECKING:
     import httpx2
@@ -46,13 +49,24 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/]{100,}=*")
 _KEY_SOURCES = ("client", "headers_env")
 
 
+@cache
+def _dialect_of(api: str) -> Dialect:
+    dialect: Dialect = resolve_name(f"{__package__}.{_DIALECTS[api]}")
+    return dialect
+
+
+def encode(api: Api, request: Request, model: str) -> Json:
+    """The request in that protocol's plain form, with the reasoning that `model` wrote."""
+    return _dialect_of(api).encode(request, Target(model, model, ModelSettings(), vendors=True, prompt_cache=False))
+
+
 class HttpWire:
     def __init__(self, name: str, settings: ProviderSettings, endpoint: Endpoint, load: Load = resolve_name) -> None:
         self.endpoint = endpoint
         self._name = name
         self._settings = settings
         self._load = load
-        self._dialect: Dialect = resolve_name(f"{__package__}.{_DIALECTS[settings.api]}")
+        self._dialect = _dialect_of(settings.api)
         self._key = RenewableKey(settings, load) if renews_key(settings) else None
         self._any_model = ModelSettings()
         self._quirks = ServerQuirks(self._dialect)
@@ -109,6 +123,8 @@ class HttpWire:
     async def _send(self, sdk: Sdk, key: KeySource | None, model: str, request: Request, listener: Listener) -> Reply:
         settings = self._settings.models.get(model, self._any_model)
         target = Target(f"{self._name}/{model}", model, settings, sdk.vendors, self._settings.prompt_cache)
+        if isinstance(request, VerbatimRequest):
+            return await self._pass_on(sdk, key, target, request, listener)
         target, dialect = self._quirks.adjusted(target), self._quirks.dialect(target)
         request = self._quirks.acceptable(request, target)
         body = _merged(target.settings.extra_body, {**dialect.encode(request, target), "model": model, "stream": True})
@@ -129,13 +145,48 @@ class HttpWire:
                     fault.blame = "messages"  # whatever the words, so that the caller tries without them
         raise fault  # outside the handler, so that the unredacted error is not its context
 
+    async def _pass_on(
+        self, sdk: Sdk, key: KeySource | None, target: Target, request: VerbatimRequest, listener: Listener
+    ) -> Reply:
+        """Whoever wrote the request also carries on a turn that the server pauses."""
+        dialect, is_local = _dialect_of(request.api), self._settings.api == "local"
+        ours = our_parameters(request, target)
+        self._quirks.amend_parameters(ours, target, dialect)
+        body = _merged(*body_to_send(request, ours, target, self._settings.api))
+        path = dialect.path.removeprefix("/v1") if is_local else dialect.path
+        stream = EventStream(dialect.decoder(target, as_read(request, body)), events := list[bytes]())
+        try:
+            response = await self._post(sdk, key, path, serialise(body), self._with_configured(request.headers))
+            await _receive(response, stream, listener, sdk)
+            reply = _with_usage(stream.reply(), request)
+            if stream.overran:  # its events have no end
+                return reply
+            is_paused = reply.stop == "length" and stream.decoder.is_paused
+            return VerbatimReply(**vars(reply) | ({"stop": "end"} if is_paused else {}), events=events)
+        except Fault as error:
+            error = _about_attachments(error, request)
+            fault = error.reworded(self._explain(error, sdk.endpoint, key))
+            if fault.kind == "bad_request":
+                fault.retry |= self._quirks.learn_parameters(error, ours, target, dialect)
+                fault.allowed_cap = None if fault.retry else _lower_cap(error.message, body, request)
+        raise fault
+
+    def _with_configured(self, headers: dict[str, str]) -> Headers:
+        """Each of these is a list, to which the config may add."""
+        configured = {name.lower(): name for name in self.endpoint.headers} if headers else {}
+        joined = {}
+        for name, value in headers.items():
+            known = configured.get(name)
+            joined[known or name] = f"{self.endpoint.headers[known]},{value}" if known else value
+        return joined
+
     async def _turn(
         self, sdk: Sdk, key: KeySource | None, dialect: Dialect, body: Json, target: Target, listener: Listener
     ) -> Reply:
         reply: Reply | None = None
         for _ in range(_CONTINUATIONS):
             stream = EventStream(dialect.decoder(target, body))
-            await _receive(await self._post(sdk, key, dialect.path, _serialise(body)), stream, listener, sdk)
+            await _receive(await self._post(sdk, key, dialect.path, serialise(body)), stream, listener, sdk)
             reply = _joined(reply, stream.reply())
             if stream.overran or (continuation := stream.decoder.continuation()) is None:
                 break
@@ -143,17 +194,19 @@ class HttpWire:
         assert reply
         return reply
 
-    async def _post(self, sdk: Sdk, source: KeySource | None, path: str, content: bytes) -> httpx2.Response:
+    async def _post(
+        self, sdk: Sdk, source: KeySource | None, path: str, content: bytes, headers: Headers = None
+    ) -> httpx2.Response:
         """A key that is refused is fetched again, and tried once more if it has changed."""
         if source is None:
-            return await sdk.post(path, content, None)
+            return await sdk.post(path, content, None, headers)
         key = await source.get()
         try:
-            return await sdk.post(path, content, key)
+            return await sdk.post(path, content, key, headers)
         except Fault as fault:
             if fault.kind != "bad_key" or (renewed := await source.get(refused=key)) == key:
                 raise
-        return await sdk.post(path, content, renewed)
+        return await sdk.post(path, content, renewed, headers)
 
     def _explain(self, fault: Fault, endpoint: Endpoint, key: KeySource | None) -> str:
         """One line without the key: where, what, and the remedy."""
@@ -225,7 +278,7 @@ def _lower_cap(refusal: str, body: Json, request: Request) -> int | None:
     return allowed or (max(sent // 2, DEFAULT_CAP) if sent > DEFAULT_CAP else None)
 
 
-def _serialise(body: Json) -> bytes:
+def serialise(body: Json) -> bytes:
     try:
         return to_json(body)
     except ValueError:  # a lone surrogate, as in a file name that is not UTF-8

@@ -231,8 +231,12 @@ class MessagesDecoder(Decoder):
         thinking += thinking and _layout(blocks)
         return self._reply(text, calls, thinking, _STOPS.get(self._stop, "end"), self._counted())
 
+    @property
+    def is_paused(self) -> bool:
+        return self._stop == "pause_turn"
+
     def continuation(self) -> Json | None:
-        if self._stop != "pause_turn":
+        if not self.is_paused:
             return None
         body, content = self.request_body, [_as_sent(block) for block in self._blocks.values()]
         return {**body, "messages": [*body["messages"], {"role": "assistant", "content": content}]}

@@ -72,14 +72,21 @@ class ServerQuirks:
         """Rename or drop the parameters that were refused, and fill in the fields that were missed."""
         if not self._learned:
             return
-        for parameter, other_name in self.dialect(target).optional.items():
+        self.amend_parameters(body, target, self.dialect(target))
+        for field, fill_in in self.dialect(target).fillers.items():
+            if self._knows(target, field):
+                fill_in(body)
+
+    def amend_parameters(self, body: Json, target: Target, dialect: Dialect) -> None:
+        for parameter, other_name in dialect.optional.items():
             if parameter in body and self._knows(target, parameter):
                 value = body.pop(parameter)
                 if other_name:
                     body[other_name] = value
-        for field, fill_in in self.dialect(target).fillers.items():
-            if self._knows(target, field):
-                fill_in(body)
+
+    def learn_parameters(self, fault: Fault, parameters: Json, target: Target, dialect: Dialect) -> bool:
+        """As `learn`, for a request of which only those parameters are ours to change."""
+        return self._note(target, _refused_parameters(fault.message, parameters, dialect))
 
     def learn(self, fault: Fault, request: Request, body: Json, target: Target, dialect: Dialect) -> bool:
         """Whether the request, as it was sent in `dialect`, can now be sent in another form."""
@@ -92,6 +99,9 @@ class ServerQuirks:
                 for rule in self._guessed.pop(target.model, ()):
                     self._learned.pop((target.model, rule), None)
             causes += rules
+        return self._note(target, causes)
+
+    def _note(self, target: Target, causes: list[str | int]) -> bool:
         self._learned.update({(target.model, cause): None for cause in causes})
         while len(self._learned) > _MOST_QUIRKS:
             self._learned.popitem(last=False)  # one that still holds costs one more refusal
@@ -105,9 +115,7 @@ class ServerQuirks:
     ) -> list[str | int]:
         if dialect is CHAT and _USE_RESPONSES.search(refusal):
             return ["responses"]
-        causes: list[str | int] = []
-        if _UNKNOWN_PARAMETER.search(refusal):
-            causes += [name for name in dialect.optional if name in body and name in refusal]
+        causes = _refused_parameters(refusal, body, dialect)
         if request.output_schema is not None and _BAD_SCHEMA.search(refusal):
             schema, closing = request.output_schema, replace(target, closed_schemas=True)
             can_close = dialect is not MESSAGES and schema_format(schema, target) != schema_format(schema, closing)
@@ -132,6 +140,12 @@ class ServerQuirks:
 
     def _knows(self, target: Target, cause: str | int | None) -> bool:
         return (target.model, cause) in self._learned
+
+
+def _refused_parameters(refusal: str, body: Json, dialect: Dialect) -> list[str | int]:
+    if not _UNKNOWN_PARAMETER.search(refusal):
+        return []
+    return [name for name in dialect.optional if name in body and name in refusal]
 
 
 def _reasoning_of(message: Message, target: Target) -> int | None:

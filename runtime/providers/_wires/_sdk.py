@@ -19,6 +19,8 @@ from runtime.providers._wires._errors import status_fault
 if TYPE_CHECKING:
     import httpx2
 
+Headers = dict[str, str] | None
+
 CONNECT_TIMEOUT = 5.0
 _NO_KEY = "none"  # given no key, an SDK would look for one in the environment
 _importing = threading.Lock()  # two threads that import shared packages in different orders can see them half made
@@ -45,7 +47,7 @@ class Sdk:
         keyless = endpoint.headers and not endpoint.key and "authorization" not in map(str.lower, endpoint.headers)
         headers = {"Authorization": self._sdk.omit} if keyless else {}
         # The client has these already, but the SDK makes a deep copy of the default of each option that is left out.
-        self._options = {"headers": headers, "max_retries": 0, "timeout": _timeout()}
+        self._options: dict[str, Any] = {"headers": headers, "max_retries": 0, "timeout": _timeout()}
         # The SDK's own joining parses the URL thrice, and puts the path after the query.
         self._prefix, self._query = str(self._client.base_url).rstrip("/"), urlsplit(endpoint.url).query
         self._connect_errors = (
@@ -55,10 +57,10 @@ class Sdk:
             self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError
         )  # fmt: skip
 
-    async def post(self, path: str, content: bytes, key: str | None) -> httpx2.Response:
+    async def post(self, path: str, content: bytes, key: str | None, headers: Headers = None) -> httpx2.Response:
         """The response, with its body unread; the caller closes it. `key` replaces the endpoint's. Raises Fault."""
         try:
-            response: httpx2.Response = await self._post(path, content, key)
+            response: httpx2.Response = await self._post(path, content, key, headers)
         except self._sdk.APIStatusError as error:
             fault = status_fault(error.status_code, error.body, dict(error.response.headers), time.time())
         except self.transport_errors as error:
@@ -70,9 +72,11 @@ class Sdk:
     async def close(self) -> None:
         await self._client.close()
 
-    def _post(self, path: str, content: bytes, key: str | None) -> Any:
+    def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
         url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
         options = self._options | {"headers": {"Authorization": f"Bearer {key}"}} if key else self._options
+        if headers:
+            options = options | {"headers": options["headers"] | headers}
         # `content` skips the SDK's walk over the request, and this `cast_to` its parsing of the stream.
         return self._client.post(url, cast_to=self._response_class, content=content, stream=True, options=options)
 
@@ -138,9 +142,10 @@ class GivenSdk(Sdk):
         if self._made_here:
             await self._given.close()
 
-    async def _post(self, path: str, content: bytes, key: str | None) -> Any:
+    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
+        body, options = json.loads(content), {"headers": headers} if headers else {}
         try:  # the client reads the model from the body, and moves it into the path
-            return await self._client.post(path, cast_to=self._response_class, body=json.loads(content), stream=True)
+            return await self._client.post(path, cast_to=self._response_class, body=body, stream=True, options=options)
         except self._known_errors:
             raise
         except Exception as error:  # from a cloud's library for credentials, whose text may hold a secret

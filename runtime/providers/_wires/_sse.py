@@ -28,11 +28,12 @@ class EventStream:
     """Feeds server-sent events to a decoder, however the bytes were split.
 
     It stops at a reply that is plainly past its cap, since some servers ignore it. A character takes at least a byte,
-    so the reply is measured only once enough bytes have come for that.
+    so the reply is measured only once enough bytes have come for that. The data of each event is added to `kept`.
     """
 
-    def __init__(self, decoder: Decoder) -> None:
+    def __init__(self, decoder: Decoder, kept: list[bytes] | None = None) -> None:
         self.decoder = decoder
+        self._kept = kept
         self._line: list[bytes] = []
         self._data: list[bytes] = []
         self._size = 0
@@ -93,7 +94,7 @@ class EventStream:
         return "".join(texts) + self.feed(chunk)
 
     def _read(self, lines: list[bytes]) -> str:
-        texts, data, decoder = [], self._data, self.decoder
+        texts, data, decoder, kept = [], self._data, self.decoder, self._kept
         for line in lines:
             if line.startswith(_DATA):
                 data.append(line.partition(b":")[2])
@@ -103,7 +104,9 @@ class EventStream:
                 if payload == b"[DONE]":
                     self.ended = decoder.saw_done = True
                 elif payload:
-                    texts.append(self._on_event(_parse(payload)))
+                    texts.append(self._on_event(parse_json(payload)))
+                    if kept is not None:
+                        kept.append(payload)
             elif line.startswith(_ERROR):
                 if line.startswith(b"error:"):
                     raise stream_fault(_parse_loosely(line.partition(b":")[2]))
@@ -117,7 +120,7 @@ class EventStream:
             return Fault("broken_stream", "an HTML page came in place of a stream; check base_url, and any proxy")
         if head.startswith(b"{"):
             try:
-                body = _parse(head)
+                body = parse_json(head)
             except _MALFORMED:
                 body = {}
             if body.get("error"):
@@ -126,7 +129,7 @@ class EventStream:
         return Fault("broken_stream", "the stream ended before its final event")
 
 
-def _parse(payload: bytes) -> Any:
+def parse_json(payload: bytes) -> Any:
     try:
         return jiter.from_json(payload, cache_mode="keys")
     except ValueError:
@@ -137,7 +140,7 @@ def _parse(payload: bytes) -> Any:
 
 def _parse_loosely(payload: bytes) -> Any:
     try:
-        return _parse(payload)
+        return parse_json(payload)
     except _MALFORMED:
         return payload.decode(errors="replace").strip()
 

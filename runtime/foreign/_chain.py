@@ -1,0 +1,87 @@
+"""A program's model call on the chain of our own agents' calls, and its reply in the program's protocol."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from runtime import calls
+from runtime.agents import AgentContext
+from runtime.foreign._protocols import Json, Protocol, Reading
+from runtime.model import Reply
+from runtime.providers import VerbatimReply, VerbatimRequest, parse_json
+from runtime.subsumption import SubsumptionLayer
+
+
+class Answer(NamedTuple):
+    """A reply as the program is to hear it. It has its `events` if they are a server's, unchanged."""
+
+    whole: Json
+    events: list[bytes] | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class ProgramCall(calls.ModelCall):
+    """Its reply is not the agent's answer: that is what the program makes of it.
+
+    Attributes:
+        answers: Each reply that a server gave, of which a middleware may return any.
+    """
+
+    protocol: Protocol
+    reading: Reading
+    headers: dict[str, str]
+    answers: list[tuple[Reply, Answer]]
+
+
+def new_call(context: AgentContext, protocol: Protocol, reading: Reading, headers: dict[str, str]) -> ProgramCall:
+    """Raises UsageError, "wrong_protocol"."""
+    agent, request = context.process, reading.request
+    if (most := agent.role.max_output_tokens) and (request.max_output_tokens or most + 1) > most:
+        request = request.model_copy(update={"max_output_tokens": most})
+    return ProgramCall(
+        request,
+        context.services.providers.speaking(agent.models, protocol.api),
+        SubsumptionLayer.of(agent.level),
+        is_answer=False,
+        event_id=os.urandom(6).hex(),
+        least_output=reading.thinking + calls.LEAST_OUTPUT,  # a library's own cap is often the model's highest
+        protocol=protocol,
+        reading=reading,
+        headers=headers,
+        answers=[],
+    )
+
+
+async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, Answer]:
+    """Raises BeamtreeError."""
+    reply = await _chain(context, call)
+    for given, answer in reversed(call.answers):
+        if given.stop == reply.stop and given.message == reply.message:
+            return reply, answer
+    if not all(each.id for each in reply.message.tool_calls):  # a middleware's own
+        named = (x.model_copy(update={"id": x.id or f"call_{os.urandom(8).hex()}"}) for x in reply.message.tool_calls)
+        reply = reply.model_copy(update={"message": reply.message.model_copy(update={"tool_calls": tuple(named)})})
+    sent = call.answers[-1][1].whole if call.answers else {}
+    return reply, Answer(sent | call.protocol.write(reply, call.reading.body))
+
+
+async def _send(caller: calls.Caller, call: ProgramCall) -> Reply:
+    protocol, request = call.protocol, call.request
+    body, choices = protocol.rewrite(call.reading, request), call.reading.choices
+    call.request = VerbatimRequest(**vars(request), api=protocol.api, body=body, headers=call.headers, choices=choices)
+    try:
+        reply = await calls.send(caller, call)
+    finally:
+        call.request = request
+    if not isinstance(reply, VerbatimReply):
+        return reply
+    answer = Answer(protocol.assemble(parse_json(b"[%b]" % b",".join(reply.events)), reply), reply.events)
+    message = protocol.first_choice(answer.whole) if choices > 1 else reply.message
+    reply = Reply(message=message, stop=reply.stop, usage=reply.usage, model=reply.model)
+    call.answers.append((reply, answer))
+    return reply
+
+
+_chain = calls.chain(calls.model_suppression, calls.model_middleware, calls.budget, calls.model_events, last=_send)
