@@ -70,7 +70,7 @@ class Listener:
             if protocol is None or request.method != "POST" or (program := self._find(prefix)) is None:
                 served = ", ".join(f"/v1{path}" for path in PROTOCOLS)
                 raise UsageError("not_found", f"this endpoint serves only POST to {served}")
-            asked = await _read(request, protocol)
+            asked = await _read(request, protocol, self.token)
             call = program.call(asked)
         except BeamtreeError as error:
             return _refusal(protocol or PROTOCOLS["/messages"], error)
@@ -87,9 +87,10 @@ class Listener:
             raise UsageError("bad_token", "the API key is not this agent's token; a restart gives the agent a new one")
 
 
-async def _read(request: web.BaseRequest, protocol: Protocol) -> Asked:
+async def _read(request: web.BaseRequest, protocol: Protocol, token: str) -> Asked:
     try:
-        body = parse_json(content := await request.read())
+        content = (await request.read()).replace(token.encode(), b"[token]")  # a tool may print its environment
+        body = parse_json(content)
     except web.HTTPRequestEntityTooLarge:
         raise UsageError("too_large", f"the request has more than {MAX_BODY >> 20} MB; send less") from None
     except (ValueError, RecursionError):

@@ -139,7 +139,7 @@ async def test_a_token_is_in_no_log_event_or_journal(tmp_path, caplog):
         writer.write(f"POST /v1/messages HTTP/1.1\r\nx-api-key {tokens[0]}\r\n\r\n".encode())
         assert b"400" in await reader.readline()
         writer.close()
-        return [await say(ctx), ctx.endpoint]
+        return [await say(ctx, f"I found {ctx.endpoint.env}"), ctx.endpoint]
 
     async with Runtime(roles={"guest": Role(body=body)}, model=ScriptedModel("ok"), state_dir=tmp_path) as rt:
         result = await rt.run("go", role="guest")
