@@ -18,7 +18,7 @@ from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
 from runtime.calls import DayBudget, Links, Reservable, Services
-from runtime.config import Config
+from runtime.config import Config, secret_variables
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventBus
@@ -190,7 +190,13 @@ def _publish_crash(bus: EventBus, crash: Crash) -> None:
 def _run_settings(config: Config) -> RunSettings:
     roles, model = with_built_in_roles(config.roles), config.runtime.model or LOCAL_MODEL
     return RunSettings(
-        roles, config.limits, model, config.folder, on_busy=config.runtime.on_busy, middleware=_middleware(config)
+        roles,
+        config.limits,
+        model,
+        config.folder,
+        on_busy=config.runtime.on_busy,
+        middleware=_middleware(config),
+        secret_variables=secret_variables(config),
     )
 
 

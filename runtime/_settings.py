@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
+import shlex
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated, Any
@@ -48,6 +50,12 @@ def one_or_many(value: object) -> object:
     return (value,) if isinstance(value, str) or callable(value) else value
 
 
+def _words(command: object) -> object:
+    if isinstance(command, list | tuple):
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in command]
+    return shlex.split(command) if isinstance(command, str) else command
+
+
 def name_of(what: str) -> AfterValidator:
     """The check of a name that becomes the role in a key."""
 
@@ -72,6 +80,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(ge=0, allow_inf_nan=False)]
 Names = Annotated[tuple[str, ...], BeforeValidator(one_or_many)]
+Words = Annotated[tuple[str, ...], BeforeValidator(_words)]
+"""A program and its arguments, or one text that is split as a shell would."""
 Objects = Annotated[
     tuple[Any, ...], BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given])
 ]

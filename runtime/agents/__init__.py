@@ -5,6 +5,8 @@ from runtime.agents._agent import Agent
 from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
 from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
+from runtime.agents._command import run_command
+from runtime.agents._command_environment import check_program, check_variables
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import PREFIX as TURN_PREFIX
 from runtime.agents._conversation import Turn, summary_briefing, turn_name
@@ -33,7 +35,16 @@ from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
 from runtime.agents._pausing import wait_out_suppression
 from runtime.agents._process import AgentProcess, RunSettings
-from runtime.agents._role import BUILT_IN_ROLES, Role, RoleName, delegates_of, find_role, with_built_in_roles
+from runtime.agents._role import (
+    BUILT_IN_ROLES,
+    Role,
+    RoleName,
+    delegates_of,
+    find_role,
+    is_code,
+    models_to_check,
+    with_built_in_roles,
+)
 from runtime.agents._run import GIVEN_FILES, AgentRun
 from runtime.agents._sent import blob_name as sent_blob
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles
@@ -89,18 +100,23 @@ __all__ = [
     "check_keys",
     "check_message",
     "check_name",
+    "check_program",
     "check_size",
     "check_text",
+    "check_variables",
     "delegates_of",
     "find_role",
     "folded",
+    "is_code",
     "letter_of",
     "message_of",
+    "models_to_check",
     "note_id",
     "notes_in",
     "notes_prefix",
     "parse_entry",
     "replay_run",
+    "run_command",
     "sent_blob",
     "summary_briefing",
     "task_text",

@@ -38,6 +38,7 @@ _call_aside = calls.chain(
 class AgentContext(Caller):
     run: AgentRun
     process: AgentProcess
+    pid: int | None = None  # of its role's command
     _stored_view: tuple[View, str] | None = None
 
     def __init__(self, run: AgentRun, process: AgentProcess, actor: Ref[Any]) -> None:
@@ -189,6 +190,8 @@ class AgentContext(Caller):
         suppression = agent.suppression()
         if facts["waits_for_person"] and history.calls_to_approve() and (unread := len(self.run.unread())):
             facts = {**facts, "unread": unread}
+        if self.pid:
+            facts = {**facts, "pid": self.pid}
         return {
             **facts,
             "status": "suppressed" if suppression else facts["status"],

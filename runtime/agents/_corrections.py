@@ -8,6 +8,7 @@ from runtime.agents._context import AgentContext
 from runtime.agents._entries import Corrected
 from runtime.agents._json_delegation import asks_to_delegate, may_ask_to_delegate, only_declines
 from runtime.agents._output import Doubtful
+from runtime.agents._role import is_code
 from runtime.errors import BeamtreeError
 from runtime.model import Reply
 from runtime.providers import MEND_JSON
@@ -28,17 +29,17 @@ def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
             raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
         return Corrected(text=_CUT_OFF)
     declines = delegation.delegates(agent) and output is None and only_declines(answer.message.text)
-    if (declines or not answer.message.text.strip()) and not (history.gave_orders or agent.role.body):
+    if (declines or not answer.message.text.strip()) and not (history.gave_orders or is_code(agent.role)):
         if last_chance:
             raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
         return Corrected(text=f"Your reply {'held no answer' if declines else 'was empty'}. Give your answer now.")
-    may_doubt = not (last_chance or history.doubted or agent.role.body)
+    may_doubt = not (last_chance or history.doubted or is_code(agent.role))
     if output is None:
         return _stray_request(context, answer, last_chance=last_chance, may_doubt=may_doubt)
     fault = output.fault_in(unfenced(answer.message.text))
     if fault is None or (isinstance(fault, Doubtful) and not may_doubt):
         return None
-    if last_chance or agent.role.body:
+    if last_chance or is_code(agent.role):
         raise BeamtreeError("invalid_output", f"the answer does not fit its schema: {fault}")
     return Corrected(text=f"That answer is not valid: {fault}\n{MEND_JSON}", doubt=isinstance(fault, Doubtful))
 
@@ -46,7 +47,7 @@ def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
 def _stray_request(context: AgentContext, answer: Reply, *, last_chance: bool, may_doubt: bool) -> Corrected | None:
     """For a request to delegate that could not be made a tool call."""
     agent, text = context.process, answer.message.text
-    if not agent.role.can_delegate or agent.role.body:
+    if not agent.role.can_delegate or is_code(agent.role):
         return None
     remedy = _CANNOT_DELEGATE if not delegation.delegates(agent) or delegation.why_closed(context) else _CAN_DELEGATE
     if asks_to_delegate(text):
@@ -60,5 +61,5 @@ def _stray_request(context: AgentContext, answer: Reply, *, last_chance: bool, m
 
 def may_be_a_request(context: AgentContext, text: str) -> bool:
     role = context.process.role
-    is_free_text = not (role.body or context.process.assignment.output)
+    is_free_text = not (is_code(role) or context.process.assignment.output)
     return role.can_delegate and is_free_text and may_ask_to_delegate(text, context.run.roles)

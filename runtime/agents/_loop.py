@@ -15,6 +15,7 @@ from runtime.agents import _delegation as delegation
 from runtime.agents._assignment import unfenced
 from runtime.agents._attachments import go_on_without, has_attachments, keep_within_limits, shown, with_bytes
 from runtime.agents._body import Body
+from runtime.agents._command import command_slot
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
@@ -86,7 +87,8 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
             raise stop
         elif body or is_workflow:
-            async with nullcontext() if is_workflow else context.work():  # a drain waits only for its steps
+            slot = command_slot(context) if agent.role.command else nullcontext()
+            async with slot, nullcontext() if is_workflow else context.work():  # a drain waits only for its steps
                 call = context.model_call(Request(messages=()))
                 await _commit(context, await calls.model_suppression(context, call, partial(_run_body, body)), call)
         else:
@@ -119,7 +121,8 @@ async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Repl
     if body is None or agent.is_workflow:
         value = await context.run.run_durable_body(context, agent.key.role)
     else:
-        with context.waiting("working", f"the body of {agent.key.role}"), closing(calls.BodyContext(context)) as given:
+        what = f"the {'command' if agent.role.command else 'body'} of {agent.key.role}"
+        with context.waiting("working", what), closing(calls.BodyContext(context)) as given:
             value = await body(agent.task_for(body), given)
     text = "" if value is None else value if isinstance(value, str) else json_of(value)
     return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")

@@ -18,6 +18,7 @@ async def wait_out_suppression(context: AgentContext) -> bool:
         if not (suppressors := agent.working_suppressors()):
             return False
         agent.blocked_by = suppressors
+        context.services.slots.review()
         for each in suppressors:
             each.watchers[woken] = None
         try:

@@ -18,7 +18,7 @@ from runtime.agents._body import Body
 from runtime.agents._entries import Finished
 from runtime.agents._file_use import Versions
 from runtime.agents._history import History
-from runtime.agents._role import Role
+from runtime.agents._role import Role, is_code
 from runtime.agents._store import SessionStore
 from runtime.calls import Limits, Links
 from runtime.durable import Cancelling, Owner, Process, Waiting
@@ -46,6 +46,8 @@ class RunSettings:
     account: str | None = None
     account_limits: Limits | None = None
     """The `*_per_day` that this run holds its account to."""
+    secret_variables: frozenset[str] = frozenset()
+    """Those that the config names for its keys, which no command is given."""
 
 
 class _Run(Owner, Protocol):
@@ -97,12 +99,12 @@ class AgentProcess(Process):
 
     @property
     def accepts_messages(self) -> bool:
-        return not (self.ended or self.answered) and (not self.role.body or self.is_workflow)
+        return not (self.ended or self.answered) and (not is_code(self.role) or self.is_workflow)
 
     @property
     def is_code(self) -> bool:
         """It makes no model call of its own."""
-        return bool(self.role.body)
+        return is_code(self.role)
 
     @property
     def is_workflow(self) -> bool:

@@ -3,17 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator, model_validator
 
-from runtime._settings import Duration, Names, Objects, Settings, name_of, one_or_many, suggest
+from runtime._settings import Duration, Names, Objects, Settings, Words, name_of, one_or_many, suggest
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.subsumption import SubsumptionLayer
 
 ToolSpec = str | Callable[..., Any]
+
+_OF_A_COMMAND = ("cwd", "env", "pass_env")
+_NOT_OF_A_COMMAND = (
+    "prompt",
+    "prompt_function",
+    "tools",
+    "temperature",
+    "can_delegate",
+    "delegates",
+    "files",
+    "memory",
+)
+_ENDPOINTS_OWN = ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY")
 
 
 def _check_memory(value: object, validate: Callable[[object], object]) -> object:
@@ -37,6 +51,9 @@ class Role(Settings):
 
     A `body`, an async function of the task, takes the place of the model loop. After a crash it runs from the top;
     one that takes a `Context` is a workflow, and repeats none of its steps.
+
+    A `command` is another program in that place, which reads the task from stdin and writes its answer to stdout. It
+    has the runtime's environment without the runtime's keys, unless they are in `pass_env`; `env` is added to that.
     """
 
     description: str = ""
@@ -58,12 +75,48 @@ class Role(Settings):
     body: str | Callable[..., Awaitable[object]] | None = None
     prompt_function: str | None = None
     middleware: Objects = ()
+    command: Words | None = None
+    cwd: Path | None = None
+    env: dict[str, str] | None = Field(default=None, repr=False)
+    pass_env: Names = ()
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:
         if self.prompt and self.prompt_function:
             raise ValueError("it has both a prompt and a prompt_function; keep one")
         return self
+
+    @model_validator(mode="after")
+    def _fits_its_command(self) -> Self:
+        if self.command is None:
+            if misplaced := [name for name in _OF_A_COMMAND if getattr(self, name)]:
+                raise ValueError(f"`{misplaced[0]}` has no effect without a `command`; add one, or remove it")
+            return self
+        if self.body:
+            raise ValueError("it has both a body and a command; keep one")
+        given = {**vars(self), "temperature": self.temperature is not None}
+        if unused := [name for name in _NOT_OF_A_COMMAND if given[name]]:
+            raise ValueError(f"`{unused[0]}` has no effect beside a `command`, whose program decides that; remove it")
+        env = self.env or {}
+        if taken := [name for name in (*env, *self.pass_env) if name in _ENDPOINTS_OWN]:
+            raise ValueError(f"{taken[0]} leads the command to the runtime; remove it, and set the role's `model`")
+        if not (self.command and self.command[0]):
+            raise ValueError('`command` must name a program, such as ["node", "agent.js"]')
+        if "\0" in "".join((*self.command, *env, *env.values())):
+            raise ValueError("neither `command` nor `env` can hold a NUL character")
+        if odd := [name for name in env if not name or "=" in name]:
+            raise ValueError(f"{odd[0].partition('=')[0]!r} in `env` is not a bare name; give its value apart")
+        return self
+
+
+def is_code(role: Role) -> bool:
+    """A body or a command takes the place of its model loop."""
+    return bool(role.body or role.command)
+
+
+def models_to_check(role: Role, models: tuple[str, ...]) -> tuple[str, ...]:
+    """Of an agent's models, those that must be usable before it starts. A command may well call no model."""
+    return () if role.body or (role.command and not role.model and models == ("local",)) else models
 
 
 RoleName = Annotated[str, name_of("a role")]
@@ -133,7 +186,7 @@ def delegates_of(name: str, level: int, roles: Mapping[str, Role]) -> dict[str, 
     def allowed(other: str) -> bool:
         role = roles[other]
         if (name, other) == ("coordinator", "planner") and role.level == BUILT_IN_ROLES[other].level:
-            return SubsumptionLayer.of(role.level) <= layer or bool(listed) or not (role.tools or role.body)
+            return SubsumptionLayer.of(role.level) <= layer or bool(listed) or not (role.tools or is_code(role))
         return SubsumptionLayer.of(role.level) <= layer
 
     return {other: roles[other] for other in (roles if listed is None else listed) if other in roles and allowed(other)}

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runtime._settings import Duration, Settings, suggest
 
-_SHARED_BY_ALL_RUNS = ("active_runs", "waiting_runs", "session_idle", "memory_chars_per_role")
+_SHARED_BY_ALL_RUNS = ("active_runs", "waiting_runs", "session_idle", "memory_chars_per_role", "commands")
 
 
 class Limits(Settings):
@@ -53,6 +53,8 @@ class Limits(Settings):
     memory_chars_per_role: PositiveInt = 4_000
     turns_per_session: PositiveInt = 200
     session_idle: Duration = 30.0
+    commands: PositiveInt = 32
+    command_output_bytes: PositiveInt = 4_000_000
 
 
 def _given_fields(limits: object) -> dict[str, float] | None:

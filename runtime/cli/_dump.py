@@ -175,6 +175,7 @@ def actor_lines(actor: answers.Actor) -> list[str]:
         actor["dropped"] and styled(f"{count(actor['dropped'], 'message')} dropped", "yellow"),
         actor["restarts"] and styled(count(actor["restarts"], "restart"), "yellow"),
         actor["last_exit"] and styled(f"last exit: {one_line(actor['last_exit'], 200)}", "yellow"),
+        "pid" in actor and one_line(f"pid {actor['pid']}"),
         "layer" in actor and f"layer {actor['layer']}",
         "tokens" in actor and count(actor["tokens"], "token"),
         money(actor.get("cost", 0)),

@@ -17,7 +17,7 @@ from pathlib import Path
 import structlog
 
 from actors.lowlevel import log
-from runtime.config import Config, HttpSettings, durable_classes
+from runtime.config import Config, HttpSettings, durable_classes, secret_variables
 
 _USUAL_VARIABLES = ("OPENAI_", "ANTHROPIC_", "OLLAMA_HOST", "PGPASSWORD")
 _MOST_SOURCE_BYTES = 20_000_000
@@ -36,7 +36,8 @@ class Setup:
         """On the head. It reads files."""
         runtime = config.runtime.model_copy(update={"state_dir": None})
         actors = {name: config.actors[name] for name in durable_classes(config)}  # the others run on the head
-        heads_own: dict[str, object] = {"http": HttpSettings(), "cluster": None, "schedules": {}}
+        http = HttpSettings(token_env=config.http.token_env)  # only so that commands are not given it
+        heads_own: dict[str, object] = {"http": http, "cluster": None, "schedules": {}}
         return cls(
             config.model_copy(update={"runtime": runtime, "actors": actors, **heads_own}),
             {name: os.environ[name] for name in _variables(config, remote) if name in os.environ},
@@ -68,12 +69,10 @@ class Setup:
 
 def _variables(config: Config, remote: bool) -> Iterator[str]:
     yield from (name for name in os.environ if name.startswith(_USUAL_VARIABLES))
-    named = [config.journal.url_env, None if remote else "HOME"]
-    for provider in config.providers.values():
-        named += (provider.api_key_env, *provider.account_keys_env.values(), *provider.headers_env.values())
-    for server in config.mcp.values():
-        named += (server.api_key_env, *server.pass_env, *server.headers_env.values())
-    yield from filter(None, named)
+    yield from secret_variables(config.model_copy(update={"http": HttpSettings()}))
+    yield from (name for server in config.mcp.values() for name in server.pass_env)
+    yield from (name for role in config.roles.values() for name in role.pass_env)
+    yield from () if remote else ("HOME",)
 
 
 def _sources(folder: Path) -> dict[Path, bytes]:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from runtime.config._load import load_config, load_journal_settings
     from runtime.config._model import ClusterSettings, Config, HttpSettings, RuntimeSettings
     from runtime.config._problems import ConfigError
-    from runtime.config._references import actor_specs, check_references, durable_classes, unmet_needs
+    from runtime.config._references import actor_specs, check_references, durable_classes, secret_variables, unmet_needs
     from runtime.config._text import NOT_UNICODE, decode, is_undecoded
     from runtime.config._toml import mailboxes_in, read_only_at_start, state_dir_in
 
@@ -38,6 +38,7 @@ __all__ = [
     "load_journal_settings",
     "mailboxes_in",
     "read_only_at_start",
+    "secret_variables",
     "state_dir_in",
     "unmet_needs",
     "with_host_defaults",
@@ -48,7 +49,7 @@ _EXPORTS = {
     "_load": "load_config load_journal_settings",
     "_model": "ClusterSettings Config HttpSettings RuntimeSettings",
     "_problems": "ConfigError",
-    "_references": "actor_specs check_references durable_classes unmet_needs",
+    "_references": "actor_specs check_references durable_classes secret_variables unmet_needs",
     "_text": "NOT_UNICODE decode is_undecoded",
     "_toml": "mailboxes_in read_only_at_start state_dir_in",
 }

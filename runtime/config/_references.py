@@ -7,7 +7,7 @@ from typing import Any
 
 from registry import Key, Registry
 from runtime._settings import suggest
-from runtime.agents import BUILT_IN_ROLES
+from runtime.agents import BUILT_IN_ROLES, check_program, check_variables
 from runtime.errors import UsageError
 from runtime.providers import Providers, ProviderSettings
 from runtime.schedules import request_for
@@ -49,6 +49,7 @@ def broken_references(config: Config, declared: Mapping[str, Collection[str]]) -
         for option, spec in (("body", role.body), ("prompt_function", role.prompt_function)):
             if isinstance(spec, str):
                 yield from _refusal(("roles", name, option), _function, spec, config)
+        yield from _refusal(("roles", name, "command"), check_program, role, config.folder)
     for name, team in config.teams.items():
         for member in team.roles:
             yield from _unknown_role(("teams", name, "roles"), member.role, roles)
@@ -101,6 +102,18 @@ def unmet_needs(config: Config) -> Iterator[Problem]:
             if problem.message not in told:
                 told.add(problem.message)
                 yield problem
+    for name, role in config.roles.items():
+        yield from _refusal(("roles", name), check_variables, role)
+
+
+def secret_variables(config: Config) -> frozenset[str]:
+    """The names of those that hold the runtime's own keys."""
+    named = [config.journal.url_env, config.http.token_env]
+    for provider in config.providers.values():
+        named += (provider.api_key_env, *provider.account_keys_env.values(), *provider.headers_env.values())
+    for server in config.mcp.values():
+        named += (server.api_key_env, *server.headers_env.values())
+    return frozenset(filter(None, named))
 
 
 def _models(config: Config) -> Iterator[tuple[Location, str]]:

@@ -153,6 +153,7 @@ class Actor(TypedDict):
     unread: NotRequired[int]  # with an approval: how many messages the run has yet to read, or has queued behind it
     parked: NotRequired[bool]  # it has left memory, and this row is from the journal
     provider: NotRequired[str | None]  # during a model call
+    pid: NotRequired[int]  # of its role's command, while that runs
     run: NotRequired[str]
     task_id: NotRequired[str]
     parent_key: NotRequired[str | None]  # the agent that delegated to it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
+from runtime.agents import is_code
 from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._outcome import MemberResult, TeamOutcome, clip, disclosed, why_absent
 from runtime.coordination._team import Team
@@ -24,7 +25,7 @@ async def recap_of(
     readers = {
         (member.role, member.model or roles[member.role].model or context.run.settings.model): None
         for member in team.roles
-        if not roles[member.role].body
+        if not is_code(roles[member.role])
     }
     chars_per_token = len(text) / estimate_tokens(Request(messages=(Message(role="user", text=text),)))
     rooms = (context.run.room_for_input(models[0], roles[role]) for role, models in readers)
@@ -36,7 +37,7 @@ async def recap_of(
         f"result with who gave it, and every objection. Use at most {min(most, _SURELY_FITS) // 8} words."
     )
     role, model = next(iter(readers), ("", ()))
-    role = role if roles[_SUMMARISER].body else _SUMMARISER
+    role = role if is_code(roles[_SUMMARISER]) else _SUMMARISER
     summary = await ask(role, id, prompt=prompt, context=text, model=model, only_tools=()) if readers else None
     if summary and summary.output:
         return summary.output, []

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from registry import Registry
 from runtime._clock import Clock
 from runtime._signals import Condition
+from runtime.durable._slots import Slots
 from runtime.journal import Journal
 
 
@@ -58,6 +59,7 @@ class Environment:
     journal: Journal
     clock: Clock
     drain: Drain = field(default_factory=Drain)
+    slots: Slots = field(default_factory=Slots)
     lease_term: LeaseTerm = field(default_factory=LeaseTerm)
     wait_confirmed: Callable[[], Awaitable[None]] | None = None
     """For a runtime that another may give up for dead. Returns once it is known that this has not happened."""

@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from runtime._attachment import blob_name
 from runtime._result import Result
+from runtime.agents import is_code
 from runtime.coordination import CoordinatorContext
 from runtime.durable import Announced, Letter, Received
 from runtime.errors import BeamtreeError
@@ -116,7 +117,7 @@ async def _run_to_steer(run: TaskRun, ahead: Iterable[str]) -> str | None:
 def _can_join(run: TaskRun, other: TaskRun) -> bool:
     """Whether the other run was asked for all that this one was, and will read a message."""
     role = other.roles.get(other.request.role or "")
-    if run.halted or run.request.files or (role and role.body and not _is_workflow(other)):
+    if run.halted or run.request.files or (role and is_code(role) and not _is_workflow(other)):
         return False
     own, others = vars(run.request), vars(other.request)
     same_data = json.dumps(own["data"], sort_keys=True) == json.dumps(others["data"], sort_keys=True)  # 1 is not true

@@ -12,7 +12,18 @@ from pydantic_core import from_json, to_json
 from runtime._attachment import Attachment, blob_name, references
 from runtime._on_busy import OnBusy
 from runtime._settings import Duration, Settings, suggest
-from runtime.agents import Limits, OutputFormat, RunSettings, check_name, check_size, check_text, find_role, task_text
+from runtime.agents import (
+    Limits,
+    OutputFormat,
+    RunSettings,
+    check_name,
+    check_size,
+    check_text,
+    check_variables,
+    find_role,
+    models_to_check,
+    task_text,
+)
 from runtime.calls import RunLimits, check_attachments, keep_attachments, split_limits
 from runtime.coordination import Team, formatter_of
 from runtime.errors import UsageError
@@ -176,7 +187,7 @@ class RunRequest(Settings):
         return OutputFormat.of_schema(self.output_schema) if self.output_schema else None
 
     def models(self, settings: RunSettings, teams: Mapping[str, Team]) -> set[str]:
-        """Those that its first agents use. Raises UsageError for a role or a team that is missing."""
+        """Those that its first agents use. Raises UsageError for a role, a team or a variable that is missing."""
         if self.lead:
             roles, models = [self.lead], set()
         else:
@@ -186,7 +197,8 @@ class RunRequest(Settings):
             roles += filter(None, [team.closer, formatter_of(team) if self.output_schema else None])
         default = (self.model,) if self.model else settings.model
         for role in (find_role(settings.roles, name) for name in set(roles)):
-            models.update(() if role.body else role.model or default)
+            check_variables(role)
+            models.update(models_to_check(role, role.model or default))
         return models
 
     def to_json(self) -> str:

@@ -25,7 +25,10 @@ from runtime.agents import (
     Body,
     OutputFormat,
     RunSettings,
+    check_variables,
     find_role,
+    models_to_check,
+    run_command,
 )
 from runtime.calls import Access, Services, split_limits
 from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
@@ -49,7 +52,8 @@ class Configuration:
 
     def body_of(self, role: str) -> Body | None:
         """Raises UsageError if it cannot be imported."""
-        if role not in self._bodies and role in self.settings.roles and (body := self.settings.roles[role].body):
+        found = None if role in self._bodies else self.settings.roles.get(role)
+        if found and (body := run_command if found.command else found.body):
             self._bodies[role] = Body(role, body, self.settings.search_path)
         return self._bodies.get(role)
 
@@ -284,7 +288,9 @@ class TaskRun(AgentRun):
         chains: list[tuple[str, ...]] = [(model,) for model in request.models(self.settings, self.teams)]
         planned = (find_role(self.roles, name) for name in (planned_roles(context) if request.plan else ()))
         chains += [role.model for role in planned if role.model and not role.body]
-        chains += [agent.models for agent in self.open if not find_role(self.roles, agent.key.role).body]
+        for agent in self.open:
+            check_variables(role := find_role(self.roles, agent.key.role))
+            chains += filter(None, [models_to_check(role, agent.models)])
         for models in chains:
             self.environment.providers.check(models, under_way=True)
         if request.account is not None:

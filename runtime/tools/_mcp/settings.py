@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Self
 from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from runtime._settings import Duration, Names, Settings
+from runtime._settings import Duration, Names, Settings, Words
 from runtime.tools._tool import DEFAULT_TIMEOUT
 
 _HTTP_CONCURRENCY = 100
-
-
-def _words(command: object) -> object:
-    return shlex.split(command) if isinstance(command, str) else command
 
 
 def _patterns(value: object) -> object:
@@ -27,7 +22,7 @@ def _patterns(value: object) -> object:
 class McpSettings(Settings):
     """One MCP server: a `command` to start and talk to over stdio, or the `url` of a streamable HTTP one."""
 
-    command: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    command: Words = ()
     cwd: Path | None = None
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     pass_env: Names = ()

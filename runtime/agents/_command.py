@@ -1,0 +1,104 @@
+"""A role's command: another program, in a process of its own, as the role's body."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import logging
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+
+from actors import Command, ProcessExited, ProcessGroup, open_process
+from actors.lowlevel import log, real_work
+from runtime.agents._command_environment import environment_of, folder_of
+from runtime.agents._context import AgentContext
+from runtime.agents._entries import Warned
+from runtime.calls import LiveContext
+from runtime.errors import BeamtreeError, UsageError
+
+_READ_BYTES = 2**16
+_STDERR_CHARS = 800  # a crash's reason is cut at 1,000, and a traceback's point is at its end
+_SHORTEST_SECRET = 8
+_LASTING = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.ENOEXEC, errno.E2BIG)
+
+
+@asynccontextmanager
+async def command_slot(context: AgentContext) -> AsyncIterator[None]:
+    """Wait for room under `limits.commands`."""
+    slots, most = context.services.slots, context.limits.commands
+    slot = slots.ask(context.process, most)
+    try:
+        with context.waiting("queued", f"room for its command (limits.commands is {most})"):
+            await slot.granted
+        yield
+    finally:
+        slots.release(slot)
+
+
+async def run_command(task: str, given: LiveContext) -> str:
+    """The program's stdout. Any exit status but 0 raises ProcessExited, which is a crash of the agent."""
+    context = given.caller
+    assert isinstance(context, AgentContext)
+    agent, settings = context.process, context.run.settings
+    await _warn_of_attachments(context)
+    endpoint = given.endpoint
+    ids = {"BEAMTREE_RUN": given.run, "BEAMTREE_SESSION": given.session, "BEAMTREE_ACCOUNT": given.account or ""}
+    env = environment_of(agent.role, settings.secret_variables, {**endpoint.env, **ids})
+    hide = partial(_without, [endpoint.token, *(env[name] for name in agent.role.pass_env)])
+    command = Command(agent.role.command or (), env, folder_of(agent.role, settings.search_path), pipes=True)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(real_work())
+        process = await _start(stack, command, str(agent.key), hide)
+        context.pid = process.pid
+        stack.callback(setattr, context, "pid", None)
+        process.stdin.write(task.encode())
+        process.stdin.close()
+        output = await _read_all(process.stdout, command.program, context.limits.command_output_bytes)
+        ended = await process.wait()
+    if ended.status:
+        raise ProcessExited(ended.program, ended.status, _end_of(hide(" | ".join(ended.stderr))))
+    return _without([endpoint.token], output.decode("utf-8-sig", "backslashreplace").rstrip("\r\n"))
+
+
+async def _start(stack: AsyncExitStack, command: Command, key: str, hide: Callable[[str], str]) -> ProcessGroup:
+    def on_stderr(line: str) -> None:
+        log(logging.DEBUG, "command.output", key=key, line=hide(line))
+
+    def on_dropped(lines: int, size: int) -> None:
+        log(logging.DEBUG, "command.output_dropped", key=key, lines=lines, bytes=size)
+
+    try:
+        return await stack.enter_async_context(open_process(command, on_stderr=on_stderr, on_dropped=on_dropped))
+    except OSError as error:
+        if error.errno not in _LASTING:  # such as too many open files, which a restart may get past
+            raise
+        why = f"{error.filename or command.program} cannot be used: {error.strerror}"
+        raise UsageError("bad_role", f"{why}; mend the role's command or cwd") from None
+
+
+async def _read_all(stdout: asyncio.StreamReader, program: str, most: int) -> bytearray:
+    output = bytearray()
+    while data := await stdout.read(_READ_BYTES):
+        output += data
+        if len(output) > most:
+            remedy = "send its logs to stderr, or raise limits.command_output_bytes"
+            raise BeamtreeError("too_large", f"{program} wrote more than {most:,} bytes to stdout; {remedy}")
+    return output
+
+
+async def _warn_of_attachments(context: AgentContext) -> None:
+    agent = context.process
+    warning = f"{agent.name} is a command, so it was given the task's text without its attachments"
+    if agent.attachments and agent.role.attachments and warning not in context.history.warnings:
+        await context.commit(Warned(text=warning))
+
+
+def _without(secrets: Iterable[str], text: str) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "[hidden]") if len(secret) >= _SHORTEST_SECRET else text
+    return text
+
+
+def _end_of(text: str) -> list[str]:
+    return [text if len(text) <= _STDERR_CHARS else f"...{text[-_STDERR_CHARS:]}"] if text else []

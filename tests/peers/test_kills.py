@@ -1,0 +1,112 @@
+"""Unmodified programs are killed at every request and in every tool call, and repeat nothing."""
+
+import json
+import os
+import signal
+from collections import Counter
+from contextlib import ExitStack, suppress
+
+import pytest
+
+from tests.peers.support import APIS, PROGRAMS, Service, order_in
+from tests.support.cli import Project, eventually
+from tests.support.processes import survivors
+
+pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
+
+_OF_A_SUBAGENT = ("reviewer 0", "lookup", "reviewer 1")
+
+
+def toml(value):
+    if not isinstance(value, dict):
+        return json.dumps(value)
+    return f"{{ {', '.join(f'{key} = {toml(each)}' for key, each in value.items())} }}"
+
+
+class Shop(ExitStack):
+    """A daemon with a role for each program."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.service, self.project, self.runs = self.enter_context(Service()), Project(folder), {}
+        providers = (f"{api} = {toml(self.service.provider(api))}" for api in APIS)
+        roles = (f"{name} = {toml(program.role(self.service.url))}" for name, program in PROGRAMS.items())
+        self.project.configure(more="\n".join(["[providers]", *providers, "[roles]", *roles]))
+        self.daemon = self.enter_context(self.project.daemon())
+
+    def submit(self, name, orders):
+        command = ("run", "\n".join(orders), "--role", name, "--id", f"run-{len(self.runs)}", "--json")
+        assert self.project.run(*command, "--detach").status == 0
+        self.runs[command] = orders
+
+    def wait_held(self, count):
+        while (before := len(self.service.held)) < count:
+            with suppress(AssertionError):
+                eventually(lambda: len(self.service.held) > before)
+            assert len(self.service.held) > before, f"{self.service.held}\n{self.project.run('dump').out}"
+
+    def kill(self, what):
+        """Kill every program, or else the daemon, which is then started again."""
+        pids = [each["pid"] for each in self.project.run("dump", "--json").json["actors"] if "pid" in each]
+        assert len(pids) == len(self.runs)
+        for pid in pids if what == "process" else [self.daemon.popen.pid]:
+            os.kill(pid, signal.SIGKILL)
+        assert survivors(*pids, within=60) == []
+        if what == "daemon":
+            self.daemon.wait()
+            self.daemon = self.enter_context(self.project.daemon())
+
+    def check_answers(self):
+        for command, orders in self.runs.items():
+            result = self.project.run(*command).json  # its id makes this a wait for the same run
+            assert (result["status"], result["error"], result["waiting_for"]) == ("completed", None, []), orders
+            assert result["output"].split("\n") == [f"{order} is done" for order in orders]
+        assert self.service.invalid == []
+
+    def check_order(self, program, order, killed_at):
+        """Each tool had its effect once, each reply was paid for once, and the model was told all that is known."""
+        passed = [point for subject, point in self.service.passed.elements() if order_in(subject) == order]
+        expected = Counter(program.points)
+        for point in set(killed_at) & set(_OF_A_SUBAGENT):  # the tool that ran them is not called again
+            expected -= Counter(2 * _OF_A_SUBAGENT[_OF_A_SUBAGENT.index(point) + (point == "lookup") :])
+        assert Counter(passed) == expected, order
+        told = self.service.last[order]
+        assert ("outcome" in told) == bool(set(killed_at) & {"charge", "ship", *_OF_A_SUBAGENT}), order
+        for tool in {"charge", "ship"} & set(program.points):
+            assert (f"{tool} went well" in told) == (tool not in killed_at), order
+
+
+@pytest.mark.parametrize("what", ["process", "daemon"])
+def test_a_kill_at_any_point_repeats_no_tool_and_no_paid_reply(what, tmp_path, pytestconfig):
+    """When the kill comes, each order is at another point. With --in-full, each has a run and a process to itself."""
+    stops = {name: {f"{name} at {x}": x for x in program.points} for name, program in PROGRAMS.items()}
+    with Shop(tmp_path) as shop:
+        shop.service.hold(stop for each in stops.values() for stop in each.items())
+        for name, orders in stops.items():
+            for task in [[order] for order in orders] if pytestconfig.getoption("in_full") else [list(orders)]:
+                shop.submit(name, task)
+        shop.wait_held(sum(len(program.points) for program in PROGRAMS.values()))
+        shop.service.hold([])
+        shop.kill(what)
+        shop.check_answers()
+    for name, orders in stops.items():
+        for order, point in orders.items():
+            shop.check_order(PROGRAMS[name], order, [point])
+
+
+@pytest.mark.parametrize("what", ["process", "daemon"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_run_is_killed_at_each_point_in_turn(name, what, tmp_path, pytestconfig):
+    if (name, what) != ("javascript", "process") and not pytestconfig.getoption("in_full"):
+        pytest.skip("each start takes seconds; use --in-full")
+    program = PROGRAMS[name]
+    points = [x for x in dict.fromkeys(program.points) if not x.startswith("reviewer")]  # one kill ends the reviewers
+    with Shop(tmp_path) as shop:
+        shop.service.hold([("tea", points[0])])
+        shop.submit(name, ["tea"])
+        for point, following in zip(points, [*points[1:], None], strict=True):
+            shop.wait_held(program.points.count(point))
+            shop.service.hold([("tea", following)])
+            shop.kill(what)
+        shop.check_answers()
+    shop.check_order(program, "tea", points)
