@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from runtime._attachment import Attachment
+from runtime.calls import Limits
 from runtime.durable import Action
 from runtime.events import DropStrategy, Event, EventBus, known_types
 from runtime.sessions import Ending, Report, Result, Sessions
@@ -104,6 +105,42 @@ class Run:
         "reuse" gives the recorded result to the call that the code now makes. Raises UsageError.
         """
         await self._sessions.commands.resolve(self.id, action, value, id)
+
+    async def retry(
+        self, *, model: str | None = None, timeout: float | str | None = None, limits: Limits | None = None
+    ) -> Run:
+        """A new run, in the same session, that keeps this one's finished work and does the rest.
+
+        A run has one retry, so asking again gives that one. The options take the place of those that it was submitted
+        with. Raises UsageError: "not_finished" or "nothing_to_retry".
+        """
+        from runtime import reruns
+
+        return self._of(*await reruns.retry(self._sessions, self.id, model=model, timeout=timeout, limits=limits))
+
+    async def fork(
+        self,
+        step_id: str,
+        *,
+        prompt: str | None = None,
+        model: str | None = None,
+        message: str | None = None,
+        id: str | None = None,
+        timeout: float | str | None = None,
+        limits: Limits | None = None,
+    ) -> Run:
+        """A new run, in a new session, that keeps what came before that step. A repeated effect needs approval.
+
+        `prompt` and `model` are for the role of the step's agent, and `message` is said to that agent. An `id` that
+        names such a fork gives that one. Raises UsageError: "not_finished", "unknown_step" or "bad_step".
+        """
+        from runtime import reruns
+
+        changes = {"prompt": prompt, "model": model, "message": message, "new_id": id}
+        return self._of(*await reruns.fork(self._sessions, self.id, step_id, **changes, timeout=timeout, limits=limits))
+
+    def _of(self, accepted: Result, ending: Ending) -> Run:
+        return Run(accepted.id, accepted.session, ending, self._sessions, self._bus)
 
     async def cancel(self) -> Result:
         """End it and all its agents. If it has finished, its result stands."""

@@ -9,7 +9,7 @@ from runtime.agents._command import run_command
 from runtime.agents._command_environment import check_program, check_variables
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import PREFIX as TURN_PREFIX
-from runtime.agents._conversation import Turn, summary_briefing, turn_name
+from runtime.agents._conversation import Conversation, Turn, summary_briefing, turn_name
 from runtime.agents._entries import (
     Attempted,
     Called,
@@ -30,6 +30,8 @@ from runtime.agents._entries import (
     Warned,
     parse_entry,
 )
+from runtime.agents._file_use import FileRead, FileWritten
+from runtime.agents._files import FILE_TOOLS
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
@@ -47,8 +49,8 @@ from runtime.agents._role import (
 )
 from runtime.agents._run import GIVEN_FILES, AgentRun
 from runtime.agents._sent import blob_name as sent_blob
-from runtime.agents._session_files import FILE_PREFIX, SessionFiles
-from runtime.agents._store import SessionStore
+from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
+from runtime.agents._store import SUPPRESSIONS, SessionStore
 from runtime.agents._view import PLAIN, StoredView, View
 from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
@@ -56,8 +58,10 @@ from runtime.calls import Limits
 __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
+    "FILE_TOOLS",
     "GIVEN_FILES",
     "PLAIN",
+    "SUPPRESSIONS",
     "TURN_PREFIX",
     "Agent",
     "AgentContext",
@@ -70,8 +74,11 @@ __all__ = [
     "Called",
     "Compacted",
     "Condensed",
+    "Conversation",
     "Corrected",
     "Doubtful",
+    "FileRead",
+    "FileWritten",
     "FinalStatus",
     "Finished",
     "History",
@@ -122,6 +129,7 @@ __all__ = [
     "task_text",
     "turn_name",
     "unfenced",
+    "version_of",
     "wait_out_suppression",
     "warnings_of",
     "why_absent",

@@ -41,7 +41,7 @@ class Agent(ProcessActor):
             why = f"no answer within {timeout:g} s; raise the timeout of {agent.key.role}"
             return agent.stop("timed_out", Failure(kind="timed_out", message=why))
 
-        with context.deadline(None if timeout is None else context.history.first_at + timeout, time_out):
+        with context.deadline(None if timeout is None else context.history.began_at + timeout, time_out):
             if not agent.announced:
                 await context.services.bus.publish(agent.announce())
             output, warning = await answer(context)

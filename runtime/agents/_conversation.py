@@ -61,6 +61,13 @@ class Conversation:
         arrived = sorted(self._turns.items(), key=lambda each: each[1].arrived)
         return tuple((number, turn) for number, turn in arrived if number <= until or (until and turn.sums_up))
 
+    def as_seen(self, until: int) -> dict[str, str]:
+        """The session values of the turns that `messages` gives, but of a later one only its summary."""
+        turns = {number: turn for number, turn in self._turns.items() if number <= until}
+        for turn in (each for number, each in self._turns.items() if number > until > 0 and each.sums_up):
+            turns = {min(turn.sums_up, until): Turn(brief=turn.brief[:2])} | turns
+        return {turn_name(number): turn.model_dump_json() for number, turn in turns.items()}
+
     def known_files(self, role: str, until: int) -> Versions:
         """The versions that a role last read or wrote in the turns up to `until`."""
         turns = (turn for number, turn in self._turns.items() if number <= until and turn.role == role)
@@ -71,6 +78,11 @@ class Conversation:
         emptied = {n: Turn(brief=(), arrived=turn.arrived) for n, turn in self._turns.items() if turn.run in runs}
         self._turns |= emptied
         return {turn_name(number): turn.model_dump_json() for number, turn in emptied.items()}
+
+    def supersede(self, runs: Container[str | None], turn: Turn) -> dict[str, str | None]:
+        """As `remove`, for runs whose work `turn` tells again. One stays if only it sums up the turns before it."""
+        told = (x.run for x in self._turns.values() if x.run and x.run in runs and x.sums_up <= turn.sums_up)
+        return self.remove(set(told))
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
         """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.

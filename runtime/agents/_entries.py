@@ -18,8 +18,10 @@ from runtime.durable import (
     Answer,
     Cancelling,
     Crashed,
+    Dropped,
     Entry,
     InboxRead,
+    Kept,
     Question,
     QuestionClosed,
     QuestionFlagged,
@@ -184,7 +186,7 @@ _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
     | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced | Requested
-    | Unanswered
+    | Unanswered | Kept | Dropped
 )  # fmt: skip
 
 

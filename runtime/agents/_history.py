@@ -18,7 +18,7 @@ from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.agents._sent import digests_of
 from runtime.calls import Intended, Returned
-from runtime.durable import Answer, Entry, InboxRead, Question, Received, RunState, State, Step, replay
+from runtime.durable import Answer, Entry, InboxRead, Kept, Question, Received, RunState, State, Step, replay
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
@@ -42,11 +42,48 @@ class History(State):
 
     # Python shares the keys of instances' dicts only up to 30 attributes. Past that, each takes 1.5 KB.
     __slots__ = (
-        "_calling", "_from_mailbox", "_received", "_results", "_seen_results", "answer", "attachments", "call_ids",
-        "calling", "changed", "compactions", "corrections", "doubted", "files", "gave_orders", "inputs", "intended",
-        "last_reply", "last_round", "messages", "model_calls", "omitted", "outcome", "pieces", "probes", "read",
-        "refused", "reminder", "replies", "saw_handle", "sent", "sent_messages", "stalls", "started", "summaries",
-        "summary", "todos", "usage", "vain_delegations", "warnings", "was_cut_off",
+        "_calling",
+        "_from_mailbox",
+        "_received",
+        "_results",
+        "_seen_results",
+        "answer",
+        "attachments",
+        "call_ids",
+        "calling",
+        "changed",
+        "compactions",
+        "corrections",
+        "doubted",
+        "files",
+        "gave_orders",
+        "inputs",
+        "intended",
+        "kept_replies",
+        "last_reply",
+        "last_round",
+        "messages",
+        "model_calls",
+        "omitted",
+        "outcome",
+        "pieces",
+        "probes",
+        "read",
+        "refused",
+        "reminder",
+        "replies",
+        "saw_handle",
+        "sent",
+        "sent_messages",
+        "stalls",
+        "started",
+        "summaries",
+        "summary",
+        "todos",
+        "usage",
+        "vain_delegations",
+        "warnings",
+        "was_cut_off",
     )  # fmt: skip
 
     def __init__(self, started: entries.Started) -> None:
@@ -85,7 +122,7 @@ class History(State):
         self._received: tuple[tuple[str, tuple[Attachment, ...]], ...] = ()  # by durable tools, with their calls
 
         self.usage = Usage()
-        self.model_calls = self.replies = 0
+        self.model_calls = self.replies = self.kept_replies = 0
         # Each of these counts since the last sign of progress, and has a bound.
         self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
 
@@ -158,6 +195,11 @@ class History(State):
                 super().apply(entry)
             case Answer(arguments=str(arguments)):
                 self._approved_with(self.questions[entry.call_id].question, arguments)
+                super().apply(entry)
+            case Kept():
+                self.usage, self.model_calls, self.kept_replies = Usage(), 0, self.replies
+                self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
+                self.was_cut_off = False
                 super().apply(entry)
             case _:
                 super().apply(entry)

@@ -87,6 +87,8 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                 return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
             raise stop
         elif body or is_workflow:
+            if context.run.origin and not is_workflow:
+                await calls.approve_body(context)
             slot = command_slot(context) if agent.role.command else nullcontext()
             async with slot, nullcontext() if is_workflow else context.work():  # a drain waits only for its steps
                 call = context.model_call(Request(messages=()))
@@ -98,7 +100,8 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
 def _unbudgeted(context: AgentContext) -> str | None:
     """The warning for code whose model calls, if it made any, no budget has counted. Its own answer counts as one."""
     agent, history = context.process, context.history
-    if not (agent.is_code and context.budgets.has_limit) or agent.children or history.model_calls > history.replies:
+    made_calls = history.kept_at or history.model_calls > history.replies  # a retry does not count those that it kept
+    if not (agent.is_code and context.budgets.has_limit) or agent.children or made_calls:
         return None
     remedy = "if it calls a model, have it use ctx.openai_client(), ctx.anthropic_client() or the endpoint's address"
     return f"{agent.name} ran under a budget, but made no model call that the budget could count; {remedy}"
@@ -106,7 +109,7 @@ def _unbudgeted(context: AgentContext) -> str | None:
 
 def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
     history, limits = context.history, context.limits
-    if history.replies >= limits.steps_per_agent:
+    if history.replies - history.kept_replies >= limits.steps_per_agent:
         return BeamtreeError("step_limit", f"no answer after {history.replies} steps; raise limits.steps_per_agent")
     if history.stalls >= limits.steps_without_progress:
         why = f"{history.stalls} steps in a row only repeated earlier tool calls, with the same results"

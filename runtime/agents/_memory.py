@@ -47,8 +47,8 @@ async def remember(context: AgentToolContext, note: Annotated[str, Field(min_len
     if len(note) > most:
         return ToolResult.not_run("remember", f"all your notes together hold {most} characters; shorten this one")
     report = f"pushed_out/{context.call_id}"
-    await agent.commit(Push(*_place(agent), note, most, context.run, report))
-    if dropped := json.loads(await agent.services.journal.blob(context.run, report) or "[]"):
+    await agent.commit(Push(*_place(agent), note, most, agent.run.id, report))
+    if dropped := json.loads(await agent.services.journal.blob(agent.run.id, report) or "[]"):
         heading = f"Noted. Your notes hold {most} characters, so these older ones are now forgotten:"
         return "\n".join([heading, *(f"- {each}" for each in dropped)])
     return "Noted."

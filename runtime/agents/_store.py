@@ -14,7 +14,7 @@ from runtime.events import Event
 from runtime.journal import Opened, Put, Write
 from runtime.subsumption import Change, Suppressions
 
-_SUPPRESSIONS = "suppressions"
+SUPPRESSIONS = "suppressions"
 
 
 class SessionStore(Store):
@@ -34,7 +34,7 @@ class SessionStore(Store):
         self.conversation = Conversation(self.values)
         self.values = {name: value for name, value in self.values.items() if not name.startswith(PREFIX)}
         self.budget = Budget("session", Spend.stored(self.values, SPENT))
-        stored = self.values.pop(_SUPPRESSIONS, None)
+        stored = self.values.pop(SUPPRESSIONS, None)
         self.suppressions = Suppressions.from_json(stored) if stored else Suppressions()
 
     @property
@@ -58,7 +58,7 @@ class SessionStore(Store):
             self.environment.bus.publish_nowait(Event(change.type, self.session, run, data=change.data, at=at))
             if change.type != "suppression_refused":
                 self._on_suppressed(self, change.target)
-        return Put(self.session, _SUPPRESSIONS, self.suppressions.to_json() if self.suppressions else None)
+        return Put(self.session, SUPPRESSIONS, self.suppressions.to_json() if self.suppressions else None)
 
     def announce_in(self, process: Process, changes: Sequence[Change]) -> list[Write]:
         """As `announce`, with the writes that put the events into a process's stream. Commit them at once."""

@@ -4,7 +4,15 @@ A link is `async def link(caller, call, next)`. It may refuse the call, change i
 """
 
 from runtime.calls._account_spending import SECONDS_HELD, Spending, read_spending
-from runtime.calls._approval import approval, decision, denied, needs_approval
+from runtime.calls._approval import (
+    approval,
+    approve_as_it_is,
+    approve_body,
+    decision,
+    denied,
+    is_guarded_by_fork,
+    needs_approval,
+)
 from runtime.calls._attachments import check_attachments, keep_attachments, load_attachment
 from runtime.calls._budget import (
     LEAST_OUTPUT,
@@ -73,6 +81,8 @@ __all__ = [
     "ToolUse",
     "allowances",
     "approval",
+    "approve_as_it_is",
+    "approve_body",
     "budget",
     "chain",
     "changes_to",
@@ -83,6 +93,7 @@ __all__ = [
     "decision",
     "denied",
     "interrupted",
+    "is_guarded_by_fork",
     "journalled",
     "keep_attachments",
     "large_outputs",

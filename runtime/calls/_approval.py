@@ -7,13 +7,15 @@ from collections.abc import Callable, Iterable
 from runtime.calls._caller import Caller
 from runtime.calls._tool import NextTool, ToolUse
 from runtime.durable import Answer, Question
+from runtime.errors import BeamtreeError
 from runtime.model import ToolCall
-from runtime.tools import ToolResult
+from runtime.tools import InvalidArguments, Tool, ToolResult
 
 
 async def approval(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
     call = use.call
-    if not needs_approval(caller, call.id, use.tool.approval if use.approval is None else use.approval):
+    is_guarded = use.tool.approval if use.approval is None else use.approval
+    if not needs_approval(caller, call.id, is_guarded or (is_guarded_by_fork(caller, call.name) and _acts(use.tool))):
         return await next(caller, use)
     if fault := use.tool.check(call.arguments):
         return ToolResult(fault, is_error=True)
@@ -32,6 +34,37 @@ def needs_approval(caller: Caller, id: str, is_guarded: bool) -> bool:
     """A call that has been asked about needs its answer, even if the tool has lost the option since."""
     state = caller.process.state
     return is_guarded or id in state.answers or (id in state.questions and not state.questions[id].question.about)
+
+
+def is_guarded_by_fork(caller: Caller, name: str) -> bool:
+    """Whether the run that the caller's was forked from called that after the cut."""
+    return bool((origin := caller.run.origin) and name in origin.guarded)
+
+
+def _acts(tool: Tool) -> bool:
+    """An idempotent tool that takes a context may be so only by its key, which a fork changes.
+
+    The steps of durable code are guarded one by one.
+    """
+    return not tool.signature.is_durable and (not tool.idempotent or tool.signature.takes_context)
+
+
+async def approve_body(caller: Caller) -> None:
+    """Nobody knows what a plain body did after a fork's cut, so all of it needs approval. Raises "denied"."""
+    process = caller.process
+    if is_guarded_by_fork(caller, role := process.key.role):
+        await approve_as_it_is(caller, ToolCall(id=f"body:{process.id}", name=role, arguments="{}"), "", [])
+
+
+async def approve_as_it_is(caller: Caller, call: ToolCall, scope: str, checks: Iterable[Callable[[], None]]) -> None:
+    """For what is no tool, and so cannot be given other arguments. Raises "denied"."""
+
+    def refuse(_: str) -> None:
+        raise InvalidArguments(f"those of {call.name} cannot be changed; approve it as it is, or deny it")
+
+    question = Question(call_id=call.id, scope=scope, name=call.name, arguments=call.arguments)
+    if not (answer := await decision(caller, call, question, checks, refuse)).approved:
+        raise BeamtreeError("denied", denied(call, answer).text)
 
 
 async def decision(

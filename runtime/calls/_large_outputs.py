@@ -55,6 +55,8 @@ async def read_output(context: CallContext, handle: str, offset: Annotated[int, 
         offset: The character to start from.
     """
     run, _, digest = handle.rpartition("#")
-    if (data := await context.caller.services.journal.blob(run, digest)) is None:
+    journal, own = context.caller.services.journal, context.caller.run
+    copied = await journal.blob(own.id, digest) if own.origin else None  # the run that it names may have gone
+    if (data := copied or await journal.blob(run, digest)) is None:
         return ToolResult(f"There is no output with the handle {handle!r}, or it is no longer kept.", is_error=True)
     return _page(data.decode(), handle, offset, context.caller.limits.tool_output_chars)

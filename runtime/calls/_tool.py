@@ -156,7 +156,7 @@ class BodyContext(LiveContext):
     """The context of one run of a body. Make it in the body's task, and close it there."""
 
     def __init__(self, caller: Caller) -> None:
-        super().__init__(caller.run.session, caller.run.id, caller.process.key, caller.process.id, caller)
+        super().__init__(caller.run.session, caller.run.id_for_effects, caller.process.key, caller.process.id, caller)
         self._task = asyncio.current_task()
 
     def close(self) -> None:
@@ -172,7 +172,7 @@ class CallContext(LiveContext):
     """The context of the runtime's own tools, which act through their caller's."""
 
     def __init__(self, caller: Caller, use: ToolUse) -> None:
-        super().__init__(caller.run.session, caller.run.id, caller.process.key, use.call.id, caller)
+        super().__init__(caller.run.session, caller.run.id_for_effects, caller.process.key, use.call.id, caller)
         self.use = use
 
 

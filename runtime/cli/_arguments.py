@@ -100,6 +100,26 @@ def _add_work(commands: _Commands) -> None:
     run.flag("--verbose", "tell each delegation and return")
     run.flag("--chaos", "kill working agents at random, to watch them come back")
 
+    retry = commands.add("retry", "_rerun", "Run again what a run did not finish, and keep what it did")
+    fork = commands.add("fork", "_rerun", "Run again from one step of a run, in a new session")
+    for command in (retry, fork):
+        command.operand("id", "the run's id")
+    retry.option("--model", "P/M", "the model for roles that name none")
+    fork.option("--step", "STEP_ID", "keep what came before this step; `show --steps` lists them", required=True)
+    fork.option("--prompt", "TEXT", "the prompt for the role of that step's agent")
+    fork.option("--model", "P/M", "the model for that role")
+    fork.option("--message", "TEXT", "say this to that agent first")
+    fork.option("--id", "ID", "name the fork; with a known id, attach to it or print its result", dest="new_id")
+    for command in (retry, fork):
+        command.option("--timeout", "TIME", "give up after this long, in place of the original's", type=_duration)
+        command.option(
+            "--limit", "KEY=N", "set one of the run's own limits; may be repeated",
+            type=_limit, action=_Collect, dest="limits",
+        )  # fmt: skip
+        command.flag("--detach", "print the new run's id and leave it to the daemon")
+        command.flag("--json", "print the result as JSON")
+        command.flag("--verbose", "tell each delegation and return")
+
     batch = commands.add("batch", "_batch", "Run one task a line, and print one JSON result a line")
     batch.operand("file", "text or JSON Lines; - is standard input", type=_path)
     _add_request_options(batch)

@@ -38,6 +38,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|#~&!]")
 def tree_lines(report: Json) -> Iterator[str]:
     yield facts(styled(f"run {report['id']}", bold=True), status(report["status"]), *_overview(report))
     yield styled(f"task: {one_line(report['task'], 200)}", dim=True)
+    yield from (styled(one_line(each), dim=True) for each in _lineage(report))
     yield from (styled(one_line(f"attached: {each}"), dim=True) for each in _attached(report))
     if report["agents"]:
         yield from ("", *tree(report["agents"], lambda agent: agent["id"], lambda agent: agent["parent"], _agent_lines))
@@ -86,6 +87,8 @@ def mermaid_lines(report: Json) -> Iterator[str]:
 def markdown_lines(report: Json) -> Iterator[str]:
     yield from (f"# Run {_text(report['id'])}", "", ", ".join(map(_text, (report["status"], *_overview(report)))))
     yield from ("", "## Task", "", *_fenced(report["task"]))
+    if lineage := list(_lineage(report)):
+        yield from ("", "## Lineage", "", *(f"- {_text(each)}" for each in lineage))
     if attached := _attached(report):
         yield from ("", "## Attachments", "", *(f"- {_text(each)}" for each in attached))
     if report["error"]:
@@ -120,6 +123,15 @@ def _overview(report: Json) -> list[str]:
     took = duration((report["finished_at"] or time.time()) - report["accepted_at"])
     parts = (took, spent(report["usage"]), one_line(f"session {report['session']}"), moment(report["accepted_at"]))
     return [part for part in parts if part]
+
+
+def _lineage(report: Json) -> Iterator[str]:
+    if origin := report.get("origin"):
+        yield f"{origin['kind']} of run {origin['run']}" + (f" at step {origin['step']}" if origin["step"] else "")
+        if origin["guarded"]:
+            yield f"called after the cut, so an effect needs approval: {', '.join(origin['guarded'])}"
+    for each in report.get("reruns", ()):
+        yield f"forked at step {each['step']} as run {each['run']}" if each["step"] else f"retried as run {each['run']}"
 
 
 def _attached(report: Json) -> list[str]:

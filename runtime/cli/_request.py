@@ -31,7 +31,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise errors.exceptions[0] from None
 
 
-async def submit(runtime: Operations, request: ops.Submit) -> answers.Result:
+async def submit(runtime: Operations, request: ops.Submit | ops.Retry | ops.Fork) -> answers.Result:
     """Submit, and wait for as long as the runtime has no room. The request's id makes repeating it safe."""
     pause = 0.05
     while True:

@@ -6,7 +6,8 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import AsyncIterator, Coroutine, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ _LONG_WAIT = 30.0
 _TOLD_ELSEWHERE = ("waiting", "setup")  # for a person, and for the local model
 _MAX_TASK_BYTES = 16 * 2**20
 
+_HandIn = Callable[[Operations], Awaitable[answers.Result]]
+
 
 async def run(
     paths: Paths,
@@ -53,27 +56,33 @@ async def run(
         files=read_files(files) or None,
         **options,
     )
+    hand_in = partial(_hand_in, request=request, named=id is not None)
     if detach:
-        result = await with_runtime(
-            paths, lambda daemon: _hand_in(daemon, request, named=id is not None), daemon_only=True
-        )
-        out_json(result) if json else out(one_line(result["id"]))
-        return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
-    live = not json and is_interactive(results()) and is_interactive(sys.stderr)
-    watcher = _Watcher(request, named=id is not None, verbose=verbose, live=live, chaos=chaos)
+        return print_accepted(await with_runtime(paths, hand_in, daemon_only=True), json=json)
+    watcher = Watcher(str(request.id), named=id is not None, verbose=verbose, json=json, chaos=chaos)
     try:
-        result = await with_runtime(paths, watcher.run)
+        result = await with_runtime(paths, partial(watcher.run, hand_in=hand_in))
     except Exception as error:
         if kind_of(error) not in ("daemon_gone", "stopped"):
             raise
         raise CommandError(Status.NO_DAEMON, f"{error}; to attach then, add --id {request.id}") from None
+    ended = print_result(result, json=json)
+    if files and not json and request.session is None:
+        note(f"to get the session's files: beamtree files {result['session']} --to DIR")
+    return ended
+
+
+def print_accepted(result: answers.Result, *, json: bool) -> Status:
+    out_json(result) if json else out(one_line(result["id"]))
+    return Status.DONE if result["status"] in ("completed", *UNFINISHED) else Status.FAILED
+
+
+def print_result(result: answers.Result, *, json: bool) -> Status:
     if json:
         out_json(result)
     elif result["output"]:
         out_text(result["output"])
     tell(*shortfalls(result))
-    if files and not json and request.session is None:
-        note(f"to get the session's files: beamtree files {result['session']} --to DIR")
     return Status.DONE if result["status"] == "completed" else Status.FAILED
 
 
@@ -104,10 +113,12 @@ async def _hand_in(runtime: Operations, request: ops.Submit, *, named: bool) -> 
     return await submit(runtime, request)
 
 
-class _Watcher:
-    def __init__(self, request: ops.Submit, *, named: bool, verbose: bool, live: bool, chaos: bool) -> None:
-        self._request = request
-        self._id = str(request.id)
+class Watcher:
+    """Tells how a run goes. Unless it is `named`, so that the same command finds it again, leaving cancels it."""
+
+    def __init__(self, id: str, *, named: bool, verbose: bool, json: bool, chaos: bool = False) -> None:
+        live = not json and is_interactive(results()) and is_interactive(sys.stderr)
+        self._id = id
         self._named = named
         self._told = (*ALWAYS_TOLD, *(TOLD_IF_VERBOSE if verbose else ()))
         self._needs = _waiting.Needs()
@@ -115,9 +126,9 @@ class _Watcher:
         self._chaos = Chaos() if chaos else None
         self._began = time.monotonic()
 
-    async def run(self, runtime: Operations) -> answers.Result:
+    async def run(self, runtime: Operations, hand_in: _HandIn) -> answers.Result:
         try:
-            result = await self._watch(runtime)
+            result = await self._watch(runtime, hand_in)
         except (asyncio.CancelledError, BrokenPipeError):
             await self._give_up(runtime)
             raise
@@ -125,10 +136,10 @@ class _Watcher:
             tell(*self._tree.lines(self._title(status(result["status"]), spent(result["usage"]))), "")
         return result
 
-    async def _watch(self, runtime: Operations) -> answers.Result:
+    async def _watch(self, runtime: Operations, hand_in: _HandIn) -> answers.Result:
         types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
         async with runtime.follow(ops.Events(run=self._id, types=sorted({*types, *_waiting.EVENTS}))) as events:
-            accepted = await _hand_in(runtime, self._request, named=self._named)
+            accepted = await hand_in(runtime)
             if accepted["status"] not in UNFINISHED:
                 return accepted
             tell(*_waiting.queue_lines(accepted), *self._needs.in_result(accepted))

@@ -20,6 +20,7 @@ from runtime.control import operations as ops
 from runtime.errors import BeamtreeError, UsageError
 
 _PASSING = ("session_elsewhere", "stopped", "draining", "storage_unavailable", "journal_closed", "fenced")
+_STARTS_A_RUN = ops.Submit | ops.Retry | ops.Fork
 _PATIENCE = 30.0  # for there to be any worker
 _PAUSE = 0.1
 
@@ -98,6 +99,8 @@ class Router:
             peer = await self._choose(operation)
             if isinstance(operation, ops.Submit) and operation.id is None:  # with an id, it is safe to send again
                 operation = replace(operation, id=f"r-{secrets.token_hex(8)}")
+            elif isinstance(operation, ops.Fork) and operation.new_id is None:
+                operation = replace(operation, new_id=f"r-{secrets.token_hex(8)}")
             try:
                 return await self._ask(peer, operation)
             except LinkClosed:
@@ -121,7 +124,7 @@ class Router:
             silence = f"{peer.name} has been silent for {peer.silence:g} s"
             raise BeamtreeError("loop_blocked", f"{silence}; nothing was done. Try again once it is back or replaced")
         answer = await peer.link.call(ToWorker.perform, as_its_own(operation, peer.name))
-        if isinstance(operation, ops.Submit):
+        if isinstance(operation, _STARTS_A_RUN):
             self._pool.runs.put(answer["id"], peer)
             if self._pool.sessions.get(answer["session"]) is None:
                 self._pool.sessions.put(answer["session"], peer)
@@ -133,7 +136,7 @@ class Router:
             # Any worker can wait for any run, so a guess will do.
             if (peer := pool.runs.get(operation.id)) and peer in pool:
                 return peer
-        elif isinstance(operation, ops.Submit) and self._sessions.draining:
+        elif isinstance(operation, _STARTS_A_RUN) and self._sessions.draining:
             raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
         elif not pool.ready:
             await self._wait_for_a_worker()
@@ -186,7 +189,7 @@ class Router:
 def _is_repeatable(operation: ops.Operation[Any]) -> bool:
     if isinstance(operation, ops.Send):
         return operation.id is not None
-    return isinstance(operation, ops.Submit | ops.Wait | ops.Cancel)
+    return isinstance(operation, _STARTS_A_RUN | ops.Wait | ops.Cancel)
 
 
 def _run_of(operation: ops.Operation[Any]) -> str | None:

@@ -38,6 +38,11 @@ class Actions:
         match operation:
             case ops.Submit():
                 result, _ = await sessions.submit(_request(operation))
+            case ops.Retry() | ops.Fork():
+                from runtime import reruns
+
+                start = reruns.retry if isinstance(operation, ops.Retry) else reruns.fork
+                result, _ = await start(sessions, **vars(operation))
             case ops.Wait(id, timeout):
                 result = await self._wait(id, timeout)
             case ops.Show(id):

@@ -65,6 +65,8 @@ class Report(Result):
     finished_at: float | None
     agents: list[Json]
     notes: Json
+    origin: Json | None  # the `kind`, `run` and `step` that it is a retry or a fork of
+    reruns: list[Json]  # its own retry and forks
 
 
 class Origin(TypedDict):

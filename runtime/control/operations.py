@@ -291,6 +291,33 @@ class Submit(Operation[answers.Result], name="submit"):
 
 
 @dataclass(frozen=True)
+class Retry(Operation[answers.Result], name="retry"):
+    """Start a run that keeps a finished run's work and does the rest. A run has one retry, so this is safe to repeat.
+
+    The options are those of `Submit`, and take the place of the original's.
+    """
+
+    id: str
+    model: str | None = None
+    timeout: float | None = None
+    limits: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Fork(Operation[answers.Result], name="fork"):
+    """Start a run, in a new session, that keeps what came before a step of a finished run."""
+
+    id: str
+    step: str
+    prompt: str | None = None  # for the role of that step's agent
+    model: str | None = None  # likewise
+    message: str | None = None  # for that agent, at the cut
+    new_id: str | None = None  # with one, this is safe to repeat
+    timeout: float | None = None
+    limits: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
 class Wait(Operation[answers.Result], name="wait", reads=True):
     """A run's result once it has finished, or as it stands after `timeout` seconds."""
 

@@ -126,7 +126,7 @@ class _FanOut:
                 context.check_alive()
                 for n in wave:
                     working.add(agent := context.agent(self._seats[n].assignment))
-                began = agent.history.first_at  # not now, so that a replay gives the layer no more time
+                began = agent.history.began_at  # not now, so that a replay gives the layer no more time
                 while working and (
                     ended := await context.next_in_time(
                         working, until and began + (until - began) / (len(waves) - begun)

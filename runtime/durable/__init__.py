@@ -14,7 +14,9 @@ from runtime.durable._entries import (
     Announced,
     Answer,
     Crashed,
+    Dropped,
     InboxRead,
+    Kept,
     Question,
     QuestionClosed,
     QuestionFlagged,
@@ -24,6 +26,7 @@ from runtime.durable._entries import (
     Waiting,
 )
 from runtime.durable._environment import Environment
+from runtime.durable._origin import Origin
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
 from runtime.durable._run import DIVERGED, OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
@@ -57,14 +60,17 @@ __all__ = [
     "Coordinator",
     "Crashed",
     "Directory",
+    "Dropped",
     "Entry",
     "Environment",
     "Halted",
     "Holder",
     "InboxRead",
+    "Kept",
     "Letter",
     "Noted",
     "Operation",
+    "Origin",
     "OutOfTime",
     "Owner",
     "Process",

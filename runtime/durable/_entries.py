@@ -129,17 +129,42 @@ class Resumed(Entry):
     kind: Literal["resumed"] = "resumed"
 
 
+class Kept(Entry):
+    """The entries before it are copies of those of another `run`. Limits and spending count from here."""
+
+    kind: Literal["kept"] = "kept"
+    run: str
+    at: float
+
+
+class Dropped(Entry):
+    """Holds the place of an entry that a copy left out, since ids derive from places in a stream."""
+
+    kind: Literal["dropped"] = "dropped"
+
+
 class State:
     """A process's stream, folded. A program subclasses it for entries of its own."""
 
     __slots__ = (
-        "answers", "crashes", "finished", "first_at", "interruptions", "last_at", "last_crash", "length", "questions",
-        "steers", "steps", "unread",
+        "answers",
+        "crashes",
+        "finished",
+        "first_at",
+        "interruptions",
+        "kept_at",
+        "last_at",
+        "last_crash",
+        "length",
+        "questions",
+        "steers",
+        "steps",
+        "unread",
     )  # fmt: skip
 
     def __init__(self) -> None:
         self.length = 0
-        self.first_at = self.last_at = 0.0
+        self.first_at = self.last_at = self.kept_at = 0.0
         self.finished = False
         self.unread: list[Received] = []
         self.steers: tuple[Received, ...] = ()
@@ -152,6 +177,11 @@ class State:
         self.last_crash = ""
         self.crashes = self.interruptions = 0
         """Since the last progress. A subclass says what counts as that."""
+
+    @property
+    def began_at(self) -> float:
+        """In this run."""
+        return self.kept_at or self.first_at
 
     def own_steps(self) -> Steps:
         if self.steps is None:
@@ -203,6 +233,8 @@ class State:
                 self.last_crash = reason
             case Resumed():
                 self.interruptions += 1
+            case Kept():
+                self.kept_at, self.crashes, self.interruptions = entry.at, 0, 0
 
     def _stepped(self, record: Record) -> None:
         if record.status == "ended":

@@ -57,7 +57,8 @@ class Replay:
         self._matcher = Matcher(self._log, salt := f"{context.process.id}\0{scope}")
         self._name = f"#replay/{scope}"
         self._wake = partial(context.wake, self._name)
-        self._scheduler = Scheduler(zlib.crc32(f"{context.run.id}\0{salt}".encode()), self._start_timer, self._wake)
+        seed = zlib.crc32(f"{context.run.id_for_code}\0{salt}".encode())
+        self._scheduler = Scheduler(seed, self._start_timer, self._wake)
         self._questions = Questions(str(context.process.key), scope)
         self._waits = Waits()
         self._requested: list[Operation] = []

@@ -21,6 +21,7 @@ from runtime._signals import Condition
 from runtime._values import Failure, FinalStatus, json_of
 from runtime.durable._entries import Announced, Answer, Crashed, InboxRead, QuestionClosed, Received, State
 from runtime.durable._environment import Environment
+from runtime.durable._origin import Origin
 from runtime.durable._process import Process
 from runtime.durable._steps import Entry
 from runtime.durable._store import Store
@@ -134,6 +135,7 @@ class Run(Generic[P]):
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
         fault: Why it left memory unfinished, if it cannot be read back and must not fail.
         lacks: What it needs from the config before it can go on.
+        origin: Set if it is a retry or a fork.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
         step_watchers: Called whenever durable code has committed steps.
         receipts: The recipient and id of each message that is being delivered.
@@ -174,6 +176,7 @@ class Run(Generic[P]):
     asks_again: bool | None = None
     lacks: str | None = None
     fault: Failure | None = None
+    origin: Origin | None = None
     store: Store
     root: _Root
 
@@ -191,6 +194,16 @@ class Run(Generic[P]):
         self.next_seq = 0
         self.wake_at: float | None = None
         self._holder = holder
+
+    @property
+    def id_for_code(self) -> str:
+        """Its id as durable code knows it, which a replay of copied steps must find unchanged."""
+        return self.origin.first if self.origin else self.id
+
+    @property
+    def id_for_effects(self) -> str:
+        """Its id in idempotency keys and messages' ids, which a retry must not change."""
+        return self.origin.retried or self.id if self.origin else self.id
 
     @property
     def is_wrapping_up(self) -> bool:

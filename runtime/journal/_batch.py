@@ -160,6 +160,11 @@ class GetFamily:
 
 
 @dataclass(frozen=True, slots=True)
+class GetDerived:
+    run: str
+
+
+@dataclass(frozen=True, slots=True)
 class Large:
     """Stands in a row for a long text or a blob, and says where to fetch it."""
 
@@ -180,7 +185,7 @@ Change = Commit | OpenSession | Renew | Release | Expire
 PagedRead = GetRun | GetRuns | GetFound | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
 Read = (
     PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
-    | GetFamily | GetSlice
+    | GetFamily | GetSlice | GetDerived
 )  # fmt: skip
 Operation = Change | Read
 

@@ -24,6 +24,7 @@ from runtime.journal._pages import Page
 from runtime.journal._reads import read_on
 from runtime.journal._records import (
     Accept,
+    Derive,
     Due,
     Entry,
     Found,
@@ -317,6 +318,9 @@ class Client:
 
     async def family(self, session: str) -> list[Relative]:
         return cast("list[Relative]", await self._ask(ops.GetFamily(session)))
+
+    async def derived(self, run: str) -> list[Derive]:
+        return cast("list[Derive]", await self._ask(ops.GetDerived(run)))
 
     async def scrub(self) -> None:
         """The files are their owner's to scrub."""

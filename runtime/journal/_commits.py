@@ -20,6 +20,7 @@ from runtime.journal._database import Dangling, Database, Duplicate
 from runtime.journal._erasure import erase_receipts, erase_runs, erase_sessions
 from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
+from runtime.journal._lineage import derive
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
@@ -28,6 +29,7 @@ from runtime.journal._records import (
     Add,
     Append,
     Delivered,
+    Derive,
     EraseReceipts,
     EraseRuns,
     EraseSession,
@@ -132,7 +134,7 @@ def _append(db: Database, appends: list[Append]) -> None:
     try:
         db.change(
             "INSERT INTO entries (run, task, seq, at, data) ROWS",
-            [(each.run, each.task, each.seq, db.now, each.data) for each in appends],
+            [(each.run, each.task, each.seq, each.at or db.now, each.data) for each in appends],
         )
     except Duplicate:
         names = quoted(each.task for each in appends)
@@ -204,6 +206,7 @@ def _set_values(db: Database, writes: list[Put | Add]) -> None:
 
 _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order in which they must run
     Accept: _accept,
+    Derive: derive,
     Rewind: rewind,
     Append: _append,
     Finish: _finish,

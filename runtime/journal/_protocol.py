@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Protocol
 
-from runtime.journal._records import Due, Entry, Found, Lease, Opened, Parked, Relative, RunRecord, Search, Write
+from runtime.journal._records import (
+    Derive,
+    Due,
+    Entry,
+    Found,
+    Lease,
+    Opened,
+    Parked,
+    Relative,
+    RunRecord,
+    Search,
+    Write,
+)
 
 
 class Journal(Protocol):
@@ -124,6 +136,9 @@ class Journal(Protocol):
 
     async def family(self, session: str) -> list[Relative]:
         """A session's runs, oldest first, and then their forks in other sessions, each after its origin."""
+
+    async def derived(self, run: str) -> list[Derive]:
+        """The retry and the forks that were made of a run, oldest first; at most the first 1,000."""
 
     async def scrub(self) -> None:
         """Return once SQLite's files hold nothing of what has been erased. Other calls go on meanwhile.

@@ -7,6 +7,7 @@ from typing import Any
 
 from runtime.journal._batch import (
     GetBlob,
+    GetDerived,
     GetEntries,
     GetFound,
     GetLarge,
@@ -19,9 +20,10 @@ from runtime.journal._batch import (
 )
 from runtime.journal._blobs import FORMAT_1_OUTPUTS
 from runtime.journal._database import Database
+from runtime.journal._lineage import get_derived
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._reads import query_for, read_on
-from runtime.journal._records import Entry, Found, Parked, RunRecord, Search
+from runtime.journal._records import Derive, Entry, Found, Parked, RunRecord, Search
 from runtime.journal._search import get_slices
 
 
@@ -75,6 +77,9 @@ class JournalReader:
         asking: int | None = None,
     ) -> list[Parked]:
         return self._read(GetParked(session, role, run, key, limit, asking)) if self._db.format > 1 else []
+
+    def derived(self, run: str) -> list[Derive]:
+        return get_derived(self._db, [GetDerived(run)])[0] if self._db.format > 1 else []
 
     def _read(self, read: PagedRead) -> list[Any]:
         steps, answer = read_on(read, self._answer(read)), None

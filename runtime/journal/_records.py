@@ -173,6 +173,22 @@ class Append:
     task: str
     seq: int
     data: str
+    at: float | None = None
+    """A copy keeps its original's time."""
+
+
+@dataclass(frozen=True, slots=True)
+class Derive:
+    """Record that a new run is a "retry" or a "fork" of `origin`, and give it all the blobs of that run.
+
+    Its session gets the `shared` blobs of the origin's. Fails with "unknown_run" if the origin has gone.
+    """
+
+    run: str
+    kind: str
+    origin: str
+    step: str | None = None
+    shared: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -319,5 +335,5 @@ class EraseSession:
 
 Write = (
     Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind
-    | EraseReceipts | EraseRuns | EraseSession
+    | EraseReceipts | EraseRuns | EraseSession | Derive
 )  # fmt: skip

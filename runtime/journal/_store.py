@@ -22,6 +22,7 @@ from runtime.journal._database import Database, StorageError
 from runtime.journal._erasure import get_families
 from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
+from runtime.journal._lineage import get_derived
 from runtime.journal._messages import get_delivered
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._parking import count_waiters, get_due
@@ -121,6 +122,7 @@ class Store:
             ops.GetEvicted: get_evicted,
             ops.GetFamily: get_families,
             ops.GetSlice: get_slices,
+            ops.GetDerived: get_derived,
             **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
             ops.GetLarge: get_large,
         }

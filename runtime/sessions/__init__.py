@@ -7,7 +7,7 @@ from runtime._result import Result
 from runtime.journal import ACTOR_RUN
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
-from runtime.sessions._request import RunData, RunRequest
+from runtime.sessions._request import RoleChange, RunData, RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
 from runtime.sessions._run import TaskRun
 from runtime.sessions._search import Filters, Match, Searchable, Standing, find_runs
@@ -29,6 +29,7 @@ __all__ = [
     "Match",
     "Report",
     "Result",
+    "RoleChange",
     "RunData",
     "RunRequest",
     "Searchable",

@@ -192,7 +192,8 @@ def _remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
         known_files=root and root.known_files(),
     )
     held = run.store.conversation.blob_names()
-    changes = run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
+    changes = run.store.conversation.supersede({run.origin.run, run.origin.retried}, turn) if run.origin else {}
+    changes |= run.store.conversation.add(turn, most=run.limits.turns_per_session, saw=saw)
     needed = run.store.conversation.blob_names()
     shares = [Share(run.session, name, run.id if name in needed else None) for name in sorted(held ^ needed)]
     answers = answers_to(steers, run, result)

@@ -26,7 +26,7 @@ _OWN_FIELDS = {"task", "id", "arrived", "on_busy", "files", "attachments"}  # th
 async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | None:
     """Returns once the run may begin, or has been cancelled; or with its result, if another run has answered it."""
     store = run.store
-    while not run.processes and context.recorded(BEGAN, float) is None:
+    while not run.has_begun and context.recorded(BEGAN, float) is None:
         run.look_again = False
         ahead = await run.environment.journal.ahead_of(run.id)
         context.check_alive()

@@ -12,9 +12,11 @@ from pydantic_core import from_json, to_json
 from runtime._attachment import Attachment, blob_name, references
 from runtime._on_busy import OnBusy
 from runtime._settings import Duration, Settings, suggest
+from runtime._values import Value
 from runtime.agents import (
     Limits,
     OutputFormat,
+    Role,
     RunSettings,
     check_name,
     check_size,
@@ -26,6 +28,7 @@ from runtime.agents import (
 )
 from runtime.calls import RunLimits, check_attachments, keep_attachments, split_limits
 from runtime.coordination import Team, formatter_of
+from runtime.durable import Origin
 from runtime.errors import UsageError
 from runtime.journal import Share, Write
 from runtime.model import Message
@@ -75,11 +78,23 @@ def _as_messages(history: object) -> list[Message]:
     return messages
 
 
+class RoleChange(Value):
+    """What a fork has in the place of a role's own."""
+
+    prompt: str | None = None
+    model: str | None = None
+
+    def applied_to(self, role: Role) -> Role:
+        prompt = {} if self.prompt is None else {"prompt": self.prompt, "prompt_function": None}
+        return role.model_copy(update={**prompt, "model": (self.model,) if self.model else role.model})
+
+
 class RunRequest(Settings):
     """With no `role`, `team` or `plan`, the default team gets the task.
 
     `history` starts a fresh session's conversation, and `instructions` follow the role's prompt. `files` go into
     the session before any agent starts. `data` is for the user's code, and no model sees it.
+    Only a retry or a fork has an `origin`, and only a fork makes `role_changes`.
     Once it is accepted, `on_busy` is None unless it takes turns.
     """
 
@@ -103,6 +118,8 @@ class RunRequest(Settings):
     attachments: tuple[Attachment, ...] = ()
     account: str | None = None
     limits: RunLimits = None
+    origin: Origin | None = None
+    role_changes: dict[str, RoleChange] | None = None
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:
@@ -164,7 +181,7 @@ class RunRequest(Settings):
 
     def _check_attachments(self, limits: Limits) -> None:
         for attachments in (self.attachments, *(message.attachments for message in self.history)):
-            check_attachments(attachments, limits)
+            check_attachments(attachments, limits, loaded=self.origin is None)
         if any(message.attachments and message.role == "assistant" for message in self.history):
             raise UsageError("bad_attachment", "an assistant's message cannot hold attachments; put them in a user's")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 from runtime._attachment import Attachment
 from runtime._result import Result, Status
@@ -13,7 +13,7 @@ from runtime._values import Value
 from runtime.agents import History, Todo, replay_run
 from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
-from runtime.journal import ACTOR_RUN, Entry, RunRecord
+from runtime.journal import ACTOR_RUN, Derive, Entry, RunRecord
 from runtime.model import Failure, ToolCall, Usage
 from runtime.sessions._queue import place_in, places_in, unread_by
 from runtime.sessions._request import DEFAULT, PLANNER, TEAM
@@ -45,6 +45,18 @@ class AgentReport(Value):
     """The calls and steps that an operator approved with other arguments."""
 
 
+class Rerun(Value):
+    """A link between a run and its retry or its fork. `run` is the one at the other end, and `step` a fork's cut.
+
+    `guarded` are the tools and steps that need approval in a fork, since its original called them after the cut.
+    """
+
+    kind: Literal["retry", "fork"]
+    run: str
+    step: str | None = None
+    guarded: tuple[str, ...] = ()
+
+
 class Report(Result):
     """`agents` are in the order they started. `notes` are what the coordinator recorded, such as a plan.
 
@@ -57,6 +69,10 @@ class Report(Result):
     agents: tuple[AgentReport, ...]
     notes: dict[str, Any]
     attachments: tuple[Attachment, ...] = ()
+    origin: Rerun | None = None
+    """The run that it is a retry or a fork of."""
+    reruns: tuple[Rerun, ...] = ()
+    """Its own retry and forks."""
 
 
 def standing(id: str, session: str, histories: Iterable[History], queue: Mapping[str, str] = _NO_QUEUE) -> Result:
@@ -103,7 +119,9 @@ def target_of(request: Mapping[str, Any]) -> str:
     return str(lead) if lead else TEAM + (team if isinstance(team, str) else "")
 
 
-def report_of(record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, str] = _NO_QUEUE) -> Report:
+def report_of(
+    record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, str] = _NO_QUEUE, derived: Sequence[Derive] = ()
+) -> Report:
     try:
         own, histories = replay_run(entries)
         result = result_of(record) if record.result else standing(record.id, record.session, histories, queue)
@@ -114,6 +132,8 @@ def report_of(record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, s
     return Report(
         **vars(result),
         task=request["task"],
+        origin=request.get("origin"),
+        reruns=tuple(Rerun.model_validate({"kind": x.kind, "run": x.run, "step": x.step}) for x in derived),
         attachments=(*request.get("attachments", ()), *dict.fromkeys(sent)),
         accepted_at=record.accepted_at,
         finished_at=record.finished_at,

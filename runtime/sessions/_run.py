@@ -94,6 +94,8 @@ class TaskRun(AgentRun):
 
     def take(self, request: RunRequest, output: OutputFormat | None) -> None:
         self.request, self.output, self.in_named_session = request, output, request.session is not None
+        if request.origin:
+            self.origin = request.origin
         if request.attachments:
             self.attachments = references(request.attachments)
 
@@ -109,6 +111,9 @@ class TaskRun(AgentRun):
         if request.model or request.instructions or request.data:
             model = (request.model,) if request.model else settings.model
             settings = replace(settings, model=model, instructions=request.instructions, data=request.data)
+        if changes := request.role_changes:
+            changed = {name: changes[name].applied_to(x) for name, x in settings.roles.items() if name in changes}
+            settings = replace(settings, roles={**settings.roles, **changed})
         self.settings, self.teams, self.configuration = settings, configuration.teams, configuration
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
@@ -148,7 +153,8 @@ class TaskRun(AgentRun):
         return open_access(context, scope, body)
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
-        await self._directory.post(to, message, topic, id)
+        is_to_itself = self.origin and to in (self.id_for_code, self.id_for_effects)
+        await self._directory.post(self.id if is_to_itself else to, message, topic, id)
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
         """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
@@ -169,7 +175,12 @@ class TaskRun(AgentRun):
 
     @property
     def is_queued(self) -> bool:
-        return not self.processes and QUEUE + self.id in self.store.values
+        return not self.has_begun and QUEUE + self.id in self.store.values
+
+    @property
+    def has_begun(self) -> bool:
+        """It has started an agent. A retry comes with agents, so there only its place in the queue can tell."""
+        return bool(self.processes) and not self.origin
 
     @property
     def is_placed(self) -> bool:

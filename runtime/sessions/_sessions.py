@@ -212,7 +212,7 @@ class Sessions:
         run.accepted_at = self._last_arrival = max(self._services.clock.now(), self._last_arrival + 1e-6)
         run.take(request.model_copy(update={"arrived": run.accepted_at}), output)
         run.use(self.directory.configuration())
-        run.fresh = run.checked = True
+        run.fresh = run.checked = request.origin is None  # else it comes with entries
         return run
 
     def _accept(self, run: TaskRun, along: Sequence[Write]) -> asyncio.Future[None]:
@@ -297,7 +297,8 @@ class Sessions:
 
     async def report(self, id: str) -> Report:
         record = await self.directory.record(id)
-        return report_of(record, *await self._stored(record))
+        (entries, queue), derived = await asyncio.gather(self._stored(record), self._journal.derived(id))
+        return report_of(record, entries, queue, derived)
 
     async def _stored(self, record: RunRecord) -> tuple[list[Entry], dict[str, str]]:
         return await asyncio.gather(self._journal.entries(record.id), self._journal.values(record.session, QUEUE))

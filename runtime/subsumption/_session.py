@@ -127,6 +127,15 @@ class Suppressions:
         lapsed = self._ledger.remove(lambda act: act.origin == origin and act.rank != OPERATOR_RANK)
         return [_released(act, f"lapsed: the task of {act.suppressor} did not complete") for act in lapsed]
 
+    def redo(self, change: Change, level: int, origin: str) -> None:
+        """Make a change that was announced elsewhere. `level` is its suppressor's."""
+        if change.type == "suppression_created":
+            rank = SubsumptionLayer.of(level)
+            act = Suppression(change.target, change.suppressor, rank, change.reason, change.turns, origin)
+            self._ledger = Ledger([*self._ledger.all(), act])
+        elif change.type != "suppression_refused":
+            self._ledger.remove(lambda act: (act.target, act.suppressor) == (change.target, change.suppressor))
+
     def end_turn(self) -> list[Change]:
         return [Change("suppression_expired", act.target, act.suppressor, act.reason) for act in self._ledger.tick()]
 

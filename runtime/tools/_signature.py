@@ -45,6 +45,7 @@ class Signature:
         parameters = list(_open_parameters(function, name))
         self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
         self._injected = {p.name for p in self._parameters if is_context(p.annotation)}
+        self.takes_context = bool(self._injected)
         self.is_durable = any(is_context(p.annotation, DurableContext) for p in self._parameters)
         self._reserved = {*self._injected, *_bound_keywords(function)}
         fields = [p for p in self._parameters if p.name not in self._injected]

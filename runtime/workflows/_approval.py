@@ -30,7 +30,9 @@ async def approval(
     caller: Caller = replay.context  # type: ignore[assignment]
     check = partial(calls.check_not_suppressed, caller)
     check()
-    if not calls.needs_approval(caller, step.id, tool.approval):
+    acts = not tool.idempotent or annotations.context is not None
+    may_repeat = acts and calls.is_guarded_by_fork(caller, tool.name)
+    if not calls.needs_approval(caller, step.id, tool.approval or may_repeat):
         return None
     question = Question(call_id=step.id, scope=replay.scope, name=tool.name, arguments=_shown(tool, annotations, args))
     if asked := caller.process.state.questions.get(step.id):

@@ -29,11 +29,11 @@ async def _run(
     *,
     retried: bool = True,
 ) -> asyncio.Task[T]:
-    process = agent.process
+    run, process = agent.run, agent.process
 
     async def code(replay: Replay) -> T:
         try:
-            return await function(Context(agent.run.session, agent.run.id, process.key, scope or process.id, replay))
+            return await function(Context(run.session, run.id_for_code, process.key, scope or process.id, replay))
         except RuntimeError as error:
             if "different loop" in str(error) or "different event loop" in str(error):
                 raise outside_a_step("wait for a future, a lock or a client from outside") from error

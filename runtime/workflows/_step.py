@@ -44,7 +44,8 @@ async def perform_step(
     caller.check_may_work()
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])
-    context: ToolContext = LiveContext(caller.run.session, caller.run.id, caller.process.key, step.id, caller)
+    run = caller.run
+    context: ToolContext = LiveContext(run.session, run.id_for_effects, caller.process.key, step.id, caller)
     try:
         function, args = await _with_bytes(context, function, args)
     except UsageError as error:

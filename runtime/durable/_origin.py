@@ -1,0 +1,26 @@
+"""Where a run that began as a copy of another came from. It is stored, so a field may be added but never changed."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from runtime._values import Value
+
+
+class Origin(Value):
+    """Of a retry or a fork.
+
+    Attributes:
+        run: The run that it was copied from.
+        step: Before which a fork was cut.
+        first: The oldest run of its lineage.
+        retried: The run that it is a retry of, through any number of retries.
+        guarded: The names of the calls that need approval, since a run of its lineage made them after a cut.
+    """
+
+    kind: Literal["retry", "fork"]
+    run: str
+    step: str | None = None
+    first: str
+    retried: str | None = None
+    guarded: tuple[str, ...] = ()

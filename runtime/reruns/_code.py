@@ -1,0 +1,116 @@
+"""Which of the steps of a piece of durable code a retry takes again.
+
+A failure that the code caught, and followed with an effect, is part of the way that it took, and stands. Should the
+code now go another way than its recorded effects, the replay finds that, and waits for an operator.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from runtime._result import Result
+from runtime.durable import Answer, Cancelling, Step
+from runtime.reruns._original import Changes, Line, Stream, leave_out
+
+_MATCHED_CHARS = 200
+
+
+@dataclass(slots=True, eq=False)
+class _Step:
+    """The latest attempt at one step. `first` has its type, and `last` its state."""
+
+    first: Step
+    began: Line
+    last: Step
+    changed: Line
+
+    @property
+    def is_ask(self) -> bool:
+        return self.first.call.startswith("ask(") and self.first.type == "resumable"
+
+    @property
+    def failure(self) -> str | None:
+        """The start of what it raised, or of why the agents that it asked gave no answer."""
+        if error := self.last.error:
+            return (error.text or error.classes[-1].rpartition(":")[2])[:_MATCHED_CHARS]
+        why = Result.model_validate_json(self.last.value).error if self.is_ask and self.last.value else None
+        return why.message[:_MATCHED_CHARS] if why else None
+
+
+class Code:
+    """`of_team` gives the changes for the agents of one ask, from them and the prefix of their ids."""
+
+    def __init__(self, agent: Stream, scope: str, of_team: Callable[[Sequence[Stream], str], Changes]) -> None:
+        self._agent = agent
+        self._of_team = of_team
+        self._steps: dict[str, _Step] = {}
+        for line, entry in agent.of(Step):
+            if entry.scope == scope:
+                step = self._steps.get(entry.id)
+                first, began = (step.first, step.began) if step and entry.status != "began" else (entry, line)
+                self._steps[entry.id] = _Step(first, began, entry, line)
+        effects = (x.began.seq for x in self._steps.values() if x.first.type in ("effect", "resumable"))
+        self._last_effect = max(effects, default=-1)
+        self._cancelled_at = next((line.seq for line, _ in agent.of(Cancelling)), None)
+        self._base = f"{agent.id}/{scope and f'{scope}.'}"
+        self._children = defaultdict[str, list[Stream]](list)
+        for child in (each for each in agent.children if each.assignment.for_code and each.id.startswith(self._base)):
+            self._children[child.id.removeprefix(self._base).partition(".")[0]].append(child)
+
+    def failed_asks(self, failure: str | None) -> Changes:
+        """Reopens those that were under way, or whose agents failed. `failure` is what the code ended with."""
+        changes, causes = Changes(), self._causes(failure)
+        for step in (each for each in self._steps.values() if each.is_ask):
+            if step.last.status == "began":
+                changes |= self._below(step)
+            elif step.last.value:
+                is_late = self._is_trailing(step) or self._is_after_cancel(step)
+                if (is_late or step in causes) and ((below := self._below(step)) or step.failure):
+                    changes |= below | leave_out([step.changed])
+        return changes
+
+    def failed_steps(self, failure: str) -> Changes:
+        """Clears those whose exception ended the code. One whose outcome is unknown is left for an operator."""
+        changes, causes = Changes(), self._causes(failure)
+        for step in self._steps.values():
+            error = step.last.error
+            if error and not error.classes[-1].endswith(":OutcomeUnknown"):
+                again = step in causes or self._is_trailing(step)
+            else:
+                ran_out = step.first.type == "timer" and step.last.status == "ended" and "TimeoutError" in failure
+                again = ran_out and self._is_trailing(step)
+            if again:
+                changes[step.changed.seq] = step.last.model_copy(update={"status": "cleared", "error": None})
+                changes |= leave_out(self._denials(step))
+        return changes
+
+    def abandoned_asks(self, undone: Changes) -> Changes:
+        """Reopens those that the code cancelled as it ended, or because of a failure that is now `undone`."""
+        failures = (each.changed.seq for each in self._steps.values() if each.changed.seq in undone)
+        since = min(self._last_effect, self._cancelled_at or self._last_effect, *failures)
+        changes: Changes = {}
+        for step in self._steps.values():
+            if step.is_ask and step.last.status == "cleared" and step.changed.seq > since:
+                changes |= self._below(step) | leave_out([step.changed])
+        return changes
+
+    def _below(self, ask: _Step) -> Changes:
+        position = str(ask.began.place + 1)
+        return self._of_team(self._children[position], f"{self._base}{position}.")
+
+    def _is_trailing(self, step: _Step) -> bool:
+        return step.changed.seq >= self._last_effect
+
+    def _is_after_cancel(self, step: _Step) -> bool:
+        return self._cancelled_at is not None and step.changed.seq > self._cancelled_at
+
+    def _causes(self, failure: str | None) -> set[_Step]:
+        """The last step to fail as the code then did, with those that failed alike beside it."""
+        alike = [each for each in self._steps.values() if failure and (why := each.failure) and why in failure]
+        last = max((each.began.seq for each in alike), default=0)
+        return {each for each in alike if each.changed.seq >= last}
+
+    def _denials(self, step: _Step) -> Iterator[Line]:
+        return (line for line, each in self._agent.of(Answer) if each.call_id == step.first.id and not each.approved)

@@ -1,0 +1,142 @@
+"""What a fork leaves out of its copy: all that was committed from one step on, in every stream.
+
+Commits are in one order, so a parent never keeps what it learnt from a part of a child's work that is cut.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator
+
+from runtime.agents import FILE_TOOLS, Called, Corrected, Finished, Planned, Replied, Started
+from runtime.calls import Intended, Returned
+from runtime.durable import Answer, Question, Received, Step
+from runtime.errors import UsageError
+from runtime.reruns._original import DELEGATING_TOOLS, READING_TOOLS, Changes, Line, Original, Stream, leave_out
+
+_WITHIN_THE_SESSION = {*READING_TOOLS, *DELEGATING_TOOLS, *FILE_TOOLS}
+"""A fork has a session of its own, so these repeat nothing."""
+
+
+def find_step(original: Original, step: str) -> tuple[Stream, Line]:
+    """Raises UsageError: "unknown_step", or "bad_step" if no step begins there."""
+    id, _, place = step.rpartition(":")
+    stream, run = original.streams.get(id), original.record.id
+    if stream is None or not (place.isascii() and place.isdecimal() and len(place) < 10):
+        why = f"no agent of run {run} has a step {step!r:.80}; `show {run} --steps` lists them"
+        raise UsageError("unknown_step", why)
+    starts = {line.place: line for line in _starts(stream)}
+    if (wanted := int(place)) in starts:
+        return stream, starts[wanted]
+    nearest = [max(each for each in starts if each < wanted), *sorted(each for each in starts if each > wanted)[:1]]
+    remedy = f"fork at {' or '.join(starts[each].step_id for each in nearest)}"
+    if wanted >= len(stream.lines):
+        raise UsageError("unknown_step", f"agent {id} of run {run} ended before step {step}; {remedy}")
+    raise UsageError("bad_step", f"the history cannot be cut at {step}, where no call or message begins; {remedy}")
+
+
+def _starts(stream: Stream) -> Iterator[Line]:
+    """The entries with which a step begins."""
+    begun = set[str]()
+    for line in stream.lines:
+        match line.entry:
+            case Started() | Called() | Corrected() | Received() | Finished() | Step(status="began"):
+                yield line
+            case Question(about=about) if about is None or about.kind == "question":
+                yield line
+            case Intended(call_id=id) | Step(id=id) if id not in begun:
+                yield line
+            case Returned(message=message) if message.call_id not in begun:
+                yield line
+        if isinstance(line.entry, Intended | Step):
+            begun.add(line.entry.id if isinstance(line.entry, Step) else line.entry.call_id)
+
+
+def cut_before(original: Original, stream: Stream, first: Line) -> Changes:
+    """An agent that is cut at its task keeps that, and what it was handed with it."""
+    lines, at = original.lines, first.seq
+    if isinstance(first.entry, Started):
+        while (at := at + 1) < len(lines) and lines[at].row.task == stream.id and _came_with(lines[at], first):
+            pass
+    elif isinstance(first.entry, Received):  # one message to a run is an entry of each of its readers
+        while lines[at - 1].entry == first.entry and lines[at - 1].row.task != stream.id:
+            at -= 1
+    for halt in (line for line in original.notes.get("halted", ()) if line.seq > stream.lines[0].seq):
+        at = min(at, halt.seq)  # or the agents that it stopped first would stay so
+    changes = leave_out(lines[at:])
+    for each in original.streams.values():
+        for line in _results_of_begun(each, at):
+            del changes[line.seq]
+        changes |= leave_out(_unused_approvals(each, changes))
+    return changes
+
+
+def _came_with(line: Line, started: Line) -> bool:
+    return isinstance(line.entry, Received | Planned) and line.row.at == started.row.at
+
+
+def _results_of_begun(stream: Stream, at: int) -> Iterator[Line]:
+    """An effect that was under way at the cut belongs before it, so it keeps its result."""
+    names, begun = dict[str, str](), set[str]()
+    for line in stream.lines:
+        match line.entry:
+            case Replied(reply=reply) if line.seq < at:
+                names = {call.id: call.name for call in reply.message.tool_calls}
+            case Intended(call_id=id, durable=False) if line.seq < at and names[id] not in _WITHIN_THE_SESSION:
+                begun.add(id)
+            case Step(id=id, status="began") as step if line.seq < at and _effect_of(step):
+                begun.add(id)
+            case Step(id=id) if id in begun:
+                begun.remove(id)
+                yield from [line] if line.seq >= at else ()
+            case Returned(message=message) if message.call_id in begun:
+                begun.remove(message.call_id or "")
+                yield from [line] if line.seq >= at else ()
+
+
+def _unused_approvals(stream: Stream, left_out: Container[int]) -> Iterator[Line]:
+    """A decision was for the original's call. Unless the fork keeps that call's outcome, it asks again."""
+    decided: dict[str, Line] = {}
+    for line in (each for each in stream.lines if each.seq not in left_out):
+        match line.entry:
+            case Answer(call_id=id):
+                decided[id] = line
+            case Intended(call_id=id, durable=True) | Step(id=id, status="ended"):
+                decided.pop(id, None)
+            case Returned(message=message):
+                decided.pop(message.call_id or "", None)
+            case Finished():
+                decided.clear()
+    return iter(decided.values())
+
+
+def effects(streams: Iterable[Stream], is_kept: Container[int], bodies: Container[str]) -> set[str]:
+    """The names of the tools and steps that began, and whose outcomes a copy does not keep.
+
+    What a plain body does is not recorded, so its role, if that is among `bodies`, stands for all of it.
+    """
+    found = set[str]()
+    for stream in streams:
+        names, unsettled = dict[str, str](), dict[str, str]()
+        for line in stream.lines:
+            match line.entry:
+                case Replied(reply=reply):
+                    names = {call.id: call.name for call in reply.message.tool_calls}
+                case Intended(call_id=id, durable=False):
+                    unsettled[id] = names[id]
+                case Returned(message=message) if line.seq in is_kept:
+                    unsettled.pop(message.call_id or "", None)
+                case Step(id=id, status="ended") if line.seq in is_kept:
+                    unsettled.pop(id, None)
+                case Step(id=id) as step if name := _effect_of(step):
+                    unsettled[id] = name
+        found.update(unsettled.values())
+        if stream.assignment.role in bodies and stream.lines[-1].seq not in is_kept:
+            found.add(stream.assignment.role)
+    return found - _WITHIN_THE_SESSION
+
+
+def _effect_of(step: Step) -> str | None:
+    """The name of the function that it calls, or "send". An idempotent one may be so only by its key."""
+    name = step.call.partition("(")[0]
+    acts = step.type == "effect" or (step.type == "idempotent" and name not in ("now", "parse"))
+    return name if acts or (step.type, name) == ("resumable", "send") else None

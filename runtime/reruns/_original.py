@@ -1,0 +1,130 @@
+"""A finished run as the journal holds it, indexed for choosing what a copy keeps."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from runtime import journal
+from runtime.agents import Assignment, Finished, Outcome, Started, parse_entry
+from runtime.durable import OWN_STREAM, Entry, Kept, Noted, parse_own_entry, unreadable
+from runtime.journal import RunRecord
+from runtime.sessions import RunRequest
+from runtime.streams import in_order
+
+E = TypeVar("E", bound=Entry)
+
+Changes = dict[int, Entry | None]
+"""By `seq`, what a copy has in the place of an entry. None leaves it out."""
+
+READING_TOOLS = frozenset(
+    {"write_todos", "read_todos", "mark_todo_completed", "read_file", "list_files", "read_output"}
+)
+"""The built-in tools that change nothing beyond their caller's own stream."""
+DELEGATING_TOOLS = frozenset({"task", "parallel_tasks"})
+
+
+@dataclass(frozen=True, slots=True)
+class Line:
+    """An entry with its row, and its place in its stream."""
+
+    row: journal.Entry
+    place: int
+    entry: Entry
+
+    @property
+    def seq(self) -> int:
+        return self.row.seq
+
+    @property
+    def step_id(self) -> str:
+        return f"{self.row.task}:{self.place}"
+
+
+@dataclass(slots=True, eq=False)
+class Stream:
+    """One agent's."""
+
+    assignment: Assignment
+    lines: list[Line]
+    children: list[Stream] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.assignment.id
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None if its run was aborted first."""
+        return next((x.entry.outcome for x in reversed(self.lines) if isinstance(x.entry, Finished)), None)
+
+    @property
+    def completed(self) -> bool:
+        return bool((outcome := self.outcome) and outcome.status == "completed")
+
+    def of(self, kind: type[E]) -> Iterator[tuple[Line, E]]:
+        return ((line, line.entry) for line in self.lines if isinstance(line.entry, kind))
+
+    def family(self) -> Iterator[Stream]:
+        """It and all below it."""
+        yield self
+        for child in self.children:
+            yield from child.family()
+
+
+class Original:
+    """Raises "unreadable".
+
+    Attributes:
+        lines: In the order of their commits.
+        own: The coordinator's.
+        streams: In the order in which their agents started.
+        notes: The entries that set each of the run's notes.
+    """
+
+    def __init__(self, record: RunRecord, rows: Sequence[journal.Entry]) -> None:
+        self.record = record
+        try:
+            self.request = RunRequest.model_validate_json(record.request)
+        except ValueError as error:
+            raise unreadable(record.id, "the request", error) from None
+        self.lines: list[Line] = []
+        self.own: list[Line] = []
+        self.streams: dict[str, Stream] = {}
+        self.notes: defaultdict[str, list[Line]] = defaultdict(list)
+        for row in in_order(rows):
+            try:
+                self.lines.append(self._add_own(row) if row.task == OWN_STREAM else self._add(row))
+            except (ValueError, LookupError) as error:
+                raise unreadable(record.id, f"entry {row.seq} of {row.task!r}", error) from None
+        for stream in self.streams.values():
+            if parent := self.streams.get(stream.assignment.parent or ""):
+                parent.children.append(stream)
+
+    def copied(self) -> set[int]:
+        """The `seq` of each entry that it has from an original of its own."""
+        copies = set[int]()
+        for stream in self.streams.values():
+            if places := [line.place for line, _ in stream.of(Kept)]:
+                is_whole = places[-1] == len(stream.lines) - 2 and stream.completed
+                copies.update(line.seq for line in stream.lines[: None if is_whole else places[-1]])
+        return copies
+
+    def _add_own(self, row: journal.Entry) -> Line:
+        self.own.append(line := Line(row, len(self.own), parse_own_entry(row.data)))
+        if isinstance(line.entry, Noted):
+            self.notes[line.entry.name].append(line)
+        return line
+
+    def _add(self, row: journal.Entry) -> Line:
+        if isinstance(entry := parse_entry(row.data), Started):
+            self.streams[row.task] = Stream(entry.assignment, [])
+        lines = self.streams[row.task].lines
+        lines.append(line := Line(row, len(lines), entry))
+        return line
+
+
+def leave_out(lines: Iterable[Line]) -> Changes:
+    return dict.fromkeys(line.seq for line in lines)

@@ -1,0 +1,182 @@
+"""Starting a retry or a fork."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from runtime.agents import Limits, Started, Warned, check_name, check_size, find_role, is_code, message_of
+from runtime.durable import Entry, Origin, Received
+from runtime.errors import UsageError
+from runtime.journal import ACTOR_RUN, Derive, Put, RunRecord
+from runtime.reruns._copy import copy_of
+from runtime.reruns._cut import cut_before, effects, find_step
+from runtime.reruns._original import Line, Original, Stream
+from runtime.reruns._session import session_at_cut
+from runtime.reruns._unfinished import unfinished
+from runtime.sessions import Ending, Result, RoleChange, RunRequest, Sessions, request_of, result_of
+
+GivenLimits = Limits | Mapping[str, Any] | None
+
+_PROMPT_CHARS = 1_000_000
+_MOST_NAMED = 10
+
+
+async def retry(
+    sessions: Sessions, id: str, *, model: str | None, timeout: float | str | None, limits: GivenLimits
+) -> tuple[Result, Ending]:
+    """The retry's id follows from the original's, so the journal accepts only one. Raises UsageError."""
+    record = await _finished(sessions, id)
+    new_id = _retry_id(record)
+    if known := await _rejoin(sessions, new_id, id, None):
+        return known
+    original = await _read(sessions, record)
+    if not (changes := unfinished(original)) and record.status == "completed":
+        why = "no agent failed, or what followed the failure has had effects; to do a part of it again, use `fork`"
+        raise UsageError("nothing_to_retry", f"run {id} completed, and {why}")
+    before = original.request.origin or Origin(kind="retry", run=id, first=id)
+    origin = Origin(kind="retry", run=id, first=before.first, retried=before.retried or id, guarded=before.guarded)
+    on_busy = {None: "parallel", "reject": "reject"}.get(original.request.on_busy, "queue")
+    given = {"model": model, "timeout": timeout, "on_busy": on_busy, "origin": origin}
+    request = _request(original, limits, id=new_id, session=record.session, **given)
+    entries = copy_of(original, changes, new_id, record.session, _now(sessions), {})
+    return await sessions.submit(request, along=[Derive(new_id, "retry", id), *entries])
+
+
+async def fork(
+    sessions: Sessions,
+    id: str,
+    step: str,
+    *,
+    prompt: str | None,
+    model: str | None,
+    message: str | None,
+    new_id: str | None,
+    timeout: float | str | None,
+    limits: GivenLimits,
+) -> tuple[Result, Ending]:
+    """Raises UsageError."""
+    for what, text in (("step", step), ("prompt", prompt), ("model", model), ("message", message)):
+        if not isinstance(text, str) and (text is not None or what == "step"):
+            raise UsageError("bad_request", f"a fork's {what} is text, not {text!r:.40}")
+    record = await _finished(sessions, id)
+    check_name("id", new_id := _name("r", secrets.token_hex()) if new_id is None else new_id)
+    if known := await _rejoin(sessions, new_id, id, step):
+        return known
+    original = await _read(sessions, record)
+    agent, first = find_step(original, step)
+    role_changes = _role_changes(sessions, original, agent, prompt, model)
+    changes = cut_before(original, agent, first)
+    is_kept = {line.seq for line in original.lines if line.seq not in changes}
+    if model and agent.assignment.model and isinstance(started := agent.lines[0].entry, Started):
+        assignment = agent.assignment.model_copy(update={"model": (model,)})  # a seat's model wins over its role's
+        changes[agent.lines[0].seq] = started.model_copy(update={"assignment": assignment})
+
+    session = _name("s", f"{new_id}\0{id}\0{record.accepted_at!r}")  # the same for a request that comes twice at once
+    stored = await sessions.directory.environment.journal.fail_fast.values(record.session)
+    start = session_at_cut(original, is_kept, stored, new_id, sessions.roles)
+    added = [*_warnings(start.lost_files), *([] if message is None else [_message(sessions, message, first)])]
+    before = original.request.origin or Origin(kind="fork", run=id, first=id)
+    guarded = tuple(sorted({*before.guarded, *await _effects_after(sessions, original, is_kept)}))
+    origin = Origin(kind="fork", run=id, step=step, first=before.first, guarded=guarded)
+    given = {"timeout": timeout, "on_busy": "parallel", "origin": origin, "role_changes": role_changes}
+    request = _request(original, limits, id=new_id, session=session, **given)
+    entries = copy_of(original, changes, new_id, session, _now(sessions), {agent.id: added})
+    values = (Put(session, name, value) for name, value in start.values.items())
+    return await sessions.submit(request, along=[Derive(new_id, "fork", id, step, start.blobs), *entries, *values])
+
+
+async def _finished(sessions: Sessions, id: str) -> RunRecord:
+    record = await sessions.directory.record(id)
+    if id.startswith(ACTOR_RUN):
+        raise UsageError("bad_request", f"{id} is a durable actor, which keeps no past; send it the message again")
+    if record.finished_at is None:
+        raise UsageError("not_finished", f"run {id} has not finished; wait for it, or cancel it first")
+    if joined := result_of(record).joined:
+        raise UsageError("bad_request", f"run {id} was a steer, which run {joined} answered; use that run")
+    return record
+
+
+async def _read(sessions: Sessions, record: RunRecord) -> Original:
+    """Should retention take the run meanwhile, the commit that accepts the copy fails."""
+    return Original(record, await sessions.directory.environment.journal.fail_fast.entries(record.id))
+
+
+async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) -> tuple[Result, Ending] | None:
+    """The run, if it has been asked for before."""
+    if (record := await sessions.directory.environment.journal.fail_fast.run(id)) is None:
+        return None
+    request = request_of(record)
+    if (origin := request.get("origin") or {}).get("run") != original or origin.get("step") != step:
+        raise UsageError("id_taken", f"the id {id!r} belongs to another run; ids are shared by all, so choose another")
+    return await sessions.submit(RunRequest.of(task="", id=id, account=request.get("account")))
+
+
+def _request(original: Original, limits: GivenLimits, **given: object) -> RunRequest:
+    """The original's, with what is given in the place of its own."""
+    own = {name: getattr(original.request, name) for name in original.request.model_fields_set}
+    lowered = RunRequest.of(task="", limits=limits).limits or {}
+    given = {name: value for name, value in given.items() if value is not None}
+    return RunRequest.of(**own | given | {"limits": {**(original.request.limits or {}), **lowered}})
+
+
+def _role_changes(
+    sessions: Sessions, original: Original, agent: Stream, prompt: str | None, model: str | None
+) -> dict[str, RoleChange] | None:
+    changes, name = original.request.role_changes or {}, agent.assignment.role
+    if prompt is None and model is None:
+        return changes or None
+    if is_code(find_role(sessions.roles, name)) and prompt is not None:
+        raise UsageError("bad_request", f"{name} is code, and has no prompt; fork at a step of an agent that it asks")
+    check_size("prompt", prompt or "", _PROMPT_CHARS)
+    if model is not None:
+        sessions.directory.environment.providers.check(model)
+    given = {field: value for field, value in (("prompt", prompt), ("model", model)) if value is not None}
+    return changes | {name: changes.get(name, RoleChange()).model_copy(update=given)}
+
+
+def _message(sessions: Sessions, text: str, cut: Line) -> Received:
+    """At a message, it takes that one's place: it has its topic, and answers its question."""
+    replaced = cut.entry if isinstance(cut.entry, Received) else Received(text="")
+    message = message_of(text, replaced.topic, sessions.directory.configuration().settings.limits.task_chars)
+    return message.model_copy(update={"question": replaced.question})
+
+
+def _warnings(lost_files: Sequence[str]) -> list[Entry]:
+    why = "is as the original's session has it now, since the journal does not hold its text at the cut"
+    return [Warned(text=f"the file {path} {why}") for path in lost_files[:_MOST_NAMED]]
+
+
+async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:
+    """The original's, and those of its retries, which carried its work on."""
+    bodies = {name for name in sessions.roles if _is_plain_body(sessions, name)}
+    found, journal = effects(original.streams.values(), is_kept, bodies), sessions.directory.environment.journal
+    record: RunRecord | None = original.record
+    while record and (record := await journal.fail_fast.run(_retry_id(record))):
+        retried = await _read(sessions, record)
+        found |= effects(retried.streams.values(), retried.copied(), bodies)
+    return found
+
+
+def _is_plain_body(sessions: Sessions, role: str) -> bool:
+    with suppress(UsageError):  # one that cannot be imported does nothing
+        return bool((body := sessions.directory.configuration().body_of(role)) and not body.is_durable)
+    return False
+
+
+def _retry_id(record: RunRecord) -> str:
+    """Retention frees an id, so the time tells two runs that had the same one apart."""
+    return _name("r", f"retry\0{record.id}\0{record.accepted_at!r}")
+
+
+def _name(prefix: str, seed: str) -> str:
+    digest = hashlib.sha256(seed.encode(errors="surrogatepass")).digest()
+    return f"{prefix}-{base64.b32encode(digest).decode().lower()[:12]}"
+
+
+def _now(sessions: Sessions) -> float:
+    return sessions.directory.environment.clock.now()

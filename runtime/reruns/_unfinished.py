@@ -1,0 +1,211 @@
+"""What a retry leaves out of its copy, so that the work that did not finish goes on.
+
+An agent that did not complete loses its end. Whoever saw that failure must forget it too, with all that they made of
+it. That is done only where none of that had an effect or is a colleague's finished work; otherwise the failure stands.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from runtime.agents import Finished, Refused, Replied
+from runtime.calls import Intended, Returned
+from runtime.durable import Cancelling, Kept, Noted, Received, Step
+from runtime.reruns._code import Code
+from runtime.reruns._original import DELEGATING_TOOLS, READING_TOOLS, Changes, Line, Original, Stream, leave_out
+
+_BAD_ANSWERS = ("refused", "truncated", "empty_answer", "invalid_output", "bad_delegation")
+_NO_WORK = frozenset(
+    {"started", "planned", "steered", "heard", "unanswered", "crashed", "resumed", "cancelling", "warned", "announced",
+     "finished", "kept", "dropped"}
+)  # fmt: skip
+_SEAT = re.compile(r"(?P<round>round\d+)\..*\.\d+(?P<consultation>\.consult\d+)?")
+
+
+@dataclass(slots=True)
+class _Round:
+    """A reply, and what came of its calls."""
+
+    names: dict[str, str]
+    begun: list[str] = field(default_factory=list)
+    results: dict[str, Line] = field(default_factory=dict)
+
+
+def unfinished(original: Original) -> Changes:
+    """Empty if all that failed must stand."""
+    return _Retry(original).of_run()
+
+
+class _Retry:
+    def __init__(self, original: Original) -> None:
+        self._original = original
+
+    def of_run(self) -> Changes:
+        streams = self._original.streams.values()
+        own = [each for each in streams if not (each.assignment.for_code or "call" in each.assignment.tags)]
+        return self._of_plan(own) if self._original.request.plan else self._of_team(own, "")
+
+    # One agent
+
+    def _of_agent(self, agent: Stream) -> Changes:
+        outcome = agent.outcome
+        if outcome and outcome.status == "suppressed" and self._suppression_stands(agent):
+            return {}
+        is_workflow = any(not step.scope for _, step in agent.of(Step))
+        changes = self._of_workflow(agent) if is_workflow else self._of_conversation(agent)
+        if agent.completed and not changes:
+            return {}
+        return (
+            _bad_answer(agent) | changes | leave_out(x for x in agent.lines if type(x.entry) in (Finished, Cancelling))
+        )
+
+    def _suppression_stands(self, agent: Stream) -> bool:
+        """A colleague's is a decision of the team's, which its end in the session must not undo."""
+        error = agent.outcome and agent.outcome.error
+        by_operator = bool(error and error.message.startswith("suppressed by operator:"))
+        return not (by_operator or self._original.record.status == "suppressed")
+
+    def _of_workflow(self, agent: Stream) -> Changes:
+        outcome = agent.outcome
+        failure = outcome.error.message if outcome and outcome.error and outcome.status == "failed" else None
+        code = Code(agent, "", self._of_team)
+        changes = code.failed_asks(failure) | (code.failed_steps(failure) if failure else {})
+        if changes or not agent.completed:
+            changes |= code.abandoned_asks(changes)
+        answer = next(agent.of(Replied), None)
+        return _from(agent, answer[0].place) | changes if changes and answer else changes
+
+    def _of_conversation(self, agent: Stream) -> Changes:
+        """Goes back to the first failure among its subagents that nothing with an effect has followed."""
+        rounds, children = _rounds(agent), defaultdict[str, list[Stream]](list)
+        for child in (each for each in agent.children if not each.assignment.for_code):
+            children[child.assignment.tags.get("call", "")].append(child)
+        acted = (n for n, each in enumerate(rounds) if any(_acted(each.names[id], children[id]) for id in each.begun))
+        for number in range(max(acted, default=0), len(rounds)):
+            if not (changes := self._of_round(agent, rounds[number], children)):
+                continue
+            if len(results := rounds[number].results) == len(rounds[number].names):
+                later = (child for each in rounds[number + 1 :] for id in each.begun for child in children[id])
+                changes |= _from(agent, max(line.place for line in results.values()) + 1) | self._without(later)
+            return changes
+        return {}
+
+    def _of_round(self, agent: Stream, round: _Round, children: dict[str, list[Stream]]) -> Changes:
+        changes: Changes = {}
+        for id in dict.fromkeys(round.begun):
+            result = round.results.get(id)
+            said = result.entry.message if result and isinstance(result.entry, Returned) else None
+            below = _merged(map(self._of_agent, children[id]))
+            if round.names[id] not in DELEGATING_TOOLS:
+                below = Code(agent, id, self._of_team).failed_asks(said.text if said and said.is_error else None)
+            if below and result:
+                refusals = (x for x in agent.lines[result.place + 1 : result.place + 2] if type(x.entry) is Refused)
+                below |= leave_out([result, *refusals])
+            changes |= below
+        return changes
+
+    # Several
+
+    def _of_team(self, agents: Sequence[Stream], prefix: str) -> Changes:
+        """Reopens each fan-out that only closers, and members that did nothing, have followed."""
+        fan_outs = defaultdict[str, list[Stream]](list)
+        for agent in agents:
+            fan_outs[_closing_of(agent, prefix)].append(agent)
+        changes: Changes = {}
+        for name, members in fan_outs.items():
+            closing = next(iter(self._original.notes.get(name, ())), None)
+            verdict = closing and isinstance(closing.entry, Noted) and json.loads(closing.entry.value)["verdict"]
+            later = [each for each in agents if closing and each.lines[0].seq > closing.seq]
+            is_settled = verdict and verdict["status"] == "completed"
+            if is_settled or members[0].lines[0].seq in changes or not all(map(_may_be_redone, later)):
+                continue
+            changes |= (own := _merged(map(self._of_agent, members)))
+            if closing and (own or verdict):
+                since = (x for x in self._original.own[closing.place :] if _is_note(x, prefix))
+                changes |= self._without(later) | leave_out(since)
+        return changes
+
+    def _of_plan(self, agents: Sequence[Stream]) -> Changes:
+        """A step whose input failed never began, and is made afresh with the input that it now gets."""
+        changes: Changes = {}
+        for agent in agents:
+            if agent.lines[0].seq in changes or agent.id in self._original.notes:  # its plan stands
+                continue
+            if _is_blank(agent) and agent.outcome and agent.outcome.status == "cancelled":
+                changes |= self._without([agent])
+                continue
+            was_used = agent.completed or agent.id.endswith(".report")
+            later = [each for each in agents if was_used and each.lines[0].seq > agent.lines[-1].seq]
+            may_be_redone = (_is_blank(x) or (x.id.endswith(".report") and _may_be_redone(x)) for x in later)
+            if all(may_be_redone) and (own := self._of_agent(agent)):
+                changes |= own | self._without(later) | leave_out(self._original.notes.get(f"{agent.id}/closing", ()))
+        return changes
+
+    def _without(self, agents: Iterable[Stream]) -> Changes:
+        """Leaves them out whole, so that they are started again if they are needed."""
+        gone = [each for agent in agents for each in agent.family()]
+        notes = (self._original.notes.get(f"{each.id}/{name}", ()) for each in gone for name in ("closing", "prompt"))
+        return leave_out(line for lines in (*(each.lines for each in gone), *notes) for line in lines)
+
+
+def _rounds(agent: Stream) -> list[_Round]:
+    rounds: list[_Round] = []
+    for line in agent.lines:
+        match line.entry:
+            case Replied(reply=reply):
+                rounds.append(_Round({call.id: call.name for call in reply.message.tool_calls}))
+            case Intended(call_id=id):
+                rounds[-1].begun.append(id)
+            case Returned(message=message):
+                rounds[-1].results[message.call_id or ""] = line
+    return rounds
+
+
+def _acted(tool: str, children: Sequence[Stream]) -> bool:
+    return not all(map(_is_blank, children)) if tool in DELEGATING_TOOLS else tool not in READING_TOOLS
+
+
+def _is_blank(agent: Stream) -> bool:
+    return all(line.entry.kind in _NO_WORK for line in agent.lines)
+
+
+def _may_be_redone(agent: Stream) -> bool:
+    """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
+    if agent.assignment.may_delegate:  # only a team's members may
+        return _is_blank(agent)
+    is_code = any(each.reply.model == "body" for _, each in agent.of(Replied)) or any(agent.of(Step))
+    return not (is_code or any(x.names[id] not in READING_TOOLS for x in _rounds(agent) for id in x.begun))
+
+
+def _bad_answer(agent: Stream) -> Changes:
+    """Leaves out the last reply, if that is what the agent failed for."""
+    error = agent.outcome and agent.outcome.error
+    for line, replied in list(agent.of(Replied))[-1:] if error else ():
+        if not replied.reply.message.tool_calls and (replied.reply.stop == "length" or error.kind in _BAD_ANSWERS):
+            return _from(agent, line.place)
+    return {}
+
+
+def _from(agent: Stream, place: int) -> Changes:
+    """Leaves out the rest of a stream. Its messages stay, and are unread again."""
+    return leave_out(line for line in agent.lines[place:] if not isinstance(line.entry, Received | Kept))
+
+
+def _closing_of(agent: Stream, prefix: str) -> str:
+    """The name of the note that closes its fan-out."""
+    if agent.assignment.may_delegate and (seat := _SEAT.fullmatch(agent.id.removeprefix(prefix))):
+        return f"{prefix}{prefix}{seat['round']}{seat['consultation'] or ''}/closing"
+    return f"{prefix}{agent.id}/closing"
+
+
+def _is_note(line: Line, prefix: str) -> bool:
+    """Format 1 kept the run's messages in a note."""
+    return isinstance(line.entry, Noted) and line.entry.name.startswith(prefix) and line.entry.name != "steered"
+
+
+def _merged(parts: Iterable[Changes]) -> Changes:
+    return {seq: entry for part in parts for seq, entry in part.items()}
