@@ -220,7 +220,7 @@ async def test_a_forks_session_has_the_conversation_and_the_files_as_they_were_a
 
 async def test_a_suppression_that_was_made_before_the_cut_holds_in_the_fork():
     shop = Shop()
-    shop.reply = lambda x: "No. [[SUPPRESS @clerk: it is unsafe]]" if "Guard." in x.system else charge_next(x)
+    shop.reply = lambda x: "No. [[SUPPRESS:@clerk:it is unsafe]]" if "Guard." in x.system else charge_next(x)
     async with runtime(shop, guard=Role(prompt="Guard.", level=25)) as rt:
         run = await completed(rt, "ann", team=Team(roles=["guard", "clerk"], order="layered"))
         result = await (await run.fork("round1.clerk.0:0")).result()
