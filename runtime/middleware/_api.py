@@ -26,7 +26,7 @@ class MiddlewareContext(LiveContext):
     """
 
     def __init__(self, caller: Caller, call_id: str, purpose: Purpose) -> None:
-        super().__init__(caller.run.session, caller.run.id, caller.process.key, call_id, caller)
+        super().__init__(caller.run.session, caller.run.id_for_effects, caller.process.key, call_id, caller)
         self.purpose = purpose
         self._sent = count(-1, -1)  # the tool's own messages count up
 

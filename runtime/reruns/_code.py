@@ -7,7 +7,7 @@ code now go another way than its recorded effects, the replay finds that, and wa
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from runtime._result import Result
@@ -74,6 +74,7 @@ class Code:
     def failed_steps(self, failure: str) -> Changes:
         """Clears those whose exception ended the code. One whose outcome is unknown is left for an operator."""
         changes, causes = Changes(), self._causes(failure)
+        denials = {each.call_id: [line] for line, each in self._agent.of(Answer) if not each.approved}
         for step in self._steps.values():
             error = step.last.error
             if error and not error.classes[-1].endswith(":OutcomeUnknown"):
@@ -83,7 +84,7 @@ class Code:
                 again = ran_out and self._is_trailing(step)
             if again:
                 changes[step.changed.seq] = step.last.model_copy(update={"status": "cleared", "error": None})
-                changes |= leave_out(self._denials(step))
+                changes |= leave_out(denials.get(step.first.id, ()))
         return changes
 
     def abandoned_asks(self, undone: Changes) -> Changes:
@@ -111,6 +112,3 @@ class Code:
         alike = [each for each in self._steps.values() if failure and (why := each.failure) and why in failure]
         last = max((each.began.seq for each in alike), default=0)
         return {each for each in alike if each.changed.seq >= last}
-
-    def _denials(self, step: _Step) -> Iterator[Line]:
-        return (line for line, each in self._agent.of(Answer) if each.call_id == step.first.id and not each.approved)

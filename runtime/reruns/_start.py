@@ -147,8 +147,9 @@ def _message(sessions: Sessions, text: str, cut: Line) -> Received:
 
 
 def _warnings(lost_files: Sequence[str]) -> list[Entry]:
-    why = "is as the original's session has it now, since the journal does not hold its text at the cut"
-    return [Warned(text=f"the file {path} {why}") for path in lost_files[:_MOST_NAMED]]
+    more = f" and {len(lost_files) - _MOST_NAMED} more" if len(lost_files) > _MOST_NAMED else ""
+    why = "the journal does not hold these files as they were at the cut, so they are as the original's are now"
+    return [Warned(text=f"{why}: {', '.join(lost_files[:_MOST_NAMED])}{more}")] if lost_files else []
 
 
 async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:

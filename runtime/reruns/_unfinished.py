@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from runtime.agents import Finished, Refused, Replied
@@ -23,6 +23,11 @@ _NO_WORK = frozenset(
     {"started", "planned", "steered", "heard", "unanswered", "crashed", "resumed", "cancelling", "warned", "announced",
      "finished", "kept", "dropped"}
 )  # fmt: skip
+_MODEL_WORK = frozenset(
+    {"requested", "replied", "corrected", "condensed", "compacted", "probed", "omitted", "intended", "returned",
+     "file_read"}
+)  # fmt: skip
+"""With `_NO_WORK`, the kinds of entry that stand for no effect, unless it is that of a tool."""
 _SEAT = re.compile(r"(?P<round>round\d+)\..*\.\d+(?P<consultation>\.consult\d+)?")
 
 
@@ -170,14 +175,18 @@ def _acted(tool: str, children: Sequence[Stream]) -> bool:
 
 
 def _is_blank(agent: Stream) -> bool:
-    return all(line.entry.kind in _NO_WORK for line in agent.lines)
+    return _has_only(agent, _NO_WORK)
+
+
+def _has_only(agent: Stream, kinds: Container[str]) -> bool:
+    return all(line.entry.kind in kinds for line in agent.lines)
 
 
 def _may_be_redone(agent: Stream) -> bool:
     """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
     if agent.assignment.may_delegate:  # only a team's members may
         return _is_blank(agent)
-    is_code = any(each.reply.model == "body" for _, each in agent.of(Replied)) or any(agent.of(Step))
+    is_code = any(x.reply.model == "body" for _, x in agent.of(Replied)) or not _has_only(agent, _NO_WORK | _MODEL_WORK)
     return not (is_code or any(x.names[id] not in READING_TOOLS for x in _rounds(agent) for id in x.begun))
 
 

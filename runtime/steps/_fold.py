@@ -39,7 +39,10 @@ class Fold:
         self.steps: dict[str, Step] = {}
         self.changed: dict[str, int] = {}
         self.lacks: dict[str, None] = {}
-        self.usage = Usage()
+
+    @property
+    def usage(self) -> Usage:
+        return sum((stream.usage for stream in self.streams.values()), Usage())
 
     def add(self, row: journal.Entry) -> None:
         if row.seq > self.position:
@@ -89,6 +92,7 @@ class Stream:
         self.replies: dict[str, agents.Called] = {}
         self.asks: dict[str, Step] = {}
         self.is_damaged = False
+        self.usage = Usage()
         self._fold = fold
         self._place = -1
         self._at = self._ready_at = 0.0
@@ -164,6 +168,8 @@ class Stream:
                 if self._task:
                     self._end(self._task, status)
                 self.abandon()
+            case durable.Kept():
+                self._kept(entry.run)
             case _:
                 if told := _told(entry):
                     self._new(told[0], **told[1])
@@ -174,7 +180,7 @@ class Stream:
         id, seq = f"{self.id}:{self._place}", self._fold.number
         step = self._fold.steps[id] = Step(id=id, agent=self.id, key=self.key, seq=seq, kind=kind, **fields)
         if step.usage:
-            self._fold.usage += step.usage
+            self.usage += step.usage
         return self._change(step)
 
     def _change(self, step: Step) -> Step:
@@ -185,6 +191,13 @@ class Stream:
     def _end(self, step: Step, status: Status = "done") -> Step:
         step.status, step.ended_at = status, self._at
         return self._change(step)
+
+    def _kept(self, run: str) -> None:
+        """The steps so far are copies, which another run has paid for."""
+        for step in filter(None, (self._fold.steps.get(f"{self.id}:{place}") for place in range(self._place))):
+            self._change(step).details.setdefault("kept_from", run)
+            step.usage = None
+        self.usage = Usage()
 
     def _started(self, started: agents.Started) -> None:
         given = started.assignment

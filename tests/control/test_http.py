@@ -249,3 +249,18 @@ async def test_a_full_disk_is_not_ready_until_there_is_room_again(tmp_path):
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         await eventually(ready)  # with no further run, since a load balancer would send none
+
+
+@pytest.mark.one_process
+async def test_a_cancelled_run_is_retried_and_forked(live):
+    await live.perform(ops.Submit("work", role="mailer", session="s", id="r"))
+    await live.actor("s/mailer/0", status="waiting")
+    assert await refusal(await live.http.post("/api/retry", json={"id": "r"})) == (400, "not_finished")
+    await live.perform(ops.Cancel("r"))
+    retry = await (await live.http.post("/api/retry", json={"id": "r"})).json()
+    await live.actor("s/mailer/0", status="waiting")
+    await live.perform(ops.Approve(retry["id"]))
+    assert "mail sent" in (await live.perform(ops.Wait(retry["id"])))["output"]
+    assert await refusal(await live.http.post("/api/fork", json={"id": "r", "step": "9:9"})) == (404, "unknown_step")
+    fork = await (await live.http.post("/api/fork", json={"id": "r", "step": "0:0", "new_id": "f"})).json()
+    assert (fork["id"], (await live.perform(ops.Show("f")))["origin"]["guarded"] != []) == ("f", True)

@@ -100,6 +100,7 @@ async def test_a_cut_that_is_not_valid_names_the_nearest_that_are():
         assert len(await rt.runs()) == 2
 
 
+@pytest.mark.slow
 async def test_a_fork_at_every_step_of_a_tree_is_valid_and_charges_again_only_with_approval():
     shop = Shop()
 
@@ -122,7 +123,9 @@ async def test_a_fork_at_every_step_of_a_tree_is_valid_and_charges_again_only_wi
         assert len(steps) > 25
         for step in steps:
             shop.charged.clear()
-            report, asked = await approving_all(await run.fork(step))
+            report, asked = await approving_all(fork := await run.fork(step))
+            assert ((shown := await fork.steps()).usage, list(shown.lacks)) == (report.usage, []), step
+            assert "gap" not in [each.type async for each in fork.events(after=0)], step
             assert report.output == output, step
             assert sorted(json.loads(call.arguments)["customer"] for call in asked) == sorted(shop.charged), step
     assert_valid(shop.model.requests)
@@ -209,7 +212,7 @@ async def test_a_forks_session_has_the_conversation_and_the_files_as_they_were_a
         await rt.run("bye", **options)
         fork = await run.fork(await step_of(rt, run, REPLY, 1))
         [warning] = (await fork.result()).warnings
-        assert "the file old is as the original's session has it now" in warning
+        assert warning.endswith("so they are as the original's are now: old")
         assert await rt.files(fork.session) == {"log": "one two", "other": "same"}
         assert await rt.files("s") == {"log": "1 two", "new": "later", "other": "same"}
         await rt.run("more", role="desk", session=fork.session, account="acme")

@@ -46,6 +46,9 @@ async def test_a_run_that_failed_on_a_402_after_two_of_three_charges_makes_only_
         assert [each.seq for each in events if each.seq] == sorted({each.seq for each in events if each.seq})
         assert [each.type for each in events].count("tool_finished") == 3
         assert "gap" not in [each.type for each in events]
+        steps = await retry.steps()
+        assert [each.details.get("kept_from") for each in steps if each.kind == "tool"] == [run.id, run.id, None]
+        assert steps.usage == result.usage
 
 
 async def test_a_run_has_one_retry_however_often_it_is_asked_for_and_that_can_be_retried_in_turn():
@@ -510,6 +513,7 @@ async def test_attachments_and_long_outputs_outlive_the_original():
         assert await rt.runs() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", [True, False])
 async def test_a_retry_that_is_killed_at_any_write_is_whole_or_absent_and_charges_nobody_twice(stored):
     for at in range(1, 100):
