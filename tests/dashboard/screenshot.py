@@ -10,12 +10,13 @@ from actors import Actor
 from registry import Key
 from runtime import tool
 from runtime.agents import Role
-from runtime.providers import ProviderSettings
+from runtime.providers import Fault, ProviderSettings
 from runtime.testing import ScriptedModel, tool_call
 from supervisors import ChildSpec
 from tests.dashboard.harness import chromium, serving
 
 INCIDENT = "Find out why checkout got slow last night, and put it right"
+BILLING = "Charge Ann, Bo and Cy for December"
 EARLIER = ("Check the backups", "Triage new issues", "Summarise the tickets", "Draft the release notes")
 FINDINGS = (
     "The slow requests all pass through one query on order_items. Release 4.18 changed its filter from order_id to a "
@@ -37,6 +38,11 @@ FIRST_REPLIES = {
     "Roll back if a release is at fault": tool_call("roll_back", service="checkout", to="4.17.2"),
     "Write it up": FINDINGS * 2,
 }
+BILLING_REPLIES = (
+    ["I will start with Ann.", tool_call("charge", customer="Ann", cents=4900)],
+    tool_call("charge", customer="Bo", cents=12900),
+    Fault("bad_request", "402 Payment Required: the account is out of credit"),
+)
 
 
 class Unhurried(ScriptedModel):
@@ -65,8 +71,19 @@ async def roll_back(service: str, to: str) -> str:
     return "done"
 
 
+async def charge(customer: str, cents: int) -> str:
+    return f"charged {customer}, receipt {cents * 7}"
+
+
+def reply(request):
+    task = request.messages[0].text
+    if task == BILLING:
+        return BILLING_REPLIES[len(request.messages) // 2]
+    return FIRST_REPLIES.get(task, "Nothing here needs a person.")
+
+
 def provider(**limits):
-    wire = Unhurried(lambda request: FIRST_REPLIES.get(request.messages[0].text, "Nothing here needs a person."))
+    wire = Unhurried(reply)
     prices = {name: {"input_price": 3, "output_price": 15} for name in ("large", "small")}
     return ProviderSettings(wire=wire, models=prices, **limits)
 
@@ -86,12 +103,19 @@ def _ignore(call):
     call.cancelled() or call.exception()
 
 
+async def in_both_themes(page, name, **options):
+    for scheme in ("dark", "light"):
+        await page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
+        await page.screenshot(path=f"{name}-{scheme}.png", **options)
+
+
 async def main(folder):
     roles = {
         "researcher": Role(can_delegate=True),
         "analyzer": Role(can_delegate=True),
         "logs": Role(tools=[search_logs]),
         "deployer": Role(tools=[roll_back]),
+        "clerk": Role(prompt="You charge each customer once.", tools=[charge]),
     }
     options = {"providers": {"main": provider(max_concurrent=4)}, "model": "main/large", "roles": roles}
     with tempfile.TemporaryDirectory() as state:
@@ -99,26 +123,32 @@ async def main(folder):
             rt = site.rt
             for task in EARLIER:
                 await rt.run(task, role="writer", session="reports")
+            await rt.run(BILLING, role="clerk", session="billing", account="acme", id="r-52d0a6f3")
             page = await browser.new_page(viewport={"width": 1440, "height": 860}, device_scale_factor=1.5)
             await page.goto(f"{site.url}/#token={site.token}")
             await page.wait_for_selector(".row")
-            async with page.expect_response(
-                lambda answer: "r-7c41e09b" in (answer.request.post_data or "") and answer.ok
-            ):
-                await page.goto(f"{site.url}/#run=r-7c41e09b")
             await rt.submit(INCIDENT, role="coordinator", session="incident-214", id="r-7c41e09b")
+            await page.goto(f"{site.url}/#run=r-7c41e09b")
             work = asyncio.create_task(background_work(rt))
             await asyncio.sleep(16)
             await rt.suppress("reports", "writer", "new tone guide")
             await asyncio.sleep(8)
-            for scheme in ("dark", "light"):
-                await page.emulate_media(color_scheme=scheme, reduced_motion="reduce")
-                await page.screenshot(path=folder / f"{scheme}.png")
+            await in_both_themes(page, folder / "live")
             await page.hover(".node:has-text('analyzer')")
             await page.screenshot(path=folder / "hover.png")
             await page.click(".row:has-text('coordinator/0') >> nth=0")
             await page.wait_for_selector(".cause")
             await page.screenshot(path=folder / "why.png")
+            await page.keyboard.press("Escape")
+            await page.goto(f"{site.url}/#run=r-52d0a6f3")
+            await page.wait_for_selector(".result")
+            await in_both_themes(page, folder / "failed")
+            await page.click(".step button:text('Request') >> nth=-1")
+            await page.wait_for_selector(".request")
+            await in_both_themes(page, folder / "request")
+            await page.keyboard.press("Escape")
+            await page.set_viewport_size({"width": 390, "height": 800})
+            await in_both_themes(page, folder / "phone", full_page=True)
             work.cancel()
 
 

@@ -58,21 +58,6 @@ async def test_polling_backs_off_for_slow_answers_and_for_failures(page, visit):
     assert await page.evaluate(script, cases) == [1000, 7200, 2000, 8000, 30_000, 30_000]
 
 
-async def test_a_transcript_that_runs_for_days_keeps_only_the_latest(page, visit):
-    await visit()
-    script = """async () => {
-        const transcript = new (await import('/dashboard/transcript.js')).Transcript();
-        for (let n = 0; n < 5000; n++) {
-            transcript.apply({type: 'text', task: 'talker', data: {text: `word ${n} `}});
-            transcript.apply({type: 'tool_started', task: 'caller', data: {name: `tool ${n}`}});
-        }
-        return transcript.entries.map(entry => entry.text);
-    }"""
-    reply, *notes = await page.evaluate(script)
-    assert (len(reply), reply[0], reply[-10:]) == (20_001, "…", "word 4999 ")
-    assert (len(notes), notes[-1]) == (299, "calls tool 4999")
-
-
 async def test_the_theme_follows_the_system_until_it_is_switched(page, visit):
     light, dark = "rgb(242, 243, 247)", "rgb(11, 13, 19)"
     await visit()

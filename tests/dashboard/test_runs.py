@@ -1,42 +1,18 @@
-import asyncio
-
 import pytest
 from playwright.async_api import expect
 
 from runtime import tool
 from runtime.agents import Role
 from runtime.coordination import Team
-from runtime.model import Message, Reply, Usage
-from runtime.providers import Fault, ProviderSettings
+from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.support.media import pdf
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
 
-class Dictated:
-    """A model that streams what the test puts in `words`. An exception breaks the stream, and None ends the reply."""
-
-    def __init__(self):
-        self.words = asyncio.Queue()
-
-    async def send(self, model, request, listener):
-        text = ""
-        while (word := await self.words.get()) is not None:
-            if isinstance(word, Exception):
-                raise word
-            text += word
-            await listener.text(word)
-        return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model=model)
-
-
 def button(page, name):
     return page.get_by_role("button", name=name, exact=True)
-
-
-async def watch(page, site, run):
-    async with page.expect_response("**/api/follow"):
-        await page.goto(f"{site.url}/#run={run}")
 
 
 async def test_a_task_is_started_from_the_keyboard_and_its_answer_shown(page, visit):
@@ -46,7 +22,7 @@ async def test_a_task_is_started_from_the_keyboard_and_its_answer_shown(page, vi
     await page.keyboard.press("n")
     await page.keyboard.type("What time is it?")
     await page.get_by_label("Give it to").select_option(label="writer")
-    await page.locator("[name=session]").fill("desk")
+    await page.locator("#task-dialog [name=session]").fill("desk")
     await page.keyboard.press("Control+Enter")
 
     await expect(page.locator(".result .text")).to_have_text("It is noon.")
@@ -88,7 +64,7 @@ async def test_the_graph_is_coloured_by_depth_and_tells_parent_task_depth_and_co
     await page.locator(".node").nth(2).focus()
     await expect(page.locator("#tooltip")).to_contain_text("Parent taskJob one")
     await page.keyboard.press("Enter")
-    await expect(page.locator("#output .text")).to_have_text(["b"])
+    await expect(page.locator("#timeline .text")).to_have_text(["Job two", "b"])
 
 
 async def test_a_team_shows_every_member_and_what_its_answer_lacks(page, visit):
@@ -99,43 +75,8 @@ async def test_a_team_shows_every_member_and_what_its_answer_lacks(page, visit):
     await expect(page.locator(".result .warning")).to_have_text(list(result.warnings))
     await expect(page.locator(".node", has_text="failed")).to_have_count(1)
     await expect(page.locator(".node", has_text="completed")).to_have_count(5)
+    await page.locator("#graph").evaluate("graph => graph.scrollIntoView()")
     await expect(page.locator(".node").last).to_be_in_viewport(ratio=1)
-
-
-async def test_output_streams_and_a_reset_takes_the_broken_reply_back(page, visit):
-    model = Dictated()
-    site = await visit(model=model)
-    await watch(page, site, "job")
-    await site.rt.submit("Count", role="writer", id="job")
-    said = page.locator(".entry[data-kind=text] .text")
-
-    for word in ("One, ", "too, "):
-        model.words.put_nowait(word)
-    await expect(said).to_have_text(["One, too, "])
-    for word in (Fault("broken_stream", "the line dropped"), "One, two"):
-        model.words.put_nowait(word)
-    await expect(said).to_have_text(["One, two"])
-    await expect(page.locator(".entry[data-kind=trouble]")).to_contain_text("its reply starts over")
-    model.words.put_nowait(None)
-
-    await expect(page.locator(".result .text")).to_have_text("One, two")
-    await expect(said).to_have_count(0)
-
-
-async def test_a_reply_joined_midway_is_marked_until_the_whole_is_known(page, visit):
-    model = Dictated()
-    site = await visit(model=model)
-    await site.rt.submit("Count", role="writer", id="job")
-    model.words.put_nowait("One, ")
-    await expect(page.locator(".node")).to_contain_text("streaming")
-    async with page.expect_response("**/api/follow"):
-        await page.reload()
-
-    model.words.put_nowait("two")
-    await expect(page.locator(".entry .text")).to_have_text("…two")
-    model.words.put_nowait(None)
-    await page.locator(".node").click()
-    await expect(page.locator(".entry .text")).to_have_text("One, two")
 
 
 async def test_a_call_is_approved_with_other_arguments(page, visit):
@@ -232,11 +173,10 @@ async def test_markup_links_and_escape_codes_show_as_text(page, visit):
 
     model = ScriptedModel([[hostile, tool_call("note", text=markup)], hostile])
     site = await visit(model=model, roles={"clerk": Role(tools=[note])})
-    await watch(page, site, "job")
     await site.rt.suppress(hostile, "writer", markup)
     await site.rt.submit(hostile, role="clerk", session=hostile, id="job")
 
-    for place in ("#run-head h2", "#output", "#run-list", "#tree", "#attention", "#suppressions"):
+    for place in ("#run-head h2", "#timeline", "#run-list", "#tree", "#attention", "#suppressions"):
         await expect(page.locator(place)).to_contain_text(shown)
     await expect(page.locator(".approval")).to_contain_text(markup)
     await page.locator(".node").hover()

@@ -30,6 +30,11 @@ export async function perform(operation, parameters = {}) {
   return (await signedPost(operation, parameters, AbortSignal.timeout(PATIENCE_MS))).json();
 }
 
+/** The answer's own bytes. Parsed and written again, a long number would lose digits. */
+export async function fetchFile(operation, parameters) {
+  return (await signedPost(operation, parameters, AbortSignal.timeout(PATIENCE_MS))).blob();
+}
+
 /** Yields events until the server ends the stream. EventSource will not do, since it cannot send a header. */
 export async function* follow(filter, signal) {
   const response = await signedPost("follow", filter, signal);

@@ -81,7 +81,7 @@ export function toast(message, tone) {
 }
 
 /** The dialog stays open for as long as `answer` gives null. */
-function ask(dialog, answer) {
+export function ask(dialog, answer) {
   const form = dialog.querySelector("form");
   dialog.showModal();
   return new Promise((resolve) => {
@@ -107,7 +107,7 @@ function choices(models) {
   return [group("Teams", "team"), group("Roles", "role")];
 }
 
-function newRunId() {
+export function newRunId() {
   const bytes = crypto.getRandomValues(new Uint8Array(6));
   return `r-${Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("")}`;
 }

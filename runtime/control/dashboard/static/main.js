@@ -6,9 +6,11 @@ import { commands } from "./commands.js";
 import { askForTask } from "./dialogs.js";
 import { byId } from "./dom.js";
 import { Inspector } from "./inspector.js";
-import { showCondition, showOverview, showRuns } from "./overview.js";
+import { showCondition, showOverview } from "./overview.js";
 import { poll } from "./poll.js";
+import { reruns } from "./reruns.js";
 import { RunView } from "./run.js";
+import { RunList } from "./runs.js";
 import { signIn } from "./signin.js";
 import { Tree } from "./tree.js";
 
@@ -19,17 +21,15 @@ await signIn();
 byId("app").hidden = false;
 
 let dump = { actors: [], at: Date.now() / 1000 };
-let runs = [];
 
-const actions = { ...commands(refreshAll), showRun, newTask, inspect: (key) => inspector.open(key) };
+const actions = { ...commands(refreshAll), ...reruns(showRun), showRun, newTask, inspect: (key) => inspector.open(key) };
 const inspector = new Inspector(actions);
 const runView = new RunView(actions);
+const runList = new RunList(actions, (latest) => runView.id === undefined && openRun(latest));
 const charts = new Charts();
 const tree = new Tree((actor) => inspector.open(actor.key));
 
-// Runs have a poll of their own, since a dump answers while the event loop is blocked, and they do not.
 const refreshDump = poll(loadDump, (error) => showCondition("offline", `This is out of date: ${error.message}.`));
-const refreshRuns = poll(loadRuns, () => {});
 
 async function loadDump() {
   const [latest, health] = await Promise.all([perform("dump"), perform("health")]);
@@ -37,17 +37,12 @@ async function loadDump() {
   tree.show(dump.actors);
   charts.show(dump);
   runView.showActors(dump);
+  runList.show(runView.id, dump.at);
   showOverview(dump, health, actions);
 }
 
-async function loadRuns() {
-  ({ runs } = await perform("runs", { prompts: true, unfinished: byId("unfinished").checked }));
-  if (runView.id === undefined && runs.length) openRun(runs[0].id);
-  showRuns(runs, dump, runView.id, actions);
-}
-
 function refreshAll() {
-  for (const refresh of [refreshDump, refreshRuns, runView.refresh, inspector.refresh]) refresh();
+  for (const refresh of [refreshDump, runList.refresh, runView.refresh, inspector.refresh]) refresh();
 }
 
 function showRun(id) {
@@ -57,7 +52,7 @@ function showRun(id) {
 function openRun(id) {
   runView.open(id);
   runView.showActors(dump);
-  showRuns(runs, dump, id, actions);
+  runList.show(id, dump.at);
 }
 
 function followAddress() {
@@ -91,7 +86,6 @@ function shortcut(event) {
 byId("new-task").onclick = newTask;
 byId("theme").onclick = switchTheme;
 byId("sign-out").onclick = signOut;
-byId("unfinished").onchange = refreshRuns;
 addEventListener("keydown", shortcut);
 addEventListener("hashchange", followAddress);
 followAddress();

@@ -30,17 +30,6 @@ export function showCondition(condition, message) {
   render(byId("banner"), message);
 }
 
-export function showRuns(runs, { actors, at }, chosen, actions) {
-  const waiting = new Set(actors.filter(needsPerson).map((actor) => actor.run));
-  fill("run-list", runs, "No runs.", (run) => {
-    const state = run.finished_at === null && waiting.has(run.id) ? "waiting" : run.status;
-    const took = duration((run.finished_at ?? at) - run.accepted_at);
-    const properties = { "aria-current": run.id === chosen, onclick: () => actions.showRun(run.id) };
-    const about = [run.role ?? `team ${run.team}`, took, run.session].join(" · ");
-    return h("li", { key: run.id }, h("button.item", properties, item(run.task, status(state), about)));
-  });
-}
-
 function showTotals(actors, parked, health) {
   const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
   const workers = new Set(actors.map((actor) => actor.worker).filter((name) => name && name !== HEAD)).size;

@@ -15,6 +15,7 @@ const TONE_OF = new Map(Object.entries(TONES).flatMap(([tone, statuses]) => stat
 const DEPTH_COLOURS = 5;
 const whole = new Intl.NumberFormat("en");
 const compact = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
+const days = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium" });
 
 export const count = (number) => whole.format(number);
 export const short = (number) => compact.format(number);
@@ -23,6 +24,8 @@ export const cost = (amount) => `$${amount.toFixed(amount > 0 && amount < 1 ? 4 
 export const tokensOf = (usage) => usage.input_tokens + usage.output_tokens;
 export const clip = (text, most) => (text.length > most ? `${text.slice(0, most)}…` : text);
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
+export const day = (at) => days.format(at * 1000);
+export const when = (at) => `${day(at)}, ${clock(at)}`;
 export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
 export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
 export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
@@ -54,6 +57,8 @@ export function duration(seconds) {
 
 export const status = (name, label = name.replaceAll("_", " ")) => h("span.status", { "data-tone": toneOf(name) }, label);
 export const button = (label, onclick, kind) => h(kind ? `button.${kind}` : "button", { key: label, onclick }, label);
+/** With no `onclick` it is disabled. */
+export const pageButton = (label, onclick) => h("button", { key: label, ...(onclick ? { onclick } : { disabled: "" }) }, label);
 
 /** The entries of a description list. Those with no value are left out. */
 export function facts(entries) {

@@ -1,35 +1,41 @@
-// The chosen run: what it is, what it needs from a person, its delegation graph and its output.
+// The chosen run: what it is, how it ended, what it needs from a person, its delegation graph and its steps.
 
 import { cards } from "./cards.js";
 import { byId, h, oncePerFrame, render } from "./dom.js";
 import { Graph } from "./graph.js";
-import {
-  button, clip, cost, count, depthColour, duration, facts, isUnfinished, nameOf, status, statusOf, tokensOf,
-} from "./parts.js";
+import { button, clip, cost, count, duration, facts, isUnfinished, status, statusOf, tokensOf, when } from "./parts.js";
 import { poll } from "./poll.js";
+import { attachments } from "./step.js";
+import { copyAndDownload, excerpt, passage, read } from "./text.js";
+import { Timeline } from "./timeline.js";
 import { Watch } from "./watch.js";
 
-const LONGEST_TASK = 600;
-const LONGEST_ANSWER = 200_000;
+const TASK_SHOWN = { chars: 200, lines: 2 };
+const ANSWER_SHOWN = { chars: 3000, lines: 24 };
+const LONGEST_FACT = 600;
 
 export class RunView {
   #watch = null;
-  #chosen = null; // the task whose output is on show, or null for all
+  #chosen = null; // the agent whose steps are on show, or null for all
   #actors = new Map();
   #now = 0;
   #trouble = null;
   #actions;
   #graph = new Graph((task) => this.#choose(task));
-  #drawOutputSoon = oncePerFrame(() => this.#drawOutput());
+  #timeline;
+  #drawDraftsSoon = oncePerFrame(() => this.#timeline.showDrafts());
 
   constructor(actions) {
     this.#actions = actions;
+    this.#timeline = new Timeline(actions, (agent) => this.#choose(agent));
     this.refresh = poll(
       async () => {
-        await this.#watch?.load();
-        this.#draw(null);
+        const watch = this.#watch;
+        const trouble = await watch?.load().catch((error) => error);
+        if (watch === this.#watch) this.#draw(trouble?.message);
+        if (trouble) throw trouble;
       },
-      (error) => this.#draw(error.message),
+      () => {},
     );
   }
 
@@ -40,7 +46,7 @@ export class RunView {
   open(id) {
     if (id === this.id) return;
     this.#watch?.stop();
-    this.#watch = new Watch(id, this.#drawOutputSoon, this.refresh);
+    this.#watch = id ? new Watch(id, this.#drawDraftsSoon, this.refresh) : null;
     this.#chosen = null;
     this.#actors.clear();
     this.#draw(null);
@@ -66,11 +72,11 @@ export class RunView {
       const actor = isUnfinished(agent) ? this.#actors.get(agent.id) : undefined;
       return { ...agent, actor, doing: actor ? statusOf(actor) : agent.status };
     });
-    byId("run").dataset.empty = !report;
-    render(byId("run-head"), report ? this.#head(report) : this.#placeholder(), trouble && h("p.error", {}, trouble));
-    this.#graph.show(agents, this.#chosen);
-    render(byId("output-head"), this.#outputHead(agents));
-    this.#drawOutput();
+    this.#timeline.show(report ? this.#watch : null, agents, this.#chosen, () => {
+      byId("run").dataset.empty = !report;
+      render(byId("run-head"), report ? this.#head(report) : this.#placeholder(), trouble && h("p.error", {}, trouble));
+      this.#graph.show(agents, this.#chosen);
+    });
   }
 
   #placeholder() {
@@ -80,77 +86,73 @@ export class RunView {
   }
 
   #head(report) {
-    const { id, usage } = report;
+    const { id, task, usage } = report;
     const summary = {
       Run: id,
       Session: clip(report.session, 60),
+      Started: when(report.accepted_at),
+      Time: duration((report.finished_at ?? this.#now) - report.accepted_at),
       Agents: count(report.agents.length),
       Tokens: count(tokensOf(usage)),
       Cost: cost(usage.cost),
-      Time: duration((report.finished_at ?? this.#now) - report.accepted_at),
-      ...(report.attachments.length > 0 && { Attached: clip(report.attachments.map(attached).join(", "), LONGEST_TASK) }),
+      Attached: clip(attachments(report.attachments), LONGEST_FACT),
     };
+    const open = () => read(`Run ${id}`, passage("Task", task, `${id}-task.txt`));
     return [
       h(
         "div.title",
         {},
-        h("h2", { title: clip(report.task, LONGEST_TASK) }, clip(report.task, LONGEST_TASK)),
+        h("div.task", {}, excerpt("h2", task, { ...TASK_SHOWN, open })),
         status(report.status),
-        isUnfinished(report) && button("Cancel run", () => this.#actions.cancel(id), "danger"),
+        h("div.buttons", {}, this.#buttons(report)),
       ),
       h("dl.summary", {}, facts(summary)),
-      report.behind && h("p.queued", {}, `${report.joined ? "Its task went to" : "Queued behind"} run ${report.behind}`),
+      h("p.lineage", {}, this.#lineage(report)),
+      report.behind && h("p.queued", {}, report.joined ? "Its task went to run " : "Queued behind run ", this.#link(report.behind)),
       cards(report, this.#actions),
+      !isUnfinished(report) && result(report),
     ];
   }
 
-  #outputHead(agents) {
-    const agent = agents.find((each) => each.id === this.#chosen);
-    const depths = [...new Set(agents.map((each) => each.depth))].sort((a, b) => a - b);
+  #buttons(report) {
+    const { id, agents } = report;
+    const { cancel, exportRun, retryRun } = this.#actions;
+    const lacksWork = [report, ...agents].some((each) => each.status !== "completed");
+    const isRetried = report.reruns.some((each) => each.kind === "retry");
     return [
-      h("h2", {}, agent ? `Output of ${nameOf(agent.key)}` : "Output"),
-      agent?.actor && button("Inspect", () => this.#actions.inspect(agent.key)),
-      agent && button("All agents", () => this.#choose(null)),
-      !agent && depths.slice(0, 5).map((depth) => h("span.legend", { style: depthColour(depth) }, `depth ${depth}`)),
+      button("Export", () => exportRun(id)),
+      isUnfinished(report)
+        ? button("Cancel run", () => cancel(id), "danger")
+        : lacksWork && !isRetried && button("Retry…", () => retryRun(id), "primary"),
     ];
   }
 
-  #drawOutput() {
-    const view = byId("output");
-    const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 24;
-    const report = this.#watch?.report;
-    const entries = (this.#watch?.transcript.entries ?? []).filter((each) => [null, each.task].includes(this.#chosen));
-    const ended = report && !isUnfinished(report) && this.#chosen === null;
-    const repeatsResult = (entry) => ended && entry.depth === 0 && entry.text === report.output;
-    render(
-      view,
-      entries.filter((entry) => !repeatsResult(entry)).map(entryView),
-      ended && result(report),
-      !ended && !entries.length && h("p.empty", {}, "Nothing said since you opened this run."),
-    );
-    if (atEnd) view.scrollTop = view.scrollHeight;
+  #lineage({ origin, reruns }) {
+    const link = (words, { run, step }) => h("span", { key: run }, `${words} `, this.#link(run), step && ` at step ${step}`);
+    return [
+      origin && link(origin.kind === "retry" ? "Retry of" : "Fork of", origin),
+      reruns.map((each) => link(each.kind === "retry" ? "Retried as" : "Forked as", each)),
+    ];
+  }
+
+  #link(run) {
+    return button(run, () => this.#actions.showRun(run), "link");
   }
 }
 
-const attached = ({ name, media_type, size }) => `${name} (${media_type}, ${size.toLocaleString("en")} bytes)`.trim();
-
-function entryView({ id, key, depth, kind, text, streaming }) {
-  return h(
-    "div.entry",
-    { key: id, "data-kind": kind, "data-streaming": streaming, style: key && depthColour(depth) },
-    h("span.name", {}, key && nameOf(key)),
-    h("p.text", {}, text),
-  );
-}
-
-function result({ status: outcome, output, error, partial, warnings }) {
+function result({ id, status: outcome, output, error, partial, warnings }) {
+  const answer = output ?? partial;
+  const shown = (selector, heading, text) => {
+    const open = () => read(`Run ${id}`, passage(heading, text, `${id}-${heading.toLowerCase()}.txt`));
+    return excerpt(selector, text, { ...ANSWER_SHOWN, open });
+  };
   return h(
     "div.result",
     { key: "result" },
-    status(outcome),
-    error && h("p.error", {}, error.message),
+    h("header", {}, status(outcome), error && h("code", {}, error.kind), answer && copyAndDownload(answer, `${id}-answer.txt`)),
+    error && h("div", {}, shown("p.error", "Error", error.message)),
     warnings.map((warning) => h("p.warning", {}, warning)),
     partial && h("h3", {}, "Not a whole answer"),
-    h("p.text", {}, clip(output ?? partial ?? "", LONGEST_ANSWER)),
+    answer && h("div", {}, shown("p.text", "Answer", answer)),
   );
 }

@@ -1,24 +1,37 @@
-// Keeps up with one run: its report by polling, and its output from the event stream.
+// Keeps up with one run. Its report and its steps are read from the journal, so they are the same whenever the page
+// looks. Only the replies that are still being written come from the event stream.
 
 import { follow, perform } from "./api.js";
 import { isUnfinished } from "./parts.js";
 import { pause, sleep, whenVisible } from "./poll.js";
-import { Transcript } from "./transcript.js";
+
+const CHARS = 1500; // of each of a step's texts; the rest is fetched when it is asked for
+const TYPES = ["text", "reset", "model_started", "model_finished", "run_finished"];
 
 export class Watch {
   report = null;
-  transcript = new Transcript();
+  /** In the order of the journal. The array is replaced whenever a step comes or changes. */
+  steps = [];
+  lacks = [];
+  #byId = new Map();
+  #cursor = 0;
+  #drafts = [];
+  #over = new Map(); // by agent: the `seq` of its latest reply or result
+  #isWhole = false;
+  #listening = null;
   #stopped = new AbortController();
-  #lapses = 1; // times when agents may have finished unheard, which the next report makes up for
-  #madeUp = 0;
-  #onOutput;
+  #onDraft;
   #onEnd;
 
-  constructor(id, onOutput, onEnd) {
+  constructor(id, onDraft, onEnd) {
     this.id = id;
-    this.#onOutput = onOutput;
+    this.#onDraft = onDraft;
     this.#onEnd = onEnd;
-    this.#listen();
+  }
+
+  /** The replies that have no step yet, each with `agent`, `key`, `text`, and the cause of any `restart`. */
+  get drafts() {
+    return this.#drafts.filter((draft) => !this.#hasStep(draft));
   }
 
   stop() {
@@ -26,15 +39,35 @@ export class Watch {
   }
 
   async load() {
-    if (this.report && !isUnfinished(this.report) && this.#madeUp === this.#lapses) return;
-    const lapses = this.#lapses;
-    this.report = await perform("show", { id: this.id });
-    if (this.#madeUp === lapses) return;
-    this.#madeUp = lapses;
-    const finished = this.report.agents.filter((agent) => !isUnfinished(agent));
-    for (const agent of finished.sort((a, b) => a.finished_at - b.finished_at)) {
-      this.transcript.settle({ task: agent.id, key: agent.key, depth: agent.depth }, agent);
+    if (this.#isWhole) return;
+    const report = await perform("show", { id: this.id });
+    try {
+      await this.#loadSteps(); // after the report, so that a run that has ended there has all its steps
+    } finally {
+      this.report = report;
     }
+    this.#isWhole = !isUnfinished(report);
+    this.#drafts = this.#isWhole ? [] : this.drafts;
+    if (this.#isWhole) this.stop();
+    else this.#listening ??= this.#listen();
+  }
+
+  async #loadSteps() {
+    let page;
+    do {
+      page = await perform("steps", { id: this.id, after: this.#cursor, chars: CHARS });
+      if (page.reset) [this.#byId, this.#over] = [new Map(), new Map()];
+      for (const step of page.steps) {
+        this.#byId.set(step.id, step);
+        if (endsDraft(step)) this.#over.set(step.agent, Math.max(step.seq, this.#over.get(step.agent) ?? 0));
+      }
+      if (page.reset || page.steps.length) this.steps = [...this.#byId.values()].sort((a, b) => a.seq - b.seq);
+      [this.#cursor, this.lacks] = [page.cursor, page.lacks];
+    } while (page.more && !this.#stopped.signal.aborted);
+  }
+
+  #hasStep({ agent, after }) {
+    return this.#over.get(agent) > after;
   }
 
   async #listen() {
@@ -44,21 +77,33 @@ export class Watch {
       const hidden = new AbortController();
       document.addEventListener("visibilitychange", () => hidden.abort(), { signal: hidden.signal });
       try {
-        for await (const event of follow({ run: this.id }, AbortSignal.any([this.#stopped.signal, hidden.signal]))) {
+        let after = this.#cursor;
+        const signal = AbortSignal.any([this.#stopped.signal, hidden.signal]);
+        for await (const event of follow({ run: this.id, after, types: TYPES }, signal)) {
           failures = 0;
-          if (event.type === "gap" || event.type === "run_finished") this.#lapses += 1;
           if (event.type === "run_finished") return this.#onEnd();
-          this.transcript.apply(event);
-          this.#onOutput();
+          after = event.seq ?? after;
+          if (event.task) this.#hear(event, after);
+          this.#onDraft();
         }
       } catch {
         // The banner tells of a lost connection, and we try again.
       } finally {
         hidden.abort();
       }
-      this.transcript.interrupt();
+      this.#drafts = []; // the next stream gives each from its start
       await sleep(pause(0, failures++));
-      this.#lapses += 1;
     }
   }
+
+  #hear({ type, task: agent, key, data }, after) {
+    let draft = this.#drafts.findLast((each) => each.agent === agent && each.streaming);
+    if (!draft) this.#drafts.push((draft = { agent, key, after, text: "", streaming: true }));
+    if (type === "text") draft.text += data.text;
+    if (type === "reset") Object.assign(draft, { text: "", restart: draft.text && data.reason });
+    if (type === "model_finished") Object.assign(draft, { streaming: false, after: after - 1 });
+    else draft.after = after;
+  }
 }
+
+const endsDraft = ({ kind, details }) => kind === "result" || (kind === "model" && "stop" in details);
