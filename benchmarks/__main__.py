@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 QUICK = ["actors", "actors.scale", "fanout", "scaling", "dump", "overload", "waiting", "durable", "isolated", "cluster"]
+QUICK += ["endpoint"]
 LONG = ["chaos", "soak"]
 
 

@@ -15,6 +15,7 @@ from runtime.errors import BeamtreeError
 from runtime.model import Message, Request, ToolSchema
 from runtime.providers import Providers, ProviderSettings
 from supervisors import supervise
+from tests.foreign.clients import APIS, asking, post, run_body
 from tests.support.processes import survivors
 
 pytestmark = [pytest.mark.local_model, pytest.mark.timeout(900)]
@@ -114,3 +115,12 @@ def test_neither_the_server_nor_its_runner_outlives_kill_9():
         runners = [int(pid) for pid in subprocess.check_output(["pgrep", "-P", str(server)]).split()]
         owner.kill()
         assert survivors(server, *runners) == []
+
+
+async def test_a_program_reaches_it_in_each_protocol():
+    async def body(task, ctx):
+        question = "What is the capital of France?"
+        return [await post(ctx.endpoint, asking(question, api, temperature=0), api) for api in APIS]
+
+    result = await run_body(body)
+    assert [(status, "Paris" in json.dumps(reply)) for status, reply in json.loads(result.output)] == [(200, True)] * 3

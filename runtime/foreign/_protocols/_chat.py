@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
-from typing import Any
 
 from runtime.foreign._protocols._content import attachments_of, joined, text_of, with_text
+from runtime.foreign._protocols._deltas import add, finished
 from runtime.foreign._protocols._protocol import (
     Json,
     Protocol,
@@ -23,7 +23,6 @@ from runtime.model import Message, Reply, Request, ToolCall
 from runtime.providers import parse_json, serialise
 
 _FINISH = {"end": "stop", "tool_calls": "tool_calls", "length": "length", "refused": "content_filter"}
-_LABELS = frozenset({"role", "id", "type", "name", "format", "channel"})  # some servers repeat them in each delta
 _PADDING = "obfuscation"
 
 
@@ -74,16 +73,18 @@ class Chat(Protocol):
                 if (choice := choices.get(index := piece.get("index") or 0)) is None:
                     message = {"role": "assistant", "content": None}
                     choice = choices[index] = {"index": index, "message": message, "finish_reason": None}
-                _add(choice["message"], piece.pop("delta", None) or {})
+                add(choice["message"], piece.pop("delta", None) or {})
                 for name, value in piece.items():
                     if name == "logprobs":
-                        _add(choice, {name: value})
+                        add(choice, {name: value})
                     elif value and name != "message":
                         choice[name] = value
             for name, value in event.items():
-                if value or name not in whole:
+                if type(value) is dict and type(held := whole.get(name)) is dict:
+                    held |= value
+                elif value or name not in whole:
                     whole[name] = value
-        ordered = [choices[index] for index in sorted(choices)]
+        ordered = [finished(choices[index]) for index in sorted(choices)]
         for choice in ordered:
             choice["finish_reason"] = choice["finish_reason"] or _FINISH[reply.stop]
             _finish_calls(choice["message"], reply.message.tool_calls if len(ordered) == 1 else ())
@@ -158,39 +159,6 @@ def _call(call: Json) -> ToolCall:
     arguments = inner.get("arguments") or inner.get("input") or "{}"
     text = arguments if isinstance(arguments, str) else serialise(arguments).decode()
     return ToolCall(id=call.get("id") or "", name=inner["name"], arguments=text)
-
-
-def _add(whole: Json, delta: Json) -> None:
-    """Texts and lists grow, and so does an element of a list that has an index."""
-    for name, value in delta.items():
-        held = whole.get(name)
-        if type(value) is str and type(held) is str and name not in _LABELS:
-            whole[name] = held + value
-        elif type(value) is dict and type(held) is dict:
-            _add(held, value)
-        elif type(value) is list and (value or held is None):
-            whole[name] = _extended(held, value)
-        elif type(value) is str and type(held) is list:  # content that is first parts, and then text
-            _extended(held, [{"type": "text", "text": value}] if value else [])
-        elif value or held is None:
-            whole[name] = value
-
-
-def _extended(held: Any, elements: list[Any]) -> list[Any]:
-    whole = held if type(held) is list else [{"type": "text", "text": held}] if held else []
-    for element in elements:
-        if same := type(element) is dict and next((x for x in reversed(whole) if _continues(x, element)), None):
-            _add(same, element)
-        else:
-            whole.append(element)
-    return whole
-
-
-def _continues(held: Json, element: Json) -> bool:
-    if element.keys() == held.keys() == {"type", "text"}:
-        return True
-    is_alike = element.get("type") in (None, "", held.get("type")) or not held.get("type")
-    return "index" in element and element["index"] == held.get("index") and is_alike
 
 
 def _finish_calls(message: Json, calls: tuple[ToolCall, ...]) -> None:
