@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
+import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,11 @@ if TYPE_CHECKING:
 
 
 _standard = logging.getLogger("beamtree")
+_this_thread = threading.local()
+
+
+def mute_this_thread() -> None:
+    _this_thread.is_muted = True
 
 
 def log(level: int, event: str, **fields: object) -> None:
@@ -21,6 +27,8 @@ def log(level: int, event: str, **fields: object) -> None:
 
     Left to its defaults structlog prints to stdout, which belongs to the host.
     """
+    if hasattr(_this_thread, "is_muted"):
+        return
     if _structlog_is_configured():
         # A log that fails, say on a full disk, must not take a supervisor with it. The standard logger never raises.
         with suppress(Exception):

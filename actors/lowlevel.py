@@ -7,7 +7,7 @@ from actors._actor import Actor
 from actors._blocking import send_blocking
 from actors._cpu import metered
 from actors._links import exits_held, send_signal
-from actors._log import log, report_crash
+from actors._log import log, mute_this_thread, report_crash
 from actors._mailbox import DEFAULT_CAPACITY, SIGNAL, Handler, Message, Overflow
 from actors._node import Alarm, Node, handler_name
 from actors._output import Output, rest_after
@@ -43,6 +43,7 @@ __all__ = [
     "handler_name",
     "log",
     "metered",
+    "mute_this_thread",
     "process_of",
     "real_work",
     "refuse_cycle",

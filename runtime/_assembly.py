@@ -67,7 +67,7 @@ class Tree:
     """They are imported when first used."""
 
     async def reconfigure(self, config: Config) -> None:
-        settings = _run_settings(config)  # first, since making a middleware may fail
+        settings = run_settings(config)  # first, since making a middleware may fail
         async with self.application.reconfiguring(config):
             await self.services.providers.reconfigure(config.providers)
             await self.services.toolbox.reconfigure(config.mcp)
@@ -115,7 +115,7 @@ async def running_tree(
             deps=deps,
             wait_confirmed=parts.wait_confirmed,
         )
-        sessions = Sessions(services, _run_settings(config), config.teams, shared=shared)
+        sessions = Sessions(services, run_settings(config), config.teams, shared=shared)
 
         @cache
         def durable_actors() -> DurableActors:
@@ -187,7 +187,7 @@ def _publish_crash(bus: EventBus, crash: Crash) -> None:
         bus.publish_nowait(Event("actor_crashed", crash.key.session, key=str(crash.key), data=data))
 
 
-def _run_settings(config: Config) -> RunSettings:
+def run_settings(config: Config) -> RunSettings:
     roles, model = with_built_in_roles(config.roles), config.runtime.model or LOCAL_MODEL
     return RunSettings(
         roles,

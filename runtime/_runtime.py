@@ -441,6 +441,10 @@ def config_of(rt: Runtime) -> Config:
     return rt._config
 
 
+def deps_of(rt: Runtime) -> object:
+    return rt._deps
+
+
 def replace_parts(rt: Runtime, config: Config, parts: Parts) -> None:
     """Have a user's own Runtime, which is not yet entered, start as a HostedRuntime would."""
     rt._config, rt._parts = config, parts

@@ -33,6 +33,7 @@ from runtime.agents._entries import (
 from runtime.agents._file_use import FileRead, FileWritten
 from runtime.agents._files import FILE_TOOLS
 from runtime.agents._history import History, replay_run
+from runtime.agents._loop import tools_to_answer_with
 from runtime.agents._memory import note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
 from runtime.agents._pausing import wait_out_suppression
@@ -127,6 +128,7 @@ __all__ = [
     "sent_blob",
     "summary_briefing",
     "task_text",
+    "tools_to_answer_with",
     "turn_name",
     "unfenced",
     "version_of",

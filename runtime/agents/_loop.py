@@ -67,7 +67,7 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
     while True:
         may_read, has_read = not has_read, False
         if history.open_calls():
-            await answer_open_calls(context, await _tools(context, offered=False))
+            await answer_open_calls(context, await tools_to_answer_with(context))
         elif history.unread and may_read and history.inbox() and not is_workflow:
             await context.read_inbox()
             has_read = True
@@ -190,6 +190,10 @@ def _prompt(context: AgentContext) -> Iterator[str]:
     yield from (given_files_prompt(context), context.memory)
     if assignment.output:  # some servers ignore the request's schema
         yield f"Answer with only JSON that fits this schema: {json.dumps(assignment.output.schema)}"
+
+
+async def tools_to_answer_with(context: AgentContext) -> dict[str, Tool]:
+    return await _tools(context, offered=False)
 
 
 async def _tools(context: AgentContext, *, offered: bool) -> dict[str, Tool]:

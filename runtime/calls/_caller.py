@@ -116,6 +116,7 @@ class Caller(Context[Any]):
 
     def deps(self) -> object:
         if self.services.deps is None:
+            self.run.wanted_deps = True
             raise UsageError("no_deps", 'the runtime has no deps; pass Runtime(deps=), or set [runtime] deps = "m:f"')
         return self.services.deps
 

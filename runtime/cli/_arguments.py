@@ -313,7 +313,12 @@ def _add_acting(commands: _Commands) -> None:
 
 def _add_setup(commands: _Commands) -> None:
     commands.add("init", "_setup", "Write a starter config")
-    commands.add("check", "_setup", "Report every problem in the config")
+    check = commands.add("check", "_setup", "Report every problem in the config")
+    check.flag("--runs", "also replay every unfinished run against this code and config, with no effect")
+    check.option("--model", "P/M", "with --runs: the model that `serve` will be given")
+    check.option("--timeout", "TIME", "with --runs: when a run's code counts as hung (default: 20s)", type=_duration)
+    check.flag("--prompts", "with --runs: show the arguments of steps")
+    check.flag("--json", "with --runs: print JSON")
 
 
 def _unexpected(word: str, usage: str, *, is_command: bool) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from importlib.resources import files
+from typing import Any
 
 from ._exit import CommandError, Status
 from ._layout import count
@@ -22,9 +23,15 @@ async def init(paths: Paths) -> None:
     out(one_line(f"wrote {file}"))
 
 
-async def check(paths: Paths) -> None:
+async def check(paths: Paths, runs: bool, **options: Any) -> Status | None:
     from runtime.config import load_config, unmet_needs
 
+    if runs:
+        from ._check_runs import check_the_runs
+
+        return await check_the_runs(paths, paths.load_config(), **options)
+    if given := [name for name, value in options.items() if value not in (None, False)]:
+        raise CommandError(Status.USAGE, f"--{given[0]} is for `check --runs`; add --runs, or leave it out")
     file = paths.config_file or DEFAULT_CONFIG
     config = load_config(file)
     # Not failures: the file may be checked where the keys are not.
@@ -34,3 +41,4 @@ async def check(paths: Paths) -> None:
     counts += [count(len(config.actors), "actor")] if config.actors else []
     counts += [count(len(config.schedules), "schedule")] if config.schedules else []
     out(one_line(f"{file} is valid: {', '.join(counts)}"))
+    return None

@@ -22,6 +22,7 @@ __all__ = [
     "check_amounts",
     "control_spec",
     "exporting_spans",
+    "frames_of",
     "operations",
     "through_queue",
     "top_of",
@@ -31,7 +32,7 @@ __all__ = [
 
 _EXPORTS = {
     "_actor": "control_spec",
-    "_frames": "users_line",
+    "_frames": "frames_of users_line",
     "_local": "LocalOperations",
     "_offline": "OfflineOperations",
     "_runs": "check_amounts",
@@ -42,7 +43,7 @@ _EXPORTS = {
 
 if TYPE_CHECKING:
     from runtime.control._actor import control_spec
-    from runtime.control._frames import users_line
+    from runtime.control._frames import frames_of, users_line
     from runtime.control._local import LocalOperations
     from runtime.control._offline import OfflineOperations
     from runtime.control._runs import check_amounts

@@ -55,6 +55,7 @@ class Replay:
         self._steps = self._state.own_steps()
         self._log = self._steps[scope]
         self._matcher = Matcher(self._log, salt := f"{context.process.id}\0{scope}")
+        self._log.unreached = self._matcher.effects
         self._name = f"#replay/{scope}"
         self._wake = partial(context.wake, self._name)
         seed = zlib.crc32(f"{context.run.id_for_code}\0{salt}".encode())

@@ -134,8 +134,9 @@ class Run(Generic[P]):
         wake_at: Set once it is parked.
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
         fault: Why it left memory unfinished, if it cannot be read back and must not fail.
-        lacks: What it needs from the config before it can go on.
         origin: Set if it is a retry or a fork.
+        lacks: What it needs from the config before it can go on, and `lacks_kind` the kind of that error.
+        wanted_deps: Its code has asked for deps, and there are none.
         changed: Notified when it becomes ready, is halted or leaves, a process closes, or a mailbox is read.
         step_watchers: Called whenever durable code has committed steps.
         receipts: The recipient and id of each message that is being delivered.
@@ -175,6 +176,8 @@ class Run(Generic[P]):
     in_named_session = False
     asks_again: bool | None = None
     lacks: str | None = None
+    lacks_kind = ""
+    wanted_deps = False
     fault: Failure | None = None
     origin: Origin | None = None
     store: Store

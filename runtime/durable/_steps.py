@@ -93,13 +93,17 @@ class Record:
 
 
 class StepLog:
-    """The steps of one piece of code, in the order of their first entries. `open` are those that began and go on."""
+    """The steps of one piece of code, in the order of their first entries. `open` are those that began and go on.
 
-    __slots__ = ("allowed", "chars", "first_at", "open", "records")
+    `unreached` are the recorded effects that its latest replay has yet to ask for.
+    """
+
+    __slots__ = ("allowed", "chars", "first_at", "open", "records", "unreached")
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
         self.open: dict[str, Record] = {}
+        self.unreached: dict[str, Record] = {}
         self.allowed = frozenset[str]()
         self.first_at = 0.0
         self.chars = 0

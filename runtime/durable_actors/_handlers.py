@@ -13,7 +13,7 @@ from runtime._attachment import Collected
 from runtime._recorded import Codec, codec_of
 from runtime._settings import suggest
 from runtime.durable_actors._records import Message, Reply
-from runtime.errors import UsageError
+from runtime.errors import BeamtreeError, UsageError
 
 
 class Handler:
@@ -73,6 +73,15 @@ def find_handler(cls: type, name: str) -> Handler:
     if name not in (handlers := handlers_of(cls)):
         raise UsageError("unknown_handler", f"{cls.__name__} has no handler {name!r}; {suggest(name, handlers)}")
     return handlers[name]
+
+
+def fitting_handler(cls: type, message: Message) -> tuple[Handler, list[object]]:
+    """With the stored message's arguments. Raises "bad_message" if the code has changed too much."""
+    try:
+        handler = find_handler(cls, message.handler)
+        return handler, handler.arguments(message)
+    except (UsageError, TypeError, ValueError) as error:
+        raise BeamtreeError("bad_message", f"it no longer fits its handler ({first_problem(error)})") from None
 
 
 def handler_for(cls: type, method: object) -> Handler:

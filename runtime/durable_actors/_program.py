@@ -12,11 +12,11 @@ from runtime._recorded import Raised
 from runtime.agents import AgentContext
 from runtime.durable import ProcessActor, is_final, leaves
 from runtime.durable_actors._actor import DurableActor
-from runtime.durable_actors._handlers import find_handler, first_problem
+from runtime.durable_actors._handlers import fitting_handler
 from runtime.durable_actors._outbox import Outbox
 from runtime.durable_actors._process import CHANGE, ActorProcess
 from runtime.durable_actors._records import Message, Reply
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import BeamtreeError
 from runtime.tools import explain
 from runtime.workflows import Context, run_code
 
@@ -107,11 +107,7 @@ async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
 
     async def code(ctx: Context) -> Reply:
         tries[:] = [actor := process.instance(stamp, ctx)]  # an operator's decision makes it run again
-        try:
-            handler = find_handler(type(actor), message.handler)
-            arguments = handler.arguments(message)
-        except (UsageError, TypeError, ValueError) as error:
-            raise BeamtreeError("bad_message", f"it no longer fits its handler ({first_problem(error)})") from None
+        handler, arguments = fitting_handler(type(actor), message)
         value = await handler.function(actor, *arguments)
         is_heard = message.waits or message.id is not None
         return handler.reply(value, context.limits.task_chars) if is_heard else Reply(handler=handler.name)

@@ -13,6 +13,7 @@ from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
 from runtime.journal._records import (
     ACTOR_RUN,
+    NEWEST,
     SENDER_CHARS,
     SENDERS,
     Accept,
@@ -51,6 +52,7 @@ from runtime.journal._settings import JournalSettings
 __all__ = [
     "ACCOUNT",
     "ACTOR_RUN",
+    "NEWEST",
     "SENDERS",
     "SENDER_CHARS",
     "Accept",

@@ -92,6 +92,7 @@ class Database(ABC):
     IN_FULL: ClassVar[str]
     """The expression for a number that keeps all its digits in JSON."""
     JSON_ROWS: ClassVar[str]
+    BEGIN_SNAPSHOT: ClassVar[str]
 
     @abstractmethod
     def open(self) -> None:

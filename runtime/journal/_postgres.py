@@ -72,6 +72,7 @@ class Postgres(Database):
     SIZE_OF = "pg_column_size"
     LENGTH_OF = "octet_length({})"
     IN_FULL = "{}"
+    BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     JSON_ROWS = "json_agg(json_build_array({}))::text"
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:

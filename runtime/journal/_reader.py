@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from runtime.journal._batch import (
@@ -32,6 +34,15 @@ class JournalReader:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+
+    @contextmanager
+    def snapshot(self) -> Iterator[None]:
+        """The reads within see the journal as of one moment. It holds up no writer."""
+        self._db.execute(self._db.BEGIN_SNAPSHOT)
+        try:
+            yield
+        finally:
+            self._db.rollback()
 
     def run(self, id: str) -> RunRecord | None:
         return next(iter(self._read(GetRun(id))), None)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 ACTOR_RUN = "_actor:"  # the id of a durable actor's run is this and its key
+NEWEST = 2**62
+"""A number above every run's, from which a search begins."""
 SENDER_CHARS = 100
 """The id of a message that a run sends is this many of the last characters of its own, "/" and more."""
 SENDERS = "#senders"

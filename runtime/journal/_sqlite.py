@@ -52,6 +52,7 @@ class Sqlite(Database):
     SIZE_OF = "octet_length" if sqlite3.sqlite_version_info >= (3, 43) else "length"
     LENGTH_OF = "octet_length({})" if SIZE_OF == "octet_length" else "length(CAST({} AS BLOB))"
     IN_FULL = "nullif(quote({}), 'NULL')"
+    BEGIN_SNAPSHOT = "BEGIN"
     JSON_ROWS = "json_group_array(json_array({}))"
 
     def __init__(self, path: Path | None, *, read_only: bool = False, now: Callable[[], float] = time.time) -> None:

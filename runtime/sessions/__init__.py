@@ -8,7 +8,7 @@ from runtime.journal import ACTOR_RUN
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RoleChange, RunData, RunRequest
-from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of
+from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of, target_of
 from runtime.sessions._run import TaskRun
 from runtime.sessions._search import Filters, Match, Searchable, Standing, find_runs
 from runtime.sessions._sessions import Sessions
@@ -43,4 +43,5 @@ __all__ = [
     "report_of",
     "request_of",
     "result_of",
+    "target_of",
 ]

@@ -286,7 +286,7 @@ class TaskRun(AgentRun):
                     if self.lacks != error.message:
                         self.changed.notify()
                         log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
-                    self.lacks = error.message
+                    self.lacks, self.lacks_kind = error.message, error.kind
                     with context.waiting("waiting", f"a config: {error.message}"):
                         await self.changed.wait()
                 self.use(self._directory.configuration())

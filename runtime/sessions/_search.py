@@ -11,7 +11,7 @@ from runtime._result import Result
 from runtime._settings import suggest
 from runtime._values import FinalStatus
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Found, Origin, RunRecord, Search
+from runtime.journal import NEWEST, Found, Origin, RunRecord, Search
 from runtime.sessions._request import DEFAULT, PLANNER, TEAM
 from runtime.sessions._result import request_of, result_of, target_of
 
@@ -19,7 +19,6 @@ _UNFINISHED = frozenset({"running", "waiting"})
 _STATUSES = _UNFINISHED.union(get_args(FinalStatus))
 _MOST_CHARS = 1000
 _AT_ONCE = 250  # runs: a few milliseconds of work
-_NEWEST = 2**62
 
 
 class Searchable(Protocol):
@@ -136,7 +135,7 @@ def _statuses(given: str | Sequence[str] | None) -> frozenset[str]:
 
 def _place(cursor: str | None) -> int:
     if not cursor:
-        return _NEWEST
+        return NEWEST
     if not (isinstance(cursor, str) and cursor.isascii() and cursor.isdecimal() and len(cursor) < 19):
         raise UsageError("bad_request", f"{cursor!r:.80} is not a cursor; give the `next` of the page before")
     return int(cursor)

@@ -20,7 +20,7 @@ from runtime.config import Config
 from runtime.control import Operation
 from runtime.events import EVENT_TYPES
 
-MODULES = ["actors", "registry", "supervisors", "runtime", "runtime.model", "runtime.testing"]
+MODULES = ["actors", "registry", "supervisors", "runtime", "runtime.model", "runtime.testing", "runtime.deploys"]
 DOCUMENTED = {  # modules that export more, for the layers above them
     "runtime.subsumption": ["SubsumptionController", "SubsumptionLayer"],
     "runtime.config": ["Config", "ConfigError", "HttpSettings", "load_config"],

@@ -1,0 +1,150 @@
+"""Unfinished runs as a journal has them, read without its lock, and a journal that holds just one of them."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import (
+    Due,
+    Entry,
+    Finish,
+    JournalReader,
+    JournalSettings,
+    Keep,
+    Lease,
+    Opened,
+    Park,
+    Push,
+    Rewind,
+    RunRecord,
+    Search,
+    Write,
+    read_journal,
+)
+from runtime.sessions import DEAD_LETTERS
+
+T = TypeVar("T")
+
+_RUNS_AT_ONCE, _CHARS_AT_ONCE = 100, 16_000_000
+_READS_AGAIN = 5
+
+
+@dataclass(frozen=True, slots=True)
+class StoredRun:
+    """As of one moment. `damage` says why the rest could not be read."""
+
+    record: RunRecord
+    entries: list[Entry]
+    values: dict[str, str]
+    damage: BeamtreeError | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Its reads block. None keeps the journal open, since that would hold up the scrubbing after a `forget`."""
+
+    settings: JournalSettings
+    state_dir: Path
+
+    def unfinished(self, before: int) -> tuple[list[StoredRun], int | None]:
+        """Some of the runs numbered below `before`, and the `before` of the rest."""
+        return self._read(partial(_unfinished, before))
+
+    def blob(self, run: str, name: str, session: str | None) -> bytes | None:
+        return self._read(lambda journal: journal.blob(run, name, session))
+
+    def _read(self, read: Callable[[JournalReader], T], tries: int = _READS_AGAIN) -> T:
+        try:
+            with read_journal(self.settings, self.state_dir) as journal:
+                return read(journal)
+        except UsageError as error:
+            if error.kind != "journal_changed" or not tries:
+                raise
+        return self._read(read, tries - 1)
+
+
+def _unfinished(before: int, journal: JournalReader) -> tuple[list[StoredRun], int | None]:
+    runs, chars = list[StoredRun](), 0
+    with journal.snapshot():
+        found, further = journal.search(Search(unfinished=True), before, _RUNS_AT_ONCE)
+        for number, record, _ in found:
+            try:
+                runs.append(run := StoredRun(record, journal.entries(record.id), journal.values(record.session)))
+            except BeamtreeError as error:
+                if error.kind != "unreadable":
+                    raise
+                runs.append(run := StoredRun(record, [], {}, error))
+            chars += sum(len(each.data) for each in run.entries) + sum(map(len, run.values.values()))
+            if chars > _CHARS_AT_ONCE:
+                return runs, number
+    return runs, further
+
+
+class DryJournal:
+    """As much of a `Journal` as resuming one run needs. It stores nothing: a run's memory is ahead of its commits.
+
+    No other run is in it, so a queued run has its turn at once. A commit with which the run would leave memory is
+    never answered, so that the run is still there to be judged.
+    """
+
+    def __init__(self, stored: StoredRun, source: Source) -> None:
+        self.fail_fast = self
+        self.dead_letters: list[str] = []
+        """The reason for each."""
+        self._stored = stored
+        self._source = source
+        self._blobs: dict[str, bytes] = {}
+
+    def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
+        committed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        for write in writes:
+            if isinstance(write, Keep):
+                self._blobs[write.name] = write.data
+            elif isinstance(write, Push) and write.prefix == DEAD_LETTERS:
+                self.dead_letters.append(json.loads(write.text)["reason"])
+        if not any(isinstance(write, Finish | Park | Rewind) for write in writes):
+            committed.set_result(None)
+        return committed
+
+    async def open_session(self, session: str, owner: str) -> Opened:
+        return Opened(Lease(session, owner, 1), dict(self._stored.values), [self._stored.record])
+
+    async def run(self, id: str) -> RunRecord | None:
+        return self._stored.record if id == self._stored.record.id else None
+
+    async def entries(self, run: str) -> list[Entry]:
+        if self._stored.damage:
+            raise self._stored.damage
+        return self._stored.entries
+
+    async def values(self, session: str, prefix: str = "") -> dict[str, str]:
+        values = self._stored.values if session == self._stored.record.session else {}
+        return {name: value for name, value in values.items() if name.startswith(prefix)}
+
+    async def value(self, session: str, name: str) -> str | None:
+        return (await self.values(session, name)).get(name)
+
+    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
+        return self._blobs[name] if name in self._blobs else self._source.blob(run, name, session)
+
+    async def ahead_of(self, run: str) -> dict[str, bool]:
+        return {}
+
+    async def parked(self, **filters: object) -> list[object]:
+        return []
+
+    async def due(self, owner: str, now: float) -> Due:
+        return Due([], None, 0, 0)
+
+    async def renew(self, owner: str) -> set[str]:
+        return {self._stored.record.session}
+
+    async def release(self, lease: Lease) -> None:
+        pass

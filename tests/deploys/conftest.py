@@ -1,0 +1,1 @@
+from tests.journal.conftest import database, folder, postgres  # noqa: F401
