@@ -65,13 +65,13 @@ async def measure(runs: int, folder: Path, url: str | None) -> None:
         idle = await slowest_commit(journal, asyncio.ensure_future(asyncio.sleep(1)))
         print(f"{'no search':<32} {'':>8}     the slowest commit {idle * 1e3:.0f} ms")
         for name, (filters, expected) in SEARCHES.items():
-            began = time.monotonic()
+            began, cpu = time.monotonic(), time.process_time()
             matches, _ = await find_runs(journal, filters, 50, None, time.time(), None)
-            took = time.monotonic() - began
+            took, cpu = time.monotonic() - began, time.process_time() - cpu
             assert len(matches) == expected, name
             again = asyncio.ensure_future(find_runs(journal, filters, 50, None, time.time(), None))
             slowest = await slowest_commit(journal, again)
-            print(f"{name:<32} {took * 1e3:>8.0f} ms; the slowest commit {slowest * 1e3:.0f} ms")
+            print(f"{name:<32} {took * 1e3:>8.0f} ms, {cpu * 1e3:.0f} of CPU; the slowest commit {slowest * 1e3:.0f} ms")
 
 
 if __name__ == "__main__":

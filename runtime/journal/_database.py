@@ -93,6 +93,8 @@ class Database(ABC):
     """The expression for a number that keeps all its digits in JSON."""
     JSON_ROWS: ClassVar[str]
     BEGIN_SNAPSHOT: ClassVar[str]
+    AMONG: ClassVar[str]
+    """The condition that `n` is in a parameter's JSON list of numbers."""
 
     @abstractmethod
     def open(self) -> None:

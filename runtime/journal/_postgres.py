@@ -73,6 +73,7 @@ class Postgres(Database):
     LENGTH_OF = "octet_length({})"
     IN_FULL = "{}"
     BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
+    AMONG = "n = ANY(ARRAY(SELECT json_array_elements_text(?::json)::bigint))"  # opaque, so always by the key
     JSON_ROWS = "json_agg(json_build_array({}))::text"
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:

@@ -13,7 +13,7 @@ from runtime.journal._database import Database, Row
 from runtime.journal._records import Search
 
 _SLICE_BYTES = 1_000_000  # for all the searches of a batch, though each gets at least one run
-_RUN_BYTES = 500  # what a run counts for, besides its request and its result
+_RUN_BYTES = 500  # the least that a run counts for
 _ASKS = "EXISTS (SELECT 1 FROM waiters WHERE run = runs.id AND (since IS NOT NULL) IS TRUE)"
 
 _Condition = tuple[str, Row]
@@ -33,23 +33,32 @@ def _slice(db: Database, read: GetSlice, allowance: int) -> Slice:
     (narrowest, key), *others = list(_indexed(search, is_labelled)) or [("TRUE", ())]
     others += _unindexed(db, search, is_labelled)
     most = allowance // _RUN_BYTES + 1 if others else read.limit
-    runs = f"runs WHERE n IN (SELECT n FROM runs WHERE {narrowest} AND n < ? ORDER BY n DESC LIMIT ?)"
-    of_runs = (*key, read.before, most)
-    last = None
-    if others:
+    source = f"(SELECT n FROM runs WHERE {narrowest} AND n < ? ORDER BY n DESC LIMIT ?) AS listed"
+    numbers = _numbers(db, source, *key, read.before, most)
+    last = numbers[-1] if len(numbers) == most else None
+    if others and numbers:
         # In SQLite, the columns after the request and the result are reached only by way of those.
-        reads_far = search.text or search.target or search.error_kind or search.account or search.waiting is not None
-        sizes = [f"coalesce({db.LENGTH_OF.format(each)}, 0)" for each in ("request", "result") if reads_far]
-        total = f"sum({' + '.join([str(_RUN_BYTES), *sizes])}) OVER (ORDER BY n DESC ROWS UNBOUNDED PRECEDING)"
-        sql = f"SELECT n FROM (SELECT n, {total} AS total FROM {runs}) AS summed WHERE total > ? LIMIT 1"
-        last = next((n for [n] in db.query(sql, *of_runs, allowance)), None)
-    conditions = " AND ".join(f"({sql})" for sql, _ in others) or "TRUE"
-    # CASE, so that the planner neither searches by these conditions nor tries them on runs beyond the slice.
-    matching = f"SELECT n FROM {runs} AND CASE WHEN n >= ? THEN {conditions} END ORDER BY n DESC LIMIT ?"
-    values = (each for _, values in others for each in values)
-    found = db.select_where("n", f"({matching}) AS matching", *of_runs, last or 0, *values, read.limit)
-    numbers = sorted((n for [n] in found), reverse=True)
-    return numbers, numbers[-1] if len(numbers) == read.limit else last
+        if search.text or search.target or search.error_kind or search.account or search.waiting is not None:
+            last = _last_within(db, numbers, allowance) or last
+        tried = [n for n in numbers if n >= (last or 0)]
+        conditions = " AND ".join(f"({sql})" for sql, _ in others)
+        values = (each for _, values in others for each in values)
+        # CASE, so that the planner neither searches by these conditions nor tries them on runs beyond the slice.
+        source = f"runs WHERE CASE WHEN {conditions} THEN TRUE END AND {db.AMONG}"
+        numbers = _numbers(db, source, *values, json.dumps(tried))
+    return (numbers[: read.limit], numbers[read.limit - 1]) if len(numbers) > read.limit else (numbers, last)
+
+
+def _numbers(db: Database, source: str, *parameters: object) -> list[int]:
+    return sorted((n for [n] in db.select_where("n", source, *parameters)), reverse=True)
+
+
+def _last_within(db: Database, numbers: list[int], allowance: int) -> int | None:
+    """The run with which their texts pass the allowance, if they do. It reads no further."""
+    size = " + ".join(f"coalesce({db.LENGTH_OF.format(each)}, 0)" for each in ("request", "result"))
+    totals = f"SELECT n, sum({size}) OVER (ORDER BY n DESC ROWS UNBOUNDED PRECEDING) AS total FROM runs"
+    sql = f"SELECT n FROM ({totals} WHERE {db.AMONG}) AS summed WHERE total > ? LIMIT 1"
+    return next((n for [n] in db.query(sql, json.dumps(numbers), allowance)), None)
 
 
 def _is_labelled(db: Database) -> bool:

@@ -53,6 +53,7 @@ class Sqlite(Database):
     LENGTH_OF = "octet_length({})" if SIZE_OF == "octet_length" else "length(CAST({} AS BLOB))"
     IN_FULL = "nullif(quote({}), 'NULL')"
     BEGIN_SNAPSHOT = "BEGIN"
+    AMONG = "n IN (SELECT value FROM json_each(?))"
     JSON_ROWS = "json_group_array(json_array({}))"
 
     def __init__(self, path: Path | None, *, read_only: bool = False, now: Callable[[], float] = time.time) -> None:

@@ -80,7 +80,9 @@ async def hindered(rt):
     return found
 
 
-@pytest.mark.parametrize("change", [None, *CHANGES])
+@pytest.mark.parametrize(
+    "change", [None, "renamed", *(pytest.param(each, marks=pytest.mark.slow) for each in list(CHANGES)[1:])]
+)
 async def test_a_change_is_found_with_no_effect_and_a_real_resume_agrees(left, tmp_path, change, caplog):
     place = Place(Path(shutil.copytree(left.folder, tmp_path / "state")))
     ids, verdict, words = CHANGES.get(change, (set(), None, None))

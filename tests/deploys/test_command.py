@@ -47,8 +47,12 @@ def with_waiting_runs(folder, count):
     return project
 
 
-def test_the_command_tells_each_cause_once_and_its_status_says_whether_to_deploy(tmp_path):
-    project = with_waiting_runs(tmp_path, 12)
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    return with_waiting_runs(tmp_path_factory.mktemp("project"), 12)
+
+
+def test_the_command_tells_each_cause_once_and_its_status_says_whether_to_deploy(project):
     passed = project.run("check", "--runs")
     assert (passed.status, passed.out) == (0, "12 unfinished runs: 12 would resume\n")
     configure(project, same="dearer", a="flow", b="flow")
@@ -63,8 +67,7 @@ def test_the_command_tells_each_cause_once_and_its_status_says_whether_to_deploy
     assert [project.run("check", *more).status for more in (["--json"], ["--runs", "--timeout", "0"])] == [2, 2]
 
 
-def test_runs_are_searched_and_paged_with_no_daemon(tmp_path):
-    project = with_waiting_runs(tmp_path, 12)
+def test_runs_are_searched_and_paged_with_no_daemon(project):
     filters = "--role", "same", "--status", "waiting", "--status", "failed", "--since", "yesterday", "--text", "R1"
     first = project.run("runs", *filters, "--limit", 1)
     second = project.run("runs", *filters, "--cursor", first.err.split()[-1], "--json").json
