@@ -71,7 +71,9 @@ async def measure(runs: int, folder: Path, url: str | None) -> None:
             assert len(matches) == expected, name
             again = asyncio.ensure_future(find_runs(journal, filters, 50, None, time.time(), None))
             slowest = await slowest_commit(journal, again)
-            print(f"{name:<32} {took * 1e3:>8.0f} ms, {cpu * 1e3:.0f} of CPU; the slowest commit {slowest * 1e3:.0f} ms")
+            print(
+                f"{name:<32} {took * 1e3:>8.0f} ms, {cpu * 1e3:.0f} of CPU; the slowest commit {slowest * 1e3:.0f} ms"
+            )
 
 
 if __name__ == "__main__":

@@ -48,6 +48,6 @@ def _lines(check: RunsCheck) -> Iterator[str]:
         yield f"  {one_line(', '.join(ids[:_IDS_SHOWN]))}{more}"
     if len(causes) > _CAUSES_SHOWN:
         yield f"and {count(len(causes) - _CAUSES_SHOWN, 'more cause')}; --json lists them all"
-    verdicts = Counter(each.verdict for each in check.findings)
+    verdicts: Counter[str] = Counter(each.verdict for each in check.findings)
     sums = (f", {verdicts[verdict]:,} {words}" for verdict, words in _SUMS.items() if verdicts[verdict])
     yield f"{count(check.unfinished, 'unfinished run')}: {check.resume:,} would resume{''.join(sums)}"

@@ -95,8 +95,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Dump():
             return _dump(journal, operation, mailboxes)
         case ops.Runs():
-            stored = _Awaitable(journal)
-            return await list_runs(operation, *await search_for(operation, stored, time.time(), stored.standing))
+            runs = _Awaitable(journal)
+            return await list_runs(operation, *await search_for(operation, runs, time.time(), runs.standing))
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")

@@ -63,7 +63,7 @@ class _Gate:
         key = process.key if (process := current.get()) else None
         if key and key == self._actor:
             self._actor = None
-        elif not (key and is_system_key(key)):
+        elif not (isinstance(key, Key) and is_system_key(key)):
             await _never()
 
 

@@ -46,7 +46,7 @@ async def judge(stored: StoredRun, run: TaskRun, dead_letters: list[str], *, pro
     agents = {agent: before.get(id) or History(agent.history.started) for id, agent in run.processes.items()}
     # The old daemon is at a step of these, and will finish it. What its loss would lead to is beside the point.
     excused = {each for agent, earlier in agents.items() if _cut_short(agent, earlier) for each in agent.lineage()}
-    obstacles = []
+    obstacles: list[_Obstacle] = []
     for agent, earlier in agents.items():
         if not earlier.outcome:
             tools = await _tools_of(agent) if earlier.open_calls() else None
