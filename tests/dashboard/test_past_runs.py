@@ -70,6 +70,8 @@ async def test_a_failed_run_is_retried_and_each_links_to_the_other(page, visit):
     await expect(page.locator(".result .text")).to_have_text("All charged")
     assert charged == ["Ann", "Bo", "Cy"]
     await expect(page.locator(".step[data-kind=tool]")).to_contain_text(charged)
+    await expect(page.locator(".step[data-kind=tool]:has(.kept)")).to_contain_text(["Ann", "Bo"])
+    await expect(page.locator(".step[data-kind=tool] .kept")).to_have_count(2)
     await expect(page.locator(".lineage")).to_have_text("Retry of <b>night")
     await expect(page.locator("#run-list .item").first).to_contain_text("retry")
 

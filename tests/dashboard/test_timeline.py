@@ -1,4 +1,6 @@
 import asyncio
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,6 +13,7 @@ from runtime.model import Message, Reply, Usage
 from runtime.providers import Fault, ProviderSettings
 from runtime.testing import ScriptedModel, tool_call
 from tests.dashboard.harness import serving
+from tests.support import workflows
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
@@ -208,6 +211,31 @@ async def test_a_run_of_thousands_of_steps_is_drawn_a_page_at_a_time(page, visit
     await page.get_by_label("Filter steps").fill("SQUARE 1234.")
     await expect(rows).to_contain_text(["square of 1234."])
     await expect(rows).to_have_count(1)
+
+
+async def test_a_question_is_answered_and_both_stay_on_record(page, visit):
+    site = await visit(roles=workflows.roles())
+    await site.rt.submit(HOSTILE, role="asker")
+    await expect(steps(page, "question").locator(".status")).to_have_text("waiting")
+    await button(page, "Answer…").click()
+    await page.locator("#value-dialog textarea").fill(MARKUP)
+    await page.keyboard.press("Control+Enter")
+
+    await expect(page.locator(".result")).to_be_visible()
+    await expect(steps(page, "question").locator(".field")).to_contain_text([SHOWN, MARKUP])
+    await expect(page.locator("a, b, img:not(h1 img)")).to_have_count(0)
+
+
+async def test_a_run_in_format_1_shows_its_compaction_and_says_what_it_lacks(page, visit, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite3")) as db:
+        db.executescript((Path(__file__).parents[1] / "compatibility" / "journal-v1.sql").read_text())
+    site = await visit(model=ScriptedModel(lambda _: "Fine"))
+    await page.goto(f"{site.url}/#run=r-7mp2s4srky25")
+
+    await expect(steps(page, "compaction").first).to_contain_text("in short")
+    await expect(page.locator("#lacks")).to_contain_text("format 1")
+    await button(steps(page, "model").first, "Request").click()
+    await expect(page.locator("#reader")).to_contain_text("does not have this call's request")
 
 
 async def test_no_view_is_wider_than_a_phone(page, visit):

@@ -86,7 +86,7 @@ export class RunView {
   }
 
   #head(report) {
-    const { id, task, usage } = report;
+    const { id, task, usage, behind, joined } = report;
     const summary = {
       Run: id,
       Session: clip(report.session, 60),
@@ -108,7 +108,7 @@ export class RunView {
       ),
       h("dl.summary", {}, facts(summary)),
       h("p.lineage", {}, this.#lineage(report)),
-      report.behind && h("p.queued", {}, report.joined ? "Its task went to run " : "Queued behind run ", this.#link(report.behind)),
+      behind && h("p.queued", {}, joined ? "Its task went to run " : "Queued behind run ", this.#link(behind)),
       cards(report, this.#actions),
       !isUnfinished(report) && result(report),
     ];

@@ -7,7 +7,7 @@ import { copyAndDownload, excerpt, passage, read } from "./text.js";
 const SHOWN = { chars: 1200, lines: 8 };
 const LONGEST_DRAFT = 20_000;
 const TROUBLE = new Set(["crash", "warning", "cancel", "correction"]);
-const FORKABLE = new Set(["task", "model", "tool", "step", "message"]);
+const FORKABLE = new Set(["task", "model", "tool", "step", "approval", "question", "correction", "message", "result"]);
 const TEXT_IS = { task: "Task", model: "Reply", approval: "Reason", question: "Question", step: "Call", result: "Answer" };
 
 export const isTrouble = (step) => TROUBLE.has(step.kind) || hasFailed(step) || isDenied(step);
@@ -15,15 +15,17 @@ export const isTrouble = (step) => TROUBLE.has(step.kind) || hasFailed(step) || 
 const hasFailed = (step) => step.kind !== "task" && ["failed", "unknown"].includes(step.status);
 const isDenied = (step) => step.kind === "approval" && step.details.approved === false;
 const isReply = (step) => step.kind !== "model" || step.details.purpose === "answer";
+const isForkable = (step) => step.key !== null && FORKABLE.has(step.kind) && isReply(step);
 const agentName = (key) => (key ? nameOf(key) : "coordinator");
 const attached = ({ name, media_type: type, size }) => `${name} (${type}, ${count(size)} bytes)`.trim();
 export const attachments = (references = []) => references.map(attached).join(", ");
 
 /** `can` has `choose`, `open`, and `fork` once the run has ended. */
 export function stepRow(step, depth, can) {
+  const { kept_from: keptFrom, until } = step.details;
   const open = () => can.open(step);
   const field = (label, selector, text, length) =>
-    text && h("div.field", { key: label }, label && h("span.label", {}, label), h("div", {}, excerpt(selector, text, { ...SHOWN, length, open })));
+    text && labelled(label, excerpt(selector, text, { ...SHOWN, length, open }));
   return h(
     "li.step",
     { key: step.id, "data-id": step.id, "data-kind": step.kind, "data-trouble": isTrouble(step), style: depthColour(depth) },
@@ -38,14 +40,16 @@ export function stepRow(step, depth, can) {
         h("span.kind", {}, isReply(step) ? step.kind : `model (${step.details.purpose})`),
         !["task", "result"].includes(step.kind) && step.name && h("strong", {}, step.name),
         outcome(step),
+        keptFrom && h("span.kept", { title: `Copied from run ${keptFrom}, and not done again` }, "kept"),
         h("span.measures", {}, measures(step).join(" · ")),
         button(step.kind === "model" ? "Request" : "Open", open, "link"),
-        can.fork && FORKABLE.has(step.kind) && isReply(step) && button("Fork…", () => can.fork(step), "link"),
+        can.fork && isForkable(step) && button("Fork…", () => can.fork(step), "link"),
       ),
       field("with", "pre", step.arguments === "{}" ? "" : step.arguments, step.cut.arguments),
       step.kind === "approval" && field("changed to", "pre", step.details.arguments),
       field(step.kind === "approval" ? "reason" : "", "p.text", step.text, step.cut.text),
       field(step.kind === "question" ? "answer" : "gave", "pre", step.result, step.cut.result),
+      field("until", "p.text", step.status === "open" && until && when(until)),
       field(step.error?.kind, "p.error", step.error?.message),
       field("attached", "p.text", attachments(step.attachments)),
     ),
@@ -106,7 +110,8 @@ function request(sent, file) {
   const { system, messages, tools, ...settings } = sent;
   const message = ({ role, text, tool_calls: calls, is_error: failed, attachments: files }, n) => {
     const lines = [text, ...calls.map((call) => `${call.name}(${call.arguments})`), attachments(files)];
-    return passage(`${n + 1}. ${role}${failed ? ", an error" : ""}`, lines.filter(Boolean).join("\n"), `${file}-message-${n + 1}.txt`);
+    const heading = `${n + 1}. ${role}${failed ? ", an error" : ""}`;
+    return passage(heading, lines.filter(Boolean).join("\n"), `${file}-message-${n + 1}.txt`);
   };
   return h(
     "section.request",
@@ -121,6 +126,10 @@ function request(sent, file) {
       h("pre", {}, indented({ ...settings, tools })),
     ),
   );
+}
+
+function labelled(label, content) {
+  return h("div.field", { key: label }, label && h("span.label", {}, label), h("div", {}, content));
 }
 
 function outcome(step) {

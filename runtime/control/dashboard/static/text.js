@@ -7,11 +7,10 @@ import { button, count, plural } from "./parts.js";
 const AT_ONCE = 500_000; // characters; to lay out many more would freeze the page
 
 /** The start of `text`, and if that is not all of its `length`, a button that says how much there is. */
-export function excerpt(selector, text, { chars, lines, length = text.length, open }) {
+export function excerpt(selector, text, { chars, lines, length = lengthOf(text), open }) {
   const start = startOf(text, chars).split("\n", lines).join("\n");
-  const isCut = start.length < Math.max(length, text.length);
-  const size = length > text.length ? length : lengthOf(text);
-  return [h(selector, {}, start, isCut && "…"), isCut && button(`Read all ${plural(size, "character")}`, open, "link")];
+  const isCut = lengthOf(start) < length;
+  return [h(selector, {}, start, isCut && "…"), isCut && button(`Read all ${plural(length, "character")}`, open, "link")];
 }
 
 /** Both give the text exactly, with the control characters that the page only names. */
@@ -41,11 +40,13 @@ export function read(title, ...content) {
 /** One whole text under its heading. `file` is the name to download it as. */
 export function passage(heading, text, file, selector = "p.text") {
   const size = h("span.quiet", {}, plural(lengthOf(text), "character"));
-  return h("section.passage", {}, h("header", {}, h("h3", {}, heading), size, copyAndDownload(text, file)), inParts(selector, text));
+  const header = h("header", {}, h("h3", {}, heading), size, copyAndDownload(text, file));
+  return h("section.passage", {}, header, inParts(selector, text));
 }
 
 function inParts(selector, text) {
-  const [part, rest] = [startOf(text, AT_ONCE), text.slice(startOf(text, AT_ONCE).length)];
+  const part = startOf(text, AT_ONCE);
+  const rest = text.slice(part.length);
   const more = ({ target }) => target.replaceWith(...inParts(selector, rest));
   const label = `Show more (${count(lengthOf(rest))} characters are left)`;
   return rest ? [h(selector, {}, part), button(label, more, "link")] : [h(selector, {}, part)];

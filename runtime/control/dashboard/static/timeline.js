@@ -66,8 +66,9 @@ export class Timeline {
 
   /** Cards that are in view must not scroll away. */
   #follow() {
-    if (!this.#isLive) this.#panel.scrollTop = 0;
-    else if (!this.#needs || byId("run-head").offsetHeight < this.#panel.scrollTop) this.#panel.scrollTop = this.#panel.scrollHeight;
+    const panel = this.#panel;
+    if (!this.#isLive) panel.scrollTop = 0;
+    else if (!this.#needs || byId("run-head").offsetHeight < panel.scrollTop) panel.scrollTop = panel.scrollHeight;
   }
 
   #drawDrafts() {
