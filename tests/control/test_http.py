@@ -263,4 +263,4 @@ async def test_a_cancelled_run_is_retried_and_forked(live):
     assert "mail sent" in (await live.perform(ops.Wait(retry["id"])))["output"]
     assert await refusal(await live.http.post("/api/fork", json={"id": "r", "step": "9:9"})) == (404, "unknown_step")
     fork = await (await live.http.post("/api/fork", json={"id": "r", "step": "0:0", "new_id": "f"})).json()
-    assert (fork["id"], (await live.perform(ops.Show("f")))["origin"]["guarded"] != []) == ("f", True)
+    assert (fork["id"], (await live.perform(ops.Show("f")))["origin"]["guarded"]) == ("f", ["send_mail"])
