@@ -31,7 +31,6 @@ from runtime.agents._entries import (
     parse_entry,
 )
 from runtime.agents._file_use import FileRead, FileWritten
-from runtime.agents._files import FILE_TOOLS
 from runtime.agents._history import History, replay_run
 from runtime.agents._loop import tools_to_answer_with
 from runtime.agents._memory import note_id, notes_in, notes_prefix
@@ -59,7 +58,6 @@ from runtime.calls import Limits
 __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
-    "FILE_TOOLS",
     "GIVEN_FILES",
     "PLAIN",
     "SUPPRESSIONS",

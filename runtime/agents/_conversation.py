@@ -80,9 +80,9 @@ class Conversation:
         return {turn_name(number): turn.model_dump_json() for number, turn in emptied.items()}
 
     def supersede(self, runs: Container[str | None], turn: Turn) -> dict[str, str | None]:
-        """As `remove`, for runs whose work `turn` tells again. One stays if only it sums up the turns before it."""
-        told = (x.run for x in self._turns.values() if x.run and x.run in runs and x.sums_up <= turn.sums_up)
-        return self.remove(set(told))
+        """As `remove`, for runs whose work `turn` tells again. One stays if only it has an answer, or a summary."""
+        earlier = (each for each in self._turns.values() if each.run and each.run in runs)
+        return self.remove({x.run for x in earlier if x.sums_up <= turn.sums_up and _answers(x) <= _answers(turn)})
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
         """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.
@@ -104,6 +104,10 @@ class Conversation:
 def messages_in(turns: Iterable[tuple[int, Turn]], role: str, until: int) -> list[Message]:
     """As that role sees them."""
     return [each for n, turn in turns for each in (turn.full if turn.role == role and n <= until else turn.brief)]
+
+
+def _answers(turn: Turn) -> bool:
+    return not turn.brief[-1].text.startswith("[This turn ")
 
 
 def turn_name(number: int) -> str:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from runtime.calls._caller import Caller
-from runtime.calls._tool import NextTool, ToolUse
+from runtime.calls._tool import CallContext, NextTool, ToolUse
 from runtime.durable import Answer, Question
 from runtime.errors import BeamtreeError
 from runtime.model import ToolCall
-from runtime.tools import InvalidArguments, Tool, ToolResult
+from runtime.tools import InvalidArguments, Tool, ToolContext, ToolResult
 
 
 async def approval(caller: Caller, use: ToolUse, next: NextTool) -> ToolResult:
@@ -44,9 +44,10 @@ def is_guarded_by_fork(caller: Caller, name: str) -> bool:
 def _acts(tool: Tool) -> bool:
     """An idempotent tool that takes a context may be so only by its key, which a fork changes.
 
-    The steps of durable code are guarded one by one.
+    The runtime's own tools use no key, and the steps of durable code are guarded one by one.
     """
-    return not tool.signature.is_durable and (not tool.idempotent or tool.signature.takes_context)
+    has_key = tool.signature.takes(ToolContext) and not tool.signature.takes(CallContext)
+    return not tool.signature.is_durable and (has_key or not tool.idempotent)
 
 
 async def approve_body(caller: Caller) -> None:

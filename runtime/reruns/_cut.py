@@ -7,14 +7,16 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
 
-from runtime.agents import FILE_TOOLS, Called, Corrected, Finished, Planned, Replied, Started
+from runtime.agents import Called, Corrected, FileWritten, Finished, Planned, Replied, Started
 from runtime.calls import Intended, Returned
 from runtime.durable import Answer, Question, Received, Step
 from runtime.errors import UsageError
-from runtime.reruns._original import DELEGATING_TOOLS, READING_TOOLS, Changes, Line, Original, Stream, leave_out
+from runtime.reruns._original import READING_TOOLS, Changes, Line, Original, Stream, leave_out
 
-_WITHIN_THE_SESSION = {*READING_TOOLS, *DELEGATING_TOOLS, *FILE_TOOLS}
-"""A fork has a session of its own, so these repeat nothing."""
+_WITHIN_THE_RUN = READING_TOOLS | {
+    "format_specialist_message", "aggregate_results", "resolve_conflicts", "detect_cross_consultation",
+    "generate_unified_response",
+}  # fmt: skip
 
 
 def find_step(original: Original, step: str) -> tuple[Stream, Line]:
@@ -76,12 +78,10 @@ def _came_with(line: Line, started: Line) -> bool:
 
 def _results_of_begun(stream: Stream, at: int) -> Iterator[Line]:
     """An effect that was under way at the cut belongs before it, so it keeps its result."""
-    names, begun = dict[str, str](), set[str]()
+    names, begun = _outside_calls(stream), set[str]()
     for line in stream.lines:
         match line.entry:
-            case Replied(reply=reply) if line.seq < at:
-                names = {call.id: call.name for call in reply.message.tool_calls}
-            case Intended(call_id=id, durable=False) if line.seq < at and names[id] not in _WITHIN_THE_SESSION:
+            case Intended(call_id=id, durable=False) if line.seq < at and id in names:
                 begun.add(id)
             case Step(id=id, status="began") as step if line.seq < at and _effect_of(step):
                 begun.add(id)
@@ -116,12 +116,10 @@ def effects(streams: Iterable[Stream], is_kept: Container[int], bodies: Containe
     """
     found = set[str]()
     for stream in streams:
-        names, unsettled = dict[str, str](), dict[str, str]()
+        names, unsettled = _outside_calls(stream), dict[str, str]()
         for line in stream.lines:
             match line.entry:
-                case Replied(reply=reply):
-                    names = {call.id: call.name for call in reply.message.tool_calls}
-                case Intended(call_id=id, durable=False):
+                case Intended(call_id=id, durable=False) if id in names:
                     unsettled[id] = names[id]
                 case Returned(message=message) if line.seq in is_kept:
                     unsettled.pop(message.call_id or "", None)
@@ -132,7 +130,14 @@ def effects(streams: Iterable[Stream], is_kept: Container[int], bodies: Containe
         found.update(unsettled.values())
         if stream.assignment.role in bodies and stream.lines[-1].seq not in is_kept:
             found.add(stream.assignment.role)
-    return found - _WITHIN_THE_SESSION
+    return found
+
+
+def _outside_calls(stream: Stream) -> dict[str, str]:
+    """The tool's name, for each call that may reach beyond the run and its session, of which a fork has its own."""
+    within = {*stream.delegations(), *(written.call_id for _, written in stream.of(FileWritten))}
+    calls = (call for _, replied in stream.of(Replied) for call in replied.reply.message.tool_calls)
+    return {call.id: call.name for call in calls if call.id not in within and call.name not in _WITHIN_THE_RUN}
 
 
 def _effect_of(step: Step) -> str | None:

@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from runtime import journal
 from runtime.agents import Assignment, Finished, Outcome, Started, parse_entry
+from runtime.calls import Returned
 from runtime.durable import OWN_STREAM, Entry, Kept, Noted, parse_own_entry, unreadable
 from runtime.journal import RunRecord
 from runtime.sessions import RunRequest
@@ -23,7 +24,6 @@ READING_TOOLS = frozenset(
     {"write_todos", "read_todos", "mark_todo_completed", "read_file", "list_files", "read_output"}
 )
 """The built-in tools that change nothing beyond their caller's own stream."""
-DELEGATING_TOOLS = frozenset({"task", "parallel_tasks"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +66,13 @@ class Stream:
 
     def of(self, kind: type[E]) -> Iterator[tuple[Line, E]]:
         return ((line, line.entry) for line in self.lines if isinstance(line.entry, kind))
+
+    def delegations(self) -> dict[str | None, list[Stream]]:
+        """The subagents of each call that delegated. A tool's name would not tell, since a user's may have it too."""
+        calls: dict[str | None, list[Stream]] = {x.message.call_id: [] for _, x in self.of(Returned) if x.in_vain}
+        for child in (each for each in self.children if not each.assignment.for_code):
+            calls.setdefault(child.assignment.tags.get("call"), []).append(child)
+        return calls
 
     def family(self) -> Iterator[Stream]:
         """It and all below it."""

@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from runtime.agents import Limits, Started, Warned, check_name, check_size, find_role, is_code, message_of
+from runtime.coordination import Team
 from runtime.durable import Entry, Origin, Received
 from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Derive, Put, RunRecord
@@ -118,6 +119,8 @@ async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) 
 
 def _request(original: Original, limits: GivenLimits, **given: object) -> RunRequest:
     """The original's, with what is given in the place of its own."""
+    if isinstance(team := original.request.team, Team):
+        team.to_json()  # refuses a function that only the original had in memory
     own = {name: getattr(original.request, name) for name in original.request.model_fields_set}
     lowered = RunRequest.of(task="", limits=limits).limits or {}
     given = {name: value for name, value in given.items() if value is not None}

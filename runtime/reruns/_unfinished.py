@@ -16,7 +16,7 @@ from runtime.agents import Finished, Refused, Replied
 from runtime.calls import Intended, Returned
 from runtime.durable import Cancelling, Kept, Noted, Received, Step
 from runtime.reruns._code import Code
-from runtime.reruns._original import DELEGATING_TOOLS, READING_TOOLS, Changes, Line, Original, Stream, leave_out
+from runtime.reruns._original import READING_TOOLS, Changes, Line, Original, Stream, leave_out
 
 _BAD_ANSWERS = ("refused", "truncated", "empty_answer", "invalid_output", "bad_delegation")
 _NO_WORK = frozenset(
@@ -86,26 +86,25 @@ class _Retry:
 
     def _of_conversation(self, agent: Stream) -> Changes:
         """Goes back to the first failure among its subagents that nothing with an effect has followed."""
-        rounds, children = _rounds(agent), defaultdict[str, list[Stream]](list)
-        for child in (each for each in agent.children if not each.assignment.for_code):
-            children[child.assignment.tags.get("call", "")].append(child)
-        acted = (n for n, each in enumerate(rounds) if any(_acted(each.names[id], children[id]) for id in each.begun))
+        rounds, children = _rounds(agent), agent.delegations()
+        acted = (n for n, x in enumerate(rounds) if any(_acted(x.names[id], children.get(id)) for id in x.begun))
         for number in range(max(acted, default=0), len(rounds)):
             if not (changes := self._of_round(agent, rounds[number], children)):
                 continue
             if len(results := rounds[number].results) == len(rounds[number].names):
-                later = (child for each in rounds[number + 1 :] for id in each.begun for child in children[id])
+                later = (child for each in rounds[number + 1 :] for id in each.begun for child in children.get(id, ()))
                 changes |= _from(agent, max(line.place for line in results.values()) + 1) | self._without(later)
             return changes
         return {}
 
-    def _of_round(self, agent: Stream, round: _Round, children: dict[str, list[Stream]]) -> Changes:
+    def _of_round(self, agent: Stream, round: _Round, children: dict[str | None, list[Stream]]) -> Changes:
         changes: Changes = {}
         for id in dict.fromkeys(round.begun):
             result = round.results.get(id)
             said = result.entry.message if result and isinstance(result.entry, Returned) else None
-            below = _merged(map(self._of_agent, children[id]))
-            if round.names[id] not in DELEGATING_TOOLS:
+            if id in children:
+                below = _merged(map(self._of_agent, children[id]))
+            else:
                 below = Code(agent, id, self._of_team).failed_asks(said.text if said and said.is_error else None)
             if below and result:
                 refusals = (x for x in agent.lines[result.place + 1 : result.place + 2] if type(x.entry) is Refused)
@@ -170,8 +169,8 @@ def _rounds(agent: Stream) -> list[_Round]:
     return rounds
 
 
-def _acted(tool: str, children: Sequence[Stream]) -> bool:
-    return not all(map(_is_blank, children)) if tool in DELEGATING_TOOLS else tool not in READING_TOOLS
+def _acted(tool: str, subagents: Sequence[Stream] | None) -> bool:
+    return tool not in READING_TOOLS if subagents is None else not all(map(_is_blank, subagents))
 
 
 def _is_blank(agent: Stream) -> bool:

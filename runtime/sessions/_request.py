@@ -203,6 +203,12 @@ class RunRequest(Settings):
                 return found
         return OutputFormat.of_schema(self.output_schema) if self.output_schema else None
 
+    def roles(self, settings: RunSettings) -> Mapping[str, Role]:
+        """As this run has them."""
+        if not (changes := self.role_changes):
+            return settings.roles
+        return {name: changes[name].applied_to(x) if name in changes else x for name, x in settings.roles.items()}
+
     def models(self, settings: RunSettings, teams: Mapping[str, Team]) -> set[str]:
         """Those that its first agents use. Raises UsageError for a role, a team or a variable that is missing."""
         if self.lead:
@@ -213,7 +219,7 @@ class RunRequest(Settings):
             roles, models = [member.role for member in team.roles if not member.model], set(team.models)
             roles += filter(None, [team.closer, formatter_of(team) if self.output_schema else None])
         default = (self.model,) if self.model else settings.model
-        for role in (find_role(settings.roles, name) for name in set(roles)):
+        for role in (find_role(self.roles(settings), name) for name in set(roles)):
             check_variables(role)
             models.update(models_to_check(role, role.model or default))
         return models

@@ -111,9 +111,8 @@ class TaskRun(AgentRun):
         if request.model or request.instructions or request.data:
             model = (request.model,) if request.model else settings.model
             settings = replace(settings, model=model, instructions=request.instructions, data=request.data)
-        if changes := request.role_changes:
-            changed = {name: changes[name].applied_to(x) for name, x in settings.roles.items() if name in changes}
-            settings = replace(settings, roles={**settings.roles, **changed})
+        if request.role_changes:
+            settings = replace(settings, roles=request.roles(settings))
         self.settings, self.teams, self.configuration = settings, configuration.teams, configuration
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:

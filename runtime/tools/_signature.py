@@ -45,7 +45,6 @@ class Signature:
         parameters = list(_open_parameters(function, name))
         self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
         self._injected = {p.name for p in self._parameters if is_context(p.annotation)}
-        self.takes_context = bool(self._injected)
         self.is_durable = any(is_context(p.annotation, DurableContext) for p in self._parameters)
         self._reserved = {*self._injected, *_bound_keywords(function)}
         fields = [p for p in self._parameters if p.name not in self._injected]
@@ -112,6 +111,9 @@ class Signature:
             if arguments.count("{") > 1 and (fault := next(_misnamed(self.validate(arguments), arguments), None)):
                 return fault.message[:_MAX_PROBLEM_CHARS]
         return None
+
+    def takes(self, context: type[ToolContext]) -> bool:
+        return any(is_context(each.annotation, context) for each in self._parameters)
 
     def bind(self, function: Callable[..., Any], arguments: str, context: ToolContext) -> functools.partial[Any]:
         """The call that `arguments` ask for, not yet made."""

@@ -13,7 +13,11 @@ from tests.support.faults import virtual_runtime
 
 pytestmark = [pytest.mark.virtual_time, pytest.mark.slow]
 
-CLERKS = [Member(role="clerk", subtask="ann bo"), Member(role="clerk", subtask="cy"), Member(role="lead", subtask="lead")]
+CLERKS = [
+    Member(role="clerk", subtask="ann bo"),
+    Member(role="clerk", subtask="cy"),
+    Member(role="lead", subtask="lead"),
+]
 PLANS = {
     "all": [("a", "clerk", "ann", []), ("b", "coordinator", "inner", []), ("c", "clerk", "di", ["a", "b"])],
     "inner": [("a", "clerk", "bo", []), ("b", "clerk", "cy", ["a"])],

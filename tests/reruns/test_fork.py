@@ -156,16 +156,17 @@ async def test_forks_of_forks_and_their_retries_still_ask_and_so_does_a_fork_of_
 
 
 async def test_only_calls_that_may_have_an_effect_need_approval():
-    calls = [tool_call(name) for name in ("look", "keyed", "fresh")]
-    model = ScriptedModel([calls[:2], "Done.", calls, "Done."])
+    calls = [tool_call("remember", note="a"), *map(tool_call, ("look", "keyed", "write_file", "task", "fresh"))]
+    model = ScriptedModel([calls[:-1], "Done.", calls, "Done."])
 
     @tool(idempotent=True)
     async def keyed(ctx: ToolContext) -> None: ...
 
     tools = [keyed, tool(lambda: "seen", name="look", idempotent=True), tool(lambda: "new", name="fresh")]
-    async with virtual_runtime(model=model, roles={"desk": Role(tools=tools)}) as rt:
+    tools += [tool(lambda: "the user's own", name=name) for name in ("write_file", "task")]
+    async with virtual_runtime(model=model, roles={"desk": Role(tools=tools, memory=True)}) as rt:
         _, asked = await approving_all(await (await completed(rt, "go", role="desk")).fork("0:0"))
-    assert [call.name for call in asked] == ["keyed"]
+    assert [call.name for call in asked] == ["keyed", "write_file", "task"]
 
 
 async def test_a_message_takes_the_place_of_an_answer_and_a_send_and_a_plain_body_need_approval():

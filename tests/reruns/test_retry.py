@@ -469,6 +469,24 @@ async def test_a_retry_takes_its_originals_place_in_the_conversation_and_leaves_
     assert [x.text for x in model.requests[-1].messages if x.role == "user"] == ["hi", "log it", "bye"]
 
 
+async def test_a_retry_that_fails_leaves_its_originals_answer_in_the_conversation():
+    shop = Shop(broke=before("di"))
+    async with runtime(shop) as rt:
+        run = await rt.submit("bill", team=Team(roles=CLERKS, synthesizer=None), session="s")
+        answer = (await run.result()).output
+        await (await run.retry(timeout=1e-9)).result()
+        await rt.run("ed", role="clerk", session="s")
+    assert shop.model.requests[-1].messages[1].text == answer
+
+
+async def test_a_team_whose_function_cannot_be_found_again_is_refused():
+    async with runtime(Shop(broke=before("di"))) as rt:
+        run = await rt.submit("bill", team=Team(roles=CLERKS, policy="best_of", score=lambda answer: 1))
+        await run.result()
+        with pytest.raises(UsageError, match="define it at the top of a module"):
+            await run.retry()
+
+
 async def test_a_retry_takes_its_turn_and_leaves_an_unread_steer_to_the_run_that_did_it():
     gate, shop = Gate(), Shop()
 
