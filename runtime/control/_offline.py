@@ -100,8 +100,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Show(id):
             if (record := journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
-            stored = journal.entries(id), journal.values(record.session, QUEUE), journal.derived(id)
-            return report_of(record, *stored).model_dump(mode="json")
+            parts = journal.entries(id), journal.values(record.session, QUEUE), journal.derived(id)
+            return report_of(record, *parts).model_dump(mode="json")
         case ops.Events(after=int()):
             return await since(operation, _Awaitable(journal))
         case ops.Steps() | ops.Export():

@@ -191,11 +191,11 @@ def _may_be_redone(agent: Stream) -> bool:
 
 def _bad_answer(agent: Stream) -> Changes:
     """Leaves out the last reply, if that is what the agent failed for."""
-    error = agent.outcome and agent.outcome.error
-    for line, replied in list(agent.of(Replied))[-1:] if error else ():
-        if not replied.reply.message.tool_calls and (replied.reply.stop == "length" or error.kind in _BAD_ANSWERS):
-            return _from(agent, line.place)
-    return {}
+    if not (agent.outcome and (error := agent.outcome.error) and (replies := list(agent.of(Replied)))):
+        return {}
+    line, last = replies[-1]
+    is_bad = last.reply.stop == "length" or error.kind in _BAD_ANSWERS
+    return _from(agent, line.place) if is_bad and not last.reply.message.tool_calls else {}
 
 
 def _from(agent: Stream, place: int) -> Changes:
