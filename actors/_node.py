@@ -76,6 +76,7 @@ class Node:
         self.tasks: dict[asyncio.Task[Any], Process] = {}
         self.on_actor_done = self._actor_done  # Bound once, rather than once for each actor.
         self.zombies: dict[Process, None] = {}
+        self.restarts = 0  # By all its supervisors.
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self.ready: deque[Waiter] = deque()

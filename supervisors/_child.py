@@ -132,6 +132,7 @@ class Child:
             other = table.down[key][0].keeper if key in table.down else None
             if isinstance(other, Child):  # A new child under its key takes the place of a dropped one.
                 other.parent._forget(other)
+        node.restarts += phase is Phase.RESTARTING and hasattr(self, "process")
         self.process, self.phase, self.up_since = process, phase, None
         self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)

@@ -255,5 +255,6 @@ async def run_tool(caller: Caller, use: ToolUse) -> ToolResult:
             use.begun.add(call.id)
         return await caller.run_durable_tool(use.tool, call)
     context = CallContext(caller, use)
-    with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}"):
+    with caller.waiting("delegating" if use.delegates else "tool", f"tool {call.name}") as wait:
+        wait.repeats = use.tool.idempotent and not use.delegates
         return await caller.services.toolbox.run(use.tool, call.arguments, context, before_start, caller.may_begin)

@@ -17,29 +17,31 @@ from ._attachments import read_attachments
 from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
 from ._paths import Paths
-from ._terminal import one_line, out
+from ._terminal import one_line, out, styled
 
 
-async def kill(paths: Paths, key: str) -> None:
-    await _do(paths, ops.Kill(key))
+async def kill(paths: Paths, key: str, run: str | None) -> None:
+    await _do(paths, ops.Kill(key, run))
 
 
-async def restart(paths: Paths, key: str) -> None:
-    await _do(paths, ops.Restart(key))
+async def restart(paths: Paths, key: str, run: str | None) -> None:
+    await _do(paths, ops.Restart(key, run))
 
 
 async def cancel(paths: Paths, id: str, offline: bool) -> None:
     try:
         async with even_offline(paths, ops.Show(id)) if offline else Client(paths.state_dir) as runtime:
-            status = (await runtime.perform(ops.Cancel(id)))["status"]
+            result = await runtime.perform(ops.Cancel(id))
     except Exception as error:
         if kind_of(error) != "no_daemon":
             raise
         raise CommandError(Status.NO_DAEMON, f"{error}; `cancel --offline` needs none") from None
-    if status in ("running", "waiting"):  # only a durable actor outlives a cancel
+    if (status := result["status"]) in ("running", "waiting"):  # only a durable actor outlives a cancel
         out(one_line(f"{id} goes on; any message that it had in hand is now a dead letter"))
     else:
         out(one_line(f"cancelled run {id}" if status == "cancelled" else f"run {id} had already ended: {status}"))
+    for warning in result["warnings"] if status == "cancelled" else ():
+        out(styled(one_line(f"Warning: {warning}", 2000), "yellow"))
 
 
 async def send(
@@ -73,8 +75,10 @@ async def resolve(paths: Paths, id: str, result: str | None, retry: bool, reuse:
         await _do(paths, ops.Resolve(id, "result", _parse("--result", str(result)), step))
 
 
-async def suppress(paths: Paths, target: str, session: str | None, reason: str | None, turns: int | None) -> None:
-    usual = ops.Suppress(*_locate(target, session))
+async def suppress(
+    paths: Paths, target: str, session: str | None, reason: str | None, turns: int | None, run: str | None
+) -> None:
+    usual = ops.Suppress(*_locate(target, session), run=run)
     await _do(paths, replace(usual, reason=reason or usual.reason, turns=usual.turns if turns is None else turns))
 
 

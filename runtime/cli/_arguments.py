@@ -263,7 +263,8 @@ def _add_shared(commands: _Commands) -> None:
 
 
 def _add_acting(commands: _Commands) -> None:
-    commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash").operand("key", _KEY)
+    kill = commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash")
+    kill.operand("key", _KEY)
     restart = commands.add("restart", "_act", "Restart an actor and all below it, or start one that was dropped")
     restart.operand("key", _KEY)
     cancel = commands.add("cancel", "_act", "End a run and all its agents")
@@ -298,6 +299,8 @@ def _add_acting(commands: _Commands) -> None:
         command.option("--session", "S", "the target's session")
     suppress.option("--reason", "TEXT", "shown in `dump`")
     suppress.option("--turns", "N", "for how many turns (default: 3)", type=_count)
+    for command in (kill, restart, suppress):
+        command.option("--run", "ID", "only if the agent at that key is still this run's")
 
     approve = commands.add("approve", "_act", "Let a run's waiting tool call go ahead")
     deny = commands.add("deny", "_act", "Refuse a run's waiting tool call")

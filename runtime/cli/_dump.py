@@ -177,7 +177,7 @@ def actor_lines(actor: answers.Actor) -> list[str]:
         actor["last_exit"] and styled(f"last exit: {one_line(actor['last_exit'], 200)}", "yellow"),
         "pid" in actor and one_line(f"pid {actor['pid']}"),
         "layer" in actor and f"layer {actor['layer']}",
-        "tokens" in actor and count(actor["tokens"], "token"),
+        actor.get("tokens") and count(actor["tokens"], "token"),
         money(actor.get("cost", 0)),
         "run" in actor and styled(f"run {actor['run']}", dim=True),
         "worker" in actor and styled(f"on {actor['worker']}", dim=True),
@@ -236,10 +236,15 @@ def _provider_row(provider: Json) -> list[str]:
     news = facts(
         provider.get("paused_for") and styled(f"paused for {duration(provider['paused_for'])}", "yellow"),
         provider.get("keys_held") and styled(f"{count(provider['keys_held'], 'account key')} held", "yellow"),
-        provider.get("last_error") and styled(f"last error: {one_line(provider['last_error'], 200)}", dim=True),
+        provider.get("last_error") and styled(_last_error(provider), dim=True),
     )
     counts = (f"{provider[name]:,}" for name in ("in_flight", "queued"))
     return [one_line(provider["name"]), status(provider["breaker"]), *counts, limits, news]
+
+
+def _last_error(provider: Json) -> str:
+    when = "" if (age := provider.get("last_error_age")) is None else f", {duration(age)} ago"
+    return f"last error{when}: {one_line(provider['last_error'], 2000)}"
 
 
 def _blockage_lines(blocked: answers.Blockage) -> Iterator[str]:

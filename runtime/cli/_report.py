@@ -53,10 +53,12 @@ def tree_lines(report: Json) -> Iterator[str]:
     for call in (call for agent in report["agents"] for call in agent.get("changed_calls", ())):
         yield from ("", one_line(f"Approved with changed arguments: {call['name']}({call['arguments']})", 2000))
     yield from (line for each in queue_lines(report) for line in ("", each))
+    askers = {id: agent_name(agent["key"]) for agent in report["agents"] for id in agent.get("approvals", ())}
     for call in report.get("approvals", ()):
         yield from (
             "",
             styled(f"Waits for approval of call {call['id']}: {call['name']}({call['arguments']})", "yellow"),
+            *([one_line(f"  Asked by {askers[call['id']]}")] if call["id"] in askers else []),
             *unread_lines(report),
             one_line(f"  To allow it: {approval_command(report['id'], call['id'])}"),
         )
@@ -169,7 +171,7 @@ def _occasion(agent: Json) -> str:
 
 
 def _agent_row(agent: Json) -> list[str]:
-    figures = duration(_seconds(agent)), f"{tokens_in(agent['usage']):,}", money(agent["usage"]["cost"])
+    figures = duration(_seconds(agent)), _tokens(agent["usage"]), money(agent["usage"]["cost"])
     name = f"{agent_name(agent['key'])} {_occasion(agent)}"
     return [name, str(agent["depth"]), agent["status"], *figures, one_line(agent["task"], 80)]
 
@@ -184,7 +186,12 @@ def _depth_rows(agents: Sequence[Json]) -> Iterator[list[str]]:
         for agent in level:
             usage.update(agent["usage"])
         span = max(each["started_at"] + _seconds(each) for each in level) - min(each["started_at"] for each in level)
-        yield [str(depth), f"{len(level):,}", duration(span), f"{tokens_in(usage):,}", money(usage["cost"])]
+        yield [str(depth), f"{len(level):,}", duration(span), _tokens(usage), money(usage["cost"])]
+
+
+def _tokens(usage: Json) -> str:
+    """Empty until a reply has reported some, since a call that is under way or broke has used an unknown number."""
+    return f"{tokens:,}" if (tokens := tokens_in(usage)) else ""
 
 
 def _plans(report: Json) -> list[Json]:

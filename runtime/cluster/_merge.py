@@ -62,6 +62,7 @@ def _merge_trees(tree: answers.Tree, parts: Mapping[Peer, answers.Tree | None]) 
     for part in filter(None, parts.values()):
         tree["blocked"] = tree["blocked"] or part["blocked"]
         tree["needing_person"] += part["needing_person"]
+        tree["restarts"] += part["restarts"]
     return tree
 
 

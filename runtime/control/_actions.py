@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -16,11 +17,13 @@ from runtime.calls import Spending
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
 from runtime.control._messages import Messages
+from runtime.control._rows import runtime_facts
 from runtime.control._uploads import attachments_of
 from runtime.control.answers import Done, Json, NoteList
+from runtime.control.remedies import command_on_run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.schedules import Scheduler
-from runtime.sessions import Result, RunRequest, Sessions
+from runtime.sessions import Meant, Result, RunRequest, Sessions
 from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
 
 ROOT = system_key("root")
@@ -82,18 +85,19 @@ class Actions:
             case ops.Deny(id, call_id, reason):
                 return f"denied {await sessions.decide(id, False, call_id, reason)} in run {id}"
             case ops.Suppress(session, target, reason, turns):
-                made = (await sessions.suppress(session, target, reason, turns))[-1]
-                return f"suppressed {made.target} in session {session} for {_count(made.turns, 'turn')}"
+                made = (await sessions.suppress(session, target, reason, turns, _meant(operation)))[-1]
+                effect = "a task under way ends at its next step, or at once if it only waits"
+                return f"suppressed {made.target} in session {session} for {_count(made.turns, 'turn')}; {effect}"
             case ops.Release(session, target):
                 await sessions.release(session, target)
-                return f"released {target} in session {session}"
+                return f"released {target} in session {session}; it takes tasks again, but none that has ended resumes"
             case ops.DeleteNote(role, id, session):
                 await self._sessions.shared_state.delete_note(role, id, session)
                 return f"deleted note {id} of {role}"
             case ops.Kill(key):
-                return await self._kill(parse_key(key))
+                return await self._kill(parse_key(key), _meant(operation))
             case ops.Restart(key):
-                return await self._restart(parse_key(key))
+                return await self._restart(parse_key(key), _meant(operation))
         raise TypeError(f"{operation!r} is not an operation")
 
     async def _wait(self, id: str, timeout: float | None) -> Result:
@@ -102,34 +106,44 @@ class Actions:
                 return await self._sessions.wait(id)
         return await self._sessions.result(id)
 
-    async def _supervised(self, key: Key) -> Process | None:
+    async def _supervised(self, key: Key, meant: Meant | None) -> Process | None:
         """The actor that is listed under `key`, even if it is down."""
         if key == ROOT:
             raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
         if process_at(self._registry, key) is None:
             await self._sessions.commands.wake_agent(key)
+        if meant:
+            self._sessions.commands.check_holder(key, meant)
         process = process_at(self._registry, key)
+        if (facts := self._facts(key)).get("abandoned"):
+            cause = f"{key} is the thread of tool {facts['tool']} of run {facts['run']}, which nothing can stop"
+            raise BeamtreeError("not_running", f"{cause}; it ends when the function returns, or with the process")
         if process is None and any(zombie.key == key for zombie in self._registry.zombies()):
             raise BeamtreeError(
                 "not_running", f"{key} is dead, but its code ignores that; only a restart of the process ends it"
             )
         return process
 
-    async def _kill(self, key: Key) -> str:
-        if (process := await self._supervised(key)) is None:
+    def _facts(self, key: Key) -> Mapping[str, Any]:
+        return runtime_facts(actor) if (actor := self._registry.snapshot(key)) else {}
+
+    async def _kill(self, key: Key, meant: Meant | None) -> str:
+        if (process := await self._supervised(key, meant)) is None:
             raise unknown_actor(str(key))
         if process.alive:
+            repeats = _repeats(self._facts(key))
             process.ref.kill()
-            return f"killed {key}"
+            return f"killed {key}{repeats}"
         if not self._is_dropped(key):
             raise BeamtreeError("not_running", f"{key} is down, and about to be restarted; try again then")
         await terminate_child(_supervisor_of(key, process), process.ref)
         return f"{key} was down already, and is no longer listed as dropped"
 
-    async def _restart(self, key: Key) -> str:
+    async def _restart(self, key: Key, meant: Meant | None) -> str:
         if key == CONTROL:
             raise UsageError("bad_request", f"{key} carries this request, so it could not answer; use `kill`")
-        process = await self._supervised(key)
+        process = await self._supervised(key, meant)
+        repeats = _repeats(self._facts(key))
         try:
             if process is None:  # it may be one of the config's that has ended
                 await restart_child(self._registry.via(ACTORS, Supervisor), key)
@@ -140,10 +154,23 @@ class Actions:
             if process is None and isinstance(error, ChildError) and error.kind == "not_found":
                 raise unknown_actor(str(key)) from None
             raise BeamtreeError("not_restarted", str(error)) from None
-        return f"restarted {key}"
+        return f"restarted {key}{repeats}"
 
     def _is_dropped(self, key: Key) -> bool:
         return (actor := self._registry.snapshot(key)) is not None and actor.status == "dropped"
+
+
+def _meant(operation: ops.Kill | ops.Restart | ops.Suppress) -> Meant | None:
+    if operation.run is None and operation.task_id is not None:
+        raise UsageError("bad_request", "a task_id is unique only within its run; give the run too")
+    return None if operation.run is None else Meant(operation.run, operation.task_id)
+
+
+def _repeats(facts: Mapping[str, Any]) -> str:
+    if not (calls := facts.get("repeats")):
+        return ""
+    remedy = command_on_run("cancel", facts["run"])
+    return f"; {', '.join(calls)} will run again, being idempotent. If that hangs too: {remedy}"
 
 
 def _supervisor_of(key: Key, process: Process) -> Ref[BaseSupervisor]:

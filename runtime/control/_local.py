@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from actors import ActorError
 from registry import Registry, Snapshot
+from registry.lowlevel import node_of
 from runtime._keys import APP_SESSION, is_system_key, system_key
 from runtime.config import Config
 from runtime.control import _events, answers
@@ -229,6 +230,7 @@ class LocalOperations:
             "at": time.time(),
             "parked_runs": self._directory.parked,
             "needing_person": needing_person(rows),
+            "restarts": node_of(self._registry).restarts,
         }
 
     async def _parked(self, wanted: ops.Dump, key: str | None = None) -> list[answers.Actor]:

@@ -146,6 +146,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
         if row["key"] in actors_facts and not row["waits_for"]:
             row["waiting_on"] = "its handler"
         row |= {**_wait_facts(history), "mailbox": len(history.unread), **actors_facts.get(row["key"], {})}
+        row["restarts"] = history.restarts
         may_wait = row["waits_for"] or row["status"] == "idle" or is_meant_to_wait(row["status"], row["waiting_on"])
         row["stuck"] = row["idle"] >= wanted.stuck_after and not may_wait
         row["capacity"] = capacities.get(row["key"]) or max(mailboxes.get(row["role"], MAILBOX), row["mailbox"])

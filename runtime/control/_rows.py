@@ -93,6 +93,8 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
             row.setdefault(name, value)
         elif wanted.prompts or name != "todos":
             row.setdefault("described", {})[name] = value
+    if is_ours and isinstance(restarts := snapshot.extras.get("restarts"), int):
+        row["restarts"] = max(restarts, snapshot.restarts)
     if is_ours and "outbox" in snapshot.extras:  # a durable actor's messages are not in the kernel's mailbox
         row.update(mailbox=snapshot.extras["mailbox"], handler=snapshot.extras["handler"])
     if snapshot.waits_for is not None and "waits_for" not in row:

@@ -106,6 +106,10 @@ def cause_of(last: Actor, stack: Sequence[str], providers: Sequence[Json], block
         facts.append(f"{unread} unread message{'s' * (unread > 1)} may withdraw that request, which `show` gives")
     if suppression := last.get("suppression"):
         facts.append(f"it is suppressed by {suppression['suppressor_id']}: {suppression['reason']}")
+    if last["stuck"] and (repeats := last.get("repeats")):
+        facts.append(f"after a `kill`, {', '.join(repeats)} would run again, being idempotent; `cancel` ends its run")
+    if last.get("abandoned"):
+        facts.append(f"it was called by run {last['run']}, and ends only when the function returns")
     if last["last_exit"]:
         facts.append(f"its last exit was {last['last_exit']}")
     if last.get("parked"):
@@ -142,5 +146,5 @@ def _provider_state(provider: Json) -> str:
         f"and its breaker is {provider['breaker']}"
         + (f"; it is paused for {paused:.0f} s more" if paused else "")
         + (f"; accounts' keys held by their own limits: {held}" if (held := provider.get("keys_held")) else "")
-        + (f"; its last error was {error}" if error else "")
+        + (f"; its last error, {provider['last_error_age']:.0f} s ago, was {error}" if error else "")
     )

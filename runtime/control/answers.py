@@ -149,7 +149,9 @@ class Actor(TypedDict):
     held: NotRequired[float]  # and the share for which it had the loop, computing or blocked
     described: NotRequired[Json]  # what a user's `describe()` gave under names that are taken here
     behind: NotRequired[str]  # for the coordinator of a queued run, which also has `run`: the run that it waits for
+    abandoned: NotRequired[bool]  # a tool's thread that has outlived its call; it also has `tool` and `run`
     # Agents only:
+    repeats: NotRequired[list[str]]  # its idempotent calls under way, which a kill or a restart would run again
     waits_for_person: NotRequired[bool]
     needs: NotRequired[str]  # from that person: approval, question, outcome_unknown or diverged
     unread: NotRequired[int]  # with an approval: how many messages the run has yet to read, or has queued behind it
@@ -187,6 +189,7 @@ class Tree(TypedDict):
     offline: bool  # read from the journal: these are the agents that a restart would resume
     parked_runs: NotRequired[int]  # that have left memory; `actors` has at most 1,000 of their agents
     needing_person: NotRequired[int]  # agents that wait for a person and are not stuck, so that `stuck` hides them
+    restarts: NotRequired[int]  # since the runtime started, those of actors that have since ended included
     unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
     at: float  # offline, the journal's last entry
 

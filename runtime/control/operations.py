@@ -394,12 +394,14 @@ class Deny(Operation[answers.Done], name="deny"):
 
 @dataclass(frozen=True)
 class Suppress(Operation[answers.Done], name="suppress"):
-    """Pause `target`, a "role" or a "role/index", for some of its session's turns."""
+    """Pause `target`, a "role" or a "role/index", for some of its session's turns. `run` is as in `Kill`."""
 
     session: str
     target: str
     reason: str = "paused by an operator"
     turns: int = 3
+    run: str | None = None
+    task_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -412,16 +414,26 @@ class Release(Operation[answers.Done], name="release"):
 
 @dataclass(frozen=True)
 class Kill(Operation[answers.Done], name="kill"):
-    """End an actor at once. Its supervisor treats that as a crash. A dropped one is taken off the list."""
+    """End an actor at once. Its supervisor treats that as a crash. A dropped one is taken off the list.
+
+    A key is used again once its agent has ended. With the `run`, and the `task_id`, of its row, this reaches no other.
+    """
 
     key: str
+    run: str | None = None
+    task_id: str | None = None
 
 
 @dataclass(frozen=True)
 class Restart(Operation[answers.Done], name="restart"):
-    """Stop an actor and all below it in good order, and start it again. Also starts one that was dropped."""
+    """Stop an actor and all below it in good order, and start it again. Also starts one that was dropped.
+
+    `run` and `task_id` are as in `Kill`.
+    """
 
     key: str
+    run: str | None = None
+    task_id: str | None = None
 
 
 @dataclass(frozen=True)

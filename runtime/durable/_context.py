@@ -32,12 +32,16 @@ _RANKS = {"delegating": 1, "receiving": 2, "sleeping": 2, "working": 3}
 
 @dataclass(slots=True, eq=False)
 class Wait:
-    """What a branch of a program waits for, as `dump` shows it. `since` is set if that is a person."""
+    """What a branch of a program waits for, as `dump` shows it. `since` is set if that is a person.
+
+    It `repeats` if it is a call that would be made again after a crash.
+    """
 
     status: str
     what: str
     provider: str | None = None
     since: float | None = None
+    repeats: bool = False
 
 
 class Context(Generic[P]):
@@ -287,7 +291,7 @@ class Context(Generic[P]):
         awaited = [] if wait and wait.status != "delegating" else kernel.process_of(self.actor).awaited()
         keys = sorted(each.name for each in awaited)
         more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
-        return {
+        facts: dict[str, object] = {
             "status": wait.status if wait else "working",
             "waiting_on": f"subagent {keys[0]}{more}" if keys else wait and wait.what,
             "waits_for": keys,
@@ -295,6 +299,11 @@ class Context(Generic[P]):
             "provider": wait and wait.provider,
             "idle": max(self.now() - wait.since, 0.0) if wait and wait.since else self._ticks() - self._progressed_at,
         }
+        if repeats := sorted({each.what for each in list(self.waits) if each.repeats}):
+            facts["repeats"] = repeats
+        if restarts := self.process.state.restarts:  # its supervisor's count begins again when the run is read back
+            facts["restarts"] = restarts
+        return facts
 
 
 class Children(Generic[P]):

@@ -157,6 +157,7 @@ class State:
         "last_crash",
         "length",
         "questions",
+        "restarts",
         "steers",
         "steps",
         "unread",
@@ -175,6 +176,7 @@ class State:
         """None until it runs durable code."""
         self.answers: dict[str, Answer] = {}
         self.last_crash = ""
+        self.restarts = 0
         self.crashes = self.interruptions = 0
         """Since the last progress. A subclass says what counts as that."""
 
@@ -230,6 +232,7 @@ class State:
                 self.answers[id] = entry.model_copy(update={"question": asked and asked.question})
             case Crashed(reason=reason):
                 self.crashes += 1
+                self.restarts += entry.restarting
                 self.last_crash = reason
             case Resumed():
                 self.interruptions += 1

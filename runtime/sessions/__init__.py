@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from runtime._lazy import lazy_exports
 from runtime._result import Result
 from runtime.journal import ACTOR_RUN
+from runtime.sessions._commands import Meant
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import RoleChange, RunData, RunRequest
@@ -27,6 +28,7 @@ __all__ = [
     "Ending",
     "Filters",
     "Match",
+    "Meant",
     "Report",
     "Result",
     "RoleChange",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass
 from typing import cast
 
 from pydantic import BaseModel
@@ -15,11 +15,19 @@ from pydantic_core import from_json, to_json
 from runtime.agents import AgentContext
 from runtime.durable import Answer
 from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import Entry
 from runtime.model import ToolCall
 from runtime.sessions._run import TaskRun
 from runtime.tools import InvalidArguments
 
 _REACHED_WITHIN = 10.0
+
+
+@dataclass(frozen=True, slots=True)
+class Undecided:
+    """A decision reached no call. These are the calls that wait."""
+
+    open: list[ToolCall]
 
 
 def arguments_text(arguments: object) -> str:
@@ -37,25 +45,42 @@ def arguments_text(arguments: object) -> str:
 
 async def answer_call(
     run: TaskRun, approved: bool, call_id: str | None, reason: str, arguments: str | None
-) -> ToolCall | bool:
-    """The call as it was decided. True if none waits, and False if the run has left memory meanwhile."""
-    if (call := _chosen(run, call_id)) is None:
-        return True
+) -> ToolCall | Undecided | None:
+    """The call as it was decided. None if the run has left memory meanwhile."""
+    calls = _open_calls(run, call_id)
+    if (call := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) is None:
+        return await _undecided(run, list(calls.values()))
     if arguments is not None and _is_same(arguments, call.arguments):
         arguments = None
     if arguments is not None and not await _validated(run, call, arguments):
-        return not run.left  # somebody else has decided
+        return None if run.left else await _undecided(run, [])  # somebody else has decided
     await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments))
     return call
 
 
-def _chosen(run: TaskRun, call_id: str | None) -> ToolCall | None:
+def refusal(run: str, call_id: str | None, open: Sequence[ToolCall], entries: Iterable[Entry]) -> UsageError:
+    """Why a decision reached no call. An agent's state forgets its answers after each step, but its entries do not."""
+    stored = (json.loads(each.data) for each in entries if '"decided"' in each.data)
+    answers = [Answer.model_validate(each) for each in stored if type(each) is dict and each["kind"] == "decided"]
+    meant = [each for each in answers if call_id == each.call_id or (call_id is None and not open)]
+    if meant and (call_id or len(meant) == 1):
+        how, id = "approved" if meant[-1].approved else "denied", meant[-1].call_id
+        return UsageError("not_waiting", f"already {how}: call {id} of run {run} was decided earlier, and that stands")
+    if not open:
+        return UsageError("not_waiting", f"run {run} waits for no approval; `show` tells how it stands")
+    names = ", ".join(f"{call.id} ({call.name})" for call in open[:10])
+    unknown = "" if call_id is None else f"call {call_id!r:.80} does not wait for approval; "
+    return UsageError("which_call", f"{unknown}name one of the calls that run {run} waits on: {names}")
+
+
+async def _undecided(run: TaskRun, open: list[ToolCall]) -> Undecided:
+    await run.store.commit()  # so that the journal has any decision that came just before
+    return Undecided(open)
+
+
+def _open_calls(run: TaskRun, call_id: str | None) -> dict[str, ToolCall]:
     askers = [run.questions[call_id]] if call_id in run.questions else dict.fromkeys(run.questions.values())
-    calls = {call.id: call for agent in askers for call in agent.history.calls_to_approve()}
-    if (chosen := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) or not calls:
-        return chosen
-    names = ", ".join(f"{call.id} ({call.name})" for call in islice(calls.values(), 10))
-    raise UsageError("which_call", f"name one of the calls that run {run.id} waits on: {names}")
+    return {call.id: call for agent in askers for call in agent.history.calls_to_approve()}
 
 
 def _is_same(arguments: str, shown: str) -> bool:

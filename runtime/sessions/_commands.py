@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
-from typing import TypeVar, cast
+from typing import NamedTuple, TypeVar, cast
 
 from actors import CallTimeout
 from registry import Key
@@ -27,7 +27,7 @@ from runtime.durable import Action, Letter, decide
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import ACTOR_RUN
 from runtime.model import ToolCall
-from runtime.sessions._approvals import answer_call, arguments_text
+from runtime.sessions._approvals import answer_call, arguments_text, refusal
 from runtime.sessions._directory import TaskDirectory
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
@@ -36,6 +36,13 @@ T = TypeVar("T")
 
 _TIMEOUT = 30.0  # of an operator's request
 _REASON_CHARS = 100_000
+
+
+class Meant(NamedTuple):
+    """Which of the agents that have had a key an operator means."""
+
+    run: str
+    task_id: str | None = None
 
 
 class Commands:
@@ -55,12 +62,12 @@ class Commands:
         check_size("reason", reason := encodable(reason), _REASON_CHARS)
         text = None if arguments is None else arguments_text(arguments)
         async with _within_timeout(f"run {id}"):
-            call = await self._directory.act(
+            outcome = await self._directory.act(
                 id, lambda run: answer_call(run, approved, call_id, reason, text), until_true=True
             )
-        if isinstance(call, ToolCall):
-            return call.name
-        raise UsageError("not_waiting", f"run {id} waits for no approval; `show` tells how it stands")
+            if isinstance(outcome, ToolCall):
+                return outcome.name
+            raise refusal(id, call_id, outcome.open if outcome else [], await self._journal.entries(id))
 
     async def resolve(self, run: str, action: Action, value: object = None, id: str | None = None) -> None:
         """Decide on an unknown outcome or a divergence; `id` says which, if there are several."""
@@ -142,6 +149,14 @@ class Commands:
         while (agents := await self._agents(key.session, key.role, key.index)) and not agents[0].activity:
             await cast("TaskRun", agents[0].run).changed.wait()
 
+    def check_holder(self, key: Key, meant: Meant) -> None:
+        """Raises UsageError unless that run's agent, or its coordinator, has the key now. Wake it first."""
+        run = self._directory.runs.get(meant.run)
+        working = (each for each in (run.root, *run.open) if not each.ended) if run and run.ready else ()
+        if not any(each.key == key and meant.task_id in (None, each.id) for each in working):
+            why = f"that agent has ended: it no longer works as {key} in run {meant.run}, so nothing was done"
+            raise UsageError("not_working", f"{why}; `dump` lists those that work now")
+
     def _letter(self, text: str, attachments: Sequence[Attachment]) -> Letter:
         limits = self._directory.configuration().settings.limits
         check_message(text, None, limits.task_chars, may_be_empty=bool(attachments))
@@ -194,10 +209,21 @@ class Commands:
 
     # Suppression
 
-    async def suppress(self, session: str, target: str, reason: str, turns: int = 3) -> list[Change]:
+    async def suppress(
+        self, session: str, target: str, reason: str, turns: int = 3, meant: Meant | None = None
+    ) -> list[Change]:
         roles, target = self._directory.configuration().settings.roles, target.removeprefix("@")
         level = find_role(roles, target.partition("/")[0]).level
-        return await self._change(session, lambda held: held.suppress(target, level, encodable(reason), turns))
+        if meant:
+            async with _within_timeout(f"run {meant.run}"):
+                await self.wake_agent(key := _key_of(session, target))
+
+        def suppress(held: Suppressions) -> list[Change]:
+            if meant:
+                self.check_holder(key, meant)
+            return held.suppress(target, level, encodable(reason), turns)
+
+        return await self._change(session, suppress)
 
     async def release(self, session: str, target: str) -> list[Change]:
         return await self._change(session, lambda held: held.release(encodable(target).removeprefix("@")))
@@ -214,6 +240,14 @@ class Commands:
         if refused := next((each for each in changes if each.type == "suppression_refused"), None):
             raise UsageError("refused", refused.reason)
         return changes
+
+
+def _key_of(session: str, target: str) -> Key:
+    check_name("session", session)
+    role, _, index = target.partition("/")
+    if not (index.isascii() and index.isdigit()):
+        raise UsageError("bad_request", f"with a run, the target is one agent, as role/index; not {target!r:.80}")
+    return Key(session, role, int(index))
 
 
 def _has_its_agents(run: TaskRun) -> bool:

@@ -140,6 +140,10 @@ def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -
     yield from context.warnings_of_tools()
     yield from run.file_warnings()
     yield from warnings_of(run.processes.values())
+    if run.halted or outcome.status != "completed":  # else the model was told, and has answered with that in mind
+        for name in run.environment.toolbox.still_running(run.id):
+            cause = f"tool {name} was still at work when the run ended, since a thread cannot be stopped"
+            yield f"{cause}; it may yet take effect, and `dump` lists it until it returns"
     if (asked := run.request.depth) is not None and asked > run.limits.depth:
         yield f"a depth of {asked} was asked for, and the run kept to {run.limits.depth}; raise limits.depth"
     for name, most in (run.request.limits or {}).items():

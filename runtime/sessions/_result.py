@@ -43,6 +43,8 @@ class AgentReport(Value):
     open_steps: tuple[str, ...] = ()
     changed_calls: tuple[ToolCall, ...] = ()
     """The calls and steps that an operator approved with other arguments."""
+    approvals: tuple[str, ...] = ()
+    """The ids of its calls among the run's `approvals`."""
 
 
 class Rerun(Value):
@@ -163,6 +165,7 @@ def _agent_report(session: str, history: History) -> AgentReport:
         todos=history.todos,
         open_calls=() if outcome else tuple(history.as_run(call) for _, call in history.open_calls()),
         changed_calls=tuple(history.changed.approved) if history.changed else (),
+        approvals=tuple(call.id for call in history.calls_to_approve()),
         last_crash=history.last_crash or None,
         steps=steps.count if steps is not None else 0,
         open_steps=tuple(each.call for each in steps.open_records() if each.type != "timer")

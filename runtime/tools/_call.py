@@ -112,12 +112,14 @@ class Call:
         """For the snapshot of the worker that has it."""
         age = 0.0 if (began := self.began) is None else monotonic() - began
         facts: dict[str, object] = {"tool": self.tool.name, "age": round(age, 1), "caller": str(self.context.key)}
-        if self.thread:
-            facts["thread"] = self.thread
+        if thread := self.thread:
+            facts["thread"] = thread
         if self.over:
             return facts | {
                 "status": "zombie",
                 "waiting_on": f"tool {self.tool.name}, abandoned but running for {age:.0f} s",
+                "abandoned": True,
+                "run": self.context.run,
             }
         return facts | {"waiting_on": f"tool {self.tool.name}"}
 

@@ -23,10 +23,13 @@ _WORKER = system_key("tool_thread")
 
 class _Runner(pykka.ThreadingActor):
     def run(self, call: Call) -> ToolResult | Unfinished:
-        if call.over:  # while this thread waited for its turn
-            return ToolResult.not_run(call.tool.name, "its caller has given up")
-        call.thread = threading.get_ident()
-        return call.variables.run(invoke, call.invoke)
+        call.thread = threading.get_ident()  # first, so that a caller who gives up now sees it
+        try:
+            if call.over:  # while this thread waited for its turn
+                return ToolResult.not_run(call.tool.name, "its caller has given up")
+            return call.variables.run(invoke, call.invoke)
+        finally:
+            call.thread = None
 
 
 _run_on_thread = threaded(_Runner.run)

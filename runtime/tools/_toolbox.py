@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from actors import ActorDied, Overloaded
 from actors.lowlevel import log, real_work
@@ -54,6 +55,7 @@ class Toolbox:
         self._threads = registry.via(_THREADS, ThreadPool)
         self._processes = registry.via(_PROCESSES, ProcessPool)
         self._cache: dict[str | int, Tool] = {}
+        self._abandoned: WeakSet[Call] = WeakSet()
 
     def child_spec(self) -> ChildSpec[ToolSupervisor]:
         return ChildSpec(ToolSupervisor, _TOOLS, (self._servers,), shutdown="infinity", start_timeout=None)
@@ -126,7 +128,13 @@ class Toolbox:
             return call.interrupted(explain(error))
         finally:
             call.over = True
+            if call.thread:
+                self._abandoned.add(call)
         raise raised  # out here, so that its context stays its own
+
+    def still_running(self, run: str) -> list[str]:
+        """The tools of a run whose threads have outlived their calls."""
+        return sorted({call.tool.name for call in self._abandoned if call.thread and call.context.run == run})
 
     async def _dispatch(self, call: Call) -> ToolResult | Unfinished:
         tool = call.tool

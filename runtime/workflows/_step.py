@@ -63,7 +63,8 @@ async def perform_step(
     call = Call(tool, invoke, context, before_start, caller.may_begin)
     call.queues_without_limit = True  # code may gather thousands, and would get the refusal again in every replay
     await caller.publish("tool_started", name=tool.name, call_id=step.id, **calls.changes_to(caller, step.id))
-    with caller.waiting("tool", f"step {tool.name}"):
+    with caller.waiting("tool", f"step {tool.name}") as wait:
+        wait.repeats = tool.idempotent
         result = await caller.services.toolbox.perform(call)
     if result.attachments:
         step.writes = calls.keep_attachments(caller.run.id, result.attachments)

@@ -134,7 +134,7 @@ async def test_a_suppressed_role_is_refused_until_it_is_released(live):
         return (await live.rt.run("hello", role="writer", session="s")).status
 
     done = await live.perform(ops.Suppress("s", "writer", "hold on", turns=2))
-    assert done == {"message": "suppressed writer in session s for 2 turns"}
+    assert done["message"].startswith("suppressed writer in session s for 2 turns; a task under way ends")
     assert await status() == "suppressed"
     assert "hold on" in str((await live.actor("s/_state/0"))["suppressions"])
     await live.perform(ops.Release("s", "writer"))

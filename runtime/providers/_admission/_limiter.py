@@ -73,6 +73,14 @@ class _Grant:
 
 
 @dataclass(frozen=True, slots=True)
+class _Error:
+    at: float
+    message: str
+    session: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
 class Outage:
     """The provider takes no requests for a model, and has not served one `since`. It will not before `until`."""
 
@@ -115,8 +123,7 @@ class Limiter:
         self._served_since = math.inf  # the first of those successes
         self._requests = 0
         self._faults: Counter[str] = Counter()
-        self._last_error: str | None = None
-        self._last_error_session = ""
+        self._errors: dict[str, _Error] = {}  # the latest of each model, until it has recovered
         self.configure(settings, key, concurrency, now)
 
     def configure(self, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
@@ -224,14 +231,15 @@ class Limiter:
                 self._last_heard = heard.breaker
         if outcome.kind == "ok":
             self._succeeded(heard, grant, now)
+            if (error := self._errors.get(ticket.model)) and error.key == ticket.key and error.at <= grant.at:
+                del self._errors[ticket.model]
         elif outcome.kind != "cancelled":
             self._failed(ticket, grant, outcome, now)
         heard.breaker.withdrawn(ticket.id, now)
 
     def forget(self, session: str) -> None:
         """A server's error may quote the request."""
-        if self._last_error_session == session:
-            self._last_error, self._last_error_session = None, ""
+        self._errors = {model: error for model, error in self._errors.items() if error.session != session}
         for key in (self._own_key, *self._account_keys.values()):
             key.limits.pause_cause.forget(session)
             if key.no_money:
@@ -244,6 +252,7 @@ class Limiter:
         rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
         # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
         holding = (model.breaker for model in list(self._own_key.models.values()) if model.breaker.delay(now))
+        error = max(list(self._errors.values()), key=lambda each: each.at, default=None)
         return ProviderSnapshot(
             name=self.name,
             breaker=next(holding, self._last_heard).state(now),
@@ -254,8 +263,9 @@ class Limiter:
             requests_per_minute=min(filter(None, rates), default=None),
             requests=self._requests,
             faults=dict(self._faults),
-            last_error=self._last_error,
+            last_error=error.message if error else None,
             keys_held=keys_held,
+            last_error_age=round(now - error.at, 3) if error else None,
         )
 
     def _succeeded(self, model: _Heard, grant: _Grant, now: float) -> None:
@@ -269,7 +279,7 @@ class Limiter:
     def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
         key, cause = grant.key, Cause.of(ticket, outcome)
         self._faults[outcome.kind] += 1
-        self._last_error, self._last_error_session = outcome.message, ticket.session
+        self._errors[ticket.model] = _Error(now, outcome.message, ticket.session, ticket.key)
         self._reached |= outcome.kind != "unreachable"
         self._genuine |= outcome.down
         if outcome.kind == "rate_limited" or outcome.retry_after:
