@@ -32,7 +32,8 @@ def test_kill_shows_in_the_restart_count_and_the_run_still_completes(served, wai
     assert tree.startswith("_runtime/_root/0")
     assert f"└─ {waiting}/waiter/0  tool  tool wait_for_go" in tree
     assert agent_of(served, waiting)["restarts"] == 0
-    assert served.run("kill", f"{waiting}/waiter/0").status == 0
+    assert "that agent has ended" in served.run("kill", f"{waiting}/waiter/0", "--run", "earlier").err
+    assert served.run("kill", f"{waiting}/waiter/0", "--run", waiting).status == 0
     eventually(lambda: agent_of(served, waiting)["restarts"] == 1)
     assert "1 restart  last exit: killed" in served.run("dump").out
     served.write("go", "")

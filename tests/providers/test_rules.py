@@ -290,3 +290,19 @@ def test_a_stream_reads_the_same_however_it_is_split_and_spelt(pieces, newline, 
 @pytest.mark.parametrize(("text", "at_least"), [("plain words " * 100, 300), ("漢字" * 100, 400), ("", 4)])
 def test_the_estimate_errs_high(text, at_least):
     assert at_least <= estimate_tokens(ask(text)) <= 1.5 * at_least + 12
+
+
+def test_an_error_stands_with_its_age_until_a_later_request_of_that_model_and_key_succeeds():
+    limiter = Limiter("p", ProviderSettings(api="openai-chat"), KeyLimits(AdaptiveRate()), 10, 0)
+    early, failing, later = (Ticket(id, "p", "m") for id in "abc")
+    others = Ticket("d", "p", "fallback"), Ticket("e", "p", "m", key="an account's")
+    for ticket in (early, failing):
+        limiter.grant(ticket, 0)
+    limiter.settle(failing, Outcome("server_error", "HTTP 503"), 1)
+    for ticket in (*others, later):
+        limiter.grant(ticket, 2)
+    for ticket in (early, *others):
+        limiter.settle(ticket, Outcome("ok"), 3)
+    assert (limiter.snapshot(0, 5).last_error, limiter.snapshot(0, 5).last_error_age) == ("HTTP 503", 4)
+    limiter.settle(later, Outcome("ok"), 6)
+    assert limiter.snapshot(0, 7).last_error is None

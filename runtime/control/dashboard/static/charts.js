@@ -1,7 +1,7 @@
 // Charts of the dumps that this page has seen: agents, mailboxes, and each provider.
 
 import { byId, h, render } from "./dom.js";
-import { clip, count, duration, isAgent, nameOf, plural, status } from "./parts.js";
+import { count, duration, faultOf, isAgent, nameOf, plural, status } from "./parts.js";
 
 const [SHORTEST_SPAN, LONGEST_SPAN] = [20, 300]; // seconds
 const HEADROOM = 1.15;
@@ -10,7 +10,7 @@ export class Charts {
   #history = new Map();
 
   show({ actors, providers, at }) {
-    const charts = [agentChart(actors), mailboxChart(actors), ...providers.map(providerChart)];
+    const charts = [agentChart(actors), mailboxChart(actors), ...providers.map((each) => providerChart(each, at))];
     this.#history = new Map(
       charts.map(({ id, values }) => {
         const recent = (this.#history.get(id) ?? []).filter((sample) => at - sample.at <= LONGEST_SPAN);
@@ -34,20 +34,22 @@ function mailboxChart(actors) {
   return { id: "mailboxes", title: "Mailboxes", values, remark: fullest.key && `deepest: ${nameOf(fullest.key)}` };
 }
 
-function providerChart({ name, breaker, in_flight, queued, paused_for, requests, last_error }) {
+function providerChart(provider, at) {
+  const { name, breaker, in_flight, queued, paused_for, requests } = provider;
   const paused = breaker === "closed" && paused_for > 0;
   return {
     id: `provider ${name}`,
     title: `Provider ${name}`,
     values: { "in flight": in_flight, queued },
-    remark: breaker !== "closed" && last_error ? clip(last_error, 300) : plural(requests, "request"),
+    remark: plural(requests, "request"),
+    fault: provider.last_error && faultOf(provider, at),
     state: paused
       ? status("paused", `paused ${duration(paused_for)}`)
       : status(breaker, `breaker ${breaker.replace("_", " ")}`),
   };
 }
 
-function figure({ id, title, values, remark, state }, samples) {
+function figure({ id, title, values, remark, fault, state }, samples) {
   const now = samples.at(-1).at;
   const span = Math.max(SHORTEST_SPAN, now - samples[0].at);
   const peak = Math.max(...samples.flatMap((sample) => Object.values(sample.values)));
@@ -70,5 +72,6 @@ function figure({ id, title, values, remark, state }, samples) {
     h("div.legends", {}, series.map((each) => each.legend), h("span.detail", { title: remark }, remark)),
     h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": true }, series.map((each) => each.paths)),
     h("figcaption", {}, h("span", {}, `last ${duration(span)}`), h("span", {}, `peak ${count(peak)}`)),
+    fault && h("p.fault", { tabindex: 0 }, fault),
   );
 }

@@ -2,14 +2,19 @@
 
 import { perform } from "./api.js";
 import { askForValue, confirm, toast } from "./dialogs.js";
+import { clip, isAgent, runOf } from "./parts.js";
+
+const LONGEST_ARGUMENTS = 600;
+const ONLY_WAITS = new Set(["waiting", "outcome_unknown", "diverged", "sleeping", "receiving"]);
 
 export function commands(onChange) {
   async function send(operation, parameters) {
     try {
       const answer = await perform(operation, parameters);
-      toast(answer.message ?? `run ${answer.id} is ${answer.status}`, "good");
+      if (answer.message) toast(answer.message, "good");
+      else toast([`run ${answer.id} is ${answer.status}`, ...answer.warnings].join("; "), answer.warnings.length ? "warn" : "good");
     } catch (error) {
-      toast(error.message, "bad");
+      toast(error.message.replace(/^[a-z](?=[a-z]* )/, (first) => first.toUpperCase()), "bad");
     }
     onChange();
   }
@@ -29,7 +34,28 @@ export function commands(onChange) {
     if (reason !== null) await send(operation, reason ? { ...parameters, reason } : parameters);
   }
 
+  const cancel = (id) =>
+    sendIfSure("cancel", { id }, {
+      title: `Cancel run ${id}?`,
+      explanation: `Its agents stop, and the run ends for good.
+
+A plain def tool that has begun cannot be stopped, and may still take effect. The run will say so.`,
+      verb: "Cancel run",
+    });
+
+  /** For a kill or a restart, which is no way out of a call that will only be made again. */
+  function interrupt(operation, actor, verb, explanation) {
+    const other = isAgent(actor) && actor.repeats && { verb: "Cancel the run…", act: () => cancel(actor.run) };
+    return sendIfSure(operation, { key: actor.key, ...identityOf(actor) }, {
+      title: `${verb} ${actor.key}?`,
+      explanation: [explanation, fateOfCall(actor)].filter(Boolean).join("\n\n"),
+      verb,
+      other,
+    });
+  }
+
   return {
+    cancel,
     approve: (id, call) => send("approve", { id, call_id: call.id }),
     approveChanged: async (id, call) => {
       const question = {
@@ -75,34 +101,38 @@ export function commands(onChange) {
     deny: (id, call) =>
       sendIfSure("deny", { id, call_id: call.id }, {
         title: `Deny ${call.name}?`,
-        explanation: "The tool is not run. The model reads your reason, and goes on.",
+        explanation: `${clip(call.arguments, LONGEST_ARGUMENTS)}\n\nThe tool is not run. The model reads your reason, and goes on.`,
         verb: "Deny",
         asksReason: true,
       }),
-    cancel: (id) =>
-      sendIfSure("cancel", { id }, {
-        title: `Cancel run ${id}?`,
-        explanation: "All its agents stop, and the run ends for good.",
-        verb: "Cancel run",
-      }),
-    kill: (key) =>
-      sendIfSure("kill", { key }, {
-        title: `Kill ${key}?`,
-        explanation: "It ends at once, and its supervisor treats that as a crash.",
-        verb: "Kill",
-      }),
-    restart: (key) =>
-      sendIfSure("restart", { key }, {
-        title: `Restart ${key}?`,
-        explanation: "It stops in good order, with all below it, and is started again.",
-        verb: "Restart",
-      }),
-    suppress: ({ key, session, role, index }) =>
-      sendIfSure("suppress", { session, target: `${role}/${index}` }, {
-        title: `Suppress ${key}?`,
-        explanation: "Its task ends at its next step, and it takes no other for three turns of its session.",
+    kill: (actor) => interrupt("kill", actor, "Kill", "It ends at once, and its supervisor treats that as a crash."),
+    restart: (actor) => interrupt("restart", actor, "Restart", "It stops in good order, with all below it, and is started again."),
+    suppress: (actor) =>
+      sendIfSure("suppress", { session: actor.session, target: `${actor.role}/${actor.index}`, ...identityOf(actor) }, {
+        title: `Suppress ${actor.key}?`,
+        explanation: `${fateOfTask(actor)}\n\nIt takes no other task for three turns of its session, or until Release.`,
         verb: "Suppress",
         asksReason: true,
       }),
   };
+}
+
+/** A key passes to another agent once its own has ended. */
+const identityOf = (actor) => (runOf(actor) ? { run: runOf(actor), task_id: actor.task_id } : {});
+
+function fateOfCall(actor) {
+  if (!isAgent(actor)) return null;
+  if (actor.repeats) {
+    return `It will then run ${actor.repeats.join(", ")} again, being idempotent, and may hang again. To end that, cancel the run.`;
+  }
+  return actor.status === "tool" && `It will not run ${actor.waiting_on} again: the outcome will be unknown.`;
+}
+
+function fateOfTask({ status, needs, waiting_on: wait }) {
+  if (ONLY_WAITS.has(status)) {
+    const withdrawn = needs ? ", and what it asks is withdrawn" : "";
+    return `It only waits, so its task ends now, as suppressed${withdrawn}. Release will not resume that task.`;
+  }
+  const call = wait ? `What it has under way goes on (${wait})` : "Its present step goes on";
+  return `${call}, and then its task ends, as suppressed. Release before then lets it carry on; after that, Release resumes nothing.`;
 }

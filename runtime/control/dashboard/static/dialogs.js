@@ -3,10 +3,10 @@
 import { perform } from "./api.js";
 import { byId, h, render } from "./dom.js";
 
-const TOAST_MS = 6000;
+const [TOAST_MS, MS_PER_CHARACTER] = [6000, 60];
 
-/** Resolves to the reason typed, which may be "", or to null if the operator backs out. */
-export function confirm({ title, explanation, verb, asksReason = false }) {
+/** Resolves to the reason typed, which may be "", or to null if the operator backs out or takes the `other` way. */
+export function confirm({ title, explanation, verb, asksReason = false, other }) {
   const dialog = byId("confirm-dialog");
   const form = dialog.querySelector("form");
   form.reset();
@@ -14,6 +14,12 @@ export function confirm({ title, explanation, verb, asksReason = false }) {
   render(form.querySelector("p"), explanation);
   render(form.go, verb);
   form.querySelector("label").hidden = !asksReason;
+  form.other.hidden = !other;
+  render(form.other, other?.verb);
+  form.other.onclick = () => {
+    dialog.close();
+    other.act();
+  };
   return ask(dialog, async () => form.reason.value.trim());
 }
 
@@ -32,7 +38,7 @@ export async function askForTask() {
     const request = { id, task: form.task.value, session: form.session.value.trim() || null };
     try {
       const run = await perform("submit", kind ? { ...request, [kind]: name } : request);
-      form.task.value = "";
+      form.task.value = form.session.value = "";
       return run;
     } catch (error) {
       complain(error);
@@ -77,7 +83,7 @@ function checkedJson(text) {
 export function toast(message, tone) {
   const note = h("p.panel", { "data-tone": tone }, message);
   byId("toast").replaceChildren(note);
-  setTimeout(() => note.remove(), TOAST_MS);
+  setTimeout(() => note.remove(), Math.max(TOAST_MS, message.length * MS_PER_CHARACTER));
 }
 
 /** The dialog stays open for as long as `answer` gives null. */

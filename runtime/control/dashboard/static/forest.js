@@ -15,6 +15,24 @@ const inOrder = (a, b) =>
 
 const idOf = (key, worker) => `${worker ?? ""} ${key}`;
 
+export function suppressionsIn(actors) {
+  return actors
+    .filter((actor) => actor.role === "_state")
+    .flatMap(({ session, worker, suppressions }) => (suppressions ?? []).map((each) => ({ ...each, session, worker })));
+}
+
+/** A row for each suppressed agent that has no actor, since its task has ended and it is given no other. */
+export function suppressedRows(actors) {
+  const keys = new Set(actors.map((actor) => actor.key));
+  return suppressionsIn(actors).flatMap(({ session, worker, target, suppressor_id: by, reason }) => {
+    const [key, [role, index]] = [`${session}/${target}`, target.split("/")];
+    if (index === undefined || keys.has(key)) return [];
+    keys.add(key);
+    const place = { key, session, worker, role, index: Number(index), parent: `${session}/_agents/0` };
+    return { ...place, status: "suppressed", stuck: false, waiting_on: `by ${by}: ${reason}` };
+  });
+}
+
 /** The roots. A key may stand on several workers, or on a zombie and its successor, so each node has its own `id`. */
 export function grow(actors) {
   const nodes = new Map();

@@ -1,9 +1,9 @@
 // A run's delegation graph: a column for each depth, and each agent beside those it gave work to.
 
 import { byId, h, render } from "./dom.js";
-import { clip, cost, count, depthColour, duration, facts, nameOf, short, status, tokensOf } from "./parts.js";
+import { clip, costText, count, depthColour, duration, facts, nameOf, short, status, tokensOf, tokensText } from "./parts.js";
 
-const [WIDTH, HEIGHT, COLUMN, ROW] = [150, 48, 174, 58];
+const [WIDTH, HEIGHT, COLUMN, ROW] = [160, 48, 184, 58];
 const MOST_AGENTS = 500;
 const LONGEST_TASK = 280;
 
@@ -43,6 +43,7 @@ export class Graph {
   #node({ agent, x, y }, chosen) {
     const point = (event) => this.#point({ id: agent.id, element: event.currentTarget });
     const leave = () => this.#pointedAt?.id === agent.id && this.#point(null);
+    const tokens = tokensOf(agent.usage);
     return h(
       "button.node",
       {
@@ -57,7 +58,7 @@ export class Graph {
         onblur: leave,
       },
       h("span.name", {}, nameOf(agent.key)),
-      h("span.line", {}, status(agent.doing), h("span.quiet", {}, `${short(tokensOf(agent.usage))} tok`)),
+      h("span.line", {}, status(agent.doing), tokens > 0 && h("span.quiet", {}, `${short(tokens)} tok`)),
     );
   }
 
@@ -110,12 +111,14 @@ function edge({ agent, from, x, y }) {
 }
 
 function factsOf(agent, parent) {
+  const { input_tokens: read, output_tokens: written } = agent.usage;
   return {
+    Agent: nameOf(agent.key),
     Task: clip(agent.task, LONGEST_TASK),
     "Parent task": parent && clip(parent.task, LONGEST_TASK),
     Depth: agent.depth,
-    Cost: cost(agent.usage.cost),
-    Tokens: `${count(agent.usage.input_tokens)} in, ${count(agent.usage.output_tokens)} out`,
+    Cost: costText(agent.usage.cost, read + written),
+    Tokens: read + written ? `${count(read)} in, ${count(written)} out` : tokensText(0),
     Steps: agent.steps > 0 && count(agent.steps),
     "Under way": clip(agent.open_steps.join("\n"), LONGEST_TASK),
     Took: agent.finished_at && duration(agent.finished_at - agent.started_at),

@@ -2,8 +2,10 @@
 
 import { perform } from "./api.js";
 import { byId, h, render } from "./dom.js";
+import { suppressionsIn } from "./forest.js";
 import {
-  button, clip, clock, cost, count, duration, facts, isAgent, nameOf, status, statusOf, waitOf,
+  button, clip, clock, costText, count, duration, facts, isAgent, isSame, nameOf, runOf, status, statusOf, tokensText,
+  waitOf,
 } from "./parts.js";
 import { poll } from "./poll.js";
 
@@ -11,7 +13,8 @@ const LONGEST_TEXT = 2000;
 
 export class Inspector {
   #panel = byId("inspector");
-  #key = null;
+  #subject = null; // its row when it was chosen, since its key may pass to another agent
+  #suppressions = [];
   #opener = null;
   #actions;
 
@@ -23,9 +26,9 @@ export class Inspector {
     );
   }
 
-  open(key) {
+  open(actor) {
     if (!this.#panel.contains(document.activeElement)) this.#opener = document.activeElement;
-    this.#key = key;
+    this.#subject = actor;
     this.#panel.hidden = false;
     this.#draw(null, h("p.empty", {}, "Asking…"));
     this.#panel.focus();
@@ -34,47 +37,82 @@ export class Inspector {
 
   close() {
     if (this.#panel.contains(document.activeElement)) this.#opener?.focus();
-    this.#key = null;
+    this.#subject = null;
     this.#panel.hidden = true;
   }
 
-  async #load() {
-    const key = this.#key;
-    if (key === null) return;
-    const why = await perform("why", { key, prompts: true }).catch((error) => {
-      if (error.kind !== "unknown_actor") throw error;
-    });
-    if (key !== this.#key) return;
-    if (why) this.#draw(why.chain[0], this.#explanation(why));
-    else this.#draw(null, h("p.empty", {}, "This actor has ended."));
+  showActors({ actors }) {
+    this.#suppressions = suppressionsIn(actors);
   }
 
-  #draw(actor, body) {
+  async #load() {
+    const subject = this.#subject;
+    if (subject === null) return;
+    const why = await perform("why", { key: subject.key, prompts: true }).catch((error) => {
+      if (error.kind !== "unknown_actor") throw error;
+    });
+    if (subject !== this.#subject) return;
+    const actor = why?.chain[0];
+    if (!actor || !isSame(subject, actor)) return this.#draw(!actor && this.#held() && "suppressed", this.#ended(actor));
+    if (runOf(actor)) this.#subject = actor;
+    this.#draw(statusOf(actor), this.#explanation(why));
+  }
+
+  #draw(state, body) {
     const close = button("Close", () => this.close());
     render(
       this.#panel,
-      h("header", {}, h("h2", {}, this.#key), actor && status(statusOf(actor)), close),
+      h("header", {}, h("h2", {}, this.#subject?.key), state && status(state), close),
       h("div.body", {}, body),
     );
   }
 
-  #explanation({ chain, cause, stack, events }) {
-    const [actor] = chain;
-    const { kill, restart, suppress } = this.#actions;
-    const showRun = () => {
-      this.close();
-      this.#actions.showRun(actor.run);
-    };
+  #held() {
+    return this.#suppressions.find(({ session, target }) => `${session}/${target}` === this.#subject.key);
+  }
+
+  #ended(successor) {
+    const [held, run] = [this.#held(), runOf(this.#subject)];
+    const suppressed = held && `It is suppressed by ${held.suppressor_id}: ${held.reason}.`;
     return [
-      h("p.cause", { "data-stuck": chain.at(-1).stuck }, cause),
+      h("p", {}, held ? `${suppressed} Release lets it take new tasks, and resumes none that has ended.` : "This actor has ended."),
       h(
         "div.buttons",
-        {},
-        isAgent(actor) && button("Show run", showRun),
-        isAgent(actor) && button("Suppress", () => suppress(actor)),
-        button("Restart", () => restart(actor.key)),
-        button("Kill", () => kill(actor.key), "danger"),
+        { key: "ended" },
+        run && this.#showRun(run),
+        held && button("Release", () => this.#actions.release(held.session, held.target)),
+        successor && button("Show the one that has its key now", () => this.open(successor)),
       ),
+    ];
+  }
+
+  #showRun(run) {
+    return button("Show run", () => {
+      this.close();
+      this.#actions.showRun(run);
+    });
+  }
+
+  /** Nothing can be done to a zombie. */
+  #buttons(actor) {
+    const { kill, release, restart, suppress } = this.#actions;
+    const [run, held] = [runOf(actor), this.#held()];
+    return [
+      run && this.#showRun(run),
+      actor.status !== "zombie" && [
+        isAgent(actor) && held && button("Release", () => release(held.session, held.target)),
+        isAgent(actor) && !held && button("Suppress", () => suppress(actor)),
+        button("Restart", () => restart(actor)),
+        button("Kill", () => kill(actor), "danger"),
+      ],
+    ];
+  }
+
+  #explanation({ chain, cause, stack, events }) {
+    const [actor] = chain;
+    return [
+      h("p.cause", { "data-stuck": chain.at(-1).stuck }, cause),
+      h("div.buttons", {}, this.#buttons(runOf(actor) ? actor : { ...this.#subject, ...actor })),
       chain.length > 1 && section("Chain of waits", h("ol.chain", {}, chain.map((link) => this.#link(link)))),
       typeof actor.task === "string" && section("Task", h("p.text", {}, clip(actor.task, LONGEST_TEXT))),
       section("State", h("dl.facts", {}, facts(stateOf(actor)))),
@@ -84,7 +122,7 @@ export class Inspector {
   }
 
   #link(actor) {
-    const name = button(nameOf(actor.key), () => this.open(actor.key), "link");
+    const name = button(nameOf(actor.key), () => this.open(actor), "link");
     return h("li", { key: actor.key }, name, h("span.detail", {}, waitOf(actor)), status(statusOf(actor)));
   }
 }
@@ -105,12 +143,12 @@ function stateOf(actor) {
     Dropped: actor.dropped || null,
     Restarts: actor.restarts,
     "Last exit": actor.last_exit && clip(actor.last_exit, LONGEST_TEXT),
+    Run: runOf(actor),
     ...(isAgent(actor) && {
-      Run: actor.run,
       Depth: actor.depth,
       Layer: actor.layer,
-      Tokens: count(actor.tokens),
-      Cost: cost(actor.cost),
+      Tokens: tokensText(actor.tokens),
+      Cost: costText(actor.cost, actor.tokens),
     }),
   };
 }

@@ -5,8 +5,9 @@ import { Charts } from "./charts.js";
 import { commands } from "./commands.js";
 import { askForTask } from "./dialogs.js";
 import { byId } from "./dom.js";
+import { Freshness } from "./freshness.js";
 import { Inspector } from "./inspector.js";
-import { showCondition, showOverview } from "./overview.js";
+import { conditionOf, showOverview } from "./overview.js";
 import { poll } from "./poll.js";
 import { reruns } from "./reruns.js";
 import { RunView } from "./run.js";
@@ -22,14 +23,15 @@ byId("app").hidden = false;
 
 let dump = { actors: [], at: Date.now() / 1000 };
 
-const actions = { ...commands(refreshAll), ...reruns(showRun), showRun, newTask, inspect: (key) => inspector.open(key) };
+const actions = { ...commands(refreshAll), ...reruns(showRun), showRun, newTask, inspect };
 const inspector = new Inspector(actions);
 const runView = new RunView(actions);
 const runList = new RunList(actions, (latest) => runView.id === undefined && openRun(latest));
+const freshness = new Freshness();
 const charts = new Charts();
-const tree = new Tree((actor) => inspector.open(actor.key));
+const tree = new Tree((actor) => inspector.open(actor));
 
-const refreshDump = poll(loadDump, (error) => showCondition("offline", `This is out of date: ${error.message}.`));
+const refreshDump = poll(() => freshness.during(loadDump), () => {});
 
 async function loadDump() {
   const [latest, health] = await Promise.all([perform("dump"), perform("health")]);
@@ -38,7 +40,13 @@ async function loadDump() {
   charts.show(dump);
   runView.showActors(dump);
   runList.show(runView.id, dump.at);
+  inspector.showActors(dump);
   showOverview(dump, health, actions);
+  return conditionOf(dump, health);
+}
+
+function inspect(key) {
+  inspector.open(dump.actors.find((actor) => actor.key === key) ?? { key });
 }
 
 function refreshAll() {
@@ -55,9 +63,11 @@ function openRun(id) {
   runList.show(id, dump.at);
 }
 
+/** An address with no run stands for the latest, which the list of runs opens. */
 function followAddress() {
-  const id = new URLSearchParams(location.hash.slice(1)).get("run");
-  if (id) openRun(id);
+  const id = new URLSearchParams(location.hash.slice(1)).get("run") || undefined;
+  openRun(id);
+  if (!id) refreshAll();
 }
 
 async function newTask() {

@@ -1,36 +1,33 @@
 // The totals, the banner, and the lists at the side.
 
 import { byId, h, render } from "./dom.js";
+import { suppressionsIn } from "./forest.js";
 import {
-  HEAD, button, clip, count, duration, facts, isAgent, needsPerson, plural, status, statusOf, toneOf, waitOf,
+  HEAD, button, clip, count, duration, facts, isAgent, needsPerson, plural, status, statusOf, waitOf,
 } from "./parts.js";
 
 const MOST_LISTED = 50;
 
-export function showOverview({ actors, blocked, parked_runs: parked }, health, actions) {
+export function showOverview({ actors, restarts, parked_runs: parked }, health, actions) {
   const troubled = actors.filter((actor) => actor.stuck || needsPerson(actor));
-  showTotals(actors, parked, health);
+  showTotals(actors, parked, restarts, health);
   showAttention(troubled, actions);
   showSuppressions(actors, actions);
   document.title = troubled.length ? `(${count(troubled.length)}) beamtree` : "beamtree";
+}
+
+export function conditionOf({ blocked }, health) {
   if (blocked) {
     const { actor, seconds, file, line } = blocked;
     const culprit = `${actor ?? "Code outside any actor"} has blocked the event loop for ${duration(seconds)}`;
-    showCondition("blocked", `${culprit}, at ${file}:${line} in ${blocked.function}.`);
-  } else if (health.ready) showCondition("live");
-  else if (health.reason.startsWith(health.dropped[0])) showCondition("degraded", `${health.reason}.`);
-  else showCondition("paused", `No new runs are accepted: ${health.reason}.`);
+    return { condition: "blocked", message: `${culprit}, at ${file}:${line} in ${blocked.function}.` };
+  }
+  if (health.ready) return { condition: "live" };
+  if (health.reason.startsWith(health.dropped[0])) return { condition: "degraded", message: `${health.reason}.` };
+  return { condition: "paused", message: `No new runs are accepted: ${health.reason}.` };
 }
 
-export function showCondition(condition, message) {
-  byId("app").dataset.condition = condition;
-  byId("connection").dataset.tone = toneOf(condition);
-  render(byId("connection"), condition);
-  byId("banner").hidden = !message;
-  render(byId("banner"), message);
-}
-
-function showTotals(actors, parked, health) {
+function showTotals(actors, parked, restarts, health) {
   const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
   const workers = new Set(actors.map((actor) => actor.worker).filter((name) => name && name !== HEAD)).size;
   const totals = {
@@ -40,7 +37,7 @@ function showTotals(actors, parked, health) {
     ...(workers ? tally(workers, "worker") : {}),
     ...tally(actors.filter((actor) => actor.role === "_session").length, "open session"),
     stuck: count(actors.filter((actor) => actor.stuck).length),
-    ...tally(actors.reduce((sum, actor) => sum + actor.restarts, 0), "restart"),
+    ...tally(restarts, "restart"),
     uptime: duration(health.uptime),
   };
   render(byId("totals"), facts(totals));
@@ -52,16 +49,13 @@ function showAttention(troubled, actions) {
     const onclick = () => (needsPerson(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
     const state = status(statusOf(actor));
     const doing = actor.status === "dropped" ? actor.last_exit : (waitOf(actor) ?? actor.handler ?? actor.status);
-    const about = `${duration(actor.idle)} · ${doing}`;
+    const about = actor.abandoned ? `run ${actor.run} · ${doing}` : `${duration(actor.idle)} · ${doing}`;
     return h("li", { key: actor.key }, h("button.item", { onclick, title: actor.key }, item(actor.key, state, about)));
   });
 }
 
 function showSuppressions(actors, actions) {
-  const standing = actors
-    .filter((actor) => actor.role === "_state")
-    .flatMap(({ session, suppressions }) => (suppressions ?? []).map((each) => ({ ...each, session })));
-  fill("suppression-list", standing, "None in an open session.", (each) => {
+  fill("suppression-list", suppressionsIn(actors), "None in an open session.", (each) => {
     const { session, target, suppressor_id: by, turns_remaining: turns, reason } = each;
     const release = button("Release", () => actions.release(session, target));
     const about = `${plural(turns, "turn")} left · by ${by}: ${reason}`;

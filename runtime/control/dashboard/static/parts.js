@@ -7,7 +7,7 @@ const TONES = {
   busy: ["running", "working", "streaming", "calling", "tool", "journal", "busy", "starting"],
   warn: [
     "waiting", "approval", "question", "outcome_unknown", "diverged", "budget", "suppressed", "restarting", "stopping",
-    "draining", "half_open", "paused",
+    "draining", "half_open", "paused", "stale", "backoff", "rate_limited", "circuit_open",
   ],
   bad: ["failed", "timed_out", "stuck", "zombie", "dropped", "blocking", "blocked", "open", "offline", "degraded"],
 };
@@ -29,19 +29,34 @@ export const when = (at) => `${day(at)}, ${clock(at)}`;
 export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
 export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
 export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
+/** A call that is under way, or broke, has reported nothing; and a model may have no price. Neither is a zero. */
+export const tokensText = (tokens) => (tokens ? count(tokens) : "none reported");
+export const costText = (amount, tokens) => (amount ? cost(amount) : tokens > 0 && "no price set");
 export const HEAD = "head";
 
 export const isAgent = (actor) => actor.type === "Agent" && actor.task_id !== undefined;
+/** A user's actor may describe a `run` of its own, which is none of ours. */
+export const runOf = (actor) =>
+  isAgent(actor) || actor.abandoned || actor.role === "_run" ? (actor.run ?? actor.coordinates) : undefined;
+/** Whether a later row with the same key is the same actor. One that is restarting names no run. */
+export const isSame = (actor, later) =>
+  !runOf(actor) || !runOf(later) || (runOf(actor) === runOf(later) && actor.task_id === later.task_id);
 export const needsPerson = (actor) => isAgent(actor) && actor.waits_for_person;
 
 /** One word for an actor: the one that tells an operator most. */
 export function statusOf(actor) {
   if (isAgent(actor) && actor.status === "waiting") return actor.needs ?? "approval";
+  if (actor.status === "suppressed") return actor.status;
   return actor.stuck && toneOf(actor.status) !== "bad" ? "stuck" : actor.status;
 }
 
 /** What it waits on, with its own session left out of the keys. */
 export const waitOf = (actor) => actor.waiting_on?.replaceAll(` ${actor.session}/`, " ");
+
+/** A provider's standing error, with its time. `at` is that of the dump. */
+export function faultOf({ last_error: error, last_error_age: age }, at) {
+  return `Last error at ${clock(at - age)}, ${duration(age)} ago: ${error}`;
+}
 
 /** "role/index". A session's name may hold slashes too. */
 export const nameOf = (key) => key.split("/").slice(-2).join("/");

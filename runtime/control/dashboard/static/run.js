@@ -3,7 +3,10 @@
 import { cards } from "./cards.js";
 import { byId, h, oncePerFrame, render } from "./dom.js";
 import { Graph } from "./graph.js";
-import { button, clip, cost, count, duration, facts, isUnfinished, status, statusOf, tokensOf, when } from "./parts.js";
+import { notices } from "./notices.js";
+import {
+  button, clip, costText, count, duration, facts, isUnfinished, status, statusOf, tokensOf, tokensText, when,
+} from "./parts.js";
 import { poll } from "./poll.js";
 import { attachments } from "./step.js";
 import { copyAndDownload, excerpt, passage, read } from "./text.js";
@@ -19,6 +22,7 @@ export class RunView {
   #chosen = null; // the agent whose steps are on show, or null for all
   #actors = new Map();
   #now = 0;
+  #dump = { actors: [] };
   #trouble = null;
   #actions;
   #graph = new Graph((task) => this.#choose(task));
@@ -54,7 +58,8 @@ export class RunView {
   }
 
   /** A dump knows what each working agent is doing, where the report says only "running". */
-  showActors({ actors, at }) {
+  showActors(dump) {
+    const { actors, at } = (this.#dump = dump);
     this.#actors = new Map(actors.filter((actor) => actor.run === this.id).map((actor) => [actor.task_id, actor]));
     this.#now = at;
     this.#draw(this.#trouble);
@@ -93,8 +98,8 @@ export class RunView {
       Started: when(report.accepted_at),
       Time: duration((report.finished_at ?? this.#now) - report.accepted_at),
       Agents: count(report.agents.length),
-      Tokens: count(tokensOf(usage)),
-      Cost: cost(usage.cost),
+      Tokens: tokensText(tokensOf(usage)),
+      Cost: costText(usage.cost, tokensOf(usage)),
       Attached: clip(attachments(report.attachments), LONGEST_FACT),
     };
     const open = () => read(`Run ${id}`, passage("Task", task, `${id}-task.txt`));
@@ -110,6 +115,7 @@ export class RunView {
       h("p.lineage", {}, this.#lineage(report)),
       behind && h("p.queued", {}, joined ? "Its task went to run " : "Queued behind run ", this.#link(behind)),
       cards(report, this.#actions),
+      notices(report, this.#dump),
       !isUnfinished(report) && result(report),
     ];
   }

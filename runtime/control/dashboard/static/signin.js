@@ -22,7 +22,8 @@ export async function signIn() {
 /** A fragment is never sent to a server. It leaves the address bar at once, so that no copied link holds it. */
 function takeFromAddress() {
   const token = new URLSearchParams(location.hash.slice(1).replaceAll("+", "%2B")).get("token");
-  if (token !== null) history.replaceState(null, "", location.pathname);
+  const rest = location.hash.slice(1).split("&").filter((part) => part && !new URLSearchParams(part).has("token"));
+  if (token !== null) history.replaceState(null, "", location.pathname + (rest.length ? `#${rest.join("&")}` : ""));
   return token;
 }
 

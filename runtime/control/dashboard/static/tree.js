@@ -1,7 +1,7 @@
 // The supervision tree. Only the rows in view are in the document, however many actors there are.
 
 import { byId, h, oncePerFrame, render } from "./dom.js";
-import { grow, linesOf } from "./forest.js";
+import { grow, linesOf, suppressedRows } from "./forest.js";
 import { count, depthColour, duration, isAgent, plural, status, statusOf, toneOf, waitOf } from "./parts.js";
 
 const ROW_HEIGHT = 26;
@@ -39,7 +39,7 @@ export class Tree {
   }
 
   show(actors) {
-    this.#roots = grow(actors);
+    this.#roots = grow([...actors, ...suppressedRows(actors)]);
     this.#total = actors.length;
     this.#list();
   }
@@ -176,6 +176,7 @@ function label({ actor, parent }) {
 function detail({ actor, size }, folded) {
   if (folded) return plural(size, "actor");
   if (actor.status === "dropped") return actor.last_exit;
+  if (actor.abandoned) return `tool ${actor.tool} of run ${actor.run}`;
   const doing = waitOf(actor) ?? actor.handler ?? actor.strategy ?? actor.function ?? "";
   return actor.stuck ? `${duration(actor.idle)} · ${doing}` : doing;
 }

@@ -1,21 +1,22 @@
-// A card for each thing that a run needs from a person. Every action names the card's id, so it can reach no other.
+// The cards of a workflow's questions, unknown outcomes and divergences.
 
+import { ifAimed } from "./aim.js";
 import { h } from "./dom.js";
-import { button, clip, nameOf } from "./parts.js";
+import { clip, nameOf } from "./parts.js";
 
 const LONGEST_CAUSE = 400;
 const CARDS = { question, outcome_unknown: outcomeUnknown, diverged };
 
 export function waitingCard(run, waiting, actions) {
   const [heading, texts, choices] = CARDS[waiting.kind](waiting, actions);
-  // The second click of a double one would land on the next card, which has moved up.
-  const choice = ([label, act, kind]) => button(label, (click) => click.detail < 2 && act(run, waiting), kind);
-  return h(
-    "div.approval",
-    { key: JSON.stringify([run, waiting.id, waiting.message]), "data-kind": waiting.kind },
-    h("div", {}, h("strong", {}, nameOf(waiting.key)), heading, texts.map((text) => h("pre", { tabindex: 0 }, text))),
-    choices.filter(Boolean).map(choice),
-  );
+  const choice = ([label, act, kind]) => [label, ifAimed(() => act(run, waiting)), kind];
+  return {
+    key: JSON.stringify([run, waiting.id, waiting.message]),
+    kind: waiting.kind,
+    heading: () => [h("strong", {}, nameOf(waiting.key)), heading],
+    body: () => texts.map((text) => h("pre", {}, text)),
+    choices: choices.filter(Boolean).map(choice),
+  };
 }
 
 function question({ prompt, topic, deadline }, { decide, answer }) {
