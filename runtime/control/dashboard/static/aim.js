@@ -4,10 +4,12 @@ import { toast } from "./dialogs.js";
 
 const CARD = "[data-card]";
 const TOUCH_MS = 700; // a finger gives no warning, so a card must have stood still for this long
+const SCROLL_MS = 500; // for which a turn of the wheel goes on scrolling
 
 let pointer = null; // where it was last seen, and the card that was there
 let slidIn = null;
 let touches = false;
+let turnedAt = 0;
 const standing = new WeakMap(); // by card: its place, and since when
 
 const cardAt = ({ x, y }) => document.elementFromPoint(x, y)?.closest(CARD) ?? null;
@@ -43,10 +45,12 @@ function follow({ clientX: x, clientY: y, pointerType }) {
   if (pointer.card !== slidIn) slidIn = null;
 }
 
-function followScroll({ target }) {
-  if (pointer && target.querySelector(CARD)) pointer.card = cardAt(pointer);
+/** What the operator scrolls to is no surprise, but the page scrolls by itself too. */
+function followScroll() {
+  if (pointer && Date.now() - turnedAt < SCROLL_MS) pointer.card = cardAt(pointer);
 }
 
 addEventListener("pointermove", follow, true);
 addEventListener("pointerdown", follow, true);
+addEventListener("wheel", () => (turnedAt = Date.now()), { passive: true });
 addEventListener("scroll", followScroll, true);
