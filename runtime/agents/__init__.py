@@ -10,6 +10,7 @@ from runtime.agents._command_environment import check_program, check_variables
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import PREFIX as TURN_PREFIX
 from runtime.agents._conversation import Conversation, Turn, summary_briefing, turn_name
+from runtime.agents._divergence import Diverged, closing_questions
 from runtime.agents._entries import (
     Attempted,
     Called,
@@ -20,6 +21,11 @@ from runtime.agents._entries import (
     Omitted,
     Planned,
     Probed,
+    ProgramAnswered,
+    ProgramAsked,
+    ProgramCalled,
+    ProgramRejoined,
+    ProgramReturned,
     Refused,
     Replied,
     Requested,
@@ -30,6 +36,7 @@ from runtime.agents._entries import (
     Warned,
     parse_entry,
 )
+from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
 from runtime.agents._file_use import FileRead, FileWritten
 from runtime.agents._history import History, replay_run
 from runtime.agents._loop import tools_to_answer_with
@@ -49,6 +56,7 @@ from runtime.agents._role import (
 )
 from runtime.agents._run import GIVEN_FILES, AgentRun
 from runtime.agents._sent import blob_name as sent_blob
+from runtime.agents._sent import digest_of, digests_of, slices_of
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
 from runtime.agents._store import SUPPRESSIONS, SessionStore
 from runtime.agents._view import PLAIN, StoredView, View
@@ -60,6 +68,7 @@ __all__ = [
     "FILE_PREFIX",
     "GIVEN_FILES",
     "PLAIN",
+    "PROGRAM",
     "SUPPRESSIONS",
     "TURN_PREFIX",
     "Agent",
@@ -75,7 +84,10 @@ __all__ = [
     "Condensed",
     "Conversation",
     "Corrected",
+    "Diverged",
     "Doubtful",
+    "Exchange",
+    "Exchanges",
     "FileRead",
     "FileWritten",
     "FinalStatus",
@@ -87,6 +99,11 @@ __all__ = [
     "OutputFormat",
     "Planned",
     "Probed",
+    "ProgramAnswered",
+    "ProgramAsked",
+    "ProgramCalled",
+    "ProgramRejoined",
+    "ProgramReturned",
     "Refused",
     "Replied",
     "Requested",
@@ -110,7 +127,10 @@ __all__ = [
     "check_size",
     "check_text",
     "check_variables",
+    "closing_questions",
     "delegates_of",
+    "digest_of",
+    "digests_of",
     "find_role",
     "folded",
     "is_code",
@@ -124,6 +144,7 @@ __all__ = [
     "replay_run",
     "run_command",
     "sent_blob",
+    "slices_of",
     "summary_briefing",
     "task_text",
     "tools_to_answer_with",

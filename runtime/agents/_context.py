@@ -40,6 +40,8 @@ class AgentContext(Caller):
     process: AgentProcess
     pid: int | None = None  # of its role's command
     _stored_view: tuple[View, str] | None = None
+    running_tools: Sequence[str] = ()
+    """Those of a foreign program, as far as its requests tell."""
 
     def __init__(self, run: AgentRun, process: AgentProcess, actor: Ref[Any]) -> None:
         super().__init__(run, process, actor)
@@ -188,6 +190,9 @@ class AgentContext(Caller):
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()
         suppression = agent.suppression()
+        if facts["status"] == "working" and (tools := self.running_tools):
+            more = f" and {len(tools) - 5} more" if len(tools) > 5 else ""
+            facts = {**facts, "status": "tool", "waiting_on": f"tool {', '.join(tools[:5])}{more}"}
         if facts["waits_for_person"] and history.calls_to_approve() and (unread := len(self.run.unread())):
             facts = {**facts, "unread": unread}
         if self.pid:

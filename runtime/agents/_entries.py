@@ -30,7 +30,7 @@ from runtime.durable import (
     Resumed,
     Step,
 )
-from runtime.model import Reply, Usage
+from runtime.model import Message, Reply, Usage
 
 
 class Todo(Value):
@@ -182,11 +182,71 @@ class Finished(Entry):
     outcome: Outcome
 
 
+class ProgramAsked(Entry):
+    """A foreign program's request, committed before it is sent, since nothing else tells of its tools' results.
+
+    Attributes:
+        frame: The hash of its body without the messages.
+        items: Its messages, listed as `_sent` describes. Slices are of its parent's.
+        parent: The exchange whose reply it follows.
+        echo: Where that reply begins among its items.
+        extends: Its prompt and tools are those of the program's request before.
+        within: For an opening, the exchanges whose tools were running. It may be a subagent's.
+    """
+
+    kind: Literal["program_asked"] = "program_asked"
+    protocol: str
+    frame: str
+    items: tuple[Part, ...]
+    parent: int | None = None
+    echo: int = 0
+    extends: bool = False
+    within: tuple[int, ...] = ()
+
+
+class ProgramAnswered(Called):
+    """`body` is the hash of the reply as the program hears it."""
+
+    kind: Literal["program_answered"] = "program_answered"
+    exchange: int
+    reply: Reply
+    body: str
+
+
+class ProgramCalled(Entry):
+    """The program is about to hear of this call, so it may run the tool."""
+
+    kind: Literal["program_called"] = "program_called"
+    exchange: int
+    call_id: str
+    name: str
+
+
+class ProgramReturned(Entry):
+    """A request told of a call's result, of which this has the start. Unless `is_known`, the result is our own."""
+
+    kind: Literal["program_returned"] = "program_returned"
+    exchange: int
+    name: str
+    message: Message
+    is_known: bool = True
+
+
+class ProgramRejoined(Entry):
+    """A restarted program took up a conversation, while the tools of other exchanges were running than before."""
+
+    kind: Literal["program_rejoined"] = "program_rejoined"
+    exchange: int
+    within: tuple[int, ...]
+
+
+ProgramEntry = ProgramAsked | ProgramAnswered | ProgramCalled | ProgramReturned | ProgramRejoined
+
 _AgentEntry = (
     Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
     | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced | Requested
-    | Unanswered | Kept | Dropped
+    | Unanswered | Kept | Dropped | ProgramEntry
 )  # fmt: skip
 
 

@@ -15,10 +15,23 @@ from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
 from runtime.agents._changed_calls import ChangedCalls
 from runtime.agents._conversation import NO_PARTS, names_a_handle
+from runtime.agents._exchanges import PROGRAM, Exchanges
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
 from runtime.agents._sent import digests_of
 from runtime.calls import Intended, Returned
-from runtime.durable import Answer, Entry, InboxRead, Kept, Question, Received, RunState, State, Step, replay
+from runtime.durable import (
+    Answer,
+    Entry,
+    InboxRead,
+    Kept,
+    Question,
+    Received,
+    Reconciled,
+    RunState,
+    State,
+    Step,
+    replay,
+)
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
@@ -55,6 +68,7 @@ class History(State):
         "compactions",
         "corrections",
         "doubted",
+        "exchanges",
         "files",
         "gave_orders",
         "inputs",
@@ -111,6 +125,7 @@ class History(State):
         self.sent: str | None = None
         self.sent_messages: tuple[str, ...] = ()
         self.files: FileUse | None = None
+        self.exchanges: Exchanges | None = None
 
         self.call_ids: list[str] = []
         self.intended: list[str] = []
@@ -200,7 +215,15 @@ class History(State):
                 self.usage, self.model_calls, self.kept_replies = Usage(), 0, self.replies
                 self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
                 self.was_cut_off = False
+                if self.exchanges:
+                    self.exchanges.replies = 0
                 super().apply(entry)
+            case _ if isinstance(entry, entries.ProgramEntry) or (type(entry) is Reconciled and entry.scope == PROGRAM):
+                if self.exchanges is None:
+                    self.exchanges = Exchanges()
+                self.exchanges.apply(entry, self.last_at)
+                if isinstance(entry, entries.ProgramAnswered):
+                    self._paid(entry, entry.reply.usage)
             case _:
                 super().apply(entry)
 
@@ -232,6 +255,8 @@ class History(State):
 
     def _replied(self, reply: Reply) -> None:
         self.replies += 1
+        if self.exchanges:
+            self.exchanges.first = len(self.exchanges)
         self.compactions = self.probes = 0
         self.last_reply, self.last_round = reply, []
         if reply.message.tool_calls:

@@ -20,6 +20,7 @@ from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._corrections import correction_for, may_be_a_request
+from runtime.agents._divergence import Diverged, closing_questions, wait_for_operator
 from runtime.agents._entries import Replied
 from runtime.agents._files import given_files_prompt
 from runtime.agents._json_delegation import json_as_tool_call
@@ -51,6 +52,8 @@ async def answer(context: AgentContext) -> tuple[str, str | None]:
     while True:
         try:
             return await _work(context)
+        except Diverged as diverged:
+            await wait_for_operator(context, diverged.question)
         except Halted as halt:
             if halt.status != "suppressed" or not await wait_out_suppression(context):
                 raise
@@ -127,6 +130,8 @@ async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Repl
         what = f"the {'command' if agent.role.command else 'body'} of {agent.key.role}"
         with context.waiting("working", what), closing(calls.BodyContext(context)) as given:
             value = await body(agent.task_for(body), given)
+        if agent.history.questions:
+            await context.commit_steps(closing_questions(context))
     text = "" if value is None else value if isinstance(value, str) else json_of(value)
     return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")
 

@@ -79,6 +79,8 @@ class Role(Settings):
     cwd: Path | None = None
     env: dict[str, str] | None = Field(default=None, repr=False)
     pass_env: Names = ()
+    recovery: Literal["continue", "replay"] = "continue"
+    idempotent_tools: Names = ()
 
     @model_validator(mode="after")
     def _has_one_prompt(self) -> Self:

@@ -33,19 +33,25 @@ def parts_of(
 
     The run has the bytes of the `kept` attachments already.
     """
+    stored = [(digest_of(data := storable(each)[1].encode()), data, each) for each in messages]
+    parts, new = slices_of([digest for digest, _, _ in stored], before), dict[str, list[Keep]]()
+    named = set(parts)
+    for digest, data, message in (each for each in stored if each[0] in named):
+        attached = (each for each in message.attachments if each not in kept)
+        new[digest] = [Keep(run, blob_name(digest), data), *keep_attachments(run, attached)]
+    return parts, [write for writes in new.values() for write in writes]
+
+
+def slices_of(digests: Sequence[str], before: Sequence[str]) -> tuple[Part, ...]:
+    """The list for an entry."""
     places = {digest: place for place, digest in reversed(list(enumerate(before)))}
-    parts, new = list[Part](), dict[str, list[Keep]]()
-    for message in messages:
-        digest = digest_of(data := storable(message)[1].encode())
+    parts = list[Part]()
+    for digest in digests:
         if parts and isinstance(last := parts[-1], tuple) and digest in before[last[1] : last[1] + 1]:
             parts[-1] = last[0], last[1] + 1
-        elif digest in places:
-            parts.append((places[digest], places[digest] + 1))
         else:
-            parts.append(digest)
-            attached = (each for each in message.attachments if each not in kept)
-            new[digest] = [Keep(run, blob_name(digest), data), *keep_attachments(run, attached)]
-    return tuple(parts), [write for writes in new.values() for write in writes]
+            parts.append((places[digest], places[digest] + 1) if digest in places else digest)
+    return tuple(parts)
 
 
 def digests_of(parts: Sequence[Part], before: Sequence[str]) -> tuple[str, ...]:

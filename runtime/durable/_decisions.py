@@ -49,12 +49,14 @@ def _entries(question: Question, action: Action, value: object, at: float, posit
         return [again if is_about_result else Reconciled(scope=scope, name=name, waived=replaced, allowed=True)]
     if action == "reuse" and name:
         return [Reconciled(scope=scope, name=name, reused=question.steps)]
-    if action == "result" and (is_about_result or name):
+    if action == "result" and (is_about_result or (name and question.takes_result)):
         _check_fit(text := json_of(value), about.result_schema or {}, call := about.instead or about.call or "")
         id = about.id if is_about_result else f"{name}-supplied-{position}"
         supplied = Step(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=text)
         return [supplied, *([Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1])] if name else [])]
-    choices = '"result" or "retry"' if is_about_result else '"retry", or mend the code'
+    choices = (
+        '"result" or "retry"' if is_about_result else '"reuse" or "retry"' if name else '"retry", or mend the code'
+    )
     raise UsageError("bad_request", f'no call could take a result by "{action}" here; choose {choices}')
 
 

@@ -74,6 +74,7 @@ class Question(Entry):
     name: str | None = None
     arguments: str = ""
     steps: tuple[str, ...] = ()
+    takes_result: bool = Field(default=True, exclude_if=bool)
 
 
 class QuestionClosed(Entry):

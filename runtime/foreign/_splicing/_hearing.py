@@ -1,0 +1,128 @@
+"""The replies that this run of the program has heard, and what the model has seen that the program has not."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runtime.foreign._splicing._formats import FORMATS, Json
+from runtime.foreign._splicing._record import Node
+from runtime.foreign._splicing._transcripts import Item, Items, Span, Transcript, marks_of
+
+
+@dataclass(slots=True, eq=False)
+class Heard:
+    """A reply as the program heard it.
+
+    Attributes:
+        request: The program's own, without any splice.
+        said: The reply's items, which may lack some of its calls.
+        spliced: The rounds that the model saw between that request and this reply.
+        withheld: The results of the calls that it lacks.
+    """
+
+    node: Node
+    parent: Heard | None
+    request: Transcript
+    said: tuple[Item, ...]
+    spliced: tuple[Item, ...] = ()
+    withheld: tuple[Json, ...] = ()
+    marks: frozenset[str] = frozenset()
+    is_spliced: bool = False
+
+    def __post_init__(self) -> None:
+        self.marks = marks_of(self.said)
+        self.is_spliced = bool(self.spliced or self.withheld or (self.parent and self.parent.is_spliced))
+
+
+class Hearing:
+    """`open` has those with calls, until a request follows them."""
+
+    def __init__(self) -> None:
+        self.open: dict[Heard, None] = {}
+        self.by_id: dict[object, Heard] = {}
+        self._by_mark: defaultdict[str, list[Heard]] = defaultdict(list)
+
+    def add(self, heard: Heard) -> None:
+        self.by_id[str((heard.node.reply or {}).get("id"))] = heard
+        self._index(heard)
+        if any(each.calls for each in heard.said):
+            self.open[heard] = None
+
+    def followed_by(self, request: Transcript) -> Heard | None:
+        """The last reply that it repeats. Some servers give every call one id, so what precedes it decides a tie."""
+        for span, marks in reversed(request.turns):
+            if self._renamed(request, span, marks) or any(mark in self._by_mark for mark in marks):
+                fitting = [x for mark in marks for x in self._by_mark.get(mark, ()) if _may_be(x, request, span)]
+                if len(fitting := list(dict.fromkeys(fitting))) > 1:
+                    return max(reversed(fitting), key=lambda each: self._fit(each, request, span))
+                if fitting:
+                    return fitting[0]
+        return None
+
+    def _index(self, heard: Heard) -> None:
+        for mark in heard.marks:
+            self._by_mark[mark].append(heard)
+
+    def _renamed(self, request: Transcript, span: Span, marks: frozenset[str]) -> bool:
+        """A program may give calls ids of its own, or rewrite their arguments. The reply is then known by its place."""
+        if any(mark in self._by_mark for mark in marks) or not any(x.calls for x in request.items[slice(*span)]):
+            return False
+        history = request.history(span.start)
+        if heard := next((each for each in self.open if each.request.history() == history), None):
+            heard.marks = marks
+            self._index(heard)
+        return heard is not None
+
+    def _fit(self, heard: Heard, request: Transcript, span: Span) -> tuple[object, ...]:
+        place = request.place_of(heard.marks, span.start + 1) or span
+        before, own = request.history(place.start), heard.request.history()
+        calls = marks_of(request.items[slice(*place)]) == heard.marks
+        role = request.prompt == heard.request.prompt, request.has_role_of(heard.request)
+        return before == own, calls, role, heard in self.open, not heard.node.children, len({*before} & {*own})
+
+
+def _may_be(heard: Heard, request: Transcript, span: Span) -> bool:
+    """Words such as "ok" are no proof, unless they follow the same message, or what a trim has left."""
+    if heard.request.protocol != request.protocol:
+        return False
+    if any(each.calls for each in heard.said):
+        return True
+    before, own = request.history(span.start), heard.request.history()
+    return before[-1:] == own[-1:] or {*before} <= {*own}
+
+
+def as_the_model_saw(request: Transcript, heard: Heard | None, items: Items) -> Transcript:
+    """The request with each splice of its conversation, just before the reply that followed that.
+
+    A splice is older than that reply, so a program that trims the reply away is rid of the splice too.
+    """
+    if not (heard and heard.is_spliced):
+        return request
+    sent, before = list(request.items), None
+    while heard and heard.is_spliced:
+        if place := request.place_of(heard.marks, before):
+            before = place.start
+            if heard.withheld:
+                rest = [x.raw for x in sent[slice(*place)] if x.side != "assistant"] + [
+                    x.raw for x in sent[place.end :]
+                ]
+                answers = FORMATS[request.protocol].answer(heard.withheld, rest)
+                sent[before:] = *heard.node.said, *items.read(request.protocol, answers)
+            sent[before:before] = heard.spliced
+        heard = heard.parent
+    return Transcript(request.protocol, request.frame, tuple(sent))
+
+
+def rounds_of(path: Sequence[Node]) -> tuple[Item, ...]:
+    """What the last request of a path has beyond the first: as much of it as the program had not trimmed."""
+    first, last = path[0].request, path[-1].request
+    start = len(last.items)
+    for node in reversed(path[1:]):
+        if (place := last.place_of(marks_of(node.round), start)) is None:  # whatever is new before it is a summary
+            known = set(first.history())
+            summary = (x for x in last.items[:start] if x.side == "user" and not x.results and x.words not in known)
+            return *summary, *last.items[start:]
+        start = place.start
+    return last.items[start:]

@@ -1,0 +1,110 @@
+"""An agent's exchanges with their JSON, as a tree for each conversation."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from runtime.agents import Exchange, Exchanges, digests_of
+from runtime.foreign._splicing._conventions import is_hand_off, is_output
+from runtime.foreign._splicing._formats import FORMATS, Call, Json
+from runtime.foreign._splicing._transcripts import Item, Items, Transcript
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """One exchange.
+
+    Attributes:
+        request: As the model saw it.
+        said: The reply as items.
+        is_taken: This run of the program has come to it.
+        is_skipped: It did so without hearing the reply.
+        timeless: What it is matched by, without the time of day, once that has been worked out.
+    """
+
+    number: int
+    exchanges: Exchanges
+    parent: Node | None
+    request: Transcript
+    reply: Json | None = None
+    said: tuple[Item, ...] = ()
+    children: list[Node] = field(default_factory=list)
+    is_taken: bool = False
+    is_skipped: bool = False
+    timeless: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.parent:
+            self.parent.children.append(self)
+
+    @property
+    def exchange(self) -> Exchange:
+        return self.exchanges[self.number]
+
+    def answer(self, reply: Json, items: Items) -> None:
+        protocol = self.request.protocol
+        self.reply, self.said = reply, items.read(protocol, FORMATS[protocol].items_of(reply, self.request.frame))
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for item in self.said for call in item.calls]
+
+    @property
+    def tool_calls(self) -> list[Call]:
+        """Those that run a tool."""
+        return [x for x in self.calls if not (is_output(x, self.request) or is_hand_off(x, self.request))]
+
+    @property
+    def round(self) -> tuple[Item, ...]:
+        """Its parent's reply and what followed that."""
+        return self.request.items[self.exchange.asked.echo :]
+
+    def tree(self) -> Iterator[Node]:
+        pending = [self]
+        while pending:
+            yield (node := pending.pop())
+            pending += reversed(node.children)
+
+    def root(self) -> Node:
+        node = self
+        while node.parent:
+            node = node.parent
+        return node
+
+    def last(self) -> Node:
+        return max(self.tree(), key=lambda each: each.number)
+
+
+def blobs_of(exchanges: Sequence[Exchange]) -> set[str]:
+    """The hashes of their blobs."""
+    items = {part for each in exchanges for part in each.asked.items if isinstance(part, str)}
+    return items | {each.asked.frame for each in exchanges} | {x.answered.body for x in exchanges if x.answered}
+
+
+def read_record(exchanges: Exchanges, blobs: Mapping[str, bytes], items: Items) -> dict[int, Node]:
+    nodes, values = dict[int, Node](), {digest: json.loads(data) for digest, data in blobs.items()}
+    for number, exchange in enumerate(exchanges[exchanges.first :], exchanges.first):
+        asked, sent = exchange.asked, list[Item]()
+        parent = None if asked.parent is None else nodes[asked.parent]
+        for part in asked.items:
+            if isinstance(part, str):
+                sent += items.read(asked.protocol, [values[part]])
+            elif parent:
+                sent += parent.request.items[slice(*part)]
+        nodes[number] = Node(number, exchanges, parent, Transcript(asked.protocol, values[asked.frame], tuple(sent)))
+        if exchange.answered:
+            nodes[number].answer(values[exchange.answered.body], items)
+    return nodes
+
+
+def request_body(exchanges: Sequence[Exchange], number: int, blobs: Mapping[str, bytes]) -> Json:
+    """With all its conversation, even if that was sent as a `previous_response_id`."""
+    lineage = [asked := exchanges[number].asked]
+    while (parent := lineage[-1].parent) is not None:
+        lineage.append(exchanges[parent].asked)
+    digests: tuple[str, ...] = ()
+    for each in reversed(lineage):
+        digests = digests_of(each.items, digests)
+    return {**json.loads(blobs[asked.frame]), FORMATS[asked.protocol].key: [json.loads(blobs[x]) for x in digests]}

@@ -1,0 +1,275 @@
+"""What to do with each request of one run of a program.
+
+A request that was recorded is not sent again. The splicer follows its conversation past each reply whose calls have
+run, up to one that the program must hear, or to the end. The model goes on seeing the rounds that were passed, and the
+program never hears of them. With `replay`, it passes none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from runtime.agents import (
+    Exchanges,
+    ProgramAnswered,
+    ProgramAsked,
+    ProgramCalled,
+    ProgramRejoined,
+    ProgramReturned,
+    Warned,
+    digest_of,
+    slices_of,
+)
+from runtime.calls import interrupted
+from runtime.durable import Entry
+from runtime.errors import UsageError
+from runtime.foreign._splicing._conventions import forces_a_call, is_output
+from runtime.foreign._splicing._differences import Difference
+from runtime.foreign._splicing._formats import FORMATS, Call, Json, unmarked
+from runtime.foreign._splicing._hearing import Heard, Hearing, as_the_model_saw, rounds_of
+from runtime.foreign._splicing._matching import Matcher
+from runtime.foreign._splicing._record import Node, read_record
+from runtime.foreign._splicing._transcripts import Item, Items, Transcript, encoded, marks_of, name_in
+from runtime.model import Message, Reply, ToolCall
+
+_PREVIOUS = "previous_response_id"
+_RESULT_CHARS = 20_000  # in an entry; the blob has all
+
+
+@dataclass(slots=True)
+class Hear:
+    """Commit the entries, and give the program this recorded reply."""
+
+    reply: Json
+    entries: list[Entry]
+
+
+@dataclass(slots=True)
+class Send:
+    """Commit the entries and the blobs, and send this body. `path` has the recorded exchanges that led to it."""
+
+    body: Json
+    entries: list[Entry]
+    blobs: dict[str, bytes]
+    heard: Heard
+    path: Sequence[Node] = field(default=())
+
+
+class Splicer:
+    """The entries that a method gives must be applied to `exchanges` before the next call."""
+
+    def __init__(
+        self, exchanges: Exchanges, blobs: Mapping[str, bytes], *, replay: bool, idempotent: Collection[str] = ()
+    ) -> None:
+        self._exchanges, self._replay, self._idempotent = exchanges, replay, idempotent
+        self._items, self._hearing, self._stored = Items(), Hearing(), set(blobs)
+        self._nodes = read_record(exchanges, blobs, self._items)
+        self._recorded = list(self._nodes.values())
+        self._matcher = Matcher(exchanges, self._nodes, idempotent)
+
+    def running(self) -> list[str]:
+        """The tools whose calls the program has heard and not yet answered."""
+        ids = ((heard.node, {x.id for item in heard.said for x in item.calls}) for heard in self._hearing.open)
+        return [call.name for node, heard in ids for call in node.tool_calls if call.id in heard]
+
+    def is_taken(self, exchange: int) -> bool:
+        return exchange in self._nodes and self._nodes[exchange].is_taken
+
+    def plan(self, protocol: str, body: Json, now: float) -> Hear | Send | Difference:
+        """A Difference changes nothing, so the request may be planned again. Raises UsageError."""
+        request, heard = self._read(protocol, body)
+        heard = heard or self._hearing.followed_by(request)
+        found = None if heard or not self._recorded else self._matcher.opening(request, set(self.running()), now)
+        if not (heard or isinstance(found, Node)):
+            heard = self._remembered(request)
+        seen = as_the_model_saw(request, heard, self._items)
+        echo = place.start if heard and (place := seen.place_of(heard.marks)) else len(seen.items)
+        if heard:
+            found = self._matcher.sequel(heard.node, seen, echo, now)
+        if isinstance(found, Difference):
+            return found
+        if heard:
+            self._hearing.open.pop(heard, None)
+        if found:
+            return self._resume(found, heard, request, seen)
+        as_it_is = seen is request or (heard and body.get(_PREVIOUS) and not heard.withheld)
+        extends = bool(heard and request.has_role_of(heard.request))
+        node, entries, blobs = self._record(seen, heard.node if heard else None, echo, extends)
+        return Send(body if as_it_is else seen.body(), entries, blobs, Heard(node, heard, request, ()))
+
+    def answered(self, send: Send, whole: Json, reply: Reply) -> tuple[ProgramAnswered, list[Entry], dict[str, bytes]]:
+        """The entries and blobs to commit before the program hears the reply."""
+        waiting, node, data = send.heard, send.heard.node, encoded(whole)
+        node.answer(whole, self._items)
+        self._hearing.add(Heard(node, waiting.parent, waiting.request, node.said, waiting.spliced))
+        answered = ProgramAnswered(exchange=node.number, reply=reply, body=digest_of(data))
+        return answered, list(self._called(node, node.calls)), self._new({answered.body: data})
+
+    def abandon(self, send: Send) -> None:
+        """It got no reply, so the same request may come again."""
+        for node in (*send.path, send.heard.node):
+            node.is_taken = node.is_skipped = False
+
+    def _read(self, protocol: str, body: Json) -> tuple[Transcript, Heard | None]:
+        """The request with all its conversation, and any reply that it names as the previous one."""
+        frame = dict(body)
+        raws = frame.pop(key := FORMATS[protocol].key, [])
+        raws = [{"role": "user", "content": raws}] if isinstance(raws, str) else raws
+        if not (isinstance(raws, list) and all(isinstance(each, dict) for each in raws)):
+            raise UsageError("bad_request", f"{key} must be a list of objects")
+        items = self._items.read(protocol, raws)
+        if not isinstance(previous := frame.get(_PREVIOUS), str):
+            return Transcript(protocol, frame, items), None
+        kept = (each for each in self._recorded if each.reply and each.reply.get("id") == previous)
+        if (heard := self._hearing.by_id.get(previous) or self._as_if_heard(next(kept, None))) is None:
+            return Transcript(protocol, frame, items), None
+        del frame[_PREVIOUS]
+        frame |= {name: heard.request.frame[name] for name in heard.request.frame.keys() & {_PREVIOUS}}
+        return Transcript(protocol, frame, (*heard.request.items, *heard.said, *items)), heard
+
+    def _remembered(self, request: Transcript) -> Heard | None:
+        """A program that stores its own history comes back in the middle of a conversation."""
+        if not (self._recorded and request.turns):
+            return None
+        span, marks = request.turns[-1]
+        history = request.history(span.start)
+        fitting = (x for x in self._recorded if not x.is_taken and marks & marks_of(x.said))
+        return self._as_if_heard(next((each for each in fitting if each.request.history() == history), None))
+
+    def _as_if_heard(self, node: Node | None) -> Heard | None:
+        if node is None:
+            return None
+        self._hearing.add(heard := Heard(node, None, node.request, node.said))
+        while node:
+            node.is_taken, node = True, node.parent
+        return heard
+
+    # Following the record
+
+    def _resume(self, node: Node, heard: Heard | None, request: Transcript, seen: Transcript) -> Hear | Send:
+        entries, path = list[Entry](), [node]
+        if not node.parent and (within := self._within()) != node.exchange.within:
+            entries.append(ProgramRejoined(exchange=node.number, within=within))
+        while node.reply:
+            node.is_taken, after = True, self._next(node)
+            if (calls := self._to_hear(node, after)) is not None:
+                entries += self._called(node, calls)
+                entries += () if self._replay else self._warnings(node, calls)
+                return Hear(self._hear(path, calls, after, heard, request), entries)
+            node.is_skipped = True
+            if after is None:
+                break
+            path.append(node := after)
+        send = self._go_on(path, heard, request, seen)
+        send.entries[:0] = entries
+        return send
+
+    def _next(self, node: Node) -> Node | None:
+        """The request that went on from it: the first to be answered, or else the last to be tried."""
+        free = (each for each in node.children if each.number not in self._exchanges.forgotten)
+        return max(
+            free, key=lambda x: (x.exchange.asked.extends, -x.number if x.reply else x.number - 1e9), default=None
+        )
+
+    def _to_hear(self, node: Node, after: Node | None) -> list[Call] | None:
+        """Which of a reply's calls the program must hear. None if it need not hear the reply at all."""
+        calls, tool_calls = node.calls, node.tool_calls
+        if self._replay or not calls:
+            return calls
+        if after is None:
+            has_run = [x for x in tool_calls if x.id in node.exchange.called and x.name not in self._idempotent]
+            return [each for each in calls if each not in has_run] or None
+        others = [each for each in calls if each not in tool_calls]
+        if not after.exchange.asked.extends:
+            return others or calls
+        is_repair = not any(each.text for each in after.round if each.side != "assistant")
+        return [each for each in others if not (is_repair and is_output(each, node.request))] or None
+
+    def _hear(
+        self, path: Sequence[Node], calls: Sequence[Call], after: Node | None, heard: Heard | None, request: Transcript
+    ) -> Json:
+        node, format = path[-1], FORMATS[request.protocol]
+        assert node.reply is not None
+        known = {x.id: x.raw for item in (after.round if after else ()) for x in item.results}
+        withheld = {x.id: known.get(x.id) or self._unknown(node, x) for x in node.calls if x not in calls}
+        reply = format.without(node.reply, withheld) if withheld else node.reply
+        said = self._items.read(request.protocol, format.items_of(reply, request.frame))
+        self._hearing.add(Heard(node, heard, request, said, rounds_of(path), tuple(withheld.values())))
+        return reply
+
+    def _go_on(self, path: Sequence[Node], heard: Heard | None, request: Transcript, seen: Transcript) -> Send:
+        """From the end of the record, which is a request with no reply, or a reply whose calls have no results."""
+        last, spliced = path[-1], rounds_of(path)
+        unknown = [self._unknown(last, each) for each in last.calls]
+        frame = {name: value for name, value in seen.frame.items() if name != "tool_choice"}
+        # A program may force its first call only, and the model must not be forced to make a call again.
+        is_forced_again = name_in(last.request.frame.get("tool_choice")) or len(last.request.tools) == 1
+        if "tool_choice" in last.request.frame and not (
+            unknown and forces_a_call(last.request.frame) and is_forced_again
+        ):
+            frame["tool_choice"] = last.request.frame["tool_choice"]
+        parent, round = last.parent, last.round
+        if last.reply:
+            answers = self._items.read(seen.protocol, FORMATS[seen.protocol].answer(unknown, ()))
+            parent, round = last, (*last.said, *answers)
+            spliced += round
+        sent = Transcript(seen.protocol, frame, (*seen.items, *spliced))
+        node, entries, blobs = self._record(sent, parent, len(sent.items) - len(round), True)
+        return Send(sent.body(), entries, blobs, Heard(node, heard, request, (), spliced), path)
+
+    def _unknown(self, node: Node, call: Call) -> Json:
+        return FORMATS[node.request.protocol].error(call, _unknown_text(call))
+
+    def _warnings(self, node: Node, calls: Sequence[Call]) -> list[Warned]:
+        again = (x for x in node.tool_calls if x in calls and x.id in node.exchange.called)
+        why = "after a crash, since its prompt or tools had changed with that call"
+        return [Warned(text=f"a program ran {x.name} again {why}") for x in again if x.name not in self._idempotent]
+
+    # Adding to the record
+
+    def _within(self) -> tuple[int, ...]:
+        return tuple(each.node.number for each in self._hearing.open)
+
+    def _record(
+        self, sent: Transcript, parent: Node | None, echo: int, extends: bool
+    ) -> tuple[Node, list[Entry], dict[str, bytes]]:
+        before = [each.digest for each in parent.request.items] if parent else []
+        frame = encoded(sent.frame)
+        asked = ProgramAsked(
+            protocol=sent.protocol,
+            frame=digest_of(frame),
+            items=slices_of([each.digest for each in sent.items], before),
+            parent=parent.number if parent else None,
+            echo=echo,
+            extends=extends,
+            within=() if parent else self._within(),
+        )
+        new = {x.digest: encoded(unmarked(x.raw)) for x in sent.items if x.digest not in self._stored}
+        number = len(self._exchanges)
+        node = self._nodes[number] = Node(number, self._exchanges, parent, sent, is_taken=True)
+        returned = list(self._returned(parent, sent.items[echo:])) if parent else []
+        return node, [*returned, asked], self._new({asked.frame: frame, **new})
+
+    def _called(self, node: Node, calls: Sequence[Call]) -> Iterator[Entry]:
+        for call in calls:
+            if call.id not in node.exchange.called and not is_output(call, node.request):
+                yield ProgramCalled(exchange=node.number, call_id=call.id, name=call.name)
+
+    def _returned(self, node: Node, round: Sequence[Item]) -> Iterator[Entry]:
+        results, exchange = {each.id: each for item in round for each in item.results}, node.exchange
+        for call in node.calls:
+            if call.id in exchange.called and call.id not in exchange.returned and (result := results.get(call.id)):
+                is_known = result.text != _unknown_text(call)
+                is_error = bool(result.raw.get("is_error")) or not is_known
+                message = Message(role="tool", call_id=call.id, text=result.text[:_RESULT_CHARS], is_error=is_error)
+                yield ProgramReturned(exchange=node.number, name=call.name, message=message, is_known=is_known)
+
+    def _new(self, blobs: dict[str, bytes]) -> dict[str, bytes]:
+        new = {digest: data for digest, data in blobs.items() if digest not in self._stored}
+        self._stored.update(new)
+        return new
+
+
+def _unknown_text(call: Call) -> str:
+    return interrupted(ToolCall(id=call.id, name=call.name)).text
