@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime import calls
 from runtime.agents import AgentContext
-from runtime.foreign._protocols import Json, Protocol, Reading
+from runtime.foreign._protocols import MALFORMED, Json, Protocol, Reading
 from runtime.model import Reply
 from runtime.providers import VerbatimReply, VerbatimRequest, parse_json
 from runtime.subsumption import SubsumptionLayer
@@ -77,10 +78,12 @@ async def _send(caller: calls.Caller, call: ProgramCall) -> Reply:
         call.request = request
     if not isinstance(reply, VerbatimReply):
         return reply
-    answer = Answer(protocol.assemble(parse_json(b"[%b]" % b",".join(reply.events)), reply), reply.events)
-    message = protocol.first_choice(answer.whole) if choices > 1 else reply.message
-    reply = Reply(message=message, stop=reply.stop, usage=reply.usage, model=reply.model)
-    call.answers.append((reply, answer))
+    events, reply = reply.events, Reply(message=reply.message, stop=reply.stop, usage=reply.usage, model=reply.model)
+    with suppress(*MALFORMED):  # in a part that only the program reads. The reply is paid for, so it is written anew
+        whole = protocol.assemble(parse_json(b"[%b]" % b",".join(events)), reply)
+        if choices > 1:
+            reply = reply.model_copy(update={"message": protocol.first_choice(whole)})
+        call.answers.append((reply, Answer(whole, events)))
     return reply
 
 

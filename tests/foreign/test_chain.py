@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from pydantic import BaseModel
 
 from registry import Key
-from runtime import BeamtreeError, Context, DurableActor, Middleware, ProviderSettings, Role, Runtime, ToolContext
+from runtime import BeamtreeError, Context, DurableActor, Middleware, ProviderSettings, Role, Runtime, Team, ToolContext
 from runtime.control._spans import Spans
 from runtime.foreign import _listener, _program
 from runtime.testing import ScriptedModel, fault, tool_call
@@ -158,6 +158,28 @@ async def test_a_suppressed_agent_makes_no_further_call():
     async with Runtime(roles={"guest": Role(body=body)}, model=(model := ScriptedModel(task_of))) as rt:
         result = await rt.run("go", role="guest")
     assert (result.status, model.requests) == ("suppressed", [])
+
+
+async def test_calls_wait_while_a_higher_layer_may_yet_release_their_agent():
+    gate, model = Gate(), ScriptedModel(task_of)
+
+    async def review() -> str:
+        await gate()
+        return "fine"
+
+    async def body(task, ctx):
+        await gate.reached()
+        return await asyncio.gather(say(ctx, "a"), say(ctx, "b"))
+
+    boss = ScriptedModel([["[[SUPPRESS:@guest:wait]]", tool_call("review")], "[[RELEASE:@guest]]"])
+    roles = {"guest": Role(body=body), "boss": Role(level=5, tools=[review], model="boss")}
+    async with Runtime(roles=roles, model=model, providers={"boss": ProviderSettings(wire=boss)}) as rt:
+        run = await rt.submit("go", team=Team(roles=["guest", "boss"]), session="s")
+        await gate.reached()
+        await until(lambda: "its suppressor" in rt.registry.snapshot(Key("s", "guest")).extras["waiting_on"])
+        assert not model.requests
+        gate.open()
+        assert '["a","b"]' in (await run.result()).output
 
 
 async def test_a_durable_actor_outlives_a_final_error_in_a_step():

@@ -340,6 +340,12 @@ async def test_a_server_that_ignores_the_cap_is_cut_off_with_a_proper_end():
     assert heard[-1]["choices"][0]["finish_reason"] == "length"
 
 
+async def test_a_reply_with_a_malformed_part_that_we_do_not_read_is_not_paid_for_again():
+    odd = chunk({"content": "Fine."}, "stop")
+    heard, sent, _ = await exchange("openai-chat", asking(), [odd | {"choices": [*odd["choices"], "nonsense"]}])
+    assert (heard["choices"][0]["message"]["content"], len(sent)) == ("Fine.", 1)
+
+
 @pytest.mark.slow
 async def test_a_paused_turn_is_the_programs_to_carry_on():
     *events, delta, stop = STREAMS["anthropic"]

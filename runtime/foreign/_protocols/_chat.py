@@ -9,6 +9,7 @@ from itertools import takewhile
 from runtime.foreign._protocols._content import attachments_of, joined, text_of, with_text
 from runtime.foreign._protocols._deltas import add, finished
 from runtime.foreign._protocols._protocol import (
+    ONE_LINE,
     Json,
     Protocol,
     Reading,
@@ -120,7 +121,7 @@ class Chat(Protocol):
         if not (body.get("stream_options") or {}).get("include_usage"):
             last = parse_json(events[-1])
             events = events[:-1] if last.get("usage") and not last.get("choices") else events
-        return b"".join([b"data: %b\n\n" % data.replace(b"\n", b" ") for data in (*events, b"[DONE]")])
+        return b"".join([b"data: %b\n\n" % data.translate(ONE_LINE) for data in (*events, b"[DONE]")])
 
     def _events(self, whole: Json) -> Iterator[Json]:
         head = updated(whole, object="chat.completion.chunk", usage=None)

@@ -20,7 +20,8 @@ Json = dict[str, Any]
 PROGRAM = "program"
 """In the place of a model's name, on the reasoning that is read from a request."""
 
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # an event's data may have come in several
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class Source(NamedTuple):
@@ -57,7 +58,7 @@ class Protocol(ABC):
         """Raises UsageError, "bad_request"."""
         try:
             return self._read(body)
-        except _MALFORMED as error:
+        except MALFORMED as error:
             lacks = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             raise UsageError("bad_request", f"this is no request for {self.path}: {lacks}") from None
 
@@ -83,7 +84,7 @@ class Protocol(ABC):
     def stream(self, events: Iterable[bytes], body: Json) -> bytes:
         """The server-sent events with that data, as the request `body` asked for them."""
         named = ((str(parse_json(data).get("type", "message")).split("\n")[0].encode(), data) for data in events)
-        return b"".join([b"event: %b\ndata: %b\n\n" % (name, data.replace(b"\n", b" ")) for name, data in named])
+        return b"".join([b"event: %b\ndata: %b\n\n" % (name, data.translate(ONE_LINE)) for name, data in named])
 
     def stream_of(self, whole: Json, body: Json) -> bytes:
         return self.stream(map(serialise, self._events(whole)), body)
