@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import threading
 from functools import cache
-from importlib import import_module
 from itertools import count
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -15,6 +14,7 @@ from runtime.agents import AgentContext
 from runtime.errors import BeamtreeError
 from runtime.foreign._listener import Listener
 from runtime.foreign._program import Program
+from runtime.providers import import_sdk
 from runtime.tools import Endpoint
 
 Sdk = Literal["openai", "anthropic"]
@@ -41,7 +41,7 @@ class Access:
 
     def client(self, sdk: Sdk) -> Any:
         """It has no timeout: the queue, the retries and the role's own timeout bound a call."""
-        endpoint, module = self.endpoint, import_module(sdk)
+        endpoint, module = self.endpoint, import_sdk(sdk)
         options = {"api_key": endpoint.token, "timeout": None, "http_client": self._incarnation.http_client(sdk)}
         if sdk == "openai":
             return module.AsyncOpenAI(base_url=endpoint.openai_base_url, **options)
@@ -78,7 +78,7 @@ class _Incarnation:
         """One for the agent, which closes it. A tool that has a thread and a loop of its own needs its own."""
         options = {"trust_env": False, "verify": False}  # no proxy, and no TLS whose certificates are slow to load
         if asyncio._get_running_loop() is not self._actor.node.loop:
-            return import_module(sdk).DefaultAsyncHttpxClient(**options)
+            return import_sdk(sdk).DefaultAsyncHttpxClient(**options)
         if sdk not in self._http_clients:
             self._http_clients[sdk] = _shared_client_class(sdk)(**options)
         return self._http_clients[sdk]
@@ -109,7 +109,7 @@ class _Incarnation:
 @cache
 def _shared_client_class(sdk: Sdk) -> type:
     """A program may close its SDK's client, as `async with` does, while another of the agent's is at work."""
-    base = import_module(sdk).DefaultAioHttpClient
+    base = import_sdk(sdk).DefaultAioHttpClient
 
     async def leave_open(_: object) -> None:
         pass

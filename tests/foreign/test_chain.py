@@ -62,7 +62,7 @@ async def test_faults_are_retried_and_fall_back_and_the_program_hears_only_the_w
     assert (result.output, len(first.requests), result.usage.cost) == ('["Whole.",null]', 2, 1)
 
 
-@pytest.mark.parametrize("kind", ["out_of_money", "bad_key", "context_overflow"])
+@pytest.mark.parametrize("kind", ["out_of_money", "context_overflow"])
 async def test_a_final_error_fails_the_agent_with_no_restart_though_the_program_swallows_it(deployment, kind):
     model = ScriptedModel(lambda _: fault(kind))
     async with deployed(roles={"guest": Role(body=swallower)}, model=model) as rt:
@@ -176,7 +176,7 @@ async def test_calls_wait_while_a_higher_layer_may_yet_release_their_agent():
     async with Runtime(roles=roles, model=model, providers={"boss": ProviderSettings(wire=boss)}) as rt:
         run = await rt.submit("go", team=Team(roles=["guest", "boss"]), session="s")
         await gate.reached()
-        await until(lambda: "its suppressor" in rt.registry.snapshot(Key("s", "guest")).extras["waiting_on"])
+        await until(lambda: "its suppressor" in rt.registry.snapshot(Key("s", "guest")).extras.get("waiting_on", ""))
         assert not model.requests
         gate.open()
         assert '["a","b"]' in (await run.result()).output

@@ -41,14 +41,23 @@ async def every_way(api, ctx):
 
 
 @pytest.mark.parametrize("api", SDK_APIS)
-async def test_an_sdks_tool_loop_works_on_the_roles_provider(deployment, faultline, api):
+async def test_an_sdks_tool_loop_works_on_the_roles_provider(faultline, api):
     faultline.control(tool_rounds=1, chunks=3)
     roles = {"guest": Role(body=every_way, model="p/real")}
-    async with deployed(roles=roles, providers={"p": faultline.provider(api)}) as rt:
+    async with Runtime(roles=roles, providers={"p": faultline.provider(api)}) as rt:
         result = await rt.run(api, role="guest")
     assert json.loads(result.output) == [answer(f"task {stream}", 3) for stream in (False, True)]
     assert [(each["body"]["model"], each["body"]["stream"]) for each in faultline.requests()] == [("real", True)] * 4
     assert result.usage.output_tokens > 0
+
+
+async def speaker(task, ctx):
+    return await say(ctx, task)
+
+
+async def test_the_bare_address_works_wherever_the_agent_runs(deployment):
+    async with deployed(roles={"guest": Role(body=speaker)}, model=ScriptedModel(task_of)) as rt:
+        assert await asyncio.gather(*(rt.ask("guest", task) for task in "abcd")) == list("abcd")
 
 
 async def test_closing_a_client_leaves_the_agents_others_open():

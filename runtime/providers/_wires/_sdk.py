@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import time
+from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -24,6 +25,13 @@ Headers = dict[str, str] | None
 CONNECT_TIMEOUT = 5.0
 _NO_KEY = "none"  # given no key, an SDK would look for one in the environment
 _importing = threading.Lock()  # two threads that import shared packages in different orders can see them half made
+
+
+@cache
+def import_sdk(name: str) -> Any:
+    """It takes seconds the first time, unless the module has been imported."""
+    with _importing:
+        return importlib.import_module(name)
 
 
 class Sdk:
