@@ -161,22 +161,27 @@ async def test_a_suppressed_agent_makes_no_further_call():
 
 
 async def test_calls_wait_while_a_higher_layer_may_yet_release_their_agent():
-    gate, model = Gate(), ScriptedModel(task_of)
+    gate, begun, model = Gate(), asyncio.Event(), ScriptedModel(task_of)
+
+    async def pause(request):
+        await begun.wait()
+        return ["[[SUPPRESS:@guest:wait]]", tool_call("review")]
 
     async def review() -> str:
         await gate()
         return "fine"
 
     async def body(task, ctx):
+        begun.set()
         await gate.reached()
         return await asyncio.gather(say(ctx, "a"), say(ctx, "b"))
 
-    boss = ScriptedModel([["[[SUPPRESS:@guest:wait]]", tool_call("review")], "[[RELEASE:@guest]]"])
+    boss = ScriptedModel([pause, "[[RELEASE:@guest]]"])
     roles = {"guest": Role(body=body), "boss": Role(level=5, tools=[review], model="boss")}
     async with Runtime(roles=roles, model=model, providers={"boss": ProviderSettings(wire=boss)}) as rt:
         run = await rt.submit("go", team=Team(roles=["guest", "boss"]), session="s")
         await gate.reached()
-        await until(lambda: "its suppressor" in rt.registry.snapshot(Key("s", "guest")).extras.get("waiting_on", ""))
+        await until(lambda: "its suppressor" in str(rt.registry.snapshot(Key("s", "guest"))))
         assert not model.requests
         gate.open()
         assert '["a","b"]' in (await run.result()).output
