@@ -65,7 +65,7 @@ async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, Ans
         named = (x.model_copy(update={"id": x.id or f"call_{os.urandom(8).hex()}"}) for x in reply.message.tool_calls)
         reply = reply.model_copy(update={"message": reply.message.model_copy(update={"tool_calls": tuple(named)})})
     sent = call.answers[-1][1].whole if call.answers else {}
-    return reply, Answer(sent | call.protocol.write(reply, call.reading.body))
+    return reply, Answer(sent | call.protocol.write(reply, call.reading.short or call.reading.body))
 
 
 async def _send(caller: calls.Caller, call: ProgramCall) -> Reply:

@@ -11,7 +11,7 @@ from runtime.agents import AgentContext, wait_out_suppression
 from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
 from runtime.foreign._chain import Answer, complete, new_call
-from runtime.foreign._conversations import Conversations
+from runtime.foreign._conversations import Conversations, Turn
 from runtime.foreign._protocols import Json, Protocol, Reading
 from runtime.foreign._retries import Call, Calls
 from runtime.providers import serialise
@@ -88,6 +88,7 @@ class Program:
                 return Answer(turn.recorded)
             if turn.body is not asked.body:
                 reading = asked.protocol.read(turn.body)
+            reading = asked.protocol.spelled_out(reading, turn.whole_body)
             while True:
                 try:
                     return await self._call_model(asked, reading, turn)
@@ -95,7 +96,7 @@ class Program:
                     if halt.status != "suppressed" or not await self._wait_out_suppression():
                         raise
 
-    async def _call_model(self, asked: Asked, reading: Reading, turn: Any) -> Answer:
+    async def _call_model(self, asked: Asked, reading: Reading, turn: Turn) -> Answer:
         context = self._context
         call = new_call(context, asked.protocol, reading, asked.headers)
         call.within_work = self._body is None  # a body can be taken up again at this call, but a tool cannot

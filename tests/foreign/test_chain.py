@@ -177,7 +177,7 @@ async def test_calls_wait_while_a_higher_layer_may_yet_release_their_agent():
         return await asyncio.gather(say(ctx, "a"), say(ctx, "b"))
 
     boss = ScriptedModel([pause, "[[RELEASE:@guest]]"])
-    roles = {"guest": Role(body=body), "boss": Role(level=5, tools=[review], model="boss")}
+    roles = {"guest": Role(body=body), "boss": Role(level=20, tools=[review], model="boss")}
     async with Runtime(roles=roles, model=model, providers={"boss": ProviderSettings(wire=boss)}) as rt:
         run = await rt.submit("go", team=Team(roles=["guest", "boss"]), session="s")
         await gate.reached()

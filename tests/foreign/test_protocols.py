@@ -9,7 +9,7 @@ import pytest
 from registry import Registry
 from runtime import Middleware, ProviderSettings
 from runtime.foreign._protocols import PROTOCOLS
-from runtime.model import Message, ToolSchema
+from runtime.model import Message, ToolCall, ToolSchema
 from runtime.providers import Providers, parse_json
 from runtime.testing import ScriptedModel
 from tests.foreign.clients import APIS, PATHS, SCHEMA, asking, playing, post, run_body
@@ -301,6 +301,28 @@ def test_a_middleware_may_add_and_remove_messages_tools_and_options(api):
     assert body["tools"][1:] == REQUESTS[api]["tools"]
     without_tools = protocol.rewrite(reading, reading.request.model_copy(update={"tools": ()}))
     assert not {"tools", "tool_choice"} & without_tools.keys()
+
+
+async def chained(task, ctx):
+    _, first = await post(ctx.endpoint, {"input": "word " * 900}, "openai-responses")
+    result = {"type": "function_call_output", "call_id": "c2", "output": "found"}
+    await post(ctx.endpoint, {"input": [result], "previous_response_id": first["id"]}, "openai-responses")
+
+
+async def test_a_conversation_that_the_server_keeps_stays_there_and_counts_in_the_budget():
+    async with playing("openai-responses", STREAMS["openai-responses"]) as (setup, sent):
+        await run_body(chained, **setup, limits={"tokens_per_run": 3000})
+    assert (sent[1]["body"]["previous_response_id"], len(sent[1]["body"]["input"])) == ("r1", 1)
+    assert sent[1]["body"]["max_output_tokens"] < sent[0]["body"]["max_output_tokens"] < 1500
+
+
+async def test_a_conversation_with_a_reply_that_no_server_wrote_is_spelled_out():
+    async with playing("openai-responses", STREAMS["openai-responses"]) as (setup, sent):
+        await run_body(chained, **setup, middleware=[Redacting()])
+    assert "previous_response_id" not in sent[1]["body"]
+    assert "A thing." in json.dumps(sent[1]["body"]["input"])
+    await run_body(chained, model=(model := ScriptedModel([ToolCall(id="c2", name="look"), "Done."])))
+    assert [each.role for each in model.requests[1].messages] == ["user", "assistant", "tool"]
 
 
 async def test_the_lowest_of_the_output_caps_holds_under_the_programs_own_name_for_it():

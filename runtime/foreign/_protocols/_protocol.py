@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,7 @@ class Reading:
     Attributes:
         choices: How many replies it asks for. The request's output cap is for all of them.
         thinking: The tokens for thinking that it asks for, which its output cap must pass.
+        short: The same request, which only names what the server knows of its conversation.
     """
 
     body: Json
@@ -45,6 +46,7 @@ class Reading:
     sources: Sequence[Source]
     choices: int = 1
     thinking: int = 0
+    short: Json | None = None
 
 
 class Protocol(ABC):
@@ -62,12 +64,17 @@ class Protocol(ABC):
             lacks = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             raise UsageError("bad_request", f"this is no request for {self.path}: {lacks}") from None
 
+    def spelled_out(self, reading: Reading, whole_body: Callable[[], Json]) -> Reading:
+        """With all its conversation, which budgets, middleware and scripts must see. `whole_body` gives that."""
+        return reading
+
     def rewrite(self, reading: Reading, request: Request) -> Json:
         """The body, with what `request` has changed. The output cap is left to the provider's code."""
-        body, read = reading.body, reading.request
+        body, read = reading.short or reading.body, reading.request
         if request.messages != read.messages or request.system != read.system:
             items = [item for each in self._paired(reading.sources, request.messages) for item in each]
-            body = self._with_conversation(body, items, None if request.system == read.system else request.system)
+            system = None if request.system == read.system else request.system
+            body = self._with_conversation(reading.body, items, system)
         if request.tools != read.tools:
             given = list(zip(read.tools, body.get("tools") or (), strict=True))
             tools = [

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import groupby, takewhile
 
 from runtime.foreign._protocols._content import attachments_of, joined, text_of, with_text
@@ -22,6 +23,7 @@ from runtime.foreign._protocols._protocol import (
 from runtime.model import Message, Reasoning, Reply, Request, ToolCall
 
 _INCOMPLETE = {"length": "max_output_tokens", "refused": "content_filter"}
+_OURS = "resp_beamtree_"  # begins the id of a reply that no server knows
 _CALLS = ("function_call", "custom_tool_call")
 _AT_FIRST: dict[str, Json] = {"message": {"content": []}, "function_call": {"arguments": ""}}
 _ECHOED = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "previous_response_id": None}
@@ -47,6 +49,11 @@ class Responses(Protocol):
             output_schema=((body.get("text") or {}).get("format") or {}).get("schema"),
         )
         return Reading(body, request, sources)
+
+    def spelled_out(self, reading: Reading, whole_body: Callable[[], Json]) -> Reading:
+        if not (previous := reading.body.get("previous_response_id")):
+            return reading
+        return replace(self.read(whole_body()), short=None if str(previous).startswith(_OURS) else reading.body)
 
     def _items(self, message: Message) -> list[Json]:
         return listed(self._encode(message)["input"])
@@ -83,7 +90,7 @@ class Responses(Protocol):
     def write(self, reply: Reply, body: Json) -> Json:
         usage, reason = reply.usage, _INCOMPLETE.get(reply.stop)
         return {
-            "id": new_id("resp_"),
+            "id": new_id(_OURS),
             "object": "response",
             "created_at": int(time.time()),
             "model": reply.model,
