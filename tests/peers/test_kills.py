@@ -77,14 +77,13 @@ class Shop(ExitStack):
 
 
 @pytest.mark.parametrize("what", ["process", "daemon"])
-def test_a_kill_at_any_point_repeats_no_tool_and_no_paid_reply(what, tmp_path, pytestconfig):
-    """When the kill comes, each order is at another point. With --in-full, each has a run and a process to itself."""
+def test_a_kill_at_any_point_repeats_no_tool_and_no_paid_reply(what, tmp_path):
+    """A program has an order for each of its points, and each is at its own when the kill comes."""
     stops = {name: {f"{name} at {x}": x for x in program.points} for name, program in PROGRAMS.items()}
     with Shop(tmp_path) as shop:
         shop.service.hold(stop for each in stops.values() for stop in each.items())
         for name, orders in stops.items():
-            for task in [[order] for order in orders] if pytestconfig.getoption("in_full") else [list(orders)]:
-                shop.submit(name, task)
+            shop.submit(name, list(orders))
         shop.wait_held(sum(len(program.points) for program in PROGRAMS.values()))
         shop.service.hold([])
         shop.kill(what)

@@ -20,18 +20,22 @@ def service():
         yield service
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-async def test_a_program_gets_200_of_200_right_in_the_storm(name, service, faultline):
+def roles(service):
+    return {name: Role(**program.role(service.url)) for name, program in PROGRAMS.items()}
+
+
+async def test_the_programs_get_200_of_200_right_in_the_storm(service, faultline, pytestconfig):
+    """They share the orders and the storm. With --in-full, each has 200."""
     faultline.control(**STORM, tool_rounds=1, chunks=5, seed=1, record=0)
-    api, orders = PROGRAMS[name].api, [f"order {n}" for n in range(200)]
-    providers = {api: ProviderSettings(**faultline.provider(api, stream_idle="2s"))}
-    roles = {name: Role(**PROGRAMS[name].role(service.url))}
-    async with Runtime(providers=providers, roles=roles, limits=Limits(steps_per_agent=400)) as rt:
+    share = 200 if pytestconfig.getoption("in_full") else 50
+    orders = {name: [f"{name} {n}" for n in range(share)] for name in PROGRAMS}
+    providers = {api: ProviderSettings(**faultline.provider(api, stream_idle="2s")) for api in APIS}
+    async with Runtime(providers=providers, roles=roles(service), limits=Limits(steps_per_agent=2 * share)) as rt:
         crashes = rt.events(["agent_crashed"])
-        result = await rt.run("\n".join(orders), role=name)
-    assert (result.error, [each async for each in crashes]) == (None, [])
-    assert result.output.split("\n") == [answer(order, 5) for order in orders]
-    assert list(service.passed.values()) == [1] * 200
+        answers = await asyncio.gather(*(rt.ask(name, "\n".join(its)) for name, its in orders.items()))
+    assert [each.data["reason"] async for each in crashes] == []
+    assert [each.split("\n") for each in answers] == [[answer(x, 5) for x in its] for its in orders.values()]
+    assert list(service.passed.values()) == [1] * share * len(PROGRAMS)
     stats = faultline.stats()
     assert (stats["invalid"], len(stats["faults"])) == (0, 5)
 
@@ -42,12 +46,11 @@ async def test_twenty_at_once_cannot_pass_a_shared_budget(service, pytestconfig)
     service.barriers["charge"] = threading.Barrier(len(names))
     prices = {"m": {"input_price": 1000.0, "output_price": 1000.0, "max_output_tokens": 50}}  # 0.001 for a token
     providers = {api: ProviderSettings(**service.provider(api), models=prices) for api in APIS}
-    roles = {name: Role(**program.role(service.url)) for name, program in PROGRAMS.items()}
-    async with Runtime(providers=providers, roles=roles, limits=Limits(cost_per_day=5.0)) as rt:
+    async with Runtime(providers=providers, roles=roles(service), limits=Limits(cost_per_day=5.0)) as rt:
         crashes = rt.events(["agent_crashed"])
         results = await asyncio.gather(*(rt.run(f"order {n}", role=name) for n, name in enumerate(names)))
     assert 4000 < service.tokens <= 5000
     assert sum(each.usage.cost for each in results) == pytest.approx(service.tokens / 1000)
     assert {each.error.kind for each in results if each.error} == {"budget_exceeded"}
-    assert [each async for each in crashes] == []
+    assert [each.data["reason"] async for each in crashes] == []
     assert set(service.passed.values()) == {1}

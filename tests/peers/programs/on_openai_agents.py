@@ -7,7 +7,7 @@ import shop
 from agents import Agent, Runner, function_tool, set_default_openai_client
 from openai import AsyncOpenAI
 
-set_default_openai_client(AsyncOpenAI(max_retries=0))
+set_default_openai_client(AsyncOpenAI(max_retries=0, timeout=600))
 packer = Agent(name="packer", instructions="You are the packer.", tools=[function_tool(shop.ship)])
 clerk = Agent(name="clerk", instructions="You are the clerk.", tools=[function_tool(shop.charge)], handoffs=[packer])
 

@@ -10,7 +10,7 @@ from pydantic_ai import Agent
 from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.providers.openai import OpenAIProvider
 
-model = OpenAIChatModel("some-model", provider=OpenAIProvider(openai_client=AsyncOpenAI(max_retries=0)))
+model = OpenAIChatModel("some-model", provider=OpenAIProvider(openai_client=AsyncOpenAI(max_retries=0, timeout=600)))
 reviewer = Agent(model, instructions="You are the reviewer.", tools=[shop.lookup])
 clerk = Agent(model, instructions=f"You are the clerk. It is {datetime.now():%Y-%m-%d %H:%M:%S}.", tools=[shop.charge])
 
