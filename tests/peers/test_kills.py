@@ -5,6 +5,7 @@ import os
 import signal
 from collections import Counter
 from contextlib import ExitStack, suppress
+from itertools import product
 
 import pytest
 
@@ -93,11 +94,14 @@ def test_a_kill_at_any_point_repeats_no_tool_and_no_paid_reply(what, tmp_path):
             shop.check_order(PROGRAMS[name], order, [point])
 
 
-@pytest.mark.parametrize("what", ["process", "daemon"])
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_one_run_is_killed_at_each_point_in_turn(name, what, tmp_path, pytestconfig):
-    if (name, what) != ("javascript", "process") and not pytestconfig.getoption("in_full"):
-        pytest.skip("each start takes seconds; use --in-full")
+def pytest_generate_tests(metafunc):
+    """The frameworks and the daemon take seconds for each start."""
+    if "name" in metafunc.fixturenames:
+        every, in_full = list(product(PROGRAMS, ["process", "daemon"])), metafunc.config.getoption("in_full")
+        metafunc.parametrize(("name", "what"), every if in_full else [("javascript", "process")])
+
+
+def test_one_run_is_killed_at_each_point_in_turn(name, what, tmp_path):
     program = PROGRAMS[name]
     points = [x for x in dict.fromkeys(program.points) if not x.startswith("reviewer")]  # one kill ends the reviewers
     with Shop(tmp_path) as shop:
