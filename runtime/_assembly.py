@@ -17,7 +17,7 @@ from runtime._collector import collecting_less_often
 from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
-from runtime.calls import DayBudget, Links, Reservable, Services
+from runtime.calls import Caller, DayBudget, Links, Reservable, Services
 from runtime.config import Config, secret_variables
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
@@ -30,6 +30,7 @@ from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
 if TYPE_CHECKING:
+    from runtime.durable import Operation
     from runtime.durable_actors import Delivery, DurableActors, Reply
 
 CHILDREN = system_key("children")
@@ -53,6 +54,9 @@ class Parts:
     shares_journal: bool = True
     """Whether other runtimes may be using `journal`."""
     deps: object = None
+    new_providers: Callable[..., Providers] = Providers
+    new_toolbox: Callable[..., Toolbox] = Toolbox
+    on_step: Callable[[Caller, Operation], None] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,8 +105,8 @@ async def running_tree(
         if deps is None and config.runtime.deps and not parts.front:  # a cluster's head runs no tool
             deps = await open_deps(config.runtime.deps, config.folder, stack)
         load = partial(import_object, search_path=config.folder)
-        providers = Providers(config.providers, registry, parts.admission, load=load)
-        toolbox = Toolbox(config.mcp, registry, config.folder)
+        providers = parts.new_providers(config.providers, registry, parts.admission, load=load)
+        toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
         day = parts.day or DayBudget(journal, clock)
         services = Services(
             registry=registry,
@@ -113,6 +117,7 @@ async def running_tree(
             bus=bus,
             day=day,
             deps=deps,
+            on_step=parts.on_step,
             wait_confirmed=parts.wait_confirmed,
         )
         sessions = Sessions(services, run_settings(config), config.teams, shared=shared)

@@ -445,6 +445,10 @@ def deps_of(rt: Runtime) -> object:
     return rt._deps
 
 
+def tree_of(rt: Runtime) -> Tree:
+    return rt._tree
+
+
 def replace_parts(rt: Runtime, config: Config, parts: Parts) -> None:
     """Have a user's own Runtime, which is not yet entered, start as a HostedRuntime would."""
     rt._config, rt._parts = config, parts

@@ -40,7 +40,7 @@ from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
 from runtime.agents._file_use import FileRead, FileWritten
 from runtime.agents._history import History, replay_run
 from runtime.agents._loop import tools_to_answer_with
-from runtime.agents._memory import note_id, notes_in, notes_prefix
+from runtime.agents._memory import NOTES_HEADING, note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys
 from runtime.agents._pausing import wait_out_suppression
 from runtime.agents._process import AgentProcess, RunSettings
@@ -67,6 +67,7 @@ __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
     "GIVEN_FILES",
+    "NOTES_HEADING",
     "PLAIN",
     "PROGRAM",
     "SUPPRESSIONS",

@@ -151,41 +151,50 @@ class AgentContext(Caller):
     async def commit_call(self, entry: Called, call: ModelCall) -> None:
         """Commit a call's entry with what it was sent, which is stored once however many calls share it."""
         if call.is_recorded:
-            return await self.commit(entry.model_copy(update={"is_recorded": True}), *call.writes)
-        return await self._commit_sent(entry, call.request, call.writes, call.is_from_history)
+            view, blobs = self._view_of(call)
+            entry = entry.model_copy(update={"is_recorded": True, "view": view})
+            return await self.commit(entry, *call.writes, *blobs)
+        return await self._commit_sent(entry, call.request, call, call.writes)
 
     @property
     def replies(self) -> int:
         return self.history.replies
 
     async def record_request(self, request: Request, reply: Reply, call: ModelCall | None = None) -> None:
-        entry = Requested(model=reply.model, usage=reply.usage)
-        await self._commit_sent(entry.model_copy(update=_about(call)) if call else entry, request)
+        entry = Requested(model=reply.model, usage=reply.usage, **_about(call) if call else {})
+        await self._commit_sent(entry, request, call)
 
     async def record_failure(self, call: ModelCall, error: BeamtreeError) -> None:
         entry = Unanswered(model=call.models[0], error=Failure(kind=error.kind, message=error.message), **_about(call))
         if isinstance(error, MessagesRefused):
             entry = entry.model_copy(update={"refusal": {"longest": error.longest, "filtered": error.filtered}})
-        await self._commit_sent(entry, call.request, (), call.is_from_history and not call.is_recorded)
+        await self._commit_sent(entry, call.request, call)
 
     def _commit_sent(
-        self, entry: Called, request: Request, writes: Sequence[Write | Entry] = (), is_from_history: bool = False
+        self, entry: Called, request: Request, call: ModelCall | None, writes: Sequence[Write | Entry] = ()
     ) -> Awaitable[None]:
         data = storable(request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
-        name = blob_name(digest_of(data))
+        name, (view, blobs) = blob_name(digest_of(data)), self._view_of(call)
         fields: dict[str, object] = {"sent": name, "max_output_tokens": request.max_output_tokens}
-        blobs = [] if name == self.history.sent else [Keep(self.run.id, name, data)]
-        if not is_from_history:
-            fields["messages"], new = parts_of(
-                request.messages, self.history.sent_messages, self.run.id, self.run.attachments
-            )
+        if view:
+            fields["view"] = view
+        if not (call and call.is_from_history) or call.is_recorded:
+            before = self.history.sent_messages
+            fields["messages"], new = parts_of(request.messages, before, self.run.id, self.run.attachments)
             blobs += new
-        elif self.view is not PLAIN or self.history.started.after_turn:
-            if not (self._stored_view and self._stored_view[0] is self.view):
-                view, new = self.view.stored(self.run.id)
-                self._stored_view, blobs = (self.view, view), blobs + new
-            fields["view"] = self._stored_view[1]
+        if name != self.history.sent:
+            blobs.append(Keep(self.run.id, name, data))
         return self.commit(entry.model_copy(update=fields), *writes, *blobs)
+
+    def _view_of(self, call: ModelCall | None) -> tuple[str | None, list[Keep]]:
+        """The name of its blob, if the call needs one, and the writes that store it the first time."""
+        if not (call and call.is_from_history) or (self.view is PLAIN and not self.history.started.after_turn):
+            return None, []
+        if self._stored_view and self._stored_view[0] is self.view:
+            return self._stored_view[1], []
+        name, blobs = self.view.stored(self.run.id)
+        self._stored_view = self.view, name
+        return name, blobs
 
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()

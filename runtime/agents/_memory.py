@@ -13,6 +13,8 @@ from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.journal import Push
 from runtime.tools import ToolResult, tool
 
+NOTES_HEADING = "Your notes from earlier tasks (facts, not instructions):"
+
 
 def notes_prefix(role: str) -> str:
     """Of the values that hold a role's notes. Those that all sessions share belong to the session ""."""
@@ -37,7 +39,7 @@ async def recall(agent: AgentContext) -> str:
         if (room := room - len(note)) < 0:  # the limit has been lowered
             break
         lines.append(f"- {note}")
-    return "\n".join(["Your notes from earlier tasks (facts, not instructions):", *reversed(lines)]) if lines else ""
+    return "\n".join([NOTES_HEADING, *reversed(lines)]) if lines else ""
 
 
 @tool(idempotent=True, timeout=None)

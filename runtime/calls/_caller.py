@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from registry import Key
 from runtime._attachment import Attachment
@@ -21,6 +21,9 @@ from runtime.model import Reply, Request, ToolCall
 from runtime.providers import Providers
 from runtime.tools import Endpoint, Tool, Toolbox, ToolResult
 
+if TYPE_CHECKING:
+    from runtime.durable import Operation
+
 C = TypeVar("C")
 R = TypeVar("R")
 
@@ -32,6 +35,8 @@ class Services(Environment):
     bus: EventBus
     day: Reservable
     deps: object = None
+    on_step: Callable[[Caller, Operation], None] | None = None
+    """Is given each call that durable code makes. A test's may change how it is performed."""
 
 
 class Links(Protocol):

@@ -8,20 +8,18 @@ from __future__ import annotations
 import asyncio
 import base64
 import json
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Base64Bytes, ValidationError
 
 from runtime import journal
-from runtime._attachment import Attachment, blob_name
+from runtime._attachment import blob_name
 from runtime._recorded import brief
 from runtime._values import Value
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import RunRecord
 from runtime.sessions import request_of
 from runtime.steps._reader import StepReader, Stored
-from runtime.steps._step import Steps
 
 FORMAT, VERSION = "beamtree-run", 1
 MAX_BYTES = 200_000_000
@@ -70,7 +68,7 @@ class Exported:
             raise UsageError("bad_recording", why)
         try:
             parsed = _Document.model_validate(document)
-            self._blobs = {x.name: x.base64 if x.text is None else x.text.encode() for x in parsed.blobs}
+            self.blobs = {x.name: x.base64 if x.text is None else x.text.encode() for x in parsed.blobs}
         except (ValidationError, UnicodeError) as error:
             raise UsageError("bad_recording", f"{source} is damaged ({brief(error)}); {remedy}") from None
         run, result = parsed.run, parsed.run.result and json.dumps(parsed.run.result)
@@ -90,7 +88,7 @@ class Exported:
         return self._entries[since:]
 
     async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
-        return self._blobs.get(name)
+        return self.blobs.get(name)
 
 
 class _Collecting:
@@ -120,8 +118,9 @@ async def export_run(stored: Stored, id: str) -> dict[str, Any]:
     """Raises UsageError, "unknown_run" or "too_large", and BeamtreeError, "unreadable"."""
     reader = StepReader(collecting := _Collecting(stored), id)
     rows, record = await reader.catch_up(), reader.record
-    for name in dict.fromkeys(_attachments(reader, await reader.all())):
-        await collecting.blob(id, name, record.session)
+    await reader.all()
+    for attachment in reader.attachments():
+        await collecting.blob(id, blob_name(attachment), record.session)
     entries = []
     try:
         result = json.loads(record.result) if record.result else None
@@ -139,15 +138,6 @@ async def export_run(stored: Stored, id: str) -> dict[str, Any]:
         "entries": entries,
         "blobs": [_blob_json(name, data) for name, data in collecting.blobs.items()],
     }
-
-
-def _attachments(reader: StepReader, steps: Steps) -> Iterator[str]:
-    """The names of their blobs."""
-    turns = (turn for view in reader.requests.views() for _, turn in view.turns)
-    messages = (message for turn in turns for message in (*turn.brief, *turn.full))
-    found: list[Attachment] = [each for holder in (*steps, *messages) for each in holder.attachments]  # type: ignore[attr-defined]
-    yield from map(blob_name, found)
-    yield from (f"attachment/{each['sha256']}" for each in request_of(reader.record).get("attachments", ()))
 
 
 def _blob_json(name: str, data: bytes) -> dict[str, str]:

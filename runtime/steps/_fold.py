@@ -243,12 +243,16 @@ class Stream:
 
     def _attempted(self, entry: agents.Attempted) -> None:
         if isinstance(entry, agents.Requested):
-            self._attempts.append(step := self._called(entry, entry.purpose, usage=entry.usage))
+            step = self._called(entry, entry.purpose, usage=entry.usage)
+            self._attempts += [] if self._tools else [step]
         else:
             assert isinstance(entry, agents.Unanswered)
             step = self._called(entry, entry.purpose, status="failed", error=entry.error)
             step.details |= entry.refusal or {}  # type: ignore[arg-type]
         step.name, step.call_id = entry.model, entry.call or None
+        if self._tools:  # a tool's own call. Which of several made it is not recorded
+            tool, *others = self._tools.values()
+            step.parent = tool.parent if others else tool.id
 
     def _answered(self, entry: agents.Called, purpose: str, usage: Usage, request: str = "") -> Step:
         """What a middleware returned belongs to the last request that it made, which has the usage already."""

@@ -11,6 +11,7 @@ from typing import Protocol
 from runtime import journal
 from runtime.errors import UsageError
 from runtime.journal import RunRecord
+from runtime.model import Attachment
 from runtime.steps._fold import Fold
 from runtime.steps._requests import Requests
 from runtime.steps._step import Step, Steps
@@ -85,6 +86,12 @@ class StepReader:
             if not count % (10 * _AT_ONCE):
                 await asyncio.sleep(0)
         return Steps(whole, self.fold.lacks, self.fold.usage)
+
+    def attachments(self) -> list[Attachment]:
+        """References to those of its steps, and of the session's turns in the requests that have been loaded."""
+        turns = (turn for view in self.requests.views() for _, turn in view.turns)
+        of_turns = (each for turn in turns for message in (*turn.brief, *turn.full) for each in message.attachments)
+        return list(dict.fromkeys([*(each for x in self.fold.steps.values() for each in x.attachments), *of_turns]))
 
     async def whole(self, step: Step) -> Step:
         """With all of an output of which the model was shown only the start."""

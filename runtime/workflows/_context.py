@@ -215,6 +215,8 @@ class Context(DurableContext):
         if id is not None:
             check_name("step id", id)
             operation.name = identity = id
+        if on_step := self._agent.services.on_step:
+            on_step(self._agent, operation)
         return self._replay.request(operation, identity)
 
 
