@@ -32,7 +32,7 @@ async def show_steps(paths: Paths, wanted: ops.Steps, form: str | None) -> None:
         return out_json(answer)
     out(facts(styled(f"run {answer['id']}", bold=True), status(answer["status"]), spent(answer["usage"])))
     out(*(styled(each, "yellow") for each in answer["lacks"]))
-    by_agent: dict[str, list[Json]] = {}
+    by_agent: dict[str, list[answers.Json]] = {}
     for step in answer["steps"]:
         by_agent.setdefault(step["agent"], []).append(step)
     for id, steps in by_agent.items():
@@ -133,8 +133,8 @@ def _remarks(step: Json) -> Iterator[str]:
         yield f"the model was shown {details['shown']:,} characters"
     if details.get("read") is False:
         yield styled("unread", "yellow")
-    if details.get("kept") is True:
-        yield styled("from the original run", dim=True)
+    if "kept_from" in details:
+        yield styled(f"kept from run {details['kept_from']}", dim=True)
 
 
 def _request_lines(request: Json) -> Iterator[str]:

@@ -265,5 +265,5 @@ def _waited_on(agent: AgentReport, waits_for: list[str]) -> str:
 
 
 def _needs_a_runtime(what: str) -> UsageError:
-    offline = "dump, runs, show, transcript, spending, files and memory"
+    offline = "dump, runs, show, export, transcript, spending, files and memory"
     return UsageError("offline", f"{what} needs a running daemon; offline there are {offline}")

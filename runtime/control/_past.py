@@ -56,7 +56,7 @@ class PastRuns:
         kept = self._kept[id] = self._kept.pop(id, None) or _Kept(StepReader(self._stored, id))
         if kept.expiry:
             kept.expiry.cancel()
-        kept.expiry = asyncio.get_running_loop().call_later(_KEPT_FOR, self._kept.pop, id, None)
+        kept.expiry = asyncio.get_running_loop().call_later(_KEPT_FOR, lambda: self._kept.pop(id, None))
         if len(self._kept) > _MOST_KEPT:
             del self._kept[next(iter(self._kept))]
         return kept

@@ -28,6 +28,7 @@ class Fold:
         number: Of the last entry's event.
         steps: By id.
         changed: For each step's id, the number of the last entry that changed it, in that order.
+        ended: For each step's id, the number of the entry that ended it; for a message, of the one that read it.
         lacks: What the entries do not hold, in words.
     """
 
@@ -38,6 +39,7 @@ class Fold:
         self.streams: dict[str, Stream] = {}
         self.steps: dict[str, Step] = {}
         self.changed: dict[str, int] = {}
+        self.ended: dict[str, int] = {}
         self.lacks: dict[str, None] = {}
 
     @property
@@ -181,6 +183,7 @@ class Stream:
         step = self._fold.steps[id] = Step(id=id, agent=self.id, key=self.key, seq=seq, kind=kind, **fields)
         if step.usage:
             self.usage += step.usage
+        self._fold.ended[id] = seq
         return self._change(step)
 
     def _change(self, step: Step) -> Step:
@@ -190,6 +193,7 @@ class Stream:
 
     def _end(self, step: Step, status: Status = "done") -> Step:
         step.status, step.ended_at = status, self._at
+        self._fold.ended[step.id] = self._fold.number
         return self._change(step)
 
     def _kept(self, run: str) -> None:
@@ -347,6 +351,7 @@ class Stream:
     def _read(self, messages: list[Step]) -> None:
         for step in messages:
             self._change(step).details["read"] = True
+            self._fold.ended[step.id] = self._fold.number
         self._unread = [each for each in self._unread if not each.details["read"]]
 
 

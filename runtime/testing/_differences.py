@@ -17,6 +17,7 @@ from runtime.steps import Step
 # Not the output cap, which follows what a budget has left.
 _FIELDS = ("system", "tools", "messages", "temperature", "output_schema")
 _MOST_LINES, _LINE_CHARS, _LEAD_CHARS = 40, 240, 60
+_RUN_IN_HANDLE = re.compile(r'(?<=read_output\(handle=")[^"\n]*(?=#)')
 _NOTES = re.compile(rf"(\n\n)?{re.escape(NOTES_HEADING)}.*?(?=\n\nAnswer with only JSON|\Z)", re.DOTALL)
 
 
@@ -49,7 +50,7 @@ def _text_of(request: Request, field: str) -> str:
         case "system":
             return _NOTES.sub("", request.system).strip()
         case "messages":
-            return "\n".join(map(_message_text, request.messages))
+            return _RUN_IN_HANDLE.sub("", "\n".join(map(_message_text, request.messages)))
         case "tools":
             return "\n".join(f"{x.name}: {x.description}\n  {json.dumps(x.parameters)}" for x in request.tools)
     return json.dumps(getattr(request, field), indent=1)
@@ -121,7 +122,11 @@ def first_difference(recorded: Iterable[Step], now: Iterable[Step], was_cut_shor
         return changed(step, deed(instead) or "")
     ending = new.get((step.agent, "result", None))
     why = f"\nIt fails: {printable(ending.error.message)}" if ending and ending.error else ""
-    return f"At step {step.id}, {name_of(step)} no longer {printable(deed(step) or '')}{why}"
+    return no_longer(step) + why
+
+
+def no_longer(recorded: Step) -> str:
+    return f"At step {recorded.id}, {name_of(recorded)} no longer {printable(deed(recorded) or '')}"
 
 
 def changed(recorded: Step, now: str) -> str:

@@ -64,7 +64,7 @@ class Past:
         self.endings = {step.agent: step for step in self.steps if step.kind == "result"}
         self.effects = {step.call_id: step for step in self.steps if step.kind in ("tool", "step")}
         self.calls, self.bodies = defaultdict[str, list[Step]](list), defaultdict[str, list[Step]](list)
-        for step in (each for each in self.steps if each.kind == "model" and not each.parent):
+        for step in (each for each in self.steps if each.kind == "model" and not (each.parent or _was_retried(each))):
             (self.bodies if step.details.get("answered_by") == "body" else self.calls)[step.agent].append(step)
         entries = (entry for stream in self._fold.streams.values() for entry in stream.entries)
         ended = (entry for entry in entries if isinstance(entry, durable.Step) and entry.status == "ended")
@@ -75,8 +75,8 @@ class Past:
 
     def sent_at(self, message: Step) -> Moment:
         """A replay leaves no time between an agent's steps, so one that came then must come before the first ends."""
-        read, own = self._fold.changed[message.id], (each for each in self.steps if each.agent == message.agent)
-        work = [self._fold.changed[each.id] for each in own if each.kind in ("model", "tool", "step")]
+        read, own = self._fold.ended[message.id], (each for each in self.steps if each.agent == message.agent)
+        work = [self._fold.ended[each.id] for each in own if each.kind in ("model", "tool", "step")]
         last = max((each for each in work if each < read), default=None)
         if message.name or not message.details["read"] or (last and last > message.seq):
             return self.began_at(message)
@@ -84,7 +84,7 @@ class Past:
 
     def ended_at(self, step: Step) -> Moment | None:
         """None if nobody saw it end."""
-        return self._moments[self._fold.changed[step.id]] if step.status in ("done", "failed") else None
+        return self._moments[self._fold.ended[step.id]] if step.status in ("done", "failed") else None
 
     def was_cut_short(self, agent: str) -> bool:
         """So its last call may have left no trace."""
@@ -169,6 +169,13 @@ class Past:
 
     def message_of(self, step: Step) -> object:
         return json.loads(step.text) if step.details["is_json"] else step.text
+
+
+def _was_retried(call: Step) -> bool:
+    """It is the failure of an earlier run, which this one made good. An agent gets over a refusal by itself."""
+    if call.error is None or "kept_from" not in call.details:
+        return False
+    return "longest" not in call.details and call.error.kind not in ("context_overflow", "attachment_refused")
 
 
 def reply_with(text: str, call: Step) -> Reply:

@@ -9,7 +9,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import islice
 from operator import itemgetter
-from typing import cast
+from typing import Any, cast
 
 from actors import ActorError
 from actors.lowlevel import virtual_clock
@@ -36,7 +36,7 @@ from runtime.testing._virtual_time import virtual_time
 
 _PATIENCE = 3600.0  # virtual seconds after the recorded end
 _SETTLED = 0.001
-_NOT_REPEATED = ("id", "session", "on_busy", "arrived", "origin", "model")
+_NOT_REPEATED = ("id", "session", "on_busy", "arrived", "model")
 
 _Act = tuple[Moment, Callable[[], Awaitable[object]]]
 
@@ -61,8 +61,9 @@ async def replay(past: Past, runtime: Runtime, comparison: Comparison, team: Tea
 
 def _with_no_effect(config: Config, script: Script) -> Config:
     def role(name: str, role: Role) -> Role:
-        is_plain = role.body and not Body(name, role.body, config.folder).is_durable
-        return role.model_copy(update={"body": script.body}) if is_plain else role
+        if role.command or (role.body and not Body(name, role.body, config.folder).is_durable):
+            return role.model_copy(update={"body": script.body, "command": None, "pass_env": ()})
+        return role
 
     # A provider that the test's config leaves out stands for one whose models have no settings.
     models = {step.name or "" for calls in script.past.calls.values() for step in calls if "/" in (step.name or "")}
@@ -94,6 +95,10 @@ class _Driver:
         self._runtime, self._script, self._past = runtime, script, script.past
         self._keys: dict[str, Key] = {}
         self._approvals = {step.call_id: step for step in self._past.steps if step.kind == "approval"}
+        # A fork asks before it repeats an effect, and in a replay it makes even those that it had kept.
+        origin = request_of(self._past.record).get("origin")
+        effects = self._past.effects.items() if origin else ()
+        self._kept = {id: step for id, step in effects if "kept_from" in step.details and id not in self._approvals}
 
     async def drive(self, team: Team | None) -> Result | str:
         past, difference = self._past, self._script.difference
@@ -101,7 +106,8 @@ class _Driver:
         run = await self._submit(team)
         ending, acting = asyncio.create_task(run.result()), asyncio.create_task(self._act(run))
         try:
-            await asyncio.wait([ending, acting, difference], return_when=asyncio.FIRST_COMPLETED)
+            ends: list[asyncio.Future[Any]] = [ending, acting, difference]
+            await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
             if acting.done():
                 acting.result()
         finally:
@@ -111,8 +117,13 @@ class _Driver:
         if difference.done():
             return difference.result()
         result: Result = await run.report() if ending.cancelled() else ending.result()
-        steps = await run.steps()
-        return first_difference(past.steps, steps, past.was_cut_short) or self._difference_in(result) or result
+        recorded, steps = filter(self._counts, past.steps), filter(self._counts, await run.steps())
+        return first_difference(recorded, steps, past.was_cut_short) or self._difference_in(result) or result
+
+    def _counts(self, step: Step) -> bool:
+        if step.kind == "approval":
+            return step.call_id in self._approvals
+        return step.kind in ("task", "result") or step.agent not in self._script.stood_in_for
 
     async def _submit(self, team: Team | None) -> Run:
         """In a session that holds the turns which the run saw, and all its attachments."""
@@ -135,7 +146,9 @@ class _Driver:
             self._keys[event.task or ""] = Key.parse(event.key or "")
             return
         now = f"asks for approval of {event.data['name']}({event.data['arguments']})"
-        if (recorded := self._approvals.get(event.data["call_id"])) is None:
+        if (recorded := self._approvals.get(id := event.data["call_id"])) is None:
+            if id in self._kept:
+                return
             self._script.differs(printable(f"{(event.key or '').partition('/')[2]} now {now}"))
         elif (recorded.name, recorded.arguments) != (event.data["name"], event.data["arguments"]):
             self._script.differs(changed(recorded, now))
@@ -152,6 +165,7 @@ class _Driver:
             await run.cancel()
 
     def _decisions(self, run: Run) -> Iterator[_Act]:
+        yield from ((self._past.began_at(step), partial(run.approve, id)) for id, step in self._kept.items())
         for id, step in self._approvals.items():
             if moment := self._past.ended_at(step):
                 approve = partial(run.approve, id, arguments=step.details.get("arguments"))

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from json import loads
+from operator import itemgetter
 from typing import Any, NoReturn, cast
 
 from runtime._recorded import Raised
@@ -20,10 +21,10 @@ from runtime.calls import CallContext, Caller
 from runtime.durable import Operation
 from runtime.errors import BeamtreeError
 from runtime.middleware import MiddlewareContext, PendingCall
-from runtime.model import Reply, Request
+from runtime.model import Reply, Request, Usage
 from runtime.providers import Providers
 from runtime.steps import Step
-from runtime.testing._differences import Comparison, changed, deed, name_of, printable
+from runtime.testing._differences import Comparison, changed, deed, name_of, no_longer, printable
 from runtime.testing._past import Moment, Past, reply_with
 from runtime.tools import Call, Toolbox, ToolResult, recording
 
@@ -49,17 +50,23 @@ class Script:
 
     Attributes:
         difference: The first that was found, in words.
+        stood_in_for: The agents whose body or command has not run.
     """
 
     def __init__(self, past: Past, comparison: Comparison) -> None:
         self.past = past
         self._loop = asyncio.get_running_loop()
         self.difference: asyncio.Future[str] = self._loop.create_future()
+        self.stood_in_for: set[str] = set()
         self._began = self._loop.time()
         self._comparison = comparison
         self._calls = {agent: list(steps) for agent, steps in past.calls.items()}
         self._bodies = {agent: list(steps) for agent, steps in past.bodies.items()}
         self._steps: dict[str, tuple[Caller, Operation]] = {}
+        self._done: dict[str, list[tuple[Moment, Step]]] = {}  # by agent, the latest first
+        done = ((past.ended_at(each), each) for each in past.effects.values() if each.kind == "step" and deed(each))
+        for moment, step in sorted(((at, each) for at, each in done if at), key=itemgetter(0), reverse=True):
+            self._done.setdefault(step.agent, []).append((moment, step))
         self._answered: set[str] = set()  # by call id
         self._code: set[str] = set()  # the agents that have a body
         self._due: dict[float, list[tuple[int, asyncio.Future[None]]]] = {}
@@ -136,7 +143,7 @@ class Script:
         later = (each for each in calls if each.call_id == call.call_id and isinstance(past.answer_to(each), Reply))
         asking.final = call if answer else next(later, call)
         reply = past.answer_to(asking.final) or reply_with("", call)
-        return cast("Reply", reply).model_copy(update={"usage": call.usage})
+        return cast("Reply", reply).model_copy(update={"usage": call.usage or Usage()})
 
     async def _call_for(self, ctx: MiddlewareContext, request: Request) -> Step:
         """An agent's own steps come in order. The pieces of a summary are asked for side by side."""
@@ -150,7 +157,8 @@ class Script:
         for call in waiting[:1] if ctx.purpose == "answer" else waiting:
             if "answered_by" in call.details:
                 await self._stop(f"At step {call.id}, {name_of(call)} asks the model, where its middleware answered")
-            if (recorded := call.request) is None or self._comparison.is_same(recorded, request):
+            recorded = None if "kept_from" in call.details else call.request  # other code may have made that one
+            if recorded is None or self._comparison.is_same(recorded, request):
                 return call
         call = waiting[0]
         difference = self._comparison.difference(cast("Request", call.request), request)
@@ -165,8 +173,7 @@ class Script:
         if step and call.id in self._answered:
             return self.past.result_of(step)
         if step and step.details["attempts"] and call.id not in cast("AgentContext", ctx.caller).process.begun:
-            how = f"At step {step.id}, {name_of(step)} no longer {printable(deed(step) or '')}"
-            await self._stop(f"{how}\nThe model is told: {printable(result.text)}")
+            await self._stop(f"{no_longer(step)}\nThe model is told: {printable(result.text)}")
         if step and step.result != result.text and _TIME.sub("", step.result or "") == _TIME.sub("", result.text):
             return self.past.result_of(step)  # the specialists' tools date their reports
         return result
@@ -222,15 +229,31 @@ class Script:
         if is_resumable or (id not in self.past.effects and not self.past.was_cut_short(caller.process.id)):
             await self._expect(caller, id, f"makes the step {operation.call}")
         if is_resumable and operation.on_cancel:
+            await self._check_none_skipped(caller, self.past.effects[id])
             return await perform(operation)
         if not is_resumable:  # else it is a `send`, and its message comes from the recording
             await perform(operation)
-        await self.until(self.past.ended_at(step) if (step := self.past.effects.get(id)) else None)
+        if (step := self.past.effects.get(id)) is None:
+            return await self._stop(None)
+        await self.until(self.past.ended_at(step))
+        await self._check_none_skipped(caller, step)
         return self.past.outcomes[id]
 
+    async def _check_none_skipped(self, caller: Caller, step: Step) -> None:
+        """By now the code must have made each step that was done before this one began."""
+        done, logs = self._done.get(step.agent, []), (caller.process.state.steps or {}).values()
+        while done and done[-1][0] < self.past.began_at(step):
+            id = (earlier := done.pop()[1]).call_id
+            is_made = id in self._steps or any(id in log.records for log in logs)
+            if not is_made and earlier.details["scope"] == step.details["scope"]:
+                records = (each for log in logs for each in log.records.values() if each.type != "timer")
+                new = next((each for each in records if each.id not in self.past.effects), None)
+                await self._stop(changed(earlier, f"makes the step {new.call}") if new else no_longer(earlier))
+
     async def body(self, _: str, context: Any) -> str:
-        """In place of one that is not durable code, and so may do anything."""
+        """In place of a command, or of a body that is not durable code. Either may do anything."""
         self._code.add(agent := context.caller.process.id)
+        self.stood_in_for.add(agent)
         if answers := self._bodies.get(agent):
             await self.until(self.past.ended_at(answer := answers.pop(0)))
             return answer.text

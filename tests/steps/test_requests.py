@@ -5,7 +5,7 @@ from contextlib import closing
 
 import pytest
 
-from runtime import Limits, Middleware, Role, Runtime
+from runtime import Limits, Member, Middleware, Role, Runtime, Team
 from runtime.model import Usage
 from runtime.providers import ModelSettings, ProviderSettings
 from runtime.testing import ScriptedModel, fault, tool_call
@@ -81,6 +81,7 @@ async def test_with_compaction_delegation_and_a_fallback_and_the_costs_add_up(mi
     assert steps.lacks == ()
 
 
+@pytest.mark.slow
 @both_ways
 async def test_the_journal_grows_linearly(tmp_path, middleware):
     async def size(pages):
@@ -128,6 +129,16 @@ async def test_with_refusals_probes_omissions_and_corrections(middleware):
     assert {(x.details["purpose"], x.status) for x in steps if x.kind == "model"} == {
         (purpose, status) for purpose in ("answer", "probe") for status in ("done", "failed")
     }
+
+
+async def test_with_a_member_that_takes_up_its_work_of_the_round_before():
+    model = ScriptedModel(lambda request: "ok" if request.messages[-1].role == "tool" else tool_call("read", page=1))
+    async with Runtime(model=model, roles=ROLES) as rt:
+        run = await rt.submit("Read", team=Team(roles=[Member(role="reader")], rounds=2, policy="all"))
+        await run.result()
+        steps = await run.steps()
+    assert requests_in(steps) == model.requests
+    assert len(results_in(model.requests[-1])) == 2
 
 
 async def test_the_request_that_a_run_failed_on_is_there_with_its_error():
