@@ -38,6 +38,7 @@ from runtime.agents._entries import (
 )
 from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
 from runtime.agents._file_use import FileRead, FileWritten
+from runtime.agents._files import FILE_TOOLS
 from runtime.agents._history import History, replay_run
 from runtime.agents._loop import tools_to_answer_with
 from runtime.agents._memory import NOTES_HEADING, note_id, notes_in, notes_prefix
@@ -66,6 +67,7 @@ from runtime.calls import Limits
 __all__ = [
     "BUILT_IN_ROLES",
     "FILE_PREFIX",
+    "FILE_TOOLS",
     "GIVEN_FILES",
     "NOTES_HEADING",
     "PLAIN",
