@@ -134,3 +134,20 @@ async def test_arguments_are_readable_and_lose_nothing(page, visit):
     rows = f'[\n  {{\n    "a": [],\n    "b": "x, y"\n  }},\n  "{"z" * 60}"\n]'
     shown = await page.locator(".arguments dd").all_text_contents()
     assert shown == ["Ann\nLee <b>", "12345678901234567891", '"10"', '""', rows]
+
+
+async def test_a_finger_does_not_decide_a_card_that_has_only_just_moved(page, visit):
+    await page.clock.set_fixed_time(1000)
+    await (till := Till()).open(visit, 10)
+    approve = button(card(page, 10), "Approve")
+    await approve.dispatch_event("pointerdown", {"pointerType": "touch"})
+    await page.locator("#run-head").evaluate("head => head.style.paddingTop = '90px'")
+    await page.evaluate("async () => (await import('/dashboard/aim.js')).notePlaces()")
+
+    await approve.dispatch_event("click", {"detail": 1})
+    await expect(page.locator("#toast")).to_contain_text("Nothing was sent")
+    await page.clock.set_fixed_time(1001)
+    await approve.dispatch_event("click", {"detail": 1})
+
+    await till.run.result()
+    assert till.paid == [10]

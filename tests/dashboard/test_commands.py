@@ -24,12 +24,12 @@ async def lookup() -> str:
     await asyncio.Event().wait()
 
 
-async def start(visit, function, id="job", **options):
+async def start(visit, function, **options):
     def respond(request):
         return "Done" if request.messages[-1].role == "tool" else tool_call(function.__name__)
 
     site = await visit(model=ScriptedModel(respond), roles={"clerk": Role(tools=[tool(function, **options)])})
-    return site, await site.rt.submit("Work", role="clerk", session="s", id=id)
+    return site, await site.rt.submit("Work", role="clerk", session="s", id="job")
 
 
 async def open_dialog(page, verb, doing="tool lookup"):
@@ -39,21 +39,24 @@ async def open_dialog(page, verb, doing="tool lookup"):
     return page.locator("#confirm-dialog")
 
 
-@pytest.mark.parametrize("verb", ["Kill", "Restart", "Suppress"])
-async def test_a_dialog_that_outlasts_its_agent_leaves_the_next_one_alone(page, visit, verb):
-    site, old = await start(visit, lookup)
-    dialog = await open_dialog(page, verb)
-    await old.cancel()
-    await site.rt.submit("More", role="clerk", session="s", id="new")
-    successor = button(page, "Show the one that has its key now")
-    await expect(page.locator("#inspector")).to_contain_text("Show the one")
+async def test_a_dialog_that_outlasts_its_agent_leaves_the_next_one_alone(page, visit):
+    site, run = await start(visit, lookup)
+    await expect(row(page)).to_contain_text("tool lookup")
+    await row(page).click()
+    for verb in ("Kill", "Restart", "Suppress"):
+        await button(page.locator("#inspector"), verb).click()
+        await run.cancel()
+        run = await site.rt.submit("More", role="clerk", session="s", id=f"after-{verb}")
+        await expect(page.locator("#inspector")).to_contain_text("Show the one")
 
-    await button(dialog, verb).click()
+        async with page.expect_response(f"**/api/{verb.lower()}") as refused:
+            await button(page.locator("dialog"), verb).click()
 
-    await expect(page.locator("#toast")).to_contain_text("That agent has ended")
-    await successor.click()
-    await expect(page.locator("#inspector .facts")).to_contain_text("Statustool")
-    await expect(page.locator("#inspector .facts")).to_contain_text("Restarts0Runnew")
+        assert not (await refused.value).ok
+        await expect(page.locator("#toast")).to_contain_text("That agent has ended")
+        await button(page, "Show the one that has its key now").click()
+        await expect(page.locator("#inspector .facts")).to_contain_text("Statustool")
+        await expect(page.locator("#inspector .facts")).to_contain_text(f"Restarts0Run{run.id}")
 
 
 async def test_an_agent_suppressed_in_a_long_call_is_marked_so_and_goes_on_if_released_in_time(page, visit):
