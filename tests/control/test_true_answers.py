@@ -50,6 +50,7 @@ async def test_a_command_for_an_agent_that_has_ended_does_not_reach_the_next_at_
         assert (await live.perform(ops.Dump()))["restarts"] == 1  # though that agent has gone
 
 
+@pytest.mark.one_process
 async def test_a_second_decision_is_told_of_the_first_while_others_wait_and_after_the_run(tmp_path):
     def script(request):
         return "done" if request.messages[-1].role == "tool" else [tool_call("send_mail")] * 2
@@ -82,6 +83,7 @@ async def test_a_kill_says_that_an_idempotent_call_runs_again_and_how_to_cancel(
         await live.actor(KEY, status="tool", restarts=1)
 
 
+@pytest.mark.one_process
 async def test_an_agents_restarts_outlast_the_runtime(tmp_path):
     async with serving(tmp_path) as live:
         await live.perform(ops.Submit("mail", role="mailer", session="s", id="r"))
