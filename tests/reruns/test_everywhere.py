@@ -19,20 +19,25 @@ from tests.support.deployments import deployed
 from tests.support.media import png
 
 
-async def test_two_operators_get_one_retry_and_a_fork_asks_before_it_charges(deployment):
-    shop = Shop(broke=before("cy"))
-    async with deployed(model=shop.model, roles={"clerk": Role(tools=[shop.charge])}) as rt:
+async def test_two_operators_get_one_retry_and_a_fork_asks_before_it_charges(deployment, tmp_path):
+    shop, ledger = Shop(broke=before("cy")), tmp_path / "ledger"
+
+    def charge(customer: str) -> None:  # in a file, since it may run on a worker
+        with ledger.open("a") as file:
+            file.write(f"{customer} ")
+
+    async with deployed(model=shop.model, roles={"clerk": Role(tools=[charge])}) as rt:
         perform = rt._tree.operations.perform
         await failed(rt, "ann bo cy", role="clerk", id="first")
         shop.pay_up()
         one, other = await asyncio.gather(perform(ops.Retry("first")), perform(ops.Retry("first")))
         assert one["id"] == other["id"]
-        assert ((await perform(ops.Wait(one["id"])))["status"], shop.charged) == ("completed", ["ann", "bo", "cy"])
+        assert ((await perform(ops.Wait(one["id"])))["status"], ledger.read_text()) == ("completed", "ann bo cy ")
 
-        fork = await (await rt.attach(one["id"])).fork("0:4")
+        fork = await rt.attach((await perform(ops.Fork(one["id"], "0:4")))["id"])
         assert [call.name for call in (await needs(fork)).approvals] == ["charge"]
         assert (await perform(ops.Show(fork.id)))["origin"]["run"] == one["id"]
-        assert ((await fork.cancel()).status, shop.repeated) == ("cancelled", [])
+        assert ((await fork.cancel()).status, ledger.read_text()) == ("cancelled", "ann bo cy ")
 
 
 @pytest.mark.postgres
