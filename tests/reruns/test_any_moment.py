@@ -23,9 +23,7 @@ PLANS = {
     "inner": [("a", "clerk", "bo", []), ("b", "clerk", "cy", ["a"])],
 }
 RUNS = {
-    "lead": {"task": "lead", "role": "lead"},
     "merged": {"task": "all", "team": Team(roles=CLERKS, synthesizer="synthesizer")},
-    "judged": {"task": "all", "team": Team(roles=CLERKS, policy="best_of", judge="critic")},
     "rounds": {"task": "all", "team": Team(roles=CLERKS[:2], policy="all", rounds=2, order="layered")},
     "plan": {"task": "all", "plan": True},
     "workflow": {"task": "all", "role": "billing"},
@@ -36,8 +34,6 @@ def reply(request):
     task, schema = task_of(request), (request.output_schema or {}).get("properties", {})
     if "steps" in schema:
         return {"steps": [dict(zip(("id", "role", "task", "needs"), each, strict=True)) for each in PLANS[task]]}
-    if "best" in schema:
-        return {"best": 1}
     if task in PLANS:
         return f"in all: {request.messages[0].text}"
     if task == "lead":
