@@ -124,7 +124,7 @@ async def main(folder):
             for task in EARLIER:
                 await rt.run(task, role="writer", session="reports")
             await rt.run(BILLING, role="clerk", session="billing", account="acme", id="r-52d0a6f3")
-            page = await browser.new_page(viewport={"width": 1440, "height": 860}, device_scale_factor=1.5)
+            page = await browser.new_page(viewport={"width": 1600, "height": 1000}, device_scale_factor=1.35)
             await page.goto(f"{site.url}/#token={site.token}")
             await page.wait_for_selector(".row")
             await rt.submit(INCIDENT, role="coordinator", session="incident-214", id="r-7c41e09b")

@@ -156,7 +156,7 @@ async def test_a_request_is_shown_as_it_left_the_middleware_and_all_stays_text(p
 
 async def test_a_long_result_answer_and_task_can_be_read_copied_and_downloaded(page, visit):
     def text(name, length):
-        return "".join(f"{name} {n} 🙂\n" for n in range(length))[: length - 4] + "\x1bEND"
+        return "".join(f"{name} {n:>90}\n" for n in range(length // 90))[: length - 5] + "🙂\x1bEND"
 
     task, result, answer = text("task", 900), text("row", 240_000), text("answer", 26_000)
     reply = Reply(message=Message(role="assistant", text=answer), stop="end", usage=Usage(), model="m")
@@ -173,6 +173,18 @@ async def test_a_long_result_answer_and_task_can_be_read_copied_and_downloaded(p
         assert await copied(page, button(passage, "Copy")) == whole
         assert await downloaded(page, button(passage, "Download")) == whole
         await page.keyboard.press("Escape")
+
+
+async def test_the_reader_lays_out_a_huge_text_in_parts_and_splits_no_character(page, visit):
+    await visit()
+    script = """async () => {
+        const huge = (await import('/dashboard/text.js')).passage('Result', `${'a'.repeat(499_999)}🙂b`, 'result.txt');
+        const parts = () => [...huge.querySelectorAll('p')].map(part => part.textContent.slice(-3));
+        const first = parts();
+        huge.querySelector('button.link').click();
+        return [first, parts()];
+    }"""
+    assert await page.evaluate(script) == [["aaa"], ["aaa", "🙂b"]]
 
 
 async def test_a_run_of_thousands_of_steps_is_drawn_a_page_at_a_time(page, visit):
