@@ -12,7 +12,7 @@ from runtime.journal._batch import GetSlice
 from runtime.journal._database import Database, Row
 from runtime.journal._records import Search
 
-_SLICE_BYTES = 1_000_000  # for all the searches of a batch, though each gets at least one run
+_SLICE_BYTES = 400_000  # for all the searches of a batch, though each gets at least one run
 _RUN_BYTES = 500  # the least that a run counts for
 _ASKS = "EXISTS (SELECT 1 FROM waiters WHERE run = runs.id AND (since IS NOT NULL) IS TRUE)"
 

@@ -72,10 +72,10 @@ async def test_parked_runs_are_told_apart_without_reading_them(journal):
 
 async def test_a_search_reads_a_bounded_slice_at_a_time_and_commits_go_between(journal):
     await journal.commit(None, *stored("old", "needle"))
-    await journal.commit(None, *(write for n in range(5) for write in stored(f"big{n}", "x" * 600_000)))
-    await journal.commit(None, *(Accept(f"small{n}", "s", "{}") for n in range(2100)))
+    await journal.commit(None, *(write for n in range(5) for write in stored(f"big{n}", "x" * 250_000)))
+    await journal.commit(None, *(Accept(f"small{n}", "s", "{}") for n in range(1000)))
     assert await journal.search(Search(text="needle"), 7, 9) == ([], 5)
-    assert await journal.search(Search(statuses=("cancelled",)), 9999, 9) == ([], 106)
+    assert await journal.search(Search(statuses=("cancelled",)), 9999, 9) == ([], 206)
     search, commits = asyncio.ensure_future(found(journal, text="needle")), 0
     while not search.done():
         await journal.commit(None, Accept(f"meanwhile{commits}", "s", "{}"))
