@@ -47,13 +47,15 @@ def run(n: int) -> list[Write]:
     ]
 
 
-async def slowest_commit(journal: Journal, work: asyncio.Future[object]) -> float:
-    slowest = 0.0
+async def slowest_commit(journal: Journal, work: asyncio.Future[object]) -> str:
+    """Also in this process's CPU time, which a busy machine does not stretch."""
+    waits = []
     while not work.done():
-        asked = time.monotonic()
+        asked, cpu = time.monotonic(), time.process_time()
         await journal.commit(None, Add("other", "commits", 1))
-        slowest = max(slowest, time.monotonic() - asked)
-    return slowest
+        waits.append((time.monotonic() - asked, time.process_time() - cpu))
+    seconds, cpu = map(max, zip(*waits, strict=True))
+    return f"the slowest commit {seconds * 1e3:.0f} ms, {cpu * 1e3:.0f} of CPU"
 
 
 async def measure(runs: int, folder: Path, url: str | None) -> None:
@@ -63,7 +65,7 @@ async def measure(runs: int, folder: Path, url: str | None) -> None:
         for first in range(0, runs, 1000):
             await journal.commit(None, *(write for n in range(first, min(first + 1000, runs)) for write in run(n)))
         idle = await slowest_commit(journal, asyncio.ensure_future(asyncio.sleep(1)))
-        print(f"{'no search':<32} {'':>8}     the slowest commit {idle * 1e3:.0f} ms")
+        print(f"{'no search':<32} {'':>8}     {idle}")
         for name, (filters, expected) in SEARCHES.items():
             began, cpu = time.monotonic(), time.process_time()
             matches, _ = await find_runs(journal, filters, 50, None, time.time(), None)
@@ -71,9 +73,7 @@ async def measure(runs: int, folder: Path, url: str | None) -> None:
             assert len(matches) == expected, name
             again = asyncio.ensure_future(find_runs(journal, filters, 50, None, time.time(), None))
             slowest = await slowest_commit(journal, again)
-            print(
-                f"{name:<32} {took * 1e3:>8.0f} ms, {cpu * 1e3:.0f} of CPU; the slowest commit {slowest * 1e3:.0f} ms"
-            )
+            print(f"{name:<32} {took * 1e3:>8.0f} ms, {cpu * 1e3:.0f} of CPU; {slowest}")
 
 
 if __name__ == "__main__":
