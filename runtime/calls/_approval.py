@@ -37,7 +37,7 @@ def needs_approval(caller: Caller, id: str, is_guarded: bool) -> bool:
 
 
 def is_guarded_by_fork(caller: Caller, name: str) -> bool:
-    """Whether the run that the caller's was forked from called that after the cut."""
+    """Whether a run on the other side of a fork has called that, so that the caller may be about to repeat it."""
     return bool((origin := caller.run.origin) and name in origin.guarded)
 
 

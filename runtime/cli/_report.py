@@ -131,7 +131,7 @@ def _lineage(report: Json) -> Iterator[str]:
     if origin := report.get("origin"):
         yield f"{origin['kind']} of run {origin['run']}" + (f" at step {origin['step']}" if origin["step"] else "")
         if origin["guarded"]:
-            yield f"called after the cut, so an effect needs approval: {', '.join(origin['guarded'])}"
+            yield f"guarded, since a related run has called them: {', '.join(origin['guarded'])}"
     for each in report.get("reruns", ()):
         yield f"forked at step {each['step']} as run {each['run']}" if each["step"] else f"retried as run {each['run']}"
 

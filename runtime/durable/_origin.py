@@ -15,7 +15,7 @@ class Origin(Value):
         step: Before which a fork was cut.
         first: The oldest run of its lineage.
         retried: The run that it is a retry of, through any number of retries.
-        guarded: The names of the calls that need approval, since a run of its lineage made them after a cut.
+        guarded: The names of the calls that need approval, since a related run made such calls that it lacks.
     """
 
     kind: Literal["retry", "fork"]

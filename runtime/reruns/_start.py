@@ -25,6 +25,7 @@ GivenLimits = Limits | Mapping[str, Any] | None
 
 _PROMPT_CHARS = 1_000_000
 _MOST_NAMED = 10
+_MOST_RELATIVES = 100
 
 
 async def retry(
@@ -40,7 +41,9 @@ async def retry(
         why = "no agent failed, or what followed the failure has had effects; to do a part of it again, use `fork`"
         raise UsageError("nothing_to_retry", f"run {id} completed, and {why}")
     before = original.request.origin or Origin(kind="retry", run=id, first=id)
-    origin = Origin(kind="retry", run=id, first=before.first, retried=before.retried or id, guarded=before.guarded)
+    retried = before.retried or id
+    guarded = tuple(sorted({*before.guarded, *await _effects_of_forks(sessions, retried)}))
+    origin = Origin(kind="retry", run=id, first=before.first, retried=retried, guarded=guarded)
     on_busy = {None: "parallel", "reject": "reject"}.get(original.request.on_busy, "queue")
     given = {"model": model, "timeout": timeout, "on_busy": on_busy, "origin": origin}
     request = _request(original, limits, id=new_id, session=record.session, **given)
@@ -157,13 +160,32 @@ def _warnings(lost_files: Sequence[str]) -> list[Entry]:
 
 async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:
     """The original's, and those of its retries, which carried its work on."""
-    bodies = {name for name in sessions.roles if _is_plain_body(sessions, name)}
-    found, journal = effects(original.streams.values(), is_kept, bodies), sessions.directory.environment.journal
+    found = effects(original.streams.values(), is_kept, _plain_bodies(sessions))
     record: RunRecord | None = original.record
-    while record and (record := await journal.fail_fast.run(_retry_id(record))):
-        retried = await _read(sessions, record)
-        found |= effects(retried.streams.values(), retried.copied(), bodies)
+    while record and (record := await sessions.directory.environment.journal.fail_fast.run(_retry_id(record))):
+        found |= await _own_effects(sessions, record)
     return found
+
+
+async def _effects_of_forks(sessions: Sessions, id: str) -> set[str]:
+    """What the forks of a run and of its retries have done so far, with their own forks and retries."""
+    journal, found = sessions.directory.environment.journal.fail_fast, set[str]()
+    runs = [(id, False)]
+    for each, is_forked in runs:  # it grows as we go
+        if is_forked and (record := await journal.run(each)):
+            found |= await _own_effects(sessions, record)
+        derived = (await journal.derived(each))[::-1][: _MOST_RELATIVES - len(runs)]
+        runs += ((x.run, is_forked or x.kind == "fork") for x in derived)
+    return found
+
+
+async def _own_effects(sessions: Sessions, record: RunRecord) -> set[str]:
+    rerun = await _read(sessions, record)
+    return effects(rerun.streams.values(), rerun.copied(), _plain_bodies(sessions))
+
+
+def _plain_bodies(sessions: Sessions) -> set[str]:
+    return {name for name in sessions.roles if _is_plain_body(sessions, name)}
 
 
 def _is_plain_body(sessions: Sessions, role: str) -> bool:

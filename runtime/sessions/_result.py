@@ -50,7 +50,7 @@ class AgentReport(Value):
 class Rerun(Value):
     """A link between a run and its retry or its fork. `run` is the one at the other end, and `step` a fork's cut.
 
-    `guarded` are the tools and steps that need approval in a fork, since its original called them after the cut.
+    `guarded` are the tools and steps that need approval, since another run of the lineage has called them.
     """
 
     kind: Literal["retry", "fork"]

@@ -155,6 +155,15 @@ async def test_forks_of_forks_and_their_retries_still_ask_and_so_does_a_fork_of_
         assert ((await needs(await broke.retry())).status, shop.charged) == ("waiting", ["ann"])
 
 
+async def test_a_retry_asks_before_it_does_what_a_fork_has_done():
+    shop = Shop(broke=before("bo"))
+    async with runtime(shop) as rt:
+        run = await failed(rt, "ann bo", role="clerk")
+        shop.pay_up()
+        await (await run.fork(await step_of(rt, run, '"kind":"finished"'))).result()
+        assert ((await needs(await run.retry())).status, shop.charged) == ("waiting", ["ann", "bo"])
+
+
 async def test_only_calls_that_may_have_an_effect_need_approval():
     calls = [tool_call("remember", note="a"), *map(tool_call, ("look", "keyed", "write_file", "task", "fresh"))]
     model = ScriptedModel([calls[:-1], "Done.", calls, "Done."])
