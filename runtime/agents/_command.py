@@ -41,7 +41,7 @@ async def run_command(task: str, given: LiveContext) -> str:
     context = given.caller
     assert isinstance(context, AgentContext)
     agent, settings = context.process, context.run.settings
-    await _warn_of_attachments(context)
+    await _warn_of_what_is_left_out(context)
     endpoint = given.endpoint
     ids = {"BEAMTREE_RUN": given.run, "BEAMTREE_SESSION": given.session, "BEAMTREE_ACCOUNT": given.account or ""}
     env = environment_of(agent.role, settings.secret_variables, {**endpoint.env, **ids})
@@ -87,10 +87,15 @@ async def _read_all(stdout: asyncio.StreamReader, program: str, most: int) -> by
     return output
 
 
-async def _warn_of_attachments(context: AgentContext) -> None:
+async def _warn_of_what_is_left_out(context: AgentContext) -> None:
     agent = context.process
-    warning = f"{agent.name} is a command, so it was given the task's text without its attachments"
-    if agent.attachments and agent.role.attachments and warning not in context.history.warnings:
+    parts = {
+        "attachments": agent.role.attachments and agent.attachments,
+        "instructions": context.run.settings.instructions,
+    }
+    left_out = " and ".join(name for name, given in parts.items() if given)
+    warning = f"{agent.name} is a command, so it was given the task's text without its {left_out}"
+    if left_out and warning not in context.history.warnings:
         await context.commit(Warned(text=warning))
 
 

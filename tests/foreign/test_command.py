@@ -11,7 +11,7 @@ from runtime import Attachment, Limits, Role, Runtime, Team
 from runtime.config import ConfigError
 from runtime.errors import UsageError
 from runtime.providers import ProviderSettings
-from runtime.testing import ScriptedModel, tool_call
+from runtime.testing import ScriptedModel, fault, tool_call
 from tests.support.agents import Gate, dumped, results_in, task_of, until
 from tests.support.cli import Project, eventually
 from tests.support.deployments import deployed
@@ -122,9 +122,22 @@ async def test_an_answer_is_checked_against_its_schema():
         assert (await rt.run("Guilty.", role="echo", output=Verdict)).error.kind == "invalid_output"
 
 
-async def test_attachments_are_not_dropped_in_silence():
-    result = await outcome(Role(command="cat"), attachments=[Attachment(png(), "image/png")])
-    assert result.warnings == ("legacy/0 is a command, so it was given the task's text without its attachments",)
+async def test_what_a_command_cannot_be_given_is_not_dropped_in_silence():
+    result = await outcome(Role(command="cat"), attachments=[Attachment(png(), "image/png")], instructions="Be brief.")
+    [warning] = result.warnings
+    assert warning == "legacy/0 is a command, so it was given the task's text without its attachments and instructions"
+
+
+async def test_a_provider_s_final_error_ends_the_program_with_no_restart(tmp_path):
+    role = Role(command=["sh", "-c", 'echo $$ >> pids; "$@"; sleep 600', "sh", *client().command], cwd=tmp_path)
+    result = await outcome(role, runtime={"model": ScriptedModel([fault("out_of_money")])})
+    [pid] = (tmp_path / "pids").read_text().split()
+    assert (result.error.kind, survivors(int(pid))) == ("out_of_money", [])
+
+
+@pytest.mark.virtual_time
+async def test_virtual_time_does_not_skip_ahead_of_a_program():
+    assert (await outcome(Role(command="cat", timeout="1h"))).output == "Hello"
 
 
 @pytest.mark.parametrize("end", ["completed", "cancelled"])
