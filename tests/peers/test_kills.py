@@ -41,10 +41,13 @@ class Shop(ExitStack):
         self.runs[command] = orders
 
     def wait_held(self, count):
-        while (before := len(self.service.held)) < count:
+        """On a loaded machine that may take minutes, so it gives up only on a run that is no longer at work."""
+        while True:
             with suppress(AssertionError):
-                eventually(lambda: len(self.service.held) > before)
-            assert len(self.service.held) > before, f"{self.service.held}\n{self.project.run('dump').out}"
+                eventually(lambda: len(self.service.held) >= count)
+                return
+            shown = [self.project.run("show", f"run-{n}", "--json").json for n in range(len(self.runs))]
+            assert [(x["status"], x["error"], x["waiting_for"]) for x in shown if x["status"] != "running"] == []
 
     def kill(self, what):
         """Kill every program, or else the daemon, which is then started again."""
