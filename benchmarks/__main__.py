@@ -10,8 +10,19 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-QUICK = ["actors", "actors.scale", "fanout", "scaling", "dump", "overload", "waiting", "durable", "isolated", "cluster"]
-QUICK += ["endpoint"]
+QUICK = [
+    "actors",
+    "actors.scale",
+    "fanout",
+    "scaling",
+    "dump",
+    "overload",
+    "waiting",
+    "durable",
+    "isolated",
+    "endpoint",
+    "cluster",
+]
 LONG = ["chaos", "soak"]
 
 
