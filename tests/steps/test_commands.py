@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 
 from runtime import Role, Runtime
+from runtime.config import Config
+from runtime.control._offline import OfflineOperations
+from runtime.control.operations import Export
 from runtime.testing import Recording, ScriptedModel, tool_call
 from tests.compatibility import stored
 from tests.support.cli import Project
@@ -67,6 +70,29 @@ def test_a_daemon_gives_what_its_journal_does(project):
     offline = [project.run(*each).json for each in commands]
     with project.daemon():
         assert [project.run(*each).json for each in commands] == offline
+
+
+@pytest.mark.postgres
+async def test_on_postgresql_with_a_runtime_and_without(database, tmp_path):
+    model = ScriptedModel(["Hello.", tool_call("fetch"), "Done."])
+    async with Runtime(Config(journal=database.settings()), model=model, roles=ROLES) as rt:
+        await rt.run("Hi", role="w", session="s")
+        run = await rt.submit("Fetch", role="w", session="s")
+        await run.result()
+        steps = await run.steps()
+    offline = Recording(await OfflineOperations(database.settings(), tmp_path).perform(Export(run.id)))
+    assert [each.request for each in offline.steps if each.kind == "model"] == model.requests[1:]
+    assert (offline.steps, steps[2].result) == (steps, await fetch())
+
+
+@pytest.mark.slow
+async def test_a_command_is_not_started_by_a_replay(tmp_path):
+    roles = {"legacy": Role(command=["sh", "-c", "echo ran >> effects; echo done"], cwd=tmp_path)}
+    async with Runtime(model=ScriptedModel([]), roles=roles) as rt:
+        result = await rt.run("go", role="legacy")
+        recording = Recording(await rt._tree.operations.perform(Export(result.id)))
+    assert (await recording.replay(Runtime(roles=roles))).output == result.output
+    assert (tmp_path / "effects").read_text() == "ran\n"
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 from runtime import Limits, Member, Middleware, Role, Runtime, Team
 from runtime.model import Usage
 from runtime.providers import ModelSettings, ProviderSettings
-from runtime.testing import ScriptedModel, fault, tool_call
+from runtime.testing import ScriptedModel, crash_points, fault, tool_call
 from tests.support.agents import results_in
 from tests.support.media import image
 
@@ -129,6 +129,22 @@ async def test_with_refusals_probes_omissions_and_corrections(middleware):
     assert {(x.details["purpose"], x.status) for x in steps if x.kind == "model"} == {
         (purpose, status) for purpose in ("answer", "probe") for status in ("done", "failed")
     }
+
+
+@pytest.mark.slow
+async def test_after_a_crash_at_any_write():
+    async def drive(rt):
+        for id in "ab":
+            await (run := await rt.submit(id, role="reader", session="s", id=id)).result()
+        return await run.steps(), await run.result()
+
+    for point in crash_points():
+        model = ScriptedModel(
+            lambda request: "ok" if request.messages[-1].role == "tool" else tool_call("read", page=1)
+        )
+        steps, result = await point.run(lambda model=model: Runtime(model=model, roles=ROLES), drive)
+        assert [each in model.requests for each in requests_in(steps)] == [True, True]
+        assert steps.usage == result.usage
 
 
 async def test_with_a_member_that_takes_up_its_work_of_the_round_before():

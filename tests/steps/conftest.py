@@ -1,0 +1,1 @@
+from tests.journal.conftest import database, postgres  # noqa: F401
