@@ -205,12 +205,13 @@ class ProgramAsked(Entry):
 
 
 class ProgramAnswered(Called):
-    """`body` is the hash of the reply as the program hears it."""
+    """`body` is the hash of the reply as the program hears it, and `call` is as in `Attempted`."""
 
     kind: Literal["program_answered"] = "program_answered"
     exchange: int
     reply: Reply
     body: str
+    call: str = Field(default="", exclude_if=operator.not_)
 
 
 class ProgramCalled(Entry):

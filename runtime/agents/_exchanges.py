@@ -13,6 +13,7 @@ from runtime.agents._entries import (
     ProgramReturned,
 )
 from runtime.durable import Reconciled
+from runtime.model import ToolCall
 
 PROGRAM = "#program"
 """The scope of the questions and decisions about a program's conversations."""
@@ -20,13 +21,13 @@ PROGRAM = "#program"
 
 @dataclass(slots=True)
 class Exchange:
-    """`called` has the name of each call that may have begun, and `returned` whether its result is known."""
+    """`called` has the id of each call that may have begun, and `returned` whether its result is known."""
 
     asked: ProgramAsked
     at: float
     within: tuple[int, ...]
     answered: ProgramAnswered | None = None
-    called: dict[str, str] = field(default_factory=dict)
+    called: set[str] = field(default_factory=set)
     returned: dict[str, bool] = field(default_factory=dict)
 
 
@@ -34,15 +35,22 @@ class Exchanges(list[Exchange]):
     """Those of one agent.
 
     Attributes:
-        first: Those before it led to an answer that was sent back, and are not resumed.
+        replies: How many count against `limits.steps_per_agent`.
         forgotten: Those that an operator said are not to be taken up.
         reused: Those that an operator said are to be taken up, each with the name of the difference to overlook.
     """
 
     def __init__(self) -> None:
-        self.first = self.replies = 0
+        self.replies = 0
         self.forgotten: set[int] = set()
         self.reused: set[tuple[int, str | None]] = set()
+
+    def open_calls(self) -> list[ToolCall]:
+        """Those that the program has been told of, and of whose results no request has told."""
+        replies = ((each, each.answered.reply) for each in self if each.answered)
+        return [
+            x for each, reply in replies for x in reply.message.tool_calls if x.id in each.called - each.returned.keys()
+        ]
 
     def apply(self, entry: ProgramEntry | Reconciled, at: float) -> None:
         match entry:
@@ -52,7 +60,7 @@ class Exchanges(list[Exchange]):
                 self[entry.exchange].answered = entry
                 self.replies += 1
             case ProgramCalled():
-                self[entry.exchange].called[entry.call_id] = entry.name
+                self[entry.exchange].called.add(entry.call_id)
             case ProgramReturned():
                 self[entry.exchange].returned[entry.message.call_id or ""] = entry.is_known
             case ProgramRejoined():

@@ -255,8 +255,6 @@ class History(State):
 
     def _replied(self, reply: Reply) -> None:
         self.replies += 1
-        if self.exchanges:
-            self.exchanges.first = len(self.exchanges)
         self.compactions = self.probes = 0
         self.last_reply, self.last_round = reply, []
         if reply.message.tool_calls:

@@ -14,6 +14,8 @@ def remedies(run: str, waiting: Mapping[str, Any]) -> list[tuple[str, str]]:
     step = _option("step", waiting["id"])
     if waiting["kind"] == "outcome_unknown":
         choices = [("If it took effect", "--result JSON"), ("If it did not", "--retry")]
+    elif waiting["id"].startswith("conversation."):  # a foreign program's
+        choices = [("If it is the same conversation", "--reuse"), ("To begin anew, which may repeat tools", "--retry")]
     else:
         choices = [("To give the new call the recorded result", "--reuse")] * bool(waiting.get("instead"))
         choices += [("To give it another result", "--result JSON")] * (waiting.get("result_schema") is not None)

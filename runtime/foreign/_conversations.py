@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from runtime.agents import PROGRAM, AgentContext, Diverged, Exchanges, sent_blob
+from runtime.agents import (
+    PROGRAM,
+    AgentContext,
+    Diverged,
+    Exchanges,
+    ProgramCalled,
+    ProgramReturned,
+    digest_of,
+    sent_blob,
+)
 from runtime.calls import ModelCall
-from runtime.durable import Question, QuestionClosed, Waiting
+from runtime.durable import Entry, Question, QuestionClosed, Waiting
 from runtime.errors import BeamtreeError
 from runtime.foreign._splicing import Difference, Hear, Json, Send, Splicer, blobs_of
 from runtime.journal import Keep
@@ -23,14 +32,10 @@ QUIET = 5.0
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One request: answer it with `recorded`, or else send `body`, and `commit` the reply before the program hears it.
-
-    `whole_body` spells out any conversation that `body` names by its `previous_response_id`.
-    """
+    """One request: answer it with `recorded`; or else send `body`, and `commit` the reply before passing it on."""
 
     body: Json
     commit: Callable[[Json | None, Reply, ModelCall], Awaitable[None]]
-    whole_body: Callable[[], Json]
     recorded: Json | None = None
 
 
@@ -51,7 +56,7 @@ class Conversations:
     async def turn(self, protocol: str, body: Json) -> AsyncIterator[Turn]:
         """Raises Diverged, "step_limit", or UsageError for a body that has no list of messages."""
         if self._scope:
-            yield Turn(body, self._count, lambda: body)
+            yield Turn(body, self._count)
             return
         splicer = self._splicer or await self._load()
         while isinstance(plan := splicer.plan(protocol, body, self._context.now()), Difference):
@@ -59,13 +64,13 @@ class Conversations:
                 raise Diverged(self._question(plan))
         if isinstance(plan, Hear):
             await self._begin(splicer, plan, {})
-            yield Turn(body, self._count, lambda: body, plan.reply)
+            yield Turn(body, self._count, plan.reply)
             return
         self._sending += 1
         try:
             await self._begin(splicer, plan, plan.blobs)
             self._check_steps()
-            yield Turn(plan.body, partial(self._commit, splicer, plan), plan.heard.node.request.body)
+            yield Turn(plan.body, partial(self._commit, splicer, plan))
         finally:
             self._sending -= 1
             if plan.heard.node.reply is None:
@@ -77,7 +82,7 @@ class Conversations:
         async with self._loading:
             if self._splicer is None:
                 exchanges = history.exchanges = Exchanges() if history.exchanges is None else history.exchanges
-                digests = list(blobs_of(exchanges[exchanges.first :]))
+                digests = list(blobs_of(exchanges))
                 blobs = dict(zip(digests, await asyncio.gather(*map(self._blob, digests)), strict=True))
                 replay = role.recovery == "replay"
                 self._splicer = Splicer(exchanges, blobs, replay=replay, idempotent=role.idempotent_tools)
@@ -95,7 +100,7 @@ class Conversations:
         self._held.add(moved)
         timer = clock.call_at(clock.now() + QUIET, moved.set)
         try:
-            with self._context.waiting("working", "its other conversations, since one matches no record"):
+            with self._context.waiting("queued", "its other conversations, since one matches no record"):
                 await moved.wait()
             return moved not in self._held or bool(self._sending)
         finally:
@@ -113,7 +118,16 @@ class Conversations:
         matched = [QuestionClosed(call_id=each.call_id) for each in asked if splicer.is_taken(int(each.steps[0]))]
         if plan.entries or matched:
             await context.commit_steps([*plan.entries, *matched], *self._keep(blobs))
+        self._publish(plan.entries)
         self._moved(splicer)
+
+    def _publish(self, entries: Iterable[Entry]) -> None:
+        for entry in entries:
+            if isinstance(entry, ProgramCalled):
+                self._context.publish_nowait("tool_started", name=entry.name, call_id=entry.call_id)
+            elif isinstance(entry, ProgramReturned):
+                about = {"call_id": entry.message.call_id, "is_error": entry.message.is_error}
+                self._context.publish_nowait("tool_finished", name=entry.name, **about)
 
     def _check_steps(self) -> None:
         """Each reply is progress, so nothing else would end a program that crashes after each one."""
@@ -127,8 +141,9 @@ class Conversations:
             return await self._count(whole, reply, call)
         self._context.check_alive()
         answered, called, blobs = splicer.answered(send, whole, reply)
-        answered = answered.model_copy(update={"is_recorded": call.is_recorded})
-        return await self._context.commit(answered, *called, *self._keep(blobs), *call.writes)
+        answered = answered.model_copy(update={"is_recorded": call.is_recorded, "call": call.id})
+        await self._context.commit(answered, *called, *self._keep(blobs), *call.writes)
+        return self._publish(called)
 
     async def _count(self, _: Json | None, reply: Reply, call: ModelCall) -> None:
         """Record only that a reply was paid for."""
@@ -142,7 +157,8 @@ class Conversations:
 
     def _question(self, found: Difference) -> Question:
         agent = self._context.process
-        id, tools = f"conversation-{agent.id}-{found.exchange}", ", ".join(found.tools[:10])
+        id = f"{found.name}-{digest_of(agent.id.encode())[:8]}-{found.exchange}"  # in the form of a step's
+        tools = ", ".join(found.tools[:10])
         about = Waiting(
             kind="diverged",
             id=id,

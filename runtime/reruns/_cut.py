@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable, Iterator
 
-from runtime.agents import Called, Corrected, FileWritten, Finished, Planned, Replied, Started
+from runtime.agents import Called, Corrected, FileWritten, Finished, Planned, ProgramCalled, Replied, Started
 from runtime.calls import Intended, Returned
 from runtime.durable import Answer, Question, Received, Step
 from runtime.errors import UsageError
@@ -45,6 +45,8 @@ def _starts(stream: Stream) -> Iterator[Line]:
                 yield line
             case Question(about=about) if about is None or about.kind == "question":
                 yield line
+            case ProgramCalled() if not isinstance(stream.lines[line.place - 1].entry, ProgramCalled):
+                yield line  # a program hears all the calls of a reply at once
             case Intended(call_id=id) | Step(id=id) if id not in begun:
                 yield line
             case Returned(message=message) if message.call_id not in begun:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from runtime.agents import Limits, Started, Warned, check_name, check_size, find_role, is_code, message_of
+from runtime.agents import Limits, ProgramAsked, Started, Warned, check_name, check_size, find_role, is_code, message_of
 from runtime.coordination import Team
 from runtime.durable import Entry, Origin, Received
 from runtime.errors import UsageError
@@ -73,6 +73,9 @@ async def fork(
         return known
     original = await _read(sessions, record)
     agent, first = find_step(original, step)
+    if message is not None and any(line.seq < first.seq for line, _ in agent.of(ProgramAsked)):
+        why = f"{agent.assignment.role} is a program, which reads no message once it has begun; fork without one"
+        raise UsageError("bad_request", f"{why}, or at {agent.lines[0].step_id}")
     role_changes = _role_changes(sessions, original, agent, prompt, model)
     changes = cut_before(original, agent, first)
     is_kept = {line.seq for line in original.lines if line.seq not in changes}

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from runtime.agents import Finished, Refused, Replied
+from runtime.agents import Finished, ProgramAnswered, ProgramEntry, Refused, Replied
 from runtime.calls import Intended, Returned
 from runtime.durable import Cancelling, Kept, Noted, Received, Step
 from runtime.reruns._code import Code
@@ -191,11 +191,16 @@ def _may_be_redone(agent: Stream) -> bool:
 
 def _bad_answer(agent: Stream) -> Changes:
     """Leaves out the last reply, if that is what the agent failed for."""
-    if not (agent.outcome and (error := agent.outcome.error) and (replies := list(agent.of(Replied)))):
+    replies = [line for line in agent.lines if isinstance(line.entry, ProgramEntry)] or [
+        x for x, _ in agent.of(Replied)
+    ]
+    if not (agent.outcome and (error := agent.outcome.error) and replies):
         return {}
-    line, last = replies[-1]
+    if not isinstance(last := (line := replies[-1]).entry, Replied | ProgramAnswered):  # a program has acted on it
+        return leave_out(line for line, _ in agent.of(Replied))
     is_bad = last.reply.stop == "length" or error.kind in _BAD_ANSWERS
-    return _from(agent, line.place) if is_bad and not last.reply.message.tool_calls else {}
+    is_last_word = isinstance(last, ProgramAnswered) or not last.reply.message.tool_calls
+    return _from(agent, line.place) if is_bad and is_last_word else {}
 
 
 def _from(agent: Stream, place: int) -> Changes:

@@ -163,7 +163,7 @@ def _agent_report(session: str, history: History) -> AgentReport:
         finished_at=history.last_at if outcome else None,
         progressed_at=history.last_at,
         todos=history.todos,
-        open_calls=() if outcome else tuple(history.as_run(call) for _, call in history.open_calls()),
+        open_calls=() if outcome else _open_calls(history),
         changed_calls=tuple(history.changed.approved) if history.changed else (),
         approvals=tuple(call.id for call in history.calls_to_approve()),
         last_crash=history.last_crash or None,
@@ -172,3 +172,8 @@ def _agent_report(session: str, history: History) -> AgentReport:
         if steps and not outcome
         else (),
     )
+
+
+def _open_calls(history: History) -> tuple[ToolCall, ...]:
+    of_a_program = history.exchanges.open_calls() if history.exchanges else ()
+    return *(history.as_run(call) for _, call in history.open_calls()), *of_a_program

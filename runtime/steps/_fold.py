@@ -8,7 +8,7 @@ from typing import Any
 from runtime import agents, durable, journal
 from runtime._values import json_of
 from runtime.calls import Intended, Returned
-from runtime.model import Failure, ToolCall, Usage
+from runtime.model import Failure, Reply, ToolCall, Usage
 from runtime.steps._step import Kind, Status, Step
 from runtime.streams import number_of
 
@@ -93,6 +93,7 @@ class Stream:
         self.before: dict[str, Step | None] = {}
         self.replies: dict[str, agents.Called] = {}
         self.asks: dict[str, Step] = {}
+        self.exchanges = agents.Exchanges()
         self.is_damaged = False
         self.usage = Usage()
         self._fold = fold
@@ -105,6 +106,7 @@ class Stream:
         self._attempts: list[Step] = []  # that have left the middleware, and whose call has no reply yet
         self._last_calls: dict[str, Step] = {}  # by purpose
         self._unread: list[Step] = []
+        self._replies_of: dict[int | None, Step] = {}  # by exchange
 
     def add(self, row: journal.Entry) -> None:
         self._place, self._at = self._place + 1, row.at
@@ -136,11 +138,10 @@ class Stream:
             case agents.Attempted():
                 self._attempted(entry)
             case agents.Replied(reply=reply):
-                step = self._answered(entry, "answer", reply.usage)
-                step.name, step.text = reply.model, reply.message.text
-                calls = [{"id": x.id, "name": x.name, "arguments": x.arguments} for x in reply.message.tool_calls]
-                step.details |= {"stop": reply.stop, "tool_calls": calls}
+                step = _with_reply(self._answered(entry, "answer", reply.usage), reply)
                 self._asked_for = {call.id: (call, step) for call in reply.message.tool_calls}
+            case _ if isinstance(entry, agents.ProgramEntry):
+                self._of_program(entry)
             case agents.Condensed():
                 step = self._answered(entry, "summary", entry.usage, entry.request)
                 step.name, step.text = entry.model, entry.summary
@@ -238,7 +239,7 @@ class Stream:
 
     def _lack(self, entry: agents.Called) -> str | None:
         if entry.sent is None:
-            return _FORMAT_1
+            return None if isinstance(entry, agents.ProgramAnswered) else _FORMAT_1
         if entry.messages or entry.view or isinstance(entry, agents.Requested):
             return None
         if isinstance(entry, agents.Condensed | agents.Probed):
@@ -315,6 +316,27 @@ class Stream:
             if step.details["type"] == "receive" and entry.value is not None:
                 self._read([each for each in self._unread if each.name == step.details["topic"]][:1])
 
+    # A foreign program, whose conversations may run side by side
+
+    def _of_program(self, entry: agents.ProgramEntry) -> None:
+        self.exchanges.apply(entry, self._at)
+        match entry:
+            case agents.ProgramAnswered(reply=reply):
+                exchange = self.exchanges[entry.exchange]
+                self._ready_at = exchange.at
+                step = _with_reply(self._answered(entry, "answer", reply.usage, entry.call), reply)
+                self._replies_of[entry.exchange] = step
+                if step.id in self.before and exchange.asked.parent in self._replies_of:
+                    self.before[step.id] = self._replies_of[exchange.asked.parent]
+            case agents.ProgramCalled(call_id=id):
+                asker = self._replies_of[entry.exchange]
+                arguments = next((x["arguments"] for x in asker.details["tool_calls"] if x["id"] == id), None)
+                fields = {"name": entry.name, "call_id": id, "arguments": arguments, "details": {"attempts": 1}}
+                self._tools[f"{entry.exchange}/{id}"] = self._new("tool", status="open", parent=asker.id, **fields)
+            case agents.ProgramReturned(message=message):
+                status: Status = "unknown" if not entry.is_known else "failed" if message.is_error else "done"
+                self._end(self._tools.pop(f"{entry.exchange}/{message.call_id}"), status).result = message.text
+
     # People and messages
 
     def _asked(self, entry: durable.Question) -> None:
@@ -353,6 +375,13 @@ class Stream:
             self._change(step).details["read"] = True
             self._fold.ended[step.id] = self._fold.number
         self._unread = [each for each in self._unread if not each.details["read"]]
+
+
+def _with_reply(step: Step, reply: Reply) -> Step:
+    step.name, step.text = reply.model, reply.message.text
+    calls = [{"id": x.id, "name": x.name, "arguments": x.arguments} for x in reply.message.tool_calls]
+    step.details |= {"stop": reply.stop, "tool_calls": calls}
+    return step
 
 
 def _is_attempt_of(step: Step, purpose: str, request: str) -> bool:

@@ -28,6 +28,7 @@ class Requests:
         self._fold = fold
         self._blob = blob
         self._loaded: dict[str, Any] = {}
+        self._json: dict[str, bytes] = {}  # of foreign programs' requests, by hash
         self._loaded_up_to: dict[str, int] = {}
         self._histories: dict[str, History] = {}
         self._latest: dict[tuple[str, object], tuple[Step, Request]] = {}  # by agent and purpose
@@ -40,6 +41,8 @@ class Requests:
             for entry in stream.entries[first : last + 1]:
                 if isinstance(entry, agents.Called):
                     await self._load_parts(entry)
+                elif isinstance(entry, agents.ProgramAsked):
+                    await self._load_json(entry)
             self._loaded_up_to[step.agent] = max(first, last + 1)
 
     def of(self, step: Step) -> Request | None:
@@ -50,6 +53,10 @@ class Requests:
         entry = stream.entries[place]
         assert isinstance(entry, agents.Called)
         try:
+            if isinstance(entry, agents.ProgramAnswered):
+                from runtime.foreign import recorded_request
+
+                return recorded_request(stream.exchanges, entry.exchange, self._json)
             rest: Request = self._loaded[entry.sent or ""]
             messages = self._messages(stream, place, entry)
         except LookupError:
@@ -108,6 +115,13 @@ class Requests:
             turns = [(number, await self._load(name, Turn)) for number, name in view.turns]
             if len(found := tuple((number, turn) for number, turn in turns if turn)) == len(turns):
                 self._loaded[entry.view] = View(found, frozenset(view.omitted), view.text_only, view.gone)
+
+    async def _load_json(self, entry: agents.ProgramAsked) -> None:
+        for digest in (each for each in (entry.frame, *entry.items) if isinstance(each, str)):
+            if data := self._json.get(digest) or await self._blob(agents.sent_blob(digest)):
+                self._json[digest] = data
+            else:
+                self._fold.lacks[_LOST] = None
 
     async def _load(self, name: str, model: type[M]) -> M | None:
         if name not in self._loaded and (value := await self._read(name, model)):

@@ -166,6 +166,8 @@ class Timeline:
                 self.replying.pop(given.id, None)
                 data = {"model": reply.model, "stop": reply.stop, "usage": reply.usage.model_dump(), "error": None}
                 return None if reply.model == "body" else ("model_finished", data)
+            case agents.ProgramAnswered() | agents.ProgramCalled() | agents.ProgramReturned():
+                return _of_program(agent, entry)
             case agents.Corrected() | durable.InboxRead():
                 self.replying[given.id] = agent
             case Intended(call_id=id):
@@ -187,6 +189,22 @@ class Timeline:
                 self.replying.pop(given.id, None)
                 return "agent_finished", outcome.model_dump(include={"role", "status", "error", "usage", "output"})
         return _of_question(agent, entry)
+
+
+def _of_program(
+    agent: AgentState, entry: agents.ProgramAnswered | agents.ProgramCalled | agents.ProgramReturned
+) -> _Told:
+    if isinstance(entry, agents.ProgramCalled):
+        return agent.started(entry.name, entry.call_id)
+    if isinstance(entry, agents.ProgramReturned):
+        return agent.finished(entry.name, entry.message.call_id or "", entry.message.is_error)
+    reply = entry.reply
+    return "model_finished", {
+        "model": reply.model,
+        "stop": reply.stop,
+        "usage": reply.usage.model_dump(),
+        "error": None,
+    }
 
 
 def _of_question(agent: AgentState, entry: durable.Entry) -> _Told | None:

@@ -18,7 +18,7 @@ from tests.support.faultline._conversation import validate
 
 CHAT, RESPONSES, MESSAGES = PROTOCOLS = "chat", "responses", "messages"
 _APIS = {CHAT: ROUTES["/v1/chat/completions"], RESPONSES: ROUTES["/v1/responses"], MESSAGES: ROUTES["/v1/messages"]}
-_REPLY = Reply(message=Message(role="assistant"), stop="end", usage=Usage(), model="m")
+REPLY = Reply(message=Message(role="assistant"), stop="end", usage=Usage(), model="m")
 TOOLS = {"front": ["work", "ask", "transfer_to_back", "final_result"], "back": ["work", "ask", "final_result"]}
 
 
@@ -220,7 +220,7 @@ class World:
         self.sent.append(plan.body)
         whole, step = self.model.reply(plan.body)
         yield
-        answered, called, blobs = self.splicer.answered(plan, whole, _REPLY)
+        answered, called, blobs = self.splicer.answered(plan, whole, REPLY)
         self.commit([answered, *called], blobs)
         self.paid.update(filter(None, [step]))
         yield

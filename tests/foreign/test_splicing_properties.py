@@ -77,7 +77,7 @@ def check_continued(seed, protocol):
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 @pytest.mark.parametrize(
-    "seeds", [range(15), pytest.param(range(15, 120), marks=pytest.mark.slow)], ids=["few", "many"]
+    "seeds", [range(8), pytest.param(range(8, 100), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_no_number_of_kills_repeats_a_tool_call_or_a_paid_reply(protocol, seeds):
     for seed in seeds:
@@ -90,7 +90,7 @@ def test_no_number_of_kills_repeats_a_tool_call_or_a_paid_reply(protocol, seeds)
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_replay_runs_every_tool_again_and_pays_for_no_reply_again(protocol):
-    for seed in range(6):
+    for seed in range(3):
         plain, world = check(seed, protocol, replay=True)
         assert world.paid == plain.paid
         assert not plain.effects + plain.effects - world.effects

@@ -35,7 +35,7 @@ def difference(exchange: int, recorded: str, now: str, tools: tuple[str, ...]) -
     matcher = SequenceMatcher(None, old[:_MOST_COMPARED], new[:_MOST_COMPARED])
     changes = [each[1:] for each in matcher.get_opcodes() if each[0] != "equal"]
     size = sum(max(b - a, d - c) for a, b, c, d in changes)
-    name = digest_of(json.dumps([(start + a, old[a:b]) for a, b, _, _ in changes]).encode())
+    name = "conversation." + digest_of(json.dumps([(start + a, old[a:b]) for a, b, _, _ in changes]).encode())[:8]
     shown = _excerpts(old, [each[:2] for each in changes]), _excerpts(new, [each[2:] for each in changes])
     return Difference(size, exchange, name, *shown, tools)
 

@@ -81,7 +81,7 @@ class Matcher:
         return bool(could_repeat) and not (self._callers(root) or self._may_be_of(root, running))
 
     def _around(self, root: Node) -> list[Node]:
-        return [self.nodes[each] for each in root.exchange.within if each in self.nodes]
+        return [self.nodes[each] for each in root.exchange.within]
 
     def _is_over(self, root: Node) -> bool:
         """Whether it ended during a tool call that this run of the program has passed."""

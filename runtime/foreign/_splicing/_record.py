@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from runtime.agents import Exchange, Exchanges, digests_of
+from runtime.agents import Exchange, Exchanges
 from runtime.foreign._splicing._conventions import is_hand_off, is_output
 from runtime.foreign._splicing._formats import FORMATS, Call, Json
 from runtime.foreign._splicing._transcripts import Item, Items, Transcript
@@ -85,7 +85,7 @@ def blobs_of(exchanges: Sequence[Exchange]) -> set[str]:
 
 def read_record(exchanges: Exchanges, blobs: Mapping[str, bytes], items: Items) -> dict[int, Node]:
     nodes, values = dict[int, Node](), {digest: json.loads(data) for digest, data in blobs.items()}
-    for number, exchange in enumerate(exchanges[exchanges.first :], exchanges.first):
+    for number, exchange in enumerate(exchanges):
         asked, sent = exchange.asked, list[Item]()
         parent = None if asked.parent is None else nodes[asked.parent]
         for part in asked.items:
@@ -97,14 +97,3 @@ def read_record(exchanges: Exchanges, blobs: Mapping[str, bytes], items: Items) 
         if exchange.answered:
             nodes[number].answer(values[exchange.answered.body], items)
     return nodes
-
-
-def request_body(exchanges: Sequence[Exchange], number: int, blobs: Mapping[str, bytes]) -> Json:
-    """With all its conversation, even if that was sent as a `previous_response_id`."""
-    lineage = [asked := exchanges[number].asked]
-    while (parent := lineage[-1].parent) is not None:
-        lineage.append(exchanges[parent].asked)
-    digests: tuple[str, ...] = ()
-    for each in reversed(lineage):
-        digests = digests_of(each.items, digests)
-    return {**json.loads(blobs[asked.frame]), FORMATS[asked.protocol].key: [json.loads(blobs[x]) for x in digests]}

@@ -74,7 +74,7 @@ class Splicer:
         return [call.name for node, heard in ids for call in node.tool_calls if call.id in heard]
 
     def is_taken(self, exchange: int) -> bool:
-        return exchange in self._nodes and self._nodes[exchange].is_taken
+        return self._nodes[exchange].is_taken
 
     def plan(self, protocol: str, body: Json, now: float) -> Hear | Send | Difference:
         """A Difference changes nothing, so the request may be planned again. Raises UsageError."""
