@@ -32,10 +32,14 @@ QUIET = 5.0
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """One request: answer it with `recorded`; or else send `body`, and `commit` the reply before passing it on."""
+    """One request: answer it with `recorded`; or else send `body`, and `commit` the reply before passing it on.
+
+    `whole_body` spells out any conversation that `body` names by its `previous_response_id`.
+    """
 
     body: Json
     commit: Callable[[Json | None, Reply, ModelCall], Awaitable[None]]
+    whole_body: Callable[[], Json]
     recorded: Json | None = None
 
 
@@ -56,7 +60,7 @@ class Conversations:
     async def turn(self, protocol: str, body: Json) -> AsyncIterator[Turn]:
         """Raises Diverged, "step_limit", or UsageError for a body that has no list of messages."""
         if self._scope:
-            yield Turn(body, self._count)
+            yield Turn(body, self._count, lambda: body)
             return
         splicer = self._splicer or await self._load()
         while isinstance(plan := splicer.plan(protocol, body, self._context.now()), Difference):
@@ -64,13 +68,13 @@ class Conversations:
                 raise Diverged(self._question(plan))
         if isinstance(plan, Hear):
             await self._begin(splicer, plan, {})
-            yield Turn(body, self._count, plan.reply)
+            yield Turn(body, self._count, lambda: body, plan.reply)
             return
         self._sending += 1
         try:
             await self._begin(splicer, plan, plan.blobs)
             self._check_steps()
-            yield Turn(plan.body, partial(self._commit, splicer, plan))
+            yield Turn(plan.body, partial(self._commit, splicer, plan), plan.heard.node.request.body)
         finally:
             self._sending -= 1
             if plan.heard.node.reply is None:

@@ -120,6 +120,8 @@ class Past:
             case agents.Replied(reply=reply) as entry:
                 message = reply.message.model_copy(update={"text": reply.message.text + self._tokens_in(entry, call)})
                 return reply.model_copy(update={"message": message, "usage": call.usage or reply.usage})
+            case agents.ProgramAnswered(reply=reply):
+                return reply.model_copy(update={"usage": call.usage or reply.usage})
             case None:
                 return None
         return reply_with(call.text, call)

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from runtime import BeamtreeError, Limits, Role, Runtime, UsageError
 from runtime.control import operations as ops
 from runtime.foreign import _conversations
-from runtime.testing import ScriptedModel, tool_call
+from runtime.testing import Recording, ScriptedModel, tool_call
 from tests.foreign.clients import post, say
 from tests.support.agents import results_in, task_of
 
@@ -268,3 +268,14 @@ async def test_a_fork_keeps_what_came_before_its_step(kind, again, requests):
                 await fork.approve()
         assert (await fork.result()).output == output
     assert (shop.done, len(shop.model.requests)) == (Counter(STEPS + again), 4 + requests)
+
+
+async def test_an_export_has_its_requests_and_replies():
+    shop, again = Shop(stops_in=None), Shop(stops_in=None)
+    async with Runtime(**shop.options) as rt:
+        result = await rt.run("order 7", role="shop")
+        recording = Recording(await perform(rt, ops.Export(result.id)))
+    last = [each for each in recording.steps if each.kind == "model" and each.request][-1]
+    assert (last.request.messages, last.text) == (shop.model.requests[-1].messages, result.output)
+    assert (await recording.replay(Runtime(**again.options))).output == result.output
+    assert (again.model.requests, again.done) == ([], {})
