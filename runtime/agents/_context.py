@@ -199,9 +199,8 @@ class AgentContext(Caller):
     def describe(self) -> Mapping[str, object]:
         agent, history, facts = self.process, self.history, super().describe()
         suppression = agent.suppression()
-        if facts["status"] == "working" and (tools := self.running_tools):
-            more = f" and {len(tools) - 5} more" if len(tools) > 5 else ""
-            facts = {**facts, "status": "tool", "waiting_on": f"tool {', '.join(tools[:5])}{more}"}
+        if self.running_tools and not facts["waits_for_person"]:
+            facts = _with_tools(facts, self.running_tools)
         if facts["waits_for_person"] and history.calls_to_approve() and (unread := len(self.run.unread())):
             facts = {**facts, "unread": unread}
         if self.pid:
@@ -227,6 +226,14 @@ class AgentToolContext(CallContext):
     """The type of the context that an agent gives its built-in tools."""
 
     caller: AgentContext
+
+
+def _with_tools(facts: Mapping[str, object], names: Sequence[str]) -> Mapping[str, object]:
+    """A foreign program may wait for a model in one conversation while it runs tools in another."""
+    tools = f"tool {', '.join(names[:5]):.300}" + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+    if facts["status"] == "working":
+        return {**facts, "status": "tool", "waiting_on": tools}
+    return {**facts, "waiting_on": f"{facts['waiting_on']}, and {tools}"}
 
 
 def _about(call: ModelCall) -> dict[str, Any]:

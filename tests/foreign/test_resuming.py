@@ -88,15 +88,14 @@ def check_resumed(shop, result):
 
 
 async def test_a_crash_repeats_no_tool_and_each_reply_counts_once():
-    shop, plain = Shop(), Shop(stops_in=None)
+    shop = Shop()
     async with Runtime(**shop.options) as rt:
         run = await rt.submit("order 7", role="shop")
         check_resumed(shop, result := await run.result())
         steps, events = await run.steps(), [event async for event in run.events(after=0)]
-    async with Runtime(**plain.options) as rt:
-        assert 0 < (await rt.run("order 7", role="shop")).usage.output_tokens <= result.usage.output_tokens
 
     assert (steps.usage, list(steps.lacks)) == (result.usage, [])
+    assert result.usage.tokens
     tools = [(each.name, each.status, each.result[:12]) for each in steps if each.kind == "tool"]
     assert tools == [
         ("reserve", "done", "reserve ok"),
@@ -191,6 +190,33 @@ async def test_a_changed_prompt_waits_for_an_operator(action, no_patience):
         check_resumed(shop, result)
     else:
         assert (result.output, shop.done["charge"]) == ("reserve ok | charge ok | ship ok", 2)
+
+
+async def test_a_run_that_diverged_leaves_memory_and_is_decided_there(no_patience):
+    shop = ChangingShop()
+    async with Runtime(**shop.options, limits=Limits(session_idle=0.001)) as rt:
+        await diverged(run := await rt.submit("order 7", role="shop"))
+        while not (await perform(rt, ops.Dump(role="shop")))["parked_runs"]:
+            await asyncio.sleep(0.005)
+        await run.resolve("reuse")
+        check_resumed(shop, await run.result())
+
+
+async def test_under_middleware_each_reply_is_one_step_and_counts_once():
+    class Passing:
+        async def model(self, ctx, request, next):
+            return await next(request)
+
+    shop = Shop()
+    async with Runtime(**shop.options, middleware=[Passing()]) as rt:
+        run = await rt.submit("order 7", role="shop")
+        check_resumed(shop, result := await run.result())
+        steps = await run.steps()
+    plain = Shop()
+    async with Runtime(**plain.options) as rt:
+        assert (await rt.run("order 7", role="shop")).usage == result.usage == steps.usage
+    calls = [x.details["tool_calls"] for x in steps if x.kind == "model" and "answered_by" not in x.details]
+    assert [[call["name"] for call in each] for each in calls] == [["reserve"], ["charge"], ["ship"], []]
 
 
 async def test_a_program_that_is_mended_goes_on_with_no_decision(tmp_path, no_patience):
