@@ -56,10 +56,13 @@ class PastRuns:
         kept = self._kept[id] = self._kept.pop(id, None) or _Kept(StepReader(self._stored, id))
         if kept.expiry:
             kept.expiry.cancel()
-        kept.expiry = asyncio.get_running_loop().call_later(_KEPT_FOR, lambda: self._kept.pop(id, None))
+        kept.expiry = asyncio.get_running_loop().call_later(_KEPT_FOR, self._drop, id)
         if len(self._kept) > _MOST_KEPT:
-            del self._kept[next(iter(self._kept))]
+            self._drop(next(iter(self._kept)))
         return kept
+
+    def _drop(self, id: str) -> None:
+        self._kept.pop(id, None)
 
 
 async def _page(reader: StepReader, wanted: ops.Steps) -> answers.StepList:
