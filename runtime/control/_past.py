@@ -53,7 +53,8 @@ class PastRuns:
         self._kept.clear()
 
     def _keep(self, id: str) -> _Kept:
-        kept = self._kept[id] = self._kept.pop(id, None) or _Kept(StepReader(self._stored, id))
+        kept = self._kept.pop(id) if id in self._kept else _Kept(StepReader(self._stored, id))
+        self._kept[id] = kept  # as the latest
         if kept.expiry:
             kept.expiry.cancel()
         kept.expiry = asyncio.get_running_loop().call_later(_KEPT_FOR, self._drop, id)
