@@ -110,6 +110,7 @@ async def test_a_crash_repeats_no_tool_and_each_reply_counts_once():
     assert (told["model_finished"], told["tool_started"], told["tool_finished"]) == (4, 3, 3)
 
 
+@pytest.mark.slow
 async def test_replay_runs_the_tools_again_and_pays_nothing_again():
     shop = Shop(recovery="replay")
     async with Runtime(**shop.options) as rt:
@@ -117,6 +118,7 @@ async def test_replay_runs_the_tools_again_and_pays_nothing_again():
     assert (shop.done, len(shop.model.requests)) == ({"reserve": 2, "charge": 2, "ship": 1}, 4)
 
 
+@pytest.mark.slow
 async def test_an_idempotent_tool_that_was_interrupted_runs_again():
     shop = Shop(idempotent_tools=["reserve", "charge"])
     async with Runtime(**shop.options) as rt:
@@ -138,6 +140,7 @@ async def test_dump_names_the_running_tool_and_another_runtime_takes_the_convers
         check_resumed(shop, await (await rt.attach(run.id)).result())
 
 
+@pytest.mark.slow
 async def test_replies_are_progress_but_steps_bound_a_program_that_always_crashes():
     numbers = count()
 
@@ -153,6 +156,7 @@ async def test_replies_are_progress_but_steps_bound_a_program_that_always_crashe
     assert len(model.requests) == 3
 
 
+@pytest.mark.slow
 async def test_a_recorded_reply_is_no_progress():
     async def body(task, ctx):
         await say(ctx)
@@ -192,6 +196,7 @@ async def test_a_changed_prompt_waits_for_an_operator(action, no_patience):
         assert (result.output, shop.done["charge"]) == ("reserve ok | charge ok | ship ok", 2)
 
 
+@pytest.mark.slow
 async def test_a_run_that_diverged_leaves_memory_and_is_decided_there(no_patience):
     shop = ChangingShop()
     async with Runtime(**shop.options, limits=Limits(session_idle=0.001)) as rt:
@@ -202,6 +207,7 @@ async def test_a_run_that_diverged_leaves_memory_and_is_decided_there(no_patienc
         check_resumed(shop, await run.result())
 
 
+@pytest.mark.slow
 async def test_under_middleware_each_reply_is_one_step_and_counts_once():
     class Passing:
         async def model(self, ctx, request, next):
@@ -219,6 +225,7 @@ async def test_under_middleware_each_reply_is_one_step_and_counts_once():
     assert [[call["name"] for call in each] for each in calls] == [["reserve"], ["charge"], ["ship"], []]
 
 
+@pytest.mark.slow
 async def test_a_program_that_is_mended_goes_on_with_no_decision(tmp_path, no_patience):
     shop = ChangingShop()
     async with Runtime(**shop.options, state_dir=tmp_path) as rt:
@@ -231,6 +238,7 @@ async def test_a_program_that_is_mended_goes_on_with_no_decision(tmp_path, no_pa
     assert (events.count("question_asked"), events.count("question_closed")) == (1, 1)
 
 
+@pytest.mark.slow
 async def test_a_new_conversation_waits_until_the_recorded_ones_are_taken_up(monkeypatch):
     monkeypatch.setattr(_conversations, "QUIET", 3600)
     shop = Shop()
@@ -267,6 +275,7 @@ class Receipt(BaseModel):
     total: int
 
 
+@pytest.mark.slow
 async def test_a_retry_asks_again_for_an_answer_that_would_not_do():
     answers = ['{"total": 3}', "three"]
     shop = Shop(stops_in=None, model=lambda request: clerk(request) if len(results_in(request)) < 3 else answers.pop())
@@ -280,6 +289,7 @@ async def test_a_retry_asks_again_for_an_answer_that_would_not_do():
 @pytest.mark.parametrize(
     ("kind", "again", "requests"), [("model", ["charge", "ship"], 3), ("tool", ["charge", "ship"], 2)]
 )
+@pytest.mark.slow
 async def test_a_fork_keeps_what_came_before_its_step(kind, again, requests):
     shop = Shop(stops_in=None)
     async with Runtime(**shop.options) as rt:
@@ -296,6 +306,7 @@ async def test_a_fork_keeps_what_came_before_its_step(kind, again, requests):
     assert (shop.done, len(shop.model.requests)) == (Counter(STEPS + again), 4 + requests)
 
 
+@pytest.mark.slow
 async def test_an_export_has_its_requests_and_replies():
     shop, again = Shop(stops_in=None), Shop(stops_in=None)
     async with Runtime(**shop.options) as rt:
