@@ -25,10 +25,11 @@ bench: $(VENV)/.has-dev
 
 peers: $(PEERS)/.has-peers  ## Other people's frameworks, for `pytest -m peers`.
 
-# Most of their modules are never imported, so Python compiles each when it first is.
+# uv takes a fifth of pip's CPU for these, and compiles none of the many modules that are never imported.
 $(PEERS)/.has-peers: tests/peers/requirements.txt tests/peers/package.json | $(BIN)/python
 	$(PYTHON) -m venv --clear --without-pip $(PEERS)
-	$(BIN)/python -m pip --python $(PEERS)/bin/python install --quiet --disable-pip-version-check --no-deps --no-compile --requirement $<
+	$(BIN)/python -m pip --python $(PEERS)/bin/python install --quiet --disable-pip-version-check uv==0.13.15
+	$(PEERS)/bin/uv pip install --python $(PEERS)/bin/python --quiet --no-cache --no-deps --requirement $<
 	cp tests/peers/package.json $(PEERS)
 	npm install --prefix $(PEERS) --silent --no-package-lock --ignore-scripts --no-audit --no-fund
 	@touch $@
