@@ -8,9 +8,10 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
+# Before Python 3.11.5, `(...)*+` goes wrong round a lookahead, so the reason is an atomic group.
 _TOKEN = re.compile(
     r"\[\[\s*+(?P<verb>suppress|release)\s*+:\s*+@?(?P<target>[^\s:\[\]]++)\s*+"
-    r"(?::(?P<reason>(?:(?!\[\[|\]\](?!\])).)*+))?\]\][ \t]*+",
+    r"(?::(?P<reason>(?>(?:[^\[\]]++|(?!\[\[|\]\](?!\])).)*)))?\]\][ \t]*+",
     re.IGNORECASE | re.DOTALL,
 )
 # Far looser than _TOKEN: whatever a model could tidy up into a token.
