@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
@@ -10,6 +11,9 @@ from pydantic_core import PydanticSerializationError, to_json
 V = TypeVar("V", bound=BaseModel)
 
 FinalStatus = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
+
+TOKEN_PREFIX = "sk-beamtree-"
+"""Begins the token of an agent's endpoint, so that it is known in whatever the agent's code returns or raises."""
 
 
 class Value(BaseModel):
@@ -23,24 +27,31 @@ class Failure(Value):
     message: str
 
 
+def _without_tokens(text: str) -> str:
+    return re.sub(TOKEN_PREFIX + "[0-9a-f]{40}", "[token]", text) if TOKEN_PREFIX in text else text
+
+
 def encodable(text: str) -> str:
-    """The text with any lone surrogate, as in a file name that is not UTF-8, written as its escape."""
+    """The text as it may be stored: without any endpoint's token, and with any lone surrogate as its escape."""
+    text = _without_tokens(text)
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def storable(value: V) -> tuple[V, str]:
     """The value as it will be read back, and its JSON."""
     try:
-        return value, value.model_dump_json()
+        if _without_tokens(data := value.model_dump_json()) == data:
+            return value, data
     except PydanticSerializationError:
-        value = value.model_validate(_escaped(value))
-        return value, value.model_dump_json()
+        pass
+    value = value.model_validate(_escaped(value))
+    return value, value.model_dump_json()
 
 
 def json_of(value: object) -> str:
     """JSON for anything that pydantic can write. Other objects are written as their `str`."""
     try:
-        return to_json(value, fallback=str).decode()
+        return _without_tokens(to_json(value, fallback=str).decode())
     except PydanticSerializationError:
         return to_json(_escaped(value), fallback=lambda other: encodable(str(other))).decode()
 

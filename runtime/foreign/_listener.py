@@ -16,6 +16,7 @@ from functools import partial
 
 from aiohttp import web
 
+from runtime._values import TOKEN_PREFIX
 from runtime.errors import BeamtreeError, UsageError
 from runtime.foreign._program import Asked, Program, Result
 from runtime.foreign._protocols import PROTOCOLS, Protocol
@@ -40,7 +41,7 @@ class Listener:
         self._find = find
         self._socket = socket.create_server((_HOST, 0), backlog=_BACKLOG)
         self.url = f"http://{_HOST}:{self._socket.getsockname()[1]}"
-        self.token = f"sk-beamtree-{secrets.token_hex(20)}"
+        self.token = TOKEN_PREFIX + secrets.token_hex(20)
 
     async def serve(self) -> None:
         """Until it is cancelled."""

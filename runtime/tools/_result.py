@@ -10,6 +10,7 @@ from typing import Self
 import pydantic_core
 
 from runtime._attachment import MAX_BYTES, Attachment, Collected
+from runtime._values import encodable
 from runtime.errors import BeamtreeError
 
 MAX_RESULT_CHARS = 16_000_000
@@ -47,7 +48,7 @@ def result_of(value: object) -> ToolResult:
         text = f"{text[:MAX_RESULT_CHARS]}\n[cut: the output is longer than {MAX_RESULT_CHARS:,} characters]"
     if attachments and (size := sum(each.size for each in attachments)) > MAX_BYTES:
         text, attachments = f"{text}\n[cut: {size:,} bytes of attachments are more than {MAX_BYTES:,}]", Collected()
-    return ToolResult(_encodable(text), is_error, tuple(attachments))
+    return ToolResult(encodable(text), is_error, tuple(attachments))
 
 
 def failure_of(error: BaseException) -> ToolResult:
@@ -84,7 +85,7 @@ def explain(error: BaseException) -> str:
             text = f"{type(error).__name__}: {error}".removesuffix(": ")
         except Exception:
             text = type(error).__name__
-    return _encodable(text if len(text) <= _MAX_ERROR_CHARS else f"{text[:_MAX_ERROR_CHARS]} [cut]")
+    return encodable(text if len(text) <= _MAX_ERROR_CHARS else f"{text[:_MAX_ERROR_CHARS]} [cut]")
 
 
 def _plain(attachments: Collected, value: object) -> object:
@@ -103,8 +104,3 @@ def _decode(data: bytes) -> str:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         return f"[{len(data):,} bytes of binary data]"
-
-
-def _encodable(text: str) -> str:
-    """A lone surrogate, as in a file name that is not UTF-8, could be neither journalled nor sent."""
-    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
