@@ -14,7 +14,8 @@ from runtime.agents import AgentContext
 from runtime.errors import BeamtreeError
 from runtime.foreign._listener import Listener
 from runtime.foreign._program import Program
-from runtime.providers import import_sdk
+from runtime.foreign._stored_responses import StoredResponses
+from runtime.providers import import_alone
 from runtime.tools import Endpoint
 
 Sdk = Literal["openai", "anthropic"]
@@ -41,7 +42,7 @@ class Access:
 
     def client(self, sdk: Sdk) -> Any:
         """It has no timeout: the queue, the retries and the role's own timeout bound a call."""
-        endpoint, module = self.endpoint, import_sdk(sdk)
+        endpoint, module = self.endpoint, import_alone(sdk)
         options = {"api_key": endpoint.token, "timeout": None, "http_client": self._incarnation.http_client(sdk)}
         if sdk == "openai":
             return module.AsyncOpenAI(base_url=endpoint.openai_base_url, **options)
@@ -61,6 +62,7 @@ class _Incarnation:
         self._later: Program | None = None
         self._numbers = count(1)
         self._pause = asyncio.Lock()
+        self._stored = StoredResponses()
         self._http_clients: dict[Sdk, Any] = {}
         try:
             self._listener = Listener(self._find)
@@ -71,14 +73,14 @@ class _Incarnation:
 
     def open(self, scope: str, body: asyncio.Task[Any] | None) -> Access:
         prefix = "" if body else f"/{next(self._numbers)}"
-        program = self._programs[prefix] = Program(self._context, self._pause, scope, body)
+        program = self._programs[prefix] = Program(self._context, self._pause, self._stored, scope, body)
         return Access(self, program, Endpoint(self._listener.url + prefix, self._listener.token))
 
     def http_client(self, sdk: Sdk) -> Any:
         """One for the agent, which closes it. A tool that has a thread and a loop of its own needs its own."""
         options = {"trust_env": False, "verify": False}  # no proxy, and no TLS whose certificates are slow to load
         if asyncio._get_running_loop() is not self._actor.node.loop:
-            return import_sdk(sdk).DefaultAsyncHttpxClient(**options)
+            return import_alone(sdk).DefaultAsyncHttpxClient(**options)
         if sdk not in self._http_clients:
             self._http_clients[sdk] = _shared_client_class(sdk)(**options)
         return self._http_clients[sdk]
@@ -87,7 +89,7 @@ class _Incarnation:
         """A tool may keep its client for its next call."""
         if (program := self._programs.get(prefix)) or not prefix[1:].isdecimal():
             return program
-        self._later = self._later or Program(self._context, self._pause, "later", None)
+        self._later = self._later or Program(self._context, self._pause, self._stored, "later", None)
         return self._later
 
     def _start(self) -> None:
@@ -109,7 +111,7 @@ class _Incarnation:
 @cache
 def _shared_client_class(sdk: Sdk) -> type:
     """A program may close its SDK's client, as `async with` does, while another of the agent's is at work."""
-    base = import_sdk(sdk).DefaultAioHttpClient
+    base = import_alone(sdk).DefaultAioHttpClient
 
     async def leave_open(_: object) -> None:
         pass

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import hashlib
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, NamedTuple
 
 from runtime.agents import AgentContext, wait_out_suppression
@@ -12,11 +13,13 @@ from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
 from runtime.foreign._chain import Answer, complete, new_call
 from runtime.foreign._conversations import Conversations, Turn
-from runtime.foreign._protocols import Json, Protocol, Reading
+from runtime.foreign._protocols import OVERFLOW, Json, Protocol, Reading
 from runtime.foreign._retries import Call, Calls
+from runtime.foreign._stored_responses import StoredResponses
 from runtime.providers import serialise
 
 MOST_CALLS = 1_000  # at once, as many as an SDK's pool has connections
+MOST_OVERFLOWS = 20  # in a row
 
 
 class Asked(NamedTuple):
@@ -34,16 +37,28 @@ Result = bytes | BeamtreeError
 
 
 class Program:
-    """A body, which runs in the task `body`; or else the tool call or the step `scope`."""
+    """A body, which runs in the task `body`; or else the tool call or the step `scope`.
 
-    def __init__(self, context: AgentContext, pause: asyncio.Lock, scope: str, body: asyncio.Task[Any] | None) -> None:
+    `pause` and `stored` are the whole agent's.
+    """
+
+    def __init__(
+        self,
+        context: AgentContext,
+        pause: asyncio.Lock,
+        stored: StoredResponses,
+        scope: str,
+        body: asyncio.Task[Any] | None,
+    ) -> None:
         self._context = context
         self._pause = pause
+        self._stored = stored
         self._body = body
         self._conversations = Conversations(context, scope)
         self._calls = Calls[Result]()
         self._cancelled_for: BeamtreeError | None = None
         self._is_over = False
+        self._overflows: dict[bytes, BeamtreeError] = {}  # by request, since the last reply
 
     def call(self, asked: Asked) -> Call[Result]:
         """The call that answers a request. Raises BeamtreeError to refuse it, which ends nothing."""
@@ -55,7 +70,8 @@ class Program:
         if len(self._calls.under_way) >= MOST_CALLS:
             raise BeamtreeError("busy", f"this agent has {MOST_CALLS:,} model calls under way; wait for some to end")
         reading = asked.protocol.read(asked.body)
-        return self._calls.add(digest, asked.attempt, self._context.start_branch(self._respond(asked, reading)))
+        result = self._context.start_branch(self._respond(asked, reading, digest))
+        return self._calls.add(digest, asked.attempt, result)
 
     def close(self) -> None:
         """In the body's task, as it ends. A drain lets the calls that are paid for be recorded."""
@@ -67,15 +83,27 @@ class Program:
             self._body.uncancel()
             self._context.check_alive()
             raise self._cancelled_for
+        if self._overflows and self._body and self._context.alive and not self._body.cancelling():
+            self._context.fail(self._overflows.popitem()[1])  # it did not get past that, and nor would a restart
+            self._context.check_alive()
 
-    async def _respond(self, asked: Asked, reading: Reading) -> Result:
+    async def _respond(self, asked: Asked, reading: Reading, digest: bytes) -> Result:
         """Any other exception, such as a middleware's, is the agent's crash."""
+        if repeated := self._overflows.get(digest):
+            self._end_for(repeated)
+            return repeated
+        earlier = list(self._overflows)
         try:
             answer = await self._answer(asked, reading)
         except BeamtreeError as error:
             self._context.check_alive()
-            self._end_for(error)
+            if error.kind == OVERFLOW and len(self._overflows) < MOST_OVERFLOWS:
+                self._overflows[digest] = error  # the program may shorten its history, as our own agents do
+            else:
+                self._end_for(error)
             return error
+        for each in earlier:
+            self._overflows.pop(each, None)
         if not asked.body.get("stream"):
             return serialise(answer.whole)
         if answer.events:
@@ -88,10 +116,14 @@ class Program:
                 return Answer(turn.recorded)
             if turn.body is not asked.body:
                 reading = asked.protocol.read(turn.body)
-            reading = asked.protocol.spelled_out(reading, turn.whole_body)
+            whole_body = turn.whole_body if self._body else partial(self._stored.whole_body, asked.body)
+            reading = asked.protocol.spelled_out(reading, whole_body)
             while True:
                 try:
-                    return await self._call_model(asked, reading, turn)
+                    answer = await self._call_model(asked, reading, turn)
+                    if not self._body and asked.protocol.name == "responses":
+                        self._stored.add(reading.body, answer.whole)
+                    return answer
                 except Halted as halt:
                     if halt.status != "suppressed" or not await self._wait_out_suppression():
                         raise

@@ -12,7 +12,7 @@ from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
 from runtime.providers._verbatim import Api, VerbatimReply, VerbatimRequest
 from runtime.providers._wire import MEND_JSON, Fault, Listener, MessagesRefused, Quota, Wire
-from runtime.providers._wires import encode, import_sdk, parse_json, serialise
+from runtime.providers._wires import encode, import_alone, parse_json, serialise
 
 __all__ = [
     "MEND_JSON",
@@ -36,7 +36,7 @@ __all__ = [
     "Wire",
     "encode",
     "estimate_tokens",
-    "import_sdk",
+    "import_alone",
     "parse_json",
     "serialise",
 ]

@@ -70,6 +70,46 @@ async def test_a_final_error_fails_the_agent_with_no_restart_though_the_program_
     assert (result.status, result.error.kind, len(model.requests)) == ("failed", kind, 1)
 
 
+@pytest.mark.parametrize(
+    ("api", "said"), [("openai-chat", "context_length_exceeded"), ("anthropic", "prompt is too long")]
+)
+async def test_a_program_may_shorten_a_history_that_overflows(api, said):
+    async def body(task, ctx):
+        status, refusal = await post(ctx.endpoint, asking("long", api), api)
+        return [status, said in json.dumps(refusal), (await post(ctx.endpoint, asking("short", api), api))[0]]
+
+    result = await run_body(body, model=ScriptedModel([fault("context_overflow"), "ok"]))
+    assert result.output == "[400,true,200]"
+
+
+@pytest.mark.parametrize(("tries", "raises", "sent"), [(1, True, 1), (1, False, 1), (9, False, 3)])
+async def test_an_overflow_that_a_program_does_not_get_past_fails_it_with_no_restart(tries, raises, sent, monkeypatch):
+    monkeypatch.setattr(_program, "MOST_OVERFLOWS", 2)
+
+    async def body(task, ctx):
+        for n in range(tries):
+            await post(ctx.endpoint, asking(f"try {n}"))
+        assert not raises
+
+    result = await run_body(body, model=(model := ScriptedModel(lambda _: fault("context_overflow"))))
+    assert (result.error.kind, len(model.requests)) == ("context_overflow", sent)
+
+
+async def test_in_steps_a_previous_response_id_is_followed_and_counted():
+    async def consult(text: str, previous: str | None, ctx: ToolContext) -> str:
+        body = asking(text, "openai-responses", previous_response_id=previous)
+        return (await post(ctx.endpoint, body, "openai-responses"))[1]["id"]
+
+    async def workflow(task: str, ctx: Context):
+        previous = None
+        for text in ("word" * 300, "b", "c", "d"):
+            previous = await ctx.step(consult, text, previous)
+
+    result = await run_body(workflow, model=(model := ScriptedModel(lambda _: "ok")), limits={"tokens_per_run": 1400})
+    assert [each.text[:2] for each in model.requests[2].messages] == ["wo", "ok", "b", "ok", "c"]
+    assert (result.error.kind, len(model.requests)) == ("budget_exceeded", 3)
+
+
 async def spender(task, ctx):
     while True:
         await asyncio.gather(*(say(ctx, f"{task} {n}", max_tokens=64_000) for n in range(3)))

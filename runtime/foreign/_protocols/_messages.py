@@ -11,6 +11,7 @@ import jiter
 
 from runtime.foreign._protocols._content import attachments_of, text_of, with_text
 from runtime.foreign._protocols._protocol import (
+    OVERFLOW,
     PROGRAM,
     Json,
     Protocol,
@@ -33,6 +34,8 @@ class Messages(Protocol):
     name, api, path = "messages", "anthropic", "/messages"
 
     def error(self, kind: str, message: str) -> Json:
+        if kind == OVERFLOW:
+            kind, message = "invalid_request_error", f"prompt is too long: {message}"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     # Requests

@@ -20,6 +20,7 @@ Json = dict[str, Any]
 PROGRAM = "program"
 """In the place of a model's name, on the reasoning that is read from a request."""
 
+OVERFLOW = "context_overflow"
 ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # an event's data may have come in several
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
@@ -97,7 +98,9 @@ class Protocol(ABC):
         return self.stream(map(serialise, self._events(whole)), body)
 
     def error(self, kind: str, message: str) -> Json:
-        return {"error": {"message": message, "type": kind, "code": kind, "param": None}}
+        """An overflow is in the vendor's own terms, by which a program knows to shorten its history."""
+        type, code = ("invalid_request_error", "context_length_exceeded") if kind == OVERFLOW else (kind, kind)
+        return {"error": {"message": message, "type": type, "code": code, "param": None}}
 
     def first_choice(self, whole: Json) -> Message:
         """Only a protocol whose requests may ask for several has this."""

@@ -35,7 +35,7 @@ class Responses(Protocol):
     # Requests
 
     def _read(self, body: Json) -> Reading:
-        items = _input(body)
+        items = input_of(body)
         opening, sources = _opening(items), list[Source]()
         for by_model, group in groupby(items[len(opening) :], _is_by_model):
             same = list(group)
@@ -70,7 +70,7 @@ class Responses(Protocol):
 
     def _with_conversation(self, body: Json, items: list[Json], system: str | None) -> Json:
         if system is None:
-            return body | {"input": _opening(_input(body)) + items}
+            return body | {"input": _opening(input_of(body)) + items}
         return updated(body, input=items, instructions=system or None)
 
     def _with_format(self, body: Json, encoded: Json) -> Json:
@@ -120,7 +120,7 @@ class Responses(Protocol):
             yield {"type": f"response.{name}", "sequence_number": number, **fields}
 
 
-def _input(body: Json) -> list[Json]:
+def input_of(body: Json) -> list[Json]:
     given = body.get("input") or []
     return [{"role": "user", "content": given}] if isinstance(given, str) else listed(given)
 

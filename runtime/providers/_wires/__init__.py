@@ -2,7 +2,7 @@
 
 from runtime.providers._wires._http import HttpWire, encode, serialise
 from runtime.providers._wires._local import LocalWire
-from runtime.providers._wires._sdk import import_sdk
+from runtime.providers._wires._sdk import import_alone
 from runtime.providers._wires._sse import parse_json
 
-__all__ = ["HttpWire", "LocalWire", "encode", "import_sdk", "parse_json", "serialise"]
+__all__ = ["HttpWire", "LocalWire", "encode", "import_alone", "parse_json", "serialise"]

@@ -6,9 +6,10 @@ import importlib
 import inspect
 import json
 import os
+import sys
 import threading
 import time
-from functools import cache
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -27,10 +28,9 @@ _NO_KEY = "none"  # given no key, an SDK would look for one in the environment
 _importing = threading.Lock()  # two threads that import shared packages in different orders can see them half made
 
 
-@cache
-def import_sdk(name: str) -> Any:
-    """It takes seconds the first time, unless the module has been imported."""
-    with _importing:
+def import_alone(name: str) -> Any:
+    """A module that shares packages with the SDKs. One that has been imported does not wait for another's import."""
+    with nullcontext() if name in sys.modules else _importing:
         return importlib.import_module(name)
 
 
