@@ -42,6 +42,7 @@ async def run_command(task: str, given: LiveContext) -> str:
     assert isinstance(context, AgentContext)
     agent, settings = context.process, context.run.settings
     await _warn_of_what_is_left_out(context)
+    await context.run.prepare_access()
     endpoint = given.endpoint
     ids = {"BEAMTREE_RUN": given.run, "BEAMTREE_SESSION": given.session, "BEAMTREE_ACCOUNT": given.account or ""}
     env = environment_of(agent.role, settings.secret_variables, {**endpoint.env, **ids})

@@ -56,6 +56,10 @@ class AgentRun(Run[AgentProcess]):
     async def run_durable_tool(self, context: Any, tool: Tool, call: ToolCall) -> ToolResult:
         raise NotImplementedError
 
+    async def prepare_access(self) -> None:
+        """Import what `open_access` needs, off the event loop."""
+        raise NotImplementedError
+
     def open_access(self, context: Any, scope: str, body: asyncio.Task[Any] | None) -> Access:
         raise NotImplementedError
 

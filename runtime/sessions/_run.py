@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from actors.lowlevel import log
+from actors.lowlevel import log, real_work
 from registry import Key
 from runtime import journal
 from runtime._attachment import references
@@ -36,6 +36,7 @@ from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
 from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake
 from runtime.model import ToolCall
+from runtime.providers import import_alone
 from runtime.sessions._queue import ANSWER, QUEUE, place_in, places_in, put_place, unread_by
 from runtime.sessions._request import RunRequest
 from runtime.tools import Tool, ToolResult
@@ -145,6 +146,10 @@ class TaskRun(AgentRun):
         from runtime.workflows import run_tool
 
         return await run_tool(context, tool, call)
+
+    async def prepare_access(self) -> None:
+        with real_work():
+            await asyncio.to_thread(import_alone, "runtime.foreign")
 
     def open_access(self, context: AgentContext, scope: str, body: asyncio.Task[Any] | None) -> Access:
         from runtime.foreign import open_access

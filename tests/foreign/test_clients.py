@@ -4,6 +4,8 @@ import asyncio
 import json
 import logging
 import socket
+import subprocess
+import sys
 import urllib.request
 from urllib.parse import urlsplit
 
@@ -155,6 +157,62 @@ async def test_a_token_is_in_no_log_event_or_journal(tmp_path, caplog):
     assert result.output == '["ok","<Endpoint>"]'
     stored = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
     assert tokens[0] not in caplog.text + stored.decode(errors="replace")
+
+
+@pytest.mark.parametrize("role", ["returns", "raises", "workflow", "lead"])
+async def test_a_token_that_code_returns_or_raises_is_not_stored(tmp_path, role):
+    async def returns(task: str, ctx: ToolContext) -> str:
+        return f"key {ctx.endpoint.token}"
+
+    async def raises(task: str, ctx: ToolContext) -> str:
+        raise RuntimeError(f"key {ctx.endpoint.token}")
+
+    async def workflow(task: str, ctx: Context):
+        return await ctx.step(returns, task)
+
+    def respond(request):
+        return " ".join(results_in(request)) or [tool_call("returns", task="a"), tool_call("raises", task="b")]
+
+    roles = {each.__name__: Role(body=each) for each in (returns, raises, workflow)}
+    roles["lead"] = Role(tools=[returns, raises])
+    setup = {"model": (model := ScriptedModel(respond)), "limits": {"crashes_per_step": 1}}
+    async with Runtime(roles=roles, state_dir=tmp_path, **setup) as rt:
+        result = await rt.run("go", role=role)
+    assert "key [token]" in (result.output or result.error.message)
+    stored = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
+    assert "sk-beamtree-" not in f"{model.requests} {stored!r}"
+
+
+async def test_a_client_does_not_wait_while_a_provider_imports_another_sdk(monkeypatch):
+    import openai
+
+    async def body(task, ctx):
+        return type(ctx.openai_client()) is openai.AsyncOpenAI
+
+    monkeypatch.setattr("runtime.providers._wires._sdk._importing", None)  # to take it raises
+    assert (await run_body(body, model=ScriptedModel("ok"))).output == "true"
+
+
+@pytest.mark.slow
+def test_a_command_imports_the_endpoint_off_the_loop_and_no_sdk():
+    script = """
+import asyncio, sys, threading
+from runtime import Role, Runtime
+from runtime.testing import ScriptedModel
+
+class Watch:
+    def find_spec(self, name, *_):
+        if name in ("runtime.foreign", "openai", "anthropic"):
+            print(name, threading.current_thread() is threading.main_thread())
+
+async def main():
+    async with Runtime(roles={"guest": Role(command=["true"])}, model=ScriptedModel("ok")) as rt:
+        await rt.run("go", role="guest")
+
+sys.meta_path.insert(0, Watch())
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "runtime.foreign False\n"
 
 
 @pytest.mark.parametrize(
