@@ -320,6 +320,7 @@ def _add_setup(commands: _Commands) -> None:
     check.flag("--runs", "also replay every unfinished run against this code and config, with no effect")
     check.option("--model", "P/M", "with --runs: the model that `serve` will be given")
     check.option("--timeout", "TIME", "with --runs: when a run's code counts as hung (default: 20s)", type=_duration)
+    check.flag("--allow-unknown", "with --runs: pass although some runs cannot be told")
     check.flag("--prompts", "with --runs: show the arguments of steps")
     check.flag("--json", "with --runs: print JSON")
 

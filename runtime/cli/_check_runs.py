@@ -13,7 +13,7 @@ from runtime.deploys import RunsCheck, check_runs
 from ._exit import Status
 from ._layout import count
 from ._paths import Paths
-from ._terminal import one_line, out, out_json
+from ._terminal import one_line, out, out_json, tell
 
 _IDS_SHOWN, _CAUSES_SHOWN = 5, 50
 _SUMS = {
@@ -26,15 +26,26 @@ _SUMS = {
 
 
 async def check_the_runs(
-    paths: Paths, config: Config, *, json: bool, prompts: bool, model: str | None, timeout: float | None
+    paths: Paths,
+    config: Config,
+    *,
+    json: bool,
+    prompts: bool,
+    allow_unknown: bool,
+    model: str | None,
+    timeout: float | None,
 ) -> Status:
     runtime = Runtime(config, state_dir=paths.state_dir, model=model)
     check = await check_runs(runtime, prompts=prompts, **({} if timeout is None else {"timeout": timeout}))
+    only_unknown = all(each.verdict == "unknown" for each in check.findings)
+    passed = check.passed or (allow_unknown and only_unknown)
     if json:
-        out_json({"passed": check.passed, **asdict(check)})
+        out_json({"passed": passed, **asdict(check)})
     else:
         out(*_lines(check))
-    return Status.DONE if check.passed else Status.FAILED
+    if only_unknown and not passed:
+        tell("beamtree: a run that cannot be told may diverge; to pass all the same, add --allow-unknown")
+    return Status.DONE if passed else Status.FAILED
 
 
 def _lines(check: RunsCheck) -> Iterator[str]:

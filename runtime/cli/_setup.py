@@ -30,7 +30,7 @@ async def check(paths: Paths, runs: bool, **options: Any) -> Status | None:
         from ._check_runs import check_the_runs
 
         return await check_the_runs(paths, paths.load_config(), **options)
-    if given := [name for name, value in options.items() if value not in (None, False)]:
+    if given := [name.replace("_", "-") for name, value in options.items() if value not in (None, False)]:
         raise CommandError(Status.USAGE, f"--{given[0]} is for `check --runs`; add --runs, or leave it out")
     file = paths.config_file or DEFAULT_CONFIG
     config = load_config(file)

@@ -37,8 +37,8 @@ class RunsCheck:
 
     @property
     def passed(self) -> bool:
-        """No run is known not to resume."""
-        return all(each.verdict == "unknown" for each in self.findings)
+        """Every run would resume, as far as anything but an MCP server can tell."""
+        return all(each.kind == "mcp_tool" for each in self.findings)
 
 
 async def check_runs(runtime: Runtime, *, timeout: float | str = 20, prompts: bool = False) -> RunsCheck:

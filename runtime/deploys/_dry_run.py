@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, cast
@@ -17,6 +18,7 @@ from runtime.calls import DayBudget, Services
 from runtime.config import Config, durable_classes
 from runtime.deploys._findings import Finding, is_remote, judge
 from runtime.deploys._stored import DryJournal, Source, StoredRun
+from runtime.durable import Question, QuestionClosed
 from runtime.durable_actors import DurableActors
 from runtime.events import EventBus
 from runtime.journal import ACTOR_RUN, Journal
@@ -67,6 +69,17 @@ class _Gate:
             await _never()
 
 
+def _as_if_unasked(stored: StoredRun) -> StoredRun:
+    """Code is not replayed while a question on an unknown outcome is open. Without it, it goes there and asks again."""
+    entries = list(stored.entries)
+    for row in (each for each in stored.entries if '"outcome_unknown"' in each.data):
+        with suppress(ValueError):  # another kind of entry, or damage that resuming reports
+            if (asked := Question.model_validate_json(row.data)).about and asked.about.kind == "outcome_unknown":
+                closed = QuestionClosed(call_id=asked.call_id).model_dump_json()
+                entries.append(replace(row, seq=max(each.seq for each in entries) + 1, data=closed))
+    return replace(stored, entries=entries)
+
+
 class DryRuns:
     """Raises UsageError for a config that no runtime could start with."""
 
@@ -85,7 +98,7 @@ class DryRuns:
     async def resume(self, stored: StoredRun, now: float) -> Finding | None:
         """What stands in the run's way, if anything. It needs an event loop to itself. Raises NeedsDeps."""
         with virtual_time(now):
-            dry, clock, registry = DryJournal(stored, self._source), Clock(), Registry()
+            dry, clock, registry = DryJournal(_as_if_unasked(stored), self._source), Clock(), Registry()
             journal = cast("Journal", dry)
             services = Services(
                 registry=registry,

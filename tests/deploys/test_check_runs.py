@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from runtime import Context, Role, Runtime, Schedule, UsageError
+from runtime import Context, Role, Runtime, Schedule, UsageError, tool
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.deploys import check_runs
@@ -91,11 +91,11 @@ async def test_a_change_is_found_with_no_effect_and_a_real_resume_agrees(left, t
     check = await check_runs(desk.runtime(place, change, schedules=schedules))
     assert {each.run: each.verdict for each in check.findings} == dict.fromkeys(ids, verdict), check.findings
     assert all(words in each.why for each in check.findings), check.findings
-    assert (check.unfinished, check.resume, check.passed) == (8, 8 - len(ids), verdict in (None, "unknown"))
+    assert (check.unfinished, check.resume, check.passed) == (8, 8 - len(ids), verdict is None)
     assert (desk.effects, caplog.records, place.file.read_bytes()) == ({}, [], left.file.read_bytes())
     with virtual_time():
         async with desk.runtime(place, change) as rt:
-            assert await hindered(rt) == (set() if check.passed else ids)
+            assert await hindered(rt) == (set() if verdict == "unknown" else ids)
 
 
 async def test_arguments_are_shown_only_on_request_and_a_lowered_time_limit_is_found(left):
@@ -163,6 +163,26 @@ async def test_a_step_that_the_old_daemon_is_at_counts_against_nobody(tmp_path):
 
     await waiting(tmp_path, flow, config=Config(runtime={"drain": 0}))
     assert await findings(tmp_path, flow) == ()
+
+
+async def test_a_run_that_waits_on_an_unknown_outcome_is_replayed_up_to_that_step(tmp_path):
+    @tool(timeout=0.1)
+    async def slow() -> None:
+        await asyncio.Event().wait()
+
+    def flow_of(first):
+        async def flow(task: str, ctx: Context) -> None:
+            await ctx.step(first, 10)
+            try:
+                await ctx.step(slow)
+            finally:
+                await ctx.step(desk.charge, 0)
+
+        return flow
+
+    await waiting(tmp_path, flow_of(desk.charge))
+    assert await findings(tmp_path, flow_of(desk.charge)) == ()
+    assert [each.verdict for each in await findings(tmp_path, flow_of(desk.bill))] == ["diverges"]
 
 
 async def test_no_command_or_prompt_function_runs_for_a_run_that_has_yet_to_begin(tmp_path):

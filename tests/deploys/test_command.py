@@ -23,6 +23,10 @@ async def flow(task: str, ctx: Context) -> None:
 async def renamed(task: str, ctx: Context) -> None:
     await ctx.step(bill, 10)
 
+async def slower(task: str, ctx: Context) -> None:
+    await ctx.sleep("1h")
+    await renamed(task, ctx)
+
 async def dearer(task: str, ctx: Context) -> None:
     await ctx.step(charge, 11)
 """
@@ -65,6 +69,13 @@ def test_the_command_tells_each_cause_once_and_its_status_says_whether_to_deploy
         "12 unfinished runs: 2 would resume, 9 would diverge, 1 would lack something",
     ]
     assert [project.run("check", *more).status for more in (["--json"], ["--runs", "--timeout", "0"])] == [2, 2]
+
+
+@pytest.mark.slow
+def test_a_run_that_cannot_be_told_fails_the_check_unless_that_is_allowed(project):
+    configure(project, same="flow", a="slower", b="flow", c="flow")
+    strict, lenient = project.run("check", "--runs"), project.run("check", "--runs", "--allow-unknown")
+    assert (strict.status, "--allow-unknown" in strict.err, lenient.status) == (1, True, 0)
 
 
 def test_runs_are_searched_and_paged_with_no_daemon(project):
