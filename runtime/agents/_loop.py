@@ -91,7 +91,7 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
             raise stop
         elif body or is_workflow:
             if context.run.origin and not is_workflow:
-                await calls.approve_body(context)
+                await calls.approve_body(context, starts_over=bool(history.kept_at and not history.exchanges))
             slot = command_slot(context) if agent.role.command else nullcontext()
             async with slot, nullcontext() if is_workflow else context.work():  # a drain waits only for its steps
                 call = context.model_call(Request(messages=()))

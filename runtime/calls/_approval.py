@@ -50,11 +50,18 @@ def _acts(tool: Tool) -> bool:
     return not tool.signature.is_durable and (has_key or not tool.idempotent)
 
 
-async def approve_body(caller: Caller) -> None:
-    """Nobody knows what a plain body did after a fork's cut, so all of it needs approval. Raises "denied"."""
-    process = caller.process
-    if is_guarded_by_fork(caller, role := process.key.role):
-        await approve_as_it_is(caller, ToolCall(id=f"body:{process.id}", name=role, arguments="{}"), "", [])
+async def approve_body(caller: Caller, *, starts_over: bool) -> None:
+    """Nobody knows what a plain body did in another run, so all of it needs approval. Raises "denied".
+
+    It `starts_over` if it began in that run, and has no record to resume from.
+    """
+    id, role = body_call_id(caller.process.id), caller.process.key.role
+    if needs_approval(caller, id, starts_over or is_guarded_by_fork(caller, role)):
+        await approve_as_it_is(caller, ToolCall(id=id, name=role, arguments="{}"), "", [])
+
+
+def body_call_id(process: str) -> str:
+    return f"body:{process}"
 
 
 async def approve_as_it_is(caller: Caller, call: ToolCall, scope: str, checks: Iterable[Callable[[], None]]) -> None:

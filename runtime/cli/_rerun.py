@@ -14,7 +14,7 @@ from ._paths import Paths
 from ._request import UNFINISHED, submit
 from ._request import new_id as any_id
 from ._run import Watcher, print_accepted, print_result
-from ._terminal import note, one_line
+from ._terminal import note, one_line, tell
 
 
 async def retry(paths: Paths, detach: bool, json: bool, verbose: bool, **options: Any) -> Status:
@@ -35,7 +35,8 @@ async def _start(
     if detach and verbose:
         raise CommandError(Status.USAGE, "--verbose needs to watch the run; leave out --detach")
     if detach:
-        return print_accepted(await with_runtime(paths, hand_in, daemon_only=True), json=json)
+        _warn(accepted := await with_runtime(paths, hand_in, daemon_only=True))
+        return print_accepted(accepted, json=json)
 
     async def watch(runtime: Operations) -> answers.Result:
         accepted = await hand_in(runtime)  # for its id; the watcher asks again once it listens, and gets the same run
@@ -44,6 +45,7 @@ async def _start(
             note(one_line(f"the {request.name} of run {request.id} is {accepted['id']}, which has ended{more}"))
             return accepted
         note(one_line(f"the {request.name} of run {request.id} is {accepted['id']}"))
+        _warn(accepted)
         return await Watcher(accepted["id"], named=named, verbose=verbose, json=json).run(runtime, hand_in)
 
     try:
@@ -52,3 +54,7 @@ async def _start(
         if kind_of(error) not in ("daemon_gone", "stopped"):
             raise
         raise CommandError(Status.NO_DAEMON, f"{error}; to attach then, run the same command{again}") from None
+
+
+def _warn(accepted: answers.Result) -> None:
+    tell(*(one_line(f"beamtree: warning: {each}", 2000) for each in accepted["warnings"]))

@@ -7,7 +7,7 @@ result = await runtime.run("Is 2027 prime? Answer yes or no.", team=team)
 from typing import TYPE_CHECKING
 
 from runtime._lazy import lazy_exports
-from runtime.coordination._context import CoordinatorContext
+from runtime.coordination._context import NOT_NEEDED, CoordinatorContext
 from runtime.coordination._coordinate import coordinate
 from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
 from runtime.coordination._planning import planned_roles, run_plan
@@ -31,6 +31,7 @@ else:  # few programs use them, and their schemas take memory
 
 __all__ = [
     "DEFAULT_TEAM",
+    "NOT_NEEDED",
     "CoordinatorContext",
     "Member",
     "MemberResult",

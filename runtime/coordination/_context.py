@@ -12,7 +12,8 @@ from runtime.agents import AgentProcess, AgentRun, Assignment, Outcome
 from runtime.durable import Children, Context
 
 _EARLY = 0.002  # by which a loop's timer may fire before its moment
-_WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": "its answer was no longer needed"}
+NOT_NEEDED = "its answer was no longer needed"
+_WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": NOT_NEEDED}
 
 
 class CoordinatorContext(Context[AgentProcess]):

@@ -14,6 +14,7 @@ class Origin(Value):
         run: The run that it was copied from.
         step: Before which a fork was cut.
         first: The oldest run of its lineage.
+        first_session: That run's session.
         retried: The run that it is a retry of, through any number of retries.
         guarded: The names of the calls that need approval, since a related run made such calls that it lacks.
     """
@@ -22,5 +23,6 @@ class Origin(Value):
     run: str
     step: str | None = None
     first: str
+    first_session: str | None = None
     retried: str | None = None
     guarded: tuple[str, ...] = ()

@@ -7,11 +7,14 @@ code now go another way than its recorded effects, the replay finds that, and wa
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from runtime._recorded import Raised
 from runtime._result import Result
+from runtime.agents import Warned
 from runtime.durable import Answer, Cancelling, Step
+from runtime.errors import OutcomeUnknown
 from runtime.reruns._original import Changes, Line, Stream, leave_out
 
 _MATCHED_CHARS = 200
@@ -74,9 +77,14 @@ class Code:
     def failed_steps(self, failure: str) -> Changes:
         """Clears those whose exception ended the code. One whose outcome is unknown is left for an operator."""
         changes, causes = Changes(), self._causes(failure)
-        denials = {each.call_id: [line] for line, each in self._agent.of(Answer) if not each.approved}
+        decisions = {each.call_id: [line] for line, each in self._agent.of(Answer)}
         for step in self._steps.values():
             error = step.last.error
+            if error and step.first.type == "effect" and error.attributes.get("kind") == '"unstorable_result"':
+                why = f"{step.first.call} ran to its end, but its result could not be stored"
+                unknown = step.last.model_copy(update={"error": Raised.of(OutcomeUnknown("outcome_unknown", why))})
+                changes |= {step.changed.seq: unknown} if step in causes else {}
+                continue
             if error and not error.classes[-1].endswith(":OutcomeUnknown"):
                 again = step in causes or self._is_trailing(step)
             else:
@@ -84,7 +92,7 @@ class Code:
                 again = ran_out and self._is_trailing(step)
             if again:
                 changes[step.changed.seq] = step.last.model_copy(update={"status": "cleared", "error": None})
-                changes |= leave_out(denials.get(step.first.id, ()))
+                changes |= leave_out(decisions.get(step.first.id, ()))
         return changes
 
     def abandoned_asks(self, undone: Changes) -> Changes:
@@ -112,3 +120,15 @@ class Code:
         alike = [each for each in self._steps.values() if failure and (why := each.failure) and why in failure]
         last = max((each.began.seq for each in alike), default=0)
         return {each for each in alike if each.changed.seq >= last}
+
+
+def repeated_steps(agent: Stream, changes: Changes) -> Iterator[Warned]:
+    """For each function that raised, is not idempotent, and is now to run again. Its arguments may be private."""
+    begun = {x.id: x.call.partition("(")[0] for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
+    raised = {
+        begun[step.id]: step.error.classes[-1].rpartition(":")[2]
+        for line, step in agent.of(Step)
+        if step.error and step.id in begun and isinstance(now := changes.get(line.seq), Step) and not now.error
+    }
+    for name, error in raised.items():
+        yield Warned(text=f"step {name} raised {error}, and a retry repeats it, with all that it did before it raised")

@@ -111,10 +111,10 @@ def _unused_approvals(stream: Stream, left_out: Container[int]) -> Iterator[Line
     return iter(decided.values())
 
 
-def effects(streams: Iterable[Stream], is_kept: Container[int], bodies: Container[str]) -> set[str]:
+def effects(streams: Iterable[Stream], is_kept: Container[int]) -> set[str]:
     """The names of the tools and steps that began, and whose outcomes a copy does not keep.
 
-    What a plain body does is not recorded, so its role, if that is among `bodies`, stands for all of it.
+    What a plain body does is not recorded, so its role stands for all of it.
     """
     found = set[str]()
     for stream in streams:
@@ -130,7 +130,7 @@ def effects(streams: Iterable[Stream], is_kept: Container[int], bodies: Containe
                 case Step(id=id) as step if name := _effect_of(step):
                     unsettled[id] = name
         found.update(unsettled.values())
-        if stream.assignment.role in bodies and stream.lines[-1].seq not in is_kept:
+        if stream.is_plain_body and stream.lines[-1].seq not in is_kept:
             found.add(stream.assignment.role)
     return found
 

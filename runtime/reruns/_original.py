@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -45,10 +45,11 @@ class Line:
 
 @dataclass(slots=True, eq=False)
 class Stream:
-    """One agent's."""
+    """One agent's. What a plain body did is not among its lines."""
 
     assignment: Assignment
-    lines: list[Line]
+    is_plain_body: bool
+    lines: list[Line] = field(default_factory=list)
     children: list[Stream] = field(default_factory=list)
 
     @property
@@ -82,7 +83,7 @@ class Stream:
 
 
 class Original:
-    """Raises "unreadable".
+    """`plain_bodies` are the names of such roles. Raises "unreadable".
 
     Attributes:
         lines: In the order of their commits.
@@ -91,8 +92,9 @@ class Original:
         notes: The entries that set each of the run's notes.
     """
 
-    def __init__(self, record: RunRecord, rows: Sequence[journal.Entry]) -> None:
+    def __init__(self, record: RunRecord, rows: Sequence[journal.Entry], plain_bodies: Container[str]) -> None:
         self.record = record
+        self._plain_bodies = plain_bodies
         try:
             self.request = RunRequest.model_validate_json(record.request)
         except ValueError as error:
@@ -127,7 +129,7 @@ class Original:
 
     def _add(self, row: journal.Entry) -> Line:
         if isinstance(entry := parse_entry(row.data), Started):
-            self.streams[row.task] = Stream(entry.assignment, [])
+            self.streams[row.task] = Stream(entry.assignment, entry.assignment.role in self._plain_bodies)
         lines = self.streams[row.task].lines
         lines.append(line := Line(row, len(lines), entry))
         return line

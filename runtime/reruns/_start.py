@@ -14,6 +14,7 @@ from runtime.coordination import Team
 from runtime.durable import Entry, Origin, Received
 from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Derive, Put, RunRecord
+from runtime.reruns._code import repeated_steps
 from runtime.reruns._copy import copy_of
 from runtime.reruns._cut import cut_before, effects, find_step
 from runtime.reruns._original import Line, Original, Stream
@@ -40,15 +41,20 @@ async def retry(
     if not (changes := unfinished(original)) and record.status == "completed":
         why = "no agent failed, or what followed the failure has had effects; to do a part of it again, use `fork`"
         raise UsageError("nothing_to_retry", f"run {id} completed, and {why}")
-    before = original.request.origin or Origin(kind="retry", run=id, first=id)
+    before = _origin_of(original)
     retried = before.retried or id
     guarded = tuple(sorted({*before.guarded, *await _effects_of_forks(sessions, retried)}))
-    origin = Origin(kind="retry", run=id, first=before.first, retried=retried, guarded=guarded)
+    origin = before.model_copy(
+        update={"kind": "retry", "run": id, "step": None, "retried": retried, "guarded": guarded}
+    )
     on_busy = {None: "parallel", "reject": "reject"}.get(original.request.on_busy, "queue")
     given = {"model": model, "timeout": timeout, "on_busy": on_busy, "origin": origin}
     request = _request(original, limits, id=new_id, session=record.session, **given)
-    entries = copy_of(original, changes, new_id, record.session, _now(sessions), {})
-    return await sessions.submit(request, along=[Derive(new_id, "retry", id), *entries])
+    warned = {each.id: list(repeated_steps(each, changes)) for each in original.streams.values()}
+    entries = copy_of(original, changes, new_id, record.session, _now(sessions), warned)
+    accepted, ending = await sessions.submit(request, along=[Derive(new_id, "retry", id), *entries])
+    warnings = dict.fromkeys((*accepted.warnings, *(x.text for each in warned.values() for x in each)))
+    return accepted.model_copy(update={"warnings": tuple(warnings)}), ending
 
 
 async def fork(
@@ -87,9 +93,9 @@ async def fork(
     stored = await sessions.directory.environment.journal.fail_fast.values(record.session)
     start = session_at_cut(original, is_kept, stored, new_id, sessions.roles)
     added = [*_warnings(start.lost_files), *([] if message is None else [_message(sessions, message, first)])]
-    before = original.request.origin or Origin(kind="fork", run=id, first=id)
+    before = _origin_of(original)
     guarded = tuple(sorted({*before.guarded, *await _effects_after(sessions, original, is_kept)}))
-    origin = Origin(kind="fork", run=id, step=step, first=before.first, guarded=guarded)
+    origin = before.model_copy(update={"kind": "fork", "run": id, "step": step, "retried": None, "guarded": guarded})
     given = {"timeout": timeout, "on_busy": "parallel", "origin": origin, "role_changes": role_changes}
     request = _request(original, limits, id=new_id, session=session, **given)
     entries = copy_of(original, changes, new_id, session, _now(sessions), {agent.id: added})
@@ -110,7 +116,8 @@ async def _finished(sessions: Sessions, id: str) -> RunRecord:
 
 async def _read(sessions: Sessions, record: RunRecord) -> Original:
     """Should retention take the run meanwhile, the commit that accepts the copy fails."""
-    return Original(record, await sessions.directory.environment.journal.fail_fast.entries(record.id))
+    rows = await sessions.directory.environment.journal.fail_fast.entries(record.id)
+    return Original(record, rows, _plain_bodies(sessions))
 
 
 async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) -> tuple[Result, Ending] | None:
@@ -121,6 +128,12 @@ async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) 
     if (origin := request.get("origin") or {}).get("run") != original or origin.get("step") != step:
         raise UsageError("id_taken", f"the id {id!r} belongs to another run; ids are shared by all, so choose another")
     return await sessions.submit(RunRequest.of(task="", id=id, account=request.get("account")))
+
+
+def _origin_of(original: Original) -> Origin:
+    """Its own, or else one with which a lineage begins."""
+    id, session = original.record.id, original.record.session
+    return original.request.origin or Origin(kind="retry", run=id, first=id, first_session=session)
 
 
 def _request(original: Original, limits: GivenLimits, **given: object) -> RunRequest:
@@ -163,7 +176,7 @@ def _warnings(lost_files: Sequence[str]) -> list[Entry]:
 
 async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:
     """The original's, and those of its retries, which carried its work on."""
-    found = effects(original.streams.values(), is_kept, _plain_bodies(sessions))
+    found = effects(original.streams.values(), is_kept)
     record: RunRecord | None = original.record
     while record and (record := await sessions.directory.environment.journal.fail_fast.run(_retry_id(record))):
         found |= await _own_effects(sessions, record)
@@ -184,7 +197,7 @@ async def _effects_of_forks(sessions: Sessions, id: str) -> set[str]:
 
 async def _own_effects(sessions: Sessions, record: RunRecord) -> set[str]:
     rerun = await _read(sessions, record)
-    return effects(rerun.streams.values(), rerun.copied(), _plain_bodies(sessions))
+    return effects(rerun.streams.values(), rerun.copied())
 
 
 def _plain_bodies(sessions: Sessions) -> set[str]:

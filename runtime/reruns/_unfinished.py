@@ -13,8 +13,9 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from runtime.agents import Finished, ProgramAnswered, ProgramEntry, Refused, Replied
-from runtime.calls import Intended, Returned
-from runtime.durable import Cancelling, Kept, Noted, Received, Step
+from runtime.calls import Intended, Returned, body_call_id
+from runtime.coordination import NOT_NEEDED
+from runtime.durable import Answer, Cancelling, Kept, Noted, Question, QuestionFlagged, Received, Step
 from runtime.reruns._code import Code
 from runtime.reruns._original import READING_TOOLS, Changes, Line, Original, Stream, leave_out
 
@@ -64,9 +65,8 @@ class _Retry:
         changes = self._of_workflow(agent) if is_workflow else self._of_conversation(agent)
         if agent.completed and not changes:
             return {}
-        return (
-            _bad_answer(agent) | changes | leave_out(x for x in agent.lines if type(x.entry) in (Finished, Cancelling))
-        )
+        end = (x for x in agent.lines if type(x.entry) in (Finished, Cancelling))
+        return _bad_answer(agent) | changes | leave_out(end) | _approval_of_body(agent)
 
     def _suppression_stands(self, agent: Stream) -> bool:
         """A colleague's is a decision of the team's, which its end in the session must not undo."""
@@ -174,7 +174,9 @@ def _acted(tool: str, subagents: Sequence[Stream] | None) -> bool:
 
 
 def _is_blank(agent: Stream) -> bool:
-    return _has_only(agent, _NO_WORK)
+    """A plain body may have acted, unless it was stopped as a plan stops a step that lacks an input."""
+    error = agent.outcome and agent.outcome.error
+    return _has_only(agent, _NO_WORK) and (not agent.is_plain_body or bool(error and error.message == NOT_NEEDED))
 
 
 def _has_only(agent: Stream, kinds: Container[str]) -> bool:
@@ -185,7 +187,8 @@ def _may_be_redone(agent: Stream) -> bool:
     """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
     if agent.assignment.may_delegate:  # only a team's members may
         return _is_blank(agent)
-    is_code = any(x.reply.model == "body" for _, x in agent.of(Replied)) or not _has_only(agent, _NO_WORK | _MODEL_WORK)
+    is_body = agent.is_plain_body or any(x.reply.model == "body" for _, x in agent.of(Replied))
+    is_code = is_body or not _has_only(agent, _NO_WORK | _MODEL_WORK)
     return not (is_code or any(x.names[id] not in READING_TOOLS for x in _rounds(agent) for id in x.begun))
 
 
@@ -201,6 +204,12 @@ def _bad_answer(agent: Stream) -> Changes:
     is_bad = last.reply.stop == "length" or error.kind in _BAD_ANSWERS
     is_last_word = isinstance(last, ProgramAnswered) or not last.reply.message.tool_calls
     return _from(agent, line.place) if is_bad and is_last_word else {}
+
+
+def _approval_of_body(agent: Stream) -> Changes:
+    """A decision covers one run's attempt, so the retry asks again."""
+    id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Answer)
+    return leave_out(line for line in agent.lines if isinstance(line.entry, kinds) and line.entry.call_id == id)
 
 
 def _from(agent: Stream, place: int) -> Changes:

@@ -79,14 +79,17 @@ class Report(Result):
 
 def standing(id: str, session: str, histories: Iterable[History], queue: Mapping[str, str] = _NO_QUEUE) -> Result:
     """The result of a run that has not finished. `queue` has its session's values, or those of the queue."""
-    usage, approvals, waiting, mailboxes = Usage(), [], [], []
+    usage, approvals, waiting, mailboxes, warnings = Usage(), [], [], [], list[str]()
     for history in histories:
         usage += history.usage
         approvals += history.calls_to_approve()
         waiting += history.waiting_for()
+        warnings += history.warnings
         mailboxes += [] if history.finished else [history.unread]
     status: Status = "waiting" if approvals or waiting else "running"
     needs: dict[str, object] = {"approvals": tuple(approvals), "waiting_for": tuple(waiting)}
+    if warnings:
+        needs["warnings"] = tuple(dict.fromkeys(warnings))
     if approvals:
         needs["unread"] = unread_by(mailboxes, {} if id.startswith(ACTOR_RUN) else places_in(queue))
     elif place := place_in(queue, id):

@@ -215,6 +215,9 @@ class Context(DurableContext):
         if id is not None:
             check_name("step id", id)
             operation.name = identity = id
+        if first := (origin := self._agent.run.origin) and origin.first_session:
+            # Copied steps name the first session. A fork's has a random name, which stands for nothing else.
+            identity, operation.name = (each.replace(self.session, first) for each in (identity, operation.name))
         if on_step := self._agent.services.on_step:
             on_step(self._agent, operation)
         return self._replay.request(operation, identity)

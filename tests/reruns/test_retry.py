@@ -449,7 +449,9 @@ async def test_a_message_that_a_body_sent_is_not_delivered_again_and_one_to_its_
         reader = await rt.submit("read", role="inbox", id="inbox")
         run = await failed(rt, "go", role="echo")
         works = True
-        assert (await retried(run)).output == "to myself"
+        await needs(retry := await run.retry())
+        await retry.approve()
+        assert (await retry.result()).output == "to myself"
         assert json.loads((await reader.result()).output) == ["first", "second"]
 
 

@@ -25,7 +25,9 @@ export function reruns(onStart) {
         return null;
       }
     });
-    if (run) onStart(run.id);
+    if (!run) return;
+    if (run.warnings.length) toast(run.warnings.join("; "), "warn");
+    onStart(run.id);
   }
 
   return {
