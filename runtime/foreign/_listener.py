@@ -89,6 +89,8 @@ class Listener:
 
 
 async def _read(request: web.BaseRequest, protocol: Protocol, token: str) -> Asked:
+    if request.headers.get("expect", "").lower() == "100-continue" and request.transport:  # as curl's and .NET's do
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
         content = (await request.read()).replace(token.encode(), b"[token]")  # a tool may print its environment
         body = parse_json(content)

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 from urllib.parse import urlsplit
 
+import aiohttp
 import pytest
 
 from runtime import Context, Role, Runtime, ToolContext, UsageError
@@ -181,6 +182,15 @@ async def test_a_token_that_code_returns_or_raises_is_not_stored(tmp_path, role)
     assert "key [token]" in (result.output or result.error.message)
     stored = b"".join(each.read_bytes() for each in tmp_path.rglob("*") if each.is_file())
     assert "sk-beamtree-" not in f"{model.requests} {stored!r}"
+
+
+async def test_a_client_that_asks_before_it_sends_its_body_is_told_to_go_on():
+    async def body(task, ctx):
+        url, headers = f"{ctx.endpoint.openai_base_url}/responses", {"x-api-key": ctx.endpoint.token}
+        async with aiohttp.request("POST", url, json={"input": "hi"}, headers=headers, expect100=True) as response:
+            return response.status
+
+    assert (await run_body(body, model=ScriptedModel("ok"))).output == "200"
 
 
 async def test_a_client_does_not_wait_while_a_provider_imports_another_sdk(monkeypatch):

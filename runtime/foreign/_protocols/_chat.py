@@ -69,6 +69,7 @@ class Chat(Protocol):
     def assemble(self, events: list[Json], reply: Reply) -> Json:
         whole: Json = {}
         choices: dict[int, Json] = {}
+        before: Json = {}
         for event in events:
             for piece in event.pop("choices", None) or ():
                 if (choice := choices.get(index := piece.get("index") or 0)) is None:
@@ -80,6 +81,10 @@ class Chat(Protocol):
                         add(choice, {name: value})
                     elif value and name != "message":
                         choice[name] = value
+            event.pop(_PADDING, None)
+            if event == before:  # as nearly all are
+                continue
+            before = event
             for name, value in event.items():
                 if type(value) is dict and type(held := whole.get(name)) is dict:
                     held |= value
@@ -89,7 +94,7 @@ class Chat(Protocol):
         for choice in ordered:
             choice["finish_reason"] = choice["finish_reason"] or _FINISH[reply.stop]
             _finish_calls(choice["message"], reply.message.tool_calls if len(ordered) == 1 else ())
-        return updated(whole, object="chat.completion", choices=ordered, **{_PADDING: None})
+        return whole | {"object": "chat.completion", "choices": ordered}
 
     def first_choice(self, whole: Json) -> Message:
         return _message(whole["choices"][0]["message"])
@@ -121,7 +126,8 @@ class Chat(Protocol):
         if not (body.get("stream_options") or {}).get("include_usage"):
             last = parse_json(events[-1])
             events = events[:-1] if last.get("usage") and not last.get("choices") else events
-        return b"".join([b"data: %b\n\n" % data.translate(ONE_LINE) for data in (*events, b"[DONE]")])
+        lines = b"\0".join([*events, b"[DONE]"]).translate(ONE_LINE)  # no JSON holds that byte
+        return b"data: %b\n\n" % lines.replace(b"\0", b"\n\ndata: ")
 
     def _events(self, whole: Json) -> Iterator[Json]:
         head = updated(whole, object="chat.completion.chunk", usage=None)
