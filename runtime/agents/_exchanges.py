@@ -38,12 +38,14 @@ class Exchanges(list[Exchange]):
         replies: How many count against `limits.steps_per_agent`.
         forgotten: Those that an operator said are not to be taken up.
         reused: Those that an operator said are to be taken up, each with the name of the difference to overlook.
+        habits: By the name of each that an operator has decided on, whether it was to reuse the record.
     """
 
     def __init__(self) -> None:
         self.replies = 0
         self.forgotten: set[int] = set()
         self.reused: set[tuple[int, str | None]] = set()
+        self.habits: dict[str | None, bool] = {}
 
     def open_calls(self) -> list[ToolCall]:
         """Those that the program has been told of, and of whose results no request has told."""
@@ -65,6 +67,8 @@ class Exchanges(list[Exchange]):
                 self[entry.exchange].returned[entry.message.call_id or ""] = entry.is_known
             case ProgramRejoined():
                 self[entry.exchange].within = entry.within
+            case Reconciled(reused=(), waived=()):
+                self.habits[entry.name] = not entry.allowed
             case Reconciled():
                 self.forgotten.update(map(int, entry.waived))
                 self.reused.update((int(each), entry.name) for each in entry.reused)

@@ -14,7 +14,11 @@ def remedies(run: str, waiting: Mapping[str, Any]) -> list[tuple[str, str]]:
     step = _option("step", waiting["id"])
     if waiting["kind"] == "outcome_unknown":
         choices = [("If it took effect", "--result JSON"), ("If it did not", "--retry")]
-    elif waiting["id"].startswith("conversation."):  # a foreign program's
+    elif waiting["id"].startswith("conversation.changed."):  # a foreign program's, as are the next two
+        choices = [("To go on without running it", "--reuse"), ("To run it again", "--retry")]
+    elif waiting["id"].startswith("conversation.rewritten"):
+        choices = [("If it is the same conversation", "--reuse"), ("If it is another", "--retry")]
+    elif waiting["id"].startswith("conversation."):
         choices = [("If it is the same conversation", "--reuse"), ("To begin anew, which may repeat tools", "--retry")]
     else:
         choices = [("To give the new call the recorded result", "--reuse")] * bool(waiting.get("instead"))

@@ -85,6 +85,9 @@ def _of_replay(agent: AgentProcess, prompts: bool) -> Iterator[_Obstacle]:
     for waiting in agent.history.waiting_for():
         if waiting.kind == "diverged":
             yield _Obstacle("diverges", "diverged", waiting.message if prompts else _without_arguments(waiting))
+    if any(each.called for each in agent.history.exchanges or ()) and not agent.ended:
+        why = "its program has called tools, and only running it would show whether its requests still match"
+        yield _Obstacle("unknown", "foreign_agent", why)
     for log in (agent.history.steps or {}).values() if not agent.ended else ():
         if record := next(iter(log.unreached.values()), None):
             why = f"its code has yet to reach the recorded {_by_name(record.call)}: a new step or wait comes first"

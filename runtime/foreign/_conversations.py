@@ -119,7 +119,7 @@ class Conversations:
     async def _begin(self, splicer: Splicer, plan: Hear | Send, blobs: Mapping[str, bytes]) -> None:
         context = self._context
         asked = context.history.undecided(PROGRAM, "diverged")
-        matched = [QuestionClosed(call_id=each.call_id) for each in asked if splicer.is_taken(int(each.steps[0]))]
+        matched = [QuestionClosed(call_id=each.call_id) for each in asked if splicer.is_taken(_exchange(each))]
         if plan.entries or matched:
             await context.commit_steps([*plan.entries, *matched], *self._keep(blobs))
         self._publish(plan.entries)
@@ -162,14 +162,17 @@ class Conversations:
     def _question(self, found: Difference) -> Question:
         agent = self._context.process
         id = f"{found.name}-{digest_of(agent.id.encode())[:8]}-{found.exchange}"  # in the form of a step's
-        tools = ", ".join(found.tools[:10])
         about = Waiting(
             kind="diverged",
             id=id,
             key=str(agent.key),
-            message=f"its program's request cannot be matched with the recorded one that led to calls of {tools:.300}",
+            message=found.message,
             call=f"request({json.dumps(found.recorded, ensure_ascii=False)})",
             instead=f"request({json.dumps(found.now, ensure_ascii=False)})",
         )
-        steps = (str(found.exchange),)
+        steps = () if found.is_habit else (str(found.exchange),)
         return Question(call_id=id, scope=PROGRAM, about=about, name=found.name, steps=steps, takes_result=False)
+
+
+def _exchange(question: Question) -> int:
+    return int(question.call_id.rpartition("-")[2])

@@ -24,7 +24,7 @@ TOOLS = {"front": ["work", "ask", "transfer_to_back", "final_result"], "back": [
 
 @dataclass(frozen=True)
 class Habits:
-    """Of a program and its model. `window` is how many rounds it keeps."""
+    """Of a program and its model. `window` is how many rounds it keeps, and it `summarises` the rest."""
 
     protocol: str = CHAT
     by_reference: bool = False
@@ -35,6 +35,7 @@ class Habits:
     reminds: bool = False
     same_ids: bool = False
     asks_again: bool = False
+    summarises: bool = False
 
 
 class Killed(Exception):
@@ -252,7 +253,9 @@ class World:
         habits, role, rounds, previous = self.habits, "front", [], None
         opening = {"role": "user", "content": task}
         while True:
-            kept = [opening, *(item for each in rounds[-habits.window :] for item in each[0] + each[1])]
+            dropped = len(rounds[: -habits.window]) if habits.window and habits.summarises else 0
+            summary = [{"role": "user", "content": "Some rounds went well."}] * bool(dropped)
+            kept = [opening, *summary, *(item for each in rounds[-habits.window :] for item in each[0] + each[1])]
             body = self._body(role, prompt, rounds[-1][1] if previous else kept)
             whole = yield body | {"previous_response_id": previous} if previous else body
             previous = habits.by_reference and whole["id"]

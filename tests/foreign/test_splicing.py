@@ -1,12 +1,13 @@
 """The rules of splicing, case by case."""
 
-from collections import Counter
 from contextlib import suppress
 from datetime import UTC, datetime
 from random import Random
 
 import pytest
 
+from runtime.agents import PROGRAM
+from runtime.durable import Reconciled
 from runtime.foreign._splicing import Difference, Hear, Splicer
 from runtime.foreign._splicing._clock_readings import without_clock_readings
 from tests.foreign.simulation import PROTOCOLS, REPLY, RESPONSES, Diverged, Habits, Killed, World
@@ -112,10 +113,26 @@ class Chat:
         return plan
 
     def call(self, name, arguments="{}", known_as=None):
+        return self.answer(self.plan(), name, arguments, known_as)
+
+    def decide(self, found, reuse):
+        self.world.exchanges.apply(Reconciled(scope=PROGRAM, name=found.name, allowed=not reuse), 0)
+        return self
+
+    def say(self, text, messages):
+        """The reply to a request with no tools."""
+        plan = self.splicer.plan("chat", {"messages": list(messages)}, self.world.now)
+        self.world.commit(plan.entries, plan.blobs)
+        whole = {"choices": [{"message": {"role": "assistant", "content": text}}]}
+        answered, _, blobs = self.splicer.answered(plan, whole, REPLY)
+        self.world.commit([answered], blobs)
+        return whole
+
+    def answer(self, plan, name, arguments="{}", known_as=None):
         id = f"call_{len(self.world.exchanges)}"
         made = {"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}
         whole = {"choices": [{"message": {"role": "assistant", "tool_calls": [made]}}]}
-        answered, called, blobs = self.splicer.answered(self.plan(), whole, REPLY)
+        answered, called, blobs = self.splicer.answered(plan, whole, REPLY)
         self.world.commit([answered, *called], blobs)
         self.messages.append({"role": "assistant", "tool_calls": [made | {"id": known_as or id}]})
         self.messages.append({"role": "tool", "tool_call_id": known_as or id, "content": f"{name} ok"})
@@ -137,6 +154,7 @@ FORCED = {"type": "function", "function": {"name": "summary"}}
         (["summary"], FORCED, '{"a": 1}', True),
         (["look", "transfer_to_billing"], "auto", "{}", True),
         (["look", "transfer_to_savings"], "auto", '{"amount": 5}', False),
+        (["look", "transfer_to_human"], "auto", "{}", False),
         (["look", "Bash"], "auto", "{}", False),
         (["Read", "Bash"], "required", "{}", False),
         (["look", "summary"], FORCED, "{}", False),
@@ -165,12 +183,75 @@ def test_a_count_in_the_prompt_is_no_hand_off():
     assert results(chat.restart("Step 1 of 9.").plan()) == ["charge ok"]
 
 
-def test_a_tool_that_changed_the_prompt_runs_again_with_a_warning():
+@pytest.mark.parametrize("reuse", [True, False])
+def test_a_tool_that_changed_the_prompt_runs_again_only_if_an_operator_says_so(reuse):
     chat = Chat().call("charge")
     chat.messages[0] = {"role": "system", "content": "The customer has paid."}
     chat.plan()
-    assert isinstance(chat.restart().plan(), Hear)
-    assert Counter("ran charge again" in each for each in chat.world.warnings) == {True: 1}
+    found = chat.restart().plan()
+    assert (found.tools, "has paid" in found.now) == (("charge",), True)
+    plan = chat.decide(found, reuse).restart().plan()
+    assert results(plan) == ["charge ok"] if reuse else isinstance(plan, Hear)
+    assert ["ran charge again" in each for each in chat.world.warnings] == [True] * (not reuse)
+
+
+def test_a_last_request_with_no_tools_is_no_hand_off():
+    chat = Chat().call("charge")
+    answer = chat.say("Charged.", chat.messages)
+    assert chat.restart().plan().reply == answer
+
+
+def test_a_tool_with_the_name_of_a_hand_off_is_known_by_what_followed():
+    chat = Chat(["look", "transfer_to_savings"]).call("transfer_to_savings")
+    chat.plan()
+    assert results(chat.restart().plan()) == ["transfer_to_savings ok"]
+
+
+def summarise(chat, how):
+    """Replaces its history."""
+    told = [{"role": "user", "content": f"Summarise {chat.messages}"}]
+    if how != "transcript":
+        asked = [*chat.messages, {"role": "user", "content": "Summarise."}] if how == "asked" else told
+        chat.say(summary := f"A summary of what the program knew at {len(chat.world.exchanges)}.", asked)
+        told = [{"role": "user", "content": summary}]
+    chat.messages[1:] = told
+    return chat
+
+
+@pytest.mark.parametrize("how", ["asked", "quoted", "transcript"])
+def test_a_summary_loses_no_splice_and_is_followed_after_a_crash(how):
+    chat = summarise(Chat().call("charge").restart().call("look"), how)
+    chat.answer(plan := chat.plan(), "ship").plan()
+    assert results(plan) == ["charge"]
+    assert results(chat.restart().plan()) == ["charge", "ship ok"]
+
+
+def test_a_summary_before_the_latest_rounds_loses_no_splice():
+    chat = Chat().call("charge").restart().call("look").call("ship")
+    chat.messages[1:4] = [{"role": "user", "content": "So far it has looked."}]
+    assert results(chat.plan()) == results(chat.restart().plan()) == ["charge", "ship ok"]
+
+
+def test_an_answer_that_is_the_next_task_is_no_summary():
+    def both(chat):
+        chat.messages[1:] = [{"role": "user", "content": "The card has been charged."}]
+        return chat
+
+    chat = Chat().call("charge")
+    chat.say("The card has been charged.", chat.messages)
+    both(chat).call("look").restart().plan()
+    assert results(both(chat).plan()) == ["look"]
+
+
+@pytest.mark.parametrize("is_spliced", [True, False])
+def test_a_task_with_notes_waits_for_an_operator(is_spliced):
+    chat = Chat().call("charge")
+    if is_spliced:
+        chat.restart().call("look")
+    chat.messages[1:] = [{"role": "user", "content": "go\nNotes: all is well"}]
+    found = chat.plan() if is_spliced else chat.call("look").restart().plan()
+    assert "Notes" in found.now
+    assert results(chat.decide(found, reuse=True).plan()) == ["charge" if is_spliced else "look"]
 
 
 def test_a_program_may_give_calls_ids_of_its_own():
@@ -187,6 +268,15 @@ def test_a_program_that_stores_its_history_goes_on_from_the_middle():
     chat.call("look").plan()
     chat.restart().messages = stored
     assert results(chat.plan()) == ["charge ok", "look ok"]
+
+
+def test_a_stored_call_with_no_result_is_answered():
+    chat = Chat()
+    for tools in (["charge"], ["charge", "look"]):
+        stored = [*chat.call(tools[-1]).messages[:-1], {"role": "user", "content": "go"}]
+        chat.restart().messages = stored
+        chat.splicer.abandon(plan := chat.plan())
+        assert results(plan) == tools
 
 
 def test_a_request_that_got_no_reply_is_spliced_again():

@@ -19,7 +19,7 @@ def draw(random, protocol):
     by_reference = protocol == RESPONSES and chance(0.5)
     habits = Habits(
         protocol, by_reference, protocol == MESSAGES and chance(0.5), chance(), random.choice([0, 0, 0, 1, 2]),
-        chance(), chance(0.2), chance(0.15), chance(0.5),
+        chance(), chance(0.2), chance(0.15), chance(0.5), chance(0.5),
     )  # fmt: skip
     scripts = {}
 

@@ -25,7 +25,8 @@ def is_hand_off(call: Call, request: Transcript) -> bool:
     if str(tool.get("function", tool).get("description")).startswith("Handoff to "):
         return True
     is_named_so = call.name.startswith(("transfer_to_", "transfer_back_to_", "handoff", "hand_off"))
-    return call.name == "transfer_to_agent" or (is_named_so and call.arguments == "{}")
+    is_to_a_person = "human" in call.name  # which opens a ticket, or pages somebody
+    return call.name == "transfer_to_agent" or (is_named_so and call.arguments == "{}" and not is_to_a_person)
 
 
 def forces_a_call(frame: Json) -> bool:

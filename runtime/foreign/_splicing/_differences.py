@@ -12,11 +12,17 @@ _MOST_COMPARED = 2000  # words, since the comparison is quadratic
 _MOST_SHOWN = 300
 _AROUND = 4
 
+REWRITTEN = "conversation.rewritten"
+CHANGED_BY = "conversation.changed."
+
 
 class Difference(NamedTuple):
     """Between a request and the recorded `exchange` that is most like it, which went on to call these `tools`.
 
     `name` stands for the recorded words that differ, so it is the same whichever random id has taken their place.
+    Two names stand for a habit of the program, and a decision on one holds wherever that shows: `REWRITTEN`, for a
+    request that may be the same conversation in other words; and `CHANGED_BY` with a hash of the tools whose calls
+    changed the prompt or the tools.
     """
 
     size: int
@@ -25,6 +31,19 @@ class Difference(NamedTuple):
     recorded: str
     now: str
     tools: tuple[str, ...]
+
+    @property
+    def is_habit(self) -> bool:
+        return self.name.startswith((REWRITTEN, CHANGED_BY))
+
+    @property
+    def message(self) -> str:
+        tools = f"{', '.join(self.tools[:10]):.300}"
+        if self.name == REWRITTEN:
+            return f"its program may have rewritten the conversation that called {tools}, or begun another"
+        if self.name.startswith(CHANGED_BY):
+            return f"its program's prompt or tools changed when it ran {tools}, which it would have to run again"
+        return f"its program's request cannot be matched with the recorded one that led to calls of {tools}"
 
 
 def difference(exchange: int, recorded: str, now: str, tools: tuple[str, ...]) -> Difference:

@@ -21,6 +21,13 @@ class Call(NamedTuple):
     arguments: str
     type: str
 
+    @property
+    def texts(self) -> list[str]:
+        """Its arguments that are words."""
+        arguments = json.loads(self.arguments)
+        values = arguments.values() if isinstance(arguments, dict) else [arguments]
+        return [each for each in values if isinstance(each, str) and each]
+
 
 class Result(NamedTuple):
     """`raw` is the item or block that holds it."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import dropwhile
 
 from runtime.foreign._splicing._formats import FORMATS, Json
 from runtime.foreign._splicing._record import Node
+from runtime.foreign._splicing._rewrites import has_summary, is_transcript_of, may_go_on_from, quotes_a_call
 from runtime.foreign._splicing._transcripts import Item, Items, Span, Transcript, marks_of
+
+_SUMMARIES = 256  # a summary is used as soon as it is written
 
 
 @dataclass(slots=True, eq=False)
@@ -43,12 +47,33 @@ class Hearing:
         self.open: dict[Heard, None] = {}
         self.by_id: dict[object, Heard] = {}
         self._by_mark: defaultdict[str, list[Heard]] = defaultdict(list)
+        self._summaries: deque[tuple[Node, Heard]] = deque(maxlen=_SUMMARIES)
 
     def add(self, heard: Heard) -> None:
         self.by_id[str((heard.node.reply or {}).get("id"))] = heard
         self._index(heard)
         if any(each.calls for each in heard.said):
             self.open[heard] = None
+        elif not heard.request.tools and (about := self._summarised_by(heard)):
+            self._summaries.append((heard.node, about))
+
+    def rewritten_as(self, request: Transcript) -> Heard | None:
+        """The reply whose conversation it has as a transcript or a summary."""
+        for summary, about in reversed(self._summaries):
+            if has_summary(request, summary, about.node):
+                self._summaries.remove((summary, about))
+                return about
+        return next((each for each in reversed(self.open) if is_transcript_of(request, each.node)), None)
+
+    def perhaps_rewritten_as(self, request: Transcript) -> Heard | None:
+        """Only of the replies with a splice, which the request would lose."""
+        running = [each.node for each in self.open]
+        return next((x for x in reversed(self.open) if x.is_spliced and may_go_on_from(request, x.node, running)), None)
+
+    def _summarised_by(self, heard: Heard) -> Heard | None:
+        if heard.node.is_aside:
+            return heard.parent
+        return next((each for each in reversed(self.open) if quotes_a_call(heard.request, each.node)), None)
 
     def followed_by(self, request: Transcript) -> Heard | None:
         """The last reply that it repeats. Some servers give every call one id, so what precedes it decides a tie."""
@@ -96,11 +121,12 @@ def _may_be(heard: Heard, request: Transcript, span: Span) -> bool:
 def as_the_model_saw(request: Transcript, heard: Heard | None, items: Items) -> Transcript:
     """The request with each splice of its conversation, just before the reply that followed that.
 
-    A splice is older than that reply, so a program that trims the reply away is rid of the splice too.
+    A splice is older than that reply, so a program that trims the reply away is rid of the splice too. If it has put
+    other words in the reply's place, those cannot tell of the splice, which then goes before them.
     """
     if not (heard and heard.is_spliced):
         return request
-    sent, before = list(request.items), None
+    sent, before, lost, first = list(request.items), None, list[Item](), heard
     while heard and heard.is_spliced:
         if place := request.place_of(heard.marks, before):
             before = place.start
@@ -111,8 +137,36 @@ def as_the_model_saw(request: Transcript, heard: Heard | None, items: Items) -> 
                 answers = FORMATS[request.protocol].answer(heard.withheld, rest)
                 sent[before:] = *heard.node.said, *items.read(request.protocol, answers)
             sent[before:before] = heard.spliced
-        heard = heard.parent
+        else:
+            lost[:0] = *heard.spliced, *_withheld_round(heard, items)
+        first, heard = heard, heard.parent
+    if lost and _is_rewritten(request, first.request):
+        opening, at = _opening(first.request), request.start
+        is_kept = [x.words for x in sent[at : at + len(opening)]] == [x.words for x in opening]
+        sent[at : at + len(opening) * is_kept] = *opening, *lost
     return Transcript(request.protocol, request.frame, tuple(sent))
+
+
+def _withheld_round(heard: Heard, items: Items) -> tuple[Item, ...]:
+    """The calls that were left out of a reply, with their results."""
+    if not (heard.withheld and heard.node.reply):
+        return ()
+    format, request = FORMATS[heard.request.protocol], heard.request
+    answers = items.read(request.protocol, format.answer(heard.withheld, ()))
+    kept = {call.id for call in heard.node.calls} - {each.id for item in answers for each in item.results}
+    said = format.items_of(format.without(heard.node.reply, kept), request.frame)
+    return *items.read(request.protocol, said), *answers
+
+
+def _opening(request: Transcript) -> tuple[Item, ...]:
+    """Its messages before the model's first."""
+    return request.items[request.start : request.turns[0][0].start if request.turns else None]
+
+
+def _is_rewritten(request: Transcript, earlier: Transcript) -> bool:
+    """Whether it begins with other words than the earlier one, and not just with fewer."""
+    is_new = {each.words for each in _opening(request)} - {*earlier.history()}
+    return bool(is_new) or not request.has_prompt_of(earlier)
 
 
 def rounds_of(path: Sequence[Node]) -> tuple[Item, ...]:
@@ -121,8 +175,15 @@ def rounds_of(path: Sequence[Node]) -> tuple[Item, ...]:
     start = len(last.items)
     for node in reversed(path[1:]):
         if (place := last.place_of(marks_of(node.round), start)) is None:  # whatever is new before it is a summary
-            known = set(first.history())
-            summary = (x for x in last.items[:start] if x.side == "user" and not x.results and x.words not in known)
-            return *summary, *last.items[start:]
+            return *_summary(first, last, start), *last.items[start:]
         start = place.start
     return last.items[start:]
+
+
+def _summary(first: Transcript, last: Transcript, end: int) -> list[Item]:
+    """With any earlier splice that went before it. It may be in the prompt, which a restart has put back."""
+    known, digests = set(first.history()), {each.digest for each in first.items}
+    items = list(dropwhile(lambda each: each.digest in digests, last.items[last.start : end]))
+    new = [x for x in items if x.side == "assistant" or x.results or x.words not in known]
+    prompt = [] if last.has_prompt_of(first) else [{"role": "user", "content": last.prompt}]
+    return [*Items().read(last.protocol, [each for each in prompt if each["content"]]), *new]

@@ -6,7 +6,6 @@ when it opened: a subagent's is over with the call that made it, and an equal on
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from dataclasses import dataclass
 
@@ -116,7 +115,7 @@ def _outlasts(caller: Node, root: Node) -> bool:
 def _sign(caller: Node, root: Node) -> int:
     """4 for a result that holds that conversation's answer, 2 for an argument that is its task, 1 for one in that."""
     task, answer = "".join(root.request.history()[-1:]), "".join(each.text for each in root.last().said).strip()
-    given = [text for call in caller.calls for text in _texts(json.loads(call.arguments))]
+    given = [text for call in caller.calls for text in call.texts]
     results = (result.text for child in caller.children for item in child.round for result in item.results)
     has_answer = bool(answer) and any(answer in each for each in results)
     return 4 * has_answer + 2 * (task in given) + any(len(each) >= _TELLING_CHARS and each in task for each in given)
@@ -147,8 +146,3 @@ def _sequel(node: Node) -> str:
 
 def _has_ended(root: Node) -> bool:
     return bool((last := root.last()).reply) and not last.tool_calls
-
-
-def _texts(arguments: object) -> list[str]:
-    values = arguments.values() if isinstance(arguments, dict) else [arguments]
-    return [each for each in values if isinstance(each, str) and each]

@@ -61,6 +61,16 @@ class Node:
         """Its parent's reply and what followed that."""
         return self.request.items[self.exchange.asked.echo :]
 
+    @property
+    def is_aside(self) -> bool:
+        """Whether it asks about a conversation with no tools to call, as for a summary, in the midst of tool calls."""
+        asks = any(each.text for each in self.round if each.side == "user")
+        return bool(self.parent and self.parent.tool_calls and asks and not self.request.tools)
+
+    def results(self) -> dict[str, Json]:
+        """Those of its calls, as far as any request has told."""
+        return {x.id: x.raw for child in self.children for item in child.round for x in item.results}
+
     def tree(self) -> Iterator[Node]:
         pending = [self]
         while pending:

@@ -25,11 +25,12 @@ from runtime.calls import interrupted
 from runtime.durable import Entry
 from runtime.errors import UsageError
 from runtime.foreign._splicing._conventions import forces_a_call, is_output
-from runtime.foreign._splicing._differences import Difference
+from runtime.foreign._splicing._differences import CHANGED_BY, REWRITTEN, Difference, difference
 from runtime.foreign._splicing._formats import FORMATS, Call, Json, unmarked
 from runtime.foreign._splicing._hearing import Heard, Hearing, as_the_model_saw, rounds_of
 from runtime.foreign._splicing._matching import Matcher
 from runtime.foreign._splicing._record import Node, read_record
+from runtime.foreign._splicing._rewrites import may_go_on_from
 from runtime.foreign._splicing._transcripts import Item, Items, Transcript, encoded, marks_of, name_in
 from runtime.model import Message, Reply, ToolCall
 
@@ -79,22 +80,28 @@ class Splicer:
     def plan(self, protocol: str, body: Json, now: float) -> Hear | Send | Difference:
         """A Difference changes nothing, so the request may be planned again. Raises UsageError."""
         request, heard = self._read(protocol, body)
-        heard = heard or self._hearing.followed_by(request)
+        heard = heard or self._hearing.followed_by(request) or self._hearing.rewritten_as(request)
         found = None if heard or not self._recorded else self._matcher.opening(request, set(self.running()), now)
         if not (heard or isinstance(found, Node)):
             heard = self._remembered(request)
+        if not (heard or isinstance(found, Node)) and (perhaps := self._hearing.perhaps_rewritten_as(request)):
+            if REWRITTEN not in self._exchanges.habits:
+                return self._rewrite(perhaps.node, perhaps.request, request)
+            heard = perhaps if self._exchanges.habits[REWRITTEN] else None
         seen = as_the_model_saw(request, heard, self._items)
         echo = place.start if heard and (place := seen.place_of(heard.marks)) else len(seen.items)
         if heard:
             found = self._matcher.sequel(heard.node, seen, echo, now)
         if isinstance(found, Difference):
             return found
+        if found and (undecided := self._undecided(found)):
+            return undecided
         if heard:
             self._hearing.open.pop(heard, None)
         if found:
             return self._resume(found, heard, request, seen)
         as_it_is = seen is request or (heard and body.get(_PREVIOUS) and not heard.withheld)
-        extends = bool(heard and request.has_role_of(heard.request))
+        extends = bool(heard and _extends(request, heard.request))
         node, entries, blobs = self._record(seen, heard.node if heard else None, echo, extends)
         return Send(body if as_it_is else seen.body(), entries, blobs, Heard(node, heard, request, ()))
 
@@ -133,14 +140,28 @@ class Splicer:
         if not (self._recorded and request.turns):
             return None
         span, marks = request.turns[-1]
-        history = request.history(span.start)
         fitting = (x for x in self._recorded if not x.is_taken and marks & marks_of(x.said))
-        return self._as_if_heard(next((each for each in fitting if each.request.history() == history), None))
+        same = (x for x in fitting if _but_results(x.request.items) == _but_results(request.items[: span.start]))
+        if (node := next(same, None)) is None:
+            return None
+        return self._as_if_heard(node, self._cut_off(node, request))
 
-    def _as_if_heard(self, node: Node | None) -> Heard | None:
+    def _cut_off(self, last: Node, request: Transcript) -> Heard | None:
+        """The calls that it stored just before a crash have no results, and a provider would refuse them so."""
+        answered, nodes, heard = {x.id for item in request.items for x in item.results}, [last], None
+        while nodes[-1].parent:
+            nodes.append(nodes[-1].parent)
+        for node in reversed(nodes):
+            if missing := [each for each in node.calls if each.id not in answered]:
+                results = tuple(node.results().get(each.id) or self._unknown(node, each) for each in missing)
+                heard = Heard(node, heard, node.request, node.said, (), results)
+        return heard
+
+    def _as_if_heard(self, node: Node | None, cut_off: Heard | None = None) -> Heard | None:
         if node is None:
             return None
-        self._hearing.add(heard := Heard(node, None, node.request, node.said))
+        heard = cut_off if cut_off and cut_off.node is node else Heard(node, cut_off, node.request, node.said)
+        self._hearing.add(heard)
         while node:
             node.is_taken, node = True, node.parent
         return heard
@@ -167,10 +188,42 @@ class Splicer:
 
     def _next(self, node: Node) -> Node | None:
         """The request that went on from it: the first to be answered, or else the last to be tried."""
-        free = (each for each in node.children if each.number not in self._exchanges.forgotten)
-        return max(
-            free, key=lambda x: (x.exchange.asked.extends, -x.number if x.reply else x.number - 1e9), default=None
-        )
+        free = [x for x in node.children if x.number not in self._exchanges.forgotten and not x.is_aside]
+        if not free and self._exchanges.habits.get(REWRITTEN):
+            return self._perhaps_next(node)
+        return max(free, key=_precedence, default=None)
+
+    def _perhaps_next(self, node: Node) -> Node | None:
+        """A conversation that opened while its calls ran, and may be the same one in other words."""
+        if node.results() or self._replay:
+            return None
+        roots = (x for x in self._recorded if not (x.parent or x.is_taken) and node.number in x.exchange.within)
+        around = ((each, [self._nodes[n] for n in each.exchange.within]) for each in roots)
+        return next((each for each, running in around if may_go_on_from(each.request, node, running)), None)
+
+    def _undecided(self, node: Node) -> Difference | None:
+        """What an operator must decide before the record is followed from there, since a tool might run again."""
+        while node.reply and not self._replay:
+            after, habits = self._next(node), self._exchanges.habits
+            if after is None:
+                other = None if REWRITTEN in habits or not self._not_idempotent(node) else self._perhaps_next(node)
+                return other and self._rewrite(node, node.request, other.request)
+            if (calls := self._to_hear(node, after)) is not None:
+                if not (again := self._not_idempotent(node, calls)) or _changed_by(again) in habits:
+                    return None
+                roles = (f"{x.request.prompt} {' '.join(x.request.tools)}" for x in (node, after))
+                return difference(node.number, next(roles), next(roles), again)._replace(name=_changed_by(again))
+            node = after
+        return None
+
+    def _rewrite(self, node: Node, before: Transcript, after: Transcript) -> Difference:
+        tools = tuple(dict.fromkeys(call.name for each in node.root().tree() for call in each.tool_calls))
+        return difference(node.number, before.text, after.text, tools)._replace(name=REWRITTEN)
+
+    def _not_idempotent(self, node: Node, calls: Sequence[Call] | None = None) -> tuple[str, ...]:
+        """The names of its tools that have run, of these calls or all, and must not run again."""
+        have_run = (x for x in node.tool_calls if x.id in node.exchange.called and (calls is None or x in calls))
+        return tuple(sorted({x.name for x in have_run} - {*self._idempotent}))
 
     def _to_hear(self, node: Node, after: Node | None) -> list[Call] | None:
         """Which of a reply's calls the program must hear. None if it need not hear the reply at all."""
@@ -178,11 +231,15 @@ class Splicer:
         if self._replay or not calls:
             return calls
         if after is None:
-            has_run = [x for x in tool_calls if x.id in node.exchange.called and x.name not in self._idempotent]
+            once, told = self._not_idempotent(node), node.results()
+            has_run = [x for x in tool_calls if x.id in node.exchange.called and (x.name in once or x.id in told)]
             return [each for each in calls if each not in has_run] or None
         others = [each for each in calls if each not in tool_calls]
-        if not after.exchange.asked.extends:
-            return others or calls
+        if after.parent and not after.exchange.asked.extends:
+            is_passed = self._exchanges.habits.get(_changed_by(self._not_idempotent(node)))
+            return others or (None if is_passed else calls)
+        if after.request.prompt == node.request.prompt:  # so nothing was handed off, whatever the call's name
+            others = [each for each in others if is_output(each, node.request)]
         is_repair = not any(each.text for each in after.round if each.side != "assistant")
         return [each for each in others if not (is_repair and is_output(each, node.request))] or None
 
@@ -191,7 +248,7 @@ class Splicer:
     ) -> Json:
         node, format = path[-1], FORMATS[request.protocol]
         assert node.reply is not None
-        known = {x.id: x.raw for item in (after.round if after else ()) for x in item.results}
+        known = node.results() | {x.id: x.raw for item in (after.round if after else ()) for x in item.results}
         withheld = {x.id: known.get(x.id) or self._unknown(node, x) for x in node.calls if x not in calls}
         reply = format.without(node.reply, withheld) if withheld else node.reply
         said = self._items.read(request.protocol, format.items_of(reply, request.frame))
@@ -201,17 +258,18 @@ class Splicer:
     def _go_on(self, path: Sequence[Node], heard: Heard | None, request: Transcript, seen: Transcript) -> Send:
         """From the end of the record, which is a request with no reply, or a reply whose calls have no results."""
         last, spliced = path[-1], rounds_of(path)
-        unknown = [self._unknown(last, each) for each in last.calls]
+        known = last.results()
+        results = [known.get(each.id) or self._unknown(last, each) for each in last.calls]
         frame = {name: value for name, value in seen.frame.items() if name != "tool_choice"}
         # A program may force its first call only, and the model must not be forced to make a call again.
         is_forced_again = name_in(last.request.frame.get("tool_choice")) or len(last.request.tools) == 1
         if "tool_choice" in last.request.frame and not (
-            unknown and forces_a_call(last.request.frame) and is_forced_again
+            results and forces_a_call(last.request.frame) and is_forced_again
         ):
             frame["tool_choice"] = last.request.frame["tool_choice"]
         parent, round = last.parent, last.round
         if last.reply:
-            answers = self._items.read(seen.protocol, FORMATS[seen.protocol].answer(unknown, ()))
+            answers = self._items.read(seen.protocol, FORMATS[seen.protocol].answer(results, ()))
             parent, round = last, (*last.said, *answers)
             spliced += round
         sent = Transcript(seen.protocol, frame, (*seen.items, *spliced))
@@ -222,9 +280,8 @@ class Splicer:
         return FORMATS[node.request.protocol].error(call, _unknown_text(call))
 
     def _warnings(self, node: Node, calls: Sequence[Call]) -> list[Warned]:
-        again = (x for x in node.tool_calls if x in calls and x.id in node.exchange.called)
         why = "after a crash, since its prompt or tools had changed with that call"
-        return [Warned(text=f"a program ran {x.name} again {why}") for x in again if x.name not in self._idempotent]
+        return [Warned(text=f"a program ran {name} again {why}") for name in self._not_idempotent(node, calls)]
 
     # Adding to the record
 
@@ -269,6 +326,23 @@ class Splicer:
         new = {digest: data for digest, data in blobs.items() if digest not in self._stored}
         self._stored.update(new)
         return new
+
+
+def _but_results(items: Sequence[Item]) -> list[tuple[str, tuple[Call, ...]]]:
+    return [(each.text, each.calls) for each in items if each.side != "system" and (each.text or each.calls)]
+
+
+def _extends(request: Transcript, earlier: Transcript) -> bool:
+    """Many programs offer no tools once they have the results."""
+    return request.has_role_of(earlier) if request.tools else request.has_prompt_of(earlier)
+
+
+def _precedence(node: Node) -> tuple[bool, bool, float]:
+    return node.exchange.asked.extends, bool(node.round), -node.number if node.reply else node.number - 1e9
+
+
+def _changed_by(tools: Sequence[str]) -> str:
+    return CHANGED_BY + digest_of(" ".join(tools).encode())[:8]
 
 
 def _unknown_text(call: Call) -> str:

@@ -107,6 +107,16 @@ class Transcript:
         return [each.words for each in self.items[:end] if each.side != "system" and each.words]
 
     @cached_property
+    def text(self) -> str:
+        """Its messages' words, without the prompt, the calls and the results."""
+        return "\n".join(each.text for each in self.items if each.side != "system" and each.text)
+
+    @cached_property
+    def start(self) -> int:
+        """The place of the first item after the prompt."""
+        return next((n for n, each in enumerate(self.items) if each.side != "system"), len(self.items))
+
+    @cached_property
     def tools(self) -> dict[str, Json]:
         """Their definitions by name, in the order in which they are offered."""
         tools = (unmarked(each) for each in objects(self.frame.get("tools")))
@@ -114,17 +124,23 @@ class Transcript:
 
     @cached_property
     def prompt(self) -> str:
-        leading = next((n for n, each in enumerate(self.items) if each.side != "system"), len(self.items))
-        parts = [text_of(self.frame.get(FORMATS[self.protocol].prompt)), *(x.text for x in self.items[:leading])]
+        parts = [text_of(self.frame.get(FORMATS[self.protocol].prompt)), *(x.text for x in self.items[: self.start])]
         return "\n".join(filter(None, parts))
 
     def has_role_of(self, other: Transcript) -> bool:
         """Whether it has the same prompt and tools, but for times and counts."""
-        return self.tools.keys() == other.tools.keys() and (self.prompt == other.prompt or self.role == other.role)
+        return self.tools.keys() == other.tools.keys() and self.has_prompt_of(other)
+
+    def has_prompt_of(self, other: Transcript) -> bool:
+        return self.prompt == other.prompt or self._plain_prompt == other._plain_prompt
+
+    @cached_property
+    def _plain_prompt(self) -> str:
+        return _NUMBER.sub("#", without_times(self.prompt))
 
     @cached_property
     def role(self) -> str:
-        return "\n".join([_NUMBER.sub("#", without_times(self.prompt)), *sorted(self.tools)])
+        return "\n".join([self._plain_prompt, *sorted(self.tools)])
 
     @cached_property
     def opening(self) -> str:

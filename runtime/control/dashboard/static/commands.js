@@ -3,6 +3,7 @@
 import { perform } from "./api.js";
 import { askForValue, confirm, toast } from "./dialogs.js";
 import { clip, isAgent, runOf } from "./parts.js";
+import { choicesOfProgram } from "./waiting.js";
 
 const LONGEST_ARGUMENTS = 600;
 const ONLY_WAITS = new Set(["waiting", "outcome_unknown", "diverged", "sleeping", "receiving"]);
@@ -82,7 +83,7 @@ A plain def tool that has begun cannot be stopped, and may still take effect. Th
         onlyJson: true,
       }),
     retry: (id, { id: step, kind, call, instead }) =>
-      sendIfSure("resolve", { id, step, action: "retry" }, kind === "diverged" ? {
+      sendIfSure("resolve", { id, step, action: "retry" }, ofProgram({ kind, id: step }, "retry") ?? (kind === "diverged" ? {
         title: "Forget the recorded call?",
         explanation: `What ${call} did is not undone${instead ? `, and ${instead} is run as well` : ""}.`,
         verb: "Forget it",
@@ -90,9 +91,9 @@ A plain def tool that has begun cannot be stopped, and may still take effect. Th
         title: "Run the step again?",
         explanation: `If ${call} did take effect, it takes effect twice.`,
         verb: "Run again",
-      }),
-    reuse: (id, { id: step, call, instead }) =>
-      sendIfSure("resolve", { id, step, action: "reuse" }, {
+      })),
+    reuse: (id, { id: step, kind, call, instead }) =>
+      sendIfSure("resolve", { id, step, action: "reuse" }, ofProgram({ kind, id: step }, "reuse") ?? {
         title: "Reuse the recorded result?",
         explanation: `${instead} is not run, and gets the result of ${call}.`,
         verb: "Reuse",
@@ -135,4 +136,9 @@ function fateOfTask({ status, needs, waiting_on: wait }) {
   }
   const call = wait ? `What it has under way goes on (${wait})` : "Its present step goes on";
   return `${call}, and then its task ends, as suppressed. Release before then lets it carry on; after that, Release resumes nothing.`;
+}
+
+function ofProgram(waiting, action) {
+  const [verb, explanation] = choicesOfProgram(waiting)?.[action] ?? [];
+  return verb && { title: `${verb}?`, explanation, verb };
 }

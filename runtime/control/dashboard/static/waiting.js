@@ -7,6 +7,26 @@ import { clip, nameOf } from "./parts.js";
 const LONGEST_CAUSE = 400;
 const CARDS = { question, outcome_unknown: outcomeUnknown, diverged };
 
+// A foreign program's divergences, by how their ids begin. Each choice has its verb and what follows from it.
+const OF_A_PROGRAM = Object.entries({
+  "conversation.changed.": {
+    reuse: ["Go on without it", "The model gets the tool's recorded result. The program does not hear of the call."],
+    retry: ["Run it again", "The program hears the call again, so the tool takes effect twice."],
+  },
+  "conversation.rewritten": {
+    reuse: ["Take it as the same", "The model is told of the recorded tool calls, which do not run again."],
+    retry: ["Take it as another", "If it was the same conversation, its tools may run again."],
+  },
+  "conversation.": {
+    reuse: ["Take it as the same", "The model is told of the recorded tool calls, which do not run again."],
+    retry: ["Begin anew", "The recorded conversation is forgotten, so its tools may run again."],
+  },
+});
+
+export function choicesOfProgram({ kind, id }) {
+  return kind === "diverged" ? OF_A_PROGRAM.find(([start]) => id.startsWith(start))?.[1] : undefined;
+}
+
 export function waitingCard(run, waiting, actions) {
   const [heading, texts, choices] = CARDS[waiting.kind](waiting, actions);
   const choice = ([label, act, kind]) => [label, ifAimed(() => act(run, waiting)), kind];
@@ -40,10 +60,16 @@ function outcomeUnknown({ call }, { giveResult, retry }) {
   ];
 }
 
-function diverged({ message, call, instead, result_schema: schema }, { retry, reuse, giveResult }) {
+function diverged(waiting, { retry, reuse, giveResult }) {
+  const { message, call, instead, result_schema: schema } = waiting;
+  const choices = choicesOfProgram(waiting);
   return [
     ` has diverged: ${clip(message, LONGEST_CAUSE)}`,
     [`recorded: ${call}`, `now: ${instead ?? "no call in its place"}`],
-    [["Forget it…", retry], schema && ["Give a result…", giveResult], instead && ["Reuse its result…", reuse, "primary"]],
+    [
+      [`${choices?.retry[0] ?? "Forget it"}…`, retry],
+      schema && ["Give a result…", giveResult],
+      instead && [`${choices?.reuse[0] ?? "Reuse its result"}…`, reuse, "primary"],
+    ],
   ];
 }
