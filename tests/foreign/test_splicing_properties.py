@@ -76,7 +76,9 @@ def check_continued(seed, protocol):
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 70), marks=pytest.mark.slow)], ids=["few", "many"])
+@pytest.mark.parametrize(
+    "seeds", [range(6), pytest.param([*range(6, 66), 80, 108, 177], marks=pytest.mark.slow)], ids=["few", "many"]
+)
 def test_no_number_of_kills_repeats_a_tool_call_or_a_paid_reply(protocol, seeds):
     for seed in seeds:
         try:

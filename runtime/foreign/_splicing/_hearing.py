@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import dropwhile
 
-from runtime.foreign._splicing._formats import FORMATS, Json
+from runtime.foreign._splicing._formats import FORMATS, Json, unmarked
 from runtime.foreign._splicing._record import Node
 from runtime.foreign._splicing._rewrites import has_summary, is_transcript_of, may_go_on_from, quotes_a_call
 from runtime.foreign._splicing._transcripts import Item, Items, Span, Transcript, marks_of
 
+_TELLING_CHARS = 20
 _SUMMARIES = 256  # a summary is used as soon as it is written
 
 
@@ -114,6 +115,9 @@ def _may_be(heard: Heard, request: Transcript, span: Span) -> bool:
         return False
     if any(each.calls for each in heard.said):
         return True
+    is_next = not any(each.is_taken for each in heard.node.children) and request.has_role_of(heard.request)
+    if is_next and any(len(each) >= _TELLING_CHARS for each in heard.marks):  # whatever summary they follow
+        return True
     before, own = request.history(span.start), heard.request.history()
     return before[-1:] == own[-1:] or {*before} <= {*own}
 
@@ -143,7 +147,9 @@ def as_the_model_saw(request: Transcript, heard: Heard | None, items: Items) -> 
     if lost and _is_rewritten(request, first.request):
         opening, at = _opening(first.request), request.start
         is_kept = [x.words for x in sent[at : at + len(opening)]] == [x.words for x in opening]
-        sent[at : at + len(opening) * is_kept] = *opening, *lost
+        again = () if is_kept else items.read(request.protocol, (unmarked(each.raw) for each in opening))
+        at += len(opening) * is_kept
+        sent[at:at] = *again, *lost
     return Transcript(request.protocol, request.frame, tuple(sent))
 
 
