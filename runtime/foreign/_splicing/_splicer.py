@@ -207,7 +207,7 @@ class Splicer:
             after, habits = self._next(node), self._exchanges.habits
             if after is None:
                 other = None if REWRITTEN in habits or not self._not_idempotent(node) else self._perhaps_next(node)
-                return other and self._rewrite(node, node.request, other.request)
+                return self._rewrite(node, node.request, other.request) if other else None
             if (calls := self._to_hear(node, after)) is not None:
                 if not (again := self._not_idempotent(node, calls)) or _changed_by(again) in habits:
                     return None
