@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Container, Iterator, Mapping, Sequence, Set
+from collections.abc import Container, Iterator, Mapping, Sequence, Set
 from copy import deepcopy
 from typing import Any, Literal
 
@@ -53,6 +53,7 @@ class AgentContext(Caller):
         if process.assignment.continues:
             self.omitted_before = self.omitted_before.union(*(each.history.omitted for each in process.continued()))
         self.prompt = self.memory = ""
+        process.open_calls = ()
         if stacks := run.settings.middleware:
             self.middleware = stacks(reversed([each.key.role for each in process.lineage()]))
 
@@ -154,7 +155,7 @@ class AgentContext(Caller):
             view, blobs = self._view_of(call)
             entry = entry.model_copy(update={"is_recorded": True, "view": view})
             return await self.commit(entry, *call.writes, *blobs)
-        return await self._commit_sent(entry, call.request, call, call.writes)
+        return await self.commit(*self._with_request(entry, call.request, call), *call.writes)
 
     @property
     def replies(self) -> int:
@@ -162,17 +163,34 @@ class AgentContext(Caller):
 
     async def record_request(self, request: Request, reply: Reply, call: ModelCall | None = None) -> None:
         entry = Requested(model=reply.model, usage=reply.usage, **_about(call) if call else {})
-        await self._commit_sent(entry, request, call)
+        await self.commit(*self._with_request(entry, request, call))
 
     async def record_failure(self, call: ModelCall, error: BeamtreeError) -> None:
-        entry = Unanswered(model=call.models[0], error=Failure(kind=error.kind, message=error.message), **_about(call))
+        entry = _unanswered(call, Failure(kind=error.kind, message=error.message), error.kind == "budget_exceeded")
         if isinstance(error, MessagesRefused):
             entry = entry.model_copy(update={"refusal": {"longest": error.longest, "filtered": error.filtered}})
-        await self._commit_sent(entry, call.request, call)
+        await self.commit(*self._with_request(entry, call.request, call))
 
-    def _commit_sent(
-        self, entry: Called, request: Request, call: ModelCall | None, writes: Sequence[Write | Entry] = ()
-    ) -> Awaitable[None]:
+    def begin_call(self, call: ModelCall) -> None:
+        self.process.open_calls += ((self, call),)
+
+    def end_call(self, call: ModelCall) -> None:
+        self.process.open_calls = tuple(each for each in self.process.open_calls if each[1] is not call)
+
+    def abandon_call(self, call: ModelCall, error: BaseException) -> None:
+        if self.alive:  # else its process knows better why
+            self.end_call(call)
+            kind = "crashed" if isinstance(error, Exception) else "cancelled"
+            why = f"the call ended with {type(error).__name__}"
+            self.run.commit(*self.write_cut_short(call, Failure(kind=kind, message=why)))
+
+    def write_cut_short(self, call: ModelCall, error: Failure) -> list[Write]:
+        """Returns the writes, which must be committed at once."""
+        parts = self._with_request(_unanswered(call, error, True), call.request, call)
+        return [self.process.write(each) if isinstance(each, Entry) else each for each in parts]
+
+    def _with_request(self, entry: Called, request: Request, call: ModelCall | None) -> list[Entry | Write]:
+        """The entry with what names its request, and the blobs that the run lacks of that."""
         data = storable(request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
         name, (view, blobs) = blob_name(digest_of(data)), self._view_of(call)
         fields: dict[str, object] = {"sent": name, "max_output_tokens": request.max_output_tokens}
@@ -184,7 +202,7 @@ class AgentContext(Caller):
             blobs += new
         if name != self.history.sent:
             blobs.append(Keep(self.run.id, name, data))
-        return self.commit(entry.model_copy(update=fields), *writes, *blobs)
+        return [entry.model_copy(update=fields), *blobs]
 
     def _view_of(self, call: ModelCall | None) -> tuple[str | None, list[Keep]]:
         """The name of its blob, if the call needs one, and the writes that store it the first time."""
@@ -238,6 +256,10 @@ def _with_tools(facts: Mapping[str, object], names: Sequence[str]) -> Mapping[st
 
 def _about(call: ModelCall) -> dict[str, Any]:
     return {"purpose": call.purpose, "call": call.id}
+
+
+def _unanswered(call: ModelCall, error: Failure, was_cut_short: bool) -> Unanswered:
+    return Unanswered(model=call.models[0], error=error, was_cut_short=was_cut_short, **_about(call))
 
 
 def closing_calls(parent: AgentProcess) -> Spend:

@@ -79,10 +79,14 @@ class Requested(Attempted):
 
 
 class Unanswered(Attempted):
-    """A request that failed, after all its retries and fallbacks. `refusal` is as in `MessagesRefused`."""
+    """A request that failed, after all its retries and fallbacks. `refusal` is as in `MessagesRefused`.
+
+    With `was_cut_short` it did not fail by itself: its caller stopped waiting for it.
+    """
 
     kind: Literal["unanswered"] = "unanswered"
     error: Failure
+    was_cut_short: bool = Field(default=False, exclude_if=operator.not_)
     refusal: dict[Literal["longest", "filtered"], bool] | None = Field(default=None, exclude_if=operator.not_)
 
 

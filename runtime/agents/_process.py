@@ -20,7 +20,7 @@ from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._role import Role, is_code
 from runtime.agents._store import SessionStore
-from runtime.calls import Limits, Links
+from runtime.calls import Limits, Links, ModelCall
 from runtime.durable import Cancelling, Owner, Process, Waiting
 from runtime.errors import UsageError
 from runtime.events import Event, EventType
@@ -57,16 +57,22 @@ class _Run(Owner, Protocol):
     def body_of(self, role: str, *, replayed: bool = False) -> Body | None: ...
 
 
+class _Caller(Protocol):
+    def write_cut_short(self, call: ModelCall, error: Failure) -> list[Write]: ...
+
+
 class AgentProcess(Process):
     """One agent's task, which outlives the crashes of its actor.
 
     Attributes:
         begun: The tool calls that may have had an effect. An intent whose tool never began is not among them.
         answered: Its answer is final, so a further message would go unread.
+        open_calls: Its model calls that are under way. They have no entry until they end, which saves a commit.
     """
 
     run: _Run
     store: SessionStore
+    open_calls: tuple[tuple[_Caller, ModelCall], ...] = ()
 
     def __init__(self, run: _Run, store: SessionStore, key: Key, history: History, parent: AgentProcess | None) -> None:
         super().__init__(run, store, history.started.assignment.id, key, history, parent)
@@ -227,7 +233,13 @@ class AgentProcess(Process):
     def conclude(self, status: FinalStatus, *also: Write, **fields: object) -> None:
         about = {"id": self.id, "role": self.key.role, "key": str(self.key), "usage": self.history.usage}
         outcome = Outcome.model_validate({**about, **fields, "status": status})
+        if self.open_calls:
+            also += (*self.cut_short(outcome.error or Failure(kind="cancelled", message="its agent ended first")),)
         self.finish(status, self.append(Finished(outcome=outcome), *also))
+
+    def cut_short(self, error: Failure) -> list[Write]:
+        calls, self.open_calls = self.open_calls, ()
+        return [write for caller, call in calls for write in caller.write_cut_short(call, error)]
 
     # Events
 

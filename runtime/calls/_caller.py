@@ -82,6 +82,17 @@ class Caller(Context[Any]):
         """Commit a model call's request that no provider answered."""
         raise NotImplementedError
 
+    def begin_call(self, call: Any) -> None:
+        """Until `end_call`, its process records the request if it crashes or ends."""
+        raise NotImplementedError
+
+    def end_call(self, call: Any) -> None:
+        raise NotImplementedError
+
+    def abandon_call(self, call: Any, error: BaseException) -> None:
+        """Record, without waiting, a request whose task was cancelled or has crashed."""
+        raise NotImplementedError
+
     def event(self, type: EventType, **data: object) -> Event:
         raise NotImplementedError
 

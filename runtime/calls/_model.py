@@ -21,7 +21,7 @@ _WAITS = {
     "circuit_open": "an open circuit",
     "model": "the first token",
 }
-_OUR_OWN_STOPS = ("draining", "budget_exceeded")
+_HELD_BACK = ("draining", "suppressed")  # then the call is made later, or was never sent
 
 
 @dataclass(slots=True)
@@ -76,14 +76,20 @@ NextModel = Callable[[Caller, ModelCall], Awaitable[Reply]]
 async def model_events(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
     which = {"call_id": call.event_id} if call.event_id else {}
     await caller.publish("model_started", models=list(call.models), **which)
+    caller.begin_call(call)
     try:
         reply = await next(caller, call)
     except BeamtreeError as error:
         failure = {"kind": error.kind, "message": error.message}
         await caller.publish("model_finished", model=call.models[0], stop=None, usage=None, error=failure, **which)
-        if not (isinstance(error, Halted) or error.kind in _OUR_OWN_STOPS):
+        caller.end_call(call)
+        if error.kind not in _HELD_BACK:
             await caller.record_failure(call, error)
         raise
+    except BaseException as error:
+        caller.abandon_call(call, error)
+        raise
+    caller.end_call(call)
     # No await from here to the commit: a kill in between would lose a reply that is paid for.
     usage = vars(reply.usage)
     finished = caller.event("model_finished", model=reply.model, stop=reply.stop, usage=usage, error=None, **which)

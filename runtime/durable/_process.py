@@ -201,6 +201,10 @@ class Process:
         self.awaited.pop(child, None)
         child.awaited_by.pop(self, None)
 
+    def cut_short(self, error: Failure) -> list[Write]:
+        """As `write`, for the work under way that would otherwise leave no entry."""
+        return []
+
     def on_crash(self, restarting: bool) -> None:
         """Its actor has crashed, and that is in its state."""
 
@@ -224,8 +228,12 @@ class Process:
             if self._child.exited(supervisor):
                 self.actor, self.interrupted = None, True
                 self._close_if_done()
-        elif not (self.ended or reason.clean or self.store.lost):
-            self._crashed(str(reason)[:1000])
+        elif not (self.ended or self.store.lost):
+            why = str(reason)[:1000]
+            if writes := self.cut_short(Failure(kind="cancelled" if reason.clean else "crashed", message=why)):
+                self.run.commit(*writes)
+            if not reason.clean:
+                self._crashed(why)
 
     def _crashed(self, reason: str) -> None:
         self.append(Crashed(reason=reason, restarting=self.state.crashes < self.run.max_crashes))

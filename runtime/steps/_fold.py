@@ -252,7 +252,8 @@ class Stream:
             self._attempts += [] if self._tools else [step]
         else:
             assert isinstance(entry, agents.Unanswered)
-            step = self._called(entry, entry.purpose, status="failed", error=entry.error)
+            status = "unknown" if entry.was_cut_short else "failed"
+            step = self._called(entry, entry.purpose, status=status, error=entry.error)
             step.details |= entry.refusal or {}  # type: ignore[arg-type]
         step.name, step.call_id = entry.model, entry.call or None
         if self._tools:  # a tool's own call. Which of several made it is not recorded

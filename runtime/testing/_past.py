@@ -64,11 +64,12 @@ class Past:
         self.endings = {step.agent: step for step in self.steps if step.kind == "result"}
         self.effects = {step.call_id: step for step in self.steps if step.kind in ("tool", "step")}
         self.calls, self.bodies = defaultdict[str, list[Step]](list), defaultdict[str, list[Step]](list)
-        for step in (each for each in self.steps if each.kind == "model" and not (each.parent or _was_retried(each))):
+        ended = (each for each in self.steps if each.kind == "model" and each.status != "unknown")
+        for step in (each for each in ended if not (each.parent or _was_retried(each))):
             (self.bodies if step.details.get("answered_by") == "body" else self.calls)[step.agent].append(step)
         entries = (entry for stream in self._fold.streams.values() for entry in stream.entries)
-        ended = (entry for entry in entries if isinstance(entry, durable.Step) and entry.status == "ended")
-        self.outcomes: dict[str, str | Raised] = {entry.id: entry.error or entry.value or "null" for entry in ended}
+        done = (entry for entry in entries if isinstance(entry, durable.Step) and entry.status == "ended")
+        self.outcomes: dict[str, str | Raised] = {entry.id: entry.error or entry.value or "null" for entry in done}
 
     def began_at(self, step: Step) -> Moment:
         return self._moments[step.seq]

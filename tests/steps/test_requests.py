@@ -1,5 +1,6 @@
 """Each request that `steps` gives equals the one that the model received."""
 
+import asyncio
 import sqlite3
 from contextlib import closing
 
@@ -8,7 +9,7 @@ import pytest
 from runtime import Limits, Member, Middleware, Role, Runtime, Team
 from runtime.model import Usage
 from runtime.providers import ModelSettings, ProviderSettings
-from runtime.testing import ScriptedModel, crash_points, fault, tool_call
+from runtime.testing import ScriptedModel, crash, crash_points, fault, tool_call
 from tests.support.agents import results_in
 from tests.support.media import image
 
@@ -183,3 +184,31 @@ async def test_each_request_of_a_middleware_that_asks_twice_is_a_step_and_one_th
     assert [first.request, second.request, cached.request] == [*model.requests, None]
     assert [first.text, second.text, cached.text] == ["", "second", "from the cache"]
     assert first.usage + second.usage == results[0].usage
+
+
+@both_ways
+@pytest.mark.parametrize("how", ["cancelled", "timed_out", "crashed"])
+async def test_a_call_that_is_cut_short_is_there_with_its_request_and_the_cause(middleware, how):
+    hangs = asyncio.Event()
+
+    async def respond(request):
+        if not results_in(request):
+            return tool_call("read", page=1)
+        if not hangs.is_set():
+            hangs.set()
+            await asyncio.Future()
+        return "Done."
+
+    model, roles = ScriptedModel(respond), {"reader": Role(tools=[read], timeout=60)}
+    async with Runtime(model=model, roles=roles, middleware=middleware) as rt:
+        run = await rt.submit("Read", role="reader", session="s")
+        await hangs.wait()
+        if how == "cancelled":
+            await run.cancel()
+        elif how == "crashed":
+            await crash(rt.registry, "s/reader/0")
+        await run.result()
+        steps = [step for step in await run.steps() if step.key]
+    assert requests_in(steps) == model.requests
+    assert (steps[3].kind, steps[3].status, steps[3].error.kind) == ("model", "unknown", how)
+    assert steps[4].kind == ("crash" if how == "crashed" else "result")

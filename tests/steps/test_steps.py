@@ -111,7 +111,8 @@ async def test_a_crash_is_a_step_and_a_tool_that_a_cancel_interrupts_has_an_unkn
         await run.cancel()
         steps = await run.steps()
     assert [(step.kind, step.status) for step in steps if step.key] == [
-        ("task", "failed"), ("crash", "failed"), ("model", "done"), ("tool", "unknown"), ("result", "failed"),
+        ("task", "failed"), ("model", "unknown"), ("crash", "failed"),
+        ("model", "done"), ("tool", "unknown"), ("result", "failed"),
     ]  # fmt: skip
 
 
