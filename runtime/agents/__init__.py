@@ -58,10 +58,10 @@ from runtime.agents._role import (
 )
 from runtime.agents._run import GIVEN_FILES, AgentRun
 from runtime.agents._sent import blob_name as sent_blob
-from runtime.agents._sent import digest_of, digests_of, slices_of
+from runtime.agents._sent import digest_of, digests_of, place_in_conversation, slices_of
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
 from runtime.agents._store import SUPPRESSIONS, SessionStore
-from runtime.agents._view import PLAIN, StoredView, View
+from runtime.agents._view import PLAIN, StoredView, TurnGroup, View
 from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 
@@ -122,6 +122,7 @@ __all__ = [
     "Summarised",
     "Todo",
     "Turn",
+    "TurnGroup",
     "Unanswered",
     "View",
     "Warned",
@@ -146,6 +147,7 @@ __all__ = [
     "notes_in",
     "notes_prefix",
     "parse_entry",
+    "place_in_conversation",
     "replay_run",
     "run_command",
     "sent_blob",

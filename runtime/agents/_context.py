@@ -17,7 +17,7 @@ from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
-from runtime.agents._sent import blob_name, digest_of, parts_of
+from runtime.agents._sent import Digests, blob_name, digest_of, keep_messages
 from runtime.agents._store import entries_for
 from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
@@ -40,6 +40,7 @@ class AgentContext(Caller):
     process: AgentProcess
     pid: int | None = None  # of its role's command
     _stored_view: tuple[View, str] | None = None
+    _digests: Digests | None = None
     running_tools: Sequence[str] = ()
     """Those of a foreign program, as far as its requests tell."""
 
@@ -197,9 +198,10 @@ class AgentContext(Caller):
         if view:
             fields["view"] = view
         if not (call and call.is_from_history) or call.is_recorded:
-            before = self.history.sent_messages
-            fields["messages"], new = parts_of(request.messages, before, self.run.id, self.run.attachments)
-            blobs += new
+            self._digests = self._digests or Digests()
+            conversation = self.view.conversation(self.history) if view else ()
+            fields["messages"], new = self._digests.parts_of(request.messages, conversation, self.history.sent_messages)
+            blobs += keep_messages(self.run.id, new, self.run.attachments)
         if name != self.history.sent:
             blobs.append(Keep(self.run.id, name, data))
         return [entry.model_copy(update=fields), *blobs]

@@ -1,13 +1,14 @@
 """The record of a request as it left the middleware, which grows with what is new in it and not with its length.
 
 Each message is a blob of the run, named by its hash. An entry lists a request's messages as such hashes and as slices
-of the list of the agent's request before it.
+of the list of the agent's request before it. A message of the session's conversation is in the run's view already, so
+"@" and its place there stand for it, and the slices of an agent's first list are of that conversation.
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from runtime._attachment import Attachment
 from runtime._values import storable
@@ -26,20 +27,34 @@ def digest_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def parts_of(
-    messages: Sequence[Message], before: Sequence[str], run: str, kept: Container[Attachment]
-) -> tuple[tuple[Part, ...], list[Keep]]:
-    """The list for an entry, and the writes that store the messages that `before` lacks.
+class Digests:
+    """Hashes messages, but not those of the last list again: each request repeats the one before."""
 
-    The run has the bytes of the `kept` attachments already.
-    """
-    stored = [(digest_of(data := storable(each)[1].encode()), data, each) for each in messages]
-    parts, new = slices_of([digest for digest, _, _ in stored], before), dict[str, list[Keep]]()
-    named = set(parts)
-    for digest, data, message in (each for each in stored if each[0] in named):
-        attached = (each for each in message.attachments if each not in kept)
-        new[digest] = [Keep(run, blob_name(digest), data), *keep_attachments(run, attached)]
-    return parts, [write for writes in new.values() for write in writes]
+    def __init__(self) -> None:
+        self._last: dict[int, tuple[Message, str]] = {}  # by identity
+
+    def of(self, messages: Sequence[Message]) -> list[str]:
+        known = [self._last.get(id(each)) or (each, digest_of(_data_of(each))) for each in messages]
+        self._last = {id(each[0]): each for each in known if not each[0].attachments}  # their bytes must not stay
+        return [digest for _, digest in known]
+
+    def parts_of(
+        self, messages: Sequence[Message], conversation: Sequence[Message], before: Sequence[str]
+    ) -> tuple[tuple[Part, ...], dict[str, Message]]:
+        """The list for an entry, and by hash the messages that need a blob."""
+        digests = self.of([*conversation, *messages])
+        seen, digests = digests[: len(conversation)], digests[len(conversation) :]
+        parts = slices_of(digests, seen) if seen else tuple(digests)
+        parts = slices_of(digests_of(parts, ()), before) if before else parts
+        named = set(parts)
+        return parts, {digest: each for digest, each in zip(digests, messages, strict=True) if digest in named}
+
+
+def keep_messages(run: str, messages: Mapping[str, Message], kept: Container[Attachment]) -> Iterator[Keep]:
+    """The run has the bytes of the `kept` attachments already."""
+    for digest, message in messages.items():
+        yield Keep(run, blob_name(digest), _data_of(message))
+        yield from keep_attachments(run, (each for each in message.attachments if each not in kept))
 
 
 def slices_of(digests: Sequence[str], before: Sequence[str]) -> tuple[Part, ...]:
@@ -55,5 +70,19 @@ def slices_of(digests: Sequence[str], before: Sequence[str]) -> tuple[Part, ...]
 
 
 def digests_of(parts: Sequence[Part], before: Sequence[str]) -> tuple[str, ...]:
-    """The hash of each message of the request."""
-    return tuple(digest for part in parts for digest in ([part] if isinstance(part, str) else before[slice(*part)]))
+    """The hash, or the place in the conversation, of each message of the request."""
+    digests = list[str]()
+    for part in parts:
+        if isinstance(part, str):
+            digests.append(part)
+        else:
+            digests += before[slice(*part)] if before else (f"@{place}" for place in range(*part))
+    return tuple(digests)
+
+
+def place_in_conversation(digest: str) -> int | None:
+    return int(digest[1:]) if digest.startswith("@") else None
+
+
+def _data_of(message: Message) -> bytes:
+    return storable(message)[1].encode()

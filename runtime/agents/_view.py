@@ -5,7 +5,8 @@ So a request need not be stored: the same function gives it again from the journ
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence, Set
+from collections.abc import Container, Iterator, Sequence, Set
+from itertools import groupby
 from typing import NamedTuple
 
 from runtime._attachment import Attachment
@@ -21,10 +22,24 @@ Continued = Sequence[tuple[History, Container[str]]]
 """The agents whose work one takes up, the latest first, each with the calls that it began."""
 
 
-class StoredView(Value):
-    """A `View` as a blob of a run. Each turn is a blob too, so the runs of one session share it."""
+_GROUP_TURNS, _GROUP_BYTES = 64, 32_000
 
-    turns: tuple[tuple[int, str], ...]
+_Stored = tuple[int, bytes]  # a turn's number and JSON
+
+
+class TurnGroup(Value):
+    """Turns that follow one another, so that a run need not refer to each turn of a long conversation."""
+
+    turns: tuple[tuple[int, Turn], ...]
+
+
+class StoredView(Value):
+    """A `View` as a blob of a run. Its turns are blobs too, so the runs of one session share them.
+
+    `turns` has the number and the blob of a `Turn`, or the blob of a `TurnGroup`.
+    """
+
+    turns: tuple[tuple[int, str] | str, ...]
     omitted: tuple[str, ...]
     text_only: bool
     gone: tuple[Attachment, ...]
@@ -51,10 +66,11 @@ class View(NamedTuple):
 
     def stored(self, run: str) -> tuple[str, list[Keep]]:
         """The name of its blob, and the writes that store it."""
-        turns = {number: _blob_of(run, turn) for number, turn in self.turns}
-        names = tuple((number, blob.name) for number, blob in turns.items())
+        groups = list(_grouped([(number, _json_of(turn)) for number, turn in self.turns], _GROUP_TURNS))
+        blobs = [_blob_of(run, _group_json(each) if len(each) > 1 else each[0][1]) for each in groups]
+        names = tuple(x.name if len(each) > 1 else (each[0][0], x.name) for each, x in zip(groups, blobs, strict=True))
         view = StoredView(turns=names, omitted=tuple(sorted(self.omitted)), text_only=self.text_only, gone=self.gone)
-        return (own := _blob_of(run, view)).name, [own, *turns.values()]
+        return (own := _blob_of(run, _json_of(view))).name, [own, *blobs]
 
     def conversation(self, history: History) -> list[Message]:
         return messages_in(self.turns, history.started.assignment.role, history.started.after_turn)
@@ -104,6 +120,23 @@ def _with_earlier_work(messages: list[Message], continued: Continued) -> list[Me
     return messages
 
 
-def _blob_of(run: str, value: Value) -> Keep:
-    data = storable(value)[1].encode()
+def _grouped(turns: list[_Stored], size: int) -> Iterator[list[_Stored]]:
+    """In groups of 64, 16, 4 or 1, by their numbers, so that later runs find the same. A large turn stays alone."""
+    for _, each in groupby(turns, lambda turn: (turn[0] - 1) // size):
+        group = list(each)
+        if size == 1 or (len(group) == size and sum(len(data) for _, data in group) <= _GROUP_BYTES):
+            yield group
+        else:
+            yield from _grouped(group, size // 4)
+
+
+def _group_json(turns: list[_Stored]) -> bytes:
+    return b'{"turns":[%b]}' % b",".join(b"[%d,%b]" % each for each in turns)
+
+
+def _json_of(value: Value) -> bytes:
+    return storable(value)[1].encode()
+
+
+def _blob_of(run: str, data: bytes) -> Keep:
     return Keep(run, blob_name(digest_of(data)), data)

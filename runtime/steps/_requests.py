@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel
 
 from runtime import agents
-from runtime.agents import History, StoredView, Turn, View
+from runtime.agents import History, StoredView, Turn, TurnGroup, View
 from runtime.model import Message, Request
 from runtime.steps._fold import Fold, Stream
 from runtime.steps._step import Step
@@ -85,8 +85,10 @@ class Requests:
 
     def _messages(self, stream: Stream, place: int, entry: agents.Called) -> tuple[Message, ...]:
         if entry.messages:
-            digests = self._history(stream, place + 1).sent_messages
-            return tuple(self._loaded[agents.sent_blob(each)] for each in digests)
+            history = self._history(stream, place + 1)
+            seen = self._loaded[entry.view].conversation(history) if entry.view else []
+            places = ((each, agents.place_in_conversation(each)) for each in history.sent_messages)
+            return tuple(self._loaded[agents.sent_blob(each)] if n is None else seen[n] for each, n in places)
         if isinstance(entry, agents.Requested):
             return ()
         histories = [self._history(stream, place)]
@@ -109,12 +111,19 @@ class Requests:
         if entry.sent:
             await self._load(entry.sent, Request)
         for digest in entry.messages:
-            if isinstance(digest, str):
+            if isinstance(digest, str) and agents.place_in_conversation(digest) is None:
                 await self._load(agents.sent_blob(digest), Message)
         if entry.view and entry.view not in self._loaded and (view := await self._read(entry.view, StoredView)):
-            turns = [(number, await self._load(name, Turn)) for number, name in view.turns]
-            if len(found := tuple((number, turn) for number, turn in turns if turn)) == len(turns):
-                self._loaded[entry.view] = View(found, frozenset(view.omitted), view.text_only, view.gone)
+            groups = [await self._turns_in(each) for each in view.turns]
+            if all(groups):
+                turns = tuple(turn for group in groups for turn in group)
+                self._loaded[entry.view] = View(turns, frozenset(view.omitted), view.text_only, view.gone)
+
+    async def _turns_in(self, part: tuple[int, str] | str) -> tuple[tuple[int, Turn], ...]:
+        """None of them, if the blob is gone."""
+        if isinstance(part, str):
+            return group.turns if (group := await self._load(part, TurnGroup)) else ()
+        return ((part[0], turn),) if (turn := await self._load(part[1], Turn)) else ()
 
     async def _load_json(self, entry: agents.ProgramAsked) -> None:
         for digest in (each for each in (entry.frame, *entry.items) if isinstance(each, str)):

@@ -212,3 +212,33 @@ async def test_a_call_that_is_cut_short_is_there_with_its_request_and_the_cause(
     assert requests_in(steps) == model.requests
     assert (steps[3].kind, steps[3].status, steps[3].error.kind) == ("model", "unknown", how)
     assert steps[4].kind == ("crash" if how == "crashed" else "result")
+
+
+@pytest.mark.slow
+@both_ways
+async def test_a_late_turn_of_a_long_conversation_adds_as_little_to_the_journal_as_an_early_one(tmp_path, middleware):
+    model = ScriptedModel(lambda _: "ok")
+    async with Runtime(model=model, roles=ROLES, middleware=middleware, state_dir=tmp_path) as rt:
+        runs = []
+        for n in range(24):
+            runs.append(await rt.submit(f"turn {n}" if n else "card 4111", role="reader", session="chat"))
+            await runs[-1].result()
+        assert requests_in(*[await run.steps() for run in runs[::3]]) == model.requests[::3]
+    with closing(sqlite3.connect(tmp_path / "journal.sqlite3")) as db:
+        [[most]] = db.execute("SELECT max(n) FROM (SELECT count(*) AS n FROM run_blobs GROUP BY run)")
+    assert most < 12
+
+
+@both_ways
+async def test_forgetting_leaves_no_turn_in_the_requests_of_later_runs_or_of_their_forks(tmp_path, middleware):
+    model = ScriptedModel(lambda _: "ok")
+    async with Runtime(model=model, roles=ROLES, middleware=middleware, state_dir=tmp_path) as rt:
+        run = await rt.submit("Alice has card 4111", role="reader", session="s")
+        for _ in range(2):
+            await run.result()
+            await (fork := await run.fork("0:1")).result()
+            run = await rt.submit("next", role="reader", session=fork.session)
+        await run.result()
+        assert "Alice" in str(requests_in(await run.steps()))
+        await rt.forget("s")
+        assert not any(b"Alice" in each.read_bytes() for each in tmp_path.glob("journal.sqlite3*"))
