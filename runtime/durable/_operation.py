@@ -23,6 +23,7 @@ class Operation:
 
     Attributes:
         call: As people read it.
+        whole_call: The same, if `call` is only its start.
         perform: Gives the result as JSON, or its exception. What it raises stops the code, and is not recorded.
         on_cancel: Undoes a resumable one that the code has cancelled.
         deliver: Gives the code the result and None, or None and an exception.
@@ -42,6 +43,7 @@ class Operation:
     prompt: str | None = None
 
     id: str = ""
+    whole_call: str = ""
     deliver: Callable[[Any, Exception | None], None] | None = None
     variables: Context | None = None
     task: asyncio.Task[None] | None = None

@@ -31,6 +31,7 @@ from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
 from runtime.journal import Write
 
 MAX_HISTORY_CHARS = 256_000_000
+_WHOLE_CALL_CHARS = 16_000_000  # code may pass one large text to each of its steps
 _RESULTS_PER_TURN = 200  # of the real loop, so that a long replay holds nobody up
 _WORTH_PARKING = 5.0
 _EARLY = 0.001  # by which a loop's timer may fire before its moment
@@ -426,6 +427,8 @@ class Replay:
     def _step(self, operation: Operation, status: StepStatus, **fields: Any) -> Step:
         if status == "began" or operation.id not in self._log.records:
             fields |= {"type": operation.type, "call": operation.call}
+            if operation.whole_call and self._log.whole_call_chars + len(operation.whole_call) <= _WHOLE_CALL_CHARS:
+                fields["whole_call"] = operation.whole_call
         return Step(scope=self.scope, id=operation.id, status=status, at=self.context.now(), **fields)
 
     def _close_question(self, id: str) -> None:

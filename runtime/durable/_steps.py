@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import dataclass
 from typing import Literal
+
+from pydantic import Field
 
 from runtime._recorded import Raised
 from runtime._values import Failure, FinalStatus, Value
@@ -24,7 +27,10 @@ class Entry(Value):
 
 
 class Step(Entry):
-    """A change in one step of the code named `scope`. Only a step's first entry need have `type` and `call`."""
+    """A change in one step of the code named `scope`. Only a step's first entry need have `type` and `call`.
+
+    If `call` is cut, `whole_call` is for those who read the run's steps. No replay keeps it in memory.
+    """
 
     kind: Literal["step"] = "step"
     scope: str
@@ -33,6 +39,7 @@ class Step(Entry):
     at: float
     type: StepType | None = None
     call: str = ""
+    whole_call: str = Field(default="", exclude_if=operator.not_)
     until: float | None = None
     topic: str | None = None
     value: str | None = None
@@ -98,7 +105,7 @@ class StepLog:
     `unreached` are the recorded effects that its latest replay has yet to ask for.
     """
 
-    __slots__ = ("allowed", "chars", "first_at", "open", "records", "unreached")
+    __slots__ = ("allowed", "chars", "first_at", "open", "records", "unreached", "whole_call_chars")
 
     def __init__(self) -> None:
         self.records: dict[str, Record] = {}
@@ -106,7 +113,7 @@ class StepLog:
         self.unreached: dict[str, Record] = {}
         self.allowed = frozenset[str]()
         self.first_at = 0.0
-        self.chars = 0
+        self.chars = self.whole_call_chars = 0
 
     def reconcile(self, decision: Reconciled) -> None:
         for id in decision.reused:
@@ -143,6 +150,7 @@ class Steps(dict[str, StepLog]):
         log = self[step.scope]
         log.first_at = log.first_at or step.at
         log.chars += len(step.call) + len(step.value or "") + (len(step.error.text) if step.error else 0)
+        log.whole_call_chars += len(step.whole_call)
         if (record := log.records.get(step.id)) is None:
             assert step.type is not None
             record = log.records[step.id] = Record(step.id, step.type, step.call, position)

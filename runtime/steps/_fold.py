@@ -303,7 +303,7 @@ class Stream:
                 "step",
                 status="open",
                 name=(entry.call or call).partition("(")[0],
-                text=entry.call or call,
+                text=entry.whole_call or entry.call or call,
                 call_id=entry.id,
                 parent=within and within.id,
                 details={"type": entry.type or type, "scope": entry.scope, "until": entry.until, "topic": entry.topic},

@@ -26,6 +26,7 @@ class Comparison:
 
     def __init__(self, ignore: Collection[str]) -> None:
         self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+        self._equal: dict[int, tuple[Message, Message]] = {}  # by the recorded one's identity
         if unknown := self._ignored.difference(_FIELDS):
             raise UsageError(
                 "bad_request", f"ignore: no field is called {min(unknown)!r}; {suggest(min(unknown), _FIELDS)}"
@@ -39,10 +40,23 @@ class Comparison:
 
     def _changed(self, recorded: Request, now: Request) -> Iterator[tuple[str, str, str]]:
         for name in _FIELDS:
-            if name not in self._ignored and getattr(recorded, name) != getattr(now, name):
+            if name not in self._ignored and not self._has_equal(name, recorded, now):
                 old, new = _text_of(recorded, name), _text_of(now, name)
                 if old != new:
                     yield name, old, new
+
+    def _has_equal(self, field: str, recorded: Request, now: Request) -> bool:
+        if field != "messages":
+            return bool(getattr(recorded, field) == getattr(now, field))
+        return len(recorded.messages) == len(now.messages) and all(map(self._is_equal, recorded.messages, now.messages))
+
+    def _is_equal(self, recorded: Message, now: Message) -> bool:
+        """Each request repeats the messages of the one before, which need not be compared again."""
+        if (known := self._equal.get(id(recorded))) and known[1] is now:
+            return True
+        if is_equal := recorded == now:
+            self._equal[id(recorded)] = recorded, now
+        return is_equal
 
 
 def _text_of(request: Request, field: str) -> str:
@@ -107,12 +121,18 @@ def deed(step: Step) -> str | None:
     return None
 
 
+def is_same_deed(recorded: str | None, now: str | None) -> bool:
+    """The journal may have only the start of a step's call."""
+    if recorded and now and recorded.startswith("makes the step ") and recorded.endswith("...)"):
+        return now.startswith(recorded.removesuffix("...)"))
+    return recorded == now
+
+
 def first_difference(recorded: Iterable[Step], now: Iterable[Step], was_cut_short: Callable[[str], bool]) -> str | None:
     """Between two runs' steps. What was under way as an agent ended may be in only one of them."""
     old, new = _deeds(recorded), _deeds(now)
-    lost = (
-        x for place, x in old.items() if deed(x) != (place in new and deed(new[place])) and _is_sure(x, place in new)
-    )
+    unlike = (each for each in old if each not in new or not is_same_deed(deed(old[each]), deed(new[each])))
+    lost = (old[each] for each in unlike if _is_sure(old[each], each in new))
     extra = [x for place, x in new.items() if place not in old and (_is_sure(x) or not was_cut_short(x.agent))]
     if (step := next(lost, None)) is None:
         return f"{name_of(extra[0])} now {printable(deed(extra[0]) or '')}" if extra else None

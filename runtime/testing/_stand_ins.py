@@ -24,7 +24,7 @@ from runtime.middleware import MiddlewareContext, PendingCall
 from runtime.model import Reply, Request, Usage
 from runtime.providers import Providers
 from runtime.steps import Step
-from runtime.testing._differences import Comparison, changed, deed, name_of, no_longer, printable
+from runtime.testing._differences import Comparison, changed, deed, is_same_deed, name_of, no_longer, printable
 from runtime.testing._past import Moment, Past, reply_with
 from runtime.tools import Call, Toolbox, ToolResult, recording
 
@@ -114,7 +114,7 @@ class Script:
             _ASKING.reset(token)
         final = asking.final or await self._answered_by_middleware(ctx)
         calls = self._calls[final.agent]
-        if final in calls:  # the middleware then asked again, for a reply that was not kept
+        if any(each is final for each in calls):  # the middleware then asked again, for a reply that was not kept
             calls[:] = [each for each in calls if each.call_id != final.call_id or each.seq > final.seq]
         await self.until(self.past.ended_at(final))
         answer = self.past.answer_to(final)
@@ -183,7 +183,7 @@ class Script:
         if isinstance(context, CallContext):
             step = await self._expect(context.caller, id, f"calls {call.tool.name}({context.use.call.arguments})")
         elif id in self._steps:
-            step = await self._expect(self._steps[id][0], id, f"makes the step {self._steps[id][1].call}")
+            step = await self._expect(self._steps[id][0], id, _deed_of(self._steps[id][1]))
         elif (prompt := self.past.notes.get(f"{id}/prompt")) is None:
             return await self._stop(f"{context.key.role} now has a prompt function, whose text was not recorded")
         else:
@@ -199,7 +199,7 @@ class Script:
     async def _expect(self, caller: Caller, id: str, now: str) -> Step:
         """The recorded step with that id, if it is the same call."""
         step, agent = self.past.effects.get(id), caller.process.id
-        if step and deed(step) == now:
+        if step and is_same_deed(deed(step), now):
             return step
         if step and deed(step):
             await self._stop(changed(step, now))
@@ -227,7 +227,7 @@ class Script:
         id, is_resumable = operation.id, operation.type == "resumable"
         self._steps[id] = caller, operation
         if is_resumable or (id not in self.past.effects and not self.past.was_cut_short(caller.process.id)):
-            await self._expect(caller, id, f"makes the step {operation.call}")
+            await self._expect(caller, id, _deed_of(operation))
         if is_resumable and operation.on_cancel:
             await self._check_none_skipped(caller, self.past.effects[id])
             return await perform(operation)
@@ -298,6 +298,10 @@ def _acts_within_run(call: Call) -> bool:
     if not isinstance(call.context, CallContext) or call.tool.name in (*FILE_TOOLS, "remember", "read_output"):
         return False
     return getattr(call.tool.function, "__module__", "").startswith(("runtime.agents.", "runtime.coordination."))
+
+
+def _deed_of(operation: Operation) -> str:
+    return f"makes the step {operation.whole_call or operation.call}"
 
 
 def _name(caller: Caller) -> str:

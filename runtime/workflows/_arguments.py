@@ -38,8 +38,11 @@ def call_text(name: str, args: tuple[object, ...], keywords: Mapping[str, object
     return f"{name}({', '.join([*map(text_of, args), *named])})"
 
 
-def shown(call: str) -> str:
-    return encodable(call if len(call) <= _SHOWN_CHARS else f"{call[:_SHOWN_CHARS]}...)")
+def shown(call: str) -> tuple[str, str]:
+    """For messages; and all of it, if that is more."""
+    if len(call) <= _SHOWN_CHARS:
+        return encodable(call), ""
+    return encodable(f"{call[:_SHOWN_CHARS]}...)"), encodable(call)
 
 
 def text_of(value: object) -> str:

@@ -211,7 +211,7 @@ class Context(DurableContext):
         return self._replay.context  # type: ignore[return-value]
 
     def _request(self, operation: Operation, id: str | None = None) -> Awaitable[Any]:
-        identity, operation.call = operation.call, shown(operation.call)
+        operation.call, operation.whole_call = shown(identity := operation.call)
         if id is not None:
             check_name("step id", id)
             operation.name = identity = id

@@ -40,7 +40,7 @@ async def perform_step(
     except BeamtreeError as error:
         return Raised.of(error)
     if approved:  # its record, and any question about its outcome, name what really ran
-        step.call = shown(call_text(tool.name, *unwrapped(function, args)))
+        step.call, step.whole_call = shown(call_text(tool.name, *unwrapped(function, args)))
     caller.check_may_work()
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])

@@ -148,6 +148,19 @@ async def test_a_workflow_replays_its_steps_clock_sleeps_questions_bodies_and_pr
     assert "no longer makes the step refund(5)" in await other(roles=flow_with(is_told=False))
 
 
+async def test_a_long_call_of_a_step_is_whole_and_a_change_at_its_end_is_shown():
+    def roles(end):
+        async def flow(task: str, ctx: Context):
+            return await ctx.step(lookup, "x" * 900 + end, id="same")
+
+        return {"flow": Role(body=flow)}
+
+    recording = await record(ScriptedModel([]), roles=roles("old"))
+    assert [step.text for step in recording.steps if step.kind == "step"] == [f'lookup("{"x" * 900}old")']
+    await recording.replay(Runtime(roles=roles("old")))
+    assert 'xnew")' in await difference(recording, roles=roles("new"))
+
+
 async def test_a_race_has_the_same_winner_and_a_member_that_timed_out_does_so_again():
     async def respond(request):
         await asyncio.sleep({"a": 9, "b": 5, "c": 99}[request.system[0]])
