@@ -63,14 +63,15 @@ def refusal(run: str, call_id: str | None, open: Sequence[ToolCall], entries: It
     stored = (json.loads(each.data) for each in entries if '"decided"' in each.data)
     answers = [Answer.model_validate(each) for each in stored if type(each) is dict and each["kind"] == "decided"]
     meant = [each for each in answers if call_id == each.call_id or (call_id is None and not open)]
+    kind = "which_call" if open else "not_waiting"
     if meant and (call_id or len(meant) == 1):
         how, id = "approved" if meant[-1].approved else "denied", meant[-1].call_id
-        return UsageError("not_waiting", f"already {how}: call {id} of run {run} was decided earlier, and that stands")
+        return UsageError(kind, f"already {how}: call {id} of run {run} was decided earlier, and that stands")
     if not open:
-        return UsageError("not_waiting", f"run {run} waits for no approval; `show` tells how it stands")
+        return UsageError(kind, f"run {run} waits for no approval; `show` tells how it stands")
     names = ", ".join(f"{call.id} ({call.name})" for call in open[:10])
     unknown = "" if call_id is None else f"call {call_id!r:.80} does not wait for approval; "
-    return UsageError("which_call", f"{unknown}name one of the calls that run {run} waits on: {names}")
+    return UsageError(kind, f"{unknown}name one of the calls that run {run} waits on: {names}")
 
 
 async def _undecided(run: TaskRun, open: list[ToolCall]) -> Undecided:

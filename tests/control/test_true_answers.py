@@ -63,7 +63,9 @@ async def test_a_second_decision_is_told_of_the_first_while_others_wait_and_afte
         first, second = (call["id"] for call in await eventually(approvals))
         assert (await live.perform(ops.Show("r")))["agents"][0]["approvals"] == [first, second]
         await live.perform(ops.Approve("r", first))
-        assert (await refusal(live, ops.Deny("r", first))).message.startswith(f"already approved: call {first}")
+        error = await refusal(live, ops.Deny("r", first))
+        assert error.message.startswith(f"already approved: call {first}")
+        assert error.kind == "which_call"  # "not_waiting" would tell a program that the run needs no decision
         assert (await refusal(live, ops.Deny("r", "typo"))).kind == "which_call"
 
         await live.perform(ops.Deny("r", second))
