@@ -236,15 +236,15 @@ def _provider_row(provider: Json) -> list[str]:
     news = facts(
         provider.get("paused_for") and styled(f"paused for {duration(provider['paused_for'])}", "yellow"),
         provider.get("keys_held") and styled(f"{count(provider['keys_held'], 'account key')} held", "yellow"),
-        provider.get("last_error") and styled(_last_error(provider), dim=True),
+        provider.get("current_error") and styled(_current_error(provider), dim=True),
     )
     counts = (f"{provider[name]:,}" for name in ("in_flight", "queued"))
     return [one_line(provider["name"]), status(provider["breaker"]), *counts, limits, news]
 
 
-def _last_error(provider: Json) -> str:
-    when = "" if (age := provider.get("last_error_age")) is None else f", {duration(age)} ago"
-    return f"last error{when}: {one_line(provider['last_error'], 2000)}"
+def _current_error(provider: Json) -> str:
+    when = "" if (age := provider.get("current_error_age")) is None else f", {duration(age)} ago"
+    return f"last error{when}: {one_line(provider['current_error'], 2000)}"
 
 
 def _blockage_lines(blocked: answers.Blockage) -> Iterator[str]:

@@ -140,11 +140,11 @@ def _is_task(row: Actor) -> bool:
 
 
 def _provider_state(provider: Json) -> str:
-    paused, error = provider.get("paused_for"), provider.get("last_error")
+    paused, error = provider.get("paused_for"), provider.get("current_error")
     return (
         f"provider {provider['name']} has {provider['in_flight']} in flight and {provider['queued']} queued, "
         f"and its breaker is {provider['breaker']}"
         + (f"; it is paused for {paused:.0f} s more" if paused else "")
         + (f"; accounts' keys held by their own limits: {held}" if (held := provider.get("keys_held")) else "")
-        + (f"; its last error, {provider['last_error_age']:.0f} s ago, was {error}" if error else "")
+        + (f"; its last error, {provider['current_error_age']:.0f} s ago, was {error}" if error else "")
     )

@@ -303,6 +303,6 @@ def test_an_error_stands_with_its_age_until_a_later_request_of_that_model_and_ke
         limiter.grant(ticket, 2)
     for ticket in (early, *others):
         limiter.settle(ticket, Outcome("ok"), 3)
-    assert (limiter.snapshot(0, 5).last_error, limiter.snapshot(0, 5).last_error_age) == ("HTTP 503", 4)
+    assert (limiter.snapshot(0, 5).current_error, limiter.snapshot(0, 5).current_error_age) == ("HTTP 503", 4)
     limiter.settle(later, Outcome("ok"), 6)
-    assert limiter.snapshot(0, 7).last_error is None
+    assert (limiter.snapshot(0, 7).current_error, limiter.snapshot(0, 7).last_error) == (None, "HTTP 503")

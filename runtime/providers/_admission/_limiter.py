@@ -72,12 +72,13 @@ class _Grant:
     key: _Key
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Error:
     at: float
     message: str
     session: str
     key: str
+    recovered: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,7 +124,7 @@ class Limiter:
         self._served_since = math.inf  # the first of those successes
         self._requests = 0
         self._faults: Counter[str] = Counter()
-        self._errors: dict[str, _Error] = {}  # the latest of each model, until it has recovered
+        self._errors: dict[str, _Error] = {}  # the latest of each model
         self.configure(settings, key, concurrency, now)
 
     def configure(self, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
@@ -232,7 +233,7 @@ class Limiter:
         if outcome.kind == "ok":
             self._succeeded(heard, grant, now)
             if (error := self._errors.get(ticket.model)) and error.key == ticket.key and error.at <= grant.at:
-                del self._errors[ticket.model]
+                error.recovered = True
         elif outcome.kind != "cancelled":
             self._failed(ticket, grant, outcome, now)
         heard.breaker.withdrawn(ticket.id, now)
@@ -252,7 +253,8 @@ class Limiter:
         rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
         # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
         holding = (model.breaker for model in list(self._own_key.models.values()) if model.breaker.delay(now))
-        error = max(list(self._errors.values()), key=lambda each: each.at, default=None)
+        errors = sorted(self._errors.copy().values(), key=lambda each: each.at, reverse=True)
+        current = next((each for each in errors if not each.recovered), None)
         return ProviderSnapshot(
             name=self.name,
             breaker=next(holding, self._last_heard).state(now),
@@ -263,9 +265,10 @@ class Limiter:
             requests_per_minute=min(filter(None, rates), default=None),
             requests=self._requests,
             faults=dict(self._faults),
-            last_error=error.message if error else None,
+            last_error=errors[0].message if errors else None,
             keys_held=keys_held,
-            last_error_age=round(now - error.at, 3) if error else None,
+            current_error=current.message if current else None,
+            current_error_age=round(now - current.at, 3) if current else None,
         )
 
     def _succeeded(self, model: _Heard, grant: _Grant, now: float) -> None:

@@ -71,8 +71,8 @@ class ProviderSnapshot:
     Those, `breaker` and `paused_for` are of the provider's own key. `keys_held` counts the accounts' keys whose calls
     wait for a pause, a circuit or a rate of that key's own.
 
-    `last_error` is the latest that still stands, `last_error_age` seconds old. It goes once a later request of the same
-    key to the same model has succeeded.
+    `last_error` is the latest, however old. `current_error` is the latest that still stands, `current_error_age`
+    seconds old: it goes once a later request of the same key to the same model has succeeded.
     """
 
     name: str
@@ -86,7 +86,8 @@ class ProviderSnapshot:
     faults: dict[str, int]
     last_error: str | None
     keys_held: int = 0
-    last_error_age: float | None = None
+    current_error: str | None = None
+    current_error_age: float | None = None
 
 
 class Admission(Protocol):

@@ -42,7 +42,7 @@ function providerChart(provider, at) {
     title: `Provider ${name}`,
     values: { "in flight": in_flight, queued },
     remark: plural(requests, "request"),
-    fault: provider.last_error && faultOf(provider, at),
+    fault: provider.current_error && faultOf(provider, at),
     state: paused
       ? status("paused", `paused ${duration(paused_for)}`)
       : status(breaker, `breaker ${breaker.replace("_", " ")}`),

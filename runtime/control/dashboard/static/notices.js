@@ -33,6 +33,6 @@ function waitNotice([first, ...others], provider, at) {
     "div.notice",
     { key: first.waiting_on },
     h("strong", {}, `${who} ${verb} for ${first.waiting_on}`),
-    provider?.last_error && h("p", {}, faultOf(provider, at)),
+    provider?.current_error && h("p", {}, faultOf(provider, at)),
   );
 }
