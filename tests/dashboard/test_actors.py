@@ -1,6 +1,7 @@
 import asyncio
 import re
-import time
+import threading
+from concurrent.futures import Future
 
 import pytest
 from playwright.async_api import expect
@@ -11,6 +12,7 @@ from runtime import Limits, Role, tool
 from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, hang, tool_call
 from supervisors import ChildSpec, RestartBudget
+from tests.dashboard.harness import serving
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
 
@@ -19,8 +21,8 @@ class Clerk(Actor):
     async def hang(self):
         await asyncio.Event().wait()
 
-    async def block(self):
-        time.sleep(6)
+    async def block(self, until):
+        until.acquire(timeout=120)
 
 
 def row(page, key):
@@ -53,28 +55,28 @@ async def test_a_hung_tool_is_stuck_and_a_click_says_why_and_kills_its_agent(pag
     await expect(page.locator("#inspector")).to_contain_text("This actor has ended.")
 
 
-async def test_ten_thousand_actors_are_scrolled_folded_and_filtered_from_the_keyboard(page, visit):
-    site = await visit()
-    for index in range(10_000):
-        await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", index)))
-    await page.reload()
-    await expect(page.locator("#shown")).to_contain_text("10,0")
-    assert await page.locator(".row").count() < 60
+async def test_ten_thousand_actors_are_scrolled_folded_and_filtered_from_the_keyboard(page, tmp_path):
+    async with serving(tmp_path) as site:
+        for index in range(10_000):
+            await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", index)))
+        await page.goto(f"{site.url}/#token={site.token}")
+        await expect(page.locator("#shown")).to_contain_text("10,0")
+        assert await page.locator(".row").count() < 60
 
-    await page.locator("#tree").evaluate("tree => tree.scrollTop = tree.scrollHeight / 2")
-    await expect(row(page, "office/clerk/5000")).to_be_attached()
-    assert await page.locator(".row").count() < 60
+        await page.locator("#tree").evaluate("tree => tree.scrollTop = tree.scrollHeight / 2")
+        await expect(row(page, "office/clerk/5000")).to_be_attached()
+        assert await page.locator(".row").count() < 60
 
-    await page.keyboard.press("/")
-    await page.keyboard.type("CLERK/987")
-    await expect(page.locator("#shown")).to_contain_text("11 of 10,0")
-    for key in ("ArrowDown", "End", "ArrowUp", "Enter"):
-        await page.keyboard.press(key)
-    await expect(page.locator("#inspector h2")).to_have_text("office/clerk/9878")
-    for key in ("Escape", "ArrowLeft", "ArrowLeft"):
-        await page.keyboard.press(key)
-    await expect(page.locator(".row")).to_contain_text(["_root", "_children10,000 actors"])
-    await expect(page.locator(".row")).to_have_count(2)
+        await page.keyboard.press("/")
+        await page.keyboard.type("CLERK/987")
+        await expect(page.locator("#shown")).to_contain_text("11 of 10,0")
+        for key in ("ArrowDown", "End", "ArrowUp", "Enter"):
+            await page.keyboard.press(key)
+        await expect(page.locator("#inspector h2")).to_have_text("office/clerk/9878")
+        for key in ("Escape", "ArrowLeft", "ArrowLeft"):
+            await page.keyboard.press(key)
+        await expect(page.locator(".row")).to_contain_text(["_root", "_children10,000 actors"])
+        await expect(page.locator(".row")).to_have_count(2)
 
 
 async def test_the_charts_follow_mailboxes_and_a_providers_queue(page, visit):
@@ -125,17 +127,31 @@ async def test_a_clusters_workers_stand_under_its_head_which_is_no_worker(page, 
     await page.unroute_all(behavior="ignoreErrors")
 
 
-async def test_a_blocked_loop_is_named_while_it_is_blocked(page, visit):
-    site = await visit()
-    clerk = await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", 0)))
-    banner = asyncio.create_task(page.locator("#banner", has_text="blocked").text_content())
-    await expect(row(page, "office/clerk/0")).to_be_visible()
+async def test_a_blocked_loop_is_named_while_it_is_blocked(page, tmp_path):
+    started, signed_in, done, unseen = Future(), threading.Event(), threading.Event(), threading.Lock()
 
-    await clerk.call(Clerk.block, timeout=None)
+    async def serve():  # on a loop of its own, since this one drives the browser
+        async with serving(tmp_path) as site:
+            clerk = await site.rt.start_child(ChildSpec(Clerk, Key("office", "clerk", 0)))
+            started.set_result(site)
+            await asyncio.to_thread(signed_in.wait, 120)
+            await clerk.call(Clerk.block, unseen, timeout=None)
+            await asyncio.to_thread(done.wait, 120)
 
-    assert (await banner).startswith("office/clerk/0 has blocked the event loop")
-    assert f"test_actors.py:{Clerk.block.__code__.co_firstlineno + 1}" in await banner
-    await expect(page.locator("#banner")).to_be_hidden()
+    server, banner = asyncio.create_task(asyncio.to_thread(asyncio.run, serve())), page.locator("#banner")
+    try:
+        with unseen:
+            site = await asyncio.wait_for(asyncio.wrap_future(started), 60)
+            await page.goto(f"{site.url}/#token={site.token}")
+            await expect(row(page, "office/clerk/0")).to_be_visible()
+            signed_in.set()
+            await expect(banner).to_contain_text(re.compile("^office/clerk/0 has blocked the event loop"))
+            await expect(banner).to_contain_text(f"test_actors.py:{Clerk.block.__code__.co_firstlineno + 1}")
+        await expect(banner).to_be_hidden()
+    finally:
+        signed_in.set()
+        done.set()
+        await server
 
 
 async def test_a_dropped_actor_without_a_key_raises_the_banner_until_it_is_restarted(page, visit):

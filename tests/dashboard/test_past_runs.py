@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
+from runtime import tool
 from runtime.agents import Role
 from runtime.testing import ScriptedModel, fault, tool_call
 
@@ -54,6 +55,45 @@ async def test_runs_are_searched_filtered_and_paged(page, visit):
     await expect(page.locator("#run-list .error")).to_contain_text("team")
 
 
+async def test_the_filters_outlast_a_reload_and_back_and_do_not_hide_the_latest_run(page, visit):
+    site = await visit(model=ScriptedModel(lambda _: "Fine"))
+    for task in ("Bill A&B", "Write"):
+        await site.rt.run(task, role="writer")
+    tasks, title = page.locator("#run-list .name"), page.locator("#run-head h2")
+    await page.get_by_label("Search runs").fill("a&b")
+    await expect(page).to_have_url(f"{site.url}/#text=a%26b")
+    await page.reload()
+    await expect(tasks).to_have_text(["Bill A&B"])
+    await expect(title).to_have_text("Write")
+
+    await page.goto(f"{site.url}/#run=missing&status=failed")
+    await expect(page.locator("#run-head .error")).to_contain_text("missing")
+    await expect(page.locator("#run-list")).to_have_text("No run matches.")
+    await page.go_back()
+    await expect(title).to_have_text("Write")
+
+    await tasks.click()
+    await page.reload()
+    await expect(title).to_have_text("Bill A&B")
+    await expect(page.get_by_label("Search runs")).to_have_value("a&b")
+
+
+async def test_an_open_run_that_has_ended_shows_anothers_retry_and_goes_when_it_is_erased(page, visit):
+    await page.clock.install()
+    site = await visit(model=ScriptedModel([fault("bad_request"), "Fine"]))
+    run = await site.rt.submit("A secret", role="writer", session="s")
+    await expect(button(page, "Retry…")).to_be_visible()
+
+    await (retry := await run.retry()).result()
+    await page.clock.fast_forward(5000)
+    await expect(page.locator(".lineage")).to_have_text(f"Retried as {retry.id}")
+
+    await site.rt.forget("s")
+    await page.clock.fast_forward(5000)
+    await expect(page.locator("#run-head .error")).to_contain_text(run.id)
+    await expect(page.locator("body")).not_to_contain_text("A secret")
+
+
 async def test_a_failed_run_is_retried_and_each_links_to_the_other(page, visit):
     charged = []
 
@@ -80,6 +120,20 @@ async def test_a_failed_run_is_retried_and_each_links_to_the_other(page, visit):
     await expect(button(page, "Retry…")).to_have_count(0)
     await page.locator(".lineage button").click()
     await expect(page.locator(".result .text")).to_have_text("All charged")
+
+
+async def test_a_forks_card_warns_of_a_repeat_and_a_phone_is_taken_to_it(page, visit):
+    model = ScriptedModel([tool_call("charge"), "Charged"])
+    site = await visit(model=model, roles={"clerk": Role(tools=[tool(lambda: "done", name="charge")])})
+    await page.set_viewport_size({"width": 375, "height": 500})
+    run = await site.rt.submit("Charge", role="clerk")
+    await run.result()
+    await run.fork(next(step.id for step in await run.steps() if step.kind == "tool"))
+
+    await expect(page.locator("#attention-count")).to_have_text("1")
+    await page.locator("#attention .item").click()
+    await expect(page.locator(".approval .warning")).to_contain_text("A related run has already run charge")
+    await expect(page.locator("#run-head h2")).to_be_in_viewport()
 
 
 async def test_a_run_is_forked_at_a_step_and_exported(page, visit):

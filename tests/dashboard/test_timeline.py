@@ -200,7 +200,6 @@ async def test_a_run_of_thousands_of_steps_is_drawn_a_page_at_a_time(page, visit
             await ctx.step(square, -1)
         return "Done"
 
-    await page.add_init_script("performance.now = () => 0")  # or on a slow machine the page would poll less often
     site = await visit(roles={"squares": Role(body=body)})
     run = await site.rt.submit("Square them", role="squares")
     await squared.wait()

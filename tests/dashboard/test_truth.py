@@ -6,9 +6,10 @@ import re
 import pytest
 from playwright.async_api import expect
 
+from runtime import Role, tool
 from runtime.model import Message, Reply, Usage
 from runtime.providers import Fault, ProviderSettings
-from runtime.testing import ScriptedModel, hang
+from runtime.testing import ScriptedModel, hang, tool_call
 from tests.dashboard.harness import serving
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
@@ -92,6 +93,25 @@ async def test_usage_that_is_not_known_is_no_zero_and_labels_in_the_graph_keep_a
     assert tokens["x"] >= status["x"] + status["width"] + 4 or tokens["y"] >= status["y"] + status["height"]
     await page.unroute_all(behavior="ignoreErrors")
     await run.cancel()
+
+
+async def test_a_total_that_is_partly_unknown_says_so(page, visit):
+    look = tool_call("look")
+    wire = ScriptedModel([tool_call("task", subagent_type="clerk", description="Look"), look, "Seen", hang()])
+    site = await visit(
+        providers={"main": ProviderSettings(wire=wire, models={"m": {"output_price": 1000}})},
+        model="main/m",
+        roles={"clerk": Role(model="main/unpriced", tools=[tool(lambda: "sky", name="look")])},
+    )
+    run = await site.rt.submit("Lead", role="coordinator")
+    summary = page.locator("#run-head .summary")
+    await expect(summary).to_contain_text(re.compile(r"Tokens[\d,]+ so farCost\S+ so far, and 2 calls with no price"))
+    await expect(page.locator(".node .status")).to_have_text(["calling", "completed"])
+
+    await run.cancel()
+
+    await expect(summary).to_contain_text(re.compile(r"Tokensat least [\d,]+Costat least \$"))
+    await expect(page.locator(".node .quiet")).to_have_text([re.compile(r"^≥\d"), re.compile(r"^\d")])
 
 
 async def test_a_link_with_a_token_opens_its_run_and_back_leaves_a_missing_one(page, tmp_path):

@@ -26,21 +26,24 @@ export function cards(report, actions) {
   );
 }
 
-function openCards({ id, agents, approvals, waiting_for: waiting, unread }, actions) {
+function openCards(report, actions) {
+  const { id, agents, approvals, waiting_for: waiting } = report;
   const askers = new Map(agents.flatMap((agent) => agent.approvals.map((call) => [call, agent.key])));
   return [
-    ...approvals.map((call) => approvalCard(id, call, askers.get(call.id), unread, actions)),
+    ...approvals.map((call) => approvalCard(report, call, askers.get(call.id), actions)),
     ...waiting.map((each) => waitingCard(id, each, actions)),
   ];
 }
 
-function approvalCard(run, call, agent, unread, { approve, approveChanged, deny }) {
+function approvalCard({ id: run, origin, unread }, call, agent, { approve, approveChanged, deny }) {
   return {
     key: JSON.stringify([run, call.id, call.name, call.arguments]),
     kind: "approval",
     heading: () => [h("strong", {}, call.name), " needs approval", h("span.quiet", {}, ` for ${nameOf(agent)}`)],
     body: () => [
       argumentList(call.arguments),
+      origin?.guarded.includes(call.name) &&
+        h("p.warning", {}, `A related run has already run ${call.name}. Approving may repeat its effect.`),
       unread.length > 0 && h("p.warning", { role: "alert" }, "Unread by the run, and may withdraw this:"),
       unread.map(({ text }) => h("blockquote.unread", {}, text)),
     ],

@@ -1,7 +1,8 @@
 // A run's delegation graph: a column for each depth, and each agent beside those it gave work to.
 
 import { byId, h, render } from "./dom.js";
-import { clip, costText, count, depthColour, duration, facts, nameOf, short, status, tokensOf, tokensText } from "./parts.js";
+import { clip, count, depthColour, duration, facts, nameOf, short, status, tokensOf } from "./parts.js";
+import { costText, tokensText } from "./usage.js";
 
 const [WIDTH, HEIGHT, COLUMN, ROW] = [160, 48, 184, 58];
 const MOST_AGENTS = 500;
@@ -58,7 +59,7 @@ export class Graph {
         onblur: leave,
       },
       h("span.name", {}, nameOf(agent.key)),
-      h("span.line", {}, status(agent.doing), tokens > 0 && h("span.quiet", {}, `${short(tokens)} tok`)),
+      h("span.line", {}, status(agent.doing), tokens > 0 && h("span.quiet", {}, `${agent.gaps.unreported ? "≥" : ""}${short(tokens)} tok`)),
     );
   }
 
@@ -117,8 +118,8 @@ function factsOf(agent, parent) {
     Task: clip(agent.task, LONGEST_TASK),
     "Parent task": parent && clip(parent.task, LONGEST_TASK),
     Depth: agent.depth,
-    Cost: costText(agent.usage.cost, read + written),
-    Tokens: read + written ? `${count(read)} in, ${count(written)} out` : tokensText(0),
+    Cost: costText(agent.usage.cost, read + written, agent.gaps),
+    Tokens: tokensText(read + written, agent.gaps, `${count(read)} in, ${count(written)} out`),
     Steps: agent.steps > 0 && count(agent.steps),
     "Under way": clip(agent.open_steps.join("\n"), LONGEST_TASK),
     Took: agent.finished_at && duration(agent.finished_at - agent.started_at),

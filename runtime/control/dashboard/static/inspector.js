@@ -4,10 +4,10 @@ import { perform } from "./api.js";
 import { byId, h, render } from "./dom.js";
 import { suppressionsIn } from "./forest.js";
 import {
-  button, clip, clock, costText, count, duration, facts, isAgent, isSame, nameOf, runOf, status, statusOf, tokensText,
-  waitOf,
+  button, clip, clock, count, duration, facts, isAgent, isSame, nameOf, runOf, status, statusOf, waitOf,
 } from "./parts.js";
 import { poll } from "./poll.js";
+import { costText, tokensText } from "./usage.js";
 
 const LONGEST_TEXT = 2000;
 
@@ -147,8 +147,8 @@ function stateOf(actor) {
     ...(isAgent(actor) && {
       Depth: actor.depth,
       Layer: actor.layer,
-      Tokens: tokensText(actor.tokens),
-      Cost: costText(actor.cost, actor.tokens),
+      Tokens: tokensText(actor.tokens, { goesOn: true }),
+      Cost: costText(actor.cost, actor.tokens, { goesOn: true }),
     }),
   };
 }

@@ -1,5 +1,6 @@
 // Joins the views to the runtime and to each other.
 
+import { goTo, readAddress } from "./address.js";
 import { perform, signOut } from "./api.js";
 import { Charts } from "./charts.js";
 import { commands } from "./commands.js";
@@ -26,7 +27,7 @@ let dump = { actors: [], at: Date.now() / 1000 };
 const actions = { ...commands(refreshAll), ...reruns(showRun), showRun, newTask, inspect };
 const inspector = new Inspector(actions);
 const runView = new RunView(actions);
-const runList = new RunList(actions, (latest) => runView.id === undefined && openRun(latest));
+const runList = new RunList(actions);
 const freshness = new Freshness();
 const charts = new Charts();
 const tree = new Tree((actor) => inspector.open(actor));
@@ -54,20 +55,15 @@ function refreshAll() {
 }
 
 function showRun(id) {
-  location.hash = new URLSearchParams({ run: id });
+  goTo(id, runList.typed);
+  byId("run").scrollIntoView({ block: "nearest" }); // on a phone it is below the lists
 }
 
-function openRun(id) {
-  runView.open(id);
-  runView.showActors(dump);
-  runList.show(id, dump.at);
-}
-
-/** An address with no run stands for the latest, which the list of runs opens. */
 function followAddress() {
-  const id = new URLSearchParams(location.hash.slice(1)).get("run") || undefined;
-  openRun(id);
-  if (!id) refreshAll();
+  const { run, ...filters } = readAddress();
+  runView.open(run || undefined);
+  runList.fill(filters);
+  runList.show(runView.id, dump.at);
 }
 
 async function newTask() {

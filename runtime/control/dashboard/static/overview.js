@@ -45,6 +45,7 @@ function showTotals(actors, parked, restarts, health) {
 
 function showAttention(troubled, actions) {
   const longestFirst = troubled.toSorted((a, b) => b.idle - a.idle);
+  render(byId("attention-count"), troubled.length > 0 && count(troubled.length));
   fill("attention-list", longestFirst, "Nothing is stuck.", (actor) => {
     const onclick = () => (needsPerson(actor) ? actions.showRun(actor.run) : actions.inspect(actor.key));
     const state = status(statusOf(actor));

@@ -29,9 +29,6 @@ export const when = (at) => `${day(at)}, ${clock(at)}`;
 export const toneOf = (name) => TONE_OF.get(name) ?? "idle";
 export const depthColour = (depth) => `--depth: var(--depth-${depth % DEPTH_COLOURS});`;
 export const isUnfinished = (work) => work.status === "running" || work.status === "waiting";
-/** A call that is under way, or broke, has reported nothing; and a model may have no price. Neither is a zero. */
-export const tokensText = (tokens) => (tokens ? count(tokens) : "none reported");
-export const costText = (amount, tokens) => (amount ? cost(amount) : tokens > 0 && "no price set");
 export const HEAD = "head";
 
 export const isAgent = (actor) => actor.type === "Agent" && actor.task_id !== undefined;
@@ -54,7 +51,7 @@ export function statusOf(actor) {
 export const waitOf = (actor) => actor.waiting_on?.replaceAll(` ${actor.session}/`, " ");
 
 /** A provider's standing error, with its time. `at` is that of the dump. */
-export function faultOf({ last_error: error, last_error_age: age }, at) {
+export function faultOf({ current_error: error, current_error_age: age }, at) {
   return `Last error at ${clock(at - age)}, ${duration(age)} ago: ${error}`;
 }
 

@@ -1,5 +1,6 @@
 // The list of runs: a search, its filters, and pages.
 
+import { keepFilters } from "./address.js";
 import { perform } from "./api.js";
 import { byId, h, render } from "./dom.js";
 import { clip, cost, duration, pageButton, status, when } from "./parts.js";
@@ -20,13 +21,15 @@ export class RunList {
   #typing;
   #actions;
 
-  /** `onLatest` is given the newest run's id, whenever the list starts with it. */
-  constructor(actions, onLatest) {
+  constructor(actions) {
     this.#actions = actions;
-    this.refresh = poll(() => this.#load(onLatest), () => {}); // the banner tells of a lost connection
+    this.refresh = poll(() => this.#load(), () => {}); // the banner tells of a lost connection
     this.#form.oninput = this.#form.onreset = () => {
       clearTimeout(this.#typing);
-      this.#typing = setTimeout(() => this.#turnTo([], filtersOf(this.#form)), TYPING_MS);
+      this.#typing = setTimeout(() => {
+        keepFilters(this.typed);
+        this.#search();
+      }, TYPING_MS);
     };
     this.#form.onsubmit = (event) => event.preventDefault();
   }
@@ -34,6 +37,21 @@ export class RunList {
   show(chosen, now) {
     [this.#chosen, this.#now] = [chosen, now];
     this.#draw();
+  }
+
+  /** The filters as their fields hold them. */
+  get typed() {
+    return Object.fromEntries(new FormData(this.#form));
+  }
+
+  fill(typed) {
+    for (const field of fieldsOf(this.#form)) field.value = typed[field.name] ?? "";
+    this.#search();
+  }
+
+  #search() {
+    const filters = filtersOf(this.#form);
+    if (JSON.stringify(filters) !== JSON.stringify(this.#filters)) this.#turnTo([], filters);
   }
 
   get #isFiltered() {
@@ -46,7 +64,7 @@ export class RunList {
     this.refresh();
   }
 
-  async #load(onLatest) {
+  async #load() {
     const cursors = this.#cursors;
     let [page, trouble] = [null, null];
     try {
@@ -57,7 +75,6 @@ export class RunList {
     }
     if (cursors !== this.#cursors) return; // it answers a search that has since been changed
     [this.#page, this.#trouble] = [page, trouble];
-    if (page?.runs.length && !cursors.length && !this.#isFiltered) onLatest(page.runs[0].id);
     this.#draw();
   }
 
@@ -84,11 +101,6 @@ export class RunList {
     );
   }
 
-  #open(id) {
-    this.#actions.showRun(id);
-    byId("run").scrollIntoView({ block: "nearest" }); // on a phone it is below the list
-  }
-
   #item(run) {
     const took = duration((run.finished_at ?? this.#now) - run.accepted_at);
     const whose = [run.origin?.kind, run.role ?? `team ${run.team}`, run.account, run.session];
@@ -98,7 +110,7 @@ export class RunList {
       { key: run.id },
       h(
         "button.item",
-        { "aria-current": run.id === this.#chosen, title: run.id, onclick: () => this.#open(run.id) },
+        { "aria-current": run.id === this.#chosen, title: run.id, onclick: () => this.#actions.showRun(run.id) },
         line("span.name", [run.task]),
         status(run.status),
         line("span.detail", [when(run.accepted_at), took, run.usage?.cost && cost(run.usage.cost)]),
@@ -109,9 +121,11 @@ export class RunList {
   }
 }
 
+const fieldsOf = (form) => [...form.elements].filter((field) => field.name);
+
 /** A time goes as Unix seconds, since the browser's time zone need not be the runtime's. */
 function filtersOf(form) {
-  const given = [...form.elements].filter((field) => field.name && field.value.trim());
+  const given = fieldsOf(form).filter((field) => field.value.trim());
   const valueOf = ({ type, value }) => (type === "datetime-local" ? new Date(value) / 1000 : value.trim());
   return Object.fromEntries(given.map((field) => [field.name, valueOf(field)]));
 }

@@ -6,6 +6,7 @@ import { isUnfinished } from "./parts.js";
 import { pause, sleep, whenVisible } from "./poll.js";
 
 const CHARS = 1500; // of each of a step's texts; the rest is fetched when it is asked for
+const ENDED_MS = 5000; // between reports of a run that has ended, which may yet be retried, forked or erased
 const TYPES = ["text", "reset", "model_started", "model_finished", "run_finished"];
 
 export class Watch {
@@ -18,6 +19,7 @@ export class Watch {
   #drafts = [];
   #over = new Map(); // by agent: the `seq` of its latest reply or result
   #isWhole = false;
+  #readAt = 0;
   #listening = null;
   #stopped = new AbortController();
   #onDraft;
@@ -39,12 +41,12 @@ export class Watch {
   }
 
   async load() {
-    if (this.#isWhole) return;
+    if (this.#isWhole && Date.now() - this.#readAt < ENDED_MS) return;
     const report = await perform("show", { id: this.id });
     try {
-      await this.#loadSteps(); // after the report, so that a run that has ended there has all its steps
+      if (!this.#isWhole) await this.#loadSteps(); // after the report, so that a run that has ended there has them all
     } finally {
-      this.report = report;
+      [this.report, this.#readAt] = [report, Date.now()];
     }
     this.#isWhole = !isUnfinished(report);
     this.#drafts = this.#isWhole ? [] : this.drafts;
