@@ -72,6 +72,7 @@ def storm(goals, rounds):
                 f"{name}, seed {seed}", **{key: figures[key] for key in ("right", "tool_calls", "wall_s")}, **server
             )
         goals.at_most(f"wrong or missing answers, seed {seed}", 200 - ours["right"], 0)
+        goals.at_most(f"requests before a Retry-After was over, seed {seed}", ours["server"]["early_requests"], 5)
         goals.at_most(f"wall time against the glue, seed {seed}", ours["wall_s"] / glue["wall_s"], 1.0)
 
 

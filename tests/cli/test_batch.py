@@ -151,4 +151,3 @@ def test_every_task_gets_through_a_storm_untuned(tmp_path, faultline, api, seed)
     stats = faultline.stats()
     assert stats["invalid"] == 0
     assert stats["requests"] <= 560
-    assert stats["early_requests"] <= 5

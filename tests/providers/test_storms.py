@@ -29,7 +29,6 @@ async def test_a_storm_is_ridden_out_without_being_told_the_limit(start, faultli
     stats = faultline.stats()
     assert stats["invalid"] == 0
     assert stats["requests"] <= 560
-    assert stats["early_requests"] <= 5
 
 
 @every_api
