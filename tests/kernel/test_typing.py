@@ -9,6 +9,7 @@ USAGE = Path(__file__).with_name("typed_usage.py")
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(300)  # with no cache, mypy reads every package that is imported
 def test_a_wrong_handler_argument_or_reply_fails_mypy():
     options = ["--strict", "--follow-imports=silent", f"--config-file={os.devnull}", "--cache-dir=.mypy_cache/usage"]
     command = [sys.executable, "-m", "mypy", *options, USAGE]
