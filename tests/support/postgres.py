@@ -1,4 +1,4 @@
-"""A throw-away PostgreSQL server that listens only on a Unix socket of its own."""
+"""A throw-away PostgreSQL server that listens on a Unix socket of its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ PASSWORD = "sw0rdfish"
 class PostgresServer:
     """Its methods block; call them through `asyncio.to_thread` while a loop has work to do."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, clients: str | None = None) -> None:
         self._folder = folder
         self._data = folder / "data"
         self._programs = _find_programs()
@@ -31,6 +31,9 @@ class PostgresServer:
         self._run("initdb", "-D", self._data, *options)
         with (self._data / "postgresql.conf").open("a") as config:
             config.write(f"listen_addresses = ''\nunix_socket_directories = '{folder}'\nshared_buffers = 32MB\n")
+            if clients:
+                config.write("listen_addresses = '0.0.0.0'\n")
+                (self._data / "pg_hba.conf").write_text(f"local all all password\nhost all all {clients} password\n")
 
     @property
     def pid(self) -> int:
@@ -70,10 +73,11 @@ class PostgresServer:
 
 
 @contextmanager
-def postgres_server() -> Iterator[PostgresServer]:
+def postgres_server(clients: str | None = None) -> Iterator[PostgresServer]:
+    """`clients` is a network that may also connect over TCP. That is for use within a network namespace."""
     # Not pytest's folder: the server's user could not enter it, and a socket's path must be short.
     with tempfile.TemporaryDirectory(prefix="pg-") as folder:
-        server = PostgresServer(Path(folder))
+        server = PostgresServer(Path(folder), clients)
         try:
             server.start()
             yield server
@@ -81,10 +85,15 @@ def postgres_server() -> Iterator[PostgresServer]:
             server.stop("immediate")
 
 
-def _find_programs() -> Path:
+def server_programs() -> Path | None:
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin/pg_ctl"), key=lambda path: float(path.parts[-3]))
-    if found := shutil.which("pg_ctl") or (debian and debian[-1]):
-        return Path(found).resolve().parent
+    found = shutil.which("pg_ctl") or (debian and debian[-1])
+    return Path(found).resolve().parent if found else None
+
+
+def _find_programs() -> Path:
+    if programs := server_programs():
+        return programs
     raise RuntimeError("PostgreSQL's server programs are missing; on Debian, apt-get install postgresql")
 
 
