@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
@@ -21,11 +21,12 @@ from runtime.calls import Caller, DayBudget, Links, Reservable, Services
 from runtime.config import Config, secret_variables
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
-from runtime.events import Event, EventBus
+from runtime.events import Change, Event, EventBus
 from runtime.journal import Journal, JournalSettings, open_journal
 from runtime.providers import Admission, Providers
+from runtime.replicas import Replicas
 from runtime.schedules import Scheduler
-from runtime.sessions import DURABLE_ACTORS, Sessions
+from runtime.sessions import DURABLE_ACTORS, TEAM, Sessions
 from runtime.tools import Toolbox, import_object
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
@@ -77,6 +78,7 @@ class Tree:
             await self.services.toolbox.reconfigure(config.mcp)
             self.sessions.directory.configure(settings, config.teams)
             await self.scheduler.configure(config.schedules)
+        _offer(self.sessions, self.application)
 
 
 @asynccontextmanager
@@ -107,11 +109,14 @@ async def running_tree(
         load = partial(import_object, search_path=config.folder)
         providers = parts.new_providers(config.providers, registry, parts.admission, load=load)
         toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
+        replicas = Replicas(journal, clock, shared=shared)
+        bus.progress.watch = partial(_watch, replicas)
         day = parts.day or DayBudget(journal, clock)
         services = Services(
             registry=registry,
             journal=journal,
             clock=clock,
+            replicas=replicas,
             providers=providers,
             toolbox=toolbox,
             bus=bus,
@@ -120,7 +125,8 @@ async def running_tree(
             on_step=parts.on_step,
             wait_confirmed=parts.wait_confirmed,
         )
-        sessions = Sessions(services, run_settings(config), config.teams, shared=shared)
+        sessions = Sessions(services, run_settings(config), config.teams)
+        _offer(sessions, application)
 
         @cache
         def durable_actors() -> DurableActors:
@@ -144,10 +150,13 @@ async def running_tree(
             temporary=not resume,
             shows_parked=parts.admission is None,  # a cluster's head shows them for all its workers
         )
+        if shared:  # the others' calls must find them
+            _ = durable_actors(), operations.erasure
         served = parts.front(operations) if parts.front else operations
         children = [
             control_spec(served, config.runtime.state_dir, config.http),
             *storage,
+            *replicas.child_specs(),
             providers.child_spec(),
             toolbox.child_spec(),
             application.child_spec(),
@@ -168,10 +177,22 @@ async def running_tree(
             root = await stack.enter_async_context(supervise(spec, registry))
         except StartFailed as error:
             raise _cause_of(error) from None
+        stack.callback(replicas.begin_leaving)
         stack.callback(sessions.begin_drain)
+        await replicas.wait_listed()
         if resume:  # a cluster's head starts it once it has workers
             await scheduler.start(root, sessions)
         yield Tree(root, services, sessions, operations, application, scheduler, durable_actors)
+
+
+def _offer(sessions: Sessions, application: Application) -> None:
+    """Tell the other replicas which runs this one can take."""
+    teams = (TEAM + name for name in sessions.directory.configuration().teams)
+    sessions.directory.environment.replicas.update(offers=(*sessions.roles, *teams, *application.durable))
+
+
+def _watch(replicas: Replicas, run: str, note: Callable[[Change], None]) -> AbstractContextManager[None]:
+    return replicas.watches.watching(run, lambda ended: note("end" if ended else "commit"), every_commit=True)
 
 
 def for_virtual_time(settings: JournalSettings) -> JournalSettings:

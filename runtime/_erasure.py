@@ -9,7 +9,7 @@ import asyncio
 import contextvars
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from registry.lowlevel import node_of
@@ -17,7 +17,7 @@ from runtime.agents import SessionStore, check_name
 from runtime.durable import DIVERGED, KEPT_AWAKE
 from runtime.errors import BeamtreeError
 from runtime.events import Event
-from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Put, Relative, Share, Write
+from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Notify, Put, Relative, Share, Write
 from runtime.schedules import Scheduler
 from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, DURABLE_ACTORS, Sessions
 
@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _RUNS_PER_COMMIT = 20  # so that other sessions' commits get in between
 _CANCELS_AT_ONCE = 200
+_FORGOTTEN = "forgotten"  # the topic of a notice
 
 
 class Erasure:
@@ -35,7 +36,9 @@ class Erasure:
     """
 
     def __init__(self, sessions: Sessions, scheduler: Scheduler) -> None:
-        self.erase: Callable[[str, Sequence[str] | None], Awaitable[int]] = self.erase_here
+        self._replicas = sessions.directory.environment.replicas
+        self.erase = self._replicas.calls.routed("erase", self.erase_here)
+        self._replicas.notices.listen(_FORGOTTEN, self._hear_forgotten)
         self._sessions = sessions
         self._scheduler = scheduler
         self._directory = sessions.directory
@@ -50,6 +53,7 @@ class Erasure:
 
     async def erase_here(self, session: str, runs: Sequence[str] | None) -> int:
         """Erase a session, or only these runs of it, but not their forks. Returns how many runs went."""
+        await self._directory.check_here(session)
         return await self._to_the_end(self._erase_session(session) if runs is None else self._erase_runs(session, runs))
 
     def drop_from_memory(self, session: str) -> None:
@@ -97,11 +101,19 @@ class Erasure:
                 letters = await journal.values("", DEAD_LETTERS)
                 marks = [name for name, x in letters.items() if _is_in(json.loads(json.loads(x))["to"], session)]
                 unmark = [Put("", name, None) for name in (*marks, KEPT_AWAKE + session)]
-                await self._remove(lease, runs, session, [*unmark, EraseSession(session)])
-                if any(id.startswith(ACTOR_RUN) for id in runs):
-                    DURABLE_ACTORS[self._services.registry]().forget(session)
-                self._services.bus.publish_nowait(Event("session_forgotten", session, at=self._services.clock.now()))
+                notice = Notify(None, _FORGOTTEN, (session, directory.owner))
+                await self._remove(lease, runs, session, [*unmark, EraseSession(session), notice])
+                self._announce(session, had_actors=any(id.startswith(ACTOR_RUN) for id in runs))
         return len(runs)
+
+    def _hear_forgotten(self, session: str, by: str) -> None:
+        if by != self._directory.owner:
+            self._announce(session, had_actors=True)
+
+    def _announce(self, session: str, *, had_actors: bool) -> None:
+        if had_actors:
+            DURABLE_ACTORS[self._services.registry]().forget(session)
+        self._services.bus.publish_nowait(Event("session_forgotten", session, at=self._services.clock.now()))
 
     async def _erase_runs(self, session: str, runs: Sequence[str]) -> int:
         async def remove(store: SessionStore) -> None:

@@ -159,7 +159,7 @@ class _Observer:
         if what == "model":
             for check in (self._check_may_send, *call.checks):
                 check()
-            drain.enter(self._task)
+            drain.enter(self._task, self._caller.run.session)
             call.in_flight = True
         else:
             drain.leave(self._task)

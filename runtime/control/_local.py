@@ -249,7 +249,9 @@ class LocalOperations:
     async def _about_parked(self, read: Callable[[], Awaitable[list[T]]]) -> list[T] | None:
         """They are in the journal, so this is None while the loop is blocked or storage is away."""
         directory = self._directory
-        if not (self._shows_parked and (directory.parked or self._sessions.shared or not directory.counted)):
+        if not (
+            self._shows_parked and (directory.parked or directory.environment.replicas.shared or not directory.counted)
+        ):
             return []
         if not self._watchdog.blockage():
             with suppress(BeamtreeError, TimeoutError):

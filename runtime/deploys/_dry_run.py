@@ -23,6 +23,7 @@ from runtime.durable_actors import DurableActors
 from runtime.events import EventBus
 from runtime.journal import ACTOR_RUN, Journal
 from runtime.providers import Providers
+from runtime.replicas import Replicas
 from runtime.sessions import Sessions
 from runtime.testing import virtual_time
 from runtime.tools import Tool, Toolbox, import_object
@@ -104,6 +105,7 @@ class DryRuns:
                 registry=registry,
                 journal=journal,
                 clock=clock,
+                replicas=Replicas(journal, clock),
                 providers=self._providers,
                 toolbox=self._toolbox,
                 bus=EventBus(),
@@ -111,7 +113,7 @@ class DryRuns:
                 deps=self.deps,
                 wait_confirmed=_Gate(stored.record.id).wait_confirmed,
             )
-            sessions = Sessions(services, self._settings, self._config.teams, shared=False)
+            sessions = Sessions(services, self._settings, self._config.teams)
             directory = sessions.directory
             directory.post, directory.session_idle = _never, _LONG
             directory.new_actor_run = DurableActors(directory, lambda: self._classes, _never).new_run

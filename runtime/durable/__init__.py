@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from runtime._lazy import lazy_exports
 from runtime.durable._actor import Coordinator, Letter, ProcessActor
 from runtime.durable._context import Children, Context, Wait
-from runtime.durable._decisions import Action, decide
+from runtime.durable._decisions import Action, check_action, decide
 from runtime.durable._directory import Directory
 from runtime.durable._entries import (
     Announced,
@@ -26,11 +26,11 @@ from runtime.durable._entries import (
     Waiting,
 )
 from runtime.durable._environment import Environment
+from runtime.durable._handover import hand_over
 from runtime.durable._origin import Origin
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Owner, Process
 from runtime.durable._run import DIVERGED, OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
-from runtime.durable._session import elsewhere
 from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
 from runtime.durable._store import KEPT_AWAKE, Store
 from runtime.durable._waker import marked_sessions, work_spec
@@ -89,8 +89,9 @@ __all__ = [
     "Store",
     "Wait",
     "Waiting",
+    "check_action",
     "decide",
-    "elsewhere",
+    "hand_over",
     "is_final",
     "leaves",
     "marked_sessions",

@@ -31,6 +31,7 @@ class Letter:
     id: str | None = None
     waits: bool = True
     withdrawn: bool = False
+    forwarded: bool = False
     readers: int = 1
     recheck: float = 1.0
     committed: asyncio.Future[None] | None = None

@@ -143,7 +143,7 @@ class Context(Generic[P]):
     async def wait_confirmed(self) -> None:
         """Wait while it is in doubt whether the session is still this runtime's. `alive` then says which."""
         environment = self.run.environment
-        await environment.lease_term.wait_current(environment.clock)
+        await environment.replicas.lease_term.wait_current(environment.clock)
         if environment.wait_confirmed:
             await environment.wait_confirmed()
 
@@ -151,7 +151,7 @@ class Context(Generic[P]):
         """Until `end_work` in this task. Work that takes the runtime down leaves no trace, so it is counted first."""
         await self.wait_confirmed()
         self.check_may_work()
-        self.run.environment.drain.enter(asyncio.current_task())
+        self.run.environment.drain.enter(asyncio.current_task(), self.run.session)
         if self.process.interrupted:
             self.process.interrupted = False
             if self.process.state.interruptions >= (most := self.run.max_interruptions):

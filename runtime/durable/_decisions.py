@@ -7,21 +7,27 @@ import json
 from typing import Any, Literal, get_args
 
 from runtime._settings import suggest
-from runtime._values import json_of
 from runtime.durable._entries import Question
 from runtime.durable._run import Run
 from runtime.durable._steps import Entry, Reconciled, Step, name_in
 from runtime.errors import UsageError
+from runtime.journal import Write
 
 Action = Literal["result", "retry", "reuse"]
 
 
-def decide(run: Run[Any], action: Action, value: object, id: str | None) -> asyncio.Future[None] | None:
-    """None if the run waits for no such decision. `id` says which, if there are several. Raises UsageError."""
+def check_action(action: Action, value: object) -> None:
     if action not in get_args(Action):
         raise UsageError("bad_request", f"there is no action {action!r}; {suggest(str(action), get_args(Action))}")
     if action != "result" and value is not None:
         raise UsageError("bad_request", f'"{action}" takes no value; to supply one, choose "result"')
+
+
+def decide(run: Run[Any], action: Action, value: str, id: str | None, *also: Write) -> asyncio.Future[None] | None:
+    """None if the run waits for no such decision. `value` is JSON, and `id` says which, if there are several.
+
+    Raises UsageError.
+    """
     open = [x.id for each in run.open for x in each.state.waiting_for() if x.kind != "question"]
     if not open:
         return None
@@ -32,13 +38,13 @@ def decide(run: Run[Any], action: Action, value: object, id: str | None) -> asyn
     entries = _entries(question, action, value, run.environment.clock.now(), process.state.length)
     if question.steps and question.about.kind == "outcome_unknown":  # the code may now reach its cleanup late, or never
         entries.append(Reconciled(scope=question.scope, waived=question.steps))
-    committed = run.commit(*map(process.write, entries), *run.close_question(chosen or ""))
+    committed = run.commit(*map(process.write, entries), *run.close_question(chosen or ""), *also)
     if process.activity:
         process.activity.wake()
     return committed
 
 
-def _entries(question: Question, action: Action, value: object, at: float, position: int) -> list[Entry]:
+def _entries(question: Question, action: Action, value: str, at: float, position: int) -> list[Entry]:
     """No decision on a divergence forgets a record, so code that asks for it later does not act again."""
     about, scope, name = question.about, question.scope or "", question.name
     assert about is not None
@@ -50,9 +56,9 @@ def _entries(question: Question, action: Action, value: object, at: float, posit
     if action == "reuse" and name:
         return [Reconciled(scope=scope, name=name, reused=question.steps)]
     if action == "result" and (is_about_result or (name and question.takes_result)):
-        _check_fit(text := json_of(value), about.result_schema or {}, call := about.instead or about.call or "")
+        _check_fit(value, about.result_schema or {}, call := about.instead or about.call or "")
         id = about.id if is_about_result else f"{name}-supplied-{position}"
-        supplied = Step(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=text)
+        supplied = Step(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=value)
         return [supplied, *([Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1])] if name else [])]
     choices = (
         '"result" or "retry"' if is_about_result else '"reuse" or "retry"' if name else '"retry", or mend the code'

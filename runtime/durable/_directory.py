@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -14,15 +14,17 @@ from runtime._signals import Condition, Latch
 from runtime._values import Failure
 from runtime.durable._environment import Environment
 from runtime.durable._run import DIVERGED, Run
-from runtime.durable._session import EVICTED, Session, elsewhere
+from runtime.durable._session import EVICTED, Session
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Lease, Opened, RunRecord, Wake
+from runtime.journal import Lease, Notify, Opened, RunRecord, Wake
+from runtime.replicas import Elsewhere
 
 T = TypeVar("T")
 R = TypeVar("R", bound=Run[Any])
 
 MOST_WAITING = 256  # runs that stay in memory while they only wait; the oldest of any more are parked
+_ADOPT = "adopt"  # the topic of a notice that a run needs its session's owner
 
 
 class Directory(Generic[R]):
@@ -36,14 +38,15 @@ class Directory(Generic[R]):
         on_parking: Hears each call of `count_parked`.
         left_due: Notified when a parked run is due, and is left for another runtime to wake.
         held: Sessions that take no new run for now, each with the moment when it does again.
+        lacking: Sessions that may need what only another replica offers, each with any needs beyond its runs'.
     """
 
     coordinator_class: type[Actor]
     session_idle = 30.0
 
-    def __init__(self, environment: Environment, owner: str) -> None:
+    def __init__(self, environment: Environment) -> None:
         self.environment = environment
-        self.owner = owner
+        self.owner = environment.replicas.own.name
         self.runs: dict[str, R] = {}
         self.sessions: dict[str, Session] = {}
         self.waking: OrderedDict[str, Session] = OrderedDict()
@@ -57,6 +60,11 @@ class Directory(Generic[R]):
         self._closed: set[str] = set()
         self.next_due = math.inf
         self.waking_grew, self.asking_grew, self.due_sooner = Condition(), Condition(), Condition()
+        self.lacking: dict[str, set[str]] = {}
+        self.handover_due = Condition()
+        self._background: set[asyncio.Task[None]] = set()
+        environment.replicas.watches.local = self.runs
+        environment.replicas.notices.listen(_ADOPT, self._adopt_as_asked)
 
     def new_run(self, id: str, session: str) -> R:
         raise NotImplementedError
@@ -66,6 +74,10 @@ class Directory(Generic[R]):
 
     def is_awaited(self, id: str) -> bool:
         """Whether somebody here wants the run's result, so that it is woken when due even if nothing else is."""
+        return False
+
+    def is_full(self) -> bool:
+        """Whether it has as many runs at work as it may."""
         return False
 
     def session(self, name: str, *, urgent: bool = False) -> Session:
@@ -94,7 +106,7 @@ class Directory(Generic[R]):
     async def closed(self, name: str) -> AsyncIterator[Lease]:
         """Stop a session and drop its runs from memory, as a crash would, and take its lease. Nothing wakes it.
 
-        Afterwards, whoever has asked for it meanwhile asks again. Raises "session_elsewhere".
+        Afterwards, whoever has asked for it meanwhile asks again. Raises Elsewhere.
         """
         journal = self.environment.journal
         self._closed.add(name)
@@ -105,7 +117,7 @@ class Directory(Generic[R]):
                     await session.changed.wait()
             # No value's name starts with the prefix, so none is read.
             if (opened := await journal.fail_fast.open_session(name, self.owner, prefix="#")) is None:
-                raise elsewhere(name)
+                raise Elsewhere(name)
             try:
                 yield opened.lease
             finally:
@@ -125,19 +137,63 @@ class Directory(Generic[R]):
         raise UsageError("unknown_run", f"the journal holds no run {id!r}; `runs` lists those that it does")
 
     async def take_up(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
-        """None if another runtime has its session."""
-        journal = self.environment.journal if wait_for_storage else self.environment.journal.fail_fast
-        ours = await journal.owner(record.session) in (None, self.owner)
-        return self.adopt(record.id, record.session) if ours else None
+        """None if its session is another replica's."""
+        other = await self.other_owner(record.session, wait_for_storage=wait_for_storage)
+        return None if other else self.adopt(record.id, record.session)
+
+    async def other_owner(self, session: str, *, wait_for_storage: bool = False) -> str | None:
+        """The other replica that has a session or, if none has and this one drains, one that would take it."""
+        environment, awake = self.environment, self.sessions.get(session)
+        if not environment.replicas.shared or (awake and awake.store):
+            return None
+        owner = await (environment.journal if wait_for_storage else environment.journal.fail_fast).owner(session)
+        if owner is None and environment.drain.begun:
+            return environment.replicas.successor()
+        return None if owner == self.owner else owner
+
+    async def check_here(self, session: str) -> None:
+        """Raises Elsewhere."""
+        if other := await self.other_owner(session):
+            raise Elsewhere(session, other)
+
+    def ask_to_adopt(self, replica: str, id: str, session: str) -> Notify:
+        """The write that has another replica take up a run. Should it miss that, it finds the run as it renews."""
+        return Notify(replica, _ADOPT, (id, session))
+
+    def _adopt_as_asked(self, id: str, session: str) -> None:
+        self.adopt(id, session)
+        if self.is_full():
+            self.environment.replicas.update(full=True)
+
+    async def _pass_on(self, session: str, runs: Iterable[str]) -> None:
+        """To whoever has the session by now."""
+        if other := await self.other_owner(session, wait_for_storage=True):
+            await self.environment.journal.commit(None, *(self.ask_to_adopt(other, id, session) for id in runs))
+        elif not self.environment.drain.begun:
+            for id in runs:
+                self.adopt(id, session)
+
+    def note_lacking(self, session: str, *needs: str) -> None:
+        if self.environment.replicas.shared and session in self.sessions:
+            self.lacking.setdefault(session, set()).update(needs)
+            self.handover_due.notify()
+
+    def in_background(self, work: Coroutine[None, None, None]) -> None:
+        self._background.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._background.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
 
     async def act(self, id: str, action: Callable[[R], Awaitable[T]], *, until_true: bool = False) -> T | None:
-        """Wake a run and act on it. None if it has finished. A fenced action had no effect, and is repeated."""
+        """Wake a run and act on it. None if it has finished. A fenced action had no effect, and is repeated.
+
+        Raises Elsewhere.
+        """
         while True:
             if (run := self.runs.get(id)) is None:
                 if (record := await self.record(id)).finished_at is not None:
                     return None
-                if (run := await self.take_up(record)) is None:
-                    raise elsewhere(record.session)
+                await self.check_here(record.session)
+                run = self.adopt(id, record.session)
             if run.session in self.waking:
                 self.session(run.session, urgent=True)
             while not (run.ready or run.left):
@@ -148,6 +204,8 @@ class Directory(Generic[R]):
 
     async def act_on_session(self, name: str, action: Callable[[Any], Awaitable[T]]) -> T:
         """Wake a session and act on its store, as `act` does."""
+        if self.environment.replicas.others:
+            await self.check_here(name)
         session = self.session(name, urgent=True)
         session.users += 1
         session.named = session.keep_awake = True
@@ -194,6 +252,8 @@ class Directory(Generic[R]):
             session.review()
         if run.wake_at is not None:
             self.count_parked(1, run.wake_at)
+        if how in (None, "parked"):
+            self.environment.replicas.watches.review(run.id)
 
     async def wake_diverged(self) -> None:
         """Have the parked runs that diverged try the code as it is now."""
@@ -225,6 +285,9 @@ class Directory(Generic[R]):
             return
         del self.sessions[session.name]
         self.waking.pop(session.name, None)
+        self.lacking.pop(session.name, None)
+        if session.runs and (session.successor or isinstance(session.fault, Elsewhere)):
+            self.in_background(self._pass_on(session.name, list(session.runs)))
         for run in list(session.runs.values()):
             if session.fault and session.fault.kind == "crashed":
                 finish = run.failure(Failure(kind="crashed", message=session.fault.message))

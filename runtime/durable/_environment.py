@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +10,7 @@ from runtime._clock import Clock
 from runtime._signals import Condition
 from runtime.durable._slots import Slots
 from runtime.journal import Journal
+from runtime.replicas import Replicas
 
 
 class Drain:
@@ -18,14 +18,18 @@ class Drain:
 
     def __init__(self) -> None:
         self.begun = False
-        self._under_way: set[object] = set()
+        self._under_way: dict[object, str] = {}
         self._quiet = Condition()
 
-    def enter(self, task: object) -> None:
-        self._under_way.add(task)
+    def enter(self, task: object, session: str) -> None:
+        self._under_way[task] = session
+
+    def sessions(self) -> set[str]:
+        """Those that have work under way."""
+        return set(self._under_way.values())
 
     def leave(self, task: object) -> None:
-        self._under_way.discard(task)
+        self._under_way.pop(task, None)
         if not self._under_way:
             self._quiet.notify()
 
@@ -35,31 +39,13 @@ class Drain:
             await self._quiet.wait()
 
 
-class LeaseTerm:
-    """Until when this process's leases are sure to last. After a pause, it may not have heard that they are lost."""
-
-    def __init__(self) -> None:
-        self._until = math.inf
-        self._renewed = Condition()
-
-    def extend(self, until: float) -> None:
-        """Call it once the sessions that have passed to others are marked as lost."""
-        self._until = until
-        self._renewed.notify()
-
-    async def wait_current(self, clock: Clock) -> None:
-        """Returns without yielding, unless a renewal is overdue."""
-        while clock.now() >= self._until:
-            await self._renewed.wait()
-
-
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Environment:
     registry: Registry
     journal: Journal
     clock: Clock
+    replicas: Replicas
     drain: Drain = field(default_factory=Drain)
     slots: Slots = field(default_factory=Slots)
-    lease_term: LeaseTerm = field(default_factory=LeaseTerm)
     wait_confirmed: Callable[[], Awaitable[None]] | None = None
     """For a runtime that another may give up for dead. Returns once it is known that this has not happened."""

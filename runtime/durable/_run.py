@@ -250,6 +250,10 @@ class Run(Generic[P]):
         """Tell the runs that wait for its end. Returns the writes that must go with its `Finish`."""
         return ()
 
+    def needs(self) -> set[str]:
+        """What a replica must offer to go on with it now."""
+        return set()
+
     def flag_approvals(self) -> None:
         """A message has come that may bear on what it asks a person."""
 
@@ -357,11 +361,11 @@ class Run(Generic[P]):
         finally:
             self._resting -= for_long
 
-    def answer(self, answer: Answer) -> asyncio.Future[None]:
+    def answer(self, answer: Answer, *also: Write) -> asyncio.Future[None]:
         process = self.questions.pop(answer.call_id)
         if process.activity:
             process.activity.wake(answer.call_id)
-        return process.append(answer)
+        return process.append(answer, *also)
 
     # Ending
 

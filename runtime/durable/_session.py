@@ -22,6 +22,7 @@ from runtime.durable._run import Run
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
 from runtime.journal import Opened
+from runtime.replicas import Elsewhere
 from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, Supervisor, TooManyRestarts
 from supervisors.lowlevel import ChildHandle
 
@@ -42,11 +43,6 @@ class Host(Protocol):
     def session_closed(self, session: Session) -> None: ...
 
 
-def elsewhere(session: str) -> BeamtreeError:
-    why = f"another process has session {session!r} open, and nothing was done; send its work there"
-    return BeamtreeError("session_elsewhere", why)
-
-
 class Session:
     """It outlives its subtree's crashes. Each new `_state` takes a new lease, which fences off the one before.
 
@@ -55,7 +51,10 @@ class Session:
         named: Its user chose its name, and so can come back to it.
         keep_awake: It is likely to be used again soon, so it stays open for a while.
         fault: Why it cannot be opened here.
+        successor: The replica that is given its lease when it closes.
     """
+
+    successor: str | None = None
 
     def __init__(self, host: Host, name: str) -> None:
         self.host = host
@@ -111,7 +110,7 @@ class Session:
         opened = await self.host.environment.journal.open_session(self.name, self.host.owner)
         self._was_opened = True
         if opened is None:
-            self.fault = elsewhere(self.name)
+            self.fault = Elsewhere(self.name)
             self._close()
             return None
 
@@ -143,8 +142,9 @@ class Session:
             for run in self.runs.values():
                 run.ready = False
 
-    def evict(self) -> None:
+    def evict(self, successor: str | None = None) -> None:
         """Close now, whatever needs it. Its runs leave memory as they stand."""
+        self.successor = successor
         self.fault = BeamtreeError(EVICTED, f"session {self.name} was closed")
         if self.store:
             self.forget(self.store)
@@ -190,7 +190,8 @@ class SessionState(Actor):
 
     async def terminate(self, reason: Reason) -> None:
         if self._store and reason.clean:  # nobody waits for it: a lease that is not released ends with its owner
-            released = asyncio.ensure_future(self._store.environment.journal.release(self._store.lease))
+            journal = self._store.environment.journal
+            released = asyncio.ensure_future(journal.release(self._store.lease, self._session.successor))
             released.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def describe(self) -> Mapping[str, object]:

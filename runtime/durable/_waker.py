@@ -12,6 +12,7 @@ from actors import Actor
 from runtime._keys import system_key
 from runtime.durable._directory import MOST_WAITING, Directory
 from runtime.durable._environment import Environment
+from runtime.durable._handover import keep_handing_over
 from runtime.durable._session import KEEP_AWAKE
 from runtime.durable._store import KEPT_AWAKE
 from runtime.errors import BeamtreeError
@@ -42,6 +43,8 @@ class Waker(Actor):
     async def init(self) -> None:
         for work in (self._wake_sessions, self._keep_leases, self._wake_due, self._park_waiting, self._wake_marked):
             self.start_task(work())
+        if self._environment.replicas.shared:
+            self.start_task(keep_handing_over(self._directory))
 
     def describe(self) -> Mapping[str, object]:
         held = self._directory
@@ -61,20 +64,24 @@ class Waker(Actor):
                 await _wait_for_slack()
 
     async def _keep_leases(self) -> None:
-        directory, journal = self._directory, self._environment.journal
+        directory, journal, replicas = self._directory, self._environment.journal, self._environment.replicas
         while True:
+            replicas.update(full=directory.is_full())
             held = [session.store for session in directory.sessions.values() if session.store]
             asked_at = self._environment.clock.now()
-            still_ours = await journal.renew(directory.owner)
+            still_ours = await replicas.renew()
             for store in held:
                 if store.session not in still_ours and not store.lost:
                     store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
-            self._environment.lease_term.extend(asked_at + self._lease)
+            replicas.lease_term.extend(asked_at + self._lease)
+            for id, session in await journal.owned(directory.owner) if replicas.shared else ():
+                if id not in directory.runs and session not in directory.held:  # another replica has accepted it
+                    directory.adopt(id, session)
             if self._resume and not self._environment.drain.begun:
                 for session in await journal.orphans(directory.owner):
                     directory.session(session)
             # From the asking, since calls wait while a renewal that was answered late is already overdue.
-            await asyncio.sleep(max(asked_at + self._lease / 3 - self._environment.clock.now(), 0))
+            await replicas.wait_due(asked_at + self._lease / 3)
 
     async def _wake_due(self) -> None:
         directory, clock = self._directory, self._environment.clock

@@ -31,8 +31,8 @@ class DurableVia(Generic[A_co]):
     """Its first message starts the actor, and any later one wakes it.
 
     A message with an `id` takes effect once, so it is safe to send again after any error. Each method waits for room
-    in the mailbox, and raises `actors.CallTimeout`, UsageError, or BeamtreeError: "draining", "stopped", "busy",
-    "session_elsewhere" or "storage_unavailable".
+    in the mailbox, and raises `actors.CallTimeout`, UsageError, or BeamtreeError: "draining", "stopped", "busy"
+    or "storage_unavailable".
     """
 
     def __init__(self, actors: _Actors, key: Key, cls: type[A_co]) -> None:

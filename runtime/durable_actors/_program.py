@@ -67,6 +67,7 @@ class ActorProgram(ProcessActor):
             elif actor.is_held_up:
                 await context.wait_for_change("sending", f"room at {next(iter(records.outbox.values())).to}")
             elif problem := _problem_of(actor):
+                actor.host.directory.note_lacking(actor.key.session)
                 await context.wait_for_change("misconfigured", problem, context.now() + _LOOK_AGAIN)
             else:
                 stamp, message = next(iter(records.mailbox.items()))

@@ -20,6 +20,7 @@ from runtime.durable_actors._records import Delivery, Message, Reply
 from runtime.durable_actors._run import ActorRun, request_for
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Accept, Delivered, Rewind
+from runtime.replicas import Elsewhere, new_name
 from runtime.sessions import ACTOR_RUN, TaskDirectory
 
 _LOOK_FOR_A_CYCLE = 1.0  # seconds; actors other than the receiver may close one
@@ -46,7 +47,8 @@ class DurableActors:
         classes: Callable[[], Mapping[str, type[DurableActor[Any]]]],
         send: Callable[[Delivery], Awaitable[Reply | None]] | None,
     ) -> None:
-        self.send = send or self.deliver
+        self._replicas = directory.environment.replicas
+        self.send = send or self._replicas.calls.routed("actor", self.deliver)
         self.directory = directory
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast
@@ -69,6 +71,8 @@ class DurableActors:
 
     async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None:
         """A caller's message. Raises CallTimeout or BeamtreeError."""
+        if message.id is None and self._replicas.others:  # so that it can follow its session to another replica
+            message = message.model_copy(update={"id": new_name("m")})
         try:
             async with asyncio.timeout(timeout) as caller:
                 self._callers.add(caller)
@@ -102,8 +106,11 @@ class DurableActors:
             awaited.came.set()
 
     async def deliver(self, delivery: Delivery) -> Reply | None:
-        """Here. Raises "session_elsewhere", and does nothing, if another runtime has the session."""
+        """Here. Raises Elsewhere, and does nothing, if another replica has the session or is about to."""
         key, message = delivery.to, delivery.messages[0]
+        if key.role not in self._classes() and self._replicas.successor({key.role}):
+            self.directory.note_lacking(key.session, key.role)
+            raise Elsewhere(key.session)
         self.class_at(key)
         _wakes_when_due = self.directory.ending(ACTOR_RUN + str(key))
         # One at a time for each id or sender, so that each finds the receipt of the one before.
@@ -111,10 +118,22 @@ class DurableActors:
             while (awaited := await self._try_to_accept(delivery)) is None:
                 pass
         if message.waits and not awaited.reply:
-            await awaited.came.wait()
+            await self._wait_for_reply(delivery, awaited)
             if not awaited.reply:
                 raise BeamtreeError("forgotten", f"the session of {key} was forgotten, and this message with it")
         return awaited.reply if message.waits else None
+
+    async def _wait_for_reply(self, delivery: Delivery, awaited: _Awaited) -> None:
+        """The actor may move to another replica meanwhile, and its reply is then only in the journal."""
+        key, receipt, journal = delivery.to, delivery.receipt, self.directory.environment.journal
+
+        async def look() -> None:
+            if receipt and (stored := await journal.reply(key.session, *receipt)):
+                self.answer(key, "", delivery.messages[0], Reply.model_validate_json(stored))
+
+        watches, run = self._replicas.watches, ACTOR_RUN + str(key)
+        with watches.watching(run, lambda _: self.directory.in_background(look()), every_commit=True):
+            await awaited.came.wait()
 
     async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:
         """None if the session's lease changed meanwhile. Nothing was done then."""
@@ -160,7 +179,8 @@ class DurableActors:
         """Its run, which is ready until the caller next waits."""
         directory, id = self.directory, ACTOR_RUN + str(key)
         while True:
-            if directory.environment.drain.begun:
+            if directory.environment.drain.begun and not self._replicas.successor({key.role}):
+                await directory.check_here(key.session)
                 raise BeamtreeError("draining", "the runtime is stopping, and nothing was sent; try once it is back")
             if (run := cast("ActorRun | None", directory.runs.get(id))) is None:
                 async with self._lock(key, "start"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal
 
@@ -31,11 +31,13 @@ class Progress:
     Attributes:
         may_miss: Other processes commit too, so followers must also look now and then.
         on_follow: Hears of a run's first follower, and that its last has left.
+        watch: Tells a follower of a run's commits in other replicas, while it is entered.
     """
 
     def __init__(self) -> None:
         self.may_miss = self.closed = False
         self.on_follow: Callable[[str, bool], None] | None = None
+        self.watch: Callable[[str, Callable[[Change], None]], AbstractContextManager[None]] = lambda *_: nullcontext()
         self.followers: dict[str, dict[Callable[[Change], None], None]] = {}
         self._drafts: dict[str, dict[str, Draft]] = {}
 
@@ -45,7 +47,8 @@ class Progress:
             self.on_follow(run, True)
         self.followers.setdefault(run, {})[callback] = None
         try:
-            yield
+            with self.watch(run, callback):
+                yield
         finally:
             del self.followers[run][callback]
             if not self.followers[run]:

@@ -18,6 +18,7 @@ from runtime._keys import system_key
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._client import Client, Outbox
+from runtime.journal._notices import MAY_HAVE_MISSED, channels_of
 from runtime.journal._store import Store
 from supervisors import ChildSpec
 
@@ -154,7 +155,9 @@ class OwnedJournal(Client):
     """A journal whose connection is in this process."""
 
     def __init__(self, store: Store, registry: Registry, *, threaded: bool) -> None:
-        super().__init__(Outbox(self.run_batch))
+        super().__init__(
+            Outbox(self.run_batch), lambda name, hear: store.db.listen(channels_of(name), hear, MAY_HAVE_MISSED)
+        )
         self._store = store
         self._threaded = threaded
         self._class: type[Any] = JournalActor if threaded else LoopJournalActor

@@ -35,8 +35,15 @@ class Renew:
 
 
 @dataclass(frozen=True, slots=True)
+class Heartbeat:
+    name: str
+    facts: str
+
+
+@dataclass(frozen=True, slots=True)
 class Release:
     lease: Lease
+    to: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,6 +121,16 @@ class GetOrphans:
 
 
 @dataclass(frozen=True, slots=True)
+class GetOwned:
+    owner: str
+
+
+@dataclass(frozen=True, slots=True)
+class GetMail:
+    replica: str
+
+
+@dataclass(frozen=True, slots=True)
 class GetParked:
     session: str | None
     role: str | None
@@ -181,11 +198,11 @@ class GetLarge:
     size: int
 
 
-Change = Commit | OpenSession | Renew | Release | Expire
+Change = Commit | OpenSession | Renew | Heartbeat | Release | Expire
 PagedRead = GetRun | GetRuns | GetFound | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
 Read = (
     PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
-    | GetFamily | GetSlice | GetDerived
+    | GetFamily | GetSlice | GetDerived | GetOwned | GetMail
 )  # fmt: skip
 Operation = Change | Read
 

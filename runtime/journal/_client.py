@@ -20,6 +20,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, StorageFailure
 from runtime.journal._commits import estimate_bytes
+from runtime.journal._notices import Hear, Listen
 from runtime.journal._pages import Page
 from runtime.journal._reads import read_on
 from runtime.journal._records import (
@@ -29,6 +30,8 @@ from runtime.journal._records import (
     Entry,
     Found,
     Lease,
+    Mail,
+    Members,
     Opened,
     Parked,
     Relative,
@@ -221,13 +224,14 @@ def _settle(call: _Call, result: object) -> None:
 class Client:
     """The `Journal` protocol, over an outbox."""
 
-    def __init__(self, outbox: Outbox, *, wait_for_storage: bool = True) -> None:
+    def __init__(self, outbox: Outbox, listen: Listen, *, wait_for_storage: bool = True) -> None:
+        self._listen = listen
         self._outbox = outbox
         self._wait_for_storage = wait_for_storage
 
     @property
     def fail_fast(self) -> Client:
-        return Client(self._outbox, wait_for_storage=False)
+        return Client(self._outbox, self._listen, wait_for_storage=False)
 
     def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
         wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
@@ -271,8 +275,20 @@ class Client:
     async def renew(self, owner: str) -> set[str]:
         return cast("set[str]", await self._ask(ops.Renew(owner)))
 
-    def release(self, lease: Lease) -> Awaitable[None]:
-        return self._outbox.put(ops.Release(lease), wait_for_storage=self._wait_for_storage)
+    async def heartbeat(self, replica: str, facts: str) -> Members:
+        return cast("Members", await self._ask(ops.Heartbeat(replica, facts)))
+
+    async def mail(self, replica: str) -> list[Mail]:
+        return cast("list[Mail]", await self._ask(ops.GetMail(replica)))
+
+    async def listen(self, replica: str, hear: Hear) -> None:
+        await self._listen(replica, hear)
+
+    async def owned(self, owner: str) -> list[tuple[str, str]]:
+        return cast("list[tuple[str, str]]", await self._ask(ops.GetOwned(owner)))
+
+    def release(self, lease: Lease, to: str | None = None) -> Awaitable[None]:
+        return self._outbox.put(ops.Release(lease, to), wait_for_storage=self._wait_for_storage)
 
     async def expire(self, owner: str) -> None:
         await self._ask(ops.Expire(owner))

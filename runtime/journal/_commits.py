@@ -23,6 +23,7 @@ from runtime.journal._evictions import refuse_evicted
 from runtime.journal._lineage import derive
 from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
+from runtime.journal._notices import notify
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
 from runtime.journal._records import (
     Accept,
@@ -30,12 +31,15 @@ from runtime.journal._records import (
     Append,
     Delivered,
     Derive,
+    DropMail,
     EraseReceipts,
     EraseRuns,
     EraseSession,
     Finish,
     Keep,
     Lease,
+    Mail,
+    Notify,
     Park,
     Push,
     Put,
@@ -43,13 +47,16 @@ from runtime.journal._records import (
     Share,
     Swap,
     Unpark,
+    Unwatch,
     Wake,
+    Watch,
     Write,
 )
+from runtime.journal._replicas import drop_mail, notify_watchers, post, set_watches
 from runtime.journal._rewinding import rewind
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
-_IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park}
+_IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park, Unwatch: Watch}
 
 
 def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
@@ -62,12 +69,22 @@ def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
             if rewound_by and isinstance(write, Append | Keep) and n < rewound_by.get(write.run, 0):
                 continue
             writes[_IN_ORDER_WITH.get(type(write), type(write))].append(write)
+    if unknown := writes.keys() - _APPLIERS.keys():
+        raise TypeError(f"{unknown.pop().__name__} is not a kind of write")
     for kind, apply in _APPLIERS.items():
         if kind in writes:
-            apply(db, writes.pop(kind))
-    if writes:
-        raise TypeError(f"{next(iter(writes)).__name__} is not a kind of write")
+            apply(db, writes[kind])
+    if db.has_listeners:
+        ended = [*(each.run for each in writes[Finish]), *(run for each in writes[EraseRuns] for run in each.runs)]
+        notify_watchers(db, {each.run: False for each in writes[Append]} | dict.fromkeys(ended, True))
     return [None] * len(commits)
+
+
+def sessions_of(commit: Commit) -> set[str]:
+    """Those whose rows it locks."""
+    if commit.lease is not None:
+        return {commit.lease.session}
+    return {write.session for write in commit.writes if isinstance(write, Put | Swap | Add | Push | Accept)} - {""}
 
 
 def estimate_bytes(writes: Sequence[Write]) -> int:
@@ -76,7 +93,7 @@ def estimate_bytes(writes: Sequence[Write]) -> int:
         match write:
             case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
                 total += len(text)
-            case Push(text=str(text)) | Swap(new=str(text)) | Delivered(reply=str(text)):
+            case Push(text=str(text)) | Swap(new=str(text)) | Delivered(reply=str(text)) | Mail(body=str(text)):
                 total += len(text)
             case Keep(data=bytes(data)):
                 total += len(data)
@@ -221,4 +238,8 @@ _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order
     EraseReceipts: erase_receipts,
     EraseRuns: erase_runs,
     EraseSession: erase_sessions,
+    Watch: set_watches,
+    Mail: post,
+    DropMail: drop_mail,
+    Notify: notify,
 }

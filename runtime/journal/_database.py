@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -81,6 +81,8 @@ class Database(ABC):
     """The journal's format, once it is open. Only a reader leaves it older than the current one."""
     unscrubbed = False
     """Whether its files may still hold what was erased, and can be rid of it."""
+    has_listeners: bool
+    """Whether anybody may be listening for notices."""
 
     TYPES: ClassVar[dict[str, str]]
     FOR_UPDATE: ClassVar[str]
@@ -130,6 +132,17 @@ class Database(ABC):
     def fields_contain(self, column: str, paths: Sequence[str], text: str) -> tuple[str, Row]:
         """The same for strings in a column of JSON, which may be damaged. It may hold for others of their names."""
 
+    def lock_sessions(self, names: Collection[str], owners: Collection[str]) -> None:  # noqa: B027
+        """Lock these sessions' rows, and those of these owners, in the one order that every client uses."""
+
+    @abstractmethod
+    def notify(self, payloads: Sequence[tuple[str, str]]) -> None:
+        """Send each payload on its channel, if this transaction commits."""
+
+    @abstractmethod
+    async def listen(self, channels: Sequence[str], hear: Callable[[str], None], greeting: str) -> None:
+        """Until cancelled, and beside the thread that uses the rest. It hears `greeting` each time that it begins."""
+
     def note_erasure(self) -> None:  # noqa: B027
         """Record, in this transaction, that the files must be scrubbed, if this database can do that."""
 
@@ -149,12 +162,12 @@ class Database(ABC):
 
     def query(self, sql: str, *parameters: object, lenient: bool = False) -> list[Row]:
         """Text that is not UTF-8 raises "unreadable", or if `lenient` is given as `Undecodable`."""
-        rows, _ = self._execute(sql, [_stored(each) for each in parameters])
+        rows, _ = self._execute(sql, [stored(each) for each in parameters])
         return [[self._checked(each, lenient) for each in row] for row in rows]
 
     def execute(self, sql: str, *parameters: object) -> int:
         """Returns how many rows it changed."""
-        return self._execute(sql, [_stored(each) for each in parameters])[1]
+        return self._execute(sql, [stored(each) for each in parameters])[1]
 
     def change(self, sql: str, rows: Sequence[Row]) -> int:
         """Run a statement in which `ROWS` stands for the rows as VALUES, or `ROWS(a, b)` for a table of them."""
@@ -170,7 +183,7 @@ class Database(ABC):
     def select_where(self, columns: str, source: str, *parameters: object) -> list[list[Any]]:
         """Like a lenient `select`, for a source with plain parameters."""
         sql = f"SELECT {self.JSON_ROWS.format(columns)} FROM {source}"
-        return self._json_rows(sql, [_stored(each) for each in parameters], lenient=True)
+        return self._json_rows(sql, [stored(each) for each in parameters], lenient=True)
 
     def _json_rows(self, sql: str, parameters: list[Any], lenient: bool) -> list[list[Any]]:
         text = self._execute(sql, parameters)[0][0][0] or "[]"
@@ -196,7 +209,7 @@ def _chunks(sql: str, rows: Sequence[Row]) -> Iterator[tuple[str, list[Any]]]:
         while count > 1 and sum(map(length_hint, values)) > _STATEMENT_BYTES:
             count //= 2
             del values[len(values) // 2 :]
-        yield _expanded(sql, len(rows[0]), count), [_stored(each) for each in values]
+        yield _expanded(sql, len(rows[0]), count), [stored(each) for each in values]
         start += count
 
 
@@ -213,9 +226,9 @@ def _expanded(sql: str, width: int, count: int) -> str:
     return _ROWS.sub(expand, sql)
 
 
-def _stored(value: object) -> object:
+def stored(value: object) -> object:
     if not isinstance(value, str):
-        return f"{_stored(value.prefix)}\U0010ffff" if isinstance(value, Beyond) else value
+        return f"{stored(value.prefix)}\U0010ffff" if isinstance(value, Beyond) else value
     if value.isascii() and "\0" not in value:
         return value
     if "\0" not in value and "\uffff" not in value and "\U0010ffff" not in value:

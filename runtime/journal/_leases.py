@@ -9,12 +9,23 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime.journal._batch import Expire, GetOrphans, GetOwner, GetUnfinished, GetValues, OpenSession, Release, Renew
+from runtime.journal._batch import (
+    Expire,
+    GetOrphans,
+    GetOwned,
+    GetOwner,
+    GetUnfinished,
+    GetValues,
+    OpenSession,
+    Release,
+    Renew,
+)
 from runtime.journal._database import Database
 from runtime.journal._pages import Page, Pager
 from runtime.journal._parking import passed
 from runtime.journal._reads import query_for
 from runtime.journal._records import Lease
+from runtime.journal._replicas import leave
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,13 @@ class Leases:
 
     def release(self, db: Database, releases: Sequence[Release]) -> list[None]:
         db.change(
+            """UPDATE sessions SET owner = r.name, epoch = given.epoch + 1, expires_at = r.expires_at
+            FROM ROWS(session, owner, epoch, successor), replicas r
+            WHERE sessions.session = given.session AND (sessions.owner = given.owner) IS TRUE
+                AND sessions.epoch = given.epoch AND r.name = given.successor""",
+            [(each.lease.session, each.lease.owner, each.lease.epoch, each.to) for each in releases if each.to],
+        )
+        db.change(
             """UPDATE sessions SET owner = NULL, last_used_at = given.at FROM ROWS(session, owner, epoch, at)
             WHERE sessions.session = given.session AND (sessions.owner = given.owner) IS TRUE
                 AND sessions.epoch = given.epoch""",
@@ -71,6 +89,7 @@ class Leases:
     def expire(self, db: Database, expiries: Sequence[Expire]) -> list[None]:
         for each in expiries:
             db.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner = ?", db.now, each.owner)
+            leave(db, each.owner)
         return [None] * len(expiries)
 
     def owner(self, db: Database, reads: Sequence[GetOwner]) -> list[str | None]:
@@ -79,6 +98,12 @@ class Leases:
         )
         owners = {session: owner for session, owner, expires_at in rows if expires_at > db.now}
         return [owners.get(each.session) for each in reads]
+
+    def owned(self, db: Database, reads: Sequence[GetOwned]) -> list[list[tuple[str, str]]]:
+        source = """sessions s CROSS JOIN runs r
+            WHERE s.owner = ? AND r.session = s.session AND r.finished_at IS NULL AND r.wake_at <= ?"""
+        found = [db.select_where("r.n, r.id, r.session", source, each.owner, passed(db)) for each in reads]
+        return [[(run, session) for _, run, session in sorted(runs)] for runs in found]
 
     def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
         source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND NOT EXISTS (

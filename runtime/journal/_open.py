@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
@@ -14,6 +15,7 @@ from runtime.journal._batch import Send
 from runtime.journal._client import Client, Outbox
 from runtime.journal._database import Database, StorageError
 from runtime.journal._folder import JOURNAL_FILE, hold_folder, private_journal_file
+from runtime.journal._notices import Listen
 from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
 from runtime.journal._retention import Retention
@@ -60,16 +62,17 @@ async def open_journal(
 
 @asynccontextmanager
 async def relayed_journal(
-    send: Send, wait_ready: Callable[[], Awaitable[None]] | None = None
+    send: Send, wait_ready: Callable[[], Awaitable[None]] | None = None, listen: Listen | None = None
 ) -> AsyncIterator[Journal]:
     """A journal that another process owns. `send` carries a batch to its `run_batch`, and brings back the answer.
 
     Both can be pickled. If `send` raises, the batch is sent again; its commits are applied only once. A relay that
-    leaves only now and then gives `wait_ready`, and each batch gathers until that returns.
+    leaves only now and then gives `wait_ready`, and each batch gathers until that returns. `listen` leads to
+    the owner's; without it, no notice comes.
     """
     outbox = Outbox(send, wait_ready)
     try:
-        yield Client(outbox)
+        yield Client(outbox, listen or (lambda *_: asyncio.Future()))
     finally:
         await outbox.close()
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -18,7 +19,7 @@ from psycopg.conninfo import conninfo_to_dict
 from runtime._descriptors import keep_from_forks
 from runtime.errors import UsageError
 from runtime.journal._commits import ROW_BYTES
-from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError
+from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, stored
 from runtime.journal._patterns import as_regex, in_json
 from runtime.journal._schema import current_format, migrate, stored_format
 
@@ -45,6 +46,7 @@ _DEFAULTS = {
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
 _WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
 _LOOKS_FOR_OLDER = 10
+_RECONNECT_AFTER = 0.5
 _SAMPLED_BYTES, _ROUGHLY_SAMPLED_BYTES = 16_000_000, 500_000
 _PAYLOADS = {
     "runs": ("request", "result"),
@@ -75,6 +77,7 @@ class Postgres(Database):
     BEGIN_SNAPSHOT = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"
     AMONG = "n = ANY(ARRAY(SELECT json_array_elements_text(?::json)::bigint))"  # opaque, so always by the key
     JSON_ROWS = "json_agg(json_build_array({}))::text"
+    has_listeners = True
 
     def __init__(self, url: str, *, read_only: bool = False) -> None:
         given = _parse(url)
@@ -194,6 +197,30 @@ class Postgres(Database):
         """By a pattern, since a cast to JSON fails on damage, and on an escaped NUL."""
         names, wanted = "|".join(path.rpartition(".")[2] for path in paths), as_regex(in_json(text))
         return f"({column} ~ ? AND {column} ~ ?)", (wanted, rf'"(?:{names})":"(?:[^"\\]|\\.)*{wanted}')
+
+    def lock_sessions(self, names: Collection[str], owners: Collection[str]) -> None:
+        """A batch changes many, and two that each held one that the other wants would wait a second to be parted."""
+        if names or owners:
+            rows = "SELECT 1 FROM sessions WHERE session = ANY(?) OR owner = ANY(?) ORDER BY session FOR NO KEY UPDATE"
+            self.query(f"SELECT count(*) FROM ({rows}) AS locked", list(map(stored, names)), list(owners))
+
+    def notify(self, payloads: Sequence[tuple[str, str]]) -> None:
+        self.change("SELECT pg_notify(channel, payload) FROM ROWS(channel, payload)", payloads)
+
+    async def listen(self, channels: Sequence[str], hear: Callable[[str], None], greeting: str) -> None:
+        options: dict[str, Any] = self._options | {"application_name": "beamtree-listener"}
+        while True:
+            with suppress(psycopg.Error):  # the other connection reports an outage
+                connection = await psycopg.AsyncConnection.connect(autocommit=True, **options)
+                try:
+                    keep_from_forks(connection)
+                    await connection.execute("; ".join(f"LISTEN {each}" for each in channels))
+                    hear(greeting)
+                    async for notice in connection.notifies():
+                        hear(notice.payload)
+                finally:
+                    await connection.close()
+            await asyncio.sleep(_RECONNECT_AFTER)
 
     def disconnect(self) -> None:
         connection, self._connection = self._connection, None

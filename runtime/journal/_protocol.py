@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Awaitable
 from typing import Protocol
 
+from runtime.journal._notices import Hear
 from runtime.journal._records import (
     Derive,
     Due,
     Entry,
     Found,
     Lease,
+    Mail,
+    Members,
     Opened,
     Parked,
     Relative,
@@ -86,11 +89,23 @@ class Journal(Protocol):
         An owner that has expired keeps, and may commit for, each session until somebody else opens it.
         """
 
-    def release(self, lease: Lease) -> Awaitable[None]:
-        """Give a session up; queued at once, like a commit. Does nothing if the lease is stale."""
+    async def heartbeat(self, replica: str, facts: str) -> Members:
+        """Keep a replica listed for another lease period. All get notice if it is new or its facts are."""
+
+    async def mail(self, replica: str) -> list[Mail]:
+        """The oldest of its letters that have not been dropped."""
+
+    async def listen(self, replica: str, hear: Hear) -> None:
+        """Hear a replica's notices, until cancelled. The first, and the first after any break, is MISSED."""
+
+    async def owned(self, owner: str) -> list[tuple[str, str]]:
+        """The id and session of each unfinished run in the owner's sessions, but for those parked and not due."""
+
+    def release(self, lease: Lease, to: str | None = None) -> Awaitable[None]:
+        """Give a session up, or to a replica; queued at once, like a commit. Does nothing if the lease is stale."""
 
     async def expire(self, owner: str) -> None:
-        """Make all an owner's leases stale now, because it is known to be dead."""
+        """Make all an owner's leases stale now, and take it off the list of replicas, since it has stopped."""
 
     async def owner(self, session: str) -> str | None:
         """The session's live owner."""

@@ -13,6 +13,10 @@ SENDER_CHARS = 100
 SENDERS = "#senders"
 """Ends the name of a recipient whose ids are the keys of those that have sent to it."""
 
+MEMBERS, MAIL, PROGRESS, MISSED = "members", "mail", "progress", "missed"
+"""The topics of the journal's own notices: a replica has come, changed or gone; there is mail; a watched run has
+committed or ended; any notice may have been missed."""
+
 
 @dataclass(frozen=True, slots=True)
 class RunRecord:
@@ -143,6 +147,24 @@ class Relative:
     finished: bool
     began_session: bool
     """It is a fork, and the oldest run of its own session."""
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """A live replica, with the `facts` of its last heartbeat, and how many sessions it holds."""
+
+    name: str
+    facts: str
+    seconds_left: float
+    sessions: int
+
+
+@dataclass(frozen=True, slots=True)
+class Members:
+    """The answer to a heartbeat. `lapsed` says that its sender was not alive, as the others saw it."""
+
+    others: list[Member]
+    lapsed: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -335,7 +357,48 @@ class EraseSession:
     session: str
 
 
+@dataclass(frozen=True, slots=True)
+class Notify:
+    """Give a notice to one replica or, with None, to all. Its arguments are a few kB of JSON at most."""
+
+    to: str | None
+    topic: str
+    args: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Mail:
+    """Keep a letter for a replica until it is dropped, and give that replica notice."""
+
+    to: str
+    id: str
+    body: str
+
+
+@dataclass(frozen=True, slots=True)
+class DropMail:
+    """Remove a letter, if it is still there."""
+
+    to: str
+    id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Watch:
+    """Give a replica notice of a run's end, or of its every commit. One that is being made just now may be missed."""
+
+    run: str
+    replica: str
+    every_commit: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Unwatch:
+    run: str
+    replica: str
+
+
 Write = (
     Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind
-    | EraseReceipts | EraseRuns | EraseSession | Derive
+    | EraseReceipts | EraseRuns | EraseSession | Derive | Notify | Mail | DropMail | Watch | Unwatch
 )  # fmt: skip

@@ -85,6 +85,14 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database], None], ...], ...] = (
         "CREATE INDEX runs_by_account ON runs (account, n) WHERE account IS NOT NULL",
         "CREATE INDEX runs_by_target ON runs (target, n) WHERE target IS NOT NULL",
         "CREATE INDEX runs_by_error ON runs (error_kind, n) WHERE error_kind IS NOT NULL",
+        # Replicas. All of it is passing: a replica's rows go soon after it does.
+        """CREATE TABLE replicas (
+            name {text} NOT NULL PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL, facts TEXT NOT NULL) {by_key}""",
+        "CREATE TABLE mail (n {serial}, recipient {text} NOT NULL, id {text} NOT NULL, body TEXT NOT NULL)",
+        "CREATE INDEX mail_by_recipient ON mail (recipient, id)",
+        """CREATE TABLE watches (
+            run {text} NOT NULL, replica {text} NOT NULL, every_commit INTEGER NOT NULL,
+            PRIMARY KEY (run, replica)) {by_key}""",
         # Every write of format 1 names one of these, so an older process that connects again can change nothing.
         "ALTER TABLE receipts RENAME COLUMN batch TO last_batch",
         "ALTER TABLE sessions RENAME COLUMN used_at TO last_used_at",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+import itertools
 import sqlite3
 import time
 from collections.abc import Callable, Sequence
@@ -71,6 +73,9 @@ class Sqlite(Database):
         self._found: tuple[bool, object] | None = None  # by a reader: whether the file stood alone, and its version
         self.changes: Changes | None = None
         """Set while the file is being copied."""
+        self.has_listeners = False
+        self._listeners: dict[Callable[[str], object], Sequence[str]] = {}
+        self._payloads: list[tuple[str, str]] = []
 
     def open(self) -> None:
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
@@ -121,12 +126,15 @@ class Sqlite(Database):
         if write or self._connection is None:
             self._check_file()
         self.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-        self._is_writing = write
+        self._is_writing, self._payloads = write, []
         self._log = self._log or self._identify_log()
         self.now = round(float(self._clock()), 4)  # SQLite's JSON keeps 15 digits
 
     def commit(self) -> None:
         self.execute("COMMIT")
+        for (channel, payload), (hear, channels) in itertools.product(self._payloads, list(self._listeners.items())):
+            if channel in channels:
+                hear(payload)
         if self._file is None or not self._is_writing:
             return
         if self._file.is_deleted():
@@ -195,6 +203,24 @@ class Sqlite(Database):
         fields = [self.contains(f"json_extract({column}, '$.{path}')", text) for path in paths]
         sql = f"CASE WHEN {anywhere} AND json_valid({column}) THEN {' OR '.join(sql for sql, _ in fields)} END"
         return sql, [*values, *(pattern for _, [pattern] in fields)]
+
+    def notify(self, payloads: Sequence[tuple[str, str]]) -> None:
+        """A savepoint does not undo this, so it is for the last steps of a commit."""
+        self._payloads += payloads
+
+    async def listen(self, channels: Sequence[str], hear: Callable[[str], None], greeting: str) -> None:
+        self.has_listeners = True
+        loop = asyncio.get_running_loop()
+
+        def listener(payload: str) -> None:
+            loop.call_soon_threadsafe(hear, payload)
+
+        self._listeners[listener] = channels
+        try:
+            hear(greeting)
+            await asyncio.Future()
+        finally:
+            del self._listeners[listener]
 
     def note_erasure(self) -> None:
         if self._path is not None:

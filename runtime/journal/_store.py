@@ -17,7 +17,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal._arrivals import get_ahead
 from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
-from runtime.journal._commits import apply_commits
+from runtime.journal._commits import apply_commits, sessions_of
 from runtime.journal._database import Database, StorageError
 from runtime.journal._erasure import get_families
 from runtime.journal._evictions import get_evicted
@@ -27,6 +27,8 @@ from runtime.journal._messages import get_delivered
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._parking import count_waiters, get_due
 from runtime.journal._reads import query_for
+from runtime.journal._records import Lease
+from runtime.journal._replicas import beat, get_mail, held_up_by_outage
 from runtime.journal._retention import Retention
 from runtime.journal._search import get_slices
 
@@ -111,8 +113,11 @@ class Store:
             Commit: apply_commits,
             ops.Release: leases.release,
             ops.Expire: leases.expire,
+            ops.Heartbeat: partial(beat, leases.seconds),
             ops.OpenSession: partial(leases.open, pager),
             ops.Renew: leases.renew,
+            ops.GetMail: get_mail,
+            ops.GetOwned: leases.owned,
             ops.GetOwner: leases.owner,
             ops.GetAhead: get_ahead,
             ops.GetOrphans: leases.orphans,
@@ -185,6 +190,8 @@ class Store:
                 if (earlier := self._earlier_results(batch, len(groups.pop(Commit, ())))) is None:
                     return StorageFailure("a later batch has overtaken this one")
                 results[Commit] = earlier
+            if write and self.db.FOR_UPDATE:
+                _lock_sessions(self.db, batch, self._leases.seconds)
             for kind, handler in self._handlers().items():
                 if kind in groups:
                     results[kind] = apply(handler, groups[kind])
@@ -239,6 +246,21 @@ class Store:
         except BaseException:
             self.db.rollback()
             raise
+
+
+def _lock_sessions(db: Database, batch: Batch, lease: float) -> None:
+    names, owners = set[str](), set[str]()
+    for operation in batch.operations:
+        match operation:
+            case Commit():
+                names |= sessions_of(operation)
+            case ops.OpenSession(session) | ops.Release(Lease(session)):
+                names.add(session)
+            case ops.Renew(owner) | ops.Expire(owner):
+                owners.add(owner)
+            case ops.Heartbeat():
+                owners.update(held_up_by_outage(lease, db))
+    db.lock_sessions({name for name in names if isinstance(name, str)}, owners)
 
 
 def _as_failure(error: Exception) -> BeamtreeError:

@@ -84,7 +84,7 @@ class _ToolPassage(Passage[PendingCall, ToolResult]):
                 self.stop = error
                 raise
             if call.id in use.begun:  # a drain waits for its result to be recorded
-                caller.services.drain.enter(self.owner)
+                caller.services.drain.enter(self.owner, caller.run.session)
             return self._result
 
     def passed_on(self, value: object, given: PendingCall) -> PendingCall:

@@ -8,7 +8,7 @@ from runtime.journal import ACTOR_RUN
 from runtime.sessions._commands import Meant
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
-from runtime.sessions._request import RoleChange, RunData, RunRequest
+from runtime.sessions._request import TEAM, RoleChange, RunData, RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of, target_of
 from runtime.sessions._run import TaskRun
 from runtime.sessions._search import Filters, Match, Searchable, Standing, find_runs
@@ -24,6 +24,7 @@ __all__ = [
     "DEAD_LETTERS",
     "DURABLE_ACTORS",
     "QUEUE",
+    "TEAM",
     "AgentReport",
     "Ending",
     "Filters",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import cast
@@ -15,7 +15,7 @@ from pydantic_core import from_json, to_json
 from runtime.agents import AgentContext
 from runtime.durable import Answer
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Entry
+from runtime.journal import Entry, Write
 from runtime.model import ToolCall
 from runtime.sessions._run import TaskRun
 from runtime.tools import InvalidArguments
@@ -44,9 +44,14 @@ def arguments_text(arguments: object) -> str:
 
 
 async def answer_call(
-    run: TaskRun, approved: bool, call_id: str | None, reason: str, arguments: str | None
-) -> ToolCall | Undecided | None:
-    """The call as it was decided. None if the run has left memory meanwhile."""
+    run: TaskRun,
+    approved: bool,
+    call_id: str | None,
+    reason: str,
+    arguments: str | None,
+    also: Callable[[str], Sequence[Write]],
+) -> str | Undecided | None:
+    """The name of the tool, for which `also` gives further writes. None if the run has left memory meanwhile."""
     calls = _open_calls(run, call_id)
     if (call := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) is None:
         return await _undecided(run, list(calls.values()))
@@ -54,8 +59,8 @@ async def answer_call(
         arguments = None
     if arguments is not None and not await _validated(run, call, arguments):
         return None if run.left else await _undecided(run, [])  # somebody else has decided
-    await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments))
-    return call
+    await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments), *also(call.name))
+    return call.name
 
 
 def refusal(run: str, call_id: str | None, open: Sequence[ToolCall], entries: Iterable[Entry]) -> UsageError:

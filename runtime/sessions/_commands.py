@@ -1,18 +1,19 @@
-"""What a caller or an operator can do to a run or a session. Each wakes what has left memory."""
+"""What a caller or an operator can do to a run or a session. Each finds its replica, and wakes what has left memory."""
 
 from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
 from actors import CallTimeout
 from registry import Key
 from runtime._attachment import Attachment
 from runtime._recorded import MAX_RESULT_CHARS
-from runtime._values import encodable
+from runtime._values import encodable, json_of
 from runtime.agents import (
     AgentProcess,
     SessionStore,
@@ -23,11 +24,11 @@ from runtime.agents import (
     letter_of,
     message_of,
 )
-from runtime.durable import Action, Letter, decide
+from runtime.durable import Action, Letter, Received, check_action, decide
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import ACTOR_RUN
-from runtime.model import ToolCall
-from runtime.sessions._approvals import answer_call, arguments_text, refusal
+from runtime.journal import ACTOR_RUN, Delivered, Write
+from runtime.replicas import new_name
+from runtime.sessions._approvals import Undecided, answer_call, arguments_text, refusal
 from runtime.sessions._directory import TaskDirectory
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 30.0  # of an operator's request
 _REASON_CHARS = 100_000
+_DECISIONS = "#decisions"  # with a run's id, the recipient under which its decisions have their receipts
 
 
 class Meant(NamedTuple):
@@ -45,15 +47,39 @@ class Meant(NamedTuple):
     task_id: str | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class _Agents:
+    """Those of a session, or of one role in it, or one. If `exact`, that one is known by its key."""
+
+    session: str
+    role: str | None
+    index: int | None
+    exact: bool = False
+
+    def __str__(self) -> str:
+        return "/".join(str(part) for part in (self.session, self.role, self.index) if part is not None)
+
+
 class Commands:
     def __init__(self, directory: TaskDirectory) -> None:
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
+        calls = directory.environment.replicas.calls
+        self._at_owner = calls.at_owner
+        self._cancel = calls.routed("cancel", self._cancel_here)
+        self._decide = calls.routed("decide", self._decide_here)
+        self._resolve = calls.routed("resolve", self._resolve_here)
+        self._suppress = calls.routed("suppress", self._suppress_here)
+        self._release = calls.routed("release", self._release_here)
+        self._deliver_there = calls.expose("deliver", self._deliver_for_replica)
 
     async def cancel(self, id: str, then: Callable[[], Awaitable[T]]) -> T:
         async with _within_timeout(f"run {id}"):
-            await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
+            await self._cancel(id)
             return await then()
+
+    async def _cancel_here(self, id: str) -> None:
+        await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
 
     async def decide(
         self, id: str, approved: bool, call_id: str | None = None, reason: str = "", arguments: object = None
@@ -62,25 +88,49 @@ class Commands:
         check_size("reason", reason := encodable(reason), _REASON_CHARS)
         text = None if arguments is None else arguments_text(arguments)
         async with _within_timeout(f"run {id}"):
-            outcome = await self._directory.act(
-                id, lambda run: answer_call(run, approved, call_id, reason, text), until_true=True
-            )
-            if isinstance(outcome, ToolCall):
-                return outcome.name
-            raise refusal(id, call_id, outcome.open if outcome else [], await self._journal.entries(id))
+            return await self._decide(id, approved, call_id, reason, text, self._new_receipt())
+
+    async def _decide_here(
+        self, id: str, approved: bool, call_id: str | None, reason: str, arguments: str | None, receipt: str | None
+    ) -> str:
+        async def answer(run: TaskRun) -> str | Undecided | None:
+            if name := await self._decided(id, receipt):
+                return name
+            note = partial(_note_decision, run, receipt)
+            return await answer_call(run, approved, call_id, reason, arguments, note) if run.ready else None
+
+        outcome = await self._directory.act(id, answer, until_true=True) or await self._decided(id, receipt)
+        if isinstance(outcome, str):
+            return outcome
+        raise refusal(id, call_id, outcome.open if outcome else [], await self._journal.entries(id))
 
     async def resolve(self, run: str, action: Action, value: object = None, id: str | None = None) -> None:
         """Decide on an unknown outcome or a divergence; `id` says which, if there are several."""
         message_of([value], None, MAX_RESULT_CHARS)
-
-        async def resolve(run: TaskRun) -> bool:
-            if committed := decide(run, action, value, id):
-                await committed
-            return committed is not None
-
+        check_action(action, value)
         async with _within_timeout(f"run {run}"):
-            if not await self._directory.act(run, resolve):
-                raise UsageError("not_waiting", f"run {run} has no step to resolve; `show` tells how it stands")
+            await self._resolve(run, action, json_of(value), id, self._new_receipt())
+
+    async def _resolve_here(self, run_id: str, action: Action, value: str, id: str | None, receipt: str | None) -> None:
+        async def resolve(run: TaskRun) -> str | None:
+            if await self._decided(run_id, receipt):
+                return "resolved"
+            if not run.ready:
+                return None
+            if committed := decide(run, action, value, id, *_note_decision(run, receipt, action)):
+                await committed
+            return "resolved" if committed else "not waiting"
+
+        outcome = await self._directory.act(run_id, resolve, until_true=True)
+        if outcome != "resolved" and not await self._decided(run_id, receipt):
+            raise UsageError("not_waiting", f"run {run_id} has no step to resolve; `show` tells how it stands")
+
+    def _new_receipt(self) -> str | None:
+        """An owner that is lost may have decided. Asked again, the next must not take that for a further decision."""
+        return new_name("d") if self._directory.environment.replicas.shared else None
+
+    async def _decided(self, run: str, receipt: str | None) -> str | None:
+        return await self._journal.reply("", run + _DECISIONS, receipt) if receipt else None
 
     # Messages
 
@@ -110,17 +160,18 @@ class Commands:
             letter.message = letter.message.model_copy(update={"question": question})
         try:
             async with asyncio.timeout(timeout):
-                await (self._to_agent(to, letter) if isinstance(to, Key) else self._to_run(to, letter))
+                await self._deliver(
+                    _Agents(to.session, to.role, to.index, exact=True) if isinstance(to, Key) else to, letter
+                )
         except TimeoutError:
-            effect = "it may yet be delivered" if letter.committed else "it was not sent"
+            effect = "it may yet be delivered" if letter.committed or letter.forwarded else "it was not sent"
             why = f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
             raise CallTimeout(why) from None
 
     async def steer(self, id: str, text: str, attachments: Sequence[Attachment] = ()) -> int:
         """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
         async with _within_timeout(f"run {id}"):
-            await self._to_run(id, letter := self._letter(text, attachments))
-        return letter.readers
+            return await self._deliver(id, self._letter(text, attachments))
 
     async def tell_all(
         self,
@@ -131,17 +182,46 @@ class Commands:
         attachments: Sequence[Attachment] = (),
     ) -> int:
         """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
-        whom = "/".join(str(part) for part in (session, role, index) if part is not None)
         letter = self._letter(text, attachments)
-        async with _within_timeout(whom):
-            hearing = [agent for agent in await self._agents(session, role, index) if agent.accepts_messages]
-            if role is None:  # a durable actor is none of the session's agents
-                hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
-            for agent in hearing:  # all or none
-                letter.check_room(agent)
-            sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
+        async with _within_timeout(str(agents := _Agents(session, role, index))):
+            return await self._deliver(agents, letter)
+
+    async def _deliver(self, to: str | _Agents, letter: Letter) -> int:
+        """To a run or to agents, in whichever replica has them. Returns how many get it."""
+
+        def forward(owner: str) -> Awaitable[int]:
+            letter.id, letter.forwarded = letter.id or new_name("m"), True  # so that it can be sent again
+            data = [each.data for each in letter.attachments]
+            return self._deliver_there(owner, to, letter.message, letter.id, letter.waits, data)
+
+        return await self._at_owner(partial(self._deliver_here, to, letter), forward)
+
+    async def _deliver_for_replica(
+        self, to: str | _Agents, message: Received, id: str, waits: bool, data: list[bytes]
+    ) -> int:
+        loaded = [each.with_data(its_data) for each, its_data in zip(message.attachments, data, strict=True)]
+        return await self._deliver_here(to, Letter(message, id, waits, attachments=loaded))
+
+    async def _deliver_here(self, to: str | _Agents, letter: Letter) -> int:
+        if isinstance(to, str):
+            await self._to_run(to, letter)
+        elif to.exact:
+            await self._to_agent(Key(to.session, cast("str", to.role), cast("int", to.index)), letter)
+        else:
+            return await self._to_all(to, letter)
+        return letter.readers
+
+    async def _to_all(self, to: _Agents, letter: Letter) -> int:
+        hearing = [agent for agent in await self._agents(to.session, to.role, to.index) if agent.accepts_messages]
+        if to.role is None:  # a durable actor is none of the session's agents
+            hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
+        for agent in hearing:  # all or none
+            letter.check_room(agent)
+        if len(hearing) > 1 and self._directory.environment.replicas.others:  # the session may move in between
+            letter.id = letter.id or new_name("m")
+        sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
         if not any(sent):
-            raise UsageError("not_working", f"no agent of {whom} is working; `dump` lists those that are")
+            raise UsageError("not_working", f"no agent of {to} is working; `dump` lists those that are")
         return sum(sent)
 
     async def wake_agent(self, key: Key) -> None:
@@ -212,21 +292,31 @@ class Commands:
     async def suppress(
         self, session: str, target: str, reason: str, turns: int = 3, meant: Meant | None = None
     ) -> list[Change]:
-        roles, target = self._directory.configuration().settings.roles, target.removeprefix("@")
-        level = find_role(roles, target.partition("/")[0]).level
+        check_name("session", session)
+        async with _within_timeout(f"session {session!r}"):
+            return await self._suppress(session, encodable(target).removeprefix("@"), encodable(reason), turns, meant)
+
+    async def _suppress_here(
+        self, session: str, target: str, reason: str, turns: int, meant: Meant | None
+    ) -> list[Change]:
+        level = find_role(self._directory.configuration().settings.roles, target.partition("/")[0]).level
         if meant:
-            async with _within_timeout(f"run {meant.run}"):
-                await self.wake_agent(key := _key_of(session, target))
+            await self.wake_agent(key := _key_of(session, target))
 
         def suppress(held: Suppressions) -> list[Change]:
             if meant:
                 self.check_holder(key, meant)
-            return held.suppress(target, level, encodable(reason), turns)
+            return held.suppress(target, level, reason, turns)
 
         return await self._change(session, suppress)
 
     async def release(self, session: str, target: str) -> list[Change]:
-        return await self._change(session, lambda held: held.release(encodable(target).removeprefix("@")))
+        check_name("session", session)
+        async with _within_timeout(f"session {session!r}"):
+            return await self._release(session, encodable(target).removeprefix("@"))
+
+    async def _release_here(self, session: str, target: str) -> list[Change]:
+        return await self._change(session, lambda held: held.release(target))
 
     async def _change(self, session: str, change: Callable[[Suppressions], list[Change]]) -> list[Change]:
         async def commit(store: SessionStore) -> list[Change]:
@@ -234,16 +324,17 @@ class Commands:
             await store.commit(store.announce(changes), *store.mark_use())
             return changes
 
-        check_name("session", session)
-        async with _within_timeout(f"session {session!r}"):
-            changes = await self._directory.act_on_session(session, commit)
+        changes = await self._directory.act_on_session(session, commit)
         if refused := next((each for each in changes if each.type == "suppression_refused"), None):
             raise UsageError("refused", refused.reason)
         return changes
 
 
+def _note_decision(run: TaskRun, receipt: str | None, reply: str) -> list[Write]:
+    return [Delivered(run.id, "", run.id + _DECISIONS, receipt, reply)] if receipt else []
+
+
 def _key_of(session: str, target: str) -> Key:
-    check_name("session", session)
     role, _, index = target.partition("/")
     if not (index.isascii() and index.isdigit()):
         raise UsageError("bad_request", f"with a run, the target is one agent, as role/index; not {target!r:.80}")

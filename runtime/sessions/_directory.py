@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 from collections import deque
-from collections.abc import Awaitable, Callable, Container, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -31,13 +31,22 @@ DURABLE_ACTORS: dict[Registry, Callable[[], Any]] = {}  # gives those of each ru
 
 
 class Ending(Condition):
-    """A run's result, for as long as somebody holds this. It is notified whenever the run leaves memory."""
+    """A run's result, for as long as somebody holds this. It is notified whenever the run leaves memory.
 
-    __slots__ = ("__weakref__", "result")
+    `changes` counts the times that another replica may have changed the run, so that a reader can tell if it must read
+    again.
+    """
+
+    __slots__ = ("__weakref__", "changes", "result")
 
     def __init__(self) -> None:
         super().__init__()
         self.result: Result | None = None
+        self.changes = 0
+
+    def mark_stale(self, _ended: bool) -> None:
+        self.changes += 1
+        self.notify()
 
 
 class TaskDirectory(Directory[TaskRun]):
@@ -52,14 +61,13 @@ class TaskDirectory(Directory[TaskRun]):
     post: Post
     coordinator_class: type[Actor] = RunCoordinator
 
-    def __init__(self, services: Services, owner: str) -> None:
-        super().__init__(services, owner)
+    def __init__(self, services: Services) -> None:
+        super().__init__(services)
         self.endings: WeakValueDictionary[str, Ending] = WeakValueDictionary()
         self.on_parked: Callable[[list[str]], object] | None = None
         # A parked run wakes with the settings that it began with, and with any objects that the journal cannot hold.
         self._configurations: deque[tuple[float, Configuration]] = deque(maxlen=_CONFIGURATIONS_KEPT)
         self._unstored: dict[str, tuple[RunRequest, OutputFormat | None]] = {}
-        self._waking: set[asyncio.Task[None]] = set()
         self._started_at = services.clock.now()
         self.announces_all = False
         self.announcer: Callable[[str, str], Awaitable[None]] = self.announce
@@ -67,7 +75,7 @@ class TaskDirectory(Directory[TaskRun]):
     def configure(self, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         configuration = Configuration(settings, {DEFAULT: DEFAULT_TEAM, **teams})
         if self._configurations:
-            self._in_background(self.wake_diverged())
+            self.in_background(self.wake_diverged())
         if self.counted and not (self.parked or self.runs):
             self._configurations.clear()
         self._configurations.append((self.environment.clock.now(), configuration))
@@ -88,6 +96,9 @@ class TaskDirectory(Directory[TaskRun]):
 
     def is_awaited(self, id: str) -> bool:
         return id in self.endings
+
+    def is_full(self) -> bool:
+        return len(self.runs) - len(self.asking) >= self.configuration().settings.limits.active_runs
 
     def new_run(self, id: str, session: str) -> TaskRun:
         if id.startswith(ACTOR_RUN):
@@ -156,7 +167,7 @@ class TaskDirectory(Directory[TaskRun]):
             for waiter in await self.environment.journal.parked(session=session, asking=_MOST_ANNOUNCED):
                 self.adopt(waiter.run, session)
 
-        self._in_background(wake())
+        self.in_background(wake())
 
     async def awake(self, id: str, session: str) -> TaskRun | None:
         """A run of a session that is open here, once it is ready. None if it has finished."""
@@ -176,13 +187,13 @@ class TaskDirectory(Directory[TaskRun]):
                     agent.activity.wake()
         if store.parked:
             role, _, index = target.partition("/")
-            self._in_background(self.wake_parked(store.session, role, int(index) if index else None))
+            self.in_background(self.wake_parked(store.session, role, int(index) if index else None))
 
     def note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
         """Wake parked runs to announce their approvals: the run that it follows, or those from before a restart."""
         if ("approval_requested" in types or "question_asked" in types) and run not in self.runs:
             if session or run or self.announces_all:
-                self._in_background(self._announce_parked(session, run))
+                self.in_background(self._announce_parked(session, run))
             self.announces_all &= bool(session or run)
 
     async def _announce_parked(self, session: str | None, id: str | None) -> None:
@@ -198,8 +209,3 @@ class TaskDirectory(Directory[TaskRun]):
             run.asks_again = True
             while not (run.ready or run.left):
                 await run.changed.wait()
-
-    def _in_background(self, waking: Coroutine[None, None, None]) -> None:
-        self._waking.add(task := asyncio.create_task(waking))
-        task.add_done_callback(self._waking.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped

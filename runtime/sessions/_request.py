@@ -150,6 +150,12 @@ class RunRequest(Settings):
         """Who gets the task, as the journal is searched by it."""
         return self.lead or TEAM + (self.team_name or "")
 
+    def needs(self) -> set[str]:
+        """What a replica must offer to begin it."""
+        if isinstance(self.team, Team):
+            return {role for role in (*(member.role for member in self.team.roles), self.team.closer) if role}
+        return {self.target}
+
     def find_team(self, teams: Mapping[str, Team]) -> Team:
         if isinstance(self.team, Team):
             return self.team

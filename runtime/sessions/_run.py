@@ -70,6 +70,7 @@ class _Directory(Holder, Protocol):
     def configuration(self, at: float | None = None) -> Configuration: ...
     def adopt(self, id: str, session: str) -> TaskRun: ...
     def wake_queued(self, id: str, session: str) -> None: ...
+    def note_lacking(self, session: str) -> None: ...
     async def awake(self, id: str, session: str) -> TaskRun | None: ...
     def unflag_approvals(self, session: str) -> None: ...
     async def flag_approvals(self, session: str) -> None: ...
@@ -291,11 +292,20 @@ class TaskRun(AgentRun):
                         self.changed.notify()
                         log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
                     self.lacks, self.lacks_kind = error.message, error.kind
+                    self._directory.note_lacking(self.session)
                     with context.waiting("waiting", f"a config: {error.message}"):
                         await self.changed.wait()
                 self.use(self._directory.configuration())
                 self.open_budgets()
         self.lacks = None
+
+    def needs(self) -> set[str]:
+        if self.is_queued:
+            return set()
+        request = self.request
+        if request.team_name and (begun := self.root.state.notes.get("team")):
+            request = request.model_copy(update={"team": as_begun(json.loads(begun), None)})
+        return request.needs() | {agent.key.role for agent in self.open}
 
     def _check_config(self, context: CoordinatorContext) -> None:
         """The request names only the first agents. Subagents and a plan's steps need their roles and keys too."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,10 +17,11 @@ from runtime._result import Result
 from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
 from runtime.calls import Services, Spending, read_spending
 from runtime.coordination import Team
-from runtime.durable import elsewhere, work_spec
+from runtime.durable import hand_over, work_spec
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import ACCOUNT, ACTOR_RUN, Accept, Entry, Put, RunRecord, Write, session_taken
+from runtime.replicas import new_name
 from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, TaskDirectory
 from runtime.sessions._queue import QUEUE
@@ -31,28 +31,25 @@ from runtime.sessions._run import ROOT, Configuration, TaskRun
 from runtime.sessions._shared import SharedState
 from supervisors import ChildSpec, Supervisor
 
-_POLL = 0.5  # for the result of a run that another process may finish
-_POLLS_PER_SECOND = 2000
-_FILES_WITHIN = _PLACED_WITHIN = 5.0
+_POLL = 5.0  # a notice tells of a run's end in another replica; this is for one that is missed
+_POLLS_PER_SECOND = 500
+_SETTLED_WITHIN = 5.0
 _ANY_NUMBER = 2**31
-_AS_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
 
 
 class Sessions:
-    """Use it on the runtime's loop. Failures are BeamtreeError, or UsageError for the caller's own mistake.
+    """Use it on the runtime's loop. Failures are BeamtreeError, or UsageError for the caller's own mistake."""
 
-    `shared` says that other runtimes may write to the same journal.
-    """
-
-    def __init__(self, services: Services, settings: RunSettings, teams: Mapping[str, Team], *, shared: bool) -> None:
-        self.directory = TaskDirectory(services, owner=_new_name(f"{os.uname().nodename}-{os.getpid()}"))
+    def __init__(self, services: Services, settings: RunSettings, teams: Mapping[str, Team]) -> None:
+        self.directory = TaskDirectory(services)
         self.directory.configure(settings, teams)
         self.commands = Commands(self.directory)
         self.directory.post = lambda to, message, topic, id: self.commands.send(to, message, id, None, topic=topic)
         self.shared_state = SharedState(self.directory)
         self._services = services
         self._journal = services.journal.fail_fast
-        self.shared = shared
+        self._replicas = services.replicas
+        self._settle_there = self._replicas.calls.expose("settle", self._settle)
         self._accepting: dict[str, asyncio.Future[None]] = {}
         self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._last_arrival = 0.0
@@ -61,6 +58,7 @@ class Sessions:
 
     def child_spec(self, *, lease: float, resume: bool) -> ChildSpec[Supervisor]:
         self.directory.announces_all = resume
+        self._replicas.update(resumes=resume)
         return work_spec(self.directory, lease=lease, resume=resume)
 
     @property
@@ -85,17 +83,30 @@ class Sessions:
         # Some requests take longer to check than others, and must not be overtaken meanwhile.
         async with self._arrivals.setdefault(request.session, asyncio.Lock()):
             result, ending = await self._submit(request.model_copy(update={"on_busy": on_busy}), output, along)
-        return (result if result.finished else await self._once_placed(result)), ending
+        if result.finished:
+            return result, ending
+        is_here = result.id in self.directory.runs
+        with suppress(BeamtreeError):  # it is accepted
+            if is_here or await self._journal.ahead_of(result.id):
+                await self._wait_settled(result.id, result.session)
+                if not is_here or ((run := self.directory.runs.get(result.id)) and run.ready):
+                    return await self.result(result.id), ending
+        return result, ending
 
-    async def _once_placed(self, accepted: Result) -> Result:
-        """So that whoever is told of the run next finds it in the queue, and flagged beside any approval."""
-        if (run := self.directory.runs.get(accepted.id)) is None:
-            return accepted
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_PLACED_WITHIN):
-                while not (run.is_placed or run.left):
-                    await run.changed.wait()
-        return await self.result(run.id) if run.ready else accepted
+    async def _wait_settled(self, id: str, session: str) -> None:
+        """So that its caller finds it in the queue, flagged beside any approval, and can read its files back.
+
+        The run is accepted, so a delay is no error.
+        """
+        with suppress(TimeoutError, BeamtreeError):
+            async with asyncio.timeout(_SETTLED_WITHIN):
+                if run := self.directory.runs.get(id):
+                    await _settled(run)
+                if not (run and run.ready) and (owner := await self.directory.other_owner(session)):
+                    await self._settle_there(owner, id)
+
+    async def _settle(self, id: str) -> None:
+        await self.directory.act(id, _settled)
 
     async def _submit(
         self, request: RunRequest, output: OutputFormat | None, along: Sequence[Write]
@@ -111,7 +122,7 @@ class Sessions:
                 await asyncio.shield(accepting)
             if known := runs.get(request.id) or record:
                 return await self._rejoin(known, request, output), ending
-        await self._admit(request)
+        other = await self._admit(request)
         if held := self.directory.held.get(request.session or ""):
             await held.wait()
             return await self._submit(request, output, along)
@@ -121,7 +132,7 @@ class Sessions:
         ending = self.directory.ending(run.id)
         ending.result = None  # of an earlier run with this id, which retention has removed
         try:
-            await asyncio.shield(self._accept(run, along))
+            await asyncio.shield(self._accept(run, along, other))
         except BeamtreeError as error:
             if error.kind == "busy":
                 raise _refusal(error, run) from None
@@ -131,15 +142,8 @@ class Sessions:
                 raise
             return await self._submit(request, output, along)
         if request.files:
-            await self._wait_for_files(run)
+            await self._wait_settled(run.id, run.session)
         return Result(id=run.id, session=run.session, status="running"), ending
-
-    async def _wait_for_files(self, run: TaskRun) -> None:
-        """So that its caller can read them back at once. The run is accepted, so a delay is no error."""
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FILES_WITHIN):
-                while run.request.files and not (run.left or (run.ready and run.is_queued)):
-                    await run.changed.wait()
 
     async def _rejoin(self, known: TaskRun | RunRecord, request: RunRequest, output: OutputFormat | None) -> Result:
         if request.session not in (None, known.session):
@@ -180,42 +184,54 @@ class Sessions:
     async def spending(self, account: str | None, days: int, until: date | str | None) -> list[Spending]:
         return await read_spending(self._journal.values, account, days, until, self._services.clock.now())
 
-    async def _admit(self, request: RunRequest) -> None:
+    async def _admit(self, request: RunRequest) -> str | None:
+        """Returns the other replica that is to run it, unless this one is."""
         directory, config = self.directory, self.directory.configuration()
         request.check(limits := config.settings.limits)
+        try:
+            self._check_target(request, config)
+            able = None
+        except UsageError:
+            is_lacking = not request.needs() <= set(self._replicas.own.offers)
+            if not (is_lacking and (able := self._replicas.successor(request.needs()))):
+                raise
+        named = request.session
+        if request.files:
+            held = await self.shared_state.files(named) if named else SessionFiles({})
+            held.admit(request.files, limits.file_chars_per_session)
+        owner = await directory.other_owner(named) if named and named not in directory.sessions else None
+        if self.draining and not (able := self._replicas.successor(request.needs())):
+            raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
+        if directory.parked + len(directory.asking) >= limits.waiting_runs:
+            why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
+            raise BeamtreeError("busy", why)
+        other = owner or able
+        if other:
+            has_room = not ((replica := self._replicas.others.get(other)) and replica.full)
+        else:
+            has_room = directory.make_room(limits.active_runs)
+        if not has_room:
+            why = f"{limits.active_runs:,} runs are at work; try again soon, or raise limits.active_runs"
+            raise BeamtreeError("busy", why)
+        return other
+
+    def _check_target(self, request: RunRequest, config: Configuration) -> None:
         for model in (models := request.models(config.settings, config.teams)):
             self._services.providers.check(model)
         if request.account is not None:
             self._services.providers.check_account(models, request.account)
         if request.role and not request.plan and (body := _importable_body(config, request.role)):
             body.parse(request.task)
-        named = request.session
-        if request.files:
-            held = await self.shared_state.files(named) if named else SessionFiles({})
-            held.admit(request.files, limits.file_chars_per_session)
-        if (
-            named
-            and named not in directory.sessions
-            and await self._journal.owner(named) not in (None, directory.owner)
-        ):
-            raise elsewhere(named)
-        if self.draining:
-            raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
-        if directory.parked + len(directory.asking) >= limits.waiting_runs:
-            why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
-            raise BeamtreeError("busy", why)
-        if not directory.make_room(most := limits.active_runs):
-            raise BeamtreeError("busy", f"{most:,} runs are at work; try again soon, or raise limits.active_runs")
 
     def _new_run(self, request: RunRequest, output: OutputFormat | None) -> TaskRun:
-        run = TaskRun(self._services, self.directory, request.id or _new_name("r"), request.session or _new_name("s"))
+        run = TaskRun(self._services, self.directory, request.id or new_name("r"), request.session or new_name("s"))
         run.accepted_at = self._last_arrival = max(self._services.clock.now(), self._last_arrival + 1e-6)
         run.take(request.model_copy(update={"arrived": run.accepted_at}), output)
         run.use(self.directory.configuration())
         run.fresh = run.checked = request.origin is None  # else it comes with entries
         return run
 
-    def _accept(self, run: TaskRun, along: Sequence[Write]) -> asyncio.Future[None]:
+    def _accept(self, run: TaskRun, along: Sequence[Write], other: str | None) -> asyncio.Future[None]:
         """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
         request, blobs = run.request.stored_apart(run.id, run.session)
         run.request = request
@@ -227,17 +243,22 @@ class Sessions:
         writes: list[Write] = [accept, *blobs]
         if request.history:
             writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))
+        if other:
+            writes.append(self.directory.ask_to_adopt(other, run.id, run.session))
         committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
-        committed.add_done_callback(partial(self._go_ahead, run))
+        committed.add_done_callback(partial(self._go_ahead, run, other))
         self.directory.runs[run.id] = run
         return committed
 
-    def _go_ahead(self, run: TaskRun, committed: asyncio.Future[None]) -> None:
+    def _go_ahead(self, run: TaskRun, other: str | None, committed: asyncio.Future[None]) -> None:
         del self._accepting[run.id]
         if committed.cancelled() or committed.exception() or run.left:
             return run.leave()
         data = {"role": run.request.lead} if run.request.lead else {"team": run.request.team_name or "inline"}
         self._services.bus.publish_nowait(Event("run_accepted", run.session, run.id, data=data, at=run.accepted_at))
+        if other and run.session not in self.directory.sessions:
+            return run.leave()
+        run.fresh &= not other  # that one may be at it already
         self.directory.adopt(run.id, run.session)
         return None
 
@@ -247,18 +268,20 @@ class Sessions:
         if (waiter := current.get()) and not (ending.result or self._closed):
             await self._refuse_later_turn(id, waiter)
         ahead: list[Ending] | None = None
-        while not (ending.result or self._closed):
-            if id not in directory.runs:
-                record = await directory.record(id, wait_for_storage=True)
-                if record.finished_at is not None:
-                    return result_of(record)
-                if not (record.parked or self._closed):
-                    await directory.take_up(record, wait_for_storage=True)
-                elif ahead is None and not self._closed:
-                    ahead = await self._await_ahead(record)
-            if not (ending.result or self._closed):
-                polls = self.shared and id not in directory.runs
-                await ending.wait_at_most(max(_POLL, len(directory.endings) / _POLLS_PER_SECOND) if polls else None)
+        with self._replicas.watches.watching(id, ending.mark_stale):
+            while not (ending.result or self._closed):
+                changes = ending.changes
+                if id not in directory.runs:
+                    record = await directory.record(id, wait_for_storage=True)
+                    if record.finished_at is not None:
+                        return result_of(record)
+                    if not (record.parked or self._closed):
+                        await directory.take_up(record, wait_for_storage=True)
+                    elif ahead is None and not self._closed:
+                        ahead = await self._await_ahead(record)
+                if not (ending.result or self._closed) and changes == ending.changes:
+                    polls = self._replicas.shared and id not in directory.runs
+                    await ending.wait_at_most(max(_POLL, len(directory.endings) / _POLLS_PER_SECOND) if polls else None)
         if ending.result:
             return ending.result
         raise BeamtreeError("stopped", f"the runtime stopped before run {id} finished; attach to it after a restart")
@@ -311,7 +334,11 @@ class Sessions:
         return ending.result or await self.commands.cancel(id, partial(self.wait, id))
 
     async def drain(self, seconds: float) -> bool:
-        """Refuse new runs, begin no new step, and wait for the steps under way. Returns whether they all ended."""
+        """Begin no new step, and wait for the steps under way. Returns whether they all ended.
+
+        Sessions and new runs go to other replicas. If there are none, new runs are refused.
+        """
+        self.begin_drain()
         try:
             async with asyncio.timeout(seconds):
                 await self._services.drain.finish()
@@ -319,18 +346,29 @@ class Sessions:
                     await asyncio.sleep(0.005)
         except TimeoutError:
             return False
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(seconds, _SETTLED_WITHIN)):
+                while not hand_over(self.directory):
+                    await asyncio.sleep(0.005)
         return True
 
     def begin_drain(self) -> None:
         self._services.drain.begun = True
+        self._replicas.update(draining=True)
 
     def close(self) -> None:
         """Tell all who still wait. Their runs stay in the journal."""
         self._closed = self._services.drain.begun = True
         for run in list(self.directory.runs.values()):
             run.leave()
+        self._replicas.calls.close()
         for ending in list(self.directory.endings.values()):
             ending.notify()
+
+
+async def _settled(run: TaskRun) -> None:
+    while not (run.left or (run.is_placed and (run.is_queued or not run.request.files))):
+        await run.changed.wait()
 
 
 def _most_ahead(run: TaskRun) -> int | None:
@@ -353,7 +391,3 @@ def _importable_body(config: Configuration, role: str) -> Body | None:
     with suppress(UsageError):  # that is the run's failure
         return config.body_of(role)
     return None
-
-
-def _new_name(prefix: str) -> str:
-    return f"{prefix}-{os.urandom(12).translate(_AS_LETTERS).decode()}"

@@ -17,7 +17,7 @@ from runtime.events import Change, Event, Progress
 from runtime.journal import RunRecord
 from runtime.streams._reader import Reader
 
-_POLL = 1.0
+_POLL = 5.0  # for a notice that is missed
 _POLLS_PER_SECOND = 500
 _ENTRIES_AT_ONCE = 100  # before the loop gets a turn
 # A read passes the index entries of its whole run, so those of a long one are spaced out.

@@ -76,6 +76,10 @@ class FaultyJournal:
         opened: Opened | None = await self.__getattr__("open_session")(session, owner, prefix=prefix)
         return opened
 
+    async def heartbeat(self, replica: str, facts: str) -> Any:
+        self._owners.add(replica)
+        return await self.__getattr__("heartbeat")(replica, facts)
+
     async def end_leases(self) -> None:
         """Free its sessions for the next runtime, as opening a state folder does."""
         for owner in self._owners:

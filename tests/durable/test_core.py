@@ -13,6 +13,7 @@ from registry import Key, Registry
 from runtime import durable
 from runtime.durable import Answer, Crashed, Entry, InboxRead, Letter, Question, Received
 from runtime.journal import Accept, Finish
+from runtime.replicas import Replicas
 from supervisors import supervise
 from tests.support.agents import until
 from tests.support.faults import FaultyJournal, storage, virtual_clock
@@ -126,8 +127,11 @@ class Sums(durable.Directory):
 
 @asynccontextmanager
 async def sums(journal):
-    environment = durable.Environment(registry=Registry(), journal=journal, clock=virtual_clock())
-    directory = Sums(environment, "owner")
+    clock = virtual_clock()
+    environment = durable.Environment(
+        registry=Registry(), journal=journal, clock=clock, replicas=Replicas(journal, clock)
+    )
+    directory = Sums(environment)
     with suppress(ActorDied):
         async with supervise(durable.work_spec(directory, lease=15, resume=True), environment.registry):
             yield directory

@@ -1,0 +1,266 @@
+"""Calls from one replica to another. The request and the reply are letters in the journal, and a notice brings each.
+
+A replica that is lost may or may not have done what it was asked. So a call must be safe to make again, as one with a
+message's id is.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import inspect
+import itertools
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Generic, Literal, TypeVar, TypeVarTuple, cast, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from actors.lowlevel import log
+from runtime._clock import Clock
+from runtime._signals import Latch
+from runtime._values import Value, encodable
+from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import MAIL, MISSED, DropMail, Journal, Mail
+from runtime.replicas._members import Members
+from runtime.replicas._notices import Notices, commit_unawaited
+
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+
+LOST = "replica_lost"
+_MAY_BE_DONE = (LOST, "stopped", "journal_closed", "storage_unavailable")
+_NOT_DONE = ("session_elsewhere", "draining")
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
+_AS_JSON = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
+
+
+class Elsewhere(BeamtreeError):
+    """A session is not this runtime's to act on, and nothing was done. `replica` is the one to ask, if it is known."""
+
+    def __init__(self, session: str, replica: str | None = None) -> None:
+        super().__init__("session_elsewhere", f"another runtime has session {session!r} open, and nothing was done")
+        self.session = session
+        self.replica = replica
+
+    def __reduce__(self) -> Any:
+        return type(self), (self.session, self.replica)
+
+
+class _Letter(Value):
+    """Other versions read it, so a field may be added but never changed.
+
+    `name` is the call's, or the kind of its error; `data` is its arguments or its result as JSON, or the message.
+    """
+
+    type: Literal["call", "cancel", "result", "error", "usage_error"]
+    sender: str
+    number: int
+    name: str = ""
+    data: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class _Pending:
+    to: str
+    answer: asyncio.Future[_Letter]
+    heartbeats: int
+    """How many there had been when it was made."""
+
+
+class Remote(Generic[*Ts, R]):
+    """A function that every replica has. Its arguments and its result cross as JSON, by its annotations."""
+
+    def __init__(self, calls: Calls, name: str, function: Callable[[*Ts], Awaitable[R]]) -> None:
+        self._calls = calls
+        self._name = name
+        self._function = function
+
+    async def __call__(self, replica: str, *args: *Ts) -> R:
+        """Raises the function's BeamtreeError, or "replica_lost". Cancelling this cancels the function."""
+        try:
+            data = self._arguments.dump_json(args).decode()
+        except ValueError as error:
+            raise UsageError("bad_request", f"the request cannot be stored as JSON, in UTF-8: {error}") from None
+        return self._result.validate_json(await self._calls.call(replica, self._name, data))
+
+    async def serve(self, data: str) -> str:
+        try:
+            args = self._arguments.validate_json(data)
+        except ValidationError:
+            raise _unsupported(self._name) from None
+        return self._result.dump_json(await self._function(*args)).decode()
+
+    @cached_property
+    def _arguments(self) -> TypeAdapter[tuple[*Ts]]:
+        hints = get_type_hints(self._function)
+        types = tuple(hints[name] for name in inspect.signature(self._function).parameters)
+        return TypeAdapter(cast("Any", tuple)[types], config=_AS_JSON)
+
+    @cached_property
+    def _result(self) -> TypeAdapter[R]:
+        return TypeAdapter(get_type_hints(self._function)["return"])
+
+
+class Calls:
+    """Use it on the runtime's loop."""
+
+    def __init__(self, journal: Journal, clock: Clock, members: Members, notices: Notices) -> None:
+        self._journal = journal
+        self._clock = clock
+        self._members = members
+        self._exposed: dict[str, Remote[*tuple[Any, ...], Any]] = {}
+        self._numbers = itertools.count()
+        self._pending: dict[int, _Pending] = {}
+        self._serving: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._known: set[str] = set()
+        self._heartbeats = 0
+        self._has_mail = Latch()
+        self._closed = False
+        members.on_heartbeat.append(self._review)
+        for topic in (MAIL, MISSED):
+            notices.listen(topic, lambda: self._has_mail.set())
+
+    def expose(self, name: str, function: Callable[[*Ts], Awaitable[R]]) -> Remote[*Ts, R]:
+        """Let the others call a function here. Returns the way to call theirs."""
+        remote = self._exposed[name] = cast("Any", Remote(self, name, function))
+        return cast("Remote[*Ts, R]", remote)
+
+    def routed(self, name: str, function: Callable[[*Ts], Awaitable[R]]) -> Callable[[*Ts], Awaitable[R]]:
+        """A function that raises Elsewhere, made into one that is done in whichever replica has the session."""
+        remote = self.expose(name, function)
+
+        def route(*args: *Ts) -> Awaitable[R]:
+            return self.at_owner(lambda: function(*args), lambda owner: remote(owner, *args))
+
+        return route
+
+    async def at_owner(self, here: Callable[[], Awaitable[R]], there: Callable[[str], Awaitable[R]]) -> R:
+        """Do `here`; if that raises Elsewhere, `there` on the session's owner; and so on while the session moves."""
+        pause, in_doubt = _FIRST_PAUSE, False
+        while True:
+            try:
+                return await here()
+            except Elsewhere as error:
+                owner = error.replica
+            except BeamtreeError as error:
+                if not (in_doubt and error.kind == "storage_unavailable"):  # a refusal would say that nothing was done
+                    raise
+                owner = None
+            try:
+                if owner is not None:
+                    return await there(owner)
+            except BeamtreeError as error:
+                if self._closed or error.kind not in (*_MAY_BE_DONE, *_NOT_DONE):
+                    raise
+                in_doubt |= error.kind in _MAY_BE_DONE
+            await asyncio.sleep(pause)
+            pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def call(self, to: str, name: str, data: str) -> str:
+        if self._closed:
+            raise _stopped()
+        number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
+        request = self._mail(to, "call", number, name, data)
+        self._pending[number] = _Pending(to, answer, self._heartbeats)
+        if to not in self._members.others:
+            self._members.hurry()
+        try:
+            await self._journal.fail_fast.commit(None, request)
+            reply: _Letter = await answer
+        finally:
+            if self._pending.pop(number, None) and not self._closed:
+                commit_unawaited(self._journal, DropMail(to, request.id), self._mail(to, "cancel", number))
+        if reply.type != "result":
+            raise (UsageError if reply.type == "usage_error" else BeamtreeError)(reply.name, reply.data)
+        return reply.data
+
+    async def read_mail(self) -> None:
+        """Until cancelled."""
+        while True:
+            await self._has_mail.wait()
+            self._has_mail = Latch()
+            # Mail that waited out a pause may have been withdrawn.
+            await self._members.lease_term.wait_current(self._clock)
+            if letters := await self._journal.mail(self._members.own.name):
+                commit_unawaited(self._journal, *(DropMail(each.to, each.id) for each in letters))
+                self._has_mail.set()  # there may be more than one read gives
+                for each in letters:
+                    self._receive(_Letter.model_validate_json(each.body))
+
+    def close(self) -> None:
+        self._closed = True
+        for task in self._serving.values():
+            task.cancel()
+        for number in self._pending:
+            self._fail(number, _stopped())
+
+    def _receive(self, letter: _Letter) -> None:
+        key = letter.sender, letter.number
+        if letter.type == "call":
+            task = self._serving[key] = asyncio.create_task(self._serve(letter), context=contextvars.Context())
+            task.add_done_callback(lambda _: self._served(task, *key))
+        elif letter.type == "cancel":
+            if serving := self._serving.pop(key, None):
+                serving.cancel()
+        elif (pending := self._pending.pop(letter.number, None)) and not pending.answer.done():
+            pending.answer.set_result(letter)
+
+    async def _serve(self, call: _Letter) -> None:
+        try:
+            if (remote := self._exposed.get(call.name)) is None:
+                raise _unsupported(call.name)
+            reply = self._mail(call.sender, "result", call.number, data=await remote.serve(call.data))
+        except BeamtreeError as error:
+            type = "usage_error" if isinstance(error, UsageError) else "error"
+            reply = self._mail(call.sender, type, call.number, error.kind, encodable(error.message))
+        except Exception as error:
+            log(logging.ERROR, "replicas.call_failed", call=call.name, exc_info=error)
+            why = f"{error.__class__.__name__} in runtime {self._members.own.name}; see its log"
+            reply = self._mail(call.sender, "error", call.number, "internal", why)
+        commit_unawaited(self._journal, reply)
+
+    def _served(self, task: asyncio.Task[None], sender: str, number: int) -> None:
+        if self._serving.pop((sender, number), None) and task.cancelled() and not self._closed:
+            error = _lost(self._members.own.name)
+            commit_unawaited(self._journal, self._mail(sender, "error", number, error.kind, error.message))
+
+    def _review(self, lapsed: bool) -> None:
+        """After a heartbeat. If this replica has lapsed, those that called it have asked another by now."""
+        alive = self._members.others.keys()
+        gone, self._known = self._known - alive, set(alive)
+        self._heartbeats += 1
+        self._has_mail.set()  # a listener that is cut off takes a while to find that out
+        for (sender, _), task in self._serving.items():
+            if lapsed or sender in gone:
+                task.cancel()
+        for number, pending in self._pending.items():
+            # One that is not listed may have joined since this heartbeat was sent.
+            is_dead = pending.to in gone or (pending.to not in alive and self._heartbeats > pending.heartbeats + 1)
+            if lapsed or is_dead:
+                self._fail(number, _lost(pending.to))
+            elif pending.to not in alive:
+                self._members.hurry()
+
+    def _fail(self, number: int, error: BeamtreeError) -> None:
+        if not (answer := self._pending[number].answer).done():
+            answer.set_result(_Letter(type="error", sender="", number=number, name=error.kind, data=error.message))
+
+    def _mail(self, to: str, type: Any, number: int, name: str = "", data: str = "") -> Mail:
+        letter = _Letter(type=type, sender=self._members.own.name, number=number, name=name, data=data)
+        return Mail(to, f"{letter.sender}/{type}/{number}", letter.model_dump_json(exclude_defaults=True))
+
+
+def _lost(replica: str) -> BeamtreeError:
+    return BeamtreeError(LOST, f"runtime {replica} was lost, and this may or may not have taken effect")
+
+
+def _stopped() -> BeamtreeError:
+    return BeamtreeError("stopped", "the runtime stopped before the one that has the session answered")
+
+
+def _unsupported(name: str) -> BeamtreeError:
+    why = f"the runtime that has the session cannot take a {name!r} from this one"
+    return BeamtreeError("version_mismatch", f"{why}; bring both to the same version of beamtree")

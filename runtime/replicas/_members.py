@@ -1,0 +1,133 @@
+"""Which replicas are alive. Each keeps a row in the journal, which lasts as a lease does."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import random
+from collections.abc import Callable, Set
+
+from runtime._clock import Clock
+from runtime._signals import Condition, Latch
+from runtime._values import Value
+from runtime.journal import MEMBERS, MISSED, Journal
+from runtime.replicas._notices import Notices
+
+_AS_LETTERS = b"abcdefghijklmnopqrstuvwxyz234567" * 8
+_PAST_EXPIRY = 0.01
+_LEAST_PAUSE = 0.02
+_FIRST_HEARTBEAT = 5.0
+
+
+def new_name(prefix: str) -> str:
+    return f"{prefix}-{os.urandom(12).translate(_AS_LETTERS).decode()}"
+
+
+class Replica(Value):
+    """What a replica says of itself. Other versions read it, so a field may be added, with a default, but not changed.
+
+    Attributes:
+        name: On its leases. It is new at each start.
+        resumes: It takes up the sessions that others leave.
+        offers: The roles, teams and durable actors that it has, each named as a run's `target`.
+        full: It has as many runs at work as it may.
+        sessions: How many it held at the last heartbeat.
+    """
+
+    name: str
+    host: str
+    pid: int
+    started_at: float
+    resumes: bool = False
+    draining: bool = False
+    offers: tuple[str, ...] = ()
+    full: bool = False
+    sessions: int = 0
+
+
+class LeaseTerm:
+    """Until when this process's leases are sure to last. After a pause, it may not have heard that they are lost."""
+
+    def __init__(self) -> None:
+        self._until = math.inf
+        self._renewed = Condition()
+
+    def extend(self, until: float) -> None:
+        """Call it once the sessions that have passed to others are marked as lost."""
+        self._until = until
+        self._renewed.notify()
+
+    async def wait_current(self, clock: Clock) -> None:
+        """Returns without yielding, unless a renewal is overdue."""
+        while clock.now() >= self._until:
+            await self._renewed.wait()
+
+
+class Members:
+    """Use it on the runtime's loop. Any thread may read `own` and `others`, which are replaced and never changed.
+
+    Attributes:
+        shared: Other runtimes may use the journal.
+        others: The live ones by name, as of the last heartbeat.
+        on_heartbeat: Called after each, with whether the others may have taken this replica for dead before it.
+    """
+
+    def __init__(self, journal: Journal, clock: Clock, notices: Notices, *, shared: bool) -> None:
+        host, pid = os.uname().nodename, os.getpid()
+        self.shared = shared
+        self.own = Replica(name=new_name(f"{host}-{pid}"), host=host, pid=pid, started_at=clock.now())
+        self.others: dict[str, Replica] = {}
+        self._listed = Latch()
+        self.on_heartbeat: list[Callable[[bool], object]] = []
+        self.lease_term = LeaseTerm()
+        self._journal = journal
+        self._clock = clock
+        self._due = Latch()
+        self._first_expiry = math.inf
+        notices.listen(MEMBERS, lambda name: None if name == self.own.name else self.hurry())
+        notices.listen(MISSED, self.hurry)
+
+    def update(self, **facts: object) -> None:
+        """Change what this replica says of itself. The others hear of it at once."""
+        if (own := self.own.model_copy(update=facts)) != self.own:
+            self.own = own
+            self.hurry()
+
+    def hurry(self) -> None:
+        """Have the next heartbeat now."""
+        if self.shared:
+            self._due.set()
+
+    def successor(self, needs: Set[str] = frozenset()) -> str | None:
+        """Another replica that would take a session with those needs; one with room, if there is one."""
+        able = [x for x in self.others.values() if x.resumes and not x.draining and needs <= set(x.offers)]
+        return random.choice([x for x in able if not x.full] or able).name if able else None
+
+    async def renew(self) -> set[str]:
+        """Keep this replica and its leases alive for another period. Returns the sessions that are still its own."""
+        if not self.shared:
+            return await self._journal.renew(self.own.name)
+        self._due, name = Latch(), self.own.name
+        facts = self.own.model_dump_json(exclude_defaults=True)
+        members, held = await asyncio.gather(self._journal.heartbeat(name, facts), self._journal.renew(name))
+        self.others = {
+            each.name: Replica.model_validate_json(each.facts).model_copy(update={"sessions": each.sessions})
+            for each in members.others
+        }
+        self._first_expiry = self._clock.now() + min((each.seconds_left for each in members.others), default=math.inf)
+        for listener in self.on_heartbeat:
+            listener(members.lapsed and self._listed.is_set)
+        self._listed.set()
+        return held
+
+    async def wait_listed(self) -> None:
+        """Until the first heartbeat, so that the others are known; unless storage is away."""
+        if self.shared:
+            await self._listed.wait_at_most(_FIRST_HEARTBEAT)
+
+    async def wait_due(self, latest: float) -> None:
+        """Until that moment, or until the replicas have changed, or one may have died."""
+        await self._due.wait_at_most(max(min(latest, self._first_expiry + _PAST_EXPIRY) - self._clock.now(), 0))
+        if self._due.is_set:
+            await asyncio.sleep(_LEAST_PAUSE)  # when many start together, one heartbeat hears of them all
