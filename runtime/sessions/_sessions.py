@@ -258,7 +258,8 @@ class Sessions:
         self._services.bus.publish_nowait(Event("run_accepted", run.session, run.id, data=data, at=run.accepted_at))
         if other and run.session not in self.directory.sessions:
             return run.leave()
-        run.fresh &= not other  # that one may be at it already
+        if other:  # that one may be at it already, and this one may lack its role
+            run.fresh = run.checked = False
         self.directory.adopt(run.id, run.session)
         return None
 

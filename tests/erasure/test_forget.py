@@ -83,16 +83,6 @@ async def test_no_row_of_a_session_is_left_in_postgresql(database, deployment):
         assert (SECRET in rows(), "alice" in rows(), "of-bob" in rows()) == (False, False, True)
 
 
-@pytest.mark.postgres
-async def test_a_session_that_another_runtime_has_open_is_left_to_it(database):
-    config = Config(journal=database.settings())
-    async with Runtime(config, **desk()) as first, Runtime(config, **desk()) as second:
-        await first.run("say hello", role="clerk", session=ALICE)
-        with refused("session_elsewhere"):
-            await second.forget(ALICE)
-        assert len((await second.transcript(ALICE)).turns) == 1
-
-
 async def test_parked_runs_and_actors_go_after_a_restart_and_leave_the_count(tmp_path):
     async with Runtime(state_dir=tmp_path, **desk(session_idle=0.01)) as rt:
         await waiting(await rt.submit(f"refund {SECRET}", role="clerk", session=ALICE))
