@@ -42,7 +42,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
             break
         *_, behind = ahead
         if place is None or place.behind != behind or place.joined not in (None, *ahead):
-            place = place or Place(behind, run.request.arrived, run.request.task[:EXCERPT_CHARS])
+            place = place or _first_place(run, behind)
             joined = place.joined if place.joined in ahead else None
             # The journal is asked again, since a run that ended before this was written has woken nobody.
             await _move(context, run, place._replace(behind=behind, joined=joined))
@@ -55,6 +55,12 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
                 await context.wait_until_woken(BEGAN)
     run.note_placed()
     return None
+
+
+def _first_place(run: TaskRun, behind: str) -> Place:
+    """After that run's, even if the clock of the replica that accepted this one is slow."""
+    earliest = ahead.arrived + 1e-6 if (ahead := place_in(run.store.values, behind)) else 0.0
+    return Place(behind, max(run.request.arrived, earliest), run.request.task[:EXCERPT_CHARS])
 
 
 async def _move(context: CoordinatorContext, run: TaskRun, place: Place, *entries: Announced) -> None:

@@ -88,17 +88,19 @@ async def read_transcript(journal: Journal | JournalReader, session: str, limit:
     numbers = {turn.run: number for number, turn in kept.items() if turn.run}
     found: list[tuple[float, RunRecord | Turn]] = []
     stored = {*numbers, *(record.id for record in runs)}
+    arrived = 0.0
     for record in reversed(runs):
         request = request_of(record)
+        arrived = max(arrived, request.get("arrived") or record.accepted_at)  # replicas' clocks may differ
         if record.result and request.get("on_busy") == "steer" and (joined := result_of(record).joined):
             if joined not in stored:  # else it is a message within that turn
-                found.append((record.accepted_at, record))
+                found.append((arrived, record))
             continue
         if number := numbers.get(record.id) or _number_by_task(kept, record, request["task"]):
             del kept[number]
         elif dropped and await _left_a_turn(journal, record):
             dropped -= 1
-        found.append((request.get("arrived") or record.accepted_at, record))
+        found.append((arrived, record))
     found += [(turn.arrived, turn) for turn in kept.values() if turn.brief]
     found.sort(key=lambda each: each[0])
     earlier = max(len(found) - limit, 0)

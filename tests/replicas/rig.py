@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from actors import ActorDied
 from registry import Key
 from runtime._assembly import Parts
+from runtime._clock import Clock
 from runtime._runtime import HostedRuntime
 from runtime.config import Config
 from runtime.journal import JournalSettings
@@ -23,10 +24,11 @@ class Fleet:
         self._settings, self._stack, self._journal = settings, stack, journal
         self._lives = {}
 
-    async def start(self, config=None, **options):
-        """A runtime, once it and the others know of each other. It takes the arguments of `Runtime`."""
+    async def start(self, config=None, *, skew=0, **options):
+        """A runtime, once it and the others know of each other. Its clock is `skew` seconds fast."""
         config = (config or Config()).model_copy(update={"journal": self._settings})
-        parts = Parts(journal=FaultyJournal(self._journal)) if self._journal else None
+        wall = Clock().wall
+        parts = Parts(journal=self._journal and FaultyJournal(self._journal), clock=Clock(lambda: wall() + skew))
         rt, stop, started = HostedRuntime(config, parts=parts, **options), asyncio.Event(), asyncio.Event()
 
         async def live():

@@ -8,6 +8,7 @@ from actors import CallTimeout
 from registry import Key
 from runtime import Attachment, BeamtreeError, Limits, UsageError
 from runtime.sessions import _sessions
+from runtime.sessions._queue import places_in
 from runtime.streams import _follow
 from tests.replicas.rig import name_of, owner_of, replicas_of
 from tests.replicas.shop import Cart, Shop, now, start, waiting
@@ -24,11 +25,11 @@ def shop():
 
 @pytest.fixture
 async def pair(fleet, shop, monkeypatch):
-    """The first has the session "s"."""
+    """The first has the session "s", and the second's clock is slow."""
     if not fleet.is_virtual:
         monkeypatch.setattr(_sessions, "_POLL", 600)
         monkeypatch.setattr(_follow, "_POLL", 600)
-    a, b = await start(fleet, shop, "a", "b")
+    a, b = await fleet.start(**shop.options("a")), await fleet.start(**shop.options("b"), skew=-3)
     await a.ask("clerk", "hello", session="s")
     assert await owner_of(b, "s") == name_of(a)
     return a, b
@@ -48,6 +49,7 @@ async def test_queued_turns_keep_their_order_whichever_replica_took_them(pair, s
     for n in range(6):
         runs.append(await (b, a)[n % 2].submit(f"turn {n}", role="clerk", session="s", on_busy="queue"))
     assert [(await run.report()).behind for run in runs[1:]] == [run.id for run in runs[:-1]]
+    assert list(places_in(await b.tree.services.journal.values("s"))) == [run.id for run in runs[1:]]
     with pytest.raises(BeamtreeError) as refused:
         await b.submit("no", role="clerk", session="s", on_busy="reject")
     assert refused.value.kind == "session_busy"
