@@ -33,6 +33,7 @@ class Replica(Value):
         offers: The roles, teams and durable actors that it has, each named as a run's `target`.
         full: It has as many runs at work as it may.
         sessions: How many it held at the last heartbeat.
+        head: In a cluster, the name of its head. The head has its own name here, and takes no session.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Replica(Value):
     offers: tuple[str, ...] = ()
     full: bool = False
     sessions: int = 0
+    head: str | None = None
 
 
 class LeaseTerm:
