@@ -10,6 +10,7 @@ from typing import Any
 
 from actors import Actor
 from runtime._keys import system_key
+from runtime._signals import Latch
 from runtime.durable._directory import MOST_WAITING, Directory
 from runtime.durable._environment import Environment
 from runtime.durable._handover import keep_handing_over
@@ -39,6 +40,7 @@ class Waker(Actor):
         self._environment = directory.environment
         self._lease = lease
         self._resume = resume
+        self._replica_gone = Latch()
 
     async def init(self) -> None:
         for work in (self._wake_sessions, self._keep_leases, self._wake_due, self._park_waiting, self._wake_marked):
@@ -69,7 +71,10 @@ class Waker(Actor):
             replicas.update(full=directory.is_full())
             held = [session.store for session in directory.sessions.values() if session.store]
             asked_at = self._environment.clock.now()
+            others = replicas.others.keys()
             still_ours = await replicas.renew()
+            if others - replicas.others.keys():
+                self._replica_gone.set()
             for store in held:
                 if store.session not in still_ours and not store.lost:
                     store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
@@ -111,13 +116,17 @@ class Waker(Actor):
             await directory.asking_grew.wait_at_most(min(max(directory.session_idle / 4, 0.02), 1) if asking else None)
 
     async def _wake_marked(self) -> None:
-        if self._resume:
-            await self._directory.wake_diverged()
+        """At the start, and when a replica has gone: it may have kept sessions awake, or have had other code."""
+        directory, has_changed = self._directory, True
         while True:
-            marked = await marked_sessions(self._environment)
-            for name in marked if self._resume else ():
-                self._directory.session(name).named = True
-            await asyncio.sleep(KEEP_AWAKE)
+            self._replica_gone, resumes = Latch(), self._resume and not self._environment.drain.begun
+            if resumes and has_changed:
+                await directory.wake_diverged()
+            for name in await marked_sessions(self._environment):
+                if resumes:
+                    directory.session(name).named = True
+            await self._replica_gone.wait_at_most(KEEP_AWAKE)
+            has_changed = self._replica_gone.is_set
 
 
 async def marked_sessions(environment: Environment) -> set[str]:

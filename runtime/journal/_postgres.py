@@ -202,7 +202,7 @@ class Postgres(Database):
         """A batch changes many, and two that each held one that the other wants would wait a second to be parted."""
         if names or owners:
             rows = "SELECT 1 FROM sessions WHERE session = ANY(?) OR owner = ANY(?) ORDER BY session FOR NO KEY UPDATE"
-            self.query(f"SELECT count(*) FROM ({rows}) AS locked", list(map(stored, names)), list(owners))
+            self.query(f"SELECT count(*) FROM ({rows}) AS locked", [*map(stored, names)], [*map(stored, owners)])
 
     def notify(self, payloads: Sequence[tuple[str, str]]) -> None:
         self.change("SELECT pg_notify(channel, payload) FROM ROWS(channel, payload)", payloads)

@@ -41,7 +41,8 @@ class Elsewhere(BeamtreeError):
     """A session is not this runtime's to act on, and nothing was done. `replica` is the one to ask, if it is known."""
 
     def __init__(self, session: str, replica: str | None = None) -> None:
-        super().__init__("session_elsewhere", f"another runtime has session {session!r} open, and nothing was done")
+        why = f"another runtime has session {session!r} open, and nothing was done"
+        super().__init__("session_elsewhere", f"{why}; the registry reaches only this one's agents, so use `send`")
         self.session = session
         self.replica = replica
 

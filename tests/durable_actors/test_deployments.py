@@ -73,7 +73,7 @@ async def test_transfers_survive_kill_9(tmp_path):
 
 
 @pytest.mark.postgres
-async def test_two_runtimes_take_turns_on_postgresql(monkeypatch):
+async def test_two_runtimes_share_actors_on_postgresql(monkeypatch):
     monkeypatch.setattr(_program, "_MOST_ENTRIES", 30)
     monkeypatch.setattr(_run, "_IDS_KEPT", 2)
     monkeypatch.setattr(Tally, "keep_ids", 0)
@@ -84,8 +84,7 @@ async def test_two_runtimes_take_turns_on_postgresql(monkeypatch):
             await transfer_round(one, 20)
             await assert_all_arrived_once(one, 20)
             await one.actor(ALICE, Cart).call(Cart.add, "tea")
-            with pytest.raises(BeamtreeError, match="another process has session 'alice' open"):
-                await other.actor(ALICE, Cart).call(Cart.add, "refused")
+            assert await other.actor(ALICE, Cart).call(Cart.add, "bun") == 2
             await other.actor(Key("bob", "cart"), Cart).call(Cart.forward, "alice", ["jam"])
             with pytest.raises(BeamtreeError, match="gave up"):
                 await one.actor(ALICE, Cart).call(Cart.spoil)
@@ -96,7 +95,7 @@ async def test_two_runtimes_take_turns_on_postgresql(monkeypatch):
         async with HostedRuntime(config, actors=ACTORS) as rt:
             await transfer_round(rt, 25)
             await assert_all_arrived_once(rt, 25)
-            assert [await rt.actor(ALICE, Cart).call(Cart.close) for _ in range(2)] == [2, 0]
+            assert [await rt.actor(ALICE, Cart).call(Cart.close) for _ in range(2)] == [3, 0]
             assert len((await rt.tree.operations.perform(ops.DeadLetters()))["dead_letters"]) == 1
 
 

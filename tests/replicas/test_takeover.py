@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from registry import Key
-from runtime import BeamtreeError, Limits, UsageError
+from runtime import BeamtreeError, Context, Limits, Role, UsageError
 from runtime.journal import Mail
 from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
 from tests.replicas.shop import Cart, Shop, now, start, waiting
@@ -189,3 +189,40 @@ async def test_no_session_moves_when_the_database_was_away_for_longer_than_the_l
         shop.gate.open()
         assert [(await run.result()).output for run in runs] == ["a: slow", "b: slow", "c: slow"]
         assert {request.messages[-1].text for _, request in shop.requests[-3:]} == {"slow done"}
+
+
+async def test_a_run_that_diverged_on_old_code_goes_on_once_the_old_replica_has_gone(virtual_fleet, shop):
+    def version(name, amount):
+        async def pay(amount: int) -> str:
+            shop.effects.append((name, amount))
+            return "paid"
+
+        async def flow(task: str, ctx: Context) -> str:
+            await ctx.step(pay, amount)
+            await ctx.sleep(100)
+            return await ctx.step(pay, 0)
+
+        return {"roles": {"flow": Role(body=flow)}, "limits": Limits(session_idle=1)}
+
+    first, old = await virtual_fleet.start(**version("new", 2)), await virtual_fleet.start(**version("old", 1))
+    run = await old.attach((await first.submit("go", role="flow")).id)
+    await until(lambda: shop.effects)
+    await first.drain()
+    assert (await waiting(run)).waiting_for[0].kind == "diverged"
+    await virtual_fleet.stop(first)
+    await asyncio.sleep(10)
+    await old.suppress(run.session, "researcher", "so that the old replica keeps the session")
+    new = await virtual_fleet.start(**version("new", 2))
+    await asyncio.sleep(20)
+    assert (await run.report()).status == "waiting"
+    await virtual_fleet.stop(old)
+    assert (await (await new.attach(run.id)).result()).output == "paid"
+    assert shop.effects == [("new", 2), ("new", 0)]
+
+
+async def test_a_suppressed_session_stays_in_view_when_its_replica_goes(virtual_fleet, shop):
+    a, b = await start(virtual_fleet, shop, "a", "b")
+    await a.suppress("s", "clerk", "paused")
+    await virtual_fleet.stop(a)
+    await asyncio.sleep(1)
+    assert await owner_of(b, "s") == name_of(b)
