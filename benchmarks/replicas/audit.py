@@ -9,9 +9,15 @@ _TRIGGERS = """
 CREATE TABLE public.audit (
     kind text, session text, at float8 DEFAULT extract(epoch FROM clock_timestamp()),
     process text DEFAULT current_setting('audit.process'));
+CREATE INDEX ON public.audit (session, at) WHERE kind = 'took';
 
+-- A replica that writes another owner over its own name gives the session away.
 CREATE FUNCTION public.took() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-    IF NEW.owner IS NOT NULL AND (NEW.owner, NEW.epoch) IS DISTINCT FROM (OLD.owner, OLD.epoch) THEN
+    IF NEW.owner <> OLD.owner AND current_setting('audit.process') = (
+        SELECT process FROM public.audit WHERE kind = 'took' AND session = NEW.session ORDER BY at DESC LIMIT 1
+    ) THEN
+        INSERT INTO public.audit (kind, session, process) VALUES ('took', NEW.session, 'a successor');
+    ELSIF NEW.owner IS NOT NULL AND (NEW.owner, NEW.epoch) IS DISTINCT FROM (OLD.owner, OLD.epoch) THEN
         INSERT INTO public.audit VALUES ('took', NEW.session);
     END IF;
     RETURN NULL;

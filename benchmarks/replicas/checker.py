@@ -5,6 +5,7 @@ An event has a `kind`, and its time as `at`:
     request    process, op, args                 A client asked a replica
     answer     the same, sent_at, and value or error
     promised   mailbox, message                  A client was told that [sender, n] is sent, or will be
+    refused    the same                          Its only attempt was refused
     mailbox    mailbox, messages                 All that a workflow or a durable actor had read by the end
     began      process, session, strand, call    A tool or a step began, or the model got a request, with its `turns`
     ended      the same                          A strand is a line of calls, each of which waits for the one before
@@ -26,7 +27,7 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 
 FAULTS = ("drain", "kill", "short_pause", "long_pause", "link_down", "answers_dropped", "database")
-OPERATIONS = ("submit", "result", "events", "decide", "cancel", "retry", "send", "call", "cast", "forget")
+OPERATIONS = ("submit", "result", "events", "decide", "cancel", "retry", "send", "call", "cast", "note", "forget")
 TAKEOVERS = ("drain", "kill", "long_pause", "link_down", "answers_dropped")
 NOTING = 2.0
 """A call shows in the history within so many seconds of the runtime's decision to make it, pauses apart."""
@@ -57,6 +58,9 @@ class Events:
         outputs = ((run, json.loads(told[0]["output"] or "{}")) for run, told in self.endings().items())
         return [(run, *each) for run, output in outputs if isinstance(output, dict) for each in output.items()]
 
+    def messages_read(self):
+        return {(each["mailbox"], *message) for each in self["mailbox"] for message in each["messages"]}
+
     def forgotten(self):
         """Each of these sessions has one run, of the same name."""
         return {each["args"]["session"] for each in self.requests("forget")}
@@ -86,7 +90,7 @@ def lost_work(history):
             or (told[0]["error"] == "budget_exceeded" and run in spenders)
         ):
             yield f"run {run} ended as {told[0]}"
-    read = {(each["mailbox"], *message) for each in history["mailbox"] for message in each["messages"]}
+    read = history.messages_read()
     for each in history["promised"]:
         if (each["mailbox"], *each["message"]) not in read:
             yield f"{each['mailbox']} never read {each['message']}"
@@ -174,6 +178,10 @@ def wrong_answers(history):
     for each in history["effect"]:
         if each["name"] in refunds and each["at"] < approved_at.get(each["name"], math.inf):
             yield f"effect {each['name']} had no approval"
+    read = history.messages_read()
+    for each in history["refused"]:
+        if (each["mailbox"], *each["message"]) in read:
+            yield f"{each['mailbox']} read {each['message']}, which was refused"
     ledgers = {each["mailbox"]: each["messages"] for each in history["mailbox"]}
     for each in history.answers("call"):
         args, position = each["args"], each["value"]

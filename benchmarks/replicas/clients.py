@@ -1,11 +1,11 @@
-"""The work. Each client sends a request again, with the same id, until some replica has answered it."""
+"""The work. Most clients send a request again, with the same id, until some replica has answered it."""
 
 import asyncio
 import itertools
 import json
 import random
 import time
-from collections import Counter
+from collections import defaultdict
 from datetime import datetime
 
 from benchmarks.replicas import shop
@@ -20,12 +20,13 @@ class Clients:
 
     def __init__(self, fleet, seed, think):
         self._request = fleet.request
+        self._try_once = fleet.try_once
         self._record = fleet.history.record
         self._seed = seed
         self._think = think
         self._stopping = asyncio.Event()
         self._runs = {}
-        self._promised = Counter()
+        self._promised = defaultdict(set)
         self._bursts = itertools.count()
 
     async def work(self):
@@ -33,7 +34,7 @@ class Clients:
         began = time.time()
         await self._request("submit", run=shop.COLLECTOR, session=shop.COLLECTOR, role="collector", task="Collect.")
         kinds = [self.errand, self.approval, self.cancel, self.forget, self.order, self.conversation, self.account]
-        kinds += [self.mail, self.mail, *[self.entry] * (shop.LEDGERS + 1)]
+        kinds += [self.mail, self.mail, *[self.entry] * (shop.LEDGERS + 1), self.one_try, self.one_try]
         await asyncio.gather(*(self._repeat(kind, number) for number, kind in enumerate(kinds)))
         ended = time.time()
         await self.account("account-last", 0, random.Random(self._seed))
@@ -135,6 +136,22 @@ class Clients:
         self._promise(f"ledger-{number}", f"{client}/timer/{n}", 0)
         self._promise(f"ledger-{(number + 1) % shop.LEDGERS}", f"{client}/copy", n)
 
+    async def one_try(self, client, n, chance):
+        """A message with no id, which is never sent again. Only the runtime can keep it from arriving twice."""
+        sender = f"{client}/{n}"
+        if (number := chance.randrange(shop.LEDGERS + 1)) < shop.LEDGERS:
+            mailbox, outcome = (
+                f"ledger-{number}",
+                await self._try_once("note", ledger=number, sender=sender, wait=n % 2),
+            )
+        else:
+            mailbox = shop.COLLECTOR
+            outcome = await self._try_once("send", run=mailbox, message=[sender, 0], topic="mail", id=None)
+        if outcome and "value" in outcome:
+            self._promise(mailbox, sender, 0)
+        elif outcome:
+            self._record("refused", mailbox=mailbox, message=[sender, 0])
+
     async def _repeat(self, kind, number):
         chance = random.Random(f"{self._seed}/{number}")
         for n in itertools.count():
@@ -150,7 +167,7 @@ class Clients:
 
     def _promise(self, mailbox, sender, n):
         self._record("promised", mailbox=mailbox, message=[sender, n])
-        self._promised[mailbox] += 1
+        self._promised[mailbox].add((sender, n))
 
     # Reading back
 
@@ -162,7 +179,7 @@ class Clients:
     async def _read_ledger(self, number):
         lines, mailbox = [], f"ledger-{number}"
         try:
-            while len(lines := await self._request("read", ledger=number)) < self._promised[mailbox]:
+            while self._promised[mailbox] - set(map(tuple, lines := await self._request("read", ledger=number))):
                 await asyncio.sleep(shop.IDLE)
         finally:
             self._record("mailbox", mailbox=mailbox, messages=lines)

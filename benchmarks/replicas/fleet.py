@@ -79,6 +79,11 @@ class Fleet:
                     return outcome.get("value")
                 await asyncio.sleep(0.2)
 
+    async def try_once(self, op, **args):
+        """What one replica answers, or None if it dies first."""
+        chance = random.Random(f"{self._seed}/{op}/{args}")
+        return await asyncio.shield(self.ask(self.serving[chance.choice(sorted(self.serving))], op, **args))
+
     def ask(self, process, op, **args):
         """One request to one process. Its answer is recorded even if nobody waits for it any more."""
         self.history.record("request", **(about := {"process": process.name, "op": op, "args": args}))

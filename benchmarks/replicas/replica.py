@@ -53,6 +53,10 @@ class Operations:
     async def cast(self, ledger, sender, n):
         await self._ledger(ledger).cast(shop.Ledger.add, sender, n, id=f"{sender}/{n}", timeout=None)
 
+    async def note(self, ledger, sender, wait):
+        via = self._ledger(ledger)
+        await (via.call if wait else via.cast)(shop.Ledger.note, sender, 0, timeout=None)
+
     async def read(self, ledger):
         return await self._ledger(ledger).call(shop.Ledger.read, timeout=None)
 

@@ -77,6 +77,8 @@ SOUND = [
     *ended(6, "second"),
     # Messages and firings
     *asked(2, "send", run="collector"),
+    *asked(2, "note", ledger=0),
+    event("refused", 20, mailbox="ledger-0", message=["cy", 0]),
     *asked(2, "cast", ledger=0, sender="ann", n=0),
     *asked(3, "call", 2, ledger=0, sender="ann", n=1),
     *[event("promised", 4, mailbox="ledger-0", message=each) for each in LEDGER],
@@ -160,6 +162,7 @@ PLANTED = {
         "another run's receipt": ended(9, "odd", output={"errand": "r1"}),
         "a denied effect": [event("effect", 8, name="denied", receipt="r3")],
         "an actor's reply": asked(8, "call", 1, ledger=0, sender="ann", n=1),
+        "a refused message that is read": [event("refused", 20, mailbox="ledger-0", message=["ann", 1])],
         "a stream that stops short": asked(8, "events", ["run_accepted"], run="errand"),
         "a forgotten turn": asked(8, "transcript", ["gone"], session="gone"),
     },
