@@ -25,6 +25,7 @@ import json
 import math
 from bisect import bisect_right
 from collections import Counter, defaultdict
+from itertools import dropwhile
 
 FAULTS = ("drain", "kill", "short_pause", "long_pause", "link_down", "answers_dropped", "database")
 OPERATIONS = ("submit", "result", "events", "decide", "cancel", "retry", "send", "call", "cast", "note", "forget")
@@ -221,7 +222,7 @@ def never_happened(history):
     completed = {roles.get(run) for run, ending in endings.items() if ending["status"] == "completed"}
     senders = [sender for each in history["mailbox"] for sender, _ in each["messages"]]
     decisions = {each["args"]["approve"] for each in history.answers("decide")}
-    takers = _Takers(history)
+    takers, drained_at = _Takers(history), {each["process"]: each["at"] for each in history.requests("drain")}
     happened = {
         **{f"the fault {name}": any(each["fault"] == name for each in history["fault"]) for name in FAULTS},
         **{f"a takeover after {name}": name in takeovers(history) for name in TAKEOVERS},
@@ -239,7 +240,10 @@ def never_happened(history):
             takers.is_anothers(each["process"], each["args"]["session"], each["at"])
             for each in history.requests("submit")
         ),
-        "a request during a drain": any(_in_calm(history, each) for each in history.answers("submit", "call", "cast")),
+        "a request to a replica that drained": any(
+            each["sent_at"] > drained_at.get(each["process"], math.inf) and _in_calm(history, each)
+            for each in history.answers("submit")
+        ),
         # Calls that a dead replica may have sent stay spent, so some of a budget can go unbilled.
         "a refusal by the day's budget, with most of it billed": refused and billed > limit / 2,
         "a refusal by an account's budget, with all of it billed": any(x[2] and x[0] >= x[1] for x in spent.values()),
@@ -287,9 +291,9 @@ def takeovers(history):
     """For each kind of fault, the seconds from it until another replica made the interrupted run's next model call."""
     calls, pauses = _grouped((each["strand"], each) for each in history["began"]), defaultdict(list)
     for fault in history["fault"]:
-        others = (x["at"] for x in calls[fault["run"]] if x["at"] > fault["at"] and x["process"] != fault["process"])
-        if (at := next(others, None)) is not None:
-            pauses[fault["fault"]].append(at - fault["at"])
+        since_its_tool = dropwhile(lambda call: call["call"] != "tool", calls[fault["run"]])
+        if call := next((each for each in since_its_tool if each["process"] != fault["process"]), None):
+            pauses[fault["fault"]].append(max(call["at"] - fault["at"], 0))  # a starved replica may lose it sooner
     return dict(pauses)
 
 

@@ -48,9 +48,11 @@ class Clients:
     def stop(self):
         self._stopping.set()
 
-    async def submit(self, run, role, session=None, **options):
+    async def submit(self, run, role, session=None, first=None, **options):
         task = json.dumps({"session": session or run, "run": run, "account": options.get("account")})
-        await self._request("submit", run=run, role=role, session=session or run, **{"task": task} | options)
+        await self._request(
+            "submit", run=run, role=role, session=session or run, first=first, **{"task": task} | options
+        )
         self._runs[run] = None
 
     async def result(self, run):

@@ -9,6 +9,8 @@ from contextlib import asynccontextmanager
 from benchmarks.replicas.fleet import REPLICAS
 from tests.support.ray import stat_of
 
+_HOLDING = 10
+
 
 class Faults:
     def __init__(self, fleet, clients, seed, lease, patience):
@@ -21,7 +23,7 @@ class Faults:
         self._numbers = itertools.count()
 
     async def round(self, *, short):
-        """A rolling restart with no other fault near it, then each other fault, then two at once."""
+        """Drains and restarts with no other fault near them, then each other fault, then two at once."""
         self._record("calm_began")
         for _ in range(1 if short else REPLICAS):
             await self._strike(self.drain)
@@ -35,8 +37,9 @@ class Faults:
     # Each gets the victim's number, and `struck`, to call once the fault is in force.
 
     async def drain(self, victim, struck):
-        drained = self._fleet.ask(self._fleet.serving[victim], "drain")
-        await asyncio.sleep(0.2)  # requests go on arriving meanwhile
+        drained = self._fleet.ask(process := self._fleet.serving[victim], "drain")
+        await self._clients.submit(f"drain.{next(self._numbers)}", "clerk", first=process)
+        await asyncio.sleep(0.2)  # other requests go on arriving too
         taken_over = struck()
         await drained
         await self._fleet.stop(victim)
@@ -94,8 +97,7 @@ class Faults:
                     await asyncio.sleep(0.1)
 
     async def _interrupt(self, fault):
-        await self._clients.submit(run := f"held.{next(self._numbers)}", "holder")
-        name = (await self._seen(lambda call: call["strand"] == run and call["call"] == "tool"))["process"]
+        run, name = await self._hold()
         since = len(self._fleet.history.events())
         await asyncio.sleep(self._chance.uniform(0, self._lease / 3))  # anywhere between two renewals
         [victim] = [number for number, process in self._fleet.serving.items() if process.name == name]
@@ -112,6 +114,16 @@ class Faults:
                 await asyncio.sleep(self._chance.uniform(0, 0.15))  # some of those calls are out, or hold reservations
             await fault(victim, struck)
         await self._clients.result(run)
+
+    async def _hold(self):
+        """A run that is in its tool, and the name of its replica."""
+        await self._clients.submit(run := f"held.{next(self._numbers)}", "holder")
+        try:
+            async with asyncio.timeout(self._lease + _HOLDING):
+                return run, (await self._seen(lambda call: call["strand"] == run and call["call"] == "tool"))["process"]
+        except TimeoutError:  # a replica that loses its lease just before a tool begins leaves the tool uncalled
+            (self._fleet.folder / run).touch()
+            return await self._hold()
 
     async def _seen(self, wanted, since=0):
         """The first call that is wanted, once it has begun."""

@@ -62,12 +62,15 @@ class Fleet:
         if status := await asyncio.shield(process.ended):
             self.history.record("broken", what=f"{process.name} ended a drain with status {status}")
 
-    async def request(self, op, *, final=(), **args):
-        """The first value that any replica gives; or None after an error in `final`. Any other is tried again."""
+    async def request(self, op, *, first=None, final=(), **args):
+        """The first value that any replica gives; or None after an error in `final`. Any other is tried again.
+
+        `first` is a process to ask before any other.
+        """
         chance, asked = random.Random(f"{self._seed}/{op}/{args}"), {}
         while True:
             if others := [each for _, each in sorted(self.serving.items()) if each not in asked.values()]:
-                process = chance.choice(others)
+                process, first = first or chance.choice(others), None
                 asked[self.ask(process, op, **args)] = process
             if not asked:
                 await asyncio.sleep(0.1)

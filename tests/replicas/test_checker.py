@@ -46,6 +46,7 @@ SOUND = [
     event("limits", 0, day=3, account=2),
     event("calm_began", 1),
     event("calm_ended", 10),
+    *asked(1, "drain", True),
     # Runs
     *submitted(2, "errand"),
     event("effect", 3, name="errand", receipt="r1"),
@@ -95,7 +96,7 @@ SOUND = [
     *[event("fault", 30, fault=name, process="a", run="held") for name in checker.FAULTS],
     event("took", 20, process="a", session="held"),
     event("committed", 21, process="a", session="held"),
-    call("began", 22, "a"),
+    call("began", 22, "a") | {"call": "tool"},
     call("ended", 23, "a"),
     event("paused", 30, process="a"),
     event("took", 35, process="b", session="held"),
@@ -183,7 +184,7 @@ def test_a_planted_fault_breaks_its_rule_and_no_other(rule, fault):
 @pytest.mark.parametrize(
     ("field", "value"),
     [("fault", name) for name in checker.FAULTS]
-    + [("op", name) for name in checker.OPERATIONS]
+    + [("op", name) for name in (*checker.OPERATIONS, "drain")]
     + [("kind", name) for name in ("firings", "mailbox", "committed", "billed", "calm_began", "limits")]
     + [("process", "b")],
 )
