@@ -17,7 +17,7 @@ from runtime._collector import collecting_less_often
 from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
 from runtime.agents import Agent, RunSettings, with_built_in_roles
-from runtime.calls import Caller, DayBudget, Links, Reservable, Services
+from runtime.calls import Caller, DayBudget, Links, Reservable, Services, SharedDayBudget
 from runtime.config import Config, secret_variables
 from runtime.control import LocalOperations, Operations, control_spec, tracing
 from runtime.errors import BeamtreeError
@@ -111,7 +111,7 @@ async def running_tree(
         toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
         replicas = Replicas(journal, clock, shared=shared)
         bus.progress.watch = partial(_watch, replicas)
-        day = parts.day or DayBudget(journal, clock)
+        day = parts.day or (SharedDayBudget(journal, clock, replicas) if shared else DayBudget(journal, clock))
         services = Services(
             registry=registry,
             journal=journal,

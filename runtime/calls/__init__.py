@@ -29,11 +29,12 @@ from runtime.calls._budget import (
     closing_call,
 )
 from runtime.calls._caller import Access, Caller, Links, Services, chain
-from runtime.calls._daily import DayBudget, day_prefix
+from runtime.calls._daily import DayBudget
 from runtime.calls._large_outputs import large_outputs, pointer, read_output, store_output
 from runtime.calls._limits import Limits, RunLimits, split_limits
 from runtime.calls._middleware import model_middleware, tool_middleware
 from runtime.calls._model import ModelCall, NextModel, model_events, send
+from runtime.calls._shared_daily import SharedDayBudget
 from runtime.calls._spending import budget
 from runtime.calls._suppression import check_not_suppressed, model_suppression, tool_suppression
 from runtime.calls._tool import (
@@ -77,6 +78,7 @@ __all__ = [
     "Returned",
     "RunLimits",
     "Services",
+    "SharedDayBudget",
     "Spend",
     "Spending",
     "ToolUse",
@@ -91,7 +93,6 @@ __all__ = [
     "check_attachments",
     "check_not_suppressed",
     "closing_call",
-    "day_prefix",
     "decision",
     "denied",
     "interrupted",

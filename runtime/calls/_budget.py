@@ -102,7 +102,10 @@ class Reservation(Protocol):
     claim: Claim
 
     async def charge(self) -> None:
-        """Before a request is sent. From now on, the claim's `if_lost` is spent if its holder dies."""
+        """Before a request is sent. From now on, the claim's `if_lost` is spent if its holder dies.
+
+        Raises "reservation_lost" if the call must reserve again.
+        """
 
     def refund(self) -> None:
         """Undo `charge`, since the request was refused and the call waits again."""
@@ -138,17 +141,22 @@ class Budget:
         async with self._line:
             while self.reserved.steps and claim.most.plus(self.reserved).exceeds(limit.minus(self.spent)):
                 await self.settled.wait()
-            room = limit.minus(self.spent)
-            claim = claim.lowered_to(room)
-            if measure := claim.most.exceeds(room):
-                whose = "" if self._account is None else f" for account {self._account!r}"
-                raise BeamtreeError(
-                    "budget_exceeded",
-                    f"the next step does not fit the {self._scope}'s budget{whose}, with "
-                    f"{getattr(self.spent, measure):,.10g} {measure} spent; raise limits.{measure}_per_{self._scope}",
-                )
+            claim = self.fit(claim, limit)
             self.reserved = self.reserved.plus(claim.most)
             return _LocalReservation(self, claim, counters)
+
+    def fit(self, claim: Claim, limit: Spend) -> Claim:
+        """Lowered to what is not spent. Raises "budget_exceeded"."""
+        room = limit.minus(self.spent)
+        claim = claim.lowered_to(room)
+        if measure := claim.most.exceeds(room):
+            whose = "" if self._account is None else f" for account {self._account!r}"
+            raise BeamtreeError(
+                "budget_exceeded",
+                f"the next step does not fit the {self._scope}'s budget{whose}, with "
+                f"{getattr(self.spent, measure):,.10g} {measure} spent; raise limits.{measure}_per_{self._scope}",
+            )
+        return claim
 
     def release(self, claim: Claim, spent: Spend) -> None:
         self.reserved = self.reserved.minus(claim.most)

@@ -1,23 +1,18 @@
-"""The budgets that start afresh each UTC day: the runtime's, and each account's."""
+"""The budgets that start afresh each UTC day, the runtime's and each account's, where it has its journal to itself.
+
+Reservations are then in memory, which spares each call a commit.
+"""
 
 from __future__ import annotations
 
 import asyncio
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from weakref import WeakValueDictionary
 
 from runtime._clock import Clock
-from runtime.calls._budget import SPENT, UNLIMITED, AccountLimit, Budget, Claim, Counters, Reservation, Spend
-from runtime.journal import Add, Journal, Put, spending_prefix
-
-_DAYS_KEPT = 7  # of the runtime's past counters, for a clock that was wrong and is put right
-
-
-def day_prefix(moment: float) -> str:
-    """Of the counters of that moment's UTC day."""
-    return time.strftime(f"{SPENT}%Y-%m-%d/", time.gmtime(moment))
+from runtime.calls._budget import UNLIMITED, AccountLimit, Budget, Claim, Counters, Reservation, Spend
+from runtime.journal import Add, Journal, day_prefix, spending_prefix
 
 
 class _Daily:
@@ -31,14 +26,11 @@ class _Daily:
         self.budget = budget
 
     async def reserve(self, claim: Claim, limit: Spend) -> Reservation:
-        if (day := self._prefix_at(now := self._clock.now())) != self._day:
-            counters = await self._read(day, now)
+        if (day := self._prefix_at(self._clock.now())) != self._day:
+            counters = await self._journal.values("", day)
             if day > self._day:
                 self._day, self.budget.spent = day, Spend.stored(counters, day)
         return await self.budget.reserve(claim, limit, Counters(partial(self._writes, limit), self._commit))
-
-    async def _read(self, day: str, now: float) -> Mapping[str, str]:
-        raise NotImplementedError
 
     def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
         raise NotImplementedError
@@ -51,12 +43,6 @@ class _Daily:
 
 
 class _RuntimeDay(_Daily):
-    async def _read(self, day: str, now: float) -> Mapping[str, str]:
-        counters = await self._journal.values("", SPENT)
-        if past := [Put("", name, None) for name in counters if name < day_prefix(now - _DAYS_KEPT * 86_400)]:
-            await self._journal.commit(None, *past)
-        return counters
-
     def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
         return spent.counted(limit, "", self._day)
 
@@ -67,9 +53,6 @@ class _AccountDay(_Daily):
     def __init__(self, journal: Journal, clock: Clock, account: str) -> None:
         super().__init__(journal, clock, partial(spending_prefix, account=account), Budget("day", Spend(), account))
         self.turn = asyncio.Lock()
-
-    async def _read(self, day: str, now: float) -> Mapping[str, str]:
-        return await self._journal.values("", day)
 
     def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
         return [Add("", self._day + name, amount) for name, amount in zip(Spend._fields, spent, strict=True)]

@@ -9,6 +9,7 @@ from runtime.calls._budget import LEAST_OUTPUT, Claim, Reservation, Spend
 from runtime.calls._caller import Caller
 from runtime.calls._model import ModelCall, NextModel
 from runtime.errors import BeamtreeError, UsageError
+from runtime.journal import RESERVATION_LOST
 from runtime.model import Reply, Usage
 from runtime.providers import estimate_tokens
 
@@ -36,6 +37,10 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
         except _NoRoomToRetry:  # halved, so that this happens only a few times
             claim = replace(claim, output_tokens=max(reservation.claim.output_tokens // 2, claim.least_output))
             continue
+        except BeamtreeError as error:
+            if error.kind != RESERVATION_LOST:
+                raise
+            continue  # from the start, since it must not keep a provider's permit while it waits for room
         reply = reply.model_copy(update={"usage": reply.usage + call.cut.usage}) if call.cut else reply
         call.cut, cap = None, reservation.claim.output_tokens
         if reply.stop != "length":

@@ -1,4 +1,4 @@
-"""Which account a session belongs to, and how long accounts' spending is kept.
+"""Which account a session belongs to, and how long the days' spending is kept.
 
 A session belongs to the account of its first run, or to none if that run had none. An account is recorded as one of
 the session's values, so it lasts as long as the conversation does, even when the runs have gone.
@@ -15,7 +15,8 @@ from runtime.journal._records import Accept
 ACCOUNT = "account"
 """The name of that value."""
 
-_SPENT = "spent_by/"
+_SPENT, _SPENT_BY_ALL = "spent_by/", "spent/"
+_SPENT_BY_ALL_KEPT_FOR = 7 * 86_400  # for a clock that was wrong and is put right
 _EXPIRED_PER_STEP = 1000
 
 # A durable actor or an operator's suppression may come before the first task, and neither is anybody's conversation.
@@ -51,6 +52,11 @@ def claim_sessions(db: Database, accepts: list[Accept]) -> None:
     )
 
 
+def day_prefix(moment: float) -> str:
+    """Of the counters of the runtime's own budget for that moment's UTC day."""
+    return time.strftime(f"{_SPENT_BY_ALL}%Y-%m-%d/", time.gmtime(moment))
+
+
 def spending_prefix(moment: float, account: str | None = None) -> str:
     """Of the runtime-wide counters for that moment's UTC day: one account's, or all. A measure's name follows it."""
     return time.strftime(f"{_SPENT}%Y-%m-%d/", time.gmtime(moment)) + ("" if account is None else f"{account}/")
@@ -60,4 +66,5 @@ def remove_old_spending(db: Database, max_age: float) -> bool:
     """Some counters of the days that ended longer ago than that. Returns whether there may be more."""
     old = f"SELECT name FROM session_values WHERE session = '' AND name > ? AND name < ? LIMIT {_EXPIRED_PER_STEP}"
     sql = f"DELETE FROM session_values WHERE session = '' AND name IN ({old})"
+    db.execute(sql, _SPENT_BY_ALL, day_prefix(max(db.now - _SPENT_BY_ALL_KEPT_FOR, 0)))
     return db.execute(sql, _SPENT, spending_prefix(max(db.now - max_age, 0))) == _EXPIRED_PER_STEP

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.journal._records import Lease, Search, Write
+from runtime.journal._records import Lease, Reserve, Search, Write
 
 BATCH_BYTES = 4_000_000
 """About how much a batch writes at most, and how much it reads of long texts. One larger item goes by itself."""
@@ -198,7 +198,7 @@ class GetLarge:
     size: int
 
 
-Change = Commit | OpenSession | Renew | Heartbeat | Release | Expire
+Change = Commit | OpenSession | Renew | Heartbeat | Release | Expire | Reserve
 PagedRead = GetRun | GetRuns | GetFound | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
 Read = (
     PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead

@@ -35,8 +35,10 @@ from runtime.journal._records import (
     Opened,
     Parked,
     Relative,
+    Reserve,
     RunRecord,
     Search,
+    Verdict,
     Write,
 )
 from runtime.journal._search import Slice
@@ -277,6 +279,9 @@ class Client:
 
     async def heartbeat(self, replica: str, facts: str) -> Members:
         return cast("Members", await self._ask(ops.Heartbeat(replica, facts)))
+
+    def reserve(self, request: Reserve) -> Awaitable[Verdict]:
+        return self._outbox.put(request, wait_for_storage=self._wait_for_storage)
 
     async def mail(self, replica: str) -> list[Mail]:
         return cast("list[Mail]", await self._ask(ops.GetMail(replica)))

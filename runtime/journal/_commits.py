@@ -39,6 +39,7 @@ from runtime.journal._records import (
     Keep,
     Lease,
     Mail,
+    MarkSent,
     Notify,
     Park,
     Push,
@@ -47,16 +48,18 @@ from runtime.journal._records import (
     Share,
     Swap,
     Unpark,
+    Unreserve,
     Unwatch,
     Wake,
     Watch,
     Write,
 )
 from runtime.journal._replicas import drop_mail, notify_watchers, post, set_watches
+from runtime.journal._reservations import update_reservations
 from runtime.journal._rewinding import rewind
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
-_IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park, Unwatch: Watch}
+_IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park, Unwatch: Watch, Unreserve: MarkSent}
 
 
 def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
@@ -232,6 +235,7 @@ _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order
     Keep: keep,
     Share: share,
     Delivered: note_delivered,
+    MarkSent: update_reservations,
     Swap: _swap,
     Put: _set_values,
     Push: push,

@@ -87,6 +87,7 @@ class Database(ABC):
     TYPES: ClassVar[dict[str, str]]
     FOR_UPDATE: ClassVar[str]
     FOR_SHARE: ClassVar[str]
+    SKIP_LOCKED: ClassVar[str] = ""
     SIZE_OF: ClassVar[str]
     """The function for the room that a value takes."""
     LENGTH_OF: ClassVar[str]
@@ -134,6 +135,9 @@ class Database(ABC):
 
     def lock_sessions(self, names: Collection[str], owners: Collection[str]) -> None:  # noqa: B027
         """Lock these sessions' rows, and those of these owners, in the one order that every client uses."""
+
+    def lock_budgets(self, names: Collection[str]) -> None:  # noqa: B027
+        """Lock these names, which may have no rows yet, in the one order that every client uses."""
 
     @abstractmethod
     def notify(self, payloads: Sequence[tuple[str, str]]) -> None:

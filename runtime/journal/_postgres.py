@@ -7,6 +7,7 @@ import itertools
 import math
 import re
 import time
+import zlib
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -44,6 +45,7 @@ _DEFAULTS = {
     "tcp_user_timeout": "15000",
 }
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
+_BUDGET_LOCKS = 32  # budgets share them, since the server has room for only so many
 _WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
 _LOOKS_FOR_OLDER = 10
 _RECONNECT_AFTER = 0.5
@@ -71,6 +73,7 @@ class Postgres(Database):
     }
     FOR_UPDATE = "FOR UPDATE OF s"
     FOR_SHARE = "FOR KEY SHARE"
+    SKIP_LOCKED = "FOR UPDATE SKIP LOCKED"
     SIZE_OF = "pg_column_size"
     LENGTH_OF = "octet_length({})"
     IN_FULL = "{}"
@@ -203,6 +206,10 @@ class Postgres(Database):
         if names or owners:
             rows = "SELECT 1 FROM sessions WHERE session = ANY(?) OR owner = ANY(?) ORDER BY session FOR NO KEY UPDATE"
             self.query(f"SELECT count(*) FROM ({rows}) AS locked", [*map(stored, names)], [*map(stored, owners)])
+
+    def lock_budgets(self, names: Collection[str]) -> None:
+        keys = sorted({_MIGRATION_LOCK + 1 + zlib.crc32(ascii(name).encode()) % _BUDGET_LOCKS for name in names})
+        self.query("SELECT count(pg_advisory_xact_lock(key)) FROM unnest(?::bigint[]) AS key", keys)
 
     def notify(self, payloads: Sequence[tuple[str, str]]) -> None:
         self.change("SELECT pg_notify(channel, payload) FROM ROWS(channel, payload)", payloads)

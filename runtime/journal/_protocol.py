@@ -17,8 +17,10 @@ from runtime.journal._records import (
     Opened,
     Parked,
     Relative,
+    Reserve,
     RunRecord,
     Search,
+    Verdict,
     Write,
 )
 
@@ -47,7 +49,7 @@ class Journal(Protocol):
 
         Commits are queued at once, in call order, and go through even if the caller is cancelled. Raises
         BeamtreeError: "fenced", "run_exists", "result_evicted", "unknown_run", "unstorable", "journal_closed",
-        "changed", "busy", and, for a commit with an `Accept`, which never waits for storage,
+        "changed", "busy", "reservation_lost", and, for a commit with an `Accept`, which never waits for storage,
         "storage_unavailable".
         """
 
@@ -91,6 +93,9 @@ class Journal(Protocol):
 
     async def heartbeat(self, replica: str, facts: str) -> Members:
         """Keep a replica listed for another lease period. All get notice if it is new or its facts are."""
+
+    def reserve(self, request: Reserve) -> Awaitable[Verdict]:
+        """Queued at once, like a commit. An `Unreserve` of it must wait for the answer."""
 
     async def mail(self, replica: str) -> list[Mail]:
         """The oldest of its letters that have not been dropped."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +17,10 @@ SENDERS = "#senders"
 MEMBERS, MAIL, PROGRESS, MISSED = "members", "mail", "progress", "missed"
 """The topics of the journal's own notices: a replica has come, changed or gone; there is mail; a watched run has
 committed or ended; any notice may have been missed."""
+RESERVATION_LOST = "reservation_lost"
+
+Amounts = tuple[float, ...]
+"""Steps, tokens and cost."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +170,38 @@ class Members:
 
     others: list[Member]
     lapsed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reserve:
+    """A replica's request for a share of today's budgets, which it gets in all of them or in none.
+
+    `limits` has an account's, by its name, and then the runtime's, by None; or only one of them. If it must wait, it
+    may take a place in line at the first `lines` of them, and keeps that until it is granted or unreserved.
+    """
+
+    id: str
+    replica: str
+    amount: Amounts
+    limits: Mapping[str | None, Amounts]
+    lines: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """The answer to a `Reserve`.
+
+    Attributes:
+        budgets: The prefix of each one's counters.
+        full: The number of the first that has no room; None if it was granted.
+        taken: What is spent or held of that one.
+        may_clear: Other calls have reservations there, so it may have room later.
+    """
+
+    budgets: tuple[str, ...]
+    full: int | None = None
+    taken: Amounts = ()
+    may_clear: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -398,7 +435,27 @@ class Unwatch:
     replica: str
 
 
+@dataclass(frozen=True, slots=True)
+class MarkSent:
+    """Record whether a reservation is in its budgets' counters, to which the same commit adds.
+
+    With `sent`, fails with "reservation_lost" if its replica was taken for dead, or its day has ended.
+    """
+
+    id: str
+    budgets: tuple[str, ...]
+    sent: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Unreserve:
+    """End a reservation, or give up its place in line."""
+
+    id: str
+
+
 Write = (
     Accept | Append | Put | Swap | Add | Push | Finish | Park | Unpark | Keep | Share | Delivered | Wake | Rewind
     | EraseReceipts | EraseRuns | EraseSession | Derive | Notify | Mail | DropMail | Watch | Unwatch
+    | MarkSent | Unreserve
 )  # fmt: skip

@@ -16,6 +16,7 @@ from runtime.journal._blobs import remove_unused
 from runtime.journal._commits import ROW_BYTES
 from runtime.journal._database import Database
 from runtime.journal._evictions import keep_ids_taken, remove_expired
+from runtime.journal._reservations import remove_abandoned
 
 _STEP_ITEMS = 50
 _STEP_BYTES = 2_000_000
@@ -72,6 +73,7 @@ class Retention:
         else:
             self._excess = 0
             db.execute("DELETE FROM receipts WHERE at < ?", db.now - _RECEIPTS_KEPT_FOR)
+            remove_abandoned(db)
             self.due = remove_expired(db) or remove_old_spending(db, self.spending_max_age) or db.shrink(self.max_size)
         return sum(each.at >= cutoff for each in doomed)
 

@@ -93,6 +93,11 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database], None], ...], ...] = (
         """CREATE TABLE watches (
             run {text} NOT NULL, replica {text} NOT NULL, every_commit INTEGER NOT NULL,
             PRIMARY KEY (run, replica)) {by_key}""",
+        """CREATE TABLE reservations (
+            n {serial}, id {text} NOT NULL, budget {text} NOT NULL, replica {text} NOT NULL, state TEXT NOT NULL,
+            steps DOUBLE PRECISION NOT NULL, tokens DOUBLE PRECISION NOT NULL, cost DOUBLE PRECISION NOT NULL)""",
+        "CREATE INDEX reservations_by_id ON reservations (id)",
+        "CREATE INDEX reservations_by_budget ON reservations (budget)",
         # Every write of format 1 names one of these, so an older process that connects again can change nothing.
         "ALTER TABLE receipts RENAME COLUMN batch TO last_batch",
         "ALTER TABLE sessions RENAME COLUMN used_at TO last_used_at",

@@ -27,8 +27,9 @@ from runtime.journal._messages import get_delivered
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._parking import count_waiters, get_due
 from runtime.journal._reads import query_for
-from runtime.journal._records import Lease
+from runtime.journal._records import Lease, Reserve
 from runtime.journal._replicas import beat, get_mail, held_up_by_outage
+from runtime.journal._reservations import reserve
 from runtime.journal._retention import Retention
 from runtime.journal._search import get_slices
 
@@ -130,6 +131,7 @@ class Store:
             ops.GetDerived: get_derived,
             **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
             ops.GetLarge: get_large,
+            Reserve: partial(reserve, leases.seconds),  # last, for the order of locks
         }
 
     def _sweep(self) -> None:

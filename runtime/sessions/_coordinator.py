@@ -12,11 +12,11 @@ from actors.lowlevel import log
 from runtime._result import Result
 from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, Assignment, Turn, summary_briefing, warnings_of
-from runtime.calls import SPENT, day_prefix
+from runtime.calls import SPENT
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
-from runtime.journal import Add, Put, Share, Write, session_taken, spending_prefix
+from runtime.journal import Add, Put, Share, Write, day_prefix, session_taken, spending_prefix
 from runtime.model import Message
 from runtime.sessions._account_time import give_back, holding_time
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
