@@ -103,13 +103,14 @@ async def test_a_limit_or_an_account_that_makes_no_sense_is_refused(options, wor
 
 @virtual
 @pytest.mark.slow
-async def test_after_a_kill_at_any_write_the_budget_holds_and_every_request_is_counted():
+@pytest.mark.parametrize("shared", [False, True])
+async def test_after_a_kill_at_any_write_the_budget_holds_and_every_request_is_counted(shared):
     limits = Limits(steps_per_day=3)
     for at in range(1, 100):
         model = ScriptedModel(lambda _: "ok", delay=1)
         async with storage() as journal:
             for faulty in (first := FaultyJournal(journal, at), FaultyJournal(journal)):
-                async with runtime_on(faulty, model=model) as rt:
+                async with runtime_on(faulty, shared=shared, model=model) as rt:
                     runs = (rt.run("go", role="writer", id=id, account="acme", limits=limits) for id in "abcd")
                     work = asyncio.gather(*runs, return_exceptions=True)
                     await asyncio.wait([work], timeout=10)

@@ -61,19 +61,19 @@ async def test_what_was_spent_survives_a_restart(tmp_path, scope):
 
 @pytest.mark.one_process
 @pytest.mark.virtual_time
-@pytest.mark.parametrize("scope", ["session", "day"])
+@pytest.mark.parametrize(("scope", "shared"), [("session", False), ("day", False), ("day", True)])
 @pytest.mark.parametrize(("reply", "lost"), [(hang(), 2), (fault("rate_limited", retry_after=30), 0)])
-async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_waited_are_not(scope, reply, lost):
+async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_waited_are_not(scope, shared, reply, lost):
     def setup(script):
         provider = ProviderSettings(wire=ScriptedModel(script), max_concurrent=2)
         return {"model": "p/m", "providers": {"p": provider}, "limits": Limits(**{f"steps_per_{scope}": 5})}
 
     async with storage() as journal:
-        async with runtime_on(FaultyJournal(journal), **setup(lambda _: reply)) as rt:
+        async with runtime_on(FaultyJournal(journal), shared=shared, **setup(lambda _: reply)) as rt:
             for _ in range(5):
                 await rt.submit("go", role="writer", session="s")
             await asyncio.sleep(1)
-        async with runtime_on(FaultyJournal(journal), **setup(lambda _: "ok")) as rt:
+        async with runtime_on(FaultyJournal(journal), shared=shared, **setup(lambda _: "ok")) as rt:
             statuses = [(await run.result()).status for run in await rt.runs()]
     assert (statuses.count("completed"), statuses.count("failed")) == (5 - lost, lost)
 
@@ -84,10 +84,10 @@ async def test_after_a_kill_requests_that_were_out_are_spent_and_those_that_wait
 async def test_a_lost_request_does_not_use_up_a_budget_that_it_had_reserved_whole(scope):
     limits, model = Limits(**{f"tokens_per_{scope}": 4000}), ScriptedModel([hang(), "ok"])
     async with storage() as journal:
-        async with runtime_on(FaultyJournal(journal), model=model, limits=limits) as rt:
+        async with runtime_on(FaultyJournal(journal), shared=False, model=model, limits=limits) as rt:
             await rt.submit("go", role="writer", session="s", id="r")
             await asyncio.sleep(1)
-        async with runtime_on(FaultyJournal(journal), model=model, limits=limits) as rt:
+        async with runtime_on(FaultyJournal(journal), shared=False, model=model, limits=limits) as rt:
             assert (await (await rt.attach("r")).result()).output == "ok"
     lost, repeated = (each.max_output_tokens for each in model.requests)
     assert lost - repeated == (4000 - lost) + 256  # its input, and the least output

@@ -43,7 +43,7 @@ async def test_a_start_under_a_wrong_date_does_not_erase_the_days_spending():
     statuses = []
     async with storage() as journal:
         for start in (NOON, NOON + DAY, NOON):
-            async with runtime_on(FaultyJournal(journal), clock=virtual_clock(start), **setup) as rt:
+            async with runtime_on(FaultyJournal(journal), clock=virtual_clock(start), shared=False, **setup) as rt:
                 statuses.append((await rt.run("go", role="writer")).status)
     assert statuses == ["completed", "completed", "failed"]
 

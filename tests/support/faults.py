@@ -26,10 +26,10 @@ def virtual_runtime(config=None, *, clock=None, **options):
 
 
 @asynccontextmanager
-async def runtime_on(journal, *, clock=None, **options):
+async def runtime_on(journal, *, clock=None, shared=True, **options):
     """Leaving the block kills the runtime, and frees its sessions for the next."""
     with suppress(ActorDied):
-        async with HostedRuntime(parts=Parts(journal=journal, clock=clock), **options) as rt:
+        async with HostedRuntime(parts=Parts(journal=journal, clock=clock, shares_journal=shared), **options) as rt:
             try:
                 yield rt
             finally:
