@@ -16,6 +16,7 @@ from runtime._clock import Clock
 from runtime._collector import collecting_less_often
 from runtime._deps import open_deps
 from runtime._keys import is_system_key, system_key
+from runtime._shared_limits import SharedLimits
 from runtime.agents import Agent, RunSettings, with_built_in_roles
 from runtime.calls import Caller, DayBudget, Links, Reservable, Services, SharedDayBudget
 from runtime.config import Config, secret_variables
@@ -111,6 +112,8 @@ async def running_tree(
         toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
         replicas = Replicas(journal, clock, shared=shared)
         bus.progress.watch = partial(_watch, replicas)
+        if shared and providers.dispatchers:  # a cluster's workers have none
+            SharedLimits(providers.dispatchers, replicas, lasting=resume or parts.front is not None)
         day = parts.day or (SharedDayBudget(journal, clock, replicas) if shared else DayBudget(journal, clock))
         services = Services(
             registry=registry,

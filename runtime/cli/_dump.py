@@ -232,14 +232,19 @@ def _suppression(held: Json) -> str:
 
 def _provider_row(provider: Json) -> list[str]:
     units = {"concurrency": "at once", "requests_per_minute": "requests/min", "tokens_per_minute": "tokens/min"}
-    limits = ", ".join(f"{provider[name]:,.0f} {unit}" for name, unit in units.items() if provider.get(name))
+    limits = ", ".join(f"{_amount(provider[name])} {unit}" for name, unit in units.items() if provider.get(name))
     news = facts(
+        provider.get("shared_among", 1) > 1 and styled(f"shared by {provider['shared_among']} replicas", dim=True),
         provider.get("paused_for") and styled(f"paused for {duration(provider['paused_for'])}", "yellow"),
         provider.get("keys_held") and styled(f"{count(provider['keys_held'], 'account key')} held", "yellow"),
         provider.get("current_error") and styled(_current_error(provider), dim=True),
     )
     counts = (f"{provider[name]:,}" for name in ("in_flight", "queued"))
     return [one_line(provider["name"]), status(provider["breaker"]), *counts, limits, news]
+
+
+def _amount(limit: float) -> str:
+    return f"{limit:,.0f}" if limit >= 10 else f"{limit:.2g}"
 
 
 def _current_error(provider: Json) -> str:

@@ -5,7 +5,16 @@
 `_admission` decides when a request may go, `_wires` sends it, and `_call` joins the two.
 """
 
-from runtime.providers._admission import Admission, Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission import (
+    Admission,
+    Denial,
+    Dispatchers,
+    Outcome,
+    Permit,
+    ProviderSnapshot,
+    Share,
+    Ticket,
+)
 from runtime.providers._attempt import Observer
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
@@ -19,6 +28,7 @@ __all__ = [
     "Admission",
     "Api",
     "Denial",
+    "Dispatchers",
     "Fault",
     "Listener",
     "MessagesRefused",
@@ -30,6 +40,7 @@ __all__ = [
     "ProviderSnapshot",
     "Providers",
     "Quota",
+    "Share",
     "Ticket",
     "VerbatimReply",
     "VerbatimRequest",

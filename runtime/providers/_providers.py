@@ -45,11 +45,11 @@ class Providers:
         load: Load = resolve_name,
     ) -> None:
         _check_names(settings)
-        self._dispatchers: Dispatchers | None = None
+        self.dispatchers: Dispatchers | None = None
         if admission is None:
-            admission = self._dispatchers = Dispatchers()
+            admission = self.dispatchers = Dispatchers()
         self.admission = admission
-        self._surroundings = Surroundings(registry, self._dispatchers, load)
+        self._surroundings = Surroundings(registry, self.dispatchers, load)
         self._configured = set(settings)
         self._providers = {name: self._make(name, each) for name, each in settings.items()}
 
@@ -67,8 +67,8 @@ class Providers:
 
     def forget(self, session: str) -> None:
         """Drop each provider's last error, if a request of that session met it."""
-        if self._dispatchers:
-            self._dispatchers.forget(session)
+        if self.dispatchers:
+            self.dispatchers.forget(session)
 
     def check_account(self, models: Iterable[str], account: str) -> None:
         """Raise UsageError, "missing_key", if the config shows that the account can use none of the models."""
@@ -180,12 +180,12 @@ class Providers:
 
     def _exited(self, reason: Reason, restarting: bool) -> None:
         self._surroundings.running = restarting
-        if self._dispatchers and not restarting:
-            self._dispatchers.dismiss_all()
+        if self.dispatchers and not restarting:
+            self.dispatchers.dismiss_all()
 
     def _dispatcher_specs(self) -> list[ChildSpec[Any]]:
         """Of the configured providers, and of any other that calls may be waiting for."""
-        names = [name for name in self._providers if name in self._configured or name in (self._dispatchers or ())]
+        names = [name for name in self._providers if name in self._configured or name in (self.dispatchers or ())]
         return [spec for name in sorted(names) for spec in self._providers[name].dispatcher_specs()]
 
     def _make(self, name: str, settings: ProviderSettings) -> Provider:

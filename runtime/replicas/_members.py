@@ -31,6 +31,7 @@ class Replica(Value):
         name: On its leases. It is new at each start.
         resumes: It takes up the sessions that others leave.
         offers: The roles, teams and durable actors that it has, each named as a run's `target`.
+        limits: The providers and keys of whose configured limits it takes a share, each as a digest.
         full: It has as many runs at work as it may.
         sessions: How many it held at the last heartbeat.
         head: In a cluster, the name of its head. The head has its own name here, and takes no session.
@@ -43,6 +44,7 @@ class Replica(Value):
     resumes: bool = False
     draining: bool = False
     offers: tuple[str, ...] = ()
+    limits: tuple[str, ...] = ()
     full: bool = False
     sessions: int = 0
     head: str | None = None

@@ -27,6 +27,10 @@ class Notices:
         """To one replica or, with None, to all, this one included. It follows the commits that are queued."""
         commit_unawaited(self._journal, Notify(to, topic, args))
 
+    def send_or_drop(self, to: str | None, topic: str, *args: object) -> None:
+        """For what would be untrue if it came late: it does not wait for storage that is away."""
+        commit_unawaited(self._journal.fail_fast, Notify(to, topic, args))
+
     def hear(self, payload: str) -> None:
         try:
             for topic, *args in json.loads(payload):

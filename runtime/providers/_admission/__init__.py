@@ -2,5 +2,6 @@
 
 from runtime.providers._admission._dispatcher import Dispatchers
 from runtime.providers._admission._protocol import Admission, Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._share import Share
 
-__all__ = ["Admission", "Denial", "Dispatchers", "Outcome", "Permit", "ProviderSnapshot", "Ticket"]
+__all__ = ["Admission", "Denial", "Dispatchers", "Outcome", "Permit", "ProviderSnapshot", "Share", "Ticket"]

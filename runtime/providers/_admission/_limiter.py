@@ -13,6 +13,7 @@ from runtime.providers._admission._breaker import Breaker
 from runtime.providers._admission._buckets import Allowance, Amounts, amounts
 from runtime.providers._admission._cause import Cause
 from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._share import WHOLE, Share
 from runtime.providers._settings import ModelSettings, ProviderSettings, RateSettings
 from runtime.providers._wire import OUTAGES, Quota
 
@@ -21,6 +22,7 @@ WAIT_IF_NEVER_REACHED, WAIT_IF_NEVER_WORKED = 5.0, 60.0
 OUT_OF_MONEY_FOR = 30.0  # seconds for which calls with a fallback do not try again
 MOST_KEYS = 10_000  # of accounts
 _BRIEF_HOLD = 1.0  # seconds; a stated limit that holds a call for longer is as good as a 429
+_SAME_PAUSE = 0.01
 _PROOF_LEVEL, _PROOF_SECONDS = 64, 2.0  # any server takes a small or a short burst
 
 
@@ -31,6 +33,12 @@ class KeyLimits:
     rate: AdaptiveRate
     allowance: Allowance = field(default_factory=Allowance)
     pause_cause: Cause = field(default_factory=Cause)
+
+    def pause(self, seconds: float, cause: str, now: float) -> None:
+        """For what the server has told another process."""
+        if now + seconds > self.rate.paused_until + _SAME_PAUSE:
+            self.rate.pause(seconds, now)
+            self.pause_cause = Cause(cause)
 
 
 @dataclass(slots=True)
@@ -112,6 +120,7 @@ class Delays(NamedTuple):
 class Limiter:
     def __init__(self, name: str, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
         self.name = name
+        self.share = WHOLE
         self._allowance = Allowance()
         self._models: dict[str, _Model] = {}
         self._own_key = _Key(key)
@@ -129,14 +138,21 @@ class Limiter:
 
     def configure(self, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
         self.settings, self._own_key.limits, self._concurrency = settings, key, concurrency
-        self._allowance.configure(settings, now)
-        key.rate.trust((settings.requests_per_minute or 0) / 60)
+        self.divide(self.share, now)
+
+    def divide(self, share: Share, now: float) -> None:
+        """Keep to this share of each configured limit. Requests in flight go on, and what was spent stays spent."""
+        settings, self.share = self.settings, share
+        self._places = share.of_places(self._concurrency) if settings.max_concurrent else self._concurrency
+        self._rates = share.of_rates(settings)
+        self._allowance.configure(self._rates, now)
+        self.key_limits.rate.trust((self._rates.requests_per_minute or 0) / 60)
         for each in self._account_keys.values():
             self._configure_key(each.limits, now)
         for name in self._models.keys() | settings.models.keys():
             limits, model = settings.models.get(name) or ModelSettings(), self._model(name)
-            model.max_concurrent = limits.max_concurrent or math.inf
-            model.configured.configure(limits, now)
+            model.max_concurrent = share.of_places(limits.max_concurrent) if limits.max_concurrent else math.inf
+            model.configured.configure(share.of_rates(limits), now)
 
     @property
     def in_flight(self) -> int:
@@ -147,11 +163,15 @@ class Limiter:
         """Of the provider's own key."""
         return self._own_key.limits
 
+    def limits_of(self, key: str, now: float) -> KeyLimits:
+        """`key` is as in a ticket."""
+        return self._key(key, now).limits
+
     def breaker(self, ticket: Ticket, now: float) -> Breaker:
-        return self._key(ticket, now).models[ticket.model].breaker
+        return self._key(ticket.key, now).models[ticket.model].breaker
 
     def outage(self, ticket: Ticket, now: float) -> Outage | None:
-        key = self._key(ticket, now)
+        key = self._key(ticket.key, now)
         model, rate = key.models[ticket.model], key.limits.rate
         if model.breaker.delay(now):
             kind = "circuit_open" if self._reached else "unreachable"
@@ -168,7 +188,7 @@ class Limiter:
 
     def denial(self, ticket: Ticket, arrived: float, outage: Outage | None, now: float) -> Denial | None:
         """Why this ticket should wait no longer, if so."""
-        if ticket.has_fallback and (no_money := self._key(ticket, now).no_money) and now < no_money[0]:
+        if ticket.has_fallback and (no_money := self._key(ticket.key, now).no_money) and now < no_money[0]:
             return Denial("out_of_money", no_money[1].told_to(ticket), final=True)
         if outage is None:
             return None
@@ -178,7 +198,7 @@ class Limiter:
         return Denial(outage.kind, outage.explain(ticket, now), final)
 
     def delays(self, ticket: Ticket, now: float) -> Delays:
-        key, model, wanted = self._key(ticket, now), self._model(ticket.model), _wanted(ticket)
+        key, model, wanted = self._key(ticket.key, now), self._model(ticket.model), _wanted(ticket)
         heard, rate = key.models[ticket.model], key.limits.rate
         at_ceiling = key.in_flight >= rate.ceiling(now)  # which rises with time
         return Delays(
@@ -189,14 +209,14 @@ class Limiter:
         )
 
     def free_places(self) -> int:
-        return self._concurrency - len(self._grants)
+        return self._places - len(self._grants)
 
     def below_proven_level(self, now: float) -> bool:
         proven = self._proven_level >= _PROOF_LEVEL and now >= self._served_since + _PROOF_SECONDS
         return proven and len(self._grants) < self._proven_level
 
     def grant(self, ticket: Ticket, now: float) -> Permit:
-        key, model, wanted = self._key(ticket, now), self._model(ticket.model), _wanted(ticket)
+        key, model, wanted = self._key(ticket.key, now), self._model(ticket.model), _wanted(ticket)
         heard = key.models[ticket.model]
         for allowance in (key.limits.allowance, self._allowance, model.configured, heard.stated):
             allowance.take(wanted, now)
@@ -250,7 +270,7 @@ class Limiter:
 
     def snapshot(self, queued: int, now: float, keys_held: int = 0) -> ProviderSnapshot:
         rate = self.key_limits.rate
-        rates = (self.settings.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
+        rates = (self._rates.requests_per_minute, round(60 * rate.per_second) if rate.learned else None)
         # A circuit that is ready for a probe, with nobody to make one, says nothing about the provider today.
         holding = (model.breaker for model in list(self._own_key.models.values()) if model.breaker.delay(now))
         errors = sorted(self._errors.copy().values(), key=lambda each: each.at, reverse=True)
@@ -261,7 +281,7 @@ class Limiter:
             in_flight=len(self._grants),
             queued=queued,
             paused_for=round(max(0.0, rate.paused_until - now), 3),
-            concurrency=int(min(self._concurrency, rate.ceiling(now))),
+            concurrency=int(min(self._places, rate.ceiling(now))),
             requests_per_minute=min(filter(None, rates), default=None),
             requests=self._requests,
             faults=dict(self._faults),
@@ -269,6 +289,8 @@ class Limiter:
             keys_held=keys_held,
             current_error=current.message if current else None,
             current_error_age=round(now - current.at, 3) if current else None,
+            tokens_per_minute=self._rates.tokens_per_minute,
+            shared_among=self.share.among,
         )
 
     def _succeeded(self, model: _Heard, grant: _Grant, now: float) -> None:
@@ -307,7 +329,7 @@ class Limiter:
         return self._genuine or "max_wait" in self.settings.model_fields_set
 
     def _longest_wait(self, ticket: Ticket, outage: Outage, now: float) -> float:
-        limited = outage.kind == "rate_limited" or self._key(ticket, now).limits.rate.limited_since is not None
+        limited = outage.kind == "rate_limited" or self._key(ticket.key, now).limits.rate.limited_since is not None
         if self._expected_back or limited or self.breaker(ticket, now).probing:  # a probe may be a long success
             return self.settings.max_wait
         return min(self.settings.max_wait, WAIT_IF_NEVER_WORKED if self._reached else WAIT_IF_NEVER_REACHED)
@@ -315,21 +337,21 @@ class Limiter:
     def _model(self, name: str) -> _Model:
         return self._models.get(name) or self._models.setdefault(name, _Model())
 
-    def _key(self, ticket: Ticket, now: float) -> _Key:
+    def _key(self, id: str, now: float) -> _Key:
         """Past `MOST_KEYS`, what was learned of the one longest unused is forgotten."""
-        if not ticket.key:
+        if not id:
             return self._own_key
-        if (key := self._account_keys.get(ticket.key)) is None:
-            key = self._account_keys[ticket.key] = _Key(KeyLimits(AdaptiveRate(gentle=self.settings.wire is None)))
+        if (key := self._account_keys.get(id)) is None:
+            key = self._account_keys[id] = _Key(KeyLimits(AdaptiveRate(gentle=self.settings.wire is None)))
             self._configure_key(key.limits, now)
             if len(self._account_keys) > MOST_KEYS:
                 self._account_keys.popitem(last=False)
-        self._account_keys.move_to_end(ticket.key)
+        self._account_keys.move_to_end(id)
         return key
 
     def _configure_key(self, limits: KeyLimits, now: float) -> None:
-        limits.allowance.configure(self.settings.key_limits or RateSettings(), now)
-        limits.rate.trust((self.settings.requests_per_minute or 0) / 60)
+        limits.allowance.configure(self.share.of_rates(self.settings.key_limits or RateSettings()), now)
+        limits.rate.trust((self._rates.requests_per_minute or 0) / 60)
 
 
 def _wanted(ticket: Ticket) -> Amounts:

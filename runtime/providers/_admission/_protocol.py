@@ -67,6 +67,8 @@ class Outcome:
 @dataclass(frozen=True, slots=True)
 class ProviderSnapshot:
     """`concurrency` and `requests_per_minute` are the limits in force, whether configured or learned.
+    `tokens_per_minute` is the configured one. Of what is configured, these are this process's share, which is one of
+    `shared_among`.
 
     Those, `breaker` and `paused_for` are of the provider's own key. `keys_held` counts the accounts' keys whose calls
     wait for a pause, a circuit or a rate of that key's own.
@@ -88,6 +90,8 @@ class ProviderSnapshot:
     keys_held: int = 0
     current_error: str | None = None
     current_error_age: float | None = None
+    tokens_per_minute: float | None = None
+    shared_among: int = 1
 
 
 class Admission(Protocol):
