@@ -1,6 +1,7 @@
 """Throughput with one and two workers, and CPU per run against the single process. Linux only.
 
     python -m benchmarks.cluster            # JSON on stdout, a table on stderr
+    python -m benchmarks.cluster --failover # how long runs wait when one of two heads is killed, or paused
 
 A run is two streamed requests and a tool call. Each arrangement is a real `serve`, driven through its socket. Its CPU
 is that of all its processes, Ray's and PostgreSQL's included; the client and the fake service are not counted, though
@@ -22,6 +23,7 @@ from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
+from benchmarks._failover import FAULTS, report_failovers
 from runtime.control import Client
 from runtime.control import operations as ops
 from tests.support.cli import Project
@@ -141,10 +143,13 @@ def main() -> int:
     parser.add_argument("--chunk-delay", type=float, default=0.0, help="seconds between chunks; 0 sends all at once")
     parser.add_argument("--postgres", action="store_true", help="keep the journal in PostgreSQL")
     parser.add_argument("--memory", action="store_true", help=f"first measure it, with {WAITING} agents waiting")
+    parser.add_argument("--failover", nargs="*", choices=FAULTS, help="only measure the pause after these; or all")
     args = parser.parse_args()
     if not is_isolated():
         os.execv(ISOLATED, [ISOLATED, *sys.orig_argv])
     os.environ["RAY_USE_UVLOOP"] = "0"  # or, where it is installed, workers would get a faster loop than `serve` has
+    if args.failover is not None:
+        return report_failovers(args.failover or list(FAULTS))
     with postgres_server() if args.postgres else nullcontext() as postgres:
         rows = [asyncio.run(arrangement(workers, postgres, args)) for workers in (0, 1, 2)]
     for row in rows:

@@ -33,7 +33,7 @@ from supervisors import ChildSpec, DynamicSupervisor, Supervisor, supervise
 
 if TYPE_CHECKING:
     from runtime.durable import Operation
-    from runtime.durable_actors import Delivery, DurableActors, Reply
+    from runtime.durable_actors import DurableActors
 
 CHILDREN = system_key("children")
 LOCAL_MODEL = ("local",)
@@ -51,8 +51,8 @@ class Parts:
     front: Callable[[LocalOperations], Operations] | None = None
     """What the control API serves in place of this process's own operations."""
     clock: Clock | None = None
-    send_to_actor: Callable[[Delivery], Awaitable[Reply | None]] | None = None
-    """Takes a durable actor's message to the runtime that has its session."""
+    place: Callable[[str | None], str | None] | None = None
+    """Makes it a cluster's head, which takes no session itself. See `Directory.place`."""
     shares_journal: bool = True
     """Whether other runtimes may be using `journal`."""
     deps: object = None
@@ -95,7 +95,6 @@ async def running_tree(
     async with AsyncExitStack() as stack:
         stack.enter_context(collecting_less_often())
         stack.callback(bus.close)
-        bus.progress.may_miss = shared
         stack.enter_context(tracing(bus))
         stack.callback(registry.on_crash(partial(_publish_crash, bus)))
         journal, storage = parts.journal, list[ChildSpec[Any]]()
@@ -110,7 +109,8 @@ async def running_tree(
         load = partial(import_object, search_path=config.folder)
         providers = parts.new_providers(config.providers, registry, parts.admission, load=load)
         toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
-        replicas = Replicas(journal, clock, shared=shared)
+        replicas = Replicas(journal, clock, shared=shared or parts.place is not None)  # a head has its workers
+        bus.progress.may_miss = replicas.shared
         bus.progress.watch = partial(_watch, replicas)
         if shared and providers.dispatchers:  # a cluster's workers have none
             SharedLimits(providers.dispatchers, replicas, lasting=resume or parts.front is not None)
@@ -130,12 +130,15 @@ async def running_tree(
         )
         sessions = Sessions(services, run_settings(config), config.teams)
         _offer(sessions, application)
+        if parts.place:
+            sessions.directory.place = parts.place
+            replicas.update(head=replicas.own.name)
 
         @cache
         def durable_actors() -> DurableActors:
             from runtime.durable_actors import DurableActors
 
-            return DurableActors(sessions.directory, lambda: application.durable, parts.send_to_actor)
+            return DurableActors(sessions.directory, lambda: application.durable)
 
         sessions.directory.new_actor_run = lambda id: durable_actors().new_run(id)
         DURABLE_ACTORS[registry] = durable_actors
@@ -153,7 +156,7 @@ async def running_tree(
             temporary=not resume,
             shows_parked=parts.admission is None,  # a cluster's head shows them for all its workers
         )
-        if shared:  # the others' calls must find them
+        if replicas.shared:  # the others' calls must find them
             _ = durable_actors(), operations.erasure
         served = parts.front(operations) if parts.front else operations
         children = [

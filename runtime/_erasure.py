@@ -29,15 +29,11 @@ _FORGOTTEN = "forgotten"  # the topic of a notice
 
 
 class Erasure:
-    """Use it on the runtime's loop.
-
-    Attributes:
-        erase: Takes `erase_here` to the runtime that has the session.
-    """
+    """Use it on the runtime's loop."""
 
     def __init__(self, sessions: Sessions, scheduler: Scheduler) -> None:
         self._replicas = sessions.directory.environment.replicas
-        self.erase = self._replicas.calls.routed("erase", self.erase_here)
+        self._erase = self._replicas.calls.routed("erase", self._erase_here)
         self._replicas.notices.listen(_FORGOTTEN, self._hear_forgotten)
         self._sessions = sessions
         self._scheduler = scheduler
@@ -51,7 +47,7 @@ class Erasure:
         count = await self._to_the_end(self._forget(session))
         return f"forgot session {session} and {count:,} run{'s' * (count != 1)}"
 
-    async def erase_here(self, session: str, runs: Sequence[str] | None) -> int:
+    async def _erase_here(self, session: str, runs: Sequence[str] | None) -> int:
         """Erase a session, or only these runs of it, but not their forks. Returns how many runs went."""
         await self._directory.check_here(session)
         return await self._to_the_end(self._erase_session(session) if runs is None else self._erase_runs(session, runs))
@@ -88,8 +84,8 @@ class Erasure:
             if any(each.began_session for each in runs):
                 count += await self._erase_with_forks(name, seen)
             else:
-                count += await self.erase(name, [each.run for each in runs])
-        return count + await self.erase(session, None)
+                count += await self._erase(name, [each.run for each in runs])
+        return count + await self._erase(session, None)
 
     async def _erase_session(self, session: str) -> int:
         directory, journal = self._directory, self._services.journal.fail_fast
@@ -107,7 +103,9 @@ class Erasure:
         return len(runs)
 
     def _hear_forgotten(self, session: str, by: str) -> None:
-        if by != self._directory.owner:
+        """A head hears it from its own worker, after the session's last events."""
+        eraser = self._replicas.others.get(by)
+        if self._directory.owner not in (by, eraser and eraser.head):
             self._announce(session, had_actors=True)
 
     def _announce(self, session: str, *, had_actors: bool) -> None:

@@ -3,7 +3,7 @@
 _root
 └─ _cluster (one_for_one)   started last, so that workers stop while the journal and the providers still answer
     ├─ _worker/1 ...   each stands for a worker's whole tree
-    └─ _keeper         gives the sessions of lost workers to the others
+    └─ _keeper         gives its workers the sessions that lost workers and other replicas leave
 """
 
 from __future__ import annotations
@@ -19,22 +19,18 @@ from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
 from runtime._runtime import HostedRuntime
-from runtime.cluster._durable_actors import send_from_head
 from runtime.cluster._link import LinkClosed
 from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
 from runtime.cluster._pool import Peer, Pool
-from runtime.cluster._post import Post
 from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._ray import Placement
 from runtime.cluster._reassigner import Reassigner
 from runtime.cluster._router import Router
-from runtime.cluster._schedules import WorkerRunner
 from runtime.cluster._setup import Setup
 from runtime.config import Config, load_config
 from runtime.control import LocalOperations, Operations, exporting_spans
-from runtime.durable_actors import Delivery, Reply
 from runtime.errors import BeamtreeError
 from supervisors import ChildSpec, Supervisor, start_child
 
@@ -47,7 +43,7 @@ class Head:
     def __init__(self, config: Config, state_dir: Path, model: str | None, placement: Placement) -> None:
         self._config = config
         self._placement = placement
-        parts = Parts(front=self._front, send_to_actor=self._send_to_actor)
+        parts = Parts(front=self._front, place=self._place)
         self._runtime = HostedRuntime(
             _without_servers(config), parts=parts, state_dir=state_dir, model=model, resume=False
         )
@@ -60,13 +56,13 @@ class Head:
             async with self._runtime as runtime:
                 self._pool = Pool(runtime.tree, self._setup(self._config))
                 self._operations.pool.set_result(self._pool)
-                _act_through(Router(self._pool), runtime.tree)
+                _announce_through(Router(self._pool), runtime.tree)
                 if self._config.path:
                     runtime.tree.operations.on_reload = self.reload
                 try:
                     await start_child(runtime.tree.root, self._spec())
                     await self._wait_for_workers()
-                    await runtime.tree.scheduler.start(runtime.tree.root, WorkerRunner(self._pool))
+                    await runtime.tree.scheduler.start(runtime.tree.root, runtime.tree.sessions)
                     yield self._operations
                 finally:
                     self._pool.tree.sessions.begin_drain()
@@ -103,8 +99,9 @@ class Head:
         self._operations = ClusterOperations(local)
         return self._operations
 
-    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
-        return await send_from_head(await asyncio.shield(self._operations.pool), delivery)
+    def _place(self, session: str | None) -> str | None:
+        """The config's actors start before there is a pool."""
+        return self._pool.replica_for(session) if self._operations.pool.done() else None
 
     def _setup(self, config: Config) -> Setup:
         in_force = self._runtime.config.model_copy(update={"mcp": config.mcp})
@@ -134,11 +131,10 @@ class Head:
             await peer.link.call(ToWorker.reload, self._pool.setup)
 
 
-def _act_through(router: Router, tree: Tree) -> None:
-    """Subscribers and the config's actors are on the head, and the runs that they wake must wake on workers."""
+def _announce_through(router: Router, tree: Tree) -> None:
+    """Subscribers are on the head, and the runs that they wake must wake on workers."""
     directory = tree.sessions.directory
     directory.announcer, directory.announces_all = router.announce, True
-    directory.post = lambda to, message, topic, id: router.post(Post.of(to, message, topic, id))
     tree.services.bus.on_subscribe = directory.note_subscriber
 
 

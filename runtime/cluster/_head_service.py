@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, cast
 
 from actors.lowlevel import log
 from runtime._assembly import Tree
 from runtime.calls import AccountLimit, Claim, Reservation, Spend
 from runtime.cluster._link import Link
-from runtime.cluster._post import Post
 from runtime.cluster._progress import receive_progress
 from runtime.cluster._protocol import DraftUpdate, ToWorker
-from runtime.durable_actors import Delivery, Reply
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 
 
 class HeadService:
-    """Serves `ToHead` on its `link`."""
+    """Serves `ToHead` on its `link`. `runs` are those in the worker's memory."""
 
-    def __init__(
-        self, worker: str, tree: Tree, note_load: Callable[[int], None], route: Callable[[Post], Awaitable[None]]
-    ) -> None:
+    def __init__(self, worker: str, tree: Tree, note_load: Callable[[int], None]) -> None:
         self.link = Link(self)
         self.resignation: str | None = None
+        self.runs: set[str] = set()
         self._worker = worker
         self._services = tree.services
         self._directory = tree.sessions.directory
-        self._route = route
         self._note_load = note_load
-        self._durable_actors = tree.durable_actors
         self._tickets: dict[str, Ticket] = {}
         self._reservations: dict[int, Reservation] = {}
         self._charged: set[int] = set()
 
     def close(self) -> None:
         self.link.close()
+        for run in list(self.runs):
+            self.note_removed(run, has_ended=False)
         for ticket in list(self._tickets):
             self.settle(ticket, Outcome("cancelled"))
         for number, reservation in list(self._reservations.items()):
@@ -53,8 +51,8 @@ class HeadService:
     async def run_batch(self, batch: Batch) -> Answer:
         return await cast("OwnedJournal", self._services.journal).run_batch(batch)
 
-    async def post(self, post: Post) -> None:
-        await self._route(post)
+    async def listen(self, replica: str) -> None:
+        await self._services.journal.listen(replica, partial(self.link.cast_soon, ToWorker.hear))
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial:
         self._tickets[ticket.id] = ticket
@@ -85,8 +83,13 @@ class HeadService:
         if reservation := self._reservations.pop(number, None):
             reservation.settle(spent)
 
-    async def send_to_actor(self, delivery: Delivery) -> Reply | None:
-        return await self._durable_actors().send(delivery)
+    def note_adopted(self, run: str) -> None:
+        self.runs.add(run)
+
+    def note_removed(self, run: str, has_ended: bool) -> None:
+        self.runs.discard(run)
+        watches = self._services.replicas.watches
+        (watches.note_end if has_ended else watches.review)(run)
 
     def count_parked(self, change: int, wake_at: float) -> None:
         self._directory.count_parked(change, wake_at)

@@ -67,6 +67,11 @@ class Link:
         """Nobody waits for it, so it waits for company."""
         self._post(_CAST, 0, handler.__name__, args)
 
+    def cast_soon(self, handler: Callable[[Any, *Ts], None], /, *args: *Ts) -> None:
+        """It leaves as soon as a call would."""
+        self.cast(handler, *args)
+        self._leave_in(_SHORTEST_PAUSE)
+
     async def call(self, handler: Callable[[Any, *Ts], Awaitable[R]], /, *args: *Ts) -> R:
         """Raises the handler's BeamtreeError, or LinkClosed. Cancelling this cancels the handler."""
         if self._closed:

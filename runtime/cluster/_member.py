@@ -16,7 +16,6 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._pool import Peer, Pool, member_key
 from runtime.cluster._process import STOP_SECONDS, Process
 from runtime.cluster._protocol import ToWorker, beat_for
-from runtime.cluster._router import Router
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from supervisors import Backoff, ChildSpec, RestartBudget
@@ -47,8 +46,8 @@ class Member(Actor):
         self._beat = beat_for(self._lease)
         self._blockage: str | None = None
         self._waiting_on = "Ray, to find a node with a free CPU"
-        self._service = HeadService(f"worker-{number}", pool.tree, self._note_load, Router(pool).post)
-        self._peer = Peer(number, Process(cpus=cpus), self._service.link)
+        self._service = HeadService(f"worker-{number}", pool.tree, self._note_load)
+        self._peer = Peer(number, Process(cpus=cpus), self._service.link, self._service.runs)
 
     async def init(self) -> None:
         self.exit_stack.callback(self._leave)
@@ -104,7 +103,7 @@ class Member(Actor):
         self._work(carry(peer.link, self._exchange))
         try:
             async with asyncio.timeout(START_SECONDS):
-                identity = await peer.link.call(ToWorker.start, setup := pool.setup)
+                identity = await peer.link.call(ToWorker.start, setup := pool.setup, pool.replicas.own.name)
                 while setup is not pool.setup:
                     await peer.link.call(ToWorker.reload, setup := pool.setup)
         except TimeoutError:
@@ -125,9 +124,13 @@ class Member(Actor):
 
     async def _listen(self) -> None:
         """Ray does not notice a paused worker. Counted in beats, so that a pause of our own is not held against it."""
+        unlisted = 0.0
         while self._peer.silence < self._lease:
             await asyncio.sleep(self._beat)
             self._peer.silence += self._beat
+            unlisted = 0 if self._pool.is_listed(self._peer) else unlisted + self._beat
+            if unlisted > self._lease:
+                raise BeamtreeError("worker_lost", f"{self._peer.name} cannot reach the journal, though the head can")
             if why := self._service.resignation:
                 raise BeamtreeError("worker_lost", f"{self._peer.name} has stopped: {why}")
             if self._beat <= self._lease - self._peer.silence < 3 * self._beat:

@@ -1,13 +1,13 @@
 """The operations of a whole cluster.
 
-The head's own answer whatever needs only the journal or the events. Those that look at actors ask every worker, and
-wait for none that is silent. Those that act go to one worker.
+The head answers most as any replica does. Those that look at actors ask every worker, and wait for none that is silent.
+The `Router` takes a few to one worker.
 """
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, cast
@@ -24,24 +24,6 @@ from runtime.errors import BeamtreeError, UsageError
 T = TypeVar("T")
 
 _MERGED = (ops.Dump, ops.DeadLetters, ops.Metrics)
-_THE_HEADS_OWN = (
-    ops.Events,
-    ops.Models,
-    ops.Runs,
-    ops.Show,
-    ops.Steps,
-    ops.Export,
-    ops.Files,
-    ops.Transcript,
-    ops.Forget,
-    ops.Memory,
-    ops.DeleteNote,
-    ops.Spending,
-    ops.Schedules,
-    ops.Fire,
-    ops.Reload,
-    ops.Stop,
-)
 _LOOK_EVERY = 0.5
 _LONGEST_LOOK = 30.0
 
@@ -54,7 +36,6 @@ class ClusterOperations:
         self._loop = local.loop
         self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
         self.started = False
-        local.erasure.erase = self._erase
 
     def __enter__(self) -> Self:
         self._local.__enter__()
@@ -103,7 +84,7 @@ class ClusterOperations:
         """The config's actors run on the head."""
         if isinstance(operation, ops.Kill | ops.Restart):
             return operation.key.startswith(f"{RUNTIME_SESSION}/") or self._local.keeps_actor(operation.key)
-        return isinstance(operation, _THE_HEADS_OWN)
+        return not isinstance(operation, ops.Submit | ops.Wait)
 
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
         for peer, found in (await _look_at_all(self._peers(asked.key.partition("/")[0]), asked)).items():
@@ -115,9 +96,6 @@ class ClusterOperations:
 
     async def _route(self, operation: ops.Operation[Any]) -> object:
         return await Router(await asyncio.shield(self.pool)).perform(operation)
-
-    async def _erase(self, session: str, runs: Sequence[str] | None) -> int:
-        return await Router(await asyncio.shield(self.pool)).erase(session, runs)
 
     def _peers(self, session: str | None = None) -> list[Peer]:
         """Those that may have the session."""

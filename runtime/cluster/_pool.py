@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from registry import Key
 from runtime._assembly import Tree
 from runtime._keys import RUNTIME_SESSION
-from runtime.cluster._link import Link
+from runtime.cluster._link import Link, LinkClosed
 from runtime.cluster._protocol import Identity, Topic, ToWorker
 from runtime.cluster._setup import Setup
 from runtime.errors import BeamtreeError
+from runtime.replicas import replica_lost
 
 if TYPE_CHECKING:
     from runtime.cluster._process import Process
@@ -35,6 +36,8 @@ class Peer:
     number: int
     process: Process
     link: Link
+    runs: set[str] = field(default_factory=set)
+    """Those in its memory."""
     identity: Identity | None = None
     load: int = 0
     silence: float = 0.0
@@ -44,13 +47,24 @@ class Peer:
         return f"worker-{self.number}"
 
     @property
+    def owner(self) -> str:
+        """Its name as a replica, once it has started."""
+        return self.identity.owner if self.identity else ""
+
+    @property
     def quiet(self) -> bool:
         """It is paused, blocked or cut off, though not yet for long enough to be given up."""
         return self.silence >= _QUIET_AFTER
 
+    async def serve(self, name: str, data: str) -> str:
+        try:
+            return await self.link.call(ToWorker.serve, name, data)
+        except LinkClosed:
+            raise replica_lost(self.owner) from None
+
 
 class Recent:
-    """Where the latest sessions or runs were sent. The journal knows the rest."""
+    """Where the latest sessions were sent. The journal knows the rest."""
 
     def __init__(self) -> None:
         self._peers: OrderedDict[str, Peer] = OrderedDict()
@@ -66,17 +80,31 @@ class Recent:
             self._peers.popitem(last=False)
 
 
+class RunsOnWorkers:
+    """The head hears of these over its links, so it needs no watch on them in the journal."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def __contains__(self, run: object) -> bool:
+        return self.where(run) is not None
+
+    def where(self, run: object) -> Peer | None:
+        return next((peer for peer in self._pool.ready.values() if run in peer.runs), None)
+
+
 class Pool:
     """Use it on the head's loop. Only `ready` may be read from other threads."""
 
     def __init__(self, tree: Tree, setup: Setup) -> None:
         self.tree = tree
         self.setup = setup
+        self.replicas = tree.services.replicas
         self.ready: dict[str, Peer] = {}
         """By the name on their leases. Replaced, and never changed."""
         self.lost: asyncio.Queue[Peer] = asyncio.Queue()
         self.sessions = Recent()
-        self.runs = Recent()
+        self.runs = self.replicas.watches.local = RunsOnWorkers(self)
         self.watched: Counter[Topic] = Counter()
         self.start_failure: BeamtreeError | None = None
         self._failed_starts: Counter[int] = Counter()
@@ -84,22 +112,29 @@ class Pool:
         self._closed = False
         self._progress = tree.services.bus.progress
         self._progress.on_follow = self._follow
-        self._progress.may_miss = True  # a worker may die between a commit and its word of it
 
     def __contains__(self, peer: Peer | None) -> bool:
-        return bool(peer and peer.identity and peer.identity.owner in self.ready)
+        return peer is not None and peer.owner in self.ready
 
     def add(self, peer: Peer) -> None:
-        assert peer.identity
-        self.ready = {**self.ready, peer.identity.owner: peer}
+        self.ready = {**self.ready, peer.owner: peer}
+        self.replicas.calls.direct[peer.owner] = peer.serve
         for topic in self.watched:
             peer.link.cast(ToWorker.watch, topic, True)
         for run in self._progress.followers:
             peer.link.cast(ToWorker.follow, run, True)
+        self.replicas.hurry()  # sessions may be waiting for a worker, and are looked for after a heartbeat
         self._notify()
 
     def remove(self, peer: Peer) -> None:
         self.ready = {owner: other for owner, other in self.ready.items() if other is not peer}
+        self.replicas.calls.direct.pop(peer.owner, None)
+        for run in peer.runs:
+            self.replicas.watches.review(run)
+
+    def is_listed(self, peer: Peer) -> bool:
+        """Whether its heartbeats reach the journal."""
+        return peer.owner in self.replicas.others
 
     def fail(self, number: int, error: BeamtreeError) -> None:
         """A worker did not start. Ray may have put it on a node that had just died, so a loss gets further tries."""
@@ -125,18 +160,20 @@ class Pool:
                 raise BeamtreeError("stopped", "the daemon has stopped; accepted runs resume when it is started again")
             await self._changed.wait()
 
-    async def place(self, session: str | None, owner: str | None = None, run: str | None = None) -> Peer:
-        """The worker that has the session, or was last sent it or the run, or else has least to do."""
-        await self.wait_any()
-        known = self.ready.get(owner or ""), self.sessions.get(session or ""), self.runs.get(run or "")
-        if (peer := next((each for each in known if each in self), None)) is None:
-            peer = min(self.ready.values(), key=lambda each: (each.quiet, each.load))
+    def place(self, session: str | None, owner: str | None = None) -> Peer:
+        """Of those that are ready, the one that has the session, or was last sent it, or else has least to do."""
+        known = self.ready.get(owner or ""), self.sessions.get(session or "")
+        if (peer := next((each for each in known if each and each in self and self.is_listed(each)), None)) is None:
+            peer = min(self.ready.values(), key=lambda each: (each.quiet, not self.is_listed(each), each.load))
             peer.load += 1  # until its next heartbeat says
-        if run and self.runs.get(run) not in self:
-            self.runs.put(run, peer)
         if session:
             self.sessions.put(session, peer)
         return peer
+
+    def replica_for(self, session: str | None) -> str | None:
+        """The one to take a session that nobody has: a worker or, if they cannot, one from outside the cluster."""
+        other = self.replicas.successor() if self.tree.sessions.draining or not self.ready else None
+        return other or (self.place(session).owner if self.ready else None)
 
     def watch(self, topic: Topic, change: int) -> None:
         before = self.watched[topic]

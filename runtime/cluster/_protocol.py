@@ -7,14 +7,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from runtime.calls import AccountLimit, Claim, Spend
-from runtime.cluster._post import Post
 from runtime.cluster._setup import Setup
 from runtime.control import Operation
-from runtime.durable_actors import Delivery, Reply
 from runtime.events import Draft
-from runtime.journal import Answer, Batch, Write
+from runtime.journal import Answer, Batch
 from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
-from runtime.sessions import RunRequest
 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
@@ -40,26 +37,21 @@ def beat_for(lease: float) -> float:
 
 
 class ToWorker(Protocol):
-    async def start(self, setup: Setup) -> Identity: ...
+    async def start(self, setup: Setup, head: str) -> Identity:
+        """`head` is the head's name as a replica."""
 
     async def perform(self, operation: Operation[Any]) -> Any: ...
 
-    async def submit(self, request: RunRequest, along: Sequence[Write]) -> None:
-        """Accept a run in one commit with other writes."""
-
-    async def deliver(self, post: Post) -> None: ...
-
-    async def erase(self, session: str, runs: Sequence[str] | None) -> int:
-        """Erase a session, or only these runs of it. Returns how many runs went."""
-
-    async def forget(self, session: str) -> None:
-        """Drop what it remembers of a session that another worker has erased."""
+    async def serve(self, name: str, data: str) -> str:
+        """A call between replicas, which from any other would come as mail."""
 
     async def reload(self, setup: Setup) -> None: ...
 
-    async def drain(self, seconds: float) -> bool: ...
+    async def drain(self, seconds: float) -> bool:
+        """With all the other workers."""
 
-    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None: ...
+    def hear(self, notices: str) -> None:
+        """Those that `ToHead.listen` asked for."""
 
     def resume(self, session: str, named: bool) -> None:
         """One that is `named` stays awake while it has something for `dump` to show."""
@@ -85,8 +77,8 @@ class ToHead(Protocol):
 
     async def run_batch(self, batch: Batch) -> Answer: ...
 
-    async def post(self, post: Post) -> None:
-        """Returns once the message is in the journal, on whichever worker has its recipient."""
+    async def listen(self, replica: str) -> None:
+        """Pass on the notices of the head's SQLite, until this is cancelled."""
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial: ...
 
@@ -102,7 +94,9 @@ class ToHead(Protocol):
 
     def spend(self, number: int, spent: Spend) -> None: ...
 
-    async def send_to_actor(self, delivery: Delivery) -> Reply | None: ...
+    def note_adopted(self, run: str) -> None: ...
+
+    def note_removed(self, run: str, has_ended: bool) -> None: ...
 
     def count_parked(self, change: int, wake_at: float) -> None: ...
 

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 
 from actors import Actor
-from actors.lowlevel import log
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
 from runtime.durable import marked_sessions
@@ -21,10 +19,15 @@ class Reassigner(Actor):
         self._pool = pool
         self._journal = pool.tree.services.journal
         self._to_wake: set[str] = set()
+        self._others: set[str] = set()
+        self._look = asyncio.Event()
 
     async def init(self) -> None:
-        self.start_task(self._handle_lost_workers())
-        self.start_task(self._look_for_orphans())
+        listeners = self._pool.replicas.on_heartbeat
+        listeners.append(listener := lambda _: self._look.set())
+        self.exit_stack.callback(listeners.remove, listener)
+        for work in (self._handle_lost_workers, self._look_for_orphans, self._note_due):
+            self.start_task(work())
 
     async def _handle_lost_workers(self) -> None:
         while True:
@@ -42,38 +45,45 @@ class Reassigner(Actor):
     async def _take_over_from(self, owner: str) -> None:
         await self._journal.expire(owner)
         await self._announce_missed_endings()
-        await self._resume_orphans()
-        self._to_wake |= await marked_sessions(self._pool.tree.services)
-        await self._wake_marked()
+
+    async def _note_due(self) -> None:
+        while True:
+            await self._pool.tree.sessions.directory.left_due.wait()
+            self._look.set()
 
     async def _look_for_orphans(self) -> None:
+        """After each of the head's heartbeats, which come when a replica joins, leaves or dies.
+
+        After an outage, when every lease has run out though the workers are well, a heartbeat gives them time to renew.
+        """
+        pool, sessions = self._pool, self._pool.tree.sessions
+        await self._read_marks()
+        while not sessions.draining:
+            self._look.clear()
+            gone, self._others = self._others - pool.replicas.others.keys(), set(pool.replicas.others)
+            for session in await self._journal.orphans(sessions.directory.owner):
+                self._resume(session, None, named=False)
+            if gone:
+                await self._read_marks()
+            await self._wake_marked()
+            await self._look.wait()
+
+    async def _read_marks(self) -> None:
+        """A replica that has gone may have kept sessions awake, or have had other code."""
         await self._pool.tree.sessions.directory.wake_diverged()
         self._to_wake |= await marked_sessions(self._pool.tree.services)
-        while True:
-            await self._resume_orphans()
-            await self._wake_marked()
-            await self._pool.tree.sessions.directory.left_due.wait_at_most(self._pool.setup.config.journal.lease / 3)
 
     async def _wake_marked(self) -> None:
-        """One whose lease a worker of the last daemon still holds is tried again."""
-        pool, sessions = self._pool, list(self._to_wake)
-        if pool.tree.sessions.draining:
-            return
+        """One whose lease another replica holds, which may be dead, is tried again."""
+        sessions = list(self._to_wake)
         for session, owner in zip(sessions, await asyncio.gather(*map(self._journal.owner, sessions)), strict=True):
-            if owner is None or owner in pool.ready:
+            if (owner is None or owner in self._pool.ready) and self._resume(session, owner, named=True):
                 self._to_wake.discard(session)
-                (await pool.place(session, owner)).link.cast(ToWorker.resume, session, True)
 
-    async def _resume_orphans(self) -> None:
-        pool, nobody = self._pool, self._pool.tree.sessions.directory.owner
-        if pool.tree.sessions.draining or not await self._journal.orphans(nobody):
-            return
-        await pool.wait_any()
-        # After an outage of the journal every lease has run out, though the workers are well.
-        await asyncio.gather(*(self._journal.renew(owner) for owner in pool.ready))
-        for session in (orphans := await self._journal.orphans(nobody)):
-            (await pool.place(session)).link.cast(ToWorker.resume, session, False)
-        log(logging.DEBUG, "cluster.sessions_placed", sessions=len(orphans))
+    def _resume(self, session: str, owner: str | None, *, named: bool) -> bool:
+        if possible := bool(self._pool.ready) and not self._pool.tree.sessions.draining:
+            self._pool.place(session, owner).link.cast(ToWorker.resume, session, named)
+        return possible
 
     async def _announce_missed_endings(self) -> None:
         """A worker may die between a run's last commit and its event, for which a follower would wait for ever."""

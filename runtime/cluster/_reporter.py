@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from operator import attrgetter
 
 import structlog
@@ -21,13 +21,15 @@ _fields_of = attrgetter("type", "session", "run", "key", "task", "depth", "data"
 class Reporter:
     """Only text is ever dropped. The other events are few, since no step begins without the head's permit."""
 
-    def __init__(self, link: Link, bus: EventBus) -> None:
+    def __init__(self, link: Link, bus: EventBus, erasing: Container[str]) -> None:
         self._link = link
         self._bus = bus
         self._watched: set[Topic] = set()
         self._lost: Counter[Topic] = Counter()
         self._stop_text: Callable[[], None] | None = None
-        bus.listen(self._send, EVENT_TYPES - {"text"})
+        bus.listen(self._send, EVENT_TYPES - {"text", "session_forgotten"})
+        # Every replica publishes this one, and the head needs it once.
+        bus.listen(lambda event: self._send(event) if event.session in erasing else None, ["session_forgotten"])
 
     def watch(self, topic: Topic, wanted: bool) -> None:
         (self._watched.add if wanted else self._watched.discard)(topic)

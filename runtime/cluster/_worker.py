@@ -1,4 +1,4 @@
-"""A worker: one Runtime, which does as its head asks. It resumes no session unless it is given it."""
+"""A worker: one Runtime, and a replica like any other, except that it resumes no session unless it is given it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
-from dataclasses import replace
+from collections.abc import Callable
+from contextlib import AsyncExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
 from runtime.cluster._contact import Contact, now
 from runtime.cluster._link import Link
-from runtime.cluster._post import Post, Poster
 from runtime.cluster._progress import ProgressSender
 from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
@@ -28,10 +27,8 @@ from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
 from runtime.config import Config, check_references
 from runtime.control import Operation
-from runtime.durable_actors import Delivery, Reply
-from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Write, relayed_journal
-from runtime.sessions import RunRequest
+from runtime.errors import UsageError
+from runtime.journal import relayed_journal
 
 
 class Worker:
@@ -50,42 +47,55 @@ class Worker:
         self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
         self._followed: dict[str, ProgressSender] = {}
         self._stopping = asyncio.Event()
+        self._tree: Tree | None = None
         self._life: asyncio.Task[None] | None = None
 
-    async def start(self, setup: Setup) -> Identity:
+    async def start(self, setup: Setup, head: str) -> Identity:
         allow_many_sockets()
         log_through(self.link, setup.log_level)
         started = asyncio.get_running_loop().create_future()
-        self._life = asyncio.create_task(self._live(setup, started))
+        self._life = asyncio.create_task(self._live(setup, head, started))
         await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
         if self._life.done():
             self._life.result()
         return Identity(self._runtime.tree.sessions.directory.owner, os.uname().nodename, os.getpid())
 
-    async def _live(self, setup: Setup, started: asyncio.Future[None]) -> None:
+    async def _live(self, setup: Setup, head: str, started: asyncio.Future[None]) -> None:
         async with AsyncExitStack() as stack:
             stack.callback(shutil.rmtree, self._spare, ignore_errors=True)
             config, journal = setup.install(self._spare), None
             await _import_code(config)
             if config.journal.postgres_url() is None:
-                relay = relayed_journal(lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call)
-                journal = await stack.enter_async_context(relay)
+                send = partial(self.link.call, ToHead.run_batch)
+                journal = await stack.enter_async_context(relayed_journal(send, self.link.wait_last_call, self._listen))
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
-            parts = replace(parts, send_to_actor=self._send_to_actor)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
+            self._heartbeats = asyncio.create_task(self._send_heartbeats(beat_for(config.journal.lease)))
             await stack.enter_async_context(self._runtime)
-            self._progress = self._runtime.tree.services.bus.progress
-            self._reporter = Reporter(self.link, self._runtime.tree.services.bus)
-            self._runtime.tree.sessions.directory.on_parking = self._tell_parking
-            self._poster = Poster(self._runtime.tree.sessions, lambda post: self.link.call(ToHead.post, post))
+            self._join(self._runtime.tree, head)
             self.config = config
-            self._heartbeats = asyncio.create_task(
-                self._send_heartbeats(self._runtime.tree, beat_for(config.journal.lease))
-            )
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
         await self.link.call(ToHead.heartbeat, 0)  # once it is answered, the head has all that was cast before it
+
+    def _join(self, tree: Tree, head: str) -> None:
+        """Have the head hear of what it does, and only then offer to take sessions."""
+        self._tree, bus, directory = tree, tree.services.bus, tree.sessions.directory
+        self._progress = bus.progress
+        self._progress.watch = lambda *_: nullcontext()  # it follows runs only for the head, which watches them itself
+        self._reporter = Reporter(self.link, bus, directory.held)
+        directory.on_parking = partial(self.link.cast, ToHead.count_parked)
+        directory.on_adopt = partial(self.link.cast, ToHead.note_adopted)
+        directory.on_remove = partial(self.link.cast, ToHead.note_removed)
+        tree.services.replicas.update(head=head, resumes=True)
+
+    async def _listen(self, replica: str, hear: Callable[[str], None]) -> None:
+        self._hear = hear
+        await self.link.call(ToHead.listen, replica)
+
+    def hear(self, notices: str) -> None:
+        self._hear(notices)
 
     async def stop(self) -> None:
         self._stopping.set()
@@ -97,9 +107,10 @@ class Worker:
         self.link.cast(ToHead.resign, "it had not heard from the head for twice journal.lease")
         await self.stop()
 
-    async def _send_heartbeats(self, tree: Tree, beat: float) -> None:
-        while tree.root.alive:
-            self.link.runs = runs = len(tree.sessions.directory.runs)
+    async def _send_heartbeats(self, beat: float) -> None:
+        """From before the runtime starts, since that joins the replicas only while the head answers."""
+        while (tree := self._tree) is None or tree.root.alive:
+            self.link.runs = runs = len(tree.sessions.directory.runs) if tree else 0
             sent = now()
             await self.link.call(ToHead.heartbeat, runs)
             self.contact.confirm(sent + TRUSTED_BEATS * beat)
@@ -107,24 +118,12 @@ class Worker:
         if not self._stopping.is_set():
             self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")
 
-    def _tell_parking(self, change: int, wake_at: float) -> None:
-        self.link.cast(ToHead.count_parked, change, wake_at)
-
     async def perform(self, operation: Operation[Any]) -> Any:
         """One that only looks may come from any thread."""
         return await self._runtime.tree.operations.perform(operation)
 
-    async def deliver(self, post: Post) -> None:
-        await self._poster.deliver(post)
-
-    async def submit(self, request: RunRequest, along: Sequence[Write]) -> None:
-        await self._runtime.tree.sessions.submit(request, along=along)
-
-    async def erase(self, session: str, runs: Sequence[str] | None) -> int:
-        return await self._runtime.tree.operations.erasure.erase_here(session, runs)
-
-    async def forget(self, session: str) -> None:
-        self._runtime.tree.operations.forget_here(session)
+    async def serve(self, name: str, data: str) -> str:
+        return await self._runtime.tree.services.replicas.calls.serve(name, data)
 
     async def reload(self, setup: Setup) -> None:
         config = setup.install(self._spare)
@@ -135,20 +134,8 @@ class Worker:
         await self._runtime.reload(config)
 
     async def drain(self, seconds: float) -> bool:
+        self._runtime.tree.services.replicas.head_drains = True
         return await self._runtime.drain(seconds)
-
-    async def deliver_to_actor(self, delivery: Delivery) -> Reply | None:
-        return await self._runtime.tree.durable_actors().deliver(delivery)
-
-    async def _send_to_actor(self, delivery: Delivery) -> Reply | None:
-        """By way of the head, unless this worker has the session."""
-        if (session := self._runtime.tree.sessions.directory.sessions.get(delivery.to.session)) and session.store:
-            try:
-                return await self.deliver_to_actor(delivery)
-            except BeamtreeError as error:
-                if error.kind not in ("session_elsewhere", "draining"):
-                    raise
-        return await self.link.call(ToHead.send_to_actor, delivery)
 
     def resume(self, session: str, named: bool) -> None:
         self._runtime.tree.sessions.directory.session(session).named |= named

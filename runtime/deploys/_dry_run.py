@@ -116,7 +116,8 @@ class DryRuns:
             sessions = Sessions(services, self._settings, self._config.teams)
             directory = sessions.directory
             directory.post, directory.session_idle = _never, _LONG
-            directory.new_actor_run = DurableActors(directory, lambda: self._classes, _never).new_run
+            actors = DurableActors(directory, lambda: self._classes)
+            directory.new_actor_run, actors.send = actors.new_run, _never
             async with supervise(sessions.child_spec(lease=_LONG, resume=False), registry):
                 run = directory.adopt(stored.record.id, stored.record.session)
                 await asyncio.sleep(_MOMENT)

@@ -35,6 +35,8 @@ class Directory(Generic[R]):
         waking: Sessions in line for the waker.
         asking: Runs that have been in a long wait since they were last looked at, oldest first.
         parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
+        place: For a runtime that takes no session itself. Names the replica for one that nobody has, or for a new one.
+        on_adopt: Hears of each run that it takes up; and `on_remove` of each that leaves memory, and if that has ended.
         on_parking: Hears each call of `count_parked`.
         left_due: Notified when a parked run is due, and is left for another runtime to wake.
         held: Sessions that take no new run for now, each with the moment when it does again.
@@ -53,6 +55,9 @@ class Directory(Generic[R]):
         self.asking: dict[R, None] = {}
         self._leaving: set[R] = set()
         self.parked = self.parked_asking = 0
+        self.place: Callable[[str | None], str | None] | None = None
+        self.on_adopt: Callable[[str], object] | None = None
+        self.on_remove: Callable[[str, bool], object] | None = None
         self.on_parking: Callable[[int, float], object] | None = None
         self.left_due = Condition()
         self.counted = False
@@ -139,21 +144,23 @@ class Directory(Generic[R]):
     async def take_up(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
         """None if its session is another replica's."""
         other = await self.other_owner(record.session, wait_for_storage=wait_for_storage)
-        return None if other else self.adopt(record.id, record.session)
+        return None if other or self.place else self.adopt(record.id, record.session)
 
     async def other_owner(self, session: str, *, wait_for_storage: bool = False) -> str | None:
-        """The other replica that has a session or, if none has and this one drains, one that would take it."""
+        """The other replica that has a session or, if none has and this one takes none, one that would take it."""
         environment, awake = self.environment, self.sessions.get(session)
         if not environment.replicas.shared or (awake and awake.store):
             return None
         owner = await (environment.journal if wait_for_storage else environment.journal.fail_fast).owner(session)
+        if owner is None and self.place:
+            return self.place(session)
         if owner is None and environment.drain.begun:
             return environment.replicas.successor()
         return None if owner == self.owner else owner
 
     async def check_here(self, session: str) -> None:
         """Raises Elsewhere."""
-        if other := await self.other_owner(session):
+        if (other := await self.other_owner(session)) or self.place:
             raise Elsewhere(session, other)
 
     def ask_to_adopt(self, replica: str, id: str, session: str) -> Notify:
@@ -204,7 +211,7 @@ class Directory(Generic[R]):
 
     async def act_on_session(self, name: str, action: Callable[[Any], Awaitable[T]]) -> T:
         """Wake a session and act on its store, as `act` does."""
-        if self.environment.replicas.others:
+        if self.environment.replicas.others or self.place:
             await self.check_here(name)
         session = self.session(name, urgent=True)
         session.users += 1
@@ -240,7 +247,10 @@ class Directory(Generic[R]):
         """Take up an accepted run, unless it is in memory."""
         if (run := self.runs.get(id)) is None:
             run = self.runs[id] = self.new_run(id, session)
-        self.session(session).add(run)
+        awake = self.session(session)
+        if self.on_adopt and id not in awake.runs:
+            self.on_adopt(id)
+        awake.add(run)
         return run
 
     def remove(self, run: Any, how: str | None) -> None:
@@ -254,6 +264,8 @@ class Directory(Generic[R]):
             self.count_parked(1, run.wake_at)
         if how in (None, "parked"):
             self.environment.replicas.watches.review(run.id)
+        if self.on_remove:
+            self.on_remove(run.id, how not in (None, "parked"))
 
     async def wake_diverged(self) -> None:
         """Have the parked runs that diverged try the code as it is now."""

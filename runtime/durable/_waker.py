@@ -68,6 +68,8 @@ class Waker(Actor):
     async def _keep_leases(self) -> None:
         directory, journal, replicas = self._directory, self._environment.journal, self._environment.replicas
         while True:
+            if self._environment.wait_confirmed:  # without its head it can do nothing, so the others must take over
+                await self._environment.wait_confirmed()
             replicas.update(full=directory.is_full())
             held = [session.store for session in directory.sessions.values() if session.store]
             asked_at = self._environment.clock.now()
@@ -95,7 +97,7 @@ class Waker(Actor):
             due = await self._environment.journal.due(directory.owner, clock.now() + _SHORTEST_WAIT)
             directory.parked, directory.parked_asking, directory.counted = due.parked, due.asking, True
             for id, session in due.runs:
-                if self._resume or session in directory.sessions or directory.is_awaited(id):
+                if self._resume or session in directory.sessions or (directory.is_awaited(id) and not directory.place):
                     directory.adopt(id, session)
                     directory.next_due = clock.now() + 1  # there may be more
                 else:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -41,14 +41,9 @@ class DurableActors:
         send: Takes a delivery to the runtime that has its session, and gives the reply if it is a call's.
     """
 
-    def __init__(
-        self,
-        directory: TaskDirectory,
-        classes: Callable[[], Mapping[str, type[DurableActor[Any]]]],
-        send: Callable[[Delivery], Awaitable[Reply | None]] | None,
-    ) -> None:
+    def __init__(self, directory: TaskDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
         self._replicas = directory.environment.replicas
-        self.send = send or self._replicas.calls.routed("actor", self.deliver)
+        self.send = self._replicas.calls.routed("actor", self.deliver)
         self.directory = directory
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast

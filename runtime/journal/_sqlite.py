@@ -96,6 +96,8 @@ class Sqlite(Database):
         migrate(self, version)
         # The folder's lock is ours, so every earlier owner is dead.
         self.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner IS NOT NULL", self.now)
+        for table in ("replicas", "mail", "watches"):
+            self.execute(f"DELETE FROM {table}")
         self.unscrubbed = bool(self.query(f"SELECT 1 FROM {ERASURES}"))
         self.commit()
 

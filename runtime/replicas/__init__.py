@@ -6,8 +6,8 @@
 A runtime that has its journal to itself has these objects too. It has no others, and they write nothing.
 """
 
-from runtime.replicas._calls import Elsewhere, Remote
+from runtime.replicas._calls import Elsewhere, Remote, replica_lost
 from runtime.replicas._members import Replica, new_name
 from runtime.replicas._replicas import Replicas
 
-__all__ = ["Elsewhere", "Remote", "Replica", "Replicas", "new_name"]
+__all__ = ["Elsewhere", "Remote", "Replica", "Replicas", "new_name", "replica_lost"]

@@ -106,12 +106,17 @@ class Remote(Generic[*Ts, R]):
 
 
 class Calls:
-    """Use it on the runtime's loop."""
+    """Use it on the runtime's loop.
+
+    Attributes:
+        direct: Ways to the `serve` of some replicas that need no mail, as a head has to its workers. By name.
+    """
 
     def __init__(self, journal: Journal, clock: Clock, members: Members, notices: Notices) -> None:
         self._journal = journal
         self._clock = clock
         self._members = members
+        self.direct: dict[str, Callable[[str, str], Awaitable[str]]] = {}
         self._exposed: dict[str, Remote[*tuple[Any, ...], Any]] = {}
         self._numbers = itertools.count()
         self._pending: dict[int, _Pending] = {}
@@ -156,13 +161,20 @@ class Calls:
             except BeamtreeError as error:
                 if self._closed or error.kind not in (*_MAY_BE_DONE, *_NOT_DONE):
                     raise
+                if error.kind == "draining" and not (in_doubt or self._could_be_taken_over()):
+                    raise
                 in_doubt |= error.kind in _MAY_BE_DONE
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
 
+    def _could_be_taken_over(self) -> bool:
+        return not self._members.own.draining or self._members.successor() is not None
+
     async def call(self, to: str, name: str, data: str) -> str:
         if self._closed:
             raise _stopped()
+        if direct := self.direct.get(to):
+            return await direct(name, data)
         number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
         request = self._mail(to, "call", number, name, data)
         self._pending[number] = _Pending(to, answer, self._heartbeats)
@@ -177,6 +189,11 @@ class Calls:
         if reply.type != "result":
             raise (UsageError if reply.type == "usage_error" else BeamtreeError)(reply.name, reply.data)
         return reply.data
+
+    async def serve(self, name: str, data: str) -> str:
+        if (remote := self._exposed.get(name)) is None:
+            raise _unsupported(name)
+        return await remote.serve(data)
 
     async def read_mail(self) -> None:
         """Until cancelled."""
@@ -211,9 +228,7 @@ class Calls:
 
     async def _serve(self, call: _Letter) -> None:
         try:
-            if (remote := self._exposed.get(call.name)) is None:
-                raise _unsupported(call.name)
-            reply = self._mail(call.sender, "result", call.number, data=await remote.serve(call.data))
+            reply = self._mail(call.sender, "result", call.number, data=await self.serve(call.name, call.data))
         except BeamtreeError as error:
             type = "usage_error" if isinstance(error, UsageError) else "error"
             reply = self._mail(call.sender, type, call.number, error.kind, encodable(error.message))
@@ -225,7 +240,7 @@ class Calls:
 
     def _served(self, task: asyncio.Task[None], sender: str, number: int) -> None:
         if self._serving.pop((sender, number), None) and task.cancelled() and not self._closed:
-            error = _lost(self._members.own.name)
+            error = replica_lost(self._members.own.name)
             commit_unawaited(self._journal, self._mail(sender, "error", number, error.kind, error.message))
 
     def _review(self, lapsed: bool) -> None:
@@ -241,7 +256,7 @@ class Calls:
             # One that is not listed may have joined since this heartbeat was sent.
             is_dead = pending.to in gone or (pending.to not in alive and self._heartbeats > pending.heartbeats + 1)
             if lapsed or is_dead:
-                self._fail(number, _lost(pending.to))
+                self._fail(number, replica_lost(pending.to))
             elif pending.to not in alive:
                 self._members.hurry()
 
@@ -254,7 +269,7 @@ class Calls:
         return Mail(to, f"{letter.sender}/{type}/{number}", letter.model_dump_json(exclude_defaults=True))
 
 
-def _lost(replica: str) -> BeamtreeError:
+def replica_lost(replica: str) -> BeamtreeError:
     return BeamtreeError(LOST, f"runtime {replica} was lost, and this may or may not have taken effect")
 
 

@@ -74,6 +74,7 @@ class Members:
     Attributes:
         shared: Other runtimes may use the journal.
         others: The live ones by name, as of the last heartbeat.
+        head_drains: This worker's head has told it so, which may be before the head's row says it.
         on_heartbeat: Called after each, with whether the others may have taken this replica for dead before it.
     """
 
@@ -82,6 +83,7 @@ class Members:
         self.shared = shared
         self.own = Replica(name=new_name(f"{host}-{pid}"), host=host, pid=pid, started_at=clock.now())
         self.others: dict[str, Replica] = {}
+        self.head_drains = False
         self._listed = Latch()
         self.on_heartbeat: list[Callable[[bool], object]] = []
         self.lease_term = LeaseTerm()
@@ -104,9 +106,17 @@ class Members:
             self._due.set()
 
     def successor(self, needs: Set[str] = frozenset()) -> str | None:
-        """Another replica that would take a session with those needs; one with room, if there is one."""
-        able = [x for x in self.others.values() if x.resumes and not x.draining and needs <= set(x.offers)]
-        return random.choice([x for x in able if not x.full] or able).name if able else None
+        """Another replica that would take a session with those needs; if it can, one with room, under the same head."""
+        able = [x for x in self.others.values() if self._takes_sessions(x) and needs <= set(x.offers)]
+        able = [x for x in able if not x.full] or able
+        return random.choice([x for x in able if x.head and x.head == self.own.head] or able).name if able else None
+
+    def _takes_sessions(self, replica: Replica) -> bool:
+        """A head's workers all stop with it, so none of them takes over from another once it drains or has died."""
+        head = self.own if replica.head == self.own.name else self.others.get(replica.head or replica.name)
+        if head is None or head.draining or (self.head_drains and replica.head == self.own.head):
+            return False
+        return replica.resumes and not replica.draining
 
     async def renew(self) -> set[str]:
         """Keep this replica and its leases alive for another period. Returns the sessions that are still its own."""

@@ -53,6 +53,10 @@ class Watches:
                 stored = commit_unawaited(self._journal, Watch(run, self._members.own.name, every_commit))
                 stored.add_done_callback(lambda _: self._tell_twice(run))
 
+    def note_end(self, run: str) -> None:
+        """Of one that was `local`, and so had no watch."""
+        self._tell([run])
+
     def _review_all(self, lapsed: bool) -> None:
         if lapsed:  # its watches may have been removed
             commit_unawaited(self._journal, *(Unwatch(run, self._members.own.name) for run in self._stored))

@@ -206,6 +206,8 @@ class Sessions:
             why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
             raise BeamtreeError("busy", why)
         other = owner or able
+        if directory.place and not (other := other or directory.place(named)):
+            raise BeamtreeError("busy", "no worker is up; `dump` shows what they wait for")
         if other:
             has_room = not ((replica := self._replicas.others.get(other)) and replica.full)
         else:

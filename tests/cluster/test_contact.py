@@ -42,9 +42,9 @@ async def delaying(model, question):
 
     setup = {"roles": {"clerk": Role(tools=[f"{__name__}:pay"])}, "resume": False}
     async with served(model) as wire, Runtime(Config(journal={"lease": LEASE}), model=wire, **setup) as head:
-        service = HeadService("worker-1", head._tree, lambda runs: None, None)
+        service = HeadService("worker-1", head._tree, lambda runs: None)
         carrier = asyncio.create_task(carry(service.link, exchange))
-        await service.link.call(ToWorker.start, Setup.gather(head._config, remote=False))
+        await service.link.call(ToWorker.start, Setup.gather(head._config, remote=False), "its head")
         try:
             yield worker, pause
         finally:

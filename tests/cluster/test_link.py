@@ -198,7 +198,7 @@ def reported(link):
 
 async def test_only_text_that_somebody_reads_crosses():
     link, bus = Link(None), EventBus()
-    reporter = Reporter(link, bus)
+    reporter = Reporter(link, bus, ())
     assert not bus.wants("text")
     reporter.watch((None, "read"), True)
     for run in ("read", "unread"):
@@ -212,7 +212,7 @@ async def test_only_text_that_somebody_reads_crosses():
 async def test_text_for_a_head_that_is_behind_becomes_a_gap_and_the_ending_is_kept(monkeypatch):
     monkeypatch.setattr(_link, "_CROWDED", 2)
     link, bus = Link(None), EventBus()
-    Reporter(link, bus).watch((None, None), True)
+    Reporter(link, bus, ()).watch((None, None), True)
     for type in ["text"] * 5 + ["run_finished"]:
         bus.publish_nowait(Event(type, "s", "r"))
     assert reported(link) == [*[("text", "r", {})] * 2, ("gap", "r", {"lost": 3}), ("run_finished", "r", {})]

@@ -9,10 +9,13 @@ import time
 
 import pytest
 
+from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from runtime.tools._threads import ThreadPool
 from tests.cluster.rig import KEY, LEASE, all_answered, configure, environment, serving, until
+from tests.support.cli import Project
+from tests.support.faultline import answer
 from tests.support.postgres import PASSWORD
 from tests.support.processes import survivors
 from tests.support.ray import end_all, family_of
@@ -152,6 +155,55 @@ async def test_workers_begin_nothing_after_the_head_has_died_and_the_next_head_f
         await until(suppression_shown)
         assert {result["status"] for result in await served.start(ids)} == {"completed"}
         assert sorted(run for run, _ in served.noted()) == sorted(ids)
+
+
+async def test_a_head_finishes_the_runs_of_one_that_is_killed_and_hands_its_own_to_a_plain_runtime(
+    project, faultline, ray, database
+):
+    (folder := project.folder / "second").mkdir()
+    for each in (project, second := Project(folder)):
+        configure(each, faultline, ray=ray, database=database)
+    second.write("desk.py", (project.folder / "desk.py").read_text())  # so that all effects are noted in one place
+
+    async def hold_twelve(head, name):
+        doomed.hold()
+        ids = [f"{name}-{n}" for n in range(12)]
+        await asyncio.gather(*(head.submit(id, session=id) for id in ids))
+        await until(lambda: {run for run, _ in doomed.noted()} >= set(ids))
+        return ids
+
+    async def all_ended():  # waiting for a run might be what wakes it
+        return not (await survivor.client.perform(ops.Runs(unfinished=True)))["runs"]
+
+    async with serving(project) as doomed, serving(second) as survivor:
+        ids, workers = await hold_twelve(doomed, "held"), (await doomed.workers()).values()
+        steered, cancelled, *_ = (run for run, by in doomed.noted() if by in workers)
+        await survivor.client.perform(ops.Send("Hurry", run=steered))
+        assert (await survivor.client.perform(ops.Cancel(cancelled)))["status"] == "cancelled"
+        assert (await survivor.run("beside", session=steered))["status"] == "completed"
+        assert dict(doomed.noted())["beside"] == dict(doomed.noted())[steered]
+
+        doomed.daemon.popen.kill()
+        assert survivors(*workers, within=30) == []
+        doomed.let_go()
+        await survivor.submit("queued", session=steered, on_busy="queue")
+        await until(all_ended)
+        assert all_answered(await survivor.start(sorted({*ids, "queued"} - {steered, cancelled})))
+        assert (await survivor.run(steered))["output"] == answer("Hurry")
+
+        configure(project, faultline, database=database)
+        with project.daemon("serve", env=environment()) as plain:
+            ids = await hold_twelve(survivor, "held-again")
+            survivor.daemon.popen.terminate()
+            survivor.daemon.wait_log("daemon.draining")
+            assert all_answered(await survivor.start(["late"]))
+            assert dict(doomed.noted())["late"] == plain.popen.pid
+            doomed.let_go()
+            assert survivor.daemon.wait().status == 0
+            async with Client(project.state_dir) as client:
+                assert all_answered([await client.perform(ops.Wait(id)) for id in ids])
+        assert {run for run, _ in doomed.noted("returns")} >= set(ids), "the drain let every call finish"
+        assert doomed.repeated_effects() == []
 
 
 def test_a_worker_that_cannot_import_a_tool_says_so_at_the_start(project, faultline, ray):

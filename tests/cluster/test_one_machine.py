@@ -147,7 +147,7 @@ async def check_a_blocked_worker(served):
 
     assert (await until(blamed))["function"] == "pay"
     with pytest.raises(BeamtreeError, match="nothing was done"):
-        await served.client.perform(ops.Steer("blocking", "Hurry"))
+        await served.client.perform(ops.Kill((await served.agents())["blocking"]["key"]))
     assert all_answered(await served.start([f"beside-{n}" for n in range(4)]))
     served.let_go()
     assert all_answered(await result)

@@ -43,7 +43,7 @@ class Worker:
 async def two_workers(**limits):
     provider = ProviderSettings(base_url="http://127.0.0.1:1/v1", **limits)
     async with Runtime(providers={"main": provider}) as head, AsyncExitStack() as stack:
-        workers = [Worker(HeadService(name, head._tree, lambda runs: None, None)) for name in ("one", "two")]
+        workers = [Worker(HeadService(name, head._tree, lambda runs: None)) for name in ("one", "two")]
         for worker in workers:
             await stack.enter_async_context(joined(worker.service.link, worker.link))
             stack.callback(worker.service.close)
@@ -133,7 +133,7 @@ async def test_a_client_never_hears_that_a_worker_is_stopping_while_the_daemon_g
     refusals = [refusal]
     async with Runtime(resume=False) as head, joined(link := Link(None), Link(SimpleNamespace(perform=perform))):
         pool = Pool(head._tree, Setup.gather(head._config, remote=False))
-        pool.add(Peer(1, None, link, Identity("its leases", "host", 1)))
+        pool.add(Peer(1, None, link, identity=Identity("its leases", "host", 1)))
         assert await Router(pool).perform(ops.Wait("r")) == "its result"
         refusals.append(refusal)
         pool.tree.sessions.begin_drain()
@@ -154,5 +154,5 @@ async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_bef
         with head.events(run="r") as events:
             await head.start_child(ChildSpec(Reassigner, None, (pool,)))
             dead = SimpleNamespace(kill=lambda: asyncio.sleep(0))
-            pool.lost.put_nowait(Peer(1, dead, Link(None), Identity("its leases", "host", 1)))
+            pool.lost.put_nowait(Peer(1, dead, Link(None), identity=Identity("its leases", "host", 1)))
             assert [(event.type, event.data["status"]) async for event in events] == [("run_finished", "completed")]
