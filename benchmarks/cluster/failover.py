@@ -1,4 +1,4 @@
-"""`benchmarks.cluster --failover`: two heads on one PostgreSQL, both under load, and one of them is lost.
+"""`--failover`: two heads on one PostgreSQL, both under load, and one of them is lost.
 
 Each has a private Ray with one worker, and the default lease. The pause is from the signal until the other head has
 finished the last run that the lost one had accepted. Nobody waits for those runs or sends them again meanwhile.

@@ -2,6 +2,7 @@
 
     python -m benchmarks.cluster            # JSON on stdout, a table on stderr
     python -m benchmarks.cluster --failover # how long runs wait when one of two heads is killed, or paused
+    python -m benchmarks.cluster --upkeep   # what heartbeats and renewals cost PostgreSQL at 100,000 sessions
 
 A run is two streamed requests and a tool call. Each arrangement is a real `serve`, driven through its socket. Its CPU
 is that of all its processes, Ray's and PostgreSQL's included; the client and the fake service are not counted, though
@@ -23,7 +24,8 @@ from collections import Counter
 from contextlib import nullcontext
 from pathlib import Path
 
-from benchmarks._failover import FAULTS, report_failovers
+from benchmarks.cluster.failover import FAULTS, report_failovers
+from benchmarks.cluster.upkeep import report_upkeep
 from runtime.control import Client
 from runtime.control import operations as ops
 from tests.support.cli import Project
@@ -144,10 +146,13 @@ def main() -> int:
     parser.add_argument("--postgres", action="store_true", help="keep the journal in PostgreSQL")
     parser.add_argument("--memory", action="store_true", help=f"first measure it, with {WAITING} agents waiting")
     parser.add_argument("--failover", nargs="*", choices=FAULTS, help="only measure the pause after these; or all")
+    parser.add_argument("--upkeep", action="store_true", help="only measure that")
     args = parser.parse_args()
     if not is_isolated():
         os.execv(ISOLATED, [ISOLATED, *sys.orig_argv])
     os.environ["RAY_USE_UVLOOP"] = "0"  # or, where it is installed, workers would get a faster loop than `serve` has
+    if args.upkeep:
+        return report_upkeep()
     if args.failover is not None:
         return report_failovers(args.failover or list(FAULTS))
     with postgres_server() if args.postgres else nullcontext() as postgres:
