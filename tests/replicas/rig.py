@@ -9,10 +9,39 @@ from runtime._assembly import Parts
 from runtime._clock import Clock
 from runtime._runtime import HostedRuntime
 from runtime.config import Config
-from runtime.journal import JournalSettings
+from runtime.journal import JournalSettings, relayed_journal
 from runtime.testing import virtual_time
 from tests.support.agents import until
 from tests.support.faults import NOON, FaultyJournal, storage
+
+
+class Link:
+    """A way to the journal that takes a random time, and on which nothing passes while it is not `up`."""
+
+    def __init__(self, random):
+        self.up = asyncio.Event()
+        self.up.set()
+        self._random = random
+
+    def to(self, journal):
+        async def send(batch):
+            await self._pass()
+            answer = await journal.run_batch(batch)
+            await self._pass()
+            return answer
+
+        def listen(name, hear):
+            later = asyncio.get_running_loop().call_later
+            return journal.listen(name, lambda notices: self.up.is_set() and later(self._delay(), hear, notices))
+
+        return relayed_journal(send, listen=listen)
+
+    async def _pass(self):
+        await asyncio.sleep(self._delay())
+        await self.up.wait()
+
+    def _delay(self):
+        return self._random.choice([0, 0.001, 0.003, 0.02])
 
 
 class Fleet:
@@ -24,11 +53,15 @@ class Fleet:
         self._settings, self._stack, self._journal = settings, stack, journal
         self._lives = {}
 
-    async def start(self, config=None, *, skew=0, **options):
-        """A runtime, once it and the others know of each other. Its clock is `skew` seconds fast."""
+    async def start(self, config=None, *, skew=0, link=None, **options):
+        """A runtime, once it and the others know of each other. Its clock is `skew` seconds fast.
+
+        In memory, it may reach the journal through a `Link`.
+        """
+        journal = await self._stack.enter_async_context(link.to(self._journal)) if link else self._journal
         config = (config or Config()).model_copy(update={"journal": self._settings})
         wall = Clock().wall
-        parts = Parts(journal=self._journal and FaultyJournal(self._journal), clock=Clock(lambda: wall() + skew))
+        parts = Parts(journal=journal and FaultyJournal(journal), clock=Clock(lambda: wall() + skew))
         rt, stop, started = HostedRuntime(config, parts=parts, **options), asyncio.Event(), asyncio.Event()
 
         async def live():
@@ -44,7 +77,7 @@ class Fleet:
         self._lives[rt] = life, stop
         self._stack.push_async_callback(self.kill, rt)
         names = {name_of(each) for each in self._lives}
-        await until(lambda: all(names <= {name_of(x), *replicas_of(x).others} for x in self._lives))
+        await until(lambda: link or all(names <= {name_of(x), *replicas_of(x).others} for x in self._lives))
         return rt
 
     async def stop(self, rt):
