@@ -320,7 +320,7 @@ class Schedule(TypedDict):
 
 class ScheduleList(TypedDict):
     schedules: list[Schedule]
-    firing: bool  # false with no daemon, and for a temporary runtime
+    firing: bool  # false with no daemon, and for a temporary runtime beside none that fires
 
 
 class StepList(TypedDict):

@@ -8,6 +8,8 @@ import os
 import random
 from collections.abc import Callable, Set
 
+from pydantic import Field
+
 from runtime._clock import Clock
 from runtime._signals import Condition, Latch
 from runtime._values import Value
@@ -32,6 +34,7 @@ class Replica(Value):
         resumes: It takes up the sessions that others leave.
         offers: The roles, teams and durable actors that it has, each named as a run's `target`.
         limits: The providers and keys of whose configured limits it takes a share, each as a digest.
+        schedules: Those that it fires, each with its timing and the moment since when it has had that.
         full: It has as many runs at work as it may.
         sessions: How many it held at the last heartbeat.
         head: In a cluster, the name of its head. The head has its own name here, and takes no session.
@@ -45,6 +48,7 @@ class Replica(Value):
     draining: bool = False
     offers: tuple[str, ...] = ()
     limits: tuple[str, ...] = ()
+    schedules: dict[str, tuple[str, float]] = Field(default_factory=dict)
     full: bool = False
     sessions: int = 0
     head: str | None = None
@@ -99,6 +103,11 @@ class Members:
         if (own := self.own.model_copy(update=facts)) != self.own:
             self.own = own
             self.hurry()
+
+    @property
+    def has_peers(self) -> bool:
+        """Whether any other is alive, apart from those of its own cluster."""
+        return any(each.head is None or each.head != self.own.head for each in self.others.values())
 
     def hurry(self) -> None:
         """Have the next heartbeat now."""

@@ -7,34 +7,40 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 
 from actors.lowlevel import log
-from runtime._clock import Clock
 from runtime._signals import Latch
+from runtime.calls import Services
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Journal, Swap
+from runtime.journal import Swap
+from runtime.schedules._claims import claims_of_others
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule, request_for
 from runtime.schedules._state import Rules, State
 
-_LONGEST_SLEEP = 60.0  # the machine may be suspended, or another runtime may end a run
+_LONGEST_SLEEP = 60.0  # the machine may be suspended, or a notice missed
 _FIRST_RETRY, _LONGEST_RETRY = 0.25, 15.0
 
 
 class Firing:
-    """It outlives its actor.
+    """It outlives its actor. `since` is when this replica got the schedule's times.
 
     Attributes:
         state: As last read or written.
         trouble: Why the last attempt got no further, until one does.
     """
 
-    def __init__(self, name: str, schedule: Schedule, journal: Journal, clock: Clock, runner: Runner) -> None:
+    def __init__(self, name: str, schedule: Schedule, since: float, services: Services, runner: Runner) -> None:
         self.rules = Rules(name, schedule)
-        self._journal = journal.fail_fast
-        self._clock = clock
+        self._journal = services.journal.fail_fast
+        self._clock = services.clock
+        self._replicas = services.replicas
         self._runner = runner
-        self._up_since = clock.now()
+        self._up_since = self._clock.now()
+        self._since = since
+        self._others = claims_of_others(self._replicas, name)
+        self._watches: dict[str, ExitStack] = {}
         self.state = self.rules.read(None, self._up_since)
         self._stored: str | None = None
         self._turn = asyncio.Lock()
@@ -43,10 +49,16 @@ class Firing:
         self.trouble: BeamtreeError | None = None
         self._trouble_since = 0.0
 
-    def change(self, schedule: Schedule) -> None:
-        self.rules = Rules(self.rules.name, schedule)
-        self.state = self.rules.read(self.state.model_dump_json(), self._clock.now())
+    def change(self, schedule: Schedule, since: float) -> None:
+        self.rules, self._since = Rules(self.rules.name, schedule), since
+        self.state = self._read(self.state.model_dump_json())
         self.wake()
+
+    def note_replicas(self) -> None:
+        """One that has gone may have left a firing queued, or been the last with the times in force."""
+        if (others := claims_of_others(self._replicas, self.rules.name)) != self._others:
+            self._others = others
+            self.wake()
 
     def wake(self) -> None:
         self._news.set()
@@ -57,11 +69,18 @@ class Firing:
             await self._save(await self._load())
 
     async def work(self) -> None:
+        try:
+            await self._work()
+        finally:
+            self._watch(())
+
+    async def _work(self) -> None:
         retry = _FIRST_RETRY
         while True:
             self._news = Latch()
             async with self._turn:
                 await self._attempt()
+            self._watch(self.state.running)
             pause = min(self._next_at - self._clock.now(), _LONGEST_SLEEP)
             if self.trouble:
                 pause = min(pause, retry) if pause > 0 else retry
@@ -89,12 +108,23 @@ class Firing:
 
     def describe(self) -> Mapping[str, object]:
         """From any thread."""
-        state, trouble, next_at = self.state, self.trouble, self.rules.timing.next(self.state.through)
+        state, trouble = self.state, self.trouble
+        next_at = self.rules.in_force(state).next(state.through)
         facts = {"schedule": self.rules.name, "next_at": next_at, "running": state.running, "queued": len(state.queued)}
         if trouble:
             idle = self._clock.now() - self._trouble_since
             return {"status": "waiting", "waiting_on": f"{trouble.kind}: {trouble.message}", "idle": idle, **facts}
         return {"status": "idle", **facts}
+
+    def _watch(self, runs: Iterable[str]) -> None:
+        """Wake when one of these ends in another replica."""
+        earlier, self._watches = self._watches, {}
+        for run in runs:
+            if (watch := earlier.pop(run, None)) is None:
+                (watch := ExitStack()).enter_context(self._replicas.watches.watching(run, lambda _: self.wake()))
+            self._watches[run] = watch
+        for watch in earlier.values():
+            watch.close()
 
     async def _attempt(self) -> None:
         try:
@@ -109,13 +139,14 @@ class Firing:
             self.trouble = error
         else:
             self.trouble = None
-        self._next_at = self.rules.timing.next(self.state.through)
+        self._next_at = self.rules.in_force(self.state).next(self.state.through)
 
     async def _step(self) -> bool:
         """Returns whether there may be more to do at once."""
         state = await self._load()
         rules = self.rules
-        state = rules.advance(state, self._up_since, self._clock.now())
+        up_since = min([self._up_since, *(each.since for each in self._others.values())])
+        state = rules.advance(state, up_since, self._clock.now())
         if not await self._save(state):
             return True
         if state.unlogged:
@@ -142,9 +173,12 @@ class Firing:
 
     async def _load(self) -> State:
         self._stored = await self._journal.value("", STATE_PREFIX + self.rules.name)
-        text = self._stored or self.state.model_dump_json()  # a runtime that lacks the schedule may have removed it
-        records = await asyncio.gather(*map(self._journal.run, self.rules.read(text, 0).running))
-        return self.rules.observe(self.rules.read(text, self.state.through), records)  # a reload may have come by now
+        text = self._stored or self.state.model_dump_json()  # one that lacks the schedule may have removed it
+        records = await asyncio.gather(*map(self._journal.run, self._read(text).running))
+        return self.rules.observe(self._read(text), records)  # a reload may have come by now
+
+    def _read(self, stored: str) -> State:
+        return self.rules.read(stored, self._since, self._others.values())
 
     async def _save(self, state: State) -> bool:
         """False if another runtime has changed the state since it was loaded."""
@@ -155,9 +189,7 @@ class Firing:
                 if error.kind != "changed":
                     raise
                 return False
-        self._stored = swap.new
-        if state.timing == self.state.timing:  # else a reload came in between
-            self.state = state
+        self._stored, self.state = swap.new, state
         return True
 
     def _swap(self, state: State) -> Swap:

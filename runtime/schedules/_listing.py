@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any
 
 from runtime.errors import BeamtreeError
 from runtime.journal import JournalReader, RunRecord
+from runtime.schedules._claims import Claim
 from runtime.schedules._settings import STATE_PREFIX, Schedule
 from runtime.schedules._state import Rules
 
@@ -19,17 +20,20 @@ async def describe_schedule(
     find_run: Callable[[str], Awaitable[RunRecord | None]],
     now: float,
     trouble: BeamtreeError | None = None,
+    others: Collection[Claim] = (),
 ) -> dict[str, Any]:
     rules = Rules(name, schedule)
-    state = rules.read(stored, now)
+    state = rules.read(stored, now, others)
     state = rules.observe(state, [await find_run(id) for id in state.running])
-    next_at = rules.timing.next(max(state.through, now))
+    timing = rules.in_force(state)
+    next_at = timing.next(max(state.through, now))
+    until = "" if timing == rules.timing else ", while another replica has those times"
     return {
         "name": name,
-        "when": rules.timing.in_words(),
+        "when": timing.in_words() + until,
         **schedule.model_dump(include={"cron", "every", "timezone", "role", "team", "overlap", "missed"}),
         "next_at": next_at,
-        "next_local": rules.timing.local(next_at).isoformat(" "),
+        "next_local": timing.local(next_at).isoformat(" "),
         **state.model_dump(mode="json", include={"last", "running", "queued", "skipped"}),
         "trouble": trouble and {"kind": trouble.kind, "message": trouble.message},
     }

@@ -13,11 +13,14 @@ from runtime.calls import Services
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import Put, Swap
+from runtime.schedules._claims import Claim, claims_of_others
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
 from supervisors import ChildError, Supervisor, delete_child, start_child, terminate_child
 
 if TYPE_CHECKING:
     from runtime.schedules._firing import Firing
+
+_KEPT_UNCLAIMED = 3600.0  # seconds; the only replica that has a schedule may be restarting
 
 
 class Scheduler:
@@ -31,21 +34,40 @@ class Scheduler:
         self._started: tuple[Ref[Supervisor], Runner] | None = None
         self._is_supervised = False
         self._changing = asyncio.Lock()
+        self._replicas = services.replicas
+        self._claimed_at: dict[str, float] = {}  # of the schedules that only other replicas have, or had
+        self._fire_there = self._replicas.calls.expose("fire", self._fire_here)
+        self._claims: dict[str, Claim] = {}
+        self._claim()  # so that its first heartbeat says so
 
     async def start(self, root: Ref[Supervisor], runner: Runner) -> None:
         with suppress(BeamtreeError):  # storage has just gone away, so the next start forgets them
-            for name in await self._services.journal.fail_fast.values("", STATE_PREFIX):
-                if name.removeprefix(STATE_PREFIX) not in self._schedules:
-                    self._forget(name.removeprefix(STATE_PREFIX))
+            stored = await self._services.journal.fail_fast.values("", STATE_PREFIX)
+            for name in {each.removeprefix(STATE_PREFIX) for each in stored} - self._schedules.keys():
+                if self._replicas.has_peers:
+                    self._claimed_at[name] = self._services.clock.now()
+                else:
+                    self._forget(name)
         self._started = root, runner
+        self._replicas.on_heartbeat.append(self._note_replicas)
         await self.configure(self._schedules)
 
     async def configure(self, schedules: Mapping[str, Schedule]) -> None:
-        """The runs of one that is removed go on, and its queued firings are dropped."""
+        """The runs of one that is removed go on, and its queued firings are dropped unless a replica has it."""
         async with self._changing:
             self._schedules = schedules
+            self._claim()
             if self._started and (schedules or self._firings):
                 await self._match_actors(*self._started)
+
+    def _claim(self) -> None:
+        earlier, self._claims = self._claims, {}
+        for name, schedule in self._schedules.items() if self._fires else ():
+            from runtime.schedules._timing import Timing
+
+            claim = Claim(str(Timing(schedule.cron, schedule.every, schedule.timezone)), self._services.clock.now())
+            self._claims[name] = earlier[name] if name in earlier and earlier[name].timing == claim.timing else claim
+        self._replicas.update(schedules=self._claims)
 
     async def _match_actors(self, root: Ref[Supervisor], runner: Runner) -> None:
         from runtime.schedules._actors import SCHEDULES, ScheduleSupervisor, schedule_spec, supervisor_spec
@@ -62,12 +84,15 @@ class Scheduler:
             with suppress(ChildError):  # the supervisor has been restarted without it
                 await terminate_child(supervisor, key)
                 await delete_child(supervisor, key)
-            self._forget(name)
+            if claims_of_others(self._replicas, name):
+                self._claimed_at[name] = services.clock.now()
+            else:
+                self._forget(name)
         for name, schedule in self._schedules.items():
             if name in firings:
-                firings[name].change(schedule)
+                firings[name].change(schedule, self._claims[name].since)
                 continue
-            firing = Firing(name, schedule, services.journal, services.clock, runner)
+            firing = Firing(name, schedule, self._claims[name].since, services, runner)
             with suppress(BeamtreeError):  # its actor tries again, and reports it
                 await firing.register()
             await start_child(supervisor, schedule_spec(firing))
@@ -75,6 +100,11 @@ class Scheduler:
 
     async def fire(self, name: str) -> tuple[str, str | None]:
         """Fire one now, under its `overlap`. Returns the run's id, and why it is queued, if it is."""
+        if name not in self._firings and (able := claims_of_others(self._replicas, name)):
+            return await self._fire_there(min(able, key=lambda each: self._replicas.others[each].draining), name)
+        return await self._fire_here(name)
+
+    async def _fire_here(self, name: str) -> tuple[str, str | None]:
         if name not in self._schedules:
             remedy = suggest(name[:80], self._schedules)
             raise UsageError("unknown_schedule", f"there is no schedule {name!r:.80}; {remedy}")
@@ -91,10 +121,9 @@ class Scheduler:
         for name, schedule in self._schedules.items():
             stored = await journal.value("", STATE_PREFIX + name)
             trouble = self._firings[name].trouble if name in self._firings else None
-            rows.append(
-                await describe_schedule(name, schedule, stored, journal.run, self._services.clock.now(), trouble)
-            )
-        return {"schedules": rows, "firing": self._fires}
+            now, others = self._services.clock.now(), claims_of_others(self._replicas, name).values()
+            rows.append(await describe_schedule(name, schedule, stored, journal.run, now, trouble, others))
+        return {"schedules": rows, "firing": self._fires or any(x.schedules for x in self._replicas.others.values())}
 
     async def forget_runs(self, session: str | None, runs: Container[str]) -> None:
         """Take these runs, and any other of that session, out of what the schedules remember."""
@@ -112,6 +141,18 @@ class Scheduler:
                         raise
                     return await self.forget_runs(session, runs)
         return None
+
+    def _note_replicas(self, lapsed: bool) -> None:
+        now = self._services.clock.now()
+        for firing in self._firings.values():
+            firing.note_replicas()
+        self._claimed_at |= {name: now for each in self._replicas.others.values() for name in each.schedules}
+        for name, at in list(self._claimed_at.items()):
+            if name in self._schedules:
+                del self._claimed_at[name]
+            elif now > at + _KEPT_UNCLAIMED:
+                del self._claimed_at[name]
+                self._forget(name)
 
     def _forget(self, name: str) -> None:
         """So that one of this name, added later, owes nothing. The commit goes through with nobody waiting."""

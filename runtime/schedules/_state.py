@@ -6,13 +6,14 @@ queue in the commit that accepts its run. So it happens once, even when retentio
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Literal, Self
 
 from runtime._values import Failure, Value
 from runtime.journal import RunRecord
+from runtime.schedules._claims import Claim
 from runtime.schedules._settings import Schedule
 from runtime.schedules._timing import Timing
 from runtime.sessions import result_of
@@ -46,7 +47,7 @@ class State(Value):
     """It is stored, so a field may be added but never changed.
 
     Attributes:
-        timing: The timing under which `through` was reached.
+        timing: The timing in force, by which every replica fires.
         through: Every instant up to this one has been decided.
         queued: The run ids of the firings that are yet to start, in order.
         running: The runs that were unfinished when last looked at.
@@ -79,13 +80,25 @@ class Rules:
         self.schedule = schedule
         self.timing = Timing(schedule.cron, schedule.every, schedule.timezone)
 
-    def read(self, stored: str | None, since: float) -> State:
-        """A schedule that is new, has new times or cannot be read owes nothing from before `since`."""
+    def read(self, stored: str | None, since: float, others: Collection[Claim] = ()) -> State:
+        """A schedule that is new, has new times or cannot be read owes nothing from before `since`.
+
+        The stored times stay in force while one of the `others` has them, so replicas that disagree never take turns.
+        """
         timing = str(self.timing)
+        since = min([since, *(each.since for each in others if each.timing == timing)])
         with suppress(ValueError):
             state = State.model_validate_json(stored or "")
-            return state if state.timing == timing else state.but(timing=timing, through=max(state.through, since))
+            if state.timing == timing or any(each.timing == state.timing for each in others):
+                return state
+            return state.but(timing=timing, through=max(state.through, since))
         return State(timing=timing, through=since)
+
+    def in_force(self, state: State) -> Timing:
+        if state.timing != str(self.timing):
+            with suppress(ValueError):  # this machine may lack the zone
+                return Timing.parse(state.timing)
+        return self.timing
 
     def run_id(self, instant: float) -> str:
         moment = datetime.fromtimestamp(instant, UTC).replace(tzinfo=None)
@@ -104,11 +117,12 @@ class Rules:
 
     def advance(self, state: State, up_since: float, now: float) -> State:
         """Decide the instants that have come due. Those from before `up_since` were missed."""
-        if (first := self.timing.next(state.through)) > now:
+        timing = self.in_force(state)
+        if (first := timing.next(state.through)) > now:
             return state
         missed = self.schedule.missed
         most = MOST_QUEUED if missed == "all" else 1
-        due = self.timing.latest(state.through, now, most + 1)
+        due = timing.latest(state.through, now, most + 1)
         on_time = due[-1] >= max(up_since, now - ON_TIME)
         kept = due[-most:] if on_time or missed != "skip" else []
         lost = due[: len(due) - len(kept)]

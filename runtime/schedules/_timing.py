@@ -84,6 +84,12 @@ class Timing:
         """Equal for timings that name the same instants in the same way."""
         return f"{self.cron} {self.timezone}" if self.cron else f"every {self.every:.0f}"
 
+    @classmethod
+    def parse(cls, text: str) -> Timing:
+        """From its `str`. Raises ValueError."""
+        head, _, tail = text.rpartition(" ")
+        return cls(None, int(tail), "UTC") if head == "every" else cls(parse_cron(head), None, find_zone(tail).key)
+
     def in_words(self) -> str:
         if self.cron:
             return f"{CronSim(self.cron, _ANY_TIME).explain()} ({self.timezone})"
