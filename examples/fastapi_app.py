@@ -5,8 +5,15 @@ uvicorn --factory examples.fastapi_app:create_app
 curl -X POST 127.0.0.1:8000/questions -H 'content-type: application/json' -d '{"text": "Why is the sky blue?"}'
 curl 127.0.0.1:8000/questions/ID
 beamtree dump --state-dir state
+
+Its journal is SQLite, which is for one process: a second worker fails to start, with "state_locked". For several,
+give them one PostgreSQL database. Any worker then takes any request, and they share the state folder.
+
+pip install 'beamtree[postgres]'
+JOURNAL_URL=postgresql://localhost/app uvicorn --factory examples.fastapi_app:create_app --workers 3
 """
 
+import os
 from contextlib import asynccontextmanager
 
 from fastapi import FastAPI, Request
@@ -14,6 +21,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from runtime import BeamtreeError, Result, Runtime, UsageError
+from runtime.config import Config
 
 
 class Question(BaseModel):
@@ -22,7 +30,8 @@ class Question(BaseModel):
 
 
 def create_app(state_dir="state", model=None) -> FastAPI:
-    runtime = Runtime(state_dir=state_dir, model=model)
+    config = Config(journal={"url": os.environ.get("JOURNAL_URL")})
+    runtime = Runtime(config, state_dir=state_dir, model=model)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI):

@@ -5,8 +5,11 @@ uvicorn --factory examples.support_desk:create_app --timeout-graceful-shutdown 5
 curl -X PUT -b key=acme-customers 127.0.0.1:8000/ann/messages/1 --json '{"text": "Refund order 7."}'
 curl -N -b key=acme-customers 127.0.0.1:8000/ann/messages/1/events
 curl -b key=acme-staff 127.0.0.1:8000/ann/messages/1/approve --json '{"call_id": "ID"}'
+
+For several workers, `pip install 'beamtree[postgres]'`, set JOURNAL_URL=postgresql://... and add `--workers 3`.
 """
 
+import os
 from contextlib import asynccontextmanager
 from typing import Annotated
 
@@ -15,6 +18,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import Base64Bytes, PositiveInt
 
 from runtime import Attachment, BeamtreeError, Context, Limits, Role, Runtime, ToolContext, UsageError, tool
+from runtime.config import Config
 
 BUDGETS = {"acme": Limits(steps_per_day=1000), "globex": Limits(steps_per_day=3)}
 KEYS = {f"{tenant}-{who}": (tenant, who) for tenant in BUDGETS for who in ("customers", "staff")}  # use your sign-in
@@ -58,7 +62,8 @@ Session, Text = Annotated[str, Depends(session_of)], Annotated[str, Body(embed=T
 def create_app(state_dir="state", model=None, pay=print) -> FastAPI:
     """`pay` stands for your payment service. Without a `model`, it uses the local one, which reads no screenshots."""
     roles = {"support": Role(prompt=prompt, tools=[refund, ask_customer])}
-    rt = Runtime(state_dir=state_dir, model=model, roles=roles, deps=pay)
+    config = Config(journal={"url": os.environ.get("JOURNAL_URL")})
+    rt = Runtime(config, state_dir=state_dir, model=model, roles=roles, deps=pay)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI):

@@ -160,7 +160,7 @@ async def running_tree(
             _ = durable_actors(), operations.erasure
         served = parts.front(operations) if parts.front else operations
         children = [
-            control_spec(served, config.runtime.state_dir, config.http),
+            control_spec(served, config.runtime.state_dir, config.http, shared=shared),
             *storage,
             *replicas.child_specs(),
             providers.child_spec(),

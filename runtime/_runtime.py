@@ -158,10 +158,13 @@ class Runtime:
 
     async def drain(self, seconds: float | None = None) -> bool:
         """Refuse new runs, and let the steps under way finish. Returns whether they all did in time."""
-        sessions = self._tree.sessions
+        tree, loop = self._tree, asyncio.get_running_loop()
         if seconds is None:
-            seconds = 0 if sessions.draining else self._config.runtime.drain
-        return await sessions.drain(seconds)
+            seconds = 0 if tree.sessions.draining else self._config.runtime.drain
+        deadline = loop.time() + seconds
+        finished = await tree.sessions.drain(seconds)
+        await tree.operations.wait_answered(deadline - loop.time())
+        return finished
 
     async def wait_stopped(self) -> None:
         """Return when an operator runs `beamtree stop`. Raises ActorDied if the root supervisor dies first."""

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar
 
-from runtime.control import Client, Operation, Operations
+from runtime.control import Operation, Operations
 
 from ._exit import kind_of
 from ._paths import Paths
@@ -17,7 +17,7 @@ A = TypeVar("A")
 
 async def read(paths: Paths, operation: Operation[A]) -> A:
     try:
-        async with Client(paths.state_dir) as daemon:
+        async with paths.daemon() as daemon:
             return await daemon.perform(operation)
     except Exception as error:
         if kind_of(error) not in ("no_daemon", "daemon_gone", "loop_blocked"):
@@ -34,7 +34,7 @@ async def even_offline(paths: Paths, check: Operation[object]) -> AsyncIterator[
     """
     async with AsyncExitStack() as stack:
         try:
-            runtime: Operations = await stack.enter_async_context(Client(paths.state_dir))
+            runtime: Operations = await stack.enter_async_context(paths.daemon())
         except Exception as error:
             if kind_of(error) != "no_daemon":
                 raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,10 @@ from runtime.control import operations as ops
 
 from ._access import even_offline
 from ._attachments import read_attachments
-from ._exit import CommandError, Status, kind_of
+from ._exit import CommandError, Status, command_error, kind_of
 from ._keys import split_key
 from ._paths import Paths
-from ._terminal import one_line, out, styled
+from ._terminal import note, one_line, out, styled
 
 
 async def kill(paths: Paths, key: str, run: str | None) -> None:
@@ -30,7 +31,7 @@ async def restart(paths: Paths, key: str, run: str | None) -> None:
 
 async def cancel(paths: Paths, id: str, offline: bool) -> None:
     try:
-        async with even_offline(paths, ops.Show(id)) if offline else Client(paths.state_dir) as runtime:
+        async with even_offline(paths, ops.Show(id)) if offline else paths.daemon() as runtime:
             result = await runtime.perform(ops.Cancel(id))
     except Exception as error:
         if kind_of(error) != "no_daemon":
@@ -95,23 +96,58 @@ async def deny(paths: Paths, id: str, call: str | None, reason: str) -> None:
 
 
 async def reload(paths: Paths) -> None:
-    await _do(paths, ops.Reload())
+    await _on_each(paths, _reload)
 
 
 async def stop(paths: Paths) -> None:
     """Returns once the state folder is free, so that a script can start the next daemon at once."""
-    async with Client(paths.state_dir) as daemon:
-        pid = (await daemon.perform(ops.Health()))["pid"]
-        try:
-            await daemon.perform(ops.Stop())
-            while True:
-                await daemon.perform(ops.Health())
-                await asyncio.sleep(0.05)
-        except Exception as error:
-            if kind_of(error) != "daemon_gone":
-                raise
+    await _on_each(paths, _stop)
+
+
+async def _reload(daemon: Client, pid: int) -> str:
+    return (await daemon.perform(ops.Reload()))["message"]
+
+
+async def _stop(daemon: Client, pid: int) -> str:
+    try:
+        await daemon.perform(ops.Stop())
+        while True:
+            await daemon.perform(ops.Health())
+            await asyncio.sleep(0.05)
+    except Exception as error:
+        if kind_of(error) != "daemon_gone":
+            raise
     await _wait_exit(pid)
-    out("the daemon has stopped")
+    return "the daemon has stopped"
+
+
+async def _on_each(paths: Paths, act: Callable[[Client, int], Awaitable[str]]) -> None:
+    """Act on all the folder's replicas at once, and say which those were."""
+    async with paths.daemon() as daemon:
+        first = await daemon.perform(ops.Health())
+        if "replica" not in first:
+            return out(one_line(await act(daemon, first["pid"])))
+    missed, endings = set(first["replicas"]), list[CommandError]()
+
+    async def act_on(client: Client) -> None:
+        try:
+            async with client:
+                health = await client.perform(ops.Health())
+                missed.discard(health.get("replica", ""))
+                if first["temporary"] or not health["temporary"]:  # another command leaves by itself
+                    out(one_line(f"pid {health['pid']}: {await act(client, health['pid'])}"))
+        except Exception as error:
+            if (ending := command_error(error)) is None:
+                raise
+            if kind_of(error) != "no_daemon":
+                endings.append(CommandError(ending.status, *(f"pid {client.pid}: {x}" for x in ending.problems)))
+
+    await asyncio.gather(*map(act_on, paths.daemon().each()))
+    if missed:
+        note(f"not reached, of the replicas on this database: {', '.join(sorted(missed))}")
+    if endings:
+        raise CommandError(endings[0].status, *sorted(problem for each in endings for problem in each.problems))
+    return None
 
 
 async def _wait_exit(pid: int) -> None:
@@ -125,7 +161,7 @@ async def _wait_exit(pid: int) -> None:
 
 
 async def _do(paths: Paths, operation: Operation[answers.Done]) -> None:
-    async with Client(paths.state_dir) as daemon:
+    async with paths.daemon() as daemon:
         out(one_line((await daemon.perform(operation))["message"]))
 
 

@@ -12,6 +12,7 @@ from ._exit import CommandError, Status
 
 _KEY = "an actor's key as `dump` shows it: session/role/index"
 _TARGET = "a role, or role/index"
+_OF_ONE_REPLICA = ("dump", "why", "inspect", "trace", "events", "dead-letters", "kill", "restart", "reload", "stop")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,6 +49,8 @@ class _Commands:
         place.add_argument(
             "--state-dir", metavar="DIR", type=_path, help="default: BEAMTREE_STATE_DIR, the config's, then the user's"
         )
+        if name in _OF_ONE_REPLICA:
+            place.add_argument("--pid", metavar="PID", type=_count, help="one of the replicas that share the folder")
         return command
 
 
@@ -310,8 +313,8 @@ def _add_acting(commands: _Commands) -> None:
     approve.option("--arguments", "JSON", "run it with this object in place of all its own arguments")
     deny.option("--reason", "TEXT", "what the model is told", default="")
 
-    commands.add("reload", "_act", "Have the daemon read its config again, as SIGHUP does")
-    commands.add("stop", "_act", "Drain and stop the daemon, and wait until it has gone")
+    commands.add("reload", "_act", "Have each daemon in the folder read its config again, as SIGHUP does")
+    commands.add("stop", "_act", "Drain and stop each daemon in the folder, and wait until it has gone")
 
 
 def _add_setup(commands: _Commands) -> None:

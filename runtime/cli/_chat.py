@@ -40,6 +40,7 @@ class _Chat:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._turn: ops.Submit | None = None
+        self._unsent: dict[str, str] = {}
         self._prompt = Prompt()
         self._interrupted = asyncio.Event()
         self._status = Status.DONE
@@ -52,6 +53,7 @@ class _Chat:
                 self._turn = turn
                 result = await self._take_turn(runtime, turn)
                 self._turn = None
+                self._unsent.clear()
                 self._tell_ending(result)
         finally:
             loop.remove_signal_handler(signal.SIGINT)
@@ -95,7 +97,7 @@ class _Chat:
     async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
         streams = results().isatty() and turn.team is None
         types = (*_TOLD, *_waiting.EVENTS, *(("text", "reset", "model_started") if streams else ()))
-        questions = Questions(runtime, str(turn.id), self._read_text)
+        questions = Questions(runtime, str(turn.id), self._read_text, self._unsent)
         reply = _Reply(questions, lead_is_told=turn.team is not None)
         async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
             accepted = await submit(runtime, turn)

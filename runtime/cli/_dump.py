@@ -18,7 +18,7 @@ from ._exit import CommandError, Status, kind_of
 from ._keys import split_key
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._paths import Paths
-from ._terminal import is_interactive, one_line, out, out_json, results, styled
+from ._terminal import is_interactive, note, one_line, out, out_json, results, styled
 from ._waiting import unread_flag, waiting_lines
 
 _WATCH_EVERY = 1.0
@@ -30,7 +30,7 @@ _INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 async def dump(paths: Paths, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
     wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
     try:
-        await _dump(paths.offline() if offline else Client(paths.state_dir), wanted, json=json, watch=watch)
+        await _dump(paths.offline() if offline else paths.daemon(), wanted, json=json, watch=watch)
     except Exception as error:
         if kind_of(error) != "no_daemon":
             raise
@@ -39,6 +39,8 @@ async def dump(paths: Paths, json: bool, watch: bool, offline: bool, stuck_after
 
 async def _dump(source: AbstractAsyncContextManager[Operations], wanted: ops.Dump, *, json: bool, watch: bool) -> None:
     async with source as runtime:
+        for pid, reason in runtime.not_ready.items() if isinstance(runtime, Client) else ():
+            note(f"the replica with pid {pid} is not ready: {reason}. `dump --pid {pid}` asks that one")
         if watch and not json and is_interactive(results()):
             await _watch_in_place(runtime, wanted)
         while True:
@@ -59,7 +61,7 @@ async def _watch_in_place(runtime: Operations, wanted: ops.Dump) -> None:
 
 
 async def why(paths: Paths, key: str, prompts: bool, json: bool) -> None:
-    async with Client(paths.state_dir) as daemon:
+    async with paths.daemon() as daemon:
         answer = await daemon.perform(ops.Why(key if split_key(key) else await _slowest_in(daemon, key), prompts))
     out_json(answer) if json else out(*why_lines(answer))
 
@@ -82,7 +84,7 @@ async def _slowest_in(runtime: Operations, run: str) -> str:
 
 
 async def dead_letters(paths: Paths, json: bool) -> None:
-    async with Client(paths.state_dir) as daemon:
+    async with paths.daemon() as daemon:
         answer = await daemon.perform(ops.DeadLetters())
     if json:
         out_json(answer)
@@ -95,9 +97,10 @@ async def dead_letters(paths: Paths, json: bool) -> None:
 
 def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if answer["offline"]:
-        yield styled(
-            f"From the journal, as of {moment(answer['at'])}: the agents that a daemon would resume.", dim=True
-        )
+        which = "the unfinished agents" if answer.get("replicas") else "the agents that a daemon would resume"
+        yield styled(f"From the journal, as of {moment(answer['at'])}: {which}.", dim=True)
+    if "replicas" in answer and (wanted.session or wanted.run):
+        yield from (styled(one_line(_whereabouts(answer, wanted)), dim=True), "")
     if answer["blocked"]:
         yield from (*_blockage_lines(answer["blocked"]), "")
     if silent := answer.get("unanswered"):
@@ -122,6 +125,47 @@ def dump_lines(answer: answers.Tree, wanted: ops.Dump) -> Iterator[str]:
     if answer["providers"]:
         header = ("PROVIDER", "BREAKER", "IN FLIGHT", "QUEUED", "LIMITS", "")
         yield from ("", *table(header, map(_provider_row, answer["providers"])))
+    if "replicas" in answer:
+        yield from ("", *_replica_lines(answer, is_whole=not (wanted.session or wanted.run)))
+
+
+def _whereabouts(answer: answers.Tree, wanted: ops.Dump) -> str:
+    what = f"session {wanted.session}" if wanted.session else f"the session of run {wanted.run}"
+    if "owner" not in answer:
+        return f"The journal cannot be asked just now which replica has {what}. These are this replica's actors."
+    if (owner := answer["owner"]) is None:
+        return f"No replica has {what} open."
+    return f"{'This replica' if owner == answer.get('replica') else f'Replica {owner}'} has {what}."
+
+
+def _replica_lines(answer: answers.Tree, *, is_whole: bool) -> Iterator[str]:
+    """A cluster's workers go under their head."""
+    replicas = sorted(answer["replicas"], key=lambda x: (x["head"] or x["name"], _is_worker(x), x["name"]))
+    rows = (
+        [
+            "  " * _is_worker(each) + one_line(each["name"]),
+            one_line(each["host"]),
+            str(each["pid"]),
+            moment(each["started_at"]),
+            f"{each['sessions']:,}",
+            facts(
+                each["name"] == answer.get("replica") and styled("this one", bold=True),
+                each["head"] and ("worker" if _is_worker(each) else "head"),
+                each["draining"] and styled("draining", "yellow"),
+                each["full"] and styled("full", "yellow"),
+            ),
+        ]
+        for each in replicas
+    )
+    yield from table(("REPLICA", "HOST", "PID", "STARTED", "SESSIONS", ""), rows)
+    if "replica" in answer and len(replicas) > 1:
+        news = f"The others are as they were {duration(answer['replicas_age'])} ago."
+        more = " Their actors are not listed: use --session, --run or --pid." if is_whole else ""
+        yield styled(news + more, dim=True)
+
+
+def _is_worker(replica: answers.Replica) -> bool:
+    return replica["head"] not in (None, replica["name"])
 
 
 def _parent_of(actor: answers.Actor) -> str | None:
@@ -180,7 +224,7 @@ def actor_lines(actor: answers.Actor) -> list[str]:
         actor.get("tokens") and count(actor["tokens"], "token"),
         money(actor.get("cost", 0)),
         "run" in actor and styled(f"run {actor['run']}", dim=True),
-        "worker" in actor and styled(f"on {actor['worker']}", dim=True),
+        (place := actor.get("replica") or actor.get("worker")) and styled(one_line(f"on {place}"), dim=True),
     )
     return [head, *_details(actor)]
 

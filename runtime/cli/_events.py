@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from runtime.control import Client, answers
+from runtime.control import answers
 from runtime.control import operations as ops
 
 from ._access import read
@@ -40,7 +40,7 @@ async def events(
         if len(numbers := [event["seq"] for event in found if event["seq"]]) == limit > 0 and not _ends_run(found[-1]):
             note(f"Those are the first {limit}. For more, use --after {numbers[-1]}, or raise --limit.")
         return
-    async with Client(paths.state_dir) as daemon:
+    async with paths.daemon() as daemon:
         if not follow:
             for event in (await daemon.perform(wanted))["events"]:
                 show(event)

@@ -1,7 +1,8 @@
 """Finds a runtime for `run`, `batch` and `chat`: the one that holds the state folder, or else one in this process.
 
 A command that hosts a runtime serves other commands too, but leaves when its own work is done. Its guests then
-start over: one becomes the host, and each finds its runs again by their ids.
+start over: one becomes the host, and each finds its runs again by their ids. So do those of a replica that leaves or
+falls silent, if another in the folder can go on.
 """
 
 from __future__ import annotations
@@ -24,10 +25,12 @@ from ._terminal import note
 T = TypeVar("T")
 Work = Callable[[Operations], Awaitable[T]]
 
-LEAVING = ("daemon_gone", "no_daemon", "draining", "stopped")
+LEAVING = ("daemon_gone", "no_daemon", "draining", "stopped", "journal_closed", "not_answering")
 _HELD = ("already_running", "state_locked")
 _POLL = 0.1
 _PATIENCE = 60.0
+_LOOK_EVERY = 1.0
+_SILENT_AFTER = 5.0
 
 
 class _TryAgain(Exception):
@@ -66,15 +69,16 @@ async def _as_guest_or_host(paths: Paths, work: Work[T], *, daemon_only: bool) -
 
 async def _connect(paths: Paths, stack: AsyncExitStack, *, required: bool) -> Client | None:
     try:
-        return await stack.enter_async_context(Client(paths.state_dir))
+        return await stack.enter_async_context(paths.daemon())
     except Exception as error:
-        if required or kind_of(error) not in LEAVING:
+        if required or kind_of(error) not in LEAVING or kind_of(error) == "not_answering":
             raise
         return None
 
 
 async def _as_guest(paths: Paths, holder: Client, work: Work[T], *, daemon_only: bool) -> T:
     is_daemon = False
+    watching = asyncio.create_task(_leave_if_silent(paths, holder))
     try:
         health = await holder.perform(ops.Health())
         is_daemon = not health["temporary"]
@@ -93,9 +97,42 @@ async def _as_guest(paths: Paths, holder: Client, work: Work[T], *, daemon_only:
                 Status.USAGE, f"{error} for the process that holds {paths.state_dir}, and start that again"
             ) from None
         # A daemon's place is not taken: it was stopped on purpose, or is about to be started again.
-        if is_daemon or kind_of(error) not in LEAVING:
+        if kind_of(error) not in LEAVING or (is_daemon and not await _has_another(paths, holder)):
             raise
         raise _TryAgain from None
+    finally:
+        watching.cancel()
+
+
+async def _has_another(paths: Paths, holder: Client) -> bool:
+    """Whether the folder has another replica that takes work."""
+    if holder.pid is None:
+        return False
+    try:
+        async with asyncio.timeout(_SILENT_AFTER), paths.daemon() as other:
+            health = await other.perform(ops.Health())
+    except Exception as error:
+        if not (kind_of(error) or isinstance(error, TimeoutError)):
+            raise
+        return False
+    return other.socket != holder.socket and health["alive"] and health["reason"] != "draining"
+
+
+async def _leave_if_silent(paths: Paths, holder: Client) -> None:
+    """The sessions of a replica that is paused or blocked pass to the others, and it would never tell."""
+    while holder.pid is not None:
+        await asyncio.sleep(_LOOK_EVERY)
+        try:
+            async with asyncio.timeout(_SILENT_AFTER):
+                is_alive = (await holder.perform(ops.Health()))["alive"]
+        except TimeoutError:
+            is_alive = False
+        except Exception as error:
+            if kind_of(error) is None:
+                raise
+            return  # the work finds that out too
+        if not is_alive and await _has_another(paths, holder):
+            holder.disconnect()
 
 
 async def _outlasting_blockages(holder: Client, work: Work[T]) -> T:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
-from runtime.control import Client, answers
+from runtime.control import answers
 from runtime.control import operations as ops
 
 from ._dump import actor_lines
@@ -19,14 +19,14 @@ _USUAL = answers.Actor.__annotations__.keys()
 
 
 async def inspect(paths: Paths, key: str, prompts: bool, json: bool) -> None:
-    async with Client(paths.state_dir) as daemon:
+    async with paths.daemon() as daemon:
         answer = await daemon.perform(ops.Inspect(key, prompts))
     out_json(answer) if json else out(*_inspection_lines(answer, prompts))
 
 
 async def trace(paths: Paths, key: str, count: int, seconds: float, prompts: bool, json: bool) -> None:
     began, seen = time.monotonic(), 0
-    async with Client(paths.state_dir) as daemon, daemon.trace(ops.Trace(key, count, seconds, prompts)) as messages:
+    async with paths.daemon() as daemon, daemon.trace(ops.Trace(key, count, seconds, prompts)) as messages:
         note(f"tracing {key}, for {counted(count, 'message')} or {duration(seconds)}")
         async for each in messages:
             seen += 1

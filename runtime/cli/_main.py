@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
 def _run(arguments: Sequence[str]) -> Status:
     options = parse(arguments)
     module, name = options.pop("command")
-    paths = Paths(options.pop("config"), options.pop("state_dir"))
+    paths = Paths(options.pop("config"), options.pop("state_dir"), options.pop("pid", None))
     command = getattr(importlib.import_module(f"runtime.cli.{module}"), name)
     with results_apart():
         status: Status | None = asyncio.run(command(paths, **options))

@@ -9,7 +9,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from runtime.control import Client
+
 from ._exit import CommandError, Status
+from ._terminal import note
 
 if TYPE_CHECKING:
     from runtime.config import Config
@@ -19,9 +22,13 @@ DEFAULT_CONFIG = Path("beamtree.toml")
 
 
 class Paths:
-    def __init__(self, config: Path | None, state_dir: Path | None) -> None:
+    def __init__(self, config: Path | None, state_dir: Path | None, pid: int | None = None) -> None:
+        self._pid = pid
         self.config_file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
         self._state_dir = state_dir or os.environ.get("BEAMTREE_STATE_DIR")
+
+    def daemon(self) -> Client:
+        return Client(self.state_dir, pid=self._pid)
 
     def load_config(self) -> Config:
         from runtime.config import Config, load_config
@@ -33,8 +40,13 @@ class Paths:
         """The operations that the journal alone can answer."""
         from runtime.config import load_journal_settings, mailboxes_in
         from runtime.control import OfflineOperations
+        from runtime.journal import database_of
 
-        yield OfflineOperations(load_journal_settings(self.config_file), self.state_dir, mailboxes_in(self.config_file))
+        settings = load_journal_settings(self.config_file)
+        if settings.postgres_url() is None and (database := database_of(self.state_dir)):
+            cause = f"the last runtime in {self.state_dir} had its journal in {database}, but this reads SQLite"
+            note(f"{cause}; name a --config that has journal.url")
+        yield OfflineOperations(settings, self.state_dir, mailboxes_in(self.config_file))
 
     @cached_property
     def state_dir(self) -> Path:

@@ -16,9 +16,16 @@ from ._waiting import about, waiting_lines
 
 
 class Questions:
-    """`read` gives the next line, or None at the end of the input. Cancelling it must lose no line."""
+    """`read` gives the next line, or None at the end of the input. Cancelling it must lose no line.
 
-    def __init__(self, runtime: Operations, run: str, read: Callable[[], Awaitable[str | None]]) -> None:
+    `unsent` has, by question, an answer that a runtime left without acknowledging. A question takes only one, so if it
+    is still open that is sent again, and the next line stays for what it was meant for.
+    """
+
+    def __init__(
+        self, runtime: Operations, run: str, read: Callable[[], Awaitable[str | None]], unsent: dict[str, str]
+    ) -> None:
+        self._unsent = unsent
         self._runtime = runtime
         self._run = run
         self._read = read
@@ -49,7 +56,7 @@ class Questions:
         """Returns after `close`."""
         while unasked := await self._unasked.get():
             question, closed = unasked
-            if not closed.is_set():
+            if not closed.is_set() and not (question["id"] in self._unsent and await self._send(question["id"])):
                 tell(*about(question))
                 await self._answer(question, closed)
 
@@ -65,12 +72,20 @@ class Questions:
                 return tell("", styled("That question is closed, and takes no answer now.", "yellow"))
             if (text := line.result()) is None:
                 return tell("", "The input has ended, and the run waits on.", waiting_lines(self._run, question)[-1])
-            try:
-                sent = await self._runtime.perform(ops.Send(text, run=self._run, question=question["id"]))
-                return tell(styled(sent["message"], dim=True))
-            except Exception as error:
-                if kind_of(error) in (None, *LEAVING):
-                    raise
-                note(str(error))
-                if kind_of(error) in ("not_waiting", "not_working"):
-                    return None
+            self._unsent[question["id"]] = text
+            if await self._send(question["id"]):
+                return None
+
+    async def _send(self, question: str) -> bool:
+        """Returns whether the question needs no other answer."""
+        try:
+            sent = await self._runtime.perform(ops.Send(self._unsent[question], run=self._run, question=question))
+            tell(styled(sent["message"], dim=True))
+            is_closed = True
+        except Exception as error:
+            if kind_of(error) in (None, *LEAVING):
+                raise
+            note(str(error))
+            is_closed = kind_of(error) in ("not_waiting", "not_working")
+        del self._unsent[question]
+        return is_closed

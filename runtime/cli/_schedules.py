@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import cast
 
-from runtime.control import Client, answers
+from runtime.control import answers
 from runtime.control import operations as ops
 
 from ._exit import kind_of
@@ -24,7 +24,7 @@ _WHY_SKIPPED = {
 
 async def schedules(paths: Paths, fire: str | None, json: bool) -> None:
     if fire is not None:
-        async with Client(paths.state_dir) as daemon:
+        async with paths.daemon() as daemon:
             fired = await daemon.perform(ops.Fire(fire))
         return out_json(fired) if json else out(one_line(fired["message"]))
     answer = await _list(paths)
@@ -39,7 +39,7 @@ async def schedules(paths: Paths, fire: str | None, json: bool) -> None:
 
 async def _list(paths: Paths) -> answers.ScheduleList:
     try:
-        async with Client(paths.state_dir) as daemon:
+        async with paths.daemon() as daemon:
             return await daemon.perform(ops.Schedules())
     except Exception as error:
         if kind_of(error) not in ("no_daemon", "daemon_gone"):

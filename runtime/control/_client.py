@@ -13,37 +13,118 @@ from __future__ import annotations
 import asyncio
 import itertools
 import json
+import weakref
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from runtime.control._socket import MAX_IN_FLIGHT, MAX_MESSAGE, socket_address
+from runtime.control._socket import MAX_IN_FLIGHT, MAX_MESSAGE, SOCKET_NAME, pid_of, socket_address, sockets_in
+from runtime.control.operations import Health
 
 if TYPE_CHECKING:
-    from runtime.control.answers import Event, Handled, Json
+    from runtime.control.answers import Condition, Event, Handled, Json
     from runtime.control.operations import A, Events, Operation, Trace
 
 _GREETING_TIMEOUT = 10.0
+_WAIT_FOR_ALL = 0.5
+_ABSENT = ("no_daemon", "daemon_gone")
 
 
 class Client:
-    """Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away."""
+    """Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away.
 
-    def __init__(self, state_dir: Path) -> None:
+    Of several replicas in the folder it reaches the fittest, or the one with that `pid`, and stays with it.
+
+    Attributes:
+        socket: The name of the one that it reaches, once it is entered.
+        not_ready: By pid, why each of the folder's other replicas was not ready at entry, if it was not.
+    """
+
+    def __init__(self, state_dir: Path, *, pid: int | None = None) -> None:
+        self.not_ready: dict[int | None, str] = {}
         self._state_dir = state_dir
+        self._pid = pid
+        self.socket = SOCKET_NAME
+        self._is_chosen = False
+        self._connections: weakref.WeakSet[asyncio.WriteTransport] = weakref.WeakSet()
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Json | None]] = {}
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
 
+    @property
+    def pid(self) -> int | None:
+        """Of the replica that it reaches. None for a runtime that has the folder to itself."""
+        return pid_of(self.socket)
+
+    def each(self) -> list[Client]:
+        """A client for each runtime that this one might reach. Some of those may have gone."""
+        clients = []
+        for name in sockets_in(self._state_dir):
+            if self._pid is None or pid_of(name) in (None, self._pid):
+                clients.append(client := Client(self._state_dir, pid=self._pid))
+                client.socket, client._is_chosen = name, True
+        return clients
+
     async def __aenter__(self) -> Self:
-        reader, self._writer = await self._open("/api/pipe")
+        while True:
+            has_others = not self._is_chosen and await self._choose()
+            try:
+                reader, self._writer = await self._open("/api/pipe")
+                break
+            except Exception as error:
+                if not (has_others and _is_absent(error)):
+                    raise
         self._receiver = asyncio.create_task(self._receive(reader))
+        try:
+            if self._pid not in (None, self.pid) and (await self.perform(Health()))["pid"] != self._pid:
+                raise self._absent()
+        except BaseException:
+            await self.__aexit__()
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
         self._writer.transport.abort()
         await self._receiver
+
+    def disconnect(self) -> None:
+        """All that is in flight raises "daemon_gone". Nothing that it began is undone."""
+        for connection in list(self._connections):
+            connection.abort()
+
+    async def _choose(self) -> bool:
+        """Returns whether there was a choice. One that is paused is waited for only if no other answers."""
+        if not (clients := self.each()):
+            raise self._absent()
+        self.socket = clients[0].socket
+        if len(clients) == 1:
+            return False
+        looks = {asyncio.create_task(client._health()): client for client in clients}
+        try:
+            _, silent = await asyncio.wait(looks, timeout=_WAIT_FOR_ALL)
+            while not (answered := [each for each in looks if each.done() and not each.exception()]) and silent:
+                _, silent = await asyncio.wait(silent, return_when=asyncio.FIRST_COMPLETED)
+            reasons = dict.fromkeys(silent, "it is slow to answer, or paused")
+        finally:
+            for look in looks:
+                look.cancel()
+            failures = await asyncio.gather(*looks, return_exceptions=True)
+        if not answered:
+            raise next((x for x in failures if isinstance(x, Exception) and not _is_absent(x)), self._absent())
+        best = min(answered, key=lambda look: _unfitness(look.result()))
+        reasons |= {each: reason for each in answered if (reason := each.result()["reason"])}
+        self.not_ready = {looks[each].pid: reason for each, reason in reasons.items() if each is not best}
+        self.socket = looks[best].socket
+        return True
+
+    async def _health(self) -> Condition:
+        async with self:
+            try:
+                async with asyncio.timeout(_GREETING_TIMEOUT):
+                    return await self.perform(Health())
+            except TimeoutError:
+                raise self._silent() from None
 
     async def perform(self, operation: Operation[A]) -> A:
         number = next(self._numbers)
@@ -108,20 +189,21 @@ class Client:
 
     async def _open(self, path: str, body: bytes = b"") -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         try:
-            with socket_address(self._state_dir) as address:
+            with socket_address(self._state_dir, self.socket) as address:
                 reader, writer = await asyncio.open_unix_connection(address)
         except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
-            raise _error(
-                "no_daemon", f"no daemon holds {self._state_dir}; start one with `beamtree serve`, or check --state-dir"
-            ) from None
+            raise self._absent() from None
         except OSError as error:
             raise _error(
                 "no_access", f"cannot open the socket in {self._state_dir}: {error.strerror}; run as the daemon's user"
             ) from None
         try:
+            if writer.get_extra_info("peername") is None:  # asyncio takes a full backlog for a connection
+                raise self._silent()
             writer.write(
                 f"POST {path} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n".encode() + body
             )
+            self._connections.add(writer.transport)
             await self._greeting(reader)
         except BaseException:
             writer.transport.abort()
@@ -135,18 +217,36 @@ class Client:
                 if not head.startswith(b"HTTP/1.1 200"):
                     raise _error(**json.loads(await reader.readline())["error"])
         except TimeoutError:
-            raise _error(
-                "not_answering",
-                f"the daemon in {self._state_dir} did not answer in {_GREETING_TIMEOUT:.0f} s; "
-                "see whether it is suspended, or in native code that holds the GIL",
-            ) from None
+            raise self._silent() from None
         except (OSError, EOFError):
             raise self._gone() from None
+
+    def _silent(self) -> Exception:
+        return _error(
+            "not_answering",
+            f"the daemon in {self._state_dir} did not answer in {_GREETING_TIMEOUT:.0f} s; "
+            "see whether it is suspended, or in native code that holds the GIL",
+        )
+
+    def _absent(self) -> Exception:
+        if self._pid is not None:
+            return _error("no_daemon", f"no runtime in {self._state_dir} has the pid {self._pid}; `dump` lists them")
+        return _error(
+            "no_daemon", f"no daemon holds {self._state_dir}; start one with `beamtree serve`, or check --state-dir"
+        )
 
     def _gone(self) -> Exception:
         return _error(
             "daemon_gone", f"the daemon in {self._state_dir} went away; accepted runs resume when it is started again"
         )
+
+
+def _unfitness(health: Condition) -> tuple[bool, ...]:
+    return health["temporary"], not health["alive"], health["reason"] == "draining", not health["ready"]
+
+
+def _is_absent(error: BaseException | None) -> bool:
+    return getattr(error, "kind", None) in _ABSENT
 
 
 def _arguments(operation: Operation[Any] | Trace) -> str:

@@ -11,7 +11,7 @@ import json
 import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
@@ -28,8 +28,10 @@ from runtime.control._actor import CONTROL
 from runtime.control._inside import inspection, parked_inspection, traced
 from runtime.control._main_loop import MainLoop
 from runtime.control._meters import Meters
+from runtime.control._owners import Owners, where_to_ask
+from runtime.control._readiness import Contact
 from runtime.control._reload import Reloader
-from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, row_of
+from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, replica_row, row_of
 from runtime.control._runs import check_amounts, list_runs, search_for, waiting_in
 from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
@@ -51,6 +53,7 @@ T = TypeVar("T")
 _EVENTS_EXPLAINED = 12
 _START_POLL = 0.05
 _PARKED_WITHIN = 1.0
+_QUIET = 0.05
 
 
 class LocalOperations:
@@ -85,6 +88,9 @@ class LocalOperations:
         self._shows_parked = shows_parked
         self._directory = sessions.directory
         self._actions = Actions(registry, sessions, scheduler)
+        self._replicas = (environment := sessions.directory.environment).replicas
+        self._contact = Contact(self._replicas, environment.journal, environment.clock)
+        self._owners = Owners(self._replicas, self._answer_here)
         self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
         self.loop = MainLoop(self._watchdog)
@@ -101,6 +107,7 @@ class LocalOperations:
 
     def __enter__(self) -> Self:
         self._watching.enter_context(self._watchdog.watching())
+        self._watching.callback(self._contact.close)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -112,12 +119,14 @@ class LocalOperations:
 
     async def _perform(self, operation: ops.Operation[Any]) -> object:
         match operation:
-            case ops.Dump():
-                return await self._dump(operation)
-            case ops.Why():
-                return await through_queue(await self._why(operation), operation, self.perform)
-            case ops.Inspect():
-                return await self._inspect(operation)
+            case ops.Dump() if self._replicas.shared and self._shows_parked:
+                return await self._dump_of_replica(operation)
+            case ops.Why() | ops.Inspect() if self._shows_parked:
+                return await self._at_owner(operation)
+            case ops.Kill() | ops.Restart():
+                return await self._at_owner(operation)
+            case ops.Dump() | ops.Why() | ops.Inspect():  # a cluster's head asks each of its workers
+                return await self._answer_here(operation)
             case ops.Events(after=int()):
                 journal = self._directory.environment.journal.fail_fast
                 return await self._on_loop(partial(_events.since, operation, journal))
@@ -128,7 +137,7 @@ class LocalOperations:
             case ops.Models():
                 return self._models()
             case ops.Health():
-                return self._health()
+                return await self._health()
             case ops.Metrics():
                 return await self._metrics()
             case ops.Runs():
@@ -141,9 +150,93 @@ class LocalOperations:
                 return await self._on_loop(self._stop)
             case ops.Reload():
                 return await self._on_loop(self._reload)
+        return await self._on_loop(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+
+    async def _answer_here(self, operation: ops.Operation[Any]) -> Any:
+        match operation:
+            case ops.Dump():
+                return await self._dump(operation)
+            case ops.Why():
+                return await through_queue(await self._why(operation), operation, self._answer_here)
+            case ops.Inspect():
+                return await self._inspect(operation)
             case ops.Kill(key) if self._may_hold_up_the_start(key):
                 return await self.loop.run(partial(self._actions.do, operation))
-        return await self._on_loop(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+        return await self._on_loop(partial(self._actions.do, operation))
+
+    async def _at_owner(self, operation: ops.Why | ops.Inspect | ops.Kill | ops.Restart) -> Any:
+        if not self._replicas.shared or self.keeps_actor(operation.key):
+            return await self._answer_here(operation)
+        found = await self._find_owner(session := parse_key(operation.key).session)
+        if not (found and (owner := found[1]) and self._is_another(owner)):
+            try:
+                return await self._answer_here(operation)
+            except UsageError as error:
+                if found or error.kind != "unknown_actor":
+                    raise
+                cause = f"{operation.key} is not on this replica, which cannot ask the journal where it is just now"
+                raise BeamtreeError("owner_unknown", f"{cause}; `dump` says why, and lists the others") from None
+        answer: Any = await self._on_loop(partial(self._owners.ask, owner, session, operation))
+        if "message" in answer:
+            return {"message": f"on replica {owner}: {answer['message']}"}
+        for row in answer.get("chain") or [answer["actor"]]:
+            row["replica"] = owner
+        return answer
+
+    async def _find_owner(self, session: str | None, run: str | None = None) -> tuple[str, str | None] | None:
+        """The session, by default the run's, and the replica that has it. None while the journal cannot be asked."""
+        if session is None and (in_memory := self._directory.runs.get(run or "")):
+            session = in_memory.session
+        if session is not None and (awake := self._directory.sessions.get(session)) and awake.store:
+            return session, self._replicas.own.name
+
+        async def read(journal: Journal) -> tuple[str, str | None]:
+            record = await journal.run(run) if session is None and run else None
+            name = session or (record.session if record else "")
+            return name, await journal.owner(name)
+
+        return await self._stored(read)
+
+    def _is_another(self, owner: str) -> bool:
+        """Whether it is neither this replica nor one of its workers."""
+        other = self._replicas.others.get(owner)
+        return self._replicas.own.name not in (owner, other and other.head)
+
+    async def _dump_of_replica(self, wanted: ops.Dump) -> answers.Tree:
+        found = await self._find_owner(wanted.session, wanted.run) if wanted.session or wanted.run else None
+        tree, silent = None, []
+        if found and (owner := found[1]) and self._is_another(owner):
+            try:
+                tree = await self._on_loop(partial(self._owners.ask, owner, found[0], wanted))
+            except BeamtreeError:
+                silent = [owner]
+            for row in tree["actors"] if tree else ():
+                row["replica"] = owner
+        tree = tree or await self._dump(wanted)
+        own, now = self._replicas.own, self._directory.environment.clock.now()
+        tree["replica"] = own.name
+        tree["replicas"] = [
+            replica_row(own, len(self._directory.sessions)),
+            *map(replica_row, self._replicas.others.values()),
+        ]
+        tree["replicas_age"] = round(now - (self._contact.heard_at or own.started_at), 1)
+        if found:
+            tree["owner"] = found[1]
+        if silent:
+            tree["unanswered"] = silent
+        return tree
+
+    async def wait_answered(self, seconds: float) -> None:
+        """After a drain: until no client waits for what other replicas now do, or for that long."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                quiet = 0 if self._unanswered() else 2
+                while quiet < 2 and self._replicas.successor():  # a request may be between two operations
+                    await asyncio.sleep(_QUIET)
+                    quiet = 0 if self._unanswered() else quiet + 1
+
+    def _unanswered(self) -> bool:
+        return (control := self._registry.snapshot(CONTROL)) is not None and "unanswered" in control.extras
 
     async def _on_loop(self, work: Callable[[], Awaitable[T]], *, patient: bool = False) -> T:
         async def once_started() -> T:
@@ -175,8 +268,15 @@ class LocalOperations:
         finally:
             feed.close()
 
-    def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
-        return traced(self._registry, self.loop, trace)
+    @asynccontextmanager
+    async def trace(self, trace: ops.Trace) -> AsyncIterator[AsyncIterator[answers.Handled]]:
+        if self._replicas.shared and not self.has_actor(trace.key):
+            found = await self._find_owner(parse_key(trace.key).session)
+            if found and (owner := found[1]) and self._is_another(owner):
+                cause = f"session {found[0]!r} is on replica {owner}, and a trace reaches no other replica"
+                raise BeamtreeError("session_elsewhere", f"{cause}; {where_to_ask(self._replicas, owner)}")
+        async with traced(self._registry, self.loop, trace) as messages:
+            yield messages
 
     @cached_property
     def erasure(self) -> Erasure:
@@ -342,12 +442,12 @@ class LocalOperations:
             models.append({"name": name, "kind": "team", "description": members})
         return {"models": models, "default_model": list(self._config().runtime.model)}
 
-    def _health(self) -> answers.Condition:
+    async def _health(self) -> answers.Condition:
         frozen = self._watchdog.frozen()
         dropped = self._registry.dropped()
-        reason = describe_blockage(frozen) if frozen else self._why_not_ready() or _describe_dropped(dropped)
+        reason = describe_blockage(frozen) if frozen else await self._why_not_ready() or _describe_dropped(dropped)
         control, path = self._registry.snapshot(CONTROL), self._config().path
-        return {
+        condition: answers.Condition = {
             "alive": frozen is None,
             "ready": reason is None,
             "reason": reason,
@@ -358,14 +458,22 @@ class LocalOperations:
             "url": plain(control.extras.get("url")) if control else None,
             "config": str(path) if path else None,
         }
+        if self._replicas.shared:
+            condition["replica"], condition["replicas"] = self._replicas.own.name, self._replica_names()
+        return condition
 
-    def _why_not_ready(self) -> str | None:
+    def _replica_names(self) -> list[str]:
+        others = (each.name for each in self._replicas.others.values() if each.head in (None, each.name))
+        return [self._replicas.own.name, *others]
+
+    async def _why_not_ready(self) -> str | None:
         if self._is_starting():
             return "starting"
         if self._sessions.draining:
             return "draining"
+        contact = await self._contact.trouble() if self._replicas.shared else None
         journal = self._registry.snapshot(system_key("journal"))
-        return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else None
+        return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else contact
 
     async def _metrics(self) -> answers.Exposition:
         from runtime.control._metrics import exposition  # its library takes a megabyte
@@ -380,6 +488,7 @@ class LocalOperations:
             self._provider_rows(),
             parked_runs=self._directory.parked if self._shows_parked else 0,
             parked_waits=self._parked_waits,
+            replicas=len(self._replica_names()),
             lag=self._watchdog.lag,
             blocked=blockage["seconds"] if blockage else 0,
         )

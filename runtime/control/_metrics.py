@@ -38,12 +38,14 @@ async def exposition(
     *,
     parked_runs: int,
     parked_waits: Mapping[str, int],
+    replicas: int,
     lag: float,
     blocked: float,
 ) -> str:
     gauges = [
         *await _actor_gauges(meters, snapshots, parked_runs, parked_waits),
         *_provider_gauges(providers),
+        _gauge("replicas", "Live runtimes on this journal, this one included; a cluster is one", replicas),
         _gauge("loop_lag_seconds", "How long the event loop took to answer the last ping", lag),
         _gauge("loop_blocked_seconds", "How long the event loop has been blocked, or 0", blocked),
     ]

@@ -21,13 +21,14 @@ from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._actions import note_list, spending_list
 from runtime.control._events import since
-from runtime.control._rows import agent_row, is_wanted, needing_person
+from runtime.control._rows import agent_row, is_wanted, needing_person, replica_row
 from runtime.control._runs import check_amounts, list_runs, search_for
 from runtime.control._top import top_of
 from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import Entry, Found, JournalReader, JournalSettings, RunRecord, Search, read_journal
+from runtime.replicas import Replica
 from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, Result, read_transcript, report_of, result_of
 
 _READS_AGAIN = 3
@@ -155,8 +156,13 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     keys = {each.run: each.key for each in waiters}
     queued = (_queued_row(each, keys.get(each.id), last_heard) for each in reports if each.behind)
     rows += [row for row in queued if is_wanted(row, replace(wanted, stuck=False))]
+    owners = journal.owners()
+    for each in rows:
+        if owner := owners.get(each["session"]):
+            each["replica"] = owner
+            each["status"] = "running" if each["status"] == "interrupted" else each["status"]
     actors = [row for row in rows if row["stuck"] or not wanted.stuck]
-    return {
+    tree: answers.Tree = {
         "actors": top_of(actors, wanted.top) if wanted.top else actors,
         "providers": [],
         "blocked": None,
@@ -165,6 +171,12 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
         "parked_runs": journal.count_parked(),
         "needing_person": needing_person(rows),
     }
+    if replicas := journal.replicas():
+        tree["replicas"] = [replica_row(Replica.model_validate_json(each.facts), each.sessions) for each in replicas]
+        run = journal.run(wanted.run) if wanted.run else None
+        if session := wanted.session or (run and run.session):
+            tree["owner"] = owners.get(session)
+    return tree
 
 
 def _unfinished_agents(reports: list[Report], last_heard: float) -> Iterator[answers.Json]:

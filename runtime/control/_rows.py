@@ -9,11 +9,13 @@ from typing import Any, cast
 
 from registry import Key, Snapshot
 from runtime._keys import is_system_key
+from runtime.control import answers
 from runtime.control._pace import SLICE, give_way
 from runtime.control._waits import is_meant_to_wait, wait_of
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
 from runtime.journal import Parked
+from runtime.replicas import Replica
 
 _AT_REST = frozenset({"idle", "draining", "in_queue"})
 _IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
@@ -139,6 +141,11 @@ def agent_row(row: Json, wanted: Dump) -> Actor:
         if need != "approval" and not wanted.prompts:  # a call's arguments may be a task
             row["waiting_on"] = "an answer to a question" if need == "question" else "an operator's decision"
     return cast("Actor", row if wanted.prompts else _without_prompts(row))
+
+
+def replica_row(replica: Replica, sessions: int | None = None) -> answers.Replica:
+    row = replica.model_dump(include=set(answers.Replica.__annotations__))
+    return cast("answers.Replica", row if sessions is None else {**row, "sessions": sessions})
 
 
 def _without_prompts(row: Json) -> Json:

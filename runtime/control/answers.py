@@ -142,6 +142,7 @@ class Actor(TypedDict):
     last_exit: str | None
     handler: str | None  # the message that it is handling
     worker: NotRequired[str]  # in a cluster
+    replica: NotRequired[str]  # the one that has it, if that is not the one asked
     waits_for: NotRequired[list[str]]  # the keys of those it waits for
     tasks_wait_for: NotRequired[list[str]]  # the keys of the users' actors that its tasks or tools wait for
     function: NotRequired[str]  # what a supervised task runs
@@ -182,6 +183,19 @@ class Blockage(TypedDict):
     stack: list[str]  # "file:line in function", outermost first
 
 
+class Replica(TypedDict):
+    """One of the runtimes that are alive on a PostgreSQL journal."""
+
+    name: str
+    host: str
+    pid: int
+    started_at: float
+    draining: bool
+    full: bool  # it has as many runs at work as it may
+    sessions: int  # that it has open
+    head: str | None  # in a cluster, the name of its head; the head has its own
+
+
 class Tree(TypedDict):
     actors: list[Actor]  # in no promised order; `parent` makes the tree
     providers: list[Json]  # name, breaker, in_flight, queued, and the limits
@@ -190,7 +204,11 @@ class Tree(TypedDict):
     parked_runs: NotRequired[int]  # that have left memory; `actors` has at most 1,000 of their agents
     needing_person: NotRequired[int]  # agents that wait for a person and are not stuck, so that `stuck` hides them
     restarts: NotRequired[int]  # since the runtime started, those of actors that have since ended included
-    unanswered: NotRequired[list[str]]  # in a cluster: the workers whose actors are missing, since they are silent
+    unanswered: NotRequired[list[str]]  # the workers, or the replica, whose actors are missing, since they are silent
+    replica: NotRequired[str]  # on PostgreSQL, the one asked
+    replicas: NotRequired[list[Replica]]  # all of them, that one included
+    replicas_age: NotRequired[float]  # since it last heard of the others
+    owner: NotRequired[str | None]  # the replica that has the session or the run asked for; left out if not known
     at: float  # offline, the journal's last entry
 
 
@@ -320,7 +338,7 @@ class Schedule(TypedDict):
 
 class ScheduleList(TypedDict):
     schedules: list[Schedule]
-    firing: bool  # false with no daemon, and for a temporary runtime beside none that fires
+    firing: bool  # false if no runtime on the journal fires them, as a temporary one does not
 
 
 class StepList(TypedDict):
@@ -356,6 +374,8 @@ class Condition(TypedDict):
     uptime: float
     url: str | None  # where HTTP is served over TCP
     config: str | None  # the file that it was started with
+    replica: NotRequired[str]  # its name, on PostgreSQL
+    replicas: NotRequired[list[str]]  # the names of all, but for clusters' workers
 
 
 class Exposition(TypedDict):

@@ -8,6 +8,7 @@ async with open_journal(JournalSettings(), state_dir, registry) as journal, supe
 from runtime.journal._accounts import ACCOUNT, day_prefix, session_taken, spending_prefix
 from runtime.journal._actor import OwnedJournal
 from runtime.journal._batch import Answer, Batch
+from runtime.journal._folder import database_of
 from runtime.journal._open import open_journal, read_journal, relayed_journal
 from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
@@ -119,6 +120,7 @@ __all__ = [
     "Wake",
     "Watch",
     "Write",
+    "database_of",
     "day_prefix",
     "open_journal",
     "read_journal",

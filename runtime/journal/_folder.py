@@ -1,12 +1,17 @@
-"""The state folder: its lock, and the journal's file in it."""
+"""The state folder: its lock, and the journal's file in it.
+
+A runtime on SQLite has the folder to itself, and those on one PostgreSQL database share it. The lock's file names that
+database. It is written only under the exclusive lock, so it holds still for whoever has the shared one.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 from runtime._descriptors import identity, keep_from_forks
@@ -14,31 +19,103 @@ from runtime.errors import UsageError
 
 JOURNAL_FILE = "journal.sqlite3"
 _LOCK_FILE = "lock"
+_TRIES, _PAUSE = 100, 0.02  # while another has the exclusive lock, perhaps only to write the file
 
 
 @contextmanager
 def hold_folder(folder: Path) -> Iterator[None]:
-    """Create the folder if need be, and keep other runtimes out. The system frees the lock if this process dies.
-
-    The lock is on the folder itself, which cannot be deleted from under the journal. Earlier releases look at the file.
-    """
-    with ExitStack() as locks:
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            locks.enter_context(_Lock(folder, os.O_RDONLY))
-            locks.enter_context(_Lock(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW))
-        except BlockingIOError:
-            raise UsageError(
-                "state_locked",
-                f"another runtime holds the state folder {folder}; stop it, or give this one a state folder of its own",
-            ) from None
-        except OSError as error:
-            raise _unusable(folder, error) from None
+    """Create the folder if need be, and keep other runtimes out. The system frees the lock if this process dies."""
+    with _folder_lock(folder) as lock:
+        if not lock.take(fcntl.LOCK_EX):
+            raise _locked(folder, "SQLite")
+        lock.write("")
         yield
 
 
+@asynccontextmanager
+async def share_folder(folder: Path, database: str, name: str) -> AsyncIterator[None]:
+    """As `hold_folder`, but let in the runtimes on the same `database`. `name` is what people call that."""
+    with _folder_lock(folder) as lock:
+        if lock.take(fcntl.LOCK_EX):
+            lock.write(f"{database!a}\n{name}")
+        for _ in range(_TRIES):
+            if is_taken := lock.take(fcntl.LOCK_SH):
+                break
+            await asyncio.sleep(_PAUSE)
+        if not (is_taken and _read_lock_file(folder)[0] == ascii(database)):
+            raise _locked(folder, name)
+        yield
+
+
+def database_of(folder: Path) -> str | None:
+    """The name of the PostgreSQL database that the latest runtime in the folder had its journal in, if it had."""
+    return _read_lock_file(folder)[1] or None
+
+
+def _read_lock_file(folder: Path) -> tuple[str, str]:
+    try:
+        database, _, name = (folder / _LOCK_FILE).read_text("utf-8", "replace").partition("\n")
+    except OSError:
+        return "", ""
+    return database, name
+
+
+def _locked(folder: Path, journal: str) -> UsageError:
+    held = f"another runtime holds the state folder {folder}"
+    remedy = "stop it, or give this one a state folder of its own"
+    if theirs := database_of(folder):
+        why = f"{held}, and its journal is another: {theirs}, not {journal}; give both the same journal.url, {remedy}"
+    elif journal == "SQLite":
+        why = (
+            f"{held}, and a SQLite journal is for one process; {remedy}. To run several, such as a web app's workers, "
+            "give them all the URL of one PostgreSQL database as journal.url"
+        )
+    else:
+        why = f"{held}, which is shared only by runtimes on one PostgreSQL database; {remedy}"
+    return UsageError("state_locked", why)
+
+
+@contextmanager
+def _folder_lock(folder: Path) -> Iterator[_FolderLock]:
+    with ExitStack() as opened:
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            itself = opened.enter_context(closing(_Lock(folder, os.O_RDONLY)))
+            file = opened.enter_context(closing(_Lock(folder / _LOCK_FILE, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW)))
+        except OSError as error:
+            raise _unusable(folder, error) from None
+        yield _FolderLock(folder, itself, file)
+
+
+class _FolderLock:
+    """It is on the folder itself, which cannot be deleted from under the journal. Earlier releases look at the file."""
+
+    def __init__(self, folder: Path, itself: _Lock, file: _Lock) -> None:
+        self._folder = folder
+        self._itself = itself
+        self._file = file
+
+    def take(self, mode: int) -> bool:
+        """False if another is in the way. Between two modes, another may come in."""
+        try:
+            self._itself.take(mode)
+            self._file.take(mode)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            raise _unusable(self._folder, error) from None
+        return True
+
+    def write(self, text: str) -> None:
+        try:
+            os.ftruncate(self._file.fileno(), 0)
+            os.pwrite(self._file.fileno(), text.encode(errors="replace"), 0)
+        except OSError as error:
+            raise _unusable(self._folder, error) from None
+
+
 class _Lock:
-    """An exclusive lock on a file or a folder. Entering raises BlockingIOError if another holds it."""
+    """A file or a folder, opened to be locked."""
 
     def __init__(self, path: Path, flags: int) -> None:
         self._descriptor = os.open(path, flags, 0o600)
@@ -47,16 +124,15 @@ class _Lock:
     def fileno(self) -> int:
         return self._descriptor
 
-    def __enter__(self) -> None:
+    def take(self, mode: int) -> None:
         try:
-            fcntl.flock(self, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self, mode | fcntl.LOCK_NB)
         except OSError as error:
             # NFS locks only what is open for writing, which a folder cannot be. There the file's lock must do.
             if error.errno != errno.EBADF:
-                self.__exit__()
                 raise
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         with suppress(OSError):
             fcntl.flock(self, fcntl.LOCK_UN)  # a program that is being started has a copy of the descriptor
         descriptor, self._descriptor = self._descriptor, -1

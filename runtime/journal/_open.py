@@ -14,7 +14,7 @@ from runtime.journal._actor import OwnedJournal, run_blocking
 from runtime.journal._batch import Send
 from runtime.journal._client import Client, Outbox
 from runtime.journal._database import Database, StorageError
-from runtime.journal._folder import JOURNAL_FILE, hold_folder, private_journal_file
+from runtime.journal._folder import JOURNAL_FILE, hold_folder, private_journal_file, share_folder
 from runtime.journal._notices import Listen
 from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
@@ -36,7 +36,7 @@ async def open_journal(
     now: Callable[[], float] = time.time,
     threaded: bool = True,
 ) -> AsyncIterator[OwnedJournal]:
-    """Lock the state folder, and check or create the journal. It answers once its `child_spec()` is started.
+    """Lock or share the state folder, and check or create the journal. It answers once its `child_spec()` is started.
 
     SQLite takes its time from `now`; PostgreSQL has its own clock. Unless `threaded`, all the work is done on the
     event loop, which suits a test on virtual time.
@@ -47,7 +47,7 @@ async def open_journal(
     url = settings.postgres_url()
     default_size = _MAX_SIZE_IN_MEMORY if url is None and state_dir is None else _MAX_SIZE_STORED
     async with AsyncExitStack() as stack:
-        if state_dir is not None:
+        if state_dir is not None and url is None:
             stack.enter_context(hold_folder(state_dir))
         db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir), now=now)
         retention = Retention(settings.max_age, int(settings.max_size or default_size), settings.spending_max_age)
@@ -55,6 +55,8 @@ async def open_journal(
         stack.push_async_callback(run_blocking, store.close, threaded=threaded)
         with _as_usage_error():
             await run_blocking(store.open, threaded=threaded)
+        if state_dir is not None and url is not None:
+            await stack.enter_async_context(share_folder(state_dir, db.identity, db.name))
         journal = OwnedJournal(store, registry, threaded=threaded)
         stack.push_async_callback(journal._close)
         yield journal

@@ -115,10 +115,19 @@ class Postgres(Database):
             if 0 < version < current_format():
                 self._refuse_if_in_use(version)
             migrate(self, version)
+            self.identity = self._identify()
         elif not version:
             raise UsageError("no_journal", f"there is no journal in {self.name}; check journal.url")
         self.commit()
         self._is_open = True
+
+    def _identify(self) -> str:
+        """A standby that takes over has the same system identifier."""
+        [[may_ask, database]] = self.query(
+            "SELECT has_function_privilege('pg_control_system()', 'execute'), current_database()::text"
+        )
+        server = self.query("SELECT system_identifier FROM pg_control_system()")[0][0] if may_ask else self.name
+        return f"{server}/{database}"
 
     def _refuse_if_in_use(self, version: int) -> None:
         """An older runtime shows by its connection, or else, while it is between two, by its leases."""

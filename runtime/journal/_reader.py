@@ -25,7 +25,8 @@ from runtime.journal._database import Database
 from runtime.journal._lineage import get_derived
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._reads import query_for, read_on
-from runtime.journal._records import Derive, Entry, Found, Parked, RunRecord, Search
+from runtime.journal._records import Derive, Entry, Found, Member, Parked, RunRecord, Search
+from runtime.journal._replicas import alive
 from runtime.journal._search import get_slices
 
 
@@ -91,6 +92,19 @@ class JournalReader:
 
     def derived(self, run: str) -> list[Derive]:
         return get_derived(self._db, [GetDerived(run)])[0] if self._db.format > 1 else []
+
+    def replicas(self) -> list[Member]:
+        """Those that were alive when the journal was opened."""
+        return alive(self._db) if self._is_shared else []
+
+    def owners(self) -> dict[str, str]:
+        """By session, the live replica that has it."""
+        sql = "SELECT session, owner FROM sessions JOIN replicas r ON name = owner WHERE r.expires_at > ?"
+        return {row[0]: row[1] for row in self._db.query(sql, self._db.now)} if self._is_shared else {}
+
+    @property
+    def _is_shared(self) -> bool:
+        return self._db.has_listeners and self._db.format > 1
 
     def _read(self, read: PagedRead) -> list[Any]:
         steps, answer = read_on(read, self._answer(read)), None

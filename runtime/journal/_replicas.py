@@ -28,10 +28,7 @@ def _beat(lease: float, db: Database, own: Heartbeat) -> Members:
                 WHERE {name} = given.replica AND expires_at < given.until""",
                 until,
             )
-    rows = db.query(
-        "SELECT name, expires_at, facts, (SELECT count(*) FROM sessions WHERE owner = name) FROM replicas ORDER BY name"
-    )
-    alive = {name: Member(name, facts, at - db.now, sessions) for name, at, facts, sessions in rows if at > db.now}
+    others = {each.name: each for each in alive(db)}
     db.execute(
         """INSERT INTO replicas (name, expires_at, facts) VALUES (?, ?, ?)
         ON CONFLICT (name) DO UPDATE SET expires_at = excluded.expires_at, facts = excluded.facts""",
@@ -39,11 +36,18 @@ def _beat(lease: float, db: Database, own: Heartbeat) -> Members:
         db.now + lease,
         own.facts,
     )
-    if (listed := alive.pop(own.name, None)) is None or listed.facts != own.facts:
+    if (listed := others.pop(own.name, None)) is None or listed.facts != own.facts:
         notify(db, [Notify(None, MEMBERS, (own.name,))])
     db.execute("DELETE FROM replicas WHERE expires_at < ?", db.now - _KEPT_FOR)
     _remove_leftovers(db)
-    return Members(list(alive.values()), lapsed=listed is None)
+    return Members(list(others.values()), lapsed=listed is None)
+
+
+def alive(db: Database) -> list[Member]:
+    rows = db.query(
+        "SELECT name, expires_at, facts, (SELECT count(*) FROM sessions WHERE owner = name) FROM replicas ORDER BY name"
+    )
+    return [Member(name, facts, at - db.now, sessions) for name, at, facts, sessions in rows if at > db.now]
 
 
 def held_up_by_outage(lease: float, db: Database) -> list[str]:

@@ -66,9 +66,12 @@ class LeaseTerm:
         self._until = until
         self._renewed.notify()
 
+    def is_overdue(self, clock: Clock) -> bool:
+        return clock.now() >= self._until
+
     async def wait_current(self, clock: Clock) -> None:
         """Returns without yielding, unless a renewal is overdue."""
-        while clock.now() >= self._until:
+        while self.is_overdue(clock):
             await self._renewed.wait()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from runtime.errors import BeamtreeError
 from runtime.journal import JournalReader, RunRecord
+from runtime.replicas import Replica
 from runtime.schedules._claims import Claim
 from runtime.schedules._settings import STATE_PREFIX, Schedule
 from runtime.schedules._state import Rules
@@ -50,4 +51,5 @@ async def read_schedules(schedules: Mapping[str, Schedule], journal: JournalRead
         await describe_schedule(name, schedule, stored.get(STATE_PREFIX + name), find_run, now)
         for name, schedule in schedules.items()
     ]
-    return {"schedules": rows, "firing": False}
+    others = (Replica.model_validate_json(each.facts) for each in (journal.replicas() if journal else ()))
+    return {"schedules": rows, "firing": any(each.resumes or each.head for each in others)}

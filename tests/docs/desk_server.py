@@ -3,6 +3,7 @@
 Its clock is HOURS ahead. The model stops in mid-sentence when the last thing that it was told starts with a WORD.
 """
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -13,7 +14,7 @@ from examples.support_desk import create_app
 from runtime.testing import ScriptedModel, hang, tool_call
 
 
-def main(folder, descriptor, hours, *stalls):
+def desk(folder, stalls=()):
     def respond(request):
         last = request.messages[-1]
         if last.text.startswith(stalls):
@@ -31,9 +32,26 @@ def main(folder, descriptor, hours, *stalls):
         with Path(folder, "payments").open("a") as file:
             print(line, file=file)
 
+    return create_app(Path(folder, "state"), ScriptedModel(respond), pay)
+
+
+def worker():
+    """A factory for `uvicorn --workers`, in the current folder. Each response says which process gave it."""
+    app = desk(".")
+
+    @app.middleware("http")
+    async def sign(request, call_next):
+        response = await call_next(request)
+        response.headers["x-pid"] = str(os.getpid())
+        return response
+
+    return app
+
+
+def main(folder, descriptor, hours, *stalls):
     wall = time.time
     time.time = lambda: wall() + float(hours) * 3600
-    uvicorn.run(create_app(Path(folder, "state"), ScriptedModel(respond), pay), fd=int(descriptor), log_level="warning")
+    uvicorn.run(desk(folder, stalls), fd=int(descriptor), log_level="warning")
 
 
 if __name__ == "__main__":

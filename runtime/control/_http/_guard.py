@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import fcntl
 import hmac
 import ipaddress
 import os
@@ -55,12 +56,15 @@ def load_token(variable: str | None, state_dir: Path | None) -> str:
 
 def _stored_token(path: Path) -> str:
     with os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)  # replicas that start together must get the same
         os.fchmod(file.fileno(), 0o600)
         if not (token := file.read().decode("utf-8-sig").strip()):
             token = secrets.token_urlsafe(32)
             file.seek(0)
             file.truncate()
             file.write(f"{token}\n".encode())
+            file.flush()
+        fcntl.flock(file, fcntl.LOCK_UN)  # a forked child may have a copy of the descriptor
     return token
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import logging
 import math
 import os
@@ -11,13 +12,14 @@ from collections.abc import Callable, MutableSet
 from contextlib import suppress
 from pathlib import Path
 from typing import cast
+from urllib.parse import quote
 
 from aiohttp import web
 
 from actors.lowlevel import log
 from runtime._descriptors import identity, keep_from_forks
 from runtime.control._http import _wire
-from runtime.control._socket import SOCKET_NAME, socket_address
+from runtime.control._socket import SOCKET_NAME, new_replica_socket, pid_of, socket_address, sockets_in
 from runtime.errors import BeamtreeError, UsageError
 
 _LINGER = 1.0
@@ -37,9 +39,12 @@ class Listener:
     async def serve(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         """Accept connections until cancelled."""
         loop = asyncio.get_running_loop()
+        check_at = loop.time() + _CHECK_SECONDS
         while True:
-            if not await self._wait_for_connection():
+            if loop.time() >= check_at:
                 self._restore()
+                check_at = loop.time() + _CHECK_SECONDS
+            if not await self._wait_for_connection():
                 continue
             accepted = self._accept()
             connecting = (loop.connect_accepted_socket(protocol, each) for each in accepted)
@@ -51,7 +56,7 @@ class Listener:
         self.socket.close()
 
     def _restore(self) -> None:
-        """Called while nobody connects, in case nobody can."""
+        """Called now and then, in case nobody can connect."""
 
     async def _wait_for_connection(self) -> bool:
         loop, ready = asyncio.get_running_loop(), asyncio.Event()
@@ -83,16 +88,17 @@ class Listener:
 class UnixListener(Listener):
     """The socket in the state folder. If its file is deleted, it makes another."""
 
-    def __init__(self, state_dir: Path) -> None:
-        self._path = state_dir.absolute() / SOCKET_NAME
+    def __init__(self, state_dir: Path, name: str = SOCKET_NAME) -> None:
+        self._path = state_dir.absolute() / name
         self._pid = os.getpid()
         self._last_seen: tuple[int, int] | None = None
         try:
             state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _remove_stale_sockets(state_dir)
             super().__init__(self._listen())
         except OSError as error:
             raise UsageError(
-                "no_socket", f"cannot make {state_dir / SOCKET_NAME}: {error.strerror}; choose another state folder"
+                "no_socket", f"cannot make {state_dir / name}: {error.strerror}; choose another state folder"
             ) from None
 
     def close(self) -> None:
@@ -113,28 +119,70 @@ class UnixListener(Listener):
             log(logging.WARNING, "control.socket_restored", path=str(self._path))
 
     def _listen(self) -> socket.socket:
-        folder = self._path.parent
+        folder, name = self._path.parent, self._path.name
+        if _is_listening(folder, name):
+            raise UsageError("already_running", f"another runtime holds {folder}; stop it, or use another")
+        # Under its own name, a socket that does not listen yet would be taken for a dead runtime's.
+        unfinished = folder / f".{new_replica_socket()}"
         listening = socket.socket(socket.AF_UNIX)
         keep_from_forks(listening)
         try:
-            with socket_address(folder) as address:
-                if self._path.exists() or self._path.is_symlink():
-                    if _is_listening(address):
-                        raise UsageError("already_running", f"another runtime holds {folder}; stop it, or use another")
-                    self._path.unlink(missing_ok=True)  # left by a runtime that was killed
+            with socket_address(folder, unfinished.name) as address:
                 listening.bind(address)
-            self._path.chmod(0o600)  # nobody can connect before we listen
+            unfinished.chmod(0o600)  # nobody can connect before we listen
             listening.listen()
             listening.setblocking(False)
+            file = identity(unfinished)
+            unfinished.replace(self._path)
         except BaseException:
             listening.close()
+            with suppress(OSError):
+                unfinished.unlink()
             raise
-        self._file = identity(self._path)
+        self._file = file
         return listening
 
 
-def _is_listening(address: str) -> bool:
-    with socket.socket(socket.AF_UNIX) as probe:
+class ReplicaListener(UnixListener):
+    """One of several sockets in a state folder. It takes the link `control.sock` whenever that leads to nobody."""
+
+    def __init__(self, state_dir: Path) -> None:
+        super().__init__(state_dir, new_replica_socket())
+        self._mend_link()
+
+    def close(self) -> None:
+        is_ours = self.socket.fileno() != -1 and os.getpid() == self._pid
+        super().close()
+        if is_ours:
+            self._mend_link()
+
+    def _restore(self) -> None:
+        super()._restore()
+        self._mend_link()
+
+    def _mend_link(self) -> None:
+        """Several may do this at once, since any live socket will do."""
+        folder = self._path.parent
+        with suppress(OSError):
+            if _is_listening(folder, SOCKET_NAME):
+                return
+            _remove_stale_sockets(folder)
+            if live := [name for name in sockets_in(folder) if name != SOCKET_NAME]:
+                (link := folder / f".{new_replica_socket()}").symlink_to(live[0])
+                link.replace(folder / SOCKET_NAME)
+            else:
+                (folder / SOCKET_NAME).unlink()
+
+
+def _remove_stale_sockets(folder: Path) -> None:
+    """Those of replicas that were killed. No name is used twice."""
+    for name in sockets_in(folder):
+        if pid_of(name) is not None and not _is_listening(folder, name):
+            (folder / name).unlink(missing_ok=True)
+
+
+def _is_listening(folder: Path, name: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe, socket_address(folder, name) as address:
         probe.setblocking(False)
         try:
             probe.connect(address)
@@ -152,6 +200,54 @@ def tcp_listener(host: str, port: int) -> Listener:
     keep_from_forks(listening)
     listening.setblocking(False)
     return Listener(listening)
+
+
+class SharedPort:
+    """A port that the replicas in a state folder all ask for. One serves it, and another takes it when that one goes.
+
+    SO_REUSEPORT would also let in a runtime on another database, and send requests to a process that is paused.
+    """
+
+    def __init__(self, state_dir: Path, host: str, port: int) -> None:
+        self._address = host, port
+        self._listener: Listener | None = None
+        path = state_dir / f"http-{quote(host, safe='')}-{port}.lock"
+        try:
+            self._lock = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "rb")
+        except OSError as error:
+            raise UsageError(
+                "no_socket", f"cannot make {path}: {error.strerror}; choose another state folder"
+            ) from None
+        keep_from_forks(self._lock)
+        try:
+            self._take()
+        except BaseException:
+            self.close()
+            raise
+        if self._listener is None:
+            log(logging.INFO, "control.port_shared", host=host, port=port)
+
+    async def serve(self, protocol: Callable[[], asyncio.Protocol]) -> None:
+        failures = 0
+        while self._listener is None:
+            await asyncio.sleep(_RETRY_SECONDS)
+            try:
+                self._take()
+            except UsageError as error:
+                failures += 1
+                if failures == 2:  # a process that dies may free the lock a moment before the port
+                    log(logging.ERROR, "control.cannot_listen", cause=error.message)
+        await self._listener.serve(protocol)
+
+    def close(self) -> None:
+        if self._listener:
+            self._listener.close()
+        self._lock.close()
+
+    def _take(self) -> None:
+        with suppress(BlockingIOError):
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._listener = tcp_listener(*self._address)
 
 
 class ConnectionLimit(asyncio.Protocol):

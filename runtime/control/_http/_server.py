@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import socket
 import threading
 import weakref
 from collections.abc import AsyncIterator
@@ -17,31 +16,43 @@ from actors.lowlevel import real_work
 from runtime.config import HttpSettings
 from runtime.control._http._app import socket_app, tcp_app
 from runtime.control._http._guard import Guard, load_token
-from runtime.control._http._listeners import ConnectionLimit, Listener, UnixListener, tcp_listener
+from runtime.control._http._listeners import (
+    ConnectionLimit,
+    Listener,
+    ReplicaListener,
+    SharedPort,
+    UnixListener,
+    tcp_listener,
+)
 from runtime.control.operations import Operations
 
 _SOCKET_CONNECTIONS = 512
 _IDLE_CONNECTION = 30.0
 _LAST_WORDS = 0.1  # for answers that are ready when we stop
 
-_Site = tuple[Listener, web.Application, int]
+_Site = tuple[Listener | SharedPort, web.Application, int]
 
 
 class Server:
     """Listens from its construction, which raises UsageError if it cannot, until `close`."""
 
-    def __init__(self, operations: Operations, state_dir: Path | None, http: HttpSettings) -> None:
+    def __init__(self, operations: Operations, state_dir: Path | None, http: HttpSettings, *, shared: bool) -> None:
         self.url: str | None = None
         sites: list[_Site] = []
         with ExitStack() as listeners:
             if state_dir is not None:
-                listener: Listener = listeners.enter_context(closing(UnixListener(state_dir)))
-                sites.append((listener, socket_app(operations), _SOCKET_CONNECTIONS))
+                unix = listeners.enter_context(closing((ReplicaListener if shared else UnixListener)(state_dir)))
+                sites.append((unix, socket_app(operations), _SOCKET_CONNECTIONS))
             if http.enabled:
                 guard = Guard(load_token(http.token_env, state_dir), (http.host, *http.allowed_hosts))
-                listener = listeners.enter_context(closing(tcp_listener(http.host, http.port)))
-                sites.append((listener, tcp_app(operations, guard, http.max_body), http.max_connections))
-                self.url = _url(listener.socket)
+                tcp: Listener | SharedPort
+                if shared and state_dir is not None and http.port:
+                    tcp, self.url = SharedPort(state_dir, http.host, http.port), _url(http.host, http.port)
+                else:
+                    tcp = tcp_listener(http.host, http.port)
+                    self.url = _url(*tcp.socket.getsockname()[:2])
+                listeners.callback(tcp.close)
+                sites.append((tcp, tcp_app(operations, guard, http.max_body), http.max_connections))
             self._closing: Future[None] = Future()
             self._ended: Future[None] = Future()
             self._ended.set_running_or_notify_cancel()  # so that no waiter can cancel it
@@ -79,7 +90,9 @@ class Server:
 
 
 @asynccontextmanager
-async def _serving(listener: Listener, app: web.Application, limit: int) -> AsyncIterator[asyncio.Task[None]]:
+async def _serving(
+    listener: Listener | SharedPort, app: web.Application, limit: int
+) -> AsyncIterator[asyncio.Task[None]]:
     runner = web.AppRunner(
         app,
         handler_cancellation=True,
@@ -104,6 +117,5 @@ async def _serving(listener: Listener, app: web.Application, limit: int) -> Asyn
             transport.abort()  # one whose peer stopped reading would never close by itself
 
 
-def _url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
+def _url(host: str, port: int) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -8,9 +8,9 @@ import {
 
 const MOST_LISTED = 50;
 
-export function showOverview({ actors, restarts, parked_runs: parked }, health, actions) {
+export function showOverview({ actors, restarts, parked_runs: parked, replicas = [] }, health, actions) {
   const troubled = actors.filter((actor) => actor.stuck || needsPerson(actor));
-  showTotals(actors, parked, restarts, health);
+  showTotals(actors, parked, restarts, replicas, health);
   showAttention(troubled, actions);
   showSuppressions(actors, actions);
   document.title = troubled.length ? `(${count(troubled.length)}) beamtree` : "beamtree";
@@ -27,20 +27,28 @@ export function conditionOf({ blocked }, health) {
   return { condition: "paused", message: `No new runs are accepted: ${health.reason}.` };
 }
 
-function showTotals(actors, parked, restarts, health) {
+function showTotals(actors, parked, restarts, replicas, health) {
   const tally = (number, noun) => ({ [number === 1 ? noun : `${noun}s`]: count(number) });
   const workers = new Set(actors.map((actor) => actor.worker).filter((name) => name && name !== HEAD)).size;
+  const others = replicas.filter(({ name, head }) => name !== health.replica && (head ?? name) === name);
   const totals = {
     ...tally(actors.filter((actor) => !actor.parked).length, "actor"),
     ...tally(actors.filter(isAgent).length, "agent"),
     ...(parked ? tally(parked, "parked run") : {}),
     ...(workers ? tally(workers, "worker") : {}),
+    ...(others.length ? tally(others.length, "other replica") : {}),
     ...tally(actors.filter((actor) => actor.role === "_session").length, "open session"),
     stuck: count(actors.filter((actor) => actor.stuck).length),
     ...tally(restarts, "restart"),
     uptime: duration(health.uptime),
   };
   render(byId("totals"), facts(totals));
+  byId("replicas").hidden = !others.length;
+  fill("replica-list", replicas, "", ({ name, head, sessions, draining }) => {
+    const cluster = head && (head === name ? "head" : `worker of ${head}`);
+    const about = [plural(sessions, "session"), cluster, draining && "draining"].filter(Boolean).join(" · ");
+    return h("li.item", { key: name, title: name }, item(name, name === health.replica && "this one", about));
+  });
 }
 
 function showAttention(troubled, actions) {
