@@ -15,7 +15,7 @@ from runtime.control import operations as ops
 from runtime.control._http import _listeners
 from runtime.journal import JournalSettings
 from tests.control.harness import eventually
-from tests.replicas.rig import fleet_on, name_of
+from tests.replicas.rig import fleet_on, name_of, owner_of
 from tests.replicas.shop import Shop, now, start, waiting
 from tests.support.agents import until
 
@@ -171,6 +171,7 @@ async def test_a_rolling_deploy_on_one_port_answers_those_who_wait(tmp_path, pos
         run = await old.submit("1", role="collect", session="s")
         result = asyncio.create_task(get(f"/api/wait?id={run.id}"))
         await until(old.tree.operations._unanswered)
+        await eventually(lambda: owner_of(old, "s"))
         offline = await OfflineOperations(JournalSettings(url=url), tmp_path).perform(ops.Dump(session="s"))
         assert (len(offline["replicas"]), offline["owner"]) == (2, name_of(old))
 
