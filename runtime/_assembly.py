@@ -155,6 +155,7 @@ async def running_tree(
             config=current,
             temporary=not resume,
             shows_parked=parts.admission is None,  # a cluster's head shows them for all its workers
+            shared=shared,
         )
         if replicas.shared:  # the others' calls must find them
             _ = durable_actors(), operations.erasure

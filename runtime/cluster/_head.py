@@ -92,8 +92,12 @@ class Head:
     async def drain(self, seconds: float | None = None) -> bool:
         if seconds is None:
             seconds = 0 if self._pool.tree.sessions.draining else self._runtime.config.runtime.drain
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + seconds
         self._pool.tree.sessions.begin_drain()
-        return all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
+        finished = all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
+        await self._pool.tree.operations.wait_answered(deadline - loop.time())
+        return finished
 
     def _front(self, local: LocalOperations) -> Operations:
         self._operations = ClusterOperations(local)

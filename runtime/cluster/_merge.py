@@ -52,18 +52,25 @@ def merge(operation: ops.Dump | ops.DeadLetters | ops.Metrics, own: Any, parts: 
 
 
 def _merge_trees(tree: answers.Tree, parts: Mapping[Peer, answers.Tree | None]) -> answers.Tree:
-    tree["unanswered"] = sorted(peer.name for peer, part in parts.items() if part is None)
+    silent = (peer.name for peer, part in parts.items() if part is None)
+    tree["unanswered"] = sorted([*tree.get("unanswered", ()), *silent])
     theirs = [relabel(row, peer) for peer, part in parts.items() if part for row in part["actors"]]
     listed = {(row["key"], row.get("run")) for row in theirs}  # one may have been parked since its worker answered
     tree["actors"] = [row for row in tree["actors"] if (row["key"], row.get("run")) not in listed]
     for row in tree["actors"]:
-        row.setdefault("worker", HEAD)
+        label_as_heads(row)
     tree["actors"] += theirs
     for part in filter(None, parts.values()):
         tree["blocked"] = tree["blocked"] or part["blocked"]
         tree["needing_person"] += part["needing_person"]
         tree["restarts"] += part["restarts"]
     return tree
+
+
+def label_as_heads(row: answers.Actor) -> None:
+    """For a row of the head's own answer, unless another replica gave it that."""
+    if "replica" not in row:
+        row.setdefault("worker", HEAD)
 
 
 def relabel(row: answers.Actor, peer: Peer) -> answers.Actor:

@@ -14,7 +14,7 @@ from typing import Any, Self, TypeVar, cast
 
 from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._merge import HEAD, as_its_own, merge, relabel, relabel_inspection, session_of
+from runtime.cluster._merge import as_its_own, label_as_heads, merge, relabel, relabel_inspection, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._router import Router
 from runtime.control import LocalOperations, answers, through_queue
@@ -91,7 +91,7 @@ class ClusterOperations:
             if found:
                 return relabel_inspection(found, peer)
         found = await self._local.perform(asked)
-        found["actor"].setdefault("worker", HEAD)
+        label_as_heads(found["actor"])
         return found
 
     async def _route(self, operation: ops.Operation[Any]) -> object:
@@ -120,7 +120,7 @@ class ClusterOperations:
             better = (each for each in refusals if each.message != error.message and not asked.key.startswith("_"))
             raise next(better, error) from None
         for row in found["chain"]:
-            row.setdefault("worker", HEAD)
+            label_as_heads(row)
         return found
 
     async def _health(self) -> answers.Condition:

@@ -76,6 +76,7 @@ class LocalOperations:
         config: Callable[[], Config],
         temporary: bool = False,
         shows_parked: bool = True,
+        shared: bool = False,
     ) -> None:
         self.on_stop: Callable[[], object] | None = None
         self.on_reload: Callable[[], Awaitable[object]] | None = None
@@ -86,6 +87,7 @@ class LocalOperations:
         self._config = config
         self._temporary = temporary
         self._shows_parked = shows_parked
+        self._shared = shared  # with other replicas than its own workers
         self._directory = sessions.directory
         self._actions = Actions(registry, sessions, scheduler)
         self._replicas = (environment := sessions.directory.environment).replicas
@@ -119,7 +121,7 @@ class LocalOperations:
 
     async def _perform(self, operation: ops.Operation[Any]) -> object:
         match operation:
-            case ops.Dump() if self._replicas.shared and self._shows_parked:
+            case ops.Dump() if self._shared and self._shows_parked:
                 return await self._dump_of_replica(operation)
             case ops.Why() | ops.Inspect() if self._shows_parked:
                 return await self._at_owner(operation)
@@ -165,7 +167,7 @@ class LocalOperations:
         return await self._on_loop(partial(self._actions.do, operation))
 
     async def _at_owner(self, operation: ops.Why | ops.Inspect | ops.Kill | ops.Restart) -> Any:
-        if not self._replicas.shared or self.keeps_actor(operation.key):
+        if not self._shared or self.keeps_actor(operation.key):
             return await self._answer_here(operation)
         found = await self._find_owner(session := parse_key(operation.key).session)
         if not (found and (owner := found[1]) and self._is_another(owner)):
@@ -270,7 +272,7 @@ class LocalOperations:
 
     @asynccontextmanager
     async def trace(self, trace: ops.Trace) -> AsyncIterator[AsyncIterator[answers.Handled]]:
-        if self._replicas.shared and not self.has_actor(trace.key):
+        if self._shared and not self.has_actor(trace.key):
             found = await self._find_owner(parse_key(trace.key).session)
             if found and (owner := found[1]) and self._is_another(owner):
                 cause = f"session {found[0]!r} is on replica {owner}, and a trace reaches no other replica"
@@ -458,7 +460,7 @@ class LocalOperations:
             "url": plain(control.extras.get("url")) if control else None,
             "config": str(path) if path else None,
         }
-        if self._replicas.shared:
+        if self._shared:
             condition["replica"], condition["replicas"] = self._replicas.own.name, self._replica_names()
         return condition
 
@@ -471,7 +473,7 @@ class LocalOperations:
             return "starting"
         if self._sessions.draining:
             return "draining"
-        contact = await self._contact.trouble() if self._replicas.shared else None
+        contact = await self._contact.trouble() if self._shared else None
         journal = self._registry.snapshot(system_key("journal"))
         return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else contact
 

@@ -39,6 +39,8 @@ _STATUSES = {
     "internal": 500,
     "draining": 503,
     "loop_blocked": 503,
+    "owner_silent": 503,
+    "owner_unknown": 503,
     "restarting": 503,
     "stopped": 503,
     "storage_unavailable": 503,
