@@ -29,12 +29,17 @@ _INSTALLED = re.compile(r"/.*/(?:site|dist)-packages/")
 
 async def dump(paths: Paths, json: bool, watch: bool, offline: bool, stuck_after: float | None, **filters: Any) -> None:
     wanted = ops.Dump(stuck_after=ops.STUCK_AFTER if stuck_after is None else stuck_after, **filters)
-    try:
-        await _dump(paths.offline() if offline else paths.daemon(), wanted, json=json, watch=watch)
-    except Exception as error:
-        if kind_of(error) != "no_daemon":
-            raise
-        raise CommandError(Status.NO_DAEMON, f"{error}; `dump --offline` reads what one left unfinished") from None
+    while True:
+        source = paths.offline() if offline else paths.daemon()
+        try:
+            return await _dump(source, wanted, json=json, watch=watch)
+        except Exception as error:
+            if kind_of(error) == "no_daemon":
+                remedy = "`dump --offline` reads what one left unfinished"
+                raise CommandError(Status.NO_DAEMON, f"{error}; {remedy}") from None
+            if not (kind_of(error) == "daemon_gone" and isinstance(source, Client) and source.pid):
+                raise
+        await asyncio.sleep(_WATCH_EVERY)  # then another replica in the folder may answer
 
 
 async def _dump(source: AbstractAsyncContextManager[Operations], wanted: ops.Dump, *, json: bool, watch: bool) -> None:
@@ -162,6 +167,8 @@ def _replica_lines(answer: answers.Tree, *, is_whole: bool) -> Iterator[str]:
         news = f"The others are as they were {duration(answer['replicas_age'])} ago."
         more = " Their actors are not listed: use --session, --run or --pid." if is_whole else ""
         yield styled(news + more, dim=True)
+    elif answer["offline"]:
+        yield styled("One that has died is listed until its lease ends.", dim=True)
 
 
 def _is_worker(replica: answers.Replica) -> bool:

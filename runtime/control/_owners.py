@@ -15,7 +15,7 @@ from runtime.replicas import Replicas
 
 A = TypeVar("A")
 
-ANSWER_WITHIN = 3.0
+_ANSWER_WITHIN = 3.0
 _KINDS: dict[str, Any] = {kind.name: kind for kind in (ops.Dump, ops.Why, ops.Inspect, ops.Kill, ops.Restart)}
 
 
@@ -32,7 +32,7 @@ class Owners:
         """Raises "owner_silent" if nothing was done. A kill is not safe to repeat, so nothing is sent twice."""
         arguments = json.dumps(vars(operation))
         try:
-            async with asyncio.timeout(ANSWER_WITHIN):
+            async with asyncio.timeout(_ANSWER_WITHIN):
                 if operation.reads:
                     return cast("A", json.loads(await self._ask(owner, operation.name, arguments)))
                 await self._greet(owner)  # since a restart may rightly take long

@@ -13,7 +13,8 @@ from runtime.replicas import Replicas
 
 _READ_EVERY = 0.5  # at most, since probes need no token
 _WAIT_FOR_READ = 0.25
-SILENT_AFTER = 3.0
+_LOOK_EVERY = 0.002
+_SILENT_AFTER = 3.0
 
 
 class Contact:
@@ -40,11 +41,11 @@ class Contact:
             self._read_at = self._clock.now()
             self._read = asyncio.run_coroutine_threadsafe(self._try_reading(), self._loop)
         read = self._read
-        if not read.done() and (left := self._read_at + _WAIT_FOR_READ - self._clock.now()) > 0:
-            await asyncio.wait([asyncio.wrap_future(read)], timeout=left)
+        while not read.done() and self._clock.now() - self._read_at < _WAIT_FOR_READ:
+            await asyncio.sleep(_LOOK_EVERY)  # a callback might find this thread's loop closed
         if read.done() and not read.cancelled() and (failure := read.result()):
             return failure
-        if not read.done() and (silent := self._clock.now() - self._read_at) >= SILENT_AFTER:
+        if not read.done() and (silent := self._clock.now() - self._read_at) >= _SILENT_AFTER:
             return f"the database has not answered for {silent:.0f} s"
         if self._replicas.lease_term.is_overdue(self._clock):
             return "its lease is overdue, so other replicas may have taken its sessions"

@@ -152,6 +152,9 @@ class Database(ABC):
     def note_erasure(self) -> None:  # noqa: B027
         """Record, in this transaction, that the files must be scrubbed, if this database can do that."""
 
+    def has_replicas_connected(self) -> bool:
+        return False
+
     def check_reads(self) -> None:  # noqa: B027
         """Raises "journal_changed" if what a read-only connection has given cannot be trusted, errors included."""
 

@@ -121,6 +121,10 @@ class Postgres(Database):
         self.commit()
         self._is_open = True
 
+    def has_replicas_connected(self) -> bool:
+        sql = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND application_name IN (?, ?)"
+        return bool(self.query(sql, f"beamtree-{self.format}", "beamtree-listener"))
+
     def _identify(self) -> str:
         """A standby that takes over has the same system identifier."""
         [[may_ask, database]] = self.query(

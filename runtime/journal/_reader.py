@@ -94,17 +94,17 @@ class JournalReader:
         return get_derived(self._db, [GetDerived(run)])[0] if self._db.format > 1 else []
 
     def replicas(self) -> list[Member]:
-        """Those that were alive when the journal was opened."""
-        return alive(self._db) if self._is_shared else []
+        """Those whose leases lasted when the journal was opened, unless none is connected."""
+        return alive(self._db) if self._is_in_use else []
 
     def owners(self) -> dict[str, str]:
-        """By session, the live replica that has it."""
+        """By session, the one of those that has it."""
         sql = "SELECT session, owner FROM sessions JOIN replicas r ON name = owner WHERE r.expires_at > ?"
-        return {row[0]: row[1] for row in self._db.query(sql, self._db.now)} if self._is_shared else {}
+        return {row[0]: row[1] for row in self._db.query(sql, self._db.now)} if self._is_in_use else {}
 
     @property
-    def _is_shared(self) -> bool:
-        return self._db.has_listeners and self._db.format > 1
+    def _is_in_use(self) -> bool:
+        return self._db.format > 1 and self._db.has_replicas_connected()
 
     def _read(self, read: PagedRead) -> list[Any]:
         steps, answer = read_on(read, self._answer(read)), None

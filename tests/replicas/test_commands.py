@@ -1,5 +1,6 @@
 """The commands, on daemons that share a state folder."""
 
+import json
 import signal
 import subprocess
 from contextlib import ExitStack
@@ -51,7 +52,10 @@ def test_the_commands_carry_on_through_another_replica_and_say_which_they_reache
         chat.popen.stdin.flush()
         eventually(lambda: len(asking()) == 4)
 
-        (killed := daemons.pop(reached())).kill()
+        with project.start("dump", "--watch", "--json") as watch:
+            eventually(lambda: watch.out)
+            (killed := daemons.pop(reached())).kill()
+            eventually(lambda: len({json.loads(line)["replica"] for line in watch.out.split("\n")[:-1]}) == 2)
         eventually(lambda: not list(project.state_dir.glob(f"control-{killed.pid}-*")))
         assert project.run("dump", "--pid", killed.pid).status == 3
         eventually(lambda: chat.err.count("Which size?") == 2)
