@@ -98,6 +98,8 @@ class Router:
             raise BeamtreeError("busy", "no worker is up; `dump` shows what they wait for") from None
         if session and session.startswith("_") and isinstance(operation, ops.Kill | ops.Restart):
             return self._named(session, operation.key)
+        if session is None and isinstance(operation, ops.Submit):  # one that is sent twice at once goes to one worker
+            session = f"_new/{operation.id}"
         return pool.place(session, owner)
 
     async def _find(self, operation: ops.Operation[Any]) -> tuple[str | None, str | None]:

@@ -119,7 +119,12 @@ class Sessions:
             ending = self.directory.ending(request.id)
             record = None if request.id in runs else await self._journal.run(request.id)
             if accepting := self._accepting.get(request.id):
-                await asyncio.shield(accepting)
+                try:
+                    await asyncio.shield(accepting)
+                except BeamtreeError as error:
+                    if error.kind != "run_exists":  # else another replica was first
+                        raise
+                    return await self._submit(request, output, along)
             if known := runs.get(request.id) or record:
                 return await self._rejoin(known, request, output), ending
         other = await self._admit(request)

@@ -177,7 +177,10 @@ async def test_a_head_finishes_the_runs_of_one_that_is_killed_and_hands_its_own_
 
     async with serving(project) as doomed, serving(second) as survivor:
         ids, workers = await hold_twelve(doomed, "held"), (await doomed.workers()).values()
-        steered, cancelled, *_ = (run for run, by in doomed.noted() if by in workers)
+        steered, cancelled, killed, *_ = (run for run, by in doomed.noted() if by in workers)
+        [agent] = (await survivor.dump(session=steered, role="clerk"))["actors"]
+        assert "pay" in (await survivor.client.perform(ops.Why(agent["key"])))["cause"]
+        await survivor.client.perform(ops.Kill(f"{killed}/clerk/0"))
         await survivor.client.perform(ops.Send("Hurry", run=steered))
         assert (await survivor.client.perform(ops.Cancel(cancelled)))["status"] == "cancelled"
         assert (await survivor.run("beside", session=steered))["status"] == "completed"

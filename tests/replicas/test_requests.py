@@ -35,6 +35,11 @@ async def pair(fleet, shop, monkeypatch):
     return a, b
 
 
+async def test_one_id_submitted_to_all_many_times_at_once_is_one_run(pair):
+    runs = await asyncio.gather(*(rt.submit("once", role="clerk", id="r") for rt in pair for _ in range(3)))
+    assert len({(run.session, (await run.result()).output) for run in runs}) == 1
+
+
 async def test_a_turn_runs_in_the_owner_with_its_conversation_and_no_poll(pair, shop, fleet):
     _, b = pair
     began = now()
