@@ -18,6 +18,7 @@ from runtime.durable import DIVERGED, KEPT_AWAKE
 from runtime.errors import BeamtreeError
 from runtime.events import Event
 from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Notify, Put, Relative, Share, Write
+from runtime.replicas import Elsewhere
 from runtime.schedules import Scheduler
 from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, DURABLE_ACTORS, Sessions
 
@@ -49,12 +50,26 @@ class Erasure:
 
     async def _erase_here(self, session: str, runs: Sequence[str] | None) -> int:
         """Erase a session, or only these runs of it, but not their forks. Returns how many runs went."""
+        lapses = self._replicas.lapses
         await self._directory.check_here(session)
-        return await self._to_the_end(self._erase_session(session) if runs is None else self._erase_runs(session, runs))
+        work = self._erase_session(session, lapses) if runs is None else self._erase_runs(session, runs)
+        try:
+            return await self._to_the_end(work)
+        except BeamtreeError as error:
+            if error.kind == "fenced":
+                raise Elsewhere(session) from None
+            raise
+
+    async def _check_no_lapse(self, session: str, lapses: int) -> None:
+        """Raises Elsewhere. Whoever took this replica for dead has asked another, and may have begun afresh."""
+        await self._replicas.lease_term.wait_current(self._services.clock)
+        if self._replicas.lapses != lapses:
+            raise Elsewhere(session)
 
     def drop_from_memory(self, session: str) -> None:
         self._services.bus.forget(session, lambda run: run.startswith(ACTOR_RUN) and _is_in(run, ACTOR_RUN + session))
         self._services.providers.forget(session)
+        self._directory.forget_results(session)
         node = node_of(self._services.registry)
         for letter in [each for each in node.dead_letters if _is_in(each.to, session)]:
             node.dead_letters.remove(letter)
@@ -87,12 +102,15 @@ class Erasure:
                 count += await self._erase(name, [each.run for each in runs])
         return count + await self._erase(session, None)
 
-    async def _erase_session(self, session: str) -> int:
+    async def _erase_session(self, session: str, lapses: int) -> int:
         directory, journal = self._directory, self._services.journal.fail_fast
         async with directory.holding(session):
             unfinished = [each.run for each in await self._runs_of(session) if not each.finished]
+            await self._check_no_lapse(session, lapses)
             await self._cancel([id for id in unfinished if not id.startswith(ACTOR_RUN)])
+            await self._check_no_lapse(session, lapses)
             async with directory.closed(session) as lease:
+                await self._check_no_lapse(session, lapses)  # from here on, the lease fences it
                 runs = [each.run for each in await self._runs_of(session)]
                 letters = await journal.values("", DEAD_LETTERS)
                 marks = [name for name, x in letters.items() if _is_in(json.loads(json.loads(x))["to"], session)]

@@ -126,7 +126,7 @@ class Directory(Generic[R]):
             try:
                 yield opened.lease
             finally:
-                asyncio.ensure_future(journal.release(opened.lease)).cancel()  # it goes through all the same
+                asyncio.ensure_future(journal.release(opened.lease, was_empty=True)).cancel()  # it goes through anyway
         finally:
             self._closed.remove(name)
             if session := self.sessions.get(name):

@@ -190,8 +190,8 @@ class SessionState(Actor):
 
     async def terminate(self, reason: Reason) -> None:
         if self._store and reason.clean:  # nobody waits for it: a lease that is not released ends with its owner
-            journal = self._store.environment.journal
-            released = asyncio.ensure_future(journal.release(self._store.lease, self._session.successor))
+            store, journal, to = self._store, self._store.environment.journal, self._session.successor
+            released = asyncio.ensure_future(journal.release(store.lease, to, was_empty=store.was_empty))
             released.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     def describe(self) -> Mapping[str, object]:

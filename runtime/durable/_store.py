@@ -28,6 +28,7 @@ class Store:
         self.session = opened.lease.session
         self.lease = opened.lease
         self.values = opened.values
+        self.was_empty = not (opened.values or opened.unfinished)
         self._on_lost: OnLost | None = on_lost
         # Parked runs keep their keys. To stay small, this has only how many there are, and each role's next index.
         parked: tuple[int, dict[str, int]] = json.loads(self.values[_PARKED]) if _PARKED in self.values else (0, {})

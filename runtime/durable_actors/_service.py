@@ -103,9 +103,10 @@ class DurableActors:
     async def deliver(self, delivery: Delivery) -> Reply | None:
         """Here. Raises Elsewhere, and does nothing, if another replica has the session or is about to."""
         key, message = delivery.to, delivery.messages[0]
-        if key.role not in self._classes() and self._replicas.successor({key.role}):
+        if key.role not in self._classes() and (able := self._replicas.successor({key.role})):
+            owner = await self.directory.other_owner(key.session)
             self.directory.note_lacking(key.session, key.role)
-            raise Elsewhere(key.session)
+            raise Elsewhere(key.session, owner or (None if key.session in self.directory.sessions else able))
         self.class_at(key)
         _wakes_when_due = self.directory.ending(ACTOR_RUN + str(key))
         # One at a time for each id or sender, so that each finds the receipt of the one before.

@@ -44,6 +44,7 @@ class Heartbeat:
 class Release:
     lease: Lease
     to: str | None = None
+    was_empty: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -292,8 +292,8 @@ class Client:
     async def owned(self, owner: str) -> list[tuple[str, str]]:
         return cast("list[tuple[str, str]]", await self._ask(ops.GetOwned(owner)))
 
-    def release(self, lease: Lease, to: str | None = None) -> Awaitable[None]:
-        return self._outbox.put(ops.Release(lease, to), wait_for_storage=self._wait_for_storage)
+    def release(self, lease: Lease, to: str | None = None, *, was_empty: bool = False) -> Awaitable[None]:
+        return self._outbox.put(ops.Release(lease, to, was_empty), wait_for_storage=self._wait_for_storage)
 
     async def expire(self, owner: str) -> None:
         await self._ask(ops.Expire(owner))

@@ -10,6 +10,7 @@ from runtime.journal._blobs import remove_unused
 from runtime.journal._database import Database
 from runtime.journal._evictions import keep_ids_taken
 from runtime.journal._records import SENDER_CHARS, SENDERS, EraseReceipts, EraseRuns, EraseSession, Relative
+from runtime.journal._replicas import notify_watchers
 
 
 def get_families(db: Database, reads: Sequence[GetFamily]) -> list[list[Relative]]:
@@ -62,6 +63,10 @@ def erase_runs(db: Database, writes: list[EraseRuns]) -> None:
 
 def erase_sessions(db: Database, writes: list[EraseSession]) -> None:
     sessions = [(each.session,) for each in writes]
+    # Another replica accepts runs without the lease. One that stayed would have lost its account, or be a retry's copy.
+    if late := tuple(id for [id] in db.select("id", "runs WHERE session IN (ROWS)", sessions)):
+        erase_runs(db, [EraseRuns(late)])
+        notify_watchers(db, dict.fromkeys(late, True))
     blobs = db.select("blob", "session_blobs WHERE session IN (ROWS)", sessions)
     db.change("DELETE FROM session_values WHERE session IN (ROWS)", sessions)
     db.change("DELETE FROM sessions WHERE session IN (ROWS)", sessions)

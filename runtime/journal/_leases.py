@@ -84,6 +84,12 @@ class Leases:
                 AND sessions.epoch = given.epoch""",
             [(each.lease.session, each.lease.owner, each.lease.epoch, db.now) for each in releases],
         )
+        db.change(
+            """DELETE FROM sessions WHERE session IN (ROWS) AND (owner IS NULL) IS TRUE
+                AND NOT EXISTS (SELECT 1 FROM runs r WHERE r.session = sessions.session)
+                AND NOT EXISTS (SELECT 1 FROM session_values v WHERE v.session = sessions.session)""",
+            [(each.lease.session,) for each in releases if each.was_empty],
+        )
         return [None] * len(releases)
 
     def expire(self, db: Database, expiries: Sequence[Expire]) -> list[None]:

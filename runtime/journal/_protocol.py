@@ -106,8 +106,11 @@ class Journal(Protocol):
     async def owned(self, owner: str) -> list[tuple[str, str]]:
         """The id and session of each unfinished run in the owner's sessions, but for those parked and not due."""
 
-    def release(self, lease: Lease, to: str | None = None) -> Awaitable[None]:
-        """Give a session up, or to a replica; queued at once, like a commit. Does nothing if the lease is stale."""
+    def release(self, lease: Lease, to: str | None = None, *, was_empty: bool = False) -> Awaitable[None]:
+        """Give a session up, or to a replica; queued at once, like a commit. Does nothing if the lease is stale.
+
+        One that `was_empty` and still is leaves no row, so that opening a forgotten session does not keep its name.
+        """
 
     async def expire(self, owner: str) -> None:
         """Make all an owner's leases stale now, and take it off the list of replicas, since it has stopped."""

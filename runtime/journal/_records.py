@@ -389,7 +389,7 @@ class EraseRuns:
 
 @dataclass(frozen=True, slots=True)
 class EraseSession:
-    """Remove a session's values, its blobs and its lease, after this commit's other writes. Its runs stay."""
+    """Remove a session's values, its blobs, its lease and any run that is left, after this commit's other writes."""
 
     session: str
 

@@ -82,9 +82,10 @@ class Remote(Generic[*Ts, R]):
     async def __call__(self, replica: str, *args: *Ts) -> R:
         """Raises the function's BeamtreeError, or "replica_lost". Cancelling this cancels the function."""
         try:
-            data = self._arguments.dump_json(args).decode()
+            data = self._arguments.dump_json(args, warnings="error").decode()
         except ValueError as error:
-            raise UsageError("bad_request", f"the request cannot be stored as JSON, in UTF-8: {error}") from None
+            why = f"an argument of {self._name} has the wrong type, or is not UTF-8"
+            raise UsageError("bad_request", f"{why}: {' '.join(str(error).split()):.300}") from None
         return self._result.validate_json(await self._calls.call(replica, self._name, data))
 
     async def serve(self, data: str) -> str:

@@ -83,6 +83,7 @@ class Members:
         others: The live ones by name, as of the last heartbeat.
         head_drains: This worker's head has told it so, which may be before the head's row says it.
         on_heartbeat: Called after each, with whether the others may have taken this replica for dead before it.
+        lapses: How many times that has been so.
     """
 
     def __init__(self, journal: Journal, clock: Clock, notices: Notices, *, shared: bool) -> None:
@@ -93,6 +94,7 @@ class Members:
         self.head_drains = False
         self._listed = Latch()
         self.on_heartbeat: list[Callable[[bool], object]] = []
+        self.lapses = 0
         self.lease_term = LeaseTerm()
         self._journal = journal
         self._clock = clock
@@ -142,8 +144,9 @@ class Members:
             for each in members.others
         }
         self._first_expiry = self._clock.now() + min((each.seconds_left for each in members.others), default=math.inf)
+        self.lapses += (lapsed := members.lapsed and self._listed.is_set)
         for listener in self.on_heartbeat:
-            listener(members.lapsed and self._listed.is_set)
+            listener(lapsed)
         self._listed.set()
         return held
 

@@ -75,11 +75,23 @@ class Commands:
 
     async def cancel(self, id: str, then: Callable[[], Awaitable[T]]) -> T:
         async with _within_timeout(f"run {id}"):
-            await self._cancel(id)
+            await self._cancel(id, self._new_receipt() if id.startswith(ACTOR_RUN) else None)
             return await then()
 
-    async def _cancel_here(self, id: str) -> None:
-        await self._directory.act(id, lambda run: run.halt("cancelled", "the run was cancelled"))
+    async def _cancel_here(self, id: str, receipt: str | None) -> None:
+        """A durable actor gives up one more message at each cancel, so that has a receipt."""
+
+        async def halt(run: TaskRun) -> bool:
+            if await self._decided(id, receipt):
+                return True
+            if not run.ready:
+                return False
+            if noted := _note_decision(run, receipt, "cancelled"):
+                run.commit(*noted)
+            await run.halt("cancelled", "the run was cancelled")
+            return True
+
+        await self._directory.act(id, halt, until_true=True)
 
     async def decide(
         self, id: str, approved: bool, call_id: str | None = None, reason: str = "", arguments: object = None

@@ -25,6 +25,7 @@ from runtime.sessions._run import Configuration, Post, TaskRun
 
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
+_SPARE_UNSTORED = 1000
 
 DEAD_LETTERS = "dead_letters/"  # the runtime-wide list of durable actors' latest
 DURABLE_ACTORS: dict[Registry, Callable[[], Any]] = {}  # gives those of each runtime that is running
@@ -67,7 +68,7 @@ class TaskDirectory(Directory[TaskRun]):
         self.on_parked: Callable[[list[str]], object] | None = None
         # A parked run wakes with the settings that it began with, and with any objects that the journal cannot hold.
         self._configurations: deque[tuple[float, Configuration]] = deque(maxlen=_CONFIGURATIONS_KEPT)
-        self._unstored: dict[str, tuple[RunRequest, OutputFormat | None]] = {}
+        self._unstored: dict[str, tuple[RunRequest | None, OutputFormat | None]] = {}
         self._started_at = services.clock.now()
         self.announces_all = False
         self.announcer: Callable[[str, str], Awaitable[None]] = self.announce
@@ -104,8 +105,9 @@ class TaskDirectory(Directory[TaskRun]):
         if id.startswith(ACTOR_RUN):
             return self.new_actor_run(id)
         run = TaskRun(self.environment, self, id, session)
-        if unstored := self._unstored.pop(id, None):
-            run.take(*unstored)
+        request, run.output = self._unstored.pop(id, (None, None))
+        if request:
+            run.take(request, run.output)
         return run
 
     def remove(self, run: TaskRun, how: str | None) -> None:
@@ -120,10 +122,23 @@ class TaskDirectory(Directory[TaskRun]):
             data = result.model_dump(include={"status", "error", "usage"}) | {"seconds": seconds}
             self.environment.bus.publish_nowait(Event("run_finished", run.session, run.id, data=data, at=now))
         elif how == "parked":
-            if isinstance(run.request.team, Team) or (run.output and not run.request.output_class):
-                self._unstored[run.id] = run.request, run.output
+            self._keep_unstored(run)
             if self.on_parked:
                 self.on_parked([str(agent.key) for agent in run.processes.values()])
+
+    def _keep_unstored(self, run: TaskRun) -> None:
+        """Another replica may end or erase the run unseen. So a replica keeps no request, and the oldest classes go."""
+        request = None if self.environment.replicas.shared or not isinstance(run.request.team, Team) else run.request
+        if request or (run.output and not run.request.output_class):
+            self._unstored[run.id] = request, run.output
+        if self.environment.replicas.shared and len(self._unstored) > self.parked + _SPARE_UNSTORED:
+            del self._unstored[next(iter(self._unstored))]
+
+    def forget_results(self, session: str) -> None:
+        """As `forget_runs`, for a session that another replica may have erased."""
+        for id, ending in list(self.endings.items()) if self.environment.replicas.shared else ():
+            if ending.result and ending.result.session == session:
+                del self.endings[id]
 
     def forget_runs(self, ids: Iterable[str]) -> None:
         """They are no longer in the journal. A handle keeps the result that it has."""

@@ -95,6 +95,10 @@ class Fleet:
             rt.registry.lookup(Key("_runtime", "_root")).kill()
             await self._end(rt)
 
+    def query(self, sql):
+        """The rows of a journal in memory."""
+        return self._journal._store.db.query(sql)
+
     async def _end(self, rt):
         life, stop = self._lives.pop(rt)
         stop.set()

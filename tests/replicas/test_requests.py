@@ -153,6 +153,8 @@ async def test_suppress_and_release(pair):
     assert await a.ask("clerk", "hi", session="s") == "a: hi"
     with pytest.raises(UsageError):
         await b.release("s", "clerk")
+    with pytest.raises(UsageError, match="wrong type"):
+        await b.suppress("s", "clerk", "no fault of the versions", turns="many")
 
 
 async def test_a_durable_actor_answers_from_its_owner(pair):

@@ -6,6 +6,7 @@ import pytest
 
 from registry import Key
 from runtime import BeamtreeError, Context, Limits, Role, UsageError
+from runtime.durable_actors._records import Message
 from runtime.journal import Mail
 from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
 from tests.replicas.shop import Cart, Shop, now, start, waiting
@@ -85,6 +86,16 @@ async def test_a_message_or_an_actors_call_whose_reply_is_lost_takes_effect_once
     assert (await run.result()).output == "x,y"
 
 
+async def test_a_cancel_whose_reply_is_lost_costs_a_durable_actor_one_message(virtual_fleet, shop):
+    a, b = await start(virtual_fleet, shop, "a", "b")
+    for item in ("tea", "jam"):
+        await a.actor(CART, Cart).cast(Cart.add_slowly, item, 100)
+    await asyncio.sleep(1)
+    die_before_replying(virtual_fleet, a)
+    await b.tree.sessions.cancel(f"_actor:{CART}")
+    assert await b.actor(CART, Cart).call(Cart.add, "bun", timeout=None) == ["jam", "bun"]
+
+
 async def test_a_drain_hands_each_session_over_as_soon_as_it_is_quiet_and_refuses_nothing(fleet, shop):
     a, b = await start(fleet, shop, "a", "b")
     busy = await a.submit("slow", role="clerk", session="busy")
@@ -143,6 +154,13 @@ async def test_a_run_goes_to_the_replica_that_has_its_role(fleet, shop):
     assert await new.actor(CART, Cart).call(Cart.where) == "new"
     with pytest.raises(UsageError, match="no role 'absent'"):
         await old.submit("hi", role="absent")
+
+
+async def test_a_replica_that_lacks_a_class_passes_on_a_message_for_a_session_that_it_does_not_have(fleet, shop):
+    old = await fleet.start(**shop.options("old", without=["cart"]))
+    await fleet.start(**shop.options("new"))
+    for _ in ("nobody has the session", "the other has it"):
+        await old.tree.durable_actors().request(CART, Message(handler="where", waits=True), 20)
 
 
 async def test_an_orphan_that_only_a_later_replica_can_run_waits_for_that_one(virtual_fleet, shop):
