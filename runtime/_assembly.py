@@ -145,6 +145,10 @@ async def running_tree(
         stack.callback(DURABLE_ACTORS.pop, registry, None)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
+        if shared and parts.admission is None:  # a worker's subscribers are on its head
+            from runtime.streams import Relay
+
+            bus.relay = Relay(sessions.directory).add
         scheduler = Scheduler(services, config.schedules, fires=resume or parts.front is not None)
         operations = LocalOperations(
             registry=registry,

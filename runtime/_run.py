@@ -58,6 +58,8 @@ class Run:
 
         With `after`, 0 is the start. Each committed event comes once and in order, with the text so far and whatever
         waits for a person. None is dropped, however slow the reader; a `gap` stands for what the journal has lost.
+
+        While another replica has the run, only its committed events come, and each reply's text comes whole.
         """
         if after is None:
             return self._events_from_now(types, max_queue, drop_strategy)

@@ -102,6 +102,7 @@ class Holder(Protocol):
     """Whoever keeps a run in memory."""
 
     coordinator_class: type[Actor]
+    on_move: Callable[[str, int | None, int | None], object]
 
     def remove(self, run: Any, how: str | None) -> None: ...
     def note_unparked(self) -> None: ...
@@ -130,6 +131,7 @@ class Run(Generic[P]):
         fresh: It was accepted just now, so there is nothing to read back.
         ready: It has been read back under its session's present lease, and has not begun to leave.
         left: It has left memory: with a result, parked, or because it is another runtime's.
+        stored_seq: As `next_seq`, but by the commits that are durable. None until it is loaded.
         next_seq: Of its next entry. One count serves all its processes, so it gives the order of their commits.
         wake_at: Set once it is parked.
         asks_again: Its open questions are announced again, as after a restart. Only being woken is no reason to.
@@ -163,6 +165,7 @@ class Run(Generic[P]):
         "root",
         "session",
         "store",
+        "stored_seq",
         "wake_at",
     )  # fmt: skip
 
@@ -195,6 +198,7 @@ class Run(Generic[P]):
         self.changed = Condition()
         self.active_at = 0.0
         self.next_seq = 0
+        self.stored_seq: int | None = None
         self.wake_at: float | None = None
         self._holder = holder
 
@@ -289,6 +293,8 @@ class Run(Generic[P]):
             self.fresh = False
             # Older versions counted for each process, so there may be more entries than the highest number says.
             self.next_seq = max(len(rows), *(row.seq + 1 for row in rows)) if rows else 0
+            self._holder.on_move(self.id, self.stored_seq, self.next_seq)
+            self.stored_seq = self.next_seq
             self.root.state = self.restore(record, rows)
             if record and record.parked and self.diverged:
                 self.commit(Put("", DIVERGED + self.id, None))
@@ -323,18 +329,19 @@ class Run(Generic[P]):
     def commit(self, *writes: Write) -> asyncio.Future[None]:
         self.active_at = self.environment.clock.now() if self.waits_long else 0.0
         committed = self.store.commit(*writes)
-        committed.add_done_callback(self._check)
+        committed.add_done_callback(partial(self._check, reaches=self.next_seq if self.ready else None))
         return committed
 
     def record(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
         return self.root.append(Noted(name=name, value=value), *also)
 
-    def _check(self, committed: asyncio.Future[None], concluding: bool = False) -> None:
+    def _check(self, committed: asyncio.Future[None], concluding: bool = False, reaches: int | None = None) -> None:
         """Memory is ahead of a commit that the journal refused, so the run cannot go on. Its session can."""
         error = None if committed.cancelled() else committed.exception()
         if isinstance(error, BeamtreeError) and (self.ready or concluding):
             self.abort(Failure(kind=error.kind, message=error.message))
         elif error is None:
+            self.stored_seq = reaches or self.stored_seq
             self.on_commit()
 
     def note_question(self, id: str, process: P) -> None:

@@ -7,6 +7,7 @@ with bus.subscribe(run=run_id, types=["text"]) as events:
 
 from runtime.events._bus import EventBus, known_types
 from runtime.events._event import EVENT_TYPES, Event, EventType
+from runtime.events._inlet import Inlet
 from runtime.events._progress import Change, Draft, Progress
 from runtime.events._subscription import DropStrategy, Subscription
 
@@ -18,6 +19,7 @@ __all__ = [
     "Event",
     "EventBus",
     "EventType",
+    "Inlet",
     "Progress",
     "Subscription",
     "known_types",

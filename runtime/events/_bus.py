@@ -12,6 +12,7 @@ from actors.lowlevel import log
 from runtime._settings import suggest
 from runtime.errors import UsageError
 from runtime.events._event import EVENT_TYPES, Event, EventType
+from runtime.events._inlet import Inlet
 from runtime.events._progress import Progress
 from runtime.events._subscription import DropStrategy, Subscription
 
@@ -32,6 +33,7 @@ class EventBus:
         self._closed = False
         self.progress = Progress()
         self.on_subscribe: Callable[[str | None, str | None, frozenset[str]], None] | None = None
+        self.relay: Callable[[Inlet], None] | None = None  # gets each subscription to a run, if runs can be elsewhere
 
     async def publish(self, event: Event) -> None:
         """Deliver an event, then wait for any "block" subscriber that is full. Cancelling does not withdraw it."""
@@ -66,7 +68,10 @@ class EventBus:
         self._subscriptions.setdefault(_topic(subscription), {})[subscription] = None
         if self._closed:
             subscription._end()
-        elif self.on_subscribe:
+            return subscription
+        if run is not None and self.relay:
+            self.relay(Inlet(subscription, run))
+        if self.on_subscribe and not subscription._is_taken_over:
             self.on_subscribe(session, run, known)
         return subscription
 
@@ -128,7 +133,7 @@ class EventBus:
         if session is not None:
             audience += self._subscriptions.get((session, None), ())
         if run is not None:
-            audience += self._subscriptions.get((None, run), ())
+            audience += [each for each in self._subscriptions.get((None, run), ()) if not each._is_taken_over]
         return audience
 
     def _detach(self, subscription: Subscription) -> None:

@@ -44,6 +44,8 @@ class Subscription:
         self._taken = 0
         self._blocked: deque[tuple[int, asyncio.Future[None]]] = deque()  # each goes on once `_taken` reaches it
         self._changed = asyncio.Event()
+        self._on_end: Callable[[], object] | None = None
+        self._is_taken_over = False
         self._ended = False
         self._overflowed = False
 
@@ -146,6 +148,8 @@ class Subscription:
         if not self._ended:
             self._ended = True
             self._detach(self)
+            if self._on_end:
+                self._on_end()
             self._changed.set()
             while self._blocked:
                 self._unblock_next()
@@ -158,4 +162,4 @@ class Subscription:
 
 def _stands_for(event: Event) -> int:
     """A gap relayed from another bus counts for all that it lost."""
-    return int(event.data.get("lost", 1)) if event.type == "gap" else 1
+    return int(event.data.get("lost") or 1) if event.type == "gap" else 1

@@ -116,6 +116,8 @@ class TaskDirectory(Directory[TaskRun]):
         if ending := self.endings.get(run.id):
             ending.result = ending.result or result
             ending.notify()
+        if not result:
+            self.on_move(run.id, run.stored_seq, None)
         if result:
             now = self.environment.clock.now()
             seconds = max(now - getattr(run, "accepted_at", now), 0.0)
