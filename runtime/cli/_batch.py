@@ -10,6 +10,7 @@ import itertools
 import sys
 import time
 from collections import Counter
+from collections.abc import AsyncIterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -36,6 +37,8 @@ AHEAD = 20_000  # results that may wait behind a slow line
 _FAILURES_TOLD = 5
 _UPLOADS = 4  # lines whose attachments are in memory at once
 _BAR_WIDTH = 24
+_ASKING = ("approval_requested", "approval_flagged", *_waiting.EVENTS)
+_FOLLOW_AFTER = 1.0  # seconds; a run that ends sooner is not worth a stream of its own
 
 
 async def batch(paths: Paths, file: Path, retry_failed: bool, attach: list[Path], **options: Any) -> Status:
@@ -64,6 +67,8 @@ class _Batch:
         self._stored: set[int] = set()  # lines yet to be printed whose runs had ended before we asked
         self._ended = 0
         self._needs = _waiting.Needs()
+        self._has_replicas = False
+        self._approvals: dict[str | None, set[str]] = {}  # those told, by run
         self.tally = _Tally()
 
     async def run(self, runtime: Operations) -> None:
@@ -71,8 +76,8 @@ class _Batch:
         self._ended = self.tally.total
         default_model = (await runtime.perform(ops.Models()))["default_model"]
         results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
-        asking = ops.Events(types=("approval_requested", "approval_flagged", *_waiting.EVENTS))
-        async with runtime.follow(asking) as requests, task_group() as tasks:
+        self._has_replicas = len((await runtime.perform(ops.Health())).get("replicas", ())) > 1
+        async with runtime.follow(ops.Events(types=_ASKING)) as requests, task_group() as tasks:
 
             async def feed() -> None:
                 room = asyncio.Semaphore(IN_FLIGHT)
@@ -80,17 +85,32 @@ class _Batch:
                     await room.acquire()
                     await results.put((line, tasks.create_task(self._do(runtime, line, room))))
 
-            async def pass_on_requests() -> None:
-                async for event in requests:
-                    tell(*narrate(event), *self._needs.in_event(event))
-
-            extras = [tasks.create_task(extra) for extra in (feed(), pass_on_requests(), self._show_bar())]
+            extras = [tasks.create_task(extra) for extra in (feed(), self._pass_on(requests), self._show_bar())]
             while self.tally.total < len(self._file):
                 line, result = await results.get()
                 await self._print(line, await result)
             await self._output.flush()
             for extra in extras:
                 extra.cancel()
+
+    async def _pass_on(self, requests: AsyncIterator[answers.Event]) -> None:
+        async for event in requests:
+            if self._has_replicas and event["type"] not in _waiting.EVENTS:  # two streams may bring it
+                told = self._approvals.setdefault(event["run"], set())
+                if (which := repr((event["task"], sorted(event["data"].items())))) in told:
+                    continue
+                told.add(which)
+            tell(*narrate(event), *self._needs.in_event(event))
+
+    async def _finished(self, runtime: Operations, result: answers.Result) -> answers.Result:
+        """The stream of all events lacks those of runs that other replicas have."""
+        if self._has_replicas and result["status"] in UNFINISHED:
+            result = await runtime.perform(ops.Wait(result["id"], _FOLLOW_AFTER))
+            if result["status"] in UNFINISHED:
+                async with runtime.follow(ops.Events(run=result["id"], types=_ASKING)) as requests:
+                    await self._pass_on(requests)
+            self._approvals.pop(result["id"], None)
+        return await finished(runtime, result)
 
     async def _print(self, line: Line, result: answers.Result) -> None:
         self._output.add({**result, "line": line.number})
@@ -107,7 +127,7 @@ class _Batch:
                 self._stored.add(line.number)
             elif accepted["status"] == "waiting":
                 tell(*self._needs.in_result(accepted))
-            return await finished(runtime, accepted)
+            return await self._finished(runtime, accepted)
         except Exception as error:
             kind, ending = kind_of(error), command_error(error)
             if kind is None or ending is None or kind in LEAVING:

@@ -96,7 +96,7 @@ class Relay:
             has_missed = found is not None and position is not None and found > position
             if has_missed or (found is None and self._replicas.has_peers):
                 self._take_over(subscriber)
-        if found is None and run in self._on_bus:
+        if found is None and committed is not None and run in self._on_bus:
             self._directory.in_background(self._look_for_ending(run))
 
     def _review(self, lapsed: bool) -> None:

@@ -1,15 +1,20 @@
 """A subscription to a run hears of it wherever it is."""
 
 import asyncio
+import re
+import subprocess
+from contextlib import ExitStack
 
+import aiohttp
 import pytest
 
-from runtime import Limits, Role
+from runtime import Limits
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang
-from tests.replicas.rig import name_of, owner_of, replicas_of
+from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
 from tests.replicas.shop import Shop, start, waiting
 from tests.support.agents import until
+from tests.support.cli import Project
 
 ASKS = ["model_started", "model_finished", "approval_requested"]
 PAYS = ["tool_started", "tool_finished"]
@@ -105,11 +110,14 @@ async def test_each_event_comes_once_as_a_run_moves_to_its_subscriber(virtual_fl
     assert (heard.types, heard.text, shop.effects) == (WHOLE, "both refunded", [("b", 1), ("b", 2)])
 
 
-async def test_a_replica_that_was_cut_off_takes_back_its_half_reply_and_gives_the_others(virtual_fleet):
-    roles = {"clerk": Role()}
-    a = await virtual_fleet.start(roles=roles, model=ScriptedModel([hang(after="Half of")]))
-    b = await virtual_fleet.start(roles=roles, model=ScriptedModel("The whole."))
-    run = await a.submit("hi", role="clerk", session="s")
+@pytest.mark.parametrize("ends_there", [True, False])
+async def test_a_replica_that_was_cut_off_takes_back_its_half_reply_and_tells_what_it_missed(
+    virtual_fleet, shop, ends_there
+):
+    model = ScriptedModel([hang(after="Half of"), "both refunded"])
+    a = await virtual_fleet.start(**shop.options("a") | {"model": model})
+    (b,) = await start(virtual_fleet, shop, "b")
+    run = await a.submit("refund twice", role="clerk", session="s")
     heard, replicas, back = Heard(a.events(run=run.id)), replicas_of(a), asyncio.Event()
     await until(lambda: heard.text == "Half of")
     renew = replicas.renew
@@ -119,12 +127,18 @@ async def test_a_replica_that_was_cut_off_takes_back_its_half_reply_and_gives_th
         return await renew()
 
     replicas.renew = cut_off
-    await (await b.attach(run.id)).result()
+    await asyncio.sleep(2 * virtual_fleet.lease)
+    for _ in range(2 if ends_there else 1):
+        await (await b.attach(run.id)).approve()
+        await asyncio.sleep(1)
     await virtual_fleet.stop(b)
     back.set()
+    await heard.wait_asked(2)
+    if not ends_there:
+        await run.approve()
     await heard.ended
-    assert heard.types == ["agent_started", "model_started", "text", "reset", *ANSWERS]
-    assert heard.text == "Half ofThe whole."
+    assert heard.types == ["agent_started", "model_started", "text", "reset", *WHOLE[2:]]
+    assert heard.text == "Half ofboth refunded"
 
 
 async def test_a_run_ends_for_its_subscriber_when_a_replica_came_and_went_between_heartbeats(virtual_fleet, shop):
@@ -162,3 +176,55 @@ async def test_a_slow_subscriber_keeps_its_bound_and_the_end(virtual_fleet, shop
         await asyncio.sleep(1)
         assert [event.type async for event in dropping] == ["gap", *ANSWERS[-3:]]
         assert [event.type async for event in blocking if event.type != "text"][-3:] == ANSWERS[-3:]
+
+
+@pytest.mark.postgres
+@pytest.mark.timeout(180)
+async def test_the_commands_tell_of_approvals_and_end_when_they_reach_a_replica_that_lacks_the_run(
+    url, shop, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("JOURNAL_URL", url)
+    project = Project(tmp_path)
+    project.configure(None, '[journal]\nurl_env = "JOURNAL_URL"')
+    batch = project.write("tasks.jsonl", '{"task": "refund twice", "session": "batch"}\n')
+    async with fleet_on(url, lease=600) as fleet:
+        owner = await fleet.start(**shop.options("owner"))
+        reached = await fleet.start(state_dir=project.state_dir, **shop.options("reached"))
+        for session in ("run", "chat", "batch"):
+            await owner.submit("1", role="collect", session=session)  # so that it keeps the session
+        await owner.submit("refund twice", role="clerk", session="events", id="followed")
+        with ExitStack() as stack:
+            commands = {
+                "run": ("run", "refund twice", "--role", "clerk", "--session", "run"),
+                "chat": ("chat", "--role", "clerk", "--session", "chat"),
+                "batch": ("batch", batch, "--role", "clerk"),
+                "events": ("events", "--run", "followed", "--follow"),
+            }
+            for session, arguments in commands.items():
+                command = stack.enter_context(project.start(*arguments, stdin=subprocess.PIPE))
+                command.popen.stdin.write(b"refund twice\n" if session == "chat" else b"")
+                command.popen.stdin.close()
+                for amount in (1, 2):
+                    asked = re.compile(f"amount\\W+{amount}")
+                    while not asked.search(command.out + command.err):
+                        assert command.popen.poll() is None, command.err
+                        await asyncio.sleep(0.02)
+                    await (await reached.runs(session=session))[0].approve()
+                ended = await asyncio.to_thread(command.wait)
+                assert (ended.status, len(asked.findall(ended.out + ended.err))) == (0, 1), ended
+                assert ("run_finished" if session == "events" else "both refunded") in ended.out
+    assert {name for name, _ in shop.effects} == {"owner"}
+
+
+@pytest.mark.postgres
+async def test_the_openai_route_streams_the_answer_of_a_run_that_goes_to_another_replica(url, shop, tmp_path):
+    async with fleet_on(url, lease=600) as fleet:
+        await fleet.start(**shop.options("other"))
+        reached = await fleet.start(state_dir=tmp_path, **shop.options("reached"))
+        await reached.drain()
+        [socket] = tmp_path.glob("control-*.sock")
+        body = {"model": "clerk", "messages": [{"role": "user", "content": "hi"}], "stream": True}
+        async with aiohttp.ClientSession(connector=aiohttp.UnixConnector(str(socket))) as http:
+            stream = await (await http.post("http://localhost/v1/chat/completions", json=body)).text()
+    assert "other: hi" in stream
+    assert stream.endswith("data: [DONE]\n\n")
