@@ -53,6 +53,8 @@ class Parts:
     clock: Clock | None = None
     place: Callable[[str | None], str | None] | None = None
     """Makes it a cluster's head, which takes no session itself. See `Directory.place`."""
+    head: str | None = None
+    """Makes it a worker of that head. Its first heartbeat says so, or the head would take it for a peer."""
     shares_journal: bool = True
     """Whether other runtimes may be using `journal`."""
     deps: object = None
@@ -110,6 +112,7 @@ async def running_tree(
         providers = parts.new_providers(config.providers, registry, parts.admission, load=load)
         toolbox = parts.new_toolbox(config.mcp, registry, config.folder)
         replicas = Replicas(journal, clock, shared=shared or parts.place is not None)  # a head has its workers
+        replicas.update(head=replicas.own.name if parts.place else parts.head)
         bus.progress.may_miss = replicas.shared
         bus.progress.watch = partial(_watch, replicas)
         if shared and providers.dispatchers:  # a cluster's workers have none
@@ -132,7 +135,6 @@ async def running_tree(
         _offer(sessions, application)
         if parts.place:
             sessions.directory.place = parts.place
-            replicas.update(head=replicas.own.name)
 
         @cache
         def durable_actors() -> DurableActors:
@@ -145,7 +147,7 @@ async def running_tree(
         stack.callback(DURABLE_ACTORS.pop, registry, None)
         if not parts.front:  # a cluster's head does so once it has workers to ask
             bus.on_subscribe = sessions.directory.note_subscriber
-        if shared and parts.admission is None:  # a worker's subscribers are on its head
+        if shared and parts.head is None:  # a worker's subscribers are on its head
             from runtime.streams import Relay
 
             bus.relay = Relay(sessions.directory).add

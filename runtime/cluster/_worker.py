@@ -68,18 +68,18 @@ class Worker:
             if config.journal.postgres_url() is None:
                 send = partial(self.link.call, ToHead.run_batch)
                 journal = await stack.enter_async_context(relayed_journal(send, self.link.wait_last_call, self._listen))
-            parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed)
+            parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed, head=head)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             self._heartbeats = asyncio.create_task(self._send_heartbeats(beat_for(config.journal.lease)))
             await stack.enter_async_context(self._runtime)
-            self._join(self._runtime.tree, head)
+            self._join(self._runtime.tree)
             self.config = config
             started.set_result(None)
             await self._stopping.wait()
             await self._runtime.drain()
         await self.link.call(ToHead.heartbeat, 0)  # once it is answered, the head has all that was cast before it
 
-    def _join(self, tree: Tree, head: str) -> None:
+    def _join(self, tree: Tree) -> None:
         """Have the head hear of what it does, and only then offer to take sessions."""
         self._tree, bus, directory = tree, tree.services.bus, tree.sessions.directory
         self._progress = bus.progress
@@ -88,7 +88,7 @@ class Worker:
         directory.on_parking = partial(self.link.cast, ToHead.count_parked)
         directory.on_adopt = partial(self.link.cast, ToHead.note_adopted)
         directory.on_remove = partial(self.link.cast, ToHead.note_removed)
-        tree.services.replicas.update(head=head, resumes=True)
+        tree.services.replicas.update(resumes=True)
 
     async def _listen(self, replica: str, hear: Callable[[str], None]) -> None:
         self._hear = hear

@@ -129,3 +129,8 @@ async def fleet_in_memory():
 async def fleet_on(url, lease):
     async with AsyncExitStack() as stack:
         yield Fleet(JournalSettings(url=url, lease=lease), stack)
+
+
+async def take_session(rt, session):
+    """Before its first run, which any replica that has a heartbeat just then may take up."""
+    await rt.tree.sessions.directory.act_on_session(session, lambda _: asyncio.sleep(0))

@@ -11,7 +11,7 @@ import pytest
 from runtime import Limits
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang
-from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
+from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of, take_session
 from tests.replicas.shop import Shop, start, waiting
 from tests.support.agents import until
 from tests.support.cli import Project
@@ -54,6 +54,7 @@ class Heard:
 
 async def test_a_replica_that_lacks_the_run_hears_it_from_now_on_with_what_waits_for_a_person(fleet, shop):
     a, b = await start(fleet, shop, "a", "b")
+    await take_session(a, "s")
     run = await b.attach((await a.submit("refund twice", role="clerk", session="s")).id)
     await waiting(run)
     heard, only_the_end = Heard(run.events()), Heard(run.events(["run_finished"]))
@@ -70,7 +71,7 @@ async def test_a_replica_that_lacks_the_run_hears_it_from_now_on_with_what_waits
 
 async def test_the_control_api_follows_a_run_that_is_then_submitted_for_anothers_session(fleet, shop):
     a, b = await start(fleet, shop, "a", "b")
-    await a.run("hello", role="clerk", session="s")
+    await take_session(a, "s")
     async with b.tree.operations.follow(ops.Events(run="turn")) as events, asyncio.timeout(4):
         heard = Heard(events)
         await b.submit("again", role="clerk", session="s", id="turn")
@@ -81,6 +82,7 @@ async def test_the_control_api_follows_a_run_that_is_then_submitted_for_anothers
 @pytest.mark.parametrize("was_alone", [True, False])
 async def test_each_event_comes_once_as_a_run_moves_away_from_its_subscriber(fleet, shop, was_alone):
     a, *others = await start(fleet, shop, *"ab"[: 1 if was_alone else 2])
+    await take_session(a, "s")
     run = await a.submit("refund twice", role="clerk", session="s")
     heard = Heard(a.events(run=run.id))
     await heard.wait_asked(1)
@@ -190,7 +192,8 @@ async def test_the_commands_tell_of_approvals_and_end_when_they_reach_a_replica_
     async with fleet_on(url, lease=600) as fleet:
         owner = await fleet.start(**shop.options("owner"))
         reached = await fleet.start(state_dir=project.state_dir, **shop.options("reached"))
-        for session in ("run", "chat", "batch"):
+        for session in ("run", "chat", "batch", "events"):
+            await take_session(owner, session)
             await owner.submit("1", role="collect", session=session)  # so that it keeps the session
         await owner.submit("refund twice", role="clerk", session="events", id="followed")
         with ExitStack() as stack:

@@ -11,7 +11,7 @@ from runtime import Context, Role, Schedule, UsageError
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.journal import Swap
-from tests.replicas.rig import name_of, owner_of
+from tests.replicas.rig import name_of, owner_of, take_session
 from tests.support.agents import until
 from tests.support.faults import NOON, virtual_clock
 
@@ -87,6 +87,7 @@ async def test_three_replicas_fire_each_instant_once_through_kills_and_drains(of
 async def test_a_run_that_ends_in_a_replica_without_the_schedule_wakes_it_at_once(fleet):
     office = Office(fleet)
     a, b = await office.start("3650d", 3600, overlap="queue", session="s"), await office.start()
+    await take_session(b, "s")
     await b.submit("3600", role="clerk", session="s")
     await until(lambda: office.began)
     (first, _), (second, why_queued) = [await b.tree.scheduler.fire("job") for _ in range(2)]
