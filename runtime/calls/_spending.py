@@ -77,6 +77,8 @@ class _Reservations:
         except BaseException:
             if call.in_flight:
                 spent = self._estimate(call.chars)
+                if self._caller.services.replicas.shared and self._caller.process.store.lost:
+                    spent = max(spent, self.claim.if_lost)  # during a pause, the whole answer may have come
             raise
         finally:
             self._settle(spent)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import cast
 
@@ -18,7 +17,7 @@ from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Add, Put, Share, Write, day_prefix, session_taken, spending_prefix
 from runtime.model import Message
-from runtime.sessions._account_time import give_back, holding_time
+from runtime.sessions._daily_time import give_back, holding_time
 from runtime.sessions._later_messages import answers_to, finished_calls, steers_read_by
 from runtime.sessions._queue import place_in
 from runtime.sessions._run import ROOT, TaskRun
@@ -80,7 +79,8 @@ class RunCoordinator(Coordinator):
         took = 0.0 if never_began else max(context.now() - run.began_at, 0.0)
         writes += (Add(session, counter, took) for _, _, session, counter in _time_counters(run))
         if (account := run.settings.account) is not None:
-            writes += Add("", f"{spending_prefix(context.now(), account)}seconds", took), *give_back(context)
+            writes.append(Add("", f"{spending_prefix(context.now(), account)}seconds", took))
+        writes += give_back(context)
         writes += run.store.mark_use() if run.in_named_session else ()
         run.conclude(status, finish, *_remember_turn(run, root), *writes)
         return None
@@ -104,10 +104,9 @@ async def _within_deadline(context: CoordinatorContext, run: TaskRun) -> TeamOut
         moment = context.now() + _GRACE
         if not has_answered:
             time_out()
-    most = (daily := run.settings.account_limits) and not run.halted and daily.time_per_day
     try:
         with context.deadline(moment, time_out):
-            async with holding_time(context, run, most, _GRACE * has_answered) if most else nullcontext():
+            async with holding_time(context, run, _GRACE * has_answered):
                 await run.put_files(context)
                 await run.wait_for_config(context)
                 return await _work(context, run)

@@ -118,9 +118,9 @@ async def owner_of(rt, session):
 
 
 @asynccontextmanager
-async def fleet_in_memory():
+async def fleet_in_memory(start=NOON):
     settings = JournalSettings(lease=15)
-    with virtual_time(NOON):
+    with virtual_time(start):
         async with storage(settings) as journal, AsyncExitStack() as stack:
             yield Fleet(settings, stack, journal)
 
