@@ -33,7 +33,7 @@ def test_it_starts_with_no_config_tells_systemd_serves_http_and_stops(tmp_path, 
     project = Project(tmp_path)
     project.config.unlink()
     state = ("--state-dir", "deep/" * 30)
-    with project.daemon(*state, "--http", "127.0.0.1:0", env=environment) as daemon:
+    with project.daemon(*state, "--http", "127.0.0.1:0", env=environment, imports=None) as daemon:
         for message in ("READY=1", "WATCHDOG=1", "WATCHDOG=1"):
             hear(listener, message)
         ready = daemon.wait_log("daemon.ready")

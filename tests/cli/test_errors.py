@@ -102,7 +102,7 @@ def test_check_prints_each_problem_on_its_own_line(project):
 def test_a_users_own_actors_module_is_named(tmp_path):
     project = Project(tmp_path)
     shadow = project.write("actors.py", "raise SystemExit('imported')")
-    with project.start("dump") as process:
+    with project.start("dump", imports=None) as process:
         assert_one_line(process.wait(), 2, str(shadow), "rename it")
 
 

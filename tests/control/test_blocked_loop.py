@@ -5,7 +5,6 @@ import ctypes
 import inspect
 import logging
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from runtime.errors import BeamtreeError
 from supervisors import ChildSpec
 from tests.control import harness
 from tests.control.harness import Blocker, eventually, serving
+from tests.support.forks import python
 
 SLEEPER = """\
 import asyncio, sys, time
@@ -50,7 +50,7 @@ def impatient(monkeypatch):
 
 @contextmanager
 def process(*arguments):
-    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
+    with python(*arguments, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as child:
         try:
             yield child
         finally:

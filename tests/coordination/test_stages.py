@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import subprocess
-import sys
 
 import pytest
 
@@ -12,6 +10,7 @@ from runtime.model import ToolCall
 from runtime.testing import fault, tool_call
 from tests.coordination.survey import Survey, facts_in
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
+from tests.support.forks import run_python
 
 
 async def run(survey, how):
@@ -148,8 +147,7 @@ async def test_a_death_at_any_commit_among_the_stages_loses_nothing_and_repeats_
 @pytest.mark.parametrize("how", ["delegation", "merge"])
 def test_a_thousand_facts_reach_the_result_through_a_kill_9_and_calls_grow_linearly(tmp_path, how):
     def survey(folder, count, kill_at=0):
-        command = [sys.executable, "-m", "tests.coordination.survey", tmp_path / folder, how, str(count), str(kill_at)]
-        ended = subprocess.run(command, capture_output=True, check=False)
+        ended = run_python("-m", "tests.coordination.survey", tmp_path / folder, how, count, kill_at)
         assert ended.returncode == (-9 if kill_at else 0), ended.stderr
         return json.loads(ended.stdout)
 

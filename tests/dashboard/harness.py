@@ -8,6 +8,8 @@ from registry import Key
 from runtime import Runtime
 from runtime.config import Config, HttpSettings
 
+# The whole browser also draws a window's toolbars for each test, and so takes three times the CPU.
+PROGRAMS = ["chromium-headless-shell", "chromium", "chromium-browser"]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -30,8 +32,8 @@ async def serving(state_dir, port=0, **options):
 async def chromium():
     from playwright.async_api import async_playwright
 
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert program, "these tests need chromium on PATH"
+    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
+    assert program, f"these tests need one of {PROGRAMS} on PATH"
     async with async_playwright() as playwright:
         browser = await playwright.chromium.launch(executable_path=program, args=QUIET)
         try:

@@ -2,13 +2,12 @@
 
 import re
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from runtime.config import load_config
+from tests.support.forks import run_python
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +22,7 @@ def blocks(language):
 @pytest.mark.parametrize("code", blocks("python"))
 def test_a_python_block_runs_and_prints_what_its_comments_say(code, tmp_path):
     (tmp_path / "example.py").write_text(code)
-    ran = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    ran = run_python("example.py", cwd=tmp_path)
     assert ran.returncode == 0, ran.stderr
     for promised in re.findall(r"^\s*print\(.*\)  # (.+)$", code, re.M):
         assert promised in ran.stdout

@@ -4,8 +4,6 @@ import base64
 import json
 import re
 import socket
-import subprocess
-import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +12,7 @@ import httpx2 as httpx
 import pytest
 
 from tests.dashboard.harness import chromium
+from tests.support.forks import python
 from tests.support.media import png
 
 ROOT = Path(__file__).parents[2]
@@ -30,9 +29,8 @@ class Desk:
     def up(self, *stalls, hours=0):
         """Until it is killed, at the end of the block."""
         descriptor = self._listener.fileno()
-        arguments = map(str, [self.folder, descriptor, self._to_noon + hours, *stalls])
-        command = [sys.executable, "-m", "tests.docs.desk_server", *arguments]
-        with subprocess.Popen(command, cwd=ROOT, pass_fds=[descriptor]) as server:
+        arguments = [self.folder, descriptor, self._to_noon + hours, *stalls]
+        with python("-m", "tests.docs.desk_server", *arguments, cwd=ROOT, pass_fds=[descriptor]) as server:
             try:
                 yield
             finally:

@@ -3,12 +3,13 @@
 import json
 import random
 import subprocess
-import sys
 import time
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
+
+from tests.support.forks import python
 
 MESSAGES = 80
 KILLS = 4
@@ -59,8 +60,8 @@ def test_after_kill_9_each_acknowledged_message_is_read_exactly_once_and_in_orde
     for life in range(KILLS + 1):
         # Every other producer sends its last acknowledged message again. The rest leave a lost one lost.
         first = acknowledged[-1] + life % 2 if acknowledged else 0
-        command = [sys.executable, "-c", HOST, tmp_path, str(first), str(MESSAGES)]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as host:
+        command = ["-c", HOST, tmp_path, first, MESSAGES]
+        with python(*command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parents[2]) as host:
             try:
                 if life < KILLS:
                     fatal = first + chance.randrange(2, 10)

@@ -2,10 +2,10 @@
 
 import json
 import signal
-import subprocess
-import sys
 
 import pytest
+
+from tests.support.forks import run_python
 
 PROGRAM = """
 import asyncio, json, os, signal, sys
@@ -39,9 +39,7 @@ asyncio.run(main())
 @pytest.mark.slow
 def test_each_append_and_note_takes_effect_once(tmp_path):
     kills = 0
-    while (
-        life := subprocess.run([sys.executable, "-c", PROGRAM, tmp_path], capture_output=True, check=False)
-    ).returncode:
+    while (life := run_python("-c", PROGRAM, tmp_path)).returncode:
         assert life.returncode == -signal.SIGKILL, life.stderr
         kills += 1
     log, notes = json.loads(life.stdout)

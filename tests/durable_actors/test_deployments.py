@@ -18,6 +18,7 @@ from runtime.durable_actors import _program, _run
 from runtime.journal import JournalSettings
 from runtime.testing import ScriptedModel, tool_call
 from tests.durable_actors.shop import ACTORS, Account, Cart, Tally, bump_all
+from tests.support.forks import run_python
 from tests.support.postgres import postgres_server
 
 ALICE = Key("alice", "cart")
@@ -65,8 +66,8 @@ async def transfer_until_killed(folder, at):
 async def test_transfers_survive_kill_9(tmp_path):
     for at in (20, 150):
         code = f"import asyncio, {__name__} as t; asyncio.run(t.transfer_until_killed({str(tmp_path)!r}, {at}))"
-        child = await asyncio.create_subprocess_exec(sys.executable, "-c", code, cwd=ROOT)
-        assert await child.wait() == -signal.SIGKILL
+        child = run_python("-c", code, cwd=ROOT)
+        assert child.returncode == -signal.SIGKILL, child.stderr
     async with Runtime(state_dir=tmp_path, actors=ACTORS) as rt:
         await transfer_round(rt, 200)
         await assert_all_arrived_once(rt, 200)

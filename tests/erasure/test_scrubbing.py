@@ -5,7 +5,6 @@ import random
 import signal
 import sqlite3
 import stat
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,6 +16,7 @@ from runtime.control._offline import OfflineOperations
 from runtime.journal import Accept, Add, Append, EraseRuns, JournalReader, JournalSettings, Keep, Put, _scrubbing
 from tests.erasure.desk import found_in
 from tests.journal.rig import Place, failure, refused, running, until
+from tests.support.forks import run_python
 
 
 @pytest.fixture
@@ -206,8 +206,8 @@ asyncio.run(main())
 @pytest.mark.slow
 @pytest.mark.parametrize("at", ["_scrubbing._Backlog repeat_on", "pathlib.Path replace", "_sqlite sync"])
 async def test_a_kill_during_the_copy_or_on_either_side_of_the_rename_loses_no_commit(place, at):
-    child = await asyncio.create_subprocess_exec(sys.executable, "-c", KILLED, place.folder, *at.split())
-    assert await child.wait() == -signal.SIGKILL
+    child = run_python("-c", KILLED, place.folder, *at.split())
+    assert child.returncode == -signal.SIGKILL, child.stderr
     async with running(place) as rig:
         assert await rig.journal.value("s", "count") == "1"
         await until(lambda: not rig.journal._store.db.unscrubbed)

@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from contextlib import asynccontextmanager
 
 import pytest
@@ -16,6 +15,7 @@ from runtime.model import Message, Request, ToolSchema
 from runtime.providers import Providers, ProviderSettings
 from supervisors import supervise
 from tests.foreign.clients import APIS, asking, post, run_body
+from tests.support.forks import python
 from tests.support.processes import survivors
 
 pytestmark = [pytest.mark.local_model, pytest.mark.timeout(900)]
@@ -110,7 +110,7 @@ with Portal(supervise(local_server_spec(LocalSettings(), key), registry)) as por
 
 
 def test_neither_the_server_nor_its_runner_outlives_kill_9():
-    with subprocess.Popen([sys.executable, "-c", OWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
+    with python("-c", OWNER, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as owner:
         server = int(owner.stdout.readline())
         runners = [int(pid) for pid in subprocess.check_output(["pgrep", "-P", str(server)]).split()]
         owner.kill()

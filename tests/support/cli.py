@@ -5,7 +5,8 @@
     with project.daemon() as daemon:
         assert project.run("run", "Hello", "--role", "clerk").status == 0
 
-`run` calls the command in this process, which is quick; `start` and `daemon` give real processes.
+`run` calls the command in this process, which is quick; `start` and `daemon` give real processes. In tests those are
+forks (see `forks`), unless they are given `imports=None`.
 """
 
 from __future__ import annotations
@@ -21,7 +22,6 @@ import pty
 import select
 import struct
 import subprocess
-import sys
 import tempfile
 import termios
 import time
@@ -34,6 +34,7 @@ import structlog
 
 from runtime.cli import main
 from tests.support.faultline import Faultline
+from tests.support.forks import WITH_BOTH_SDKS, WITH_OPENAI, python
 
 T = TypeVar("T")
 
@@ -178,8 +179,9 @@ class Project:
     def _process(
         self, arguments: tuple[object, ...], program: Sequence[str] = ("-m", "runtime"), **popen: Any
     ) -> Iterator[subprocess.Popen[bytes]]:
-        command = [sys.executable, *program, *map(str, arguments)]
-        with subprocess.Popen(command, cwd=self.folder, **popen) as process:
+        speaks_anthropic = self.config.exists() and "anthropic" in self.config.read_text()
+        popen.setdefault("imports", WITH_BOTH_SDKS if speaks_anthropic else WITH_OPENAI)
+        with python(*program, *arguments, cwd=self.folder, **popen) as process:
             try:
                 yield process
             finally:

@@ -9,6 +9,13 @@ from runtime.testing import virtual_time
 from tests.support.deployments import deploying
 from tests.support.faultline import Faultline
 from tests.support.faults import NOON
+from tests.support.forks import forking
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _forking():
+    with forking():
+        yield
 
 
 @pytest.fixture

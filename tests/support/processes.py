@@ -1,12 +1,25 @@
 """Watching processes that are not our children, and so cannot be waited for."""
 
 import subprocess
+import sys
 import time
+from pathlib import Path
+
+
+def stat_of(pid: int) -> list[str]:
+    """The fields of /proc/PID/stat that follow the name; none if it is gone."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return []
 
 
 def is_running(pid: int) -> bool:
     """A zombie is not: it only waits for whoever adopted it to notice."""
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    if sys.platform == "linux":  # `ps` would take a whole core from whatever is waited for
+        state = "".join(stat_of(pid)[:1])
+    else:
+        state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
     return bool(state) and not state.startswith("Z")
 
 

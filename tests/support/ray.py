@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tests.support.cli import eventually
-from tests.support.processes import survivors
+from tests.support.processes import stat_of, survivors
 
 ISOLATED = Path(__file__).with_name("isolated")
 ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -27,14 +27,6 @@ def is_isolated() -> bool:
     with contextlib.suppress(FileNotFoundError):
         devices |= {line.split()[-1] for line in Path("/proc/net/ipv6_route").read_text().splitlines()}
     return devices <= {"lo"}
-
-
-def stat_of(pid: int) -> list[str]:
-    """The fields of /proc/PID/stat that follow the name; none if it is gone."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    except OSError:
-        return []
 
 
 def family_of(pid: int) -> list[int]:

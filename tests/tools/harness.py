@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import subprocess
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -40,11 +39,6 @@ async def until(condition):
         while not (value := condition()):
             await asyncio.sleep(0.01)
     return value
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
-    return bool(state) and not state.startswith("Z")
 
 
 async def pids_in(marker):

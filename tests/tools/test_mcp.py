@@ -19,7 +19,9 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.testing import ScriptedModel, tool_call
 from runtime.tools import McpSettings, ToolResult
 from runtime.tools._tool import VALID_NAME
-from tests.tools.harness import CONTEXT, is_running, pids_in, running, until
+from tests.support.forks import python
+from tests.support.processes import is_running
+from tests.tools.harness import CONTEXT, pids_in, running, until
 
 SERVER = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
 THREE = ToolResult("3")
@@ -200,6 +202,7 @@ async def test_a_stubborn_server_and_its_children_never_outlive_us(tmp_path, pyt
     script = f"""
 import asyncio, signal
 from runtime.tools import McpSettings
+from tests.support.processes import is_running
 from tests.tools.harness import running
 
 async def main():
@@ -209,7 +212,7 @@ async def main():
 signal.signal(signal.SIGINT, signal.default_int_handler)
 asyncio.run(main())
 """
-    with subprocess.Popen([sys.executable, "-c", script], cwd=pytestconfig.rootpath) as host:
+    with python("-c", script, cwd=pytestconfig.rootpath) as host:
         try:
             pids = await pids_in(tmp_path / "pids")
             assert all(map(is_running, pids))

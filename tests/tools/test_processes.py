@@ -11,7 +11,8 @@ import pytest
 from runtime.errors import UsageError
 from runtime.tools import ToolResult, import_object, tool
 from runtime.tools._processes import ProcessPool
-from tests.tools.harness import is_running, pids_in, running, until
+from tests.support.processes import is_running
+from tests.tools.harness import pids_in, running, until
 
 # Named like a standard module, which a worker must not take for it.
 RISKY = """
@@ -105,6 +106,7 @@ from __future__ import annotations
 import asyncio, os, time
 from pydantic import BaseModel
 from runtime.tools import tool
+from tests.support.processes import is_running
 from tests.tools.harness import running
 
 class Note(BaseModel):

@@ -8,7 +8,8 @@ import pytest
 from structlog.testing import capture_logs
 
 from runtime.tools import ToolResult, import_object, tool
-from tests.tools.harness import is_running, until
+from tests.support.processes import is_running
+from tests.tools.harness import until
 
 TOOLS = """
 import asyncio, contextvars, fcntl, multiprocessing, os, stat, subprocess, sys, threading, time
