@@ -31,6 +31,8 @@ class PostgresServer:
         self._run("initdb", "-D", self._data, *options)
         with (self._data / "postgresql.conf").open("a") as config:
             config.write(f"listen_addresses = ''\nunix_socket_directories = '{folder}'\nshared_buffers = 32MB\n")
+            if "PYTEST_VERSION" in os.environ:  # no test cuts the power, but benchmarks must wait for the disk
+                config.write("fsync = off\n")
             if clients:
                 config.write("listen_addresses = '0.0.0.0'\n")
                 (self._data / "pg_hba.conf").write_text(f"local all all password\nhost all all {clients} password\n")

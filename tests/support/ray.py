@@ -57,6 +57,7 @@ class Node:
                 [
                     *command,
                     f"--object-store-memory={100 << 20}",
+                    "--include-log-monitor=false",
                     "--min-worker-port=0",
                     "--max-worker-port=0",
                     *options,

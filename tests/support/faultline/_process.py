@@ -5,21 +5,23 @@ from __future__ import annotations
 import http.client
 import json
 import subprocess
-import sys
 from pathlib import Path
 from typing import Any, Self
+
+from tests.support.forks import python
 
 from ._conversation import Json
 
 _CHECKOUT = Path(__file__).parents[3]
+_IMPORTS = ("argparse", f"{__package__}._server")
 
 
 class Faultline:
     """Starts at once. `options` are the fields of `Config`; `port` 0 picks a free one."""
 
     def __init__(self, *, port: int = 0, lifetime: float = 600, **options: Any) -> None:
-        command = [sys.executable, "-S", "-m", __package__, f"--port={port}", f"--lifetime={lifetime}"]
-        self._process = subprocess.Popen(command, cwd=_CHECKOUT, stdout=subprocess.PIPE)
+        command = ["-m", __package__, f"--port={port}", f"--lifetime={lifetime}"]
+        self._process = python(*command, imports=_IMPORTS, cwd=_CHECKOUT, stdout=subprocess.PIPE)
         assert self._process.stdout
         with self._process.stdout as output:
             self.port = int(output.readline())
