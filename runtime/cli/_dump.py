@@ -163,9 +163,9 @@ def _replica_lines(answer: answers.Tree, *, is_whole: bool) -> Iterator[str]:
         for each in replicas
     )
     yield from table(("REPLICA", "HOST", "PID", "STARTED", "SESSIONS", ""), rows)
-    if "replica" in answer and len(replicas) > 1:
+    if "replica" in answer and any(answer["replica"] not in (x["name"], x["head"]) for x in replicas):
         news = f"The others are as they were {duration(answer['replicas_age'])} ago."
-        more = " Their actors are not listed: use --session, --run or --pid." if is_whole else ""
+        more = " For other replicas' actors, use --session, --run or --pid." if is_whole else ""
         yield styled(news + more, dim=True)
     elif answer["offline"]:
         yield styled("One that has died is listed until its lease ends.", dim=True)
