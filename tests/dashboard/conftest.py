@@ -7,7 +7,7 @@ from tests.dashboard.harness import chromium, serving
 PATIENCE_MS = 30_000
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module")
+@pytest_asyncio.fixture(scope="package", loop_scope="package")
 async def browser():
     from playwright.async_api import expect
 
@@ -16,7 +16,7 @@ async def browser():
         yield running
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="package")
 async def page(browser):
     """A test fails if its page throws, breaks its content security policy, or asks another host for anything."""
     page = await browser.new_page(viewport={"width": 1440, "height": 860}, reduced_motion="reduce")
@@ -29,7 +29,7 @@ async def page(browser):
     assert faults == []
 
 
-@pytest_asyncio.fixture(loop_scope="module")
+@pytest_asyncio.fixture(loop_scope="package")
 async def visit(page, tmp_path):
     """Starts a runtime with the given options, and signs the page in to it."""
     async with AsyncExitStack() as stack:

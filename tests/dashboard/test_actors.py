@@ -14,7 +14,7 @@ from runtime.testing import ScriptedModel, hang, tool_call
 from supervisors import ChildSpec, RestartBudget
 from tests.dashboard.harness import serving
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 class Clerk(Actor):

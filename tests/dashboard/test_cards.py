@@ -9,7 +9,7 @@ from runtime import Role, tool
 from runtime.model import ToolCall
 from runtime.testing import ScriptedModel, tool_call
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 def button(within, name):

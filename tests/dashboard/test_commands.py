@@ -9,7 +9,7 @@ from playwright.async_api import expect
 from runtime import Role, tool
 from runtime.testing import ScriptedModel, tool_call
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 def button(within, name):

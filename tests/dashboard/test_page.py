@@ -3,7 +3,7 @@ from playwright.async_api import expect
 
 from tests.dashboard.harness import serving
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 async def test_the_token_is_asked_for_at_first_and_again_after_sign_out(page, tmp_path):

@@ -9,7 +9,7 @@ from runtime import tool
 from runtime.agents import Role
 from runtime.testing import ScriptedModel, fault, tool_call
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 def button(within, name):

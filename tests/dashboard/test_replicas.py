@@ -6,7 +6,7 @@ from runtime.control import operations as ops
 from tests.replicas.rig import fleet_on, name_of
 from tests.support.postgres import postgres_server
 
-pytestmark = [pytest.mark.browser, pytest.mark.postgres, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.postgres, pytest.mark.asyncio(loop_scope="package")]
 
 
 async def test_the_other_replicas_are_listed_while_there_are_any(page, tmp_path):

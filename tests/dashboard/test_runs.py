@@ -8,7 +8,7 @@ from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.support.media import pdf
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 def button(page, name):

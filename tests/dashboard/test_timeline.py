@@ -15,7 +15,7 @@ from runtime.testing import ScriptedModel, tool_call
 from tests.dashboard.harness import serving
 from tests.support import workflows
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 MARKUP = "<img src=x onerror=alert(1)><b>[go](javascript:alert(1))"
 HOSTILE, SHOWN = f"{MARKUP}\x1b[2J\u202e", f"{MARKUP}\\x1b[2J\\u202e"

@@ -12,7 +12,7 @@ from runtime.providers import Fault, ProviderSettings
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.dashboard.harness import serving
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 async def test_a_slow_or_frozen_runtime_shows_as_the_age_of_the_data(page, visit):

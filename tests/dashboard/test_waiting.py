@@ -6,7 +6,7 @@ from playwright.async_api import expect
 from registry import Key
 from tests.support import workflows
 
-pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="module")]
+pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
 
 def button(within, name):
