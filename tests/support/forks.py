@@ -10,9 +10,11 @@ nothing about what is imported, or when: for that, give `imports=None`.
 
 from __future__ import annotations
 
+import asyncio
 import ctypes
 import json
 import os
+import selectors
 import socket
 import subprocess
 import sys
@@ -40,7 +42,10 @@ def python(*arguments: object, imports: Imports | None = WITH_OPENAI, **options:
     command = [sys.executable, *map(str, arguments)]
     is_plain = command[1] in ("-c", "-m") or not command[1].startswith("-")
     if _servers and imports is not None and is_plain and options.keys() <= _OPTIONS:
-        return _Fork(command, _servers.get(imports, options.get("env") or os.environ), **options)
+        server = _servers.get(imports, options.get("env") or os.environ)
+        # A loop that waited for the imports might lose its runtimes' leases.
+        if server.is_ready(wait=asyncio._get_running_loop() is None):
+            return _Fork(command, server, **options)
     return subprocess.Popen(command, **options)
 
 
@@ -80,7 +85,15 @@ class _Server:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
             )
-        self._receive()  # it has done its imports
+        self._ready = False
+
+    def is_ready(self, *, wait: bool) -> bool:
+        """Whether it has done its imports."""
+        with self._one_at_a_time, selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            if not self._ready and selector.select(None if wait else 0):
+                self._ready = bool(self._receive())
+            return self._ready
 
     def fork(self, request: dict[str, object], descriptors: dict[int, int]) -> int:
         """`descriptors` maps the fork's numbers to ours. Returns its process id."""
