@@ -38,8 +38,8 @@ class Directory(Generic[R]):
         place: For a runtime that takes no session itself. Names the replica for one that nobody has, or for a new one.
         on_adopt: Hears of each run that it takes up; and `on_remove` of each that leaves memory, and if that has ended.
         on_parking: Hears each call of `count_parked`.
-        on_move: Hears of a run that is loaded, or leaves memory with no result: its id, its `stored_seq` until then,
-            and if it is loaded, the `next_seq` that the journal has.
+        on_move: Hears of a run that leaves memory with no result; or that is being loaded, with the `next_seq` that
+            the journal has, and before its `stored_seq` changes.
         left_due: Notified when a parked run is due, and is left for another runtime to wake.
         held: Sessions that take no new run for now, each with the moment when it does again.
         lacking: Sessions that may need what only another replica offers, each with any needs beyond its runs'.
@@ -61,7 +61,7 @@ class Directory(Generic[R]):
         self.on_adopt: Callable[[str], object] | None = None
         self.on_remove: Callable[[str, bool], object] | None = None
         self.on_parking: Callable[[int, float], object] | None = None
-        self.on_move: Callable[[str, int | None, int | None], object] = lambda *_: None
+        self.on_move: Callable[[Any, int | None], object] = lambda *_: None
         self.left_due = Condition()
         self.counted = False
         self.held: dict[str, Latch] = {}

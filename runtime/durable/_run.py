@@ -102,7 +102,7 @@ class Holder(Protocol):
     """Whoever keeps a run in memory."""
 
     coordinator_class: type[Actor]
-    on_move: Callable[[str, int | None, int | None], object]
+    on_move: Callable[[Any, int | None], object]
 
     def remove(self, run: Any, how: str | None) -> None: ...
     def note_unparked(self) -> None: ...
@@ -293,7 +293,7 @@ class Run(Generic[P]):
             self.fresh = False
             # Older versions counted for each process, so there may be more entries than the highest number says.
             self.next_seq = max(len(rows), *(row.seq + 1 for row in rows)) if rows else 0
-            self._holder.on_move(self.id, self.stored_seq, self.next_seq)
+            self._holder.on_move(self, self.next_seq)
             self.stored_seq = self.next_seq
             self.root.state = self.restore(record, rows)
             if record and record.parked and self.diverged:

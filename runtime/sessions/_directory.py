@@ -117,7 +117,7 @@ class TaskDirectory(Directory[TaskRun]):
             ending.result = ending.result or result
             ending.notify()
         if not result:
-            self.on_move(run.id, run.stored_seq, None)
+            self.on_move(run, None)
         if result:
             now = self.environment.clock.now()
             seconds = max(now - getattr(run, "accepted_at", now), 0.0)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
@@ -18,7 +19,7 @@ from runtime._signals import Latch
 from runtime.errors import BeamtreeError
 from runtime.events import Event, Inlet
 from runtime.journal import MEMBERS, MISSED
-from runtime.sessions import TaskDirectory
+from runtime.sessions import TaskDirectory, TaskRun
 from runtime.streams._follow import follow
 from runtime.streams._reader import Reader
 from runtime.streams._timeline import number_of
@@ -34,12 +35,14 @@ class _Subscriber:
     Attributes:
         position: The `seq` of the run's next entry when it was last here. None if it never was.
         replying: The agents of whose reply it may hold a part.
+        started: The agents at work of which it was told. That may come before their first entry is stored.
         asked: The approvals and questions that it was told of.
     """
 
     inlet: Inlet
     position: int | None = None
     replying: set[str | None] = field(default_factory=set)
+    started: set[str | None] = field(default_factory=set)
     asked: set[tuple[object, ...]] = field(default_factory=set)
 
     def note(self, event: Event) -> None:
@@ -47,6 +50,10 @@ class _Subscriber:
             self.replying.add(event.task)
         elif event.type == "model_finished":
             self.replying.discard(event.task)
+        elif event.type == "agent_started":
+            self.started.add(event.task)
+        elif event.type == "agent_finished":
+            self.started.discard(event.task)
         else:
             self.asked.add(_ask_in(event))
 
@@ -54,6 +61,9 @@ class _Subscriber:
         """`follow` begins with what any reader that comes back might need."""
         if event.type == "reset" and event.data["reason"] == "reconnected":
             return event.task in self.replying
+        if event.type == "agent_started" and event.task in self.started:
+            self.started.remove(event.task)
+            return False
         is_repeat = event.type in _ASKING and event.seq is None and _ask_in(event) in self.asked
         return not is_repeat and event.type != "approval_decided"
 
@@ -67,7 +77,9 @@ class Relay:
         self._journal, self._bus, self._replicas = environment.journal, environment.bus, environment.replicas
         self._on_bus: dict[str, dict[_Subscriber, None]] = {}
         directory.on_move = self._note_move
-        self._bus.listen(self._note_event, ["model_started", "model_finished", *_ASKING])
+        self._bus.listen(
+            self._note_event, ["agent_started", "agent_finished", "model_started", "model_finished", *_ASKING]
+        )
         self._replicas.on_heartbeat.append(self._review)
         for topic in (MEMBERS, MISSED):
             self._replicas.notices.listen(topic, self._look_for_endings)
@@ -90,14 +102,23 @@ class Relay:
         for subscriber in self._on_bus.get(event.run or "", ()):
             subscriber.note(event)
 
-    def _note_move(self, run: str, committed: int | None, found: int | None) -> None:
-        for subscriber in list(self._on_bus.get(run, ())):
-            position = subscriber.position = subscriber.position if committed is None else committed
-            has_missed = found is not None and position is not None and found > position
-            if has_missed or (found is None and self._replicas.has_peers):
-                self._take_over(subscriber)
-        if found is None and committed is not None and run in self._on_bus:
-            self._directory.in_background(self._look_for_ending(run))
+    def _note_move(self, run: TaskRun, found: int | None) -> None:
+        if run.id not in self._on_bus:
+            return
+        subscribers = list(self._on_bus[run.id])
+        for subscriber in subscribers if run.stored_seq is not None else ():
+            subscriber.position = run.stored_seq
+        if found is not None:
+            for subscriber in subscribers:
+                if subscriber.position is not None and found > subscriber.position:
+                    self._take_over(subscriber)
+        elif self._replicas.has_peers:
+            # An agent that is stored and has yet to run is announced only where it goes.
+            starting = [agent.announce() for agent in run.open if not agent.announced]
+            for subscriber in subscribers:
+                self._take_over(subscriber, [each for each in starting if each.task not in subscriber.started])
+        elif run.stored_seq is not None:
+            self._directory.in_background(self._look_for_ending(run.id))
 
     def _review(self, lapsed: bool) -> None:
         for run in self._absent() if self._replicas.has_peers else ():
@@ -120,15 +141,18 @@ class Relay:
         for subscriber in list(self._on_bus.get(run, ())):
             self._take_over(subscriber)
 
-    def _take_over(self, subscriber: _Subscriber) -> None:
+    def _take_over(self, subscriber: _Subscriber, first: Sequence[Event] = ()) -> None:
         self._remove(subscriber)
         subscriber.inlet.take_over()
-        task = asyncio.create_task(self._feed(subscriber), context=contextvars.Context())
+        task = asyncio.create_task(self._feed(subscriber, first), context=contextvars.Context())
         subscriber.inlet.on_end(task.cancel)
 
-    async def _feed(self, subscriber: _Subscriber) -> None:
+    async def _feed(self, subscriber: _Subscriber, first: Sequence[Event]) -> None:
         inlet = subscriber.inlet
         try:
+            for event in first:
+                subscriber.note(event)
+                await inlet.put(event)
             position = await self._position_now(inlet.run) if subscriber.position is None else subscriber.position
             if position is None:
                 await self._wait_accepted(inlet.run)

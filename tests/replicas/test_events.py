@@ -96,6 +96,19 @@ async def test_each_event_comes_once_as_a_run_moves_away_from_its_subscriber(fle
     assert (heard.types, heard.text) == (WHOLE[1:], "both refunded")
 
 
+async def test_an_agent_starts_once_however_soon_after_its_run_a_drain_begins(virtual_fleet, shop):
+    await start(virtual_fleet, shop, "other")
+    for turns in range(0, 30, 2):
+        (a,) = await start(virtual_fleet, shop, "a")
+        heard = Heard(a.events(run=(await a.submit("hi", role="clerk")).id))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await a.drain()
+        await heard.ended
+        assert [heard.types.count(each) for each in ("agent_started", "text", "run_finished")] == [1, 1, 1], turns
+        await virtual_fleet.stop(a)
+
+
 @pytest.mark.parametrize("end", ["stop", "kill"])
 async def test_each_event_comes_once_as_a_run_moves_to_its_subscriber(virtual_fleet, shop, end):
     a, b = await start(virtual_fleet, shop, "a", "b")
