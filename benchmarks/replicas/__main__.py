@@ -73,7 +73,7 @@ async def measure(options):
     with closing(History(folder)) as history:
         await record(folder, history, options)
         judge(goals, history.events(), options)
-    if not (status := goals.finish()):
+    if not ((status := goals.finish()) or options.keep):
         shutil.rmtree(folder)
     return status
 
@@ -85,6 +85,7 @@ def main():
     parser.add_argument("--lease", type=float, default=3, help="in seconds")
     parser.add_argument("--think", type=float, default=0.5, help="a client's mean wait between two pieces of work")
     parser.add_argument("--short", action="store_true", help="one drain a round, one fault at a time, no goal of speed")
+    parser.add_argument("--keep", action="store_true", help="keep the history and the logs, whatever the outcome")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     if not (options := parser.parse_args()).inside:
         os.execv(ISOLATED, [ISOLATED, sys.executable, "-m", __package__, "--inside", *sys.argv[1:]])

@@ -82,7 +82,7 @@ def lost_work(history):
     accepted += [run for each in history["firings"] for _, run in each["fired"]]
     for run in sorted(set(accepted) - forgotten):
         if not (told := endings[run]):
-            yield f"run {run} was accepted, and never ended"
+            yield f"run {run} was accepted, and no client heard of its end"
         elif any(each != told[0] for each in told):
             yield f"run {run} has several endings: {told}"
         elif not (
