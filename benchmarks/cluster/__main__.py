@@ -73,10 +73,22 @@ async def drive(client: Client, runs: int, concurrency: int, chunks: int) -> Non
     await asyncio.gather(*(user() for _ in range(concurrency)))
 
 
-async def measure(client: Client, processes: Processes, service: Faultline, args: argparse.Namespace) -> dict:
+def transactions(database: str | None) -> int:
+    """How many have written to PostgreSQL so far."""
+    if database is None:
+        return 0
+    import psycopg
+
+    with psycopg.connect(database) as connection:
+        return connection.execute("SELECT txid_current()").fetchone()[0]
+
+
+async def measure(
+    client: Client, processes: Processes, service: Faultline, database: str | None, args: argparse.Namespace
+) -> dict:
     await drive(client, 20, 20, args.chunks)
     memory = await measure_memory(client, processes, service) if args.memory else {}
-    rounds = []
+    rounds, written = [], transactions(database)
     for _ in range(args.rounds):
         before, began = processes.cpu_seconds(), time.perf_counter()
         await drive(client, args.runs, args.concurrency, args.chunks)
@@ -86,6 +98,7 @@ async def measure(client: Client, processes: Processes, service: Faultline, args
         "runs_per_s": round(args.runs / statistics.median(seconds for seconds, _ in rounds), 1),
         "cpu_ms_per_run": round(spent.total() / args.runs * 1e3, 2),
         "cpu_ms_per_run_by_part": {part: round(seconds / args.runs * 1e3, 2) for part, seconds in spent.items()},
+        "transactions_per_run": database and round((transactions(database) - written) / args.runs / args.rounds, 1),
         **memory,
     }
 
@@ -115,13 +128,14 @@ async def arrangement(workers: int, postgres: PostgresServer | None, args: argpa
     ):
         project = Project(Path(folder))
         project.write("desk.py", TOOL)
-        journal = f"[journal]\nurl = {json.dumps(postgres.new_database())}" if postgres else ""
+        database = postgres and postgres.new_database()
+        journal = f"[journal]\nurl = {json.dumps(database)}" if database else ""
         project.configure(service, f'[roles.clerk]\ntools = ["desk:lookup"]\n{journal}', max_concurrent=WAITING)
         with project.daemon("serve", *(["--workers", workers] if workers else [])) as daemon:
             async with Client(project.state_dir) as client:
                 members = (await client.perform(ops.Dump(role="_worker")))["actors"]
                 processes = Processes(daemon.popen.pid, [row["pid"] for row in members], postgres and postgres.pid)
-                figures = await measure(client, processes, service, args)
+                figures = await measure(client, processes, service, database, args)
             daemon.popen.terminate()
             daemon.wait()
     return {"workers": workers, **figures}

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -21,6 +22,7 @@ from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.journal import Mail, Watch
 from runtime.workflows import Context
+from supervisors import ChildSpec
 from tests.support.agents import until
 
 
@@ -131,3 +133,23 @@ async def test_a_worker_that_does_not_hear_from_its_head_lets_its_leases_and_its
             await asyncio.sleep(0.02)
         worker.contact.confirm = confirm
         await until(lambda: cluster.pool.is_listed(peer))
+
+
+@pytest.mark.ray  # only to import it
+async def test_a_worker_that_reaches_its_head_but_not_the_journal_is_given_up(monkeypatch):
+    from runtime.cluster import _member
+
+    worker = Worker()
+    process = SimpleNamespace(wait_placed=partial(asyncio.sleep, 0), exchange=WorkerEndpoint(worker.link).exchange)
+    monkeypatch.setattr(_member, "Process", lambda cpus: process)
+    async with cluster_of(0, lease=1) as cluster:
+        member = await cluster.head.start_child(
+            ChildSpec(_member.Member, None, (cluster.pool, 1, 0), restart="temporary")
+        )
+        [peer] = (await until(lambda: cluster.pool.ready)).values()
+        await until(lambda: cluster.pool.is_listed(peer))
+        monkeypatch.setattr(worker._tree.services.replicas, "renew", asyncio.Event().wait)
+        assert "cannot reach the journal" in str(await member.wait())
+        assert cluster.pool.ready == {}
+        worker._life.cancel()
+        worker._heartbeats.cancel()
