@@ -162,7 +162,7 @@ async def test_a_head_finishes_the_runs_of_one_that_is_killed_and_hands_its_own_
 ):
     (folder := project.folder / "second").mkdir()
     for each in (project, second := Project(folder)):
-        configure(each, faultline, ray=ray, database=database)
+        configure(each, faultline, ray=ray, database=database, max_concurrent=100)
     second.write("desk.py", (project.folder / "desk.py").read_text())  # so that all effects are noted in one place
 
     async def hold_twelve(head, name):
@@ -176,13 +176,19 @@ async def test_a_head_finishes_the_runs_of_one_that_is_killed_and_hands_its_own_
         return not (await survivor.client.perform(ops.Runs(unfinished=True)))["runs"]
 
     async with serving(project) as doomed, serving(second) as survivor:
+        small = {"account": "acme", "limits": {"steps_per_day": 5}}
+        await asyncio.gather(*(head.run(f"acme-{n}", **small) for n, head in enumerate([doomed, survivor] * 4)))
+        assert (faultline.stats()["requests"], (await survivor.dump())["providers"][0]["shared_among"]) == (5, 2)
+
         ids, workers = await hold_twelve(doomed, "held"), (await doomed.workers()).values()
-        steered, cancelled, killed, *_ = (run for run, by in doomed.noted() if by in workers)
+        steered, cancelled, killed, *_ = (run for run, by in doomed.noted() if by in workers and run in ids)
         [agent] = (await survivor.dump(session=steered, role="clerk"))["actors"]
         assert "pay" in (await survivor.client.perform(ops.Why(agent["key"])))["cause"]
         await survivor.client.perform(ops.Kill(f"{killed}/clerk/0"))
         await survivor.client.perform(ops.Send("Hurry", run=steered))
-        assert (await survivor.client.perform(ops.Cancel(cancelled)))["status"] == "cancelled"
+        async with survivor.client.follow(ops.Events(run=cancelled)) as feed:
+            assert (await survivor.client.perform(ops.Cancel(cancelled)))["status"] == "cancelled"
+            assert [event["type"] async for event in feed][-1] == "run_finished"
         assert (await survivor.run("beside", session=steered))["status"] == "completed"
         assert dict(doomed.noted())["beside"] == dict(doomed.noted())[steered]
 
