@@ -51,7 +51,7 @@ class Router:
             await self._pool.place(session, owner).link.call(ToWorker.announce, run, session)
 
     async def _send(self, operation: ops.Operation[Any]) -> Any:
-        while not self._is_for_another_replica(operation):
+        while not self._needs_no_worker(operation):
             peer = await self._choose(operation)
             try:
                 return await self._ask(peer, operation)
@@ -65,11 +65,11 @@ class Router:
             await asyncio.sleep(_PAUSE)
         return await self._pool.tree.operations.perform(operation)
 
-    def _is_for_another_replica(self, operation: ops.Operation[Any]) -> bool:
-        """New work that no worker can take. The head passes it on, or refuses it."""
-        if not isinstance(operation, ops.Submit):
-            return False
-        return self._sessions.draining or (not self._pool.ready and self._pool.replicas.successor() is not None)
+    def _needs_no_worker(self, operation: ops.Operation[Any]) -> bool:
+        """While no worker can take new work, the head passes it to other replicas and waits for it, or refuses it."""
+        if isinstance(operation, ops.Submit) and self._sessions.draining:
+            return True
+        return _is_repeatable(operation) and not self._pool.ready and self._pool.replicas.successor() is not None
 
     def _is_moving(self, refusal: str, peer: Peer) -> bool:
         """A worker that stops while the daemon goes on is about to be replaced, even if the pool has yet to hear."""

@@ -90,6 +90,16 @@ async def test_a_head_takes_no_session_even_with_no_worker_to_give_it_to():
         assert (await cluster.journal.owner("s"), cluster.head.tree.sessions.directory.sessions) == (peer.owner, {})
 
 
+async def test_a_head_with_no_worker_passes_work_to_a_plain_runtime():
+    async with cluster_of(0) as cluster, HostedRuntime(cluster.head.config, parts=Parts(cluster.journal)) as plain:
+        await until(cluster.pool.replicas.successor)
+        await cluster.perform(ops.Submit("x", role="echo", id="r", session="s"))
+        waiting = asyncio.ensure_future(cluster.perform(ops.Wait("r")))
+        await cluster.head.send("r", "hello", topic="word")
+        assert (await waiting)["output"] == "hello"
+        assert await cluster.journal.owner("s") == plain.tree.services.replicas.own.name
+
+
 async def test_a_head_needs_no_mail_or_watch_for_its_own_workers_and_they_reach_each_other_by_mail():
     async with cluster_of(2) as cluster:
         for id in ("a", "b"):
