@@ -96,10 +96,23 @@ async def test_each_event_comes_once_as_a_run_moves_away_from_its_subscriber(fle
     assert (heard.types, heard.text) == (WHOLE[1:], "both refunded")
 
 
-async def test_an_agent_starts_once_however_soon_after_its_run_a_drain_begins(virtual_fleet, shop):
+def answer_late(journal):
+    commit = journal.commit
+
+    async def later(committed):
+        await asyncio.sleep(0.05)
+        await committed
+
+    journal.commit = lambda *args: asyncio.ensure_future(later(commit(*args)))
+
+
+@pytest.mark.parametrize("slow_journal", [False, True])
+async def test_an_agent_starts_once_however_soon_after_its_run_a_drain_begins(virtual_fleet, shop, slow_journal):
     await start(virtual_fleet, shop, "other")
     for turns in range(0, 30, 2):
         (a,) = await start(virtual_fleet, shop, "a")
+        if slow_journal:
+            answer_late(a.tree.services.journal)
         heard = Heard(a.events(run=(await a.submit("hi", role="clerk")).id))
         for _ in range(turns):
             await asyncio.sleep(0)
