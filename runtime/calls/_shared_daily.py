@@ -125,8 +125,8 @@ class _SharedReservation:
         def hear(_: None) -> None:
             self._charged = self.claim.if_lost
 
-        writes = MarkSent(self._id, self._budgets, sent=True), *self._counting(self.claim.if_lost)
-        await self._answer(self._journal.commit(None, *writes), hear)
+        sent = MarkSent(self._id, self._budgets, sent=True)
+        await self._answer(self._journal.commit(None, sent, *self._counting(self.claim.if_lost)), hear)
 
     def refund(self) -> None:
         self._store(Spend(), MarkSent(self._id, self._budgets, sent=False))

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import NamedTuple
 
 from runtime.calls import SECONDS_HELD
 from runtime.coordination import CoordinatorContext
@@ -19,7 +20,11 @@ _HELD = "time_held"  # the run's note of its counters, and its amount in each
 _FIRST_SECONDS, _LEAST_SECONDS = 1.0, 0.01
 _AHEAD = 1 / 4  # of the time used
 _DAY = 86_400
-_Held = tuple[list[str], float]
+
+
+class _Held(NamedTuple):
+    counters: list[str]
+    seconds: float
 
 
 def holding_time(context: CoordinatorContext, run: TaskRun, grace: float) -> AbstractAsyncContextManager[None]:
@@ -30,7 +35,7 @@ def holding_time(context: CoordinatorContext, run: TaskRun, grace: float) -> Abs
 def give_back(context: CoordinatorContext) -> list[Add]:
     """The writes that end the run's hold."""
     held = context.recorded(_HELD, _Held)
-    return [Add("", counter, -held[1]) for counter in held[0]] if held else []
+    return [Add("", counter, -held.seconds) for counter in held.counters] if held else []
 
 
 @asynccontextmanager
