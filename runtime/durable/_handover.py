@@ -28,16 +28,15 @@ def hand_over(directory: Directory[Any]) -> bool:
     for name in list(directory.sessions if drain.begun else directory.lacking):
         if (session := directory.sessions.get(name)) is None:
             continue
-        if session.fault or not session.store or not all(_is_settled(run) for run in session.runs.values()):
-            is_done = False  # it is on its way in or out
+        if name in at_work or session.fault or not session.store or not all(map(_is_settled, session.runs.values())):
+            is_done = False  # it is busy, or on its way in or out
             continue
         needs = _needs_of(session) | directory.lacking.get(name, set())
         if not drain.begun and needs <= set(replicas.own.offers):
             del directory.lacking[name]
         elif successor := replicas.successor(needs):
             is_done = False
-            if name not in at_work:
-                session.evict(successor if session.runs else None)
+            session.evict(successor if session.runs else None)
     return is_done
 
 

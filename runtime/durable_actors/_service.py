@@ -34,6 +34,14 @@ class _Awaited:
     came: Latch = field(default_factory=Latch)
 
 
+@dataclass
+class _Waking:
+    """The senders that are in line to wake an actor. `elsewhere` is the last that one of them heard of its owner."""
+
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    elsewhere: Elsewhere | None = None
+
+
 class DurableActors:
     """Use it on the runtime's loop.
 
@@ -48,6 +56,7 @@ class DurableActors:
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast
         self._locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
+        self._waking: WeakValueDictionary[Key, _Waking] = WeakValueDictionary()
         self._awaited: WeakValueDictionary[tuple[Key, bool, str], _Awaited] = WeakValueDictionary()
         self._callers: set[asyncio.Timeout] = set()
         self._closed = False
@@ -134,8 +143,7 @@ class DurableActors:
     async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:
         """None if the session's lease changed meanwhile. Nothing was done then."""
         key, first, receipt = delivery.to, delivery.messages[0], delivery.receipt
-        async with self._lock(key, "wake"):  # so that senders keep their order
-            store = (await self._woken(key)).store
+        store = await self._wake_in_turn(key)
         awaited = self._expect(key, "", first) if first.id is not None else _Awaited()
         known = receipt and await self._journal.reply(key.session, *receipt)
         if known is not None and not delivery.sender:
@@ -161,6 +169,19 @@ class DurableActors:
                 raise
             return None
         return awaited
+
+    async def _wake_in_turn(self, key: Key) -> Store:
+        """Senders keep their order. Those in line share one look for the owner, or each would wait for its own."""
+        line = self._waking.setdefault(key, _Waking())
+        known_before = line.elsewhere
+        async with line.lock:
+            if line.elsewhere and line.elsewhere is not known_before:
+                raise Elsewhere(key.session, line.elsewhere.replica)
+            try:
+                return (await self._woken(key)).store
+            except Elsewhere as error:
+                line.elsewhere = Elsewhere(key.session, error.replica)  # with no traceback, which would hold the line
+                raise
 
     async def _with_room(self, delivery: Delivery) -> ActorRun:
         while not (actor := (run := await self._woken(delivery.to)).actor).has_room(delivery):

@@ -166,6 +166,17 @@ async def test_a_durable_actor_answers_from_its_owner(pair):
     assert await b.actor(CART, Cart).call(Cart.where) == "a"
 
 
+async def test_a_burst_of_messages_to_an_actor_keeps_its_order_and_shares_the_look_for_the_owner(pair, monkeypatch):
+    _, b = pair
+    directory, looks = b.tree.sessions.directory, []
+    look = directory.other_owner
+    monkeypatch.setattr(directory, "other_owner", lambda session: looks.append(session) or look(session))
+    items = [str(n) for n in range(50)]
+    await asyncio.gather(*(b.actor(CART, Cart).cast(Cart.add, item) for item in items))
+    assert looks == ["s"]
+    assert await b.actor(CART, Cart).call(Cart.add, "last") == [*items, "last"]
+
+
 async def test_committed_events_come_as_they_are_committed(pair, shop):
     a, b = pair
     run = await a.submit("slow", role="clerk", session="s")

@@ -8,6 +8,7 @@ from registry import Key
 from runtime import BeamtreeError, Context, Limits, Role, UsageError
 from runtime.durable_actors._records import Message
 from runtime.journal import Mail
+from runtime.testing import ScriptedModel, tool_call
 from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
 from tests.replicas.shop import Cart, Shop, now, start, waiting
 from tests.support.agents import until
@@ -161,6 +162,25 @@ async def test_a_replica_that_lacks_a_class_passes_on_a_message_for_a_session_th
     await fleet.start(**shop.options("new"))
     for _ in ("nobody has the session", "the other has it"):
         await old.tree.durable_actors().request(CART, Message(handler="where", waits=True), 20)
+
+
+async def test_a_plan_goes_to_a_replica_that_has_the_roles_of_its_steps(virtual_fleet, shop):
+    steps = [
+        {"id": "a", "role": "clerk", "task": "slow", "needs": []},
+        {"id": "b", "role": "extra", "task": "more", "needs": ["a"]},
+    ]
+    first = await virtual_fleet.start(
+        **shop.options("first") | {"model": ScriptedModel([{"steps": steps}, tool_call("slow")])}
+    )
+    old = await virtual_fleet.start(**shop.options("old", without=["extra"]))
+    run = await old.attach((await first.submit("go", plan=True)).id)
+    await shop.gate.reached()
+    await virtual_fleet.kill(first)
+    await asyncio.sleep(30)
+    shop.gate.open()
+    await virtual_fleet.start(**shop.options("new"))
+    async with asyncio.timeout(60):
+        assert (await run.result()).output.startswith("new: ")
 
 
 async def test_an_orphan_that_only_a_later_replica_can_run_waits_for_that_one(virtual_fleet, shop):
