@@ -149,6 +149,8 @@ class Calls:
         pause, in_doubt = _FIRST_PAUSE, False
         while True:
             try:
+                if self._members.shared and self._members.lease_term.is_overdue(self._clock):
+                    await self._catch_up()
                 return await here()
             except Elsewhere as error:
                 owner = error.replica
@@ -167,6 +169,11 @@ class Calls:
                 in_doubt |= error.kind in _MAY_BE_DONE
             await asyncio.sleep(pause)
             pause = min(pause * 2, _LONGEST_PAUSE)
+
+    async def _catch_up(self) -> None:
+        """After a pause, memory may hold sessions that are others' by now, and would give wrong refusals."""
+        await self._journal.fail_fast.commit(None)  # while storage is away, that is the answer
+        await self._members.lease_term.wait_current(self._clock)
 
     def _could_be_taken_over(self) -> bool:
         return not self._members.own.draining or self._members.successor() is not None

@@ -1,6 +1,7 @@
 """Sessions move: after a death, in a drain, and to the replica that has what they need."""
 
 import asyncio
+from random import Random
 
 import pytest
 
@@ -9,7 +10,7 @@ from runtime import BeamtreeError, Context, Limits, Role, UsageError
 from runtime.durable_actors._records import Message
 from runtime.journal import Mail
 from runtime.testing import ScriptedModel, tool_call
-from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of
+from tests.replicas.rig import Link, fleet_on, name_of, owner_of, replicas_of
 from tests.replicas.shop import Cart, Shop, now, start, waiting
 from tests.support.agents import until
 
@@ -48,6 +49,18 @@ async def test_requests_for_a_dead_owner_are_accepted_or_wait_for_the_next(virtu
     await b.send(run.id, "x", topic="item", timeout=30)
     assert await b.actor(CART, Cart).call(Cart.add, "jam") == ["tea", "jam"]
     assert [(await each.result()).output for each in (turn, await b.attach(run.id))] == ["b: hi", "x"]
+
+
+async def test_a_replica_that_comes_back_does_not_answer_from_its_old_memory(virtual_fleet, shop):
+    a = await virtual_fleet.start(**shop.options("a"), link=(link := Link(Random(0))))
+    b = await virtual_fleet.start(**shop.options("b"))
+    await a.ask("clerk", "hi", session="s")
+    link.up.clear()
+    await asyncio.sleep(20)
+    run = await b.submit("1", role="collect", session="s")
+    link.up.set()
+    await a.send(Key("s", "collect"), "x", topic="item")
+    assert (await run.result()).output == "x"
 
 
 def die_before_replying(fleet, rt):
