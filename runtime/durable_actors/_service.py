@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, cast
 from weakref import WeakValueDictionary
@@ -43,15 +43,11 @@ class _Waking:
 
 
 class DurableActors:
-    """Use it on the runtime's loop.
-
-    Attributes:
-        send: Takes a delivery to the runtime that has its session, and gives the reply if it is a call's.
-    """
+    """Use it on the runtime's loop."""
 
     def __init__(self, directory: TaskDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
         self._replicas = directory.environment.replicas
-        self.send = self._replicas.calls.routed("actor", self.deliver)
+        self._deliver_there = self._replicas.calls.expose("actor", self.deliver)
         self.directory = directory
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast
@@ -75,8 +71,6 @@ class DurableActors:
 
     async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None:
         """A caller's message. Raises CallTimeout or BeamtreeError."""
-        if message.id is None and self._replicas.others:  # so that it can follow its session to another replica
-            message = message.model_copy(update={"id": new_name("m")})
         try:
             async with asyncio.timeout(timeout) as caller:
                 self._callers.add(caller)
@@ -89,6 +83,18 @@ class DurableActors:
             if self._closed:
                 raise BeamtreeError("stopped", f"the runtime stopped before {key} answered; {effect}") from None
             raise CallTimeout(f"{key} did not answer in {timeout:g} s; {effect}. `why` shows its wait") from None
+
+    async def send(self, delivery: Delivery) -> Reply | None:
+        """Take a delivery to the replica that has its session. Returns the reply, if it is a call's."""
+
+        def forward(owner: str) -> Awaitable[Reply | None]:
+            nonlocal delivery
+            delivery = _with_receipt(delivery)  # the owner may be one that this replica has yet to hear of
+            return self._deliver_there(owner, delivery)
+
+        if self._replicas.others:  # its session may move before the reply
+            delivery = _with_receipt(delivery)
+        return await self._replicas.calls.at_owner(lambda: self.deliver(delivery), forward)
 
     def close(self) -> None:
         """Tell all who still wait."""
@@ -238,3 +244,10 @@ class DurableActors:
 
 def _name_of(key: Key, stamp: str, message: Message) -> tuple[Key, bool, str]:
     return key, message.id is None, stamp if message.id is None else message.id
+
+
+def _with_receipt(delivery: Delivery) -> Delivery:
+    """So that it is safe to deliver again, and its reply is stored."""
+    if delivery.receipt:
+        return delivery
+    return replace(delivery, messages=(delivery.messages[0].model_copy(update={"id": new_name("m")}),))

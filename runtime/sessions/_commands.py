@@ -229,7 +229,7 @@ class Commands:
             hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
         for agent in hearing:  # all or none
             letter.check_room(agent)
-        if len(hearing) > 1 and self._directory.environment.replicas.others:  # the session may move in between
+        if len(hearing) > 1 and self._directory.environment.replicas.shared:  # the session may move in between
             letter.id = letter.id or new_name("m")
         sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
         if not any(sent):

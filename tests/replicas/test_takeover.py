@@ -100,6 +100,21 @@ async def test_a_message_or_an_actors_call_whose_reply_is_lost_takes_effect_once
     assert (await run.result()).output == "x,y"
 
 
+async def test_an_actors_call_takes_effect_once_though_its_caller_had_yet_to_hear_of_the_owner(virtual_fleet, shop):
+    a = await virtual_fleet.start(**shop.options("a"), link=(link := Link(Random(0))))
+    await asyncio.sleep(1)
+    link.up.clear()
+    b = await virtual_fleet.start(**shop.options("b"), link=Link(Random(1)))
+    await b.actor(CART, Cart).call(Cart.add, "tea")
+    await asyncio.sleep(0.5)
+    die_before_replying(virtual_fleet, b)
+    assert not replicas_of(a).others
+    added = asyncio.ensure_future(a.actor(CART, Cart).call(Cart.add, "jam", timeout=None))
+    await asyncio.sleep(0.1)
+    link.up.set()
+    assert await added == ["tea", "jam"]
+
+
 async def test_a_cancel_whose_reply_is_lost_costs_a_durable_actor_one_message(virtual_fleet, shop):
     a, b = await start(virtual_fleet, shop, "a", "b")
     for item in ("tea", "jam"):
