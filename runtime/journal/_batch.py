@@ -119,6 +119,7 @@ class GetAhead:
 @dataclass(frozen=True, slots=True)
 class GetOrphans:
     owner: str
+    age: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -304,8 +304,8 @@ class Client:
     async def ahead_of(self, run: str) -> dict[str, bool]:
         return cast("dict[str, bool]", await self._ask(ops.GetAhead(run)))
 
-    async def orphans(self, owner: str) -> list[str]:
-        return cast("list[str]", await self._ask(ops.GetOrphans(owner)))
+    async def orphans(self, owner: str, age: float = 0.0) -> list[str]:
+        return cast("list[str]", await self._ask(ops.GetOrphans(owner, age)))
 
     async def parked(
         self,

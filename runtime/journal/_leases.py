@@ -22,7 +22,7 @@ from runtime.journal._batch import (
 )
 from runtime.journal._database import Database
 from runtime.journal._pages import Page, Pager
-from runtime.journal._parking import passed
+from runtime.journal._parking import NEVER, passed
 from runtime.journal._reads import query_for
 from runtime.journal._records import Lease
 from runtime.journal._replicas import leave
@@ -112,7 +112,10 @@ class Leases:
         return [[(run, session) for _, run, session in sorted(runs)] for runs in found]
 
     def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
-        source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND NOT EXISTS (
+        source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND r.accepted_at <= ? AND NOT EXISTS (
             SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)"""
-        found = [db.select_where("r.n, r.session", source, passed(db), each.owner, db.now) for each in reads]
+        found = [
+            db.select_where("r.n, r.session", source, passed(db), db.now - x.age if x.age else NEVER, x.owner, db.now)
+            for x in reads
+        ]
         return [list(dict.fromkeys(session for _, session in sorted(runs))) for runs in found]

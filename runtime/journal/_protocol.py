@@ -118,10 +118,10 @@ class Journal(Protocol):
     async def owner(self, session: str) -> str | None:
         """The session's live owner."""
 
-    async def orphans(self, owner: str) -> list[str]:
+    async def orphans(self, owner: str, age: float = 0.0) -> list[str]:
         """The sessions that have unfinished runs and no live owner other than `owner`, longest waiting first.
 
-        A parked run does not count, unless its `wake_at` has passed.
+        A parked run does not count, unless its `wake_at` has passed. Nor does one accepted within `age` seconds.
         """
 
     async def parked(

@@ -292,3 +292,17 @@ async def test_a_suppressed_session_stays_in_view_when_its_replica_goes(virtual_
     await virtual_fleet.stop(a)
     await asyncio.sleep(1)
     assert await owner_of(b, "s") == name_of(b)
+
+
+async def test_a_new_run_is_left_to_the_replica_that_accepted_it(virtual_fleet, shop):
+    a, b = await start(virtual_fleet, shop, "a", "b")
+    journal = a.tree.services.journal
+    open_session = journal.open_session
+
+    async def after_the_others_heartbeat(*args, **options):
+        replicas_of(b).hurry()
+        await asyncio.sleep(0.5)
+        return await open_session(*args, **options)
+
+    journal.open_session = after_the_others_heartbeat
+    assert await a.ask("clerk", "hi") == "a: hi"
