@@ -41,6 +41,7 @@ class Peer:
     identity: Identity | None = None
     load: int = 0
     silence: float = 0.0
+    was_listed: bool = False
 
     @property
     def name(self) -> str:
@@ -133,8 +134,10 @@ class Pool:
             self.replicas.watches.review(run)
 
     def is_listed(self, peer: Peer) -> bool:
-        """Whether its heartbeats reach the journal."""
-        return peer.owner in self.replicas.others
+        """Whether its heartbeats reach the journal. The head may have yet to read a new worker's first."""
+        is_listed = peer.owner in self.replicas.others
+        peer.was_listed |= is_listed
+        return is_listed or not peer.was_listed
 
     def fail(self, number: int, error: BeamtreeError) -> None:
         """A worker did not start. Ray may have put it on a node that had just died, so a loss gets further tries."""

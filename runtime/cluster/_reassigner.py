@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import json
+from functools import partial
 
 from actors import Actor
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
 from runtime.durable import marked_sessions
 from runtime.events import Event
+
+_TO_OPEN = 0.25
 
 
 class Reassigner(Actor):
@@ -26,8 +29,9 @@ class Reassigner(Actor):
         listeners = self._pool.replicas.on_heartbeat
         listeners.append(listener := lambda _: self._look.set())
         self.exit_stack.callback(listeners.remove, listener)
-        for work in (self._handle_lost_workers, self._look_for_orphans, self._note_due):
-            self.start_task(work())
+        self._pool.tree.sessions.directory.on_due = self._resume
+        self.start_task(self._handle_lost_workers())
+        self.start_task(self._look_for_orphans())
 
     async def _handle_lost_workers(self) -> None:
         while True:
@@ -46,11 +50,6 @@ class Reassigner(Actor):
         await self._journal.expire(owner)
         await self._announce_missed_endings()
 
-    async def _note_due(self) -> None:
-        while True:
-            await self._pool.tree.sessions.directory.left_due.wait()
-            self._look.set()
-
     async def _look_for_orphans(self) -> None:
         """After each of the head's heartbeats, which come when a replica joins, leaves or dies.
 
@@ -61,12 +60,21 @@ class Reassigner(Actor):
         while not sessions.draining:
             self._look.clear()
             gone, self._others = self._others - pool.replicas.others.keys(), set(pool.replicas.others)
-            for session in await self._journal.orphans(sessions.directory.owner):
-                self._resume(session, None, named=False)
+            for session in await self._find_orphans(at_once=bool(gone)):
+                self._resume(session)
             if gone:
                 await self._read_marks()
             await self._wake_marked()
             await self._look.wait()
+
+    async def _find_orphans(self, *, at_once: bool) -> list[str]:
+        """A new run looks like one until the replica that accepted it has opened its session."""
+        find = partial(self._journal.orphans, self._pool.replicas.own.name)
+        if not (found := await find()) or at_once:
+            return found
+        earlier = set(found)
+        await asyncio.sleep(_TO_OPEN)
+        return [session for session in await find() if session in earlier]
 
     async def _read_marks(self) -> None:
         """A replica that has gone may have kept sessions awake, or have had other code."""
@@ -80,7 +88,7 @@ class Reassigner(Actor):
             if (owner is None or owner in self._pool.ready) and self._resume(session, owner, named=True):
                 self._to_wake.discard(session)
 
-    def _resume(self, session: str, owner: str | None, *, named: bool) -> bool:
+    def _resume(self, session: str, owner: str | None = None, *, named: bool = False) -> bool:
         if possible := bool(self._pool.ready) and not self._pool.tree.sessions.draining:
             self._pool.place(session, owner).link.cast(ToWorker.resume, session, named)
         return possible

@@ -40,7 +40,7 @@ class Directory(Generic[R]):
         on_parking: Hears each call of `count_parked`.
         on_move: Hears of a run that leaves memory with no result; or that is being loaded, with the `next_seq` that
             the journal has, and before its `stored_seq` changes.
-        left_due: Notified when a parked run is due, and is left for another runtime to wake.
+        on_due: Gets the session of each parked run that is due, and is left for another runtime to wake.
         held: Sessions that take no new run for now, each with the moment when it does again.
         lacking: Sessions that may need what only another replica offers, each with any needs beyond its runs'.
     """
@@ -62,7 +62,7 @@ class Directory(Generic[R]):
         self.on_remove: Callable[[str, bool], object] | None = None
         self.on_parking: Callable[[int, float], object] | None = None
         self.on_move: Callable[[Any, int | None], object] = lambda *_: None
-        self.left_due = Condition()
+        self.on_due: Callable[[str], object] | None = None
         self.counted = False
         self.held: dict[str, Latch] = {}
         self._closed: set[str] = set()

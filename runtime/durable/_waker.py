@@ -101,9 +101,11 @@ class Waker(Actor):
             for id, session in due.runs:
                 if self._resume or session in directory.sessions or (directory.is_awaited(id) and not directory.place):
                     directory.adopt(id, session)
-                    directory.next_due = clock.now() + 1  # there may be more
+                elif directory.on_due:
+                    directory.on_due(session)
                 else:
-                    directory.left_due.notify()
+                    continue
+                directory.next_due = clock.now() + 1  # there may be more
             directory.next_due = min(directory.next_due, due.next_at or math.inf, clock.now() + self._lease / 3)
             while (left := directory.next_due - clock.now()) > _SHORTEST_WAIT:
                 await directory.due_sooner.wait_at_most(left)

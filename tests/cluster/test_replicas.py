@@ -157,7 +157,7 @@ async def test_a_worker_that_reaches_its_head_but_not_the_journal_is_given_up(mo
             ChildSpec(_member.Member, None, (cluster.pool, 1, 0), restart="temporary")
         )
         [peer] = (await until(lambda: cluster.pool.ready)).values()
-        await until(lambda: cluster.pool.is_listed(peer))
+        await until(lambda: peer.was_listed)
         monkeypatch.setattr(worker._tree.services.replicas, "renew", asyncio.Event().wait)
         assert "cannot reach the journal" in str(await member.wait())
         assert cluster.pool.ready == {}
