@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, cast
 
 from actors.lowlevel import log
@@ -52,7 +51,7 @@ class HeadService:
         return await cast("OwnedJournal", self._services.journal).run_batch(batch)
 
     async def listen(self, replica: str) -> None:
-        await self._services.journal.listen(replica, partial(self.link.cast_soon, ToWorker.hear))
+        await self._services.journal.listen(replica, lambda notices: self.link.cast_soon(ToWorker.hear, notices))
 
     async def acquire(self, ticket: Ticket) -> Permit | Denial:
         self._tickets[ticket.id] = ticket

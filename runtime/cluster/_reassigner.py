@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
-from functools import partial
 
 from actors import Actor
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
-from runtime.durable import marked_sessions
+from runtime.durable import SUBMITTER_FIRST, marked_sessions
 from runtime.events import Event
-
-_TO_OPEN = 0.25
 
 
 class Reassigner(Actor):
@@ -60,21 +57,13 @@ class Reassigner(Actor):
         while not sessions.draining:
             self._look.clear()
             gone, self._others = self._others - pool.replicas.others.keys(), set(pool.replicas.others)
-            for session in await self._find_orphans(at_once=bool(gone)):
+            age = 0.0 if gone else min(SUBMITTER_FIRST, pool.tree.services.clock.now() - pool.replicas.own.started_at)
+            for session in await self._journal.orphans(sessions.directory.owner, age):
                 self._resume(session)
             if gone:
                 await self._read_marks()
             await self._wake_marked()
             await self._look.wait()
-
-    async def _find_orphans(self, *, at_once: bool) -> list[str]:
-        """A new run looks like one until the replica that accepted it has opened its session."""
-        find = partial(self._journal.orphans, self._pool.replicas.own.name)
-        if not (found := await find()) or at_once:
-            return found
-        earlier = set(found)
-        await asyncio.sleep(_TO_OPEN)
-        return [session for session in await find() if session in earlier]
 
     async def _read_marks(self) -> None:
         """A replica that has gone may have kept sessions awake, or have had other code."""

@@ -104,12 +104,13 @@ class Router:
 
     async def _find(self, operation: ops.Operation[Any]) -> tuple[str | None, str | None]:
         """Its session and that session's owner. A name that is wrong is left for a worker to refuse."""
-        journal, session = self._pool.tree.services.journal, None
+        session: str | None = None
+        journal = self._pool.tree.services.journal
         journal = journal if isinstance(operation, ops.Wait) else journal.fail_fast
         try:
             match operation:
-                case ops.Submit(session=str(session)):
-                    pass
+                case ops.Submit() if isinstance(operation.session, str):
+                    session = operation.session
                 case ops.Kill(key) | ops.Restart(key):
                     session = Key.parse(key).session
                 case ops.Wait(id) if record := await journal.run(id):

@@ -10,7 +10,6 @@ import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -66,8 +65,10 @@ class Worker:
             config, journal = setup.install(self._spare), None
             await _import_code(config)
             if config.journal.postgres_url() is None:
-                send = partial(self.link.call, ToHead.run_batch)
-                journal = await stack.enter_async_context(relayed_journal(send, self.link.wait_last_call, self._listen))
+                relay = relayed_journal(
+                    lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call, self._listen
+                )
+                journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed, head=head)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
             self._heartbeats = asyncio.create_task(self._send_heartbeats(beat_for(config.journal.lease)))
@@ -85,9 +86,9 @@ class Worker:
         self._progress = bus.progress
         self._progress.watch = lambda *_: nullcontext()  # it follows runs only for the head, which watches them itself
         self._reporter = Reporter(self.link, bus, directory.held)
-        directory.on_parking = partial(self.link.cast, ToHead.count_parked)
-        directory.on_adopt = partial(self.link.cast, ToHead.note_adopted)
-        directory.on_remove = partial(self.link.cast, ToHead.note_removed)
+        directory.on_parking = lambda change, wake_at: self.link.cast(ToHead.count_parked, change, wake_at)
+        directory.on_adopt = lambda run: self.link.cast(ToHead.note_adopted, run)
+        directory.on_remove = lambda run, has_ended: self.link.cast(ToHead.note_removed, run, has_ended)
         tree.services.replicas.update(resumes=True)
 
     async def _listen(self, replica: str, hear: Callable[[str], None]) -> None:

@@ -53,6 +53,11 @@ class _IdleToolbox(Toolbox):
         await _never()
 
 
+class _NoSending(DurableActors):
+    async def send(self, delivery: object) -> NoReturn:
+        await _never()
+
+
 class _Gate:
     """Every kind of work first asks whether its session is still this runtime's. Here it is never told.
 
@@ -116,8 +121,7 @@ class DryRuns:
             sessions = Sessions(services, self._settings, self._config.teams)
             directory = sessions.directory
             directory.post, directory.session_idle = _never, _LONG
-            actors = DurableActors(directory, lambda: self._classes)
-            directory.new_actor_run, actors.send = actors.new_run, _never
+            directory.new_actor_run = _NoSending(directory, lambda: self._classes).new_run
             async with supervise(sessions.child_spec(lease=_LONG, resume=False), registry):
                 run = directory.adopt(stored.record.id, stored.record.session)
                 await asyncio.sleep(_MOMENT)

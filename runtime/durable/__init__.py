@@ -33,7 +33,7 @@ from runtime.durable._process import MAILBOX, Halted, Owner, Process
 from runtime.durable._run import DIVERGED, OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
 from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
 from runtime.durable._store import KEPT_AWAKE, Store
-from runtime.durable._waker import marked_sessions, work_spec
+from runtime.durable._waker import SUBMITTER_FIRST, marked_sessions, work_spec
 
 if TYPE_CHECKING:
     from runtime.durable._operation import Operation, is_final, leaves, unknown_outcome
@@ -48,9 +48,11 @@ else:  # only durable code needs them
     __getattr__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
-    "DIVERGED", "KEPT_AWAKE",
+    "DIVERGED",
+    "KEPT_AWAKE",
     "MAILBOX",
     "OWN_STREAM",
+    "SUBMITTER_FIRST",
     "Action",
     "Announced",
     "Answer",

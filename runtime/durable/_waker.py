@@ -23,7 +23,7 @@ from supervisors import ChildSpec, DynamicSupervisor, Supervisor
 _SESSIONS = system_key("sessions")
 _BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
 _LONGEST_WAIT = 1.5
-_SUBMITTER_FIRST = 3.0  # a run that is newer is no orphan: the replica that accepted it is about to open its session
+SUBMITTER_FIRST = 3.0  # a run that is newer is no orphan: the replica that accepted it is about to open its session
 _SHORTEST_WAIT = 0.001  # a run that is due sooner is woken now: virtual time would never get there
 _BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds
 
@@ -86,7 +86,7 @@ class Waker(Actor):
                 if id not in directory.runs and session not in directory.held:  # another replica has accepted it
                     directory.adopt(id, session)
             if self._resume and not self._environment.drain.begun:
-                age = _SUBMITTER_FIRST if replicas.others and not gone else 0.0
+                age = SUBMITTER_FIRST if replicas.others and not gone else 0.0
                 for session in await journal.orphans(directory.owner, age):
                     directory.session(session)
             # From the asking, since calls wait while a renewal that was answered late is already overdue.

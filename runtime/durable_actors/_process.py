@@ -6,7 +6,7 @@ import asyncio
 import itertools
 import json
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -53,8 +53,8 @@ class Host(Protocol):
     """The durable actors of one runtime."""
 
     directory: TaskDirectory
-    send: Callable[[Delivery], Awaitable[Reply | None]]
 
+    async def send(self, delivery: Delivery) -> Reply | None: ...
     def class_at(self, key: Key) -> type[DurableActor[Any]]: ...
     def answer(self, key: Key, stamp: str, message: Message, reply: Reply) -> None: ...
 
