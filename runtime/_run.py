@@ -86,7 +86,7 @@ class Run:
 
     async def steer(self, text: str, *, attachments: Sequence[Attachment] = ()) -> None:
         """Give it a further message, which its top-level agents read before their next step."""
-        await self._sessions.commands.steer(self.id, text, attachments)
+        await self._sessions.messages.steer(self.id, text, attachments)
 
     async def send(
         self,
@@ -98,7 +98,7 @@ class Run:
         attachments: Sequence[Attachment] = (),
     ) -> None:
         """As `Runtime.send`. If the run asks a question on that topic, this answers it."""
-        await self._sessions.commands.send(self.id, message, id, timeout, topic=topic, attachments=attachments)
+        await self._sessions.messages.send(self.id, message, id, timeout, topic=topic, attachments=attachments)
 
     async def resolve(self, action: Action, value: object = None, *, id: str | None = None) -> None:
         """Decide on a step whose outcome is unknown, or that the code no longer makes; `id` says which, if several.

@@ -314,7 +314,7 @@ class Runtime:
         It waits for room in the mailbox, and raises `actors.CallTimeout` after `timeout` seconds. One `id` is
         delivered once, so it is safe to send again. Raises UsageError: "not_working" if nobody can read it.
         """
-        await self._tree.sessions.commands.send(to, text, id, timeout, topic=topic, attachments=attachments)
+        await self._tree.sessions.messages.send(to, text, id, timeout, topic=topic, attachments=attachments)
 
     def events(
         self,

@@ -111,7 +111,7 @@ class Actions:
         if key == ROOT:
             raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
         if process_at(self._registry, key) is None:
-            await self._sessions.commands.wake_agent(key)
+            await self._sessions.messages.wake_agent(key)
         if meant:
             self._sessions.commands.check_holder(key, meant)
         process = process_at(self._registry, key)

@@ -28,10 +28,10 @@ from runtime.control._actor import CONTROL
 from runtime.control._inside import inspection, parked_inspection, traced
 from runtime.control._main_loop import MainLoop
 from runtime.control._meters import Meters
-from runtime.control._owners import Owners, where_to_ask
+from runtime.control._owners import Owners
 from runtime.control._readiness import Contact
 from runtime.control._reload import Reloader
-from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, replica_row, row_of
+from runtime.control._rows import is_wanted, needing_person, paced, parked_row, plain, row_of
 from runtime.control._runs import check_amounts, list_runs, search_for, waiting_in
 from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
@@ -92,7 +92,7 @@ class LocalOperations:
         self._actions = Actions(registry, sessions, scheduler)
         self._replicas = (environment := sessions.directory.environment).replicas
         self._contact = Contact(self._replicas, environment.journal, environment.clock)
-        self._owners = Owners(self._replicas, self._answer_here)
+        self._owners = Owners(self._directory, self._contact, self._answer_here, self._on_loop, self._stored)
         self._reloader = Reloader(config().path)
         self._watchdog = Watchdog(registry)
         self.loop = MainLoop(self._watchdog)
@@ -122,7 +122,7 @@ class LocalOperations:
     async def _perform(self, operation: ops.Operation[Any]) -> object:
         match operation:
             case ops.Dump() if self._shared and self._shows_parked:
-                return await self._dump_of_replica(operation)
+                return await self._owners.dump(operation)
             case ops.Why() | ops.Inspect() if self._shows_parked:
                 return await self._at_owner(operation)
             case ops.Kill() | ops.Restart():
@@ -167,66 +167,8 @@ class LocalOperations:
         return await self._on_loop(partial(self._actions.do, operation))
 
     async def _at_owner(self, operation: ops.Why | ops.Inspect | ops.Kill | ops.Restart) -> Any:
-        if not self._shared or self.keeps_actor(operation.key):
-            return await self._answer_here(operation)
-        found = await self._find_owner(session := parse_key(operation.key).session)
-        if not (found and (owner := found[1]) and self._is_another(owner)):
-            try:
-                return await self._answer_here(operation)
-            except UsageError as error:
-                if found or error.kind != "unknown_actor":
-                    raise
-                cause = f"{operation.key} is not on this replica, which cannot ask the journal where it is just now"
-                raise BeamtreeError("owner_unknown", f"{cause}; `dump` says why, and lists the others") from None
-        answer: Any = await self._on_loop(partial(self._owners.ask, owner, session, operation))
-        if "message" in answer:
-            return {"message": f"on replica {owner}: {answer['message']}"}
-        for row in answer.get("chain") or [answer["actor"]]:
-            row["replica"] = owner
-        return answer
-
-    async def _find_owner(self, session: str | None, run: str | None = None) -> tuple[str, str | None] | None:
-        """The session, by default the run's, and the replica that has it. None while the journal cannot be asked."""
-        if session is None and (in_memory := self._directory.runs.get(run or "")):
-            session = in_memory.session
-        if session is not None and (awake := self._directory.sessions.get(session)) and awake.store:
-            return session, self._replicas.own.name
-
-        async def read(journal: Journal) -> tuple[str, str | None]:
-            record = await journal.run(run) if session is None and run else None
-            name = session or (record.session if record else "")
-            return name, await journal.owner(name)
-
-        return await self._stored(read)
-
-    def _is_another(self, owner: str) -> bool:
-        """Whether it is neither this replica nor one of its workers."""
-        other = self._replicas.others.get(owner)
-        return self._replicas.own.name not in (owner, other and other.head)
-
-    async def _dump_of_replica(self, wanted: ops.Dump) -> answers.Tree:
-        found = await self._find_owner(wanted.session, wanted.run) if wanted.session or wanted.run else None
-        tree, silent = None, []
-        if found and (owner := found[1]) and self._is_another(owner):
-            try:
-                tree = await self._on_loop(partial(self._owners.ask, owner, found[0], wanted))
-            except BeamtreeError:
-                silent = [owner]
-            for row in tree["actors"] if tree else ():
-                row["replica"] = owner
-        tree = tree or await self._dump(wanted)
-        own, now = self._replicas.own, self._directory.environment.clock.now()
-        tree["replica"] = own.name
-        tree["replicas"] = [
-            replica_row(own, len(self._directory.sessions)),
-            *map(replica_row, self._replicas.others.values()),
-        ]
-        tree["replicas_age"] = round(now - (self._contact.heard_at or own.started_at), 1)
-        if found:
-            tree["owner"] = found[1]
-        if silent:
-            tree["unanswered"] = silent
-        return tree
+        is_here = not self._shared or self.keeps_actor(operation.key)
+        return await (self._answer_here(operation) if is_here else self._owners.answer(operation))
 
     async def wait_answered(self, seconds: float) -> None:
         """After a drain: until no client waits for what other replicas now do, or for that long."""
@@ -273,10 +215,7 @@ class LocalOperations:
     @asynccontextmanager
     async def trace(self, trace: ops.Trace) -> AsyncIterator[AsyncIterator[answers.Handled]]:
         if self._shared and not self.has_actor(trace.key):
-            found = await self._find_owner(parse_key(trace.key).session)
-            if found and (owner := found[1]) and self._is_another(owner):
-                cause = f"session {found[0]!r} is on replica {owner}, and a trace reaches no other replica"
-                raise BeamtreeError("session_elsewhere", f"{cause}; {where_to_ask(self._replicas, owner)}")
+            await self._owners.refuse_trace(trace.key)
         async with traced(self._registry, self.loop, trace) as messages:
             yield messages
 

@@ -27,12 +27,11 @@ class Messages:
 
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
-        self._commands = sessions.commands
 
     async def steer(self, run: str, text: str, attachments: Sequence[Attachment]) -> str:
         if means_no(text):
             await self._check_no_answer([run], "")
-        return _sent_to(await self._commands.steer(run, text, attachments)) + await self._unanswered(run, None)
+        return _sent_to(await self._sessions.messages.steer(run, text, attachments)) + await self._unanswered(run, None)
 
     async def send(self, send: ops.Send) -> str:
         _check(send)
@@ -44,7 +43,9 @@ class Messages:
             if means_no(send.text):
                 await self._check_no_answer(await self._runs_of(send), _key_prefix(send))
             if send.session is not None and send.id is None:
-                count = await self._commands.tell_all(send.text, send.session, send.role, send.index, attachments)
+                count = await self._sessions.messages.tell_all(
+                    send.text, send.session, send.role, send.index, attachments
+                )
                 return _sent_to(count)
         to, topic, message = _recipient(send), send.topic, send.value if send.text is None else send.text
         asked = await self._question(send) if is_answer else None
@@ -56,7 +57,7 @@ class Messages:
         if send.text is not None and is_answer and not (asked and await self._is_for_a_model(str(send.run), asked)):
             message = read_answer(send.text)
         try:
-            await self._commands.send(
+            await self._sessions.messages.send(
                 to, message, send.id, _WITHIN, topic=topic, question=send.question, waits=False, attachments=attachments
             )
         except CallTimeout as late:
@@ -71,7 +72,7 @@ class Messages:
         run, action, is_given = resolve.id, resolve.action, resolve.value is not ops.Absent.ABSENT
         if is_given != (action == "result"):
             raise UsageError("bad_request", "the action result needs a value, even if null, and no other takes one")
-        await self._commands.resolve(run, action, resolve.value if is_given else None, resolve.step)
+        await self._sessions.commands.resolve(run, action, resolve.value if is_given else None, resolve.step)
         if is_given:
             return f"run {run} goes on, with {_in_words(resolve.value)} as the step's result"
         return f"run {run} goes on, and " + ("makes the call" if action == "retry" else "reuses the recorded result")

@@ -10,7 +10,7 @@ import time
 
 from runtime.errors import BeamtreeError
 from runtime.journal._database import Database
-from runtime.journal._records import Accept
+from runtime.journal._writes import Accept
 
 ACCOUNT = "account"
 """The name of that value."""

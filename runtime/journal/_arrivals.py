@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import GetAhead
 from runtime.journal._database import Database
-from runtime.journal._records import ACTOR_RUN, Accept
+from runtime.journal._records import ACTOR_RUN
+from runtime.journal._writes import Accept
 
 
 def get_ahead(db: Database, reads: Sequence[GetAhead]) -> list[dict[str, bool]]:

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.journal._records import Lease, Reserve, Search, Write
+from runtime.journal._records import Lease, Reserve, Search
+from runtime.journal._writes import Write
 
 BATCH_BYTES = 4_000_000
 """About how much a batch writes at most, and how much it reads of long texts. One larger item goes by itself."""

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 
 from runtime.journal._database import Beyond, Dangling, Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Keep, Share
+from runtime.journal._writes import Keep, Share
 
 FORMAT_1_OUTPUTS = "#output/"
 """In format 1, a large tool output was an entry whose task was this and its digest."""

@@ -24,13 +24,10 @@ from runtime.journal._notices import Hear, Listen
 from runtime.journal._pages import Page
 from runtime.journal._reads import read_on
 from runtime.journal._records import (
-    Accept,
-    Derive,
     Due,
     Entry,
     Found,
     Lease,
-    Mail,
     Members,
     Opened,
     Parked,
@@ -39,9 +36,9 @@ from runtime.journal._records import (
     RunRecord,
     Search,
     Verdict,
-    Write,
 )
 from runtime.journal._search import Slice
+from runtime.journal._writes import Accept, Derive, Mail, Write
 
 _MOST_OPERATIONS = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5

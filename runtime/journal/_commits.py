@@ -25,7 +25,11 @@ from runtime.journal._lists import push
 from runtime.journal._messages import note_delivered
 from runtime.journal._notices import notify
 from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
-from runtime.journal._records import (
+from runtime.journal._records import Lease
+from runtime.journal._replicas import drop_mail, notify_watchers, post, set_watches
+from runtime.journal._reservations import update_reservations
+from runtime.journal._rewinding import rewind
+from runtime.journal._writes import (
     Accept,
     Add,
     Append,
@@ -37,7 +41,6 @@ from runtime.journal._records import (
     EraseSession,
     Finish,
     Keep,
-    Lease,
     Mail,
     MarkSent,
     Notify,
@@ -54,9 +57,6 @@ from runtime.journal._records import (
     Watch,
     Write,
 )
-from runtime.journal._replicas import drop_mail, notify_watchers, post, set_watches
-from runtime.journal._reservations import update_reservations
-from runtime.journal._rewinding import rewind
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park, Unwatch: Watch, Unreserve: MarkSent}

@@ -9,8 +9,9 @@ from runtime.journal._batch import GetFamily
 from runtime.journal._blobs import remove_unused
 from runtime.journal._database import Database
 from runtime.journal._evictions import keep_ids_taken
-from runtime.journal._records import SENDER_CHARS, SENDERS, EraseReceipts, EraseRuns, EraseSession, Relative
+from runtime.journal._records import SENDER_CHARS, SENDERS, Relative
 from runtime.journal._replicas import notify_watchers
+from runtime.journal._writes import EraseReceipts, EraseRuns, EraseSession
 
 
 def get_families(db: Database, reads: Sequence[GetFamily]) -> list[list[Relative]]:

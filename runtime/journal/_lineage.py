@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from runtime.journal._batch import GetDerived
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Derive
+from runtime.journal._writes import Derive
 
 _MOST_LISTED = 1000
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 
 from runtime.journal._blobs import keep
 from runtime.journal._database import Beyond, Database
-from runtime.journal._records import Keep, Push
+from runtime.journal._writes import Keep, Push
 
 _DIGITS = 20  # an item's name starts with its place in the order: nanoseconds, but never less than the last one's
 

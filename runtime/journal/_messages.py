@@ -8,7 +8,7 @@ from runtime.journal._batch import GetDelivered
 from runtime.journal._database import Dangling, Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._parking import NEVER
-from runtime.journal._records import Delivered
+from runtime.journal._writes import Delivered
 
 
 def note_delivered(db: Database, writes: list[Delivered]) -> None:

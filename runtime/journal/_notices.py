@@ -8,7 +8,8 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 
 from runtime.journal._database import Database
-from runtime.journal._records import MISSED, Notify
+from runtime.journal._records import MISSED
+from runtime.journal._writes import Notify
 
 Hear = Callable[[str], None]
 """Gets a JSON list of notices, each a list of its topic and its arguments."""

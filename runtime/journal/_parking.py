@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from runtime.journal._batch import CountWaiters, GetDue
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Due, Park, Unpark, Wake
+from runtime.journal._records import Due
+from runtime.journal._writes import Park, Unpark, Wake
 
 AWAKE = -1.0
 NEVER = 1e18

@@ -7,12 +7,10 @@ from typing import Protocol
 
 from runtime.journal._notices import Hear
 from runtime.journal._records import (
-    Derive,
     Due,
     Entry,
     Found,
     Lease,
-    Mail,
     Members,
     Opened,
     Parked,
@@ -21,8 +19,8 @@ from runtime.journal._records import (
     RunRecord,
     Search,
     Verdict,
-    Write,
 )
+from runtime.journal._writes import Derive, Mail, Write
 
 
 class Journal(Protocol):

@@ -25,9 +25,10 @@ from runtime.journal._database import Database
 from runtime.journal._lineage import get_derived
 from runtime.journal._pages import Pager, get_large
 from runtime.journal._reads import query_for, read_on
-from runtime.journal._records import Derive, Entry, Found, Member, Parked, RunRecord, Search
+from runtime.journal._records import Entry, Found, Member, Parked, RunRecord, Search
 from runtime.journal._replicas import alive
 from runtime.journal._search import get_slices
+from runtime.journal._writes import Derive
 
 
 class JournalReader:

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from runtime.journal._batch import BATCH_BYTES, GetMail, Heartbeat
 from runtime.journal._database import Database
 from runtime.journal._notices import notify
-from runtime.journal._records import MAIL, MEMBERS, PROGRESS, DropMail, Mail, Member, Members, Notify, Unwatch, Watch
+from runtime.journal._records import MAIL, MEMBERS, PROGRESS, Member, Members
+from runtime.journal._writes import DropMail, Mail, Notify, Unwatch, Watch
 
 _KEPT_FOR = 60.0  # after its lease, so that one that was only paused finds its mail
 _OUTAGE = 2 / 3  # of the lease; each replica renews after a third

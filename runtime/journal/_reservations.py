@@ -16,8 +16,9 @@ from dataclasses import dataclass, field
 from runtime.errors import BeamtreeError
 from runtime.journal._accounts import day_prefix, spending_prefix
 from runtime.journal._database import Database
-from runtime.journal._records import RESERVATION_LOST, Amounts, MarkSent, Reserve, Unreserve, Verdict
+from runtime.journal._records import RESERVATION_LOST, Amounts, Reserve, Verdict
 from runtime.journal._replicas import held_up_by_outage
+from runtime.journal._writes import MarkSent, Unreserve
 
 _MEASURES = ("steps", "tokens", "cost")
 _NOTHING = (0.0, 0.0, 0.0)

@@ -6,7 +6,7 @@ from runtime.journal._blobs import remove_unused
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._parking import NEVER
-from runtime.journal._records import Rewind
+from runtime.journal._writes import Rewind
 
 
 def rewind(db: Database, writes: list[Rewind]) -> None:

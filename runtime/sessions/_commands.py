@@ -1,41 +1,33 @@
-"""What a caller or an operator can do to a run or a session. Each finds its replica, and wakes what has left memory."""
+"""Cancels, decisions and suppressions. Each finds its replica, and wakes what has left memory."""
 
 from __future__ import annotations
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, TypeVar
 
-from actors import CallTimeout
 from registry import Key
-from runtime._attachment import Attachment
 from runtime._recorded import MAX_RESULT_CHARS
 from runtime._values import encodable, json_of
 from runtime.agents import (
-    AgentProcess,
     SessionStore,
-    check_message,
     check_name,
     check_size,
     find_role,
-    letter_of,
     message_of,
 )
-from runtime.durable import Action, Letter, Received, check_action, decide
-from runtime.errors import BeamtreeError, UsageError
+from runtime.durable import Action, check_action, decide
+from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Delivered, Write
 from runtime.replicas import new_name
 from runtime.sessions._approvals import Undecided, answer_call, arguments_text, refusal
 from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._messages import Messages, within_timeout
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
 
 T = TypeVar("T")
 
-_TIMEOUT = 30.0  # of an operator's request
 _REASON_CHARS = 100_000
 _DECISIONS = "#decisions"  # with a run's id, the recipient under which its decisions have their receipts
 
@@ -47,34 +39,20 @@ class Meant(NamedTuple):
     task_id: str | None = None
 
 
-@dataclass(frozen=True, slots=True)
-class _Agents:
-    """Those of a session, or of one role in it, or one. If `exact`, that one is known by its key."""
-
-    session: str
-    role: str | None
-    index: int | None
-    exact: bool = False
-
-    def __str__(self) -> str:
-        return "/".join(str(part) for part in (self.session, self.role, self.index) if part is not None)
-
-
 class Commands:
-    def __init__(self, directory: TaskDirectory) -> None:
+    def __init__(self, directory: TaskDirectory, messages: Messages) -> None:
+        self._messages = messages
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
         calls = directory.environment.replicas.calls
-        self._at_owner = calls.at_owner
         self._cancel = calls.routed("cancel", self._cancel_here)
         self._decide = calls.routed("decide", self._decide_here)
         self._resolve = calls.routed("resolve", self._resolve_here)
         self._suppress = calls.routed("suppress", self._suppress_here)
         self._release = calls.routed("release", self._release_here)
-        self._deliver_there = calls.expose("deliver", self._deliver_for_replica)
 
     async def cancel(self, id: str, then: Callable[[], Awaitable[T]]) -> T:
-        async with _within_timeout(f"run {id}"):
+        async with within_timeout(f"run {id}"):
             await self._cancel(id, self._new_receipt() if id.startswith(ACTOR_RUN) else None)
             return await then()
 
@@ -99,7 +77,7 @@ class Commands:
         """Approve or deny a tool call; `call_id` says which, if there are several. Returns the tool's name."""
         check_size("reason", reason := encodable(reason), _REASON_CHARS)
         text = None if arguments is None else arguments_text(arguments)
-        async with _within_timeout(f"run {id}"):
+        async with within_timeout(f"run {id}"):
             return await self._decide(id, approved, call_id, reason, text, self._new_receipt())
 
     async def _decide_here(
@@ -120,7 +98,7 @@ class Commands:
         """Decide on an unknown outcome or a divergence; `id` says which, if there are several."""
         message_of([value], None, MAX_RESULT_CHARS)
         check_action(action, value)
-        async with _within_timeout(f"run {run}"):
+        async with within_timeout(f"run {run}"):
             await self._resolve(run, action, json_of(value), id, self._new_receipt())
 
     async def _resolve_here(self, run_id: str, action: Action, value: str, id: str | None, receipt: str | None) -> None:
@@ -144,103 +122,6 @@ class Commands:
     async def _decided(self, run: str, receipt: str | None) -> str | None:
         return await self._journal.reply("", run + _DECISIONS, receipt) if receipt else None
 
-    # Messages
-
-    async def send(
-        self,
-        to: Key | str,
-        message: object,
-        id: str | None,
-        timeout: float | None,
-        *,
-        topic: str | None = None,
-        question: str | None = None,
-        waits: bool = True,
-        attachments: Sequence[Attachment] = (),
-    ) -> None:
-        """Give a message to an agent or a run. With `question`, it answers only that one.
-
-        If it `waits` for room, it raises CallTimeout or Deadlock; else "busy".
-        """
-        if not isinstance(to, Key | str) or not isinstance(timeout, int | float | None):
-            raise UsageError("bad_request", f"send takes a Key or a run's id, and seconds; not {to!r:.80}, {timeout!r}")
-        if id is not None:
-            check_name("message id", id)
-        limits = self._directory.configuration().settings.limits
-        letter = letter_of(message, topic, attachments, limits, id, waits=waits)
-        if question:
-            letter.message = letter.message.model_copy(update={"question": question})
-        try:
-            async with asyncio.timeout(timeout):
-                await self._deliver(
-                    _Agents(to.session, to.role, to.index, exact=True) if isinstance(to, Key) else to, letter
-                )
-        except TimeoutError:
-            effect = "it may yet be delivered" if letter.committed or letter.forwarded else "it was not sent"
-            why = f"{to} took no message in {timeout:g} s, and {effect}; `why` shows what it waits for"
-            raise CallTimeout(why) from None
-
-    async def steer(self, id: str, text: str, attachments: Sequence[Attachment] = ()) -> int:
-        """Give a message to the run's top-level agents, those that start later included. Returns how many, at least."""
-        async with _within_timeout(f"run {id}"):
-            return await self._deliver(id, self._letter(text, attachments))
-
-    async def tell_all(
-        self,
-        text: str,
-        session: str,
-        role: str | None = None,
-        index: int | None = None,
-        attachments: Sequence[Attachment] = (),
-    ) -> int:
-        """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
-        letter = self._letter(text, attachments)
-        async with _within_timeout(str(agents := _Agents(session, role, index))):
-            return await self._deliver(agents, letter)
-
-    async def _deliver(self, to: str | _Agents, letter: Letter) -> int:
-        """To a run or to agents, in whichever replica has them. Returns how many get it."""
-
-        def forward(owner: str) -> Awaitable[int]:
-            letter.id, letter.forwarded = letter.id or new_name("m"), True  # so that it can be sent again
-            data = [each.data for each in letter.attachments]
-            return self._deliver_there(owner, to, letter.message, letter.id, letter.waits, data)
-
-        return await self._at_owner(partial(self._deliver_here, to, letter), forward)
-
-    async def _deliver_for_replica(
-        self, to: str | _Agents, message: Received, id: str, waits: bool, data: list[bytes]
-    ) -> int:
-        loaded = [each.with_data(its_data) for each, its_data in zip(message.attachments, data, strict=True)]
-        return await self._deliver_here(to, Letter(message, id, waits, attachments=loaded))
-
-    async def _deliver_here(self, to: str | _Agents, letter: Letter) -> int:
-        if isinstance(to, str):
-            await self._to_run(to, letter)
-        elif to.exact:
-            await self._to_agent(Key(to.session, cast("str", to.role), cast("int", to.index)), letter)
-        else:
-            return await self._to_all(to, letter)
-        return letter.readers
-
-    async def _to_all(self, to: _Agents, letter: Letter) -> int:
-        hearing = [agent for agent in await self._agents(to.session, to.role, to.index) if agent.accepts_messages]
-        if to.role is None:  # a durable actor is none of the session's agents
-            hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
-        for agent in hearing:  # all or none
-            letter.check_room(agent)
-        if len(hearing) > 1 and self._directory.environment.replicas.shared:  # the session may move in between
-            letter.id = letter.id or new_name("m")
-        sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
-        if not any(sent):
-            raise UsageError("not_working", f"no agent of {to} is working; `dump` lists those that are")
-        return sum(sent)
-
-    async def wake_agent(self, key: Key) -> None:
-        """Return once the agent at a key has an actor, or there is none."""
-        while (agents := await self._agents(key.session, key.role, key.index)) and not agents[0].activity:
-            await cast("TaskRun", agents[0].run).changed.wait()
-
     def check_holder(self, key: Key, meant: Meant) -> None:
         """Raises UsageError unless that run's agent, or its coordinator, has the key now. Wake it first."""
         run = self._directory.runs.get(meant.run)
@@ -249,63 +130,13 @@ class Commands:
             why = f"that agent has ended: it no longer works as {key} in run {meant.run}, so nothing was done"
             raise UsageError("not_working", f"{why}; `dump` lists those that work now")
 
-    def _letter(self, text: str, attachments: Sequence[Attachment]) -> Letter:
-        limits = self._directory.configuration().settings.limits
-        check_message(text, None, limits.task_chars, may_be_empty=bool(attachments))
-        return letter_of(text, None, attachments, limits, None, waits=False)
-
-    async def _to_run(self, id: str, letter: Letter) -> None:
-        def send(run: TaskRun) -> Awaitable[bool]:
-            return letter.send(run, run.root, run.readers(letter.message.topic)[0])
-
-        if not await self._directory.act(id, send, until_true=True):
-            record = await self._directory.record(id)
-            if not (letter.id and await self._journal.delivered(record.session, id, letter.id)):
-                raise UsageError("not_working", f"run {id} has no agent that can still read a message")
-
-    async def _to_agent(self, key: Key, letter: Letter) -> None:
-        while agents := await self._agents(key.session, key.role, key.index):
-            if await letter.send(cast("TaskRun", agents[0].run), agents[0]):
-                return
-        if not (letter.id and await self._journal.delivered(key.session, str(key), letter.id)):
-            raise UsageError("not_working", f"no agent of {key} is working; `dump` lists those that are")
-
-    async def _to_each(self, key: Key, letter: Letter) -> bool:
-        with suppress(UsageError):  # it has just finished
-            await self._to_agent(key, letter)
-            return True
-        return False
-
-    async def _agents(self, session: str, role: str | None, index: int | None) -> list[AgentProcess]:
-        """Those that have not ended, once the runs that may hold them are ready."""
-        directory = self._directory
-        while True:
-            awake = directory.sessions.get(session)
-            store = awake and awake.store
-            if store and role is not None and index is not None:
-                found = store.processes.get(Key(session, role, index))
-                if isinstance(found, AgentProcess) and not (found.ended or store.lost):
-                    return [found]
-            if not store and await self._journal.runs(session=session, unfinished=True, limit=1):
-                # After a restart its agents are in nobody's memory, and only its owner can say that there are none.
-                store = await directory.act_on_session(session, _itself)
-            if store and store.parked:
-                await directory.wake_parked(session, role, index)
-            runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
-            if unsettled := next((run for run in runs if not _has_its_agents(cast("TaskRun", run))), None):
-                directory.session(session, urgent=True)
-                await unsettled.wait_for_change()
-                continue
-            agents = (agent for run in runs for agent in run.open if not agent.ended)
-            return [each for each in agents if role in (None, each.key.role) and index in (None, each.key.index)]
-
     # Suppression
 
     async def suppress(
         self, session: str, target: str, reason: str, turns: int = 3, meant: Meant | None = None
     ) -> list[Change]:
         check_name("session", session)
-        async with _within_timeout(f"session {session!r}"):
+        async with within_timeout(f"session {session!r}"):
             return await self._suppress(session, encodable(target).removeprefix("@"), encodable(reason), turns, meant)
 
     async def _suppress_here(
@@ -313,7 +144,7 @@ class Commands:
     ) -> list[Change]:
         level = find_role(self._directory.configuration().settings.roles, target.partition("/")[0]).level
         if meant:
-            await self.wake_agent(key := _key_of(session, target))
+            await self._messages.wake_agent(key := _key_of(session, target))
 
         def suppress(held: Suppressions) -> list[Change]:
             if meant:
@@ -324,7 +155,7 @@ class Commands:
 
     async def release(self, session: str, target: str) -> list[Change]:
         check_name("session", session)
-        async with _within_timeout(f"session {session!r}"):
+        async with within_timeout(f"session {session!r}"):
             return await self._release(session, encodable(target).removeprefix("@"))
 
     async def _release_here(self, session: str, target: str) -> list[Change]:
@@ -351,21 +182,3 @@ def _key_of(session: str, target: str) -> Key:
     if not (index.isascii() and index.isdigit()):
         raise UsageError("bad_request", f"with a run, the target is one agent, as role/index; not {target!r:.80}")
     return Key(session, role, int(index))
-
-
-def _has_its_agents(run: TaskRun) -> bool:
-    return run.ready and bool(run.processes or run.lacks or run.is_queued)
-
-
-async def _itself(store: SessionStore) -> SessionStore:
-    return store
-
-
-@asynccontextmanager
-async def _within_timeout(what: str) -> AsyncIterator[None]:
-    try:
-        async with asyncio.timeout(_TIMEOUT):
-            yield
-    except TimeoutError:
-        why = f"{what} did not answer, and this may yet take effect; `dump` shows what it waits for"
-        raise BeamtreeError("busy", why) from None

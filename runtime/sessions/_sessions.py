@@ -1,40 +1,36 @@
-"""Submitting tasks, and reading what comes of them."""
+"""A runtime's sessions as its callers see them: the results of their runs, and the drain."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
 from functools import partial
-from weakref import WeakValueDictionary
 
 from actors import Deadlock
 from actors.lowlevel import Process, current
 from registry.lowlevel import table_of
 from runtime._result import Result
-from runtime.agents import Agent, Body, OutputFormat, Role, RunSettings, SessionFiles, Turn, check_name, turn_name
+from runtime.agents import Agent, Role, RunSettings, check_name
 from runtime.calls import Services, Spending, read_spending
 from runtime.coordination import Team
 from runtime.durable import hand_over, work_spec
 from runtime.errors import BeamtreeError, UsageError
-from runtime.events import Event
-from runtime.journal import ACCOUNT, ACTOR_RUN, Accept, Entry, Put, RunRecord, Write, session_taken
-from runtime.replicas import new_name
+from runtime.journal import ACCOUNT, ACTOR_RUN, Entry, RunRecord, session_taken
 from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, TaskDirectory
+from runtime.sessions._messages import Messages
 from runtime.sessions._queue import QUEUE
-from runtime.sessions._request import RunRequest
 from runtime.sessions._result import Report, report_of, request_of, result_of, standing
-from runtime.sessions._run import ROOT, Configuration, TaskRun
 from runtime.sessions._shared import SharedState
+from runtime.sessions._submissions import Submissions
 from supervisors import ChildSpec, Supervisor
 
 _POLL = 5.0  # a notice tells of a run's end in another replica; this is for one that is missed
 _POLLS_PER_SECOND = 500
-_SETTLED_WITHIN = 5.0
-_ANY_NUMBER = 2**31
+_HANDED_OVER_WITHIN = 5.0
 
 
 class Sessions:
@@ -43,18 +39,17 @@ class Sessions:
     def __init__(self, services: Services, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         self.directory = TaskDirectory(services)
         self.directory.configure(settings, teams)
-        self.commands = Commands(self.directory)
-        self.directory.post = lambda to, message, topic, id: self.commands.send(to, message, id, None, topic=topic)
+        self.messages = Messages(self.directory)
+        self.commands = Commands(self.directory, self.messages)
+        self.directory.post = lambda to, message, topic, id: self.messages.send(to, message, id, None, topic=topic)
         self.shared_state = SharedState(self.directory)
         self._services = services
         self._journal = services.journal.fail_fast
         self._replicas = services.replicas
-        self._settle_there = self._replicas.calls.expose("settle", self._settle)
-        self._accepting: dict[str, asyncio.Future[None]] = {}
-        self._arrivals: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-        self._last_arrival = 0.0
+        self._submissions = Submissions(self.directory, self.shared_state, self.result)
+        self.submit = self._submissions.submit
         self._closed = False
-        table_of(services.registry).wakers[Agent] = self.commands.wake_agent
+        table_of(services.registry).wakers[Agent] = self.messages.wake_agent
 
     def child_spec(self, *, lease: float, resume: bool) -> ChildSpec[Supervisor]:
         self.directory.announces_all = resume
@@ -69,111 +64,10 @@ class Sessions:
     def draining(self) -> bool:
         return self._services.drain.begun
 
-    async def submit(
-        self, request: RunRequest, output: OutputFormat | None = None, *, along: Sequence[Write] = ()
-    ) -> tuple[Result, Ending]:
-        """Returns once the run is journalled. An id that the journal holds gives that run, whatever else is asked.
-
-        `along` goes into the commit that accepts a new run.
-        """
-        on_busy = request.on_busy or self.directory.configuration().settings.on_busy
-        if request.session is None or on_busy == "parallel":
-            request = request.model_copy(update={"on_busy": None}) if request.on_busy else request
-            return await self._submit(request, output, along)
-        # Some requests take longer to check than others, and must not be overtaken meanwhile.
-        async with self._arrivals.setdefault(request.session, asyncio.Lock()):
-            result, ending = await self._submit(request.model_copy(update={"on_busy": on_busy}), output, along)
-        if result.finished:
-            return result, ending
-        is_here = result.id in self.directory.runs
-        with suppress(BeamtreeError):  # it is accepted
-            if is_here or await self._journal.ahead_of(result.id):
-                await self._wait_settled(result.id, result.session)
-                if not is_here or ((run := self.directory.runs.get(result.id)) and run.ready):
-                    return await self.result(result.id), ending
-        return result, ending
-
-    async def _wait_settled(self, id: str, session: str) -> None:
-        """So that its caller finds it in the queue, flagged beside any approval, and can read its files back.
-
-        The run is accepted, so a delay is no error.
-        """
-        with suppress(TimeoutError, BeamtreeError):
-            async with asyncio.timeout(_SETTLED_WITHIN):
-                if run := self.directory.runs.get(id):
-                    await _settled(run)
-                if not (run and run.ready) and (owner := await self.directory.other_owner(session)):
-                    await self._settle_there(owner, id)
-
-    async def _settle(self, id: str) -> None:
-        await self.directory.act(id, _settled)
-
-    async def _submit(
-        self, request: RunRequest, output: OutputFormat | None, along: Sequence[Write]
-    ) -> tuple[Result, Ending]:
-        runs = self.directory.runs
-        if request.id is not None:
-            check_name("id", request.id)
-            if request.id.startswith(ACTOR_RUN):
-                raise UsageError("bad_request", f"ids that start with {ACTOR_RUN!r} are reserved; choose another")
-            ending = self.directory.ending(request.id)
-            record = None if request.id in runs else await self._journal.run(request.id)
-            if accepting := self._accepting.get(request.id):
-                try:
-                    await asyncio.shield(accepting)
-                except BeamtreeError as error:
-                    if error.kind != "run_exists":  # else another replica was first
-                        raise
-                    return await self._submit(request, output, along)
-            if known := runs.get(request.id) or record:
-                return await self._rejoin(known, request, output), ending
-        other = await self._admit(request)
-        if held := self.directory.held.get(request.session or ""):
-            await held.wait()
-            return await self._submit(request, output, along)
-        if request.id in runs:  # submitted twice at once
-            return await self._submit(request, output, along)
-        run = self._new_run(request, output)
-        ending = self.directory.ending(run.id)
-        ending.result = None  # of an earlier run with this id, which retention has removed
-        try:
-            await asyncio.shield(self._accept(run, along, other))
-        except BeamtreeError as error:
-            if error.kind == "busy":
-                raise _refusal(error, run) from None
-            if error.kind == "session_taken":
-                raise UsageError(error.kind, error.message) from None
-            if error.kind != "run_exists":
-                raise
-            return await self._submit(request, output, along)
-        if request.files:
-            await self._wait_settled(run.id, run.session)
-        return Result(id=run.id, session=run.session, status="running"), ending
-
-    async def _rejoin(self, known: TaskRun | RunRecord, request: RunRequest, output: OutputFormat | None) -> Result:
-        if request.session not in (None, known.session):
-            why = f"the id {known.id!r} belongs to a run of another session; ids are shared by all, so choose another"
-            raise UsageError("id_taken", why)
-        if request.account != await self._account_of(known):
-            why = f"the id {known.id!r} belongs to a run of another account, or of none"
-            raise UsageError("id_taken", f"{why}; ids are shared by all, so choose another")
-        if isinstance(known, RunRecord) and known.finished_at is None and (output or not known.parked):
-            await self.directory.take_up(known)
-        if output and (run := self.directory.runs.get(known.id)):
-            run.output = output  # the journal holds the schema, but a class may have no import path
-            if run.ready and (root := run.processes.get(ROOT)) and run.request.output_schema == output.schema:
-                root.assignment = root.assignment.model_copy(update={"output": output})
-        return await self.result(known.id)
-
-    async def _account_of(self, run: TaskRun | RunRecord) -> object:
-        if isinstance(run, TaskRun) and hasattr(run, "request"):  # else it is yet to be read back
-            return run.request.account
-        return request_of(run if isinstance(run, RunRecord) else await self.directory.record(run.id)).get("account")
-
     async def check_run_owner(self, id: str, account: str) -> None:
         """Raises UsageError, "unknown_run", alike for another account's run and for one that does not exist."""
         run = self.directory.runs.get(id) or await self._journal.run(id)
-        if run is None or await self._account_of(run) != account:
+        if run is None or await self._submissions.account_of(run) != account:
             raise UsageError("unknown_run", f"account {account!r} has no run {id!r}; check both")
 
     async def check_session_owner(self, session: str, account: str) -> None:
@@ -188,87 +82,6 @@ class Sessions:
 
     async def spending(self, account: str | None, days: int, until: date | str | None) -> list[Spending]:
         return await read_spending(self._journal.values, account, days, until, self._services.clock.now())
-
-    async def _admit(self, request: RunRequest) -> str | None:
-        """Returns the other replica that is to run it, unless this one is."""
-        directory, config = self.directory, self.directory.configuration()
-        request.check(limits := config.settings.limits)
-        try:
-            self._check_target(request, config)
-            able = None
-        except UsageError:
-            is_lacking = not request.needs() <= set(self._replicas.own.offers)
-            if not (is_lacking and (able := self._replicas.successor(request.needs()))):
-                raise
-        named = request.session
-        if request.files:
-            held = await self.shared_state.files(named) if named else SessionFiles({})
-            held.admit(request.files, limits.file_chars_per_session)
-        owner = await directory.other_owner(named) if named and named not in directory.sessions else None
-        if self.draining and not (able := self._replicas.successor(request.needs())):
-            raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
-        if directory.parked + len(directory.asking) >= limits.waiting_runs:
-            why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
-            raise BeamtreeError("busy", why)
-        other = owner or able
-        if directory.place and not (other := other or directory.place(named)):
-            raise BeamtreeError("busy", "no worker is up; `dump` shows what they wait for")
-        if other:
-            has_room = not ((replica := self._replicas.others.get(other)) and replica.full)
-        else:
-            has_room = directory.make_room(limits.active_runs)
-        if not has_room:
-            why = f"{limits.active_runs:,} runs are at work; try again soon, or raise limits.active_runs"
-            raise BeamtreeError("busy", why)
-        return other
-
-    def _check_target(self, request: RunRequest, config: Configuration) -> None:
-        for model in (models := request.models(config.settings, config.teams)):
-            self._services.providers.check(model)
-        if request.account is not None:
-            self._services.providers.check_account(models, request.account)
-        if request.role and not request.plan and (body := _importable_body(config, request.role)):
-            body.parse(request.task)
-
-    def _new_run(self, request: RunRequest, output: OutputFormat | None) -> TaskRun:
-        run = TaskRun(self._services, self.directory, request.id or new_name("r"), request.session or new_name("s"))
-        run.accepted_at = self._last_arrival = max(self._services.clock.now(), self._last_arrival + 1e-6)
-        run.take(request.model_copy(update={"arrived": run.accepted_at}), output)
-        run.use(self.directory.configuration())
-        run.fresh = run.checked = request.origin is None  # else it comes with entries
-        return run
-
-    def _accept(self, run: TaskRun, along: Sequence[Write], other: str | None) -> asyncio.Future[None]:
-        """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
-        request, blobs = run.request.stored_apart(run.id, run.session)
-        run.request = request
-        chosen_id, chosen_session = request.id is not None, request.session is not None
-        accept = Accept(
-            run.id, run.session, request.to_json(), chosen_id, _most_ahead(run), request.account, chosen_session,
-            target=request.target,
-        )  # fmt: skip
-        writes: list[Write] = [accept, *blobs]
-        if request.history:
-            writes.append(Put(run.session, turn_name(1), Turn(brief=request.history).model_dump_json()))
-        if other:
-            writes.append(self.directory.ask_to_adopt(other, run.id, run.session))
-        committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
-        committed.add_done_callback(partial(self._go_ahead, run, other))
-        self.directory.runs[run.id] = run
-        return committed
-
-    def _go_ahead(self, run: TaskRun, other: str | None, committed: asyncio.Future[None]) -> None:
-        del self._accepting[run.id]
-        if committed.cancelled() or committed.exception() or run.left:
-            return run.leave()
-        data = {"role": run.request.lead} if run.request.lead else {"team": run.request.team_name or "inline"}
-        self._services.bus.publish_nowait(Event("run_accepted", run.session, run.id, data=data, at=run.accepted_at))
-        if other and run.session not in self.directory.sessions:
-            return run.leave()
-        if other:  # that one may be at it already, and this one may lack its role
-            run.fresh = run.checked = False
-        self.directory.adopt(run.id, run.session)
-        return None
 
     async def wait(self, id: str) -> Result:
         """The run's final result. Waiting for an unfinished run that nobody works on resumes it. Raises Deadlock."""
@@ -355,7 +168,7 @@ class Sessions:
         except TimeoutError:
             return False
         with suppress(TimeoutError):
-            async with asyncio.timeout(min(seconds, _SETTLED_WITHIN)):
+            async with asyncio.timeout(min(seconds, _HANDED_OVER_WITHIN)):
                 while not hand_over(self.directory):
                     await asyncio.sleep(0.005)
         return True
@@ -372,30 +185,3 @@ class Sessions:
         self._replicas.calls.close()
         for ending in list(self.directory.endings.values()):
             ending.notify()
-
-
-async def _settled(run: TaskRun) -> None:
-    while not (run.left or (run.is_placed and (run.is_queued or not run.request.files))):
-        await run.changed.wait()
-
-
-def _most_ahead(run: TaskRun) -> int | None:
-    """As a cancel takes no slot in a mailbox, a full queue cannot lock an interrupt out."""
-    if (on_busy := run.request.on_busy) is None:
-        return None
-    return {"reject": 0, "interrupt": _ANY_NUMBER}.get(on_busy, run.limits.queued_per_session)
-
-
-def _refusal(busy: BeamtreeError, run: TaskRun) -> BeamtreeError:
-    """Clients meet "busy" by trying again, which would turn a refusal that they asked for into a wait."""
-    if run.request.on_busy == "reject":
-        why = 'on_busy is "reject"; wait for its result, or use "queue"'
-        return BeamtreeError("session_busy", f"{busy.message}, and {why}")
-    why = f"{run.limits.queued_per_session:,} more wait; try again later, or raise limits.queued_per_session"
-    return BeamtreeError("busy", f"{busy.message}, and {why}")
-
-
-def _importable_body(config: Configuration, role: str) -> Body | None:
-    with suppress(UsageError):  # that is the run's failure
-        return config.body_of(role)
-    return None

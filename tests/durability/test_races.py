@@ -12,7 +12,7 @@ from structlog.testing import capture_logs
 from registry import Key
 from runtime import BeamtreeError, Limits, Role, Runtime, Team, ToolContext, UsageError, tool
 from runtime.journal import Put
-from runtime.sessions import _commands
+from runtime.sessions import _messages
 from runtime.testing import ScriptedModel, crash, tool_call
 from tests.support.agents import assert_valid, results_in, task_of, tools_in, until
 
@@ -155,7 +155,7 @@ async def test_an_approval_that_storage_keeps_waiting_is_not_passed_off_as_refus
         with rt.events(["approval_requested"]) as requests:
             run = await rt.submit("Refund.", role="cashier")
             await anext(requests)
-        monkeypatch.setattr(_commands, "_TIMEOUT", 0.01)
+        monkeypatch.setattr(_messages, "_TIMEOUT", 0.01)
         with storage_held_up(tmp_path), pytest.raises(BeamtreeError, match="may yet take effect"):
             await run.approve()
         assert (await run.result()).status == "completed"

@@ -80,7 +80,7 @@ async def test_an_answer_by_id_answers_no_other_question():
 
     async with storage() as journal, life(journal, flow) as rt:
         small, large = (await settled(run := await start(rt))).waiting_for
-        send = rt.tree.sessions.commands.send
+        send = rt.tree.sessions.messages.send
         await send("r", False, None, 5, question=large.id)
         with pytest.raises(UsageError, match="does not ask"):
             await send("r", True, None, 5, question=large.id)
