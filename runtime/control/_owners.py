@@ -87,7 +87,8 @@ class Owners:
     async def dump(self, wanted: ops.Dump) -> answers.Tree:
         """With the list of replicas."""
         found = await self._find_owner(wanted.session, wanted.run) if wanted.session or wanted.run else None
-        tree, silent = None, []
+        tree: answers.Tree | None = None
+        silent = []
         if found and (owner := found[1]) and self._is_another(owner):
             try:
                 tree = await self._on_loop(partial(self._ask, owner, found[0], wanted))
@@ -95,7 +96,7 @@ class Owners:
                 silent = [owner]
             for row in tree["actors"] if tree else ():
                 row["replica"] = owner
-        tree = tree or await self._answer_here(wanted)
+        tree = tree or cast("answers.Tree", await self._answer_here(wanted))
         own, now = self._replicas.own, self._directory.environment.clock.now()
         tree["replica"] = own.name
         tree["replicas"] = [
@@ -140,10 +141,11 @@ class Owners:
         return json.dumps(await self._answer_here(operation), default=str)
 
     def _silent(self, owner: str, session: str) -> BeamtreeError:
+        remedy = _where_to_ask(self._replicas, owner)
         return BeamtreeError(
             "owner_silent",
             f"session {session!r} is on replica {owner}, which does not answer, so nothing was done. It may be dead, "
-            f"paused or blocked, and then its sessions move after journal.lease; {_where_to_ask(self._replicas, owner)}",
+            f"paused or blocked, and then its sessions move after journal.lease; {remedy}",
         )
 
 
