@@ -119,6 +119,8 @@ async def test_a_client_paused_in_a_transaction_does_not_keep_its_session(databa
     wire = Wire()
     async with wire.to(database) as place, running(place, lease="10ms") as paused, running(database) as other:
         lease = (await paused.journal.open_session("s", "paused")).lease
+        await until(lambda: paused.describe()["size"] is not None)  # or retention's COMMIT might be the one to freeze
+        await paused.journal.runs()
         wire.freeze_in = where
         late = paused.journal.commit(lease, Put("s", "x", "in mid-statement"))
         await wire.sprung.wait()

@@ -150,7 +150,7 @@ class _Sessions:
         self._perform = operations.perform
         self._head = head
         self._pool = pool = head._pool
-        self.commands = self
+        self.commands = self.messages = self
         self.check_session_owner = pool.tree.sessions.check_session_owner
         self.shared_state = pool.tree.sessions.shared_state
         self.result, self.spending = pool.tree.sessions.result, pool.tree.sessions.spending
