@@ -168,8 +168,8 @@ class Postgres(Database):
             self.execute(f"SET LOCAL idle_in_transaction_session_timeout = '{seconds}s'")
 
     def begin(self, *, write: bool) -> None:
-        self.execute("BEGIN" if write else "BEGIN READ ONLY")
-        [[self.now]] = self.query("SELECT extract(epoch FROM clock_timestamp())::float8")
+        begin = "BEGIN" if write else "BEGIN READ ONLY"  # in one round trip with the time
+        [[self.now]] = self.query(f"{begin}; SELECT extract(epoch FROM clock_timestamp())::float8")
 
     def commit(self) -> None:
         try:
@@ -216,7 +216,7 @@ class Postgres(Database):
 
     def lock_sessions(self, names: Collection[str], owners: Collection[str]) -> None:
         """A batch changes many, and two that each held one that the other wants would wait a second to be parted."""
-        if names or owners:
+        if len(names) > 1 or owners:
             rows = "SELECT 1 FROM sessions WHERE session = ANY(?) OR owner = ANY(?) ORDER BY session FOR NO KEY UPDATE"
             self.query(f"SELECT count(*) FROM ({rows}) AS locked", [*map(stored, names)], [*map(stored, owners)])
 
@@ -251,6 +251,8 @@ class Postgres(Database):
         connection = self._connection or self._connect()
         try:
             cursor = psycopg.RawCursor(connection).execute(_numbered(sql), parameters)
+            while cursor.nextset():
+                pass
             return cursor.fetchall() if cursor.description else [], cursor.rowcount
         except psycopg.Error as error:
             raise self._translated(connection, error) from None
