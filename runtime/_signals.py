@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import TypeVar
+
+T = TypeVar("T")
 
 
 class Condition:
@@ -51,3 +55,10 @@ class Latch(Condition):
     async def wait(self) -> None:
         if not self.is_set:
             await super().wait()
+
+
+def unawaited(asked: Awaitable[T]) -> asyncio.Future[T]:
+    """For a request to the journal that nobody need wait for. It fails, unlogged, if the runtime stops first."""
+    future = asyncio.ensure_future(asked)
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return future

@@ -11,6 +11,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from runtime._clock import Clock
+from runtime._signals import unawaited
 from runtime.calls._budget import UNLIMITED, AccountLimit, Budget, Claim, Counters, Reservation, Spend
 from runtime.journal import Add, Journal, day_prefix, spending_prefix
 
@@ -37,9 +38,7 @@ class _Daily:
 
     def _commit(self, *writes: Add) -> asyncio.Future[None]:
         """Under no session's lease: what a writer sent before it was fenced is spent all the same."""
-        committed = asyncio.ensure_future(self._journal.commit(None, *writes))
-        committed.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
-        return committed
+        return unawaited(self._journal.commit(None, *writes))
 
 
 class _RuntimeDay(_Daily):

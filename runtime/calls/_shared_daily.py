@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from runtime._clock import Clock
-from runtime._signals import Latch
+from runtime._signals import Latch, unawaited
 from runtime.calls._budget import UNLIMITED, AccountLimit, Budget, Claim, Reservation, Spend
 from runtime.journal import Add, Journal, MarkSent, Notify, Reserve, Unreserve, Verdict, Write
 from runtime.replicas import Replicas
@@ -138,7 +138,7 @@ class _SharedReservation:
             self._store(spent, Unreserve(self._id), *(Notify(None, _SETTLED, (whose,)) for whose in self._limits))
 
     def _store(self, amount: Spend, *writes: Write) -> None:
-        _unawaited(self._journal.commit(None, *writes, *self._counting(amount)))
+        unawaited(self._journal.commit(None, *writes, *self._counting(amount)))
         self._charged = amount
 
     def _counting(self, amount: Spend) -> list[Add]:
@@ -152,7 +152,7 @@ class _SharedReservation:
         ]
 
     def _answer(self, asked: Awaitable[T], hear: Callable[[T], None]) -> Awaitable[T]:
-        self._asking = _unawaited(asked)
+        self._asking = unawaited(asked)
         self._asking.add_done_callback(partial(self._answered, hear))
         return asyncio.shield(self._asking)
 
@@ -160,9 +160,3 @@ class _SharedReservation:
         self._asking = None
         if not (asked.cancelled() or asked.exception()):
             hear(asked.result())
-
-
-def _unawaited(asked: Awaitable[T]) -> asyncio.Future[T]:
-    future = asyncio.ensure_future(asked)
-    future.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
-    return future

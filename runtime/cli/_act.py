@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from runtime.control import Client, Operation, answers
+from runtime.control import CommandClient, Operation, answers
 from runtime.control import operations as ops
 
 from ._access import even_offline
@@ -104,11 +104,11 @@ async def stop(paths: Paths) -> None:
     await _on_each(paths, _stop)
 
 
-async def _reload(daemon: Client, pid: int) -> str:
+async def _reload(daemon: CommandClient, pid: int) -> str:
     return (await daemon.perform(ops.Reload()))["message"]
 
 
-async def _stop(daemon: Client, pid: int) -> str:
+async def _stop(daemon: CommandClient, pid: int) -> str:
     try:
         await daemon.perform(ops.Stop())
         while True:
@@ -121,7 +121,7 @@ async def _stop(daemon: Client, pid: int) -> str:
     return "the daemon has stopped"
 
 
-async def _on_each(paths: Paths, act: Callable[[Client, int], Awaitable[str]]) -> None:
+async def _on_each(paths: Paths, act: Callable[[CommandClient, int], Awaitable[str]]) -> None:
     """Act on all the folder's replicas at once, and say which those were."""
     async with paths.daemon() as daemon:
         first = await daemon.perform(ops.Health())
@@ -129,7 +129,7 @@ async def _on_each(paths: Paths, act: Callable[[Client, int], Awaitable[str]]) -
             return out(one_line(await act(daemon, first["pid"])))
     missed, endings = set(first["replicas"]), list[CommandError]()
 
-    async def act_on(client: Client) -> None:
+    async def act_on(client: CommandClient) -> None:
         try:
             async with client:
                 health = await client.perform(ops.Health())

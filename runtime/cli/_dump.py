@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, cast
 
-from runtime.control import Client, Operations, answers
+from runtime.control import CommandClient, Operations, answers
 from runtime.control import operations as ops
 from runtime.control.remedies import command_on_run
 
@@ -37,14 +37,14 @@ async def dump(paths: Paths, json: bool, watch: bool, offline: bool, stuck_after
             if kind_of(error) == "no_daemon":
                 remedy = "`dump --offline` reads what one left unfinished"
                 raise CommandError(Status.NO_DAEMON, f"{error}; {remedy}") from None
-            if not (kind_of(error) == "daemon_gone" and isinstance(source, Client) and source.pid):
+            if not (kind_of(error) == "daemon_gone" and isinstance(source, CommandClient) and source.pid):
                 raise
         await asyncio.sleep(_WATCH_EVERY)  # then another replica in the folder may answer
 
 
 async def _dump(source: AbstractAsyncContextManager[Operations], wanted: ops.Dump, *, json: bool, watch: bool) -> None:
     async with source as runtime:
-        for pid, reason in runtime.not_ready.items() if isinstance(runtime, Client) else ():
+        for pid, reason in runtime.not_ready.items() if isinstance(runtime, CommandClient) else ():
             note(f"the replica with pid {pid} is not ready: {reason}. `dump --pid {pid}` asks that one")
         if watch and not json and is_interactive(results()):
             await _watch_in_place(runtime, wanted)

@@ -15,7 +15,7 @@ from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import TypeVar
 
-from runtime.control import Client, Operations
+from runtime.control import CommandClient, Operations
 from runtime.control import operations as ops
 
 from ._exit import CommandError, Status, kind_of
@@ -67,7 +67,7 @@ async def _as_guest_or_host(paths: Paths, work: Work[T], *, daemon_only: bool) -
             await asyncio.sleep(_POLL)
 
 
-async def _connect(paths: Paths, stack: AsyncExitStack, *, required: bool) -> Client | None:
+async def _connect(paths: Paths, stack: AsyncExitStack, *, required: bool) -> CommandClient | None:
     try:
         return await stack.enter_async_context(paths.daemon())
     except Exception as error:
@@ -76,7 +76,7 @@ async def _connect(paths: Paths, stack: AsyncExitStack, *, required: bool) -> Cl
         return None
 
 
-async def _as_guest(paths: Paths, holder: Client, work: Work[T], *, daemon_only: bool) -> T:
+async def _as_guest(paths: Paths, holder: CommandClient, work: Work[T], *, daemon_only: bool) -> T:
     is_daemon = False
     watching = asyncio.create_task(_leave_if_silent(paths, holder))
     try:
@@ -104,7 +104,7 @@ async def _as_guest(paths: Paths, holder: Client, work: Work[T], *, daemon_only:
         watching.cancel()
 
 
-async def _has_another(paths: Paths, holder: Client) -> bool:
+async def _has_another(paths: Paths, holder: CommandClient) -> bool:
     """Whether the folder has another replica that takes work."""
     if holder.pid is None:
         return False
@@ -118,7 +118,7 @@ async def _has_another(paths: Paths, holder: Client) -> bool:
     return other.socket != holder.socket and health["alive"] and health["reason"] != "draining"
 
 
-async def _leave_if_silent(paths: Paths, holder: Client) -> None:
+async def _leave_if_silent(paths: Paths, holder: CommandClient) -> None:
     """The sessions of a replica that is paused or blocked pass to the others, and it would never tell."""
     while holder.pid is not None:
         await asyncio.sleep(_LOOK_EVERY)
@@ -135,7 +135,7 @@ async def _leave_if_silent(paths: Paths, holder: Client) -> None:
             holder.disconnect()
 
 
-async def _outlasting_blockages(holder: Client, work: Work[T]) -> T:
+async def _outlasting_blockages(holder: CommandClient, work: Work[T]) -> T:
     while True:
         if not (health := await holder.perform(ops.Health()))["alive"]:
             note(f"waiting, since {health['reason']}")
@@ -149,7 +149,7 @@ async def _outlasting_blockages(holder: Client, work: Work[T]) -> T:
         await asyncio.sleep(_POLL)
 
 
-async def _wait_until_gone(paths: Paths, holder: Client) -> None:
+async def _wait_until_gone(paths: Paths, holder: CommandClient) -> None:
     """Ends by raising "daemon_gone". That command's roles and models are not the ones that this one was given."""
     busy = f"a command with another config holds {paths.state_dir}"
     note(f"waiting, since {busy}; give this one its own --state-dir to go ahead")

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from runtime.control import Client
+from runtime.control import CommandClient
 
 from ._exit import CommandError, Status
 from ._terminal import note
@@ -27,8 +27,8 @@ class Paths:
         self.config_file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)
         self._state_dir = state_dir or os.environ.get("BEAMTREE_STATE_DIR")
 
-    def daemon(self) -> Client:
-        return Client(self.state_dir, pid=self._pid)
+    def daemon(self) -> CommandClient:
+        return CommandClient(self.state_dir, pid=self._pid)
 
     def load_config(self) -> Config:
         from runtime.config import Config, load_config

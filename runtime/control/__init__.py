@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 from runtime._lazy import lazy_exports
 from runtime.control import answers, operations
-from runtime.control._client import Client
+from runtime.control._client import Client, CommandClient
 from runtime.control.operations import Operation, Operations
 
 __all__ = [
     "Client",
+    "CommandClient",
     "LocalOperations",
     "OfflineOperations",
     "Operation",

@@ -35,35 +35,26 @@ class Client:
     """Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away.
 
     Of several replicas in the folder it reaches the fittest, or the one with that `pid`, and stays with it.
-
-    Attributes:
-        socket: The name of the one that it reaches, once it is entered.
-        not_ready: By pid, why each of the folder's other replicas was not ready at entry, if it was not.
     """
 
     def __init__(self, state_dir: Path, *, pid: int | None = None) -> None:
-        self.not_ready: dict[int | None, str] = {}
+        self._not_ready: dict[int | None, str] = {}
         self._state_dir = state_dir
         self._pid = pid
-        self.socket = SOCKET_NAME
+        self._socket = SOCKET_NAME
         self._is_chosen = False
         self._connections: weakref.WeakSet[asyncio.WriteTransport] = weakref.WeakSet()
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Json | None]] = {}
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
 
-    @property
-    def pid(self) -> int | None:
-        """Of the replica that it reaches. None for a runtime that has the folder to itself."""
-        return pid_of(self.socket)
-
-    def each(self) -> list[Client]:
+    def _each(self) -> list[Self]:
         """A client for each runtime that this one might reach. Some of those may have gone."""
         clients = []
         for name in sockets_in(self._state_dir):
             if self._pid is None or pid_of(name) in (None, self._pid):
-                clients.append(client := Client(self._state_dir, pid=self._pid))
-                client.socket, client._is_chosen = name, True
+                clients.append(client := type(self)(self._state_dir, pid=self._pid))
+                client._socket, client._is_chosen = name, True
         return clients
 
     async def __aenter__(self) -> Self:
@@ -77,7 +68,7 @@ class Client:
                     raise
         self._receiver = asyncio.create_task(self._receive(reader))
         try:
-            if self._pid not in (None, self.pid) and (await self.perform(Health()))["pid"] != self._pid:
+            if self._pid not in (None, pid_of(self._socket)) and (await self.perform(Health()))["pid"] != self._pid:
                 raise self._absent()
         except BaseException:
             await self.__aexit__()
@@ -88,16 +79,11 @@ class Client:
         self._writer.transport.abort()
         await self._receiver
 
-    def disconnect(self) -> None:
-        """All that is in flight raises "daemon_gone". Nothing that it began is undone."""
-        for connection in list(self._connections):
-            connection.abort()
-
     async def _choose(self) -> bool:
         """Returns whether there was a choice. One that is paused is waited for only if no other answers."""
-        if not (clients := self.each()):
+        if not (clients := self._each()):
             raise self._absent()
-        self.socket = clients[0].socket
+        self._socket = clients[0]._socket
         if len(clients) == 1:
             return False
         looks = {asyncio.create_task(client._health()): client for client in clients}
@@ -114,8 +100,8 @@ class Client:
             raise next((x for x in failures if isinstance(x, Exception) and not _is_absent(x)), self._absent())
         best = min(answered, key=lambda look: _unfitness(look.result()))
         reasons |= {each: reason for each in answered if (reason := each.result()["reason"])}
-        self.not_ready = {looks[each].pid: reason for each, reason in reasons.items() if each is not best}
-        self.socket = looks[best].socket
+        self._not_ready = {pid_of(looks[each]._socket): reason for each, reason in reasons.items() if each is not best}
+        self._socket = looks[best]._socket
         return True
 
     async def _health(self) -> Condition:
@@ -189,7 +175,7 @@ class Client:
 
     async def _open(self, path: str, body: bytes = b"") -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         try:
-            with socket_address(self._state_dir, self.socket) as address:
+            with socket_address(self._state_dir, self._socket) as address:
                 reader, writer = await asyncio.open_unix_connection(address)
         except (FileNotFoundError, NotADirectoryError, ConnectionRefusedError):
             raise self._absent() from None
@@ -239,6 +225,33 @@ class Client:
         return _error(
             "daemon_gone", f"the daemon in {self._state_dir} went away; accepted runs resume when it is started again"
         )
+
+
+class CommandClient(Client):
+    """A client as the commands use it, which know of the several replicas in a folder. It is not public."""
+
+    @property
+    def socket(self) -> str:
+        """The name of the one that it reaches, once it is entered."""
+        return self._socket
+
+    @property
+    def pid(self) -> int | None:
+        """Of the replica that it reaches. None for a runtime that has the folder to itself."""
+        return pid_of(self._socket)
+
+    @property
+    def not_ready(self) -> dict[int | None, str]:
+        """By pid, why each of the folder's other replicas was not ready at entry, if it was not."""
+        return self._not_ready
+
+    def each(self) -> list[Self]:
+        return self._each()
+
+    def disconnect(self) -> None:
+        """All that is in flight raises "daemon_gone". Nothing that it began is undone."""
+        for connection in list(self._connections):
+            connection.abort()
 
 
 def _unfitness(health: Condition) -> tuple[bool, ...]:

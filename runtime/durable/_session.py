@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from actors import Actor, Reason, Ref
 from runtime._keys import system_key
-from runtime._signals import Condition
+from runtime._signals import Condition, unawaited
 from runtime.durable._environment import Environment
 from runtime.durable._process import BACKOFF
 from runtime.durable._run import Run
@@ -191,8 +191,7 @@ class SessionState(Actor):
     async def terminate(self, reason: Reason) -> None:
         if self._store and reason.clean:  # nobody waits for it: a lease that is not released ends with its owner
             store, journal, to = self._store, self._store.environment.journal, self._session.successor
-            released = asyncio.ensure_future(journal.release(store.lease, to, was_empty=store.was_empty))
-            released.add_done_callback(lambda done: done.cancelled() or done.exception())
+            unawaited(journal.release(store.lease, to, was_empty=store.was_empty))
 
     def describe(self) -> Mapping[str, object]:
         return self._store.describe() if self._store else {"waiting_on": "the journal"}

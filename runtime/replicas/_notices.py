@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from actors.lowlevel import log
+from runtime._signals import unawaited
 from runtime.journal import Journal, Notify, Write
 
 
@@ -41,6 +42,4 @@ class Notices:
 
 
 def commit_unawaited(journal: Journal, *writes: Write) -> asyncio.Future[None]:
-    committed = asyncio.ensure_future(journal.commit(None, *writes))
-    committed.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
-    return committed
+    return unawaited(journal.commit(None, *writes))
