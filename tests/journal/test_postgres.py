@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing, suppress
 
 import pytest
 
@@ -33,7 +33,8 @@ class Wire:
             links.append(asyncio.current_task())
             from_server, to_server = await asyncio.open_unix_connection(f"{folder}/.s.PGSQL.5432")
             lost = asyncio.Event()
-            await asyncio.gather(self._up(from_client, to_server, lost), self._down(from_server, to_client, lost))
+            with closing(to_client), closing(to_server), suppress(ConnectionError):  # as when the server ends a client
+                await asyncio.gather(self._up(from_client, to_server, lost), self._down(from_server, to_client, lost))
 
         async with await asyncio.start_unix_server(link, f"{folder}/.s.PGSQL.5433"):
             yield Place(None, f"{address}?host={folder}&port=5433")
