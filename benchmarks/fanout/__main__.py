@@ -55,11 +55,34 @@ def cost(goals, rounds):
             f"{name}, {subagents:,} subagents", cpu_ms_each=cpu[name, subagents], peak_mb=memory[name, subagents]
         )
     ours = cpu["beamtree", 1000]
-    goals.at_most("CPU against the bare SDK", ours / cpu["bare", 1000], 0.5)
+    goals.at_most("CPU against the bare SDK", ours / cpu["bare", 1000], 0.33)
     if installed:
         goals.at_most("CPU against the best framework", ours / min(cpu[name, 1000] for name in installed), 0.25)
-    goals.at_most("peak memory, MB", memory["beamtree", 1000], 150)
+    goals.at_most("peak memory against the bare SDK", memory["beamtree", 1000] / memory["bare", 1000], 1.05)
     goals.at_most("CPU each at 10,000 against 1,000", cpu["beamtree", 10_000] / ours, 1.2)
+
+
+def against_bare(goals, name, figure, limit, rounds, subagents, *options, **service_options):
+    """The median of each round's ratio. The two take turns, so that a slow spell hits both."""
+    costs = {"beamtree": [], "bare": []}
+    for _ in range(rounds):
+        for contender, each in costs.items():
+            figures = run(contender, subagents, *options, **service_options)
+            assert figures["right"] == subagents, (contender, figures)
+            each.append(figures[figure])
+    goals.note(f"{name}, CPU ms", **{contender: statistics.median(each) for contender, each in costs.items()})
+    ratios = [ours / theirs for ours, theirs in zip(*costs.values(), strict=True)]
+    goals.at_most(f"{name}, against the bare SDK", statistics.median(ratios), limit)
+
+
+def lone(goals, rounds):
+    """One run at a time, as a quiet daemon has. A model's chunks come apart, unless a proxy buffers them."""
+    against_bare(goals, "a lone run, in one read", "cpu_ms_each", 0.8, rounds, 30, "--rest=0.1")
+    against_bare(goals, "a lone run, chunks apart", "cpu_ms_each", 0.8, rounds, 10, "--rest=0.1", chunk_delay=0.02)
+
+
+def start(goals, rounds):
+    against_bare(goals, "start to first answer", "first_answer_cpu_ms", 1.25, rounds, 1)
 
 
 def storm(goals, rounds):
@@ -104,7 +127,7 @@ def install_frameworks():
 
 
 def main():
-    parts = {"cost": cost, "storm": storm, "paced": paced}
+    parts = {"lone": lone, "start": start, "cost": cost, "storm": storm, "paced": paced}
     parser = argparse.ArgumentParser(prog="python -m benchmarks.fanout", description=__doc__)
     parser.add_argument("--only", choices=parts)
     parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of; seeds for the storm")

@@ -24,6 +24,7 @@ parser.add_argument("--glue", action="store_true", help="add hand-tuned limits a
 parser.add_argument("--stream-idle", type=float)
 parser.add_argument("--ramp", type=float, default=0.0, help="spread the starts over this many seconds")
 parser.add_argument("--repeat", type=int, default=1, help="answers that each subagent streams, one after another")
+parser.add_argument("--rest", type=float, help="run one subagent at a time, with this many seconds after each")
 OPTIONS = parser.parse_args()
 URL = OPTIONS.url
 MODEL = "gpt-4o-2024-08-06"  # some libraries refuse a name that they do not know
@@ -72,6 +73,12 @@ async def _watch_lag(lags):
         lags.append(time.perf_counter() - began - 0.01)
 
 
+async def _one_at_a_time(subagent, prompts):
+    for prompt in prompts:
+        await scored(subagent, prompt)
+        await asyncio.sleep(OPTIONS.rest)
+
+
 def main(subagent, fan_out=None, around=None):
     """`fan_out` replaces asyncio.gather, and `around` is entered for the whole of the process."""
 
@@ -81,20 +88,27 @@ def main(subagent, fan_out=None, around=None):
     async def measure():
         async with around or nullcontext():
             await (fan_out or gather)(["warm-up"])  # lazy imports are not charged to the job
+            first_answer = time.process_time()
+            assert counts["right"], "the first answer was wrong"
             print(flush=True)
             await asyncio.to_thread(sys.stdin.readline)
             counts.clear()
             lags = [0.0]
-            watching = asyncio.create_task(_watch_lag(lags))
+            prompts = [f"task {n}" for n in range(OPTIONS.subagents)]
             wall, cpu = time.perf_counter(), time.process_time()
-            await (fan_out or gather)([f"task {n}" for n in range(OPTIONS.subagents)])
+            if OPTIONS.rest is None:
+                watching = asyncio.create_task(_watch_lag(lags))
+                await (fan_out or gather)(prompts)
+                watching.cancel()
+            else:  # watching the lag would cost more than the job
+                await _one_at_a_time(subagent, prompts)
             figures = {
+                "first_answer_cpu_ms": first_answer * 1000,
                 "wall_s": time.perf_counter() - wall,
                 "cpu_ms_each": (time.process_time() - cpu) * 1000 / OPTIONS.subagents,
                 "peak_mb": int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024,
                 "lag_ms": sorted(lags)[len(lags) * 99 // 100] * 1000,
             }
-            watching.cancel()
             print(json.dumps(figures | counts), flush=True)
             os._exit(0)  # some libraries take long to close
 
