@@ -1,4 +1,4 @@
-"""Prometheus metrics: counters fed by the event bus, and gauges read at each scrape. docs/monitoring.md lists them."""
+"""Prometheus metrics: counters fed by the event bus, and gauges read at each scrape. The manual lists them."""
 
 from __future__ import annotations
 

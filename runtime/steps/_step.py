@@ -17,7 +17,7 @@ Status = Literal["open", "done", "failed", "unknown"]
 
 @dataclass(slots=True, kw_only=True)
 class Step:
-    """Something that an agent did or was told. docs/past-runs.md says what the fields hold for each `kind`.
+    """Something that an agent did or was told. The manual says what the fields hold for each `kind`.
 
     Attributes:
         id: The agent's id, ":", and the place in that agent's stream of the step's first entry.

@@ -10,12 +10,16 @@ from runtime.config import load_config
 from tests.support.forks import run_python
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def name(page):
+    return page.relative_to(ROOT).as_posix()
 
 
 def blocks(language):
     found = ((page, re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)) for page in PAGES)
-    return [pytest.param(code, id=f"{page.name}-{n}") for page, codes in found for n, code in enumerate(codes, 1)]
+    return [pytest.param(code, id=f"{name(page)}-{n}") for page, codes in found for n, code in enumerate(codes, 1)]
 
 
 @pytest.mark.slow
@@ -35,7 +39,7 @@ def test_a_toml_block_is_a_valid_config(text, tmp_path):
     assert load_config(tmp_path / "beamtree.toml").model_fields_set - {"path"}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"^```.*?^```|`[^`\n]*`", "", page.read_text(), flags=re.M | re.S)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

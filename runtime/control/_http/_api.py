@@ -1,4 +1,4 @@
-"""The routes of the control API. docs/http-api.md describes them."""
+"""The routes of the control API. docs/reference/http-api.md describes them."""
 
 from __future__ import annotations
 
