@@ -23,12 +23,18 @@ def ids(lines):
     return [line.request["id"] for line in lines]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_with_no_bom_may_begin_with_any_letter(read, encoding):
+    assert read("Привет, see the log".encode(encoding))[0].request["task"] == "Привет, see the log"
+
+
 @pytest.mark.parametrize(
     "saved",
     [
         codecs.BOM_UTF8 + CLEAN.encode(),
         CLEAN.replace("\n", "\r\n").encode(),
         CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace("\n", "\r\r\n").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-16"),
         codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
         CLEAN.encode("utf-16-le"),
