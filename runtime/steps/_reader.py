@@ -82,7 +82,7 @@ class StepReader:
         for count, step in enumerate(steps, 1):
             whole.append(step := await self.whole(step))
             if step.kind == "model":
-                step.find_request = partial(self.requests.of, step)
+                step._find_request = partial(self.requests.of, step)
             if not count % (10 * _AT_ONCE):
                 await asyncio.sleep(0)
         return Steps(whole, self.fold.lacks, self.fold.usage)

@@ -45,7 +45,7 @@ class Step:
     parent: str | None = None
     attachments: tuple[Attachment, ...] = ()
     details: dict[str, Any] = field(default_factory=dict)
-    find_request: Callable[[], Request | None] | None = field(default=None, repr=False, compare=False)
+    _find_request: Callable[[], Request | None] | None = field(default=None, repr=False, compare=False)
 
     @property
     def seconds(self) -> float | None:
@@ -57,7 +57,7 @@ class Step:
 
         It is put together at each use, since all the requests of a long run would not fit in memory together.
         """
-        return self.find_request() if self.find_request else None
+        return self._find_request() if self._find_request else None
 
 
 class Steps(list[Step]):

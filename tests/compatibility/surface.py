@@ -4,20 +4,24 @@ python -m tests.compatibility.surface > tests/compatibility/public.txt
 """
 
 import dataclasses
+import dis
 import enum
-import functools
 import importlib
 import inspect
+import itertools
+import pkgutil
 import re
 import typing
 from contextlib import redirect_stdout, suppress
 from io import StringIO
+from unittest.mock import Mock
 
 from pydantic import BaseModel
 
 from runtime.cli import main
 from runtime.config import Config
-from runtime.control import Operation
+from runtime.control import Operation, operations
+from runtime.control._http._app import _probes, _routes
 from runtime.events import EVENT_TYPES
 
 MODULES = ["actors", "registry", "supervisors", "runtime", "runtime.model", "runtime.testing", "runtime.deploys"]
@@ -25,7 +29,9 @@ DOCUMENTED = {  # modules that export more, for the layers above them
     "runtime.subsumption": ["SubsumptionController", "SubsumptionLayer"],
     "runtime.config": ["Config", "ConfigError", "HttpSettings", "load_config"],
     "runtime.control": ["Client"],
+    "runtime.control.operations": ["Trace"],
     "runtime.steps": ["Step", "Steps"],
+    "runtime.providers": ["MessagesRefused"],
     "runtime.coordination": [
         "format_specialist_message",
         "aggregate_results",
@@ -34,18 +40,49 @@ DOCUMENTED = {  # modules that export more, for the layers above them
         "generate_unified_response",
     ],
 }
-INTERNAL = (  # methods of public classes that only our own layers call, and that the manual does not mention
+RETURNED = {  # classes that users meet but do not import, so that only their members are kept
+    "Registry.broadcast()": "registry._registry:Delivery",
+    "Handled.message": "registry._inspection:MessageInfo",
+    "count_children()": "supervisors._base:ChildCounts",
+    "which_children()[]": "supervisors._base:ChildInfo",
+    "Runtime.actor()": "runtime.durable_actors:DurableVia",
+    "Runtime.events()": "runtime.events:Subscription",
+    "Runtime.runs()": "runtime._run_page:RunPage",
+    "Runtime.transcript()": "runtime.sessions:Transcript",
+    "Run.report()": "runtime.sessions:Report",
+    "ToolContext.endpoint": "runtime.tools:Endpoint",
+    "PendingCall.tool": "runtime.tools:Tool",
+}
+INTERNAL = (  # what only our own layers use, and the manual does not mention
     "actors.Monitor.notify",
+    "actors.ProcessGroup.clear_stderr",
+    "actors.open_process(on_dropped=)",
+    "registry.Registry.stack(only_cause=)",
     "supervisors.Backoff.after",
+    "supervisors.Portal.ended",
+    "supervisors.Portal.value",
+    "runtime.Agent.context_class",
     "runtime.Agent.main",
     "runtime.Attachment.with_data",
     "runtime.model.Attachment.with_data",
+    "runtime.model.ToolCall.written_by",
+    "runtime.model.ToolCall.written_id",
+    "runtime.PendingCall.written_by",
+    "runtime.PendingCall.written_id",
     "runtime.Team.check",
     "runtime.Team.closer",
     "runtime.Team.models",
     "runtime.Team.to_json",
     "runtime.ToolResult.not_run",
     "runtime.ToolResult.outcome_unknown",
+    *(f"PendingCall.tool.{each}" for each in ("check", "inside", "is_async", "signature", "timeout_is_set")),
+)
+CONSTRUCTED = (  # besides models and dataclasses, whose fields are their parameters
+    "runtime.Attachment",
+    "runtime.Runtime",
+    "runtime.ToolContext",
+    "runtime.control.Client",
+    "runtime.testing.ScriptedModel",
 )
 
 
@@ -58,6 +95,21 @@ def parameters(name, function):
             yield f"{name}({each.name}=)"
         elif each.kind <= each.POSITIONAL_OR_KEYWORD:
             yield f"{name}({position}: {each.name})"
+        elif options := re.fullmatch(r"Unpack\[(\w+)]", str(each.annotation)):
+            yield from (f"{name}({key}=)" for key in function.__globals__[options[1]].__annotations__)
+
+
+def attributes(cls):
+    """Those that the class itself defines, for itself or for its instances."""
+    own = vars(cls)
+    assigned = dis.get_instructions(own["__init__"]) if inspect.isfunction(own.get("__init__")) else ()
+    on_self = (
+        store.argval
+        for load, store in itertools.pairwise(assigned)
+        if store.opname == "STORE_ATTR" and "self" in str(load.argval)
+    )
+    names = {*own, *inspect.get_annotations(cls), *on_self} - {"model_config", "model_post_init"}
+    return {name: own.get(name) for name in names if not name.startswith("_")}
 
 
 def members(name, cls):
@@ -68,15 +120,41 @@ def members(name, cls):
         yield from (f"{name}.{each.name} = {each.value}" for each in cls)
     elif dataclasses.is_dataclass(cls):
         yield from (f"{name}.{field.name}" for field in dataclasses.fields(cls) if not field.name.startswith("_"))
-    elif name == "runtime.Runtime":
+    if name in CONSTRUCTED:
         yield from parameters(name, cls)
-    for attribute, value in vars(cls).items():
-        if attribute.startswith("_") or f"{name}.{attribute}" in INTERNAL:
+    for attribute, value in attributes(cls).items():
+        if f"{name}.{attribute}" in INTERNAL:
             continue
-        if inspect.isfunction(value) or isinstance(value, classmethod):
+        if inspect.isfunction(value) or isinstance(value, classmethod | staticmethod):
             yield from parameters(f"{name}.{attribute}", getattr(cls, attribute))
-        elif isinstance(value, property | functools.cached_property):
+        elif not isinstance(value, enum.Enum):
             yield f"{name}.{attribute}"
+
+
+def fields_within(annotation, prefix, outer=()):
+    """The fields of the models and typed dicts that an annotation holds, at any depth."""
+    if typing.get_origin(annotation):
+        for each in typing.get_args(annotation):
+            yield from fields_within(each, prefix, outer)
+    elif inspect.isclass(annotation) and annotation not in outer and not is_exported(annotation):
+        if issubclass(annotation, BaseModel):
+            fields = {name: field.annotation for name, field in annotation.model_fields.items()}
+        else:
+            fields = typing.get_type_hints(annotation) if typing.is_typeddict(annotation) else {}
+        for name, inner in fields.items():
+            yield prefix + name
+            yield from fields_within(inner, f"{prefix}{name}.", (*outer, annotation))
+
+
+def is_exported(cls):
+    modules = map(importlib.import_module, MODULES)
+    return any(cls.__name__ in each.__all__ and getattr(each, cls.__name__) is cls for each in modules)
+
+
+def returned():
+    for name, path in RETURNED.items():
+        yield from members(name, cls := pkgutil.resolve_name(path))
+        yield from fields_within(cls, f"{name}.")
 
 
 def python_names():
@@ -115,14 +193,19 @@ def config_keys(model=Config, prefix="config "):
 
 
 def routes():
-    for operation in Operation.__subclasses__():
-        if operation.__module__ == Operation.__module__:
+    for route in _routes(Mock()) + _probes(Mock()):
+        yield f"route {route.method} {route.path}"
+    for operation in vars(operations).values():
+        if inspect.isclass(operation) and issubclass(operation, Operation) and hasattr(operation, "name"):
+            yield f"runtime.control.operations.{operation.__name__}"
             yield f"operation {operation.name}"
             yield from (f"operation {operation.name} {field.name}" for field in dataclasses.fields(operation))
+            yield from fields_within(operation.__orig_bases__[0], f"answer {operation.name} ")
 
 
 def surface():
-    return sorted({*python_names(), *commands(), *config_keys(), *routes(), *(f"event {each}" for each in EVENT_TYPES)})
+    events = (f"event {each}" for each in EVENT_TYPES)
+    return sorted({*python_names(), *returned(), *commands(), *config_keys(), *routes(), *events} - set(INTERNAL))
 
 
 if __name__ == "__main__":
