@@ -63,10 +63,10 @@ class Run:
         """
         if after is None:
             return self._events_from_now(types, max_queue, drop_strategy)
-        from runtime.streams import Reader, follow
+        from runtime.streams import EventReader, follow
 
         wanted, directory = known_types(types), self._sessions.directory
-        reader = Reader(self.id, self.session, after, lambda event: event.type in wanted)
+        reader = EventReader(self.id, self.session, after, lambda event: event.type in wanted)
         return follow(
             reader, directory.environment.journal, self._bus.progress, lambda: directory.session(self.session)
         )

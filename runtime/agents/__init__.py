@@ -2,15 +2,13 @@
 
 from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
-from runtime.agents._assignment import Assignment, Outcome, folded, unfenced
+from runtime.agents._assignment import Assignment, Outcome, folded
 from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
-from runtime.agents._command import run_command
-from runtime.agents._command_environment import check_program, check_variables
+from runtime.agents._command import check_program, check_variables, run_command
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._conversation import PREFIX as TURN_PREFIX
 from runtime.agents._conversation import Conversation, Turn, summary_briefing, turn_name
-from runtime.agents._divergence import Diverged, closing_questions
 from runtime.agents._entries import (
     Attempted,
     Called,
@@ -38,13 +36,11 @@ from runtime.agents._entries import (
     parse_entry,
 )
 from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
+from runtime.agents._file_tools import FILE_TOOLS
 from runtime.agents._file_use import FileRead, FileWritten
-from runtime.agents._files import FILE_TOOLS
 from runtime.agents._history import History, replay_run
-from runtime.agents._loop import tools_to_answer_with
 from runtime.agents._memory import NOTES_HEADING, note_id, notes_in, notes_prefix
-from runtime.agents._output import Doubtful, OutputFormat, check_keys
-from runtime.agents._pausing import wait_out_suppression
+from runtime.agents._output import Doubtful, OutputFormat, check_keys, unfenced
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import (
     BUILT_IN_ROLES,
@@ -61,7 +57,9 @@ from runtime.agents._sent import blob_name as sent_blob
 from runtime.agents._sent import digest_of, digests_of, place_in_conversation, slices_of
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
 from runtime.agents._store import SUPPRESSIONS, SessionStore
+from runtime.agents._tool_calls import tools_to_answer_with
 from runtime.agents._view import PLAIN, StoredView, TurnGroup, View
+from runtime.agents._waits import Diverged, closing_questions, wait_out_suppression
 from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 

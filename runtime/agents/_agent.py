@@ -11,7 +11,7 @@ from runtime.agents._checks import check_message, letter_of
 from runtime.agents._context import AgentContext
 from runtime.agents._loop import answer
 from runtime.agents._run import AgentRun
-from runtime.agents._summary import summary_for_parent
+from runtime.agents._summaries import summary_for_parent
 from runtime.durable import ProcessActor
 
 

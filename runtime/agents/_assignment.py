@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Mapping
 
 from pydantic import Field, InstanceOf
@@ -12,16 +11,6 @@ from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus, Value
 from runtime.agents._output import OutputFormat
 from runtime.model import Usage
-
-_FENCE_OPENING = re.compile(r"```[A-Za-z]*")
-
-
-def unfenced(text: str) -> str:
-    """The text without a code fence that wraps all of it."""
-    text = text.strip()
-    if (opening := _FENCE_OPENING.match(text)) and text.endswith("```"):
-        return text[opening.end() : -3].strip()
-    return text
 
 
 def folded(text: str) -> str:

@@ -17,7 +17,7 @@ _LEFT = 0.75  # of a limit that was passed. Giving way spoils a provider's cache
 _FULL = "the context window is full"
 
 
-class Shown(NamedTuple):
+class SentAttachment(NamedTuple):
     """An attachment that is still sent.
 
     Attributes:
@@ -32,7 +32,7 @@ class Shown(NamedTuple):
     is_given: bool
 
 
-def shown(context: AgentContext) -> list[Shown]:
+def still_sent(context: AgentContext) -> list[SentAttachment]:
     """In the order in which they give way: the oldest first, but those given to this run after the others."""
     if not context.process.role.attachments:
         return []
@@ -43,11 +43,11 @@ def shown(context: AgentContext) -> list[Shown]:
         for n, message in enumerate(messages):
             is_new, is_given = messages is own and n >= replied, messages is own and message.role == "user"
             parts = ((each, attachment_part(message, each)) for each in message.attachments)
-            found += [Shown(each, part, is_new, is_given) for each, part in parts if part not in left_out]
+            found += [SentAttachment(each, part, is_new, is_given) for each, part in parts if part not in left_out]
     return sorted(found, key=lambda each: (each.is_new, each.is_given))
 
 
-async def leave_out(context: AgentContext, attachments: Iterable[Shown], why: str) -> bool:
+async def leave_out(context: AgentContext, attachments: Iterable[SentAttachment], why: str) -> bool:
     """From now on the model gets a note in the place of each. False if there are none."""
     if parts := tuple(sorted({each.part for each in attachments})):
         warning = f"attachments were left out of what {context.process.name} sends: {why}"
@@ -57,7 +57,7 @@ async def leave_out(context: AgentContext, attachments: Iterable[Shown], why: st
 
 async def keep_within_limits(context: AgentContext) -> bool:
     """True if some gave way, and the request must be made anew."""
-    limits, kept, dropped = context.limits, shown(context), list[Shown]()
+    limits, kept, dropped = context.limits, still_sent(context), list[SentAttachment]()
 
     def exceeds(share: float) -> bool:
         size = sum(each.attachment.size for each in kept)
@@ -71,7 +71,7 @@ async def keep_within_limits(context: AgentContext) -> bool:
 async def give_way(context: AgentContext, tokens: float) -> bool:
     """Free so many tokens, as far as the attachments that the model has seen go. False if there are none."""
     dropped = []
-    for each in shown(context):
+    for each in still_sent(context):
         if tokens > 0 and not each.is_new:
             dropped.append(each)
             tokens -= each.attachment.tokens
@@ -81,10 +81,10 @@ async def give_way(context: AgentContext, tokens: float) -> bool:
 async def give_way_in(context: AgentContext, messages: Sequence[Message]) -> bool:
     """Those of messages that are about to be summed up, even if the model has not seen them."""
     parts = {attachment_part(message, each) for message in messages for each in message.attachments}
-    return bool(parts) and await leave_out(context, (each for each in shown(context) if each.part in parts), _FULL)
+    return bool(parts) and await leave_out(context, (each for each in still_sent(context) if each.part in parts), _FULL)
 
 
-async def go_on_without(context: AgentContext, refused: Sequence[Shown], why: str) -> bool:
+async def go_on_without(context: AgentContext, refused: Sequence[SentAttachment], why: str) -> bool:
     """A task is not answered blind: if it came with any of them, this raises "attachment_refused"."""
     if given := [each.attachment for each in refused if each.is_given]:
         role = context.process.key.role

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from runtime import tools
-from runtime.agents._assignment import unfenced
+from runtime.agents._output import unfenced
 from runtime.errors import UsageError
 
 

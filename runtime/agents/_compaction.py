@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from runtime.agents._attachments import give_way, give_way_in
-from runtime.agents._condensing import FULL, Condenser, most_words, room_for_input
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import summary_briefing
 from runtime.agents._entries import Compacted
 from runtime.agents._omissions import without
+from runtime.agents._summaries import FULL, Condenser, most_words, room_for_input
 from runtime.agents._todos import reminder
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from runtime.agents import _delegation as delegation
-from runtime.agents._assignment import unfenced
 from runtime.agents._context import AgentContext
+from runtime.agents._delegation import asks_to_delegate, may_ask_to_delegate, only_declines
 from runtime.agents._entries import Corrected
-from runtime.agents._json_delegation import asks_to_delegate, may_ask_to_delegate, only_declines
-from runtime.agents._output import Doubtful
+from runtime.agents._output import Doubtful, unfenced
 from runtime.agents._role import is_code
 from runtime.errors import BeamtreeError
 from runtime.model import Reply

@@ -7,13 +7,13 @@ results, and a message from the mailbox waits until no call is open.
 from __future__ import annotations
 
 from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
 from types import MappingProxyType
 
 from runtime import journal
 from runtime._attachment import Attachment
 from runtime.agents import _entries as entries
 from runtime.agents._assignment import Outcome
-from runtime.agents._changed_calls import ChangedCalls
 from runtime.agents._conversation import NO_PARTS, names_a_handle
 from runtime.agents._exchanges import PROGRAM, Exchanges
 from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUse, FileWritten
@@ -36,7 +36,37 @@ from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
 from runtime.tools import ToolResult
 
+_SHOWN_CHARS = 2000
 _NO_PIECES: Mapping[str, str] = MappingProxyType({})
+
+
+@dataclass(slots=True)
+class ChangedCalls:
+    """A part of `History`.
+
+    Attributes:
+        approved: The calls and steps that an operator changed, as they were approved.
+        arguments: By open call, those that a middleware gave it. The model goes on seeing its own.
+    """
+
+    approved: list[ToolCall] = field(default_factory=list)
+    arguments: dict[str, str] = field(default_factory=dict)
+    _notes: dict[str, str] = field(default_factory=dict)
+
+    def approve(self, call: ToolCall, scope: str | None) -> None:
+        """`scope` is the model's call in which it is a step, if it is one."""
+        self.approved.append(call)
+        self.arguments.pop(call.id, None)
+        shown = call.arguments if len(call.arguments) <= _SHOWN_CHARS else f"{call.arguments[:_SHOWN_CHARS]}..."
+        note = f"\n\n[An operator changed the arguments before approving: {call.name}({shown})]"
+        if answered_by := call.id if scope is None else scope:
+            self._notes[answered_by] = self._notes.get(answered_by, "") + note
+
+    def close(self, result: Message) -> Message:
+        """The result as the model reads it. Without a word of the change, it might make up the difference."""
+        self.arguments.pop(id := result.call_id or "", None)
+        note = self._notes.pop(id, None)
+        return result.model_copy(update={"text": result.text + note}) if note else result
 
 
 class History(State):

@@ -3,8 +3,6 @@ different from carrying on."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from functools import partial
 from typing import Any
@@ -12,30 +10,25 @@ from typing import Any
 from runtime import calls
 from runtime._values import json_of
 from runtime.agents import _delegation as delegation
-from runtime.agents._assignment import unfenced
-from runtime.agents._attachments import go_on_without, has_attachments, keep_within_limits, shown, with_bytes
+from runtime.agents._attachments import go_on_without, has_attachments, keep_within_limits, still_sent, with_bytes
 from runtime.agents._body import Body
 from runtime.agents._command import command_slot
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._corrections import correction_for, may_be_a_request
-from runtime.agents._divergence import Diverged, closing_questions, wait_for_operator
+from runtime.agents._delegation import json_as_tool_call
 from runtime.agents._entries import Replied
-from runtime.agents._files import given_files_prompt
-from runtime.agents._json_delegation import json_as_tool_call
-from runtime.agents._memory import recall, remember
-from runtime.agents._pausing import wait_out_suppression
-from runtime.agents._prompt_function import role_prompt
+from runtime.agents._memory import recall
+from runtime.agents._output import unfenced
+from runtime.agents._prompt import role_prompt, system_prompt
 from runtime.agents._refusals import recover
-from runtime.agents._todos import TODO_TOOLS
-from runtime.agents._tool_calls import answer_open_calls
-from runtime.agents._toolset import wait_for_tools
+from runtime.agents._tool_calls import answer_open_calls, tools_of, tools_to_answer_with
+from runtime.agents._waits import Diverged, closing_questions, wait_for_operator, wait_out_suppression
 from runtime.durable import Halted
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import BeamtreeError
 from runtime.model import Message, Reply, Request, Usage
 from runtime.providers import MessagesRefused
-from runtime.tools import Tool
 
 _call_model = calls.chain(
     calls.model_suppression,
@@ -154,7 +147,7 @@ async def _ask_model(context: AgentContext) -> None:
         if isinstance(error, MessagesRefused):
             can_go_on = call.cut or await recover(context, error, call.request)
         elif error.kind == "attachment_refused":
-            can_go_on = await go_on_without(context, shown(context), error.message)
+            can_go_on = await go_on_without(context, still_sent(context), error.message)
         else:
             can_go_on = error.kind == "context_overflow" and (call.cut or await compact(context))
         if not can_go_on:
@@ -177,43 +170,8 @@ async def _request(context: AgentContext) -> Request:
     options = {"max_output_tokens": role.max_output_tokens, "temperature": role.temperature, "output_schema": schema}
     given: dict[str, Any] = {name: each for name, each in options.items() if each is not None}  # it keeps a set of them
     return Request(
-        system="\n\n".join(filter(None, _prompt(context))),
+        system=system_prompt(context),
         messages=context.messages(),
-        tools=tuple(tool.schema for tool in (await _tools(context, offered=True)).values()),
+        tools=tuple(tool.schema for tool in (await tools_of(context, offered=True)).values()),
         **given,
     )
-
-
-def _prompt(context: AgentContext) -> Iterator[str]:
-    agent, assignment, run = context.process, context.process.assignment, context.run
-    yield from (context.prompt, assignment.prompt, run.settings.instructions)
-    if delegation.delegates(agent):
-        closed = delegation.why_closed(context)
-        yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT
-    if assignment.teammates:
-        yield run.store.suppressions.prompt(agent.name, agent.level, assignment.teammates)
-    yield from (given_files_prompt(context), context.memory)
-    if assignment.output:  # some servers ignore the request's schema
-        yield f"Answer with only JSON that fits this schema: {json.dumps(assignment.output.schema)}"
-
-
-async def tools_to_answer_with(context: AgentContext) -> dict[str, Tool]:
-    return await _tools(context, offered=False)
-
-
-async def _tools(context: AgentContext, *, offered: bool) -> dict[str, Tool]:
-    """The tools that are `offered` are those worth calling now. The others still answer, if only with a refusal."""
-    agent, built_in = context.process, dict[str, Tool]()
-    if delegation.delegates(agent) and not (offered and delegation.why_closed(context)):
-        built_in |= delegation.delegation_tools(context)
-    if (built_in and not agent.assignment.delegated) or context.history.todos:
-        built_in |= TODO_TOOLS
-    if agent.role.memory:
-        built_in[remember.name] = remember
-    sources = (*agent.lineage(), *agent.continued())
-    if context.run.store.conversation.shows_handle or any(each.history.saw_handle for each in sources):
-        built_in[calls.read_output.name] = calls.read_output
-    tools = await wait_for_tools(context)
-    if clash := tools.keys() & built_in:
-        raise UsageError("bad_tool", f"{min(clash)!r} is a built-in tool of {agent.key.role}; rename yours")
-    return tools | built_in

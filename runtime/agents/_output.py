@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from runtime._near_misses import Misnamed, misnamed_keys
 
+_FENCE_OPENING = re.compile(r"```[A-Za-z]*")
 # With these, one part of a schema does not know all the keys of its object.
 _COMPOSING = ('"allOf"', '"if"', '"dependentSchemas"', '"patternProperties"')
 
@@ -75,3 +77,11 @@ def _validator(*, checks_keys: bool) -> Any:
                 yield ValidationError(Misnamed("", unknown, missing).message)
 
     return validators.extend(Draft202012Validator, {"properties": properties})
+
+
+def unfenced(text: str) -> str:
+    """The text without a code fence that wraps all of it."""
+    text = text.strip()
+    if (opening := _FENCE_OPENING.match(text)) and text.endswith("```"):
+        return text[opening.end() : -3].strip()
+    return text

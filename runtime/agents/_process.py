@@ -50,14 +50,14 @@ class RunSettings:
     """Those that the config names for its keys, which no command is given."""
 
 
-class _Run(Owner, Protocol):
+class _AgentOwner(Owner, Protocol):
     settings: RunSettings
     processes: dict[str, AgentProcess]
 
     def body_of(self, role: str, *, replayed: bool = False) -> Body | None: ...
 
 
-class _Caller(Protocol):
+class _CallOwner(Protocol):
     def write_cut_short(self, call: ModelCall, error: Failure) -> list[Write]: ...
 
 
@@ -70,11 +70,13 @@ class AgentProcess(Process):
         open_calls: Its model calls that are under way. They have no entry until they end, which saves a commit.
     """
 
-    run: _Run
+    run: _AgentOwner
     store: SessionStore
-    open_calls: tuple[tuple[_Caller, ModelCall], ...] = ()
+    open_calls: tuple[tuple[_CallOwner, ModelCall], ...] = ()
 
-    def __init__(self, run: _Run, store: SessionStore, key: Key, history: History, parent: AgentProcess | None) -> None:
+    def __init__(
+        self, run: _AgentOwner, store: SessionStore, key: Key, history: History, parent: AgentProcess | None
+    ) -> None:
         super().__init__(run, store, history.started.assignment.id, key, history, parent)
         self.history = history
         self.assignment = history.started.assignment

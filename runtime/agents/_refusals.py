@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from runtime.agents._attachments import Shown, go_on_without, has_attachments, shown, with_bytes
+from runtime.agents._attachments import SentAttachment, go_on_without, has_attachments, still_sent, with_bytes
 from runtime.agents._compaction import compact
-from runtime.agents._condensing import may_be_overflow
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Omitted, Probed
 from runtime.agents._omissions import contents_of, describe, forms_of
+from runtime.agents._summaries import may_be_overflow
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
 from runtime.providers import MessagesRefused
@@ -36,7 +36,7 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
                 return True
     if context.process.assignment.verbatim and may_be_overflow(refusal):
         raise BeamtreeError("context_overflow", refusal.message)
-    contents, forms = _still_sent(context, contents_of), _still_sent(context, forms_of)
+    contents, forms = _parts_still_sent(context, contents_of), _parts_still_sent(context, forms_of)
     if not ((suspects := {*contents, *forms}) and await works(context.messages(suspects))):
         # If the task works alone, what is refused is the history as a whole, as for its number of messages.
         return len(request.messages) > 1 and await works((task,)) and await compact(context, refusal)
@@ -70,15 +70,15 @@ async def _works(context: AgentContext, request: Request, messages: tuple[Messag
 
 async def _refused_attachments(
     context: AgentContext, works: Callable[[tuple[Message, ...]], Awaitable[bool]]
-) -> list[Shown]:
+) -> list[SentAttachment]:
     """Those that the server refuses even in a request that has little else, so that length is not the cause."""
 
-    def alone(group: Sequence[Shown]) -> Awaitable[bool]:
+    def alone(group: Sequence[SentAttachment]) -> Awaitable[bool]:
         return works((Message(role="user", text=_PROBE_TEXT, attachments=tuple(x.attachment for x in group)),))
 
-    if not (attached := shown(context)) or await alone(attached) or not await alone(()):
+    if not (attached := still_sent(context)) or await alone(attached) or not await alone(()):
         return []
-    groups: dict[tuple[bool, str, bool], list[Shown]] = {}
+    groups: dict[tuple[bool, str, bool], list[SentAttachment]] = {}
     for each in attached:
         groups.setdefault((each.is_given, each.attachment.media_type, each.is_new), []).append(each)
     refused = [each for group in groups.values() if len(groups) == 1 or not await alone(group) for each in group]
@@ -86,7 +86,7 @@ async def _refused_attachments(
     return refused or [each for each in others if not each.is_new] or others
 
 
-def _still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:
+def _parts_still_sent(context: AgentContext, parts_of: Callable[[Message], list[str]]) -> list[str]:
     messages = context.earlier(verbatim=False)
     earlier = (part for each in messages for part in parts_of(each) if part not in context.omitted_before)
     own = (part for each in context.history.messages for part in parts_of(each))

@@ -90,10 +90,10 @@ def reminder(todos: Iterable[Todo]) -> str:
 
 
 async def _store(context: AgentToolContext, todos: Iterable[Todo]) -> str:
-    step = Planned(todos=tuple(todos))
-    await context.caller.commit(step)
-    await context.caller.publish("todos", todos=[todo.model_dump() for todo in step.todos])
-    return _listing(step.todos)
+    entry = Planned(todos=tuple(todos))
+    await context.caller.commit(entry)
+    await context.caller.publish("todos", todos=[todo.model_dump() for todo in entry.todos])
+    return _listing(entry.todos)
 
 
 def _listing(todos: Iterable[Todo]) -> str:

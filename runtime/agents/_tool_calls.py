@@ -1,4 +1,4 @@
-"""Answers the tool calls of one reply, side by side."""
+"""The tools that an agent is offered, and the answering of one reply's calls, side by side."""
 
 from __future__ import annotations
 
@@ -6,9 +6,12 @@ from collections.abc import Mapping
 
 from runtime import calls
 from runtime._settings import suggest
+from runtime.agents import _delegation as delegation
 from runtime.agents._context import AgentContext
-from runtime.agents._delegation import is_delegation
-from runtime.errors import BeamtreeError
+from runtime.agents._memory import remember
+from runtime.agents._todos import TODO_TOOLS
+from runtime.agents._toolset import wait_for_tools
+from runtime.errors import BeamtreeError, UsageError
 from runtime.model import ToolCall
 from runtime.tools import Tool, ToolResult
 
@@ -43,7 +46,7 @@ async def answer_open_calls(context: AgentContext, tools: Mapping[str, Tool]) ->
         try:
             for position, call in branch:
                 tool, begun = tools[call.name], context.process.begun
-                delegates = is_delegation(tool)
+                delegates = delegation.is_delegation(tool)
                 use = calls.ToolUse(context.history.as_run(call), call, tool, position, begun, delegates)
                 use.in_vain = delegates
                 await _call_tool(context, use)
@@ -76,3 +79,25 @@ def _doubt(context: AgentContext, tool: Tool, call: ToolCall) -> ToolResult | No
         return None
     refusal = ToolResult.not_run(call.name, fault)
     return None if any(each.text == refusal.text for each in history.messages) else refusal
+
+
+async def tools_to_answer_with(context: AgentContext) -> dict[str, Tool]:
+    return await tools_of(context, offered=False)
+
+
+async def tools_of(context: AgentContext, *, offered: bool) -> dict[str, Tool]:
+    """The tools that are `offered` are those worth calling now. The others still answer, if only with a refusal."""
+    agent, built_in = context.process, dict[str, Tool]()
+    if delegation.delegates(agent) and not (offered and delegation.why_closed(context)):
+        built_in |= delegation.delegation_tools(context)
+    if (built_in and not agent.assignment.delegated) or context.history.todos:
+        built_in |= TODO_TOOLS
+    if agent.role.memory:
+        built_in[remember.name] = remember
+    sources = (*agent.lineage(), *agent.continued())
+    if context.run.store.conversation.shows_handle or any(each.history.saw_handle for each in sources):
+        built_in[calls.read_output.name] = calls.read_output
+    tools = await wait_for_tools(context)
+    if clash := tools.keys() & built_in:
+        raise UsageError("bad_tool", f"{min(clash)!r} is a built-in tool of {agent.key.role}; rename yours")
+    return tools | built_in

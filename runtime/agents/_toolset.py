@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 
 from runtime.agents._context import AgentContext
-from runtime.agents._files import FILE_TOOLS
+from runtime.agents._file_tools import FILE_TOOLS
 from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role
 from runtime.calls import check_not_suppressed

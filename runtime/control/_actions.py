@@ -23,7 +23,7 @@ from runtime.control.answers import Done, Json, NoteList
 from runtime.control.remedies import command_on_run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.schedules import Scheduler
-from runtime.sessions import Meant, Result, RunRequest, Sessions
+from runtime.sessions import Result, RunRequest, Sessions, WhichAgent
 from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
 
 ROOT = system_key("root")
@@ -106,7 +106,7 @@ class Actions:
                 return await self._sessions.wait(id)
         return await self._sessions.result(id)
 
-    async def _supervised(self, key: Key, meant: Meant | None) -> Process | None:
+    async def _supervised(self, key: Key, meant: WhichAgent | None) -> Process | None:
         """The actor that is listed under `key`, even if it is down."""
         if key == ROOT:
             raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
@@ -127,7 +127,7 @@ class Actions:
     def _facts(self, key: Key) -> Mapping[str, Any]:
         return runtime_facts(actor) if (actor := self._registry.snapshot(key)) else {}
 
-    async def _kill(self, key: Key, meant: Meant | None) -> str:
+    async def _kill(self, key: Key, meant: WhichAgent | None) -> str:
         if (process := await self._supervised(key, meant)) is None:
             raise unknown_actor(str(key))
         if process.alive:
@@ -139,7 +139,7 @@ class Actions:
         await terminate_child(_supervisor_of(key, process), process.ref)
         return f"{key} was down already, and is no longer listed as dropped"
 
-    async def _restart(self, key: Key, meant: Meant | None) -> str:
+    async def _restart(self, key: Key, meant: WhichAgent | None) -> str:
         if key == CONTROL:
             raise UsageError("bad_request", f"{key} carries this request, so it could not answer; use `kill`")
         process = await self._supervised(key, meant)
@@ -160,10 +160,10 @@ class Actions:
         return (actor := self._registry.snapshot(key)) is not None and actor.status == "dropped"
 
 
-def _meant(operation: ops.Kill | ops.Restart | ops.Suppress) -> Meant | None:
+def _meant(operation: ops.Kill | ops.Restart | ops.Suppress) -> WhichAgent | None:
     if operation.run is None and operation.task_id is not None:
         raise UsageError("bad_request", "a task_id is unique only within its run; give the run too")
-    return None if operation.run is None else Meant(operation.run, operation.task_id)
+    return None if operation.run is None else WhichAgent(operation.run, operation.task_id)
 
 
 def _repeats(facts: Mapping[str, Any]) -> str:

@@ -20,7 +20,7 @@ from runtime.events import EVENT_TYPES, Event, EventBus
 from runtime.sessions import Sessions
 
 if TYPE_CHECKING:
-    from runtime.streams import Entries, Reader
+    from runtime.streams import Entries, EventReader
 
 _BATCH = 200
 _GATHER_FOR = 0.01
@@ -67,11 +67,11 @@ async def since(wanted: Events, journal: Entries) -> answers.EventList:
     return {"events": [as_json(each) for each in await events_since(_reader_for(wanted), journal, wanted.limit)]}
 
 
-def _reader_for(wanted: Events) -> Reader:
-    from runtime.streams import Reader
+def _reader_for(wanted: Events) -> EventReader:
+    from runtime.streams import EventReader
 
     check_filter(wanted)
-    return Reader(wanted.run or "", wanted.session, wanted.after or 0, partial(matches, wanted))
+    return EventReader(wanted.run or "", wanted.session, wanted.after or 0, partial(matches, wanted))
 
 
 class ResumedFeed:

@@ -18,7 +18,7 @@ from runtime.control._rows import replica_row
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Journal
 from runtime.replicas import Replicas
-from runtime.sessions import TaskDirectory
+from runtime.sessions import RunDirectory
 
 A = TypeVar("A")
 _Found = tuple[str, str | None]
@@ -33,7 +33,7 @@ class Owners:
 
     def __init__(
         self,
-        directory: TaskDirectory,
+        directory: RunDirectory,
         contact: Contact,
         answer_here: Callable[[ops.Operation[Any]], Awaitable[Any]],
         on_loop: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]],

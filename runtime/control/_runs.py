@@ -10,7 +10,7 @@ from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import RunList, RunSummary, Waiting
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
-from runtime.sessions import Filters, Match, Result, Searchable, Standing, find_runs, request_of
+from runtime.sessions import Filters, Match, ReadStanding, Result, Searchable, find_runs, request_of
 
 MAX_LIMIT = 10_000
 
@@ -24,7 +24,7 @@ def check_amounts(operation: Operation[Any]) -> None:
 
 
 async def search_for(
-    wanted: Runs, journal: Searchable, now: float, standing: Standing
+    wanted: Runs, journal: Searchable, now: float, standing: ReadStanding
 ) -> tuple[list[Match], str | None]:
     filters = Filters(**{each.name: getattr(wanted, each.name) for each in fields(Filters)})
     return await find_runs(journal, filters, wanted.limit, wanted.cursor, now, standing)

@@ -46,7 +46,7 @@ class Ranked(Value):
     priority: int
 
 
-class Link(Value):
+class SharedSubject(Value):
     """One subject between two specialists. `descriptions` has the words of each side that reported it."""
 
     between: tuple[str, str]
@@ -57,11 +57,11 @@ class Link(Value):
         return " / ".join({plain(words): words for words in self.descriptions.values()}.values())
 
 
-class Conflict(Link):
+class Conflict(SharedSubject):
     severity: Severity
 
 
-class Synergy(Link):
+class Synergy(SharedSubject):
     strength: float
 
 

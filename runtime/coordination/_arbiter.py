@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from runtime.agents import OutputFormat
 from runtime.coordination._aggregate import Conflict, gravest, plain
 from runtime.coordination._analysis import ReportAnalysis
+from runtime.coordination._json_replies import ModelWritten, Schema, read_strictly, record, several
 from runtime.coordination._matching import Dispute, Matching
-from runtime.coordination._structured import Schema, Written, read_strictly, record, several
 
 PROMPT = (
     "Do not do the task, and do not say who is right. Specialists have given the numbered recommendations and "
@@ -20,12 +20,12 @@ PROMPT = (
 )
 
 
-class _Subject(Written):
+class _Subject(ModelWritten):
     objections: tuple[int, ...]
     recommendations: tuple[int, ...]
 
 
-class _Reply(Written):
+class _ArbiterReply(ModelWritten):
     conflicts: tuple[_Subject, ...]
     same_advice: tuple[tuple[int, ...], ...] = ()
 
@@ -64,7 +64,7 @@ class Arbitration:
 
     def read(self, text: str) -> Matching:
         """Raises ValueError in words for the model."""
-        reply = read_strictly(_Reply, text)
+        reply = read_strictly(_ArbiterReply, text)
         placed = {number for subject in reply.conflicts for number in subject.objections}
         _check("objection", sorted(placed), len(self.objections))
         if left := set(range(1, len(self.objections) + 1)) - placed:

@@ -101,5 +101,5 @@ class CoordinatorContext(Context[AgentProcess]):
     async def end_turn(self, name: str) -> None:
         """Count the session's suppressions down, once for each name. A team that code asks is part of one turn."""
         self.check_alive()
-        if not self.parent and not self.recorded(step := f"turn_ended/{name}", bool):
-            await self.record(step, True, *self.run.store.end_turn(self.run.root))
+        if not self.parent and not self.recorded(note := f"turn_ended/{name}", bool):
+            await self.record(note, True, *self.run.store.end_turn(self.run.root))

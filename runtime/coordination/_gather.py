@@ -72,7 +72,7 @@ async def gather(
     stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
     outcomes, ended = fan_out.ended | stopped, set(closing.ended)
     attempts = [
-        result_of(seat.name, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
+        member_result(seat.name, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
         for n, seat in enumerate(seats)
     ]
     members = [seats[n].standing(attempt) if n in ended else attempt for n, attempt in enumerate(attempts)]
@@ -158,7 +158,7 @@ class _FanOut:
         """Earlier answers alone settle nothing while a member works, and an answer that may yet be freed is pending."""
         self._held = set()
         for n in uncounted:
-            member = self._seats[n].standing(result_of(self._seats[n].name, self.ended[n]))
+            member = self._seats[n].standing(member_result(self._seats[n].name, self.ended[n]))
             if member.status == "completed" and self._suppression_of(n):
                 self._held.add(n)
             elif member.status == "completed":
@@ -176,7 +176,7 @@ class _FanOut:
         return self._context.suppression_of(earlier.id if earlier and not outcome.output else outcome.id)
 
 
-def result_of(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:
+def member_result(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:
     member = MemberResult(
         id=outcome.id,
         name=name,
@@ -198,4 +198,4 @@ def without_answer(member: MemberResult, status: FinalStatus, why: str) -> Membe
 
 def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
     """Even if it finished while it was being stopped, its answer had no part in the outcome."""
-    return without_answer(result_of(seat.name, outcome), "cancelled", UNNEEDED)
+    return without_answer(member_result(seat.name, outcome), "cancelled", UNNEEDED)

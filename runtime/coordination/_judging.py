@@ -9,8 +9,8 @@ from runtime._values import Value
 from runtime.agents import OutputFormat
 from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._gather import AskRole
+from runtime.coordination._json_replies import read, record
 from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, why_absent
-from runtime.coordination._structured import read, record
 
 _PROMPT = 'Choose the best of these answers to the task. Reply with only a JSON object: {"best": its number}.'
 

@@ -10,11 +10,11 @@ from pydantic import AliasChoices, Field
 
 from runtime._settings import suggest
 from runtime._values import Value
+from runtime.coordination._json_replies import ModelWritten, Schema, one_of, read, read_strictly, record, several, text
 from runtime.coordination._reports import Text
-from runtime.coordination._structured import Schema, Written, one_of, read, read_strictly, record, several, text
 
 
-class Step(Written):
+class PlanStep(ModelWritten):
     id: Text
     role: Text
     task: Text
@@ -22,10 +22,10 @@ class Step(Written):
 
 
 class Plan(Value):
-    steps: tuple[Step, ...]
+    steps: tuple[PlanStep, ...]
 
 
-def read_plan(reply: str, roles: Collection[str], most: int, *, strictly: bool = False) -> tuple[Step, ...]:
+def read_plan(reply: str, roles: Collection[str], most: int, *, strictly: bool = False) -> tuple[PlanStep, ...]:
     """Raises ValueError in words for the model."""
     steps = (read_strictly if strictly else read)(Plan, reply).steps
     if not 1 <= len(steps) <= most:

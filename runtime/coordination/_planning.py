@@ -14,7 +14,7 @@ from typing import Any
 
 from runtime.agents import Assignment, Outcome, OutputFormat, delegates_of, folded
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import gather_one, result_of
+from runtime.coordination._gather import gather_one, member_result
 from runtime.coordination._outcome import (
     MemberResult,
     TeamOutcome,
@@ -27,7 +27,7 @@ from runtime.coordination._outcome import (
     silences,
     why_absent,
 )
-from runtime.coordination._plan import Step, plan_prompt, plan_schema, read_plan
+from runtime.coordination._plan import PlanStep, plan_prompt, plan_schema, read_plan
 from runtime.events import Event
 from runtime.model import Failure
 
@@ -111,7 +111,7 @@ class _Planning:
         )
         return None
 
-    def _delegating(self, steps: Sequence[Step]) -> list[Step]:
+    def _delegating(self, steps: Sequence[PlanStep]) -> list[PlanStep]:
         """The steps that will plan again. The others do their task themselves."""
         if self._planner.depth + 1 >= self._context.run.limits.depth:
             return []
@@ -122,17 +122,17 @@ class _Planning:
 
     async def _carry_out(self, listed: Sequence[dict[str, Any]]) -> list[MemberResult]:
         left, delegating = self._allowance - len(listed), sum(each["delegates"] for each in listed)
-        steps = [Step.model_validate(each) for each in listed]
+        steps = [PlanStep.model_validate(each) for each in listed]
         self._results = {step.id: asyncio.Future() for step in steps}
 
-        async def take(place: int, step: Step) -> MemberResult:
+        async def take(place: int, step: PlanStep) -> MemberResult:
             result = await self._step(place, step, left // delegating if listed[place - 1]["delegates"] else None)
             self._results[step.id].set_result(result)
             return result
 
         return await self._context.gather(*(take(place, step) for place, step in enumerate(steps, 1)))
 
-    async def _step(self, place: int, step: Step, share: int | None) -> MemberResult:
+    async def _step(self, place: int, step: PlanStep, share: int | None) -> MemberResult:
         inputs = [await self._context.wait_for(self._results[need]) for need in dict.fromkeys(step.needs)]
         name, planner = f"step {step.id} ({step.role})", self._planner
         needed = f"The results of the steps that yours needs:\n\n{joined(inputs)}" if inputs else ""
@@ -149,12 +149,12 @@ class _Planning:
         if lacking := [each for each in inputs if each.status != "completed"]:
             why = Failure(kind="input_missing", message=f"it needs {lacking[0].name}, which gave no answer")
             [stopped] = await self._context.stop([assignment], "cancelled")
-            return result_of(name, stopped).model_copy(update={"error": why})
+            return member_result(name, stopped).model_copy(update={"error": why})
         if share is None:
             return await self._ask(name, assignment)
         outcome = disclosed(await _Planning(self._context, assignment, share, self._lineage).run())
         self._warnings[name] = list(outcome.warnings)
-        own = result_of(name, await self._context.ask(assignment))  # the agent that planned, which has ended
+        own = member_result(name, await self._context.ask(assignment))  # the agent that planned, which has ended
         output, partial = (outcome.output, None) if outcome.status == "completed" else (None, outcome.output)
         return own.model_copy(
             update={"status": outcome.status, "output": output, "partial": partial, "error": outcome.error}

@@ -11,8 +11,8 @@ from functools import partial
 from typing import Any, Protocol
 
 from runtime.agents import OutputFormat, folded
+from runtime.coordination._json_replies import FRACTION, Confidence, ModelWritten, read, read_strictly, record, text
 from runtime.coordination._outcome import MemberResult, TeamOutcome, answered, failed, why_absent
-from runtime.coordination._structured import FRACTION, Confidence, Written, read, read_strictly, record, text
 from runtime.coordination._team import Team
 from runtime.errors import BeamtreeError
 
@@ -21,7 +21,7 @@ VOTE_PROMPT = 'Reply with only a JSON object: {"answer": your short answer, "con
 _ROUNDING = 1e-9  # 0.7 + 0.1 is a little under 0.8
 
 
-class Vote(Written):
+class Vote(ModelWritten):
     answer: str
     confidence: Confidence = 0.8
 
@@ -39,7 +39,7 @@ class Tally(Protocol):
 
 def new_tally(team: Team, *, is_json: bool = False) -> Tally:
     if callable(team.policy):
-        return Own(team.policy)
+        return UserPolicy(team.policy)
     if team.policy == "first":
         return First()
     return Quorum(team, is_json=is_json) if team.policy == "quorum" else Everyone()
@@ -127,12 +127,12 @@ class Quorum:
             plain = json.dumps(json.loads(answer), sort_keys=True, ensure_ascii=False) if self._is_json else answer
             return self._groups.setdefault(folded(plain), _VoteGroup(answer))
         for group in self._groups.values():
-            if call_own("agree", self._agree, group.answer, answer):
+            if _call_user("agree", self._agree, group.answer, answer):
                 return group
         return self._groups.setdefault(answer, _VoteGroup(answer))
 
 
-class Own:
+class UserPolicy:
     """The user's function. It gets the answers in the team's order, so that it need not depend on who was faster."""
 
     def __init__(self, policy: Callable[..., Any]) -> None:
@@ -148,7 +148,7 @@ class Own:
     def verdict(self, pending: int) -> TeamOutcome | None:
         if not self._answers:
             return None
-        answer = call_own("policy", self._policy, self._answers.copy(), pending)
+        answer = _call_user("policy", self._policy, self._answers.copy(), pending)
         if answer is None:
             return None if pending else failed("undecided", "the team's policy function chose no answer")
         if not isinstance(answer, str):
@@ -160,7 +160,7 @@ def best_scored(answers: Sequence[MemberResult], score: Callable[..., Any]) -> M
     """A tie goes to the member listed first."""
 
     def points(member: MemberResult) -> float:
-        given: float = call_own("score", lambda: float(score(member.output)))
+        given: float = _call_user("score", lambda: float(score(member.output)))
         if math.isnan(given):
             raise _faulty("score", "returned NaN; it must return a number")
         return given
@@ -168,7 +168,7 @@ def best_scored(answers: Sequence[MemberResult], score: Callable[..., Any]) -> M
     return max(answers, key=points)
 
 
-def call_own(option: str, function: Callable[..., Any], *args: object) -> Any:
+def _call_user(option: str, function: Callable[..., Any], *args: object) -> Any:
     """A fault in the user's function fails the round; crashing the coordinator would only repeat it."""
     try:
         return function(*args)

@@ -11,11 +11,11 @@ from pydantic import BeforeValidator, Field, StringConstraints
 
 from runtime._values import Value
 from runtime.agents import Doubtful, check_keys
-from runtime.coordination._structured import (
+from runtime.coordination._json_replies import (
     FRACTION,
     Confidence,
+    ModelWritten,
     Schema,
-    Written,
     object_in,
     one_of,
     read,
@@ -35,7 +35,7 @@ class Recommendation(Value):
     priority: int = Field(ge=1, le=10, description="1 to 10, higher first")
 
 
-class DomainSynergy(Written):
+class DomainSynergy(ModelWritten):
     domain: Text
     description: Text
     strength: float = Field(default=0.5, ge=0, le=1)
@@ -47,7 +47,7 @@ class DomainConflict(Value):
     severity: Annotated[Severity, BeforeValidator(lambda value: str(value).strip().lower())]
 
 
-class Findings(Written):
+class Findings(ModelWritten):
     """The part of a report that the specialist writes."""
 
     analysis: Text

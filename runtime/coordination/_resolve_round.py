@@ -123,7 +123,7 @@ class ResolveRound:
 
         return [revising(seat) for seat in seats if seat.name in reasons]
 
-    async def _take_revisions(self, revised: Gathered, step: str) -> list[str]:
+    async def _take_revisions(self, revised: Gathered, note: str) -> list[str]:
         """Returns a note for each that gave none."""
         notes = []
         for attempt, revision in zip(revised.attempts, revised.members, strict=True):
@@ -136,7 +136,7 @@ class ResolveRound:
             whys = {name: self._context.suppression_of(member.id) for name, member in self._members.items()}
             return {name: why for name, why in whys.items() if why}
 
-        for name, why in (await self._context.step(step, dict[str, str], suppressed)).items():
+        for name, why in (await self._context.step(note, dict[str, str], suppressed)).items():
             self._members[name] = without_answer(self._members[name], "suppressed", why)
         return notes
 

@@ -71,7 +71,7 @@ async def format_specialist_message(
 @tool(idempotent=True)
 async def aggregate_results(context: AgentToolContext) -> str:
     """Find the conflicts, synergies and top recommendations in the filed reports."""
-    return await _step(context, "aggregate")
+    return await _product_json(context, "aggregate")
 
 
 @tool(idempotent=True)
@@ -83,26 +83,26 @@ async def resolve_conflicts(context: AgentToolContext, strategy: Strategy = "hyb
             hybrid goes by priority where severity is high, and by consensus otherwise.
     """
     await context.caller.record(_note(context, "strategy"), strategy)
-    return await _step(context, "resolutions")
+    return await _product_json(context, "resolutions")
 
 
 @tool(idempotent=True)
 async def detect_cross_consultation(context: AgentToolContext) -> str:
     """Find which specialists should consult each other, and why."""
-    return await _step(context, "consultations")
+    return await _product_json(context, "consultations")
 
 
 @tool(idempotent=True)
 async def generate_unified_response(context: AgentToolContext) -> str:
     """Write one Markdown response from the filed reports, with their conflicts resolved."""
-    return (await _take_steps(context, *PRODUCTS)).response
+    return (await _produce(context, *PRODUCTS)).response
 
 
-async def _step(context: AgentToolContext, product: Product) -> str:
-    return (await _take_steps(context, product)).json(product)
+async def _product_json(context: AgentToolContext, product: Product) -> str:
+    return (await _produce(context, product)).json(product)
 
 
-async def _take_steps(context: AgentToolContext, *products: Product) -> ReportAnalysis:
+async def _produce(context: AgentToolContext, *products: Product) -> ReportAnalysis:
     analysis, lead = _analysis(context), context.caller.process
     await analysis.record(context.caller, lead.id, *products)
     absent = analysis.aggregate.absent

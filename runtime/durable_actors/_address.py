@@ -13,7 +13,7 @@ from runtime.durable import outside_a_step, running_durable_code
 from runtime.durable_actors._handlers import handler_for
 from runtime.durable_actors._records import Message, Reply
 from runtime.errors import UsageError
-from runtime.sessions import TaskDirectory
+from runtime.sessions import RunDirectory
 
 A_co = TypeVar("A_co", covariant=True)
 R = TypeVar("R")
@@ -21,7 +21,7 @@ Ts = TypeVarTuple("Ts")
 
 
 class _Actors(Protocol):
-    directory: TaskDirectory
+    directory: RunDirectory
 
     def class_at(self, key: Key) -> type[Any]: ...
     async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None: ...

@@ -34,7 +34,7 @@ from runtime.durable_actors._records import (
 from runtime.durable_actors._state import read_state, write_state
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import ACCOUNT, Delivered, Push, Write
-from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, TaskDirectory, TaskRun
+from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, RunDirectory, TaskRun
 from runtime.workflows import Context
 
 RENEW = "renew"  # a note: no handler may begin until the run has been renewed
@@ -52,7 +52,7 @@ _serial = itertools.count()
 class Host(Protocol):
     """The durable actors of one runtime."""
 
-    directory: TaskDirectory
+    directory: RunDirectory
 
     async def send(self, delivery: Delivery) -> Reply | None: ...
     def class_at(self, key: Key) -> type[DurableActor[Any]]: ...

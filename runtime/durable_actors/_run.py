@@ -20,7 +20,7 @@ from runtime.durable_actors._program import ActorProgram
 from runtime.durable_actors._records import Records
 from runtime.errors import UsageError
 from runtime.journal import Park, Rewind, RunRecord, Unpark, Waiter, Write
-from runtime.sessions import ACTOR_RUN, Result, RunRequest, TaskDirectory, TaskRun
+from runtime.sessions import ACTOR_RUN, Result, RunDirectory, RunRequest, TaskRun
 
 _PROCESS = "0"
 _IDS_KEPT = 1000
@@ -50,7 +50,7 @@ class ActorRun(TaskRun):
     forgets_calls = True
     actor: ActorProcess
 
-    def __init__(self, directory: TaskDirectory, host: Host, id: str) -> None:
+    def __init__(self, directory: RunDirectory, host: Host, id: str) -> None:
         self.key = Key.parse(id.removeprefix(ACTOR_RUN))
         super().__init__(directory.environment, directory, id, self.key.session)
         self.take(request_for(self.key), None)

@@ -21,7 +21,7 @@ from runtime.durable_actors._run import ActorRun, request_for
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Accept, Delivered, Rewind
 from runtime.replicas import Elsewhere, new_name
-from runtime.sessions import ACTOR_RUN, TaskDirectory
+from runtime.sessions import ACTOR_RUN, RunDirectory
 
 _LOOK_FOR_A_CYCLE = 1.0  # seconds; actors other than the receiver may close one
 
@@ -45,7 +45,7 @@ class _Waking:
 class DurableActors:
     """Use it on the runtime's loop."""
 
-    def __init__(self, directory: TaskDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
+    def __init__(self, directory: RunDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
         self._replicas = directory.environment.replicas
         self._deliver_there = self._replicas.calls.expose("actor", self.deliver)
         self.directory = directory

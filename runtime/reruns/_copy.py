@@ -9,7 +9,7 @@ from runtime.agents import Finished, Started
 from runtime.durable import OWN_STREAM, Crashed, Dropped, Entry, InboxRead, Kept, Noted, Received, Step
 from runtime.journal import Append
 from runtime.model import Usage
-from runtime.reruns._original import Changes, Line, Original, Stream, leave_out
+from runtime.reruns._original import AgentRecord, Changes, Original, PlacedEntry, leave_out
 
 # The notes on how the original was stopped, and on its clocks. A team's is below the prefix of its ask.
 _OF_THE_ORIGINAL = ("halted", "interrupted_by", "began", "time_held")
@@ -25,21 +25,26 @@ def copy_of(
     rows: list[tuple[str, str | Entry, float | None]] = []
     going_on = {id: original.streams[id] for id, end in ends.items() if end >= 0}
     for line in original.lines:
-        task, entry = line.row.task, changes.get(line.seq, line.entry)
-        if entry is None if task == OWN_STREAM else line.place > ends[task]:
+        stream_id, entry = line.row.task, changes.get(line.seq, line.entry)
+        if entry is None if stream_id == OWN_STREAM else line.place > ends[stream_id]:
             continue
         if isinstance(entry, Finished):
-            del going_on[task]
-            rows += (task, kept, None), (task, _unpaid(entry, session, original.streams[task]), line.row.at)
+            del going_on[stream_id]
+            rows += (
+                (stream_id, kept, None),
+                (stream_id, _unpaid(entry, session, original.streams[stream_id]), line.row.at),
+            )
         else:
-            rows.append((task, line.row.data if entry is line.entry else entry or Dropped(), line.row.at))
-    for task, stream in going_on.items():
-        rows += ((task, entry, None) for entry in (kept, *_timeouts(stream, changes, now), *added.get(task, ())))
-    texts = ((task, entry if isinstance(entry, str) else storable(entry)[1], at) for task, entry, at in rows)
-    return [Append(id, task, seq, text, at) for seq, (task, text, at) in enumerate(texts)]
+            rows.append((stream_id, line.row.data if entry is line.entry else entry or Dropped(), line.row.at))
+    for stream_id, stream in going_on.items():
+        rows += (
+            (stream_id, entry, None) for entry in (kept, *_timeouts(stream, changes, now), *added.get(stream_id, ()))
+        )
+    texts = ((stream_id, entry if isinstance(entry, str) else storable(entry)[1], at) for stream_id, entry, at in rows)
+    return [Append(id, stream_id, seq, text, at) for seq, (stream_id, text, at) in enumerate(texts)]
 
 
-def _is_the_originals_own(line: Line) -> bool:
+def _is_the_originals_own(line: PlacedEntry) -> bool:
     if not isinstance(entry := line.entry, Noted):
         return isinstance(entry, Crashed)
     name = entry.name
@@ -59,19 +64,19 @@ def _unread_steers(original: Original) -> Changes:
     return leave_out(steers)
 
 
-def _last_place(stream: Stream, changes: Changes) -> int:
+def _last_place(stream: AgentRecord, changes: Changes) -> int:
     """Of an entry that is kept, or -1 if the agent is left out."""
     return next((x.place for x in reversed(stream.lines) if changes.get(x.seq, x.entry) is not None), -1)
 
 
-def _unpaid(finished: Finished, session: str, stream: Stream) -> Finished:
+def _unpaid(finished: Finished, session: str, stream: AgentRecord) -> Finished:
     started = stream.lines[0].entry
     assert isinstance(started, Started)
     key = f"{session}/{started.assignment.role}/{started.index}"
     return Finished(outcome=finished.outcome.model_copy(update={"key": key, "usage": Usage()}))
 
 
-def _timeouts(stream: Stream, changes: Changes, now: float) -> Iterator[Step]:
+def _timeouts(stream: AgentRecord, changes: Changes, now: float) -> Iterator[Step]:
     """Clears those that were running, so that each starts afresh. A sleep still ends when it was due."""
     steps = (step for line in stream.lines if isinstance(step := changes.get(line.seq, line.entry), Step))
     for step in {(each.scope, each.id): each for each in steps}.values():

@@ -27,7 +27,7 @@ READING_TOOLS = frozenset(
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class PlacedEntry:
     """An entry with its row, and its place in its stream."""
 
     row: journal.Entry
@@ -44,13 +44,13 @@ class Line:
 
 
 @dataclass(slots=True, eq=False)
-class Stream:
+class AgentRecord:
     """One agent's. What a plain body did is not among its lines."""
 
     assignment: Assignment
     is_plain_body: bool
-    lines: list[Line] = field(default_factory=list)
-    children: list[Stream] = field(default_factory=list)
+    lines: list[PlacedEntry] = field(default_factory=list)
+    children: list[AgentRecord] = field(default_factory=list)
 
     @property
     def id(self) -> str:
@@ -65,17 +65,17 @@ class Stream:
     def completed(self) -> bool:
         return bool((outcome := self.outcome) and outcome.status == "completed")
 
-    def of(self, kind: type[E]) -> Iterator[tuple[Line, E]]:
+    def of(self, kind: type[E]) -> Iterator[tuple[PlacedEntry, E]]:
         return ((line, line.entry) for line in self.lines if isinstance(line.entry, kind))
 
-    def delegations(self) -> dict[str | None, list[Stream]]:
+    def delegations(self) -> dict[str | None, list[AgentRecord]]:
         """The subagents of each call that delegated. A tool's name would not tell, since a user's may have it too."""
-        calls: dict[str | None, list[Stream]] = {x.message.call_id: [] for _, x in self.of(Returned) if x.in_vain}
+        calls: dict[str | None, list[AgentRecord]] = {x.message.call_id: [] for _, x in self.of(Returned) if x.in_vain}
         for child in (each for each in self.children if not each.assignment.for_code):
             calls.setdefault(child.assignment.tags.get("call"), []).append(child)
         return calls
 
-    def family(self) -> Iterator[Stream]:
+    def family(self) -> Iterator[AgentRecord]:
         """It and all below it."""
         yield self
         for child in self.children:
@@ -99,10 +99,10 @@ class Original:
             self.request = RunRequest.model_validate_json(record.request)
         except ValueError as error:
             raise unreadable(record.id, "the request", error) from None
-        self.lines: list[Line] = []
-        self.own: list[Line] = []
-        self.streams: dict[str, Stream] = {}
-        self.notes: defaultdict[str, list[Line]] = defaultdict(list)
+        self.lines: list[PlacedEntry] = []
+        self.own: list[PlacedEntry] = []
+        self.streams: dict[str, AgentRecord] = {}
+        self.notes: defaultdict[str, list[PlacedEntry]] = defaultdict(list)
         for row in in_order(rows):
             try:
                 self.lines.append(self._add_own(row) if row.task == OWN_STREAM else self._add(row))
@@ -121,19 +121,19 @@ class Original:
                 copies.update(line.seq for line in stream.lines[: None if is_whole else places[-1]])
         return copies
 
-    def _add_own(self, row: journal.Entry) -> Line:
-        self.own.append(line := Line(row, len(self.own), parse_own_entry(row.data)))
+    def _add_own(self, row: journal.Entry) -> PlacedEntry:
+        self.own.append(line := PlacedEntry(row, len(self.own), parse_own_entry(row.data)))
         if isinstance(line.entry, Noted):
             self.notes[line.entry.name].append(line)
         return line
 
-    def _add(self, row: journal.Entry) -> Line:
+    def _add(self, row: journal.Entry) -> PlacedEntry:
         if isinstance(entry := parse_entry(row.data), Started):
-            self.streams[row.task] = Stream(entry.assignment, entry.assignment.role in self._plain_bodies)
+            self.streams[row.task] = AgentRecord(entry.assignment, entry.assignment.role in self._plain_bodies)
         lines = self.streams[row.task].lines
-        lines.append(line := Line(row, len(lines), entry))
+        lines.append(line := PlacedEntry(row, len(lines), entry))
         return line
 
 
-def leave_out(lines: Iterable[Line]) -> Changes:
+def leave_out(lines: Iterable[PlacedEntry]) -> Changes:
     return dict.fromkeys(line.seq for line in lines)

@@ -14,12 +14,12 @@ from runtime.coordination import Team
 from runtime.durable import Entry, Origin, Received
 from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Derive, Put, RunRecord
-from runtime.reruns._code import repeated_steps
 from runtime.reruns._copy import copy_of
-from runtime.reruns._cut import cut_before, effects, find_step
-from runtime.reruns._original import Line, Original, Stream
-from runtime.reruns._session import session_at_cut
-from runtime.reruns._unfinished import unfinished
+from runtime.reruns._fork import cut_before, effects, find_step
+from runtime.reruns._fork_session import session_at_cut
+from runtime.reruns._original import AgentRecord, Original, PlacedEntry
+from runtime.reruns._retry import unfinished
+from runtime.reruns._retry_code import repeated_steps
 from runtime.sessions import Ending, Result, RoleChange, RunRequest, Sessions, request_of, result_of
 
 GivenLimits = Limits | Mapping[str, Any] | None
@@ -147,7 +147,7 @@ def _request(original: Original, limits: GivenLimits, **given: object) -> RunReq
 
 
 def _role_changes(
-    sessions: Sessions, original: Original, agent: Stream, prompt: str | None, model: str | None
+    sessions: Sessions, original: Original, agent: AgentRecord, prompt: str | None, model: str | None
 ) -> dict[str, RoleChange] | None:
     changes, name = original.request.role_changes or {}, agent.assignment.role
     if prompt is None and model is None:
@@ -161,7 +161,7 @@ def _role_changes(
     return changes | {name: changes.get(name, RoleChange()).model_copy(update=given)}
 
 
-def _message(sessions: Sessions, text: str, cut: Line) -> Received:
+def _message(sessions: Sessions, text: str, cut: PlacedEntry) -> Received:
     """At a message, it takes that one's place: it has its topic, and answers its question."""
     replaced = cut.entry if isinstance(cut.entry, Received) else Received(text="")
     message = message_of(text, replaced.topic, sessions.directory.configuration().settings.limits.task_chars)

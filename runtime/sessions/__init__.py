@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 from runtime._lazy import lazy_exports
 from runtime._result import Result
 from runtime.journal import ACTOR_RUN
-from runtime.sessions._commands import Meant
-from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, TaskDirectory
+from runtime.sessions._commands import WhichAgent
+from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, RunDirectory
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import TEAM, RoleChange, RunData, RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of, target_of
 from runtime.sessions._run import TaskRun
-from runtime.sessions._search import Filters, Match, Searchable, Standing, find_runs
+from runtime.sessions._search import Filters, Match, ReadStanding, Searchable, find_runs
 from runtime.sessions._sessions import Sessions
 
 if TYPE_CHECKING:
@@ -29,18 +29,18 @@ __all__ = [
     "Ending",
     "Filters",
     "Match",
-    "Meant",
+    "ReadStanding",
     "Report",
     "Result",
     "RoleChange",
     "RunData",
+    "RunDirectory",
     "RunRequest",
     "Searchable",
     "Sessions",
-    "Standing",
-    "TaskDirectory",
     "TaskRun",
     "Transcript",
+    "WhichAgent",
     "find_runs",
     "read_transcript",
     "report_of",

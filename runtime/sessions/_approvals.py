@@ -24,7 +24,7 @@ _REACHED_WITHIN = 10.0
 
 
 @dataclass(frozen=True, slots=True)
-class Undecided:
+class NoSuchCall:
     """A decision reached no call. These are the calls that wait."""
 
     open: list[ToolCall]
@@ -50,15 +50,15 @@ async def answer_call(
     reason: str,
     arguments: str | None,
     also: Callable[[str], Sequence[Write]],
-) -> str | Undecided | None:
+) -> str | NoSuchCall | None:
     """The name of the tool, for which `also` gives further writes. None if the run has left memory meanwhile."""
     calls = _open_calls(run, call_id)
     if (call := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) is None:
-        return await _undecided(run, list(calls.values()))
+        return await _no_such_call(run, list(calls.values()))
     if arguments is not None and _is_same(arguments, call.arguments):
         arguments = None
     if arguments is not None and not await _validated(run, call, arguments):
-        return None if run.left else await _undecided(run, [])  # somebody else has decided
+        return None if run.left else await _no_such_call(run, [])  # somebody else has decided
     await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments), *also(call.name))
     return call.name
 
@@ -79,9 +79,9 @@ def refusal(run: str, call_id: str | None, open: Sequence[ToolCall], entries: It
     return UsageError(kind, f"{unknown}name one of the calls that run {run} waits on: {names}")
 
 
-async def _undecided(run: TaskRun, open: list[ToolCall]) -> Undecided:
+async def _no_such_call(run: TaskRun, open: list[ToolCall]) -> NoSuchCall:
     await run.store.commit()  # so that the journal has any decision that came just before
-    return Undecided(open)
+    return NoSuchCall(open)
 
 
 def _open_calls(run: TaskRun, call_id: str | None) -> dict[str, ToolCall]:

@@ -20,8 +20,8 @@ from runtime.durable import Action, check_action, decide
 from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Delivered, Write
 from runtime.replicas import new_name
-from runtime.sessions._approvals import Undecided, answer_call, arguments_text, refusal
-from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._approvals import NoSuchCall, answer_call, arguments_text, refusal
+from runtime.sessions._directory import RunDirectory
 from runtime.sessions._messages import Messages, within_timeout
 from runtime.sessions._run import TaskRun
 from runtime.subsumption import Change, Suppressions
@@ -32,15 +32,15 @@ _REASON_CHARS = 100_000
 _DECISIONS = "#decisions"  # with a run's id, the recipient under which its decisions have their receipts
 
 
-class Meant(NamedTuple):
+class WhichAgent(NamedTuple):
     """Which of the agents that have had a key an operator means."""
 
     run: str
-    task_id: str | None = None
+    agent_id: str | None = None
 
 
 class Commands:
-    def __init__(self, directory: TaskDirectory, messages: Messages) -> None:
+    def __init__(self, directory: RunDirectory, messages: Messages) -> None:
         self._messages = messages
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
@@ -83,7 +83,7 @@ class Commands:
     async def _decide_here(
         self, id: str, approved: bool, call_id: str | None, reason: str, arguments: str | None, receipt: str | None
     ) -> str:
-        async def answer(run: TaskRun) -> str | Undecided | None:
+        async def answer(run: TaskRun) -> str | NoSuchCall | None:
             if name := await self._decided(id, receipt):
                 return name
             note = partial(_note_decision, run, receipt)
@@ -122,33 +122,33 @@ class Commands:
     async def _decided(self, run: str, receipt: str | None) -> str | None:
         return await self._journal.reply("", run + _DECISIONS, receipt) if receipt else None
 
-    def check_holder(self, key: Key, meant: Meant) -> None:
+    def check_holder(self, key: Key, which: WhichAgent) -> None:
         """Raises UsageError unless that run's agent, or its coordinator, has the key now. Wake it first."""
-        run = self._directory.runs.get(meant.run)
+        run = self._directory.runs.get(which.run)
         working = (each for each in (run.root, *run.open) if not each.ended) if run and run.ready else ()
-        if not any(each.key == key and meant.task_id in (None, each.id) for each in working):
-            why = f"that agent has ended: it no longer works as {key} in run {meant.run}, so nothing was done"
+        if not any(each.key == key and which.agent_id in (None, each.id) for each in working):
+            why = f"that agent has ended: it no longer works as {key} in run {which.run}, so nothing was done"
             raise UsageError("not_working", f"{why}; `dump` lists those that work now")
 
     # Suppression
 
     async def suppress(
-        self, session: str, target: str, reason: str, turns: int = 3, meant: Meant | None = None
+        self, session: str, target: str, reason: str, turns: int = 3, which: WhichAgent | None = None
     ) -> list[Change]:
         check_name("session", session)
         async with within_timeout(f"session {session!r}"):
-            return await self._suppress(session, encodable(target).removeprefix("@"), encodable(reason), turns, meant)
+            return await self._suppress(session, encodable(target).removeprefix("@"), encodable(reason), turns, which)
 
     async def _suppress_here(
-        self, session: str, target: str, reason: str, turns: int, meant: Meant | None
+        self, session: str, target: str, reason: str, turns: int, which: WhichAgent | None
     ) -> list[Change]:
         level = find_role(self._directory.configuration().settings.roles, target.partition("/")[0]).level
-        if meant:
+        if which:
             await self._messages.wake_agent(key := _key_of(session, target))
 
         def suppress(held: Suppressions) -> list[Change]:
-            if meant:
-                self.check_holder(key, meant)
+            if which:
+                self.check_holder(key, which)
             return held.suppress(target, level, reason, turns)
 
         return await self._change(session, suppress)

@@ -50,7 +50,7 @@ class Ending(Condition):
         self.notify()
 
 
-class TaskDirectory(Directory[TaskRun]):
+class RunDirectory(Directory[TaskRun]):
     """`on_parked` gets the keys of the agents of each run that is parked.
 
     With `announces_all`, the next subscriber to all sessions hears of the approvals that are parked. `announcer`

@@ -23,7 +23,7 @@ from runtime.durable import Letter, Received
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import ACTOR_RUN
 from runtime.replicas import new_name
-from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._directory import RunDirectory
 from runtime.sessions._run import TaskRun
 
 _TIMEOUT = 30.0  # of an operator's request
@@ -43,7 +43,7 @@ class _Agents:
 
 
 class Messages:
-    def __init__(self, directory: TaskDirectory) -> None:
+    def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
         calls = directory.environment.replicas.calls

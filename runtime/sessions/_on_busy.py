@@ -17,7 +17,7 @@ from runtime.coordination import CoordinatorContext
 from runtime.durable import Announced, Letter, Received
 from runtime.errors import BeamtreeError
 from runtime.events import Event
-from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, QUEUE, Place, place_in, put_place
+from runtime.sessions._queue import ANSWER, EXCERPT_CHARS, QUEUE, QueuePlace, place_in, put_place
 from runtime.sessions._run import BEGAN, TaskRun
 
 _OWN_FIELDS = {"task", "id", "arrived", "on_busy", "files", "attachments"}  # those in which a steer may differ
@@ -57,18 +57,18 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
     return None
 
 
-def _first_place(run: TaskRun, behind: str) -> Place:
+def _first_place(run: TaskRun, behind: str) -> QueuePlace:
     """After that run's, even if the clock of the replica that accepted this one is slow."""
     earliest = ahead.arrived + 1e-6 if (ahead := place_in(run.store.values, behind)) else 0.0
-    return Place(behind, max(run.request.arrived, earliest), run.request.task[:EXCERPT_CHARS])
+    return QueuePlace(behind, max(run.request.arrived, earliest), run.request.task[:EXCERPT_CHARS])
 
 
-async def _move(context: CoordinatorContext, run: TaskRun, place: Place, *entries: Announced) -> None:
+async def _move(context: CoordinatorContext, run: TaskRun, place: QueuePlace, *entries: Announced) -> None:
     context.check_alive()
     await context.commit(put_place(run.store, run.id, place), *entries)
 
 
-async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead: dict[str, bool]) -> None:
+async def _settle(context: CoordinatorContext, run: TaskRun, place: QueuePlace, ahead: dict[str, bool]) -> None:
     for id, parked in ahead.items():
         if not parked:  # another runtime may have accepted it
             run.directory.adopt(id, run.session)
@@ -90,7 +90,7 @@ async def _settle(context: CoordinatorContext, run: TaskRun, place: Place, ahead
         await _move(context, run, settled)
 
 
-async def _steer(context: CoordinatorContext, run: TaskRun, place: Place, ahead: Iterable[str]) -> str | None:
+async def _steer(context: CoordinatorContext, run: TaskRun, place: QueuePlace, ahead: Iterable[str]) -> str | None:
     """Send its task to the run at work, if that can take it. Returns that run's id."""
     if (id := place.joined or await _run_to_steer(run, ahead)) is None:
         return None

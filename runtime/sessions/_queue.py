@@ -20,7 +20,7 @@ ANSWER = "answer/"  # with a steer's id: the result of the run that read it, whi
 EXCERPT_CHARS = 500
 
 
-class Place(NamedTuple):
+class QueuePlace(NamedTuple):
     """A queued run's.
 
     Attributes:
@@ -41,23 +41,23 @@ class Place(NamedTuple):
         return self.joined or self.behind
 
 
-def place_in(values: Mapping[str, str], id: str) -> Place | None:
+def place_in(values: Mapping[str, str], id: str) -> QueuePlace | None:
     """`values` are the session's."""
-    return Place(*json.loads(stored)) if (stored := values.get(QUEUE + id)) else None
+    return QueuePlace(*json.loads(stored)) if (stored := values.get(QUEUE + id)) else None
 
 
-def places_in(values: Mapping[str, str]) -> dict[str, Place]:
+def places_in(values: Mapping[str, str]) -> dict[str, QueuePlace]:
     """By the runs' ids, in order of arrival. Any thread may call it."""
     queued = ((name, stored) for name, stored in list(values.items()) if name.startswith(QUEUE))
-    places = [(name.removeprefix(QUEUE), Place(*json.loads(stored))) for name, stored in queued]
+    places = [(name.removeprefix(QUEUE), QueuePlace(*json.loads(stored))) for name, stored in queued]
     return dict(sorted(places, key=lambda each: each[1].arrived))
 
 
-def put_place(store: Store, id: str, place: Place | None) -> Put:
+def put_place(store: Store, id: str, place: QueuePlace | None) -> Put:
     return store.put(QUEUE + id, json_of(place) if place else None)
 
 
-def unread_by(mailboxes: Iterable[list[Received]], places: dict[str, Place]) -> tuple[Unread, ...]:
+def unread_by(mailboxes: Iterable[list[Received]], places: dict[str, QueuePlace]) -> tuple[Unread, ...]:
     """What has been said to a run, or queued behind it, and has not been read by all whom it is for."""
     sent = dict.fromkeys(Unread(text=x.text[:EXCERPT_CHARS], run=x.run) for each in mailboxes for x in list(each))
     return *sent, *(Unread(text=place.text, run=id) for id, place in places.items() if not place.joined)

@@ -63,7 +63,7 @@ Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
 """Delivers a message: to whom, what, its topic and its id."""
 
 
-class _Directory(Holder, Protocol):
+class _RunHolder(Holder, Protocol):
     post: Post
     runs: dict[str, TaskRun]
 
@@ -87,7 +87,7 @@ class TaskRun(AgentRun):
     accepted_at: float
     look_again = _placed = False
 
-    def __init__(self, services: Services, directory: _Directory, id: str, session: str) -> None:
+    def __init__(self, services: Services, directory: _RunHolder, id: str, session: str) -> None:
         super().__init__(services, directory, id, session)
         self.output: OutputFormat | None = None
         self.result: Result | None = None
@@ -175,7 +175,7 @@ class TaskRun(AgentRun):
     # Taking turns
 
     @property
-    def directory(self) -> _Directory:
+    def directory(self) -> _RunHolder:
         return self._directory
 
     @property

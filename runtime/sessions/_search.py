@@ -25,7 +25,7 @@ class Searchable(Protocol):
     async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]: ...
 
 
-Standing = Callable[[RunRecord], Awaitable[Result]]
+ReadStanding = Callable[[RunRecord], Awaitable[Result]]
 """How an unfinished run stands: its record tells neither that it waits for a person, nor what it has spent."""
 
 
@@ -53,7 +53,7 @@ class Filters:
 
 
 async def find_runs(
-    journal: Searchable, filters: Filters, limit: int, cursor: str | None, now: float, standing: Standing | None
+    journal: Searchable, filters: Filters, limit: int, cursor: str | None, now: float, standing: ReadStanding | None
 ) -> tuple[list[Match], str | None]:
     """A page, newest first, and the cursor of the next if there is one. Raises UsageError."""
     statuses = _statuses(filters.status)
@@ -73,7 +73,7 @@ async def find_runs(
     return matches, None
 
 
-async def _result(record: RunRecord, standing: Standing | None) -> Result | None:
+async def _result(record: RunRecord, standing: ReadStanding | None) -> Result | None:
     """None if it has been removed since it was listed."""
     try:
         return await standing(record) if standing and record.finished_at is None else result_of(record)

@@ -20,11 +20,11 @@ from runtime.durable import hand_over, work_spec
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import ACCOUNT, ACTOR_RUN, Entry, RunRecord, session_taken
 from runtime.sessions._commands import Commands
-from runtime.sessions._directory import Ending, TaskDirectory
+from runtime.sessions._directory import Ending, RunDirectory
 from runtime.sessions._messages import Messages
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._result import Report, report_of, request_of, result_of, standing
-from runtime.sessions._shared import SharedState
+from runtime.sessions._shared_state import SharedState
 from runtime.sessions._submissions import Submissions
 from supervisors import ChildSpec, Supervisor
 
@@ -37,7 +37,7 @@ class Sessions:
     """Use it on the runtime's loop. Failures are BeamtreeError, or UsageError for the caller's own mistake."""
 
     def __init__(self, services: Services, settings: RunSettings, teams: Mapping[str, Team]) -> None:
-        self.directory = TaskDirectory(services)
+        self.directory = RunDirectory(services)
         self.directory.configure(settings, teams)
         self.messages = Messages(self.directory)
         self.commands = Commands(self.directory, self.messages)

@@ -14,11 +14,11 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import ACTOR_RUN, Accept, Put, RunRecord, Write
 from runtime.replicas import new_name
-from runtime.sessions._directory import Ending, TaskDirectory
+from runtime.sessions._directory import Ending, RunDirectory
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import request_of
 from runtime.sessions._run import ROOT, Configuration, TaskRun
-from runtime.sessions._shared import SharedState
+from runtime.sessions._shared_state import SharedState
 
 _SETTLED_WITHIN = 5.0
 _ANY_NUMBER = 2**31
@@ -28,7 +28,7 @@ class Submissions:
     """`result` gives a run as it stands."""
 
     def __init__(
-        self, directory: TaskDirectory, shared_state: SharedState, result: Callable[[str], Awaitable[Result]]
+        self, directory: RunDirectory, shared_state: SharedState, result: Callable[[str], Awaitable[Result]]
     ) -> None:
         self._directory = directory
         self._shared_state = shared_state

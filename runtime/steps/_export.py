@@ -26,7 +26,7 @@ MAX_BYTES = 200_000_000
 _AT_ONCE = 250
 
 
-class _Run(Value):
+class _ExportedRun(Value):
     id: str
     session: str
     status: str
@@ -36,13 +36,13 @@ class _Run(Value):
     result: dict[str, Any] | None
 
 
-class _Entry(Value):
+class _ExportedEntry(Value):
     agent: str
     at: float
     entry: Any
 
 
-class _Blob(Value):
+class _ExportedBlob(Value):
     name: str
     text: str | None = None
     base64: Base64Bytes = b""
@@ -51,9 +51,9 @@ class _Blob(Value):
 class _Document(Value):
     format: Literal["beamtree-run"]
     version: int
-    run: _Run
-    entries: tuple[_Entry, ...]
-    blobs: tuple[_Blob, ...]
+    run: _ExportedRun
+    entries: tuple[_ExportedEntry, ...]
+    blobs: tuple[_ExportedBlob, ...]
 
 
 class Exported:

@@ -20,7 +20,7 @@ _NO_CONVERSATION = "An earlier version did not record the session's turns that i
 _NO_ASIDES = "An earlier version did not record the requests of its summaries and probes."
 
 
-class Fold:
+class RunSteps:
     """Give it a run's entries in order.
 
     Attributes:
@@ -36,7 +36,7 @@ class Fold:
         self.session = session
         self.position = 0
         self.number = number_of(-1)
-        self.streams: dict[str, Stream] = {}
+        self.streams: dict[str, AgentSteps] = {}
         self.steps: dict[str, Step] = {}
         self.changed: dict[str, int] = {}
         self.ended: dict[str, int] = {}
@@ -51,7 +51,7 @@ class Fold:
             self.lacks["Some of its entries are no longer in the journal."] = None
         self.position, self.number = row.seq + 1, number_of(row.seq)
         if (stream := self.streams.get(row.task)) is None:
-            stream = self.streams[row.task] = Stream(self, row.task)
+            stream = self.streams[row.task] = AgentSteps(self, row.task)
         try:
             stream.add(row)
         except (ValueError, LookupError):
@@ -74,7 +74,7 @@ class Fold:
         return any(stream.asks for stream in self.streams.values())
 
 
-class Stream:
+class AgentSteps:
     """The steps of one agent, or of the coordinator.
 
     Attributes:
@@ -85,7 +85,7 @@ class Stream:
         asks: The approvals and questions that are open, by id.
     """
 
-    def __init__(self, fold: Fold, id: str) -> None:
+    def __init__(self, fold: RunSteps, id: str) -> None:
         self.id = id
         self.key: str | None = None
         self.entries: list[durable.Entry] = []

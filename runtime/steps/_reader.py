@@ -12,7 +12,7 @@ from runtime import journal
 from runtime.errors import UsageError
 from runtime.journal import RunRecord
 from runtime.model import Attachment
-from runtime.steps._fold import Fold
+from runtime.steps._fold import RunSteps
 from runtime.steps._requests import Requests
 from runtime.steps._step import Step, Steps
 from runtime.streams import Entries, entries_from, in_order
@@ -42,7 +42,7 @@ class StepReader:
     """For one task at a time. The steps in its `fold` change as it catches up, and have large outputs as cut."""
 
     record: RunRecord
-    fold: Fold
+    fold: RunSteps
     requests: Requests
 
     def __init__(self, stored: Stored, id: str) -> None:
@@ -56,7 +56,7 @@ class StepReader:
         # A durable actor's run is emptied again and again, and retention frees an id for another run.
         is_same = self._has_begun and record.accepted_at == self.record.accepted_at
         if not is_same or self._id.startswith(journal.ACTOR_RUN):
-            self.record, self.fold, self._has_begun = record, Fold(record.session), True
+            self.record, self.fold, self._has_begun = record, RunSteps(record.session), True
             self.requests = Requests(self.fold, self._blob)
         rows = await entries_from(self._stored, record, self.fold.position)
         if record.finished_at is not None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from runtime import agents
 from runtime.agents import History, StoredView, Turn, TurnGroup, View
 from runtime.model import Message, Request
-from runtime.steps._fold import Fold, Stream
+from runtime.steps._fold import AgentSteps, RunSteps
 from runtime.steps._step import Step
 
 M = TypeVar("M", bound=BaseModel)
@@ -24,7 +24,7 @@ class Requests:
     Asking for an agent's requests in order folds its entries once.
     """
 
-    def __init__(self, fold: Fold, blob: Callable[[str], Awaitable[bytes | None]]) -> None:
+    def __init__(self, fold: RunSteps, blob: Callable[[str], Awaitable[bytes | None]]) -> None:
         self._fold = fold
         self._blob = blob
         self._loaded: dict[str, Any] = {}
@@ -83,7 +83,7 @@ class Requests:
         """Those that have been loaded."""
         return [each for each in self._loaded.values() if isinstance(each, View)]
 
-    def _messages(self, stream: Stream, place: int, entry: agents.Called) -> tuple[Message, ...]:
+    def _messages(self, stream: AgentSteps, place: int, entry: agents.Called) -> tuple[Message, ...]:
         if entry.messages:
             history = self._history(stream, place + 1)
             seen = self._loaded[entry.view].conversation(history) if entry.view else []
@@ -97,7 +97,7 @@ class Requests:
         view: View = self._loaded[entry.view] if entry.view else agents.PLAIN
         return view.sent(histories[0], [(each, each.intended) for each in histories[1:]])
 
-    def _history(self, stream: Stream, length: int) -> History:
+    def _history(self, stream: AgentSteps, length: int) -> History:
         """As it was after so many entries."""
         if (history := self._histories.get(stream.id)) is None or history.length > length:
             if not isinstance(started := stream.entries[0], agents.Started):

@@ -5,8 +5,8 @@ now, and an event's number is its entry's. Only the text of a reply under way co
 """
 
 from runtime.streams._follow import Entries, entries_from, events_since, follow
-from runtime.streams._reader import Reader
+from runtime.streams._reader import EventReader
 from runtime.streams._relay import Relay
 from runtime.streams._timeline import in_order, number_of
 
-__all__ = ["Entries", "Reader", "Relay", "entries_from", "events_since", "follow", "in_order", "number_of"]
+__all__ = ["Entries", "EventReader", "Relay", "entries_from", "events_since", "follow", "in_order", "number_of"]

@@ -1,4 +1,4 @@
-"""Reads a run's entries for a `Reader`: those that there are, and then each time that there are more.
+"""Reads a run's entries for a `EventReader`: those that there are, and then each time that there are more.
 
 The past and the present come by the same read, so there is no hole between them. A slow reader only reads later: it
 loses nothing, and nothing queues for it. The run itself is never loaded.
@@ -15,7 +15,7 @@ from runtime._signals import Condition
 from runtime.errors import BeamtreeError
 from runtime.events import Change, Event, Progress
 from runtime.journal import RunRecord
-from runtime.streams._reader import Reader
+from runtime.streams._reader import EventReader
 
 _POLL = 5.0  # for a notice that is missed
 _POLLS_PER_SECOND = 500
@@ -34,7 +34,7 @@ class Entries(Protocol):
 
 
 async def follow(
-    reader: Reader, stored: Entries, progress: Progress, resume: Callable[[], object] | None = None
+    reader: EventReader, stored: Entries, progress: Progress, resume: Callable[[], object] | None = None
 ) -> AsyncGenerator[Event, None]:
     """Until the run has finished or is gone, or the runtime stops. `resume` is called if it should be at work."""
     if progress.closed:
@@ -74,7 +74,7 @@ async def follow(
                 changes.update(() if changes else ["end"])
 
 
-async def events_since(reader: Reader, stored: Entries, limit: int) -> list[Event]:
+async def events_since(reader: EventReader, stored: Entries, limit: int) -> list[Event]:
     """What is committed now, up to `limit` numbered events."""
     try:
         record, rows = await _read(reader, stored, None)
@@ -89,7 +89,7 @@ async def events_since(reader: Reader, stored: Entries, limit: int) -> list[Even
     return events
 
 
-async def _read(reader: Reader, stored: Entries, known: RunRecord | None) -> _Read:
+async def _read(reader: EventReader, stored: Entries, known: RunRecord | None) -> _Read:
     """The record comes first, so that the entries of a run that has ended are all there."""
     record = known or await _record(reader, stored)
     rows = await entries_from(stored, record, reader.position)
@@ -108,13 +108,13 @@ async def entries_from(stored: Entries, record: RunRecord, position: int) -> lis
     return rows
 
 
-async def _record(reader: Reader, stored: Entries) -> RunRecord:
+async def _record(reader: EventReader, stored: Entries) -> RunRecord:
     if (record := await stored.run(reader.run)) is None or not reader.knows(record):
         raise BeamtreeError("removed", f"the journal no longer holds run {reader.run!r}")
     return record
 
 
-def _gap_for(reader: Reader, error: BeamtreeError) -> Event:
+def _gap_for(reader: EventReader, error: BeamtreeError) -> Event:
     if error.kind not in ("removed", "unreadable"):
         raise error
     return reader.gap(error.kind)

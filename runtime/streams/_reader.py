@@ -14,16 +14,16 @@ from runtime.errors import UsageError
 from runtime.events import Draft, Event
 from runtime.journal import RunRecord
 from runtime.model import Reply
-from runtime.streams._timeline import AgentState, Timeline, in_order, number_of
+from runtime.streams._timeline import AgentProgress, Timeline, in_order, number_of
 
 
 @dataclass(slots=True)
-class _Shown:
+class _DraftShown:
     draft: Draft
     chunks: int = 0
 
 
-class Reader:
+class EventReader:
     """It has had the events of a run up to `after`, and gets those that it `wants`. Raises UsageError."""
 
     def __init__(self, run: str, session: str | None, after: int | str, wants: Callable[[Event], bool]) -> None:
@@ -32,7 +32,7 @@ class Reader:
         self._after = _checked(after)
         self._wants = wants
         self._timeline: Timeline | None = None
-        self._shown: dict[str, _Shown] = {}
+        self._shown: dict[str, _DraftShown] = {}
         # The agents that have had their `reset`. None from the first numbered event on: it cannot have seen past that.
         self._reset: set[str] | None = set()
 
@@ -56,8 +56,8 @@ class Reader:
         """What is new in the replies under way. One that is ahead of the entries that it has read must wait."""
         assert self._timeline is not None
         events: list[Event] = []
-        for task, draft in drafts.items():
-            if (agent := self._timeline.replying.get(task)) and agent.replied <= draft.position <= agent.length:
+        for agent_id, draft in drafts.items():
+            if (agent := self._timeline.replying.get(agent_id)) and agent.replied <= draft.position <= agent.length:
                 events += self._draft(agent, draft)
         return list(filter(self._wants, events))
 
@@ -110,11 +110,11 @@ class Reader:
 
     def _resets(self, timeline: Timeline) -> Iterator[Event]:
         if self._reset is not None:
-            for task in [task for task in timeline.replying if task not in self._reset]:
-                self._reset.add(task)
-                yield timeline.event("reset", {"reason": "reconnected"}, timeline.replying[task])
+            for agent_id in [agent_id for agent_id in timeline.replying if agent_id not in self._reset]:
+                self._reset.add(agent_id)
+                yield timeline.event("reset", {"reason": "reconnected"}, timeline.replying[agent_id])
 
-    def _reply(self, agent: AgentState, reply: Reply, at: float) -> Iterator[Event]:
+    def _reply(self, agent: AgentProgress, reply: Reply, at: float) -> Iterator[Event]:
         """Bring its text to the one that was committed, which need not be the one that was streamed."""
         assert self._timeline is not None
         event, text = self._timeline.event, reply.message.text
@@ -127,19 +127,19 @@ class Reader:
         if text:
             yield event("text", {"text": text}, agent, at=at)
 
-    def _draft(self, agent: AgentState, draft: Draft) -> Iterator[Event]:
+    def _draft(self, agent: AgentProgress, draft: Draft) -> Iterator[Event]:
         assert self._timeline is not None
         event, shown = self._timeline.event, self._shown.get(agent.assignment.id)
         if shown is None:
             yield event("model_started", {"models": list(draft.models)}, agent)
         if shown is None or shown.draft is not draft:
             yield from self._forget(agent, draft.reason)
-            shown = self._shown[agent.assignment.id] = _Shown(draft)
+            shown = self._shown[agent.assignment.id] = _DraftShown(draft)
         text, shown.chunks = "".join(draft.chunks[shown.chunks :]), len(draft.chunks)
         if text:
             yield event("text", {"text": text}, agent)
 
-    def _forget(self, agent: AgentState, reason: str) -> Iterator[Event]:
+    def _forget(self, agent: AgentProgress, reason: str) -> Iterator[Event]:
         assert self._timeline is not None
         if (shown := self._shown.pop(agent.assignment.id, None)) and shown.chunks:
             yield self._timeline.event("reset", {"reason": reason}, agent)

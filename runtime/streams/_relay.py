@@ -19,9 +19,9 @@ from runtime._signals import Latch
 from runtime.errors import BeamtreeError
 from runtime.events import Event, Inlet
 from runtime.journal import MEMBERS, MISSED
-from runtime.sessions import TaskDirectory, TaskRun
+from runtime.sessions import RunDirectory, TaskRun
 from runtime.streams._follow import follow
-from runtime.streams._reader import Reader
+from runtime.streams._reader import EventReader
 from runtime.streams._timeline import number_of
 
 _POLL = 5.0  # for a run that is accepted, and commits nothing
@@ -71,7 +71,7 @@ class _Subscriber:
 class Relay:
     """It serves the subscriptions of one runtime whose journal is shared."""
 
-    def __init__(self, directory: TaskDirectory) -> None:
+    def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         environment = directory.environment
         self._journal, self._bus, self._replicas = environment.journal, environment.bus, environment.replicas
@@ -157,7 +157,7 @@ class Relay:
             if position is None:
                 await self._wait_accepted(inlet.run)
             after = 0 if position is None else number_of(position - 1)
-            reader = Reader(inlet.run, inlet.session, after, lambda _: True)
+            reader = EventReader(inlet.run, inlet.session, after, lambda _: True)
             async with aclosing(follow(reader, self._journal, self._bus.progress)) as events:
                 async for event in events:
                     if subscriber.lacks(event):

@@ -18,13 +18,13 @@ from runtime.sessions import RunRequest, request_of, result_of
 ACCEPTED = 1
 """The number of `run_accepted`. Each entry has the next, whether or not it is an event, and `run_finished` the last."""
 
-_Told = tuple[EventType, dict[str, Any]]
+_TypeAndData = tuple[EventType, dict[str, Any]]
 
 
 def in_order(rows: Sequence[journal.Entry]) -> list[journal.Entry]:
     """All of a run's entries, in the order of their commits and numbered so.
 
-    Older versions counted `seq` for each task. A run may begin with such entries, and those are ordered by time.
+    Older versions counted `seq` for each stream. A run may begin with such entries, and those are ordered by time.
     """
     ordered = sorted(rows, key=lambda row: row.seq)
     older = next((n + 1 for n in reversed(range(len(ordered))) if ordered[n].seq < n), 0)
@@ -41,14 +41,14 @@ def number_of(position: int) -> int:
 
 
 @dataclass(slots=True)
-class _Ask:
+class _OpenQuestion:
     scope: str | None
     asked: Event
     flagged: Event | None = None
 
 
 @dataclass(slots=True)
-class AgentState:
+class AgentProgress:
     """As much of an agent's history as its events need.
 
     Attributes:
@@ -66,14 +66,14 @@ class AgentState:
     replied: int = 0
     calls: dict[str, ToolCall] = field(default_factory=dict)
     steps: dict[str, str] = field(default_factory=dict)
-    asks: dict[str, _Ask] = field(default_factory=dict)
+    asks: dict[str, _OpenQuestion] = field(default_factory=dict)
     changed: dict[str, str] = field(default_factory=dict)
 
-    def started(self, name: str, id: str) -> _Told:
+    def started(self, name: str, id: str) -> _TypeAndData:
         changes = {"arguments": self.changed[id]} if id in self.changed else {}
         return "tool_started", {"name": name, "call_id": id, **changes}
 
-    def finished(self, name: str, id: str, is_error: bool) -> _Told:
+    def finished(self, name: str, id: str, is_error: bool) -> _TypeAndData:
         self.changed.pop(id, None)
         return "tool_finished", {"name": name, "call_id": id, "is_error": is_error}
 
@@ -90,8 +90,8 @@ class Timeline:
     def __init__(self, record: RunRecord) -> None:
         self.record = record
         self.position = 0
-        self.agents: dict[str, AgentState] = {}
-        self.replying: dict[str, AgentState] = {}
+        self.agents: dict[str, AgentProgress] = {}
+        self.replying: dict[str, AgentProgress] = {}
         self._keys: dict[str | None, str] = {}
 
     def accepted(self) -> Event:
@@ -119,9 +119,9 @@ class Timeline:
         asks = (ask for agent in self.agents.values() for ask in agent.asks.values())
         return (event for ask in asks for event in (ask.asked, ask.flagged) if event)
 
-    def event(self, type: EventType, data: dict[str, Any], agent: AgentState | None = None, **when: Any) -> Event:
-        key, task, depth = (agent.key, agent.assignment.id, agent.assignment.depth) if agent else (None, None, 0)
-        return Event(type, self.record.session, self.record.id, key, task, depth, data, **when)
+    def event(self, type: EventType, data: dict[str, Any], agent: AgentProgress | None = None, **when: Any) -> Event:
+        key, agent_id, depth = (agent.key, agent.assignment.id, agent.assignment.depth) if agent else (None, None, 0)
+        return Event(type, self.record.session, self.record.id, key, agent_id, depth, data, **when)
 
     def add(self, row: journal.Entry) -> tuple[Event | None, Reply | None]:
         """An entry's event, and the model's reply if it is one. Raises ValueError or LookupError if it is damaged."""
@@ -139,18 +139,18 @@ class Timeline:
         told = self._apply(agent, entry)
         event = told and self.event(*told, agent, **when)
         if event and isinstance(entry, durable.Question):
-            agent.asks[entry.call_id] = _Ask(entry.scope, event)
+            agent.asks[entry.call_id] = _OpenQuestion(entry.scope, event)
         elif isinstance(entry, durable.QuestionFlagged):
             agent.asks[entry.call_id].flagged = event
         return event, entry.reply if event and isinstance(entry, agents.Replied) else None
 
-    def _enter(self, started: agents.Started) -> AgentState:
+    def _enter(self, started: agents.Started) -> AgentProgress:
         id = started.assignment.id
         key = self._keys[id] = f"{self.record.session}/{started.assignment.role}/{started.index}"
-        agent = self.agents[id] = self.replying[id] = AgentState(started.assignment, key, length=1)
+        agent = self.agents[id] = self.replying[id] = AgentProgress(started.assignment, key, length=1)
         return agent
 
-    def _apply(self, agent: AgentState, entry: durable.Entry) -> _Told | None:
+    def _apply(self, agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | None:
         given = agent.assignment
         match entry:
             case durable.Step():
@@ -192,8 +192,8 @@ class Timeline:
 
 
 def _of_program(
-    agent: AgentState, entry: agents.ProgramAnswered | agents.ProgramCalled | agents.ProgramReturned
-) -> _Told:
+    agent: AgentProgress, entry: agents.ProgramAnswered | agents.ProgramCalled | agents.ProgramReturned
+) -> _TypeAndData:
     if isinstance(entry, agents.ProgramCalled):
         return agent.started(entry.name, entry.call_id)
     if isinstance(entry, agents.ProgramReturned):
@@ -207,7 +207,7 @@ def _of_program(
     }
 
 
-def _of_question(agent: AgentState, entry: durable.Entry) -> _Told | None:
+def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | None:
     match entry:
         case durable.Question(about=durable.Waiting() as about):
             return "question_asked", about.model_dump()
@@ -235,7 +235,7 @@ def _of_question(agent: AgentState, entry: durable.Entry) -> _Told | None:
     return None
 
 
-def _of_step(agent: AgentState, step: durable.Step) -> _Told | None:
+def _of_step(agent: AgentProgress, step: durable.Step) -> _TypeAndData | None:
     """Only a step that calls a function is told of. An idempotent one commits nothing until its end."""
     if step.type in ("effect", "idempotent") and step.call != "now()":
         agent.steps[step.id] = step.call.partition("(")[0]
@@ -246,7 +246,7 @@ def _of_step(agent: AgentState, step: durable.Step) -> _Told | None:
     return agent.finished(agent.steps.pop(step.id), step.id, step.error is not None)
 
 
-def _of_coordinator(entry: durable.Entry) -> _Told | None:
+def _of_coordinator(entry: durable.Entry) -> _TypeAndData | None:
     if isinstance(entry, durable.Announced):
         return cast("EventType", entry.type), entry.data
     if isinstance(entry, durable.Noted) and entry.value.startswith('{"planner":'):

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime import ProviderSettings, Role, Runtime, Team
-from runtime.agents._condensing import split
 from runtime.agents._conversation import Conversation, Turn, messages_in
+from runtime.agents._summaries import split
 from runtime.model import Message, Reply, Usage
 from runtime.providers import estimate_tokens
 from runtime.testing import ScriptedModel, fault, tool_call

@@ -19,7 +19,7 @@ Confidence = Annotated[float, Field(allow_inf_nan=False), AfterValidator(lambda 
 FRACTION: Schema = {"type": "number", "enum": [tenths / 10 for tenths in range(11)]}
 
 
-class Written(Value):
+class ModelWritten(Value):
     """An object that a model writes. It may give a number for a string, and null for what it has nothing to say on."""
 
     model_config = ConfigDict(coerce_numbers_to_str=True)

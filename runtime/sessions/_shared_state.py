@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 from runtime.agents import FILE_PREFIX, SessionFiles, check_name, find_role, note_id, notes_in, notes_prefix
 from runtime.errors import UsageError
 from runtime.journal import Put
-from runtime.sessions._directory import TaskDirectory
+from runtime.sessions._directory import RunDirectory
 
 if TYPE_CHECKING:
     from runtime.sessions._transcript import Transcript
 
 
 class SharedState:
-    def __init__(self, directory: TaskDirectory) -> None:
+    def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
 

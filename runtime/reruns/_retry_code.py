@@ -15,19 +15,19 @@ from runtime._result import Result
 from runtime.agents import Warned
 from runtime.durable import Answer, Cancelling, Step
 from runtime.errors import OutcomeUnknown
-from runtime.reruns._original import Changes, Line, Stream, leave_out
+from runtime.reruns._original import AgentRecord, Changes, PlacedEntry, leave_out
 
 _MATCHED_CHARS = 200
 
 
 @dataclass(slots=True, eq=False)
-class _Step:
+class _StepAttempt:
     """The latest attempt at one step. `first` has its type, and `last` its state."""
 
     first: Step
-    began: Line
+    began: PlacedEntry
     last: Step
-    changed: Line
+    changed: PlacedEntry
 
     @property
     def is_ask(self) -> bool:
@@ -42,23 +42,25 @@ class _Step:
         return why.message[:_MATCHED_CHARS] if why else None
 
 
-class Code:
+class CodeRetry:
     """`of_team` gives the changes for the agents of one ask, from them and the prefix of their ids."""
 
-    def __init__(self, agent: Stream, scope: str, of_team: Callable[[Sequence[Stream], str], Changes]) -> None:
+    def __init__(
+        self, agent: AgentRecord, scope: str, of_team: Callable[[Sequence[AgentRecord], str], Changes]
+    ) -> None:
         self._agent = agent
         self._of_team = of_team
-        self._steps: dict[str, _Step] = {}
+        self._steps: dict[str, _StepAttempt] = {}
         for line, entry in agent.of(Step):
             if entry.scope == scope:
                 step = self._steps.get(entry.id)
                 first, began = (step.first, step.began) if step and entry.status != "began" else (entry, line)
-                self._steps[entry.id] = _Step(first, began, entry, line)
+                self._steps[entry.id] = _StepAttempt(first, began, entry, line)
         effects = (x.began.seq for x in self._steps.values() if x.first.type in ("effect", "resumable"))
         self._last_effect = max(effects, default=-1)
         self._cancelled_at = next((line.seq for line, _ in agent.of(Cancelling)), None)
         self._base = f"{agent.id}/{scope and f'{scope}.'}"
-        self._children = defaultdict[str, list[Stream]](list)
+        self._children = defaultdict[str, list[AgentRecord]](list)
         for child in (each for each in agent.children if each.assignment.for_code and each.id.startswith(self._base)):
             self._children[child.id.removeprefix(self._base).partition(".")[0]].append(child)
 
@@ -105,24 +107,24 @@ class Code:
                 changes |= self._below(step) | leave_out([step.changed])
         return changes
 
-    def _below(self, ask: _Step) -> Changes:
+    def _below(self, ask: _StepAttempt) -> Changes:
         position = str(ask.began.place + 1)
         return self._of_team(self._children[position], f"{self._base}{position}.")
 
-    def _is_trailing(self, step: _Step) -> bool:
+    def _is_trailing(self, step: _StepAttempt) -> bool:
         return step.changed.seq >= self._last_effect
 
-    def _is_after_cancel(self, step: _Step) -> bool:
+    def _is_after_cancel(self, step: _StepAttempt) -> bool:
         return self._cancelled_at is not None and step.changed.seq > self._cancelled_at
 
-    def _causes(self, failure: str | None) -> set[_Step]:
+    def _causes(self, failure: str | None) -> set[_StepAttempt]:
         """The last step to fail as the code then did, with those that failed alike beside it."""
         alike = [each for each in self._steps.values() if failure and (why := each.failure) and why in failure]
         last = max((each.began.seq for each in alike), default=0)
         return {each for each in alike if each.changed.seq >= last}
 
 
-def repeated_steps(agent: Stream, changes: Changes) -> Iterator[Warned]:
+def repeated_steps(agent: AgentRecord, changes: Changes) -> Iterator[Warned]:
     """For each function that raised, is not idempotent, and is now to run again. Its arguments may be private."""
     begun = {x.id: x.call.partition("(")[0] for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
     raised = {

@@ -11,7 +11,7 @@ from runtime.agents import Called, Corrected, FileWritten, Finished, Planned, Pr
 from runtime.calls import Intended, Returned
 from runtime.durable import Answer, Question, Received, Step
 from runtime.errors import UsageError
-from runtime.reruns._original import READING_TOOLS, Changes, Line, Original, Stream, leave_out
+from runtime.reruns._original import READING_TOOLS, AgentRecord, Changes, Original, PlacedEntry, leave_out
 
 _WITHIN_THE_RUN = READING_TOOLS | {
     "format_specialist_message", "aggregate_results", "resolve_conflicts", "detect_cross_consultation",
@@ -19,7 +19,7 @@ _WITHIN_THE_RUN = READING_TOOLS | {
 }  # fmt: skip
 
 
-def find_step(original: Original, step: str) -> tuple[Stream, Line]:
+def find_step(original: Original, step: str) -> tuple[AgentRecord, PlacedEntry]:
     """Raises UsageError: "unknown_step", or "bad_step" if no step begins there."""
     id, _, place = step.rpartition(":")
     stream, run = original.streams.get(id), original.record.id
@@ -36,7 +36,7 @@ def find_step(original: Original, step: str) -> tuple[Stream, Line]:
     raise UsageError("bad_step", f"the history cannot be cut at {step}, where no call or message begins; {remedy}")
 
 
-def _starts(stream: Stream) -> Iterator[Line]:
+def _starts(stream: AgentRecord) -> Iterator[PlacedEntry]:
     """The entries with which a step begins."""
     begun = set[str]()
     for line in stream.lines:
@@ -55,7 +55,7 @@ def _starts(stream: Stream) -> Iterator[Line]:
             begun.add(line.entry.id if isinstance(line.entry, Step) else line.entry.call_id)
 
 
-def cut_before(original: Original, stream: Stream, first: Line) -> Changes:
+def cut_before(original: Original, stream: AgentRecord, first: PlacedEntry) -> Changes:
     """An agent that is cut at its task keeps that, and what it was handed with it."""
     lines, at = original.lines, first.seq
     if isinstance(first.entry, Started):
@@ -74,11 +74,11 @@ def cut_before(original: Original, stream: Stream, first: Line) -> Changes:
     return changes
 
 
-def _came_with(line: Line, started: Line) -> bool:
+def _came_with(line: PlacedEntry, started: PlacedEntry) -> bool:
     return isinstance(line.entry, Received | Planned) and line.row.at == started.row.at
 
 
-def _results_of_begun(stream: Stream, at: int) -> Iterator[Line]:
+def _results_of_begun(stream: AgentRecord, at: int) -> Iterator[PlacedEntry]:
     """An effect that was under way at the cut belongs before it, so it keeps its result."""
     names, begun = _outside_calls(stream), set[str]()
     for line in stream.lines:
@@ -95,9 +95,9 @@ def _results_of_begun(stream: Stream, at: int) -> Iterator[Line]:
                 yield from [line] if line.seq >= at else ()
 
 
-def _unused_approvals(stream: Stream, left_out: Container[int]) -> Iterator[Line]:
+def _unused_approvals(stream: AgentRecord, left_out: Container[int]) -> Iterator[PlacedEntry]:
     """A decision was for the original's call. Unless the fork keeps that call's outcome, it asks again."""
-    decided: dict[str, Line] = {}
+    decided: dict[str, PlacedEntry] = {}
     for line in (each for each in stream.lines if each.seq not in left_out):
         match line.entry:
             case Answer(call_id=id):
@@ -111,7 +111,7 @@ def _unused_approvals(stream: Stream, left_out: Container[int]) -> Iterator[Line
     return iter(decided.values())
 
 
-def effects(streams: Iterable[Stream], is_kept: Container[int]) -> set[str]:
+def effects(streams: Iterable[AgentRecord], is_kept: Container[int]) -> set[str]:
     """The names of the tools and steps that began, and whose outcomes a copy does not keep.
 
     What a plain body does is not recorded, so its role stands for all of it.
@@ -135,7 +135,7 @@ def effects(streams: Iterable[Stream], is_kept: Container[int]) -> set[str]:
     return found
 
 
-def _outside_calls(stream: Stream) -> dict[str, str]:
+def _outside_calls(stream: AgentRecord) -> dict[str, str]:
     """The tool's name, for each call that may reach beyond the run and its session, of which a fork has its own."""
     within = {*stream.delegations(), *(written.call_id for _, written in stream.of(FileWritten))}
     calls = (call for _, replied in stream.of(Replied) for call in replied.reply.message.tool_calls)

@@ -1,4 +1,4 @@
-"""The wait of a foreign program whose conversation cannot be matched. The program is not running meanwhile."""
+"""The waits that interrupt an agent's work: for its suppressor, and for an operator if its program has diverged."""
 
 from __future__ import annotations
 
@@ -6,6 +6,32 @@ from runtime.agents._context import AgentContext
 from runtime.agents._exchanges import PROGRAM
 from runtime.durable import Question, QuestionClosed
 from runtime.errors import BeamtreeError
+
+_PAUSE = "#pause"
+
+
+async def wait_out_suppression(context: AgentContext) -> bool:
+    """True once the agent is free. False once a suppression is one that nobody at work in this run could lift."""
+    agent = context.process
+
+    def woken(_: object) -> None:
+        context.wake(_PAUSE)
+
+    while agent.suppression():
+        if not (suppressors := agent.working_suppressors()):
+            return False
+        agent.blocked_by = suppressors
+        context.services.slots.review()
+        for each in suppressors:
+            each.watchers[woken] = None
+        try:
+            with context.waiting("suppressed", f"its suppressor {suppressors[0].key}"):
+                await context.wait_until_woken(_PAUSE)
+        finally:
+            agent.blocked_by = ()
+            for each in suppressors:
+                each.watchers.pop(woken, None)
+    return True
 
 
 class Diverged(BeamtreeError):

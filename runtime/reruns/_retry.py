@@ -16,8 +16,8 @@ from runtime.agents import Finished, ProgramAnswered, ProgramEntry, Refused, Rep
 from runtime.calls import Intended, Returned, body_call_id
 from runtime.coordination import NOT_NEEDED
 from runtime.durable import Answer, Cancelling, Kept, Noted, Question, QuestionFlagged, Received, Step
-from runtime.reruns._code import Code
-from runtime.reruns._original import READING_TOOLS, Changes, Line, Original, Stream, leave_out
+from runtime.reruns._original import READING_TOOLS, AgentRecord, Changes, Original, PlacedEntry, leave_out
+from runtime.reruns._retry_code import CodeRetry
 
 _BAD_ANSWERS = ("refused", "truncated", "empty_answer", "invalid_output", "bad_delegation")
 _NO_WORK = frozenset(
@@ -33,20 +33,20 @@ _SEAT = re.compile(r"(?P<round>round\d+)\..*\.\d+(?P<consultation>\.consult\d+)?
 
 
 @dataclass(slots=True)
-class _Round:
+class _ToolRound:
     """A reply, and what came of its calls."""
 
     names: dict[str, str]
     begun: list[str] = field(default_factory=list)
-    results: dict[str, Line] = field(default_factory=dict)
+    results: dict[str, PlacedEntry] = field(default_factory=dict)
 
 
 def unfinished(original: Original) -> Changes:
     """Empty if all that failed must stand."""
-    return _Retry(original).of_run()
+    return _RunRetry(original).of_run()
 
 
-class _Retry:
+class _RunRetry:
     def __init__(self, original: Original) -> None:
         self._original = original
 
@@ -57,7 +57,7 @@ class _Retry:
 
     # One agent
 
-    def _of_agent(self, agent: Stream) -> Changes:
+    def _of_agent(self, agent: AgentRecord) -> Changes:
         outcome = agent.outcome
         if outcome and outcome.status == "suppressed" and self._suppression_stands(agent):
             return {}
@@ -68,23 +68,23 @@ class _Retry:
         end = (x for x in agent.lines if type(x.entry) in (Finished, Cancelling))
         return _bad_answer(agent) | changes | leave_out(end) | _approval_of_body(agent)
 
-    def _suppression_stands(self, agent: Stream) -> bool:
+    def _suppression_stands(self, agent: AgentRecord) -> bool:
         """A colleague's is a decision of the team's, which its end in the session must not undo."""
         error = agent.outcome and agent.outcome.error
         by_operator = bool(error and error.message.startswith("suppressed by operator:"))
         return not (by_operator or self._original.record.status == "suppressed")
 
-    def _of_workflow(self, agent: Stream) -> Changes:
+    def _of_workflow(self, agent: AgentRecord) -> Changes:
         outcome = agent.outcome
         failure = outcome.error.message if outcome and outcome.error and outcome.status == "failed" else None
-        code = Code(agent, "", self._of_team)
+        code = CodeRetry(agent, "", self._of_team)
         changes = code.failed_asks(failure) | (code.failed_steps(failure) if failure else {})
         if changes or not agent.completed:
             changes |= code.abandoned_asks(changes)
         answer = next(agent.of(Replied), None)
         return _from(agent, answer[0].place) | changes if changes and answer else changes
 
-    def _of_conversation(self, agent: Stream) -> Changes:
+    def _of_conversation(self, agent: AgentRecord) -> Changes:
         """Goes back to the first failure among its subagents that nothing with an effect has followed."""
         rounds, children = _rounds(agent), agent.delegations()
         acted = (n for n, x in enumerate(rounds) if any(_acted(x.names[id], children.get(id)) for id in x.begun))
@@ -97,7 +97,9 @@ class _Retry:
             return changes
         return {}
 
-    def _of_round(self, agent: Stream, round: _Round, children: dict[str | None, list[Stream]]) -> Changes:
+    def _of_round(
+        self, agent: AgentRecord, round: _ToolRound, children: dict[str | None, list[AgentRecord]]
+    ) -> Changes:
         changes: Changes = {}
         for id in dict.fromkeys(round.begun):
             result = round.results.get(id)
@@ -105,7 +107,7 @@ class _Retry:
             if id in children:
                 below = _merged(map(self._of_agent, children[id]))
             else:
-                below = Code(agent, id, self._of_team).failed_asks(said.text if said and said.is_error else None)
+                below = CodeRetry(agent, id, self._of_team).failed_asks(said.text if said and said.is_error else None)
             if below and result:
                 refusals = (x for x in agent.lines[result.place + 1 : result.place + 2] if type(x.entry) is Refused)
                 below |= leave_out([result, *refusals])
@@ -114,9 +116,9 @@ class _Retry:
 
     # Several
 
-    def _of_team(self, agents: Sequence[Stream], prefix: str) -> Changes:
+    def _of_team(self, agents: Sequence[AgentRecord], prefix: str) -> Changes:
         """Reopens each fan-out that only closers, and members that did nothing, have followed."""
-        fan_outs = defaultdict[str, list[Stream]](list)
+        fan_outs = defaultdict[str, list[AgentRecord]](list)
         for agent in agents:
             fan_outs[_closing_of(agent, prefix)].append(agent)
         changes: Changes = {}
@@ -133,7 +135,7 @@ class _Retry:
                 changes |= self._without(later) | leave_out(since)
         return changes
 
-    def _of_plan(self, agents: Sequence[Stream]) -> Changes:
+    def _of_plan(self, agents: Sequence[AgentRecord]) -> Changes:
         """A step whose input failed never began, and is made afresh with the input that it now gets."""
         changes: Changes = {}
         for agent in agents:
@@ -149,19 +151,19 @@ class _Retry:
                 changes |= own | self._without(later) | leave_out(self._original.notes.get(f"{agent.id}/closing", ()))
         return changes
 
-    def _without(self, agents: Iterable[Stream]) -> Changes:
+    def _without(self, agents: Iterable[AgentRecord]) -> Changes:
         """Leaves them out whole, so that they are started again if they are needed."""
         gone = [each for agent in agents for each in agent.family()]
         notes = (self._original.notes.get(f"{each.id}/{name}", ()) for each in gone for name in ("closing", "prompt"))
         return leave_out(line for lines in (*(each.lines for each in gone), *notes) for line in lines)
 
 
-def _rounds(agent: Stream) -> list[_Round]:
-    rounds: list[_Round] = []
+def _rounds(agent: AgentRecord) -> list[_ToolRound]:
+    rounds: list[_ToolRound] = []
     for line in agent.lines:
         match line.entry:
             case Replied(reply=reply):
-                rounds.append(_Round({call.id: call.name for call in reply.message.tool_calls}))
+                rounds.append(_ToolRound({call.id: call.name for call in reply.message.tool_calls}))
             case Intended(call_id=id):
                 rounds[-1].begun.append(id)
             case Returned(message=message):
@@ -169,21 +171,21 @@ def _rounds(agent: Stream) -> list[_Round]:
     return rounds
 
 
-def _acted(tool: str, subagents: Sequence[Stream] | None) -> bool:
+def _acted(tool: str, subagents: Sequence[AgentRecord] | None) -> bool:
     return tool not in READING_TOOLS if subagents is None else not all(map(_is_blank, subagents))
 
 
-def _is_blank(agent: Stream) -> bool:
+def _is_blank(agent: AgentRecord) -> bool:
     """A plain body may have acted, unless it was stopped as a plan stops a step that lacks an input."""
     error = agent.outcome and agent.outcome.error
     return _has_only(agent, _NO_WORK) and (not agent.is_plain_body or bool(error and error.message == NOT_NEEDED))
 
 
-def _has_only(agent: Stream, kinds: Container[str]) -> bool:
+def _has_only(agent: AgentRecord, kinds: Container[str]) -> bool:
     return all(line.entry.kind in kinds for line in agent.lines)
 
 
-def _may_be_redone(agent: Stream) -> bool:
+def _may_be_redone(agent: AgentRecord) -> bool:
     """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
     if agent.assignment.may_delegate:  # only a team's members may
         return _is_blank(agent)
@@ -192,7 +194,7 @@ def _may_be_redone(agent: Stream) -> bool:
     return not (is_code or any(x.names[id] not in READING_TOOLS for x in _rounds(agent) for id in x.begun))
 
 
-def _bad_answer(agent: Stream) -> Changes:
+def _bad_answer(agent: AgentRecord) -> Changes:
     """Leaves out the last reply, if that is what the agent failed for."""
     replies = [line for line in agent.lines if isinstance(line.entry, ProgramEntry)] or [
         x for x, _ in agent.of(Replied)
@@ -206,25 +208,25 @@ def _bad_answer(agent: Stream) -> Changes:
     return _from(agent, line.place) if is_bad and is_last_word else {}
 
 
-def _approval_of_body(agent: Stream) -> Changes:
+def _approval_of_body(agent: AgentRecord) -> Changes:
     """A decision covers one run's attempt, so the retry asks again."""
     id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Answer)
     return leave_out(line for line in agent.lines if isinstance(line.entry, kinds) and line.entry.call_id == id)
 
 
-def _from(agent: Stream, place: int) -> Changes:
+def _from(agent: AgentRecord, place: int) -> Changes:
     """Leaves out the rest of a stream. Its messages stay, and are unread again."""
     return leave_out(line for line in agent.lines[place:] if not isinstance(line.entry, Received | Kept))
 
 
-def _closing_of(agent: Stream, prefix: str) -> str:
+def _closing_of(agent: AgentRecord, prefix: str) -> str:
     """The name of the note that closes its fan-out."""
     if agent.assignment.may_delegate and (seat := _SEAT.fullmatch(agent.id.removeprefix(prefix))):
         return f"{prefix}{prefix}{seat['round']}{seat['consultation'] or ''}/closing"
     return f"{prefix}{agent.id}/closing"
 
 
-def _is_note(line: Line, prefix: str) -> bool:
+def _is_note(line: PlacedEntry, prefix: str) -> bool:
     """Format 1 kept the run's messages in a note."""
     return isinstance(line.entry, Noted) and line.entry.name.startswith(prefix) and line.entry.name != "steered"
 

@@ -1,17 +1,23 @@
-"""A role's prompt that is a function of the run."""
+"""An agent's system prompt: its role's, which may be a function of the run, and the runtime's own sections."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any
 
 from runtime._recorded import Raised
+from runtime.agents import _delegation as delegation
 from runtime.agents._context import AgentContext
+from runtime.agents._file_tools import given_files_prompt
 from runtime.calls import LiveContext
 from runtime.errors import UsageError
 from runtime.tools import Call, import_object, outcome_of, recording, step_function
+
+
+def system_prompt(context: AgentContext) -> str:
+    return "\n\n".join(filter(None, _sections(context)))
 
 
 async def role_prompt(context: AgentContext) -> str:
@@ -42,3 +48,16 @@ async def _call(context: AgentContext, function: Callable[..., str | Awaitable[s
     if not isinstance(text := json.loads(outcome), str):
         raise UsageError("bad_role", f"the prompt of {agent.key.role} must return text, not {outcome:.40}")
     return text
+
+
+def _sections(context: AgentContext) -> Iterator[str]:
+    agent, assignment, run = context.process, context.process.assignment, context.run
+    yield from (context.prompt, assignment.prompt, run.settings.instructions)
+    if delegation.delegates(agent):
+        closed = delegation.why_closed(context)
+        yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT
+    if assignment.teammates:
+        yield run.store.suppressions.prompt(agent.name, agent.level, assignment.teammates)
+    yield from (given_files_prompt(context), context.memory)
+    if assignment.output:  # some servers ignore the request's schema
+        yield f"Answer with only JSON that fits this schema: {json.dumps(assignment.output.schema)}"
