@@ -3,7 +3,8 @@ import pytest
 from registry import Key
 from runtime import Role, Runtime
 from runtime.testing import ScriptedModel, crash, hang, tool_call
-from tests.support.agents import results_in, until
+from tests.support.agents import results_in
+from tests.support.waiting import until
 
 
 def last_result(request):

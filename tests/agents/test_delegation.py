@@ -7,7 +7,8 @@ import pytest
 
 from runtime import Limits, ProviderSettings, Role, Runtime, Team
 from runtime.testing import ScriptedModel, crash, fault, hang, tool_call
-from tests.support.agents import Gate, agents_in, assert_valid, results_in, task_of, tools_in, until
+from tests.support.agents import Gate, agents_in, assert_valid, results_in, task_of, tools_in
+from tests.support.waiting import until
 
 
 def delegate(description, role="researcher", **more):

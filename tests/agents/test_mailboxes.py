@@ -11,8 +11,9 @@ from runtime import Agent, BeamtreeError, Role, Team, ToolContext, UsageError, t
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, crash, fault, hang, tool_call
 from supervisors import ChildSpec
-from tests.support.agents import Gate, results_in, until
+from tests.support.agents import Gate, results_in
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

@@ -7,7 +7,8 @@ from registry import Key
 from runtime import BeamtreeError, Limits, ProviderSettings, Role, Runtime, Team, tool
 from runtime.config import Config
 from runtime.testing import ScriptedModel, crash, hang, tool_call
-from tests.support.agents import Gate, results_in, take, task_of, until
+from tests.support.agents import Gate, results_in, take, task_of
+from tests.support.waiting import until
 
 
 class Mailer:

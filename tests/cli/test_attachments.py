@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
 from tests.support.media import pdf, png
+from tests.support.waiting import until_blocking
 
 CODE = """
 from runtime import Context, ToolContext
@@ -76,5 +77,5 @@ def test_the_daemon_takes_the_most_that_the_limits_allow_and_keeps_it_through_a_
         daemon.popen.wait()
     with desk.daemon():
         send = "send", "yes", "--run", "r", "--topic", "more", "--id", "m", "--attach", tmp_path / "bill.pdf"
-        eventually(lambda: desk.run(*send).status == 0)
+        until_blocking(lambda: desk.run(*send).status == 0)
         assert desk.run("run", "Look", "--id", "r").out.strip() == f"large.png:20000000 {BILL}"

@@ -6,8 +6,8 @@ import subprocess
 import pytest
 
 from tests.cli.conftest import ROLES, furnish
-from tests.support.cli import PATIENCE, eventually
 from tests.support.faultline import answer
+from tests.support.waiting import PATIENCE, until_blocking
 
 
 def test_results_come_in_input_order_and_a_bad_line_fails_alone(served, tmp_path):
@@ -105,7 +105,7 @@ def test_a_busy_runtime_slows_the_batch_and_keeps_a_sessions_order(project, serv
 def test_a_thousand_lines_are_in_flight_at_once(served, tmp_path):
     (tmp_path / "tasks").write_text("\n".join(map(str, range(1000))))
     with served.start("batch", tmp_path / "tasks", "--role", "mailer") as process:
-        eventually(lambda: process.err.count("asks to call") == 1000)
+        until_blocking(lambda: process.err.count("asks to call") == 1000)
 
 
 @pytest.mark.slow
@@ -114,7 +114,7 @@ def test_a_reader_that_stalls_holds_up_no_agent(project):
     with project.start("batch", "tasks", "--role", "echo", stdout=subprocess.PIPE) as process:
         assert select.select([process.popen.stdout], [], [], PATIENCE)[0]
         project.write("go", "")
-        eventually(lambda: project.run("show", "behind").out.endswith("\ngo\n"))
+        until_blocking(lambda: project.run("show", "behind").out.endswith("\ngo\n"))
         outputs = [json.loads(line)["output"] for line in process.popen.stdout]
     assert outputs == ["x" * 200_000, "go"]
 
@@ -123,7 +123,7 @@ def test_a_reader_that_stalls_holds_up_no_agent(project):
 def test_an_interrupted_batch_does_only_what_is_left_the_next_time(project, service):
     project.write("tasks", 'a\nb\n{"task": "c", "role": "mailer", "id": "parked"}\nd\n')
     with project.start("batch", "tasks", "--role", "clerk") as process:
-        eventually(lambda: process.out.count("\n") == 2 and "approve parked" in process.err)
+        until_blocking(lambda: process.out.count("\n") == 2 and "approve parked" in process.err)
         process.popen.send_signal(signal.SIGINT)
         assert process.wait().status == 130
     assert [each["line"] for each in process.wait().json_lines] == [1, 2], "a tool's print() got among the results"

@@ -9,8 +9,9 @@ import pytest
 
 from tests.cli.conftest import ROLES
 from tests.cli.test_run import wait_for_tool
-from tests.support.cli import PATIENCE, Project, eventually
+from tests.support.cli import Project
 from tests.support.faultline import answer
+from tests.support.waiting import PATIENCE, until_blocking
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ def test_a_repeated_signal_ends_a_daemon_whose_loop_is_blocked(project):
     with project.daemon() as daemon:
         project.run("run", "hi", "--role", "freezer", "--id", "frozen", "--detach")
         daemon.wait_log("loop.blocked")
-        eventually(lambda: daemon.popen.terminate() or daemon.popen.poll() is not None)
+        until_blocking(lambda: daemon.popen.terminate() or daemon.popen.poll() is not None)
         assert daemon.wait().status == 1
         assert "blocked" in daemon.wait_log("daemon.died")["cause"]
     assert "tool freeze" in project.run("dump", "--offline").out
@@ -101,7 +102,7 @@ def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(pr
     with project.daemon():
         for id in ("doomed", "spared"):
             project.run("run", id, "--role", "waiter", "--session", "shared", "--id", id, "--detach")
-        eventually(lambda: project.run("dump", "--offline").out.count("tool wait_for_go") == 2)
+        until_blocking(lambda: project.run("dump", "--offline").out.count("tool wait_for_go") == 2)
     (project.folder / "waiting").unlink(missing_ok=True)
     assert project.run("cancel", "doomed", "--offline").out == "cancelled run doomed\n"
     assert not (project.folder / "waiting").exists()
@@ -112,15 +113,15 @@ def test_a_run_is_cancelled_offline_without_a_step_of_it_or_of_its_neighbours(pr
 @pytest.mark.slow
 def test_the_roots_death_is_exit_1_and_the_next_daemon_resumes_the_run(project):
     with project.daemon() as daemon, project.start("run", "go", "--role", "idler") as client:
-        eventually((project.folder / "go.waiting").exists)
-        eventually(lambda: project.run("kill", "_runtime/_children/0").status == 3)
+        until_blocking((project.folder / "go.waiting").exists)
+        until_blocking(lambda: project.run("kill", "_runtime/_children/0").status == 3)
         assert daemon.wait().status == 1
         assert "restart" in daemon.wait_log("daemon.died")["cause"]
         assert client.wait().status == 3
     id = client.err.split()[-1]
     project.write("go", "")
     with project.daemon():
-        eventually(lambda: project.run("show", id, "--json").json["output"] == "go")
+        until_blocking(lambda: project.run("show", id, "--json").json["output"] == "go")
 
 
 HANGS_IN_INIT = """
@@ -146,7 +147,7 @@ def test_sigterm_ends_a_start_that_hangs_and_stops_what_has_started(tmp_path):
     project.write("hanging.py", HANGS_IN_INIT)
     project.configure(more='[actors]\nfirst = "hanging:First"\nhung = "hanging:Hung"')
     with project.start() as daemon:
-        eventually(lambda: "hung" in daemon.err)
+        until_blocking(lambda: "hung" in daemon.err)
         daemon.popen.terminate()
         finished = daemon.wait()
     lines = [json.loads(line)["event"] if line.startswith("{") else line for line in finished.err.splitlines()]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cli import eventually
+from tests.support.waiting import until_blocking
 
 
 def test_a_runs_events_are_listed_from_a_number_with_no_daemon(project):
@@ -32,7 +32,7 @@ def test_a_reader_goes_on_from_its_last_number_after_the_daemon_is_killed(projec
     with project.daemon() as daemon:
         project.run("run", "hi", "--role", "waiter", "--id", "r", "--detach")
         with project.start("events", "--run", "r", "--after", 0, "--follow", "--json") as reader:
-            eventually(lambda: "tool_started" in reader.out)
+            until_blocking(lambda: "tool_started" in reader.out)
             daemon.popen.kill()
             before = [each for each in reader.wait().json_lines if each["seq"]]
     project.write("go", "")

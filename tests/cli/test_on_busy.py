@@ -1,12 +1,12 @@
 import pytest
 
-from tests.support.cli import eventually
+from tests.support.waiting import until_blocking
 
 
 def test_a_queued_turn_is_shown_beside_the_approval_that_it_waits_behind(served):
     options = ("--role", "mailer", "--session", "turns", "--detach")
     served.run("run", "Mail Ann", "--id", "mail", *options)
-    eventually(lambda: "Waits for approval" in served.run("show", "mail").out)
+    until_blocking(lambda: "Waits for approval" in served.run("show", "mail").out)
 
     refused = served.run("run", "Hello?", "--on-busy", "reject", *options)
     assert refused.status != 0

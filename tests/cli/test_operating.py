@@ -2,8 +2,8 @@ import pytest
 
 from tests.cli.conftest import TOOLS
 from tests.cli.test_run import AS_TEXT, HOSTILE, wait_for_tool
-from tests.support.cli import eventually
 from tests.support.faultline import answer
+from tests.support.waiting import until_blocking
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_kill_shows_in_the_restart_count_and_the_run_still_completes(served, wai
     assert agent_of(served, waiting)["restarts"] == 0
     assert "that agent has ended" in served.run("kill", f"{waiting}/waiter/0", "--run", "earlier").err
     assert served.run("kill", f"{waiting}/waiter/0", "--run", waiting).status == 0
-    eventually(lambda: agent_of(served, waiting)["restarts"] == 1)
+    until_blocking(lambda: agent_of(served, waiting)["restarts"] == 1)
     assert "1 restart  last exit: killed" in served.run("dump").out
     served.write("go", "")
     assert served.run("run", "secret task", "--id", waiting).out == answer("secret task") + "\n"
@@ -72,7 +72,9 @@ def test_why_takes_a_runs_id(served, waiting):
 def test_dump_names_the_line_that_blocks_the_loop(served):
     served.run("run", "hi", "--role", "freezer", "--session", "frozen", "--id", "frozen", "--detach")
     try:
-        eventually(lambda: "by frozen/freezer/0 at" in (out := served.run("dump").out) and line_of("time.sleep") in out)
+        until_blocking(
+            lambda: "by frozen/freezer/0 at" in (out := served.run("dump").out) and line_of("time.sleep") in out
+        )
     finally:
         served.write("go", "")
     assert served.run("run", "hi", "--id", "frozen").status == 0
@@ -82,9 +84,9 @@ def test_dump_names_the_line_that_blocks_the_loop(served):
 def test_run_waits_for_a_blocked_loop_and_says_why(served):
     served.run("run", "hi", "--role", "freezer", "--detach")
     try:
-        eventually(lambda: "has blocked the event loop" in served.run("cancel", "nothing").err)
+        until_blocking(lambda: "has blocked the event loop" in served.run("cancel", "nothing").err)
         with served.start("run", "later", "--role", "echo") as process:
-            eventually(lambda: "waiting, since" in process.err)
+            until_blocking(lambda: "waiting, since" in process.err)
             served.write("go", "")
             finished = process.wait()
     finally:
@@ -131,7 +133,7 @@ def test_restarting_a_session_loses_no_run(served, waiting):
 
 def test_a_denied_call_is_not_run(served):
     served.run("run", "hi", "--role", "mailer", "--id", "denied", "--detach")
-    eventually(lambda: "Waits for approval of call" in served.run("show", "denied").out)
+    until_blocking(lambda: "Waits for approval of call" in served.run("show", "denied").out)
     assert served.run("deny", "denied", "--reason", "not today").status == 0
     assert served.run("run", "hi", "--id", "denied").status == 0
     assert served.run("events", "--run", "denied", "--type", "tool_started").out == ""
@@ -139,7 +141,7 @@ def test_a_denied_call_is_not_run(served):
 
 def test_a_call_is_approved_with_other_arguments_once_they_are_valid(served):
     served.run("run", "hi", "--role", "mailer", "--id", "changed", "--detach")
-    eventually(lambda: "Waits for approval of call" in served.run("show", "changed").out)
+    until_blocking(lambda: "Waits for approval of call" in served.run("show", "changed").out)
     for bad, why in (("to=Bo", "a JSON object"), ('{"to": 7}', "to: Input should be a valid string")):
         refused = served.run("approve", "changed", "--arguments", bad)
         assert (refused.status, why in refused.err) == (2, True)
@@ -149,7 +151,7 @@ def test_a_call_is_approved_with_other_arguments_once_they_are_valid(served):
 
 def test_following_a_run_ends_with_it(served, waiting):
     with served.start("events", "--follow", "--run", waiting, "--json") as following:
-        eventually(lambda: served.run("kill", f"{waiting}/waiter/0") and following.out)
+        until_blocking(lambda: served.run("kill", f"{waiting}/waiter/0") and following.out)
         served.run("cancel", waiting)
         finished = following.wait()
     assert (finished.status, finished.json_lines[-1]["type"]) == (0, "run_finished")

@@ -12,7 +12,8 @@ from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang, tool_call
 from supervisors import ChildSpec
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
+from tests.support.waiting import until_blocking
 
 PLAN = {
     "steps": [
@@ -111,7 +112,7 @@ async def test_watching_an_embedded_runtime_shows_its_todos(project):
         with project.terminal("dump", "--watch", "--prompts") as terminal:
             await asyncio.to_thread(terminal.wait_for, "_root")
             run = await rt.submit("Study it", role="planner")
-            await asyncio.to_thread(eventually, lambda: "[x] Read it" in terminal.screen)
+            await asyncio.to_thread(until_blocking, lambda: "[x] Read it" in terminal.screen)
             assert "[>] Sum it up" in terminal.screen
         await run.cancel()
 
@@ -136,7 +137,7 @@ async def test_a_parked_run_is_marked_in_dump_why_and_inspect_and_keeps_its_mail
             await anext(events)
         await rt.send(Key("s", "cashier"), "Hurry")
         await rt.ask("writer", "This needs the only place")
-        await asyncio.to_thread(eventually, lambda: "parked" in project.run("dump", "--run", "r").out)
+        await asyncio.to_thread(until_blocking, lambda: "parked" in project.run("dump", "--run", "r").out)
         lead, cashier, flag, _, summary, *_ = (await command("dump", "--run", "r")).splitlines()
         assert lead.startswith("s/coordinator/0  delegating  parked  subagent s/cashier/0")
         assert cashier.startswith("└─ s/cashier/0  waiting  parked  approval of pay")

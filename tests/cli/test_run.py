@@ -6,15 +6,16 @@ import pytest
 
 from runtime.cli import _run, _terminal
 from tests.cli.conftest import furnish
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
 from tests.support.faultline import answer
+from tests.support.waiting import until_blocking
 
 HOSTILE = "\x1b]0;title\x07\x1b[2J[bold red]x[/] \x9b1m"
 AS_TEXT = r"\x1b]0;title\x07\x1b[2J[bold red]x[/] \x9b1m"
 
 
 def wait_for_tool(project):
-    eventually((project.folder / "waiting").exists)
+    until_blocking((project.folder / "waiting").exists)
 
 
 @pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
@@ -144,9 +145,9 @@ def test_ctrl_c_cancels_the_run_quietly(served):
 def test_a_command_carries_on_when_the_command_that_hosted_it_leaves(project):
     project.config.write_text(project.config.read_text().replace("[runtime]", "[runtime]\ndrain = 0"))
     with project.start("run", "first", "--role", "idler") as host:
-        eventually((project.folder / "first.waiting").exists)
+        until_blocking((project.folder / "first.waiting").exists)
         with project.start("run", "second", "--role", "idler") as guest:
-            eventually((project.folder / "second.waiting").exists)
+            until_blocking((project.folder / "second.waiting").exists)
             assert project.run("run", "third", "--role", "echo", "--detach").status == 3
             project.write("first", "")
             assert (host.wait().status, host.out) == (0, "first\n")
@@ -158,9 +159,9 @@ def test_a_command_carries_on_when_the_command_that_hosted_it_leaves(project):
 def test_a_command_with_another_config_waits_rather_than_borrow_the_hosts_roles(project):
     project.write("other.toml", '[runtime]\nstate_dir = "state"\n[roles.parrot]\nbody = "my_tools:echo"')
     with project.start("run", "first", "--role", "idler") as host:
-        eventually((project.folder / "first.waiting").exists)
+        until_blocking((project.folder / "first.waiting").exists)
         with project.start("run", "polly", "--role", "parrot", "--config", "other.toml") as other:
-            eventually(lambda: "a command with another config" in other.err)
+            until_blocking(lambda: "a command with another config" in other.err)
             project.write("first", "")
             assert (host.wait().status, other.wait().status, other.out) == (0, 0, "polly\n")
 

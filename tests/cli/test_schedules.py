@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.cli import eventually
+from tests.support.waiting import until_blocking
 
 SCHEDULES = """
 [schedules.leap]
@@ -45,10 +45,10 @@ def test_a_daemon_fires_them_and_their_outcomes_outlast_it(project):
         assert project.run("schedules", "--fire", "leap").out.startswith("started run leap@")
         wrong = project.run("schedules", "--fire", "lep")
         assert (wrong.status, "did you mean 'leap'?" in wrong.err) == (2, True)
-        assert eventually(lambda: last("tick"))["status"] == "completed"
+        assert until_blocking(lambda: last("tick"))["status"] == "completed"
         assert project.run("show", last("tick")["run"], "--json").json["output"] == "Go."
         dump = project.run("dump", "--role", "_schedule.leap").out
         assert "_runtime/_schedule.leap/0" in dump
         assert "next 20" in dump
-        eventually(lambda: last("leap"))
+        until_blocking(lambda: last("leap"))
     assert "no_luck: it was not to be" in project.run("schedules").out

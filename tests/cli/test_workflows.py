@@ -6,8 +6,8 @@ import shlex
 import pytest
 
 from tests.support import workflows
-from tests.support.cli import Project, eventually
-from tests.support.postgres import postgres_server
+from tests.support.cli import Project
+from tests.support.waiting import until_blocking
 
 
 def furnish(folder, more=""):
@@ -28,7 +28,7 @@ def start(project, role, task, id):
 
 
 def shown(project, id, text):
-    return eventually(lambda: text in (out := project.run("show", "--", id).out) and out)
+    return until_blocking(lambda: text in (out := project.run("show", "--", id).out) and out)
 
 
 def command(text, purpose, **placeholders):
@@ -67,7 +67,7 @@ def test_send_takes_json_and_an_id(served):
 def test_run_and_batch_tell_how_to_answer_and_wait(served, work):
     served.write("tasks.txt", "Pay?\n")
     with served.start(*work, "--role", "asker") as waiting:
-        eventually(lambda: "To answer" in waiting.err)
+        until_blocking(lambda: "To answer" in waiting.err)
         assert served.run(*command(waiting.err, "To answer", ANSWER="yes")).status == 0
         ended = waiting.wait()
     assert (ended.status, "true" in ended.out, ended.err.count("To answer")) == (0, True, 1)
@@ -96,11 +96,9 @@ def test_a_line_typed_after_a_question_has_closed_is_the_next_turn(served):
 @pytest.fixture(params=["sqlite", pytest.param("postgres", marks=pytest.mark.postgres)])
 def journal(request):
     if request.param == "sqlite":
-        yield ""
-        return
-    with postgres_server() as server:
-        server.start()
-        yield f'[journal]\nurl = "{server.new_database()}"\nlease = 1'
+        return ""
+    postgres = request.getfixturevalue("postgres")
+    return f'[journal]\nurl = "{postgres.new_database()}"\nlease = 1'
 
 
 @pytest.mark.slow
@@ -113,8 +111,8 @@ def test_after_kill_9_and_a_change_of_code_an_operator_moves_every_run_on(tmp_pa
         start(project, "payer", tmp_path / "cut", "cut")
         start(project, "changing", tmp_path / "changed", "changed")
         start(project, "sleeper", 9999, "asleep")
-        eventually(lambda: workflows.paid(tmp_path / "cut"))
-        eventually(lambda: {"sleeping", "receiving"} <= set(project.run("dump").out.split()))
+        until_blocking(lambda: workflows.paid(tmp_path / "cut"))
+        until_blocking(lambda: {"sleeping", "receiving"} <= set(project.run("dump").out.split()))
     offline = project.run("dump", "--offline").out
     assert re.search(r"sleeper/0 +sleeping", offline)
     assert re.search(r"payer/0 +interrupted +step pay", offline)
@@ -128,7 +126,7 @@ def test_after_kill_9_and_a_change_of_code_an_operator_moves_every_run_on(tmp_pa
 
         project.run("send", "now", "--run", "changed", "--topic", "go")
         shown(project, "changed", "diverged")
-        told = eventually(lambda: "recorded:" in (out := project.run("why", "changed").out) and out)
+        told = until_blocking(lambda: "recorded:" in (out := project.run("why", "changed").out) and out)
         assert re.search(r"recorded: pay\(.*7\)\n  now: +pay\(.*8\)", told)
         assert project.run(*command(told, "To give the new call")).status == 0
         shown(project, "changed", "paid 7")

@@ -1,7 +1,6 @@
 import pytest
 
 from tests.support.cli import Project
-from tests.support.postgres import postgres_server
 from tests.support.ray import ray_cluster
 
 
@@ -22,13 +21,6 @@ def ray(nodes):
     return nodes
 
 
-@pytest.fixture(scope="module")
-def postgres():
-    with postgres_server() as server:
-        yield server
-
-
 @pytest.fixture
 def database(postgres):
-    postgres.start()
     return postgres.new_database()

@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from runtime.cluster._exchange import WorkerEndpoint, carry
 from runtime.control import Client
 from runtime.control import operations as ops
-from tests.support.cli import PATIENCE, Process, Project
+from tests.support.cli import Process, Project
 from tests.support.faultline import answer
 from tests.support.ray import ENVIRONMENT, ISOLATED, is_isolated
+from tests.support.waiting import PATIENCE, until
 
 LEASE = 4
 KEY = "sk-key-of-the-cluster-test"
@@ -42,14 +43,6 @@ async def pay(context: runtime.ToolContext) -> str:
 def pay_on_a_thread(context: runtime.ToolContext) -> str:
     return asyncio.run(pay(context))
 '''
-
-
-async def until(look):
-    """What `look` gives, once that is true."""
-    async with asyncio.timeout(PATIENCE):
-        while not (seen := await look() if asyncio.iscoroutinefunction(look) else look()):
-            await asyncio.sleep(0.05)
-    return seen
 
 
 @asynccontextmanager

@@ -15,8 +15,9 @@ from runtime.cluster._worker import Worker
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, tool_call
-from tests.support.agents import Gate, until
+from tests.support.agents import Gate
 from tests.support.remote_wire import served
+from tests.support.waiting import until
 
 LEASE = 0.25
 PAID = []

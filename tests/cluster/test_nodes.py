@@ -13,12 +13,13 @@ from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from runtime.tools._threads import ThreadPool
-from tests.cluster.rig import KEY, LEASE, all_answered, configure, environment, serving, until
+from tests.cluster.rig import KEY, LEASE, all_answered, configure, environment, serving
 from tests.support.cli import Project
 from tests.support.faultline import answer
 from tests.support.postgres import PASSWORD
 from tests.support.processes import survivors
 from tests.support.ray import end_all, family_of
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
 

@@ -14,10 +14,11 @@ import pytest
 
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError, UsageError
-from tests.cluster.rig import all_answered, configure, environment, serving, until
+from tests.cluster.rig import all_answered, configure, environment, serving
 from tests.support.faultline import answer
 from tests.support.processes import survivors
 from tests.support.ray import end_all, family_of
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
 

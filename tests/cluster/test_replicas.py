@@ -23,7 +23,7 @@ from runtime.control import operations as ops
 from runtime.journal import Mail, Watch
 from runtime.workflows import Context
 from supervisors import ChildSpec
-from tests.support.agents import until
+from tests.support.waiting import until
 
 
 async def echo(task: str, ctx: Context) -> str:

@@ -9,9 +9,10 @@ from functools import partial
 import pytest
 
 from runtime.control import operations as ops
-from tests.cluster.rig import configure, serving, until
+from tests.cluster.rig import configure, serving
 from tests.support import workflows
 from tests.support.faultline import answer
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
 

@@ -16,7 +16,8 @@ from pathlib import Path
 from runtime import Role, Runtime, Team, tool
 from runtime.config import Config
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import results_in, until
+from tests.support.agents import results_in
+from tests.support.waiting import until
 
 FOR_EVER = 100 * 365 * 86_400
 

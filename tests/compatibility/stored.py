@@ -12,7 +12,8 @@ from pathlib import Path
 from runtime import Limits, Role, Runtime, Team, tool
 from runtime.config import Config
 from runtime.testing import ScriptedModel, crash, fault, hang, tool_call
-from tests.support.agents import results_in, task_of, until
+from tests.support.agents import results_in, task_of
+from tests.support.waiting import until
 
 FOR_EVER = 100 * 365 * 86_400
 

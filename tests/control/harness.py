@@ -17,6 +17,7 @@ from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from runtime.tools import tool
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 
 async def wait_for_ever() -> str:
@@ -80,14 +81,16 @@ class Live:
             rows = (await self.perform(ops.Dump()))["actors"]
             return next((row for row in rows if row["key"] == key and expected.items() <= row.items()), None)
 
-        return await eventually(look)
+        return await until(look)
 
+    async def tool_begun(self, run):
+        """The status "tool" comes before the call's intent is committed, and a kill in between repeats the call."""
 
-async def eventually(look):
-    async with asyncio.timeout(20):
-        while not (found := await look()):
-            await asyncio.sleep(0.01)
-    return found
+        async def has_begun():
+            steps = (await self.perform(ops.Steps(run)))["steps"]
+            return any(step["kind"] == "tool" and step["details"]["attempts"] for step in steps)
+
+        await until(has_begun)
 
 
 @asynccontextmanager

@@ -13,7 +13,8 @@ from runtime.control import operations as ops
 from runtime.errors import BeamtreeError, UsageError
 from runtime.testing import ScriptedModel
 from supervisors import ChildSpec, Supervisor
-from tests.control.harness import eventually, respond, serving
+from tests.control.harness import respond, serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -58,7 +59,7 @@ async def test_a_wait_that_times_out_or_is_given_up_leaves_the_run_working_until
 async def test_a_killed_agent_comes_back_and_its_restart_is_counted(tmp_path):
     async with serving(tmp_path) as live:
         await live.perform(ops.Submit("work", role="hanger", session="s", id="r"))
-        await live.actor("s/hanger/0", status="tool")
+        await live.tool_begun("r")
         assert await live.perform(ops.Kill("s/hanger/0")) == {"message": "killed s/hanger/0"}
         assert (await live.perform(ops.Wait("r")))["status"] == "completed"
 
@@ -96,7 +97,7 @@ async def test_the_control_actor_comes_back_from_its_own_kill(live):
             async with Client(live.state_dir) as client:
                 return (await client.perform(ops.Dump(role="_control")))["actors"][0]["restarts"] == 1
 
-    await eventually(restarted)
+    await until(restarted)
 
 
 @pytest.mark.parametrize(

@@ -18,8 +18,9 @@ from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from supervisors import ChildSpec
 from tests.control import harness
-from tests.control.harness import Blocker, eventually, serving
+from tests.control.harness import Blocker, serving
 from tests.support.forks import python
+from tests.support.waiting import until
 
 SLEEPER = """\
 import asyncio, sys, time
@@ -62,7 +63,7 @@ async def blocked_dump(client):
         tree = await client.perform(ops.Dump(stuck=True))
         return tree["blocked"] and tree
 
-    return await eventually(look)
+    return await until(look)
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from runtime.control import operations as ops
 from runtime.control._http import _wire
 from runtime.errors import UsageError
 from runtime.events import Event
-from tests.control.harness import eventually
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -95,4 +95,4 @@ async def test_a_subscriber_that_hangs_up_is_forgotten(live):
     async def unwanted():
         return not live.rt._bus.wants("text")
 
-    await eventually(unwanted)
+    await until(unwanted)

@@ -20,7 +20,8 @@ from runtime.control import operations as ops
 from runtime.control._http import _wire
 from runtime.errors import UsageError
 from runtime.sessions import Sessions
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -63,7 +64,7 @@ async def test_a_busy_session_queues_or_refuses_and_the_turn_is_flagged_beside_a
     assert (await (await submit("stop", "queue")).json())["behind"] == "mail"
     assert await refusal(await submit("more", "reject")) == (409, "session_busy")
     assert await refusal(await submit("more", "later")) == (400, "bad_request")
-    assert (await eventually(waiting))["unread"] == [{"text": "stop", "run": "stop"}]
+    assert (await until(waiting))["unread"] == [{"text": "stop", "run": "stop"}]
 
 
 async def test_files_go_in_and_out_and_notes_are_listed(live):
@@ -216,7 +217,7 @@ async def test_connections_past_the_limit_get_429_while_the_socket_still_answers
         async def admitted():
             return (await live.http.get("/api/health")).ok
 
-        await eventually(admitted)
+        await until(admitted)
         held[1].close()
 
 
@@ -248,7 +249,7 @@ async def test_a_full_disk_is_not_ready_until_there_is_room_again(tmp_path):
             assert not await ready()
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        await eventually(ready)  # with no further run, since a load balancer would send none
+        await until(ready)  # with no further run, since a load balancer would send none
 
 
 @pytest.mark.one_process

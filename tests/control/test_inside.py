@@ -18,7 +18,8 @@ from runtime.journal import JournalSettings
 from runtime.providers import ProviderSettings
 from runtime.testing import tool_call
 from supervisors import ChildSpec, TaskSupervisor, map_tasks, run_task, start_task
-from tests.control.harness import Blocker, eventually, serving
+from tests.control.harness import Blocker, serving
+from tests.support.waiting import until
 
 SHOP, TASKS = Key("app", "shop"), Key("app", "tasks")
 
@@ -74,7 +75,7 @@ async def unnamed(live, **expected):
         rows = (await live.perform(ops.Dump(session="_unnamed")))["actors"]
         return next((row for row in rows if expected.items() <= row.items()), None)
 
-    return await eventually(look)
+    return await until(look)
 
 
 async def test_an_actor_without_a_key_is_listed_explained_restarted_and_killed(live):
@@ -121,7 +122,7 @@ async def test_hung_deferred_work_is_stuck_however_many_other_calls_are_answered
         await shop.call(Shop.echo, "hi")
         return (await live.perform(ops.Dump(stuck=True, stuck_after=0.2, session="app")))["actors"]
 
-    await eventually(stuck)
+    await until(stuck)
     _, said, stack = await cause(live, str(SHOP))
     assert said.startswith("app/shop/0 waits on the deferred reply of Shop.owe")
     assert (" in hung;" in said, "healthy" in stack) == (True, False)
@@ -197,7 +198,7 @@ async def test_a_pykka_actor_shows_its_own_state_and_the_line_that_its_thread_is
         return f"{__file__}:{Store.write.__code__.co_firstlineno + 1} in " in (await cause(live, str(SHOP)))[1]
 
     try:
-        await eventually(names_the_line)
+        await until(names_the_line)
         assert (await live.perform(ops.Inspect(str(SHOP), prompts=True)))["state"] == {"rows": "3"}
     finally:
         release.set()
@@ -242,7 +243,7 @@ async def test_a_trace_ends_with_its_time_its_actor_or_its_reader(live):
         assert [each async for each in messages] == []
     async with live.client.trace(ops.Trace(str(SHOP))):
         assert tracers
-    await eventually(is_off)
+    await until(is_off)
     async with live.client.trace(ops.Trace(str(SHOP))) as messages:
         shop.kill()
         assert [each async for each in messages] == []

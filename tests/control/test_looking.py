@@ -18,7 +18,8 @@ from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, fault, tool_call
 from supervisors import ChildSpec
 from tests.control import harness
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -76,7 +77,7 @@ async def test_streaming_rate_limited_hung_and_suppressed_agents_are_told_apart(
         async def only_the_stalled():
             return await stuck_keys(live, 0.3) == {"hanger/hanger/0", "throttled/throttled/0"}
 
-        await eventually(only_the_stalled)
+        await until(only_the_stalled)
         provider = next(each for each in (await live.perform(ops.Dump()))["providers"] if each["name"] == "limited")
         assert (provider["breaker"], provider["in_flight"], provider["queued"]) == ("closed", 0, 1)
         cause = (await live.perform(ops.Why(throttled["key"])))["cause"]
@@ -115,7 +116,7 @@ async def test_why_names_the_line_that_a_blocking_tool_hangs_on_even_once_it_is_
             return line in (await live.perform(ops.Why("s/mailer/0")))["cause"]
 
         await live.actor("s/mailer/0", status="tool")
-        await eventually(names_the_line)
+        await until(names_the_line)
         await live.perform(ops.Cancel("r"))
         zombie = await live.actor("_runtime/_tool_thread/0", status="zombie")
         cause = (await live.perform(ops.Why(zombie["key"])))["cause"]
@@ -142,7 +143,7 @@ async def test_an_idle_runtime_has_nothing_stuck_at_any_threshold(live):
     async def none_stuck():
         return await stuck_keys(live, 0) == set()
 
-    await eventually(none_stuck)
+    await until(none_stuck)
 
 
 async def test_a_parent_is_not_stuck_and_why_leads_from_it_to_the_hung_tool(live):

@@ -7,7 +7,8 @@ from registry import Registry
 from runtime.control import _main_loop
 from runtime.control._watchdog import Watchdog
 from runtime.errors import BeamtreeError
-from tests.support.agents import Gate, until
+from tests.support.agents import Gate
+from tests.support.waiting import until
 
 
 class CountingWatchdog(Watchdog):

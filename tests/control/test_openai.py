@@ -6,7 +6,8 @@ import pytest
 from runtime.control import operations as ops
 from runtime.coordination import Team
 from runtime.testing import fault
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -113,7 +114,7 @@ async def test_hanging_up_cancels_the_run(live):
     async def cancelled():
         return (await live.perform(ops.Show(run)))["status"] == "cancelled"
 
-    await eventually(cancelled)
+    await until(cancelled)
 
 
 async def test_the_models_are_the_roles_and_teams(tmp_path):

@@ -8,7 +8,8 @@ import pytest
 from runtime import Limits
 from runtime.control import operations as ops
 from runtime.testing import hang
-from tests.control.harness import eventually, respond, serving
+from tests.control.harness import respond, serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -32,7 +33,7 @@ async def test_dump_shows_a_standing_suppression_after_a_restart(tmp_path):
             rows = (await live.perform(ops.Dump(role="_state")))["actors"]
             return [(row["session"], "a freeze" in str(row)) for row in rows] == [("s", True)]
 
-        await eventually(only_that_session_is_awake)
+        await until(only_that_session_is_awake)
 
 
 async def test_dump_and_the_metrics_count_a_run_as_it_is_parked_and_woken(tmp_path):
@@ -42,7 +43,7 @@ async def test_dump_and_the_metrics_count_a_run_as_it_is_parked_and_woken(tmp_pa
             in_metrics = sum(map(float, re.findall(r"^beamtree_runs_parked\S* (.*)", metrics["text"], re.M)))
             return tree["parked_runs"] == in_metrics == runs
 
-        return eventually(look)
+        return until(look)
 
     async with serving(tmp_path, **AT_ONCE) as live:
         await park(live)
@@ -57,7 +58,7 @@ async def test_a_deadline_wakes_a_parked_run_that_nobody_waits_for(tmp_path):
 
     async with serving(tmp_path, **AT_ONCE) as live:
         await live.perform(ops.Submit("work", role="mailer", session="s", id="r", timeout=1))
-        await eventually(timed_out)
+        await until(timed_out)
 
 
 @pytest.mark.parametrize("topic", [{}, {"session": "s"}, {"run": "r"}], ids=["all", "session", "run"])
@@ -103,4 +104,4 @@ async def test_an_unfinished_run_resumes_unasked_after_a_restart(tmp_path):
         await live.perform(ops.Submit("hello", role="writer", session="s", id="r"))
         await live.actor("s/writer/0", status="streaming")
     async with serving(tmp_path, script=respond, **AT_ONCE) as live:
-        await eventually(answered)
+        await until(answered)

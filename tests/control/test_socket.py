@@ -19,7 +19,8 @@ from runtime.control import Client, _client, _socket
 from runtime.control import operations as ops
 from runtime.control._http import _listeners
 from runtime.errors import BeamtreeError
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
+from tests.support.waiting import until
 
 
 async def pid_in(state_dir):
@@ -128,7 +129,7 @@ async def test_a_deleted_socket_comes_back_and_open_connections_stay(tmp_path, m
     async with Runtime(state_dir=tmp_path), Client(tmp_path) as connected:
         for _ in range(2):
             (tmp_path / "control.sock").unlink()
-            assert await eventually(lambda: answers(tmp_path)) == os.getpid()
+            assert await until(lambda: answers(tmp_path)) == os.getpid()
         assert stat.S_IMODE((tmp_path / "control.sock").stat().st_mode) == 0o600
         assert (await connected.perform(ops.Health()))["pid"] == os.getpid()
     assert not (tmp_path / "control.sock").exists()
@@ -161,7 +162,7 @@ async def test_out_of_descriptors_it_says_so_once_and_recovers(tmp_path, monkeyp
             resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
             try:
                 waiting.connect(address)
-                await eventually(tried_often)
+                await until(tried_often)
             finally:
                 resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         assert await pid_in(tmp_path) == os.getpid()

@@ -9,7 +9,8 @@ from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from runtime.testing import tool_call
 from runtime.tools import tool
-from tests.control.harness import eventually, send_mail, serving, wait_for_ever
+from tests.control.harness import send_mail, serving, wait_for_ever
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -45,6 +46,7 @@ async def test_a_command_for_an_agent_that_has_ended_does_not_reach_the_next_at_
             assert (await refusal(live, operation)).kind == "bad_request"
         await live.actor(KEY, status="tool", restarts=0)
 
+        await live.tool_begun("new")
         await live.perform(ops.Kill(KEY, "new", task))
         assert "outcome unknown" in (await live.perform(ops.Wait("new")))["output"]
         assert (await live.perform(ops.Dump()))["restarts"] == 1  # though that agent has gone
@@ -60,7 +62,7 @@ async def test_a_second_decision_is_told_of_the_first_while_others_wait_and_afte
 
     async with serving(tmp_path, script=script, roles={"mailer": Role(tools=[send_mail])}) as live:
         await live.perform(ops.Submit("mail", role="mailer", id="r"))
-        first, second = (call["id"] for call in await eventually(approvals))
+        first, second = (call["id"] for call in await until(approvals))
         assert (await live.perform(ops.Show("r")))["agents"][0]["approvals"] == [first, second]
         await live.perform(ops.Approve("r", first))
         error = await refusal(live, ops.Deny("r", first))
@@ -115,13 +117,13 @@ async def test_a_thread_that_outlives_its_cancelled_run_is_named_by_both(tmp_pat
 
     async with serving(tmp_path, script=[tool_call("write")], roles={"clerk": Role(tools=[write])}) as live:
         await live.perform(ops.Submit("write", role="clerk", id="r"))
-        await eventually(has_begun)
+        await until(has_begun)
         [warning] = (await live.perform(ops.Cancel("r")))["warnings"]
         assert warning.startswith("tool write was still at work")
 
-        [thread] = await eventually(threads)
+        [thread] = await until(threads)
         assert (thread["status"], thread["tool"]) == ("zombie", "write")
         assert "called by run r" in (await live.perform(ops.Why(thread["key"])))["cause"]
         assert "nothing can stop" in (await refusal(live, ops.Kill(thread["key"]))).message
         release.set()
-        await eventually(has_gone)
+        await until(has_gone)

@@ -13,8 +13,9 @@ from runtime.control._typed import read_answer
 from runtime.errors import UsageError
 from runtime.journal import JournalSettings
 from runtime.testing import tool_call
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
 from tests.support import workflows
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -35,7 +36,7 @@ async def needs(live, id="r", count=1):
         found = (await live.perform(ops.Show(id)))["waiting_for"]
         return len(found) == count and found
 
-    return await eventually(look)
+    return await until(look)
 
 
 async def output(live, id="r"):
@@ -49,7 +50,7 @@ async def cut_off(live, folder, id="r"):
     folder.mkdir(exist_ok=True)
     (folder / "hold").touch()
     key = await start(live, "payer", folder, id)
-    await eventually(lambda: asyncio.to_thread(workflows.paid, folder))
+    await until(lambda: asyncio.to_thread(workflows.paid, folder))
     await live.perform(ops.Kill(key))
     [waiting] = await needs(live, id)
     (folder / "hold").unlink()
@@ -223,7 +224,7 @@ async def test_sleepers_neither_flood_a_dump_nor_hide_a_run_that_needs_a_person(
         async def parked():
             return (await live.perform(ops.Dump()))["parked_runs"] == 8
 
-        await eventually(parked)
+        await until(parked)
         await start(live, "boss", "Well?")
         await live.actor("r/asker/0", parked=True)
         dumps = [await live.perform(ops.Dump())]

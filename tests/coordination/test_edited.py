@@ -5,7 +5,7 @@ import pytest
 from runtime import Team, tool
 from runtime.testing import hang, tool_call
 from tests.coordination.cast import Cast, statuses
-from tests.support.agents import until
+from tests.support.waiting import until
 
 
 async def interrupt(cast, folder, request, *, asked, finished="", **options):

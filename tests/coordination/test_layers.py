@@ -11,7 +11,8 @@ from registry import Key
 from runtime import Team
 from runtime.testing import crash, fault, hang, tool_call
 from tests.coordination.cast import Cast, after, crashing, statuses
-from tests.support.agents import results_in, until
+from tests.support.agents import results_in
+from tests.support.waiting import until
 
 PAUSE = "[[SUPPRESS:@worker:wait]]"
 

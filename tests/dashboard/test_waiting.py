@@ -1,10 +1,9 @@
-import asyncio
-
 import pytest
 from playwright.async_api import expect
 
 from registry import Key
 from tests.support import workflows
+from tests.support.waiting import until
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
@@ -66,8 +65,7 @@ async def test_an_unknown_outcome_is_given_its_result(page, visit, tmp_path):
     (folder / "hold").touch()
     site = await visit(roles=workflows.roles())
     run = await site.rt.submit(str(folder), role="payer", session="s")
-    while not workflows.paid(folder):
-        await asyncio.sleep(0.01)
+    await until(lambda: workflows.paid(folder))
     site.rt.registry.lookup(Key("s", "payer", 0)).kill()
     await expect(page.locator("#attention .status")).to_have_text("outcome unknown")
     await button(page, "Give its result…").click()

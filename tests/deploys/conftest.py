@@ -1,1 +1,1 @@
-from tests.journal.conftest import database, folder, postgres  # noqa: F401
+from tests.journal.conftest import database, folder  # noqa: F401

@@ -17,7 +17,8 @@ from runtime.deploys import check_runs
 from runtime.testing import ScriptedModel, virtual_time
 from tests.compatibility import stored
 from tests.deploys import desk
-from tests.journal.rig import Place, until
+from tests.journal.rig import Place
+from tests.support.waiting import until
 
 ACTOR = f"_actor:{desk.CART}"
 CHANGES = {

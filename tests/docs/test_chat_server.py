@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
+from tests.support.waiting import until_blocking
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
 SOURCE = (EXAMPLE / "chat_server.py").read_text()
@@ -55,7 +56,7 @@ def test_the_chat_server_outlives_kills_and_a_hung_connection_is_found(tmp_path)
         assert [row(project, f"rooms/{name}/0")["restarts"] for name in ("tea", "jam")] == [1, 0]
 
         assert project.run("kill", "app/listener/0").status == 0
-        port = eventually(lambda: row(project, "app/listener/0").get("port"))
+        port = until_blocking(lambda: row(project, "app/listener/0").get("port"))
         deaf = Chatter(stack, port, "deaf", "tea", small_window=True)
         assert deaf.before[-1] == "bob: still here"
         crashes = project.run("events", "--type", "actor_crashed", "--json").json_lines
@@ -67,7 +68,7 @@ def test_the_chat_server_outlives_kills_and_a_hung_connection_is_found(tmp_path)
         for _ in range(400):  # more than the socket's buffers and the connection's mailbox hold
             ann.say("x" * 50_000)
             assert len(ann.hear()) == len(bob.hear()) == 50_005
-        [hung] = eventually(lambda: project.run("dump", "--stuck", "--stuck-after", "0.5", "--json").json["actors"])
+        [hung] = until_blocking(lambda: project.run("dump", "--stuck", "--stuck-after", "0.5", "--json").json["actors"])
         assert (hung["nick"], hung["mailbox"], hung["parent"]) == ("deaf", 100, "app/connections/0")
         line = SOURCE[: SOURCE.index("self.writer.drain()")].count("\n") + 1
         why = project.run("why", hung["key"]).out
@@ -78,7 +79,7 @@ def test_the_chat_server_outlives_kills_and_a_hung_connection_is_found(tmp_path)
         assert ("cast Connection.write(<str>)" in inside, "room tea" in inside, "xxx" in inside) == (True, True, False)
 
         with project.start("trace", "rooms/jam/0", "--count", 1, "--prompts") as tracing:
-            eventually(lambda: "tracing" in tracing.err)
+            until_blocking(lambda: "tracing" in tracing.err)
             eve.say("psst")
             assert "call Room.say('eve: psst') from _unnamed/Connection/" in tracing.wait().out
 

@@ -15,8 +15,9 @@ from runtime.testing import ScriptedModel, tool_call
 from runtime.tools import McpSettings
 from runtime.tools._processes import ProcessPool
 from runtime.tools._threads import ThreadPool
-from tests.support.agents import results_in, task_of, until
+from tests.support.agents import results_in, task_of
 from tests.support.faults import FaultyJournal, runtime_on, storage
+from tests.support.waiting import until
 from tests.tools.test_mcp import SERVER
 
 PLACES = ["thread", "process", pytest.param("mcp", marks=pytest.mark.slow)]

@@ -14,7 +14,8 @@ from runtime import BeamtreeError, Limits, Role, Runtime, Team, ToolContext, Usa
 from runtime.journal import Put
 from runtime.sessions import _messages
 from runtime.testing import ScriptedModel, crash, tool_call
-from tests.support.agents import assert_valid, results_in, task_of, tools_in, until
+from tests.support.agents import assert_valid, results_in, task_of, tools_in
+from tests.support.waiting import until
 
 RUNS = 12
 PATIENCE = 20  # less than an operator's request waits for its session

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks.chaos import __main__ as chaos
 from benchmarks.goals import Goals
-from tests.support.cli import eventually
 from tests.support.faultline import answer
+from tests.support.waiting import until_blocking
 
 
 @pytest.mark.slow
@@ -17,11 +17,11 @@ def test_sigterm_lets_model_calls_and_tools_finish_and_the_next_daemon_does_only
 
     with desk.daemon() as daemon:
         submit("in-tool")
-        eventually(desk.effects)
+        until_blocking(desk.effects)
         desk.service.control(latency=1)
         submit("team")
         submit("delegation")
-        eventually(lambda: desk.service.stats()["requests"] >= 5)
+        until_blocking(lambda: desk.service.stats()["requests"] >= 5)
         daemon.popen.terminate()
         daemon.wait_log("daemon.draining")
         desk.write("go", "")
@@ -30,7 +30,7 @@ def test_sigterm_lets_model_calls_and_tools_finish_and_the_next_daemon_does_only
 
     desk.service.control(latency=0)
     with desk.daemon():
-        eventually(lambda: {run["status"] for run in desk.run("runs", "--json").json["runs"]} == {"completed"})
+        until_blocking(lambda: {run["status"] for run in desk.run("runs", "--json").json["runs"]} == {"completed"})
         assert desk.run("show", "delegation", "--json").json["output"] == answer("delegation")
     requests = [request["body"] for request in desk.service.requests()]
     assert len(requests) == len(set(map(chaos.step_of, requests))) == 2 + 7 + 6

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.support.cli import eventually
 from tests.support.faultline import answer
+from tests.support.waiting import until_blocking
 
 JOURNAL = "_runtime/_journal/0"
 
@@ -18,7 +18,7 @@ def submit(desk, id, role="holder"):
 
 def hold_a_run(desk):
     assert submit(desk, "held").status == 0
-    eventually(desk.effects)
+    until_blocking(desk.effects)
 
 
 def trouble(desk):
@@ -67,10 +67,10 @@ def test_on_a_full_disk_new_work_is_refused_and_accepted_work_goes_on_once_there
             refused = submit(desk, "refused")
             assert (refused.status, "free space" in refused.err) == (1, True)
             desk.write("go", "")
-            eventually(lambda: "the journal" in desk.run("dump", "--role", "holder").out)
+            until_blocking(lambda: "the journal" in desk.run("dump", "--role", "holder").out)
             assert "free space" in trouble(desk)
             assert desk.run("show", "held", "--json").json["status"] == "running"
-        eventually(lambda: not trouble(desk))
+        until_blocking(lambda: not trouble(desk))
         assert_nothing_was_lost(desk)
 
 
@@ -81,7 +81,7 @@ def test_a_daemon_that_is_stopped_on_a_full_disk_exits_and_the_next_repeats_no_e
         hold_a_run(desk)
         with no_room(daemon):
             desk.write("go", "")
-            eventually(lambda: trouble(desk))
+            until_blocking(lambda: trouble(desk))
             daemon.popen.terminate()
             assert daemon.wait().status == 0
     with desk.daemon():
@@ -97,8 +97,8 @@ def test_in_a_read_only_folder_new_work_is_refused_and_accepted_work_goes_on_onc
             refused = submit(desk, "refused")
             assert (refused.status, "are writable" in refused.err) == (1, True)
             desk.write("go", "")
-            eventually(lambda: "the journal" in desk.run("dump", "--role", "holder").out)
-        eventually(lambda: not trouble(desk))
+            until_blocking(lambda: "the journal" in desk.run("dump", "--role", "holder").out)
+        until_blocking(lambda: not trouble(desk))
         assert_nothing_was_lost(desk)
 
 

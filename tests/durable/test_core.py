@@ -15,8 +15,8 @@ from runtime.durable import Answer, Crashed, Entry, InboxRead, Letter, Question,
 from runtime.journal import Accept, Finish
 from runtime.replicas import Replicas
 from supervisors import supervise
-from tests.support.agents import until
 from tests.support.faults import FaultyJournal, storage, virtual_clock
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

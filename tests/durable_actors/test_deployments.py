@@ -19,7 +19,6 @@ from runtime.journal import JournalSettings
 from runtime.testing import ScriptedModel, tool_call
 from tests.durable_actors.shop import ACTORS, Account, Cart, Tally, bump_all
 from tests.support.forks import run_python
-from tests.support.postgres import postgres_server
 
 ALICE = Key("alice", "cart")
 ROOT = Path(__file__).parents[2]
@@ -74,30 +73,28 @@ async def test_transfers_survive_kill_9(tmp_path):
 
 
 @pytest.mark.postgres
-async def test_two_runtimes_share_actors_on_postgresql(monkeypatch):
+async def test_two_runtimes_share_actors_on_postgresql(postgres, monkeypatch):
     monkeypatch.setattr(_program, "_MOST_ENTRIES", 30)
     monkeypatch.setattr(_run, "_IDS_KEPT", 2)
     monkeypatch.setattr(Tally, "keep_ids", 0)
-    with postgres_server() as server:
-        server.start()
-        config = Config(journal=JournalSettings(url=server.new_database()), limits=Limits(session_idle=0.3))
-        async with HostedRuntime(config, actors=ACTORS) as one, HostedRuntime(config, actors=ACTORS) as other:
-            await transfer_round(one, 20)
-            await assert_all_arrived_once(one, 20)
-            await one.actor(ALICE, Cart).call(Cart.add, "tea")
-            assert await other.actor(ALICE, Cart).call(Cart.add, "bun") == 2
-            await other.actor(Key("bob", "cart"), Cart).call(Cart.forward, "alice", ["jam"])
-            with pytest.raises(BeamtreeError, match="gave up"):
-                await one.actor(ALICE, Cart).call(Cart.spoil)
-            tally = one.actor(Key("s", "tally"), Tally)
-            assert [await tally.call(Tally.bump, id=str(n)) for n in (*range(20), 19, 0)] == [*range(1, 21), 20, 21]
-            while (await other.tree.operations.perform(ops.Inspect("bob/cart/0")))["actor"]["outbox"]:
-                await asyncio.sleep(0.05)
-        async with HostedRuntime(config, actors=ACTORS) as rt:
-            await transfer_round(rt, 25)
-            await assert_all_arrived_once(rt, 25)
-            assert [await rt.actor(ALICE, Cart).call(Cart.close) for _ in range(2)] == [3, 0]
-            assert len((await rt.tree.operations.perform(ops.DeadLetters()))["dead_letters"]) == 1
+    config = Config(journal=JournalSettings(url=postgres.new_database()), limits=Limits(session_idle=0.3))
+    async with HostedRuntime(config, actors=ACTORS) as one, HostedRuntime(config, actors=ACTORS) as other:
+        await transfer_round(one, 20)
+        await assert_all_arrived_once(one, 20)
+        await one.actor(ALICE, Cart).call(Cart.add, "tea")
+        assert await other.actor(ALICE, Cart).call(Cart.add, "bun") == 2
+        await other.actor(Key("bob", "cart"), Cart).call(Cart.forward, "alice", ["jam"])
+        with pytest.raises(BeamtreeError, match="gave up"):
+            await one.actor(ALICE, Cart).call(Cart.spoil)
+        tally = one.actor(Key("s", "tally"), Tally)
+        assert [await tally.call(Tally.bump, id=str(n)) for n in (*range(20), 19, 0)] == [*range(1, 21), 20, 21]
+        while (await other.tree.operations.perform(ops.Inspect("bob/cart/0")))["actor"]["outbox"]:
+            await asyncio.sleep(0.05)
+    async with HostedRuntime(config, actors=ACTORS) as rt:
+        await transfer_round(rt, 25)
+        await assert_all_arrived_once(rt, 25)
+        assert [await rt.actor(ALICE, Cart).call(Cart.close) for _ in range(2)] == [3, 0]
+        assert len((await rt.tree.operations.perform(ops.DeadLetters()))["dead_letters"]) == 1
 
 
 @pytest.mark.ray

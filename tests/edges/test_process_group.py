@@ -12,6 +12,7 @@ import pytest
 
 from actors import Command, ProcessExited, open_process
 from tests.support.processes import descendants, is_running, survivors
+from tests.support.waiting import until
 
 STUBBORN_FAMILY = "trap '' TERM; (sleep 600 & echo $!; wait) & wait"
 # One has a group of its own, and one is a daemon: another session, no parent and no environment.
@@ -193,8 +194,7 @@ async def test_the_group_ends_if_the_programs_parent_is_killed():
 async def test_orphans_are_reaped_while_the_program_runs():
     async with open_process(shell("(true & echo $!); cat")) as process:
         orphan = Path(f"/proc/{int(await process.stdout.readline())}")
-        while orphan.exists():
-            await asyncio.sleep(0.01)
+        await until(lambda: not orphan.exists())
         assert is_running(process.pid)
 
 

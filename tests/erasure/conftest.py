@@ -3,7 +3,7 @@ import sqlite3
 import pytest
 
 from runtime.journal import _scrubbing
-from tests.journal.conftest import database, postgres  # noqa: F401
+from tests.journal.conftest import database  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

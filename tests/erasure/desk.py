@@ -1,6 +1,5 @@
 """A support desk that leaves a customer's words in every place that it can."""
 
-import asyncio
 import subprocess
 
 from pydantic import BaseModel
@@ -9,7 +8,7 @@ from actors import Refusal
 from registry import Key
 from runtime import Attachment, Context, DurableActor, Limits, Member, Role, Team, ask_user, tool
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import task_of
+from tests.support.agents import task_of, waiting
 
 
 def found_in(folder, marker):
@@ -100,12 +99,6 @@ def desk(**limits):
         "actors": {"cart": Cart},
         "limits": Limits(**limits),
     }
-
-
-async def waiting(run):
-    while (await run.report()).status != "waiting":
-        await asyncio.sleep(0.002)
-    return run
 
 
 async def fill(rt, session, secret):

@@ -12,16 +12,14 @@ from runtime import BeamtreeError, Context, Limits, Role, Runtime, Schedule, Usa
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, fault, tool_call
-from tests.erasure.desk import Cart, desk, fill, found_in, pdf, waiting
-from tests.journal.rig import Place, refused, until
+from tests.erasure.desk import Cart, desk, fill, found_in, pdf
+from tests.journal.rig import Place, refused
+from tests.support.agents import perform, waiting
 from tests.support.deployments import deployed
 from tests.support.faults import FaultyJournal, kill, runtime_on, storage
+from tests.support.waiting import until
 
 ALICE, SECRET = "acme/alice-7c1", "s3cr3t"
-
-
-def perform(rt, operation):
-    return rt._tree.operations.perform(operation)
 
 
 async def remembered(rt):
@@ -41,7 +39,7 @@ async def fill_actors(rt, session, secret):
 async def test_no_byte_of_a_session_is_left_and_the_others_are_whole(tmp_path, deployment, any_size):
     async with deployed(state_dir=tmp_path, **desk()) as rt:
         bobs = await fill(rt, "acme/bob", "of-bob")
-        listener = await waiting(await rt.submit("listen", role="listen", session="shop"))
+        await waiting(listener := await rt.submit("listen", role="listen", session="shop"))
         await rt.run(listener.id, role="notify", session=ALICE, id=f"{SECRET}-notify")
         unfinished = await fill(rt, ALICE, SECRET)
         await fill_actors(rt, ALICE, SECRET)

@@ -15,8 +15,9 @@ from runtime.control import operations as ops
 from runtime.control._offline import OfflineOperations
 from runtime.journal import Accept, Add, Append, EraseRuns, JournalReader, JournalSettings, Keep, Put, _scrubbing
 from tests.erasure.desk import found_in
-from tests.journal.rig import Place, failure, refused, running, until
+from tests.journal.rig import Place, failure, refused, running
 from tests.support.forks import run_python
+from tests.support.waiting import until
 
 
 @pytest.fixture

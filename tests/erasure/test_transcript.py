@@ -10,8 +10,8 @@ from runtime import Role, Runtime, UsageError
 from runtime.control import operations as ops
 from runtime.journal import EraseRuns
 from runtime.testing import ScriptedModel, fault
-from tests.erasure.desk import Cart, desk, found_in, pdf, respond, waiting
-from tests.support.agents import task_of
+from tests.erasure.desk import Cart, desk, found_in, pdf, respond
+from tests.support.agents import task_of, waiting
 from tests.support.cli import Project
 from tests.support.deployments import deployed
 
@@ -27,7 +27,7 @@ async def remove_runs(rt, *ids):
 
 async def test_it_has_what_the_user_said_and_was_told_in_order_of_arrival(deployment):
     async with deployed(**desk()) as rt:
-        slow = await waiting(await rt.submit("ask day", role="clerk", session="s"))
+        await waiting(slow := await rt.submit("ask day", role="clerk", session="s"))
         await rt.run("fetch it", role="clerk", session="s")
         await rt.run("say other", role="clerk", session="another")
         await rt.actor(Key("s", "cart", 0), Cart).call(Cart.look)
@@ -80,7 +80,7 @@ async def test_queued_turns_wait_in_their_place_and_a_steer_is_part_of_the_turn_
 
 async def test_what_has_a_topic_is_not_for_the_user():
     async with Runtime(**desk()) as rt:
-        run = await waiting(await rt.submit("Refund me.", role="listen", session="s"))
+        await waiting(run := await rt.submit("Refund me.", role="listen", session="s"))
         await run.send("internal", topic="audit")
         assert said(await rt.transcript("s")) == ["user: Refund me."]
 

@@ -16,8 +16,9 @@ from runtime.control._spans import Spans
 from runtime.foreign import _listener, _program
 from runtime.testing import ScriptedModel, fault, tool_call
 from tests.foreign.clients import asking, post, run_body, say
-from tests.support.agents import Gate, results_in, take, task_of, until
+from tests.support.agents import Gate, results_in, take, task_of
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 RETRY = {"x-stainless-retry-count": "1"}
 

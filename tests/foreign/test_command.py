@@ -12,11 +12,12 @@ from runtime.config import ConfigError
 from runtime.errors import UsageError
 from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, fault, tool_call
-from tests.support.agents import Gate, dumped, results_in, task_of, until
-from tests.support.cli import Project, eventually
+from tests.support.agents import Gate, dumped, results_in, task_of
+from tests.support.cli import Project
 from tests.support.deployments import deployed
 from tests.support.media import png
 from tests.support.processes import is_running, survivors
+from tests.support.waiting import until, until_blocking
 
 # Asks the model about its task, and then about each answer but "done". A socket is much quicker to import than an SDK.
 CLIENT = r"""
@@ -48,9 +49,11 @@ async def outcome(role, task="Hello", *, limits=None, runtime=None, **options):
 
 
 async def agents_when(rt, condition):
-    while not condition(rows := [row for row in await dumped(rt) if "task_id" in row]):
-        await asyncio.sleep(0.005)
-    return rows
+    async def agents_as_expected():
+        rows = [row for row in await dumped(rt) if "task_id" in row]
+        return condition(rows) and rows
+
+    return await until(agents_as_expected)
 
 
 async def test_the_task_is_on_stdin_and_the_answer_on_stdout(deployment, faultline):
@@ -312,9 +315,9 @@ def test_a_program_dies_with_the_daemon_and_runs_again_at_the_next_start(tmp_pat
     run = ("run", "Hello", "--role", "legacy", "--id", "only")
     with project.daemon():
         project.run(*run, "--detach")
-        eventually((tmp_path / "pids").exists)
+        until_blocking((tmp_path / "pids").exists)
         pids = [int(each) for each in (tmp_path / "pids").read_text().split()]
-        eventually(lambda: f"pid {pids[0]}" in project.run("dump").out)
+        until_blocking(lambda: f"pid {pids[0]}" in project.run("dump").out)
         assert "waits on the command of legacy" in project.run("why", "only").out
         assert all(map(is_running, pids))
     assert survivors(*pids) == []

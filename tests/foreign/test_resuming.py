@@ -13,7 +13,7 @@ from runtime.control import operations as ops
 from runtime.foreign import _conversations
 from runtime.testing import Recording, ScriptedModel, tool_call
 from tests.foreign.clients import post, say
-from tests.support.agents import results_in, task_of
+from tests.support.agents import perform, results_in, task_of
 
 STEPS = ["reserve", "charge", "ship"]
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in STEPS]
@@ -74,10 +74,6 @@ class ChangingShop(Shop):
 @pytest.fixture
 def no_patience(monkeypatch):
     monkeypatch.setattr(_conversations, "QUIET", 0)
-
-
-def perform(rt, operation):
-    return rt._tree.operations.perform(operation)
 
 
 def check_resumed(shop, result):

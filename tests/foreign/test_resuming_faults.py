@@ -20,7 +20,7 @@ from tests.foreign.test_resuming import (  # noqa: F401
     diverged,
     no_patience,
 )
-from tests.journal.conftest import database, durable, folder, postgres  # noqa: F401
+from tests.journal.conftest import database, durable, folder  # noqa: F401
 from tests.support.faults import FaultyJournal, runtime_on, storage
 
 

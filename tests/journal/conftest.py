@@ -1,18 +1,10 @@
 import pytest
 
 from tests.journal.rig import Place, running
-from tests.support.postgres import postgres_server
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with postgres_server() as server:
-        yield server
 
 
 @pytest.fixture
 def database(postgres):
-    postgres.start()
     return Place(None, postgres.new_database())
 
 

@@ -1,7 +1,6 @@
 """A journal under a real supervisor, and ways to look at it."""
 
 import asyncio
-import inspect
 import sqlite3
 import time
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -14,6 +13,7 @@ from registry import Key, Registry
 from runtime.errors import BeamtreeError
 from runtime.journal import JournalSettings, OwnedJournal, open_journal
 from supervisors import Supervisor, supervise
+from tests.support.waiting import until
 
 
 @dataclass
@@ -64,14 +64,6 @@ async def running(place, now=time.time, threaded=True, **settings):
         tree = Supervisor.spec(Key("test", "root", 0), [journal.child_spec()], max_restarts=100)
         async with supervise(tree, registry):
             yield Rig(place, journal, registry)
-
-
-async def until(condition):
-    """Storage sends no notice of its own changes, so ask until the answer is true."""
-    async with asyncio.timeout(20):
-        while not (answer := await found if inspect.isawaitable(found := condition()) else found):
-            await asyncio.sleep(0.005)
-    return answer
 
 
 async def failure(awaitable):

@@ -4,7 +4,8 @@ from collections import Counter
 import pytest
 
 from runtime.journal import Accept, Add, Put, spending_prefix
-from tests.journal.rig import failure, outcomes, running, until
+from tests.journal.rig import failure, outcomes, running
+from tests.support.waiting import until
 
 
 def accept(journal, id, session, account):

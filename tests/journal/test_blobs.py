@@ -8,8 +8,9 @@ import threading
 import pytest
 
 from runtime.journal import Accept, Delivered, Finish, Keep, Put, Share
-from tests.journal.rig import Place, failure, refused, running, until
+from tests.journal.rig import Place, failure, refused, running
 from tests.support.faults import virtual_clock
+from tests.support.waiting import until
 
 DICE = random.Random(0)
 

@@ -7,7 +7,8 @@ import time
 import pytest
 
 from runtime.journal import Accept, Add, Append, Finish, Put, Swap
-from tests.journal.rig import failure, outcomes, refused, running, until
+from tests.journal.rig import failure, outcomes, refused, running
+from tests.support.waiting import until
 
 AWKWARD = [
     "",

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from runtime.journal import Accept, Append, Put, read_journal
-from tests.journal.rig import failure, refused, running, until
+from tests.journal.rig import failure, refused, running
+from tests.support.waiting import until
 
 
 def replace_file(place):

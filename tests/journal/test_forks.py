@@ -11,7 +11,8 @@ from pathlib import Path
 from runtime import Runtime
 from runtime.config import Config
 from runtime.journal import Put
-from tests.journal.rig import running, until
+from tests.journal.rig import running
+from tests.support.waiting import until
 
 HOST = """
 import asyncio, multiprocessing, pathlib, sys, time

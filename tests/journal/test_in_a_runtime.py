@@ -13,8 +13,9 @@ from runtime import Role, Runtime, Schedule, ToolContext, tool
 from runtime.config import Config
 from runtime.testing import ScriptedModel, hang, tool_call
 from tests.journal.rig import refused
-from tests.support.agents import results_in, task_of, until
+from tests.support.agents import results_in, task_of
 from tests.support.cli import Project
+from tests.support.waiting import until
 
 OUTPUTS, OUTPUT_CHARS = 12, 15_000_000
 

@@ -12,7 +12,8 @@ import pytest
 
 from runtime.errors import UsageError
 from runtime.journal import Accept, Append, Finish, _schema, read_journal
-from tests.journal.rig import refused, running, until
+from tests.journal.rig import refused, running
+from tests.support.waiting import until
 
 SCRIPT = (Path(__file__).parents[1] / "compatibility" / "journal-v1.sql").read_text()
 OUTPUT = "naïve \0 \U0001f600 " * 2000

@@ -2,7 +2,8 @@ import asyncio
 import time
 
 from runtime.journal import Accept, Due, Finish, Park, Parked, Put, Unpark, Waiter, read_journal
-from tests.journal.rig import outcomes, refused, running, until
+from tests.journal.rig import outcomes, refused, running
+from tests.support.waiting import until
 
 
 def park(run, session="s", wake_at=None, since=5.5):

@@ -8,8 +8,9 @@ import pytest
 
 from runtime.errors import UsageError
 from runtime.journal import Accept, Add, Append, Put
-from tests.journal.rig import Place, failure, outcomes, refused, running, until
+from tests.journal.rig import Place, failure, outcomes, refused, running
 from tests.support.postgres import PASSWORD
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.postgres
 

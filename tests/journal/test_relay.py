@@ -7,7 +7,8 @@ import pytest
 
 from runtime.journal import Accept, Add, Put, relayed_journal
 from runtime.journal import _client as client
-from tests.journal.rig import failure, outcomes, refused, until
+from tests.journal.rig import failure, outcomes, refused
+from tests.support.waiting import until
 
 
 class Relay:

@@ -2,7 +2,8 @@ import asyncio
 import random
 
 from runtime.journal import Accept, Add, Append, Finish, Put
-from tests.journal.rig import running, until
+from tests.journal.rig import running
+from tests.support.waiting import until
 
 DICE = random.Random(0)
 

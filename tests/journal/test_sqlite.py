@@ -15,7 +15,8 @@ import pytest
 
 from runtime.journal import Accept, Add, Append, Finish, Put, read_journal
 from runtime.journal._sqlite import Sqlite
-from tests.journal.rig import Place, refused, running, until
+from tests.journal.rig import Place, refused, running
+from tests.support.waiting import until
 
 WRITER = """
 import asyncio, itertools, pathlib, sys

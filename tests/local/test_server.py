@@ -10,6 +10,7 @@ from filelock import FileLock
 from runtime.errors import BeamtreeError
 from runtime.providers.local import LocalSettings
 from tests.support.processes import survivors
+from tests.support.waiting import until
 
 
 @pytest.fixture
@@ -43,8 +44,7 @@ async def test_two_at_once_wait_visibly_convert_once_and_leave_no_copy(serve, se
     settings.cache_dir.mkdir()
     (lock := FileLock(settings.cache_dir / "setup.lock")).acquire()
     async with serve(settings) as one, serve(settings) as other:
-        while not all("another process" in (each.snapshot().waiting_on or "") for each in (one, other)):
-            await asyncio.sleep(0.01)
+        await until(lambda: all("another process" in (each.snapshot().waiting_on or "") for each in (one, other)))
         assert one.snapshot().status == "setting up"
         lock.release()
         first, second = await asyncio.gather(one.endpoint(), other.endpoint())

@@ -1,8 +1,8 @@
-import asyncio
 from types import SimpleNamespace
 
 from runtime.testing import ScriptedModel
 from tests.support.agents import results_in
+from tests.support.waiting import until
 
 
 def around(*, streams=False, **hooks):
@@ -16,10 +16,12 @@ def clerk(call):
 
 
 async def asked(run):
-    while not (report := await run.report()).approvals:
+    async def approvals():
+        report = await run.report()
         assert not report.finished, report
-        await asyncio.sleep(0.01)
-    return report.approvals
+        return report.approvals
+
+    return await until(approvals)
 
 
 def with_text(message, text):

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
 from tests.support.faultline import Faultline
+from tests.support.waiting import until_blocking
 
 CODE = """
 import os, signal
@@ -46,7 +47,7 @@ def test_what_was_shown_runs_once_and_nothing_gets_past(tmp_path):
         desk.configure(service, '[roles.clerk]\ntools = ["desk:pay"]\nmiddleware = ["desk:Guard"]')
         with desk.daemon() as first:
             desk.run("run", "Pay with SECRET", "--role", "clerk", "--id", "r", "--detach")
-            [call] = eventually(lambda: desk.run("show", "r", "--json").json["approvals"])
+            [call] = until_blocking(lambda: desk.run("show", "r", "--json").json["approvals"])
         with desk.daemon() as daemon:
             desk.run("approve", "r")
             assert daemon.wait().status == -9

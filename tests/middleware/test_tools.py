@@ -12,7 +12,6 @@ from runtime.testing import ScriptedModel, crash_points, tool_call
 from tests.middleware.rig import around, asked, clerk, redact
 from tests.support.agents import Gate, agents_in, results_in
 from tests.support.deployments import deployed
-from tests.support.postgres import postgres_server
 
 virtual = pytest.mark.virtual_time
 
@@ -82,11 +81,8 @@ async def test_it_sees_an_operators_change_whether_or_not_the_run_was_parked(wai
 @pytest.fixture(params=["folder", pytest.param("database", marks=pytest.mark.postgres)])
 def stored(request, tmp_path):
     if request.param == "folder":
-        yield {"state_dir": tmp_path}
-        return
-    with postgres_server() as server:
-        server.start()
-        yield {"config": Config(journal={"url": server.new_database()})}
+        return {"state_dir": tmp_path}
+    return {"config": Config(journal={"url": request.getfixturevalue("postgres").new_database()})}
 
 
 async def test_what_was_shown_runs_even_if_the_middleware_is_gone_after_a_restart(stored):

@@ -10,8 +10,9 @@ from itertools import count, product
 import pytest
 
 from tests.peers.support import APIS, PROGRAMS, Service, order_in
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
 from tests.support.processes import survivors
+from tests.support.waiting import until_blocking
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(900)]
 
@@ -51,7 +52,7 @@ class Shop(ExitStack):
         """On a loaded machine that may take minutes, so it gives up only on a run that is no longer at work."""
         while True:
             with suppress(AssertionError):
-                eventually(lambda: len(self.service.held) >= many)
+                until_blocking(lambda: len(self.service.held) >= many)
                 return
             shown = [self.project.run("show", id, "--json").json for id in self.runs]
             assert [(x["status"], x["error"], x["waiting_for"]) for x in shown if x["status"] != "running"] == []

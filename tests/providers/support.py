@@ -38,12 +38,6 @@ async def tool_loop(providers, models, prompt, ran):
         history += results_of(reply)
 
 
-async def until(condition, within=30):
-    async with asyncio.timeout(within):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
 def now():
     return asyncio.get_running_loop().time()
 

@@ -17,10 +17,11 @@ from runtime.providers import Fault, Ticket
 from runtime.providers._admission._queue import FairQueue
 from runtime.testing import ScriptedModel, fault, hang
 from tests.providers.canned import error, says
-from tests.providers.support import ask, every_api, failure, many, now, state, until
+from tests.providers.support import ask, every_api, failure, many, now, state
 from tests.providers.test_clouds import keys_seen
 from tests.support.agents import task_of
 from tests.support.faults import FaultyJournal, runtime_on, storage
+from tests.support.waiting import until
 
 CHAT = "openai-chat"
 virtual = pytest.mark.virtual_time

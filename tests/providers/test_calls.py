@@ -10,7 +10,8 @@ from runtime.errors import UsageError
 from runtime.providers import Denial, Outcome, Permit, Providers, ProviderSettings, Ticket
 from runtime.testing import ScriptedModel, crash, fault, hang
 from supervisors import Supervisor, supervise
-from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
+from tests.providers.support import Timed, Watcher, ask, failure, many, now, state
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

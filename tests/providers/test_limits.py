@@ -7,7 +7,8 @@ import pytest
 from runtime.providers import Fault, Quota
 from runtime.providers._wires._errors import status_fault
 from runtime.testing import ScriptedModel, fault
-from tests.providers.support import Timed, Watcher, ask, failure, many, now, state, until
+from tests.providers.support import Timed, Watcher, ask, failure, many, now, state
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

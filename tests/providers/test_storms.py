@@ -8,8 +8,9 @@ from runtime._keys import system_key
 from runtime.providers import ProviderSettings
 from runtime.testing import crash
 from tests.providers.canned import error, says
-from tests.providers.support import LOOKUP, Watcher, ask, every_api, now, results_of, state, tool_loop, until
+from tests.providers.support import LOOKUP, Watcher, ask, every_api, now, results_of, state, tool_loop
 from tests.support.faultline import answer
+from tests.support.waiting import until
 
 STORM = {"latency": 0.1, "rps": 50, "p500": 0.05, "p529": 0.05, "p_reset": 0.03, "p_truncate": 0.02, "p_stall": 0.01}
 

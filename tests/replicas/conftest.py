@@ -1,18 +1,10 @@
 import pytest
 
 from tests.replicas.rig import fleet_in_memory, fleet_on
-from tests.support.postgres import postgres_server
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    with postgres_server() as server:
-        yield server
 
 
 @pytest.fixture
 def url(postgres):
-    postgres.start()
     return postgres.new_database()
 
 

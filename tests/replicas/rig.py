@@ -11,8 +11,8 @@ from runtime._runtime import HostedRuntime
 from runtime.config import Config
 from runtime.journal import JournalSettings, relayed_journal
 from runtime.testing import virtual_time
-from tests.support.agents import until
 from tests.support.faults import NOON, FaultyJournal, storage
+from tests.support.waiting import until
 
 
 class Link:

@@ -89,11 +89,5 @@ async def start(fleet, shop, *names, **options):
     return [await fleet.start(**shop.options(name), **options) for name in names]
 
 
-async def waiting(run):
-    while (report := await run.report()).status != "waiting":
-        await asyncio.sleep(0.005)
-    return report
-
-
 def now():
     return asyncio.get_running_loop().time()

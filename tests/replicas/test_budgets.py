@@ -13,8 +13,9 @@ from runtime.model import Message, Reply, Usage
 from runtime.testing import ScriptedModel, fault, hang
 from tests.replicas.rig import fleet_in_memory, name_of
 from tests.replicas.shop import now
-from tests.support.agents import Gate, task_of, until
+from tests.support.agents import Gate, task_of
 from tests.support.faults import NOON
+from tests.support.waiting import until
 
 HALF_A_DAY = 43_200
 ONE_AT_A_TIME = {"limits": Limits(tokens_per_day=10_000), "roles": {"w": Role(max_output_tokens=6000)}}

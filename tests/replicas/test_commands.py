@@ -7,7 +7,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
+from tests.support.waiting import until_blocking
 
 CODE = """
 import pathlib
@@ -50,26 +51,26 @@ def test_the_commands_carry_on_through_another_replica_and_say_which_they_reache
         chat = stack.enter_context(project.start("chat", "--role", "order", stdin=subprocess.PIPE))
         chat.popen.stdin.write(b"tie\n")
         chat.popen.stdin.flush()
-        eventually(lambda: len(asking()) == 4)
+        until_blocking(lambda: len(asking()) == 4)
 
         with project.start("dump", "--watch", "--json") as watch:
-            eventually(lambda: watch.out)
+            until_blocking(lambda: watch.out)
             (killed := daemons.pop(reached())).kill()
-            eventually(lambda: len({json.loads(line)["replica"] for line in watch.out.split("\n")[:-1]}) == 2)
-        eventually(lambda: not list(project.state_dir.glob(f"control-{killed.pid}-*")))
+            until_blocking(lambda: len({json.loads(line)["replica"] for line in watch.out.split("\n")[:-1]}) == 2)
+        until_blocking(lambda: not list(project.state_dir.glob(f"control-{killed.pid}-*")))
         assert project.run("dump", "--pid", killed.pid).status == 3
-        eventually(lambda: chat.err.count("Which size?") == 2)
+        until_blocking(lambda: chat.err.count("Which size?") == 2)
 
         (paused := daemons.pop(reached())).send_signal(signal.SIGSTOP)
         assert f"pid {paused.pid} is not ready" in project.run("dump").err
-        eventually(lambda: chat.err.count("Which size?") == 3)
+        until_blocking(lambda: chat.err.count("Which size?") == 3)
         paused.kill()
 
         stopped = project.run("stop", "--pid", drained := reached())
         assert stopped.out == f"pid {drained}: the daemon has stopped\n"
         assert "not reached" in stopped.err
         assert daemons.pop(drained).wait() == 0
-        eventually(lambda: chat.err.count("Which size?") == 4)
+        until_blocking(lambda: chat.err.count("Which size?") == 4)
 
         chat.popen.stdin.write(b"small\n")
         chat.popen.stdin.close()

@@ -12,7 +12,8 @@ from pathlib import Path
 import httpx2 as httpx
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
+from tests.support.waiting import until_blocking
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,7 +47,7 @@ def one_client_for_each_worker(address, stack):
             client.close()
         return len(clients) == 3
 
-    eventually(found_all)
+    until_blocking(found_all)
     return clients
 
 
@@ -71,7 +72,7 @@ def test_three_workers_act_as_one_and_the_commands_outlive_the_one_that_they_rea
 
     def ask_for_refund(client, customer):
         write(client, f"/{customer}/messages/1", "Refund order 7")
-        [call] = eventually(lambda: project.run("show", f"acme/{customer}/1", "--json").json["approvals"])
+        [call] = until_blocking(lambda: project.run("show", f"acme/{customer}/1", "--json").json["approvals"])
         return {"call_id": call["id"]}
 
     def dump(*options):
@@ -79,7 +80,7 @@ def test_three_workers_act_as_one_and_the_commands_outlive_the_one_that_they_rea
 
     with uvicorn(tmp_path, url) as address, ExitStack() as stack:
         workers = one_client_for_each_worker(address, stack)
-        eventually(lambda: {each["pid"] for each in dump()["replicas"]} == set(workers))
+        until_blocking(lambda: {each["pid"] for each in dump()["replicas"]} == set(workers))
         tree = dump()
         [reached] = [each["pid"] for each in tree["replicas"] if each["name"] == tree["replica"]]
         first, (second, third) = workers[reached], [workers[pid] for pid in workers if pid != reached]
@@ -101,7 +102,7 @@ def test_three_workers_act_as_one_and_the_commands_outlive_the_one_that_they_rea
         assert dump()["replica"] != tree["replica"]
         assert second.post("/cat/messages/1/approve", json=call).status_code == 200
         assert answer(third, "/cat/messages/1") == "Noted: Refunded 500."
-        eventually(lambda: reached not in {each["pid"] for each in dump()["replicas"]})
+        until_blocking(lambda: reached not in {each["pid"] for each in dump()["replicas"]})
 
     paid = (tmp_path / "payments").read_text().splitlines()
     assert paid == [f"acme refunds 500 to {customer} for order 7" for customer in ("bob", "cat")]

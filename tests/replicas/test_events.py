@@ -12,9 +12,10 @@ from runtime import Limits
 from runtime.control import operations as ops
 from runtime.testing import ScriptedModel, hang
 from tests.replicas.rig import fleet_on, name_of, owner_of, replicas_of, take_session
-from tests.replicas.shop import Shop, start, waiting
-from tests.support.agents import until
+from tests.replicas.shop import Shop, start
+from tests.support.agents import waiting
 from tests.support.cli import Project
+from tests.support.waiting import until
 
 ASKS = ["model_started", "model_finished", "approval_requested"]
 PAYS = ["tool_started", "tool_finished"]

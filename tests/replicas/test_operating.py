@@ -14,10 +14,10 @@ from runtime.control import Client, OfflineOperations
 from runtime.control import operations as ops
 from runtime.control._http import _listeners
 from runtime.journal import JournalSettings
-from tests.control.harness import eventually
 from tests.replicas.rig import fleet_on, name_of, owner_of
-from tests.replicas.shop import Shop, now, start, waiting
-from tests.support.agents import until
+from tests.replicas.shop import Shop, now, start
+from tests.support.agents import perform, waiting
+from tests.support.waiting import until
 
 AGENT = "s/clerk/0"
 
@@ -25,10 +25,6 @@ AGENT = "s/clerk/0"
 @pytest.fixture
 def shop():
     return Shop()
-
-
-def perform(rt, operation):
-    return rt.tree.operations.perform(operation)
 
 
 async def refusal(operation):
@@ -171,7 +167,7 @@ async def test_a_rolling_deploy_on_one_port_answers_those_who_wait(tmp_path, pos
         run = await old.submit("1", role="collect", session="s")
         result = asyncio.create_task(get(f"/api/wait?id={run.id}"))
         await until(old.tree.operations._unanswered)
-        await eventually(lambda: owner_of(old, "s"))
+        await until(lambda: owner_of(old, "s"))
         offline = await OfflineOperations(JournalSettings(url=url), tmp_path).perform(ops.Dump(session="s"))
         assert (len(offline["replicas"]), offline["owner"]) == (2, name_of(old))
 
@@ -183,12 +179,12 @@ async def test_a_rolling_deploy_on_one_port_answers_those_who_wait(tmp_path, pos
         await new.send(run.id, "tea", topic="item")
         assert (await result)["output"] == "tea"
         await stopping
-        await eventually(is_ready)
+        await until(is_ready)
         assert (await get("/api/health"))["replica"] == name_of(new)
         assert {each.resolve() for each in tmp_path.glob("*.sock")} == {(tmp_path / "control.sock").resolve()}
 
         await asyncio.to_thread(postgres.stop)  # while it is idle, and its next heartbeat is minutes away
-        await eventually(lambda: is_ready(False))
+        await until(lambda: is_ready(False))
         assert (await get("/api/dump"))["replica"] == name_of(new)
         await asyncio.to_thread(postgres.start)
-        await eventually(is_ready)
+        await until(is_ready)

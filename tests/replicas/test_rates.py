@@ -15,7 +15,8 @@ from runtime.providers import ProviderSettings, Share
 from runtime.testing import ScriptedModel, fault
 from tests.replicas.rig import replicas_of
 from tests.replicas.shop import now
-from tests.support.agents import task_of, until
+from tests.support.agents import task_of
+from tests.support.waiting import until
 
 KEYS = {"acme": "sk-acme-secret", "globex": "sk-globex-secret"}
 

@@ -11,9 +11,10 @@ from runtime.sessions import _sessions
 from runtime.sessions._queue import places_in
 from runtime.streams import _follow
 from tests.replicas.rig import name_of, owner_of, replicas_of
-from tests.replicas.shop import Cart, Shop, now, start, waiting
-from tests.support.agents import until
+from tests.replicas.shop import Cart, Shop, now, start
+from tests.support.agents import waiting
 from tests.support.media import png
+from tests.support.waiting import until
 
 CART = Key("s", "cart")
 

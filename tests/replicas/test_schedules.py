@@ -12,8 +12,8 @@ from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.journal import Swap
 from tests.replicas.rig import name_of, owner_of, take_session
-from tests.support.agents import until
 from tests.support.faults import NOON, virtual_clock
+from tests.support.waiting import until
 
 
 class Office:

@@ -11,8 +11,9 @@ from runtime.durable_actors._records import Message
 from runtime.journal import Mail
 from runtime.testing import ScriptedModel, tool_call
 from tests.replicas.rig import Link, fleet_on, name_of, owner_of, replicas_of
-from tests.replicas.shop import Cart, Shop, now, start, waiting
-from tests.support.agents import until
+from tests.replicas.shop import Cart, Shop, now, start
+from tests.support.agents import waiting
+from tests.support.waiting import until
 
 CART = Key("s", "cart")
 

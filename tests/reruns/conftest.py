@@ -1,1 +1,1 @@
-from tests.journal.conftest import database, postgres  # noqa: F401
+from tests.journal.conftest import database  # noqa: F401

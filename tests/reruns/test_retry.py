@@ -9,9 +9,10 @@ from runtime import Attachment, Context, Limits, Member, Role, RunFailed, Team, 
 from runtime.journal import EraseRuns
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.reruns.shop import Shop, before, charge_next, entries, failed, needs
-from tests.support.agents import Gate, assert_valid, results_in, task_of, until
+from tests.support.agents import Gate, assert_valid, results_in, task_of
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
 from tests.support.media import png
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

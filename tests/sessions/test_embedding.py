@@ -11,7 +11,8 @@ from registry import Key
 from runtime import BeamtreeError, Role, Runtime, UsageError
 from runtime.testing import ScriptedModel, crash, hang
 from supervisors import ChildSpec, Portal
-from tests.support.agents import Gate, until
+from tests.support.agents import Gate
+from tests.support.waiting import until
 
 
 class Counter(Actor):

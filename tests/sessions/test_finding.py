@@ -6,7 +6,8 @@ from runtime import UsageError
 from runtime.control import OfflineOperations
 from runtime.control import operations as ops
 from runtime.journal import JournalSettings
-from tests.control.harness import eventually, serving
+from tests.control.harness import serving
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 
@@ -35,7 +36,7 @@ async def test_each_way_in_finds_the_same_runs_and_pages_through_them(tmp_path):
         await (await rt.submit("hang", id="team")).cancel()
         await rt.submit("go", role="hanger", id="hangs")
         await rt.submit("go", role="mailer", id="asks")
-        await eventually(lambda: rt.runs(status="waiting"))
+        await until(lambda: rt.runs(status="waiting"))
 
         async def over_http(**query):
             async with live.http.get("/api/runs", params=query) as response:

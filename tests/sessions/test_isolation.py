@@ -17,8 +17,9 @@ from runtime.journal import JournalSettings, read_journal
 from runtime.model import Request
 from runtime.subsumption import SubsumptionController
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import Gate, dumped, results_in, task_of, until
+from tests.support.agents import Gate, dumped, results_in, task_of
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 

@@ -11,8 +11,9 @@ from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.durable._directory import MOST_WAITING
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import Gate, results_in, task_of, tools_in, until
+from tests.support.agents import Gate, results_in, task_of, tools_in
 from tests.support.faults import FaultyJournal, runtime_on, storage, virtual_runtime
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.virtual_time
 

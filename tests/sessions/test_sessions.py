@@ -8,8 +8,9 @@ from registry import Key
 from runtime import BeamtreeError, Limits, Role, Team, UsageError, tool
 from runtime.agents import AgentRun
 from runtime.testing import ScriptedModel, hang, tool_call
-from tests.support.agents import Gate, assert_valid, dumped, results_in, task_of, until
+from tests.support.agents import Gate, assert_valid, dumped, results_in, task_of
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 

@@ -10,8 +10,9 @@ from runtime import Context, Role, Runtime, tool
 from runtime.control.operations import Steps
 from runtime.errors import UsageError
 from runtime.testing import ScriptedModel, crash, hang, tool_call
-from tests.support.agents import Gate, results_in, until
+from tests.support.agents import Gate, perform, results_in
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 
 @tool(approval=True)
@@ -31,10 +32,6 @@ def of_kind(steps, kind):
 async def waiting(run):
     async for _ in run.events(["approval_requested", "question_asked"], after=0):
         return
-
-
-def perform(rt, operation):
-    return rt._tree.operations.perform(operation)
 
 
 @pytest.mark.virtual_time

@@ -305,17 +305,14 @@ async def test_runs_that_the_last_release_began_keep_their_numbers_as_they_go_on
 
 
 @pytest.mark.postgres
-async def test_a_runtime_follows_a_run_that_another_has_on_the_same_database():
-    from tests.support.postgres import postgres_server
-
-    with postgres_server() as server:
-        config, options = Config(journal={"url": server.new_database()}), {"model": SlowModel(), "roles": ROLES}
-        async with Runtime(config, **options) as owner, Runtime(config, resume=False, **options) as other:
-            run, screen = await owner.submit("go", role="refund"), Screen()
-            await screen.read(run, lambda event: event.type == "question_asked")
-            events = (await other.attach(run.id)).events(after=screen.last)
-            screen.add(await anext(events))
-            await run.cancel()
-            async for event in events:
-                screen.add(event)
-            assert screen.numbered == (await whole(run)).numbered
+async def test_a_runtime_follows_a_run_that_another_has_on_the_same_database(postgres):
+    config, options = Config(journal={"url": postgres.new_database()}), {"model": SlowModel(), "roles": ROLES}
+    async with Runtime(config, **options) as owner, Runtime(config, resume=False, **options) as other:
+        run, screen = await owner.submit("go", role="refund"), Screen()
+        await screen.read(run, lambda event: event.type == "question_asked")
+        events = (await other.attach(run.id)).events(after=screen.last)
+        screen.add(await anext(events))
+        await run.cancel()
+        async for event in events:
+            screen.add(event)
+        assert screen.numbered == (await whole(run)).numbered

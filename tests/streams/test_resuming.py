@@ -11,8 +11,9 @@ from runtime.errors import UsageError
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 from tests.control.harness import serving
 from tests.streams.screen import Screen, whole
-from tests.support.agents import results_in, task_of, until
+from tests.support.agents import results_in, task_of
 from tests.support.deployments import deployed
+from tests.support.waiting import until
 
 pytestmark = pytest.mark.usefixtures("deployment")
 

@@ -5,13 +5,18 @@ import asyncio
 from runtime.control.operations import Dump
 from runtime.tools import Toolbox
 from tests.support.faultline._conversation import validate
+from tests.support.waiting import until
 
 
-async def until(condition):
-    """For state that has no event of its own. pytest-timeout bounds it."""
-    while not (value := condition()):
-        await asyncio.sleep(0.002)
-    return value
+async def waiting(run):
+    """The run's report, once it waits for a person."""
+
+    async def report_of_waiting():
+        report = await run.report()
+        assert not report.finished, report
+        return report.status == "waiting" and report
+
+    return await until(report_of_waiting)
 
 
 async def take(events, count=1):
@@ -36,8 +41,12 @@ def agents_in(rt):
     return sorted(str(each.key) for each in rt.registry.snapshots() if not each.key.role.startswith("_"))
 
 
+def perform(rt, operation):
+    return rt._tree.operations.perform(operation)
+
+
 async def dumped(rt, **filters):
-    return (await rt._tree.operations.perform(Dump(**filters)))["actors"]
+    return (await perform(rt, Dump(**filters)))["actors"]
 
 
 def assert_valid(requests):

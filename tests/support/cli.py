@@ -24,30 +24,17 @@ import struct
 import subprocess
 import tempfile
 import termios
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import structlog
 
 from runtime.cli import main
 from tests.support.faultline import Faultline
 from tests.support.forks import WITH_BOTH_SDKS, WITH_OPENAI, python
-
-T = TypeVar("T")
-
-PATIENCE = 60.0
-
-
-def eventually(look: Callable[[], T]) -> T:
-    """What `look` gives, once that is true. Another process has no event for us to wait on."""
-    deadline = time.monotonic() + PATIENCE
-    while not (seen := look()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return seen
+from tests.support.waiting import PATIENCE, until_blocking
 
 
 @dataclass(frozen=True)
@@ -89,7 +76,7 @@ class Process:
             assert lines or not ended, f"it ended without {event}:\n{self.err}"
             return json.loads(lines[-1]) if lines else None
 
-        return eventually(logged)
+        return until_blocking(logged)
 
 
 class Terminal:
@@ -109,10 +96,10 @@ class Terminal:
         os.write(self._descriptor, keys.encode())
 
     def wait_for(self, text: str, times: int = 1) -> None:
-        eventually(lambda: self.screen.count(text) >= times)
+        until_blocking(lambda: self.screen.count(text) >= times)
 
     def wait(self) -> int:
-        eventually(lambda: self.screen is not None and self.popen.poll() is not None)
+        until_blocking(lambda: self.screen is not None and self.popen.poll() is not None)
         return self.popen.returncode
 
 

@@ -1,4 +1,4 @@
-"""Fixtures that start the fake model service, and the one that runs a test on each deployment."""
+"""Fixtures that start the fake model service and PostgreSQL, and the one that runs a test on each deployment."""
 
 import inspect
 
@@ -10,6 +10,7 @@ from tests.support.deployments import deploying
 from tests.support.faultline import Faultline
 from tests.support.faults import NOON
 from tests.support.forks import forking
+from tests.support.postgres import postgres_server
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -30,6 +31,19 @@ def second_faultline():
     """Another, for fallbacks."""
     with Faultline(record=5000) as service:
         yield service
+
+
+@pytest.fixture(scope="session")
+def _postgres():
+    with postgres_server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(_postgres):
+    """The server that the tests share. It is running, even if the last test stopped it."""
+    _postgres.start()
+    return _postgres
 
 
 @pytest.fixture

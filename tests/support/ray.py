@@ -12,8 +12,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.support.cli import eventually
 from tests.support.processes import stat_of, survivors
+from tests.support.waiting import until_blocking
 
 ISOLATED = Path(__file__).with_name("isolated")
 ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -69,7 +69,7 @@ class Node:
             )
 
     def wait_up(self) -> None:
-        eventually(lambda: "Ray runtime started" in self._log.read_text() or not self.alive)
+        until_blocking(lambda: "Ray runtime started" in self._log.read_text() or not self.alive)
         assert self.alive, self._log.read_text()
 
     @property

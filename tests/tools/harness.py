@@ -1,6 +1,5 @@
 """A running Toolbox, and ways to watch real processes."""
 
-import asyncio
 import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from dataclasses import dataclass
 from registry import Key, Registry
 from runtime.tools import Toolbox, ToolContext
 from supervisors import supervise
+from tests.support.waiting import until
 
 CONTEXT = ToolContext("s1", "r1", Key("s1", "worker", 0), "call_1")
 
@@ -31,14 +31,6 @@ async def running(mcp=None, search_path=None):
     toolbox = Toolbox(mcp or {}, registry, search_path)
     async with supervise(toolbox.child_spec(), registry):
         yield Bench(toolbox, registry)
-
-
-async def until(condition):
-    """For what happens on another thread or in another process, and sends no event."""
-    async with asyncio.timeout(45):
-        while not (value := condition()):
-            await asyncio.sleep(0.01)
-    return value
 
 
 async def pids_in(marker):

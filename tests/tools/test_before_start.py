@@ -12,7 +12,8 @@ from runtime._keys import system_key
 from runtime.tools import ToolResult, tool
 from runtime.tools._call import NotRun
 from runtime.tools._threads import ThreadPool
-from tests.tools.harness import CONTEXT, running, until
+from tests.support.waiting import until
+from tests.tools.harness import CONTEXT, running
 from tests.tools.test_mcp import stdio
 
 NOTED = ToolResult("noted")

@@ -21,7 +21,8 @@ from runtime.tools import McpSettings, ToolResult
 from runtime.tools._tool import VALID_NAME
 from tests.support.forks import python
 from tests.support.processes import is_running
-from tests.tools.harness import CONTEXT, pids_in, running, until
+from tests.support.waiting import until
+from tests.tools.harness import CONTEXT, pids_in, running
 
 SERVER = [sys.executable, str(Path(__file__).parents[1] / "support" / "mcp_server.py")]
 THREE = ToolResult("3")

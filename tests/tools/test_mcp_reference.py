@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support.cli import Project, eventually
+from tests.support.cli import Project
 from tests.support.faultline import Faultline
+from tests.support.waiting import until_blocking
 
 PACKAGE, VERSION = "@modelcontextprotocol/server-everything", "2026.8.31"
 
@@ -42,7 +43,7 @@ def server(tmp_path):
         log, env = folder / "log", {"PATH": os.environ["PATH"], "PORT": str(port)}
         with log.open("w") as out, subprocess.Popen(command, cwd=folder, env=env, stdout=out) as process:
             try:
-                eventually(lambda: "bound to" in log.read_text() or process.poll() is not None)
+                until_blocking(lambda: "bound to" in log.read_text() or process.poll() is not None)
                 assert process.poll() is None, "the server did not start"
                 yield int(log.read_text().split("bound to ")[1].split(".")[0])
             finally:

@@ -12,7 +12,8 @@ from runtime.errors import UsageError
 from runtime.tools import ToolResult, import_object, tool
 from runtime.tools._processes import ProcessPool
 from tests.support.processes import is_running
-from tests.tools.harness import pids_in, running, until
+from tests.support.waiting import until
+from tests.tools.harness import pids_in, running
 
 # Named like a standard module, which a worker must not take for it.
 RISKY = """

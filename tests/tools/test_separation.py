@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from runtime.tools import ToolResult, import_object, tool
 from tests.support.processes import is_running
-from tests.tools.harness import until
+from tests.support.waiting import until
 
 TOOLS = """
 import asyncio, contextvars, fcntl, multiprocessing, os, stat, subprocess, sys, threading, time

@@ -11,7 +11,7 @@ import pytest
 from runtime._keys import system_key
 from runtime.tools import ToolResult, _pool, tool
 from runtime.tools._threads import MAX_STUCK_PER_TOOL, ThreadPool
-from tests.tools.harness import until
+from tests.support.waiting import until
 
 request_id = contextvars.ContextVar("request_id")
 
