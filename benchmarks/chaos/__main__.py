@@ -74,7 +74,7 @@ class Chaos:
         if not early:
             await feeder
         self.counts["kills"] += 1
-        self.audit()
+        await self.audit()
 
     async def feed(self):
         try:
@@ -124,9 +124,9 @@ class Chaos:
                     while not (await self.durable.read_actors(client) and await self.durable.has_caught_up(client)):
                         await self.attend(client)
                         await asyncio.sleep(0.05)
-        self.audit()
+        await self.audit()
 
-    def audit(self):
+    async def audit(self):
         """Compare one life's requests with what the journal held before it, and then read what it added."""
         service = self.desk.service
         asked = Counter(step_of(request["body"]) for request in service.requests())
@@ -136,8 +136,8 @@ class Chaos:
         self.counts["asked_again"] += sum(n if step in self.committed else n - 1 for step, n in asked.items())
         with journal_copy(self.desk.state_dir) as journal:
             for id, _ in self.offered:
-                if id not in self.finished and (record := journal.run(id)):
-                    self.read_run(record, replay_run(journal.entries(id))[1])
+                if id not in self.finished and (record := await journal.run(id)):
+                    self.read_run(record, replay_run(await journal.entries(id))[1])
 
     def read_run(self, record, histories):
         for history in histories:
@@ -148,7 +148,7 @@ class Chaos:
         else:
             self.finished[record.id] = record, histories
 
-    def judge(self, goals):
+    async def judge(self, goals):
         effects, counts, replies = self.desk.effects(), self.counts, 0
         for id, kind in self.offered[: self.accepted]:
             record, histories = self.finished.get(id, (None, []))
@@ -169,7 +169,8 @@ class Chaos:
         goals.at_most("chaos.committed_replies_requested_again", counts["asked_again"], 0)
         goals.at_most("chaos.runs_with_an_agent_too_many_or_few", counts["wrong_agents"], 0)
         with journal_copy(self.desk.state_dir) as journal:
-            self.durable.judge(goals, [id for id, kind in self.offered if "order" in kind and journal.run(id)], journal)
+            orders = [id for id, kind in self.offered if "order" in kind and await journal.run(id)]
+            self.durable.judge(goals, orders, await journal.runs())
 
     def judge_agent(self, history, effects):
         assignment, counts = history.started.assignment, self.counts
@@ -208,7 +209,7 @@ async def measure(goals, kills, seed=0):
         for _ in range(kills):
             await chaos.live_and_die()
         await chaos.recover()
-        chaos.judge(goals)
+        await chaos.judge(goals)
 
 
 def main():

@@ -81,9 +81,9 @@ class DurableCode:
             self.states[key] = Counter({name: int(value) for name, value in state.items()})
         return sum(state["credits"] for state in self.states.values()) >= len(self.replies())
 
-    def judge(self, goals, orders, journal):
+    def judge(self, goals, orders, runs):
         """`orders` are the ids of those that were accepted."""
-        outputs = {run.id: json.loads(run.result)["output"] for run in journal.runs() if run.status == "completed"}
+        outputs = {run.id: json.loads(run.result)["output"] for run in runs if run.status == "completed"}
         self._judge_workflows(goals, orders, outputs)
         self._judge_actors(goals)
         self._judge_schedule(goals, outputs)

@@ -27,7 +27,7 @@ from runtime.control._top import top_of
 from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
-from runtime.journal import Entry, Found, JournalReader, JournalSettings, RunRecord, Search, read_journal
+from runtime.journal import JournalReader, JournalSettings, RunRecord, read_journal
 from runtime.replicas import Replica
 from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, Result, read_transcript, report_of, result_of
 
@@ -66,71 +66,53 @@ class OfflineOperations:
         raise _needs_a_runtime("trace")
 
 
-class _Awaitable:
-    def __init__(self, journal: JournalReader) -> None:
-        self._journal = journal
-
-    async def run(self, id: str) -> RunRecord | None:
-        return self._journal.run(id)
-
-    async def entries(self, run: str, *, since: int) -> list[Entry]:
-        return self._journal.entries(run, since=since)
-
-    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
-        return self._journal.search(search, before, limit)
-
-    async def standing(self, record: RunRecord) -> Result:
-        return result_of(record, self._journal.entries(record.id))
-
-    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
-        return self._journal.blob(run, name, session)
-
-    async def values(self, session: str, prefix: str) -> dict[str, str]:
-        return self._journal.values(session, prefix)
-
-
 async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailboxes: Mapping[str, int]) -> object:
     match operation:
         case ops.Dump(top="cpu" | "restarts"):
             raise _needs_a_runtime(f"top {operation.top}")
         case ops.Dump():
-            return _dump(journal, operation, mailboxes)
+            return await _dump(journal, operation, mailboxes)
         case ops.Runs():
-            runs = _Awaitable(journal)
-            return await list_runs(operation, *await search_for(operation, runs, time.time(), runs.standing))
+            standing = partial(_standing, journal)
+            return await list_runs(operation, *await search_for(operation, journal, time.time(), standing))
         case ops.Show(id):
-            if (record := journal.run(id)) is None:
+            if (record := await journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
-            parts = journal.entries(id), journal.values(record.session, QUEUE), journal.derived(id)
+            parts = await journal.entries(id), await journal.values(record.session, QUEUE), await journal.derived(id)
             return report_of(record, *parts).model_dump(mode="json")
         case ops.Events(after=int()):
-            return await since(operation, _Awaitable(journal))
+            return await since(operation, journal)
         case ops.Steps() | ops.Export():
             from runtime.control._past import PastRuns
 
-            return await PastRuns(_Awaitable(journal)).answer(operation)
+            return await PastRuns(journal).answer(operation)
         case ops.Files(session):
-            return {"files": SessionFiles(journal.values(session, FILE_PREFIX)).texts()}
+            return {"files": SessionFiles(await journal.values(session, FILE_PREFIX)).texts()}
         case ops.Transcript(session, limit):
             return (await read_transcript(journal, session, limit)).model_dump(mode="json")
         case ops.Memory(role, session):
-            return note_list(notes_in(journal.values(session or "", notes_prefix(role))))
+            return note_list(notes_in(await journal.values(session or "", notes_prefix(role))))
         case ops.Spending(account, days, until):
-            return spending_list(await read_spending(_Awaitable(journal).values, account, days, until, time.time()))
+            return spending_list(await read_spending(journal.values, account, days, until, time.time()))
     raise _needs_a_runtime(operation.name)
 
 
-def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]) -> answers.Tree:
+async def _standing(journal: JournalReader, record: RunRecord) -> Result:
+    return result_of(record, await journal.entries(record.id))
+
+
+async def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]) -> answers.Tree:
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
     find = partial(journal.parked, session=wanted.session, role=wanted.role, run=wanted.run)
-    asking = find(asking=sys.maxsize)
-    waiters = [*asking, *to_list(asking, find(limit=MOST_PARKED), wanted)]
-    parked = filter(None, map(journal.run, {each.run for each in waiters}))
-    records = {each.id: each for each in (*reversed(journal.unparked_runs(wanted.session)), *parked)}
+    asking = await find(asking=sys.maxsize)
+    waiters = [*asking, *to_list(asking, await find(limit=MOST_PARKED), wanted)]
+    parked = filter(None, [await journal.run(id) for id in {each.run for each in waiters}])
+    unparked = await journal.runs(session=wanted.session, unfinished=True, unparked=True)
+    records = {each.id: each for each in (*reversed(unparked), *parked)}
     reports, histories, actors_facts = [], {}, {}
     for record in sorted(records.values(), key=lambda each: each.accepted_at):
-        entries = journal.entries(record.id)
-        reports.append(report := report_of(record, entries, journal.values(record.session, QUEUE)))
+        entries = await journal.entries(record.id)
+        reports.append(report := report_of(record, entries, await journal.values(record.session, QUEUE)))
         for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
             histories[record.id, history.started.assignment.id] = history
         if record.id.startswith(ACTOR_RUN) and report.agents:
@@ -138,7 +120,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
 
             actors_facts[record.id.removeprefix(ACTOR_RUN)] = facts_of(report.notes)
     moments = [agent.progressed_at for report in reports for agent in report.agents]
-    moments += [record.finished_at or record.accepted_at for record in journal.runs(limit=1)]
+    moments += [record.finished_at or record.accepted_at for record in await journal.runs(limit=1)]
     last_heard = max(moments, default=time.time())
     capacities = {each.key: json.loads(each.data)["capacity"] for each in waiters}
     rows = []
@@ -173,7 +155,7 @@ def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str, int]
     }
     if replicas := journal.replicas():
         tree["replicas"] = [replica_row(Replica.model_validate_json(each.facts), each.sessions) for each in replicas]
-        run = journal.run(wanted.run) if wanted.run else None
+        run = await journal.run(wanted.run) if wanted.run else None
         if session := wanted.session or (run and run.session):
             tree["owner"] = owners.get(session)
     return tree

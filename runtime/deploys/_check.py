@@ -64,7 +64,7 @@ async def check_runs(runtime: Runtime, *, timeout: float | str = 20, prompts: bo
 async def _unfinished(source: Source) -> AsyncIterator[StoredRun]:
     before: int | None = NEWEST
     while before is not None:
-        runs, before = await asyncio.to_thread(source.unfinished, before)
+        runs, before = await asyncio.to_thread(asyncio.run, source.unfinished(before))
         for run in runs:
             yield run
 

@@ -53,34 +53,35 @@ class Source:
     settings: JournalSettings
     state_dir: Path
 
-    def unfinished(self, before: int) -> tuple[list[StoredRun], int | None]:
+    async def unfinished(self, before: int) -> tuple[list[StoredRun], int | None]:
         """Some of the runs numbered below `before`, and the `before` of the rest."""
-        return self._read(partial(_unfinished, before))
+        return await self._read(partial(_unfinished, before))
 
-    def blob(self, run: str, name: str, session: str | None) -> bytes | None:
-        return self._read(lambda journal: journal.blob(run, name, session))
+    async def blob(self, run: str, name: str, session: str | None) -> bytes | None:
+        return await self._read(lambda journal: journal.blob(run, name, session))
 
-    def _read(self, read: Callable[[JournalReader], T], tries: int = _READS_AGAIN) -> T:
+    async def _read(self, read: Callable[[JournalReader], Awaitable[T]], tries: int = _READS_AGAIN) -> T:
         try:
             with read_journal(self.settings, self.state_dir) as journal:
-                return read(journal)
+                return await read(journal)
         except UsageError as error:
             if error.kind != "journal_changed" or not tries:
                 raise
-        return self._read(read, tries - 1)
+        return await self._read(read, tries - 1)
 
 
-def _unfinished(before: int, journal: JournalReader) -> tuple[list[StoredRun], int | None]:
+async def _unfinished(before: int, journal: JournalReader) -> tuple[list[StoredRun], int | None]:
     runs, chars = list[StoredRun](), 0
     with journal.snapshot():
-        found, further = journal.search(Search(unfinished=True), before, _RUNS_AT_ONCE)
+        found, further = await journal.search(Search(unfinished=True), before, _RUNS_AT_ONCE)
         for number, record, _ in found:
             try:
-                runs.append(run := StoredRun(record, journal.entries(record.id), journal.values(record.session)))
+                run = StoredRun(record, await journal.entries(record.id), await journal.values(record.session))
             except BeamtreeError as error:
                 if error.kind != "unreadable":
                     raise
-                runs.append(run := StoredRun(record, [], {}, error))
+                run = StoredRun(record, [], {}, error)
+            runs.append(run)
             chars += sum(len(each.data) for each in run.entries) + sum(map(len, run.values.values()))
             if chars > _CHARS_AT_ONCE:
                 return runs, number
@@ -132,7 +133,7 @@ class DryJournal:
         return (await self.values(session, name)).get(name)
 
     async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
-        return self._blobs[name] if name in self._blobs else self._source.blob(run, name, session)
+        return self._blobs[name] if name in self._blobs else await self._source.blob(run, name, session)
 
     async def ahead_of(self, run: str) -> dict[str, bool]:
         return {}

@@ -9,9 +9,10 @@ from runtime.journal._accounts import ACCOUNT, day_prefix, session_taken, spendi
 from runtime.journal._actor import OwnedJournal
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._folder import database_of
+from runtime.journal._journal import Journal
 from runtime.journal._open import open_journal, read_journal, relayed_journal
-from runtime.journal._protocol import Journal
 from runtime.journal._reader import JournalReader
+from runtime.journal._reads import Reads
 from runtime.journal._records import (
     ACTOR_RUN,
     MAIL,
@@ -107,6 +108,7 @@ __all__ = [
     "Parked",
     "Push",
     "Put",
+    "Reads",
     "Relative",
     "Reserve",
     "Rewind",

@@ -17,8 +17,9 @@ from registry import Registry
 from runtime._keys import system_key
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import Answer, Batch
-from runtime.journal._client import Client, Outbox
+from runtime.journal._journal import Journal
 from runtime.journal._notices import MAY_HAVE_MISSED, channels_of
+from runtime.journal._outbox import Outbox
 from runtime.journal._store import Store
 from supervisors import ChildSpec
 
@@ -151,7 +152,7 @@ async def run_blocking(work: Callable[[], T], *, threaded: bool) -> T:
     return await asyncio.to_thread(work) if threaded else work()
 
 
-class OwnedJournal(Client):
+class OwnedJournal(Journal):
     """A journal whose connection is in this process."""
 
     def __init__(self, store: Store, registry: Registry, *, threaded: bool) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from runtime.journal._records import Lease, Reserve, Search
+from runtime.journal._records import Lease, Reserve
 from runtime.journal._writes import Write
 
 BATCH_BYTES = 4_000_000
@@ -54,134 +54,31 @@ class Expire:
 
 
 @dataclass(frozen=True, slots=True)
-class GetRun:
-    id: str
+class SingleRead:
+    """A read that `function(db, *args, **kwargs)` answers. Functions are pickled by name."""
+
+    function: Callable[..., object]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
 
 
 @dataclass(frozen=True, slots=True)
-class GetRuns:
-    session: str | None
-    unfinished: bool
-    limit: int | None
-    unparked: bool = False
+class SharedRead:
+    """A read that `function(db, [args, ...])` answers, together with the batch's others of that function."""
+
+    function: Callable[..., Sequence[object]]
+    args: tuple[object, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class PagedRead:
+    """A read of one page of the query that `function(db, after, *args, **kwargs)` gives. It has `had` some rows."""
+
+    function: Callable[..., Any]
+    args: tuple[object, ...]
+    kwargs: Mapping[str, object]
     after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetSlice:
-    search: Search
-    before: int
-    limit: int
-
-
-@dataclass(frozen=True, slots=True)
-class GetFound:
-    numbers: tuple[int, ...]
-    after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetUnfinished:
-    session: str
-    after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetEntries:
-    run: str
-    task: str | None
-    since: int = 0
-    after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetValues:
-    session: str
-    prefix: str
-    after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetValue:
-    session: str
-    name: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetOwner:
-    session: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetAhead:
-    run: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetOrphans:
-    owner: str
-    age: float = 0.0
-
-
-@dataclass(frozen=True, slots=True)
-class GetOwned:
-    owner: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetMail:
-    replica: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetParked:
-    session: str | None
-    role: str | None
-    run: str | None
-    key: str | None
-    limit: int | None
-    asking: int | None = None
-    after: After = None
-
-
-@dataclass(frozen=True, slots=True)
-class CountWaiters:
-    prefixes: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class GetDue:
-    owner: str
-    now: float
-
-
-@dataclass(frozen=True, slots=True)
-class GetBlob:
-    run: str
-    name: str
-    session: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class GetDelivered:
-    session: str
-    recipient: str
-    id: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetEvicted:
-    id: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetFamily:
-    session: str
-
-
-@dataclass(frozen=True, slots=True)
-class GetDerived:
-    run: str
+    had: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,17 +93,15 @@ class Large:
 
 
 @dataclass(frozen=True, slots=True)
-class GetLarge:
+class LargeRead:
+    """A read of the long texts that a page lacks."""
+
     wanted: tuple[Large, ...]
     size: int
 
 
 Change = Commit | OpenSession | Renew | Heartbeat | Release | Expire | Reserve
-PagedRead = GetRun | GetRuns | GetFound | GetUnfinished | GetEntries | GetValues | GetValue | GetParked | GetBlob
-Read = (
-    PagedRead | GetLarge | GetOwner | GetOrphans | GetDue | CountWaiters | GetDelivered | GetEvicted | GetAhead
-    | GetFamily | GetSlice | GetDerived | GetOwned | GetMail
-)  # fmt: skip
+Read = SingleRead | SharedRead | PagedRead | LargeRead
 Operation = Change | Read
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 
-from runtime.journal._batch import GetFamily
 from runtime.journal._blobs import remove_unused
 from runtime.journal._database import Database
 from runtime.journal._evictions import keep_ids_taken
@@ -14,11 +12,8 @@ from runtime.journal._replicas import notify_watchers
 from runtime.journal._writes import EraseReceipts, EraseRuns, EraseSession
 
 
-def get_families(db: Database, reads: Sequence[GetFamily]) -> list[list[Relative]]:
-    return [_family(db, each.session) for each in reads]
-
-
-def _family(db: Database, session: str) -> list[Relative]:
+def family(db: Database, session: str) -> list[Relative]:
+    """A session's runs, oldest first, and then their forks in other sessions, each after its origin."""
     own = db.select("n, id, finished_at", "runs WHERE session IN (ROWS)", [(session,)])
     found = {id: Relative(id, session, finished_at is not None, False) for _, id, finished_at in sorted(own)}
     origins = list(found)

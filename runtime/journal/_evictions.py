@@ -10,7 +10,6 @@ import re
 from collections.abc import Sequence
 
 from runtime.errors import BeamtreeError
-from runtime.journal._batch import GetEvicted
 from runtime.journal._database import Database
 
 _TAKEN_FOR = 86400
@@ -42,7 +41,7 @@ def remove_expired(db: Database) -> bool:
 
 def refuse_evicted(db: Database, ids: list[str]) -> None:
     """The message leaves the id out, since a commit's failure is stored and the id may have been forgotten."""
-    for status in _statuses(db, ids):
+    for status in evicted(db, [(id,) for id in ids]):
         if status is not None:
             raise BeamtreeError(
                 "result_evicted",
@@ -52,12 +51,9 @@ def refuse_evicted(db: Database, ids: list[str]) -> None:
             )
 
 
-def get_evicted(db: Database, reads: Sequence[GetEvicted]) -> list[str | None]:
-    return _statuses(db, [each.id for each in reads])
-
-
-def _statuses(db: Database, ids: list[str]) -> list[str | None]:
-    hashes = [_hash(id) for id in ids]
+def evicted(db: Database, ids: Sequence[tuple[str]]) -> list[str | None]:
+    """The final status of a run that was removed for size, while its id stays taken."""
+    hashes = [_hash(id) for [id] in ids]
     rows = db.select("hash, status, finished_at", "evictions WHERE hash IN (ROWS)", [(each,) for each in hashes])
     taken = {digest: status for digest, status, finished_at in rows if finished_at > db.now - _TAKEN_FOR}
     return [taken.get(each) for each in hashes]

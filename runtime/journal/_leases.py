@@ -9,27 +9,25 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runtime.journal._batch import (
-    Expire,
-    GetOrphans,
-    GetOwned,
-    GetOwner,
-    GetUnfinished,
-    GetValues,
-    OpenSession,
-    Release,
-    Renew,
-)
+from runtime.journal import _queries as queries
+from runtime.journal._batch import Expire, OpenSession, PagedRead, Release, Renew
 from runtime.journal._database import Database
 from runtime.journal._pages import Page, Pager
 from runtime.journal._parking import NEVER, passed
-from runtime.journal._reads import query_for
 from runtime.journal._records import Lease
 from runtime.journal._replicas import leave
 
 
+def opening_reads(opening: OpenSession) -> tuple[PagedRead, PagedRead]:
+    """The reads of a session's values and unfinished runs, whose first pages come with its lease."""
+    session = opening.session
+    return PagedRead(queries.values, (session, opening.prefix), {}), PagedRead(queries.needing_owner, (session,), {})
+
+
 @dataclass(frozen=True)
 class Leases:
+    """The changes to leases that last `seconds`."""
+
     seconds: float
 
     def open(self, pager: Pager, db: Database, opens: Sequence[OpenSession]) -> list[tuple[Lease, Page, Page] | None]:
@@ -39,11 +37,10 @@ class Leases:
             half = len(opens) // 2
             return self.open(pager, db, opens[:half]) + self.open(pager, db, opens[half:])
         leases = self._take(db, opens)
-        values = pager.read([query_for(db, GetValues(each.session, each.prefix)) for each in opens])
-        unfinished = pager.read([query_for(db, GetUnfinished(session)) for session in sessions])
+        pages = pager.read([read for each in opens for read in opening_reads(each)])
         return [
-            (leases[each.session], its_values, runs) if leases[each.session].owner == each.owner else None
-            for each, its_values, runs in zip(opens, values, unfinished, strict=True)
+            (leases[each.session], values, runs) if leases[each.session].owner == each.owner else None
+            for each, values, runs in zip(opens, pages[::2], pages[1::2], strict=True)
         ]
 
     def _take(self, db: Database, opens: Sequence[OpenSession]) -> dict[str, Lease]:
@@ -98,24 +95,28 @@ class Leases:
             leave(db, each.owner)
         return [None] * len(expiries)
 
-    def owner(self, db: Database, reads: Sequence[GetOwner]) -> list[str | None]:
-        rows = db.select(
-            "session, owner, expires_at", "sessions WHERE session IN (ROWS)", [(each.session,) for each in reads]
-        )
-        owners = {session: owner for session, owner, expires_at in rows if expires_at > db.now}
-        return [owners.get(each.session) for each in reads]
 
-    def owned(self, db: Database, reads: Sequence[GetOwned]) -> list[list[tuple[str, str]]]:
-        source = """sessions s CROSS JOIN runs r
-            WHERE s.owner = ? AND r.session = s.session AND r.finished_at IS NULL AND r.wake_at <= ?"""
-        found = [db.select_where("r.n, r.id, r.session", source, each.owner, passed(db)) for each in reads]
-        return [[(run, session) for _, run, session in sorted(runs)] for runs in found]
+def owners(db: Database, sessions: Sequence[tuple[str]]) -> list[str | None]:
+    """A session's live owner."""
+    rows = db.select("session, owner, expires_at", "sessions WHERE session IN (ROWS)", sessions)
+    live = {session: owner for session, owner, expires_at in rows if expires_at > db.now}
+    return [live.get(session) for [session] in sessions]
 
-    def orphans(self, db: Database, reads: Sequence[GetOrphans]) -> list[list[str]]:
-        source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND r.accepted_at <= ? AND NOT EXISTS (
-            SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)"""
-        found = [
-            db.select_where("r.n, r.session", source, passed(db), db.now - x.age if x.age else NEVER, x.owner, db.now)
-            for x in reads
-        ]
-        return [list(dict.fromkeys(session for _, session in sorted(runs))) for runs in found]
+
+def owned(db: Database, owner: str) -> list[tuple[str, str]]:
+    """The id and session of each unfinished run in the owner's sessions, but for those parked and not due."""
+    source = """sessions s CROSS JOIN runs r
+        WHERE s.owner = ? AND r.session = s.session AND r.finished_at IS NULL AND r.wake_at <= ?"""
+    runs = db.select_where("r.n, r.id, r.session", source, owner, passed(db))
+    return [(run, session) for _, run, session in sorted(runs)]
+
+
+def orphans(db: Database, owner: str, age: float = 0.0) -> list[str]:
+    """The sessions that have unfinished runs and no live owner other than `owner`, longest waiting first.
+
+    A parked run does not count, unless its `wake_at` has passed. Nor does one accepted within `age` seconds.
+    """
+    source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND r.accepted_at <= ? AND NOT EXISTS (
+        SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)"""
+    runs = db.select_where("r.n, r.session", source, passed(db), db.now - age if age else NEVER, owner, db.now)
+    return list(dict.fromkeys(session for _, session in sorted(runs)))

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from runtime.journal._batch import GetDerived
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._writes import Derive
@@ -32,6 +29,7 @@ def derive(db: Database, writes: list[Derive]) -> None:
                 db.execute(f"{share} ON CONFLICT DO NOTHING", name, blob, each.run)
 
 
-def get_derived(db: Database, reads: Sequence[GetDerived]) -> list[list[Derive]]:
+def derived(db: Database, run: str) -> list[Derive]:
+    """The retry and the forks that were made of a run, oldest first; at most the first 1,000."""
     sql = "SELECT id, origin_kind, origin_run, origin_step FROM runs WHERE origin_run = ? ORDER BY n LIMIT ?"
-    return [[Derive(*row) for row in db.query(sql, each.run, _MOST_LISTED)] for each in reads]
+    return [Derive(*row) for row in db.query(sql, run, _MOST_LISTED)] if db.format > 1 else []

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from runtime.journal._batch import GetDelivered
 from runtime.journal._database import Dangling, Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._parking import NEVER
@@ -27,12 +26,13 @@ def note_delivered(db: Database, writes: list[Delivered]) -> None:
         raise unknown_run(each.run for each in writes) from None
 
 
-def get_delivered(db: Database, reads: Sequence[GetDelivered]) -> list[str | None]:
+def replies(db: Database, messages: Sequence[tuple[str, str, str]]) -> list[str | None]:
+    """The reply to a message, by its session, recipient and id: "" if it has none, and None if it was not delivered."""
     rows = db.select(
         "given.i, m.body",
         """ROWS(i, session, recipient, id) CROSS JOIN messages m
         WHERE m.session = given.session AND m.recipient = given.recipient AND m.id = given.id""",
-        [(i, each.session, each.recipient, each.id) for i, each in enumerate(reads)],
+        [(i, *each) for i, each in enumerate(messages)],
     )
     found = {i: reply or "" for i, reply in rows}
-    return [found.get(i) for i in range(len(reads))]
+    return [found.get(i) for i in range(len(messages))]

@@ -12,11 +12,11 @@ from registry import Registry
 from runtime.errors import UsageError
 from runtime.journal._actor import OwnedJournal, run_blocking
 from runtime.journal._batch import Send
-from runtime.journal._client import Client, Outbox
 from runtime.journal._database import Database, StorageError
 from runtime.journal._folder import JOURNAL_FILE, hold_folder, private_journal_file, share_folder
+from runtime.journal._journal import Journal
 from runtime.journal._notices import Listen
-from runtime.journal._protocol import Journal
+from runtime.journal._outbox import Outbox
 from runtime.journal._reader import JournalReader
 from runtime.journal._retention import Retention
 from runtime.journal._settings import JournalSettings
@@ -74,7 +74,7 @@ async def relayed_journal(
     """
     outbox = Outbox(send, wait_ready)
     try:
-        yield Client(outbox, listen or (lambda *_: asyncio.Future()))
+        yield Journal(outbox, listen or (lambda *_: asyncio.Future()))
     finally:
         await outbox.close()
 

@@ -9,13 +9,15 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from runtime.journal._batch import BATCH_BYTES, GetLarge, Large
+from runtime.journal._batch import BATCH_BYTES, Large, LargeRead, PagedRead
 from runtime.journal._database import Database, Row
+
+R = TypeVar("R")
 
 _PAGE_ROWS = 2000
 _BATCH_ROWS = 10_000
@@ -35,33 +37,41 @@ class Listing(NamedTuple):
     """The same order as the key's, or its reverse."""
 
 
-class Query(NamedTuple):
+class Query(NamedTuple, Generic[R]):
+    """The rows of a paged read, and the function that makes a record of each."""
+
+    record: Callable[[Row], R]
     listing: Listing
     condition: str
     parameters: Row
     limit: int | None = None
     alone: bool = False
     """It has no narrow condition, or a limit, so it cannot share a statement with others."""
+    one_row: bool = False
+    """It finds one row at most, so it need not wait for a batch that has rows to spare."""
 
 
 @dataclass(slots=True)
 class Page:
+    """Some of a query's rows. `more` says that others may follow."""
+
+    record: Callable[[Row], object]
     rows: list[list[Any]]
     more: bool = False
     has_large: bool = False
 
-    def missing(self) -> Iterator[GetLarge]:
+    def missing(self) -> Iterator[LargeRead]:
         """The reads that would complete it, each of a size that suits one batch."""
         group: list[Large] = []
         size = 0
         for large in self.large():
             if group and size + large.size > BATCH_BYTES:
-                yield GetLarge(tuple(group), size)
+                yield LargeRead(tuple(group), size)
                 group, size = [], 0
             group.append(large)
             size += large.size
         if group:
-            yield GetLarge(tuple(group), size)
+            yield LargeRead(tuple(group), size)
 
     def large(self) -> list[Large]:
         return [cell for row in self.rows for cell in row if type(cell) is Large] if self.has_large else []
@@ -70,9 +80,10 @@ class Page:
         for row in self.rows:
             row[:] = [found.get(cell, cell) if type(cell) is Large else cell for cell in row]
 
-    def complete_rows(self) -> list[list[Any]]:
+    def records(self) -> Iterator[object]:
         """Without any that was deleted before its text could be fetched."""
-        return [row for row in self.rows if Large not in map(type, row)] if self.has_large else self.rows
+        rows = [row for row in self.rows if Large not in map(type, row)] if self.has_large else self.rows
+        return map(self.record, rows)
 
 
 class Pager:
@@ -83,18 +94,28 @@ class Pager:
         self._rows_left = _BATCH_ROWS
         self._bytes_left = BATCH_BYTES
 
-    def read(self, queries: Sequence[Query]) -> list[Page]:
-        """All must have the same listing, and the same condition unless they are `alone`."""
-        together = iter(self._read_together([each for each in queries if not each.alone]))
-        pages = [self._read_alone(each) if each.alone else next(together) for each in queries]
+    def read(self, reads: Sequence[PagedRead]) -> list[Page]:
+        """Those whose queries differ only in their parameters share a statement."""
+        pages = [Page(tuple, [])] * len(reads)  # for those that have no query
+        alike: defaultdict[tuple[Listing, str], dict[int, Query[Any]]] = defaultdict(dict)
+        for i, read in enumerate(reads):
+            if (query := read.function(self._db, read.after, *read.args, **read.kwargs)) is None:
+                continue
+            if query.alone:
+                pages[i] = self._read_alone(query, read.had)
+            else:
+                alike[query.listing, query.condition][i] = query
+        for queries in alike.values():
+            for i, page in zip(queries, self._read_together(list(queries.values())), strict=True):
+                pages[i] = page
         if incomplete := [page for page in pages if page.has_large]:
             self._fill(incomplete)
         return pages
 
-    def _read_together(self, queries: Sequence[Query]) -> list[Page]:
-        if self._rows_left <= 0 or not queries:
-            return [Page([], more=True) for _ in queries]
-        listing, condition, *_ = queries[0]
+    def _read_together(self, queries: Sequence[Query[Any]]) -> list[Page]:
+        if self._rows_left <= 0 and not queries[0].one_row:
+            return [Page(each.record, [], more=True) for each in queries]
+        _, listing, condition, *_ = queries[0]
         found = self._db.select(
             *_shared_statement(listing, condition, self._db.LENGTH_OF),
             [(i, *each.parameters) for i, each in enumerate(queries)],
@@ -105,20 +126,20 @@ class Pager:
                 return [self._read_alone(queries[0])]
             half = len(queries) // 2
             return self._read_together(queries[:half]) + self._read_together(queries[half:])
-        pages = [Page([]) for _ in queries]
+        pages = [Page(each.record, []) for each in queries]
         for i, *row in sorted(found):
             self._add(pages[i], listing, row)
         return pages
 
-    def _read_alone(self, query: Query) -> Page:
+    def _read_alone(self, query: Query[Any], had: int = 0) -> Page:
         if self._rows_left <= 0:
-            return Page([], more=True)
+            return Page(query.record, [], more=True)
         listing = query.listing
-        most = _PAGE_ROWS if query.limit is None else min(max(query.limit, 0), _PAGE_ROWS)
+        most = _PAGE_ROWS if query.limit is None else min(max(query.limit - had, 0), _PAGE_ROWS)
         names, cells = _cells(listing, self._db.LENGTH_OF)
         rows = f"SELECT {cells} FROM {listing.table} WHERE {query.condition} ORDER BY {listing.order} LIMIT ?"
         found = self._db.select_where(names, f"({rows}) AS page", *query.parameters, most)
-        page = Page([], more=len(found) == _PAGE_ROWS)
+        page = Page(query.record, [], more=len(found) == _PAGE_ROWS)
         for row in sorted(found, reverse=listing.order.endswith("DESC")):
             self._add(page, listing, row)
         return page
@@ -147,7 +168,7 @@ class Pager:
             page.fill(found)
 
 
-def get_large(db: Database, reads: Sequence[GetLarge]) -> list[dict[Large, object]]:
+def read_large(db: Database, reads: Sequence[LargeRead]) -> list[dict[Large, object]]:
     found = _fetch(db, list({large for read in reads for large in read.wanted}))
     return [{large: found[large] for large in read.wanted if large in found} for read in reads]
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from runtime.journal._batch import CountWaiters, GetDue
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
 from runtime.journal._records import Due
@@ -70,15 +69,8 @@ def remove_waiters(db: Database, runs: list[str]) -> None:
     db.change("DELETE FROM waiters WHERE run IN (ROWS)", [(run,) for run in runs])
 
 
-def get_due(db: Database, reads: Sequence[GetDue]) -> list[Due]:
-    return [_due(db, read) for read in reads]
-
-
-def count_waiters(db: Database, reads: Sequence[CountWaiters]) -> list[list[int]]:
-    return [_count(db, read.prefixes) for read in reads]
-
-
-def _count(db: Database, prefixes: Sequence[str]) -> list[int]:
+def count_waiters(db: Database, prefixes: Sequence[str]) -> list[int]:
+    """For each prefix, how many waiters' `data` begins with it. This reads them all."""
     counts = ", ".join(f"count(*) FILTER (WHERE substr(data, 1, {len(each)}) = ?)" for each in prefixes)
     return list(db.query(f"SELECT {counts} FROM waiters", *prefixes)[0])
 
@@ -93,16 +85,17 @@ def _wake_at(write: Park | Unpark) -> float:
     return float(min(max(write.wake_at, 0), NEVER))
 
 
-def _due(db: Database, read: GetDue) -> Due:
+def due(db: Database, owner: str, now: float) -> Due:
+    """The parked runs whose `wake_at` is `now` or earlier, in sessions with no live owner other than `owner`."""
     parked = "FROM runs r WHERE r.finished_at IS NULL AND r.wake_at"
     in_order = "ORDER BY r.finished_at, r.wake_at"  # as the index has them
-    now = float(max(read.now, 0))
+    now = float(max(now, 0))
     runs = db.query(
         f"""SELECT r.id, r.session {parked} BETWEEN 0 AND ? AND NOT EXISTS (
             SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)
         {in_order} LIMIT {_MOST_DUE}""",
         now,
-        read.owner,
+        owner,
         db.now,
     )
     [[next_at, count, asking]] = db.query(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from runtime.journal._batch import BATCH_BYTES, GetMail, Heartbeat
+from runtime.journal._batch import BATCH_BYTES, Heartbeat
 from runtime.journal._database import Database
 from runtime.journal._notices import notify
 from runtime.journal._records import MAIL, MEMBERS, PROGRESS, Member, Members
@@ -81,12 +81,13 @@ def drop_mail(db: Database, drops: list[DropMail]) -> None:
     )
 
 
-def get_mail(db: Database, reads: Sequence[GetMail]) -> list[list[Mail]]:
+def mail(db: Database, replica: str) -> list[Mail]:
+    """The oldest of a replica's letters that have not been dropped."""
     sql = f"""SELECT recipient, id, body FROM mail WHERE n IN (
         SELECT n FROM (SELECT n, sum(size) OVER (ORDER BY n) - size AS ahead FROM (
             SELECT n, {db.LENGTH_OF.format("body")} AS size FROM mail WHERE recipient = ? ORDER BY n LIMIT {_MOST_MAIL}
         ) AS oldest) AS summed WHERE ahead < {BATCH_BYTES}) ORDER BY n"""
-    return [[Mail(*row) for row in db.query(sql, each.replica)] for each in reads]
+    return [Mail(*row) for row in db.query(sql, replica)]
 
 
 def set_watches(db: Database, writes: list[Watch | Unwatch]) -> None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, Sequence
 
-from runtime.journal._batch import GetSlice
 from runtime.journal._database import Database, Row
 from runtime.journal._records import Search
 
@@ -21,20 +20,19 @@ Slice = tuple[list[int], int | None]
 """The numbers of the runs that match, and the `before` of the next slice if there is one."""
 
 
-def get_slices(db: Database, reads: Sequence[GetSlice]) -> list[Slice]:
-    return [_slice(db, each, _SLICE_BYTES // len(reads)) for each in reads]
+def slices(db: Database, searches: Sequence[tuple[Search, int, int]]) -> list[Slice]:
+    return [_slice(db, *each, allowance=_SLICE_BYTES // len(searches)) for each in searches]
 
 
-def _slice(db: Database, read: GetSlice, allowance: int) -> Slice:
-    search = read.search
+def _slice(db: Database, search: Search, before: int, limit: int, *, allowance: int) -> Slice:
     if db.format == 1 and (search.account or search.origin):
         return [], None
     is_labelled = not (search.target or search.error_kind) or _is_labelled(db)
     (narrowest, key), *others = list(_indexed(search, is_labelled)) or [("TRUE", ())]
     others += _unindexed(db, search, is_labelled)
-    most = allowance // _RUN_BYTES + 1 if others else read.limit
+    most = allowance // _RUN_BYTES + 1 if others else limit
     source = f"(SELECT n FROM runs WHERE {narrowest} AND n < ? ORDER BY n DESC LIMIT ?) AS listed"
-    numbers = _numbers(db, source, *key, read.before, most)
+    numbers = _numbers(db, source, *key, before, most)
     last = numbers[-1] if len(numbers) == most else None
     if others and numbers:
         # In SQLite, the columns after the request and the result are reached only by way of those.
@@ -46,7 +44,7 @@ def _slice(db: Database, read: GetSlice, allowance: int) -> Slice:
         # CASE, so that the planner neither searches by these conditions nor tries them on runs beyond the slice.
         source = f"runs WHERE CASE WHEN {conditions} THEN TRUE END AND {db.AMONG}"
         numbers = _numbers(db, source, *values, json.dumps(tried))
-    return (numbers[: read.limit], numbers[read.limit - 1]) if len(numbers) > read.limit else (numbers, last)
+    return (numbers[:limit], numbers[limit - 1]) if len(numbers) > limit else (numbers, last)
 
 
 def _numbers(db: Database, source: str, *parameters: object) -> list[int]:

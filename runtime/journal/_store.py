@@ -10,32 +10,23 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, get_args
+from typing import Any
 
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
-from runtime.journal._arrivals import get_ahead
 from runtime.journal._batch import Answer, Batch, Change, Commit, Operation, StorageFailure
 from runtime.journal._commits import apply_commits, sessions_of
 from runtime.journal._database import Database, StorageError
-from runtime.journal._erasure import get_families
-from runtime.journal._evictions import get_evicted
 from runtime.journal._leases import Leases
-from runtime.journal._lineage import get_derived
-from runtime.journal._messages import get_delivered
-from runtime.journal._pages import Pager, get_large
-from runtime.journal._parking import count_waiters, get_due
-from runtime.journal._reads import query_for
+from runtime.journal._pages import Pager, read_large
 from runtime.journal._records import Lease, Reserve
-from runtime.journal._replicas import beat, get_mail, held_up_by_outage
+from runtime.journal._replicas import beat, held_up_by_outage
 from runtime.journal._reservations import reserve
 from runtime.journal._retention import Retention
-from runtime.journal._search import get_slices
 
 _Handler = Callable[[Database, Sequence[Any]], Sequence[object]]
 
-_PAGED_READS = get_args(ops.PagedRead)
 _ATTEMPTS = 3
 _CLOSING_SECONDS = 5
 _OPERATIONS_PER_SWEEP = 50
@@ -117,20 +108,7 @@ class Store:
             ops.Heartbeat: partial(beat, leases.seconds),
             ops.OpenSession: partial(leases.open, pager),
             ops.Renew: leases.renew,
-            ops.GetMail: get_mail,
-            ops.GetOwned: leases.owned,
-            ops.GetOwner: leases.owner,
-            ops.GetAhead: get_ahead,
-            ops.GetOrphans: leases.orphans,
-            ops.GetDue: get_due,
-            ops.CountWaiters: count_waiters,
-            ops.GetDelivered: get_delivered,
-            ops.GetEvicted: get_evicted,
-            ops.GetFamily: get_families,
-            ops.GetSlice: get_slices,
-            ops.GetDerived: get_derived,
-            **dict.fromkeys(_PAGED_READS, lambda db, reads: pager.read([query_for(db, each) for each in reads])),
-            ops.GetLarge: get_large,
+            **read_handlers(pager),
             Reserve: partial(reserve, leases.seconds),  # last, for the order of locks
         }
 
@@ -187,7 +165,7 @@ class Store:
             groups[type(operation)].append(operation)
         results: dict[type, Sequence[object]] = {}
         with self._transaction(write=write):
-            self.db.allow_time_for(sum(op.size for op in batch.operations if isinstance(op, Commit | ops.GetLarge)))
+            self.db.allow_time_for(sum(op.size for op in batch.operations if isinstance(op, Commit | ops.LargeRead)))
             if write and not self._write_receipt(batch):
                 if (earlier := self._earlier_results(batch, len(groups.pop(Commit, ())))) is None:
                     return StorageFailure("a later batch has overtaken this one")
@@ -248,6 +226,23 @@ class Store:
         except BaseException:
             self.db.rollback()
             raise
+
+
+def read_handlers(pager: Pager) -> dict[type, _Handler]:
+    return {
+        ops.SingleRead: lambda db, reads: [each.function(db, *each.args, **each.kwargs) for each in reads],
+        ops.SharedRead: _read_shared,
+        ops.PagedRead: lambda _, reads: pager.read(reads),
+        ops.LargeRead: read_large,
+    }
+
+
+def _read_shared(db: Database, reads: Sequence[ops.SharedRead]) -> list[object]:
+    answers = {
+        function: iter(function(db, [each.args for each in reads if each.function is function]))
+        for function in dict.fromkeys(each.function for each in reads)
+    }
+    return [next(answers[each.function]) for each in reads]
 
 
 def _lock_sessions(db: Database, batch: Batch, lease: float) -> None:

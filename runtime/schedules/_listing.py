@@ -44,9 +44,9 @@ async def read_schedules(schedules: Mapping[str, Schedule], journal: JournalRead
     """The list with no runtime, and perhaps no journal yet."""
 
     async def find_run(id: str) -> RunRecord | None:
-        return journal.run(id) if journal else None
+        return await journal.run(id) if journal else None
 
-    stored, now = journal.values("", STATE_PREFIX) if journal else {}, time.time()
+    stored, now = await journal.values("", STATE_PREFIX) if journal else {}, time.time()
     rows = [
         await describe_schedule(name, schedule, stored.get(STATE_PREFIX + name), find_run, now)
         for name, schedule in schedules.items()

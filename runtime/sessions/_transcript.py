@@ -6,12 +6,11 @@ for its agents outlast their runs, until compaction or `limits.turns_per_session
 
 from __future__ import annotations
 
-import inspect
 import json
 from collections import Counter
-from collections.abc import Awaitable, Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Literal, TypeVar
+from typing import Literal
 
 from runtime._attachment import Attachment, blob_name
 from runtime._result import Status
@@ -19,11 +18,9 @@ from runtime._values import Failure, Value
 from runtime.agents import TURN_PREFIX, Turn, check_name, summary_briefing
 from runtime.durable import OWN_STREAM, Question, Received
 from runtime.errors import UsageError
-from runtime.journal import ACTOR_RUN, Entry, Journal, JournalReader, RunRecord
+from runtime.journal import ACTOR_RUN, Entry, Journal, Reads, RunRecord
 from runtime.sessions._result import request_of, result_of
 from runtime.sessions._run import INTERRUPTED_BY, ROOT
-
-T = TypeVar("T")
 
 _MOST_TURNS = 10_000
 _SUMMARY = summary_briefing("-")[0].text.removesuffix("-")
@@ -75,16 +72,16 @@ class Transcript(Value):
         return [message for turn in self.turns for message in turn.messages]
 
 
-async def read_transcript(journal: Journal | JournalReader, session: str, limit: int) -> Transcript:
+async def read_transcript(journal: Reads, session: str, limit: int) -> Transcript:
     """A session that the journal does not hold has no turns. Raises UsageError."""
     check_name("session", session)
     if type(limit) is not int or not 0 <= limit <= _MOST_TURNS:
         raise UsageError("bad_request", f"limit is a whole number from 0 to {_MOST_TURNS:,}, not {limit!r:.40}")
     # The turns first: a run that ends between the two reads is then seen once.
-    kept = _kept_turns(await _read(journal.values(session, TURN_PREFIX)))
+    kept = _kept_turns(await journal.values(session, TURN_PREFIX))
     dropped = min(kept, default=1) - 1
     summary = next(filter(None, map(_summary_in, reversed(kept.values()))), None)
-    runs = [each for each in await _read(journal.runs(session=session)) if not each.id.startswith(ACTOR_RUN)]
+    runs = [each for each in await journal.runs(session=session) if not each.id.startswith(ACTOR_RUN)]
     numbers = {turn.run: number for number, turn in kept.items() if turn.run}
     found: list[tuple[float, RunRecord | Turn]] = []
     stored = {*numbers, *(record.id for record in runs)}
@@ -106,7 +103,7 @@ async def read_transcript(journal: Journal | JournalReader, session: str, limit:
     earlier = max(len(found) - limit, 0)
     apart = {each.id for _, each in found if isinstance(each, RunRecord)}
     turns = [
-        _from_memory(each) if isinstance(each, Turn) else _from_run(each, await _read(journal.entries(each.id)), apart)
+        _from_memory(each) if isinstance(each, Turn) else _from_run(each, await journal.entries(each.id), apart)
         for _, each in found[earlier:]
     ]
     return Transcript(session=session, turns=tuple(turns), earlier=earlier, missing=dropped, summary=summary)
@@ -124,11 +121,6 @@ async def with_bytes(journal: Journal, transcript: Transcript) -> Transcript:
         messages = [await load(turn.run or "", each) for each in turn.messages]
         turns.append(turn.model_copy(update={"messages": tuple(messages)}))
     return transcript.model_copy(update={"turns": tuple(turns)})
-
-
-async def _read(answer: Awaitable[T] | T) -> T:
-    """A reader's answers come at once."""
-    return await answer if inspect.isawaitable(answer) else answer
 
 
 def _kept_turns(values: Mapping[str, str]) -> dict[int, Turn]:
@@ -150,12 +142,12 @@ def _number_by_task(kept: Mapping[int, Turn], record: RunRecord, task: str) -> i
     return None
 
 
-async def _left_a_turn(journal: Journal | JournalReader, record: RunRecord) -> bool:
+async def _left_a_turn(journal: Reads, record: RunRecord) -> bool:
     """As its coordinator decided: if it gave an answer, called tools or was interrupted."""
     if record.status in ("running", "completed"):
         return record.status == "completed"
     signs = '"tool_calls":[{', f'"name":"{INTERRUPTED_BY}"'
-    return any(sign in row.data for row in await _read(journal.entries(record.id)) for sign in signs)
+    return any(sign in row.data for row in await journal.entries(record.id) for sign in signs)
 
 
 def _from_memory(turn: Turn) -> TranscriptTurn:

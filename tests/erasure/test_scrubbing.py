@@ -137,8 +137,8 @@ async def test_an_offline_read_that_a_scrub_overtakes_is_made_again(place, any_s
             await erase_one(rig.journal)
             await rig.journal.scrub()
 
-    def overtaken(*args):
-        reads.append(found := values(*args))
+    async def overtaken(*args):
+        reads.append(found := await values(*args))
         if len(reads) == 1:
             with ThreadPoolExecutor() as pool:
                 pool.submit(asyncio.run, rewrite()).result()

@@ -58,7 +58,7 @@ async def test_work_goes_on_when_the_folder_is_moved_back(folder):
         aside.rename(folder.folder)
         await step
     with read_journal(folder.settings(), folder.folder) as reader:
-        assert [entry.data for entry in reader.entries("r")] == ["step"]
+        assert [entry.data for entry in await reader.entries("r")] == ["step"]
 
 
 async def test_the_end_of_a_runtime_whose_folder_was_deleted_leaves_its_successor_alone(folder):
@@ -81,7 +81,7 @@ async def test_a_deleted_log_loses_nothing(folder, tmp_path):
         await rig.journal.commit(None, Put("s", "later", "1"))
         await (await asyncio.create_subprocess_exec("cp", "-R", folder.folder, tmp_path / "as after a crash")).wait()
     with read_journal(folder.settings(), tmp_path / "as after a crash") as reader:
-        assert list(reader.values("s")) == ["after", "before", "later"]
+        assert list(await reader.values("s")) == ["after", "before", "later"]
 
 
 async def test_a_deleted_lock_file_lets_no_second_runtime_in(folder):

@@ -34,17 +34,17 @@ async def test_a_migration_that_fails_changes_nothing(durable, monkeypatch):
 
 
 async def test_a_journal_can_be_read_beside_its_runtime_and_after_it(durable):
-    def read():
+    async def read():
         with read_journal(durable.settings(), durable.folder) as reader:
-            assert reader.runs(unfinished=True)[0].request == reader.run("r").request == "request"
-            return reader.entries("r")[0].data, reader.values("s")
+            assert (await reader.runs(unfinished=True))[0].request == (await reader.run("r")).request == "request"
+            return (await reader.entries("r"))[0].data, await reader.values("s")
 
     with refused("no_journal", "there is no journal"):
-        read()
+        await read()
     async with running(durable) as rig:
         await rig.journal.commit(None, Accept("r", "s", "request"), Append("r", "t", 0, "step"), Put("s", "x", "1"))
-        assert read() == ("step", {"x": "1"})
-    assert read() == ("step", {"x": "1"})
+        assert await read() == ("step", {"x": "1"})
+    assert await read() == ("step", {"x": "1"})
 
 
 @pytest.mark.parametrize(

@@ -59,11 +59,11 @@ def start(place):
     return running(place, max_age="36500d")
 
 
-def contents(place):
+async def contents(place):
     with read_journal(place.settings(), place.folder) as reader:
-        runs = reader.runs()
-        assert reader.parked() == []
-        return runs, [reader.entries(run.id) for run in runs], [reader.values(run.session) for run in runs]
+        runs = await reader.runs()
+        assert await reader.parked() == []
+        return runs, [await reader.entries(run.id) for run in runs], [await reader.values(run.session) for run in runs]
 
 
 def stored_format(place):
@@ -72,7 +72,7 @@ def stored_format(place):
 
 async def test_format_1_is_read_as_it_is_and_migrated_with_nothing_lost(old, released):
     file = old.url or old.file.read_bytes()
-    runs, entries, _ = before = contents(old)
+    runs, entries, _ = before = await contents(old)
     assert (old.url or old.file.read_bytes(), stored_format(old)) == (file, 1)
     assert [run.id for run in runs] == [id for [id] in released.execute("SELECT id FROM runs ORDER BY n DESC")]
     expected = released.execute("SELECT run, task, seq, data FROM entries WHERE task NOT LIKE '#output/%'")
@@ -84,19 +84,19 @@ async def test_format_1_is_read_as_it_is_and_migrated_with_nothing_lost(old, rel
         for run, task, data in released.execute("SELECT run, task, data FROM entries WHERE task LIKE '#output/%'"):
             assert await rig.journal.blob(run, task[8:]) == json.loads(data).encode(errors="replace")
         assert set(await rig.journal.orphans("me")) == {run.session for run in runs if run.finished_at is None}
-    assert (contents(old), stored_format(old)) == (before, 2)
+    assert (await contents(old), stored_format(old)) == (before, 2)
     digest = hashlib.sha256(OUTPUT.encode()).hexdigest()
     assert old.sql(f"SELECT count(*) FROM blobs WHERE hash = '{digest}'") == [(1,)]
 
 
 async def test_a_migration_that_fails_at_its_end_leaves_format_1(old, monkeypatch):
-    before = contents(old), old.sql("SELECT count(*) FROM entries")
+    before = await contents(old), old.sql("SELECT count(*) FROM entries")
     first, second = _schema.MIGRATIONS
     monkeypatch.setattr(_schema, "MIGRATIONS", (first, (*second, "DROP TABLE missing")))
     with pytest.raises(UsageError, match="missing"):
         async with start(old):
             pass
-    assert (contents(old), old.sql("SELECT count(*) FROM entries")) == before
+    assert (await contents(old), old.sql("SELECT count(*) FROM entries")) == before
     assert stored_format(old) == 1
 
 

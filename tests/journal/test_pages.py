@@ -74,7 +74,8 @@ async def test_every_read_gives_the_same_in_many_parts_as_in_one(durable, small_
         of_one_task = await asyncio.gather(*(journal.entries(run, "a") for run in runs))
         assert of_one_task == [[e for e in each if e.task == "a"] for each in entries]
     with read_journal(durable.settings(), durable.folder) as reader:
-        assert (reader.runs(), [reader.entries(run) for run in runs], reader.values("s")) == (listed, entries, values)
+        assert (await reader.runs(), await reader.values("s")) == (listed, values)
+        assert [await reader.entries(run) for run in runs] == entries
 
 
 async def test_large_reads_and_writes_go_in_bounded_batches_and_let_commits_in_between(place):
@@ -125,9 +126,9 @@ async def test_text_that_is_not_utf_8_fails_only_the_reads_of_its_own_run(folder
         assert [run.request for run in (await journal.open_session("s", "me")).unfinished] == ["", "\ufffd"]
         assert rig.describe()["trouble"] is None
     with read_journal(folder.settings(), folder.folder) as reader:
-        assert [run.id for run in reader.runs()] == ["good", "bad"]
+        assert [run.id for run in await reader.runs()] == ["good", "bad"]
         with refused("unreadable", "run 'bad'.*not UTF-8"):
-            reader.entries("bad")
+            await reader.entries("bad")
 
 
 @pytest.mark.parametrize("sessions", [1, 3000])

@@ -71,8 +71,8 @@ async def test_parking_outlives_the_runtime_and_can_be_read_without_one(durable)
     async with running(durable) as rig:
         await rig.journal.commit(None, Accept("r", "s", ""), park("r"))
     with read_journal(durable.settings(), durable.folder) as reader:
-        assert reader.parked(session="s") == [Parked("r", "s", "s/clerk/r", "clerk", 5.5, "{}")]
-        assert reader.run("r").parked
+        assert await reader.parked(session="s") == [Parked("r", "s", "s/clerk/r", "clerk", 5.5, "{}")]
+        assert (await reader.run("r")).parked
 
 
 async def test_a_session_stays_while_its_run_is_parked_and_goes_after_it(place):

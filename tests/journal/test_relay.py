@@ -5,8 +5,7 @@ import pickle
 
 import pytest
 
-from runtime.journal import Accept, Add, Put, relayed_journal
-from runtime.journal import _client as client
+from runtime.journal import Accept, Add, Put, _outbox, relayed_journal
 from tests.journal.rig import failure, outcomes, refused
 from tests.support.waiting import until
 
@@ -63,7 +62,7 @@ async def test_a_batch_that_turns_up_late_changes_nothing(journal):
 
 @pytest.mark.slow
 async def test_storage_that_says_nothing_refuses_new_work_and_keeps_the_rest(journal, monkeypatch):
-    monkeypatch.setattr(client, "_SILENT_SECONDS", 1)
+    monkeypatch.setattr(_outbox, "_SILENT_SECONDS", 1)
     relay = Relay(journal)
     relay.passable.clear()
     async with relayed_journal(relay.send) as worker:

@@ -151,7 +151,7 @@ async def test_without_room_new_work_is_refused_and_accepted_work_goes_on_once_t
 async def test_a_journal_can_be_read_with_no_room_at_all(folder):
     await fill(folder)
     with files_limited_to(0), read_journal(folder.settings(), folder.folder) as reader:
-        assert len(reader.entries("r")) == 200
+        assert len(await reader.entries("r")) == 200
 
 
 async def test_a_runtime_can_stop_while_there_is_no_room(folder):
@@ -181,7 +181,7 @@ async def test_a_read_only_folder_refuses_new_work_until_it_is_writable_again():
             with refused("storage_unavailable", "Permission denied"):
                 await open_and_close(place)
             with read_journal(place.settings(), place.folder) as reader:
-                assert [entry.data for entry in reader.entries("r")] == ["step"]
+                assert [entry.data for entry in await reader.entries("r")] == ["step"]
 
 
 async def test_the_work_of_a_run_does_not_grow_with_the_journal():

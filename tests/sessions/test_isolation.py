@@ -237,7 +237,7 @@ async def test_what_each_model_call_was_sent_is_stored_once(tmp_path):
         [(stored,)] = db.execute("SELECT data FROM blobs")
     assert Request.model_validate_json(stored) == model.requests[0].model_copy(update={"messages": ()})
     with read_journal(JournalSettings(), tmp_path) as journal:
-        assert sum('"sent":"sent/' in entry.data for entry in journal.entries("q")) == 2
+        assert sum('"sent":"sent/' in entry.data for entry in await journal.entries("q")) == 2
 
 
 def test_suppression_info_is_a_dict_with_attributes():

@@ -1,4 +1,4 @@
-"""The journal as its callers see it: a queue of operations, sent to the store a batch at a time.
+"""The queue of a journal's operations, which are sent to the store a batch at a time.
 
 While one batch is on its way the next gathers, so the busier the runtime, the more commits share a write to disk.
 """
@@ -13,32 +13,12 @@ import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, StorageFailure
-from runtime.journal._commits import estimate_bytes
-from runtime.journal._notices import Hear, Listen
-from runtime.journal._pages import Page
-from runtime.journal._reads import read_on
-from runtime.journal._records import (
-    Due,
-    Entry,
-    Found,
-    Lease,
-    Members,
-    Opened,
-    Parked,
-    Relative,
-    Reserve,
-    RunRecord,
-    Search,
-    Verdict,
-)
-from runtime.journal._search import Slice
-from runtime.journal._writes import Accept, Derive, Mail, Write
 
 _MOST_OPERATIONS = 1000
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -78,7 +58,7 @@ class Outbox:
         if self._closed:
             _settle(call, _closed())
         elif self.stuck is not None and not wait_for_storage:
-            _settle(call, _Unavailable.of(self.stuck))
+            _settle(call, Unavailable.of(self.stuck))
         else:
             self._queued.append(call)
             if self._sender is None:
@@ -88,7 +68,7 @@ class Outbox:
 
     async def read_out_of_turn(self, read: Read) -> Any:
         answer = await self._try(Batch(self._client, 0, (read,)))
-        result = _Unavailable.of(answer) if isinstance(answer, StorageFailure) else answer[0]
+        result = Unavailable.of(answer) if isinstance(answer, StorageFailure) else answer[0]
         if isinstance(result, BeamtreeError):
             raise result
         return result
@@ -128,7 +108,7 @@ class Outbox:
                 if written and written + operation.size > ops.BATCH_BYTES:
                     break
                 written += operation.size
-            elif isinstance(operation, ops.GetLarge):
+            elif isinstance(operation, ops.LargeRead):
                 if read and read + operation.size > ops.BATCH_BYTES:
                     self._queued.rotate(-1)
                     continue
@@ -184,11 +164,13 @@ class Outbox:
             return StorageFailure(f"cannot reach the journal: {type(error).__name__}: {error}", in_doubt=True)
 
 
-class _Unavailable(BeamtreeError):
+class Unavailable(BeamtreeError):
+    """The error "storage_unavailable". `readable` says that reads may still work."""
+
     readable = False
 
     @classmethod
-    def of(cls, failure: StorageFailure) -> _Unavailable:
+    def of(cls, failure: StorageFailure) -> Unavailable:
         error = cls("storage_unavailable", failure.cause)
         error.readable = failure.readable
         return error
@@ -204,7 +186,7 @@ def _refuse_fail_fast(calls: Iterable[_Call], failure: StorageFailure, *, reads_
     for call in calls:
         is_read = isinstance(call.operation, Read)
         if not call.wait_for_storage and (is_read or not reads_only):
-            _settle(call, _Unavailable.of(failure))
+            _settle(call, Unavailable.of(failure))
         elif not (is_read and call.result.done()):
             waiting.append(call)
     return waiting
@@ -218,143 +200,3 @@ def _settle(call: _Call, result: object) -> None:
         call.result.set_exception(result)
     else:
         call.result.set_result(result)
-
-
-class Client:
-    """The `Journal` protocol, over an outbox."""
-
-    def __init__(self, outbox: Outbox, listen: Listen, *, wait_for_storage: bool = True) -> None:
-        self._listen = listen
-        self._outbox = outbox
-        self._wait_for_storage = wait_for_storage
-
-    @property
-    def fail_fast(self) -> Client:
-        return Client(self._outbox, self._listen, wait_for_storage=False)
-
-    def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
-        wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
-        return self._outbox.put(Commit(lease, writes, estimate_bytes(writes)), wait_for_storage=wait_for_storage)
-
-    async def run(self, id: str) -> RunRecord | None:
-        return next(iter(await self._read(ops.GetRun(id))), None)
-
-    async def runs(
-        self, *, session: str | None = None, unfinished: bool = False, limit: int | None = None
-    ) -> list[RunRecord]:
-        return await self._read(ops.GetRuns(session, unfinished, limit))
-
-    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
-        numbers, further = cast("Slice", await self._ask(ops.GetSlice(search, before, limit)))
-        return await self._read(ops.GetFound(tuple(numbers))) if numbers else [], further
-
-    async def entries(self, run: str, task: str | None = None, *, since: int = 0) -> list[Entry]:
-        return await self._read(ops.GetEntries(run, task, since))
-
-    async def values(self, session: str, prefix: str = "") -> dict[str, str]:
-        return dict(await self._read(ops.GetValues(session, prefix)))
-
-    async def value(self, session: str, name: str) -> str | None:
-        return dict(await self._read(ops.GetValue(session, name))).get(name)
-
-    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
-        if (taken := await self._ask(ops.OpenSession(session, owner, prefix))) is None:
-            return None
-        lease, values, unfinished = cast("tuple[Lease, Page, Page]", taken)
-        try:
-            return Opened(
-                lease,
-                dict(await self._read(ops.GetValues(session, prefix), values)),
-                await self._read(ops.GetUnfinished(session), unfinished),
-            )
-        except BeamtreeError:
-            self._outbox.put(ops.Release(lease), wait_for_storage=True).cancel()  # it goes through all the same
-            raise
-
-    async def renew(self, owner: str) -> set[str]:
-        return cast("set[str]", await self._ask(ops.Renew(owner)))
-
-    async def heartbeat(self, replica: str, facts: str) -> Members:
-        return cast("Members", await self._ask(ops.Heartbeat(replica, facts)))
-
-    def reserve(self, request: Reserve) -> Awaitable[Verdict]:
-        return self._outbox.put(request, wait_for_storage=self._wait_for_storage)
-
-    async def mail(self, replica: str) -> list[Mail]:
-        return cast("list[Mail]", await self._ask(ops.GetMail(replica)))
-
-    async def listen(self, replica: str, hear: Hear) -> None:
-        await self._listen(replica, hear)
-
-    async def owned(self, owner: str) -> list[tuple[str, str]]:
-        return cast("list[tuple[str, str]]", await self._ask(ops.GetOwned(owner)))
-
-    def release(self, lease: Lease, to: str | None = None, *, was_empty: bool = False) -> Awaitable[None]:
-        return self._outbox.put(ops.Release(lease, to, was_empty), wait_for_storage=self._wait_for_storage)
-
-    async def expire(self, owner: str) -> None:
-        await self._ask(ops.Expire(owner))
-
-    async def owner(self, session: str) -> str | None:
-        return cast("str | None", await self._ask(ops.GetOwner(session)))
-
-    async def ahead_of(self, run: str) -> dict[str, bool]:
-        return cast("dict[str, bool]", await self._ask(ops.GetAhead(run)))
-
-    async def orphans(self, owner: str, age: float = 0.0) -> list[str]:
-        return cast("list[str]", await self._ask(ops.GetOrphans(owner, age)))
-
-    async def parked(
-        self,
-        *,
-        session: str | None = None,
-        role: str | None = None,
-        run: str | None = None,
-        key: str | None = None,
-        limit: int | None = None,
-        asking: int | None = None,
-    ) -> list[Parked]:
-        return await self._read(ops.GetParked(session, role, run, key, limit, asking))
-
-    async def count_waiters(self, prefixes: tuple[str, ...]) -> list[int]:
-        return cast("list[int]", await self._ask(ops.CountWaiters(prefixes)))
-
-    async def due(self, owner: str, now: float) -> Due:
-        return cast("Due", await self._ask(ops.GetDue(owner, now)))
-
-    async def blob(self, run: str, name: str, session: str | None = None) -> bytes | None:
-        return next(iter(await self._read(ops.GetBlob(run, name, session))), None)
-
-    async def delivered(self, session: str, recipient: str, id: str) -> bool:
-        return await self.reply(session, recipient, id) is not None
-
-    async def reply(self, session: str, recipient: str, id: str) -> str | None:
-        return cast("str | None", await self._ask(ops.GetDelivered(session, recipient, id)))
-
-    async def evicted(self, id: str) -> str | None:
-        return cast("str | None", await self._ask(ops.GetEvicted(id)))
-
-    async def family(self, session: str) -> list[Relative]:
-        return cast("list[Relative]", await self._ask(ops.GetFamily(session)))
-
-    async def derived(self, run: str) -> list[Derive]:
-        return cast("list[Derive]", await self._ask(ops.GetDerived(run)))
-
-    async def scrub(self) -> None:
-        """The files are their owner's to scrub."""
-
-    async def _read(self, read: ops.PagedRead, first: Page | None = None) -> list[Any]:
-        steps, answer = read_on(read, first or cast("Page", await self._ask(read))), None
-        try:
-            while True:
-                answer = await self._ask(steps.send(answer))
-        except StopIteration as end:
-            return cast("list[Any]", end.value)
-
-    async def _ask(self, operation: Operation) -> object:
-        try:
-            return await self._outbox.put(operation, wait_for_storage=self._wait_for_storage)
-        except _Unavailable as error:
-            if not (error.readable and isinstance(operation, Read)):
-                raise
-        return await self._outbox.read_out_of_turn(operation)
