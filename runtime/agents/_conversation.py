@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import secrets
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping
 
 from runtime._attachment import blob_name
+from runtime._call_ids import apart_from
 from runtime._values import Value
 from runtime.agents._file_use import Versions
-from runtime.model import Message, ToolCall
+from runtime.model import Message
 
 PREFIX = "turn/"
 NO_PARTS: frozenset[str] = frozenset()  # shared, since even an empty set takes 216 bytes
@@ -96,8 +96,8 @@ class Conversation:
         for old in dropped:
             del self._turns[old]
         # Runs that overlap in one session choose their call ids without seeing each other's.
-        taken = call_ids(message for earlier in self._turns.values() for message in earlier.full)
-        self._turns[number] = turn = turn.model_copy(update={"full": _renamed(turn.full, taken), "arrived": arrived})
+        full = apart_from((message for earlier in self._turns.values() for message in earlier.full), turn.full)
+        self._turns[number] = turn = turn.model_copy(update={"full": full, "arrived": arrived})
         return {**{turn_name(old): None for old in dropped}, turn_name(number): turn.model_dump_json()}
 
 
@@ -126,33 +126,3 @@ def briefing(text: str | None) -> list[Message]:
 
 def summary_briefing(summary: str | None) -> list[Message]:
     return briefing(summary and f"A summary of the conversation and of your work so far:\n\n{summary}")
-
-
-def call_ids(messages: Iterable[Message]) -> set[str]:
-    return {call.id for message in messages for call in message.tool_calls}
-
-
-def with_unique_ids(message: Message, *taken: Container[str], all_new: bool = False) -> Message:
-    """The message, with a new id for each call whose own is empty or in use; or, with `all_new`, for every call."""
-    calls: dict[str, ToolCall] = {}
-    for call in message.tool_calls:
-        id = f"call_{secrets.token_hex(12)}" if all_new else call.id
-        while not id or id in calls or any(id in ids for ids in taken):
-            id = f"{call.id[:30] or 'call'}_{secrets.token_hex(4)}"
-        calls[id] = call if id == call.id else call.model_copy(update={"id": id})
-    unique = tuple(calls.values())
-    return message if unique == message.tool_calls else message.model_copy(update={"tool_calls": unique})
-
-
-def _renamed(messages: Sequence[Message], taken: set[str]) -> tuple[Message, ...]:
-    renamed: list[Message] = []
-    new_ids: dict[str | None, str] = {}
-    for message in messages:
-        unique = with_unique_ids(message, taken)
-        for old, new in zip(message.tool_calls, unique.tool_calls, strict=True):
-            new_ids[old.id] = new.id
-            taken.add(new.id)
-        if message.role == "tool" and new_ids[message.call_id] != message.call_id:
-            unique = message.model_copy(update={"call_id": new_ids[message.call_id]})
-        renamed.append(unique)
-    return tuple(renamed)

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from runtime import calls
+from runtime._call_ids import call_ids, with_unique_ids
 from runtime._values import json_of
 from runtime.agents import _delegation as delegation
 from runtime.agents._attachments import go_on_without, has_attachments, keep_within_limits, still_sent, with_bytes
@@ -15,7 +16,6 @@ from runtime.agents._body import Body
 from runtime.agents._command import command_slot
 from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
-from runtime.agents._conversation import call_ids, with_unique_ids
 from runtime.agents._corrections import correction_for, may_be_a_request
 from runtime.agents._delegation import json_as_tool_call
 from runtime.agents._entries import Replied
@@ -158,9 +158,8 @@ async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) ->
     if reply.message.tool_calls:
         # Unique in the whole run too, since an operator approves a call by its run and id.
         taken = context.run.call_ids, call_ids(context.view.conversation(context.history))
-        message = with_unique_ids(reply.message, *taken, all_new=context.run.forgets_calls)
-        context.run.call_ids.update(each.id for each in message.tool_calls)
-        reply = reply if message is reply.message else reply.model_copy(update={"message": message})
+        reply = with_unique_ids(reply, *taken, all_new=context.run.forgets_calls)
+        context.run.call_ids.update(each.id for each in reply.message.tool_calls)
     await context.commit_call(Replied(reply=reply, had_tokens=call.had_tokens), call)
 
 

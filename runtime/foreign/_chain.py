@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from runtime import calls
+from runtime._call_ids import with_unique_ids
 from runtime.agents import AgentContext
 from runtime.foreign._protocols import MALFORMED, Json, Protocol, Reading
 from runtime.model import Reply
@@ -61,9 +62,7 @@ async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, Ans
     for given, answer in reversed(call.answers):
         if given.stop == reply.stop and given.message == reply.message:
             return reply, answer
-    if not all(each.id for each in reply.message.tool_calls):  # a middleware's own
-        named = (x.model_copy(update={"id": x.id or f"call_{os.urandom(8).hex()}"}) for x in reply.message.tool_calls)
-        reply = reply.model_copy(update={"message": reply.message.model_copy(update={"tool_calls": tuple(named)})})
+    reply = with_unique_ids(reply)  # a middleware's own calls may have no ids
     sent = call.answers[-1][1].whole if call.answers else {}
     return reply, Answer(sent | call.protocol.write(reply, call.reading.short or call.reading.body))
 

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from actors.lowlevel import log
+from runtime._call_ids import call_ids, with_unique_ids
 from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request, Usage
 from runtime.providers._admission import Admission, Denial, Outcome, Permit, Ticket
@@ -246,11 +247,5 @@ def _finished(reply: Reply, route: Route, request: Request) -> Reply:
     if cost := route.settings.cost(reply.usage):
         changes["usage"] = reply.usage.model_copy(update={"cost": reply.usage.cost + cost})
     if reply.message.tool_calls and not isinstance(reply, VerbatimReply):
-        taken = {"", *(call.id for message in request.messages for call in message.tool_calls)}
-        calls = []
-        for call in reply.message.tool_calls:  # some servers send no ids, or the same ones in every reply
-            calls.append(call.model_copy(update={"id": f"call_{os.urandom(8).hex()}"}) if call.id in taken else call)
-            taken.add(call.id)
-        if tuple(calls) != reply.message.tool_calls:
-            changes["message"] = reply.message.model_copy(update={"tool_calls": tuple(calls)})
+        reply = with_unique_ids(reply, call_ids(request.messages))  # some servers send none, or always the same
     return reply.model_copy(update=changes) if changes else reply

@@ -8,11 +8,12 @@ from collections import OrderedDict
 from dataclasses import replace
 from typing import get_args
 
+from runtime._call_ids import is_short
 from runtime.model import Message, Request
 from runtime.providers._wire import Fault
 from runtime.providers._wires._chat import CHAT
 from runtime.providers._wires._dialect import Dialect, Json, Target, schema_format, schema_in_words
-from runtime.providers._wires._history import Rule, breaks_turns, is_short, sendable
+from runtime.providers._wires._history import Rule, breaks_turns, sendable
 from runtime.providers._wires._messages import MESSAGES
 from runtime.providers._wires._responses import RESPONSES, from_chat
 
