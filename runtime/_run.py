@@ -75,10 +75,9 @@ class Run:
         self, types: Iterable[str] | None, max_queue: int, drop_strategy: DropStrategy
     ) -> AsyncGenerator[Event, None]:
         with self._bus.subscribe(run=self.id, types=types, max_queue=max_queue, drop_strategy=drop_strategy) as events:
-            if (result := await self._sessions.result(self.id)).finished:
-                if types is None or "run_finished" in types:
-                    data = result.model_dump(include={"status", "error", "usage"})
-                    yield Event("run_finished", self.session, self.id, data=data)
+            if finished := await self._sessions.finished_event(self.id):
+                if types is None or finished.type in types:
+                    yield finished
                 return
             self._sessions.directory.session(self.session)
             async for event in events:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
+from typing import Any
 
 from pydantic import Field, InstanceOf
 
@@ -52,6 +53,11 @@ class Assignment(Value):
     attachments: tuple[Attachment, ...] | None = Field(default=None, exclude_if=operator.not_)
     """References that go with the task. With None, it gets its parent's, or else the run's."""
 
+    def event_data(self, parent_key: str | None, *, resumed: bool) -> dict[str, Any]:
+        """The data of `agent_started`."""
+        about = {"role": self.role, "task": self.task, "call_id": self.tags.get("call")}
+        return {**about, "parent": self.parent, "parent_key": parent_key, "resumed": resumed}
+
 
 class Outcome(Value):
     """How an agent's task ended. `output` is a whole answer or None; what there was of a failed one is `partial`."""
@@ -67,3 +73,7 @@ class Outcome(Value):
     partial: str | None = None
     error: Failure | None = None
     usage: Usage = Usage()
+
+    def event_data(self) -> dict[str, Any]:
+        """The data of `agent_finished`."""
+        return self.model_dump(include={"role", "status", "error", "usage", "output"})

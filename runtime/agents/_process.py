@@ -250,10 +250,8 @@ class AgentProcess(Process):
         return Event(type, self.key.session, self.run.id, str(self.key), self.id, self.assignment.depth, data, at)
 
     def announce(self) -> Event:
-        self.announced, given = True, self.assignment
-        parent = {"parent": given.parent, "parent_key": self.parent and str(self.parent.key)}
-        about = {"role": given.role, "task": given.task, "call_id": given.tags.get("call")}
-        return self.event("agent_started", **about, **parent, resumed=self.interrupted)
+        self.announced, parent_key = True, str(self.parent.key) if self.parent else None
+        return self.event("agent_started", **self.assignment.event_data(parent_key, resumed=self.interrupted))
 
     def on_crash(self, restarting: bool) -> None:
         crashed = self.event("agent_crashed", reason=self.history.last_crash, restarting=restarting)
@@ -267,7 +265,7 @@ class AgentProcess(Process):
 
     def on_close(self) -> None:
         if self.history.outcome:
-            data = self.outcome.model_dump(include={"role", "status", "error", "usage", "output"})
+            data = self.outcome.event_data()
             if not self.announced:
                 self.store.environment.bus.publish_nowait(self.announce(), lossless=True)
             self.store.environment.bus.publish_nowait(self.event("agent_finished", **data), lossless=True)

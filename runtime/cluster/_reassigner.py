@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import json
 
 from actors import Actor
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
 from runtime.durable import SUBMITTER_FIRST, marked_sessions
-from runtime.events import Event
+from runtime.sessions import result_of, run_finished
 
 
 class Reassigner(Actor):
@@ -87,7 +86,5 @@ class Reassigner(Actor):
         followed = [run for _, run in self._pool.watched if run]
         for record in await asyncio.gather(*map(self._journal.run, followed)):
             if record and record.result and record.finished_at:
-                result = json.loads(record.result)
-                data = {name: result[name] for name in ("status", "error", "usage")}
-                data["seconds"] = record.finished_at - record.accepted_at
-                self._pool.tree.services.bus.publish_nowait(Event("run_finished", record.session, record.id, data=data))
+                finished = run_finished(result_of(record), record.accepted_at, record.finished_at)
+                self._pool.tree.services.bus.publish_nowait(finished)

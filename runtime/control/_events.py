@@ -168,11 +168,9 @@ class Feed:
 
     async def _past_ending(self, run: str) -> Event | None:
         try:
-            result = await self._sessions.result(run)
+            return await self._sessions.finished_event(run)
         except UsageError:  # it is yet to be submitted
             return None
-        data = result.model_dump(mode="json", include={"status", "error", "usage"})
-        return Event("run_finished", result.session, run, data=data) if result.finished else None
 
     async def _pull(self) -> None:
         if (first := await anext(self._subscription, None)) is not None:

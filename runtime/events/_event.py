@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 EventType = Literal[
     "run_accepted",  # role or team
     "run_joined",  # run: the one to which this steer's task has been sent
-    "run_finished",  # status, error, usage, seconds; in a stream that resumes, also output and joined
+    "run_finished",  # status, error, usage, output, joined, seconds
     "agent_started",  # role, parent, parent_key, task, resumed
     "agent_finished",  # role, status, error, usage, output
     "agent_crashed",  # reason, restarting

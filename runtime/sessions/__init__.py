@@ -7,6 +7,7 @@ from runtime._result import Result
 from runtime.journal import ACTOR_RUN
 from runtime.sessions._commands import WhichAgent
 from runtime.sessions._directory import DEAD_LETTERS, DURABLE_ACTORS, Ending, RunDirectory
+from runtime.sessions._events import run_accepted, run_finished
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._request import TEAM, RoleChange, RunData, RunRequest
 from runtime.sessions._result import AgentReport, Report, report_of, request_of, result_of, target_of
@@ -46,5 +47,7 @@ __all__ = [
     "report_of",
     "request_of",
     "result_of",
+    "run_accepted",
+    "run_finished",
     "target_of",
 ]

@@ -17,9 +17,9 @@ from runtime.agents import OutputFormat, RunSettings, SessionStore
 from runtime.calls import Services
 from runtime.coordination import DEFAULT_TEAM, Team
 from runtime.durable import Directory
-from runtime.events import Event
 from runtime.journal import ACTOR_RUN, Opened
 from runtime.sessions._coordinator import RunCoordinator
+from runtime.sessions._events import run_finished
 from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._run import Configuration, Post, TaskRun
 
@@ -120,9 +120,7 @@ class RunDirectory(Directory[TaskRun]):
             self.on_move(run, None)
         if result:
             now = self.environment.clock.now()
-            seconds = max(now - getattr(run, "accepted_at", now), 0.0)
-            data = result.model_dump(include={"status", "error", "usage"}) | {"seconds": seconds}
-            self.environment.bus.publish_nowait(Event("run_finished", run.session, run.id, data=data, at=now))
+            self.environment.bus.publish_nowait(run_finished(result, getattr(run, "accepted_at", now), now))
         elif how == "parked":
             self._keep_unstored(run)
             if self.on_parked:

@@ -18,9 +18,11 @@ from runtime.calls import Services, Spending, read_spending
 from runtime.coordination import Team
 from runtime.durable import hand_over, work_spec
 from runtime.errors import BeamtreeError, UsageError
+from runtime.events import Event
 from runtime.journal import ACCOUNT, ACTOR_RUN, Entry, RunRecord, session_taken
 from runtime.sessions._commands import Commands
 from runtime.sessions._directory import Ending, RunDirectory
+from runtime.sessions._events import run_finished
 from runtime.sessions._messages import Messages
 from runtime.sessions._queue import QUEUE
 from runtime.sessions._result import Report, report_of, request_of, result_of, standing
@@ -138,6 +140,16 @@ class Sessions:
         if record.finished_at is not None:
             return result_of(record)
         return result_of(record, *await self._stored(record))
+
+    async def finished_event(self, id: str) -> Event | None:
+        """The `run_finished` of a run that has finished, for a reader that came too late to hear it."""
+        if not (result := await self.result(id)).finished:
+            return None
+        now = self._services.clock.now()
+        with suppress(BeamtreeError):  # a handle keeps its result when the journal has closed, or has lost the run
+            record = await self.directory.record(id)
+            return run_finished(result, record.accepted_at, record.finished_at or now)
+        return run_finished(result, None, now)
 
     async def report(self, id: str) -> Report:
         record = await self.directory.record(id)

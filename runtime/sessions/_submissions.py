@@ -11,10 +11,10 @@ from weakref import WeakValueDictionary
 from runtime._result import Result
 from runtime.agents import Body, OutputFormat, SessionFiles, Turn, check_name, turn_name
 from runtime.errors import BeamtreeError, UsageError
-from runtime.events import Event
 from runtime.journal import ACTOR_RUN, Accept, Put, RunRecord, Write
 from runtime.replicas import new_name
 from runtime.sessions._directory import Ending, RunDirectory
+from runtime.sessions._events import run_accepted
 from runtime.sessions._request import RunRequest
 from runtime.sessions._result import request_of
 from runtime.sessions._run import ROOT, Configuration, TaskRun
@@ -214,8 +214,7 @@ class Submissions:
         del self._accepting[run.id]
         if committed.cancelled() or committed.exception() or run.left:
             return run.leave()
-        data = {"role": run.request.lead} if run.request.lead else {"team": run.request.team_name or "inline"}
-        self._services.bus.publish_nowait(Event("run_accepted", run.session, run.id, data=data, at=run.accepted_at))
+        self._services.bus.publish_nowait(run_accepted(run.id, run.session, run.request.target, run.accepted_at))
         if other and run.session not in self._directory.sessions:
             return run.leave()
         if other:  # that one may be at it already, and this one may lack its role

@@ -13,7 +13,7 @@ from runtime.calls import Intended, Returned
 from runtime.events import Event, EventType
 from runtime.journal import RunRecord
 from runtime.model import Reply, ToolCall
-from runtime.sessions import RunRequest, request_of, result_of
+from runtime.sessions import request_of, result_of, run_accepted, run_finished, target_of
 
 ACCEPTED = 1
 """The number of `run_accepted`. Each entry has the next, whether or not it is an event, and `run_finished` the last."""
@@ -95,24 +95,14 @@ class Timeline:
         self._keys: dict[str | None, str] = {}
 
     def accepted(self) -> Event:
-        stored = request_of(self.record)  # not validated, since an inline team's code may have gone
-        team = stored.get("team")
-        request = RunRequest.model_construct(
-            task="", role=stored.get("role"), plan=stored.get("plan", False), team=team
-        )
-        data = (
-            {"role": request.lead}
-            if request.lead
-            else {"team": "inline" if isinstance(team, dict) else request.team_name}
-        )
-        return self.event("run_accepted", data, at=self.record.accepted_at, seq=ACCEPTED)
+        record, target = self.record, target_of(request_of(self.record))
+        return replace(run_accepted(record.id, record.session, target, record.accepted_at), seq=ACCEPTED)
 
     def finished(self, record: RunRecord) -> Event:
         """Once it has had all the entries of a run that has ended."""
         assert record.finished_at is not None
-        data = result_of(record).model_dump(include={"status", "error", "usage", "output", "joined"})
-        data["seconds"] = max(record.finished_at - record.accepted_at, 0.0)
-        return self.event("run_finished", data, at=record.finished_at, seq=number_of(self.position))
+        event = run_finished(result_of(record), record.accepted_at, record.finished_at)
+        return replace(event, seq=number_of(self.position))
 
     def pending(self) -> Iterator[Event]:
         """The events of the approvals and questions that are open."""
@@ -158,16 +148,17 @@ class Timeline:
                     self.replying.pop(given.id, None)
                 return _of_step(agent, entry)
             case agents.Started():
-                about = {"role": given.role, "task": given.task, "call_id": given.tags.get("call")}
-                parent = {"parent": given.parent, "parent_key": self._keys.get(given.parent)}
-                return "agent_started", {**about, **parent, "resumed": False}
+                return "agent_started", given.event_data(self._keys.get(given.parent), resumed=False)
             case agents.Replied(reply=reply):
                 agent.replied, agent.calls = agent.length, {call.id: call for call in reply.message.tool_calls}
                 self.replying.pop(given.id, None)
-                data = {"model": reply.model, "stop": reply.stop, "usage": reply.usage.model_dump(), "error": None}
-                return None if reply.model == "body" else ("model_finished", data)
-            case agents.ProgramAnswered() | agents.ProgramCalled() | agents.ProgramReturned():
-                return _of_program(agent, entry)
+                return None if reply.model == "body" else _of_reply(reply)
+            case agents.ProgramAnswered(reply=reply):
+                return _of_reply(reply)
+            case agents.ProgramCalled(name=name, call_id=id):
+                return agent.started(name, id)
+            case agents.ProgramReturned(name=name, message=message):
+                return agent.finished(name, message.call_id or "", message.is_error)
             case agents.Corrected() | durable.InboxRead():
                 self.replying[given.id] = agent
             case Intended(call_id=id):
@@ -187,24 +178,13 @@ class Timeline:
             case agents.Finished(outcome=outcome):
                 del self.agents[given.id]
                 self.replying.pop(given.id, None)
-                return "agent_finished", outcome.model_dump(include={"role", "status", "error", "usage", "output"})
+                return "agent_finished", outcome.event_data()
         return _of_question(agent, entry)
 
 
-def _of_program(
-    agent: AgentProgress, entry: agents.ProgramAnswered | agents.ProgramCalled | agents.ProgramReturned
-) -> _TypeAndData:
-    if isinstance(entry, agents.ProgramCalled):
-        return agent.started(entry.name, entry.call_id)
-    if isinstance(entry, agents.ProgramReturned):
-        return agent.finished(entry.name, entry.message.call_id or "", entry.message.is_error)
-    reply = entry.reply
-    return "model_finished", {
-        "model": reply.model,
-        "stop": reply.stop,
-        "usage": reply.usage.model_dump(),
-        "error": None,
-    }
+def _of_reply(reply: Reply) -> _TypeAndData:
+    usage = reply.usage.model_dump()
+    return "model_finished", {"model": reply.model, "stop": reply.stop, "usage": usage, "error": None}
 
 
 def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | None:
