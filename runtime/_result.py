@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal, Self
 
 from runtime._values import FinalStatus, Value
-from runtime.coordination import MemberResult
+from runtime.coordination import MemberResult, TeamOutcome
 from runtime.durable import Waiting
 from runtime.errors import BeamtreeError
 from runtime.model import Failure, ToolCall, Usage
@@ -52,6 +52,16 @@ class Result(Value):
     @property
     def finished(self) -> bool:
         return self.status not in ("running", "waiting")
+
+
+def as_result(outcome: TeamOutcome, id: str, session: str, usage: Usage) -> Result:
+    """Only an outcome that completed has an `output`. The text of any other is `partial`."""
+    text = (
+        {"output": outcome.output or ""}
+        if outcome.status == "completed"
+        else {"output": None, "partial": outcome.output}
+    )
+    return Result(id=id, session=session, usage=usage, **vars(outcome) | text)
 
 
 class RunFailed(BeamtreeError):

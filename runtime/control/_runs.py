@@ -10,7 +10,7 @@ from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import RunList, RunSummary, Waiting
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
-from runtime.sessions import Filters, Match, ReadStanding, Result, Searchable, find_runs, request_of
+from runtime.sessions import TEAM, Filters, Match, ReadStanding, Result, Searchable, find_runs, request_of, target_of
 
 MAX_LIMIT = 10_000
 
@@ -59,14 +59,14 @@ def _summary(match: Match, prompts: bool) -> RunSummary:
     record, standing, origin = match
     request = request_of(record)
     result = standing.model_dump(mode="json", include={"error", "usage"})
-    role = request.get("role") or ("planner" if request.get("plan") else None)
-    team = request.get("team", "default")
+    target = target_of(request)
+    role = None if target.startswith(TEAM) else target
     summary: RunSummary = {
         "id": record.id,
         "session": record.session,
         "status": standing.status,
         "role": role,
-        "team": None if role else team if isinstance(team, str) else "(defined in code)",
+        "team": None if role else target.removeprefix(TEAM) or "(defined in code)",
         "account": request.get("account"),
         "accepted_at": record.accepted_at,
         "finished_at": record.finished_at,

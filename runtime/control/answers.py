@@ -65,6 +65,7 @@ class Report(Result):
     finished_at: float | None
     agents: list[Json]
     notes: Json
+    attachments: list[Json]  # references to those of its task and of the messages that it was sent
     origin: Json | None  # the `kind`, `run` and `step` that it is a retry or a fork of
     reruns: list[Json]  # its own retry and forks
 

@@ -9,6 +9,7 @@ from typing import Self
 from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, AgentRun, Assignment, Outcome
+from runtime.coordination._outcome import TeamOutcome, as_team
 from runtime.durable import Children, Context
 
 _EARLY = 0.002  # by which a loop's timer may fire before its moment
@@ -45,6 +46,10 @@ class CoordinatorContext(Context[AgentProcess]):
     async def ask(self, assignment: Assignment) -> Outcome:
         """Have an agent do it, unless one has."""
         return (await self.child(self.agent(assignment))).outcome
+
+    async def ask_alone(self, assignment: Assignment) -> TeamOutcome:
+        """As `ask`, for an agent that has the whole task. Its answer is left out while it is suppressed."""
+        return as_team((await self.child(self.agent(assignment))).visible_outcome())
 
     def extended(self, deadline: float) -> float:
         """The default deadline stands still while any of its agents sleeps or waits for a message."""

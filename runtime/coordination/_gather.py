@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from runtime._values import Value
 from runtime.agents import Assignment, FinalStatus, Outcome
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._outcome import UNNEEDED, MemberResult, TeamOutcome, failed
+from runtime.coordination._outcome import UNNEEDED, MemberResult, TeamOutcome, as_member, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally
 from runtime.durable import Children
 from runtime.model import Failure
@@ -72,7 +72,7 @@ async def gather(
     stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
     outcomes, ended = fan_out.ended | stopped, set(closing.ended)
     attempts = [
-        member_result(seat.name, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
+        _attempt(seat, outcomes[n], closing.suppressed.get(n)) if n in ended else _unneeded(seat, outcomes[n])
         for n, seat in enumerate(seats)
     ]
     members = [seats[n].standing(attempt) if n in ended else attempt for n, attempt in enumerate(attempts)]
@@ -158,7 +158,7 @@ class _FanOut:
         """Earlier answers alone settle nothing while a member works, and an answer that may yet be freed is pending."""
         self._held = set()
         for n in uncounted:
-            member = self._seats[n].standing(member_result(self._seats[n].name, self.ended[n]))
+            member = self._seats[n].standing(as_member(self._seats[n].name, self.ended[n]))
             if member.status == "completed" and self._suppression_of(n):
                 self._held.add(n)
             elif member.status == "completed":
@@ -176,26 +176,17 @@ class _FanOut:
         return self._context.suppression_of(earlier.id if earlier and not outcome.output else outcome.id)
 
 
-def member_result(name: str, outcome: Outcome, suppression: str | None = None) -> MemberResult:
-    member = MemberResult(
-        id=outcome.id,
-        name=name,
-        role=outcome.role,
-        status=outcome.status,
-        output=outcome.output,
-        error=outcome.error,
-        usage=outcome.usage,
-        partial=outcome.partial,
-    )
-    return without_answer(member, "suppressed", suppression) if suppression else member
-
-
 def without_answer(member: MemberResult, status: FinalStatus, why: str) -> MemberResult:
     partial = None if status == "suppressed" else member.output or member.partial
     error = Failure(kind=status, message=why)
     return member.model_copy(update={"status": status, "output": None, "partial": partial, "error": error})
 
 
+def _attempt(seat: Seat, outcome: Outcome, suppression: str | None) -> MemberResult:
+    member = as_member(seat.name, outcome)
+    return without_answer(member, "suppressed", suppression) if suppression else member
+
+
 def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
     """Even if it finished while it was being stopped, its answer had no part in the outcome."""
-    return without_answer(member_result(seat.name, outcome), "cancelled", UNNEEDED)
+    return without_answer(as_member(seat.name, outcome), "cancelled", UNNEEDED)

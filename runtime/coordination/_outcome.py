@@ -7,7 +7,7 @@ from typing import Self
 
 from runtime import agents
 from runtime._values import Value
-from runtime.agents import FinalStatus
+from runtime.agents import FinalStatus, Outcome
 from runtime.model import Failure, Usage
 
 _NOTE_CHARACTERS = 2_000
@@ -31,9 +31,13 @@ class MemberResult(Value):
 
 
 class TeamOutcome(Value):
-    """`members` are those of the round that `output` comes from.
+    """What came of a task that a team, a plan or a lone agent was given.
 
-    `notes` say what the output lacks, and `disclosed` writes them under it. `warnings` are only listed.
+    Attributes:
+        output: The answer, or what there was of one if it did not complete.
+        members: Those of the round that `output` comes from.
+        notes: What the output lacks. `disclosed` writes them under it.
+        warnings: These are only listed.
     """
 
     status: FinalStatus
@@ -48,6 +52,15 @@ class TeamOutcome(Value):
 
     def with_warnings(self, *warnings: str) -> Self:
         return self.model_copy(update={"warnings": (*self.warnings, *warnings)})
+
+
+def as_member(name: str, outcome: Outcome) -> MemberResult:
+    return MemberResult(name=name, **vars(outcome))
+
+
+def as_team(outcome: Outcome | MemberResult) -> TeamOutcome:
+    """One agent's outcome as that of the whole task."""
+    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)
 
 
 def answered(output: str, *notes: str) -> TeamOutcome:

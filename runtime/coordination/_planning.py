@@ -12,14 +12,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from runtime.agents import Assignment, Outcome, OutputFormat, delegates_of, folded
+from runtime.agents import Assignment, OutputFormat, delegates_of, folded
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._gather import gather_one, member_result
+from runtime.coordination._gather import gather_one
 from runtime.coordination._outcome import (
     MemberResult,
     TeamOutcome,
     absences,
     answered,
+    as_member,
+    as_team,
     disclosed,
     failed,
     finished_work,
@@ -91,13 +93,13 @@ class _Planning:
         else:
             plans = bool(roles) and self._allowance > 0 and planner.depth < context.run.limits.depth
         if not plans:
-            return _as_team(await self._ask(planner.role, planner))
+            return as_team(await self._ask(planner.role, planner))
         most = max(1, min(MAX_STEPS, self._allowance))
         read = partial(read_plan, roles=roles, most=most)
         output = OutputFormat(plan_schema(roles, most), partial(read, strictly=True))
         planned = await context.ask(planner.model_copy(update={"prompt": plan_prompt(roles, most), "output": output}))
         if planned.output is None:
-            return _as_team(planned)
+            return as_team(planned)
         try:
             steps = read(planned.output)
         except ValueError as error:
@@ -149,12 +151,12 @@ class _Planning:
         if lacking := [each for each in inputs if each.status != "completed"]:
             why = Failure(kind="input_missing", message=f"it needs {lacking[0].name}, which gave no answer")
             [stopped] = await self._context.stop([assignment], "cancelled")
-            return member_result(name, stopped).model_copy(update={"error": why})
+            return as_member(name, stopped).model_copy(update={"error": why})
         if share is None:
             return await self._ask(name, assignment)
         outcome = disclosed(await _Planning(self._context, assignment, share, self._lineage).run())
         self._warnings[name] = list(outcome.warnings)
-        own = member_result(name, await self._context.ask(assignment))  # the agent that planned, which has ended
+        own = as_member(name, await self._context.ask(assignment))  # the agent that planned, which has ended
         output, partial = (outcome.output, None) if outcome.status == "completed" else (None, outcome.output)
         return own.model_copy(
             update={"status": outcome.status, "output": output, "partial": partial, "error": outcome.error}
@@ -185,7 +187,3 @@ class _Planning:
         return answered(
             results, f"these are the steps' own results: {planner.role} gave no report ({why_absent(report)})"
         )
-
-
-def _as_team(outcome: Outcome | MemberResult) -> TeamOutcome:
-    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)

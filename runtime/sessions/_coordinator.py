@@ -8,7 +8,7 @@ from functools import partial
 from typing import cast
 
 from actors.lowlevel import log
-from runtime._result import Result
+from runtime._result import as_result
 from runtime._values import Failure, FinalStatus
 from runtime.agents import Assignment, warnings_of
 from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
@@ -59,25 +59,12 @@ class RunCoordinator(Coordinator):
         root = run.processes.get(ROOT) if run.request.role and not run.request.plan else None
         if root and (outcome.status != "suppressed" or root.history.replies):
             writes += run.store.end_turn(run.root)
-        status, error = run.halted or (outcome.status, outcome.error)
-        whole = status == "completed"
-        finish = run.finish(
-            Result(
-                id=run.id,
-                session=run.session,
-                status=status,
-                output=(outcome.output or "") if whole else None,
-                partial=None if whole else _partial(run, outcome),
-                error=error,
-                usage=run.usage,
-                members=outcome.members,
-                warnings=tuple(dict.fromkeys(_warnings(context, run, outcome))),
-            )
-        )
+        outcome = _final(context, run, outcome)
+        finish = run.finish(as_result(outcome, run.id, run.session, run.usage))
         took = 0.0 if never_began else max(context.now() - run.began_at, 0.0)
         writes += charge_time(context, run, took)
         writes += run.store.mark_use() if run.in_named_session else ()
-        run.conclude(status, finish, *remember_turn(run, root), *writes)
+        run.conclude(outcome.status, finish, *remember_turn(run, root), *writes)
         return None
 
     def describe(self) -> Mapping[str, object]:
@@ -124,9 +111,15 @@ async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
         return await coordinate(context, team, request.task, run.output)
     if request.plan:
         return await run_plan(context, request.task, request.lead, run.output)
-    await context.ask(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
-    outcome = run.processes[ROOT].visible_outcome()
-    return TeamOutcome(status=outcome.status, output=outcome.output or outcome.partial, error=outcome.error)
+    return await context.ask_alone(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
+
+
+def _final(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -> TeamOutcome:
+    """The outcome as the run's result gives it: with any halt in the place of its status, and with all warnings."""
+    status, error = run.halted or (outcome.status, outcome.error)
+    output = outcome.output if status == "completed" else _partial(run, outcome)
+    warnings = tuple(dict.fromkeys(_warnings(context, run, outcome)))
+    return outcome.model_copy(update={"status": status, "error": error, "output": output, "warnings": warnings})
 
 
 def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -> Iterator[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from runtime import calls
 from runtime._attachment import Attachment, references
 from runtime._recorded import Raised
-from runtime._result import Result
+from runtime._result import as_result
 from runtime._values import Failure, storable
 from runtime.agents import AgentContext, AgentProcess, Assignment, OutputFormat, Warned, find_role
 from runtime.coordination import CoordinatorContext, Team, coordinate
@@ -37,22 +37,17 @@ async def perform_ask(
         context.attachments = references(attachments)
     with asker.waiting("delegating", step.call), asker.nesting(context):
         if isinstance(whom, Team):
-            outcome = await coordinate(context, whom, task, output)
-            fields = {"members": outcome.members, "warnings": outcome.warnings}
-            status, text, failure, agents = outcome.status, outcome.output, outcome.error, context.agents
+            outcome, agents = await coordinate(context, whom, task, output), context.agents
         else:
-            await context.ask(Assignment(id=(id := f"{context.prefix}{whom}"), role=whom, task=task, output=output))
-            own, fields = asker.run.processes[id].visible_outcome(), {}
-            status, text, failure = own.status, own.output or own.partial, own.error
+            id = f"{context.prefix}{whom}"
+            outcome = await context.ask_alone(Assignment(id=id, role=whom, task=task, output=output))
             agents = [asker.run.processes[id]]
             for each in agents:  # it grows as we go
                 agents += each.children
-    if news := [each for each in fields.get("warnings", ()) if each not in asker.history.warnings]:
-        await asker.commit(*(Warned(text=str(each)) for each in news))
-    fields |= {"output": text or ""} if status == "completed" else {"partial": text}  # type: ignore[dict-item]
+    if news := [each for each in outcome.warnings if each not in asker.history.warnings]:
+        await asker.commit(*(Warned(text=each) for each in news))
     usage = sum((each.history.usage for each in agents), Usage())
-    about = {"id": asker.run.id, "session": asker.run.session, "status": status, "error": failure, "usage": usage}
-    return storable(Result.model_validate(about | fields))[1]
+    return storable(as_result(outcome, asker.run.id, asker.run.session, usage))[1]
 
 
 def cancel_children(replay: Replay, whom: str | Team, step: Operation) -> None:

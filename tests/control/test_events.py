@@ -33,7 +33,10 @@ async def test_a_run_can_be_followed_from_before_it_is_submitted_to_its_end(oper
 async def test_following_a_finished_run_gives_its_end_at_once(operations, live):
     await live.rt.ask("writer", "hello", id="r")
     async with operations.follow(ops.Events(run="r")) as feed:
-        assert [(event["type"], event["data"]["status"]) async for event in feed] == [("run_finished", "completed")]
+        [event] = [event async for event in feed]
+    assert (event["type"], event["data"]["status"]) == ("run_finished", "completed")
+    assert event["data"]["output"] == "answer to hello"
+    assert event["data"]["seconds"] >= 0
 
 
 async def test_filters_apply_to_events_past_and_to_come(operations, live):

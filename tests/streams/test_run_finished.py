@@ -10,7 +10,7 @@ FIELDS = {"status", "error", "usage", "output", "joined", "seconds"}
 
 @pytest.mark.virtual_time
 async def test_it_is_the_same_live_afterwards_and_from_the_journal():
-    async with Runtime(state_dir=None, model=ScriptedModel("Done.", delay=3)) as rt:
+    async with Runtime(model=ScriptedModel("Done.", delay=3)) as rt:
         run = await rt.submit("go", role="writer")
         live, late, resumed = [
             [each.data async for each in run.events(["run_finished"], after=after)] for after in (None, None, 0)
@@ -21,7 +21,7 @@ async def test_it_is_the_same_live_afterwards_and_from_the_journal():
 
 
 async def test_a_handle_still_gives_it_once_the_journal_has_closed():
-    async with Runtime(state_dir=None, model=ScriptedModel("Done.")) as rt:
+    async with Runtime(model=ScriptedModel("Done.")) as rt:
         run = await rt.submit("go", role="writer")
         await run.result()
     [event] = [each async for each in run.events()]
