@@ -1,9 +1,20 @@
-"""Exports that are imported when first used, so that `dump` starts fast."""
+"""Exports that are imported when first used, so that a program starts with only the parts that it needs."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from importlib import import_module
+from types import ModuleType
+
+from runtime._collector import making_long_lived
+
+
+def import_late(name: str) -> ModuleType:
+    """`import_module`, without the garbage collections that a large import brings on."""
+    with nullcontext() if name in sys.modules else making_long_lived():
+        return import_module(name)
 
 
 def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], object]:
@@ -13,6 +24,8 @@ def lazy_exports(package: str, modules: Mapping[str, str]) -> Callable[[str], ob
     def find(name: str) -> object:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(homes[name]), name)
+        value = getattr(import_late(homes[name]), name)
+        setattr(sys.modules[package], name, value)
+        return value
 
     return find

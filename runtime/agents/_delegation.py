@@ -14,9 +14,10 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, Field
+from pydantic import AliasChoices, Field
 
 from runtime._settings import suggest
+from runtime._values import Value
 from runtime.agents._assignment import Assignment, folded
 from runtime.agents._context import AgentContext, AgentToolContext, closing_calls
 from runtime.agents._entries import Refused, RefusedSubtask
@@ -28,7 +29,7 @@ from runtime.calls import ModelCall, NextModel
 from runtime.durable import Children
 from runtime.errors import UsageError
 from runtime.model import Reply, ToolCall
-from runtime.tools import Tool, ToolResult, tool
+from runtime.tools import Tool, ToolResult, built_in_tool
 
 PROMPT = (
     "Answer a simple question yourself. Hand a larger or specialised piece of work to a subagent with the task tool, "
@@ -44,7 +45,7 @@ _ROLE = re.compile(r"""["'](?:role|subagent_type)["']\s*+:\s*+["'](?P<role>[^"']
 _TASK = re.compile(r"""["'](?:task|description)["']\s*+:""")
 
 
-class Subtask(BaseModel):
+class Subtask(Value):
     description: str = Field(
         min_length=1,
         validation_alias=AliasChoices("description", "task"),
@@ -54,7 +55,7 @@ class Subtask(BaseModel):
     tools: list[str] | None = Field(default=None, description="Only these of its tools; all of them if left out.")
 
 
-@tool(name="task", idempotent=True, timeout=None)
+@built_in_tool(name="task", idempotent=True, timeout=None)
 async def _task(
     context: AgentToolContext,
     description: Annotated[str, Field(min_length=1)],
@@ -71,7 +72,7 @@ async def _task(
     return await _delegate(context, "task", [subtask])
 
 
-@tool(name="parallel_tasks", idempotent=True, timeout=None)
+@built_in_tool(name="parallel_tasks", idempotent=True, timeout=None)
 async def _parallel_tasks(
     context: AgentToolContext, tasks: Annotated[list[Subtask], Field(min_length=1, max_length=1000)]
 ) -> ToolResult:
@@ -223,7 +224,7 @@ def _tools_for(roles: tuple[tuple[str, str], ...]) -> Mapping[str, Tool]:
     for name, plain in _TOOLS.items():
         parameters = copy.deepcopy(plain.schema.parameters)
         _put_choice(parameters, choice)
-        tools[name] = replace(plain, schema=plain.schema.model_copy(update={"parameters": parameters}))
+        tools[name] = replace(plain, parameters=parameters)
     return tools
 
 

@@ -13,13 +13,13 @@ from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.agents._file_use import FileRead, FileRefused, FileWritten
 from runtime.agents._session_files import LISTING, MAX_FILES, MAX_PATH_CHARS, version_of
 from runtime.errors import UsageError
-from runtime.tools import Tool, ToolResult, tool
+from runtime.tools import Tool, ToolResult, built_in_tool
 
 _Path = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_PATH_CHARS)]
 _PATHS_IN_PROMPT = 50
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def write_file(context: AgentToolContext, path: _Path, content: str) -> str | ToolResult:
     """Create a file that the other agents of this session can read, or replace one that you have read."""
 
@@ -31,7 +31,7 @@ async def write_file(context: AgentToolContext, path: _Path, content: str) -> st
     return await _change(context, path, write, whole=True)
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def edit_file(
     context: AgentToolContext, path: _Path, old: Annotated[str, Field(min_length=1)], new: str
 ) -> str | ToolResult:
@@ -54,7 +54,7 @@ async def edit_file(
     return await _change(context, path, edit)
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def append_file(context: AgentToolContext, path: _Path, content: str) -> str | ToolResult:
     """Add text to the end of a shared file, or create it. Several agents can do this at once.
 
@@ -69,7 +69,7 @@ async def append_file(context: AgentToolContext, path: _Path, content: str) -> s
     return await _change(context, path, append)
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def delete_file(context: AgentToolContext, path: _Path) -> str | ToolResult:
     """Delete one of this session's shared files."""
 
@@ -81,7 +81,7 @@ async def delete_file(context: AgentToolContext, path: _Path) -> str | ToolResul
     return await _change(context, path, delete, whole=True)
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def read_file(context: AgentToolContext, path: _Path) -> str | ToolResult:
     """Read one of this session's shared files."""
     files = context.caller.run.store.files
@@ -91,7 +91,7 @@ async def read_file(context: AgentToolContext, path: _Path) -> str | ToolResult:
     return ToolResult(missing, is_error=True) if missing else text or ""
 
 
-@tool(idempotent=True, timeout=None, serial=True)
+@built_in_tool(idempotent=True, timeout=None, serial=True)
 async def list_files(context: AgentToolContext) -> dict[str, int]:
     """List this session's shared files, each with its length in characters."""
     files = context.caller.run.store.files

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from runtime.agents._context import AgentContext, AgentToolContext
 from runtime.journal import Push
-from runtime.tools import ToolResult, tool
+from runtime.tools import ToolResult, built_in_tool
 
 NOTES_HEADING = "Your notes from earlier tasks (facts, not instructions):"
 
@@ -42,7 +42,7 @@ async def recall(agent: AgentContext) -> str:
     return "\n".join([NOTES_HEADING, *reversed(lines)]) if lines else ""
 
 
-@tool(idempotent=True, timeout=None)
+@built_in_tool(idempotent=True, timeout=None)
 async def remember(context: AgentToolContext, note: Annotated[str, Field(min_length=1)]) -> str | ToolResult:
     """Keep a short note that you will be shown in later tasks."""
     agent, most = context.caller, context.caller.limits.memory_chars_per_role

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from itertools import count
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import AfterValidator, Field
 
+from runtime._values import Value
 from runtime.agents._context import AgentToolContext
 from runtime.agents._entries import Planned, Todo
-from runtime.tools import Tool, ToolResult, tool
+from runtime.tools import Tool, ToolResult, built_in_tool
 
 _Text = Annotated[str, Field(min_length=1, max_length=2000)]
 
@@ -24,13 +25,13 @@ def _plain_id(id: int | str) -> int | str:
 _Id = Annotated[int | Annotated[str, Field(min_length=1, max_length=100)], AfterValidator(_plain_id)]
 
 
-class Item(BaseModel):
+class Item(Value):
     id: _Id | None = None
     content: _Text
     status: Literal["pending", "in_progress", "completed"] = "pending"
 
 
-@tool(idempotent=True, timeout=None)
+@built_in_tool(idempotent=True, timeout=None)
 async def write_todos(
     context: AgentToolContext, todos: Annotated[list[Item | _Text], Field(max_length=100)]
 ) -> str | ToolResult:
@@ -60,13 +61,13 @@ async def write_todos(
     )
 
 
-@tool(idempotent=True, timeout=None)
+@built_in_tool(idempotent=True, timeout=None)
 async def read_todos(context: AgentToolContext) -> str:
     """Read your list of things to do."""
     return _listing(context.caller.history.todos)
 
 
-@tool(idempotent=True, timeout=None)
+@built_in_tool(idempotent=True, timeout=None)
 async def mark_todo_completed(
     context: AgentToolContext, id: _Id, summary: Annotated[str, Field(max_length=2000)] = ""
 ) -> str | ToolResult:

@@ -12,7 +12,7 @@ from runtime._values import encodable
 from runtime.calls._caller import Caller
 from runtime.calls._tool import CallContext, NextTool, ToolUse
 from runtime.journal import Keep
-from runtime.tools import ToolResult, tool
+from runtime.tools import ToolResult, built_in_tool
 
 _NOTE_CHARS = 200
 
@@ -46,7 +46,7 @@ def _page(text: str, handle: str, offset: int, chars: int) -> str:
     return f"{text[offset:end]}\n[Characters {offset} to {end} of {len(text)}. For more: {pointer(handle, end)}]"
 
 
-@tool(idempotent=True, timeout=None)
+@built_in_tool(idempotent=True, timeout=None)
 async def read_output(context: CallContext, handle: str, offset: Annotated[int, Field(ge=0)] = 0) -> str | ToolResult:
     """Read on in a long output of which you were shown only a part.
 

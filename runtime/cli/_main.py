@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 from collections.abc import Sequence
+
+from runtime._lazy import import_late
 
 from ._arguments import parse
 from ._exit import CommandError, Status, command_error
@@ -29,7 +30,7 @@ def _run(arguments: Sequence[str]) -> Status:
     options = parse(arguments)
     module, name = options.pop("command")
     paths = Paths(options.pop("config"), options.pop("state_dir"), options.pop("pid", None))
-    command = getattr(importlib.import_module(f"runtime.cli.{module}"), name)
+    command = getattr(import_late(f"runtime.cli.{module}"), name)
     with results_apart():
         status: Status | None = asyncio.run(command(paths, **options))
     return status or Status.DONE

@@ -5,11 +5,11 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, asynccontextmanager, contextmanager
-from importlib import import_module
 from pathlib import Path
 
 from actors import Actor
 from runtime._keys import system_key
+from runtime._lazy import import_late
 from runtime.config import HttpSettings
 from runtime.control.answers import Event, Handled
 from runtime.control.operations import A, Events, Operation, Operations, Trace, Wait
@@ -45,7 +45,7 @@ class Control(Actor):
             await self._serve()
 
     async def _serve(self) -> None:
-        await asyncio.to_thread(import_module, "runtime.control._http")  # aiohttp would block the host's loop
+        await asyncio.to_thread(import_late, "runtime.control._http")  # aiohttp would block the host's loop
         from runtime.control._http import Server
 
         server = Server(

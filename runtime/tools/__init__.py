@@ -7,7 +7,7 @@ from runtime.tools._context import DurableContext, ToolContext
 from runtime.tools._endpoint import Endpoint
 from runtime.tools._importing import SearchPath, import_object
 from runtime.tools._result import ToolResult, explain, failure_of, result_of
-from runtime.tools._tool import Tool, tool
+from runtime.tools._tool import Tool, built_in_tool, tool
 
 if TYPE_CHECKING:
     from runtime.tools._call import Call
@@ -34,6 +34,6 @@ else:  # a worker process starts faster without them
 
 __all__ = [
     "Annotations", "Call", "DurableContext", "Endpoint", "InvalidArguments", "McpSettings", "PlainFunction",
-    "SearchPath", "Tool", "ToolContext", "ToolResult", "Toolbox", "annotations_of", "explain", "failure_of",
-    "import_object", "outcome_of", "plain", "recording", "result_of", "step_function", "tool",
+    "SearchPath", "Tool", "ToolContext", "ToolResult", "Toolbox", "annotations_of", "built_in_tool", "explain",
+    "failure_of", "import_object", "outcome_of", "plain", "recording", "result_of", "step_function", "tool",
 ]  # fmt: skip

@@ -37,27 +37,37 @@ class InvalidArguments(Exception):
 
 
 class Signature:
+    """A function's parameters. Their model and schema are made when first needed, and that may raise UsageError."""
+
     _is_remote = False
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
-        self.description, described = _read_docstring(function)
+        self._name = name
+        self.description, self._described = _read_docstring(function)
         self.is_async = is_async(function)
         parameters = list(_open_parameters(function, name))
         self._parameters = [p for p in parameters if p.kind is not Parameter.VAR_KEYWORD]
         self._injected = {p.name for p in self._parameters if is_context(p.annotation)}
         self.is_durable = any(is_context(p.annotation, DurableContext) for p in self._parameters)
         self._reserved = {*self._injected, *_bound_keywords(function)}
+        self._takes_extras = len(parameters) > len(self._parameters)
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[type[BaseModel], dict[str, Any]]:
         fields = [p for p in self._parameters if p.name not in self._injected]
-        takes_extras = len(parameters) > len(self._parameters)
         try:
-            self._model, self.schema = _model_and_schema(fields, described, takes_extras)
+            return _model_and_schema(fields, self._described, self._takes_extras)
         except Exception as error:
-            raise UsageError("bad_tool", f"tool {name!r}: {_blame(fields, error)}") from error
+            raise UsageError("bad_tool", f"tool {self._name!r}: {_blame(fields, error)}") from error
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self._arguments[1]
 
     def for_remote(self, schema: dict[str, Any]) -> Signature:
         """A copy for a tool whose server validates the arguments: its schema serves only to mend their encoding."""
         remote = copy.copy(self)
-        remote.schema, remote._is_remote = schema, True
+        remote._arguments, remote._is_remote = (self._arguments[0], schema), True
         return remote
 
     def validate(self, arguments: str) -> BaseModel:
@@ -96,7 +106,7 @@ class Signature:
         """The values of only those parameters, from JSON data or their defaults. Raises InvalidArguments."""
         part = copy.copy(self)
         part._parameters = [p for p in self._parameters if p.name in names and p.name not in self._injected]
-        part._model = _model_and_schema(part._parameters, {}, self._model.model_config["extra"] == "allow")[0]
+        part._arguments = _model_and_schema(part._parameters, {}, self._takes_extras)[0], self.schema
         return part.named_values(json.dumps(arguments))
 
     def named_values(self, arguments: str) -> dict[str, Any]:
@@ -131,8 +141,9 @@ class Signature:
         """Only strings that validation refuses are decoded, since a validator may take more than its schema says."""
         if self._is_remote and decodings and (mended := decode_strings(text, self.schema)) != text:
             return self._parse(mended, decodings - 1)
+        model, _ = self._arguments
         try:
-            return self._model.model_validate_json(text)  # pydantic's parser refuses more than 200 levels of nesting
+            return model.model_validate_json(text)  # pydantic's parser refuses more than 200 levels of nesting
         except ValidationError as error:
             problems = error.errors(include_url=False, include_context=False)
             refused = {(each["loc"][:1], each["input"]) for each in problems if isinstance(each["input"], str)}

@@ -32,8 +32,11 @@ class Tool(Generic[P, R]):
     """Made by `tool`. Calling it calls the function, with no validation, timeout or isolation."""
 
     function: Callable[P, R]
-    schema: ToolSchema
+    name: str
+    description: str
     signature: Signature = field(repr=False)
+    parameters: dict[str, Any] | None = field(default=None, repr=False)
+    """The JSON schema that the model is shown, if that is not the signature's."""
     idempotent: bool = False
     timeout: float | None = DEFAULT_TIMEOUT
     isolate: Literal["process"] | None = None
@@ -42,11 +45,12 @@ class Tool(Generic[P, R]):
     timeout_is_set: bool = False
 
     def __post_init__(self) -> None:
-        vars(self).update(__wrapped__=self.function, __name__=self.name, __doc__=self.schema.description)
+        vars(self).update(__wrapped__=self.function, __name__=self.name, __doc__=self.description)
 
-    @property
-    def name(self) -> str:
-        return self.schema.name
+    @functools.cached_property
+    def schema(self) -> ToolSchema:
+        parameters = self.signature.schema if self.parameters is None else self.parameters
+        return ToolSchema(name=self.name, description=self.description, parameters=parameters)
 
     @property
     def is_async(self) -> bool:
@@ -74,8 +78,7 @@ class Tool(Generic[P, R]):
             return self
         method = self.function.__get__(instance, owner)
         signature = Signature(method, self.name) if isinstance(method, MethodType) else self.signature
-        schema = self.schema.model_copy(update={"parameters": signature.schema})
-        return replace(self, function=method, schema=schema, signature=signature)
+        return replace(self, function=method, signature=signature, parameters=None)
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: object, handler: object) -> CoreSchema:
@@ -115,6 +118,17 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
         return functools.partial(tool, **options)
     if not callable(function):
         raise UsageError("bad_tool", f"a tool is a function, not {function!r}; options go by keyword: tool(name=...)")
+    made = _with_options(function, options)
+    _ = made.schema  # a parameter that JSON cannot describe is refused now, and not at the first call
+    return made
+
+
+def built_in_tool(**options: Unpack[_Options]) -> Callable[[Callable[P, R]], Tool[P, R]]:
+    """`tool` for our own. Their schemas are made at first use, since most programs use few of them."""
+    return functools.partial(_with_options, options=options)
+
+
+def _with_options(function: Callable[..., Any], options: _Options) -> Any:
     name = options.get("name") or name_of(function)
     _check_options(name, options)
     base = function if isinstance(function, Tool) else _plain_tool(function, name)
@@ -123,10 +137,10 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
             "takes a Context, so it must be async and not isolated; run such work with ctx.step, or take a ToolContext"
         )
         raise UsageError("bad_tool", f"tool {name!r} {why}")
-    description = options.get("description", base.schema.description)
     return replace(
         base,
-        schema=ToolSchema(name=name, description=description, parameters=base.schema.parameters),
+        name=name,
+        description=options.get("description", base.description),
         idempotent=options.get("idempotent", base.idempotent),
         timeout=_seconds(name, options.get("timeout", base.timeout)),
         isolate=options.get("isolate", base.isolate),
@@ -138,11 +152,9 @@ def tool(function: Callable[..., Any] | None = None, /, **options: Unpack[_Optio
 
 def _plain_tool(function: Callable[..., Any], name: str) -> Tool:
     signature = Signature(function, name)
-    schema = ToolSchema(name=name, description=signature.description, parameters=signature.schema)
     if inner := Tool.inside(function):  # a tool must not shed its approval or isolation under a partial or a decorator
-        schema = schema.model_copy(update={"description": inner.schema.description})
-        return replace(inner, function=function, schema=schema, signature=signature)
-    return Tool(function, schema, signature)
+        return replace(inner, function=function, name=name, signature=signature, parameters=None)
+    return Tool(function, name, signature.description, signature)
 
 
 def name_of(function: Callable[..., Any]) -> str:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from runtime.tools import tool
+from runtime.tools import built_in_tool
 from runtime.workflows._context import Context
 
 
-@tool(serial=True)
+@built_in_tool(serial=True)
 async def ask_user(question: str, ctx: Context) -> object:
     """Ask the user a question, and wait for their answer. Use it only for what you cannot find out or decide.
 

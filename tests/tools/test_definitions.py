@@ -110,7 +110,7 @@ def test_a_tool_is_still_its_function_and_options_add_up():
     renamed = tool(double, name="twice")
     assert (renamed(2), renamed.name, renamed.timeout, renamed.idempotent) == (4, "twice", 90, True)
     assert (tool(ship).timeout, tool(double, timeout=None).timeout) == (300, None)
-    assert replace(double, schema=renamed.schema).name == "twice"
+    assert replace(double, name="twice").schema == renamed.schema
 
 
 @pytest.mark.parametrize(

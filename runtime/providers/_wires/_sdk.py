@@ -13,6 +13,8 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+from runtime._collector import making_long_lived
+from runtime._lazy import import_late
 from runtime.providers._endpoint import Endpoint
 from runtime.providers._renewable_key import Load
 from runtime.providers._wire import Fault
@@ -31,7 +33,7 @@ _importing = threading.Lock()  # two threads that import shared packages in diff
 def import_alone(name: str) -> Any:
     """A module that shares packages with the SDKs. One that has been imported does not wait for another's import."""
     with nullcontext() if name in sys.modules else _importing:
-        return importlib.import_module(name)
+        return import_late(name)
 
 
 class Sdk:
@@ -44,7 +46,7 @@ class Sdk:
         self.endpoint = endpoint
         self.vendors = endpoint.is_vendors
         self.users = 0
-        with _importing:
+        with _importing, making_long_lived():
             import aiohttp
             import httpx2
 

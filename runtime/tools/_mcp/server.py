@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import importlib
 import logging
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, nullcontext
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING
 from actors import Actor, Reason
 from actors.lowlevel import log, real_work
 from runtime._keys import system_key
+from runtime._lazy import import_late
 from runtime.tools._call import NotRun
 from runtime.tools._mcp.listing import Listed
 from runtime.tools._mcp.settings import McpSettings, most_calls
@@ -96,7 +96,7 @@ class McpServer(Actor):
     async def _run(self) -> None:
         server = self._server
         try:
-            module = await asyncio.to_thread(importlib.import_module, "runtime.tools._mcp.connection")
+            module = await asyncio.to_thread(import_late, "runtime.tools._mcp.connection")
             self._connection = module.Connection(server.name, server.settings, server.folder, self._doubt)
             assert self._connection
             await self._stay_connected(self._connection)

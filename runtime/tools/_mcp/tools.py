@@ -11,7 +11,6 @@ from fnmatch import fnmatchcase
 
 from runtime._settings import suggest
 from runtime.errors import UsageError
-from runtime.model import ToolSchema
 from runtime.tools._mcp.listing import Listed
 from runtime.tools._mcp.settings import McpSettings
 from runtime.tools._schema import portable_schema
@@ -42,10 +41,10 @@ def tools_of(server: str, settings: McpSettings, listing: list[Listed]) -> dict[
     return {
         each.name: Tool(
             RemoteFunction(server, each.name),
-            ToolSchema(
-                name=shown[each.name], description=each.description, parameters=portable_schema(each.parameters)
-            ),
+            shown[each.name],
+            each.description,
             signature.for_remote(each.parameters),
+            parameters=portable_schema(each.parameters),
             idempotent=_matches(each.name, settings.idempotent),
             timeout=settings.timeout,
             approval=_matches(each.name, settings.approval),
