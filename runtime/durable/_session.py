@@ -9,11 +9,13 @@ _session (rest_for_one)
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
 from actors import Actor, Reason, Ref
+from actors.lowlevel import log
 from runtime._keys import system_key
 from runtime._signals import Condition, unawaited
 from runtime.durable._environment import Environment
@@ -181,8 +183,18 @@ class SessionState(Actor):
         self.start_task(self._open())
 
     async def _open(self) -> None:
-        ref = self.ref
-        self._store = await self._session.open(lambda error: self.stop(Reason.of(error)) if ref.alive else None)
+        self._store = await self._session.open(partial(self._lose_lease, self.ref))
+
+    def _lose_lease(self, ref: Ref[SessionState], error: BaseException) -> None:
+        """Losing it to another replica is no crash. The next `_state` takes a new one, or finds the new owner."""
+        if not ref.alive:
+            return
+        if isinstance(error, BeamtreeError) and error.kind == "fenced":
+            log(logging.INFO, "session.lease_lost", session=self._session.name, cause=error.message)
+            self._store = None  # there is nothing to release
+            self.stop(Reason("shutdown", "lease lost"))
+        else:
+            self.stop(Reason.of(error))
 
     def _closed_(self) -> None:
         if store := getattr(self, "_store", None):

@@ -1,6 +1,7 @@
 """Sessions move: after a death, in a drain, and to the replica that has what they need."""
 
 import asyncio
+import logging
 from random import Random
 
 import pytest
@@ -10,7 +11,7 @@ from runtime import BeamtreeError, Context, Limits, Role, UsageError
 from runtime.durable_actors._records import Message
 from runtime.journal import Mail
 from runtime.testing import ScriptedModel, tool_call
-from tests.replicas.rig import Link, fleet_on, name_of, owner_of, replicas_of
+from tests.replicas.rig import Link, fleet_on, name_of, owner_of, replicas_of, take_session
 from tests.replicas.shop import Cart, Shop, now, start
 from tests.support.agents import waiting
 from tests.support.waiting import until
@@ -62,6 +63,23 @@ async def test_a_replica_that_comes_back_does_not_answer_from_its_old_memory(vir
     link.up.set()
     await a.send(Key("s", "collect"), "x", topic="item")
     assert (await run.result()).output == "x"
+
+
+@pytest.mark.parametrize(("role", "task"), [("clerk", "slow"), ("collect", "1"), ("nap", "5")])
+async def test_a_session_lost_to_another_replica_is_logged_as_no_error(virtual_fleet, shop, caplog, role, task):
+    caplog.set_level(logging.INFO, "beamtree")
+    a = await virtual_fleet.start(**shop.options("a"), link=(link := Link(Random(0))))
+    b = await virtual_fleet.start(**shop.options("b"))
+    await take_session(a, "s")
+    await a.submit(task, role=role, session="s")
+    await asyncio.sleep(1)
+    link.up.clear()
+    await asyncio.sleep(25)
+    link.up.set()
+    await until(lambda: "s" not in a.tree.sessions.directory.sessions)
+    assert await owner_of(b, "s") != name_of(a)
+    assert caplog.text.count("event='session.lease_lost' session='s'") == 1
+    assert [each.message for each in caplog.records if each.levelno > logging.INFO] == []
 
 
 def die_before_replying(fleet, rt):
