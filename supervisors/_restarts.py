@@ -61,7 +61,7 @@ class Backoff:
         if not 0 <= self.jitter <= 1:
             raise ValueError(f"jitter must be from 0 to 1, not {self.jitter!r}")
 
-    def after(self, previous: float, uptime: float) -> float:
+    def after(self, previous: float, uptime: float = 0.0) -> float:
         """The next wait, before jitter. `previous` is the last one, or 0."""
         if not previous or uptime >= self.maximum:
             return self.initial

@@ -14,7 +14,6 @@ from ._exit import kind_of
 from ._terminal import one_line
 
 UNFINISHED = ("running", "waiting")
-_LONGEST_PAUSE = 2.0
 
 
 def new_id(prefix: str = "r") -> str:
@@ -33,15 +32,16 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 async def submit(runtime: Operations, request: ops.Submit | ops.Retry | ops.Fork) -> answers.Result:
     """Submit, and wait for as long as the runtime has no room. The request's id makes repeating it safe."""
-    pause = 0.05
+    pause = 0.0
     while True:
         try:
             return await runtime.perform(request)
         except Exception as error:
             if kind_of(error) not in ("busy", "loop_blocked"):
                 raise
-        await asyncio.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE)
+        from supervisors import Backoff  # a client needs the kernel only once it is refused
+
+        await asyncio.sleep(pause := Backoff(0.05, 2.0, jitter=0).after(pause))
 
 
 async def finished(runtime: Operations, result: answers.Result) -> answers.Result:

@@ -19,8 +19,9 @@ from runtime.durable._process import Halted, Process
 from runtime.durable._run import Run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Keep, Write
+from supervisors import Backoff
 
-_MOST_RECHECK = 60.0  # seconds between checks of whether code that waits for the sender can still make room
+_RECHECK = Backoff(1.0, 60.0, jitter=0)  # between checks of whether code that waits for the sender can still make room
 
 
 @dataclass(slots=True)
@@ -33,7 +34,7 @@ class Letter:
     withdrawn: bool = False
     forwarded: bool = False
     readers: int = 1
-    recheck: float = 1.0
+    recheck: float = _RECHECK.initial
     committed: asyncio.Future[None] | None = None
     attachments: Sequence[Attachment] = ()
     """With their bytes, where the message has references."""
@@ -55,7 +56,7 @@ class Letter:
                 if len(set(deadlock.cycle)) == 1 or not each.may_yet_receive or _sends_back(each):
                     raise
                 await run.changed.wait_at_most(self.recheck)
-                self.recheck = min(self.recheck * 2, _MOST_RECHECK)
+                self.recheck = _RECHECK.after(self.recheck)
                 return False
         self.withdrawn, self.committed = False, None
         try:

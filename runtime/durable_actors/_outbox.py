@@ -16,9 +16,10 @@ from runtime.agents import AgentContext
 from runtime.durable_actors._process import ActorProcess
 from runtime.durable_actors._records import Delivery
 from runtime.errors import BeamtreeError
+from supervisors import Backoff
 
 _BATCH, _RECEIVERS_AT_ONCE = 100, 100
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 10.0
+_BACKOFF = Backoff(0.1, 10.0, jitter=0)
 
 
 class Outbox:
@@ -52,14 +53,14 @@ class Outbox:
 
 
 async def _deliver(context: AgentContext, actor: ActorProcess, delivery: Delivery) -> None:
-    pause = _FIRST_PAUSE
+    pause = _BACKOFF.initial
     while True:
         context.check_alive()  # else the commit that made these messages may have failed
         try:
             await actor.host.send(delivery)
             return
         except BeamtreeError as error:
-            if pause == _LONGEST_PAUSE:
+            if pause == _BACKOFF.maximum:
                 log(logging.WARNING, "actor.undelivered", key=delivery.sender, to=str(delivery.to), cause=error.message)
         await asyncio.sleep(pause)
-        pause = min(pause * 2, _LONGEST_PAUSE)
+        pause = _BACKOFF.after(pause)

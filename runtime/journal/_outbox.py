@@ -19,9 +19,10 @@ from actors.lowlevel import log
 from runtime.errors import BeamtreeError
 from runtime.journal import _batch as ops
 from runtime.journal._batch import Answer, Batch, Commit, Operation, Read, Send, StorageFailure
+from supervisors import Backoff
 
 _MOST_OPERATIONS = 1000
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
+_BACKOFF = Backoff(0.02, 0.5, jitter=0)
 _SILENT_SECONDS = 10
 _CLOSING_SECONDS = 5.0
 
@@ -79,7 +80,7 @@ class Outbox:
         if (sender := self._sender) is None:
             return
         try:
-            await asyncio.wait([sender], timeout=_CLOSING_SECONDS if self.stuck is None else _LONGEST_PAUSE)
+            await asyncio.wait([sender], timeout=_CLOSING_SECONDS if self.stuck is None else _BACKOFF.maximum)
         finally:
             unsent = [*self._sending, *self._queued]
             self._queued.clear()
@@ -118,7 +119,7 @@ class Outbox:
 
     async def _send_until_answered(self) -> None:
         self._number += 1
-        in_doubt, pause = False, _FIRST_PAUSE
+        in_doubt, pause = False, 0.0
         while isinstance(answer := await self._send_watched(), StorageFailure):
             in_doubt = in_doubt or answer.in_doubt
             self._become_stuck(answer)
@@ -127,8 +128,7 @@ class Outbox:
             if not self._sending:
                 self.stuck = None
                 return
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(pause := _BACKOFF.after(pause))
         self.stuck = None
         for call, result in zip(self._sending, answer, strict=True):
             _settle(call, result)

@@ -23,18 +23,14 @@ from runtime.providers._route import Route
 from runtime.providers._tokens import estimate_tokens
 from runtime.providers._verbatim import VerbatimReply
 from runtime.providers._wire import Fault, MessagesRefused
+from supervisors import Backoff
 
-FIRST_BACKOFF, LONGEST_BACKOFF = 0.25, 8.0
+BACKOFF = Backoff(0.25, 8.0, jitter=0.5)
 _LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying the next again
 _RETRIES_IN_PLACE = 2  # a request that fails every time must not be each probe, or the first after each pause
 _USUAL_OUTPUT_TOKENS = 500
 _CANCELLED = Outcome("cancelled")
 _NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup", "missing_key")
-
-
-def backoff(failures: int, chance: float) -> float:
-    """Seconds to wait after that many failures; `chance` is between 0 and 1."""
-    return min(FIRST_BACKOFF * 2.0 ** min(failures - 1, 30), LONGEST_BACKOFF) * (1 + chance) / 2
 
 
 class Call:
@@ -193,10 +189,10 @@ class Call:
             return None
         if permit.in_outage and fault.kind in ("server_error", "unreachable"):
             return None  # a probe is made for everybody's sake, so it is not one of this call's attempts
-        route.failures += 1
+        route.failures, route.delay = route.failures + 1, BACKOFF.after(route.delay)
         if route.failures >= settings.max_attempts:
             return Denial(fault.kind, f"{fault.message} (attempts: {route.failures})", final=True)
-        route.backoff = backoff(route.failures, random.random())
+        route.backoff = route.delay * (1 - BACKOFF.jitter * random.random())
         return None
 
     async def _prepare(self, route: Route) -> Denial | None:
@@ -210,7 +206,7 @@ class Call:
                     await route.provider.prepare()
                     return None
                 except Fault as fault:
-                    route.failures += 1
+                    route.failures, route.delay = route.failures + 1, BACKOFF.after(route.delay)
                     if not fault.retry or route.failures >= route.provider.settings.max_attempts:
                         return Denial(fault.kind, fault.message, final=True)
         finally:

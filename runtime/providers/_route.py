@@ -18,6 +18,7 @@ class Route:
     model: str
     faults: int = 0  # of every kind, where `failures` are those that use up attempts
     failures: int = 0
+    delay: float = 0.0  # the wait that so many failures call for, before jitter
     backoff: float = 0.0
     refusals: int = 0
     refused_at: float = math.inf

@@ -26,6 +26,7 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import MAIL, MISSED, DropMail, Journal, Mail
 from runtime.replicas._members import Members
 from runtime.replicas._notices import Notices, commit_unawaited
+from supervisors import Backoff
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
@@ -33,7 +34,7 @@ Ts = TypeVarTuple("Ts")
 LOST = "replica_lost"
 _MAY_BE_DONE = (LOST, "stopped", "journal_closed", "storage_unavailable")
 _NOT_DONE = ("session_elsewhere", "draining")
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
+_BACKOFF = Backoff(0.005, 0.5, jitter=0)
 _AS_JSON = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
 
 
@@ -146,7 +147,7 @@ class Calls:
 
     async def at_owner(self, here: Callable[[], Awaitable[R]], there: Callable[[str], Awaitable[R]]) -> R:
         """Do `here`; if that raises Elsewhere, `there` on the session's owner; and so on while the session moves."""
-        pause, in_doubt = _FIRST_PAUSE, False
+        pause, in_doubt = 0.0, False
         while True:
             try:
                 if self._members.shared and self._members.lease_term.is_overdue(self._clock):
@@ -167,8 +168,7 @@ class Calls:
                 if error.kind == "draining" and not (in_doubt or self._could_be_taken_over()):
                     raise
                 in_doubt |= error.kind in _MAY_BE_DONE
-            await asyncio.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+            await asyncio.sleep(pause := _BACKOFF.after(pause))
 
     async def _catch_up(self) -> None:
         """After a pause, memory may hold sessions that are others' by now, and would give wrong refusals."""

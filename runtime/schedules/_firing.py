@@ -18,9 +18,10 @@ from runtime.journal import Swap
 from runtime.schedules._claims import claims_of_others
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule, request_for
 from runtime.schedules._state import Rules, State
+from supervisors import Backoff
 
 _LONGEST_SLEEP = 60.0  # the machine may be suspended, or a notice missed
-_FIRST_RETRY, _LONGEST_RETRY = 0.25, 15.0
+_BACKOFF = Backoff(0.25, 15.0, jitter=0)
 
 
 class Firing:
@@ -75,7 +76,7 @@ class Firing:
             self._watch(())
 
     async def _work(self) -> None:
-        retry = _FIRST_RETRY
+        retry = _BACKOFF.initial
         while True:
             self._news = Latch()
             async with self._turn:
@@ -84,7 +85,7 @@ class Firing:
             pause = min(self._next_at - self._clock.now(), _LONGEST_SLEEP)
             if self.trouble:
                 pause = min(pause, retry) if pause > 0 else retry
-            retry = min(retry * 2, _LONGEST_RETRY) if self.trouble else _FIRST_RETRY
+            retry = _BACKOFF.after(retry) if self.trouble else _BACKOFF.initial
             await self._news.wait_at_most(max(pause, 0.001))
 
     async def fire_by_hand(self) -> tuple[str, str | None]:

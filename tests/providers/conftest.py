@@ -4,7 +4,7 @@ import pytest
 
 from registry import Registry
 from runtime.providers import Providers, ProviderSettings
-from supervisors import Supervisor, supervise
+from supervisors import Backoff, Supervisor, supervise
 from tests.providers.canned import CannedServer
 
 
@@ -34,4 +34,4 @@ async def server():
 
 @pytest.fixture
 def no_backoff(monkeypatch):
-    monkeypatch.setattr("runtime.providers._call.FIRST_BACKOFF", 0.001)
+    monkeypatch.setattr("runtime.providers._call.BACKOFF", Backoff(0.001, 8.0, jitter=0.5))

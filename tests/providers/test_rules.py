@@ -3,6 +3,7 @@
 import heapq
 import json
 from collections import Counter
+from functools import reduce
 from itertools import count
 
 import pytest
@@ -16,7 +17,7 @@ from runtime.providers._admission._breaker import LONGEST_COOL_DOWN, PROBE_LEASE
 from runtime.providers._admission._buckets import Bucket
 from runtime.providers._admission._limiter import KeyLimits, Limiter
 from runtime.providers._admission._queue import LAYER_ADVANTAGE, FairQueue
-from runtime.providers._call import LONGEST_BACKOFF, backoff
+from runtime.providers._call import BACKOFF
 from runtime.providers._wire import Quota
 from runtime.providers._wires._chat import ChatDecoder
 from runtime.providers._wires._dialect import Target
@@ -44,9 +45,10 @@ def test_a_bucket_gives_no_more_than_its_burst_and_rate_over_any_span(rate, capa
 
 
 @quick
-@given(st.integers(1, 10_000), st.floats(0, 1))
-def test_backoff_grows_and_is_bounded(failures, chance):
-    assert 0 < backoff(failures, chance) <= backoff(failures + 1, chance) <= LONGEST_BACKOFF
+@given(st.integers(1, 10_000))
+def test_backoff_grows_and_is_bounded(failures):
+    delay = reduce(lambda last, _: BACKOFF.after(last), range(failures), 0.0)
+    assert 0 < delay == min(0.25 * 2 ** min(failures - 1, 30), 8) <= BACKOFF.after(delay) <= 8
 
 
 def drain(queue, turns=None):

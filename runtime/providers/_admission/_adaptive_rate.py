@@ -19,6 +19,7 @@ import math
 from collections import deque
 
 from runtime.providers._admission._buckets import Bucket
+from supervisors import Backoff
 
 FIRST_RATE, FIRST_BURST = 50.0, 32.0
 SLOWEST, FASTEST = 0.5, 100_000.0
@@ -31,6 +32,7 @@ _STEEPEST_DROP = 4  # one stray 429 says little about the limit
 _CATCH_UP_JUDGED_AFTER = 3  # pauses: the pause itself, the catching up, and as long again
 _CAUTION_LASTS = 60.0
 _MEMORY = 10.0  # seconds of traffic from which the server's rate is judged
+_BACKOFF = Backoff(0.25, 30.0, jitter=0)  # for a 429 that names no wait; it grows with each episode until a success
 
 
 def _growth(seconds: float, doubling: float) -> float:
@@ -49,7 +51,7 @@ class AdaptiveRate:
         self._bucket = Bucket(self._base, max(FIRST_BURST, self._base * _BURST_SECONDS))
         self._sent: deque[float] = deque()
         self._episode_began = -math.inf
-        self._fruitless_episodes = 0
+        self._default_pause = _BACKOFF.initial
         self._in_flight_then = self._in_flight_now = 0  # the least in flight at the last episode's 429s, and this one's
         self._ceiling: int | None = None
         self._server_refills = True
@@ -89,7 +91,7 @@ class AdaptiveRate:
             self._set_rate(self._base * _growth(self._strain, _RATE_DOUBLING if self.learned else _FIRST_DOUBLING))
 
     def succeeded(self) -> None:
-        self.limited_since, self._fruitless_episodes = None, 0
+        self.limited_since, self._default_pause = None, _BACKOFF.initial
 
     def pause(self, seconds: float, now: float) -> None:
         """Afterwards requests leave one by one, since the bucket is then all but empty."""
@@ -103,13 +105,13 @@ class AdaptiveRate:
         begins_episode = sent_at > self._episode_began
         if begins_episode:
             self._episode_began, self._ceiling = now, None
-            self._fruitless_episodes += 1
+            self._default_pause = _BACKOFF.after(self._default_pause)
             self._in_flight_then, self._in_flight_now = self._in_flight_now, others_in_flight
         self._in_flight_now = min(self._in_flight_now, others_in_flight)
         if 0 < others_in_flight == self._in_flight_then:
             self._ceiling = others_in_flight
         if retry_after is None:
-            retry_after = min(2.0 ** min(self._fruitless_episodes - 2, 5), 30.0)
+            retry_after = self._default_pause
         if begins_episode:
             self._slow_down(retry_after, now)
         self.pause(retry_after, now)
