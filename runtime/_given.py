@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from runtime._settings import Settings
-from runtime.config import Config, check_references, load_config
+from runtime.config import Config, check_references
 from runtime.errors import UsageError
 
 S = TypeVar("S", bound=Settings)
@@ -29,7 +29,7 @@ def given_settings(**sections: Any) -> Config:
 
 def with_given(config: Config | str | os.PathLike[str] | None, given: Config) -> Config:
     """What is given wins, except that middleware goes inside the config's."""
-    base = config if isinstance(config, Config) else Config() if config is None else load_config(Path(config))
+    base = config if isinstance(config, Config) else Config() if config is None else _load(Path(config))
     tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
     middleware = {id(each): each for each in (*base.runtime.middleware, *given.runtime.middleware)}
     runtime = _overlaid(base.runtime, given.runtime).model_copy(update={"middleware": tuple(middleware.values())})
@@ -37,6 +37,12 @@ def with_given(config: Config | str | os.PathLike[str] | None, given: Config) ->
     if given.runtime.middleware or given.roles or given.teams or given.actors or given.schedules:
         check_references(merged)
     return merged
+
+
+def _load(path: Path) -> Config:
+    from runtime.config import load_config  # only a program with a file needs the reader
+
+    return load_config(path)
 
 
 def _overlaid(base: S, given: S) -> S:

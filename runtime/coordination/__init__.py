@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 
 from runtime._lazy import lazy_exports
 from runtime.coordination._context import NOT_NEEDED, CoordinatorContext
-from runtime.coordination._coordinate import coordinate
 from runtime.coordination._outcome import MemberResult, TeamOutcome, failed
-from runtime.coordination._planning import planned_roles, run_plan
-from runtime.coordination._reports import SpecialistReport
 from runtime.coordination._team import DEFAULT_TEAM, Member, Team, as_begun, formatter_of, import_path
 
 if TYPE_CHECKING:
+    from runtime.coordination._coordinate import coordinate
+    from runtime.coordination._planning import planned_roles, run_plan
+    from runtime.coordination._reports import SpecialistReport
     from runtime.coordination._tools import (
         aggregate_results,
         detect_cross_consultation,
@@ -22,12 +22,20 @@ if TYPE_CHECKING:
         generate_unified_response,
         resolve_conflicts,
     )
-else:  # few programs use them, and their schemas take memory
+else:  # a program that runs only roles never loads them
     _TOOLS = (
         "aggregate_results detect_cross_consultation format_specialist_message generate_unified_response "
         "resolve_conflicts"
     )
-    __getattr__ = lazy_exports(__name__, {"_tools": _TOOLS})
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "_coordinate": "coordinate",
+            "_planning": "planned_roles run_plan",
+            "_reports": "SpecialistReport",
+            "_tools": _TOOLS,
+        },
+    )
 
 __all__ = [
     "DEFAULT_TEAM",

@@ -8,10 +8,11 @@ from functools import partial
 from typing import cast
 
 from actors.lowlevel import log
+from runtime import coordination
 from runtime._result import as_result
 from runtime._values import Failure, FinalStatus
 from runtime.agents import Assignment, warnings_of
-from runtime.coordination import CoordinatorContext, TeamOutcome, coordinate, failed, run_plan
+from runtime.coordination import CoordinatorContext, TeamOutcome, failed
 from runtime.durable import Children, Coordinator
 from runtime.errors import BeamtreeError
 from runtime.journal import Write, session_taken
@@ -108,9 +109,9 @@ async def _work(context: CoordinatorContext, run: TaskRun) -> TeamOutcome:
         team = run.team(context)
         if request.team_name:
             await context.record("team", team.model_dump(mode="json", exclude_defaults=True))
-        return await coordinate(context, team, request.task, run.output)
+        return await coordination.coordinate(context, team, request.task, run.output)
     if request.plan:
-        return await run_plan(context, request.task, request.lead, run.output)
+        return await coordination.run_plan(context, request.task, request.lead, run.output)
     return await context.ask_alone(Assignment(id=ROOT, role=request.lead, task=request.task, output=run.output))
 
 

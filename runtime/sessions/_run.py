@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from actors.lowlevel import log, real_work
 from registry import Key
-from runtime import journal
+from runtime import coordination, journal
 from runtime._attachment import references
 from runtime._result import Result, Unread
 from runtime._values import Failure, FinalStatus, json_of, storable
@@ -31,7 +31,7 @@ from runtime.agents import (
     run_command,
 )
 from runtime.calls import Access, Services, split_limits
-from runtime.coordination import CoordinatorContext, Team, as_begun, planned_roles
+from runtime.coordination import CoordinatorContext, Team, as_begun
 from runtime.durable import Holder, RunState, unreadable
 from runtime.errors import UsageError
 from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake
@@ -292,7 +292,9 @@ class TaskRun(AgentRun):
                         self.changed.notify()
                         log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
                     self.lacks, self.lacks_kind = error.message, error.kind
-                    self._directory.note_lacking(self.session, *(planned_roles(context) if self.request.plan else ()))
+                    self._directory.note_lacking(
+                        self.session, *(coordination.planned_roles(context) if self.request.plan else ())
+                    )
                     with context.waiting("waiting", f"a config: {error.message}"):
                         await self.changed.wait()
                 self.use(self._directory.configuration())
@@ -311,7 +313,9 @@ class TaskRun(AgentRun):
         """The request names only the first agents. Subagents and a plan's steps need their roles and keys too."""
         request = self.request if self.request.lead else self.request.model_copy(update={"team": self.team(context)})
         chains: list[tuple[str, ...]] = [(model,) for model in request.models(self.settings, self.teams)]
-        planned = (find_role(self.roles, name) for name in (planned_roles(context) if request.plan else ()))
+        planned = (
+            find_role(self.roles, name) for name in (coordination.planned_roles(context) if request.plan else ())
+        )
         chains += [role.model for role in planned if role.model and not role.body]
         for agent in self.open:
             check_variables(role := find_role(self.roles, agent.key.role))
