@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import itertools
-import logging
 import math
 import pickle
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, TypeVar, TypeVarTuple, cast
 
-from actors.lowlevel import log
-from runtime.errors import BeamtreeError, UsageError
+from runtime._requests import Requests
+from runtime._serving import Serving
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")
+
+CALL_FAILED = "cluster.call_failed"
 
 # The fuller a batch, the longer the next one gathers, so a busy link is cheap. But a few runs soon all wait for it, and
 # then there is nothing more to gather.
@@ -47,10 +48,8 @@ class Link:
         self._last_call = asyncio.Event()
         self._alarm: asyncio.TimerHandle | None = None
         self._next_at = -math.inf
-        self._numbers = itertools.count()
-        self._asked: dict[int, asyncio.Future[Any]] = {}
-        self._serving: dict[int, asyncio.Task[None]] = {}
-        self._closed = False
+        self._requests = Requests[None](lambda request: self._post(_CANCEL, request.number, "", None), LinkClosed)
+        self._serving = Serving[int](lambda number, reply: self._post(_ANSWER, number, "", reply), CALL_FAILED)
 
     @property
     def crowded(self) -> bool:
@@ -74,16 +73,9 @@ class Link:
 
     async def call(self, handler: Callable[[Any, *Ts], Awaitable[R]], /, *args: *Ts) -> R:
         """Raises the handler's BeamtreeError, or LinkClosed. Cancelling this cancels the handler."""
-        if self._closed:
-            raise LinkClosed
-        number = next(self._numbers)
-        answer = self._asked[number] = asyncio.get_running_loop().create_future()
-        self._post(_CALL, number, handler.__name__, args)
-        try:
-            return cast("R", unwrap(await answer))
-        finally:
-            if self._asked.pop(number, None):
-                self._post(_CANCEL, number, "", None)
+        with self._requests.open(None) as request:
+            self._post(_CALL, request.number, handler.__name__, args)
+            return cast("R", await request.wait())
 
     async def wait_last_call(self) -> None:
         """For a caller that gathers a batch of its own: what it asks on waking goes with the one that is leaving."""
@@ -102,42 +94,27 @@ class Link:
         self._next_at = asyncio.get_running_loop().time() + pause
         return pickle.dumps(batch, pickle.HIGHEST_PROTOCOL) if batch else b""
 
-    def deliver(self, batch: bytes) -> list[asyncio.Task[None]]:
+    def deliver(self, batch: bytes) -> list[asyncio.Task[object]]:
         """Returns the tasks that answer its calls."""
-        if self._closed or not batch:
-            return []
-        loop, asked = asyncio.get_running_loop(), []
-        for kind, number, name, body in pickle.loads(batch):
+        asked = []
+        for kind, number, name, body in pickle.loads(batch) if batch and not self._requests.closed else ():
             if kind == _CAST:
                 getattr(self._served, name)(*body)
             elif kind == _CALL:
-                # In a context of its own, so that it does not act as whichever actor carried the batch.
-                self._serving[number] = loop.create_task(self._serve(number, name, body), context=contextvars.Context())
-                asked.append(self._serving[number])
+                asked.append(self._serving.start(number, name, partial(getattr(self._served, name), *body)))
             elif kind == _CANCEL:
-                if task := self._serving.pop(number, None):
-                    task.cancel()
-            elif (answer := self._asked.pop(number, None)) and not answer.done():
-                answer.set_result(body)
+                self._serving.withdraw(number)
+            else:
+                self._requests.answer(number, body)
         return asked
 
     def close(self) -> None:
-        self._closed = True
         self._outbox.clear()
-        for task in self._serving.values():
-            task.cancel()
-        for answer in self._asked.values():
-            if not answer.done():
-                answer.set_result(LinkClosed())
-        self._serving.clear()
-
-    async def _serve(self, number: int, name: str, args: tuple[object, ...]) -> None:
-        answer = await wrap(getattr(self._served, name)(*args))
-        self._serving.pop(number, None)
-        self._post(_ANSWER, number, "", answer)
+        self._serving.close()
+        self._requests.close()
 
     def _post(self, kind: int, number: int, name: str, body: object) -> None:
-        if not self._closed:
+        if not self._requests.closed:
             self._outbox.append((kind, number, name, body))
             self._leave_in(_LONGEST_PAUSE if kind == _CAST else _SHORTEST_PAUSE)
 
@@ -153,20 +130,3 @@ class Link:
         self._last_call.set()  # first, so that those who wait for it wake before the carrier
         if not self.due.done():
             self.due.set_result(None)
-
-
-async def wrap(work: Awaitable[R]) -> R | BeamtreeError:
-    """Its result, or its failure in a form that is sure to cross, and that Ray does not log."""
-    try:
-        return await work
-    except BeamtreeError as error:
-        return (UsageError if isinstance(error, UsageError) else BeamtreeError)(error.kind, error.message)
-    except Exception as error:
-        log(logging.ERROR, "cluster.call_failed", exc_info=error)
-        return BeamtreeError("internal", f"{type(error).__name__}: {error}; see the daemon's log")
-
-
-def unwrap(answer: R | Exception) -> R:
-    if isinstance(answer, Exception):
-        raise answer
-    return answer

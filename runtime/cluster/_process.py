@@ -14,8 +14,9 @@ from typing import Any, TypeVar, cast
 import ray
 from ray.exceptions import RayError
 
+from runtime._serving import outcome_of
 from runtime.cluster._exchange import WorkerEndpoint
-from runtime.cluster._link import LinkClosed, unwrap, wrap
+from runtime.cluster._link import CALL_FAILED, LinkClosed
 from runtime.cluster._worker import Worker
 from runtime.control import Operation
 
@@ -47,7 +48,7 @@ class BeamtreeWorker:
         asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result()
 
     def look(self, operation: Operation[Any]) -> object:
-        return asyncio.run(wrap(self._worker.perform(operation)))
+        return asyncio.run(outcome_of(lambda: self._worker.perform(operation), CALL_FAILED))  # Ray logs what is raised
 
     def _end_without_head(self) -> None:
         """Ray ends a worker whose head is gone, unless the raylet that would do so has died, or cannot hear of it."""
@@ -79,7 +80,10 @@ class Process:
 
     async def look(self, operation: Operation[A]) -> A:
         """For the operations that only read. From any thread."""
-        return cast("A", unwrap(await _answer(self._actor.look.options(concurrency_group="looks").remote, operation)))
+        outcome = await _answer(self._actor.look.options(concurrency_group="looks").remote, operation)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return cast("A", outcome)
 
     async def stop(self, within: float) -> None:
         """Let it drain and stop, if it can."""

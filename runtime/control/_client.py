@@ -11,23 +11,24 @@ connection of its own, so that a slow reader holds up nothing else.
 from __future__ import annotations
 
 import asyncio
-import itertools
 import json
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
+from runtime._requests import Request, Requests
 from runtime.control._socket import MAX_IN_FLIGHT, MAX_MESSAGE, SOCKET_NAME, pid_of, socket_address, sockets_in
 from runtime.control.operations import Health
 
 if TYPE_CHECKING:
-    from runtime.control.answers import Condition, Event, Handled, Json
+    from runtime.control.answers import Condition, Event, Handled
     from runtime.control.operations import A, Events, Operation, Trace
 
 _GREETING_TIMEOUT = 10.0
 _WAIT_FOR_ALL = 0.5
+_FRAMING = 24  # bytes, for a request's number and its chunk
 _ABSENT = ("no_daemon", "daemon_gone")
 
 
@@ -44,8 +45,6 @@ class Client:
         self._socket = SOCKET_NAME
         self._is_chosen = False
         self._connections: weakref.WeakSet[asyncio.WriteTransport] = weakref.WeakSet()
-        self._numbers = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Json | None]] = {}
         self._room = asyncio.Semaphore(MAX_IN_FLIGHT)
 
     def _each(self) -> list[Self]:
@@ -66,6 +65,7 @@ class Client:
             except Exception as error:
                 if not (has_others and _is_absent(error)):
                     raise
+        self._requests = Requests(self._withdraw, self._gone)
         self._receiver = asyncio.create_task(self._receive(reader))
         try:
             if self._pid not in (None, pid_of(self._socket)) and (await self.perform(Health()))["pid"] != self._pid:
@@ -113,17 +113,13 @@ class Client:
                 raise self._silent() from None
 
     async def perform(self, operation: Operation[A]) -> A:
-        number = next(self._numbers)
-        request = _chunk(f"{number} {operation.name} {_arguments(operation)}")
-        if len(request) > MAX_MESSAGE:
+        line = f"{operation.name} {_arguments(operation)}"
+        if len(line) + _FRAMING > MAX_MESSAGE:
             raise _error("too_large", f"the request is over {MAX_MESSAGE >> 20} MiB; send less at once", usage=True)
         async with self._room:
-            reply = await self._exchange(number, request)
-        if reply is None:
-            raise self._gone()
-        if "error" in reply:
-            raise _error(**reply["error"])
-        return cast("A", reply["answer"])
+            with self._requests.open(None) as request:
+                self._writer.write(_chunk(f"{request.number} {line}"))
+                return cast("A", await request.wait())
 
     def follow(self, events: Events) -> AbstractAsyncContextManager[AsyncIterator[Event]]:
         return self._stream("/api/follow", events)
@@ -139,31 +135,15 @@ class Client:
         finally:
             writer.transport.abort()
 
-    async def _exchange(self, number: int, request: bytes) -> Json | None:
-        if self._receiver.done():
-            return None
-        reply: asyncio.Future[Json | None] = asyncio.get_running_loop().create_future()
-        self._waiting[number] = reply
-        self._writer.write(request)
-        try:
-            return await reply
-        finally:
-            del self._waiting[number]
-            if reply.cancelled() and not self._writer.is_closing():
-                self._writer.write(_chunk(str(number)))
+    def _withdraw(self, request: Request[None]) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(_chunk(str(request.number)))
 
     async def _receive(self, reader: asyncio.StreamReader) -> None:
-        try:
+        with closing(self._requests), suppress(OSError, EOFError):  # each request reports the loss
             async for line in _lines(reader):
                 reply = json.loads(line)
-                if (waiter := self._waiting.get(reply["n"])) and not waiter.done():
-                    waiter.set_result(reply)
-        except (OSError, EOFError):
-            pass  # each waiter reports it
-        finally:
-            for waiter in self._waiting.values():
-                if not waiter.done():
-                    waiter.set_result(None)
+                self._requests.answer(reply["n"], _error(**reply["error"]) if "error" in reply else reply["answer"])
 
     async def _events(self, reader: asyncio.StreamReader) -> AsyncIterator[Any]:
         try:

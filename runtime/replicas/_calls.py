@@ -7,19 +7,16 @@ message's id is.
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import inspect
-import itertools
-import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Generic, Literal, TypeVar, TypeVarTuple, cast, get_type_hints
+from functools import cached_property, partial
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, TypeVarTuple, cast, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from actors.lowlevel import log
 from runtime._clock import Clock
+from runtime._requests import Request, Requests
+from runtime._serving import Serving
 from runtime._signals import Latch
 from runtime._values import Value, encodable
 from runtime.errors import BeamtreeError, UsageError
@@ -64,12 +61,11 @@ class _Letter(Value):
     data: str = ""
 
 
-@dataclass(frozen=True, slots=True)
-class _Pending:
+class _Sent(NamedTuple):
+    """A call's recipient, and how many heartbeats there had been when it was made."""
+
     to: str
-    answer: asyncio.Future[_Letter]
     heartbeats: int
-    """How many there had been when it was made."""
 
 
 class Remote(Generic[*Ts, R]):
@@ -120,13 +116,11 @@ class Calls:
         self._members = members
         self.direct: dict[str, Callable[[str, str], Awaitable[str]]] = {}
         self._exposed: dict[str, Remote[*tuple[Any, ...], Any]] = {}
-        self._numbers = itertools.count()
-        self._pending: dict[int, _Pending] = {}
-        self._serving: dict[tuple[str, int], asyncio.Task[None]] = {}
+        self._requests = Requests(self._withdraw, _stopped)
+        self._serving = Serving(self._reply, "replicas.call_failed", lambda: replica_lost(members.own.name))
         self._known: set[str] = set()
         self._heartbeats = 0
         self._has_mail = Latch()
-        self._closed = False
         members.on_heartbeat.append(self._review)
         for topic in (MAIL, MISSED):
             notices.listen(topic, lambda: self._has_mail.set())
@@ -163,7 +157,7 @@ class Calls:
                 if owner is not None:
                     return await there(owner)
             except BeamtreeError as error:
-                if self._closed or error.kind not in (*_MAY_BE_DONE, *_NOT_DONE):
+                if self._requests.closed or error.kind not in (*_MAY_BE_DONE, *_NOT_DONE):
                     raise
                 if error.kind == "draining" and not (in_doubt or self._could_be_taken_over()):
                     raise
@@ -179,24 +173,13 @@ class Calls:
         return not self._members.own.draining or self._members.successor() is not None
 
     async def call(self, to: str, name: str, data: str) -> str:
-        if self._closed:
-            raise _stopped()
-        if direct := self.direct.get(to):
+        if not self._requests.closed and (direct := self.direct.get(to)):
             return await direct(name, data)
-        number, answer = next(self._numbers), asyncio.get_running_loop().create_future()
-        request = self._mail(to, "call", number, name, data)
-        self._pending[number] = _Pending(to, answer, self._heartbeats)
-        if to not in self._members.others:
-            self._members.hurry()
-        try:
-            await self._journal.fail_fast.commit(None, request)
-            reply: _Letter = await answer
-        finally:
-            if self._pending.pop(number, None) and not self._closed:
-                commit_unawaited(self._journal, DropMail(to, request.id), self._mail(to, "cancel", number))
-        if reply.type != "result":
-            raise (UsageError if reply.type == "usage_error" else BeamtreeError)(reply.name, reply.data)
-        return reply.data
+        with self._requests.open(_Sent(to, self._heartbeats)) as request:
+            if to not in self._members.others:
+                self._members.hurry()
+            await self._journal.fail_fast.commit(None, self._mail(to, "call", request.number, name, data))
+            return cast("str", await request.wait())
 
     async def serve(self, name: str, data: str) -> str:
         if (remote := self._exposed.get(name)) is None:
@@ -217,39 +200,34 @@ class Calls:
                     self._receive(_Letter.model_validate_json(each.body))
 
     def close(self) -> None:
-        self._closed = True
-        for task in self._serving.values():
-            task.cancel()
-        for number in self._pending:
-            self._fail(number, _stopped())
+        self._serving.close()
+        self._requests.close()
 
     def _receive(self, letter: _Letter) -> None:
         key = letter.sender, letter.number
         if letter.type == "call":
-            task = self._serving[key] = asyncio.create_task(self._serve(letter), context=contextvars.Context())
-            task.add_done_callback(lambda _: self._served(task, *key))
+            self._serving.start(key, letter.name, partial(self.serve, letter.name, letter.data))
         elif letter.type == "cancel":
-            if serving := self._serving.pop(key, None):
-                serving.cancel()
-        elif (pending := self._pending.pop(letter.number, None)) and not pending.answer.done():
-            pending.answer.set_result(letter)
+            self._serving.withdraw(key)
+        elif letter.type == "result":
+            self._requests.answer(letter.number, letter.data)
+        else:
+            error = UsageError if letter.type == "usage_error" else BeamtreeError
+            self._requests.answer(letter.number, error(letter.name, letter.data))
 
-    async def _serve(self, call: _Letter) -> None:
-        try:
-            reply = self._mail(call.sender, "result", call.number, data=await self.serve(call.name, call.data))
-        except BeamtreeError as error:
-            type = "usage_error" if isinstance(error, UsageError) else "error"
-            reply = self._mail(call.sender, type, call.number, error.kind, encodable(error.message))
-        except Exception as error:
-            log(logging.ERROR, "replicas.call_failed", call=call.name, exc_info=error)
-            why = f"{error.__class__.__name__} in runtime {self._members.own.name}; see its log"
-            reply = self._mail(call.sender, "error", call.number, "internal", why)
+    def _reply(self, key: tuple[str, int], outcome: str | BeamtreeError) -> None:
+        to, number = key
+        if isinstance(outcome, str):
+            reply = self._mail(to, "result", number, data=outcome)
+        else:
+            type = "usage_error" if isinstance(outcome, UsageError) else "error"
+            where = f" (on replica {self._members.own.name})" if outcome.kind == "internal" else ""
+            reply = self._mail(to, type, number, outcome.kind, encodable(outcome.message + where))
         commit_unawaited(self._journal, reply)
 
-    def _served(self, task: asyncio.Task[None], sender: str, number: int) -> None:
-        if self._serving.pop((sender, number), None) and task.cancelled() and not self._closed:
-            error = replica_lost(self._members.own.name)
-            commit_unawaited(self._journal, self._mail(sender, "error", number, error.kind, error.message))
+    def _withdraw(self, request: Request[_Sent]) -> None:
+        to, number = request.about.to, request.number
+        commit_unawaited(self._journal, DropMail(to, self._mail_id("call", number)), self._mail(to, "cancel", number))
 
     def _review(self, lapsed: bool) -> None:
         """After a heartbeat. If this replica has lapsed, those that called it have asked another by now."""
@@ -257,24 +235,23 @@ class Calls:
         gone, self._known = self._known - alive, set(alive)
         self._heartbeats += 1
         self._has_mail.set()  # a listener that is cut off takes a while to find that out
-        for (sender, _), task in self._serving.items():
+        for sender, number in self._serving:
             if lapsed or sender in gone:
-                task.cancel()
-        for number, pending in self._pending.items():
+                self._serving.interrupt((sender, number))
+        for request in self._requests:
+            to, heartbeats = request.about
             # One that is not listed may have joined since this heartbeat was sent.
-            is_dead = pending.to in gone or (pending.to not in alive and self._heartbeats > pending.heartbeats + 1)
-            if lapsed or is_dead:
-                self._fail(number, replica_lost(pending.to))
-            elif pending.to not in alive:
+            if lapsed or to in gone or (to not in alive and self._heartbeats > heartbeats + 1):
+                request.settle(replica_lost(to))
+            elif to not in alive:
                 self._members.hurry()
-
-    def _fail(self, number: int, error: BeamtreeError) -> None:
-        if not (answer := self._pending[number].answer).done():
-            answer.set_result(_Letter(type="error", sender="", number=number, name=error.kind, data=error.message))
 
     def _mail(self, to: str, type: Any, number: int, name: str = "", data: str = "") -> Mail:
         letter = _Letter(type=type, sender=self._members.own.name, number=number, name=name, data=data)
-        return Mail(to, f"{letter.sender}/{type}/{number}", letter.model_dump_json(exclude_defaults=True))
+        return Mail(to, self._mail_id(type, number), letter.model_dump_json(exclude_defaults=True))
+
+    def _mail_id(self, type: str, number: int) -> str:
+        return f"{self._members.own.name}/{type}/{number}"
 
 
 def replica_lost(replica: str) -> BeamtreeError:

@@ -152,6 +152,7 @@ async def test_a_steady_trickle_of_casts_keeps_its_order_and_is_batched():
         (UsageError("mine", "."), "mine", UsageError),
         (BeamtreeError("busy", "."), "busy", BeamtreeError),
         (KeyError("bug"), "internal", BeamtreeError),
+        (asyncio.CancelledError(), "stopped", BeamtreeError),
     ],
 )
 async def test_a_failure_reaches_its_caller_alone(raised, kind, cls):

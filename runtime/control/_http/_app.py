@@ -5,6 +5,7 @@ from __future__ import annotations
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from runtime._serving import as_failure
 from runtime.control._http import _wire
 from runtime.control._http._api import Api
 from runtime.control._http._guard import Guard
@@ -78,8 +79,9 @@ async def _report_failures(request: web.Request, handler: Handler) -> web.Stream
     except web.HTTPException:
         raise
     except Exception as error:
-        hung_up = isinstance(error, ConnectionError)
-        failure = BeamtreeError("stopped", "the connection was lost") if hung_up else _wire.as_failure(error)
+        if isinstance(error, ConnectionError):
+            error = BeamtreeError("stopped", "the connection was lost")
+        failure = as_failure(error, _wire.OPERATION_FAILED)
         if request.writer.output_size and request.transport:
             request.transport.abort()  # too late for a status, and a clean end would pass for a whole answer
         return _refuse(request, failure)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import codecs
 import json
-import logging
 from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
@@ -14,7 +13,6 @@ from typing import Any, TypeVar
 from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
-from actors.lowlevel import log
 from runtime._settings import suggest
 from runtime.control._pace import SLICE, give_way
 from runtime.control.answers import Json
@@ -26,6 +24,7 @@ T = TypeVar("T")
 KEEP_ALIVE = 15.0  # proxies close a stream that is silent for long
 BODY_TIMEOUT = 30.0
 RETRY_AFTER = "1"
+OPERATION_FAILED = "control.operation_failed"
 
 _OPERATIONS = {kind.name: kind for kind in Operation.__subclasses__()}
 _STATUSES = {
@@ -126,13 +125,6 @@ async def encode_gradually(answer: Mapping[str, Any]) -> AsyncIterator[bytes]:
         del rows[:SLICE]
         yield piece + (b"," if rows else b"]}")
         await give_way()
-
-
-def as_failure(error: Exception) -> BeamtreeError:
-    if isinstance(error, BeamtreeError):
-        return error
-    log(logging.ERROR, "control.operation_failed", exc_info=error)
-    return BeamtreeError("internal", f"the runtime failed with {type(error).__name__}; its log has the traceback")
 
 
 def failure_json(error: BeamtreeError) -> Json:
