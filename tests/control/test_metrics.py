@@ -64,7 +64,7 @@ async def test_names_that_a_model_makes_up_cannot_grow_the_label_set_or_break_th
 async def test_the_manual_lists_exactly_the_metrics_and_operations_there_are(live):
     docs = Path(__file__).parents[2] / "docs"
     served = set(re.findall(r"^# TYPE (beamtree_\w+)", (await live.perform(ops.Metrics()))["text"], re.M))
-    assert served == set(re.findall(r"^\| `(beamtree_\w+)`", (docs / "guides/monitoring.md").read_text(), re.M))
+    assert served == set(re.findall(r"^\| `(beamtree_\w+)`", (docs / "reference/monitoring.md").read_text(), re.M))
     listed = dict(re.findall(r"^\| `([a-z-]+)` \|([^|]*)\|", (docs / "reference/http-api.md").read_text(), re.M))
     for kind in ops.Operation.__subclasses__():
         assert re.findall(r"`(\w+)`", listed[kind.name]) == list(kind.__dataclass_fields__), kind

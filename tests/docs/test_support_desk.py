@@ -160,7 +160,7 @@ def test_every_part_of_the_desk_outlives_kill_9(desk):
 
 @pytest.mark.browser
 async def test_the_manuals_script_shows_a_browser_the_whole_reply_across_kill_9(desk):
-    [script] = re.findall(r"^```js\n(.*?)^```", (ROOT / "docs/guides/streams.md").read_text(), re.M | re.S)
+    [script] = re.findall(r"^```js\n(.*?)^```", (ROOT / "docs/guides/conversations.md").read_text(), re.M | re.S)
     script = script.replace("/runs/${id}/events", "/ann/messages/1/events")
     keeping = "window.replies = []; const keepReply = (task, text) => replies.push(text);"
     async with chromium() as browser:
