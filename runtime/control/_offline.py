@@ -27,15 +27,13 @@ from runtime.control._top import top_of
 from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
-from runtime.journal import JournalReader, JournalSettings, RunRecord, read_journal
+from runtime.journal import JournalReader, JournalSettings, RunRecord, read_consistently
 from runtime.replicas import Replica
 from runtime.sessions import ACTOR_RUN, QUEUE, AgentReport, Report, Result, read_transcript, report_of, result_of
 
-_READS_AGAIN = 3
-
 
 class OfflineOperations:
-    """Answers `Dump`, `Runs`, `Show`, `Transcript`, `Files`, `Memory` and a run's `Events`. It only reads, but blocks.
+    """The operations that a journal alone can answer. It only reads, but blocks.
 
     `mailboxes` has the capacity of each role that sets one, since the journal has that only for parked agents.
     """
@@ -47,17 +45,8 @@ class OfflineOperations:
 
     async def perform(self, operation: ops.Operation[ops.A]) -> ops.A:
         check_amounts(operation)
-        for _ in range(_READS_AGAIN):
-            try:
-                return await self._read(operation)
-            except UsageError as error:
-                if error.kind != "journal_changed":
-                    raise
-        return await self._read(operation)
-
-    async def _read(self, operation: ops.Operation[ops.A]) -> ops.A:
-        with read_journal(self._settings, self._state_dir) as journal:
-            return cast("ops.A", await _answer(operation, journal, self._mailboxes))
+        answer = partial(_answer, operation, mailboxes=self._mailboxes)
+        return cast("ops.A", await read_consistently(self._settings, self._state_dir, answer))
 
     def follow(self, events: ops.Events) -> AbstractAsyncContextManager[AsyncIterator[answers.Event]]:
         raise _needs_a_runtime(events.name)

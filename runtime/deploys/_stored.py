@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import BeamtreeError
 from runtime.journal import (
     Due,
     Entry,
@@ -26,14 +25,11 @@ from runtime.journal import (
     RunRecord,
     Search,
     Write,
-    read_journal,
+    read_consistently,
 )
 from runtime.sessions import DEAD_LETTERS
 
-T = TypeVar("T")
-
 _RUNS_AT_ONCE, _CHARS_AT_ONCE = 100, 16_000_000
-_READS_AGAIN = 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,19 +51,10 @@ class Source:
 
     async def unfinished(self, before: int) -> tuple[list[StoredRun], int | None]:
         """Some of the runs numbered below `before`, and the `before` of the rest."""
-        return await self._read(partial(_unfinished, before))
+        return await read_consistently(self.settings, self.state_dir, partial(_unfinished, before))
 
     async def blob(self, run: str, name: str, session: str | None) -> bytes | None:
-        return await self._read(lambda journal: journal.blob(run, name, session))
-
-    async def _read(self, read: Callable[[JournalReader], Awaitable[T]], tries: int = _READS_AGAIN) -> T:
-        try:
-            with read_journal(self.settings, self.state_dir) as journal:
-                return await read(journal)
-        except UsageError as error:
-            if error.kind != "journal_changed" or not tries:
-                raise
-        return await self._read(read, tries - 1)
+        return await read_consistently(self.settings, self.state_dir, lambda journal: journal.blob(run, name, session))
 
 
 async def _unfinished(before: int, journal: JournalReader) -> tuple[list[StoredRun], int | None]:

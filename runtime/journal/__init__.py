@@ -10,7 +10,7 @@ from runtime.journal._actor import OwnedJournal
 from runtime.journal._batch import Answer, Batch
 from runtime.journal._folder import database_of
 from runtime.journal._journal import Journal
-from runtime.journal._open import open_journal, read_journal, relayed_journal
+from runtime.journal._open import open_journal, read_consistently, read_journal, relayed_journal
 from runtime.journal._reader import JournalReader
 from runtime.journal._reads import Reads
 from runtime.journal._records import (
@@ -127,6 +127,7 @@ __all__ = [
     "database_of",
     "day_prefix",
     "open_journal",
+    "read_consistently",
     "read_journal",
     "relayed_journal",
     "session_taken",

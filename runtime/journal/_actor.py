@@ -20,7 +20,7 @@ from runtime.journal._batch import Answer, Batch
 from runtime.journal._journal import Journal
 from runtime.journal._notices import MAY_HAVE_MISSED, channels_of
 from runtime.journal._outbox import Outbox
-from runtime.journal._store import Store
+from runtime.journal._store import JournalStore
 from supervisors import ChildSpec
 
 T = TypeVar("T")
@@ -31,9 +31,9 @@ _RESTART_PAUSE = 0.01
 
 
 class Writer(pykka.ThreadingActor):
-    """Does all that blocks. The store outlives it, which is how a journal in memory survives a restart."""
+    """The thread that does all that blocks. The store outlives it, so a journal in memory survives a restart."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: JournalStore) -> None:
         super().__init__()
         self._store = store
         self._step_is_queued = False
@@ -72,7 +72,7 @@ class JournalActor(PykkaActor[Writer]):
 
     _pykka_class = Writer
 
-    def __init__(self, store: Store, outbox: Outbox) -> None:
+    def __init__(self, store: JournalStore, outbox: Outbox) -> None:
         super().__init__(store)
         self._store = store
         self._outbox = outbox
@@ -95,9 +95,9 @@ class JournalActor(PykkaActor[Writer]):
 
 
 class LoopJournalActor(Actor):
-    """Does the writer's work on the event loop, for a runtime on virtual time."""
+    """The journal's actor for a runtime on virtual time, which does the writer's work on the event loop."""
 
-    def __init__(self, store: Store, outbox: Outbox) -> None:
+    def __init__(self, store: JournalStore, outbox: Outbox) -> None:
         self._store = store
         self._outbox = outbox
 
@@ -124,7 +124,7 @@ class LoopJournalActor(Actor):
             self._store.sweep()
 
 
-def _finish_erasure(store: Store) -> None:
+def _finish_erasure(store: JournalStore) -> None:
     """Of a `forget` that a crash cut short, or that could not scrub the files."""
     try:
         if not store.is_scrubbing:
@@ -133,7 +133,7 @@ def _finish_erasure(store: Store) -> None:
         log(logging.WARNING, "journal.not_scrubbed", cause=error.message)
 
 
-def _describe(store: Store, outbox: Outbox) -> dict[str, object]:
+def _describe(store: JournalStore, outbox: Outbox) -> dict[str, object]:
     stuck = outbox.stuck
     failure = stuck or store.failure
     facts: dict[str, object] = {
@@ -155,7 +155,7 @@ async def run_blocking(work: Callable[[], T], *, threaded: bool) -> T:
 class OwnedJournal(Journal):
     """A journal whose connection is in this process."""
 
-    def __init__(self, store: Store, registry: Registry, *, threaded: bool) -> None:
+    def __init__(self, store: JournalStore, registry: Registry, *, threaded: bool) -> None:
         super().__init__(
             Outbox(self.run_batch), lambda name, hear: store.db.listen(channels_of(name), hear, MAY_HAVE_MISSED)
         )

@@ -83,7 +83,7 @@ class PagedRead:
 
 @dataclass(frozen=True, slots=True)
 class Large:
-    """Stands in a row for a long text or a blob, and says where to fetch it."""
+    """A placeholder in a row for a long text or a blob, which says where to fetch it."""
 
     table: str
     column: str

@@ -6,29 +6,24 @@ message need only be right for a group of one.
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from runtime.errors import BeamtreeError
-from runtime.journal._accounts import claim_sessions
-from runtime.journal._arrivals import refuse_crowded
 from runtime.journal._batch import Commit
 from runtime.journal._blobs import keep, share
-from runtime.journal._database import Dangling, Database, Duplicate
+from runtime.journal._database import Database
 from runtime.journal._erasure import erase_receipts, erase_runs, erase_sessions
-from runtime.journal._errors import quoted, unknown_run
-from runtime.journal._evictions import refuse_evicted
-from runtime.journal._lineage import derive
-from runtime.journal._lists import push
+from runtime.journal._errors import quoted
 from runtime.journal._messages import note_delivered
 from runtime.journal._notices import notify
-from runtime.journal._parking import AWAKE, remove_waiters, set_parking, wake
+from runtime.journal._parking import set_parking, wake
 from runtime.journal._records import Lease
 from runtime.journal._replicas import drop_mail, notify_watchers, post, set_watches
 from runtime.journal._reservations import update_reservations
-from runtime.journal._rewinding import rewind
+from runtime.journal._runs import accept, append, derive, finish, rewind
+from runtime.journal._session_values import push, set_values, swap
 from runtime.journal._writes import (
     Accept,
     Add,
@@ -135,109 +130,20 @@ def _note_use(db: Database, unleased: list[Commit]) -> None:
     )
 
 
-def _accept(db: Database, accepts: list[Accept]) -> None:
-    try:
-        db.change(
-            "INSERT INTO runs (id, session, status, accepted_at, request, chosen_id, account, target) ROWS",
-            [(x.run, x.session, "running", db.now, x.request, int(x.chosen_id), x.account, x.target) for x in accepts],
-        )
-    except Duplicate:
-        names = quoted(each.run for each in accepts)
-        raise BeamtreeError("run_exists", f"run {names} exists already; attach to it, or choose another id") from None
-    refuse_evicted(db, [each.run for each in accepts])  # afterwards, to see an eviction that the insert waited for
-    if chosen := [each for each in accepts if each.chosen_session or each.account is not None]:
-        claim_sessions(db, chosen)
-    refuse_crowded(db, accepts)
-
-
-def _append(db: Database, appends: list[Append]) -> None:
-    try:
-        db.change(
-            "INSERT INTO entries (run, task, seq, at, data) ROWS",
-            [(each.run, each.task, each.seq, each.at or db.now, each.data) for each in appends],
-        )
-    except Duplicate:
-        names = quoted(each.task for each in appends)
-        raise BeamtreeError("fenced", f"another writer has journalled this step of task {names} already") from None
-    except Dangling:
-        raise unknown_run(each.run for each in appends) from None
-
-
-def _finish(db: Database, finishes: list[Finish]) -> None:
-    # `IS TRUE`, here and elsewhere, keeps SQLite's planner from searching by that condition instead of by key.
-    finished = db.change(
-        f"""UPDATE runs SET status = given.status, result = given.result, finished_at = given.at, wake_at = {AWAKE},
-            error_kind = given.error_kind
-        FROM ROWS(id, status, result, error_kind, at)
-        WHERE runs.id = given.id AND (runs.finished_at IS NULL) IS TRUE""",
-        [(each.run, each.status, each.result, each.error_kind, db.now) for each in finishes],
-    )
-    if finished < len(finishes):
-        ids = {each.run for each in finishes}
-        if len(db.select("id", "runs WHERE id IN (ROWS)", [(id,) for id in ids])) < len(ids):
-            raise unknown_run(ids)
-        raise BeamtreeError("fenced", f"run {quoted(ids)} has finished already")
-    remove_waiters(db, [each.run for each in finishes])
-
-
-def _swap(db: Database, swaps: list[Swap]) -> None:
-    """Sorted, so that writers lock rows in one order."""
-    for each in sorted(swaps, key=lambda each: (each.session, each.name)):
-        row = each.new, each.session, each.name
-        if each.old is None:
-            sql = "INSERT INTO session_values (value, session, name) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-            swapped = db.execute(sql, *row)
-        else:
-            sql = "UPDATE session_values SET value = ? WHERE session = ? AND name = ? AND value = ?"
-            swapped = db.execute(sql, *row, each.old)
-        if not swapped:
-            raise BeamtreeError("changed", f"another writer has changed {each.name!r} since this one read it")
-
-
-def _set_values(db: Database, writes: list[Put | Add]) -> None:
-    """Only a name's last Put counts, and the Adds after it. Sorted, so that writers lock rows in one order."""
-    texts: dict[tuple[str, str], str | None] = {}
-    amounts: dict[tuple[str, str], float] = {}
-    for write in writes:
-        key = write.session, write.name
-        if isinstance(write, Put):
-            texts[key] = write.value
-            amounts.pop(key, None)
-        elif math.isfinite(write.amount):
-            amounts[key] = amounts.get(key, 0.0) + write.amount
-        else:
-            raise ValueError(f"counter {write.name!r} cannot add {write.amount}")
-    db.change(
-        """DELETE FROM session_values WHERE (session, name) IN (SELECT session, name FROM ROWS(session, name))""",
-        sorted(key for key, text in texts.items() if text is None),
-    )
-    db.change(
-        """INSERT INTO session_values (session, name, value) ROWS
-        ON CONFLICT (session, name) DO UPDATE SET value = excluded.value, amount = NULL""",
-        sorted((*key, text) for key, text in texts.items() if text is not None),
-    )
-    db.change(
-        """INSERT INTO session_values (session, name, amount) ROWS
-        ON CONFLICT (session, name)
-        DO UPDATE SET value = NULL, amount = coalesce(session_values.amount, 0) + excluded.amount""",
-        sorted((*key, amount) for key, amount in amounts.items()),
-    )
-
-
 _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order in which they must run
-    Accept: _accept,
+    Accept: accept,
     Derive: derive,
     Rewind: rewind,
-    Append: _append,
-    Finish: _finish,
+    Append: append,
+    Finish: finish,
     Park: set_parking,
     Wake: wake,
     Keep: keep,
     Share: share,
     Delivered: note_delivered,
     MarkSent: update_reservations,
-    Swap: _swap,
-    Put: _set_values,
+    Swap: swap,
+    Put: set_values,
     Push: push,
     EraseReceipts: erase_receipts,
     EraseRuns: erase_runs,

@@ -74,9 +74,9 @@ class Database(ABC):
     """A connection, made when first needed and again after a failure. For one thread at a time."""
 
     name: str
+    """Where it is, for people. Never a password."""
     identity = ""
     """Of an open database that runtimes may share: the same by whichever URL it is reached."""
-    """Where it is, for people. Never a password."""
     now: float
     """When the current transaction began, by the database's clock."""
     format: int

@@ -88,7 +88,7 @@ def _folder_lock(folder: Path) -> Iterator[_FolderLock]:
 
 
 class _FolderLock:
-    """It is on the folder itself, which cannot be deleted from under the journal. Earlier releases look at the file."""
+    """A lock on the folder, which cannot be deleted from under the journal, and on the file that releases look at."""
 
     def __init__(self, folder: Path, itself: _Lock, file: _Lock) -> None:
         self._folder = folder
@@ -140,7 +140,7 @@ class _Lock:
 
 
 class HeldFile:
-    """Tells whether a path still leads to the file that it did. Holding it open keeps its number from being reused."""
+    """A file that is held open, so that its number is not reused, to tell whether its path still leads to it."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

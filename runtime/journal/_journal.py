@@ -12,7 +12,7 @@ from runtime.journal._leases import opening_reads
 from runtime.journal._notices import Hear, Listen
 from runtime.journal._outbox import Outbox, Unavailable
 from runtime.journal._reads import Reads
-from runtime.journal._records import Lease, Members, Opened, Reserve, Verdict
+from runtime.journal._records import HeartbeatReply, Lease, Opened, Reserve, Verdict
 from runtime.journal._writes import Accept, Write
 
 
@@ -79,9 +79,9 @@ class Journal(Reads):
         """Make all an owner's leases stale now, and take it off the list of replicas, since it has stopped."""
         await self._ask(Expire(owner))
 
-    async def heartbeat(self, replica: str, facts: str) -> Members:
+    async def heartbeat(self, replica: str, facts: str) -> HeartbeatReply:
         """Keep a replica listed for another lease period. All get notice if it is new or its facts are."""
-        return cast("Members", await self._ask(Heartbeat(replica, facts)))
+        return cast("HeartbeatReply", await self._ask(Heartbeat(replica, facts)))
 
     def reserve(self, request: Reserve) -> Awaitable[Verdict]:
         """Ask for a share of the budgets; queued at once, like a commit. An `Unreserve` must wait for the answer."""

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 from registry import Registry
 from runtime.errors import UsageError
@@ -21,8 +22,11 @@ from runtime.journal._reader import JournalReader
 from runtime.journal._retention import Retention
 from runtime.journal._settings import JournalSettings
 from runtime.journal._sqlite import Sqlite
-from runtime.journal._store import Store
+from runtime.journal._store import JournalStore
 
+T = TypeVar("T")
+
+_READS_AGAIN = 5
 _MAX_SIZE_STORED = 1_000_000_000
 _MAX_SIZE_IN_MEMORY = 64_000_000
 
@@ -51,7 +55,7 @@ async def open_journal(
             stack.enter_context(hold_folder(state_dir))
         db = _postgres(url) if url else Sqlite(None if state_dir is None else private_journal_file(state_dir), now=now)
         retention = Retention(settings.max_age, int(settings.max_size or default_size), settings.spending_max_age)
-        store = Store(db, settings.lease, retention)
+        store = JournalStore(db, settings.lease, retention)
         stack.push_async_callback(run_blocking, store.close, threaded=threaded)
         with _as_usage_error():
             await run_blocking(store.open, threaded=threaded)
@@ -95,6 +99,21 @@ def read_journal(settings: JournalSettings, state_dir: Path) -> Iterator[Journal
             db.check_reads()
             raise
         db.check_reads()
+
+
+async def read_consistently(
+    settings: JournalSettings, state_dir: Path, read: Callable[[JournalReader], Awaitable[T]]
+) -> T:
+    """`read` under `read_journal`, and again from the start if the file changes beneath it."""
+    tries_left = _READS_AGAIN
+    while True:
+        try:
+            with read_journal(settings, state_dir) as journal:
+                return await read(journal)
+        except UsageError as error:
+            if error.kind != "journal_changed" or not tries_left:
+                raise
+        tries_left -= 1
 
 
 def _postgres(url: str, *, read_only: bool = False) -> Database:

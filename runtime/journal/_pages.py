@@ -87,7 +87,7 @@ class Page:
 
 
 class Pager:
-    """Answers the queries of one batch, within its allowance of rows and bytes."""
+    """One batch's allowance of rows and bytes, within which it answers paged reads."""
 
     def __init__(self, db: Database) -> None:
         self._db = db

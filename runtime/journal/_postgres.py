@@ -65,6 +65,8 @@ _FAULTS_OF_THE_DATA = ("21", "22", "23", "54", "42804", "42883")  # SQLSTATE cla
 
 
 class Postgres(Database):
+    """A connection to PostgreSQL."""
+
     TYPES: ClassVar = {
         "text": 'TEXT COLLATE "C"',
         "serial": "BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY",

@@ -10,7 +10,7 @@ from runtime.journal._batch import Read
 from runtime.journal._database import Database
 from runtime.journal._pages import Pager
 from runtime.journal._reads import Reads
-from runtime.journal._records import Member
+from runtime.journal._records import LiveReplica
 from runtime.journal._replicas import alive
 from runtime.journal._store import read_handlers
 
@@ -35,7 +35,7 @@ class JournalReader(Reads):
             return 0
         return int(self._db.query("SELECT count(*) FROM runs WHERE finished_at IS NULL AND wake_at >= 0")[0][0])
 
-    def replicas(self) -> list[Member]:
+    def replicas(self) -> list[LiveReplica]:
         """The replicas whose leases lasted when the journal was opened, unless none is connected."""
         return alive(self._db) if self._is_in_use else []
 

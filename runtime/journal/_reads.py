@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar, TypeVarTuple
 
-from runtime.journal import _arrivals, _erasure, _evictions, _leases, _lineage, _messages, _parking, _replicas, _search
+from runtime.journal import _erasure, _evictions, _leases, _messages, _parking, _replicas, _runs, _search
 from runtime.journal import _queries as queries
 from runtime.journal._batch import After, Large, PagedRead, Read, SharedRead, SingleRead
 from runtime.journal._database import Database
@@ -77,7 +77,7 @@ class Reads(ABC):
     parked = _paged(queries.parked, list)
     due = _single(_parking.due)
     count_waiters = _single(_parking.count_waiters)
-    ahead_of = _single(_arrivals.ahead_of)
+    ahead_of = _single(_runs.ahead_of)
     owner = _shared(_leases.owners)
     owned = _single(_leases.owned)
     orphans = _single(_leases.orphans)
@@ -85,7 +85,7 @@ class Reads(ABC):
     reply = _shared(_messages.replies)
     evicted = _shared(_evictions.evicted)
     family = _single(_erasure.family)
-    derived = _single(_lineage.derived)
+    derived = _single(_runs.derived)
     _slice = _shared(_search.slices)
     _found = _paged(queries.found, list)
 

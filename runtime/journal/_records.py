@@ -155,7 +155,7 @@ class Relative:
 
 
 @dataclass(frozen=True, slots=True)
-class Member:
+class LiveReplica:
     """A live replica, with the `facts` of its last heartbeat, and how many sessions it holds."""
 
     name: str
@@ -165,10 +165,10 @@ class Member:
 
 
 @dataclass(frozen=True, slots=True)
-class Members:
+class HeartbeatReply:
     """The answer to a heartbeat. `lapsed` says that its sender was not alive, as the others saw it."""
 
-    others: list[Member]
+    others: list[LiveReplica]
     lapsed: bool
 
 

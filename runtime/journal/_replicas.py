@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from runtime.journal._batch import BATCH_BYTES, Heartbeat
 from runtime.journal._database import Database
 from runtime.journal._notices import notify
-from runtime.journal._records import MAIL, MEMBERS, PROGRESS, Member, Members
+from runtime.journal._records import MAIL, MEMBERS, PROGRESS, HeartbeatReply, LiveReplica
 from runtime.journal._writes import DropMail, Mail, Notify, Unwatch, Watch
 
 _KEPT_FOR = 60.0  # after its lease, so that one that was only paused finds its mail
@@ -16,11 +16,11 @@ _GRACE = 1 / 2
 _MOST_MAIL = 500
 
 
-def beat(lease: float, db: Database, heartbeats: Sequence[Heartbeat]) -> list[Members]:
+def beat(lease: float, db: Database, heartbeats: Sequence[Heartbeat]) -> list[HeartbeatReply]:
     return [_beat(lease, db, each) for each in heartbeats]
 
 
-def _beat(lease: float, db: Database, own: Heartbeat) -> Members:
+def _beat(lease: float, db: Database, own: Heartbeat) -> HeartbeatReply:
     if own.name in (held_up := held_up_by_outage(lease, db)):  # the first one back must not take the others' work
         until = [(name, db.now + lease * _GRACE) for name in held_up]
         for table, name in (("sessions", "owner"), ("replicas", "name")):
@@ -41,14 +41,14 @@ def _beat(lease: float, db: Database, own: Heartbeat) -> Members:
         notify(db, [Notify(None, MEMBERS, (own.name,))])
     db.execute("DELETE FROM replicas WHERE expires_at < ?", db.now - _KEPT_FOR)
     _remove_leftovers(db)
-    return Members(list(others.values()), lapsed=listed is None)
+    return HeartbeatReply(list(others.values()), lapsed=listed is None)
 
 
-def alive(db: Database) -> list[Member]:
+def alive(db: Database) -> list[LiveReplica]:
     rows = db.query(
         "SELECT name, expires_at, facts, (SELECT count(*) FROM sessions WHERE owner = name) FROM replicas ORDER BY name"
     )
-    return [Member(name, facts, at - db.now, sessions) for name, at, facts, sessions in rows if at > db.now]
+    return [LiveReplica(name, facts, at - db.now, sessions) for name, at, facts, sessions in rows if at > db.now]
 
 
 def held_up_by_outage(lease: float, db: Database) -> list[str]:

@@ -33,7 +33,7 @@ _USE = f"""(SELECT given.budget, r.replica, r.state, min(r.n) AS n, min(r.id) AS
 
 @dataclass(slots=True)
 class _Use:
-    """Of one budget. `taken` is all that is spent or held, and `reserved` is that of the calls under way."""
+    """The use of one budget. `taken` is all that is spent or held, and `reserved` that of the calls under way."""
 
     taken: Amounts = _NOTHING
     reserved: Amounts = _NOTHING

@@ -37,6 +37,8 @@ class _Candidate(NamedTuple):
 
 
 class Retention:
+    """The limits on a journal's age and size, and the removal that keeps to them."""
+
     def __init__(self, max_age: float, max_size: int, spending_max_age: float) -> None:
         self.spending_max_age = spending_max_age
         self.max_age = max_age

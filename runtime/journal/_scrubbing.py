@@ -37,7 +37,7 @@ _Statement = tuple[str, list[Any], int]
 
 
 class _Failed(Exception):
-    """With the cause and the remedy."""
+    """A scrub could not be finished. The message has the cause and the remedy."""
 
 
 def scrub(db: Database, turn: threading.Lock, stop: threading.Event) -> None:

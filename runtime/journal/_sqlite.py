@@ -35,18 +35,18 @@ _REMEDIES = {
 
 
 class Connection(sqlite3.Connection):
-    """Unlike its base, it can be referred to weakly."""
+    """A `sqlite3.Connection` that can be referred to weakly."""
 
 
 class Changes(Protocol):
-    """Hears each statement that succeeds, and of each failure of storage."""
+    """A recorder of each statement that succeeds, and of each failure of storage."""
 
     def record(self, connection: sqlite3.Connection, sql: str, parameters: list[Any], count: int) -> None: ...
     def lose(self) -> None: ...
 
 
 class Sqlite(Database):
-    """With a path, whoever writes must hold the state folder's lock."""
+    """A connection to SQLite. With a path, whoever writes must hold the state folder's lock."""
 
     TYPES: ClassVar = {"text": "TEXT", "serial": "INTEGER PRIMARY KEY", "bytes": "BLOB", "by_key": "WITHOUT ROWID"}
     FOR_UPDATE = FOR_SHARE = ""  # a writing transaction has the whole database

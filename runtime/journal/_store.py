@@ -32,7 +32,9 @@ _CLOSING_SECONDS = 5
 _OPERATIONS_PER_SWEEP = 50
 
 
-class Store:
+class JournalStore:
+    """The database behind a lock. It answers batches, applies each only once, and runs retention between them."""
+
     def __init__(self, db: Database, lease_seconds: float, retention: Retention) -> None:
         self.db = db
         self.retention = retention

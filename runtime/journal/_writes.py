@@ -234,6 +234,8 @@ class Watch:
 
 @dataclass(frozen=True, slots=True)
 class Unwatch:
+    """End a `Watch`."""
+
     run: str
     replica: str
 

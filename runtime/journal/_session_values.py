@@ -1,18 +1,65 @@
-"""Bounded lists of distinct texts, which change inside the transaction, so that writers need no lease or retry."""
+"""Writes to sessions' values: texts, counters and bounded lists."""
 
 from __future__ import annotations
 
 import json
+import math
 from collections import defaultdict
 
+from runtime.errors import BeamtreeError
 from runtime.journal._blobs import keep
 from runtime.journal._database import Beyond, Database
-from runtime.journal._writes import Keep, Push
+from runtime.journal._writes import Add, Keep, Push, Put, Swap
 
 _DIGITS = 20  # an item's name starts with its place in the order: nanoseconds, but never less than the last one's
 
 
+def swap(db: Database, swaps: list[Swap]) -> None:
+    """Sorted, so that writers lock rows in one order."""
+    for each in sorted(swaps, key=lambda each: (each.session, each.name)):
+        row = each.new, each.session, each.name
+        if each.old is None:
+            sql = "INSERT INTO session_values (value, session, name) VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+            swapped = db.execute(sql, *row)
+        else:
+            sql = "UPDATE session_values SET value = ? WHERE session = ? AND name = ? AND value = ?"
+            swapped = db.execute(sql, *row, each.old)
+        if not swapped:
+            raise BeamtreeError("changed", f"another writer has changed {each.name!r} since this one read it")
+
+
+def set_values(db: Database, writes: list[Put | Add]) -> None:
+    """Only a name's last Put counts, and the Adds after it. Sorted, so that writers lock rows in one order."""
+    texts: dict[tuple[str, str], str | None] = {}
+    amounts: dict[tuple[str, str], float] = {}
+    for write in writes:
+        key = write.session, write.name
+        if isinstance(write, Put):
+            texts[key] = write.value
+            amounts.pop(key, None)
+        elif math.isfinite(write.amount):
+            amounts[key] = amounts.get(key, 0.0) + write.amount
+        else:
+            raise ValueError(f"counter {write.name!r} cannot add {write.amount}")
+    db.change(
+        """DELETE FROM session_values WHERE (session, name) IN (SELECT session, name FROM ROWS(session, name))""",
+        sorted(key for key, text in texts.items() if text is None),
+    )
+    db.change(
+        """INSERT INTO session_values (session, name, value) ROWS
+        ON CONFLICT (session, name) DO UPDATE SET value = excluded.value, amount = NULL""",
+        sorted((*key, text) for key, text in texts.items() if text is not None),
+    )
+    db.change(
+        """INSERT INTO session_values (session, name, amount) ROWS
+        ON CONFLICT (session, name)
+        DO UPDATE SET value = NULL, amount = coalesce(session_values.amount, 0) + excluded.amount""",
+        sorted((*key, amount) for key, amount in amounts.items()),
+    )
+
+
 def push(db: Database, pushes: list[Push]) -> None:
+    """A list changes inside the transaction, so that its writers need no lease or retry."""
     lists: defaultdict[tuple[str, str], list[Push]] = defaultdict(list)
     for each in pushes:
         lists[each.session, each.prefix].append(each)
