@@ -75,7 +75,7 @@ class ClusterOperations:
             self._loop.call_soon(partial(pool.watch, topic, -watchers))
 
     def trace(self, trace: ops.Trace) -> AbstractAsyncContextManager[AsyncIterator[answers.Handled]]:
-        if not self._local.has_actor(trace.key):
+        if not self._local.observer.has_actor(trace.key):
             why = "only the head's actors can be traced, and `inspect` reaches a worker's"
             raise UsageError("unknown_actor", f"no actor on the head has the key {trace.key}; {why}")
         return self._local.trace(trace)
@@ -108,7 +108,7 @@ class ClusterOperations:
         parts = await _look_at_all(peers := self._peers(asked.key.partition("/")[0]), asked, refusals)
         for peer, found in parts.items():
             if found:
-                cause = self._local.cause_here(found)
+                cause = self._local.observer.cause_here(found)
                 return {**found, "cause": cause, "chain": [relabel(row, peer) for row in found["chain"]]}
         try:
             found = await self._local.perform(asked)

@@ -16,9 +16,8 @@ from runtime._keys import ACTORS, system_key
 from runtime.calls import Spending
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
-from runtime.control._messages import Messages
+from runtime.control._messages import OperatorMessages, attachments_of
 from runtime.control._rows import runtime_facts
-from runtime.control._uploads import attachments_of
 from runtime.control.answers import Done, Json, NoteList
 from runtime.control.remedies import command_on_run
 from runtime.errors import BeamtreeError, UsageError
@@ -30,11 +29,13 @@ ROOT = system_key("root")
 
 
 class Actions:
+    """The operations that act on runs, sessions and actors. Use it on the runtime's loop."""
+
     def __init__(self, registry: Registry, sessions: Sessions, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._registry = registry
         self._sessions = sessions
-        self._messages = Messages(sessions)
+        self._messages = OperatorMessages(sessions)
 
     async def do(self, operation: ops.Operation[Any]) -> Json | Done | NoteList:
         sessions = self._sessions

@@ -30,12 +30,14 @@ def control_spec(
 
 
 class Control(Actor):
+    """The actor that owns the HTTP server's thread."""
+
     def __init__(self, operations: Operations, state_dir: Path | None, http: HttpSettings, shared: bool) -> None:
         self._operations = operations
         self._state_dir = state_dir
         self._http = http
         self._shared = shared
-        self._counted = _Counted(operations)
+        self._counted = _CountingOperations(operations)
         self._url: str | None = None
 
     async def init(self) -> None:
@@ -46,9 +48,9 @@ class Control(Actor):
 
     async def _serve(self) -> None:
         await asyncio.to_thread(import_late, "runtime.control._http")  # aiohttp would block the host's loop
-        from runtime.control._http import Server
+        from runtime.control._http import HttpServer
 
-        server = Server(
+        server = HttpServer(
             self._counted if self._shared else self._operations, self._state_dir, self._http, shared=self._shared
         )
         self.exit_stack.push_async_callback(server.close)
@@ -59,8 +61,8 @@ class Control(Actor):
         return {name: fact for name, fact in (("url", self._url), ("unanswered", self._counted.unanswered)) if fact}
 
 
-class _Counted:
-    """Counts the requests that a stop would cut off: those that act, wait for a run or follow one."""
+class _CountingOperations:
+    """`Operations` that count the requests which a stop would cut off: those that act, wait for a run or follow one."""
 
     def __init__(self, operations: Operations) -> None:
         self.unanswered = 0

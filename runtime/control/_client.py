@@ -33,7 +33,9 @@ _ABSENT = ("no_daemon", "daemon_gone")
 
 
 class Client:
-    """Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away.
+    """A connection to the runtime that holds a state folder.
+
+    Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away.
 
     Of several replicas in the folder it reaches the fittest, or the one with that `pid`, and stays with it.
     """

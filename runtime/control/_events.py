@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 _BATCH = 200
 _GATHER_FOR = 0.01
-_TRAIL = 6
-_MAX_TRAILS = 100_000
+_KEPT_EACH = 6
+_MOST_AGENTS = 100_000
 _PROMPT_FIELDS = frozenset({"task", "output", "arguments", "todos", "steps", "prompt", "message"})
 
 
@@ -75,7 +75,7 @@ def _reader_for(wanted: Events) -> EventReader:
 
 
 class ResumedFeed:
-    """As `Feed`, for the events of a run `after` a number. If the reader stops, the journal keeps the rest."""
+    """A run's events `after` a number, for a reader on any thread. If the reader stops, the journal keeps the rest."""
 
     def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
         from runtime.streams import follow
@@ -122,7 +122,7 @@ class ResumedFeed:
             self._batch.append(event)
 
 
-class Feed:
+class LiveFeed:
     """Events for a reader on any thread, who pulls them a batch at a time.
 
     If the reader stops, nothing is pulled, and the subscription's own bound applies.
@@ -184,30 +184,30 @@ class Feed:
                     self._batch.append(await anext(self._subscription))
 
 
-class Trails:
+class AgentEvents:
     """Each working agent's last few events. Those of one that hung long ago have left the bus's short memory."""
 
     TYPES = EVENT_TYPES - {"text", "gap", "run_accepted", "run_finished", "actor_crashed"}
 
     def __init__(self) -> None:
-        self._trails: dict[str, tuple[Event, ...]] = {}
+        self._events: dict[str, tuple[Event, ...]] = {}
 
     def record(self, event: Event) -> None:
         if event.key is None:
             return
         if event.type == "agent_finished":
-            self._trails.pop(event.key, None)
-        elif (trail := self._trails.get(event.key)) is not None:
-            self._trails[event.key] = (*trail[1 - _TRAIL :], event)
-        elif event.type == "agent_started" and len(self._trails) < _MAX_TRAILS:
-            self._trails[event.key] = (event,)
+            self._events.pop(event.key, None)
+        elif (events := self._events.get(event.key)) is not None:
+            self._events[event.key] = (*events[1 - _KEPT_EACH :], event)
+        elif event.type == "agent_started" and len(self._events) < _MOST_AGENTS:
+            self._events[event.key] = (event,)
 
     def forget(self, keys: Iterable[str]) -> None:
         for key in keys:
-            self._trails.pop(key, None)
+            self._events.pop(key, None)
 
     def forget_session(self, session: str) -> None:
-        self.forget([key for key, trail in self._trails.items() if trail[-1].session == session])
+        self.forget([key for key, events in self._events.items() if events[-1].session == session])
 
     def of(self, keys: Iterable[str]) -> list[Event]:
-        return sorted((event for key in keys for event in self._trails.get(key, ())), key=lambda event: event.at)
+        return sorted((event for key in keys for event in self._events.get(key, ())), key=lambda event: event.at)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import json
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
@@ -10,8 +12,6 @@ from actors import CallTimeout
 from registry import Key
 from runtime._attachment import Attachment
 from runtime.control import operations as ops
-from runtime.control._typed import means_no, read_answer
-from runtime.control._uploads import attachments_of
 from runtime.control.remedies import remedies
 from runtime.durable import Waiting
 from runtime.errors import BeamtreeError, UsageError
@@ -20,16 +20,20 @@ from runtime.sessions import Sessions
 _WITHIN = 30.0
 _SHOWN = 200
 _MOST_RUNS = 100
+_WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
+_MEANS_NO = re.compile(
+    r"\W*(?:(?:no|nope|nah|not|never|false|don['\u2019]?t|do not|deny|denied|reject(?:ed)?)\b|n\W*\Z)", re.I
+)
 
 
-class Messages:
-    """Each method returns what was done, in one line."""
+class OperatorMessages:
+    """What an operator sends to runs. Each method returns what was done, in one line."""
 
     def __init__(self, sessions: Sessions) -> None:
         self._sessions = sessions
 
     async def steer(self, run: str, text: str, attachments: Sequence[Attachment]) -> str:
-        if means_no(text):
+        if _means_no(text):
             await self._check_no_answer([run], "")
         return _sent_to(await self._sessions.messages.steer(run, text, attachments)) + await self._unanswered(run, None)
 
@@ -40,7 +44,7 @@ class Messages:
         if send.text is not None and not is_answer:
             if send.run is not None and send.id is None:
                 return await self.steer(send.run, send.text, attachments)
-            if means_no(send.text):
+            if _means_no(send.text):
                 await self._check_no_answer(await self._runs_of(send), _key_prefix(send))
             if send.session is not None and send.id is None:
                 count = await self._sessions.messages.tell_all(
@@ -117,6 +121,45 @@ class Messages:
                     [(_, command)] = remedies(run, each.model_dump())
                     why = "this text would answer an open question, and count as true, so nothing was sent"
                     raise UsageError("unclear_answer", f"{why}; use `{command}`")
+
+
+def _means_no(text: str) -> bool:
+    return _MEANS_NO.match(text) is not None
+
+
+def read_answer(text: str) -> bool | str:
+    """What a person's typed answer is sent as. Code will write `if await ctx.receive(...)`, and any text is true.
+
+    So yes and no are booleans, and quotes keep text as it is. Other text that begins as a refusal does is refused.
+    """
+    bare = text.strip().lstrip("\ufeff")
+    if not bare:
+        raise UsageError("empty_message", "the answer is empty; type yes, no or some text")
+    if (word := bare.rstrip(".! ").lower()) in _WORDS:
+        return _WORDS[word]
+    if len(bare) > 1 and bare[0] == bare[-1] == '"' and '"' not in bare[1:-1]:
+        return bare[1:-1]
+    if _means_no(bare):
+        raise UsageError(
+            "unclear_answer",
+            f"{bare[:40]!r} looks like a no, but as text it would count as true, so nothing was sent; "
+            "answer just no, or put double quotes around it to send the text",
+        )
+    return text
+
+
+def attachments_of(uploads: Sequence[ops.Upload]) -> list[Attachment]:
+    """Attachments from the form in which JSON carries them. Raises UsageError."""
+    if not all("data" in each and "media_type" in each for each in uploads):
+        raise UsageError("bad_attachment", "an attachment needs its data, as base64, and its media_type")
+    return [Attachment(_decoded(each["data"]), each["media_type"], each.get("name", "")) for each in uploads]
+
+
+def _decoded(text: str) -> bytes:
+    try:
+        return base64.b64decode(text.replace("\n", "").replace("\r", ""), validate=True)
+    except ValueError:
+        raise UsageError("bad_attachment", "an attachment's data is not base64; encode the file's bytes") from None
 
 
 def _check(send: ops.Send) -> None:

@@ -16,7 +16,7 @@ _TOKENS = {"input": "input_tokens", "output": "output_tokens", "cached": "cached
 
 
 class _Label:
-    """Keeps a label's values few, though requests and models choose some of them."""
+    """A metric's label. It keeps its values few, though requests and models choose some of them."""
 
     def __init__(self) -> None:
         self._known: set[str] = set()
@@ -29,7 +29,7 @@ class _Label:
 
 
 class Meters:
-    """Written on the loop. Another thread may copy its tables.
+    """The counts since the start. They are written on the loop, and another thread may copy them.
 
     Attributes:
         counts: By a counter's name and its labels' values.

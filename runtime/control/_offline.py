@@ -72,9 +72,9 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Events(after=int()):
             return await since(operation, journal)
         case ops.Steps() | ops.Export():
-            from runtime.control._past import PastRuns
+            from runtime.control._steps import StepReaders
 
-            return await PastRuns(journal).answer(operation)
+            return await StepReaders(journal).answer(operation)
         case ops.Files(session):
             return {"files": SessionFiles(await journal.values(session, FILE_PREFIX)).texts()}
         case ops.Transcript(session, limit):

@@ -12,11 +12,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from runtime.control import answers
 from runtime.control import operations as ops
+from runtime.control._access import Access
 from runtime.control._actions import parse_key
-from runtime.control._readiness import Contact
+from runtime.control._health import DatabaseProbe
 from runtime.control._rows import replica_row
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Journal
 from runtime.replicas import Replicas
 from runtime.sessions import RunDirectory
 
@@ -29,24 +29,22 @@ _KINDS: dict[str, Any] = {kind.name: kind for kind in (ops.Dump, ops.Why, ops.In
 
 
 class Owners:
-    """Any thread may use it. `answer_here` must ask no other replica, and `stored` gives None if it cannot read."""
+    """The way to the replicas that own sessions, for any thread. `answer_here` must ask no other replica."""
 
     def __init__(
         self,
+        access: Access,
         directory: RunDirectory,
-        contact: Contact,
+        probe: DatabaseProbe,
         answer_here: Callable[[ops.Operation[Any]], Awaitable[Any]],
-        on_loop: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]],
-        stored: Callable[[Callable[[Journal], Awaitable[_Found]]], Awaitable[_Found | None]],
     ) -> None:
+        self._access = access
         self._directory = directory
         self._replicas = replicas = directory.environment.replicas
-        self._contact = contact
-        self._on_loop = on_loop
-        self._stored = stored
+        self._probe = probe
         self._answer_here = answer_here
         self._perform_there = replicas.calls.expose("operation", self._perform_for_replica)
-        self._greet = replicas.calls.expose("greet", _greeted)
+        self._ping = replicas.calls.expose("ping", _answer_ping)
 
     async def answer(self, operation: ops.Why | ops.Inspect | ops.Kill | ops.Restart) -> Any:
         found = await self._find_owner(session := parse_key(operation.key).session)
@@ -58,7 +56,7 @@ class Owners:
                     raise
                 cause = f"{operation.key} is not on this replica, which cannot ask the journal where it is just now"
                 raise BeamtreeError("owner_unknown", f"{cause}; `dump` says why, and lists the others") from None
-        answer: Any = await self._on_loop(partial(self._ask, owner, session, operation))
+        answer: Any = await self._access.on_loop(partial(self._ask, owner, session, operation))
         if "message" in answer:
             return {"message": f"on replica {owner}: {answer['message']}"}
         for row in answer.get("chain") or [answer["actor"]]:
@@ -72,12 +70,13 @@ class Owners:
         if session is not None and (awake := self._directory.sessions.get(session)) and awake.store:
             return session, self._replicas.own.name
 
-        async def read(journal: Journal) -> _Found:
+        async def read() -> _Found:
+            journal = self._directory.environment.journal.fail_fast
             record = await journal.run(run) if session is None and run else None
             name = session or (record.session if record else "")
             return name, await journal.owner(name)
 
-        return await self._stored(read)
+        return await self._access.try_on_loop(read)
 
     def _is_another(self, owner: str) -> bool:
         """Whether it is neither this replica nor one of its workers."""
@@ -91,7 +90,7 @@ class Owners:
         silent = []
         if found and (owner := found[1]) and self._is_another(owner):
             try:
-                tree = await self._on_loop(partial(self._ask, owner, found[0], wanted))
+                tree = await self._access.on_loop(partial(self._ask, owner, found[0], wanted))
             except BeamtreeError:
                 silent = [owner]
             for row in tree["actors"] if tree else ():
@@ -103,7 +102,7 @@ class Owners:
             replica_row(own, len(self._directory.sessions)),
             *map(replica_row, self._replicas.others.values()),
         ]
-        tree["replicas_age"] = round(now - (self._contact.heard_at or own.started_at), 1)
+        tree["replicas_age"] = round(now - (self._probe.heard_at or own.started_at), 1)
         if found:
             tree["owner"] = found[1]
         if silent:
@@ -124,7 +123,7 @@ class Owners:
             async with asyncio.timeout(_ANSWER_WITHIN):
                 if operation.reads:
                     return cast("A", json.loads(await self._perform_there(owner, operation.name, arguments)))
-                await self._greet(owner)  # since a restart may rightly take long
+                await self._ping(owner)  # since a restart may rightly take long
         except TimeoutError:
             raise self._silent(owner, session) from None
         except BeamtreeError as error:
@@ -156,5 +155,5 @@ def _where_to_ask(replicas: Replicas, name: str) -> str:
     return f"to ask it directly, use `--pid {other.pid}` with its state folder on {other.host}"
 
 
-async def _greeted() -> None:
+async def _answer_ping() -> None:
     pass

@@ -12,7 +12,7 @@ from runtime.errors import BeamtreeError, UsageError
 
 
 class Reloader:
-    """It compares the file with itself as it was: the settings in force may differ from it on purpose, by a flag."""
+    """The reload of a config file, which it compares with its first reading, since a flag may overrule the file."""
 
     def __init__(self, file: Path | None) -> None:
         self._file = file

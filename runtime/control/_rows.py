@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from registry import Key, Snapshot
 from runtime._keys import is_system_key
 from runtime.control import answers
-from runtime.control._pace import SLICE, give_way
 from runtime.control._waits import is_meant_to_wait, wait_of
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
@@ -166,13 +165,6 @@ def is_wanted(row: Actor, wanted: Dump) -> bool:
 
 def needing_person(rows: Iterable[Actor]) -> int:
     return sum("needs" in row and not row["stuck"] for row in rows)
-
-
-async def paced(snapshots: Iterable[Snapshot]) -> AsyncIterator[Snapshot]:
-    for count, snapshot in enumerate(snapshots, start=1):
-        yield snapshot
-        if count % SLICE == 0:
-            await give_way()
 
 
 def plain(value: object, depth: int = 0) -> Any:

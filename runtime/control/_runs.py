@@ -1,4 +1,4 @@
-"""Lists of runs, from a live journal or a dead one."""
+"""Lists of runs, from a running runtime's journal or offline."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, cast
 
-from runtime.control._pace import SLICE, give_way
+from runtime.control._slices import in_slices
 from runtime.control.answers import RunList, RunSummary, Waiting
 from runtime.control.operations import Operation, Runs
 from runtime.errors import UsageError
@@ -31,11 +31,7 @@ async def search_for(
 
 
 async def list_runs(wanted: Runs, matches: Iterable[Match], cursor: str | None) -> RunList:
-    runs = []
-    for count, match in enumerate(matches, start=1):
-        runs.append(_summary(match, wanted.prompts))
-        if count % SLICE == 0:
-            await give_way()
+    runs = [_summary(match, wanted.prompts) async for match in in_slices(matches)]
     return {"runs": runs} if cursor is None else {"runs": runs, "next": cursor}
 
 

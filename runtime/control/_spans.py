@@ -58,7 +58,7 @@ class _Run:
 
 
 class Spans:
-    """Holds only the spans that are open."""
+    """The spans that are open, which events begin and end."""
 
     TYPES = (
         "run_accepted", "run_finished", "agent_started", "agent_finished", "agent_crashed",

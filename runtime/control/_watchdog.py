@@ -27,6 +27,8 @@ FROZEN_AFTER = 2.0
 
 @dataclass(slots=True)
 class _Suspect:
+    """The task that was running while a ping went unanswered."""
+
     task: object
     since: float
     sightings: int = 0
@@ -34,7 +36,7 @@ class _Suspect:
 
 
 class Watchdog:
-    """Build it on the loop. It may then be asked from any thread."""
+    """The thread that pings the loop, and what it has seen. Build it on the loop; any thread may then ask it."""
 
     def __init__(self, registry: Registry) -> None:
         self.lag = 0.0  # how long the last ping waited

@@ -11,8 +11,8 @@ from registry import Key, Registry, Snapshot
 from runtime._keys import system_key
 from runtime.control._actions import find_actor
 from runtime.control._frames import below_ours, frames_of, users_line
-from runtime.control._pace import SLICE, give_way
 from runtime.control._rows import plain, runtime_facts
+from runtime.control._slices import in_slices
 from runtime.control._watchdog import describe_blockage
 from runtime.control.answers import Actor, Blockage, Explanation, Json
 from runtime.control.operations import Dump, Why
@@ -26,15 +26,13 @@ async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[
     paths = [[start]]
     seen = {start["key"]}
     ends = []
-    for count, path in enumerate(paths, start=1):  # it grows as we go
+    async for path in in_slices(paths):  # it grows as we go
         awaited = [key for key in _awaited_by(path[-1]) if key not in seen]
         seen.update(awaited)
         onward = [[*path, row] for key in awaited if (row := find(key))]
         paths += onward
         if not onward:
             ends.append(path)
-        if count % SLICE == 0:
-            await give_way()
     return max(
         ends, key=lambda path: (not _awaited_by(path[-1]), "needs" in path[-1], path[-1]["stuck"], path[-1]["idle"])
     )

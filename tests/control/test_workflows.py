@@ -6,10 +6,10 @@ import json
 import pytest
 
 from runtime import Role, ask_user
-from runtime.control import OfflineOperations, _local, _waits
+from runtime.control import OfflineOperations, _observer, _waits
 from runtime.control import operations as ops
 from runtime.control._http import _wire
-from runtime.control._typed import read_answer
+from runtime.control._messages import read_answer
 from runtime.errors import UsageError
 from runtime.journal import JournalSettings
 from runtime.testing import tool_call
@@ -215,7 +215,7 @@ async def test_dump_and_the_metrics_tell_each_wait_and_call_none_stuck(tmp_path,
 
 @pytest.mark.one_process
 async def test_sleepers_neither_flood_a_dump_nor_hide_a_run_that_needs_a_person(tmp_path, monkeypatch):
-    monkeypatch.setattr(_local, "MOST_PARKED", 6)
+    monkeypatch.setattr(_observer, "MOST_PARKED", 6)
     monkeypatch.setattr(_waits, "_MOST_RESTING", 2)
     async with serving(tmp_path, roles=workflows.roles(), limits={"session_idle": 0}) as live:
         for number in range(8):

@@ -180,6 +180,6 @@ async def test_what_is_not_there_is_refused_and_a_forgotten_run_is_not_remembere
                 await perform(rt, Steps(run.id, **wanted))
             assert refused.value.kind == kind
         await rt.forget("s")
-        assert not rt._tree.operations._past._kept
+        assert not rt._tree.operations._steps._kept
         with pytest.raises(UsageError, match="has no run"):
             await run.steps()

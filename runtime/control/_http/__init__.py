@@ -1,5 +1,5 @@
 """Any `Operations`, served by aiohttp on a thread and an event loop of its own."""
 
-from runtime.control._http._server import Server
+from runtime.control._http._server import HttpServer
 
-__all__ = ["Server"]
+__all__ = ["HttpServer"]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Api:
+    """The handlers of the routes under /api, the probes and the metrics."""
+
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
 

@@ -8,7 +8,7 @@ from aiohttp.typedefs import Handler, Middleware
 from runtime._serving import as_failure
 from runtime.control._http import _wire
 from runtime.control._http._api import Api
-from runtime.control._http._guard import Guard
+from runtime.control._http._guard import AccessGuard
 from runtime.control._http._openai import OpenAI, openai_failure
 from runtime.control._socket import MAX_MESSAGE
 from runtime.control.dashboard import dashboard_routes
@@ -22,7 +22,7 @@ def socket_app(operations: Operations) -> web.Application:
     return app
 
 
-def tcp_app(operations: Operations, guard: Guard, max_body: int) -> web.Application:
+def tcp_app(operations: Operations, guard: AccessGuard, max_body: int) -> web.Application:
     app = web.Application(middlewares=[_report_failures], client_max_size=max_body)
     public = app.add_routes([*_probes(operations), *dashboard_routes()])  # these give nothing away
     app.middlewares.append(_guarded(guard, public))
@@ -52,7 +52,7 @@ def _routes(operations: Operations) -> list[web.AbstractRouteDef]:
     ]
 
 
-def _guarded(guard: Guard, public: list[web.AbstractRoute]) -> Middleware:
+def _guarded(guard: AccessGuard, public: list[web.AbstractRoute]) -> Middleware:
     resources = {route.resource for route in public}
 
     @web.middleware

@@ -16,7 +16,9 @@ from runtime.errors import UsageError
 TOKEN_FILE = "http-token"
 
 
-class Guard:
+class AccessGuard:
+    """The checks of a request's Host, Origin and token."""
+
     def __init__(self, token: str, hosts: Iterable[str]) -> None:
         self._token = _bytes(token)
         self._hosts = {_hostname(host) for host in hosts} - {""}

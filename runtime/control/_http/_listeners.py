@@ -251,7 +251,7 @@ class SharedPort:
 
 
 class ConnectionLimit(asyncio.Protocol):
-    """Hands a new connection to aiohttp, or answers 429 if there are `limit` already."""
+    """A protocol that hands a new connection to aiohttp, or answers 429 if there are `limit` already."""
 
     def __init__(self, server: web.Server, limit: int, transports: MutableSet[asyncio.Transport]) -> None:
         self._server = server

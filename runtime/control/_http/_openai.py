@@ -66,7 +66,7 @@ class _Message(BaseModel):
 
 
 class _ChatRequest(BaseModel):
-    """Other fields, such as temperature, are the role's to decide, and are ignored."""
+    """The body of a chat completion. Other fields, such as temperature, are the role's to decide, and are ignored."""
 
     model: str
     messages: list[_Message] = Field(fail_fast=True)
@@ -105,6 +105,8 @@ class _ChatRequest(BaseModel):
 
 
 class OpenAI:
+    """The handlers of the routes under /v1, on which each role and team is a model."""
+
     def __init__(self, operations: Operations) -> None:
         self._operations = operations
         self._started = int(time.time())

@@ -1,4 +1,4 @@
-"""The thread. Nothing here waits for the main loop, so it answers while that is blocked."""
+"""The HTTP server, on its own thread. Nothing here waits for the main loop, so it answers while that is blocked."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from aiohttp import web
 from actors.lowlevel import real_work
 from runtime.config import HttpSettings
 from runtime.control._http._app import socket_app, tcp_app
-from runtime.control._http._guard import Guard, load_token
+from runtime.control._http._guard import AccessGuard, load_token
 from runtime.control._http._listeners import (
     ConnectionLimit,
     Listener,
@@ -33,8 +33,8 @@ _LAST_WORDS = 0.1  # for answers that are ready when we stop
 _Site = tuple[Listener | SharedPort, web.Application, int]
 
 
-class Server:
-    """Listens from its construction, which raises UsageError if it cannot, until `close`."""
+class HttpServer:
+    """The sockets and their thread. It listens from its construction, which may raise UsageError, until `close`."""
 
     def __init__(self, operations: Operations, state_dir: Path | None, http: HttpSettings, *, shared: bool) -> None:
         self.url: str | None = None
@@ -44,7 +44,7 @@ class Server:
                 unix = listeners.enter_context(closing((ReplicaListener if shared else UnixListener)(state_dir)))
                 sites.append((unix, socket_app(operations), _SOCKET_CONNECTIONS))
             if http.enabled:
-                guard = Guard(load_token(http.token_env, state_dir), (http.host, *http.allowed_hosts))
+                guard = AccessGuard(load_token(http.token_env, state_dir), (http.host, *http.allowed_hosts))
                 tcp: Listener | SharedPort
                 if shared and state_dir is not None and http.port:
                     tcp, self.url = SharedPort(state_dir, http.host, http.port), _url(http.host, http.port)

@@ -14,7 +14,7 @@ from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
 from runtime._settings import suggest
-from runtime.control._pace import SLICE, give_way
+from runtime.control._slices import SLICE, give_way
 from runtime.control.answers import Json
 from runtime.control.operations import Operation
 from runtime.errors import BeamtreeError, UsageError

@@ -1,4 +1,4 @@
-"""The answers to `Steps` and `Export`, from a live journal or a dead one."""
+"""The answers to `Steps` and `Export`, from a running runtime's journal or offline."""
 
 from __future__ import annotations
 
@@ -28,18 +28,18 @@ _TEXTS = ("text", "arguments", "result")
 
 
 @dataclass(slots=True)
-class _Kept:
+class _CachedReader:
     reader: StepReader
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     expiry: asyncio.TimerHandle | None = None
 
 
-class PastRuns:
-    """Use it on the journal's loop."""
+class StepReaders:
+    """The readers of the runs whose steps were last asked for. Use it on the journal's loop."""
 
     def __init__(self, stored: Stored) -> None:
         self._stored = stored
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, _CachedReader] = {}
 
     async def answer(self, wanted: ops.Steps | ops.Export) -> object:
         if isinstance(wanted, ops.Export):
@@ -52,8 +52,8 @@ class PastRuns:
     def clear(self) -> None:
         self._kept.clear()
 
-    def _keep(self, id: str) -> _Kept:
-        kept = self._kept.pop(id) if id in self._kept else _Kept(StepReader(self._stored, id))
+    def _keep(self, id: str) -> _CachedReader:
+        kept = self._kept.pop(id) if id in self._kept else _CachedReader(StepReader(self._stored, id))
         self._kept[id] = kept  # as the latest
         if kept.expiry:
             kept.expiry.cancel()
