@@ -19,7 +19,6 @@ from runtime.sessions import Sessions
 
 _WITHIN = 30.0
 _SHOWN = 200
-_MOST_RUNS = 100
 _WORDS = {"yes": True, "y": True, "true": True, "no": False, "n": False, "false": False}
 _MEANS_NO = re.compile(
     r"\W*(?:(?:no|nope|nah|not|never|false|don['\u2019]?t|do not|deny|denied|reject(?:ed)?)\b|n\W*\Z)", re.I
@@ -34,7 +33,7 @@ class OperatorMessages:
 
     async def steer(self, run: str, text: str, attachments: Sequence[Attachment]) -> str:
         if _means_no(text):
-            await self._check_no_answer([run], "")
+            await self._check_no_answer([run])
         return _sent_to(await self._sessions.messages.steer(run, text, attachments)) + await self._unanswered(run, None)
 
     async def send(self, send: ops.Send) -> str:
@@ -45,7 +44,7 @@ class OperatorMessages:
             if send.run is not None and send.id is None:
                 return await self.steer(send.run, send.text, attachments)
             if _means_no(send.text):
-                await self._check_no_answer(await self._runs_of(send), _key_prefix(send))
+                await self._check_no_answer(await self._runs_of(send), send.role, send.index)
             if send.session is not None and send.id is None:
                 count = await self._sessions.messages.tell_all(
                     send.text, send.session, send.role, send.index, attachments
@@ -110,13 +109,16 @@ class OperatorMessages:
         if send.run is not None:
             return [send.run]
         journal = self._sessions.directory.environment.journal.fail_fast
-        return [each.id for each in await journal.runs(session=send.session, unfinished=True, limit=_MOST_RUNS)]
+        return [each.id for each in await journal.runs(session=send.session, unfinished=True)]
 
-    async def _check_no_answer(self, runs: Iterable[str], prefix: str) -> None:
+    async def _check_no_answer(self, runs: Iterable[str], role: str | None = None, index: int | None = None) -> None:
         """Text with no topic is delivered as it is, so a no must not get to a question that has none either."""
         for run in runs:
             for each in (await self._sessions.result(run)).waiting_for:
-                is_reached = each.kind == "question" and each.topic is None and f"{each.key}/".startswith(prefix)
+                if each.kind != "question" or each.topic is not None:
+                    continue
+                asker = Key.parse(each.key)
+                is_reached = role in (None, asker.role) and index in (None, asker.index)
                 if is_reached and not await self._is_for_a_model(run, each):
                     [(_, command)] = remedies(run, each.model_dump())
                     why = "this text would answer an open question, and count as true, so nothing was sent"
@@ -175,6 +177,8 @@ def _check(send: ops.Send) -> None:
         raise UsageError("bad_request", "role and index go with a session, not with a run")
     if send.question is not None and send.run is None:
         raise UsageError("bad_request", "a question belongs to a run; name the run")
+    if None not in (send.session, send.role, send.index):
+        _recipient(send)  # for its check of the key
 
 
 def _recipient(send: ops.Send) -> Key | str:
@@ -189,10 +193,6 @@ def _recipient(send: ops.Send) -> Key | str:
         return Key(send.session, send.role, send.index)
     except ValueError as error:
         raise UsageError("bad_request", str(error)) from None
-
-
-def _key_prefix(send: ops.Send) -> str:
-    return "".join(f"{part}/" for part in (send.session, send.role, send.index) if part is not None)
 
 
 def _asks(arguments: str, prompt: str | None) -> bool:

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from runtime import Role, ask_user
+from runtime import Context, Role, ask_user
 from runtime.control import OfflineOperations, _observer, _waits
 from runtime.control import operations as ops
 from runtime.control._http import _wire
@@ -111,6 +111,7 @@ async def test_a_send_or_a_resolve_that_makes_no_sense_is_refused_and_changes_no
         (ops.Send("a", run="r", value=1), "not both"),
         (ops.Send("a"), "session is missing"),
         (ops.Send("a", "r", topic="manager"), "one run or one agent"),
+        (ops.Send("a", "r", "ask/er", 0), "a key's role must be"),
         (ops.Send(" ", run="r", topic="manager"), "empty"),
         (ops.Send("no way", run="r", topic="manager"), "would count as true"),
         (ops.Send("yes", run="r", question="another"), "no open question"),
@@ -257,3 +258,24 @@ async def test_an_openai_stream_tells_in_comments_how_to_answer(live, monkeypatc
         await live.perform(ops.Send("no", run=run["id"], topic="manager"))
         assert '"content":"false"' in await response.text()
     assert sum(line.startswith("data:") for line in lines) == 1
+
+
+@pytest.mark.parametrize("later_runs", [0, 100])
+async def test_a_no_reaches_no_question_as_text_however_its_agents_are_named(tmp_path, later_runs):
+    async def confirm(task: str, ctx: Context) -> str:
+        return "paid" if await ctx.receive(prompt=task) else "not paid"
+
+    async def idle(task: str, ctx: Context) -> None:
+        await ctx.receive("never")
+
+    async with serving(tmp_path / "state", roles={"confirm": Role(body=confirm), "idle": Role(body=idle)}) as live:
+        await start(live, "confirm", "Pay?")
+        [question] = await needs(live)
+        await asyncio.gather(*(live.perform(ops.Submit("x", role="idle", session="r")) for _ in range(later_runs)))
+        for agents in ({}, {"role": "confirm"}, {"index": 0}, {"role": "confirm", "index": 0}):
+            with pytest.raises(UsageError, match="count as true"):
+                await live.perform(ops.Send("no", "r", **agents))
+        with pytest.raises(UsageError, match="no agent"):
+            await live.perform(ops.Send("no", "r", "confirm", 1))
+        await live.perform(ops.Send("no", run="r", question=question["id"]))
+        assert await output(live) == "not paid"
