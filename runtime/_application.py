@@ -20,13 +20,13 @@ from supervisors.lowlevel import SUPERVISOR_DEFAULTS, reorder_children, restore_
 
 
 @dataclass(frozen=True, slots=True)
-class _Entry:
+class _NamedActor:
     settings: ActorSettings
     spec: ChildSpec[Any]
 
 
 class Application:
-    """Raises ConfigError for actors that cannot be described."""
+    """The actors that the config names, and their changes on a reload. Raises ConfigError for a bad one."""
 
     def __init__(self, config: Config, registry: Registry) -> None:
         self.entries = _entries(config)
@@ -47,7 +47,8 @@ class Application:
         """
         async with self._reloading, AsyncExitStack() as undo:
             old, new = self.entries, await asyncio.to_thread(_entries, config) if config.actors else {}
-            same = {name: old[name] for name in old if name in new and _is_same(old[name], new[name])}
+            # By settings, since a function's ChildSpec may hold fresh objects each time.
+            same = {name: old[name] for name in old if name in new and old[name].settings == new[name].settings}
             undo.push_async_callback(self._adopt, old)
             self.entries = same  # what a supervisor that is killed meanwhile starts with
             for name in reversed([name for name in old if name not in same]):
@@ -61,7 +62,7 @@ class Application:
             self.durable = durable_classes(config)
             undo.pop_all()
 
-    async def _adopt(self, entries: dict[str, _Entry]) -> None:
+    async def _adopt(self, entries: dict[str, _NamedActor]) -> None:
         self.entries = entries
         await reorder_children(self._supervisor, [entry.spec.key for entry in entries.values()])
 
@@ -83,7 +84,7 @@ class Application:
 
 
 class ApplicationSupervisor(Supervisor):
-    """Reads the list of actors at each start, since a reload may have changed it."""
+    """Their supervisor. It reads the list at each start, since a reload may have changed it."""
 
     def __init__(self, application: Application) -> None:
         self._entries = application.entries
@@ -98,16 +99,11 @@ class ApplicationSupervisor(Supervisor):
             raise _start_failure(_culprit(self._entries, error), error) from None
 
 
-def _entries(config: Config) -> dict[str, _Entry]:
-    return {name: _Entry(config.actors[name], spec) for name, spec in actor_specs(config).items()}
+def _entries(config: Config) -> dict[str, _NamedActor]:
+    return {name: _NamedActor(config.actors[name], spec) for name, spec in actor_specs(config).items()}
 
 
-def _is_same(old: _Entry, new: _Entry) -> bool:
-    """A function's ChildSpec may hold fresh objects each time, so it is the settings that are compared."""
-    return old.settings == new.settings
-
-
-def _culprit(entries: Mapping[str, _Entry], error: StartFailed | ChildError) -> str:
+def _culprit(entries: Mapping[str, _NamedActor], error: StartFailed | ChildError) -> str:
     about = error.name if isinstance(error, StartFailed) else str(error)
     return next((name for name, entry in entries.items() if f"{about} ".startswith(f"{entry.spec.key} ")), about)
 

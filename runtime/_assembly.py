@@ -65,6 +65,8 @@ class Parts:
 
 @dataclass(frozen=True, slots=True)
 class Tree:
+    """A running runtime: its root supervisor, and the services under it."""
+
     root: Ref[Supervisor]
     services: Services
     sessions: Sessions

@@ -124,7 +124,7 @@ class Attachment:
 
 
 class Collected(list[Attachment]):
-    """As the `context` of pydantic's serialisation, it gathers the attachments of which only references are written."""
+    """The attachments that a serialisation wrote as references. Give one to pydantic as the `context`."""
 
 
 def references(attachments: Sequence[Attachment]) -> tuple[Attachment, ...]:

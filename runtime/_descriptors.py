@@ -70,9 +70,8 @@ def _in_child() -> None:
     try:
         _leave_signals_to_parent()
         for owner in _never_closed:
-            ctypes.pythonapi.Py_IncRef(
-                ctypes.py_object(owner)
-            )  # the only reference that outlasts the interpreter's end
+            # The only kind of reference that outlasts the interpreter's end.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
         _replace_descriptors()
     finally:
         _unblock_signals()

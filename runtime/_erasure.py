@@ -30,7 +30,7 @@ _FORGOTTEN = "forgotten"  # the topic of a notice
 
 
 class Erasure:
-    """Use it on the runtime's loop."""
+    """The service that forgets sessions, wherever they are open. Use it on the runtime's loop."""
 
     def __init__(self, sessions: Sessions, scheduler: Scheduler) -> None:
         self._replicas = sessions.directory.environment.replicas

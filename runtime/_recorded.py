@@ -23,7 +23,7 @@ _LOSSLESS = ConfigDict(ser_json_inf_nan="constants", ser_json_bytes="base64", va
 
 
 class Codec:
-    """Between values of one type and JSON. Both ways raise ValueError."""
+    """A converter between values of one type and JSON. Both ways raise ValueError."""
 
     def __init__(self, type: Any) -> None:
         # In a tuple, since a model takes no config from its adapter.

@@ -1,22 +1,25 @@
-"""A handle on one run."""
+"""A handle on one run, and what `Runtime.runs` takes and gives."""
 
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypedDict
 
 from runtime._attachment import Attachment
+from runtime._moments import Moment
+from runtime._settings import suggest
 from runtime.calls import Limits
 from runtime.durable import Action
+from runtime.errors import UsageError
 from runtime.events import DropStrategy, Event, EventBus, known_types
-from runtime.sessions import Ending, Report, Result, Sessions
+from runtime.sessions import Ending, Filters, Report, Result, Sessions
 
 if TYPE_CHECKING:
     from runtime.steps import Steps
 
 
 class Run:
-    """The run belongs to the runtime: dropping the handle, or cancelling a wait on it, leaves it working."""
+    """A handle on a run. Dropping it, or cancelling a wait on it, leaves the run working."""
 
     def __init__(self, id: str, session: str, ending: Ending, sessions: Sessions, bus: EventBus) -> None:
         self.id = id
@@ -158,3 +161,33 @@ class Run:
     async def deny(self, call_id: str | None = None, *, reason: str = "") -> None:
         """Refuse a parked tool call. The model reads the reason."""
         await self._sessions.commands.decide(self.id, False, call_id, reason)
+
+
+class RunFilters(TypedDict, total=False):
+    status: str | Sequence[str]
+    role: str | None
+    team: str | None
+    account: str | None
+    error: str | None
+    origin: str | None
+    since: Moment | None
+    until: Moment | None
+    text: str | None
+
+
+class RunPage(list[Run]):
+    """One page of runs. `next` is the cursor of the following page, or None on the last.
+
+    Runs that arrive meanwhile shift nothing.
+    """
+
+    def __init__(self, runs: Iterable[Run], next: str | None) -> None:
+        super().__init__(runs)
+        self.next = next
+
+
+def filters_of(session: str | None, unfinished: bool, given: RunFilters) -> Filters:
+    if unknown := given.keys() - RunFilters.__optional_keys__:
+        remedy = suggest(min(unknown), RunFilters.__optional_keys__)
+        raise UsageError("bad_request", f"runs have no filter {min(unknown)!r}; {remedy}")
+    return Filters(session, unfinished, **given)

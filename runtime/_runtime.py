@@ -18,11 +18,9 @@ from actors import Actor, ActorDied, Ref
 from registry import Key, Registry
 from runtime._assembly import CHILDREN, LOCAL_MODEL, Parts, Tree, running_tree
 from runtime._attachment import Attachment
-from runtime._given import given_settings, with_given
 from runtime._on_busy import OnBusy
 from runtime._result import RunFailed
-from runtime._run import Run
-from runtime._run_page import RunFilters, RunPage, filters_of
+from runtime._run import Run, RunFilters, RunPage, filters_of
 from runtime._settings import suggest
 from runtime.agents import Limits, OutputFormat, Role, task_text
 from runtime.calls import Spending
@@ -30,6 +28,8 @@ from runtime.config import (
     ActorSettings,
     ActorSource,
     Config,
+    given_settings,
+    with_given,
     with_host_defaults,
 )
 from runtime.control import operations

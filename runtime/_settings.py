@@ -24,7 +24,7 @@ _AMOUNT = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 
 
 class Settings(BaseModel):
-    """Immutable, and strict about names: a misspelt key is an error."""
+    """The base of every settings model. It is immutable, and a misspelt key is an error."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", arbitrary_types_allowed=True, defer_build=True)
 

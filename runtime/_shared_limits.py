@@ -19,7 +19,9 @@ _IN_USE_FOR = 5.0
 
 
 class SharedLimits:
-    """A replica that is `lasting`, and does not drain, counts for all its providers; any other for those in use.
+    """This replica's share of each provider's limits, and the pauses that all replicas keep.
+
+    A replica that is `lasting`, and does not drain, counts for all its providers; any other for those in use.
 
     A pause travels as the seconds that are left, so no clocks are compared. Only the replica that a server paused
     tells all the others; the rest pass it on to one that asks, as each does whenever it may have missed a notice.

@@ -17,6 +17,8 @@ TOKEN_PREFIX = "sk-beamtree-"
 
 
 class Value(BaseModel):
+    """The base of every stored model."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 

@@ -35,7 +35,7 @@ class Usage(Value):
 
 
 class ToolCall(Value):
-    """`arguments` is the JSON text as the model wrote it, which may be invalid.
+    """A model's call of a tool. `arguments` is the JSON text as the model wrote it, which may be invalid.
 
     `id` may be replaced to make it unique. The model `written_by` is always given back the `written_id` that it chose.
     """
@@ -70,6 +70,8 @@ class Message(Value):
 
 
 class ToolSchema(Value):
+    """A tool as the model is told of it. `parameters` is a JSON schema."""
+
     name: str
     description: str
     parameters: dict[str, Any]

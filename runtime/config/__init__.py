@@ -13,6 +13,7 @@ from runtime._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from runtime.config._actors import ActorSettings, ActorSource, with_host_defaults
+    from runtime.config._given import given_settings, with_given
     from runtime.config._load import load_config, load_journal_settings
     from runtime.config._model import ClusterSettings, Config, HttpSettings, RuntimeSettings
     from runtime.config._problems import ConfigError
@@ -33,6 +34,7 @@ __all__ = [
     "check_references",
     "decode",
     "durable_classes",
+    "given_settings",
     "is_undecoded",
     "load_config",
     "load_journal_settings",
@@ -41,11 +43,13 @@ __all__ = [
     "secret_variables",
     "state_dir_in",
     "unmet_needs",
+    "with_given",
     "with_host_defaults",
 ]
 
 _EXPORTS = {
     "_actors": "ActorSettings ActorSource with_host_defaults",
+    "_given": "given_settings with_given",
     "_load": "load_config load_journal_settings",
     "_model": "ClusterSettings Config HttpSettings RuntimeSettings",
     "_problems": "ConfigError",

@@ -92,7 +92,10 @@ def _list_of_one(value: object) -> object:
 
 
 class ActorSettings(Settings):
-    """`args` go to the class or the function. An option that is not set is left as the function's ChildSpec has it."""
+    """One `[actors.NAME]` table. `args` go to the class or the function.
+
+    An option that is not set is left as the function's ChildSpec has it.
+    """
 
     start: Annotated[Any, PlainValidator(_source)]
     args: Annotated[tuple[Any, ...], BeforeValidator(_list_of_one)] = ()

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from runtime.journal import JournalSettings
 
-from ._model import Config
+from ._model import NAMED_SECTIONS, Config
 from ._problems import Location, Problem, config_error, explain, number_expected, unknown_key
 from ._references import broken_references
 from ._text import NOT_UNICODE, is_undecoded
@@ -23,7 +23,6 @@ Tables = dict[str, Any]
 _MAX_NESTING = 16
 _VERBATIM = frozenset({"prompt", "description", "task", "subtask", "command", "env", "args"})
 _PATHS = frozenset({"state_dir", "cache_dir", "cwd", "api_key_file"})
-_NAMED_SECTIONS = frozenset({"providers", "roles", "teams", "mcp", "actors", "schedules"})
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z\d_]*")
 
 
@@ -52,7 +51,7 @@ def _config_of(file: Path, tables: Tables) -> Config:
     tidier = _Tidier(file.absolute().parent)
     tables = tidier.tidy(tables, ())
     problems = tidier.problems
-    declared = {name: set(table) for name in _NAMED_SECTIONS if isinstance(table := tables.get(name), dict)}
+    declared = {name: set(table) for name in NAMED_SECTIONS if isinstance(table := tables.get(name), dict)}
     if "path" in tables:
         problems.append(Problem(("path",), unknown_key(("path",), Config)))
     if isinstance(tables.get("http"), dict):
@@ -148,7 +147,7 @@ class _Tidier:
     def _text(self, text: str, location: Location) -> str:
         if is_undecoded(text):
             raise ValueError(f"it {NOT_UNICODE}")
-        keys = [part for part in location[2 if location[0] in _NAMED_SECTIONS else 1 :] if isinstance(part, str)]
+        keys = [part for part in location[2 if location[0] in NAMED_SECTIONS else 1 :] if isinstance(part, str)]
         if not keys:
             return text
         if _VERBATIM.intersection(keys):

@@ -16,9 +16,12 @@ from runtime.providers import ProviderSettings
 from runtime.schedules import Schedule, ScheduleName
 from runtime.tools import McpSettings
 
+NAMED_SECTIONS = ("providers", "roles", "teams", "mcp", "actors", "schedules")
+"""Those that hold a table for each name."""
+
 
 class RuntimeSettings(Settings):
-    """`model` is for the roles that name none; without it they use the local model.
+    """The `[runtime]` table. `model` is for the roles that name none; without it they use the local model.
 
     `deps` names the function that makes `ctx.deps`.
     """
@@ -51,7 +54,7 @@ class ClusterSettings(Settings):
 
 
 class Config(Settings):
-    """`path` is the file that it was read from, if any."""
+    """All of a runtime's settings. `path` is the file that they were read from, if any."""
 
     runtime: RuntimeSettings = Field(default_factory=RuntimeSettings)
     providers: dict[str, ProviderSettings] = Field(default_factory=dict)

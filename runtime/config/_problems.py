@@ -48,7 +48,7 @@ class Problem(NamedTuple):
 
 
 class ConfigError(UsageError):
-    """`problems` has one line for each thing that is wrong."""
+    """A config that cannot be used. `problems` has one line for each thing that is wrong."""
 
     def __init__(self, problems: Iterable[str]) -> None:
         self.problems = tuple(dict.fromkeys(problems))

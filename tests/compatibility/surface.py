@@ -47,7 +47,7 @@ RETURNED = {  # classes that users meet but do not import, so that only their me
     "which_children()[]": "supervisors._base:ChildInfo",
     "Runtime.actor()": "runtime.durable_actors:DurableVia",
     "Runtime.events()": "runtime.events:Subscription",
-    "Runtime.runs()": "runtime._run_page:RunPage",
+    "Runtime.runs()": "runtime._run:RunPage",
     "Runtime.transcript()": "runtime.sessions:Transcript",
     "Run.report()": "runtime.sessions:Report",
     "ToolContext.endpoint": "runtime.tools:Endpoint",

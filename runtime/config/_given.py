@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 
 from runtime._settings import Settings
-from runtime.config import Config, check_references
 from runtime.errors import UsageError
 
-S = TypeVar("S", bound=Settings)
+from ._model import NAMED_SECTIONS, Config
+from ._references import check_references
 
-_TABLES = ("providers", "roles", "teams", "mcp", "actors", "schedules")
+S = TypeVar("S", bound=Settings)
 
 
 def given_settings(**sections: Any) -> Config:
@@ -30,7 +30,7 @@ def given_settings(**sections: Any) -> Config:
 def with_given(config: Config | str | os.PathLike[str] | None, given: Config) -> Config:
     """What is given wins, except that middleware goes inside the config's."""
     base = config if isinstance(config, Config) else Config() if config is None else _load(Path(config))
-    tables = {name: getattr(base, name) | getattr(given, name) for name in _TABLES}
+    tables = {name: getattr(base, name) | getattr(given, name) for name in NAMED_SECTIONS}
     middleware = {id(each): each for each in (*base.runtime.middleware, *given.runtime.middleware)}
     runtime = _overlaid(base.runtime, given.runtime).model_copy(update={"middleware": tuple(middleware.values())})
     merged = base.model_copy(update=tables | {"runtime": runtime, "limits": _overlaid(base.limits, given.limits)})
@@ -40,7 +40,7 @@ def with_given(config: Config | str | os.PathLike[str] | None, given: Config) ->
 
 
 def _load(path: Path) -> Config:
-    from runtime.config import load_config  # only a program with a file needs the reader
+    from ._load import load_config  # only a program with a file needs the reader
 
     return load_config(path)
 
