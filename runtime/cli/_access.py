@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from runtime.control import Operation, Operations
 
-from ._exit import kind_of
+from ._exit import ignoring, kind_of
 from ._paths import Paths
 from ._terminal import note
 
@@ -16,18 +16,15 @@ A = TypeVar("A")
 
 
 async def read(paths: Paths, operation: Operation[A]) -> A:
-    try:
+    with ignoring("no_daemon", "daemon_gone", "loop_blocked"):
         async with paths.daemon() as daemon:
             return await daemon.perform(operation)
-    except Exception as error:
-        if kind_of(error) not in ("no_daemon", "daemon_gone", "loop_blocked"):
-            raise
     async with paths.offline() as journal:
         return await journal.perform(operation)
 
 
 @asynccontextmanager
-async def even_offline(paths: Paths, check: Operation[object]) -> AsyncIterator[Operations]:
+async def daemon_or_idle_runtime(paths: Paths, check: Operation[object]) -> AsyncIterator[Operations]:
     """The daemon, or else a runtime that takes no step, since a run may be what brought the daemon down.
 
     Before that starts, the journal must answer `check`, or a wrong state folder would be given a journal.

@@ -13,10 +13,10 @@ from typing import Any
 from runtime.control import CommandClient, Operation, answers
 from runtime.control import operations as ops
 
-from ._access import even_offline
+from ._access import daemon_or_idle_runtime
+from ._arguments import split_key
 from ._attachments import read_attachments
-from ._exit import CommandError, Status, command_error, kind_of
-from ._keys import split_key
+from ._exit import CommandError, Status, command_error, ignoring, kind_of
 from ._paths import Paths
 from ._terminal import note, one_line, out, styled
 
@@ -31,7 +31,7 @@ async def restart(paths: Paths, key: str, run: str | None) -> None:
 
 async def cancel(paths: Paths, id: str, offline: bool) -> None:
     try:
-        async with even_offline(paths, ops.Show(id)) if offline else paths.daemon() as runtime:
+        async with daemon_or_idle_runtime(paths, ops.Show(id)) if offline else paths.daemon() as runtime:
             result = await runtime.perform(ops.Cancel(id))
     except Exception as error:
         if kind_of(error) != "no_daemon":
@@ -109,14 +109,11 @@ async def _reload(daemon: CommandClient, pid: int) -> str:
 
 
 async def _stop(daemon: CommandClient, pid: int) -> str:
-    try:
+    with ignoring("daemon_gone"):
         await daemon.perform(ops.Stop())
         while True:
             await daemon.perform(ops.Health())
             await asyncio.sleep(0.05)
-    except Exception as error:
-        if kind_of(error) != "daemon_gone":
-            raise
     await _wait_exit(pid)
     return "the daemon has stopped"
 

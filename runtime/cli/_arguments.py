@@ -6,7 +6,9 @@ import argparse
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
+
+from runtime._on_busy import OnBusy
 
 from ._exit import CommandError, Status
 
@@ -36,7 +38,7 @@ class _Collect(argparse.Action):
         setattr(namespace, self.dest, (getattr(namespace, self.dest) or {}) | dict([pair]))
 
 
-class _Commands:
+class _Subcommands:
     def __init__(self, parser: _Parser) -> None:
         self.parsers = parser.add_subparsers(title="commands", metavar="COMMAND")
 
@@ -62,8 +64,8 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=_version() if "--version" in arguments else "")
-    commands = _Commands(parser)
-    for add in (_add_work, _add_looking, _add_shared, _add_acting, _add_setup):
+    commands = _Subcommands(parser)
+    for add in (_add_work, _add_looking, _add_sessions, _add_acting, _add_setup):
         add(commands)
     known = commands.parsers.choices
     name, *rest = arguments or ["serve"]
@@ -81,7 +83,7 @@ def parse(arguments: Sequence[str]) -> dict[str, Any]:
     return vars(options)
 
 
-def _add_work(commands: _Commands) -> None:
+def _add_work(commands: _Subcommands) -> None:
     serve = commands.add("serve", "_serve", "Run the daemon in the foreground, and resume unfinished runs")
     serve.option(
         "--http", "HOST:PORT", "also serve the dashboard and HTTP API, here or as in the config", nargs="?", const=""
@@ -115,10 +117,7 @@ def _add_work(commands: _Commands) -> None:
     fork.option("--id", "ID", "name the fork; with a known id, attach to it or print its result", dest="new_id")
     for command in (retry, fork):
         command.option("--timeout", "TIME", "give up after this long, in place of the original's", type=_duration)
-        command.option(
-            "--limit", "KEY=N", "set one of the run's own limits; may be repeated",
-            type=_limit, action=_Collect, dest="limits",
-        )  # fmt: skip
+        _add_limit(command, "set one of the run's own limits")
         command.flag("--detach", "print the new run's id and leave it to the daemon")
         command.flag("--json", "print the result as JSON")
         command.flag("--verbose", "tell each delegation and return")
@@ -138,6 +137,10 @@ def _add_attach(command: _Parser, what: str) -> None:
     command.option("--attach", "FILE", about, type=_path, action="append", default=[])
 
 
+def _add_limit(command: _Parser, about: str) -> None:
+    command.option("--limit", "KEY=N", f"{about}; may be repeated", type=_limit, action=_Collect, dest="limits")
+
+
 def _add_request_options(command: _Parser) -> None:
     who = command.add_mutually_exclusive_group()
     who.add_argument("--role", metavar="R", help="give the work to one agent of this role")
@@ -148,19 +151,16 @@ def _add_request_options(command: _Parser) -> None:
     command.option("--data", "JSON", "an object for tools to read as ctx.data; no model sees it", type=_json_object)
     command.option(
         "--on-busy", "HOW", "if the session has an unfinished run: parallel, queue, steer, interrupt or reject",
-        choices=("parallel", "queue", "steer", "interrupt", "reject"),
+        choices=get_args(OnBusy),
     )  # fmt: skip
     command.flag("--plan", "write a plan of steps first, then run them")
     command.option("--depth", "N", "lower the limit on delegation depth", type=_count)
     command.option("--timeout", "TIME", "give up on a run after this long, such as 90s or 5m", type=_duration)
     command.option("--account", "A", "whose work it is: it gets that account's turns, key and spending")
-    command.option(
-        "--limit", "KEY=N", "lower one of the limits, as in cost_per_day=5; may be repeated",
-        type=_limit, action=_Collect, dest="limits",
-    )  # fmt: skip
+    _add_limit(command, "lower one of the limits, as in cost_per_day=5")
 
 
-def _add_looking(commands: _Commands) -> None:
+def _add_looking(commands: _Subcommands) -> None:
     dump = commands.add("dump", "_dump", "Show the supervision tree and the providers")
     dump.option("--session", "S", "only this session's actors")
     dump.option("--role", "R", "only actors of this role")
@@ -179,8 +179,8 @@ def _add_looking(commands: _Commands) -> None:
     why.operand("key", f"{_KEY}; or a run's id")
     why.flag("--prompts", "show tasks and outputs, which are otherwise hidden")
 
-    inspect = commands.add("inspect", "_inside", "Show an actor's state, queued messages, links and monitors")
-    trace = commands.add("trace", "_inside", "Print an actor's messages as it handles them")
+    inspect = commands.add("inspect", "_inspect", "Show an actor's state, queued messages, links and monitors")
+    trace = commands.add("trace", "_inspect", "Print an actor's messages as it handles them")
     for command in (inspect, trace):
         command.operand("key", _KEY)
         command.flag("--prompts", "show values, and not only their types")
@@ -243,8 +243,8 @@ def _add_looking(commands: _Commands) -> None:
         command.flag("--json", "print JSON")
 
 
-def _add_shared(commands: _Commands) -> None:
-    files = commands.add("files", "_shared", "List a session's files, or write them into a folder")
+def _add_sessions(commands: _Subcommands) -> None:
+    files = commands.add("files", "_sessions", "List a session's files, or write them into a folder")
     files.operand("session", "the session, as `runs` shows it")
     form = files.add_mutually_exclusive_group()
     form.add_argument("--to", metavar="DIR", type=_path, help="write them there, over files of the same names")
@@ -257,7 +257,7 @@ def _add_shared(commands: _Commands) -> None:
     for command in (transcript, forget):
         command.operand("session", "the session, as `runs` shows it")
 
-    memory = commands.add("memory", "_shared", "List a role's notes, or delete one")
+    memory = commands.add("memory", "_sessions", "List a role's notes, or delete one")
     memory.operand("role", "the role's name")
     memory.option("--session", "S", "those that it keeps within this session, not those that all sessions share")
     form = memory.add_mutually_exclusive_group()
@@ -265,7 +265,7 @@ def _add_shared(commands: _Commands) -> None:
     form.add_argument("--json", action="store_true", help="print JSON")
 
 
-def _add_acting(commands: _Commands) -> None:
+def _add_acting(commands: _Subcommands) -> None:
     kill = commands.add("kill", "_act", "End an actor at once; its supervisor takes that for a crash")
     kill.operand("key", _KEY)
     restart = commands.add("restart", "_act", "Restart an actor and all below it, or start one that was dropped")
@@ -317,7 +317,7 @@ def _add_acting(commands: _Commands) -> None:
     commands.add("stop", "_act", "Drain and stop each daemon in the folder, and wait until it has gone")
 
 
-def _add_setup(commands: _Commands) -> None:
+def _add_setup(commands: _Subcommands) -> None:
     commands.add("init", "_setup", "Write a starter config")
     check = commands.add("check", "_setup", "Report every problem in the config")
     check.flag("--runs", "also replay every unfinished run against this code and config, with no effect")
@@ -347,6 +347,12 @@ def _version() -> str:
     from importlib.metadata import version
 
     return f"beamtree {version('beamtree')}"
+
+
+def split_key(text: str) -> tuple[str, str, int] | None:
+    """A key's session, role and index. The registry's own parser would load the kernel."""
+    parts = text.rsplit("/", 2)
+    return (parts[0], parts[1], int(parts[2])) if len(parts) == 3 and parts[2].isdecimal() else None
 
 
 def _path(text: str) -> Path:

@@ -23,7 +23,7 @@ from runtime.control import operations as ops
 
 from . import _waiting
 from ._attachments import read_attachments
-from ._batch_file import BatchFile, Line
+from ._batch_file import BatchFile, BatchLine
 from ._exit import CommandError, Status, command_error, kind_of
 from ._hosting import LEAVING, with_runtime
 from ._layout import count, duration, facts, spent
@@ -47,17 +47,17 @@ async def batch(paths: Paths, file: Path, retry_failed: bool, attach: list[Path]
     lines = BatchFile(
         file, {name: value for name, value in options.items() if value is not None and value is not False}
     )
-    job = _Batch(lines, retry_failed=retry_failed)
+    job = _BatchJob(lines, retry_failed=retry_failed)
     try:
         await with_runtime(paths, job.run)
     except asyncio.CancelledError:
-        tell(f"beamtree: stopped after {job.tally.total:,} of {len(lines):,} lines; the same command does the rest")
+        tell(f"beamtree: stopped after {job.summary.total:,} of {len(lines):,} lines; the same command does the rest")
         raise
-    tell(*(f"beamtree: {each}" for each in lines.warnings), *job.tally.summary())
-    return Status.DONE if job.tally.statuses["completed"] == len(lines) else Status.FAILED
+    tell(*(f"beamtree: {each}" for each in lines.warnings), *job.summary.lines())
+    return Status.DONE if job.summary.statuses["completed"] == len(lines) else Status.FAILED
 
 
-class _Batch:
+class _BatchJob:
     def __init__(self, file: BatchFile, *, retry_failed: bool) -> None:
         self._file = file
         self._retry_failed = retry_failed
@@ -66,27 +66,27 @@ class _Batch:
         self._output = JsonLines()
         self._stored: set[int] = set()  # lines yet to be printed whose runs had ended before we asked
         self._ended = 0
-        self._needs = _waiting.Needs()
+        self._notices = _waiting.WaitNotices()
         self._has_replicas = False
         self._approvals: dict[str | None, set[str]] = {}  # those told, by run
-        self.tally = _Tally()
+        self.summary = _BatchSummary()
 
     async def run(self, runtime: Operations) -> None:
         """Carries on from the first line that has not been printed."""
-        self._ended = self.tally.total
+        self._ended = self.summary.total
         default_model = (await runtime.perform(ops.Models()))["default_model"]
-        results: asyncio.Queue[tuple[Line, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
+        results: asyncio.Queue[tuple[BatchLine, asyncio.Task[answers.Result]]] = asyncio.Queue(AHEAD)
         self._has_replicas = len((await runtime.perform(ops.Health())).get("replicas", ())) > 1
         async with runtime.follow(ops.Events(types=_ASKING)) as requests, task_group() as tasks:
 
             async def feed() -> None:
                 room = asyncio.Semaphore(IN_FLIGHT)
-                for line in itertools.islice(self._file.lines(default_model), self.tally.total, None):
+                for line in itertools.islice(self._file.lines(default_model), self.summary.total, None):
                     await room.acquire()
                     await results.put((line, tasks.create_task(self._do(runtime, line, room))))
 
             extras = [tasks.create_task(extra) for extra in (feed(), self._pass_on(requests), self._show_bar())]
-            while self.tally.total < len(self._file):
+            while self.summary.total < len(self._file):
                 line, result = await results.get()
                 await self._print(line, await result)
             await self._output.flush()
@@ -100,7 +100,7 @@ class _Batch:
                 if (which := repr((event["task"], sorted(event["data"].items())))) in told:
                     continue
                 told.add(which)
-            tell(*narrate(event), *self._needs.in_event(event))
+            tell(*narrate(event), *self._notices.in_event(event))
 
     async def _finished(self, runtime: Operations, result: answers.Result) -> answers.Result:
         """The stream of all events lacks those of runs that other replicas have."""
@@ -112,13 +112,13 @@ class _Batch:
             self._approvals.pop(result["id"], None)
         return await finished(runtime, result)
 
-    async def _print(self, line: Line, result: answers.Result) -> None:
+    async def _print(self, line: BatchLine, result: answers.Result) -> None:
         self._output.add({**result, "line": line.number})
-        self.tally.add(line.number, result, stored=line.number in self._stored)
+        self.summary.add(line.number, result, stored=line.number in self._stored)
         self._stored.discard(line.number)
         await self._output.flush()
 
-    async def _do(self, runtime: Operations, line: Line, room: asyncio.Semaphore) -> answers.Result:
+    async def _do(self, runtime: Operations, line: BatchLine, room: asyncio.Semaphore) -> answers.Result:
         try:
             if line.problem:
                 return _refused(line, "bad_line", line.problem)
@@ -126,7 +126,7 @@ class _Batch:
             if accepted["status"] not in UNFINISHED:
                 self._stored.add(line.number)
             elif accepted["status"] == "waiting":
-                tell(*self._needs.in_result(accepted))
+                tell(*self._notices.in_result(accepted))
             return await self._finished(runtime, accepted)
         except Exception as error:
             kind, ending = kind_of(error), command_error(error)
@@ -147,7 +147,7 @@ class _Batch:
     def _all_alike(self) -> bool:
         return not self._file.has_own_options()
 
-    async def _submit_in_turn(self, runtime: Operations, line: Line) -> answers.Result:
+    async def _submit_in_turn(self, runtime: Operations, line: BatchLine) -> answers.Result:
         """Lines of one session are a conversation, so they must be accepted in order."""
         session, paths = line.request.get("session"), line.request.get("attachments", ())
         turn = nullcontext() if session is None else self._turns.setdefault(session, asyncio.Lock())
@@ -182,16 +182,16 @@ class _Batch:
 
     def _bar(self) -> str:
         filled = _BAR_WIDTH * self._ended // len(self._file)
-        failed = self.tally.total - self.tally.statuses["completed"]
+        failed = self.summary.total - self.summary.statuses["completed"]
         return facts(
             styled("━" * filled, "green") + styled("─" * (_BAR_WIDTH - filled), dim=True),
             f"{self._ended:,}/{len(self._file):,}",
             failed and styled(f"{failed:,} failed", "red"),
-            duration(self.tally.seconds),
+            duration(self.summary.seconds),
         )
 
 
-def _refused(line: Line, kind: str, message: str) -> answers.Result:
+def _refused(line: BatchLine, kind: str, message: str) -> answers.Result:
     return {
         "id": line.request["id"],
         "session": "",
@@ -210,7 +210,9 @@ def _refused(line: Line, kind: str, message: str) -> answers.Result:
     }
 
 
-class _Tally:
+class _BatchSummary:
+    """The counts and first failures of a batch, for its summary."""
+
     def __init__(self) -> None:
         self.statuses: Counter[str] = Counter()
         self.total = 0
@@ -235,7 +237,7 @@ class _Tally:
                 cause = result["error"]["message"] if result["error"] else result["status"]
                 self._failures.append(one_line(f"line {number}: {cause}"))
 
-    def summary(self) -> list[str]:
+    def lines(self) -> list[str]:
         untold = self.total - self.statuses["completed"] - len(self._failures)
         statuses = ", ".join(f"{number:,} {name.replace('_', ' ')}" for name, number in self.statuses.most_common())
         return [

@@ -30,7 +30,7 @@ _ONE_JSON_DOCUMENT = re.compile(r"""[\[{]$|\[\s*\{\s*(?:"|$)|\[\s*".*"\s*[,\]]$"
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class BatchLine:
     """A request to submit, with its id; or, if `problem` is set, why the line holds none."""
 
     number: int
@@ -39,7 +39,9 @@ class Line:
 
 
 class BatchFile:
-    """`defaults` are the command's options, which a JSON line may override. "-" reads standard input.
+    """The lines of a batch, as requests with stable ids. "-" reads standard input.
+
+    `defaults` are the command's options, which a JSON line may override.
 
     Attributes:
         warnings: About fields of the lines read so far that are ignored, but may not be meant to be.
@@ -61,7 +63,7 @@ class BatchFile:
     def __len__(self) -> int:
         return len(self._lines)
 
-    def lines(self, default_model: Sequence[str] = ()) -> Iterator[Line]:
+    def lines(self, default_model: Sequence[str] = ()) -> Iterator[BatchLine]:
         """`default_model` is the runtime's. A line that names no model is another run once its first choice changes."""
         first_choice = {"model": default_model[0]} if default_model else {}
         repeats: Counter[str] = Counter()
@@ -70,14 +72,14 @@ class BatchFile:
             try:
                 request = self._request(text)
             except ValueError as error:
-                yield Line(number, {"id": self._id({"task": text}, repeats)}, str(error))
+                yield BatchLine(number, {"id": self._id({"task": text}, repeats)}, str(error))
                 continue
             if "id" not in request:
-                yield Line(number, request | {"id": self._id(first_choice | request, repeats)})
+                yield BatchLine(number, request | {"id": self._id(first_choice | request, repeats)})
             elif (first := first_use.setdefault(request["id"], number)) != number:
-                yield Line(number, request, f"line {first} has the same id; give each line its own")
+                yield BatchLine(number, request, f"line {first} has the same id; give each line its own")
             else:
-                yield Line(number, request)
+                yield BatchLine(number, request)
 
     def has_own_options(self) -> bool:
         """Whether any line asks for another role, model or the like than the command does."""

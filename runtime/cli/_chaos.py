@@ -17,6 +17,8 @@ _PAUSE = (0.3, 1.5)
 
 
 class Chaos:
+    """The killer of one run's agents. It picks them from the events that it is given."""
+
     EVENTS = ("model_started", "agent_crashed", "agent_finished")
 
     def __init__(self) -> None:

@@ -19,8 +19,8 @@ from ._hosting import with_runtime
 from ._paths import Paths
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, narrate
 from ._prompt import Prompt
-from ._questions import Questions
-from ._request import abandon, finished, new_id, shortfalls, submit, task_group
+from ._questions import QuestionAsker
+from ._request import cancel_quietly, finished, new_id, problem_lines, submit, task_group
 from ._terminal import one_line, out_text, results, safe, styled, tell, write
 
 DEFAULT_LEAD = "coordinator"
@@ -33,10 +33,10 @@ async def chat(paths: Paths, role: str | None, team: str | None, session: str | 
     session = new_id("chat") if session is None else session
     if sys.stdin.isatty():
         tell(styled(f"{role or team}, in session {session}. Ctrl-C cancels a turn; Ctrl-D leaves.", dim=True))
-    return await with_runtime(paths, _Chat({"role": role, "team": team, "session": session, **options}).run)
+    return await with_runtime(paths, _ChatSession({"role": role, "team": team, "session": session, **options}).run)
 
 
-class _Chat:
+class _ChatSession:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = options
         self._turn: ops.Submit | None = None
@@ -74,7 +74,7 @@ class _Chat:
         if result["status"] == "cancelled":
             tell(styled("cancelled", "yellow"))
             return
-        tell(*shortfalls(result))
+        tell(*problem_lines(result))
         if result["status"] != "completed":
             self._status = Status.FAILED
 
@@ -97,8 +97,8 @@ class _Chat:
     async def _take_turn(self, runtime: Operations, turn: ops.Submit) -> answers.Result:
         streams = results().isatty() and turn.team is None
         types = (*_TOLD, *_waiting.EVENTS, *(("text", "reset", "model_started") if streams else ()))
-        questions = Questions(runtime, str(turn.id), self._read_text, self._unsent)
-        reply = _Reply(questions, lead_is_told=turn.team is not None)
+        questions = QuestionAsker(runtime, str(turn.id), self._read_text, self._unsent)
+        reply = _StreamedReply(questions, lead_is_told=turn.team is not None)
         async with runtime.follow(ops.Events(run=turn.id, types=types)) as events:
             accepted = await submit(runtime, turn)
             tell(*_waiting.queue_lines(accepted))
@@ -111,7 +111,7 @@ class _Chat:
                 try:
                     result = await finished(runtime, accepted)
                 except asyncio.CancelledError:
-                    await abandon(runtime, accepted["id"])
+                    await cancel_quietly(runtime, accepted["id"])
                     raise
                 cancelling.cancel()
                 questions.close()
@@ -123,10 +123,10 @@ class _Chat:
         await runtime.perform(ops.Cancel(id))
 
 
-class _Reply:
+class _StreamedReply:
     """The lead's text as it comes. A pipe cannot take text back, so it gets only the final answer."""
 
-    def __init__(self, questions: Questions, *, lead_is_told: bool) -> None:
+    def __init__(self, questions: QuestionAsker, *, lead_is_told: bool) -> None:
         self._questions = questions
         self._lead_is_told = lead_is_told
         self._shown: list[str] = []

@@ -13,9 +13,9 @@ from runtime.control import CommandClient, Operations, answers
 from runtime.control import operations as ops
 from runtime.control.remedies import command_on_run
 
+from ._arguments import split_key
 from ._events import event_line
-from ._exit import CommandError, Status, kind_of
-from ._keys import split_key
+from ._exit import CommandError, Status, ignoring, kind_of
 from ._layout import Json, count, duration, facts, moment, money, status, table, todo_lines, tree
 from ._paths import Paths
 from ._terminal import is_interactive, note, one_line, out, out_json, results, styled
@@ -77,15 +77,11 @@ async def _slowest_in(runtime: Operations, run: str) -> str:
         return max(
             agents, key=lambda agent: (not agent.get("waits_for"), "needs" in agent, agent["stuck"], agent["idle"])
         )["key"]
-    try:
+    why = f"{run!r} is neither a key (session/role/index) nor a run's id; `dump` and `runs` list them"
+    with ignoring("unknown_run"):
         report = await runtime.perform(ops.Show(run))
-    except Exception as error:
-        if kind_of(error) != "unknown_run":
-            raise
-        raise CommandError(
-            Status.USAGE, f"{run!r} is neither a key (session/role/index) nor a run's id; `dump` and `runs` list them"
-        ) from None
-    raise CommandError(Status.USAGE, f"run {run} has no agent at work ({report['status']}); `show` tells how it stands")
+        why = f"run {run} has no agent at work ({report['status']}); `show` tells how it stands"
+    raise CommandError(Status.USAGE, why)
 
 
 async def dead_letters(paths: Paths, json: bool) -> None:

@@ -8,6 +8,8 @@ _NO_DAEMON = ("no_daemon", "daemon_gone", "stopped", "not_answering", "no_access
 
 
 class Status(IntEnum):
+    """A command's exit status."""
+
     DONE = 0
     FAILED = 1
     USAGE = 2
@@ -30,6 +32,20 @@ def kind_of(error: BaseException) -> str | None:
     from runtime.errors import BeamtreeError
 
     return error.kind if isinstance(error, BeamtreeError) else None
+
+
+class ignoring:
+    """As `contextlib.suppress`, for BeamtreeErrors of these kinds; with none given, of any kind."""
+
+    def __init__(self, *kinds: str) -> None:
+        self._kinds = kinds
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
+        kind = kind_of(error) if isinstance(error, Exception) else None
+        return kind is not None and (kind in self._kinds or not self._kinds)
 
 
 def command_error(error: BaseException) -> CommandError | None:

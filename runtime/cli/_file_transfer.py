@@ -44,7 +44,7 @@ def read_files(sources: Iterable[Path]) -> dict[str, str]:
     return texts
 
 
-class Export:
+class FolderWriter:
     """Writes files into a folder. Each step of a path is opened from the one before, and no link is followed."""
 
     def __init__(self, folder: Path) -> None:

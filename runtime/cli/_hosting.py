@@ -18,7 +18,7 @@ from typing import TypeVar
 from runtime.control import CommandClient, Operations
 from runtime.control import operations as ops
 
-from ._exit import CommandError, Status, kind_of
+from ._exit import CommandError, Status, ignoring, kind_of
 from ._paths import Paths
 from ._terminal import note
 
@@ -28,7 +28,7 @@ Work = Callable[[Operations], Awaitable[T]]
 LEAVING = ("daemon_gone", "no_daemon", "draining", "stopped", "journal_closed", "not_answering")
 _HELD = ("already_running", "state_locked")
 _POLL = 0.1
-_PATIENCE = 60.0
+_LONGEST_WAIT = 60.0
 _LOOK_EVERY = 1.0
 _SILENT_AFTER = 5.0
 
@@ -62,7 +62,7 @@ async def _as_guest_or_host(paths: Paths, work: Work[T], *, daemon_only: bool) -
                 return await work(await _host(paths, stack))
         except _TryAgain as again:
             held_since = held_since or loop.time()
-            if again.__cause__ and loop.time() - held_since > _PATIENCE:
+            if again.__cause__ and loop.time() - held_since > _LONGEST_WAIT:
                 raise again.__cause__ from None
             await asyncio.sleep(_POLL)
 
@@ -90,7 +90,7 @@ async def _as_guest(paths: Paths, holder: CommandClient, work: Work[T], *, daemo
             elif paths.config_file:
                 theirs = health["config"] or "no config file"
                 note(f"the daemon does the work, with {theirs} and not {paths.config_file}")
-        return await _outlasting_blockages(holder, work)
+        return await _retrying_while_blocked(holder, work)
     except Exception as error:
         if kind_of(error) == "missing_key":
             raise CommandError(
@@ -135,17 +135,14 @@ async def _leave_if_silent(paths: Paths, holder: CommandClient) -> None:
             holder.disconnect()
 
 
-async def _outlasting_blockages(holder: CommandClient, work: Work[T]) -> T:
+async def _retrying_while_blocked(holder: CommandClient, work: Work[T]) -> T:
     while True:
         if not (health := await holder.perform(ops.Health()))["alive"]:
             note(f"waiting, since {health['reason']}")
             while not (await holder.perform(ops.Health()))["alive"]:
                 await asyncio.sleep(_POLL)
-        try:
+        with ignoring("loop_blocked"):
             return await work(holder)
-        except Exception as error:
-            if kind_of(error) != "loop_blocked":
-                raise
         await asyncio.sleep(_POLL)
 
 

@@ -105,6 +105,12 @@ def failure(ended: Json, limit: int | None = None) -> str:
     return styled(one_line(message if told else f"{kind}: {message}", limit), "red")
 
 
+def attached(holder: Json) -> list[str]:
+    """The attachments of a run, a step or a message, in words."""
+    attachments = holder.get("attachments", ())
+    return [f"{each['name']} ({each['media_type']}, {each['size']:,} bytes)".lstrip() for each in attachments]
+
+
 def todo_lines(todos: Iterable[Json]) -> list[str]:
     return [
         styled(f"{_TODO_MARKS[todo['status']]} {one_line(todo['content'], 100)}", dim=todo["status"] == "completed")

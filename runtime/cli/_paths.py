@@ -22,6 +22,8 @@ DEFAULT_CONFIG = Path("beamtree.toml")
 
 
 class Paths:
+    """A command's config file and state folder, and the ways to the runtime or journal there."""
+
     def __init__(self, config: Path | None, state_dir: Path | None, pid: int | None = None) -> None:
         self._pid = pid
         self.config_file = config or (DEFAULT_CONFIG if os.path.lexists(DEFAULT_CONFIG) else None)

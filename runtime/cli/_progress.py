@@ -72,7 +72,7 @@ def plan_lines(steps: Sequence[Json]) -> Iterator[str]:
 
 
 @dataclass
-class _Agent:
+class _AgentRow:
     id: str
     name: str
     parent: str | None = None
@@ -93,13 +93,16 @@ class _Agent:
 
 
 class RunTree:
-    """Events bring the agents that come and go between two dumps; dumps bring what each is waiting for."""
+    """A run's agents, as a tree that is redrawn while it works.
+
+    Events bring the agents that come and go between two dumps; dumps bring what each is waiting for.
+    """
 
     EVENTS = ("agent_started", "agent_finished", "agent_crashed", "todos")
     TEXT_EVENTS = ("model_started", "text", "reset")
 
     def __init__(self) -> None:
-        self._agents: dict[str, _Agent] = {}
+        self._agents: dict[str, _AgentRow] = {}
 
     def hear(self, event: answers.Event) -> None:
         if event["type"] not in (*self.EVENTS, *self.TEXT_EVENTS) or event["task"] is None:
@@ -133,7 +136,7 @@ class RunTree:
             agent.todos = actor.get("todos", agent.todos)
 
     def lines(self, title: str) -> list[str]:
-        root = _Agent("", "")
+        root = _AgentRow("", "")
         return list(
             tree(
                 [root, *self._agents.values()],
@@ -143,5 +146,5 @@ class RunTree:
             )
         )
 
-    def _agent(self, task: str, key: str | None) -> _Agent:
-        return self._agents.setdefault(task, _Agent(task, agent_name(key)))
+    def _agent(self, task: str, key: str | None) -> _AgentRow:
+        return self._agents.setdefault(task, _AgentRow(task, agent_name(key)))

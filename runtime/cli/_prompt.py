@@ -16,6 +16,8 @@ _PROMPT = "> "
 
 
 class Prompt:
+    """A reader of lines that does not block the event loop."""
+
     def __init__(self) -> None:
         self._readline = _line_editor()
         self._reading: asyncio.Task[str | None] | None = None

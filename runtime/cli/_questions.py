@@ -15,8 +15,10 @@ from ._terminal import note, styled, tell
 from ._waiting import about, waiting_lines
 
 
-class Questions:
-    """`read` gives the next line, or None at the end of the input. Cancelling it must lose no line.
+class QuestionAsker:
+    """The open questions of one run, which it asks in turn and answers with the person's next line.
+
+    `read` gives that line, or None at the end of the input. Cancelling it must lose no line.
 
     `unsent` has, by question, an answer that a runtime left without acknowledging. A question takes only one, so if it
     is still open that is sent again, and the next line stays for what it was meant for.

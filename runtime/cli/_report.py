@@ -11,6 +11,7 @@ from runtime.control.remedies import approval_command
 
 from ._layout import (
     Json,
+    attached,
     count,
     duration,
     facts,
@@ -39,7 +40,7 @@ def tree_lines(report: Json) -> Iterator[str]:
     yield facts(styled(f"run {report['id']}", bold=True), status(report["status"]), *_overview(report))
     yield styled(f"task: {one_line(report['task'], 200)}", dim=True)
     yield from (styled(one_line(each), dim=True) for each in _lineage(report))
-    yield from (styled(one_line(f"attached: {each}"), dim=True) for each in _attached(report))
+    yield from (styled(one_line(f"attached: {each}"), dim=True) for each in attached(report))
     if report["agents"]:
         yield from ("", *tree(report["agents"], lambda agent: agent["id"], lambda agent: agent["parent"], _agent_lines))
         yield from ("", *table([title.upper() for title in _DEPTH_HEADER], _depth_rows(report["agents"])))
@@ -91,8 +92,8 @@ def markdown_lines(report: Json) -> Iterator[str]:
     yield from ("", "## Task", "", *_fenced(report["task"]))
     if lineage := list(_lineage(report)):
         yield from ("", "## Lineage", "", *(f"- {_text(each)}" for each in lineage))
-    if attached := _attached(report):
-        yield from ("", "## Attachments", "", *(f"- {_text(each)}" for each in attached))
+    if attachments := attached(report):
+        yield from ("", "## Attachments", "", *(f"- {_text(each)}" for each in attachments))
     if report["error"]:
         yield from ("", "## Error", "", _text(f"{report['error']['kind']}: {report['error']['message']}"))
     for waiting in report.get("waiting_for", ()):
@@ -109,7 +110,7 @@ def markdown_lines(report: Json) -> Iterator[str]:
     yield from ("", *_markdown_table(_DEPTH_HEADER, _depth_rows(report["agents"])))
     for plan in _plans(report):
         yield from ("", f"## Plan at depth {plan['depth']}", "")
-        yield from _markdown_table(("Step", "Role", "Needs", "Task"), map(_step_row, plan["steps"]))
+        yield from _markdown_table(("Step", "Role", "WaitNotices", "Task"), map(_step_row, plan["steps"]))
     if report["members"]:
         rows = ([each["name"], each["status"], (each["error"] or {}).get("message", "")] for each in report["members"])
         yield from ("", "## Members", "", *_markdown_table(("Member", "Status", "Error"), rows))
@@ -134,11 +135,6 @@ def _lineage(report: Json) -> Iterator[str]:
             yield f"guarded, since a related run has called them: {', '.join(origin['guarded'])}"
     for each in report.get("reruns", ()):
         yield f"forked at step {each['step']} as run {each['run']}" if each["step"] else f"retried as run {each['run']}"
-
-
-def _attached(report: Json) -> list[str]:
-    attachments = report.get("attachments", ())
-    return [f"{each['name']} ({each['media_type']}, {each['size']:,} bytes)".lstrip() for each in attachments]
 
 
 def _seconds(agent: Json) -> float:

@@ -1,4 +1,4 @@
-"""What `run`, `batch` and `chat` share: handing in a task, and telling how it ended."""
+"""What `run`, `batch` and `chat` share: submitting a task, and telling how it ended."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
-from ._exit import kind_of
+from ._exit import ignoring, kind_of
 from ._terminal import one_line
 
 UNFINISHED = ("running", "waiting")
@@ -48,16 +48,13 @@ async def finished(runtime: Operations, result: answers.Result) -> answers.Resul
     return await runtime.perform(ops.Wait(result["id"])) if result["status"] in UNFINISHED else result
 
 
-async def abandon(runtime: Operations, id: str) -> None:
+async def cancel_quietly(runtime: Operations, id: str) -> None:
     """Cancel a run that nobody will come back for, so that it spends no more; as far as that can be done."""
-    try:
+    with ignoring():
         await runtime.perform(ops.Cancel(id))
-    except Exception as error:
-        if kind_of(error) is None:
-            raise
 
 
-def shortfalls(result: answers.Result) -> Iterator[str]:
+def problem_lines(result: answers.Result) -> Iterator[str]:
     """Whatever keeps this from being a whole answer, a line each."""
     error = result["error"]
     if result["status"] != "completed":

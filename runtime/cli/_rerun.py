@@ -13,7 +13,7 @@ from ._hosting import with_runtime
 from ._paths import Paths
 from ._request import UNFINISHED, submit
 from ._request import new_id as any_id
-from ._run import Watcher, print_accepted, print_result
+from ._run import RunWatcher, print_accepted, print_result
 from ._terminal import note, one_line, tell
 
 
@@ -31,22 +31,22 @@ async def _start(
     paths: Paths, request: ops.Retry | ops.Fork, again: str, *, named: bool, detach: bool, json: bool, verbose: bool
 ) -> Status:
     """`again` is what the command needs to find its run again."""
-    hand_in = partial(submit, request=request)
+    submit_to = partial(submit, request=request)
     if detach and verbose:
         raise CommandError(Status.USAGE, "--verbose needs to watch the run; leave out --detach")
     if detach:
-        _warn(accepted := await with_runtime(paths, hand_in, daemon_only=True))
+        _warn(accepted := await with_runtime(paths, submit_to, daemon_only=True))
         return print_accepted(accepted, json=json)
 
     async def watch(runtime: Operations) -> answers.Result:
-        accepted = await hand_in(runtime)  # for its id; the watcher asks again once it listens, and gets the same run
+        accepted = await submit_to(runtime)  # for its id; the watcher asks again once it listens, and gets the same run
         if accepted["status"] not in UNFINISHED:
             more = f"; to try once more, retry {accepted['id']}" if accepted["status"] != "completed" else ""
             note(one_line(f"the {request.name} of run {request.id} is {accepted['id']}, which has ended{more}"))
             return accepted
         note(one_line(f"the {request.name} of run {request.id} is {accepted['id']}"))
         _warn(accepted)
-        return await Watcher(accepted["id"], named=named, verbose=verbose, json=json).run(runtime, hand_in)
+        return await RunWatcher(accepted["id"], named=named, verbose=verbose, json=json).run(runtime, submit_to)
 
     try:
         return print_result(await with_runtime(paths, watch), json=json)

@@ -18,13 +18,13 @@ from runtime.control import operations as ops
 from . import _waiting
 from ._attachments import read_attachments
 from ._chaos import Chaos
-from ._exit import CommandError, Status, kind_of
+from ._exit import CommandError, Status, ignoring, kind_of
 from ._file_transfer import read_files
 from ._hosting import with_runtime
 from ._layout import duration, facts, spent, status
 from ._paths import Paths
 from ._progress import ALWAYS_TOLD, TOLD_IF_VERBOSE, RunTree, narrate
-from ._request import UNFINISHED, abandon, finished, new_id, shortfalls, submit, task_group
+from ._request import UNFINISHED, cancel_quietly, finished, new_id, problem_lines, submit, task_group
 from ._terminal import is_interactive, note, one_line, out, out_json, out_text, results, styled, tell
 
 _REFRESH = 0.2
@@ -32,7 +32,7 @@ _LONG_WAIT = 30.0
 _TOLD_ELSEWHERE = ("waiting", "setup")  # for a person, and for the local model
 _MAX_TASK_BYTES = 16 * 2**20
 
-_HandIn = Callable[[Operations], Awaitable[answers.Result]]
+_Submit = Callable[[Operations], Awaitable[answers.Result]]
 
 
 async def run(
@@ -56,12 +56,12 @@ async def run(
         files=read_files(files) or None,
         **options,
     )
-    hand_in = partial(_hand_in, request=request, named=id is not None)
+    submit_to = partial(_submit_once, request=request, named=id is not None)
     if detach:
-        return print_accepted(await with_runtime(paths, hand_in, daemon_only=True), json=json)
-    watcher = Watcher(str(request.id), named=id is not None, verbose=verbose, json=json, chaos=chaos)
+        return print_accepted(await with_runtime(paths, submit_to, daemon_only=True), json=json)
+    watcher = RunWatcher(str(request.id), named=id is not None, verbose=verbose, json=json, chaos=chaos)
     try:
-        result = await with_runtime(paths, partial(watcher.run, hand_in=hand_in))
+        result = await with_runtime(paths, partial(watcher.run, submit_to=submit_to))
     except Exception as error:
         if kind_of(error) not in ("daemon_gone", "stopped"):
             raise
@@ -82,7 +82,7 @@ def print_result(result: answers.Result, *, json: bool) -> Status:
         out_json(result)
     elif result["output"]:
         out_text(result["output"])
-    tell(*shortfalls(result))
+    tell(*problem_lines(result))
     return Status.DONE if result["status"] == "completed" else Status.FAILED
 
 
@@ -103,17 +103,14 @@ def _read_task(task: str) -> str:
     return task
 
 
-async def _hand_in(runtime: Operations, request: ops.Submit, *, named: bool) -> answers.Result:
-    try:
+async def _submit_once(runtime: Operations, request: ops.Submit, *, named: bool) -> answers.Result:
+    with ignoring("unknown_run"):
         if named and (await runtime.perform(ops.Show(str(request.id))))["task"] != request.task:
             note(f"run {request.id} was given another task; for this one, choose a new --id")
-    except Exception as error:
-        if kind_of(error) != "unknown_run":
-            raise
     return await submit(runtime, request)
 
 
-class Watcher:
+class RunWatcher:
     """Tells how a run goes. Unless it is `named`, so that the same command finds it again, leaving cancels it."""
 
     def __init__(self, id: str, *, named: bool, verbose: bool, json: bool, chaos: bool = False) -> None:
@@ -121,14 +118,14 @@ class Watcher:
         self._id = id
         self._named = named
         self._told = (*ALWAYS_TOLD, *(TOLD_IF_VERBOSE if verbose else ()))
-        self._needs = _waiting.Needs()
+        self._notices = _waiting.WaitNotices()
         self._tree = RunTree() if live else None
         self._chaos = Chaos() if chaos else None
         self._began = time.monotonic()
 
-    async def run(self, runtime: Operations, hand_in: _HandIn) -> answers.Result:
+    async def run(self, runtime: Operations, submit_to: _Submit) -> answers.Result:
         try:
-            result = await self._watch(runtime, hand_in)
+            result = await self._watch(runtime, submit_to)
         except (asyncio.CancelledError, BrokenPipeError):
             await self._give_up(runtime)
             raise
@@ -136,13 +133,13 @@ class Watcher:
             tell(*self._tree.lines(self._title(status(result["status"]), spent(result["usage"]))), "")
         return result
 
-    async def _watch(self, runtime: Operations, hand_in: _HandIn) -> answers.Result:
+    async def _watch(self, runtime: Operations, submit_to: _Submit) -> answers.Result:
         types = {*self._told, *(RunTree.EVENTS if self._tree else ()), *(Chaos.EVENTS if self._chaos else ())}
         async with runtime.follow(ops.Events(run=self._id, types=sorted({*types, *_waiting.EVENTS}))) as events:
-            accepted = await hand_in(runtime)
+            accepted = await submit_to(runtime)
             if accepted["status"] not in UNFINISHED:
                 return accepted
-            tell(*_waiting.queue_lines(accepted), *self._needs.in_result(accepted))
+            tell(*_waiting.queue_lines(accepted), *self._notices.in_result(accepted))
             async with task_group() as tasks:
                 listening = tasks.create_task(self._listen(events))
                 extras = [tasks.create_task(extra) for extra in self._extras(runtime, accepted["session"])]
@@ -160,7 +157,7 @@ class Watcher:
         else:
             yield self._explain_long_waits(runtime, session)
         if self._tree or self._chaos:
-            yield self._read_along(runtime)
+            yield self._follow_text(runtime)
 
     async def _explain_long_waits(self, runtime: Operations, session: str) -> None:
         """With no live tree, a provider's outage would look like a hang of ours. Each cause is told once."""
@@ -173,7 +170,7 @@ class Watcher:
                     told.add(cause)
                     note(f"still waiting on {cause}; see `beamtree why {agent['key']}`")
 
-    async def _read_along(self, runtime: Operations) -> None:
+    async def _follow_text(self, runtime: Operations) -> None:
         """Text has a stream of its own, so that a flood of it pushes out no other event."""
         async with runtime.follow(ops.Events(run=self._id, types=RunTree.TEXT_EVENTS)) as events:
             async for event in events:
@@ -190,7 +187,7 @@ class Watcher:
             if event["type"] in self._told:
                 tell(*narrate(event))
             elif event["type"] in _waiting.EVENTS:
-                tell(*self._needs.in_event(event))
+                tell(*self._notices.in_event(event))
 
     async def _draw(self, runtime: Operations, tree: RunTree) -> None:
         from ._screen import redrawn
@@ -208,4 +205,4 @@ class Watcher:
         if self._named:
             note(f"run {self._id} is not cancelled; the same command takes it up again")
         else:
-            await abandon(runtime, self._id)
+            await cancel_quietly(runtime, self._id)

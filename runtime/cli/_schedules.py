@@ -10,7 +10,7 @@ from typing import cast
 from runtime.control import answers
 from runtime.control import operations as ops
 
-from ._exit import kind_of
+from ._exit import ignoring, kind_of
 from ._layout import count, duration, facts, failure, status
 from ._paths import Paths
 from ._terminal import note, one_line, out, out_json, styled
@@ -49,11 +49,8 @@ async def _list(paths: Paths) -> answers.ScheduleList:
 
     config, journal = paths.load_config(), None
     with ExitStack() as stack:
-        try:
+        with ignoring("no_journal"):
             journal = stack.enter_context(read_journal(config.journal, paths.state_dir))
-        except Exception as error:
-            if kind_of(error) != "no_journal":
-                raise
         return cast("answers.ScheduleList", await read_schedules(config.schedules, journal))
 
 

@@ -1,13 +1,17 @@
-"""`transcript` and `forget`, with or without a daemon."""
+"""`transcript`, `forget`, `files` and `memory`: what outlasts a run, with or without a daemon."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from runtime.control import answers
 from runtime.control import operations as ops
 
-from ._access import even_offline, read
+from ._access import daemon_or_idle_runtime, read
+from ._exit import CommandError, Status
+from ._file_transfer import FolderWriter
+from ._layout import table
 from ._paths import Paths
 from ._terminal import note, one_line, out, out_json, safe
 
@@ -23,7 +27,7 @@ async def transcript(paths: Paths, session: str, limit: int, json: bool) -> None
 
 
 async def forget(paths: Paths, session: str) -> None:
-    async with even_offline(paths, ops.Runs(session, limit=0)) as runtime:
+    async with daemon_or_idle_runtime(paths, ops.Runs(session, limit=0)) as runtime:
         out(one_line((await runtime.perform(ops.Forget(session)))["message"]))
 
 
@@ -50,3 +54,47 @@ def _said(who: str, text: str) -> Iterator[str]:
     first, *rest = safe(text).splitlines() or [""]
     yield f"{who}: {first}"
     yield from (f"  {line}" for line in rest)
+
+
+async def files(paths: Paths, session: str, to: Path | None, json: bool) -> None:
+    answer = await read(paths, ops.Files(session))
+    if json:
+        out_json(answer)
+    elif not (texts := answer["files"]):
+        note(f"session {session!r} has no files; `beamtree runs` shows each run's session")
+    elif to:
+        _export(texts, to)
+    else:
+        out(*table(("PATH", "CHARACTERS"), ([one_line(path), f"{len(text):,}"] for path, text in texts.items())))
+
+
+def _export(texts: dict[str, str], folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise CommandError(Status.USAGE, f"{folder} is a file; give --to a folder")
+    export, problems = FolderWriter(folder), []
+    for path in export.in_order(texts):
+        try:
+            out(one_line(export.write(path, texts[path])))
+        except BrokenPipeError:
+            raise
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            problems.append(f"{path} was not written: {cause}; export to an empty folder, or use --json")
+    if problems:
+        raise CommandError(Status.FAILED, *problems)
+
+
+async def memory(paths: Paths, role: str, session: str | None, delete: str | None, json: bool) -> None:
+    if delete is not None:
+        async with daemon_or_idle_runtime(paths, ops.Memory(role, session)) as runtime:
+            out(one_line((await runtime.perform(ops.DeleteNote(role, delete, session)))["message"]))
+        return
+    answer = await read(paths, ops.Memory(role, session))
+    if json:
+        out_json(answer)
+    elif answer["notes"]:
+        out(*table(("ID", "NOTE"), ([each["id"], one_line(each["text"])] for each in answer["notes"])))
+    elif session is None:
+        note(f'{role} has no notes that all sessions share; check its name, or for memory = "session" add --session')
+    else:
+        note(f"{role} has no notes in session {session!r}; check both names, or for memory = true leave out --session")

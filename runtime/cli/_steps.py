@@ -14,7 +14,7 @@ from runtime.control import operations as ops
 
 from ._access import read
 from ._exit import CommandError, Status
-from ._layout import Json, count, duration, facts, failure, moment, spent, status
+from ._layout import Json, attached, count, duration, facts, failure, moment, spent, status
 from ._paths import Paths
 from ._terminal import note, one_line, out, out_json, safe, styled
 from ._waiting import agent_name
@@ -155,8 +155,7 @@ def _request_lines(request: Json) -> Iterator[str]:
 
 
 def _attached(holder: Json) -> Iterator[str]:
-    for each in holder.get("attachments", ()):
-        yield from _block("attached", f"{each['name']} ({each['media_type']}, {each['size']:,} bytes)".lstrip())
+    return (line for each in attached(holder) for line in _block("attached", each))
 
 
 def _block(label: str, text: str | None) -> Iterator[str]:

@@ -67,7 +67,7 @@ def queue_lines(result: Json) -> list[str]:
     return []
 
 
-class Needs:
+class WaitNotices:
     """Gives lines for each need once, whether a run's result or an event brings it first."""
 
     def __init__(self) -> None:
