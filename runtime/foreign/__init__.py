@@ -3,7 +3,7 @@
     async def body(task, ctx):
         reply = await ctx.openai_client().responses.create(model="any", input=task)
 
-`_listener` speaks HTTP, `_program` follows one run of the user's code, `_chain` makes each call, and `_protocols` reads
+`_server` speaks HTTP, `_program` follows one run of the user's code, `_chain` makes each call, and `_protocols` reads
 and writes what is sent. `_conversations` journals the calls, and resumes them by the rules in `_splicing`. Only a
 runtime that has such an agent imports this.
 """

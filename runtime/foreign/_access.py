@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from actors.lowlevel import process_of
 from runtime.agents import AgentContext
 from runtime.errors import BeamtreeError
-from runtime.foreign._listener import Listener
 from runtime.foreign._program import Program
+from runtime.foreign._server import EndpointServer
 from runtime.foreign._stored_responses import StoredResponses
 from runtime.providers import import_alone
 from runtime.tools import Endpoint
@@ -24,7 +24,7 @@ _opening = threading.Lock()  # tools that block ask from their threads
 _incarnations: dict[AgentContext, _Incarnation] = {}
 
 
-def open_access(context: AgentContext, scope: str, body: asyncio.Task[Any] | None) -> Access:
+def open_access(context: AgentContext, scope: str, body: asyncio.Task[Any] | None) -> ProgramAccess:
     """Raises BeamtreeError, "no_endpoint", if no port can be had."""
     with _opening:
         if (incarnation := _incarnations.get(context)) is None:
@@ -32,8 +32,11 @@ def open_access(context: AgentContext, scope: str, body: asyncio.Task[Any] | Non
         return incarnation.open(scope, body)
 
 
-class Access:
-    """One program's. A tool's calls are known by a prefix of their path, since the token is the whole agent's."""
+class ProgramAccess:
+    """One program's endpoint, and the SDK clients for it.
+
+    A tool's calls are known by a prefix of their path, since the token is the whole agent's.
+    """
 
     def __init__(self, incarnation: _Incarnation, program: Program, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -53,7 +56,7 @@ class Access:
 
 
 class _Incarnation:
-    """The listener and the programs of one incarnation of an agent. A program is let go with its context."""
+    """The server and the programs of one incarnation of an agent. A program is let go with its context."""
 
     def __init__(self, context: AgentContext) -> None:
         self._context = context
@@ -65,16 +68,16 @@ class _Incarnation:
         self._stored = StoredResponses()
         self._http_clients: dict[Sdk, Any] = {}
         try:
-            self._listener = Listener(self._find)
+            self._server = EndpointServer(self._find)
         except OSError as error:
             why = f"the agent got no loopback port ({error.strerror}); raise the limit on open files, or run fewer"
             raise BeamtreeError("no_endpoint", why) from None
         self._actor.node.loop.call_soon_threadsafe(self._start)
 
-    def open(self, scope: str, body: asyncio.Task[Any] | None) -> Access:
+    def open(self, scope: str, body: asyncio.Task[Any] | None) -> ProgramAccess:
         prefix = "" if body else f"/{next(self._numbers)}"
         program = self._programs[prefix] = Program(self._context, self._pause, self._stored, scope, body)
-        return Access(self, program, Endpoint(self._listener.url + prefix, self._listener.token))
+        return ProgramAccess(self, program, Endpoint(self._server.url + prefix, self._server.token))
 
     def http_client(self, sdk: Sdk) -> Any:
         """One for the agent, which closes it. A tool that has a thread and a loop of its own needs its own."""
@@ -97,13 +100,13 @@ class _Incarnation:
 
     async def _serve(self) -> None:
         try:
-            await self._listener.serve()
+            await self._server.serve()
         finally:
             for client in list(self._http_clients.values()):
                 await client.close_for_all()
 
     def _ended(self, _: object) -> None:
-        self._listener.close()
+        self._server.close()
         with _opening:
             del _incarnations[self._context]
 

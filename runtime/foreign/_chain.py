@@ -10,13 +10,13 @@ from typing import NamedTuple
 from runtime import calls
 from runtime._call_ids import with_unique_ids
 from runtime.agents import AgentContext
-from runtime.foreign._protocols import MALFORMED, Json, Protocol, Reading
+from runtime.foreign._protocols import MALFORMED, Json, ParsedBody, Protocol
 from runtime.model import Reply
 from runtime.providers import VerbatimReply, VerbatimRequest, parse_json
 from runtime.subsumption import SubsumptionLayer
 
 
-class Answer(NamedTuple):
+class WireReply(NamedTuple):
     """A reply as the program is to hear it. It has its `events` if they are a server's, unchanged."""
 
     whole: Json
@@ -25,19 +25,19 @@ class Answer(NamedTuple):
 
 @dataclass(slots=True, kw_only=True)
 class ProgramCall(calls.ModelCall):
-    """Its reply is not the agent's answer: that is what the program makes of it.
+    """A program's model call. Its reply is not the agent's answer: that is what the program makes of it.
 
     Attributes:
         answers: Each reply that a server gave, of which a middleware may return any.
     """
 
     protocol: Protocol
-    reading: Reading
+    reading: ParsedBody
     headers: dict[str, str]
-    answers: list[tuple[Reply, Answer]]
+    answers: list[tuple[Reply, WireReply]]
 
 
-def new_call(context: AgentContext, protocol: Protocol, reading: Reading, headers: dict[str, str]) -> ProgramCall:
+def new_call(context: AgentContext, protocol: Protocol, reading: ParsedBody, headers: dict[str, str]) -> ProgramCall:
     """Raises UsageError, "wrong_protocol"."""
     agent, request = context.process, reading.request
     if (most := agent.role.max_output_tokens) and (request.max_output_tokens or most + 1) > most:
@@ -56,7 +56,7 @@ def new_call(context: AgentContext, protocol: Protocol, reading: Reading, header
     )
 
 
-async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, Answer]:
+async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, WireReply]:
     """Raises BeamtreeError."""
     reply = await _chain(context, call)
     for given, answer in reversed(call.answers):
@@ -64,7 +64,7 @@ async def complete(context: AgentContext, call: ProgramCall) -> tuple[Reply, Ans
             return reply, answer
     reply = with_unique_ids(reply)  # a middleware's own calls may have no ids
     sent = call.answers[-1][1].whole if call.answers else {}
-    return reply, Answer(sent | call.protocol.write(reply, call.reading.short or call.reading.body))
+    return reply, WireReply(sent | call.protocol.write(reply, call.reading.short or call.reading.body))
 
 
 async def _send(caller: calls.Caller, call: ProgramCall) -> Reply:
@@ -82,7 +82,7 @@ async def _send(caller: calls.Caller, call: ProgramCall) -> Reply:
         whole = protocol.assemble(parse_json(b"[%b]" % b",".join(events)), reply)
         if choices > 1:
             reply = reply.model_copy(update={"message": protocol.first_choice(whole)})
-        call.answers.append((reply, Answer(whole, events)))
+        call.answers.append((reply, WireReply(whole, events)))
     return reply
 
 

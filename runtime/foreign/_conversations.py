@@ -22,7 +22,7 @@ from runtime.agents import (
 from runtime.calls import ModelCall
 from runtime.durable import Entry, Question, QuestionClosed, Waiting
 from runtime.errors import BeamtreeError
-from runtime.foreign._splicing import Difference, Hear, Json, Send, Splicer, blobs_of
+from runtime.foreign._splicing import AskModel, Difference, Json, Splicer, UseRecord, blobs_of
 from runtime.journal import Keep
 from runtime.model import Reply
 
@@ -31,7 +31,7 @@ QUIET = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Turn:
+class PlannedRequest:
     """One request: answer it with `recorded`; or else send `body`, and `commit` the reply before passing it on.
 
     `whole_body` spells out any conversation that `body` names by its `previous_response_id`.
@@ -44,7 +44,10 @@ class Turn:
 
 
 class Conversations:
-    """Those of one run of a program. With a `scope`, it is a tool or a step, whose calls are only counted."""
+    """The conversations of one run of a program.
+
+    With a `scope`, the program is a tool or a step, whose calls are only counted.
+    """
 
     def __init__(self, context: AgentContext, scope: str = "") -> None:
         self._context = context
@@ -57,24 +60,24 @@ class Conversations:
             context.running_tools = ()
 
     @asynccontextmanager
-    async def turn(self, protocol: str, body: Json) -> AsyncIterator[Turn]:
+    async def turn(self, protocol: str, body: Json) -> AsyncIterator[PlannedRequest]:
         """Raises Diverged, "step_limit", or UsageError for a body that has no list of messages."""
         if self._scope:
-            yield Turn(body, self._count, lambda: body)
+            yield PlannedRequest(body, self._count, lambda: body)
             return
         splicer = self._splicer or await self._load()
         while isinstance(plan := splicer.plan(protocol, body, self._context.now()), Difference):
             if not await self._others_move():
                 raise Diverged(self._question(plan))
-        if isinstance(plan, Hear):
+        if isinstance(plan, UseRecord):
             await self._begin(splicer, plan, {})
-            yield Turn(body, self._count, lambda: body, plan.reply)
+            yield PlannedRequest(body, self._count, lambda: body, plan.reply)
             return
         self._sending += 1
         try:
             await self._begin(splicer, plan, plan.blobs)
             self._check_steps()
-            yield Turn(plan.body, partial(self._commit, splicer, plan), plan.heard.node.request.body)
+            yield PlannedRequest(plan.body, partial(self._commit, splicer, plan), plan.heard.node.request.body)
         finally:
             self._sending -= 1
             if plan.heard.node.reply is None:
@@ -116,7 +119,7 @@ class Conversations:
         while self._held:
             self._held.pop().set()
 
-    async def _begin(self, splicer: Splicer, plan: Hear | Send, blobs: Mapping[str, bytes]) -> None:
+    async def _begin(self, splicer: Splicer, plan: UseRecord | AskModel, blobs: Mapping[str, bytes]) -> None:
         context = self._context
         asked = context.history.undecided(PROGRAM, "diverged")
         matched = [QuestionClosed(call_id=each.call_id) for each in asked if splicer.is_taken(_exchange(each))]
@@ -140,7 +143,9 @@ class Conversations:
             why = f"no answer after {exchanges.replies} steps; raise limits.steps_per_agent"
             raise BeamtreeError("step_limit", why)
 
-    async def _commit(self, splicer: Splicer, send: Send, whole: Json | None, reply: Reply, call: ModelCall) -> None:
+    async def _commit(
+        self, splicer: Splicer, send: AskModel, whole: Json | None, reply: Reply, call: ModelCall
+    ) -> None:
         if whole is None:
             return await self._count(whole, reply, call)
         self._context.check_alive()

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from runtime.agents import AgentContext, wait_out_suppression
 from runtime.durable import Halted
 from runtime.errors import BeamtreeError, UsageError
-from runtime.foreign._chain import Answer, complete, new_call
-from runtime.foreign._conversations import Conversations, Turn
-from runtime.foreign._protocols import OVERFLOW, Json, Protocol, Reading
-from runtime.foreign._retries import Call, Calls
+from runtime.foreign._chain import WireReply, complete, new_call
+from runtime.foreign._conversations import Conversations, PlannedRequest
+from runtime.foreign._protocols import OVERFLOW, Json, ParsedBody, Protocol
+from runtime.foreign._retries import EndpointCall, EndpointCalls
 from runtime.foreign._stored_responses import StoredResponses
 from runtime.providers import serialise
 
@@ -22,7 +22,7 @@ MOST_CALLS = 1_000  # at once, as many as an SDK's pool has connections
 MOST_OVERFLOWS = 20  # in a row
 
 
-class Asked(NamedTuple):
+class EndpointRequest(NamedTuple):
     """A request. `content` is its body as it came; `attempt` is how often the SDK says that it sent it before."""
 
     protocol: Protocol
@@ -32,7 +32,7 @@ class Asked(NamedTuple):
     attempt: int
 
 
-Result = bytes | BeamtreeError
+BodyOrError = bytes | BeamtreeError
 """The body of the response, or why there is none."""
 
 
@@ -55,12 +55,12 @@ class Program:
         self._stored = stored
         self._body = body
         self._conversations = Conversations(context, scope)
-        self._calls = Calls[Result]()
+        self._calls = EndpointCalls[BodyOrError]()
         self._cancelled_for: BeamtreeError | None = None
         self._is_over = False
         self._overflows: dict[bytes, BeamtreeError] = {}  # by request, since the last reply
 
-    def call(self, asked: Asked) -> Call[Result]:
+    def call(self, asked: EndpointRequest) -> EndpointCall[BodyOrError]:
         """The call that answers a request. Raises BeamtreeError to refuse it, which ends nothing."""
         if self._is_over or self._cancelled_for or not self._context.alive:
             raise UsageError("not_working", "the code that this endpoint served has ended")
@@ -87,7 +87,7 @@ class Program:
             self._context.fail(self._overflows.popitem()[1])  # it did not get past that, and nor would a restart
             self._context.check_alive()
 
-    async def _respond(self, asked: Asked, reading: Reading, digest: bytes) -> Result:
+    async def _respond(self, asked: EndpointRequest, reading: ParsedBody, digest: bytes) -> BodyOrError:
         """Any other exception, such as a middleware's, is the agent's crash."""
         if repeated := self._overflows.get(digest):
             self._end_for(repeated)
@@ -110,10 +110,10 @@ class Program:
             return asked.protocol.stream(answer.events, asked.body)
         return asked.protocol.stream_of(answer.whole, asked.body)
 
-    async def _answer(self, asked: Asked, reading: Reading) -> Answer:
+    async def _answer(self, asked: EndpointRequest, reading: ParsedBody) -> WireReply:
         async with self._conversations.turn(asked.protocol.name, asked.body) as turn:
             if turn.recorded is not None:
-                return Answer(turn.recorded)
+                return WireReply(turn.recorded)
             if turn.body is not asked.body:
                 reading = asked.protocol.read(turn.body)
             whole_body = turn.whole_body if self._body else partial(self._stored.whole_body, asked.body)
@@ -128,7 +128,7 @@ class Program:
                     if halt.status != "suppressed" or not await self._wait_out_suppression():
                         raise
 
-    async def _call_model(self, asked: Asked, reading: Reading, turn: Turn) -> Answer:
+    async def _call_model(self, asked: EndpointRequest, reading: ParsedBody, turn: PlannedRequest) -> WireReply:
         context = self._context
         call = new_call(context, asked.protocol, reading, asked.headers)
         call.within_work = self._body is None  # a body can be taken up again at this call, but a tool cannot

@@ -13,7 +13,7 @@ _KEPT = 64  # ended calls. A retry comes within seconds
 
 
 @dataclass(slots=True, eq=False)
-class Call(Generic[T]):
+class EndpointCall(Generic[T]):
     """One call, which goes on if its request's connection is lost.
 
     Attributes:
@@ -29,19 +29,19 @@ class Call(Generic[T]):
     is_sent: bool = False
 
 
-class Calls(Generic[T]):
+class EndpointCalls(Generic[T]):
     """A program's calls that are under way, and the latest of those that have ended."""
 
     def __init__(self) -> None:
-        self.under_way: dict[Call[T], None] = {}
-        self._ended: deque[Call[T]] = deque(maxlen=_KEPT)
+        self.under_way: dict[EndpointCall[T], None] = {}
+        self._ended: deque[EndpointCall[T]] = deque(maxlen=_KEPT)
 
-    def add(self, digest: bytes, attempt: int, result: asyncio.Future[T]) -> Call[T]:
-        self.under_way[call := Call(digest, attempt, result)] = None
+    def add(self, digest: bytes, attempt: int, result: asyncio.Future[T]) -> EndpointCall[T]:
+        self.under_way[call := EndpointCall(digest, attempt, result)] = None
         result.add_done_callback(lambda _: self._end(call))
         return call
 
-    def retried(self, digest: bytes, attempt: int) -> Call[T] | None:
+    def retried(self, digest: bytes, attempt: int) -> EndpointCall[T] | None:
         """The call that a request repeats, if any.
 
         Any request takes over an equal one that was given up. One that says it is a retry may also have outrun the
@@ -53,7 +53,7 @@ class Calls(Generic[T]):
             call.attempt = attempt
         return call
 
-    def _end(self, call: Call[T]) -> None:
+    def _end(self, call: EndpointCall[T]) -> None:
         del self.under_way[call]
         if not call.result.cancelled():
             self._ended.append(call)

@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from itertools import count
 
 from runtime.agents import Exchanges, Warned, parse_entry
-from runtime.foreign._splicing import Difference, Hear, Splicer, blobs_of
+from runtime.foreign._splicing import Difference, Splicer, UseRecord, blobs_of
 from runtime.model import Message, Reply, Usage
 from tests.support.faultline._apis import ROUTES
 from tests.support.faultline._conversation import validate
@@ -213,7 +213,7 @@ class World:
             yield "held"
         self._held.pop(id(body), None)
         assert body == untouched
-        if isinstance(plan, Hear):
+        if isinstance(plan, UseRecord):
             self.commit(plan.entries)
             yield
             return deepcopy(plan.reply)

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from registry import Key
 from runtime import BeamtreeError, Context, DurableActor, Middleware, ProviderSettings, Role, Runtime, Team, ToolContext
 from runtime.control._spans import Spans
-from runtime.foreign import _listener, _program
+from runtime.foreign import _program, _server
 from runtime.testing import ScriptedModel, fault, tool_call
 from tests.foreign.clients import asking, post, run_body, say
 from tests.support.agents import Gate, results_in, take, task_of
@@ -346,7 +346,7 @@ async def test_equal_requests_are_separate_calls_unless_one_says_that_it_is_a_re
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_call_that_waits_keeps_its_connection_alive(monkeypatch, stream):
-    monkeypatch.setattr(_listener, "KEEP_ALIVE", 0.001)
+    monkeypatch.setattr(_server, "KEEP_ALIVE", 0.001)
     gate = Gate()
 
     async def body(task, ctx):

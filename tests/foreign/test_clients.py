@@ -239,7 +239,7 @@ asyncio.run(main())
     ],
 )
 async def test_a_bad_request_is_refused_and_the_agent_goes_on(body, path, status, why, monkeypatch):
-    monkeypatch.setattr("runtime.foreign._listener.MAX_BODY", 1000)
+    monkeypatch.setattr("runtime.foreign._server.MAX_BODY", 1000)
     refusals = []
 
     async def program(task, ctx):

@@ -8,7 +8,7 @@ import pytest
 
 from runtime.agents import PROGRAM
 from runtime.durable import Reconciled
-from runtime.foreign._splicing import Difference, Hear, Splicer
+from runtime.foreign._splicing import Difference, Splicer, UseRecord
 from runtime.foreign._splicing._clock_readings import without_clock_readings
 from tests.foreign.simulation import PROTOCOLS, REPLY, RESPONSES, Diverged, Habits, Killed, World
 
@@ -163,7 +163,7 @@ FORCED = {"type": "function", "function": {"name": "summary"}}
 )
 def test_only_a_call_that_runs_no_tool_is_heard_again(tools, choice, arguments, is_heard):
     plan = Chat(tools, tool_choice=choice).call(tools[-1], arguments).restart().plan()
-    assert isinstance(plan, Hear) == is_heard
+    assert isinstance(plan, UseRecord) == is_heard
     if not is_heard and (choice == FORCED or len(tools) == 1):
         assert "tool_choice" not in plan.body, "the model is forced to repeat the call"
 
@@ -191,7 +191,7 @@ def test_a_tool_that_changed_the_prompt_runs_again_only_if_an_operator_says_so(r
     found = chat.restart().plan()
     assert (found.tools, "has paid" in found.now) == (("charge",), True)
     plan = chat.decide(found, reuse).restart().plan()
-    assert results(plan) == ["charge ok"] if reuse else isinstance(plan, Hear)
+    assert results(plan) == ["charge ok"] if reuse else isinstance(plan, UseRecord)
     assert ["ran charge again" in each for each in chat.world.warnings] == [True] * (not reuse)
 
 

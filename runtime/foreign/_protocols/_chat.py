@@ -11,9 +11,9 @@ from runtime.foreign._protocols._deltas import add, finished
 from runtime.foreign._protocols._protocol import (
     ONE_LINE,
     Json,
+    MessageSource,
+    ParsedBody,
     Protocol,
-    Reading,
-    Source,
     listed,
     new_id,
     positive,
@@ -27,15 +27,15 @@ _FINISH = {"end": "stop", "tool_calls": "tool_calls", "length": "length", "refus
 _PADDING = "obfuscation"
 
 
-class Chat(Protocol):
+class ChatProtocol(Protocol):
     name, api, path = "chat", "openai-chat", "/chat/completions"
 
     # Requests
 
-    def _read(self, body: Json) -> Reading:
+    def _read(self, body: Json) -> ParsedBody:
         items = listed(body["messages"])
         opening = _opening(items)
-        sources = [Source(_message(item), [item]) for item in items[len(opening) :]]
+        sources = [MessageSource(_message(item), [item]) for item in items[len(opening) :]]
         cap, choices = positive(body.get("max_completion_tokens") or body.get("max_tokens")), positive(body.get("n"))
         if not isinstance(body.get("stream_options") or {}, dict):
             raise TypeError
@@ -47,7 +47,7 @@ class Chat(Protocol):
             temperature=body.get("temperature"),
             output_schema=((body.get("response_format") or {}).get("json_schema") or {}).get("schema"),
         )
-        return Reading(body, request, sources, choices or 1)
+        return ParsedBody(body, request, sources, choices or 1)
 
     def _items(self, message: Message) -> list[Json]:
         return listed(self._encode(message)["messages"])

@@ -14,9 +14,9 @@ from runtime.foreign._protocols._protocol import (
     OVERFLOW,
     PROGRAM,
     Json,
+    MessageSource,
+    ParsedBody,
     Protocol,
-    Reading,
-    Source,
     listed,
     new_id,
     positive,
@@ -30,7 +30,7 @@ _STOPS = {"end": "end_turn", "tool_calls": "tool_use", "length": "max_tokens", "
 _STREAMED = {"text": ("text",), "thinking": ("thinking", "signature")}  # the fields of a block that come as deltas
 
 
-class Messages(Protocol):
+class MessagesProtocol(Protocol):
     name, api, path = "messages", "anthropic", "/messages"
 
     def error(self, kind: str, message: str) -> Json:
@@ -40,7 +40,7 @@ class Messages(Protocol):
 
     # Requests
 
-    def _read(self, body: Json) -> Reading:
+    def _read(self, body: Json) -> ParsedBody:
         sources = [source for turn in listed(body["messages"]) for source in _sources(turn)]
         output_format = (body.get("output_config") or {}).get("format") or body.get("output_format") or {}
         request = Request(
@@ -52,7 +52,7 @@ class Messages(Protocol):
             output_schema=output_format.get("schema"),
         )
         thinking = positive((body.get("thinking") or {}).get("budget_tokens") or None)
-        return Reading(body, request, sources, thinking=thinking or 0)
+        return ParsedBody(body, request, sources, thinking=thinking or 0)
 
     def _items(self, message: Message) -> list[Json]:
         return [self._turn(message)] if message.text.strip() or message.tool_calls or message.role == "tool" else []
@@ -155,24 +155,24 @@ def _blocks(turn: Json) -> list[Json]:
     return [{"type": "text", "text": content}] if isinstance(content := turn["content"], str) else listed(content)
 
 
-def _sources(turn: Json) -> Iterator[Source]:
+def _sources(turn: Json) -> Iterator[MessageSource]:
     """Each result is a message, and so is the rest of its turn."""
     blocks = _blocks(turn)
     if turn["role"] == "assistant":
         calls = [_call(block) for block in blocks if block["type"] == "tool_use"]
         others = [Reasoning(model=PROGRAM, block=x) for x in blocks if x["type"] not in ("text", "tool_use")]
         said = Message(role="assistant", text=text_of(blocks), tool_calls=tuple(calls), reasoning=tuple(others))
-        yield Source(said, [turn])
+        yield MessageSource(said, [turn])
         return
     rest = []
     for block in blocks:
         if block["type"] == "tool_result":
-            yield Source(_result(block), [turn | {"content": [block]}])
+            yield MessageSource(_result(block), [turn | {"content": [block]}])
         else:
             rest.append(block)
     if rest or not blocks:
         message = Message(role="user", text=text_of(rest), attachments=attachments_of(rest))
-        yield Source(message, [turn if len(rest) == len(blocks) else turn | {"content": rest}])
+        yield MessageSource(message, [turn if len(rest) == len(blocks) else turn | {"content": rest}])
 
 
 def _call(block: Json) -> ToolCall:

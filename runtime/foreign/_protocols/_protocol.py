@@ -25,7 +25,7 @@ ONE_LINE = bytes.maketrans(b"\r\n", b"  ")  # an event's data may have come in s
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
-class Source(NamedTuple):
+class MessageSource(NamedTuple):
     """A message, and the items of the body that it was read from."""
 
     message: Message
@@ -33,7 +33,7 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class ParsedBody:
     """A body, and the same as a Request.
 
     Attributes:
@@ -44,20 +44,20 @@ class Reading:
 
     body: Json
     request: Request
-    sources: Sequence[Source]
+    sources: Sequence[MessageSource]
     choices: int = 1
     thinking: int = 0
     short: Json | None = None
 
 
 class Protocol(ABC):
-    """A `whole` is the body of a reply that is not streamed."""
+    """The server's side of one model API. A `whole` is the body of a reply that is not streamed."""
 
     name: Literal["chat", "responses", "messages"]
     api: Api
     path: str
 
-    def read(self, body: Json) -> Reading:
+    def read(self, body: Json) -> ParsedBody:
         """Raises UsageError, "bad_request"."""
         try:
             return self._read(body)
@@ -65,11 +65,11 @@ class Protocol(ABC):
             lacks = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong type"
             raise UsageError("bad_request", f"this is no request for {self.path}: {lacks}") from None
 
-    def spelled_out(self, reading: Reading, whole_body: Callable[[], Json]) -> Reading:
+    def spelled_out(self, reading: ParsedBody, whole_body: Callable[[], Json]) -> ParsedBody:
         """With all its conversation, which budgets, middleware and scripts must see. `whole_body` gives that."""
         return reading
 
-    def rewrite(self, reading: Reading, request: Request) -> Json:
+    def rewrite(self, reading: ParsedBody, request: Request) -> Json:
         """The body, with what `request` has changed. The output cap is left to the provider's code."""
         body, read = reading.short or reading.body, reading.request
         if request.messages != read.messages or request.system != read.system:
@@ -118,7 +118,7 @@ class Protocol(ABC):
     def _events(self, whole: Json) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _read(self, body: Json) -> Reading: ...
+    def _read(self, body: Json) -> ParsedBody: ...
 
     @abstractmethod
     def _items(self, message: Message) -> list[Json]:
@@ -145,7 +145,7 @@ class Protocol(ABC):
     def _tool(self, tool: ToolSchema) -> Any:
         return self._encode(tools=(tool,))["tools"][0]
 
-    def _paired(self, sources: Sequence[Source], messages: Sequence[Message]) -> Iterator[list[Json]]:
+    def _paired(self, sources: Sequence[MessageSource], messages: Sequence[Message]) -> Iterator[list[Json]]:
         """The items of each message: as they came, if it is the same or only its text differs."""
         kept = {id(each) for each in messages}
         by_identity = {id(each.message): each for each in sources}
@@ -160,7 +160,7 @@ class Protocol(ABC):
                 yield self._items(message)
 
 
-def _closest(sources: Sequence[Source], message: Message) -> Source | None:
+def _closest(sources: Sequence[MessageSource], message: Message) -> MessageSource | None:
     def rest(each: Message) -> tuple[object, ...]:
         return each.role, each.call_id, each.is_error, each.tool_calls, each.attachments, each.reasoning
 

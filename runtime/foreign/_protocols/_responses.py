@@ -11,9 +11,9 @@ from runtime.foreign._protocols._content import attachments_of, joined, text_of,
 from runtime.foreign._protocols._protocol import (
     PROGRAM,
     Json,
+    MessageSource,
+    ParsedBody,
     Protocol,
-    Reading,
-    Source,
     listed,
     new_id,
     positive,
@@ -29,17 +29,17 @@ _AT_FIRST: dict[str, Json] = {"message": {"content": []}, "function_call": {"arg
 _ECHOED = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "previous_response_id": None}
 
 
-class Responses(Protocol):
+class ResponsesProtocol(Protocol):
     name, api, path = "responses", "openai-responses", "/responses"
 
     # Requests
 
-    def _read(self, body: Json) -> Reading:
+    def _read(self, body: Json) -> ParsedBody:
         items = input_of(body)
-        opening, sources = _opening(items), list[Source]()
+        opening, sources = _opening(items), list[MessageSource]()
         for by_model, group in groupby(items[len(opening) :], _is_by_model):
             same = list(group)
-            sources += [_turn(same)] if by_model else [Source(_message(item), [item]) for item in same]
+            sources += [_turn(same)] if by_model else [MessageSource(_message(item), [item]) for item in same]
         request = Request(
             messages=tuple([each.message for each in sources]),
             system=joined([text_of(body.get("instructions")), *(text_of(each["content"]) for each in opening)]),
@@ -48,9 +48,9 @@ class Responses(Protocol):
             temperature=body.get("temperature"),
             output_schema=((body.get("text") or {}).get("format") or {}).get("schema"),
         )
-        return Reading(body, request, sources)
+        return ParsedBody(body, request, sources)
 
-    def spelled_out(self, reading: Reading, whole_body: Callable[[], Json]) -> Reading:
+    def spelled_out(self, reading: ParsedBody, whole_body: Callable[[], Json]) -> ParsedBody:
         if not (previous := reading.body.get("previous_response_id")):
             return reading
         return replace(self.read(whole_body()), short=None if str(previous).startswith(_OURS) else reading.body)
@@ -146,7 +146,7 @@ def _message(item: Json) -> Message:
     return Message(role="user", text=text, attachments=attachments)
 
 
-def _turn(items: list[Json]) -> Source:
+def _turn(items: list[Json]) -> MessageSource:
     calls = [
         ToolCall(id=item["call_id"], name=item["name"], arguments=item.get("arguments") or item.get("input") or "{}")
         for item in items
@@ -154,7 +154,7 @@ def _turn(items: list[Json]) -> Source:
     ]
     others = [Reasoning(model=PROGRAM, block=x) for x in items if "role" not in x and x.get("type") not in _CALLS]
     text = joined(text_of(item["content"]) for item in items if "role" in item)
-    return Source(Message(role="assistant", text=text, tool_calls=tuple(calls), reasoning=tuple(others)), items)
+    return MessageSource(Message(role="assistant", text=text, tool_calls=tuple(calls), reasoning=tuple(others)), items)
 
 
 def _output(reply: Reply) -> list[Json]:

@@ -3,6 +3,6 @@
 from runtime.foreign._splicing._differences import Difference
 from runtime.foreign._splicing._formats import FORMATS, Json
 from runtime.foreign._splicing._record import blobs_of
-from runtime.foreign._splicing._splicer import Hear, Send, Splicer
+from runtime.foreign._splicing._splicer import AskModel, Splicer, UseRecord
 
-__all__ = ["FORMATS", "Difference", "Hear", "Json", "Send", "Splicer", "blobs_of"]
+__all__ = ["FORMATS", "AskModel", "Difference", "Json", "Splicer", "UseRecord", "blobs_of"]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from runtime.foreign._splicing._formats import Call, Json
-from runtime.foreign._splicing._transcripts import Transcript, name_in
+from runtime.foreign._splicing._formats import ItemCall, Json
+from runtime.foreign._splicing._requests import FramedRequest, name_in
 
 
-def is_output(call: Call, request: Transcript) -> bool:
+def is_output(call: ItemCall, request: FramedRequest) -> bool:
     """Whether its arguments are the structured answer."""
     if call.name.startswith(("final_result", "final_answer")):
         return True
@@ -19,7 +19,7 @@ def is_output(call: Call, request: Transcript) -> bool:
     return call.name in classes and names[-len(classes) :] == classes and (len(names) == 1 or classes != names)
 
 
-def is_hand_off(call: Call, request: Transcript) -> bool:
+def is_hand_off(call: ItemCall, request: FramedRequest) -> bool:
     """The name alone would not do: `transfer_to_savings` may move money."""
     tool = request.tools.get(call.name, {})
     if str(tool.get("function", tool).get("description")).startswith("Handoff to "):

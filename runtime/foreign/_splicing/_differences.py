@@ -17,7 +17,7 @@ CHANGED_BY = "conversation.changed."
 
 
 class Difference(NamedTuple):
-    """Between a request and the recorded `exchange` that is most like it, which went on to call these `tools`.
+    """How a request differs from the recorded `exchange` that is most like it, which went on to call `tools`.
 
     `name` stands for the recorded words that differ, so it is the same whichever random id has taken their place.
     Two names stand for a habit of the program, and a decision on one holds wherever that shows: `REWRITTEN`, for a

@@ -15,7 +15,9 @@ Side = Literal["system", "user", "assistant"]
 _THINKING = ("thinking", "redacted_thinking", "reasoning")
 
 
-class Call(NamedTuple):
+class ItemCall(NamedTuple):
+    """A tool call in a request or a reply."""
+
     id: str
     name: str
     arguments: str
@@ -29,30 +31,33 @@ class Call(NamedTuple):
         return [each for each in values if isinstance(each, str) and each]
 
 
-class Result(NamedTuple):
-    """`raw` is the item or block that holds it."""
+class ItemResult(NamedTuple):
+    """A tool call's result in a request. `raw` is the item or block that holds it."""
 
     id: str
     text: str
     raw: Json
 
 
-class Reading(NamedTuple):
+class ItemContent(NamedTuple):
     """What an item says, however a library spells it. Results are on the user's side, and no part of `text`."""
 
     side: Side
     text: str = ""
-    calls: tuple[Call, ...] = ()
-    results: tuple[Result, ...] = ()
+    calls: tuple[ItemCall, ...] = ()
+    results: tuple[ItemResult, ...] = ()
 
 
 class Format:
-    """One protocol's. `key` is the body's field for the items, and `prompt` any field for the system prompt."""
+    """Where one protocol keeps a conversation's parts.
+
+    `key` is the body's field for the items, and `prompt` any field for the system prompt.
+    """
 
     key = "messages"
     prompt = ""
 
-    def read(self, item: Json) -> Reading:
+    def read(self, item: Json) -> ItemContent:
         raise NotImplementedError
 
     def items_of(self, reply: Json, request: Json) -> list[Json]:
@@ -62,7 +67,7 @@ class Format:
     def without(self, reply: Json, calls: Container[str]) -> Json:
         raise NotImplementedError
 
-    def error(self, call: Call, text: str) -> Json:
+    def error(self, call: ItemCall, text: str) -> Json:
         """The `raw` of a result."""
         raise NotImplementedError
 
@@ -71,13 +76,13 @@ class Format:
         return [*results, *rest]
 
 
-class _Chat(Format):
-    def read(self, item: Json) -> Reading:
+class _ChatFormat(Format):
+    def read(self, item: Json) -> ItemContent:
         text = text_of(item.get("content"))
         if item.get("role") == "tool":
-            return Reading("user", results=(Result(str(item.get("tool_call_id")), text, item),))
+            return ItemContent("user", results=(ItemResult(str(item.get("tool_call_id")), text, item),))
         calls = (_call(x.get("id"), x.get("function") or x.get("custom")) for x in objects(item.get("tool_calls")))
-        return Reading(_side(item), text, tuple(calls))
+        return ItemContent(_side(item), text, tuple(calls))
 
     def items_of(self, reply: Json, request: Json) -> list[Json]:
         message = reply["choices"][0]["message"]
@@ -88,22 +93,22 @@ class _Chat(Format):
         kept = [each for each in choice["message"]["tool_calls"] if each["id"] not in calls]
         return {**reply, "choices": [{**choice, "message": {**choice["message"], "tool_calls": kept}}]}
 
-    def error(self, call: Call, text: str) -> Json:
+    def error(self, call: ItemCall, text: str) -> Json:
         return {"role": "tool", "tool_call_id": call.id, "content": text}
 
 
-class _Responses(Format):
+class _ResponsesFormat(Format):
     key, prompt = "input", "instructions"
 
-    def read(self, item: Json) -> Reading:
+    def read(self, item: Json) -> ItemContent:
         kind, id = str(item.get("type") or "message"), item.get("call_id")
         if kind == "message":
-            return Reading(_side(item), text_of(item.get("content")))
+            return ItemContent(_side(item), text_of(item.get("content")))
         if kind.endswith("_output"):
-            return Reading("user", results=(Result(str(id), text_of(item.get("output")), item),))
+            return ItemContent("user", results=(ItemResult(str(id), text_of(item.get("output")), item),))
         if kind.endswith("_response"):
-            return Reading("user", text_of([item]))
-        return Reading("assistant", calls=(_call(id, {"name": kind, **item}),) if id else ())
+            return ItemContent("user", text_of([item]))
+        return ItemContent("assistant", calls=(_call(id, {"name": kind, **item}),) if id else ())
 
     def items_of(self, reply: Json, request: Json) -> list[Json]:
         items = [_present(each) for each in reply["output"]]
@@ -115,20 +120,20 @@ class _Responses(Format):
     def without(self, reply: Json, calls: Container[str]) -> Json:
         return {**reply, "output": [each for each in reply["output"] if each.get("call_id") not in calls]}
 
-    def error(self, call: Call, text: str) -> Json:
+    def error(self, call: ItemCall, text: str) -> Json:
         return {"type": f"{call.type}_output", "call_id": call.id, "output": text}
 
 
-class _Messages(Format):
+class _MessagesFormat(Format):
     prompt = "system"
 
-    def read(self, item: Json) -> Reading:
+    def read(self, item: Json) -> ItemContent:
         blocks = objects(content := item.get("content"))
         calls = (_call(x.get("id"), x) for x in blocks if x.get("type") == "tool_use")
         answers = (x for x in blocks if x.get("type") == "tool_result")
-        results = (Result(str(x.get("tool_use_id")), text_of(x.get("content")), x) for x in answers)
+        results = (ItemResult(str(x.get("tool_use_id")), text_of(x.get("content")), x) for x in answers)
         said = [x for x in blocks if x.get("type") not in ("tool_use", "tool_result")] if blocks else content
-        return Reading(_side(item), text_of(said), tuple(calls), tuple(results))
+        return ItemContent(_side(item), text_of(said), tuple(calls), tuple(results))
 
     def items_of(self, reply: Json, request: Json) -> list[Json]:
         blocks = [_present(x) for x in reply["content"] if x.get("type") != "text" or x["text"].strip()]
@@ -137,7 +142,7 @@ class _Messages(Format):
     def without(self, reply: Json, calls: Container[str]) -> Json:
         return {**reply, "content": [each for each in reply["content"] if each.get("id") not in calls]}
 
-    def error(self, call: Call, text: str) -> Json:
+    def error(self, call: ItemCall, text: str) -> Json:
         return {"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": True}
 
     def answer(self, results: Sequence[Json], rest: Sequence[Json]) -> list[Json]:
@@ -147,7 +152,7 @@ class _Messages(Format):
         return [{"role": "user", "content": list(results)}, *rest]
 
 
-FORMATS: Mapping[str, Format] = {"chat": _Chat(), "responses": _Responses(), "messages": _Messages()}
+FORMATS: Mapping[str, Format] = {"chat": _ChatFormat(), "responses": _ResponsesFormat(), "messages": _MessagesFormat()}
 
 
 def objects(value: object) -> list[Json]:
@@ -178,12 +183,12 @@ def _hash(part: Json) -> str:
     return digest_of(json.dumps(_present(part), sort_keys=True).encode())
 
 
-def _call(id: object, call: Any) -> Call:
+def _call(id: object, call: Any) -> ItemCall:
     call = call if isinstance(call, dict) else {}
     arguments = call.get("arguments", call.get("input", call.get("action")))
     with suppress(ValueError, TypeError):
         arguments = json.loads(arguments or "{}")
-    return Call(str(id), str(call.get("name")), canonical(arguments), str(call.get("type")))
+    return ItemCall(str(id), str(call.get("name")), canonical(arguments), str(call.get("type")))
 
 
 def _side(item: Json) -> Side:

@@ -26,12 +26,12 @@ from runtime.durable import Entry
 from runtime.errors import UsageError
 from runtime.foreign._splicing._conventions import forces_a_call, is_output
 from runtime.foreign._splicing._differences import CHANGED_BY, REWRITTEN, Difference, difference
-from runtime.foreign._splicing._formats import FORMATS, Call, Json, unmarked
-from runtime.foreign._splicing._hearing import Heard, Hearing, as_the_model_saw, rounds_of
-from runtime.foreign._splicing._matching import Matcher
-from runtime.foreign._splicing._record import Node, read_record
+from runtime.foreign._splicing._formats import FORMATS, ItemCall, Json, unmarked
+from runtime.foreign._splicing._heard_replies import HeardReplies, HeardReply, as_the_model_saw, rounds_of
+from runtime.foreign._splicing._matching import ExchangeMatcher
+from runtime.foreign._splicing._record import ExchangeNode, read_record
+from runtime.foreign._splicing._requests import FramedRequest, ItemCache, WireItem, encoded, marks_of, name_in
 from runtime.foreign._splicing._rewrites import may_go_on_from
-from runtime.foreign._splicing._transcripts import Item, Items, Transcript, encoded, marks_of, name_in
 from runtime.model import Message, Reply, ToolCall
 
 _PREVIOUS = "previous_response_id"
@@ -39,52 +39,55 @@ _RESULT_CHARS = 20_000  # in an entry; the blob has all
 
 
 @dataclass(slots=True)
-class Hear:
-    """Commit the entries, and give the program this recorded reply."""
+class UseRecord:
+    """A plan: commit the entries, and give the program this recorded reply."""
 
     reply: Json
     entries: list[Entry]
 
 
 @dataclass(slots=True)
-class Send:
-    """Commit the entries and the blobs, and send this body. `path` has the recorded exchanges that led to it."""
+class AskModel:
+    """A plan: commit the entries and the blobs, and send this body. `path` has the exchanges that led to it."""
 
     body: Json
     entries: list[Entry]
     blobs: dict[str, bytes]
-    heard: Heard
-    path: Sequence[Node] = field(default=())
+    heard: HeardReply
+    path: Sequence[ExchangeNode] = field(default=())
 
 
 class Splicer:
-    """The entries that a method gives must be applied to `exchanges` before the next call."""
+    """The planner of one run of a program's requests.
+
+    The entries that a method gives must be applied to `exchanges` before the next call.
+    """
 
     def __init__(
         self, exchanges: Exchanges, blobs: Mapping[str, bytes], *, replay: bool, idempotent: Collection[str] = ()
     ) -> None:
         self._exchanges, self._replay, self._idempotent = exchanges, replay, idempotent
-        self._items, self._hearing, self._stored = Items(), Hearing(), set(blobs)
+        self._items, self._heard, self._stored = ItemCache(), HeardReplies(), set(blobs)
         self._nodes = read_record(exchanges, blobs, self._items)
         self._recorded = list(self._nodes.values())
-        self._matcher = Matcher(exchanges, self._nodes, idempotent)
+        self._matcher = ExchangeMatcher(exchanges, self._nodes, idempotent)
 
     def running(self) -> list[str]:
         """The tools whose calls the program has heard and not yet answered."""
-        ids = ((heard.node, {x.id for item in heard.said for x in item.calls}) for heard in self._hearing.open)
+        ids = ((heard.node, {x.id for item in heard.said for x in item.calls}) for heard in self._heard.open)
         return [call.name for node, heard in ids for call in node.tool_calls if call.id in heard]
 
     def is_taken(self, exchange: int) -> bool:
         return self._nodes[exchange].is_taken
 
-    def plan(self, protocol: str, body: Json, now: float) -> Hear | Send | Difference:
+    def plan(self, protocol: str, body: Json, now: float) -> UseRecord | AskModel | Difference:
         """A Difference changes nothing, so the request may be planned again. Raises UsageError."""
         request, heard = self._read(protocol, body)
-        heard = heard or self._hearing.followed_by(request) or self._hearing.rewritten_as(request)
+        heard = heard or self._heard.followed_by(request) or self._heard.rewritten_as(request)
         found = None if heard or not self._recorded else self._matcher.opening(request, set(self.running()), now)
-        if not (heard or isinstance(found, Node)):
+        if not (heard or isinstance(found, ExchangeNode)):
             heard = self._remembered(request)
-        if not (heard or isinstance(found, Node)) and (perhaps := self._hearing.perhaps_rewritten_as(request)):
+        if not (heard or isinstance(found, ExchangeNode)) and (perhaps := self._heard.perhaps_rewritten_as(request)):
             if REWRITTEN not in self._exchanges.habits:
                 return self._rewrite(perhaps.node, perhaps.request, request)
             heard = perhaps if self._exchanges.habits[REWRITTEN] else None
@@ -97,28 +100,30 @@ class Splicer:
         if found and (undecided := self._undecided(found)):
             return undecided
         if heard:
-            self._hearing.open.pop(heard, None)
+            self._heard.open.pop(heard, None)
         if found:
             return self._resume(found, heard, request, seen)
         as_it_is = seen is request or (heard and body.get(_PREVIOUS) and not heard.withheld)
         extends = bool(heard and _extends(request, heard.request))
         node, entries, blobs = self._record(seen, heard.node if heard else None, echo, extends)
-        return Send(body if as_it_is else seen.body(), entries, blobs, Heard(node, heard, request, ()))
+        return AskModel(body if as_it_is else seen.body(), entries, blobs, HeardReply(node, heard, request, ()))
 
-    def answered(self, send: Send, whole: Json, reply: Reply) -> tuple[ProgramAnswered, list[Entry], dict[str, bytes]]:
+    def answered(
+        self, send: AskModel, whole: Json, reply: Reply
+    ) -> tuple[ProgramAnswered, list[Entry], dict[str, bytes]]:
         """The entries and blobs to commit before the program hears the reply."""
         waiting, node, data = send.heard, send.heard.node, encoded(whole)
         node.answer(whole, self._items)
-        self._hearing.add(Heard(node, waiting.parent, waiting.request, node.said, waiting.spliced))
+        self._heard.add(HeardReply(node, waiting.parent, waiting.request, node.said, waiting.spliced))
         answered = ProgramAnswered(exchange=node.number, reply=reply, body=digest_of(data))
         return answered, list(self._called(node, node.calls)), self._new({answered.body: data})
 
-    def abandon(self, send: Send) -> None:
+    def abandon(self, send: AskModel) -> None:
         """It got no reply, so the same request may come again."""
         for node in (*send.path, send.heard.node):
             node.is_taken = node.is_skipped = False
 
-    def _read(self, protocol: str, body: Json) -> tuple[Transcript, Heard | None]:
+    def _read(self, protocol: str, body: Json) -> tuple[FramedRequest, HeardReply | None]:
         """The request with all its conversation, and any reply that it names as the previous one."""
         frame = dict(body)
         raws = frame.pop(key := FORMATS[protocol].key, [])
@@ -127,15 +132,15 @@ class Splicer:
             raise UsageError("bad_request", f"{key} must be a list of objects")
         items = self._items.read(protocol, raws)
         if not isinstance(previous := frame.get(_PREVIOUS), str):
-            return Transcript(protocol, frame, items), None
+            return FramedRequest(protocol, frame, items), None
         kept = (each for each in self._recorded if each.reply and each.reply.get("id") == previous)
-        if (heard := self._hearing.by_id.get(previous) or self._as_if_heard(next(kept, None))) is None:
-            return Transcript(protocol, frame, items), None
+        if (heard := self._heard.by_id.get(previous) or self._as_if_heard(next(kept, None))) is None:
+            return FramedRequest(protocol, frame, items), None
         del frame[_PREVIOUS]
         frame |= {name: heard.request.frame[name] for name in heard.request.frame.keys() & {_PREVIOUS}}
-        return Transcript(protocol, frame, (*heard.request.items, *heard.said, *items)), heard
+        return FramedRequest(protocol, frame, (*heard.request.items, *heard.said, *items)), heard
 
-    def _remembered(self, request: Transcript) -> Heard | None:
+    def _remembered(self, request: FramedRequest) -> HeardReply | None:
         """A program that stores its own history comes back in the middle of a conversation."""
         if not (self._recorded and request.turns):
             return None
@@ -146,7 +151,7 @@ class Splicer:
             return None
         return self._as_if_heard(node, self._cut_off(node, request))
 
-    def _cut_off(self, last: Node, request: Transcript) -> Heard | None:
+    def _cut_off(self, last: ExchangeNode, request: FramedRequest) -> HeardReply | None:
         """The calls that it stored just before a crash have no results, and a provider would refuse them so."""
         answered, nodes, heard = {x.id for item in request.items for x in item.results}, [last], None
         while nodes[-1].parent:
@@ -154,21 +159,23 @@ class Splicer:
         for node in reversed(nodes):
             if missing := [each for each in node.calls if each.id not in answered]:
                 results = tuple(node.results().get(each.id) or self._unknown(node, each) for each in missing)
-                heard = Heard(node, heard, node.request, node.said, (), results)
+                heard = HeardReply(node, heard, node.request, node.said, (), results)
         return heard
 
-    def _as_if_heard(self, node: Node | None, cut_off: Heard | None = None) -> Heard | None:
+    def _as_if_heard(self, node: ExchangeNode | None, cut_off: HeardReply | None = None) -> HeardReply | None:
         if node is None:
             return None
-        heard = cut_off if cut_off and cut_off.node is node else Heard(node, cut_off, node.request, node.said)
-        self._hearing.add(heard)
+        heard = cut_off if cut_off and cut_off.node is node else HeardReply(node, cut_off, node.request, node.said)
+        self._heard.add(heard)
         while node:
             node.is_taken, node = True, node.parent
         return heard
 
     # Following the record
 
-    def _resume(self, node: Node, heard: Heard | None, request: Transcript, seen: Transcript) -> Hear | Send:
+    def _resume(
+        self, node: ExchangeNode, heard: HeardReply | None, request: FramedRequest, seen: FramedRequest
+    ) -> UseRecord | AskModel:
         entries, path = list[Entry](), [node]
         if not node.parent and (within := self._within()) != node.exchange.within:
             entries.append(ProgramRejoined(exchange=node.number, within=within))
@@ -177,7 +184,7 @@ class Splicer:
             if (calls := self._to_hear(node, after)) is not None:
                 entries += self._called(node, calls)
                 entries += () if self._replay else self._warnings(node, calls)
-                return Hear(self._hear(path, calls, after, heard, request), entries)
+                return UseRecord(self._hear(path, calls, after, heard, request), entries)
             node.is_skipped = True
             if after is None:
                 break
@@ -186,14 +193,14 @@ class Splicer:
         send.entries[:0] = entries
         return send
 
-    def _next(self, node: Node) -> Node | None:
+    def _next(self, node: ExchangeNode) -> ExchangeNode | None:
         """The request that went on from it: the first to be answered, or else the last to be tried."""
-        free = [x for x in node.children if x.number not in self._exchanges.forgotten and not x.is_aside]
+        free = [x for x in node.children if x.number not in self._exchanges.forgotten and not x.is_side_request]
         if not free and self._exchanges.habits.get(REWRITTEN):
             return self._perhaps_next(node)
         return max(free, key=_precedence, default=None)
 
-    def _perhaps_next(self, node: Node) -> Node | None:
+    def _perhaps_next(self, node: ExchangeNode) -> ExchangeNode | None:
         """A conversation that opened while its calls ran, and may be the same one in other words."""
         if node.results() or self._replay:
             return None
@@ -201,7 +208,7 @@ class Splicer:
         around = ((each, [self._nodes[n] for n in each.exchange.within]) for each in roots)
         return next((each for each, running in around if may_go_on_from(each.request, node, running)), None)
 
-    def _undecided(self, node: Node) -> Difference | None:
+    def _undecided(self, node: ExchangeNode) -> Difference | None:
         """What an operator must decide before the record is followed from there, since a tool might run again."""
         while node.reply and not self._replay:
             after, habits = self._next(node), self._exchanges.habits
@@ -216,16 +223,16 @@ class Splicer:
             node = after
         return None
 
-    def _rewrite(self, node: Node, before: Transcript, after: Transcript) -> Difference:
+    def _rewrite(self, node: ExchangeNode, before: FramedRequest, after: FramedRequest) -> Difference:
         tools = tuple(dict.fromkeys(call.name for each in node.root().tree() for call in each.tool_calls))
         return difference(node.number, before.text, after.text, tools)._replace(name=REWRITTEN)
 
-    def _not_idempotent(self, node: Node, calls: Sequence[Call] | None = None) -> tuple[str, ...]:
+    def _not_idempotent(self, node: ExchangeNode, calls: Sequence[ItemCall] | None = None) -> tuple[str, ...]:
         """The names of its tools that have run, of these calls or all, and must not run again."""
         have_run = (x for x in node.tool_calls if x.id in node.exchange.called and (calls is None or x in calls))
         return tuple(sorted({x.name for x in have_run} - {*self._idempotent}))
 
-    def _to_hear(self, node: Node, after: Node | None) -> list[Call] | None:
+    def _to_hear(self, node: ExchangeNode, after: ExchangeNode | None) -> list[ItemCall] | None:
         """Which of a reply's calls the program must hear. None if it need not hear the reply at all."""
         calls, tool_calls = node.calls, node.tool_calls
         if self._replay or not calls:
@@ -244,7 +251,12 @@ class Splicer:
         return [each for each in others if not (is_repair and is_output(each, node.request))] or None
 
     def _hear(
-        self, path: Sequence[Node], calls: Sequence[Call], after: Node | None, heard: Heard | None, request: Transcript
+        self,
+        path: Sequence[ExchangeNode],
+        calls: Sequence[ItemCall],
+        after: ExchangeNode | None,
+        heard: HeardReply | None,
+        request: FramedRequest,
     ) -> Json:
         node, format = path[-1], FORMATS[request.protocol]
         assert node.reply is not None
@@ -252,10 +264,12 @@ class Splicer:
         withheld = {x.id: known.get(x.id) or self._unknown(node, x) for x in node.calls if x not in calls}
         reply = format.without(node.reply, withheld) if withheld else node.reply
         said = self._items.read(request.protocol, format.items_of(reply, request.frame))
-        self._hearing.add(Heard(node, heard, request, said, rounds_of(path), tuple(withheld.values())))
+        self._heard.add(HeardReply(node, heard, request, said, rounds_of(path), tuple(withheld.values())))
         return reply
 
-    def _go_on(self, path: Sequence[Node], heard: Heard | None, request: Transcript, seen: Transcript) -> Send:
+    def _go_on(
+        self, path: Sequence[ExchangeNode], heard: HeardReply | None, request: FramedRequest, seen: FramedRequest
+    ) -> AskModel:
         """From the end of the record, which is a request with no reply, or a reply whose calls have no results."""
         last, spliced = path[-1], rounds_of(path)
         known = last.results()
@@ -272,25 +286,25 @@ class Splicer:
             answers = self._items.read(seen.protocol, FORMATS[seen.protocol].answer(results, ()))
             parent, round = last, (*last.said, *answers)
             spliced += round
-        sent = Transcript(seen.protocol, frame, (*seen.items, *spliced))
+        sent = FramedRequest(seen.protocol, frame, (*seen.items, *spliced))
         node, entries, blobs = self._record(sent, parent, len(sent.items) - len(round), True)
-        return Send(sent.body(), entries, blobs, Heard(node, heard, request, (), spliced), path)
+        return AskModel(sent.body(), entries, blobs, HeardReply(node, heard, request, (), spliced), path)
 
-    def _unknown(self, node: Node, call: Call) -> Json:
+    def _unknown(self, node: ExchangeNode, call: ItemCall) -> Json:
         return FORMATS[node.request.protocol].error(call, _unknown_text(call))
 
-    def _warnings(self, node: Node, calls: Sequence[Call]) -> list[Warned]:
+    def _warnings(self, node: ExchangeNode, calls: Sequence[ItemCall]) -> list[Warned]:
         why = "after a crash, since its prompt or tools had changed with that call"
         return [Warned(text=f"a program ran {name} again {why}") for name in self._not_idempotent(node, calls)]
 
     # Adding to the record
 
     def _within(self) -> tuple[int, ...]:
-        return tuple(each.node.number for each in self._hearing.open)
+        return tuple(each.node.number for each in self._heard.open)
 
     def _record(
-        self, sent: Transcript, parent: Node | None, echo: int, extends: bool
-    ) -> tuple[Node, list[Entry], dict[str, bytes]]:
+        self, sent: FramedRequest, parent: ExchangeNode | None, echo: int, extends: bool
+    ) -> tuple[ExchangeNode, list[Entry], dict[str, bytes]]:
         before = [each.digest for each in parent.request.items] if parent else []
         frame = encoded(sent.frame)
         asked = ProgramAsked(
@@ -304,16 +318,16 @@ class Splicer:
         )
         new = {x.digest: encoded(unmarked(x.raw)) for x in sent.items if x.digest not in self._stored}
         number = len(self._exchanges)
-        node = self._nodes[number] = Node(number, self._exchanges, parent, sent, is_taken=True)
+        node = self._nodes[number] = ExchangeNode(number, self._exchanges, parent, sent, is_taken=True)
         returned = list(self._returned(parent, sent.items[echo:])) if parent else []
         return node, [*returned, asked], self._new({asked.frame: frame, **new})
 
-    def _called(self, node: Node, calls: Sequence[Call]) -> Iterator[Entry]:
+    def _called(self, node: ExchangeNode, calls: Sequence[ItemCall]) -> Iterator[Entry]:
         for call in calls:
             if call.id not in node.exchange.called and not is_output(call, node.request):
                 yield ProgramCalled(exchange=node.number, call_id=call.id, name=call.name)
 
-    def _returned(self, node: Node, round: Sequence[Item]) -> Iterator[Entry]:
+    def _returned(self, node: ExchangeNode, round: Sequence[WireItem]) -> Iterator[Entry]:
         results, exchange = {each.id: each for item in round for each in item.results}, node.exchange
         for call in node.calls:
             if call.id in exchange.called and call.id not in exchange.returned and (result := results.get(call.id)):
@@ -328,16 +342,16 @@ class Splicer:
         return new
 
 
-def _but_results(items: Sequence[Item]) -> list[tuple[str, tuple[Call, ...]]]:
+def _but_results(items: Sequence[WireItem]) -> list[tuple[str, tuple[ItemCall, ...]]]:
     return [(each.text, each.calls) for each in items if each.side != "system" and (each.text or each.calls)]
 
 
-def _extends(request: Transcript, earlier: Transcript) -> bool:
+def _extends(request: FramedRequest, earlier: FramedRequest) -> bool:
     """Many programs offer no tools once they have the results."""
     return request.has_role_of(earlier) if request.tools else request.has_prompt_of(earlier)
 
 
-def _precedence(node: Node) -> tuple[bool, bool, float]:
+def _precedence(node: ExchangeNode) -> tuple[bool, bool, float]:
     return node.exchange.asked.extends, bool(node.round), -node.number if node.reply else node.number - 1e9
 
 
@@ -345,5 +359,5 @@ def _changed_by(tools: Sequence[str]) -> str:
     return CHANGED_BY + digest_of(" ".join(tools).encode())[:8]
 
 
-def _unknown_text(call: Call) -> str:
+def _unknown_text(call: ItemCall) -> str:
     return interrupted(ToolCall(id=call.id, name=call.name)).text

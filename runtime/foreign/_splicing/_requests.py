@@ -14,7 +14,17 @@ from pydantic_core import PydanticSerializationError, to_json
 
 from runtime.agents import digest_of
 from runtime.foreign._splicing._clock_readings import without_times
-from runtime.foreign._splicing._formats import FORMATS, Call, Json, Result, Side, canonical, objects, text_of, unmarked
+from runtime.foreign._splicing._formats import (
+    FORMATS,
+    ItemCall,
+    ItemResult,
+    Json,
+    Side,
+    canonical,
+    objects,
+    text_of,
+    unmarked,
+)
 
 _NUMBER = re.compile(r"\d[\w-]*")
 
@@ -27,7 +37,7 @@ def encoded(value: Json) -> bytes:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Item:
+class WireItem:
     """A message, or an item of Responses. `digest` names its blob, and `words` is all that it says but its ids."""
 
     raw: Json
@@ -35,24 +45,24 @@ class Item:
     words: str
     side: Side
     text: str
-    calls: tuple[Call, ...]
-    results: tuple[Result, ...]
+    calls: tuple[ItemCall, ...]
+    results: tuple[ItemResult, ...]
 
 
-class Items:
-    """Reads each item once, though every request of a conversation repeats it."""
+class ItemCache:
+    """A cache that reads each item once, though every request of a conversation repeats it."""
 
     def __init__(self) -> None:
-        self._known: dict[tuple[str, str], Item] = {}
+        self._known: dict[tuple[str, str], WireItem] = {}
 
-    def read(self, protocol: str, raws: Iterable[Json]) -> tuple[Item, ...]:
+    def read(self, protocol: str, raws: Iterable[Json]) -> tuple[WireItem, ...]:
         return tuple(self._item(protocol, each) for each in raws)
 
-    def _item(self, protocol: str, raw: Json) -> Item:
+    def _item(self, protocol: str, raw: Json) -> WireItem:
         if (item := self._known.get(key := (protocol, digest_of(encoded(raw))))) is None:
             said = FORMATS[protocol].read(raw)
             parts = [said.text, *(f"{x.name} {x.arguments}" for x in said.calls), *(x.text for x in said.results)]
-            item = Item(raw, digest_of(encoded(unmarked(raw))), "\n".join(filter(None, parts)), *said)
+            item = WireItem(raw, digest_of(encoded(unmarked(raw))), "\n".join(filter(None, parts)), *said)
             self._known[key] = item
         return item
 
@@ -62,19 +72,19 @@ class Span(NamedTuple):
     end: int
 
 
-def marks_of(items: Sequence[Item]) -> frozenset[str]:
+def marks_of(items: Sequence[WireItem]) -> frozenset[str]:
     """What tells a reply from others, wherever it is repeated: its calls, or else its last words."""
     calls = frozenset(f"{call.id} {call.name} {call.arguments}" for item in items for call in item.calls)
     return calls or frozenset(["".join(item.text.split()) for item in items if item.side == "assistant"][-1:])
 
 
 @dataclass(frozen=True)
-class Transcript:
-    """`frame` is the body without the items."""
+class FramedRequest:
+    """A request, as the items of its conversation and a `frame`, which is the rest of its body."""
 
     protocol: str
     frame: Json
-    items: tuple[Item, ...]
+    items: tuple[WireItem, ...]
 
     def body(self) -> Json:
         return {**self.frame, FORMATS[self.protocol].key: [each.raw for each in self.items]}
@@ -127,11 +137,11 @@ class Transcript:
         parts = [text_of(self.frame.get(FORMATS[self.protocol].prompt)), *(x.text for x in self.items[: self.start])]
         return "\n".join(filter(None, parts))
 
-    def has_role_of(self, other: Transcript) -> bool:
+    def has_role_of(self, other: FramedRequest) -> bool:
         """Whether it has the same prompt and tools, but for times and counts."""
         return self.tools.keys() == other.tools.keys() and self.has_prompt_of(other)
 
-    def has_prompt_of(self, other: Transcript) -> bool:
+    def has_prompt_of(self, other: FramedRequest) -> bool:
         return self.prompt == other.prompt or self._plain_prompt == other._plain_prompt
 
     @cached_property

@@ -18,9 +18,9 @@ from aiohttp import web
 
 from runtime._values import TOKEN_PREFIX
 from runtime.errors import BeamtreeError, UsageError
-from runtime.foreign._program import Asked, Program, Result
+from runtime.foreign._program import BodyOrError, EndpointRequest, Program
 from runtime.foreign._protocols import PROTOCOLS, Protocol
-from runtime.foreign._retries import Call
+from runtime.foreign._retries import EndpointCall
 from runtime.providers import parse_json, serialise
 
 MAX_BODY = 64 << 20  # more than any provider takes
@@ -34,8 +34,11 @@ _FINAL = {"x-should-retry": "false"}
 _SILENT = logging.Logger(__name__, logging.CRITICAL)  # aiohttp would quote a malformed header, token and all
 
 
-class Listener:
-    """Listens from its construction, which raises OSError if it cannot. `find` gives the program at a path's prefix."""
+class EndpointServer:
+    """An agent's HTTP server. It listens from its construction, which raises OSError if it cannot.
+
+    `find` gives the program at a path's prefix.
+    """
 
     def __init__(self, find: Callable[[str], Program | None]) -> None:
         self._find = find
@@ -88,7 +91,7 @@ class Listener:
             raise UsageError("bad_token", "the API key is not this agent's token; a restart gives the agent a new one")
 
 
-async def _read(request: web.BaseRequest, protocol: Protocol, token: str) -> Asked:
+async def _read(request: web.BaseRequest, protocol: Protocol, token: str) -> EndpointRequest:
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:  # as curl's and .NET's do
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
     try:
@@ -104,11 +107,11 @@ async def _read(request: web.BaseRequest, protocol: Protocol, token: str) -> Ask
     headers = {name: ",".join(given.getall(name)) for name in _PASSED_ON if name in given}
     if not all(value.isascii() and value.isprintable() for value in headers.values()):
         raise UsageError("bad_request", "a header of the request is not plain ASCII")
-    return Asked(protocol, content, body, headers, int(count) if count.isdecimal() else 0)
+    return EndpointRequest(protocol, content, body, headers, int(count) if count.isdecimal() else 0)
 
 
 async def _respond(
-    request: web.BaseRequest, protocol: Protocol, call: Call[Result], *, streams: bool
+    request: web.BaseRequest, protocol: Protocol, call: EndpointCall[BodyOrError], *, streams: bool
 ) -> web.StreamResponse:
     """A call may queue for longer than an SDK would wait in silence. Neither JSON nor a stream minds a blank line."""
     content_type = "text/event-stream" if streams else "application/json"
