@@ -17,8 +17,8 @@ from runtime._settings import parse_duration
 from runtime.config import Config
 from runtime.deploys._dry_run import DryRuns, NeedsDeps
 from runtime.deploys._findings import Finding
-from runtime.deploys._stored import Source, StoredRun
-from runtime.deploys._worker import Exited, Hung, Worker
+from runtime.deploys._job_thread import Exited, Hung, JobThread
+from runtime.deploys._stored import JournalSource, StoredRun
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import NEWEST
 from runtime.sessions import request_of, target_of
@@ -29,7 +29,10 @@ _MOST_HANGS = 3  # for each role or team, since each costs a whole timeout
 
 @dataclass(frozen=True, slots=True)
 class RunsCheck:
-    """Of the `unfinished` runs, `resume` would. Each of the others has a finding, newest run first."""
+    """What `check_runs` found: of the `unfinished` runs, `resume` would.
+
+    Each of the others has a finding, newest run first.
+    """
 
     unfinished: int
     resume: int
@@ -50,10 +53,12 @@ async def check_runs(runtime: Runtime, *, timeout: float | str = 20, prompts: bo
     config = config_of(runtime)
     if config.runtime.state_dir is None and config.journal.postgres_url() is None:
         raise UsageError("no_journal", "this runtime's journal is in memory; give it the state_dir of the one to check")
-    source = Source(config.journal, config.runtime.state_dir or Path())
+    source = JournalSource(config.journal, config.runtime.state_dir or Path())
     count, findings = 0, []
     async with AsyncExitStack() as stack:
-        trials = _Trials(config, DryRuns(config, source, deps_of(runtime), prompts=prompts), _seconds(timeout), stack)
+        trials = _TimedDryRuns(
+            config, DryRuns(config, source, deps_of(runtime), prompts=prompts), _seconds(timeout), stack
+        )
         async for stored in _unfinished(source):
             count += 1
             if finding := await trials.finding_for(stored):
@@ -61,7 +66,7 @@ async def check_runs(runtime: Runtime, *, timeout: float | str = 20, prompts: bo
     return RunsCheck(count, count - len(findings), tuple(findings))
 
 
-async def _unfinished(source: Source) -> AsyncIterator[StoredRun]:
+async def _unfinished(source: JournalSource) -> AsyncIterator[StoredRun]:
     before: int | None = NEWEST
     while before is not None:
         runs, before = await asyncio.to_thread(asyncio.run, source.unfinished(before))
@@ -69,13 +74,15 @@ async def _unfinished(source: Source) -> AsyncIterator[StoredRun]:
             yield run
 
 
-class _Trials:
+class _TimedDryRuns:
+    """Dry runs on a thread, each with a deadline, so that code which hangs becomes a finding."""
+
     def __init__(self, config: Config, dry: DryRuns, seconds: float, stack: AsyncExitStack) -> None:
         self._config, self._dry, self._seconds, self._stack = config, dry, seconds, stack
         self._clock = Clock()
         self._hangs: Counter[str] = Counter()
-        self._worker = Worker()
-        stack.callback(lambda: self._worker.close())
+        self._thread = JobThread()
+        stack.callback(lambda: self._thread.close())
 
     async def finding_for(self, stored: StoredRun) -> Finding | None:
         id, session, target = stored.record.id, stored.record.session, target_of(request_of(stored.record))
@@ -84,10 +91,10 @@ class _Trials:
         seconds = self._seconds + len(stored.entries) * _SECONDS_PER_ENTRY
         try:
             with real_work():
-                return await self._worker.run(self._dry.resume(stored, self._clock.now()), seconds)
+                return await self._thread.run(self._dry.resume(stored, self._clock.now()), seconds)
         except Hung as hung:
             self._hangs[target] += 1
-            self._worker = Worker()
+            self._thread = JobThread()
             where = f", at {hung.line}" if hung.line else ""
             return Finding(id, session, "hangs", "hangs", f"its code had not settled after {self._seconds:g} s{where}")
         except Exited as exited:

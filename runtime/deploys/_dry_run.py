@@ -17,7 +17,7 @@ from runtime._keys import is_system_key
 from runtime.calls import DayBudget, Services
 from runtime.config import Config, durable_classes
 from runtime.deploys._findings import Finding, is_remote, judge
-from runtime.deploys._stored import DryJournal, Source, StoredRun
+from runtime.deploys._stored import DryJournal, JournalSource, StoredRun
 from runtime.durable import Question, QuestionClosed
 from runtime.durable_actors import DurableActors
 from runtime.events import EventBus
@@ -43,7 +43,7 @@ async def _never(*_: object) -> NoReturn:
 
 
 class _IdleToolbox(Toolbox):
-    """It knows the tools that need no server, and begins none. Steps and prompt functions come here too."""
+    """A toolbox that knows the tools that need no server, and begins no tool, step or prompt function."""
 
     async def resolve(self, specs: Sequence[Any]) -> dict[str, Tool]:
         self.check(specs)
@@ -58,8 +58,8 @@ class _NoSending(DurableActors):
         await _never()
 
 
-class _Gate:
-    """Every kind of work first asks whether its session is still this runtime's. Here it is never told.
+class _UnconfirmedLease:
+    """A lease that is never confirmed. Every kind of work first asks for that, so none begins.
 
     Let through are the opening of the session, and a durable actor that takes up its first message.
     """
@@ -87,9 +87,9 @@ def _as_if_unasked(stored: StoredRun) -> StoredRun:
 
 
 class DryRuns:
-    """Raises UsageError for a config that no runtime could start with."""
+    """A config's roles and tools, for resuming runs with no effect. Raises UsageError for a bad config."""
 
-    def __init__(self, config: Config, source: Source, deps: object, *, prompts: bool) -> None:
+    def __init__(self, config: Config, source: JournalSource, deps: object, *, prompts: bool) -> None:
         self.deps = deps
         self._config = config
         self._source = source
@@ -116,7 +116,7 @@ class DryRuns:
                 bus=EventBus(),
                 day=DayBudget(journal, clock),
                 deps=self.deps,
-                wait_confirmed=_Gate(stored.record.id).wait_confirmed,
+                wait_confirmed=_UnconfirmedLease(stored.record.id).wait_confirmed,
             )
             sessions = Sessions(services, self._settings, self._config.teams)
             directory = sessions.directory

@@ -34,7 +34,7 @@ _RUNS_AT_ONCE, _CHARS_AT_ONCE = 100, 16_000_000
 
 @dataclass(frozen=True, slots=True)
 class StoredRun:
-    """As of one moment. `damage` says why the rest could not be read."""
+    """An unfinished run as the journal had it at one moment. `damage` says why the rest could not be read."""
 
     record: RunRecord
     entries: list[Entry]
@@ -43,8 +43,11 @@ class StoredRun:
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """Its reads block. None keeps the journal open, since that would hold up the scrubbing after a `forget`."""
+class JournalSource:
+    """The journal that is checked. Its reads block.
+
+    None keeps the journal open, since that would hold up the scrubbing after a `forget`.
+    """
 
     settings: JournalSettings
     state_dir: Path
@@ -82,7 +85,7 @@ class DryJournal:
     never answered, so that the run is still there to be judged.
     """
 
-    def __init__(self, stored: StoredRun, source: Source) -> None:
+    def __init__(self, stored: StoredRun, source: JournalSource) -> None:
         self.fail_fast = self
         self.dead_letters: list[str] = []
         """The reason for each."""

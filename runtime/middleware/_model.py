@@ -15,14 +15,16 @@ from runtime.durable import Halted
 from runtime.errors import BeamtreeError
 from runtime.events import Event
 from runtime.middleware._api import MiddlewareContext
-from runtime.middleware._passage import Hook, Passage
+from runtime.middleware._invocation import Hook, Invocation
 from runtime.model import Message, Reply, Request, Usage
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class ModelPassage(Passage[Request, Reply]):
-    """Text is published once the middleware has returned it, and before the last attempt's "model_finished".
+class ModelInvocation(Invocation[Request, Reply]):
+    """One model call on its way through the middleware.
+
+    Text is published once the middleware has returned it, and before the last attempt's "model_finished".
 
     If all of them let it stream, the first attempt does, and a "reset" takes back what they then change or refuse.
     """

@@ -10,8 +10,8 @@ from typing import Any
 from runtime.calls import Caller, ModelCall, NextModel, NextTool, ToolUse
 from runtime.errors import UsageError
 from runtime.middleware._api import Middleware
-from runtime.middleware._model import ModelPassage
-from runtime.middleware._passage import Hook
+from runtime.middleware._invocation import Hook
+from runtime.middleware._model import ModelInvocation
 from runtime.middleware._tool import call_tool
 from runtime.model import Reply
 from runtime.tools import SearchPath, ToolResult, explain, import_object
@@ -26,7 +26,7 @@ class Stack:
         self._model, self._tool = (_hooks(middleware, name) for name in _HOOKS)
 
     def model(self, caller: Caller, call: ModelCall, next: NextModel) -> Awaitable[Reply]:
-        return ModelPassage(self._model, caller, call, next).reply() if self._model else next(caller, call)
+        return ModelInvocation(self._model, caller, call, next).reply() if self._model else next(caller, call)
 
     def tool(self, caller: Caller, use: ToolUse, next: NextTool) -> Awaitable[ToolResult]:
         return call_tool(self._tool, caller, use, next) if self._tool else next(caller, use)

@@ -10,7 +10,7 @@ from runtime.calls import Caller, NextTool, ToolUse, needs_approval
 from runtime.durable import Halted
 from runtime.errors import BeamtreeError
 from runtime.middleware._api import MiddlewareContext, PendingCall
-from runtime.middleware._passage import Hook, Passage, misuse
+from runtime.middleware._invocation import Hook, Invocation, misuse
 from runtime.model import ToolCall
 from runtime.tools import ToolResult, result_of
 
@@ -33,9 +33,9 @@ async def call_tool(hooks: Sequence[Hook], caller: Caller, use: ToolUse, next: N
     use.after_change = start_again
     try:
         try:
-            result = await _ToolPassage(hooks, caller, use, next).result()
+            result = await _ToolInvocation(hooks, caller, use, next).result()
         except _ArgumentsChanged:
-            result = await _ToolPassage(hooks, caller, use, next).result()
+            result = await _ToolInvocation(hooks, caller, use, next).result()
     except Exception as error:
         if not (isinstance(error, Halted) or caller.failure):  # a suppression may yet be lifted
             caller.failure = error
@@ -46,7 +46,7 @@ async def call_tool(hooks: Sequence[Hook], caller: Caller, use: ToolUse, next: N
     return result
 
 
-class _ToolPassage(Passage[PendingCall, ToolResult]):
+class _ToolInvocation(Invocation[PendingCall, ToolResult]):
     def __init__(self, hooks: Sequence[Hook], caller: Caller, use: ToolUse, next: NextTool) -> None:
         super().__init__(hooks, MiddlewareContext(caller, use.call.id, "tool"))
         self._use = use

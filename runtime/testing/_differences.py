@@ -22,7 +22,7 @@ _NOTES = re.compile(rf"(\n\n)?{re.escape(NOTES_HEADING)}.*?(?=\n\nAnswer with on
 
 
 class Comparison:
-    """Of requests, but for the fields to `ignore`, and for a role's notes, which a replay does not have."""
+    """A comparison of requests that leaves out the fields to `ignore`, and notes, which a replay lacks."""
 
     def __init__(self, ignore: Collection[str]) -> None:
         self._ignored = {ignore} if isinstance(ignore, str) else set(ignore)
@@ -103,7 +103,7 @@ def name_of(step: Step) -> str:
     return printable("/".join((step.key or "the coordinator").split("/")[-2:]))
 
 
-def deed(step: Step) -> str | None:
+def action_of(step: Step) -> str | None:
     """What an agent did in that step, if a replay must do the same. Its model calls are compared as they are made."""
     match step.kind:
         case "task":
@@ -121,7 +121,7 @@ def deed(step: Step) -> str | None:
     return None
 
 
-def is_same_deed(recorded: str | None, now: str | None) -> bool:
+def is_same_action(recorded: str | None, now: str | None) -> bool:
     """The journal may have only the start of a step's call."""
     if recorded and now and recorded.startswith("makes the step ") and recorded.endswith("...)"):
         return now.startswith(recorded.removesuffix("...)"))
@@ -130,32 +130,32 @@ def is_same_deed(recorded: str | None, now: str | None) -> bool:
 
 def first_difference(recorded: Iterable[Step], now: Iterable[Step], was_cut_short: Callable[[str], bool]) -> str | None:
     """Between two runs' steps. What was under way as an agent ended may be in only one of them."""
-    old, new = _deeds(recorded), _deeds(now)
-    unlike = (each for each in old if each not in new or not is_same_deed(deed(old[each]), deed(new[each])))
+    old, new = _actions(recorded), _actions(now)
+    unlike = (each for each in old if each not in new or not is_same_action(action_of(old[each]), action_of(new[each])))
     lost = (old[each] for each in unlike if _is_sure(old[each], each in new))
     extra = [x for place, x in new.items() if place not in old and (_is_sure(x) or not was_cut_short(x.agent))]
     if (step := next(lost, None)) is None:
-        return f"{name_of(extra[0])} now {printable(deed(extra[0]) or '')}" if extra else None
+        return f"{name_of(extra[0])} now {printable(action_of(extra[0]) or '')}" if extra else None
     instead = new.get((step.agent, step.kind, step.call_id))
     instead = instead or next((each for each in extra if (each.agent, each.kind) == (step.agent, step.kind)), None)
     if instead:
-        return changed(step, deed(instead) or "")
+        return changed(step, action_of(instead) or "")
     ending = new.get((step.agent, "result", None))
     why = f"\nIt fails: {printable(ending.error.message)}" if ending and ending.error else ""
     return no_longer(step) + why
 
 
 def no_longer(recorded: Step) -> str:
-    return f"At step {recorded.id}, {name_of(recorded)} no longer {printable(deed(recorded) or '')}"
+    return f"At step {recorded.id}, {name_of(recorded)} no longer {printable(action_of(recorded) or '')}"
 
 
 def changed(recorded: Step, now: str) -> str:
-    return f"At step {recorded.id}, {name_of(recorded)}:\n{diff(deed(recorded) or '', now)}"
+    return f"At step {recorded.id}, {name_of(recorded)}:\n{diff(action_of(recorded) or '', now)}"
 
 
 def _is_sure(step: Step, is_in_both: bool = False) -> bool:
     return is_in_both or step.kind == "task" or step.status in ("done", "failed")
 
 
-def _deeds(steps: Iterable[Step]) -> dict[tuple[str, str, str | None], Step]:
-    return {(step.agent, step.kind, step.call_id): step for step in steps if deed(step)}
+def _actions(steps: Iterable[Step]) -> dict[tuple[str, str, str | None], Step]:
+    return {(step.agent, step.kind, step.call_id): step for step in steps if action_of(step)}

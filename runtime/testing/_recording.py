@@ -29,9 +29,9 @@ class Recording:
     """
 
     def __init__(self, document: Mapping[str, object], source: str = "the document") -> None:
-        from runtime.testing._past import Past
+        from runtime.testing._recorded_run import RecordedRun
 
-        self._past = Past(document, source)
+        self._past = RecordedRun(document, source)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -29,52 +29,52 @@ from runtime.providers import ProviderSettings
 from runtime.sessions import RunRequest, request_of
 from runtime.steps import Step
 from runtime.testing._differences import Comparison, changed, diff, first_difference, name_of, printable
-from runtime.testing._past import Moment, Past
+from runtime.testing._recorded_run import RecordedRun, ReplayTime
 from runtime.testing._scripted import ScriptedModel
-from runtime.testing._stand_ins import RecordedProviders, RecordedToolbox, Script
+from runtime.testing._stand_ins import Playback, RecordedProviders, RecordedToolbox
 from runtime.testing._virtual_time import virtual_time
 
-_PATIENCE = 3600.0  # virtual seconds after the recorded end
+_WAIT_AFTER_END = 3600.0  # virtual seconds after the recorded end
 _SETTLED = 0.001
 _NOT_REPEATED = ("id", "session", "on_busy", "arrived", "model")
 
-_Act = tuple[Moment, Callable[[], Awaitable[object]]]
+_Act = tuple[ReplayTime, Callable[[], Awaitable[object]]]
 
 
-async def replay(past: Past, runtime: Runtime, comparison: Comparison, team: Team | None) -> Result | str:
+async def replay(past: RecordedRun, runtime: Runtime, comparison: Comparison, team: Team | None) -> Result | str:
     """The result, or else the first difference in words."""
     if not isinstance(runtime, Runtime):
         raise UsageError("bad_request", f"replay takes a Runtime that is not yet entered, not {runtime!r:.80}")
     if past.record.id.startswith(ACTOR_RUN):
         raise UsageError("bad_recording", f"{past.source} is a durable actor's, whose run holds only its last message")
     with nullcontext() if virtual_clock() else virtual_time(past.began):
-        script = Script(past, comparison)
+        playback = Playback(past, comparison)
         parts = Parts(
-            new_providers=partial(RecordedProviders, script),
-            new_toolbox=partial(RecordedToolbox, script),
-            on_step=script.on_step,
+            new_providers=partial(RecordedProviders, playback),
+            new_toolbox=partial(RecordedToolbox, playback),
+            on_step=playback.on_step,
         )
-        replace_parts(runtime, _with_no_effect(config_of(runtime), script), parts)
+        replace_parts(runtime, _with_no_effect(config_of(runtime), playback), parts)
         async with runtime:
-            return await _Driver(runtime, script).drive(team)
+            return await _Driver(runtime, playback).drive(team)
 
 
-def _with_no_effect(config: Config, script: Script) -> Config:
+def _with_no_effect(config: Config, playback: Playback) -> Config:
     def role(name: str, role: Role) -> Role:
         if role.command or (role.body and not Body(name, role.body, config.folder).is_durable):
-            return role.model_copy(update={"body": script.body, "command": None, "pass_env": ()})
+            return role.model_copy(update={"body": playback.body, "command": None, "pass_env": ()})
         return role
 
     # A provider that the test's config leaves out stands for one whose models have no settings.
-    models = {step.name or "" for calls in script.past.calls.values() for step in calls if "/" in (step.name or "")}
+    models = {step.name or "" for calls in playback.past.calls.values() for step in calls if "/" in (step.name or "")}
     models |= {model for each in config.roles.values() for model in each.model}
     names = {model.partition("/")[0] for model in models} - {"local"}
     providers = {name: ProviderSettings(wire=ScriptedModel([])) for name in (*names, "recording")} | config.providers
-    used = {step.name for calls in script.past.calls.values() for step in calls}
+    used = {step.name for calls in playback.past.calls.values() for step in calls}
     settings = {
         "state_dir": None,
         "deps": None,
-        "middleware": (script, *config.runtime.middleware),
+        "middleware": (playback, *config.runtime.middleware),
         "model": config.runtime.model or (() if "local" in used else ("recording",)),
     }
     return config.model_copy(
@@ -91,8 +91,10 @@ def _with_no_effect(config: Config, script: Script) -> Config:
 
 
 class _Driver:
-    def __init__(self, runtime: Runtime, script: Script) -> None:
-        self._runtime, self._script, self._past = runtime, script, script.past
+    """The outside world of a replay: it submits the run, decides and sends as people did, and compares the end."""
+
+    def __init__(self, runtime: Runtime, playback: Playback) -> None:
+        self._runtime, self._playback, self._past = runtime, playback, playback.past
         self._keys: dict[str, Key] = {}
         self._approvals = {step.call_id: step for step in self._past.steps if step.kind == "approval"}
         # A fork asks before it repeats an effect, and in a replay it makes even those that it had kept.
@@ -101,7 +103,7 @@ class _Driver:
         self._kept = {id: step for id, step in effects if "kept_from" in step.details and id not in self._approvals}
 
     async def drive(self, team: Team | None) -> Result | str:
-        past, difference = self._past, self._script.difference
+        past, difference = self._past, self._playback.difference
         tree_of(self._runtime).services.bus.listen(self._note, ["agent_started", "approval_requested"])
         run = await self._submit(team)
         ending, acting = asyncio.create_task(run.result()), asyncio.create_task(self._act(run))
@@ -123,7 +125,7 @@ class _Driver:
     def _counts(self, step: Step) -> bool:
         if step.kind == "approval":
             return step.call_id in self._approvals
-        return step.kind in ("task", "result") or step.agent not in self._script.stood_in_for
+        return step.kind in ("task", "result") or step.agent not in self._playback.stood_in_for
 
     async def _submit(self, team: Team | None) -> Run:
         """In a session that holds the turns which the run saw, and all its attachments."""
@@ -149,18 +151,18 @@ class _Driver:
         if (recorded := self._approvals.get(id := event.data["call_id"])) is None:
             if id in self._kept:
                 return
-            self._script.differs(printable(f"{(event.key or '').partition('/')[2]} now {now}"))
+            self._playback.differs(printable(f"{(event.key or '').partition('/')[2]} now {now}"))
         elif (recorded.name, recorded.arguments) != (event.data["name"], event.data["arguments"]):
-            self._script.differs(changed(recorded, now))
+            self._playback.differs(changed(recorded, now))
 
     async def _act(self, run: Run) -> None:
         """Do what people and other runs did, each at its time. Returns when the run should have ended long since."""
         past = self._past
         for moment, act in sorted([*self._decisions(run), *self._messages(), *self._stops(run)], key=itemgetter(0)):
-            await self._script.until(moment)
+            await self._playback.until(moment)
             with suppress(BeamtreeError, ActorError):  # then the run has taken another way, as its steps will show
                 await act()
-        await self._script.until(past.last_moment.plus(_PATIENCE if past.result else _SETTLED))
+        await self._playback.until(past.last_moment.plus(_WAIT_AFTER_END if past.result else _SETTLED))
         if past.result and past.result.status == "cancelled":  # before it had any agent, or between two
             await run.cancel()
 
@@ -181,7 +183,7 @@ class _Driver:
         for step in messages:
             copies[step.agent, step.name, step.text] += 1
             if step.key is None:
-                yield past.began_at(step) if step.seq > first_task else Moment(0.0), partial(self._send, step)
+                yield past.began_at(step) if step.seq > first_task else ReplayTime(0.0), partial(self._send, step)
             elif copies[step.agent, step.name, step.text] > to_run[step.name, step.text]:
                 is_early = (moment := past.sent_at(step)).seconds == 0 and len(past.tasks) > 1 and step.agent != "0"
                 yield past.began_at(step) if is_early else moment, partial(self._send, step)
@@ -205,7 +207,7 @@ class _Driver:
             agent.stop(cast("FinalStatus", ending.name), ending.error)
 
     def _difference_in(self, result: Result) -> str | None:
-        if unmade := self._script.unmade_calls():
+        if unmade := self._playback.unmade_calls():
             return f"At step {unmade[0].id}, {name_of(unmade[0])} no longer asks the model"
         if (recorded := self._past.result) and _ending(recorded) != _ending(result):
             why = f"\n{printable(result.error.message)}" if result.error else ""

@@ -24,8 +24,8 @@ from runtime.middleware import MiddlewareContext, PendingCall
 from runtime.model import Reply, Request, Usage
 from runtime.providers import Providers
 from runtime.steps import Step
-from runtime.testing._differences import Comparison, changed, deed, is_same_deed, name_of, no_longer, printable
-from runtime.testing._past import Moment, Past, reply_with
+from runtime.testing._differences import Comparison, action_of, changed, is_same_action, name_of, no_longer, printable
+from runtime.testing._recorded_run import RecordedRun, ReplayTime, reply_with
 from runtime.tools import Call, Toolbox, ToolResult, recording
 
 
@@ -42,7 +42,7 @@ _TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+")
 _ASKING: ContextVar[_Asking] = ContextVar("asking")
 
 
-class Script:
+class Playback:
     """One replay's way through a recording. It is also the outermost middleware.
 
     The journal has replies and results only as the user's middleware returned them. So that is given them, to see
@@ -53,7 +53,7 @@ class Script:
         stood_in_for: The agents whose body or command has not run.
     """
 
-    def __init__(self, past: Past, comparison: Comparison) -> None:
+    def __init__(self, past: RecordedRun, comparison: Comparison) -> None:
         self.past = past
         self._loop = asyncio.get_running_loop()
         self.difference: asyncio.Future[str] = self._loop.create_future()
@@ -63,8 +63,10 @@ class Script:
         self._calls = {agent: list(steps) for agent, steps in past.calls.items()}
         self._bodies = {agent: list(steps) for agent, steps in past.bodies.items()}
         self._steps: dict[str, tuple[Caller, Operation]] = {}
-        self._done: dict[str, list[tuple[Moment, Step]]] = {}  # by agent, the latest first
-        done = ((past.ended_at(each), each) for each in past.effects.values() if each.kind == "step" and deed(each))
+        self._done: dict[str, list[tuple[ReplayTime, Step]]] = {}  # by agent, the latest first
+        done = (
+            (past.ended_at(each), each) for each in past.effects.values() if each.kind == "step" and action_of(each)
+        )
         for moment, step in sorted(((at, each) for at, each in done if at), key=itemgetter(0), reverse=True):
             self._done.setdefault(step.agent, []).append((moment, step))
         self._answered: set[str] = set()  # by call id
@@ -75,7 +77,7 @@ class Script:
         if not self.difference.done():
             self.difference.set_result(how)
 
-    async def until(self, moment: Moment | None) -> None:
+    async def until(self, moment: ReplayTime | None) -> None:
         """With None, for ever."""
         due: asyncio.Future[None] = self._loop.create_future()
         if moment and self._began + moment.seconds <= self._loop.time() + _RESOLUTION:
@@ -183,7 +185,7 @@ class Script:
         if isinstance(context, CallContext):
             step = await self._expect(context.caller, id, f"calls {call.tool.name}({context.use.call.arguments})")
         elif id in self._steps:
-            step = await self._expect(self._steps[id][0], id, _deed_of(self._steps[id][1]))
+            step = await self._expect(self._steps[id][0], id, _action_of_step(self._steps[id][1]))
         elif (prompt := self.past.notes.get(f"{id}/prompt")) is None:
             return await self._stop(f"{context.key.role} now has a prompt function, whose text was not recorded")
         else:
@@ -199,15 +201,15 @@ class Script:
     async def _expect(self, caller: Caller, id: str, now: str) -> Step:
         """The recorded step with that id, if it is the same call."""
         step, agent = self.past.effects.get(id), caller.process.id
-        if step and is_same_deed(deed(step), now):
+        if step and is_same_action(action_of(step), now):
             return step
-        if step and deed(step):
+        if step and action_of(step):
             await self._stop(changed(step, now))
         if step:
             await self._stop(f"At step {step.id}, {name_of(step)} now {printable(now)}, which was not run")
         made = {each for log in (caller.process.state.steps or {}).values() for each in log.records}
         made |= {*self._steps, *self._answered}
-        others = (x for x in self.past.effects.values() if (x.agent, x.kind) == (agent, "step") and deed(x))
+        others = (x for x in self.past.effects.values() if (x.agent, x.kind) == (agent, "step") and action_of(x))
         if instead := next((each for each in others if each.call_id not in made), None):
             await self._stop(changed(instead, now))
         return await self._stop(None if self.past.was_cut_short(agent) else f"{_name(caller)} now {printable(now)}")
@@ -227,7 +229,7 @@ class Script:
         id, is_resumable = operation.id, operation.type == "resumable"
         self._steps[id] = caller, operation
         if is_resumable or (id not in self.past.effects and not self.past.was_cut_short(caller.process.id)):
-            await self._expect(caller, id, _deed_of(operation))
+            await self._expect(caller, id, _action_of_step(operation))
         if is_resumable and operation.on_cancel:
             await self._check_none_skipped(caller, self.past.effects[id])
             return await perform(operation)
@@ -264,11 +266,11 @@ class Script:
 
 
 class RecordedProviders(Providers):
-    """They need no key and no SDK. The models' settings, such as their windows, still hold."""
+    """Providers that answer from the recording, with no key or SDK. The models' settings still hold."""
 
-    def __init__(self, script: Script, *arguments: Any, **options: Any) -> None:
+    def __init__(self, playback: Playback, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
-        self._script = script
+        self._playback = playback
 
     def check(self, models: str | Sequence[str], *, under_way: bool = False) -> None:
         for model in [models] if isinstance(models, str) else models:
@@ -280,18 +282,18 @@ class RecordedProviders(Providers):
     async def complete(self, models: str | Sequence[str], request: Request, **options: Any) -> Reply:
         await options["before_send"]()
         options["observer"].waiting("model", "recording")
-        return await self._script.complete(request)
+        return await self._playback.complete(request)
 
 
 class RecordedToolbox(Toolbox):
-    """Only those of the runtime's own tools that act within the run, such as delegation, really run."""
+    """A toolbox that answers from the recording. Only our own tools that act within the run really run."""
 
-    def __init__(self, script: Script, *arguments: Any) -> None:
+    def __init__(self, playback: Playback, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._script = script
+        self._playback = playback
 
     async def perform(self, call: Call) -> ToolResult:
-        return await (super().perform(call) if _acts_within_run(call) else self._script.perform(call))
+        return await (super().perform(call) if _acts_within_run(call) else self._playback.perform(call))
 
 
 def _acts_within_run(call: Call) -> bool:
@@ -300,7 +302,7 @@ def _acts_within_run(call: Call) -> bool:
     return getattr(call.tool.function, "__module__", "").startswith(("runtime.agents.", "runtime.coordination."))
 
 
-def _deed_of(operation: Operation) -> str:
+def _action_of_step(operation: Operation) -> str:
     return f"makes the step {operation.whole_call or operation.call}"
 
 

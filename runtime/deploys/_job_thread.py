@@ -18,14 +18,14 @@ T = TypeVar("T")
 
 
 class Hung(Exception):
-    """`line` is where the user's code was, if it was running. The worker is of no further use."""
+    """A job passed its deadline, and its thread is of no further use. `line` is where the user's code was."""
 
     def __init__(self, line: str | None) -> None:
         self.line = line
 
 
-class Worker:
-    """It logs nothing, since nothing that happens on it is real. It never holds up the process's exit."""
+class JobThread:
+    """A daemon thread that runs each job on a new event loop. It logs nothing, since nothing on it is real."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[tuple[Coroutine[Any, Any, Any], Future[Any]] | None] = SimpleQueue()

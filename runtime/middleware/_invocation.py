@@ -25,8 +25,8 @@ class Hook(NamedTuple):
     streams: bool
 
 
-class Passage(Generic[C, R]):
-    """An attempt is a call of the innermost `next`.
+class Invocation(Generic[C, R]):
+    """One call on its way through the middleware. An attempt is a call of the innermost `next`.
 
     Attributes:
         stop: An error of the runtime's own, such as a drain. It is raised whatever a middleware makes of it.

@@ -26,18 +26,18 @@ _TICK = 1e-5  # between entries that were committed together
 _SHARED_BUDGETS = ("_per_session", "_per_day")
 
 
-class Moment(NamedTuple):
+class ReplayTime(NamedTuple):
     """Seconds since a run's work began. What is due at the same time goes in the order of its entries."""
 
     seconds: float
     seq: int = 0
 
-    def plus(self, seconds: float) -> Moment:
-        return Moment(self.seconds + seconds, self.seq)
+    def plus(self, seconds: float) -> ReplayTime:
+        return ReplayTime(self.seconds + seconds, self.seq)
 
 
-class Past:
-    """It does not change, so any number of replays may share it.
+class RecordedRun:
+    """An exported run, indexed by agent and by call. It does not change, so any number of replays may share it.
 
     Attributes:
         began: When its work began, in Unix time.
@@ -52,14 +52,14 @@ class Past:
         self.record = self.exported.record
         self.result = result_of(self.record) if self.record.result else None
         reader = StepReader(self.exported, self.record.id)
-        rows, self.steps = _now(reader.catch_up()), _now(reader.all())
+        rows, self.steps = _without_a_loop(reader.catch_up()), _without_a_loop(reader.all())
         self._fold, self.views = reader.fold, reader.requests.views()
         self._gone = {each for view in self.views for each in view.gone}
         self.attachments = self.loaded(reader.attachments())
         self.notes = {x.name: x.result or "null" for x in self.steps if x.kind == "note" and x.key is None}
         self.began = float(self.notes.get("began", self.record.accepted_at))
         self._moments = {moment.seq: moment for moment in self._moments_of([row.at for row in rows])}
-        self.last_moment = max(self._moments.values(), default=Moment(0.0))
+        self.last_moment = max(self._moments.values(), default=ReplayTime(0.0))
         self.tasks = {step.agent: step for step in self.steps if step.kind == "task"}
         self.endings = {step.agent: step for step in self.steps if step.kind == "result"}
         self.effects = {step.call_id: step for step in self.steps if step.kind in ("tool", "step")}
@@ -71,19 +71,19 @@ class Past:
         done = (entry for entry in entries if isinstance(entry, durable.Step) and entry.status == "ended")
         self.outcomes: dict[str, str | Raised] = {entry.id: entry.error or entry.value or "null" for entry in done}
 
-    def began_at(self, step: Step) -> Moment:
+    def began_at(self, step: Step) -> ReplayTime:
         return self._moments[step.seq]
 
-    def sent_at(self, message: Step) -> Moment:
+    def sent_at(self, message: Step) -> ReplayTime:
         """A replay leaves no time between an agent's steps, so one that came then must come before the first ends."""
         read, own = self._fold.ended[message.id], (each for each in self.steps if each.agent == message.agent)
         work = [self._fold.ended[each.id] for each in own if each.kind in ("model", "tool", "step")]
         last = max((each for each in work if each < read), default=None)
         if message.name or not message.details["read"] or (last and last > message.seq):
             return self.began_at(message)
-        return self._moments[last].plus(-_TICK / 2) if last else Moment(0.0, message.seq)
+        return self._moments[last].plus(-_TICK / 2) if last else ReplayTime(0.0, message.seq)
 
-    def ended_at(self, step: Step) -> Moment | None:
+    def ended_at(self, step: Step) -> ReplayTime | None:
         """None if nobody saw it end."""
         return self._moments[self._fold.ended[step.id]] if step.status in ("done", "failed") else None
 
@@ -157,7 +157,7 @@ class Past:
             tokens += f"\n[[{verb}:@{entry.data['target']}:{entry.data['reason']}]]"
         return tokens
 
-    def _moments_of(self, times: list[float]) -> Iterator[Moment]:
+    def _moments_of(self, times: list[float]) -> Iterator[ReplayTime]:
         """Each is later than the last, but for replies that came together, before any agent had acted on its own.
 
         What a retry or a fork kept from an earlier run takes no time.
@@ -168,7 +168,7 @@ class Past:
             if not (together and seq in replies and replies[seq] not in together and at - self.began < seconds + 0.01):
                 seconds, together = max(seconds + _TICK, at - self.began), set()
             together.update([replies[seq]] if seq in replies else [])
-            yield Moment(seconds, seq)
+            yield ReplayTime(seconds, seq)
 
     def message_of(self, step: Step) -> object:
         return json.loads(step.text) if step.details["is_json"] else step.text
@@ -187,7 +187,7 @@ def reply_with(text: str, call: Step) -> Reply:
     return Reply(message=message, stop="end" if text else "length", usage=call.usage or Usage(), model=call.name or "")
 
 
-def _now(work: Coroutine[Any, Any, T]) -> T:
+def _without_a_loop(work: Coroutine[Any, Any, T]) -> T:
     """Reading an export waits for nothing, so it needs no event loop."""
     try:
         while True:
