@@ -76,6 +76,7 @@ INTERNAL = (  # what only our own layers use, and the manual does not mention
     "runtime.ToolResult.not_run",
     "runtime.ToolResult.outcome_unknown",
     *(f"PendingCall.tool.{each}" for each in ("check", "inside", "is_async", "signature", "timeout_is_set")),
+    *(f"PendingCall.tool.{each}" for each in ("description", "parameters")),  # users read these from its `schema`
 )
 CONSTRUCTED = (  # besides models and dataclasses, whose fields are their parameters
     "runtime.Attachment",
