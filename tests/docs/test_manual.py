@@ -105,6 +105,11 @@ def test_a_toml_block_is_a_valid_config(text, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
+def test_each_block_is_closed_before_the_next_opens(page):
+    assert re.fullmatch(r"(\w*\n\n)*", "".join(re.findall(r"^ *```(.*\n)", page.read_text(), re.M)))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
     for target, anchor in links(page):
         assert target.exists(), target
