@@ -66,6 +66,10 @@ class Raised(Value):
     attributes: dict[str, str] = Field(default_factory=dict)
     where: str = ""
 
+    @property
+    def class_name(self) -> str:
+        return self.classes[-1].rpartition(":")[2]
+
     @classmethod
     def of(cls, error: Exception) -> Self:
         text = type(error).__name__

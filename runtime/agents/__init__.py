@@ -1,14 +1,21 @@
 """The agent: a durable process whose program is the model loop, or a role's body."""
 
-from runtime._values import FinalStatus
 from runtime.agents._agent import Agent
 from runtime.agents._assignment import Assignment, Outcome, folded
 from runtime.agents._body import Body
 from runtime.agents._checks import check_message, check_name, check_size, check_text, letter_of, message_of, task_text
 from runtime.agents._command import check_program, check_variables, run_command
 from runtime.agents._context import AgentContext, AgentToolContext
-from runtime.agents._conversation import PREFIX as TURN_PREFIX
-from runtime.agents._conversation import Conversation, Turn, summary_briefing, turn_name
+from runtime.agents._conversation import (
+    TURN_PREFIX,
+    Conversation,
+    Turn,
+    no_answer_text,
+    says_no_answer,
+    summary_briefing,
+    turn_name,
+    turns_in,
+)
 from runtime.agents._entries import (
     Attempted,
     Called,
@@ -34,13 +41,14 @@ from runtime.agents._entries import (
     Unanswered,
     Warned,
     parse_entry,
+    parse_row,
 )
 from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
 from runtime.agents._file_tools import FILE_TOOLS
 from runtime.agents._file_use import FileRead, FileWritten
 from runtime.agents._history import History, replay_run
 from runtime.agents._memory import NOTES_HEADING, note_id, notes_in, notes_prefix
-from runtime.agents._output import Doubtful, OutputFormat, check_keys, unfenced
+from runtime.agents._output import Doubtful, OutputFormat, check_keys, object_in
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import (
     BUILT_IN_ROLES,
@@ -59,7 +67,7 @@ from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
 from runtime.agents._store import SUPPRESSIONS, SessionStore
 from runtime.agents._tool_calls import tools_to_answer_with
 from runtime.agents._view import PLAIN, StoredView, TurnGroup, View
-from runtime.agents._waits import Diverged, closing_questions, wait_out_suppression
+from runtime.agents._waits import Diverged, wait_out_suppression
 from runtime.agents._warnings import warnings_of, why_absent
 from runtime.calls import Limits
 
@@ -92,7 +100,6 @@ __all__ = [
     "Exchanges",
     "FileRead",
     "FileWritten",
-    "FinalStatus",
     "Finished",
     "History",
     "Limits",
@@ -131,7 +138,6 @@ __all__ = [
     "check_size",
     "check_text",
     "check_variables",
-    "closing_questions",
     "delegates_of",
     "digest_of",
     "digests_of",
@@ -141,20 +147,24 @@ __all__ = [
     "letter_of",
     "message_of",
     "models_to_check",
+    "no_answer_text",
     "note_id",
     "notes_in",
     "notes_prefix",
+    "object_in",
     "parse_entry",
+    "parse_row",
     "place_in_conversation",
     "replay_run",
     "run_command",
+    "says_no_answer",
     "sent_blob",
     "slices_of",
     "summary_briefing",
     "task_text",
     "tools_to_answer_with",
     "turn_name",
-    "unfenced",
+    "turns_in",
     "version_of",
     "wait_out_suppression",
     "warnings_of",

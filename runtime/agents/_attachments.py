@@ -13,8 +13,10 @@ from runtime.agents._omissions import attachment_part, without_gone
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
 
-_LEFT = 0.75  # of a limit that was passed. Giving way spoils a provider's cache, so it should not happen at each step
-_FULL = "the context window is full"
+_SHARE_KEPT = (
+    0.75  # of a limit that was passed. Giving way spoils a provider's cache, so it should not happen at each step
+)
+_WINDOW_IS_FULL = "the context window is full"
 
 
 class SentAttachment(NamedTuple):
@@ -63,25 +65,27 @@ async def keep_within_limits(context: AgentContext) -> bool:
         size = sum(each.attachment.size for each in kept)
         return len(kept) > limits.attachment_count * share or size > limits.attachment_bytes * share
 
-    while exceeds(_LEFT if dropped and kept and not (kept[0].is_new or kept[0].is_given) else 1):
+    while exceeds(_SHARE_KEPT if dropped and kept and not (kept[0].is_new or kept[0].is_given) else 1):
         dropped.append(kept.pop(0))
     return await leave_out(context, dropped, "a request may hold only limits.attachment_count and attachment_bytes")
 
 
-async def give_way(context: AgentContext, tokens: float) -> bool:
+async def free_tokens(context: AgentContext, tokens: float) -> bool:
     """Free so many tokens, as far as the attachments that the model has seen go. False if there are none."""
     dropped = []
     for each in still_sent(context):
         if tokens > 0 and not each.is_new:
             dropped.append(each)
             tokens -= each.attachment.tokens
-    return await leave_out(context, dropped, _FULL)
+    return await leave_out(context, dropped, _WINDOW_IS_FULL)
 
 
-async def give_way_in(context: AgentContext, messages: Sequence[Message]) -> bool:
+async def leave_out_those_in(context: AgentContext, messages: Sequence[Message]) -> bool:
     """Those of messages that are about to be summed up, even if the model has not seen them."""
     parts = {attachment_part(message, each) for message in messages for each in message.attachments}
-    return bool(parts) and await leave_out(context, (each for each in still_sent(context) if each.part in parts), _FULL)
+    return bool(parts) and await leave_out(
+        context, (each for each in still_sent(context) if each.part in parts), _WINDOW_IS_FULL
+    )
 
 
 async def go_on_without(context: AgentContext, refused: Sequence[SentAttachment], why: str) -> bool:

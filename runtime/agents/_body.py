@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from runtime import tools
-from runtime.agents._output import unfenced
+from runtime.agents._output import problems_in, unfenced
 from runtime.errors import UsageError
 
 
@@ -39,7 +39,7 @@ class Body:
         try:
             return self.model.model_validate_json(unfenced(task.removeprefix("\ufeff"))) if self.model else None
         except ValidationError as error:
-            problems = "; ".join(f"{'.'.join(map(str, x['loc'])) or 'task'}: {x['msg']}" for x in error.errors()[:10])
+            problems = problems_in(error, "task")
             raise UsageError("bad_task", f"{self._role} takes a {error.title} as JSON: {problems}") from None
 
     def __call__(self, task: object, context: tools.ToolContext) -> Awaitable[object]:

@@ -27,7 +27,7 @@ from runtime.errors import BeamtreeError, UsageError
 
 _READ_BYTES = 2**16
 _STDERR_CHARS = 800  # a crash's reason is cut at 1,000, and a traceback's point is at its end
-_LASTING = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.ENOEXEC, errno.E2BIG)
+_PERMANENT_ERRORS = (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.ENOEXEC, errno.E2BIG)
 _USUAL_SECRETS = re.compile(
     r"(AZURE_)?(OPENAI|ANTHROPIC)_\w*(KEY|TOKEN|SECRET|HEADERS)|AWS_BEARER_TOKEN_BEDROCK|RAY_AUTH_TOKEN"
 )
@@ -89,7 +89,7 @@ async def _start(stack: AsyncExitStack, command: Command, key: str, hide: Callab
     try:
         return await stack.enter_async_context(open_process(command, on_stderr=on_stderr, on_dropped=on_dropped))
     except OSError as error:
-        if error.errno not in _LASTING:  # such as too many open files, which a restart may get past
+        if error.errno not in _PERMANENT_ERRORS:  # such as too many open files, which a restart may get past
             raise
         why = f"{error.filename or command.program} cannot be used: {error.strerror}"
         raise UsageError("bad_role", f"{why}; mend the role's command or cwd") from None

@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 
-from runtime.agents._attachments import give_way, give_way_in
+from runtime.agents._attachments import free_tokens, leave_out_those_in
 from runtime.agents._context import AgentContext
 from runtime.agents._conversation import summary_briefing
 from runtime.agents._entries import Compacted
 from runtime.agents._omissions import without
-from runtime.agents._summaries import FULL, Condenser, most_words, room_for_input
+from runtime.agents._summaries import USABLE_SHARE, Condenser, most_words, room_for_input
 from runtime.agents._todos import reminder
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
@@ -30,9 +30,9 @@ _MAILBOX_PROMPT = "Summarise these messages to an agent. Keep their order, and a
 
 async def make_room(context: AgentContext, request: Request) -> bool:
     """Compact if the request nearly fills a window that is known. True if the request must be made anew."""
-    if (room := room_for_input(context)) is None or (tokens := estimate_tokens(request)) <= room * FULL:
+    if (room := room_for_input(context)) is None or (tokens := estimate_tokens(request)) <= room * USABLE_SHARE:
         return False
-    if await give_way(context, tokens - room * FULL * _ROOM_AFTER) or await compact(context):
+    if await free_tokens(context, tokens - room * USABLE_SHARE * _ROOM_AFTER) or await compact(context):
         return True
     if context.process.assignment.verbatim and tokens > room:
         raise BeamtreeError("context_overflow", f"about {tokens} tokens do not fit the model's room for {room}")
@@ -45,7 +45,7 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     Messages from the mailbox stay word for word and in order, unless they alone still fill the window. Before all
     that, the attachments that the model has seen give way.
     """
-    if await give_way(context, math.inf):
+    if await free_tokens(context, math.inf):
         return True
     history, earlier = context.history, context.earlier(verbatim=False)
     kept = 0 if history.compactions else _worth_keeping(history.messages, earlier)
@@ -55,7 +55,9 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     if not older or (history.compactions >= MAX_COMPACTIONS and not of_mailbox):
         return False
     summed_up = history.messages if of_mailbox else older
-    if await give_way_in(context, [each for each in summed_up if each.role == ("user" if of_mailbox else "tool")]):
+    if await leave_out_those_in(
+        context, [each for each in summed_up if each.role == ("user" if of_mailbox else "tool")]
+    ):
         return True
     carried = _summary_to_carry(context, older)
     older = older[len(summary_briefing(carried)) :]

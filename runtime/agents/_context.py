@@ -11,13 +11,13 @@ from actors import Ref
 from registry import Key
 from runtime import calls
 from runtime._attachment import Attachment
-from runtime._values import Failure, storable
+from runtime._values import Failure
 from runtime.agents._entries import Called, Requested, Unanswered, Warned
 from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
-from runtime.agents._sent import Digests, blob_name, digest_of, keep_messages
+from runtime.agents._sent import Digests, blob_name, bytes_of, digest_of, keep_messages
 from runtime.agents._store import entries_for
 from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
@@ -30,7 +30,7 @@ from runtime.providers import MessagesRefused
 from runtime.subsumption import SubsumptionLayer, why_ignored
 from runtime.tools import Tool, ToolResult
 
-_call_aside = calls.chain(
+_internal_call = calls.chain(
     calls.model_suppression, calls.model_middleware, calls.budget, calls.model_events, last=calls.send
 )
 
@@ -139,12 +139,12 @@ class AgentContext(Caller):
     def model_call(self, request: Request, *, is_answer: bool = True) -> ModelCall:
         return ModelCall(request, self.process.models, SubsumptionLayer.of(self.process.level), is_answer)
 
-    async def call_aside(self, request: Request, purpose: Literal["summary", "probe"]) -> tuple[Reply, ModelCall]:
+    async def call_internally(self, request: Request, purpose: Literal["summary", "probe"]) -> tuple[Reply, ModelCall]:
         """A model call whose reply is not the agent's own words. One that a budget cuts is returned as it is."""
         call = self.model_call(request, is_answer=False)
         call.purpose = purpose
         try:
-            return await _call_aside(self, call), call
+            return await _internal_call(self, call), call
         except BeamtreeError as error:
             if not (call.cut and error.kind == "budget_exceeded"):
                 raise
@@ -192,7 +192,7 @@ class AgentContext(Caller):
 
     def _with_request(self, entry: Called, request: Request, call: ModelCall | None) -> list[Entry | Write]:
         """The entry with what names its request, and the blobs that the run lacks of that."""
-        data = storable(request.model_copy(update={"messages": (), "max_output_tokens": None}))[1].encode()
+        data = bytes_of(request.model_copy(update={"messages": (), "max_output_tokens": None}))
         name, (view, blobs) = blob_name(digest_of(data)), self._view_of(call)
         fields: dict[str, object] = {"sent": name, "max_output_tokens": request.max_output_tokens}
         if view:

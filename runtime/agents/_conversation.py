@@ -10,7 +10,7 @@ from runtime._values import Value
 from runtime.agents._file_use import Versions
 from runtime.model import Message
 
-PREFIX = "turn/"
+TURN_PREFIX = "turn/"
 NO_PARTS: frozenset[str] = frozenset()  # shared, since even an empty set takes 216 bytes
 
 
@@ -33,11 +33,7 @@ class Turn(Value):
 
 class Conversation:
     def __init__(self, values: Mapping[str, str]) -> None:
-        self._turns = {
-            int(name.removeprefix(PREFIX)): Turn.model_validate_json(value)
-            for name, value in values.items()
-            if name.startswith(PREFIX)
-        }
+        self._turns = turns_in(values)
         self.shows_handle = any(
             names_a_handle(turn.full) if turn.shows_handle is None else turn.shows_handle
             for turn in self._turns.values()
@@ -82,7 +78,9 @@ class Conversation:
     def supersede(self, runs: Container[str | None], turn: Turn) -> dict[str, str | None]:
         """As `remove`, for runs whose work `turn` tells again. One stays if only it has an answer, or a summary."""
         earlier = (each for each in self._turns.values() if each.run and each.run in runs)
-        return self.remove({x.run for x in earlier if x.sums_up <= turn.sums_up and _answers(x) <= _answers(turn)})
+        return self.remove(
+            {x.run for x in earlier if x.sums_up <= turn.sums_up and _has_answer(x) <= _has_answer(turn)}
+        )
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
         """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.
@@ -106,12 +104,29 @@ def messages_in(turns: Iterable[tuple[int, Turn]], role: str, until: int) -> lis
     return [each for n, turn in turns for each in (turn.full if turn.role == role and n <= until else turn.brief)]
 
 
-def _answers(turn: Turn) -> bool:
-    return not turn.brief[-1].text.startswith("[This turn ")
+def _has_answer(turn: Turn) -> bool:
+    return not says_no_answer(turn.brief[-1].text)
+
+
+def no_answer_text(status: str, *, interrupted: bool, called_tools: bool) -> str:
+    """What a turn has in the place of an answer."""
+    ended = "was interrupted by a later message" if interrupted else f"ended, {status}"
+    tools = " Tools were called, and what they did stays done." if called_tools else ""
+    return f"[This turn {ended}, with no answer.{tools}]"
+
+
+def says_no_answer(text: str) -> bool:
+    return text.startswith(("[This turn ended, ", "[This turn was interrupted by "))
+
+
+def turns_in(values: Mapping[str, str]) -> dict[int, Turn]:
+    """The turns among a session's values, by number."""
+    stored = ((name, value) for name, value in values.items() if name.startswith(TURN_PREFIX))
+    return {int(name.removeprefix(TURN_PREFIX)): Turn.model_validate_json(value) for name, value in stored}
 
 
 def turn_name(number: int) -> str:
-    return f"{PREFIX}{number:012}"
+    return f"{TURN_PREFIX}{number:012}"
 
 
 def names_a_handle(messages: Iterable[Message]) -> bool:

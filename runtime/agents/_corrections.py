@@ -28,13 +28,13 @@ def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
             raise BeamtreeError("truncated", "the answer was cut off at the output cap; raise max_output_tokens")
         return Corrected(text=_CUT_OFF)
     declines = delegation.delegates(agent) and output is None and only_declines(answer.message.text)
-    if (declines or not answer.message.text.strip()) and not (history.gave_orders or is_code(agent.role)):
+    if (declines or not answer.message.text.strip()) and not (history.had_tokens or is_code(agent.role)):
         if last_chance:
             raise BeamtreeError("empty_answer", f"{answer.model} keeps replying with nothing; try another model")
         return Corrected(text=f"Your reply {'held no answer' if declines else 'was empty'}. Give your answer now.")
     may_doubt = not (last_chance or history.doubted or is_code(agent.role))
     if output is None:
-        return _stray_request(context, answer, last_chance=last_chance, may_doubt=may_doubt)
+        return _for_delegation_request(context, answer, last_chance=last_chance, may_doubt=may_doubt)
     fault = output.fault_in(unfenced(answer.message.text))
     if fault is None or (isinstance(fault, Doubtful) and not may_doubt):
         return None
@@ -43,7 +43,9 @@ def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
     return Corrected(text=f"That answer is not valid: {fault}\n{MEND_JSON}", doubt=isinstance(fault, Doubtful))
 
 
-def _stray_request(context: AgentContext, answer: Reply, *, last_chance: bool, may_doubt: bool) -> Corrected | None:
+def _for_delegation_request(
+    context: AgentContext, answer: Reply, *, last_chance: bool, may_doubt: bool
+) -> Corrected | None:
     """For a request to delegate that could not be made a tool call."""
     agent, text = context.process, answer.message.text
     if not agent.role.can_delegate or is_code(agent.role):

@@ -21,7 +21,7 @@ from runtime._values import Value
 from runtime.agents._assignment import Assignment, folded
 from runtime.agents._context import AgentContext, AgentToolContext, closing_calls
 from runtime.agents._entries import Refused, RefusedSubtask
-from runtime.agents._output import unfenced
+from runtime.agents._output import object_in, unfenced
 from runtime.agents._process import AgentProcess
 from runtime.agents._role import Role, delegates_of
 from runtime.agents._toolset import role_tools
@@ -266,21 +266,21 @@ async def json_as_tool_call(context: AgentContext, call: ModelCall, next: NextMo
 
 def only_declines(text: str) -> bool:
     """Whether a reply is the delegation JSON saying that none is needed, with no answer in it."""
-    said = _object_in(text) if "needs_delegation" in text and unfenced(text).startswith("{") else None
+    said = _parsed(text) if "needs_delegation" in text and unfenced(text).startswith("{") else None
     return said is not None and unfenced(text).endswith("}") and said.keys() <= {"needs_delegation", "subtasks"}
 
 
 def _arguments_in(text: str) -> str | None:
     """They may be wrong: the tool's own check then tells the model how."""
-    if (request := _object_in(text)) is None:
+    if (request := _parsed(text)) is None:
         return unfenced(text) if unfenced(text).startswith("{") else None
     flags = [str(request.pop(key)).lower() for key in list(request) if _FLAG.fullmatch(key)]
     asks = flags and {"true", "yes", "1"}.issuperset(flags)
     return json.dumps({"tasks": request["subtasks"]} if "subtasks" in request else request) if asks else None
 
 
-def _object_in(text: str) -> dict[str, Any] | None:
+def _parsed(text: str) -> dict[str, Any] | None:
     try:
-        return dict(json.loads(text[text.index("{") : text.rindex("}") + 1]))
+        return dict(json.loads(object_in(text)))
     except (ValueError, RecursionError):
         return None

@@ -8,12 +8,14 @@ from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter
 
+from runtime import journal
 from runtime._values import Failure, Value
 from runtime.agents._assignment import Assignment, Outcome
 from runtime.agents._file_use import FileEntry
 from runtime.agents._sent import Part
 from runtime.calls import Intended, Returned
 from runtime.durable import (
+    OWN_STREAM,
     Announced,
     Answer,
     Cancelling,
@@ -29,8 +31,12 @@ from runtime.durable import (
     Reconciled,
     Resumed,
     Step,
+    parse_own_entry,
 )
 from runtime.model import Message, Reply, Usage
+
+BODY = "body"
+"""The `model` of a reply that is the result of a role's body."""
 
 
 class Todo(Value):
@@ -47,6 +53,9 @@ class Started(Entry):
     assignment: Assignment
     index: int
     after_turn: int
+
+    def key_in(self, session: str) -> str:
+        return f"{session}/{self.assignment.role}/{self.index}"
 
 
 class Called(Entry):
@@ -96,6 +105,10 @@ class Replied(Called):
     kind: Literal["replied"] = "replied"
     reply: Reply
     had_tokens: bool = False
+
+    @property
+    def is_of_body(self) -> bool:
+        return self.reply.model == BODY
 
 
 class Corrected(Entry):
@@ -262,3 +275,8 @@ def _adapter() -> TypeAdapter[Entry]:
 
 def parse_entry(data: str) -> Entry:
     return _adapter().validate_json(data)
+
+
+def parse_row(row: journal.Entry) -> Entry:
+    """The entry of an agent, or of its run's coordinator. Raises ValueError."""
+    return parse_own_entry(row.data) if row.task == OWN_STREAM else parse_entry(row.data)

@@ -99,8 +99,9 @@ class History(State):
         "corrections",
         "doubted",
         "exchanges",
+        "failed_delegations",
         "files",
-        "gave_orders",
+        "had_tokens",
         "inputs",
         "intended",
         "kept_replies",
@@ -125,7 +126,6 @@ class History(State):
         "summary",
         "todos",
         "usage",
-        "vain_delegations",
         "warnings",
         "was_cut_off",
     )  # fmt: skip
@@ -150,7 +150,7 @@ class History(State):
         self.answer: Reply | None = None
         self.last_round: list[tuple[ToolCall, Message]] = []
         self.refused: tuple[entries.RefusedSubtask, ...] = ()
-        self.doubted = self.gave_orders = self.was_cut_off = self.saw_handle = False
+        self.doubted = self.had_tokens = self.was_cut_off = self.saw_handle = False
         self.summaries: list[str] = []
         self.sent: str | None = None
         self.sent_messages: tuple[str, ...] = ()
@@ -169,7 +169,7 @@ class History(State):
         self.usage = Usage()
         self.model_calls = self.replies = self.kept_replies = 0
         # Each of these counts since the last sign of progress, and has a bound.
-        self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
+        self.corrections = self.compactions = self.probes = self.stalls = self.failed_delegations = 0
 
     def apply(self, entry: Entry) -> None:
         match entry:
@@ -179,8 +179,8 @@ class History(State):
                 for message in (each for each in unread if each.attachments and each not in self.unread):
                     self._received += ((entry.scope, message.attachments),)
             case entries.Replied(reply=reply):
-                self._paid(entry, reply.usage)
-                self.gave_orders = entry.had_tokens
+                self._count_success(entry, reply.usage)
+                self.had_tokens = entry.had_tokens
                 self._replied(reply)
             case Intended(call_id=call_id):
                 self.intended.append(call_id)
@@ -194,10 +194,10 @@ class History(State):
             case entries.Corrected(text=text):
                 self.corrections += 1
                 self.doubted |= entry.doubt
-                self._told(text)
+                self._add_user_message(text)
             case InboxRead():
                 attached = tuple(x for each in self.unread if each.topic is None for x in each.attachments)
-                self._told("\n\n".join(self.inbox()), attached)
+                self._add_user_message("\n\n".join(self.inbox()), attached)
                 self.read += self.inbox()
                 self._from_mailbox[id(self.messages[-1])] = self.messages[-1]
                 super().apply(entry)
@@ -209,7 +209,7 @@ class History(State):
             case entries.Planned(todos=todos):
                 self.todos = todos
             case entries.Condensed():
-                self._paid(entry, entry.usage)
+                self._count_success(entry, entry.usage)
                 self.pieces = {**self.pieces, entry.request: entry.summary}
             case entries.Compacted():
                 self._done_condensing(entry)
@@ -218,7 +218,7 @@ class History(State):
                     self._compacted(entry)
             case entries.Probed():
                 self.probes += 1
-                self._paid(entry, entry.usage)
+                self._count_success(entry, entry.usage)
             case entries.Omitted():
                 self.omitted = self.omitted.union(entry.parts)
                 self.warnings.append(entry.warning)
@@ -243,7 +243,7 @@ class History(State):
                 super().apply(entry)
             case Kept():
                 self.usage, self.model_calls, self.kept_replies = Usage(), 0, self.replies
-                self.corrections = self.compactions = self.probes = self.stalls = self.vain_delegations = 0
+                self.corrections = self.compactions = self.probes = self.stalls = self.failed_delegations = 0
                 self.was_cut_off = False
                 if self.exchanges:
                     self.exchanges.replies = 0
@@ -253,7 +253,7 @@ class History(State):
                     self.exchanges = Exchanges()
                 self.exchanges.apply(entry, self.last_at)
                 if isinstance(entry, entries.ProgramAnswered):
-                    self._paid(entry, entry.reply.usage)
+                    self._count_success(entry, entry.reply.usage)
             case _:
                 super().apply(entry)
 
@@ -340,7 +340,7 @@ class History(State):
         seen = {hash((call.name, call.arguments, result.text, result.attachments)) for call, result in self.last_round}
         self.stalls = self.stalls + 1 if seen <= self._seen_results else 0
         self._seen_results |= seen
-        self.vain_delegations = (self.vain_delegations + 1) * all(each.in_vain for each in self._results.values())
+        self.failed_delegations = (self.failed_delegations + 1) * all(each.in_vain for each in self._results.values())
         self.messages += [self._calling, *(result for _, result in self.last_round)]
         self._calling, self._received = None, ()
         for table in (self.calling, self._results, self.intended, self.answers):
@@ -349,7 +349,7 @@ class History(State):
     def _done_condensing(self, entry: entries.Compacted | entries.Summarised) -> None:
         self.pieces = _NO_PIECES
         if entry.usage:
-            self._paid(entry, entry.usage)
+            self._count_success(entry, entry.usage)
 
     def _compacted(self, entry: entries.Compacted) -> None:
         self.warnings += filter(None, [entry.warning])
@@ -366,13 +366,13 @@ class History(State):
             self.summary, self.reminder = entry.summary, entry.reminder
             self._seen_results.clear()  # the model no longer sees them, so asking for one again is progress
 
-    def _told(self, text: str, attachments: tuple[Attachment, ...] = ()) -> None:
+    def _add_user_message(self, text: str, attachments: tuple[Attachment, ...] = ()) -> None:
         self.was_cut_off = self.answer is not None and self.answer.stop == "length"
-        self.answer, self.last_round, self.vain_delegations = None, [], 0
+        self.answer, self.last_round, self.failed_delegations = None, [], 0
         self.inputs.append(text)
         self.messages.append(Message(role="user", text=text, attachments=attachments))
 
-    def _paid(self, call: entries.Called, usage: Usage) -> None:
+    def _count_success(self, call: entries.Called, usage: Usage) -> None:
         if not call.is_recorded:
             self._count(call, usage)
         self.crashes = self.interruptions = 0

@@ -18,7 +18,7 @@ from runtime.agents._compaction import compact, make_room
 from runtime.agents._context import AgentContext
 from runtime.agents._corrections import correction_for, may_be_a_request
 from runtime.agents._delegation import json_as_tool_call
-from runtime.agents._entries import Replied
+from runtime.agents._entries import BODY, Replied
 from runtime.agents._memory import recall
 from runtime.agents._output import unfenced
 from runtime.agents._prompt import role_prompt, system_prompt
@@ -75,9 +75,9 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
                     if may_be_a_request(context, text)
                     else None
                 )
-                return unfenced(text) if agent.assignment.output else text, doubt or _unbudgeted(context)
+                return unfenced(text) if agent.assignment.output else text, doubt or _budget_warning(context)
             await context.commit(correction)
-        elif stop := _going_nowhere(context):
+        elif stop := _limit_reached(context):
             if results := delegation.results_so_far(agent):
                 warning = f"{agent.name} kept delegating and gave no answer of its own ({stop.message})"
                 return f"Note: {warning}. Its subagents' results:\n\n{results}", warning
@@ -93,7 +93,7 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
             await _ask_model(context)
 
 
-def _unbudgeted(context: AgentContext) -> str | None:
+def _budget_warning(context: AgentContext) -> str | None:
     """The warning for code whose model calls, if it made any, no budget has counted. Its own answer counts as one."""
     agent, history = context.process, context.history
     made_calls = history.kept_at or history.model_calls > history.replies  # a retry does not count those that it kept
@@ -103,14 +103,14 @@ def _unbudgeted(context: AgentContext) -> str | None:
     return f"{agent.name} ran under a budget, but made no model call that the budget could count; {remedy}"
 
 
-def _going_nowhere(context: AgentContext) -> BeamtreeError | None:
+def _limit_reached(context: AgentContext) -> BeamtreeError | None:
     history, limits = context.history, context.limits
     if history.replies - history.kept_replies >= limits.steps_per_agent:
         return BeamtreeError("step_limit", f"no answer after {history.replies} steps; raise limits.steps_per_agent")
     if history.stalls >= limits.steps_without_progress:
         why = f"{history.stalls} steps in a row only repeated earlier tool calls, with the same results"
         return BeamtreeError("no_progress", f"{why}; mend the tool or the prompt")
-    if (count := history.vain_delegations) > limits.repairs:
+    if (count := history.failed_delegations) > limits.repairs:
         return BeamtreeError("bad_delegation", f"{count} delegations in a row failed: {history.last_round[-1][1].text}")
     return None
 
@@ -126,7 +126,7 @@ async def _run_body(body: Body | None, context: Any, _: calls.ModelCall) -> Repl
         if agent.history.questions:
             await context.commit_steps(closing_questions(context))
     text = "" if value is None else value if isinstance(value, str) else json_of(value)
-    return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model="body")
+    return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model=BODY)
 
 
 async def _ask_model(context: AgentContext) -> None:

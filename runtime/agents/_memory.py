@@ -35,7 +35,7 @@ def notes_in(values: Mapping[str, str]) -> dict[str, str]:
 async def recall(agent: AgentContext) -> str:
     """The role's notes, as a section of its prompt."""
     room, lines = agent.limits.memory_chars_per_role, list[str]()
-    for note in reversed(notes_in(await agent.services.journal.values(*_place(agent))).values()):
+    for note in reversed(notes_in(await agent.services.journal.values(*_session_and_prefix(agent))).values()):
         if (room := room - len(note)) < 0:  # the limit has been lowered
             break
         lines.append(f"- {note}")
@@ -49,13 +49,13 @@ async def remember(context: AgentToolContext, note: Annotated[str, Field(min_len
     if len(note) > most:
         return ToolResult.not_run("remember", f"all your notes together hold {most} characters; shorten this one")
     report = f"pushed_out/{context.call_id}"
-    await agent.commit(Push(*_place(agent), note, most, agent.run.id, report))
+    await agent.commit(Push(*_session_and_prefix(agent), note, most, agent.run.id, report))
     if dropped := json.loads(await agent.services.journal.blob(agent.run.id, report) or "[]"):
         heading = f"Noted. Your notes hold {most} characters, so these older ones are now forgotten:"
         return "\n".join([heading, *(f"- {each}" for each in dropped)])
     return "Noted."
 
 
-def _place(agent: AgentContext) -> tuple[str, str]:
+def _session_and_prefix(agent: AgentContext) -> tuple[str, str]:
     key = agent.process.key
     return key.session if agent.process.role.memory == "session" else "", notes_prefix(key.role)

@@ -7,11 +7,11 @@ compacted or renamed.
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence, Set
 
 from runtime._attachment import Attachment
 from runtime._values import json_of
+from runtime.agents._sent import digest_of
 from runtime.model import Message
 
 _LEFT_OUT = "[left out, because the model's server refused it]"
@@ -21,7 +21,7 @@ _NO_ROOM = "there is no room for it, or the model does not take it"
 def contents_of(message: Message) -> list[str]:
     """Messages that are read from the mailbox together are the paragraphs of one."""
     calls = [(call.name, call.arguments) for call in message.tool_calls]
-    return [hashlib.sha256(json_of([message.role, text, calls]).encode()).hexdigest()[:16] for text in _texts(message)]
+    return [digest_of(json_of([message.role, text, calls]).encode()) for text in _texts(message)]
 
 
 def forms_of(message: Message) -> list[str]:
@@ -31,7 +31,7 @@ def forms_of(message: Message) -> list[str]:
 def attachment_part(message: Message, attachment: Attachment) -> str:
     """The same attachment in another message is another part, so that it can be sent again."""
     place = json_of([message.call_id or message.text, attachment.sha256])
-    return f"attachment/{hashlib.sha256(place.encode()).hexdigest()[:16]}"
+    return f"attachment/{digest_of(place.encode())}"
 
 
 def with_notes(message: Message, attachments: Sequence[Attachment], why: str) -> Message:

@@ -51,11 +51,15 @@ class OutputFormat:
         try:
             self.validate(text)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, x['loc'])) or 'answer'}: {x['msg']}" for x in error.errors()[:10])
-            return ValueError("; ".join(problems))
+            return ValueError(problems_in(error, "answer"))
         except (ValueError, RecursionError) as error:
             return error if isinstance(error, Doubtful) else ValueError(error)
         return None
+
+
+def problems_in(error: ValidationError, whole: str) -> str:
+    """The first few, each with its place. `whole` names the value, for a problem that has no place in it."""
+    return "; ".join(f"{'.'.join(map(str, x['loc'])) or whole}: {x['msg']}" for x in error.errors()[:10])
 
 
 def check_keys(value: BaseModel, given: object) -> None:
@@ -85,3 +89,11 @@ def unfenced(text: str) -> str:
     if (opening := _FENCE_OPENING.match(text)) and text.endswith("```"):
         return text[opening.end() : -3].strip()
     return text
+
+
+def object_in(reply: str) -> str:
+    """The text of the JSON object in a reply, which may be fenced or stand in prose. Raises ValueError."""
+    start, end = reply.find("{"), reply.rfind("}")
+    if not 0 <= start < end:
+        raise ValueError("the reply holds no JSON object")
+    return reply[start : end + 1]

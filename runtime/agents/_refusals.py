@@ -27,8 +27,8 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
     """Make the history one that the server takes. False if it is not to blame, as when the task is."""
     history, task = context.history, Message(role="user", text=context.process.assignment.task)
     is_first = not history.probes
-    works = partial(_works, context, request)
-    if refused := await _refused_attachments(context, works):
+    is_accepted = partial(_is_accepted, context, request)
+    if refused := await _refused_attachments(context, is_accepted):
         return await go_on_without(context, refused, refusal.message)
     if may_be_overflow(refusal) and not history.compactions:
         with suppress(MessagesRefused):  # of the request for a summary
@@ -37,13 +37,13 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
     if context.process.assignment.verbatim and may_be_overflow(refusal):
         raise BeamtreeError("context_overflow", refusal.message)
     contents, forms = _parts_still_sent(context, contents_of), _parts_still_sent(context, forms_of)
-    if not ((suspects := {*contents, *forms}) and await works(context.messages(suspects))):
-        # If the task works alone, what is refused is the history as a whole, as for its number of messages.
-        return len(request.messages) > 1 and await works((task,)) and await compact(context, refusal)
+    if not ((suspects := {*contents, *forms}) and await is_accepted(context.messages(suspects))):
+        # If the task is accepted alone, what is refused is the history as a whole, as for its number of messages.
+        return len(request.messages) > 1 and await is_accepted((task,)) and await compact(context, refusal)
     groups = deque(filter(None, [contents[:-1], contents[-1:], forms]))  # the newest message is the likeliest
     probes = 1
     while groups and (probes := probes + 1) <= MAX_PROBES:
-        if await works(context.messages(suspects.difference(group := groups.popleft()))):
+        if await is_accepted(context.messages(suspects.difference(group := groups.popleft()))):
             suspects.difference_update(group)
         elif half := len(group) // 2:
             groups.extendleft([group[half:], group[:half]])
@@ -54,12 +54,12 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
     return bool(named) or is_first  # a refusal that does not come again earns one more try
 
 
-async def _works(context: AgentContext, request: Request, messages: tuple[Message, ...]) -> bool:
+async def _is_accepted(context: AgentContext, request: Request, messages: tuple[Message, ...]) -> bool:
     cap = min(request.max_output_tokens or _PROBE_OUTPUT, _PROBE_OUTPUT)
     probe = await with_bytes(context, request.model_copy(update={"messages": messages, "max_output_tokens": cap}))
     try:
         async with context.work():
-            reply, call = await context.call_aside(probe, "probe")
+            reply, call = await context.call_internally(probe, "probe")
             await context.commit_call(Probed(usage=reply.usage, model=reply.model), call)
     except BeamtreeError as error:
         if isinstance(error, MessagesRefused) or (error.kind == "context_overflow" and has_attachments(messages)):
@@ -69,12 +69,12 @@ async def _works(context: AgentContext, request: Request, messages: tuple[Messag
 
 
 async def _refused_attachments(
-    context: AgentContext, works: Callable[[tuple[Message, ...]], Awaitable[bool]]
+    context: AgentContext, is_accepted: Callable[[tuple[Message, ...]], Awaitable[bool]]
 ) -> list[SentAttachment]:
     """Those that the server refuses even in a request that has little else, so that length is not the cause."""
 
     def alone(group: Sequence[SentAttachment]) -> Awaitable[bool]:
-        return works((Message(role="user", text=_PROBE_TEXT, attachments=tuple(x.attachment for x in group)),))
+        return is_accepted((Message(role="user", text=_PROBE_TEXT, attachments=tuple(x.attachment for x in group)),))
 
     if not (attached := still_sent(context)) or await alone(attached) or not await alone(()):
         return []

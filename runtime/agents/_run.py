@@ -107,7 +107,7 @@ class AgentRun(Run[AgentProcess]):
         for history in sorted(histories, key=lambda each: each.started.assignment.depth):  # parents first
             role, index = history.started.assignment.role, history.started.index
             key = Key(self.session, role, index) if history.outcome else self.store.take_key(role, index, resuming=True)
-            self._enlist(key, history)
+            self._register(key, history)
 
     def new_agent(self, key: Key, history: History, parent: AgentProcess | None) -> AgentProcess:
         return AgentProcess(self, self.store, key, history, parent)
@@ -160,7 +160,7 @@ class AgentRun(Run[AgentProcess]):
         first = next(iter(self.processes.values()), None)
         turns = first.history.started.after_turn if first else self.store.conversation.last
         started = Started(assignment=assignment, index=key.index, after_turn=0 if assignment.delegated else turns)
-        agent, own = self._enlist(key, History(started)), self.root.state
+        agent, own = self._register(key, History(started)), self.root.state
         told = own.messages if agent.leads else []
         earlier = self.processes.get(assignment.continues or "")
         todos = [Planned(todos=earlier.history.todos)] if earlier and earlier.history.todos else []
@@ -179,7 +179,7 @@ class AgentRun(Run[AgentProcess]):
             return self.attachments
         return parent.assignment.attachments or () if parent.ended else parent.attachments
 
-    def _enlist(self, key: Key, history: History) -> AgentProcess:
+    def _register(self, key: Key, history: History) -> AgentProcess:
         assignment = history.started.assignment
         self.add(agent := self.new_agent(key, history, self.processes.get(assignment.parent or "")))
         self.call_ids.update(history.call_ids)

@@ -11,7 +11,7 @@ import hashlib
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from runtime._attachment import Attachment
-from runtime._values import storable
+from runtime._values import Value, storable
 from runtime.calls import keep_attachments
 from runtime.journal import Keep
 from runtime.model import Message
@@ -34,7 +34,7 @@ class Digests:
         self._last: dict[int, tuple[Message, str]] = {}  # by identity
 
     def of(self, messages: Sequence[Message]) -> list[str]:
-        known = [self._last.get(id(each)) or (each, digest_of(_data_of(each))) for each in messages]
+        known = [self._last.get(id(each)) or (each, digest_of(bytes_of(each))) for each in messages]
         self._last = {id(each[0]): each for each in known if not each[0].attachments}  # their bytes must not stay
         return [digest for _, digest in known]
 
@@ -53,7 +53,7 @@ class Digests:
 def keep_messages(run: str, messages: Mapping[str, Message], kept: Container[Attachment]) -> Iterator[Keep]:
     """The run has the bytes of the `kept` attachments already."""
     for digest, message in messages.items():
-        yield Keep(run, blob_name(digest), _data_of(message))
+        yield Keep(run, blob_name(digest), bytes_of(message))
         yield from keep_attachments(run, (each for each in message.attachments if each not in kept))
 
 
@@ -84,5 +84,5 @@ def place_in_conversation(digest: str) -> int | None:
     return int(digest[1:]) if digest.startswith("@") else None
 
 
-def _data_of(message: Message) -> bytes:
-    return storable(message)[1].encode()
+def bytes_of(value: Value) -> bytes:
+    return storable(value)[1].encode()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import json
 import posixpath
 import unicodedata
@@ -11,6 +10,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 
 from runtime.agents._checks import check_size
+from runtime.agents._sent import digest_of
 from runtime.errors import UsageError
 
 FILE_PREFIX = "file/"
@@ -29,7 +29,7 @@ def normal_path(path: str) -> str:
 
 def version_of(text: str | None) -> str | None:
     """None stands for no file."""
-    return None if text is None else hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+    return None if text is None else digest_of(text.encode(errors="surrogatepass"))
 
 
 class SessionFiles:

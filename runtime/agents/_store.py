@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from runtime._values import json_of
-from runtime.agents._conversation import PREFIX, Conversation
+from runtime.agents._conversation import TURN_PREFIX, Conversation
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.calls import SPENT, Budget, Services, Spend
 from runtime.durable import Announced, Process, Store
@@ -32,7 +32,7 @@ class SessionStore(Store):
         super().__init__(services, opened, on_lost)
         self._on_suppressed = on_suppressed
         self.conversation = Conversation(self.values)
-        self.values = {name: value for name, value in self.values.items() if not name.startswith(PREFIX)}
+        self.values = {name: value for name, value in self.values.items() if not name.startswith(TURN_PREFIX)}
         self.budget = Budget("session", Spend.stored(self.values, SPENT))
         stored = self.values.pop(SUPPRESSIONS, None)
         self.suppressions = Suppressions.from_json(stored) if stored else Suppressions()

@@ -5,7 +5,6 @@ Each piece's summary is journalled under a hash of its request, so none is paid 
 
 from __future__ import annotations
 
-import hashlib
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -13,13 +12,14 @@ from itertools import islice
 from runtime._values import json_of
 from runtime.agents._context import AgentContext
 from runtime.agents._entries import Condensed, Summarised, Warned
+from runtime.agents._sent import digest_of
 from runtime.calls import pointer, store_output
 from runtime.errors import BeamtreeError
 from runtime.journal import Write
 from runtime.model import Message, Request
 from runtime.providers import MessagesRefused, estimate_tokens
 
-FULL = 0.85  # of the window
+USABLE_SHARE = 0.85  # of the window
 _FEWEST_WORDS = 50
 _SMALLEST_PIECE = 500  # characters. A server that refuses so little refuses something other than the length
 _SHRUNK = 0.75  # a stage that leaves more than this is the last
@@ -85,9 +85,11 @@ class Condenser:
         if (room := room_for_input(self._context)) is None:
             return self._size
         tokens = estimate_tokens(Request(messages=(Message(role="user", text=text),)))
-        if tokens + estimate_tokens(self._whole_request("")) <= room * FULL:
+        if tokens + estimate_tokens(self._whole_request("")) <= room * USABLE_SHARE:
             return len(text)
-        return max(int(len(text) * (room * FULL * 0.8 - 150) / tokens), _SMALLEST_PIECE)  # beside prompt and task
+        return max(
+            int(len(text) * (room * USABLE_SHARE * 0.8 - 150) / tokens), _SMALLEST_PIECE
+        )  # beside prompt and task
 
     async def _stage(self, text: str) -> list[str]:
         """Where the window is not known, the first piece finds a size that fits, and only then do the others go."""
@@ -136,10 +138,10 @@ class Condenser:
         return _request(self._prompt, self._words, text)
 
     async def _ask(self, request: Request) -> str:
-        context, name = self._context, hashlib.sha256(json_of(request).encode()).hexdigest()[:16]
+        context, name = self._context, digest_of(json_of(request).encode())
         if (summary := context.history.pieces.get(name)) is None:
             async with context.work():
-                reply, call = await context.call_aside(request, "summary")
+                reply, call = await context.call_internally(request, "summary")
                 summary = reply.message.text.strip() if reply.stop == "end" else ""
                 entry = Condensed(request=name, summary=summary, usage=reply.usage, model=reply.model)
                 await context.commit_call(entry, call)

@@ -10,11 +10,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from runtime._attachment import Attachment
-from runtime._values import Value, storable
+from runtime._values import Value
 from runtime.agents._conversation import NO_PARTS, Turn, briefing, messages_in, summary_briefing
 from runtime.agents._history import History
 from runtime.agents._omissions import contents_of, with_notes, without, without_gone
-from runtime.agents._sent import blob_name, digest_of
+from runtime.agents._sent import blob_name, bytes_of, digest_of
 from runtime.journal import Keep
 from runtime.model import Message
 
@@ -66,11 +66,11 @@ class View(NamedTuple):
 
     def stored(self, run: str) -> tuple[str, list[Keep]]:
         """The name of its blob, and the writes that store it."""
-        groups = list(_grouped([(number, _json_of(turn)) for number, turn in self.turns], _GROUP_TURNS))
+        groups = list(_grouped([(number, bytes_of(turn)) for number, turn in self.turns], _GROUP_TURNS))
         blobs = [_blob_of(run, _group_json(each) if len(each) > 1 else each[0][1]) for each in groups]
         names = tuple(x.name if len(each) > 1 else (each[0][0], x.name) for each, x in zip(groups, blobs, strict=True))
         view = StoredView(turns=names, omitted=tuple(sorted(self.omitted)), text_only=self.text_only, gone=self.gone)
-        return (own := _blob_of(run, _json_of(view))).name, [own, *blobs]
+        return (own := _blob_of(run, bytes_of(view))).name, [own, *blobs]
 
     def conversation(self, history: History) -> list[Message]:
         return messages_in(self.turns, history.started.assignment.role, history.started.after_turn)
@@ -132,10 +132,6 @@ def _grouped(turns: list[_Stored], size: int) -> Iterator[list[_Stored]]:
 
 def _group_json(turns: list[_Stored]) -> bytes:
     return b'{"turns":[%b]}' % b",".join(b"[%d,%b]" % each for each in turns)
-
-
-def _json_of(value: Value) -> bytes:
-    return storable(value)[1].encode()
 
 
 def _blob_of(run: str, data: bytes) -> Keep:

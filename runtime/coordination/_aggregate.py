@@ -84,7 +84,7 @@ def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int
     standings = sorted((_standing(report, *ranks[name]) for name, report in by_name.items()), key=lambda s: s.order)
     ordered = [by_name[standing.name] for standing in standings]
     conflicts = [
-        Conflict(between=pair, descriptions=said, severity=gravest(links))
+        Conflict(between=pair, descriptions=said, severity=most_severe(links))
         for pair, said, links in _subjects(ordered, lambda report: report.conflicts_with_other_domains)
     ]
     synergies = [
@@ -95,7 +95,7 @@ def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int
     return Aggregate(
         specialists=tuple(standings),
         absent=tuple(sorted(ranks.keys() - by_name.keys())),
-        conflicts=tuple(sorted(conflicts, key=lambda conflict: -gravity(conflict.severity))),
+        conflicts=tuple(sorted(conflicts, key=lambda conflict: -severity_rank(conflict.severity))),
         synergies=tuple(sorted(synergies, key=lambda synergy: -synergy.strength)),
         top_recommendations=top(ranked, lambda item: plain(item.title)),
     )
@@ -106,12 +106,12 @@ def ranked_of(report: SpecialistReport) -> list[Ranked]:
     return [Ranked(specialist=report.specialist_name, title=item.title, priority=item.priority) for item in items]
 
 
-def gravity(severity: Severity) -> int:
+def severity_rank(severity: Severity) -> int:
     return get_args(Severity).index(severity)
 
 
-def gravest(links: Iterable[DomainConflict]) -> Severity:
-    return max((link.severity for link in links), key=gravity)
+def most_severe(links: Iterable[DomainConflict]) -> Severity:
+    return max((link.severity for link in links), key=severity_rank)
 
 
 def top(ranked: Iterable[Ranked], advice: Callable[[Ranked], str]) -> tuple[Ranked, ...]:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, Literal, get_args
 
 from runtime._values import json_of
-from runtime.coordination._aggregate import aggregate, gravity, ranked_of
+from runtime.coordination._aggregate import aggregate, ranked_of, severity_rank
 from runtime.coordination._consultation import Consultation, consultations, withdrawals
 from runtime.coordination._markdown import left_out, unified_response
 from runtime.coordination._matching import Matching, by_words
@@ -38,7 +38,7 @@ class ReportAnalysis:
         self.recommendations = {report.specialist_name: ranked_of(report) for report in self.reports}
         summary = aggregate(self.reports, ranks)
         matching = matching or Matching([by_words(conflict, self.recommendations) for conflict in summary.conflicts])
-        disputes = sorted(matching.disputes, key=lambda dispute: -gravity(dispute.conflict.severity))
+        disputes = sorted(matching.disputes, key=lambda dispute: -severity_rank(dispute.conflict.severity))
         self.matching = Matching(disputes, matching.synonyms)
         self.aggregate = summary.model_copy(update={"conflicts": tuple(each.conflict for each in disputes)})
         self._strategy = strategy

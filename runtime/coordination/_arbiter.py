@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 
 from runtime.agents import OutputFormat
-from runtime.coordination._aggregate import Conflict, gravest, plain
+from runtime.coordination._aggregate import Conflict, most_severe, plain
 from runtime.coordination._analysis import ReportAnalysis
 from runtime.coordination._json_replies import ModelWritten, Schema, read_strictly, record, several
 from runtime.coordination._matching import Dispute, Matching
@@ -84,7 +84,7 @@ class Arbitration:
         if other := next((item for item in at_stake if item.specialist not in pair), None):
             raise ValueError(f"the conflict of {pair[0]} and {pair[1]} lists a recommendation of {other.specialist}")
         said = {name: "; ".join(link.description for who, link in stated if who == name) for name, _ in stated}
-        return Dispute(Conflict(between=pair, descriptions=said, severity=gravest(x for _, x in stated)), at_stake)
+        return Dispute(Conflict(between=pair, descriptions=said, severity=most_severe(x for _, x in stated)), at_stake)
 
     def _synonyms(self, groups: Sequence[Sequence[int]], disputes: Sequence[Dispute]) -> dict[str, str]:
         synonyms: dict[str, str] = {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from runtime._values import Value
-from runtime.coordination._aggregate import Aggregate, gravest, gravity, mostly_shared, plain
+from runtime.coordination._aggregate import Aggregate, most_severe, mostly_shared, plain, severity_rank
 from runtime.coordination._reports import DomainConflict, Severity, SpecialistReport
 
 STRONG_SYNERGY = 0.7
@@ -39,13 +39,13 @@ def withdrawals(earlier: Iterable[SpecialistReport], reports: Sequence[Specialis
     present = {report.specialist_name: report.conflicts_with_other_domains for report in reports}
     stated = [(report.specialist_name, link) for report in earlier for link in report.conflicts_with_other_domains]
     withdrawn: dict[tuple[str, str, str], Withdrawal] = {}
-    for name, link in sorted(stated, key=lambda each: (-gravity(each[1].severity), each[0])):
+    for name, link in sorted(stated, key=lambda each: (-severity_rank(each[1].severity), each[0])):
         if name in present:
             still = [
                 x for x in present[name] if x.domain == link.domain and mostly_shared(x.description, link.description)
             ]
-            severity = gravest(still) if still else None
-            if severity is None or gravity(severity) < gravity(link.severity):
+            severity = most_severe(still) if still else None
+            if severity is None or severity_rank(severity) < severity_rank(link.severity):
                 withdrawal = Withdrawal(specialist=name, objection=link, lowered_to=severity)
                 withdrawn.setdefault((name, link.domain, plain(link.description)), withdrawal)
     return list(withdrawn.values())

@@ -22,13 +22,13 @@ from runtime.coordination._outcome import (
     TeamOutcome,
     absences,
     answered,
-    disclosed,
+    empty_answers,
     failed,
     finished_work,
     joined,
     no_answer,
-    silences,
     why_absent,
+    with_notes_shown,
 )
 from runtime.coordination._policies import (
     VOTE_FORMAT,
@@ -63,7 +63,7 @@ async def coordinate(
     context.deadline_is_set = "deadline" in team.model_fields_set
     started_at = await context.step("started_at", float, context.now)
     outcome = await _Rounds(context, with_functions(team, search_path), task, output, started_at).run()
-    return disclosed(outcome, is_json=output is not None)
+    return with_notes_shown(outcome, is_json=output is not None)
 
 
 class _Rounds:
@@ -115,7 +115,7 @@ class _Rounds:
 
     async def _formatted(self, outcome: TeamOutcome) -> TeamOutcome:
         """The outcome with an output that fits the format, or else a failure that keeps the text."""
-        team, output, text = self._team, self._output, disclosed(outcome).output
+        team, output, text = self._team, self._output, with_notes_shown(outcome).output
         if output is None or outcome.status != "completed" or self._context.run.halted:
             return outcome
         # What a member or the synthesizer wrote in the format has been checked, and is not doubted again.
@@ -163,7 +163,7 @@ class _Rounds:
         # A vote or a race gives one member's words, which programs compare, so nothing is written under them.
         is_verbatim = outcome.status == "completed" and (callable(team.policy) or team.policy in ("first", "quorum"))
         told = outcome.with_warnings if is_verbatim else outcome.with_notes
-        outcome = told(*absences(members), *stands).with_warnings(*silences(members))
+        outcome = told(*absences(members), *stands).with_warnings(*empty_answers(members))
         return outcome.model_copy(update={"members": tuple(members)}), gathered
 
     async def _ask_members(self, name: str, asked: Sequence[Seat], tally: Callable[[], Tally] = Everyone) -> Gathered:
@@ -236,7 +236,7 @@ class _Rounds:
             self._team.synthesizer,
             f"{name}.synthesizer",
             prompt="Your colleagues have answered the task below. Merge their answers into one.",
-            context=disclosed(answered(joined(members), *absences(members))).output,
+            context=with_notes_shown(answered(joined(members), *absences(members))).output,
             output=self._output,
         )
         if merged.output:

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from runtime._values import Value
-from runtime.agents import Assignment, FinalStatus, Outcome
+from runtime._values import FinalStatus, Value
+from runtime.agents import Assignment, Outcome
 from runtime.coordination._context import CoordinatorContext
 from runtime.coordination._outcome import UNNEEDED, MemberResult, TeamOutcome, as_member, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally

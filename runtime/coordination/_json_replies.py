@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from runtime._values import Value
-from runtime.agents import check_keys
+from runtime.agents import check_keys, object_in
 
 Schema = dict[str, Any]
 ModelT = TypeVar("ModelT", bound=BaseModel)
@@ -55,10 +55,3 @@ def read_strictly(model: type[ModelT], reply: str) -> ModelT:
     """As `read`, for a reply that can still be sent back: an unknown key in place of a known one is a fault."""
     check_keys(value := read(model, reply), json.loads(object_in(reply)))
     return value
-
-
-def object_in(reply: str) -> str:
-    start, end = reply.find("{"), reply.rfind("}")
-    if not 0 <= start < end:
-        raise ValueError("the reply holds no JSON object")
-    return reply[start : end + 1]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from runtime import agents
-from runtime._values import Value
-from runtime.agents import FinalStatus, Outcome
+from runtime._values import FinalStatus, Value
+from runtime.agents import Outcome
 from runtime.model import Failure, Usage
 
 _NOTE_CHARACTERS = 2_000
@@ -36,7 +36,7 @@ class TeamOutcome(Value):
     Attributes:
         output: The answer, or what there was of one if it did not complete.
         members: Those of the round that `output` comes from.
-        notes: What the output lacks. `disclosed` writes them under it.
+        notes: What the output lacks. `with_notes_shown` writes them under it.
         warnings: These are only listed.
     """
 
@@ -90,7 +90,7 @@ def absences(members: Sequence[MemberResult]) -> list[str]:
     return [f"{len(absent)} of {len(members)} gave no answer: {named}"] if absent else []
 
 
-def silences(members: Sequence[MemberResult]) -> list[str]:
+def empty_answers(members: Sequence[MemberResult]) -> list[str]:
     """A warning that names those who completed with nothing to say, as when a reply is nothing but tokens."""
     silent = [member.name for member in members if member.status == "completed" and not member.output]
     return [f"{len(silent)} of {len(members)} gave an empty answer: {', '.join(silent)}"] if silent else []
@@ -114,7 +114,7 @@ def finished_work(members: Iterable[MemberResult]) -> str:
     )
 
 
-def disclosed(outcome: TeamOutcome, *, is_json: bool = False) -> TeamOutcome:
+def with_notes_shown(outcome: TeamOutcome, *, is_json: bool = False) -> TeamOutcome:
     """The notes go into the output too, so that whoever reads only that does not take a part for the whole.
 
     An answer that `is_json` has no room for them.

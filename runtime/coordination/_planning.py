@@ -22,12 +22,12 @@ from runtime.coordination._outcome import (
     answered,
     as_member,
     as_team,
-    disclosed,
+    empty_answers,
     failed,
     finished_work,
     joined,
-    silences,
     why_absent,
+    with_notes_shown,
 )
 from runtime.coordination._plan import PlanStep, plan_prompt, plan_schema, read_plan
 from runtime.events import Event
@@ -45,7 +45,7 @@ async def run_plan(
     outcome = await _Planning(context, planner, context.run.limits.agents_per_run, ancestors=()).run()
     if outcome.status != "suppressed":
         await context.end_turn("plan")
-    return disclosed(outcome, is_json=output is not None)
+    return with_notes_shown(outcome, is_json=output is not None)
 
 
 def planned_roles(context: CoordinatorContext) -> set[str]:
@@ -79,7 +79,7 @@ class _Planning:
         if context.run.halted:
             outcome = outcome.model_copy(update={"output": finished_work(members) or None})
         nested = (f"in {each.name}, {warning}" for each in members for warning in self._warnings.get(each.name, ()))
-        return outcome.with_warnings(*silences(members), *nested).model_copy(update={"members": tuple(members)})
+        return outcome.with_warnings(*empty_answers(members), *nested).model_copy(update={"members": tuple(members)})
 
     async def _write_plan(self) -> TeamOutcome | None:
         """Record a plan, or else return how the task ended without one."""
@@ -154,7 +154,7 @@ class _Planning:
             return as_member(name, stopped).model_copy(update={"error": why})
         if share is None:
             return await self._ask(name, assignment)
-        outcome = disclosed(await _Planning(self._context, assignment, share, self._lineage).run())
+        outcome = with_notes_shown(await _Planning(self._context, assignment, share, self._lineage).run())
         self._warnings[name] = list(outcome.warnings)
         own = as_member(name, await self._context.ask(assignment))  # the agent that planned, which has ended
         output, partial = (outcome.output, None) if outcome.status == "completed" else (None, outcome.output)

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from runtime.agents import is_code
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._outcome import MemberResult, TeamOutcome, clip, disclosed, why_absent
+from runtime.coordination._outcome import MemberResult, TeamOutcome, clip, why_absent, with_notes_shown
 from runtime.coordination._team import Team
 from runtime.model import Message, Request
 from runtime.providers import estimate_tokens
@@ -14,14 +14,14 @@ from runtime.providers import estimate_tokens
 _SUMMARISER = "synthesizer"
 _SURELY_FITS = 20_000  # characters, for a window that is not known
 _MOST_IN_ALL = 20_000_000  # characters of all members' copies, which would grow with the square of the team
-_FULL = 0.8
+_USABLE_SHARE = 0.8
 
 
 async def recap_of(
     context: CoordinatorContext, team: Team, ask: Callable[..., Awaitable[MemberResult]], id: str, outcome: TeamOutcome
 ) -> tuple[str, list[str]]:
     """The recap, and a warning if it had to be cut. `ask` takes a role, an id and the assignment's other fields."""
-    text, roles = disclosed(outcome).output or "", context.run.roles
+    text, roles = with_notes_shown(outcome).output or "", context.run.roles
     readers = {
         (member.role, member.model or roles[member.role].model or context.run.settings.model): None
         for member in team.roles
@@ -29,7 +29,9 @@ async def recap_of(
     }
     chars_per_token = len(text) / estimate_tokens(Request(messages=(Message(role="user", text=text),)))
     rooms = (context.run.room_for_input(models[0], roles[role]) for role, models in readers)
-    fits = min((int(room * _FULL * chars_per_token) if room else _SURELY_FITS for room in rooms), default=len(text))
+    fits = min(
+        (int(room * _USABLE_SHARE * chars_per_token) if room else _SURELY_FITS for room in rooms), default=len(text)
+    )
     if len(text) <= (most := min(fits, max(_SURELY_FITS, _MOST_IN_ALL // len(team.roles)))):
         return text, []
     prompt = (

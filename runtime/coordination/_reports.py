@@ -10,13 +10,12 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import BeforeValidator, Field, StringConstraints
 
 from runtime._values import Value
-from runtime.agents import Doubtful, check_keys
+from runtime.agents import Doubtful, check_keys, object_in
 from runtime.coordination._json_replies import (
     FRACTION,
     Confidence,
     ModelWritten,
     Schema,
-    object_in,
     one_of,
     read,
     record,
@@ -75,7 +74,7 @@ LinkT = TypeVar("LinkT", DomainSynergy, DomainConflict)
 
 def read_findings(reply: str, name: str, team: Collection[str]) -> Findings:
     """Of a reply that `check_findings` has passed."""
-    return among(read(Findings, reply), name, team)
+    return with_team_spelling(read(Findings, reply), name, team)
 
 
 def check_findings(reply: str, team: Collection[str]) -> None:
@@ -100,7 +99,7 @@ def check_domains(findings: Findings, team: Collection[str]) -> None:
             raise Doubtful(f"{domain!r} is not a specialist of this team; did you mean {meant}?")
 
 
-def among(findings: Findings, name: str, team: Collection[str]) -> Findings:
+def with_team_spelling(findings: Findings, name: str, team: Collection[str]) -> Findings:
     """The findings of `name`, with each member's domain spelt as the team spells it. Other domains stay as they are."""
 
     def links(stated: tuple[LinkT, ...]) -> tuple[LinkT, ...]:
@@ -128,7 +127,7 @@ def member_named(name: str, team: Collection[str]) -> str | None:
     return next((member for member in team if member.casefold() == name.strip().removeprefix("@").casefold()), None)
 
 
-def signed(findings: Findings, name: str, query: str, at: datetime) -> SpecialistReport:
+def as_report(findings: Findings, name: str, query: str, at: datetime) -> SpecialistReport:
     return SpecialistReport(**dict(findings), specialist_name=name, timestamp=at, user_query=query)
 
 

@@ -19,11 +19,11 @@ from runtime.coordination._policies import missing_required
 from runtime.coordination._reports import (
     Findings,
     SpecialistReport,
+    as_report,
     check_findings,
     findings_prompt,
     findings_schema,
     read_findings,
-    signed,
 )
 from runtime.coordination._team import Team
 
@@ -83,7 +83,7 @@ class ResolveRound:
         for member in answers:
             if member.id not in self._reports:
                 findings = read_findings(member.output or "", member.name, self._members)
-                self._reports[member.id] = signed(findings, member.name, self._task, self._at)
+                self._reports[member.id] = as_report(findings, member.name, self._task, self._at)
         roles = {name: self._context.run.roles[member.role] for name, member in self._members.items()}
         ranks = {name: (role.level, role.priority) for name, role in roles.items()}
         reports = [self._reports[member.id] for member in answers]

@@ -17,10 +17,10 @@ from runtime.coordination._reports import (
     Findings,
     Recommendation,
     SpecialistReport,
-    among,
+    as_report,
     check_domains,
     member_named,
-    signed,
+    with_team_spelling,
 )
 from runtime.coordination._team import Strategy
 from runtime.tools import ToolResult, tool
@@ -57,7 +57,7 @@ async def format_specialist_message(
         metadata=metadata or {},
     )
     task, now = context.caller.process.assignment.task, datetime.fromtimestamp(context.caller.now(), UTC)
-    report = signed(among(findings, name, team), name, task, now)
+    report = as_report(with_team_spelling(findings, name, team), name, task, now)
     if earlier := context.caller.recorded(_note(context, f"report/{name}"), SpecialistReport):
         await context.caller.record(_note(context, "earlier"), [*_earlier(context), earlier])
     await context.caller.record(_note(context, f"report/{name}"), report)

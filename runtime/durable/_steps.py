@@ -45,6 +45,11 @@ class Step(Entry):
     value: str | None = None
     error: Raised | None = None
 
+    @property
+    def function(self) -> str:
+        """The name in its `call`."""
+        return self.call.partition("(")[0]
+
 
 class Reconciled(Entry):
     """An operator's decision on code that diverged.

@@ -72,8 +72,7 @@ def _last_place(stream: AgentRecord, changes: Changes) -> int:
 def _unpaid(finished: Finished, session: str, stream: AgentRecord) -> Finished:
     started = stream.lines[0].entry
     assert isinstance(started, Started)
-    key = f"{session}/{started.assignment.role}/{started.index}"
-    return Finished(outcome=finished.outcome.model_copy(update={"key": key, "usage": Usage()}))
+    return Finished(outcome=finished.outcome.model_copy(update={"key": started.key_in(session), "usage": Usage()}))
 
 
 def _timeouts(stream: AgentRecord, changes: Changes, now: float) -> Iterator[Step]:

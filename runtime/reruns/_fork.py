@@ -144,6 +144,6 @@ def _outside_calls(stream: AgentRecord) -> dict[str, str]:
 
 def _effect_of(step: Step) -> str | None:
     """The name of the function that it calls, or "send". An idempotent one may be so only by its key."""
-    name = step.call.partition("(")[0]
+    name = step.function
     acts = step.type == "effect" or (step.type == "idempotent" and name not in ("now", "parse"))
     return name if acts or (step.type, name) == ("resumable", "send") else None

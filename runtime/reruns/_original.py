@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from runtime import journal
-from runtime.agents import Assignment, Finished, Outcome, Started, parse_entry
+from runtime.agents import Assignment, Finished, Outcome, Started, parse_row
 from runtime.calls import Returned
-from runtime.durable import OWN_STREAM, Entry, Kept, Noted, parse_own_entry, unreadable
+from runtime.durable import OWN_STREAM, Entry, Kept, Noted, unreadable
 from runtime.journal import RunRecord
 from runtime.sessions import RunRequest
 from runtime.streams import in_order
@@ -105,7 +105,7 @@ class Original:
         self.notes: defaultdict[str, list[PlacedEntry]] = defaultdict(list)
         for row in in_order(rows):
             try:
-                self.lines.append(self._add_own(row) if row.task == OWN_STREAM else self._add(row))
+                self.lines.append(self._add(row))
             except (ValueError, LookupError) as error:
                 raise unreadable(record.id, f"entry {row.seq} of {row.task!r}", error) from None
         for stream in self.streams.values():
@@ -121,17 +121,13 @@ class Original:
                 copies.update(line.seq for line in stream.lines[: None if is_whole else places[-1]])
         return copies
 
-    def _add_own(self, row: journal.Entry) -> PlacedEntry:
-        self.own.append(line := PlacedEntry(row, len(self.own), parse_own_entry(row.data)))
-        if isinstance(line.entry, Noted):
-            self.notes[line.entry.name].append(line)
-        return line
-
     def _add(self, row: journal.Entry) -> PlacedEntry:
-        if isinstance(entry := parse_entry(row.data), Started):
+        if isinstance(entry := parse_row(row), Started):
             self.streams[row.task] = AgentRecord(entry.assignment, entry.assignment.role in self._plain_bodies)
-        lines = self.streams[row.task].lines
+        lines = self.own if row.task == OWN_STREAM else self.streams[row.task].lines
         lines.append(line := PlacedEntry(row, len(lines), entry))
+        if isinstance(entry, Noted):
+            self.notes[entry.name].append(line)
         return line
 
 

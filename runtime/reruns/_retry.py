@@ -189,7 +189,7 @@ def _may_be_redone(agent: AgentRecord) -> bool:
     """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
     if agent.assignment.may_delegate:  # only a team's members may
         return _is_blank(agent)
-    is_body = agent.is_plain_body or any(x.reply.model == "body" for _, x in agent.of(Replied))
+    is_body = agent.is_plain_body or any(x.is_of_body for _, x in agent.of(Replied))
     is_code = is_body or not _has_only(agent, _NO_WORK | _MODEL_WORK)
     return not (is_code or any(x.names[id] not in READING_TOOLS for x in _rounds(agent) for id in x.begun))
 

@@ -37,7 +37,7 @@ class _StepAttempt:
     def failure(self) -> str | None:
         """The start of what it raised, or of why the agents that it asked gave no answer."""
         if error := self.last.error:
-            return (error.text or error.classes[-1].rpartition(":")[2])[:_MATCHED_CHARS]
+            return (error.text or error.class_name)[:_MATCHED_CHARS]
         why = Result.model_validate_json(self.last.value).error if self.is_ask and self.last.value else None
         return why.message[:_MATCHED_CHARS] if why else None
 
@@ -87,7 +87,7 @@ class CodeRetry:
                 unknown = step.last.model_copy(update={"error": Raised.of(OutcomeUnknown("outcome_unknown", why))})
                 changes |= {step.changed.seq: unknown} if step in causes else {}
                 continue
-            if error and not error.classes[-1].endswith(":OutcomeUnknown"):
+            if error and error.class_name != "OutcomeUnknown":
                 again = step in causes or self._is_trailing(step)
             else:
                 ran_out = step.first.type == "timer" and step.last.status == "ended" and "TimeoutError" in failure
@@ -126,9 +126,9 @@ class CodeRetry:
 
 def repeated_steps(agent: AgentRecord, changes: Changes) -> Iterator[Warned]:
     """For each function that raised, is not idempotent, and is now to run again. Its arguments may be private."""
-    begun = {x.id: x.call.partition("(")[0] for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
+    begun = {x.id: x.function for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
     raised = {
-        begun[step.id]: step.error.classes[-1].rpartition(":")[2]
+        begun[step.id]: step.error.class_name
         for line, step in agent.of(Step)
         if step.error and step.id in begun and isinstance(now := changes.get(line.seq), Step) and not now.error
     }

@@ -6,7 +6,6 @@ import base64
 import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from runtime.agents import Limits, ProgramAsked, Started, Warned, check_name, check_size, find_role, is_code, message_of
@@ -90,7 +89,7 @@ async def fork(
         changes[agent.lines[0].seq] = started.model_copy(update={"assignment": assignment})
 
     session = _name("s", f"{new_id}\0{id}\0{record.accepted_at!r}")  # the same for a request that comes twice at once
-    stored = await sessions.directory.environment.journal.fail_fast.values(record.session)
+    stored = await sessions.journal.values(record.session)
     start = session_at_cut(original, is_kept, stored, new_id, sessions.roles)
     added = [*_warnings(start.lost_files), *([] if message is None else [_message(sessions, message, first)])]
     before = _origin_of(original)
@@ -116,13 +115,13 @@ async def _finished(sessions: Sessions, id: str) -> RunRecord:
 
 async def _read(sessions: Sessions, record: RunRecord) -> Original:
     """Should retention take the run meanwhile, the commit that accepts the copy fails."""
-    rows = await sessions.directory.environment.journal.fail_fast.entries(record.id)
+    rows = await sessions.journal.entries(record.id)
     return Original(record, rows, _plain_bodies(sessions))
 
 
 async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) -> tuple[Result, Ending] | None:
     """The run, if it has been asked for before."""
-    if (record := await sessions.directory.environment.journal.fail_fast.run(id)) is None:
+    if (record := await sessions.journal.run(id)) is None:
         return None
     request = request_of(record)
     if (origin := request.get("origin") or {}).get("run") != original or origin.get("step") != step:
@@ -178,14 +177,14 @@ async def _effects_after(sessions: Sessions, original: Original, is_kept: set[in
     """The original's, and those of its retries, which carried its work on."""
     found = effects(original.streams.values(), is_kept)
     record: RunRecord | None = original.record
-    while record and (record := await sessions.directory.environment.journal.fail_fast.run(_retry_id(record))):
+    while record and (record := await sessions.journal.run(_retry_id(record))):
         found |= await _own_effects(sessions, record)
     return found
 
 
 async def _effects_of_forks(sessions: Sessions, id: str) -> set[str]:
     """What the forks of a run and of its retries have done so far, with their own forks and retries."""
-    journal, found = sessions.directory.environment.journal.fail_fast, set[str]()
+    journal, found = sessions.journal, set[str]()
     runs = [(id, False)]
     for each, is_forked in runs:  # it grows as we go
         if is_forked and (record := await journal.run(each)):
@@ -201,13 +200,8 @@ async def _own_effects(sessions: Sessions, record: RunRecord) -> set[str]:
 
 
 def _plain_bodies(sessions: Sessions) -> set[str]:
-    return {name for name in sessions.roles if _is_plain_body(sessions, name)}
-
-
-def _is_plain_body(sessions: Sessions, role: str) -> bool:
-    with suppress(UsageError):  # one that cannot be imported does nothing
-        return bool((body := sessions.directory.configuration().body_of(role)) and not body.is_durable)
-    return False
+    bodies = ((name, sessions.directory.configuration().importable_body(name)) for name in sessions.roles)
+    return {name for name, body in bodies if body and not body.is_durable}
 
 
 def _retry_id(record: RunRecord) -> str:

@@ -116,12 +116,12 @@ class RunDirectory(Directory[TaskRun]):
         if ending := self.endings.get(run.id):
             ending.result = ending.result or result
             ending.notify()
-        if not result:
-            self.on_move(run, None)
         if result:
             now = self.environment.clock.now()
             self.environment.bus.publish_nowait(run_finished(result, getattr(run, "accepted_at", now), now))
-        elif how == "parked":
+            return
+        self.on_move(run, None)
+        if how == "parked":
             self._keep_unstored(run)
             if self.on_parked:
                 self.on_parked([str(agent.key) for agent in run.processes.values()])
@@ -187,9 +187,7 @@ class RunDirectory(Directory[TaskRun]):
     async def awake(self, id: str, session: str) -> TaskRun | None:
         """A run of a session that is open here, once it is ready. None if it has finished."""
         while (record := await self.environment.journal.run(id)) and record.finished_at is None:
-            run = self.adopt(id, session)
-            while not (run.ready or run.left):
-                await run.changed.wait()
+            await _wait_ready(run := self.adopt(id, session))
             if run.ready:
                 return run
         return None
@@ -222,5 +220,10 @@ class RunDirectory(Directory[TaskRun]):
         if id not in self.runs:
             run = self.adopt(id, session)
             run.asks_again = True
-            while not (run.ready or run.left):
-                await run.changed.wait()
+            await _wait_ready(run)
+
+
+async def _wait_ready(run: TaskRun) -> None:
+    """Until it has been read back, or has left memory."""
+    while not (run.ready or run.left):
+        await run.changed.wait()

@@ -30,7 +30,7 @@ _TIMEOUT = 30.0  # of an operator's request
 
 
 @dataclass(frozen=True, slots=True)
-class _Agents:
+class _Recipients:
     """Those of a session, or of one role in it, or one. If `exact`, that one is known by its key."""
 
     session: str
@@ -74,7 +74,7 @@ class Messages:
         letter = letter_of(message, topic, attachments, limits, id, waits=waits)
         if question:
             letter.message = letter.message.model_copy(update={"question": question})
-        recipient = _Agents(to.session, to.role, to.index, exact=True) if isinstance(to, Key) else to
+        recipient = _Recipients(to.session, to.role, to.index, exact=True) if isinstance(to, Key) else to
         try:
             async with asyncio.timeout(timeout):
                 await self._deliver(recipient, letter)
@@ -98,10 +98,10 @@ class Messages:
     ) -> int:
         """Give a message to a session's working agents, to those of a role, or to one. Returns how many."""
         letter = self._letter(text, attachments)
-        async with within_timeout(str(agents := _Agents(session, role, index))):
+        async with within_timeout(str(agents := _Recipients(session, role, index))):
             return await self._deliver(agents, letter)
 
-    async def _deliver(self, to: str | _Agents, letter: Letter) -> int:
+    async def _deliver(self, to: str | _Recipients, letter: Letter) -> int:
         """To a run or to agents, in whichever replica has them. Returns how many get it."""
 
         def forward(owner: str) -> Awaitable[int]:
@@ -112,12 +112,12 @@ class Messages:
         return await self._at_owner(partial(self._deliver_here, to, letter), forward)
 
     async def _deliver_for_replica(
-        self, to: str | _Agents, message: Received, id: str, waits: bool, data: list[bytes]
+        self, to: str | _Recipients, message: Received, id: str, waits: bool, data: list[bytes]
     ) -> int:
         loaded = [each.with_data(its_data) for each, its_data in zip(message.attachments, data, strict=True)]
         return await self._deliver_here(to, Letter(message, id, waits, attachments=loaded))
 
-    async def _deliver_here(self, to: str | _Agents, letter: Letter) -> int:
+    async def _deliver_here(self, to: str | _Recipients, letter: Letter) -> int:
         if isinstance(to, str):
             await self._to_run(to, letter)
         elif to.exact:
@@ -126,15 +126,15 @@ class Messages:
             return await self._to_all(to, letter)
         return letter.readers
 
-    async def _to_all(self, to: _Agents, letter: Letter) -> int:
-        hearing = [agent for agent in await self._agents(to.session, to.role, to.index) if agent.accepts_messages]
+    async def _to_all(self, to: _Recipients, letter: Letter) -> int:
+        readers = [agent for agent in await self._agents(to.session, to.role, to.index) if agent.accepts_messages]
         if to.role is None:  # a durable actor is none of the session's agents
-            hearing = [agent for agent in hearing if agent.run.id != ACTOR_RUN + str(agent.key)]
-        for agent in hearing:  # all or none
+            readers = [agent for agent in readers if agent.run.id != ACTOR_RUN + str(agent.key)]
+        for agent in readers:  # all or none
             letter.check_room(agent)
-        if len(hearing) > 1 and self._directory.environment.replicas.shared:  # the session may move in between
+        if len(readers) > 1 and self._directory.environment.replicas.shared:  # the session may move in between
             letter.id = letter.id or new_name("m")
-        sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in hearing))
+        sent = await asyncio.gather(*(self._to_each(agent.key, replace(letter)) for agent in readers))
         if not any(sent):
             raise UsageError("not_working", f"no agent of {to} is working; `dump` lists those that are")
         return sum(sent)
@@ -183,7 +183,7 @@ class Messages:
                     return [found]
             if not store and await self._journal.runs(session=session, unfinished=True, limit=1):
                 # After a restart its agents are in nobody's memory, and only its owner can say that there are none.
-                store = await directory.act_on_session(session, _itself)
+                store = await directory.act_on_session(session, _the_store)
             if store and store.parked:
                 await directory.wake_parked(session, role, index)
             runs = list(awake.runs.values()) if (awake := directory.sessions.get(session)) else []
@@ -199,7 +199,7 @@ def _has_its_agents(run: TaskRun) -> bool:
     return run.ready and bool(run.processes or run.lacks or run.is_queued)
 
 
-async def _itself(store: SessionStore) -> SessionStore:
+async def _the_store(store: SessionStore) -> SessionStore:
     return store
 
 

@@ -77,7 +77,9 @@ class Report(Result):
     """Its own retry and forks."""
 
 
-def standing(id: str, session: str, histories: Iterable[History], queue: Mapping[str, str] = _NO_QUEUE) -> Result:
+def unfinished_result(
+    id: str, session: str, histories: Iterable[History], queue: Mapping[str, str] = _NO_QUEUE
+) -> Result:
     """The result of a run that has not finished. `queue` has its session's values, or those of the queue."""
     usage, approvals, waiting, mailboxes, warnings = Usage(), [], [], [], list[str]()
     for history in histories:
@@ -101,7 +103,7 @@ def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: Mapping[s
     """A part that cannot be read is the result's `error`, so that it spoils no list of runs."""
     try:
         if record.result is None:
-            return standing(record.id, record.session, replay_run(entries)[1], queue)
+            return unfinished_result(record.id, record.session, replay_run(entries)[1], queue)
         return Result.model_validate_json(record.result)
     except (BeamtreeError, ValueError) as fault:
         error = fault if isinstance(fault, BeamtreeError) else unreadable(record.id, "the result", fault)
@@ -129,7 +131,7 @@ def report_of(
 ) -> Report:
     try:
         own, histories = replay_run(entries)
-        result = result_of(record) if record.result else standing(record.id, record.session, histories, queue)
+        result = result_of(record) if record.result else unfinished_result(record.id, record.session, histories, queue)
     except BeamtreeError as error:
         own, histories, result = RunState(), [], result_of(record, entries)
         result = result.model_copy(update={"warnings": (*result.warnings, error.message)})
@@ -153,7 +155,7 @@ def _agent_report(session: str, history: History) -> AgentReport:
     return AgentReport(
         id=assignment.id,
         role=assignment.role,
-        key=outcome.key if outcome else f"{session}/{assignment.role}/{history.started.index}",
+        key=outcome.key if outcome else history.started.key_in(session),
         parent=assignment.parent,
         depth=assignment.depth,
         task=assignment.task,

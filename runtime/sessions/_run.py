@@ -58,6 +58,12 @@ class Configuration:
             self._bodies[role] = Body(role, body, self.settings.search_path)
         return self._bodies.get(role)
 
+    def importable_body(self, role: str) -> Body | None:
+        """As `body_of`, but None for one that cannot be imported. Its agent's failure will say why."""
+        with suppress(UsageError):
+            return self.body_of(role)
+        return None
+
 
 Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
 """Delivers a message: to whom, what, its topic and its id."""
@@ -92,7 +98,7 @@ class TaskRun(AgentRun):
         self.output: OutputFormat | None = None
         self.result: Result | None = None
         self.checked = False
-        self._directory = directory
+        self.directory = directory
 
     def take(self, request: RunRequest, output: OutputFormat | None) -> None:
         self.request, self.output, self.in_named_session = request, output, request.session is not None
@@ -125,18 +131,18 @@ class TaskRun(AgentRun):
                 except ValueError as error:
                     raise unreadable(self.id, "the request", error) from None
             self.accepted_at = record.accepted_at
-            self.use(self._directory.configuration(record.accepted_at))
+            self.use(self.directory.configuration(record.accepted_at))
         state = self.restore_agents(rows)
         self.open_budgets()
         return state
 
     def body_of(self, role: str, *, replayed: bool = False) -> Body | None:
         """A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
-        if ((body := self.configuration.body_of(role)) and body.is_durable) or replayed:
-            with suppress(UsageError):
-                if (latest := self._directory.configuration().body_of(role)) and latest.is_durable:
-                    return latest
-        return body
+        body = self.configuration.body_of(role)
+        latest = (
+            self.directory.configuration().importable_body(role) if replayed or (body and body.is_durable) else None
+        )
+        return latest if latest and latest.is_durable else body
 
     async def run_durable_body(self, context: AgentContext, role: str) -> object:
         from runtime.workflows import run_body  # most runtimes have no use for it
@@ -159,7 +165,7 @@ class TaskRun(AgentRun):
 
     async def post(self, to: Key | str, message: object, topic: str | None, id: str) -> None:
         is_to_itself = self.origin and to in (self.id_for_code, self.id_for_effects)
-        await self._directory.post(self.id if is_to_itself else to, message, topic, id)
+        await self.directory.post(self.id if is_to_itself else to, message, topic, id)
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
         """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
@@ -168,15 +174,11 @@ class TaskRun(AgentRun):
         listening = [agent for agent in self.open if agent.accepts_messages and agent.listens_to(topic)]
         if listening and topic is not None:
             return listening, False
-        hearing = list(dict.fromkeys([*(x for x in self.open if x.leads and x.accepts_messages), *listening]))
+        agents = list(dict.fromkeys([*(x for x in self.open if x.leads and x.accepts_messages), *listening]))
         more_will_start = not self.request.role or self.request.plan
-        return hearing, not self.processes or (bool(hearing) and more_will_start)
+        return agents, not self.processes or (bool(agents) and more_will_start)
 
     # Taking turns
-
-    @property
-    def directory(self) -> _RunHolder:
-        return self._directory
 
     @property
     def is_queued(self) -> bool:
@@ -234,7 +236,7 @@ class TaskRun(AgentRun):
             writes += put_place(self.store, self.id, None), self.store.put(ANSWER + self.id, None)
         for id in (id for id, place in places.items() if self.id in (place.behind, place.joined)):
             writes.append(Wake(id))
-            self._directory.wake_queued(id, self.session)
+            self.directory.wake_queued(id, self.session)
         return writes
 
     def unread(self) -> tuple[Unread, ...]:
@@ -287,17 +289,17 @@ class TaskRun(AgentRun):
                 self._check_config(context)
                 self.checked = True
             except UsageError as error:
-                if self.teams is self._directory.configuration().teams:  # else try the latest config first
+                if self.teams is self.directory.configuration().teams:  # else try the latest config first
                     if self.lacks != error.message:
                         self.changed.notify()
                         log(logging.WARNING, "run.waiting_for_config", run=self.id, cause=error.message)
                     self.lacks, self.lacks_kind = error.message, error.kind
-                    self._directory.note_lacking(
+                    self.directory.note_lacking(
                         self.session, *(coordination.planned_roles(context) if self.request.plan else ())
                     )
                     with context.waiting("waiting", f"a config: {error.message}"):
                         await self.changed.wait()
-                self.use(self._directory.configuration())
+                self.use(self.directory.configuration())
                 self.open_budgets()
         self.lacks = None
 

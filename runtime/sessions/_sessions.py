@@ -25,7 +25,7 @@ from runtime.sessions._directory import Ending, RunDirectory
 from runtime.sessions._events import run_finished
 from runtime.sessions._messages import Messages
 from runtime.sessions._queue import QUEUE
-from runtime.sessions._result import Report, report_of, request_of, result_of, standing
+from runtime.sessions._result import Report, report_of, request_of, result_of, unfinished_result
 from runtime.sessions._shared_state import SharedState
 from runtime.sessions._submissions import Submissions
 from supervisors import ChildSpec, Supervisor
@@ -46,7 +46,7 @@ class Sessions:
         self.directory.post = lambda to, message, topic, id: self.messages.send(to, message, id, None, topic=topic)
         self.shared_state = SharedState(self.directory)
         self._services = services
-        self._journal = services.journal.fail_fast
+        self.journal = services.journal.fail_fast
         self._replicas = services.replicas
         self._submissions = Submissions(self.directory, self.shared_state, self.result)
         self.submit = self._submissions.submit
@@ -68,14 +68,14 @@ class Sessions:
 
     async def check_run_owner(self, id: str, account: str) -> None:
         """Raises UsageError, "unknown_run", alike for another account's run and for one that does not exist."""
-        run = self.directory.runs.get(id) or await self._journal.run(id)
+        run = self.directory.runs.get(id) or await self.journal.run(id)
         if run is None or await self._submissions.account_of(run) != account:
             raise UsageError("unknown_run", f"account {account!r} has no run {id!r}; check both")
 
     async def check_session_owner(self, session: str, account: str) -> None:
         """Raises UsageError, "session_taken", unless the session is that account's or nobody has used it."""
         check_name("session", session)
-        journal = self._journal
+        journal = self.journal
         if (owner := await journal.value(session, ACCOUNT)) == account:
             return
         is_used = owner is not None or await journal.runs(session=session, limit=1) or await journal.values(session)
@@ -83,7 +83,7 @@ class Sessions:
             raise UsageError("session_taken", session_taken(session))
 
     async def spending(self, account: str | None, days: int, until: date | str | None) -> list[Spending]:
-        return await read_spending(self._journal.values, account, days, until, self._services.clock.now())
+        return await read_spending(self.journal.values, account, days, until, self._services.clock.now())
 
     async def wait(self, id: str) -> Result:
         """The run's final result. Waiting for an unfinished run that nobody works on resumes it. Raises Deadlock."""
@@ -133,7 +133,7 @@ class Sessions:
         """The run as it stands."""
         if (run := self.directory.runs.get(id)) and (run.ready or run.fresh):
             queue = run.store.values if run.ready else {}
-            return standing(id, run.session, (agent.history for agent in run.processes.values()), queue)
+            return unfinished_result(id, run.session, (agent.history for agent in run.processes.values()), queue)
         if (ending := self.directory.endings.get(id)) and ending.result:
             return ending.result
         record = await self.directory.record(id)
@@ -153,11 +153,11 @@ class Sessions:
 
     async def report(self, id: str) -> Report:
         record = await self.directory.record(id)
-        (entries, queue), derived = await asyncio.gather(self._stored(record), self._journal.derived(id))
+        (entries, queue), derived = await asyncio.gather(self._stored(record), self.journal.derived(id))
         return report_of(record, entries, queue, derived)
 
     async def _stored(self, record: RunRecord) -> tuple[list[Entry], dict[str, str]]:
-        return await asyncio.gather(self._journal.entries(record.id), self._journal.values(record.session, QUEUE))
+        return await asyncio.gather(self.journal.entries(record.id), self.journal.values(record.session, QUEUE))
 
     async def cancel(self, id: str) -> Result:
         """Returns the final result, once every agent of the run is gone. A durable actor only gives up its message."""

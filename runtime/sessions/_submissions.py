@@ -9,7 +9,7 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 from runtime._result import Result
-from runtime.agents import Body, OutputFormat, SessionFiles, Turn, check_name, turn_name
+from runtime.agents import OutputFormat, SessionFiles, Turn, check_name, turn_name
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import ACTOR_RUN, Accept, Put, RunRecord, Write
 from runtime.replicas import new_name
@@ -180,7 +180,7 @@ class Submissions:
             self._services.providers.check(model)
         if request.account is not None:
             self._services.providers.check_account(models, request.account)
-        if request.role and not request.plan and (body := _importable_body(config, request.role)):
+        if request.role and not request.plan and (body := config.importable_body(request.role)):
             body.parse(request.task)
 
     def _new_run(self, request: RunRequest, output: OutputFormat | None) -> TaskRun:
@@ -206,11 +206,11 @@ class Submissions:
         if other:
             writes.append(self._directory.ask_to_adopt(other, run.id, run.session))
         committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
-        committed.add_done_callback(partial(self._go_ahead, run, other))
+        committed.add_done_callback(partial(self._on_committed, run, other))
         self._directory.runs[run.id] = run
         return committed
 
-    def _go_ahead(self, run: TaskRun, other: str | None, committed: asyncio.Future[None]) -> None:
+    def _on_committed(self, run: TaskRun, other: str | None, committed: asyncio.Future[None]) -> None:
         del self._accepting[run.id]
         if committed.cancelled() or committed.exception() or run.left:
             return run.leave()
@@ -242,9 +242,3 @@ def _refusal(busy: BeamtreeError, run: TaskRun) -> BeamtreeError:
         return BeamtreeError("session_busy", f"{busy.message}, and {why}")
     why = f"{run.limits.queued_per_session:,} more wait; try again later, or raise limits.queued_per_session"
     return BeamtreeError("busy", f"{busy.message}, and {why}")
-
-
-def _importable_body(config: Configuration, role: str) -> Body | None:
-    with suppress(UsageError):  # that is the run's failure
-        return config.body_of(role)
-    return None

@@ -15,7 +15,7 @@ from typing import Literal
 from runtime._attachment import Attachment, blob_name
 from runtime._result import Status
 from runtime._values import Failure, Value
-from runtime.agents import TURN_PREFIX, Turn, check_name, summary_briefing
+from runtime.agents import TURN_PREFIX, Turn, check_name, says_no_answer, summary_briefing, turns_in
 from runtime.durable import OWN_STREAM, Question, Received
 from runtime.errors import UsageError
 from runtime.journal import ACTOR_RUN, Entry, Journal, Reads, RunRecord
@@ -24,7 +24,6 @@ from runtime.sessions._run import INTERRUPTED_BY, ROOT
 
 _MOST_TURNS = 10_000
 _SUMMARY = summary_briefing("-")[0].text.removesuffix("-")
-_NO_ANSWER = "[This turn ended, ", "[This turn was interrupted by "
 
 
 class TranscriptMessage(Value):
@@ -78,7 +77,7 @@ async def read_transcript(journal: Reads, session: str, limit: int) -> Transcrip
     if type(limit) is not int or not 0 <= limit <= _MOST_TURNS:
         raise UsageError("bad_request", f"limit is a whole number from 0 to {_MOST_TURNS:,}, not {limit!r:.40}")
     # The turns first: a run that ends between the two reads is then seen once.
-    kept = _kept_turns(await journal.values(session, TURN_PREFIX))
+    kept = turns_in(await journal.values(session, TURN_PREFIX))
     dropped = min(kept, default=1) - 1
     summary = next(filter(None, map(_summary_in, reversed(kept.values()))), None)
     runs = [each for each in await journal.runs(session=session) if not each.id.startswith(ACTOR_RUN)]
@@ -123,10 +122,6 @@ async def with_bytes(journal: Journal, transcript: Transcript) -> Transcript:
     return transcript.model_copy(update={"turns": tuple(turns)})
 
 
-def _kept_turns(values: Mapping[str, str]) -> dict[int, Turn]:
-    return {int(name.removeprefix(TURN_PREFIX)): Turn.model_validate_json(text) for name, text in values.items()}
-
-
 def _summary_in(turn: Turn) -> str | None:
     has_one = len(turn.brief) >= 4 and turn.brief[0].text.startswith(_SUMMARY)
     return turn.brief[0].text.removeprefix(_SUMMARY) if has_one else None
@@ -137,7 +132,7 @@ def _number_by_task(kept: Mapping[int, Turn], record: RunRecord, task: str) -> i
     for number, turn in kept.items() if record.result else ():
         if turn.run is None and len(turn.brief) > 1 and turn.brief[-2].text == task:
             output, said = result_of(record).output, turn.brief[-1].text
-            if said == output or (not output and said.startswith(_NO_ANSWER)):
+            if said == output or (not output and says_no_answer(said)):
                 return number
     return None
 
@@ -156,7 +151,7 @@ def _from_memory(turn: Turn) -> TranscriptTurn:
     messages = (
         TranscriptMessage(role=each.role, text=each.text, attachments=each.attachments)
         for each in said
-        if each.role != "tool" and not (each.role == "assistant" and each.text.startswith(_NO_ANSWER))
+        if each.role != "tool" and not (each.role == "assistant" and says_no_answer(each.text))
     )
     return TranscriptTurn(run=turn.run, status=None, messages=tuple(messages), abridged=was_a_run)
 

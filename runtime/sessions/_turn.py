@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from runtime._result import Result
 from runtime._values import storable
-from runtime.agents import AgentProcess, Turn, summary_briefing
+from runtime.agents import AgentProcess, Turn, no_answer_text, summary_briefing
 from runtime.durable import Received
 from runtime.journal import Put, Share, Write
 from runtime.model import Message, Usage
@@ -29,11 +29,11 @@ def remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
     leaders = [agent.history for agent in run.processes.values() if agent.parent is None]
     summary = next(filter(None, (each.summary for each in leaders)), None)
     saw = leaders[0].started.after_turn if leaders else run.store.conversation.last
-    tools = " Tools were called, and what they did stays done." if run.call_ids else ""
-    ended = "was interrupted by a later message" if run.interrupted_by else f"ended, {result.status}"
-    no_text = f"[This turn {ended}, with no answer.{tools}]"
+    text = result.output or no_answer_text(
+        result.status, interrupted=bool(run.interrupted_by), called_tools=bool(run.call_ids)
+    )
     opening = (*summary_briefing(summary), Message(role="user", text=run.request.task, attachments=run.attachments))
-    said, full = Message(role="assistant", text=result.output or no_text), tuple[Message, ...]()
+    said, full = Message(role="assistant", text=text), tuple[Message, ...]()
     steers = _steers_read_by(run, result)
     if root and (len(root.history.messages) > 1 or root.history.call_ids or root.history.read):
         work = root.history.closed_messages(root.begun)
@@ -73,13 +73,13 @@ def _steers_read_by(run: TaskRun, result: Result) -> list[Received]:
     """Those that a run has read. If it has an answer, only those that an agent read and then answered."""
     read: dict[str | None, Received] = {}
     for agent in run.processes.values():
-        if agent.history.steers and _has_a_say(agent, result):
+        if agent.history.steers and _counts_as_reader(agent, result):
             unread = {each.run for each in agent.history.unread}
             read |= {each.run: each for each in agent.history.steers if each.run not in unread}
     return list(read.values())
 
 
-def _has_a_say(agent: AgentProcess, result: Result) -> bool:
+def _counts_as_reader(agent: AgentProcess, result: Result) -> bool:
     outcome = agent.history.outcome
     has_answered = outcome is not None and outcome.status == "completed"
     return (agent.is_workflow or not agent.is_code) and (has_answered or result.output is None)

@@ -17,7 +17,7 @@ _FORMAT_1 = (
     "so their requests cannot be shown."
 )
 _NO_CONVERSATION = "An earlier version did not record the session's turns that it saw, so its requests cannot be shown."
-_NO_ASIDES = "An earlier version did not record the requests of its summaries and probes."
+_NO_INTERNAL_CALLS = "An earlier version did not record the requests of its summaries and probes."
 
 
 class RunSteps:
@@ -110,9 +110,7 @@ class AgentSteps:
 
     def add(self, row: journal.Entry) -> None:
         self._place, self._at = self._place + 1, row.at
-        is_own = row.task == durable.OWN_STREAM
-        entry = durable.parse_own_entry(row.data) if is_own else agents.parse_entry(row.data)
-        self.entries.append(entry)
+        self.entries.append(entry := agents.parse_row(row))
         self._apply(entry)
         # No entry marks the start of a model call: it follows the last thing that the agent itself did.
         if not isinstance(entry, durable.Received | durable.QuestionFlagged | agents.Condensed):
@@ -174,7 +172,7 @@ class AgentSteps:
             case durable.Kept():
                 self._kept(entry.run)
             case _:
-                if told := _told(entry):
+                if told := _simple_step(entry):
                     self._new(told[0], **told[1])
 
     def _new(self, kind: Kind, **fields: Any) -> Step:
@@ -206,7 +204,7 @@ class AgentSteps:
 
     def _started(self, started: agents.Started) -> None:
         given = started.assignment
-        self.key = f"{self._fold.session}/{given.role}/{started.index}"
+        self.key = started.key_in(self._fold.session)
         details = given.model_dump(include={"depth", "parent", "context", "prompt", "continues"})
         fields = {"name": given.role, "text": given.task, "attachments": given.attachments or (), "details": details}
         parent = self._fold.streams.get(given.parent or "")
@@ -228,7 +226,7 @@ class AgentSteps:
         step = self._new("model", at=self._ready_at, details={"purpose": purpose}, **fields)
         if entry.is_recorded:
             step.details["answered_by"] = "middleware"
-        elif isinstance(entry, agents.Replied) and entry.reply.model == "body":
+        elif isinstance(entry, agents.Replied) and entry.is_of_body:
             step.details["answered_by"] = "body"
         elif lack := self._lack(entry):
             self._fold.lacks[lack] = None
@@ -243,7 +241,7 @@ class AgentSteps:
         if entry.messages or entry.view or isinstance(entry, agents.Requested):
             return None
         if isinstance(entry, agents.Condensed | agents.Probed):
-            return _NO_ASIDES
+            return _NO_INTERNAL_CALLS
         return _NO_CONVERSATION if isinstance(first := self.entries[0], agents.Started) and first.after_turn else None
 
     def _attempted(self, entry: agents.Attempted) -> None:
@@ -313,7 +311,7 @@ class AgentSteps:
         elif entry.status == "ended":
             self._end(step, "failed" if entry.error else "done").result = entry.value
             if entry.error:
-                step.error = Failure(kind=entry.error.classes[-1].rpartition(":")[2], message=entry.error.text)
+                step.error = Failure(kind=entry.error.class_name, message=entry.error.text)
             if step.details["type"] == "receive" and entry.value is not None:
                 self._read([each for each in self._unread if each.name == step.details["topic"]][:1])
 
@@ -390,7 +388,7 @@ def _is_attempt_of(step: Step, purpose: str, request: str) -> bool:
     return step.call_id is None or (step.details["purpose"] == purpose and step.call_id.endswith(request))
 
 
-def _told(entry: durable.Entry) -> tuple[Kind, dict[str, Any]] | None:
+def _simple_step(entry: durable.Entry) -> tuple[Kind, dict[str, Any]] | None:
     """The step of an entry that stands by itself."""
     match entry:
         case agents.Corrected():

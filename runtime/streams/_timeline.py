@@ -136,7 +136,7 @@ class Timeline:
 
     def _enter(self, started: agents.Started) -> AgentProgress:
         id = started.assignment.id
-        key = self._keys[id] = f"{self.record.session}/{started.assignment.role}/{started.index}"
+        key = self._keys[id] = started.key_in(self.record.session)
         agent = self.agents[id] = self.replying[id] = AgentProgress(started.assignment, key, length=1)
         return agent
 
@@ -152,7 +152,7 @@ class Timeline:
             case agents.Replied(reply=reply):
                 agent.replied, agent.calls = agent.length, {call.id: call for call in reply.message.tool_calls}
                 self.replying.pop(given.id, None)
-                return None if reply.model == "body" else _of_reply(reply)
+                return None if entry.is_of_body else _of_reply(reply)
             case agents.ProgramAnswered(reply=reply):
                 return _of_reply(reply)
             case agents.ProgramCalled(name=name, call_id=id):
@@ -218,7 +218,7 @@ def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | N
 def _of_step(agent: AgentProgress, step: durable.Step) -> _TypeAndData | None:
     """Only a step that calls a function is told of. An idempotent one commits nothing until its end."""
     if step.type in ("effect", "idempotent") and step.call != "now()":
-        agent.steps[step.id] = step.call.partition("(")[0]
+        agent.steps[step.id] = step.function
     if step.id not in agent.steps or step.status == "cleared":
         return None
     if step.status == "began":

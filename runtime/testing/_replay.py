@@ -18,7 +18,8 @@ from runtime._assembly import Parts
 from runtime._result import Result
 from runtime._run import Run
 from runtime._runtime import Runtime, config_of, replace_parts, tree_of
-from runtime.agents import Body, FinalStatus, Role, turn_name
+from runtime._values import FinalStatus
+from runtime.agents import Body, Role, turn_name
 from runtime.calls import keep_attachments
 from runtime.config import Config, HttpSettings
 from runtime.coordination import Team

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from runtime.coordination._analysis import PRODUCTS, ReportAnalysis
-from runtime.coordination._reports import read_findings, signed
+from runtime.coordination._reports import as_report, read_findings
 
 RANKS = {"career": (5, 4), "finance": (5, 3), "wellness": (5, 2)}
 
@@ -21,7 +21,7 @@ def report(name, advice=None, *, conflicts=(), synergies=(), **fields):
         "synergies_with_other_domains": [{"domain": d, "description": t, "strength": s} for d, t, s in synergies],
         **fields,
     }
-    return signed(read_findings(json.dumps(findings), name, RANKS), name, "query", datetime(2030, 1, 1, tzinfo=UTC))
+    return as_report(read_findings(json.dumps(findings), name, RANKS), name, "query", datetime(2030, 1, 1, tzinfo=UTC))
 
 
 def confer(*reports, ranks=RANKS, strategy="hybrid"):
