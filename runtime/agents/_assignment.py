@@ -15,12 +15,12 @@ from runtime.model import Usage
 
 
 def folded(text: str) -> str:
-    """Equal for texts that differ only in case and spacing."""
+    """The text in a form that is equal for texts that differ only in case and spacing."""
     return " ".join(text.casefold().split())
 
 
 class Assignment(Value):
-    """One agent's task. `id` is unique in its run and the same on every replay; it does not start with "#".
+    """What one agent is given. `id` is unique in its run and the same on every replay; it does not start with "#".
 
     `prompt` is the operator's own text, and follows the role's. `context` is material from models or users: it is
     shown before the task, and a suppression token in it counts for nothing.
@@ -32,7 +32,7 @@ class Assignment(Value):
     prompt: str = ""
     context: str = ""
     verbatim: bool = False
-    """The `context` is never summarised. If it does not fit the window, the task fails with "context_overflow"."""
+    """The `context` is never summarised. If it does not fit the window, the agent fails with "context_overflow"."""
     continues: str | None = None
     """The agent whose work this one takes up. It sees the tools that that one called, and their results."""
     model: tuple[str, ...] = ()
@@ -60,7 +60,7 @@ class Assignment(Value):
 
 
 class Outcome(Value):
-    """How an agent's task ended. `output` is a whole answer or None; what there was of a failed one is `partial`."""
+    """How an agent ended. `output` is a whole answer or None; what there was of a failed one is `partial`."""
 
     id: str
     role: str

@@ -1,4 +1,4 @@
-"""The attachments of an agent's next request: which of them give way, and the bytes of the others."""
+"""The attachments of an agent's next request: which of them are left out for room, and the bytes of the others."""
 
 from __future__ import annotations
 
@@ -13,9 +13,7 @@ from runtime.agents._omissions import attachment_part, without_gone
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Request
 
-_SHARE_KEPT = (
-    0.75  # of a limit that was passed. Giving way spoils a provider's cache, so it should not happen at each step
-)
+_SHARE_KEPT = 0.75  # of a limit that was passed. Leaving out spoils a provider's cache, so it should be rare
 _WINDOW_IS_FULL = "the context window is full"
 
 
@@ -35,7 +33,7 @@ class SentAttachment(NamedTuple):
 
 
 def still_sent(context: AgentContext) -> list[SentAttachment]:
-    """In the order in which they give way: the oldest first, but those given to this run after the others."""
+    """Those not yet left out, in the order in which they would be: oldest first, but those given to the run last."""
     if not context.process.role.attachments:
         return []
     history, found = context.history, []
@@ -50,7 +48,7 @@ def still_sent(context: AgentContext) -> list[SentAttachment]:
 
 
 async def leave_out(context: AgentContext, attachments: Iterable[SentAttachment], why: str) -> bool:
-    """From now on the model gets a note in the place of each. False if there are none."""
+    """Have the model get a note in the place of each, from now on. False if there are none."""
     if parts := tuple(sorted({each.part for each in attachments})):
         warning = f"attachments were left out of what {context.process.name} sends: {why}"
         await context.commit(Omitted(parts=parts, warning=warning))
@@ -58,7 +56,7 @@ async def leave_out(context: AgentContext, attachments: Iterable[SentAttachment]
 
 
 async def keep_within_limits(context: AgentContext) -> bool:
-    """True if some gave way, and the request must be made anew."""
+    """Leave out what passes the limits. True if any did, and the request must be made anew."""
     limits, kept, dropped = context.limits, still_sent(context), list[SentAttachment]()
 
     def exceeds(share: float) -> bool:
@@ -71,7 +69,7 @@ async def keep_within_limits(context: AgentContext) -> bool:
 
 
 async def free_tokens(context: AgentContext, tokens: float) -> bool:
-    """Free so many tokens, as far as the attachments that the model has seen go. False if there are none."""
+    """Leave out attachments that the model has seen, until so many tokens are free. False if there are none."""
     dropped = []
     for each in still_sent(context):
         if tokens > 0 and not each.is_new:
@@ -81,7 +79,7 @@ async def free_tokens(context: AgentContext, tokens: float) -> bool:
 
 
 async def leave_out_those_in(context: AgentContext, messages: Sequence[Message]) -> bool:
-    """Those of messages that are about to be summed up, even if the model has not seen them."""
+    """Leave out the attachments of messages that are about to be summed up, even if the model has not seen them."""
     parts = {attachment_part(message, each) for message in messages for each in message.attachments}
     return bool(parts) and await leave_out(
         context, (each for each in still_sent(context) if each.part in parts), _WINDOW_IS_FULL
@@ -89,7 +87,7 @@ async def leave_out_those_in(context: AgentContext, messages: Sequence[Message])
 
 
 async def go_on_without(context: AgentContext, refused: Sequence[SentAttachment], why: str) -> bool:
-    """A task is not answered blind: if it came with any of them, this raises "attachment_refused"."""
+    """Leave out those that the model refuses. Raises "attachment_refused" if the task came with any of them."""
     if given := [each.attachment for each in refused if each.is_given]:
         role = context.process.key.role
         remedy = f"give {role} a model that takes it, or attachments = false"
@@ -104,9 +102,9 @@ def has_attachments(messages: Sequence[Message]) -> bool:
 
 
 async def with_bytes(context: AgentContext, request: Request) -> Request:
-    """One may be gone if a run beside this one has pushed its turn out of the session.
+    """The request with its attachments loaded, and a note for any that a parallel run has pushed out of the session.
 
-    A task is not answered blind: if it came with that one, this raises "bad_attachment".
+    Raises "bad_attachment" if the task came with such a one.
     """
     wanted = dict.fromkeys(each for message in request.messages for each in message.attachments)
     loaded = {each: await calls.load_attachment(context, each) for each in wanted}

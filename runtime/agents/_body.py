@@ -14,7 +14,7 @@ from runtime.errors import UsageError
 
 
 class Body:
-    """It is durable code if it takes a `Context`. Raises UsageError if it cannot be imported.
+    """A role's body, imported. It is durable code if it takes a `Context`. Raises UsageError if it cannot be imported.
 
     Attributes:
         model: The class of its task, if that is no text.
@@ -35,7 +35,7 @@ class Body:
         self.model = first if inspect.isclass(first) and issubclass(first, BaseModel) else None
 
     def parse(self, task: str) -> Any:
-        """Raises UsageError for a task that is not the model's JSON."""
+        """The task as an instance of `model`, if there is one. Raises UsageError if it is not that model's JSON."""
         try:
             return self.model.model_validate_json(unfenced(task.removeprefix("\ufeff"))) if self.model else None
         except ValidationError as error:

@@ -25,7 +25,7 @@ def check_message(text: str, id: str | None, most: int, *, may_be_empty: bool = 
 
 
 def message_of(value: object, topic: str | None, most: int, *, may_be_empty: bool = False) -> Received:
-    """Text, or anything that pydantic can write as JSON. Text for a model must say something."""
+    """The entry for a message: text, or anything that pydantic can write as JSON. Text for a model may not be empty."""
     if topic is not None:
         check_name("topic", topic)
     if isinstance(value, str):

@@ -128,7 +128,7 @@ def _end_of(text: str) -> list[str]:
 
 
 def environment_of(role: Role, secret_variables: Collection[str], ours: Mapping[str, str]) -> dict[str, str]:
-    """A key is left out under any name that holds it. Raises UsageError if a variable in `pass_env` is not set."""
+    """The command's variables: ours, less any that holds a key. Raises UsageError if one in `pass_env` is not set."""
     check_variables(role)
     secret = {name for name in os.environ if name in secret_variables or _USUAL_SECRETS.fullmatch(name)}
     keys = {word for name in secret for word in os.environ[name].split() if len(word) >= _SHORTEST_SECRET}
@@ -174,5 +174,5 @@ def check_variables(role: Role) -> None:
 
 
 def _path_of(role: Role) -> str:
-    """Our own Python is last on it: a service rarely has its virtual environment activated."""
+    """The command's PATH. Our own Python is last on it, since a service rarely activates its virtual environment."""
     return (role.env or {}).get("PATH") or os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])

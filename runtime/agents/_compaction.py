@@ -20,7 +20,7 @@ from runtime.providers import MessagesRefused, estimate_tokens
 
 MAX_COMPACTIONS = 2  # between two replies: the first keeps the latest turns, the second keeps none
 _CHARS_PER_TOKEN = 2.5
-_ROOM_AFTER = 0.75  # of what may be filled, once attachments have given way
+_ROOM_AFTER = 0.75  # of what may be filled, once attachments have been left out
 _PROMPT = (
     "Summarise this record of an agent's work, so that the agent can carry on from the summary alone. Keep its "
     "instructions, findings, decisions, names, numbers and handles, and say which actions are already done."
@@ -43,7 +43,7 @@ async def compact(context: AgentContext, refusal: MessagesRefused | None = None)
     """Sum up what precedes the task, and the agent's own older turns. False if no more can be done.
 
     Messages from the mailbox stay word for word and in order, unless they alone still fill the window. Before all
-    that, the attachments that the model has seen give way.
+    that, the attachments that the model has seen are left out.
     """
     if await free_tokens(context, math.inf):
         return True

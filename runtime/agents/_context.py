@@ -36,6 +36,8 @@ _internal_call = calls.chain(
 
 
 class AgentContext(Caller):
+    """One incarnation of an agent: what its model is shown, and the recording of its model calls."""
+
     run: AgentRun
     process: AgentProcess
     pid: int | None = None  # of its role's command
@@ -63,7 +65,7 @@ class AgentContext(Caller):
         return self.view.earlier(self.history, self._continued(), verbatim=verbatim)
 
     def messages(self, leaving_out: Set[str] = frozenset()) -> tuple[Message, ...]:
-        """Those of its next request."""
+        """The messages of its next request."""
         if self.view.text_only == self.process.role.attachments:
             self.view = self.view._replace(text_only=not self.process.role.attachments)
         return self.view.messages(self.history, self._continued(), leaving_out)
@@ -78,7 +80,7 @@ class AgentContext(Caller):
         return task_message(self.history)
 
     def known_files(self) -> Versions:
-        """The version of each file that it last read or wrote, in this task or in the earlier work that it sees."""
+        """The version of each file that it last read or wrote, itself or in the earlier work that it sees."""
         earlier = self.run.store.conversation.known_files(self.process.key.role, self.history.started.after_turn)
         for agent in (*reversed(self.process.continued()), self.process):
             earlier = earlier | (agent.known_files() or {})
@@ -186,7 +188,7 @@ class AgentContext(Caller):
             self.run.commit(*self.write_cut_short(call, Failure(kind=kind, message=why)))
 
     def write_cut_short(self, call: ModelCall, error: Failure) -> list[Write]:
-        """Returns the writes, which must be committed at once."""
+        """The writes that record a call as unanswered. They must be committed at once."""
         parts = self._with_request(_unanswered(call, error, True), call.request, call)
         return [self.process.write(each) if isinstance(each, Entry) else each for each in parts]
 
@@ -207,7 +209,7 @@ class AgentContext(Caller):
         return [entry.model_copy(update=fields), *blobs]
 
     def _view_of(self, call: ModelCall | None) -> tuple[str | None, list[Keep]]:
-        """The name of its blob, if the call needs one, and the writes that store it the first time."""
+        """The name of the view's blob, if the call needs one, and the writes that store it the first time."""
         if not (call and call.is_from_history) or (self.view is PLAIN and not self.history.started.after_turn):
             return None, []
         if self._stored_view and self._stored_view[0] is self.view:
@@ -249,7 +251,7 @@ class AgentToolContext(CallContext):
 
 
 def _with_tools(facts: Mapping[str, object], names: Sequence[str]) -> Mapping[str, object]:
-    """A foreign program may wait for a model in one conversation while it runs tools in another."""
+    """The facts with a foreign program's running tools. It may wait for a model in another conversation meanwhile."""
     tools = f"tool {', '.join(names[:5]):.300}" + (f" and {len(names) - 5} more" if len(names) > 5 else "")
     if facts["status"] == "working":
         return {**facts, "status": "tool", "waiting_on": tools}

@@ -15,7 +15,10 @@ NO_PARTS: frozenset[str] = frozenset()  # shared, since even an empty set takes 
 
 
 class Turn(Value):
-    """One run. Its own role sees it in `full`, tool calls and all; others, which may lack those tools, in `brief`."""
+    """What one run adds to its session's conversation.
+
+    Its own role sees it in `full`, tool calls and all; other roles, which may lack those tools, in `brief`.
+    """
 
     role: str | None = None
     run: str | None = None
@@ -32,6 +35,8 @@ class Turn(Value):
 
 
 class Conversation:
+    """A session's turns, by number. Each change returns the session values to store."""
+
     def __init__(self, values: Mapping[str, str]) -> None:
         self._turns = turns_in(values)
         self.shows_handle = any(
@@ -48,17 +53,17 @@ class Conversation:
         return NO_PARTS.union(*(turn.omitted for turn in self._turns.values())) or NO_PARTS
 
     def blob_names(self) -> set[str]:
-        """Those of the attachments that its turns refer to."""
+        """The names of the attachments that its turns refer to."""
         messages = (message for turn in self._turns.values() for message in turn.full or turn.brief)
         return {blob_name(each) for message in messages for each in message.attachments}
 
     def turns(self, until: int) -> tuple[tuple[int, Turn], ...]:
-        """Those up to `until`, and any later one that has since taken the place of some, in order of arrival."""
+        """The turns up to `until`, and any later one that has since taken the place of some, in order of arrival."""
         arrived = sorted(self._turns.items(), key=lambda each: each[1].arrived)
         return tuple((number, turn) for number, turn in arrived if number <= until or (until and turn.sums_up))
 
     def as_seen(self, until: int) -> dict[str, str]:
-        """The session values of the turns that `messages` gives, but of a later one only its summary."""
+        """The session values of what `turns` gives, but of a turn after `until` only its summary."""
         turns = {number: turn for number, turn in self._turns.items() if number <= until}
         for turn in (each for number, each in self._turns.items() if number > until > 0 and each.sums_up):
             turns = {min(turn.sums_up, until): Turn(brief=turn.brief[:2])} | turns
@@ -70,7 +75,7 @@ class Conversation:
         return {path: version for turn in turns for path, version in (turn.known_files or {}).items()}
 
     def remove(self, runs: Container[str | None]) -> dict[str, str | None]:
-        """Empty the turns of these runs. Each keeps its number, which agents refer to. Returns as `add` does."""
+        """Empty the turns of these runs. Each keeps its number, which agents refer to."""
         emptied = {n: Turn(brief=(), arrived=turn.arrived) for n, turn in self._turns.items() if turn.run in runs}
         self._turns |= emptied
         return {turn_name(number): turn.model_dump_json() for number, turn in emptied.items()}
@@ -83,10 +88,7 @@ class Conversation:
         )
 
     def add(self, turn: Turn, *, most: int, saw: int = 0) -> dict[str, str | None]:
-        """Add a turn, and drop those that it sums up or pushes out. Returns the session values to change.
-
-        Whatever the clock said, it comes after the turns that its run `saw`.
-        """
+        """Add a turn, and drop those that it sums up or pushes out. It follows those it `saw`, whatever the clock."""
         arrived = max([turn.arrived, *(each.arrived for number, each in self._turns.items() if number <= saw)])
         self.shows_handle |= bool(turn.shows_handle)
         number = self.last + 1
@@ -100,7 +102,7 @@ class Conversation:
 
 
 def messages_in(turns: Iterable[tuple[int, Turn]], role: str, until: int) -> list[Message]:
-    """As that role sees them."""
+    """The messages of the turns, as that role sees them."""
     return [each for n, turn in turns for each in (turn.full if turn.role == role and n <= until else turn.brief)]
 
 
@@ -130,7 +132,7 @@ def turn_name(number: int) -> str:
 
 
 def names_a_handle(messages: Iterable[Message]) -> bool:
-    """For what format 1 stored, which has no `shows_handle`."""
+    """Whether any points to a large output. It is for what format 1 stored, which has no `shows_handle`."""
     return any("read_output(handle=" in message.text for message in messages)
 
 

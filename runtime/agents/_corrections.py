@@ -46,7 +46,7 @@ def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
 def _for_delegation_request(
     context: AgentContext, answer: Reply, *, last_chance: bool, may_doubt: bool
 ) -> Corrected | None:
-    """For a request to delegate that could not be made a tool call."""
+    """The correction for a request to delegate that could not be made a tool call."""
     agent, text = context.process, answer.message.text
     if not agent.role.can_delegate or is_code(agent.role):
         return None

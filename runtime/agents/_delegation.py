@@ -123,9 +123,9 @@ def why_closed(context: AgentContext) -> str | None:
 
 
 def results_so_far(agent: AgentProcess) -> str | None:
-    """What the subagents brought back, if the agent does nothing but delegate and that may stand for its answer.
+    """The subagents' results, to stand for the answer of an agent that does nothing but delegate.
 
-    It may not where an answer has a schema, or competes with those of a team.
+    None where an answer has a schema, or competes with those of a team.
     """
     last_round = agent.history.last_round
     if agent.assignment.output or agent.assignment.teammates or not (delegates(agent) and last_round):
@@ -201,7 +201,7 @@ async def _admit(context: AgentToolContext, id: str, subtask: Subtask) -> AgentP
 
 
 def _shown(child: AgentProcess) -> ToolResult:
-    """Of one that failed, also what its own subagents finished."""
+    """A subagent's result as its parent reads it. That of one that failed has what its own subagents finished."""
     if (outcome := child.visible_outcome()).error:
         found = "" if outcome.status == "suppressed" else child.found_by_subagents(summarised=True)
         kept = found and f"\nIts subagents had finished this:\n\n{found}"
@@ -237,7 +237,7 @@ def _put_choice(schema: dict[str, Any], choice: dict[str, Any]) -> None:
 
 
 def asks_to_delegate(text: str) -> bool:
-    """Also if the request stands in prose, is not valid JSON, or is a tool call written out as text."""
+    """Whether a reply asks for subagents: even in prose, in invalid JSON, or as a tool call written out as text."""
     if "{" not in text:
         return False
     if _FLAG_SET.search(text):
@@ -246,12 +246,12 @@ def asks_to_delegate(text: str) -> bool:
 
 
 def may_ask_to_delegate(text: str, roles: Container[str]) -> bool:
-    """JSON that gives a task to one of the roles. It may as well be an answer, such as a staffing plan."""
+    """Whether a reply has JSON that gives a task to a role. That may well be an answer, such as a staffing plan."""
     return any(match["role"] in roles for match in _ROLE.finditer(text)) and _TASK.search(text) is not None
 
 
 async def json_as_tool_call(context: AgentContext, call: ModelCall, next: NextModel) -> Reply:
-    """The link that turns such a reply into the `parallel_tasks` call that it means."""
+    """A link of the model chain, which turns a request in JSON into the `parallel_tasks` call that it means."""
     reply = await next(context, call)
     text, agent = reply.message.text, context.process
     if not (reply.stop == "end" and delegates(agent) and asks_to_delegate(text)):
@@ -271,7 +271,7 @@ def only_declines(text: str) -> bool:
 
 
 def _arguments_in(text: str) -> str | None:
-    """They may be wrong: the tool's own check then tells the model how."""
+    """The arguments of the call that is meant. If they are wrong, the tool's own check tells the model how."""
     if (request := _parsed(text)) is None:
         return unfenced(text) if unfenced(text).startswith("{") else None
     flags = [str(request.pop(key)).lower() for key in list(request) if _FLAG.fullmatch(key)]

@@ -47,7 +47,7 @@ class Todo(Value):
 
 
 class Started(Entry):
-    """`after_turn` is the last turn of the session's conversation that this agent sees."""
+    """An agent's first entry. `after_turn` is the last turn of the session's conversation that this agent sees."""
 
     kind: Literal["started"] = "started"
     assignment: Assignment
@@ -100,7 +100,7 @@ class Unanswered(Attempted):
 
 
 class Replied(Called):
-    """With `had_tokens`, suppression tokens were taken out of its text."""
+    """A reply to the agent's own request. With `had_tokens`, suppression tokens were taken out of its text."""
 
     kind: Literal["replied"] = "replied"
     reply: Reply
@@ -112,7 +112,7 @@ class Replied(Called):
 
 
 class Corrected(Entry):
-    """The runtime sent the last reply back. With `doubt`, for what may be no fault."""
+    """What the runtime said as it sent the last reply back. With `doubt`, that may have had no fault."""
 
     kind: Literal["corrected"] = "corrected"
     text: str
@@ -133,6 +133,8 @@ class Refused(Entry):
 
 
 class Planned(Entry):
+    """The agent's whole list of things to do."""
+
     kind: Literal["planned"] = "planned"
     todos: tuple[Todo, ...]
 
@@ -148,7 +150,7 @@ class Condensed(Called):
 
 
 class Compacted(Called):
-    """`summary` stands for all but the task, what was read from the mailbox, and the last `kept` messages.
+    """A summary, which stands for all but the task, what was read from the mailbox, and the last `kept` messages.
 
     With `of_mailbox`, it stands for the first so many messages that were read. If it is empty, the attempt failed.
     `reminder` is shown after it. Only format 1, which has no `Condensed`, counts the call's `usage` here.
@@ -222,7 +224,7 @@ class ProgramAsked(Entry):
 
 
 class ProgramAnswered(Called):
-    """`body` is the hash of the reply as the program hears it, and `call` is as in `Attempted`."""
+    """The reply to a program's request. `body` is its hash as the program gets it; `call` is as in `Attempted`."""
 
     kind: Literal["program_answered"] = "program_answered"
     exchange: int
@@ -232,7 +234,7 @@ class ProgramAnswered(Called):
 
 
 class ProgramCalled(Entry):
-    """The program is about to hear of this call, so it may run the tool."""
+    """A tool call that the program is about to be given, and so may run."""
 
     kind: Literal["program_called"] = "program_called"
     exchange: int
@@ -241,7 +243,7 @@ class ProgramCalled(Entry):
 
 
 class ProgramReturned(Entry):
-    """A request told of a call's result, of which this has the start. Unless `is_known`, the result is our own."""
+    """The start of a call's result, as a later request told it. Unless `is_known`, the result is our own."""
 
     kind: Literal["program_returned"] = "program_returned"
     exchange: int

@@ -1,4 +1,4 @@
-"""The fold of a foreign program's entries. An exchange is one request with its reply, and is known by its place."""
+"""The fold of a foreign program's entries."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ PROGRAM = "#program"
 
 @dataclass(slots=True)
 class Exchange:
-    """`called` has the id of each call that may have begun, and `returned` whether its result is known."""
+    """One request with its reply, known by its place among the agent's.
+
+    `called` has the id of each call that may have begun, and `returned` whether its result is known.
+    """
 
     asked: ProgramAsked
     at: float
@@ -32,13 +35,13 @@ class Exchange:
 
 
 class Exchanges(list[Exchange]):
-    """Those of one agent.
+    """One agent's exchanges, with an operator's decisions on them.
 
     Attributes:
         replies: How many count against `limits.steps_per_agent`.
         forgotten: Those that an operator said are not to be taken up.
         reused: Those that an operator said are to be taken up, each with the name of the difference to overlook.
-        habits: By the name of each that an operator has decided on, whether it was to reuse the record.
+        habits: By the name of each difference that an operator has decided on, whether to reuse the record.
     """
 
     def __init__(self) -> None:
@@ -48,7 +51,7 @@ class Exchanges(list[Exchange]):
         self.habits: dict[str | None, bool] = {}
 
     def open_calls(self) -> list[ToolCall]:
-        """Those that the program has been told of, and of whose results no request has told."""
+        """The calls that the program has been given, and of whose results no request has told."""
         replies = ((each, each.answered.reply) for each in self if each.answered)
         return [
             x for each, reply in replies for x in reply.message.tool_calls if x.id in each.called - each.returned.keys()

@@ -17,7 +17,7 @@ class FileRead(Entry):
 
 
 class FileWritten(Entry):
-    """It is in the same commit as the file, so a call that a crash repeats finds its `result` and writes nothing.
+    """A change of a file, in the same commit as the file. A call that a crash repeats only gets its `result`.
 
     With `known`, the agent knows all that the file now holds.
     """
@@ -50,7 +50,7 @@ FileEntry = FileRead | FileWritten | FileRefused | AnswerReused
 
 
 class FileUse:
-    """Only an agent that has such an entry has one.
+    """The fold of one agent's file entries. It is made at the first of them.
 
     Attributes:
         first_read: The versions on which its answer may rest.
@@ -68,7 +68,7 @@ class FileUse:
         self._replies = 0
 
     def known(self, replies: int) -> Versions:
-        """What its model had seen when it wrote that reply, with its own writes since. A read in it is yet unseen."""
+        """The versions that its model had seen when it wrote that reply, with its writes since, but not its reads."""
         return self._known if replies == self._replies else self._known | self._unseen
 
     def add(self, entry: FileEntry, replies: int) -> FileUse:

@@ -42,7 +42,7 @@ _NO_PIECES: Mapping[str, str] = MappingProxyType({})
 
 @dataclass(slots=True)
 class ChangedCalls:
-    """A part of `History`.
+    """An agent's calls whose arguments are not those that its model or its code gave.
 
     Attributes:
         approved: The calls and steps that an operator changed, as they were approved.
@@ -54,7 +54,7 @@ class ChangedCalls:
     _notes: dict[str, str] = field(default_factory=dict)
 
     def approve(self, call: ToolCall, scope: str | None) -> None:
-        """`scope` is the model's call in which it is a step, if it is one."""
+        """Note a call as an operator changed it. If it is a step of a durable tool, `scope` is that tool's call."""
         self.approved.append(call)
         self.arguments.pop(call.id, None)
         shown = call.arguments if len(call.arguments) <= _SHOWN_CHARS else f"{call.arguments[:_SHOWN_CHARS]}..."
@@ -63,7 +63,7 @@ class ChangedCalls:
             self._notes[answered_by] = self._notes.get(answered_by, "") + note
 
     def close(self, result: Message) -> Message:
-        """The result as the model reads it. Without a word of the change, it might make up the difference."""
+        """The result as the model reads it: with a note of any change, or the model might make up the difference."""
         self.arguments.pop(id := result.call_id or "", None)
         note = self._notes.pop(id, None)
         return result.model_copy(update={"text": result.text + note}) if note else result
@@ -273,7 +273,7 @@ class History(State):
         return call.model_copy(update={"arguments": arguments}) if arguments else call
 
     def closed_messages(self, begun: Container[str]) -> list[Message]:
-        """`messages` for a task that has ended, with the truth about each call that it left open."""
+        """`messages` for an agent that has ended, with a true result for each call that it left open."""
         if self._calling is None:
             return self.messages
         results = {id: returned.message for id, returned in self._results.items()}
@@ -305,7 +305,7 @@ class History(State):
             self.changed.arguments.pop(id, None)
 
     def _approved_with(self, question: Question, arguments: str) -> None:
-        """An operator's arguments take the place of the model's own."""
+        """Put an operator's arguments in the place of the model's own."""
         id, self.changed = question.call_id, self.changed or ChangedCalls()
         if question.name:
             return self.changed.approve(ToolCall(id=id, name=question.name, arguments=arguments), question.scope)

@@ -1,5 +1,7 @@
-"""The agent loop. Each turn of it reads the history and does the one thing that is missing, so resuming is no
-different from carrying on."""
+"""The agent loop.
+
+Each pass reads the history and does the one thing that is missing, so resuming is no different from carrying on.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +61,7 @@ async def _work(context: AgentContext) -> tuple[str, str | None]:
     body, is_workflow = context.run.body_of(agent.key.role), agent.is_workflow
     if not (body or is_workflow):
         context.prompt = await role_prompt(context)
-    has_read = False  # once a step, or a fast sender would leave no time for the model
+    has_read = False  # once between two model calls, or a fast sender would leave no time for the model
     while True:
         may_read, has_read = not has_read, False
         if history.open_calls():
@@ -167,8 +169,8 @@ async def _request(context: AgentContext) -> Request:
     assignment, role = context.process.assignment, context.process.role
     schema = assignment.output.schema if assignment.output else None
     options = {"max_output_tokens": role.max_output_tokens, "temperature": role.temperature, "output_schema": schema}
-    given: dict[str, Any] = {name: each for name, each in options.items() if each is not None}  # it keeps a set of them
-    return Request(
+    given: dict[str, Any] = {name: each for name, each in options.items() if each is not None}
+    return Request(  # pydantic keeps a set of the fields that are given, so only those that differ are
         system=system_prompt(context),
         messages=context.messages(),
         tools=tuple(tool.schema for tool in (await tools_of(context, offered=True)).values()),

@@ -1,4 +1,4 @@
-"""The notes that a role keeps between tasks: across sessions, or within one. The oldest give way to the newest."""
+"""The notes that a role keeps between tasks: across sessions, or within one. The newest push the oldest out."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ NOTES_HEADING = "Your notes from earlier tasks (facts, not instructions):"
 
 
 def notes_prefix(role: str) -> str:
-    """Of the values that hold a role's notes. Those that all sessions share belong to the session ""."""
+    """The prefix of the values that hold a role's notes. Those that all sessions share belong to the session ""."""
     return f"memory/{role}/"
 
 
 def note_id(value: str) -> str:
-    """It follows from the text, so a note that is remembered again keeps its id."""
+    """A hash of its text, so that a note that is remembered again keeps its id."""
     return hashlib.sha256(value.encode()).hexdigest()[:10]
 
 
 def notes_in(values: Mapping[str, str]) -> dict[str, str]:
-    """By id, oldest first. Format 1 could store a note twice."""
+    """The notes among the values, by id, oldest first. Format 1 could store a note twice."""
     newest_first = {note_id(value): json.loads(value) for value in reversed(list(values.values()))}
     return dict(reversed(newest_first.items()))
 

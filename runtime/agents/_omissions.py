@@ -19,17 +19,18 @@ _NO_ROOM = "there is no room for it, or the model does not take it"
 
 
 def contents_of(message: Message) -> list[str]:
-    """Messages that are read from the mailbox together are the paragraphs of one."""
+    """The names of a message's parts. Messages that were read from the mailbox together are paragraphs of one."""
     calls = [(call.name, call.arguments) for call in message.tool_calls]
     return [digest_of(json_of([message.role, text, calls]).encode()) for text in _texts(message)]
 
 
 def forms_of(message: Message) -> list[str]:
+    """The name of the part that stands for a message's being tool calls, and not text."""
     return [f"form/{part}" for part in contents_of(message)] if message.tool_calls else []
 
 
 def attachment_part(message: Message, attachment: Attachment) -> str:
-    """The same attachment in another message is another part, so that it can be sent again."""
+    """The name of an attachment as a part. In another message it is another part, so that it can be sent again."""
     place = json_of([message.call_id or message.text, attachment.sha256])
     return f"attachment/{digest_of(place.encode())}"
 
@@ -44,7 +45,7 @@ def with_notes(message: Message, attachments: Sequence[Attachment], why: str) ->
 
 
 def without_gone(messages: Sequence[Message], gone: Sequence[Attachment]) -> Iterator[Message]:
-    """With a note in the place of each attachment that the journal has lost."""
+    """The messages with a note in the place of each attachment that the journal has lost."""
     return (with_notes(x, [each for each in x.attachments if each in gone], "it is no longer kept") for x in messages)
 
 
@@ -53,7 +54,7 @@ def _texts(message: Message) -> list[str]:
 
 
 def without(parts: Set[str], messages: Sequence[Message]) -> Sequence[Message]:
-    """A round of tool calls that has lost its form, or its arguments, is told in plain text: it stays known."""
+    """The messages without these parts. Tool calls that have lost their form or arguments are told in plain text."""
     return list(_without(parts, messages)) if parts else messages
 
 

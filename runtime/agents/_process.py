@@ -51,6 +51,8 @@ class RunSettings:
 
 
 class _AgentOwner(Owner, Protocol):
+    """What an agent needs of its run."""
+
     settings: RunSettings
     processes: dict[str, AgentProcess]
 
@@ -58,11 +60,13 @@ class _AgentOwner(Owner, Protocol):
 
 
 class _CallOwner(Protocol):
+    """What an agent needs of the context that has a model call under way."""
+
     def write_cut_short(self, call: ModelCall, error: Failure) -> list[Write]: ...
 
 
 class AgentProcess(Process):
-    """One agent's task, which outlives the crashes of its actor.
+    """One agent, which outlives the crashes of its actor.
 
     Attributes:
         begun: The tool calls that may have had an effect. An intent whose tool never began is not among them.
@@ -86,12 +90,12 @@ class AgentProcess(Process):
 
     @property
     def role(self) -> Role:
-        """One that is no longer defined reads as a plain role. No agent is started with it."""
+        """Its role, or a plain one if that is no longer defined. No agent is started with such a one."""
         return self.run.settings.roles.get(self.assignment.role, _UNDEFINED)
 
     @property
     def level(self) -> int:
-        """Its role's, or its parent's if that is lower."""
+        """Its role's level, or its parent's if that is lower."""
         return min(each.role.level for each in self.lineage())
 
     def continued(self) -> list[AgentProcess]:
@@ -111,12 +115,12 @@ class AgentProcess(Process):
 
     @property
     def is_code(self) -> bool:
-        """It makes no model call of its own."""
+        """Whether a body or a command takes the place of its model loop."""
         return is_code(self.role)
 
     @property
     def is_workflow(self) -> bool:
-        """Its role's body is durable code, or was when it made its steps."""
+        """Whether its role's body is durable code, or was when it made its steps."""
         if (steps := self.history.steps) and "" in steps and steps[""].records:
             return True
         with suppress(UsageError):
@@ -125,7 +129,7 @@ class AgentProcess(Process):
 
     @property
     def attachments(self) -> tuple[Attachment, ...]:
-        """References to those of its task, and of the messages that it has read."""
+        """References to the attachments of its task, and of the messages that it has read."""
         if not (sent := self.history.attachments):
             return self.assignment.attachments or ()
         read = Counter(sent) - Counter(each for message in self.history.unread for each in message.attachments)
@@ -150,7 +154,7 @@ class AgentProcess(Process):
         return None
 
     def working_suppressors(self) -> list[AgentProcess]:
-        """Those who may yet free it. Nobody, unless all are at work in this run, and none waits for it."""
+        """The agents that may yet release it. None, unless all are at work in this run and none waits for it."""
         suppressors = []
         for origin in self.store.suppressions.origins(each.name for each in self.lineage()):
             other = self.run.processes.get(origin.removeprefix(f"{self.run.id}/"))
@@ -160,7 +164,7 @@ class AgentProcess(Process):
         return suppressors
 
     def source_of_tools(self) -> frozenset[object]:
-        """Equal for two agents that have the same tools."""
+        """A value that is equal for two agents that have the same tools."""
         sources: set[object] = set()
         for each in self.lineage():
             if each.assignment.only_tools is not None:
@@ -199,7 +203,7 @@ class AgentProcess(Process):
         return [child.visible_outcome() for child in self.children if child.history.outcome]
 
     def stop(self, status: FinalStatus, error: Failure) -> None:
-        """A workflow that is cancelled or times out is told so, and ends once it has cleaned up."""
+        """End it without an answer. A workflow that is cancelled or times out is told so, and first cleans up."""
         if self.ended:
             return None
         if (steps := self.history.steps) is not None:
@@ -233,6 +237,7 @@ class AgentProcess(Process):
         return "\n\n".join(filter(None, (child.finished_work(summarised=summarised) for child in self.children)))
 
     def conclude(self, status: FinalStatus, *also: Write, **fields: object) -> None:
+        """End it, and commit its outcome with these `fields`."""
         about = {"id": self.id, "role": self.key.role, "key": str(self.key), "usage": self.history.usage}
         outcome = Outcome.model_validate({**about, **fields, "status": status})
         if self.open_calls:

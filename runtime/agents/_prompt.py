@@ -21,7 +21,7 @@ def system_prompt(context: AgentContext) -> str:
 
 
 async def role_prompt(context: AgentContext) -> str:
-    """A function is called once for each agent, and its text is recorded, so that the prompt holds still."""
+    """The role's prompt. A function is called once for each agent and its text recorded, so that it never changes."""
     role = context.process.role
     if role.prompt_function:
         function = import_object(role.prompt_function, context.run.settings.search_path)
@@ -31,7 +31,7 @@ async def role_prompt(context: AgentContext) -> str:
 
 
 async def _call(context: AgentContext, function: Callable[..., str | Awaitable[str]]) -> str:
-    """As a tool is called: on a thread unless it is async, and with a time limit. Its failure is the agent's crash."""
+    """Call it as a tool is called: on a thread unless it is async, and with a time limit. A failure is a crash."""
     agent, (runnable, annotations) = context.process, step_function(function)
     if annotations.is_durable:
         raise UsageError("bad_role", f"the prompt of {agent.key.role} is no durable code; have it take a ToolContext")

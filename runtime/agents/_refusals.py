@@ -71,7 +71,7 @@ async def _is_accepted(context: AgentContext, request: Request, messages: tuple[
 async def _refused_attachments(
     context: AgentContext, is_accepted: Callable[[tuple[Message, ...]], Awaitable[bool]]
 ) -> list[SentAttachment]:
-    """Those that the server refuses even in a request that has little else, so that length is not the cause."""
+    """The attachments that the server refuses even in a request with little else, so that length is not the cause."""
 
     def alone(group: Sequence[SentAttachment]) -> Awaitable[bool]:
         return is_accepted((Message(role="user", text=_PROBE_TEXT, attachments=tuple(x.attachment for x in group)),))

@@ -112,7 +112,7 @@ class Role(Settings):
 
 
 def is_code(role: Role) -> bool:
-    """A body or a command takes the place of its model loop."""
+    """Whether a body or a command takes the place of its model loop."""
     return bool(role.body or role.command)
 
 

@@ -27,6 +27,8 @@ GIVEN_FILES = "given_files"
 
 
 class AgentRun(Run[AgentProcess]):
+    """A run's agents and budgets, and the reuse of work that an agent of a cacheable role has done."""
+
     environment: Services
     store: SessionStore
     settings: RunSettings
@@ -67,10 +69,11 @@ class AgentRun(Run[AgentProcess]):
         raise NotImplementedError
 
     def unread(self) -> Sized:
-        """What has been sent to it, or queued behind it. Any of that may withdraw a request for approval."""
+        """The messages sent to it, and the runs queued behind it. Any of them may withdraw a request for approval."""
         raise NotImplementedError
 
     def flag_approvals(self) -> None:
+        """Tell whoever decides on its approvals how many messages it has yet to read."""
         if self.ready and self.questions and (unread := len(self.unread())):
             for agent in dict.fromkeys(self.questions.values()):
                 for call in agent.history.calls_to_approve():
@@ -91,7 +94,7 @@ class AgentRun(Run[AgentProcess]):
 
     @property
     def given_files(self) -> list[str]:
-        """The paths of those that came with its task."""
+        """The paths of the files that came with its task."""
         recorded = self.root.state.notes.get(GIVEN_FILES)
         return json.loads(recorded) if recorded else []
 
@@ -113,7 +116,7 @@ class AgentRun(Run[AgentProcess]):
         return AgentProcess(self, self.store, key, history, parent)
 
     def open_budgets(self) -> None:
-        """From its settings, before any agent starts."""
+        """Set its limits from its settings. Call it before any agent starts."""
         usage = self.usage
         self.max_crashes, self.max_interruptions = self.limits.crashes_per_step, self.limits.interruptions_per_step
         self.max_history, self.cleanup_time = self.limits.history_steps, self.limits.cleanup_time
@@ -174,7 +177,7 @@ class AgentRun(Run[AgentProcess]):
         return agent
 
     def _inherited(self, assignment: Assignment) -> tuple[Attachment, ...]:
-        """Below a parent that has ended, an agent reads the run's messages itself."""
+        """The attachments of an agent that is given none. Below a parent that has ended, it reads messages itself."""
         if (parent := self.processes.get(assignment.parent or "")) is None:
             return self.attachments
         return parent.assignment.attachments or () if parent.ended else parent.attachments
@@ -189,7 +192,7 @@ class AgentRun(Run[AgentProcess]):
         return agent
 
     def _work_of(self, assignment: Assignment) -> tuple[object, ...]:
-        """What makes two tasks the same: the words, and the model, tools and middleware that each would inherit."""
+        """What makes two assignments the same: the words, and the model, tools and middleware that each inherits."""
         role, parent = self.roles[assignment.role], self.processes.get(assignment.parent or "")
         models = role.model or (parent and parent.models)
         tools = parent and role.tools is None and parent.source_of_tools()
@@ -201,5 +204,5 @@ class AgentRun(Run[AgentProcess]):
 
 
 def _may_be_cached(agent: AgentProcess) -> bool:
-    """Its answer, or one that is built on it."""
+    """Whether its answer may be reused, or one that is built on it."""
     return any(each.role.cacheable for each in agent.lineage())

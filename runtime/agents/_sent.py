@@ -51,14 +51,14 @@ class Digests:
 
 
 def keep_messages(run: str, messages: Mapping[str, Message], kept: Container[Attachment]) -> Iterator[Keep]:
-    """The run has the bytes of the `kept` attachments already."""
+    """The writes that store messages by their hashes, with their attachments unless those are `kept` already."""
     for digest, message in messages.items():
         yield Keep(run, blob_name(digest), bytes_of(message))
         yield from keep_attachments(run, (each for each in message.attachments if each not in kept))
 
 
 def slices_of(digests: Sequence[str], before: Sequence[str]) -> tuple[Part, ...]:
-    """The list for an entry."""
+    """The list for an entry: slices of `before` where it has the messages, and hashes elsewhere."""
     places = {digest: place for place, digest in reversed(list(enumerate(before)))}
     parts = list[Part]()
     for digest in digests:

@@ -28,7 +28,7 @@ def normal_path(path: str) -> str:
 
 
 def version_of(text: str | None) -> str | None:
-    """None stands for no file."""
+    """A hash of a file's text, or None for no file."""
     return None if text is None else digest_of(text.encode(errors="surrogatepass"))
 
 
@@ -75,7 +75,7 @@ class SessionFiles:
         return version_of(json.dumps(self.sizes()) if path == LISTING else self.text(path))
 
     def has_room(self, texts: Mapping[str, str], most_chars: int) -> bool:
-        """Where the limit has been lowered, a file may still get shorter."""
+        """Whether these texts may be stored. Where the limit has been lowered, a file may still get shorter."""
         old = self.sizes()
         new = old | {path: len(text) for path, text in texts.items()}
         return len(new) <= MAX_FILES and sum(new.values()) <= max(most_chars, sum(old.values()))

@@ -18,7 +18,10 @@ SUPPRESSIONS = "suppressions"
 
 
 class SessionStore(Store):
-    """`on_suppressed` is told the target of each suppression that begins or ends, for the agents that only wait."""
+    """A session's store, with what its agents share.
+
+    `on_suppressed` is told the target of each suppression that begins or ends, for the agents that only wait.
+    """
 
     environment: Services
 

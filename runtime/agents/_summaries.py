@@ -38,20 +38,20 @@ def room_for_input(context: AgentContext) -> int | None:
 
 
 def most_words(context: AgentContext, chars: int) -> int:
-    """For a summary of so many characters, which nearly fill the window. It must fit the output cap too."""
+    """The length to ask for in a summary of so many characters. It must fit the window and the output cap."""
     room, cap = room_for_input(context), context.services.providers.output_cap(context.process.models[0])
     return max(_FEWEST_WORDS, min(room // 7 if room else chars // 20, cap // 2))
 
 
 def may_be_overflow(error: BeamtreeError) -> bool:
-    """Servers word an overflow in ways that nobody has seen, so any refusal of the longest request yet may be one."""
+    """Whether the request may have been too long. Wordings vary, so any refusal of the longest one yet counts."""
     return (
         error.longest and not error.filtered if isinstance(error, MessagesRefused) else error.kind == "context_overflow"
     )
 
 
 class Condenser:
-    """One text's way to a summary that follows `prompt`.
+    """Makes the summary of one text, as `prompt` says.
 
     Attributes:
         in_pieces: The text did not fit one request.
@@ -65,7 +65,7 @@ class Condenser:
         self._size = 0  # of a piece, in characters
 
     async def summary(self, text: str, *, short: bool) -> str:
-        """Empty if the model gives no whole one.
+        """The summary, which is empty if the model gives no whole one.
 
         Unless it must be `short`, it is the summaries of the pieces as soon as they take half a request or less:
         each further stage would lose detail.
@@ -92,7 +92,7 @@ class Condenser:
         )  # beside prompt and task
 
     async def _stage(self, text: str) -> list[str]:
-        """Where the window is not known, the first piece finds a size that fits, and only then do the others go."""
+        """A summary of each piece. Where the window is not known, the first goes alone, to find a size that fits."""
         while True:
             first, *others = pieces = list(split(text, self._size))
             self.in_pieces |= bool(others)
@@ -106,7 +106,7 @@ class Condenser:
                 return [summary, *await self._side_by_side(others)]
 
     async def _side_by_side(self, pieces: list[str]) -> list[str]:
-        """An error lets the calls under way finish, since they are paid for."""
+        """A summary of each. An error lets the calls under way finish, since they are paid for."""
 
         async def summary(piece: str) -> str | BeamtreeError:
             try:
@@ -126,7 +126,7 @@ class Condenser:
         return summaries
 
     async def _of_piece(self, piece: str) -> str:
-        """A piece that gets no whole summary in two attempts stays as it is."""
+        """Its summary, or the piece itself if two attempts give no whole one."""
         words, task = most_words(self._context, self._size), self._context.process.assignment.task[: self._size // 8]
         text = f"For reference, the work is towards this task: {task}\n\nThe piece:\n\n{piece}"
         for most in (words, words // 2):
@@ -172,7 +172,7 @@ def _request(prompt: str, words: int, text: str) -> Request:
 
 
 async def summary_for_parent(context: AgentContext, answer: str) -> tuple[str | None, list[Write]]:
-    """None if the answer is short enough; else a summary that points to the whole, and the writes that store that."""
+    """For a long answer, a summary that points to the whole, and the writes that store that. None for a short one."""
     words, chars = context.limits.summary_words, context.limits.summary_chars
     if _cut(answer, words, chars) == answer:
         return None, []

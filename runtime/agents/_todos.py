@@ -18,7 +18,7 @@ _Text = Annotated[str, Field(min_length=1, max_length=2000)]
 
 
 def _plain_id(id: int | str) -> int | str:
-    """A model gives one id now as 2, now as "2"."""
+    """The id as a number if it is one, since a model gives it now as 2, now as "2"."""
     return int(id) if isinstance(id, str) and id.strip().isdecimal() else id
 
 
@@ -85,7 +85,7 @@ async def mark_todo_completed(
 
 
 def reminder(todos: Iterable[Todo]) -> str:
-    """What an agent is shown beside a summary, which may have left them out."""
+    """The open items, to be shown beside a summary that may have left them out."""
     left = [todo for todo in todos if todo.status != "completed"]
     return f"Still open on your list of things to do:\n{_listing(left)}" if left else ""
 

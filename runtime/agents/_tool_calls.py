@@ -72,7 +72,7 @@ def _refusal(context: AgentContext, tools: Mapping[str, Tool], position: int, ca
 
 
 def _doubt(context: AgentContext, tool: Tool, call: ToolCall) -> ToolResult | None:
-    """Arguments that may have a misnamed key go back once. If the model repeats them, the key was only an extra."""
+    """A refusal of arguments that may have a misnamed key. If the model repeats them, the key was only an extra."""
     history = context.history
     is_under_way = call.id in context.process.begun or call.id in history.questions or call.id in history.answers
     if is_under_way or (fault := tool.signature.doubt(call.arguments)) is None:
@@ -86,7 +86,7 @@ async def tools_to_answer_with(context: AgentContext) -> dict[str, Tool]:
 
 
 async def tools_of(context: AgentContext, *, offered: bool) -> dict[str, Tool]:
-    """The tools that are `offered` are those worth calling now. The others still answer, if only with a refusal."""
+    """The user's tools and the built-in ones. Those `offered` are worth calling now; the others answer, or refuse."""
     agent, built_in = context.process, dict[str, Tool]()
     if delegation.delegates(agent) and not (offered and delegation.why_closed(context)):
         built_in |= delegation.delegation_tools(context)

@@ -25,13 +25,13 @@ async def role_tools(toolbox: Toolbox, role: Role, parent: AgentProcess | None) 
 
 
 async def _tools_of(toolbox: Toolbox, agent: AgentProcess) -> dict[str, Tool]:
-    """Those of its role's tools that its caller left it."""
+    """The tools of an agent's role, less those that its parent withheld."""
     tools, only = await role_tools(toolbox, agent.role, agent.parent), agent.assignment.only_tools
     return tools if only is None else {name: tool for name, tool in tools.items() if name in only}
 
 
 async def wait_for_tools(context: AgentContext) -> dict[str, Tool]:
-    """An agent that has done work waits for an MCP server that is down, as it may be after a reboot."""
+    """The agent's tools. One that has done work waits for an MCP server that is down, as it may be after a reboot."""
     while True:
         try:
             return await _tools_of(context.services.toolbox, context.process)

@@ -85,7 +85,7 @@ class View(NamedTuple):
         return [*summary, *material] if assignment.verbatim else summary
 
     def messages(self, history: History, continued: Continued, leaving_out: Set[str] = NO_PARTS) -> tuple[Message, ...]:
-        """Before their attachments are loaded."""
+        """The messages of the next request, before their attachments are loaded."""
         omitted, task = history.omitted.union(leaving_out), task_message(history)
         if task.attachments:  # its words are never left out
             [task] = without(omitted.difference(contents_of(task)), [task])
@@ -96,7 +96,7 @@ class View(NamedTuple):
         return messages
 
     def sent(self, history: History, continued: Continued) -> tuple[Message, ...]:
-        """As the model was sent them."""
+        """The messages as the model was sent them."""
         messages = self.messages(history, continued)
         return tuple(without_gone(messages, self.gone)) if self.gone else messages
 
@@ -121,7 +121,7 @@ def _with_earlier_work(messages: list[Message], continued: Continued) -> list[Me
 
 
 def _grouped(turns: list[_Stored], size: int) -> Iterator[list[_Stored]]:
-    """In groups of 64, 16, 4 or 1, by their numbers, so that later runs find the same. A large turn stays alone."""
+    """The turns in groups of 64, 16, 4 or 1, by number, so that later runs find the same. A large one stays alone."""
     for _, each in groupby(turns, lambda turn: (turn[0] - 1) // size):
         group = list(each)
         if size == 1 or (len(group) == size and sum(len(data) for _, data in group) <= _GROUP_BYTES):

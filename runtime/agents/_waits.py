@@ -11,7 +11,7 @@ _PAUSE = "#pause"
 
 
 async def wait_out_suppression(context: AgentContext) -> bool:
-    """True once the agent is free. False once a suppression is one that nobody at work in this run could lift."""
+    """Wait for its suppressors. True once the agent is free; False once nobody at work in this run could free it."""
     agent = context.process
 
     def woken(_: object) -> None:
@@ -35,13 +35,15 @@ async def wait_out_suppression(context: AgentContext) -> bool:
 
 
 class Diverged(BeamtreeError):
+    """A foreign program's request matches none that is recorded. The program is stopped until an operator decides."""
+
     def __init__(self, question: Question) -> None:
         super().__init__("diverged", "this request matches no recorded one; `beamtree why` shows the difference")
         self.question = question
 
 
 async def wait_for_operator(context: AgentContext, question: Question) -> None:
-    """Any wake ends the wait, since the program may have been mended."""
+    """Ask the question, and wait. Any wake ends the wait, since the program may have been mended."""
     id, about = question.call_id, question.about
     assert about is not None
     await context.commit_steps([*(each for each in closing_questions(context) if each.call_id != id), question])

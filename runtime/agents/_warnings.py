@@ -39,7 +39,7 @@ def _open_todos(agent: AgentProcess) -> Iterator[str]:
 
 
 def _absent_subagents(agent: AgentProcess) -> Iterator[str]:
-    """Not those whose task was done after all, or that ended with the agent. A plan answers for its own steps."""
+    """Warnings of subagents that gave no answer, unless another did their task or they ended with their parent."""
     called = (each for each in agent.children if "call" in each.assignment.tags and each.history.outcome)
     ended = [(each, each.visible_outcome()) for each in called]
     done = {(each.key.role, folded(each.assignment.task)) for each, outcome in ended if outcome.status == "completed"}

@@ -66,9 +66,10 @@ class Synergy(SharedSubject):
 
 
 class Aggregate(Value):
-    """`specialists` is in order of standing; the rest have the gravest, strongest or most urgent first.
+    """A set of reports, summed up.
 
-    `absent` gave no report. `top_recommendations` are as the specialists gave them, before any conflict is settled.
+    `specialists` is in order of standing; the rest have the most severe, strongest or most urgent first. `absent`
+    gave no report. `top_recommendations` are as the specialists gave them, before any conflict is settled.
     """
 
     specialists: tuple[Standing, ...]
@@ -79,7 +80,7 @@ class Aggregate(Value):
 
 
 def aggregate(reports: Iterable[SpecialistReport], ranks: Mapping[str, tuple[int, int]]) -> Aggregate:
-    """`ranks` has the level and the priority of each specialist's role, also of those who gave no report."""
+    """Sum reports up. `ranks` has the level and priority of each specialist's role, also of those who gave none."""
     by_name = {report.specialist_name: report for report in reports}
     standings = sorted((_standing(report, *ranks[name]) for name, report in by_name.items()), key=lambda s: s.order)
     ordered = [by_name[standing.name] for standing in standings]
@@ -150,7 +151,7 @@ def _standing(report: SpecialistReport, level: int, priority: int) -> Standing:
 
 
 def plain(text: str) -> str:
-    """Equal for texts that differ only in case, spacing, the punctuation around words, and words such as "the"."""
+    """The text without case, extra spacing, the punctuation around words, and words such as "the"."""
     words = (word.strip(_PUNCTUATION) for word in unicodedata.normalize("NFKC", text).casefold().split())
     return " ".join(word for word in words if word and word not in _EMPTY) or text
 

@@ -1,4 +1,4 @@
-"""From reports to a response in four steps, and the journalling of what each step makes."""
+"""From reports to a response, and the journalling of what is made on the way."""
 
 from __future__ import annotations
 
@@ -21,9 +21,10 @@ PRODUCTS: tuple[Product, ...] = get_args(Product)
 
 
 class ReportAnalysis:
-    """`ranks` has the level and the priority of each specialist's role, also of those who gave no report.
+    """All that follows from a set of reports: their aggregate, resolutions and consultations, and the response.
 
-    `earlier` are the reports that these have replaced. Without a `matching`, words are matched.
+    `ranks` is as for `aggregate`. `earlier` are the reports that these have replaced. Without a `matching`, words are
+    matched.
     """
 
     def __init__(
@@ -63,11 +64,11 @@ class ReportAnalysis:
 
     @property
     def warnings(self) -> list[str]:
-        """Of the response."""
+        """The warnings that go with the response."""
         return list(dict.fromkeys([*self.settlement.warnings, *left_out(self.reports, self.settlement)]))
 
     async def record(self, context: Context[Any], prefix: str, *products: Product) -> None:
-        """Each becomes the note "prefix/product" of the run."""
+        """Store each product as the note "prefix/product" of the run."""
         for product in products:
             await context.record(f"{prefix}/{product}", getattr(self, product))
 

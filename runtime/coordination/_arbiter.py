@@ -31,7 +31,7 @@ class _ArbiterReply(ModelWritten):
 
 
 class Arbitration:
-    """`objections` are the conflicts that specialists state with others who have reported."""
+    """One question to an arbiter. `objections` are the conflicts that specialists state with others who reported."""
 
     def __init__(self, analysis: ReportAnalysis) -> None:
         self._analysis = analysis
@@ -63,7 +63,7 @@ class Arbitration:
         return OutputFormat(schema, self.read)
 
     def read(self, text: str) -> Matching:
-        """Raises ValueError in words for the model."""
+        """The matching in the arbiter's reply. Raises ValueError in words for the model."""
         reply = read_strictly(_ArbiterReply, text)
         placed = {number for subject in reply.conflicts for number in subject.objections}
         _check("objection", sorted(placed), len(self.objections))
@@ -113,5 +113,5 @@ def _check(what: str, numbers: Sequence[int], highest: int) -> None:
 
 
 def _quoted(words: str) -> str:
-    """On one line, so that a specialist's words cannot pass for another item."""
+    """The words on one line, so that they cannot pass for another item."""
     return json.dumps(words, ensure_ascii=False)

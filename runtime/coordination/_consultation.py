@@ -35,7 +35,7 @@ def consultations(reports: Iterable[SpecialistReport], summary: Aggregate) -> li
 
 
 def withdrawals(earlier: Iterable[SpecialistReport], reports: Sequence[SpecialistReport]) -> list[Withdrawal]:
-    """An objection still stands if one with the same domain shares over half of the shorter one's words."""
+    """The objections given up. One still stands if another to the same domain shares most of its words."""
     present = {report.specialist_name: report.conflicts_with_other_domains for report in reports}
     stated = [(report.specialist_name, link) for report in earlier for link in report.conflicts_with_other_domains]
     withdrawn: dict[tuple[str, str, str], Withdrawal] = {}

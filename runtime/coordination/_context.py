@@ -18,7 +18,7 @@ _WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": NOT_NEED
 
 
 class CoordinatorContext(Context[AgentProcess]):
-    """Also that of an `ask` in durable code, whose agents are children of the asker."""
+    """The context in which a team or a plan runs: a coordinator's, or that of an `ask` in durable code."""
 
     run: AgentRun
     parent: AgentProcess | None = None
@@ -26,13 +26,13 @@ class CoordinatorContext(Context[AgentProcess]):
     deadline_is_set = True
 
     def below(self, parent: AgentProcess, prefix: str) -> Self:
-        """The ids of its agents must start with `prefix`."""
+        """Make its agents children of the asker. Their ids must start with `prefix`."""
         self.parent, self.prefix = parent, prefix
         return self
 
     @property
     def agents(self) -> list[AgentProcess]:
-        """At any depth."""
+        """Its agents, at any depth."""
         return [each for id, each in self.run.processes.items() if id.startswith(self.prefix)]
 
     def agent(self, assignment: Assignment) -> AgentProcess:
@@ -44,7 +44,7 @@ class CoordinatorContext(Context[AgentProcess]):
         return self.run.agent(assignment)
 
     async def ask(self, assignment: Assignment) -> Outcome:
-        """Have an agent do it, unless one has."""
+        """Have an agent do the assignment, unless one has."""
         return (await self.child(self.agent(assignment))).outcome
 
     async def ask_alone(self, assignment: Assignment) -> TeamOutcome:
@@ -52,7 +52,7 @@ class CoordinatorContext(Context[AgentProcess]):
         return as_team((await self.child(self.agent(assignment))).visible_outcome())
 
     def extended(self, deadline: float) -> float:
-        """The default deadline stands still while any of its agents sleeps or waits for a message."""
+        """The deadline as it stands. A default one stands still while any agent sleeps or waits for a message."""
         if self.deadline_is_set or deadline > self.now() + _EARLY:
             return deadline
         pauses: list[tuple[float, float]] = []
@@ -100,7 +100,7 @@ class CoordinatorContext(Context[AgentProcess]):
         return bool(self.run.processes[id].working_suppressors())
 
     def warnings_of_tools(self) -> list[str]:
-        """Those that each lead's latest call of a specialists' tool left."""
+        """The warnings that each lead's latest call of a specialists' tool left."""
         return [each for id in self.run.processes for each in self.recorded(f"{id}/warnings", list[str]) or ()]
 
     async def end_turn(self, name: str) -> None:

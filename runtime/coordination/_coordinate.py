@@ -67,6 +67,8 @@ async def coordinate(
 
 
 class _Rounds:
+    """All the rounds of one team on one task."""
+
     def __init__(
         self, context: CoordinatorContext, team: Team, task: str, output: OutputFormat | None, started_at: float
     ) -> None:
@@ -133,7 +135,7 @@ class _Rounds:
         return outcome.model_copy(update={"status": "failed", "error": error})
 
     def _may_fall_back(self, outcome: TeamOutcome, gathered: Gathered, earlier: TeamOutcome) -> bool:
-        """An earlier answer must not outlive a member's change of mind, or a required member's suppression."""
+        """Whether an earlier answer may stand: not after a change of mind, or a required member's suppression."""
         if self._context.run.halted or outcome.status == "suppressed":
             return False
         return not any(
@@ -167,7 +169,7 @@ class _Rounds:
         return outcome.model_copy(update={"members": tuple(members)}), gathered
 
     async def _ask_members(self, name: str, asked: Sequence[Seat], tally: Callable[[], Tally] = Everyone) -> Gathered:
-        """Each takes up its seat's work so far, and leaves the seat's last answer standing if it gives none."""
+        """Ask the seats. Each takes up its work so far, and leaves its last answer standing if it gives none."""
         asked = [
             replace(
                 seat,

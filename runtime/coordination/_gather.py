@@ -24,7 +24,10 @@ AskRole = Callable[..., Awaitable[MemberResult]]
 
 @dataclass(frozen=True, slots=True)
 class Seat:
-    """No verdict is reached while one that is `required` works. Its `earlier` answer stands if it gives none."""
+    """A member's place in a fan-out.
+
+    No verdict is reached while one that is `required` works. Its `earlier` answer stands if it gives none.
+    """
 
     name: str
     assignment: Assignment
@@ -36,7 +39,7 @@ class Seat:
 
 
 class Closing(Value):
-    """Seats go by their position. `ended` is in order of arrival; the others were stopped."""
+    """How a fan-out closed. Seats go by their position: `ended` is in order of arrival, and the rest were stopped."""
 
     ended: tuple[int, ...]
     suppressed: dict[int, str]
@@ -46,9 +49,9 @@ class Closing(Value):
 
 @dataclass(frozen=True, slots=True)
 class Gathered:
-    """In the order of the seats, `attempts` is what came of each this time, and `members` the answer that stands.
+    """What came of a fan-out, with the tally's `verdict` if it reached one.
 
-    `verdict` is the tally's, if it reached one.
+    In the order of the seats, `attempts` is what came of each this time, and `members` the answer that stands.
     """
 
     members: list[MemberResult]
@@ -66,7 +69,7 @@ async def gather(
     layered: bool = False,
     tally: Callable[[], Tally] = Everyone,
 ) -> Gathered:
-    """`name` is unique in the run, and `until` is a moment. If cancelled, the members go on working."""
+    """Ask the seats, `until` a moment. `name` is unique in the run. If this is cancelled, the members work on."""
     fan_out = _FanOut(context, seats, tally)
     closing = await context.step(name, Closing, lambda: fan_out.run(until, layered))
     stopped = await fan_out.stop_the_rest("cancelled")  # on replay this finds the outcomes of those that had ended
@@ -117,7 +120,10 @@ class _FanOut:
         return [waves[layer] for layer in sorted(waves, reverse=True)]
 
     async def _ask_in_waves(self, waves: list[list[int]], until: float | None) -> Closing | None:
-        """None if time runs out. A layer that overruns its share of it works on, but no longer holds up those below."""
+        """Ask one layer after another. None if time runs out.
+
+        A layer that overruns its share of the time works on, but no longer holds up those below.
+        """
         context, seat_of = self._context, {seat.assignment.id: n for n, seat in enumerate(self._seats)}
         with Children(context) as working:
             for begun, wave in enumerate(waves):
@@ -155,7 +161,10 @@ class _FanOut:
         return Closing(ended=tuple(self.ended), suppressed=suppressed, timed_out=timed_out, verdict=verdict)
 
     def _verdict(self, uncounted: Iterable[int]) -> TeamOutcome | None:
-        """Earlier answers alone settle nothing while a member works, and an answer that may yet be freed is pending."""
+        """Count answers, and give the verdict if there is one.
+
+        Earlier answers alone settle nothing while a member works, and an answer that may yet be released is pending.
+        """
         self._held = set()
         for n in uncounted:
             member = self._seats[n].standing(as_member(self._seats[n].name, self.ended[n]))
@@ -188,5 +197,5 @@ def _attempt(seat: Seat, outcome: Outcome, suppression: str | None) -> MemberRes
 
 
 def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
-    """Even if it finished while it was being stopped, its answer had no part in the outcome."""
+    """A member that was stopped. Even if it finished meanwhile, its answer had no part in the outcome."""
     return without_answer(as_member(seat.name, outcome), "cancelled", UNNEEDED)

@@ -1,4 +1,4 @@
-"""The one response that a panel of specialists gives."""
+"""The one response, in Markdown, that a team of specialists gives."""
 
 from __future__ import annotations
 

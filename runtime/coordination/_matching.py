@@ -22,13 +22,13 @@ class Dispute:
 
 @dataclass(frozen=True, slots=True)
 class Matching:
-    """`synonyms` maps a plain title to another that gives the same advice in other words. Words know none."""
+    """What is at stake in each conflict. Only an arbiter gives `synonyms`: titles that are the same advice."""
 
     disputes: Sequence[Dispute]
     synonyms: Mapping[str, str] | None = None
 
     def advice(self, item: Ranked) -> str:
-        """Equal for recommendations that give the same advice."""
+        """A text that is equal for recommendations that give the same advice."""
         title = plain(item.title)
         return (self.synonyms or {}).get(title, title)
 

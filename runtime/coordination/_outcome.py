@@ -15,7 +15,7 @@ UNNEEDED = "the outcome was settled without it"
 
 
 class MemberResult(Value):
-    """`name` is the role, or "role/index" where a role repeats.
+    """How a team's member, or a plan's step, ended. `name` is the role, or "role/index" where a role repeats.
 
     Only a completed member has an `output`. What there was of another's, with its subagents' results, is `partial`.
     """
@@ -74,7 +74,7 @@ def failed(kind: str, message: str, output: str | None = None) -> TeamOutcome:
 
 
 def no_answer(members: Sequence[MemberResult]) -> TeamOutcome:
-    """Nobody answered. If that has one cause, such as a bad key, the team's error is of that kind."""
+    """The outcome if nobody answered. If that has one cause, such as a bad key, its error is of that kind."""
     kinds = {member.error.kind if member.error else "no_answer" for member in members}
     cause = next((f"; {member.name}: {member.error.message}" for member in members if member.error), "")
     outcome = failed(kinds.pop() if len(kinds) == 1 else "no_answer", f"no member of the team answered{cause}")
@@ -115,7 +115,7 @@ def finished_work(members: Iterable[MemberResult]) -> str:
 
 
 def with_notes_shown(outcome: TeamOutcome, *, is_json: bool = False) -> TeamOutcome:
-    """The notes go into the output too, so that whoever reads only that does not take a part for the whole.
+    """The outcome with its notes under its output, so that whoever reads only that takes no part for the whole.
 
     An answer that `is_json` has no room for them.
     """

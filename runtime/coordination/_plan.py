@@ -26,7 +26,7 @@ class Plan(Value):
 
 
 def read_plan(reply: str, roles: Collection[str], most: int, *, strictly: bool = False) -> tuple[PlanStep, ...]:
-    """Raises ValueError in words for the model."""
+    """The steps in a planner's reply. Raises ValueError in words for the model."""
     steps = (read_strictly if strictly else read)(Plan, reply).steps
     if not 1 <= len(steps) <= most:
         raise ValueError(f"a plan has from 1 to {most} steps, not {len(steps)}")

@@ -58,7 +58,7 @@ def _listed_steps(context: CoordinatorContext, planner: str) -> list[dict[str, A
 
 
 class _Planning:
-    """One task, which may start `allowance` delegated agents. `ancestors` are the roles and tasks above it."""
+    """The planning of one task, with `allowance` agents to start. `ancestors` are the roles and tasks above it."""
 
     def __init__(
         self, context: CoordinatorContext, planner: Assignment, allowance: int, ancestors: tuple[tuple[str, str], ...]

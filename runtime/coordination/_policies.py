@@ -30,6 +30,8 @@ VOTE_FORMAT = OutputFormat(record(answer=text(1000), confidence=FRACTION), parti
 
 
 class Tally(Protocol):
+    """A policy's count of the answers in one fan-out."""
+
     def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
         """Take in a completed member. If `is_earlier`, it gave no answer in this round, and this one stands."""
 
@@ -56,7 +58,7 @@ def missing_required(team: Team, members: Sequence[MemberResult]) -> TeamOutcome
 
 
 class Everyone:
-    """Waits for all."""
+    """The tally that waits for all."""
 
     def count(self, seat: int, member: MemberResult, *, is_earlier: bool) -> None:
         pass
@@ -66,6 +68,8 @@ class Everyone:
 
 
 class First:
+    """The tally that takes the first answer."""
+
     def __init__(self) -> None:
         self._answer = ""
 
@@ -84,7 +88,7 @@ class _VoteGroup:
 
 
 class Quorum:
-    """With `is_json`, the order of an answer's keys counts for nothing."""
+    """The tally that waits for enough votes. With `is_json`, the order of an answer's keys counts for nothing."""
 
     def __init__(self, team: Team, *, is_json: bool = False) -> None:
         self._is_json = is_json
@@ -133,7 +137,7 @@ class Quorum:
 
 
 class UserPolicy:
-    """The user's function. It gets the answers in the team's order, so that it need not depend on who was faster."""
+    """The tally of the user's function, which gets the answers in the team's order, whoever was faster."""
 
     def __init__(self, policy: Callable[..., Any]) -> None:
         self._policy = policy
@@ -157,7 +161,7 @@ class UserPolicy:
 
 
 def best_scored(answers: Sequence[MemberResult], score: Callable[..., Any]) -> MemberResult:
-    """A tie goes to the member listed first."""
+    """The answer with the highest score. A tie goes to the member listed first."""
 
     def points(member: MemberResult) -> float:
         given: float = _call_user("score", lambda: float(score(member.output)))
@@ -169,7 +173,7 @@ def best_scored(answers: Sequence[MemberResult], score: Callable[..., Any]) -> M
 
 
 def _call_user(option: str, function: Callable[..., Any], *args: object) -> Any:
-    """A fault in the user's function fails the round; crashing the coordinator would only repeat it."""
+    """Call the user's function. A fault in it fails the round; crashing the coordinator would only repeat it."""
     try:
         return function(*args)
     except Exception as error:

@@ -59,7 +59,7 @@ class Findings(ModelWritten):
 
 
 class SpecialistReport(Findings):
-    """Who reported, when and on what comes from the runtime, never from the model."""
+    """Findings, with who reported them, when and on what. That comes from the runtime, never from the model."""
 
     # With no bound, since a link to a role that repeats has become one to each of its members.
     synergies_with_other_domains: tuple[DomainSynergy, ...] = ()
@@ -73,7 +73,7 @@ LinkT = TypeVar("LinkT", DomainSynergy, DomainConflict)
 
 
 def read_findings(reply: str, name: str, team: Collection[str]) -> Findings:
-    """Of a reply that `check_findings` has passed."""
+    """The findings in a reply that `check_findings` has passed."""
     return with_team_spelling(read(Findings, reply), name, team)
 
 
@@ -115,7 +115,7 @@ def with_team_spelling(findings: Findings, name: str, team: Collection[str]) -> 
 
 
 def _members_meant(domain: str, team: Collection[str]) -> list[str]:
-    """A role that repeats stands for each of its members."""
+    """The members that a domain names. A role that repeats stands for each of its members."""
     if member := member_named(domain, team):
         return [member]
     return [member for member in team if member_named(domain, [member.partition("/")[0]])]
@@ -132,7 +132,7 @@ def as_report(findings: Findings, name: str, query: str, at: datetime) -> Specia
 
 
 def findings_schema(others: Collection[str]) -> Schema:
-    """Tighter than what is accepted: without bounds, a small model goes on until its output is cut off."""
+    """The schema for the model. It is tighter than what is accepted, or a small model would go on until cut off."""
     link = {"domain": one_of(others) if others else text(50), "description": text(200)}
     priority = {"type": "integer", "minimum": 1, "maximum": 10}
     return record(

@@ -20,7 +20,7 @@ _NO_EFFECT = "It overrules nothing"
 
 
 class Resolution(Value):
-    """`winner` has the higher standing. `preferred` is its recommendation at stake, and `yielded` the other side's.
+    """One conflict, settled. `winner` has the higher standing; `preferred` is its advice, and `yielded` the other's.
 
     By "priority" those in `affected` are overruled, and by "sequence" they come after `preferred`: they are the advice
     that yielded, from whoever ranks below the winner. By "compromise" both stay. A conflict is "unopposed" if a side
@@ -78,7 +78,7 @@ class Settlement:
         return sorted(dispute.conflict.between, key=lambda name: self._rank.get(name, len(self._rank)))
 
     def _at_stake(self, dispute: Dispute) -> tuple[list[Ranked], list[Ranked]]:
-        """The winner's and the loser's, with those that stand first. No advice yields to one who gives it too."""
+        """The winner's advice and the loser's, with what stands first. No advice yields to one who gives it too."""
         winner, loser = self._sides(dispute)
         items = sorted(dispute.at_stake, key=self.overruled.__contains__)
         contested = (x for x in items if all(each.specialist != winner for each in self._givers[self._advice(x)]))
@@ -90,7 +90,7 @@ class Settlement:
         return "compromise" if frozenset(conflict.between) in self._synergies else "sequence"
 
     def _attack(self, dispute: Dispute) -> tuple[Ranked, ...]:
-        """All attacks on the winner have been made, so it is known whether its recommendation stands."""
+        """Overrule or move the loser's advice. Call it in order of rank, so that the winner's own fate is known."""
         (ours, theirs), method = self._at_stake(dispute), self._method(dispute.conflict)
         if not ours or ours[0] in self.overruled or method == "compromise":
             return ()
@@ -161,7 +161,7 @@ class Settlement:
             self.warnings.append(f"{winner} objects to {_quoted(given)}, which stands, since {why}")
 
     def _note_paraphrases(self) -> None:
-        """Words cannot tell a paraphrase from its opposite, so it stands."""
+        """Warn of advice that stands but is like some that was overruled. Words cannot tell that from its opposite."""
         for item in self.final:
             for fallen, by in self.overruled.items():
                 is_below = self._rank[item.specialist] > self._rank[by.specialist]

@@ -36,7 +36,7 @@ AskMembers = Callable[[str, Sequence[Seat]], Awaitable[Gathered]]
 
 
 class ResolveRound:
-    """It lasts for all of a team's rounds, since an objection may be withdrawn in a later one."""
+    """Runs the rounds of `resolve`. One serves them all, since an objection may be withdrawn in a later round."""
 
     def __init__(
         self, team: Team, task: str, context: CoordinatorContext, at: datetime, ask: AskMembers, arbiter: AskRole | None
@@ -124,7 +124,7 @@ class ResolveRound:
         return [revising(seat) for seat in seats if seat.name in reasons]
 
     async def _take_revisions(self, revised: Gathered, note: str) -> list[str]:
-        """Returns a note for each that gave none."""
+        """Put the revised reports in place. Returns a note for each specialist that gave none."""
         notes = []
         for attempt, revision in zip(revised.attempts, revised.members, strict=True):
             usage = self._members[revision.name].usage + attempt.usage

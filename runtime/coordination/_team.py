@@ -144,7 +144,7 @@ class Team(Settings):
 
     @model_serializer(mode="wrap")
     def _with_set_deadline(self, serialize: SerializerFunctionWrapHandler) -> Any:
-        """One that is set differs from the default even when it is as long, so it is never left out."""
+        """Keep a deadline that is set, even if it is as long as the default: only the default stands still."""
         return serialize(self) | ({"deadline": self.deadline} if "deadline" in self.model_fields_set else {})
 
     @property

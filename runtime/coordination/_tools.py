@@ -1,4 +1,4 @@
-"""The five specialist steps as tools for a lead agent.
+"""The five tools with which a lead agent handles specialists' reports.
 
 Filed reports stay in the run's journal, so the model never has to copy one from tool to tool.
 """
@@ -114,7 +114,7 @@ async def _produce(context: AgentToolContext, *products: Product) -> ReportAnaly
 
 
 def _analysis(context: AgentToolContext) -> ReportAnalysis:
-    """A report is expected from each role that the lead has asked, or that is listed in its `delegates`."""
+    """The analysis of the filed reports. It expects one of each role that the lead asked or has in `delegates`."""
     caller, roles = context.caller, context.caller.run.roles
     reports = {name: caller.recorded(_note(context, f"report/{name}"), SpecialistReport) for name in _team(context)}
     if not (filed := {name: report for name, report in reports.items() if report}):
@@ -137,6 +137,6 @@ def _team(context: AgentToolContext) -> tuple[str, ...]:
 
 
 def _note(context: AgentToolContext, name: str) -> str:
-    """A member's later rounds go on with what it filed in its first."""
+    """The name of one of the lead's notes. A member's later rounds go on with what it filed in its first."""
     first = [context.caller.process, *context.caller.process.continued()][-1]
     return f"{first.id}/{name}"

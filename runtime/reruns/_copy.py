@@ -18,7 +18,7 @@ _OF_THE_ORIGINAL = ("halted", "interrupted_by", "began", "time_held")
 def copy_of(
     original: Original, changes: Changes, id: str, session: str, now: float, added: Mapping[str, Sequence[Entry]]
 ) -> list[Append]:
-    """Each agent's entries keep their places. `added` are new ones, by agent, which follow the copies."""
+    """The writes that store the copy. Each agent's entries keep their places; those `added` follow, by agent."""
     changes = changes | leave_out(filter(_is_the_originals_own, original.own)) | _unread_steers(original)
     kept = Kept(run=original.record.id, at=now)
     ends = {each.id: _last_place(each, changes) for each in original.streams.values()}
@@ -52,7 +52,7 @@ def _is_the_originals_own(line: PlacedEntry) -> bool:
 
 
 def _unread_steers(original: Original) -> Changes:
-    """A queued run whose task nobody read has done that task itself."""
+    """Leaves out the steers that nobody read, since each of those runs has done its task itself."""
     read = set[str | None]()
     for stream in original.streams.values():
         last = max((line.place for line, _ in stream.of(InboxRead)), default=0)
@@ -65,7 +65,7 @@ def _unread_steers(original: Original) -> Changes:
 
 
 def _last_place(stream: AgentRecord, changes: Changes) -> int:
-    """Of an entry that is kept, or -1 if the agent is left out."""
+    """The place of an agent's last entry that is kept, or -1 if the agent is left out."""
     return next((x.place for x in reversed(stream.lines) if changes.get(x.seq, x.entry) is not None), -1)
 
 
@@ -76,7 +76,7 @@ def _unpaid(finished: Finished, session: str, stream: AgentRecord) -> Finished:
 
 
 def _timeouts(stream: AgentRecord, changes: Changes, now: float) -> Iterator[Step]:
-    """Clears those that were running, so that each starts afresh. A sleep still ends when it was due."""
+    """Entries that clear the timeouts under way, so that each starts afresh. A sleep still ends when it was due."""
     steps = (step for line in stream.lines if isinstance(step := changes.get(line.seq, line.entry), Step))
     for step in {(each.scope, each.id): each for each in steps}.values():
         if step.status == "began" and step.type in ("timer", "receive") and step.until is not None:

@@ -20,7 +20,7 @@ _WITHIN_THE_RUN = READING_TOOLS | {
 
 
 def find_step(original: Original, step: str) -> tuple[AgentRecord, PlacedEntry]:
-    """Raises UsageError: "unknown_step", or "bad_step" if no step begins there."""
+    """A step's agent and first entry. Raises UsageError: "unknown_step", or "bad_step" if no step begins there."""
     id, _, place = step.rpartition(":")
     stream, run = original.streams.get(id), original.record.id
     if stream is None or not (place.isascii() and place.isdecimal() and len(place) < 10):
@@ -56,7 +56,7 @@ def _starts(stream: AgentRecord) -> Iterator[PlacedEntry]:
 
 
 def cut_before(original: Original, stream: AgentRecord, first: PlacedEntry) -> Changes:
-    """An agent that is cut at its task keeps that, and what it was handed with it."""
+    """Leaves out all from `first` on. An agent that is cut at its task keeps that, and what came with it."""
     lines, at = original.lines, first.seq
     if isinstance(first.entry, Started):
         while (at := at + 1) < len(lines) and lines[at].row.task == stream.id and _came_with(lines[at], first):
@@ -79,7 +79,7 @@ def _came_with(line: PlacedEntry, started: PlacedEntry) -> bool:
 
 
 def _results_of_begun(stream: AgentRecord, at: int) -> Iterator[PlacedEntry]:
-    """An effect that was under way at the cut belongs before it, so it keeps its result."""
+    """The results of the effects that were under way at the cut. Those belong before it, so they are kept."""
     names, begun = _outside_calls(stream), set[str]()
     for line in stream.lines:
         match line.entry:
@@ -96,7 +96,7 @@ def _results_of_begun(stream: AgentRecord, at: int) -> Iterator[PlacedEntry]:
 
 
 def _unused_approvals(stream: AgentRecord, left_out: Container[int]) -> Iterator[PlacedEntry]:
-    """A decision was for the original's call. Unless the fork keeps that call's outcome, it asks again."""
+    """The decisions on calls whose outcomes the fork does not keep. They were for the original, so it asks again."""
     decided: dict[str, PlacedEntry] = {}
     for line in (each for each in stream.lines if each.seq not in left_out):
         match line.entry:

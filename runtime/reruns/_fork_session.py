@@ -35,7 +35,7 @@ _FileChange = tuple[FileWritten, dict[str, str]]
 
 @dataclass(frozen=True, slots=True)
 class ForkedSession:
-    """Its values, the names of the blobs that its turns refer to, and the files that are not as they were."""
+    """A fork's session: its values, the blobs that its turns refer to, and the files that are not as they were."""
 
     values: dict[str, str]
     blobs: tuple[str, ...]
@@ -45,7 +45,7 @@ class ForkedSession:
 def session_at_cut(
     original: Original, is_kept: Container[int], stored: Mapping[str, str], id: str, roles: Mapping[str, Role]
 ) -> ForkedSession:
-    """`stored` are the values of the original's session, and `id` is the fork's."""
+    """The session of the fork `id`, from the `stored` values of the original's."""
     seen = max(line.entry.after_turn for line in original.lines if isinstance(line.entry, Started))
     turns = Conversation(stored).as_seen(seen)
     files, lost = _files_at_cut(original, is_kept, SessionFiles(stored).texts())
@@ -57,7 +57,7 @@ def session_at_cut(
 
 
 def _suppressions(original: Original, is_kept: Container[int], id: str, roles: Mapping[str, Role]) -> Suppressions:
-    """Those that the run's own agents had made."""
+    """The suppressions that the run's own agents had made by the cut."""
     suppressions = Suppressions()
     for line in original.lines:
         if isinstance(told := line.entry, Announced) and told.type.startswith("suppression_") and line.seq in is_kept:
@@ -92,7 +92,7 @@ def _files_at_cut(
 
 
 def _known_texts(original: Original, present: Mapping[str, str]) -> dict[str | None, str]:
-    """By version: those that were given or read, and all that the changes lead to from those, in either direction."""
+    """Texts by version: those given or read, and all that the changes lead to from those, in either direction."""
     read = (x.entry.message.text for x in original.lines if isinstance(x.entry, Returned))
     texts = {version_of(text): text for text in (*present.values(), *(original.request.files or {}).values(), *read)}
     texts[None] = ""

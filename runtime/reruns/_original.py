@@ -45,7 +45,7 @@ class PlacedEntry:
 
 @dataclass(slots=True, eq=False)
 class AgentRecord:
-    """One agent's. What a plain body did is not among its lines."""
+    """One agent's entries. What a plain body did is not among them."""
 
     assignment: Assignment
     is_plain_body: bool
@@ -58,7 +58,7 @@ class AgentRecord:
 
     @property
     def outcome(self) -> Outcome | None:
-        """None if its run was aborted first."""
+        """How it ended, or None if its run was aborted first."""
         return next((x.entry.outcome for x in reversed(self.lines) if isinstance(x.entry, Finished)), None)
 
     @property
@@ -83,12 +83,12 @@ class AgentRecord:
 
 
 class Original:
-    """`plain_bodies` are the names of such roles. Raises "unreadable".
+    """The run that is copied. `plain_bodies` are the roles whose bodies are not durable. Raises "unreadable".
 
     Attributes:
-        lines: In the order of their commits.
+        lines: All its entries, in the order of their commits.
         own: The coordinator's.
-        streams: In the order in which their agents started.
+        streams: Its agents', in the order in which they started.
         notes: The entries that set each of the run's notes.
     """
 

@@ -42,7 +42,7 @@ class _ToolRound:
 
 
 def unfinished(original: Original) -> Changes:
-    """Empty if all that failed must stand."""
+    """The changes with which a retry goes on. There are none if all that failed must stand."""
     return _RunRetry(original).of_run()
 
 
@@ -69,7 +69,7 @@ class _RunRetry:
         return _bad_answer(agent) | changes | leave_out(end) | _approval_of_body(agent)
 
     def _suppression_stands(self, agent: AgentRecord) -> bool:
-        """A colleague's is a decision of the team's, which its end in the session must not undo."""
+        """Whether a colleague suppressed it: the team's decision, which its end in the session must not undo."""
         error = agent.outcome and agent.outcome.error
         by_operator = bool(error and error.message.startswith("suppressed by operator:"))
         return not (by_operator or self._original.record.status == "suppressed")
@@ -136,7 +136,7 @@ class _RunRetry:
         return changes
 
     def _of_plan(self, agents: Sequence[AgentRecord]) -> Changes:
-        """A step whose input failed never began, and is made afresh with the input that it now gets."""
+        """Reopens the plan's steps that failed. One whose input failed never began, and is made afresh."""
         changes: Changes = {}
         for agent in agents:
             if agent.lines[0].seq in changes or agent.id in self._original.notes:  # its plan stands
@@ -176,7 +176,7 @@ def _acted(tool: str, subagents: Sequence[AgentRecord] | None) -> bool:
 
 
 def _is_blank(agent: AgentRecord) -> bool:
-    """A plain body may have acted, unless it was stopped as a plan stops a step that lacks an input."""
+    """Whether it did nothing. A plain body may have acted, unless a plan stopped it for lack of an input."""
     error = agent.outcome and agent.outcome.error
     return _has_only(agent, _NO_WORK) and (not agent.is_plain_body or bool(error and error.message == NOT_NEEDED))
 
@@ -186,7 +186,7 @@ def _has_only(agent: AgentRecord, kinds: Container[str]) -> bool:
 
 
 def _may_be_redone(agent: AgentRecord) -> bool:
-    """A judge or a synthesizer must be, if it is to see the missing answer; unless it called a tool, or is code."""
+    """Whether it can start again to see a missing answer. A judge or a synthesizer can, unless it acted or is code."""
     if agent.assignment.may_delegate:  # only a team's members may
         return _is_blank(agent)
     is_body = agent.is_plain_body or any(x.is_of_body for _, x in agent.of(Replied))
@@ -209,7 +209,7 @@ def _bad_answer(agent: AgentRecord) -> Changes:
 
 
 def _approval_of_body(agent: AgentRecord) -> Changes:
-    """A decision covers one run's attempt, so the retry asks again."""
+    """Leaves out the approval of a body. A decision covers one run's attempt, so the retry asks again."""
     id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Answer)
     return leave_out(line for line in agent.lines if isinstance(line.entry, kinds) and line.entry.call_id == id)
 
@@ -222,6 +222,7 @@ def _from(agent: AgentRecord, place: int) -> Changes:
 def _closing_of(agent: AgentRecord, prefix: str) -> str:
     """The name of the note that closes its fan-out."""
     if agent.assignment.may_delegate and (seat := _SEAT.fullmatch(agent.id.removeprefix(prefix))):
+        # The prefix is in the round's name, and the context puts it before every note's.
         return f"{prefix}{prefix}{seat['round']}{seat['consultation'] or ''}/closing"
     return f"{prefix}{agent.id}/closing"
 

@@ -43,7 +43,10 @@ class _StepAttempt:
 
 
 class CodeRetry:
-    """`of_team` gives the changes for the agents of one ask, from them and the prefix of their ids."""
+    """The retry of one scope of an agent's durable code.
+
+    `of_team` gives the changes for the agents of one ask, from them and the prefix of their ids.
+    """
 
     def __init__(
         self, agent: AgentRecord, scope: str, of_team: Callable[[Sequence[AgentRecord], str], Changes]
@@ -125,7 +128,7 @@ class CodeRetry:
 
 
 def repeated_steps(agent: AgentRecord, changes: Changes) -> Iterator[Warned]:
-    """For each function that raised, is not idempotent, and is now to run again. Its arguments may be private."""
+    """A warning for each function that raised, is not idempotent, and is to run again. It shows no arguments."""
     begun = {x.id: x.function for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
     raised = {
         begun[step.id]: step.error.class_name

@@ -31,7 +31,7 @@ _MOST_RELATIVES = 100
 async def retry(
     sessions: Sessions, id: str, *, model: str | None, timeout: float | str | None, limits: GivenLimits
 ) -> tuple[Result, Ending]:
-    """The retry's id follows from the original's, so the journal accepts only one. Raises UsageError."""
+    """Start a run's retry. Its id follows from the original's, so the journal accepts only one. Raises UsageError."""
     record = await _finished(sessions, id)
     new_id = _retry_id(record)
     if known := await _rejoin(sessions, new_id, id, None):
@@ -68,7 +68,7 @@ async def fork(
     timeout: float | str | None,
     limits: GivenLimits,
 ) -> tuple[Result, Ending]:
-    """Raises UsageError."""
+    """Start a fork of a run at a step. Raises UsageError."""
     for what, text in (("step", step), ("prompt", prompt), ("model", model), ("message", message)):
         if not isinstance(text, str) and (text is not None or what == "step"):
             raise UsageError("bad_request", f"a fork's {what} is text, not {text!r:.40}")
@@ -114,7 +114,7 @@ async def _finished(sessions: Sessions, id: str) -> RunRecord:
 
 
 async def _read(sessions: Sessions, record: RunRecord) -> Original:
-    """Should retention take the run meanwhile, the commit that accepts the copy fails."""
+    """Read the original. Should retention take it meanwhile, the commit that accepts the copy fails."""
     rows = await sessions.journal.entries(record.id)
     return Original(record, rows, _plain_bodies(sessions))
 
@@ -130,13 +130,13 @@ async def _rejoin(sessions: Sessions, id: str, original: str, step: str | None) 
 
 
 def _origin_of(original: Original) -> Origin:
-    """Its own, or else one with which a lineage begins."""
+    """The original's own origin, or else one with which a lineage begins."""
     id, session = original.record.id, original.record.session
     return original.request.origin or Origin(kind="retry", run=id, first=id, first_session=session)
 
 
 def _request(original: Original, limits: GivenLimits, **given: object) -> RunRequest:
-    """The original's, with what is given in the place of its own."""
+    """The original's request, with what is given in the place of its own."""
     if isinstance(team := original.request.team, Team):
         team.to_json()  # refuses a function that only the original had in memory
     own = {name: getattr(original.request, name) for name in original.request.model_fields_set}
@@ -161,7 +161,7 @@ def _role_changes(
 
 
 def _message(sessions: Sessions, text: str, cut: PlacedEntry) -> Received:
-    """At a message, it takes that one's place: it has its topic, and answers its question."""
+    """The entry of a fork's message. Where the cut is at a message, it has that one's topic and question."""
     replaced = cut.entry if isinstance(cut.entry, Received) else Received(text="")
     message = message_of(text, replaced.topic, sessions.directory.configuration().settings.limits.task_chars)
     return message.model_copy(update={"question": replaced.question})
@@ -174,7 +174,7 @@ def _warnings(lost_files: Sequence[str]) -> list[Entry]:
 
 
 async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:
-    """The original's, and those of its retries, which carried its work on."""
+    """The names of the effects past the cut: the original's, and those of its retries, which carried its work on."""
     found = effects(original.streams.values(), is_kept)
     record: RunRecord | None = original.record
     while record and (record := await sessions.journal.run(_retry_id(record))):
@@ -205,7 +205,7 @@ def _plain_bodies(sessions: Sessions) -> set[str]:
 
 
 def _retry_id(record: RunRecord) -> str:
-    """Retention frees an id, so the time tells two runs that had the same one apart."""
+    """The id of a run's retry. Retention frees an id, so the time tells two runs that had the same one apart."""
     return _name("r", f"retry\0{record.id}\0{record.accepted_at!r}")
 
 

@@ -25,13 +25,13 @@ _REACHED_WITHIN = 10.0
 
 @dataclass(frozen=True, slots=True)
 class NoSuchCall:
-    """A decision reached no call. These are the calls that wait."""
+    """What comes of a decision that reached no call. `open` are the calls that do wait."""
 
     open: list[ToolCall]
 
 
 def arguments_text(arguments: object) -> str:
-    """From a mapping, a pydantic model or JSON text. Raises UsageError."""
+    """The JSON of arguments given as a mapping, a pydantic model or JSON text. Raises UsageError."""
     try:
         if isinstance(arguments, Mapping | BaseModel):
             arguments = to_json(dict(arguments) if isinstance(arguments, Mapping) else arguments).decode()
@@ -51,7 +51,10 @@ async def answer_call(
     arguments: str | None,
     also: Callable[[str], Sequence[Write]],
 ) -> str | NoSuchCall | None:
-    """The name of the tool, for which `also` gives further writes. None if the run has left memory meanwhile."""
+    """Commit a decision, with the writes that `also` gives for the tool's name.
+
+    Returns that name, or None if the run has left memory meanwhile.
+    """
     calls = _open_calls(run, call_id)
     if (call := calls.get(next(iter(calls)) if call_id is None and len(calls) == 1 else call_id or "")) is None:
         return await _no_such_call(run, list(calls.values()))
@@ -96,7 +99,10 @@ def _is_same(arguments: str, shown: str) -> bool:
 
 
 async def _validated(run: TaskRun, call: ToolCall, arguments: str) -> bool:
-    """False if the call no longer waits. Only its agent has its tool, and one just woken has yet to reach the call."""
+    """Check changed arguments. False if the call no longer waits.
+
+    Only its agent has the tool, and one that has just been woken has yet to reach the call.
+    """
     try:
         async with asyncio.timeout(_REACHED_WITHIN):
             while not run.left and (agent := run.questions.get(call.id)) and not agent.ended:

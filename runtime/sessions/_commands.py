@@ -40,6 +40,8 @@ class WhichAgent(NamedTuple):
 
 
 class Commands:
+    """An operator's commands. Each `_here` method runs in the replica that owns the session."""
+
     def __init__(self, directory: RunDirectory, messages: Messages) -> None:
         self._messages = messages
         self._directory = directory
@@ -57,7 +59,7 @@ class Commands:
             return await then()
 
     async def _cancel_here(self, id: str, receipt: str | None) -> None:
-        """A durable actor gives up one more message at each cancel, so that has a receipt."""
+        """Halt the run. A durable actor gives up one more message at each cancel, so its cancels have receipts."""
 
         async def halt(run: TaskRun) -> bool:
             if await self._decided(id, receipt):
@@ -116,7 +118,7 @@ class Commands:
             raise UsageError("not_waiting", f"run {run_id} has no step to resolve; `show` tells how it stands")
 
     def _new_receipt(self) -> str | None:
-        """An owner that is lost may have decided. Asked again, the next must not take that for a further decision."""
+        """An id for a decision. An owner that is lost may have made it, and the next must not make it again."""
         return new_name("d") if self._directory.environment.replicas.shared else None
 
     async def _decided(self, run: str, receipt: str | None) -> str | None:

@@ -26,7 +26,7 @@ _GRACE = 5.0  # for an agent that answered in time, in a process that died befor
 
 class _QueueAwareContext(CoordinatorContext):
     def describe(self) -> Mapping[str, object]:
-        """A queued run has no agent, so its coordinator stands for it, in memory or parked."""
+        """Its row in `dump`. A queued run has no agent, so its coordinator stands for it, in memory or parked."""
         facts = super().describe()
         if facts["status"] != "in_queue" or not (place := place_in(self.run.store.values, self.run.id)):
             return facts
@@ -34,7 +34,7 @@ class _QueueAwareContext(CoordinatorContext):
 
 
 class RunCoordinator(Coordinator):
-    """After a crash it replays its run from the top, and finds the agents again."""
+    """The actor that takes a run to its result. After a crash it replays from the top, and finds the agents again."""
 
     context_class = _QueueAwareContext
     _run: TaskRun
@@ -140,7 +140,7 @@ def _warnings(context: CoordinatorContext, run: TaskRun, outcome: TeamOutcome) -
 
 
 def _partial(run: TaskRun, outcome: TeamOutcome) -> str | None:
-    """The program's own account, unless it ended before it could give one."""
+    """What there is of an answer: the outcome's own text or, if it ended too soon for that, the agents' work."""
     if outcome.output or outcome.members or outcome.status == "suppressed":
         return outcome.output
     return "\n\n".join(filter(None, (x.finished_work() for x in run.processes.values() if x.parent is None))) or None

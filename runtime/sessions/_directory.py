@@ -1,4 +1,4 @@
-"""The runs of tasks that a runtime has in memory, and who waits for their results."""
+"""The runs that a runtime has in memory, and who waits for their results."""
 
 from __future__ import annotations
 
@@ -51,10 +51,12 @@ class Ending(Condition):
 
 
 class RunDirectory(Directory[TaskRun]):
-    """`on_parked` gets the keys of the agents of each run that is parked.
+    """The runs and sessions in memory, with the configurations that they began with.
 
-    With `announces_all`, the next subscriber to all sessions hears of the approvals that are parked. `announcer`
-    has one run announce them; a cluster's head sets its own, since it must never take up a run itself.
+    Attributes:
+        on_parked: Gets the keys of the agents of each run that is parked.
+        announces_all: The next subscriber to all sessions hears of the approvals that are parked.
+        announcer: Has one run announce them. A cluster's head sets its own, since it must never take up a run.
     """
 
     environment: Services
@@ -88,7 +90,7 @@ class RunDirectory(Directory[TaskRun]):
                     agent.activity.wake()
 
     def configuration(self, at: float | None = None) -> Configuration:
-        """The one in force at a moment, or else the oldest that is kept; by default the latest."""
+        """The configuration in force at a moment, or else the oldest that is kept; by default the latest."""
         earlier = (each for since, each in reversed(self._configurations) if at is None or since <= at)
         return next(earlier, self._configurations[0][1])
 
@@ -127,7 +129,10 @@ class RunDirectory(Directory[TaskRun]):
                 self.on_parked([str(agent.key) for agent in run.processes.values()])
 
     def _keep_unstored(self, run: TaskRun) -> None:
-        """Another replica may end or erase the run unseen. So a replica keeps no request, and the oldest classes go."""
+        """Keep the objects of a parked run that the journal cannot hold.
+
+        Another replica may end or erase the run unseen. So a replica keeps no request, and the oldest classes go.
+        """
         request = None if self.environment.replicas.shared or not isinstance(run.request.team, Team) else run.request
         if request or (run.output and not run.request.output_class):
             self._unstored[run.id] = request, run.output
@@ -141,7 +146,7 @@ class RunDirectory(Directory[TaskRun]):
                 del self.endings[id]
 
     def forget_runs(self, ids: Iterable[str]) -> None:
-        """They are no longer in the journal. A handle keeps the result that it has."""
+        """Drop what is held for runs that the journal no longer has. A handle keeps the result that it has."""
         for id in ids:
             self._unstored.pop(id, None)
             if ending := self.endings.pop(id, None):
@@ -168,7 +173,7 @@ class RunDirectory(Directory[TaskRun]):
             self.count_parked(0, 0.0)
 
     async def flag_approvals(self, session: str) -> None:
-        """The session's queue has changed. A parked run is woken, since `dump` shows it as it was when it left."""
+        """Flag the approvals of a session whose queue has changed. A parked run is woken, to keep `dump` true."""
         asking = await self.environment.journal.parked(session=session, asking=_MOST_ANNOUNCED)
         for id in dict.fromkeys([*(each.run for each in asking), *self.session(session).runs]):
             may_ask = not id.startswith(ACTOR_RUN) and (id not in self.runs or self.runs[id].questions)
@@ -176,7 +181,7 @@ class RunDirectory(Directory[TaskRun]):
                 run.flag_approvals()
 
     def unflag_approvals(self, session: str) -> None:
-        """A run is leaving the queue, which the parked runs that ask must see before they are parked again."""
+        """Wake the session's parked runs that ask, so that they see that a run has left the queue."""
 
         async def wake() -> None:
             for waiter in await self.environment.journal.parked(session=session, asking=_MOST_ANNOUNCED):
@@ -193,7 +198,7 @@ class RunDirectory(Directory[TaskRun]):
         return None
 
     def _tell_suppressed(self, store: SessionStore, target: str) -> None:
-        """An agent that waits, for a person or for its suppressor, looks again, in memory or not."""
+        """Wake the agents that wait, in memory or not, so that they look at their suppressions again."""
         for run in self.session(store.session).runs.values():
             for agent in run.open:
                 if agent.activity:

@@ -31,7 +31,7 @@ _TIMEOUT = 30.0  # of an operator's request
 
 @dataclass(frozen=True, slots=True)
 class _Recipients:
-    """Those of a session, or of one role in it, or one. If `exact`, that one is known by its key."""
+    """The agents of a session, or of one role in it, or one. If `exact`, that one is known by its key."""
 
     session: str
     role: str | None
@@ -43,6 +43,8 @@ class _Recipients:
 
 
 class Messages:
+    """Delivers messages. Each goes to the replica that owns its recipient's session."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast
@@ -102,7 +104,7 @@ class Messages:
             return await self._deliver(agents, letter)
 
     async def _deliver(self, to: str | _Recipients, letter: Letter) -> int:
-        """To a run or to agents, in whichever replica has them. Returns how many get it."""
+        """Give a letter to a run or to agents, in whichever replica has them. Returns how many get it."""
 
         def forward(owner: str) -> Awaitable[int]:
             letter.id, letter.forwarded = letter.id or new_name("m"), True  # so that it can be sent again
@@ -172,7 +174,7 @@ class Messages:
         return False
 
     async def _agents(self, session: str, role: str | None, index: int | None) -> list[AgentProcess]:
-        """Those that have not ended, once the runs that may hold them are ready."""
+        """The matching agents that have not ended, once the runs that may hold them are ready."""
         directory = self._directory
         while True:
             awake = directory.sessions.get(session)

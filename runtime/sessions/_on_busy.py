@@ -58,7 +58,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
 
 
 def _first_place(run: TaskRun, behind: str) -> QueuePlace:
-    """After that run's, even if the clock of the replica that accepted this one is slow."""
+    """A place behind that run. It arrives after that one even if the clock of its own replica is slow."""
     earliest = ahead.arrived + 1e-6 if (ahead := place_in(run.store.values, behind)) else 0.0
     return QueuePlace(behind, max(run.request.arrived, earliest), run.request.task[:EXCERPT_CHARS])
 

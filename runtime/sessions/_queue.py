@@ -21,7 +21,7 @@ EXCERPT_CHARS = 500
 
 
 class QueuePlace(NamedTuple):
-    """A queued run's.
+    """A queued run's place.
 
     Attributes:
         behind: The run just ahead of it.
@@ -42,12 +42,12 @@ class QueuePlace(NamedTuple):
 
 
 def place_in(values: Mapping[str, str], id: str) -> QueuePlace | None:
-    """`values` are the session's."""
+    """A run's place, from its session's values."""
     return QueuePlace(*json.loads(stored)) if (stored := values.get(QUEUE + id)) else None
 
 
 def places_in(values: Mapping[str, str]) -> dict[str, QueuePlace]:
-    """By the runs' ids, in order of arrival. Any thread may call it."""
+    """All places, by the runs' ids, in order of arrival. Any thread may call it."""
     queued = ((name, stored) for name, stored in list(values.items()) if name.startswith(QUEUE))
     places = [(name.removeprefix(QUEUE), QueuePlace(*json.loads(stored))) for name, stored in queued]
     return dict(sorted(places, key=lambda each: each[1].arrived))

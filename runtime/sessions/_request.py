@@ -43,7 +43,7 @@ _HISTORY_CHARS, _HISTORY_MESSAGES = 16_000_000, 100_000
 
 
 def _as_json(data: object) -> object:
-    """A copy, as a restart would read it back."""
+    """A copy of a run's data, as a restart would read it back."""
     if data is None:
         return None
     if not isinstance(data, Mapping | BaseModel):
@@ -90,7 +90,7 @@ class RoleChange(Value):
 
 
 class RunRequest(Settings):
-    """With no `role`, `team` or `plan`, the default team gets the task.
+    """A task, and who gets it. With no `role`, `team` or `plan`, that is the default team.
 
     `history` starts a fresh session's conversation, and `instructions` follow the role's prompt. `files` go into
     the session before any agent starts. `data` is for the user's code, and no model sees it.
@@ -123,7 +123,7 @@ class RunRequest(Settings):
 
     @classmethod
     def of(cls, **fields: object) -> RunRequest:
-        """Raises UsageError, where the constructor raises pydantic's error."""
+        """As the constructor, but it raises UsageError in the place of pydantic's error."""
         if not isinstance(task := fields.get("task", ""), str):
             task_text(task)  # type: ignore[arg-type]
         try:
@@ -140,7 +140,7 @@ class RunRequest(Settings):
 
     @property
     def team_name(self) -> str | None:
-        """None if a role gets the task, or a team that is given in full."""
+        """The name of the team that gets the task. None if a role does, or a team that is given in full."""
         if self.lead or isinstance(self.team, Team):
             return None
         return DEFAULT if self.team is None else self.team
@@ -192,7 +192,7 @@ class RunRequest(Settings):
             raise UsageError("bad_attachment", "an assistant's message cannot hold attachments; put them in a user's")
 
     def stored_apart(self, run: str, session: str) -> tuple[RunRequest, list[Write]]:
-        """It with references in the place of its attachments, and the writes that store their bytes."""
+        """The request with references in the place of its attachments, and the writes that store their bytes."""
         earlier = [each for message in self.history for each in message.attachments]
         if not (self.attachments or earlier):
             return self, []
@@ -202,7 +202,7 @@ class RunRequest(Settings):
         return bare, [*keep_attachments(run, (*self.attachments, *earlier)), *shares]
 
     def output_format(self, search_path: SearchPath) -> OutputFormat | None:
-        """By the answer's class, if that can be imported and is unchanged; else by its schema."""
+        """The answer's format: by its class, if that can be imported and is unchanged; else by its schema."""
         with suppress(UsageError, AttributeError):
             found = self.output_class and OutputFormat.of(import_object(self.output_class, search_path))
             if found and found.schema == self.output_schema:
@@ -210,13 +210,13 @@ class RunRequest(Settings):
         return OutputFormat.of_schema(self.output_schema) if self.output_schema else None
 
     def roles(self, settings: RunSettings) -> Mapping[str, Role]:
-        """As this run has them."""
+        """The roles, with a fork's changes."""
         if not (changes := self.role_changes):
             return settings.roles
         return {name: changes[name].applied_to(x) if name in changes else x for name, x in settings.roles.items()}
 
     def models(self, settings: RunSettings, teams: Mapping[str, Team]) -> set[str]:
-        """Those that its first agents use. Raises UsageError for a role, a team or a variable that is missing."""
+        """The models of its first agents. Raises UsageError for a role, a team or a variable that is missing."""
         if self.lead:
             roles, models = [self.lead], set()
         else:

@@ -22,6 +22,8 @@ _NO_QUEUE: Mapping[str, str] = {}
 
 
 class AgentReport(Value):
+    """One agent in a `Report`."""
+
     id: str
     role: str
     key: str
@@ -60,9 +62,12 @@ class Rerun(Value):
 
 
 class Report(Result):
-    """`agents` are in the order they started. `notes` are what the coordinator recorded, such as a plan.
+    """A run's result, with how it got there.
 
-    `attachments` are references to those of its task and of the messages that it was sent.
+    Attributes:
+        agents: In the order in which they started.
+        notes: What the coordinator recorded, such as a plan.
+        attachments: References to those of its task, and of the messages that it was sent.
     """
 
     task: str
@@ -100,7 +105,7 @@ def unfinished_result(
 
 
 def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: Mapping[str, str] = _NO_QUEUE) -> Result:
-    """A part that cannot be read is the result's `error`, so that it spoils no list of runs."""
+    """A stored run as it stands. A part that cannot be read is the result's `error`, and spoils no list of runs."""
     try:
         if record.result is None:
             return unfinished_result(record.id, record.session, replay_run(entries)[1], queue)
@@ -114,6 +119,7 @@ def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: Mapping[s
 
 
 def request_of(record: RunRecord) -> dict[str, Any]:
+    """A stored request as JSON. It is not validated, since the code that it names may have gone."""
     with suppress(ValueError):
         if isinstance(request := json.loads(record.request), dict):
             return {"task": "", **request}

@@ -47,12 +47,14 @@ BEGAN, INTERRUPTED_BY = "began", "interrupted_by"  # notes of a run that was que
 
 @dataclass(frozen=True, slots=True)
 class Configuration:
+    """The roles, limits and teams from one load of the config."""
+
     settings: RunSettings
     teams: Mapping[str, Team]
     _bodies: dict[str, Body] = field(default_factory=dict, init=False)
 
     def body_of(self, role: str) -> Body | None:
-        """Raises UsageError if it cannot be imported."""
+        """The role's body or command, if it has one. Raises UsageError if that cannot be imported."""
         found = None if role in self._bodies else self.settings.roles.get(role)
         if found and (body := run_command if found.command else found.body):
             self._bodies[role] = Body(role, body, self.settings.search_path)
@@ -70,6 +72,8 @@ Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
 
 
 class _RunHolder(Holder, Protocol):
+    """What a run needs of its directory."""
+
     post: Post
     runs: dict[str, TaskRun]
 
@@ -83,9 +87,11 @@ class _RunHolder(Holder, Protocol):
 
 
 class TaskRun(AgentRun):
-    """It is `checked` once this runtime has the roles and models that it needs.
+    """A run that was submitted with a task.
 
-    `look_again` says that the runs ahead of it have changed since it last asked for them.
+    Attributes:
+        checked: This runtime has the roles and models that it needs.
+        look_again: The runs ahead of it have changed since it last asked for them.
     """
 
     process_class = Agent
@@ -108,6 +114,7 @@ class TaskRun(AgentRun):
             self.attachments = references(request.attachments)
 
     def use(self, configuration: Configuration) -> None:
+        """Take its settings from a configuration, with its request's on top."""
         request, settings = self.request, configuration.settings
         if request.limits:
             limits, daily = split_limits(settings.limits, request.limits)
@@ -137,7 +144,7 @@ class TaskRun(AgentRun):
         return state
 
     def body_of(self, role: str, *, replayed: bool = False) -> Body | None:
-        """A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
+        """The role's body. A run keeps its roles through a reload, but a workflow's next replay is on the new code."""
         body = self.configuration.body_of(role)
         latest = (
             self.directory.configuration().importable_body(role) if replayed or (body and body.is_durable) else None
@@ -168,7 +175,10 @@ class TaskRun(AgentRun):
         await self.directory.post(self.id if is_to_itself else to, message, topic, id)
 
     def readers(self, topic: str | None = None) -> tuple[list[AgentProcess], bool]:
-        """Code at any depth that waits on the topic; and the top-level agents, unless such code takes a topic."""
+        """The agents that get a message now, and whether it is also kept for agents that start later.
+
+        They are any code that waits on the topic; and the top-level agents, unless such code takes a topic.
+        """
         if not self.processes and (place := place_in(self.store.values, self.id)) and place.joined:
             return [], False  # it may never have an agent of its own
         listening = [agent for agent in self.open if agent.accepts_messages and agent.listens_to(topic)]
@@ -186,12 +196,12 @@ class TaskRun(AgentRun):
 
     @property
     def has_begun(self) -> bool:
-        """It has started an agent. A retry comes with agents, so there only its place in the queue can tell."""
+        """Whether it has started an agent. A retry comes with agents, so there only its place in the queue can tell."""
         return bool(self.processes) and not self.origin
 
     @property
     def is_placed(self) -> bool:
-        """It has begun, or has done what it was to do about the runs ahead of it, and only waits."""
+        """Whether it has begun, or has done what it was to do about the runs ahead of it and only waits."""
         return self.ready and (self._placed or not self.request.on_busy)
 
     @property
@@ -200,7 +210,7 @@ class TaskRun(AgentRun):
 
     @property
     def began_at(self) -> float:
-        """Its time limits count from here."""
+        """The moment from which its time limits count."""
         return float(self.root.state.notes.get(BEGAN, self.accepted_at))
 
     @property
@@ -251,7 +261,7 @@ class TaskRun(AgentRun):
         return Finish(self.id, result.status, stored, result.error.kind if result.error else None)
 
     def team(self, context: CoordinatorContext) -> Team:
-        """A named team is as it was when the run began: seats and rounds cannot be replayed against another."""
+        """Its team. A named one is as it was when the run began, since rounds cannot be replayed on another."""
         stored = context.recorded("team", dict)
         return (
             as_begun(stored, self.teams.get(self.request.team_name or ""))
@@ -271,7 +281,7 @@ class TaskRun(AgentRun):
         self.changed.notify()
 
     def may_use_session(self) -> bool:
-        """The journal refuses a run in another account's session, but for one that races that account's first."""
+        """Whether its account owns the session. The journal checks that too, but not for a run that races the first."""
         account = self.request.account
         if account is not None:
             self.store.values.setdefault(ACCOUNT, account)  # the session may have been open before it was claimed
@@ -283,7 +293,7 @@ class TaskRun(AgentRun):
         return ["no agent could read the files that came with the task; give it to a role with files = true"]
 
     async def wait_for_config(self, context: CoordinatorContext) -> None:
-        """A start with a role or a key missing must not cost the runs that were accepted before it."""
+        """Wait until the config has what it needs. A start with a role or a key missing must not fail earlier runs."""
         while not (self.checked or self.halted):
             try:
                 self._check_config(context)
@@ -312,7 +322,7 @@ class TaskRun(AgentRun):
         return request.needs() | {agent.key.role for agent in self.open}
 
     def _check_config(self, context: CoordinatorContext) -> None:
-        """The request names only the first agents. Subagents and a plan's steps need their roles and keys too."""
+        """Raise UsageError unless the first agents, those at work and those planned have their roles and keys."""
         request = self.request if self.request.lead else self.request.model_copy(update={"team": self.team(context)})
         chains: list[tuple[str, ...]] = [(model,) for model in request.models(self.settings, self.teams)]
         planned = (

@@ -26,7 +26,7 @@ class Searchable(Protocol):
 
 
 ReadStanding = Callable[[RunRecord], Awaitable[Result]]
-"""How an unfinished run stands: its record tells neither that it waits for a person, nor what it has spent."""
+"""Reads how an unfinished run stands. Its record tells neither that it waits for a person, nor what it has spent."""
 
 
 class Match(NamedTuple):
@@ -37,7 +37,7 @@ class Match(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Filters:
-    """A run must pass all that are given. But for `session` and `account`, one that is empty is not given."""
+    """What a run must match to be listed. But for `session` and `account`, an empty filter counts as none."""
 
     session: str | None = None
     unfinished: bool = False
@@ -74,7 +74,7 @@ async def find_runs(
 
 
 async def _result(record: RunRecord, standing: ReadStanding | None) -> Result | None:
-    """None if it has been removed since it was listed."""
+    """The run as it stands, or None if it has been removed since it was listed."""
     try:
         return await standing(record) if standing and record.finished_at is None else result_of(record)
     except BeamtreeError as error:

@@ -36,7 +36,10 @@ _HANDED_OVER_WITHIN = 5.0
 
 
 class Sessions:
-    """Use it on the runtime's loop. Failures are BeamtreeError, or UsageError for the caller's own mistake."""
+    """The way in to a runtime's runs. Use it on the runtime's loop.
+
+    Failures are BeamtreeError, or UsageError for the caller's own mistake.
+    """
 
     def __init__(self, services: Services, settings: RunSettings, teams: Mapping[str, Team]) -> None:
         self.directory = RunDirectory(services)
@@ -110,7 +113,7 @@ class Sessions:
         raise BeamtreeError("stopped", f"the runtime stopped before run {id} finished; attach to it after a restart")
 
     async def _refuse_later_turn(self, id: str, waiter: Process) -> None:
-        """An agent cannot wait for a run that is queued behind its own."""
+        """Raise Deadlock if the waiter is an agent, and the run is queued behind its own."""
         run = self.directory.runs.get(id)
         if run and (run.halted or ((run.ready or run.fresh) and not run.request.on_busy)):
             return
@@ -123,7 +126,7 @@ class Sessions:
                 raise Deadlock((waiter.name, f"run {id}", waiter.name), remedy)
 
     async def _await_ahead(self, record: RunRecord) -> list[Ending]:
-        """Waiting for a queued run resumes those ahead of it; the parked ones when due, while the list is held."""
+        """Resume the runs ahead of a queued one. Parked ones are resumed when due, while the returned list is held."""
         ahead = await self._services.journal.ahead_of(record.id) if request_of(record).get("on_busy") else {}
         for id in (id for id, parked in ahead.items() if not parked):
             await self.directory.take_up(replace(record, id=id), wait_for_storage=True)

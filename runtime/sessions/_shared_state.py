@@ -1,4 +1,4 @@
-"""A session's files and a role's notes, as their owner sees them. They are in the journal, so nothing is woken."""
+"""A session's files and transcript, and a role's notes. They are read from the journal, so nothing is woken."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ class SharedState:
         await self._journal.commit(None, *(Put(session or "", name, None) for name in names))
 
     async def _stored_notes(self, role: str, session: str | None) -> dict[str, str]:
-        """A role that has left the config may still have some."""
+        """The values that hold a role's notes. A role that has left the config may still have some."""
         if session is not None:
             check_name("session", session)
         if not (values := await self._journal.values(session or "", notes_prefix(role))):

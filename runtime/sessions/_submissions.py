@@ -25,7 +25,7 @@ _ANY_NUMBER = 2**31
 
 
 class Submissions:
-    """`result` gives a run as it stands."""
+    """Accepts runs. `result` gives a run as it stands."""
 
     def __init__(
         self, directory: RunDirectory, shared_state: SharedState, result: Callable[[str], Awaitable[Result]]
@@ -66,7 +66,7 @@ class Submissions:
         return result, ending
 
     async def _wait_settled(self, id: str, session: str) -> None:
-        """So that its caller finds it in the queue, flagged beside any approval, and can read its files back.
+        """Wait until the run has its place in the queue, has flagged any approval, and has stored its files.
 
         The run is accepted, so a delay is no error.
         """
@@ -143,7 +143,7 @@ class Submissions:
         return request_of(run if isinstance(run, RunRecord) else await self._directory.record(run.id)).get("account")
 
     async def _admit(self, request: RunRequest) -> str | None:
-        """Returns the other replica that is to run it, unless this one is."""
+        """Check that it can be run. Returns the other replica that is to run it, unless this one is."""
         directory, config = self._directory, self._directory.configuration()
         request.check(limits := config.settings.limits)
         try:
@@ -192,7 +192,7 @@ class Submissions:
         return run
 
     def _accept(self, run: TaskRun, along: Sequence[Write], other: str | None) -> asyncio.Future[None]:
-        """Once this is queued the run goes ahead, even if whoever submitted it stops waiting."""
+        """Queue the commit that accepts it. From then on it goes ahead, even if its submitter stops waiting."""
         request, blobs = run.request.stored_apart(run.id, run.session)
         run.request = request
         chosen_id, chosen_session = request.id is not None, request.session is not None
@@ -229,14 +229,14 @@ async def _settled(run: TaskRun) -> None:
 
 
 def _most_ahead(run: TaskRun) -> int | None:
-    """As a cancel takes no slot in a mailbox, a full queue cannot lock an interrupt out."""
+    """How many runs may be ahead of it. As a cancel takes no slot in a mailbox, no full queue stops an interrupt."""
     if (on_busy := run.request.on_busy) is None:
         return None
     return {"reject": 0, "interrupt": _ANY_NUMBER}.get(on_busy, run.limits.queued_per_session)
 
 
 def _refusal(busy: BeamtreeError, run: TaskRun) -> BeamtreeError:
-    """Clients meet "busy" by trying again, which would turn a refusal that they asked for into a wait."""
+    """The error for a busy session. Clients retry after "busy", so a refusal that they asked for has another kind."""
     if run.request.on_busy == "reject":
         why = 'on_busy is "reject"; wait for its result, or use "queue"'
         return BeamtreeError("session_busy", f"{busy.message}, and {why}")

@@ -60,7 +60,7 @@ def charge_time(context: CoordinatorContext, run: TaskRun, seconds: float) -> li
 
 
 def holding_time(context: CoordinatorContext, run: TaskRun, grace: float) -> AbstractAsyncContextManager[None]:
-    """Times the run out once the day has no more, but not within `grace` seconds."""
+    """A block within which the run times out once the day has no more time, but not within `grace` seconds."""
     return _holding(context, run, grace) if not run.halted and _daily_limits(run) else nullcontext()
 
 
@@ -93,7 +93,7 @@ async def _holding(context: CoordinatorContext, run: TaskRun, grace: float) -> A
 
 
 def _daily_limits(run: TaskRun) -> list[tuple[str, str, float]]:
-    """The name of each, the prefix of its counters, and its seconds."""
+    """For each limit that needs a hold: its name, the prefix of its counters, and its seconds."""
     limits, clock = [], run.environment.clock
     if (daily := run.settings.account_limits) and daily.time_per_day:
         today = spending_prefix(clock.now(), run.settings.account)

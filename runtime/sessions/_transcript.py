@@ -27,7 +27,7 @@ _SUMMARY = summary_briefing("-")[0].text.removesuffix("-")
 
 
 class TranscriptMessage(Value):
-    """`at` is in Unix time, where it is known. `attachments` are references, unless their bytes were asked for."""
+    """Something said. `at` is Unix time, if known; `attachments` are references, unless their bytes were asked for."""
 
     role: Literal["user", "assistant"]
     text: str
@@ -72,7 +72,7 @@ class Transcript(Value):
 
 
 async def read_transcript(journal: Reads, session: str, limit: int) -> Transcript:
-    """A session that the journal does not hold has no turns. Raises UsageError."""
+    """A session's last turns. One that the journal does not hold has none. Raises UsageError."""
     check_name("session", session)
     if type(limit) is not int or not 0 <= limit <= _MOST_TURNS:
         raise UsageError("bad_request", f"limit is a whole number from 0 to {_MOST_TURNS:,}, not {limit!r:.40}")
@@ -109,7 +109,7 @@ async def read_transcript(journal: Reads, session: str, limit: int) -> Transcrip
 
 
 async def with_bytes(journal: Journal, transcript: Transcript) -> Transcript:
-    """Its attachments loaded. One that has gone meanwhile stays a reference."""
+    """The transcript with its attachments loaded. One that has gone meanwhile stays a reference."""
 
     async def load(run: str, message: TranscriptMessage) -> TranscriptMessage:
         loaded = [x.with_data(await journal.blob(run, blob_name(x), transcript.session)) for x in message.attachments]
@@ -128,7 +128,7 @@ def _summary_in(turn: Turn) -> str | None:
 
 
 def _number_by_task(kept: Mapping[int, Turn], record: RunRecord, task: str) -> int | None:
-    """For the turns of older journals, which do not name their runs."""
+    """The number of a run's turn in an older journal, whose turns do not name their runs."""
     for number, turn in kept.items() if record.result else ():
         if turn.run is None and len(turn.brief) > 1 and turn.brief[-2].text == task:
             output, said = result_of(record).output, turn.brief[-1].text
@@ -138,7 +138,7 @@ def _number_by_task(kept: Mapping[int, Turn], record: RunRecord, task: str) -> i
 
 
 async def _left_a_turn(journal: Reads, record: RunRecord) -> bool:
-    """As its coordinator decided: if it gave an answer, called tools or was interrupted."""
+    """Whether the session remembered it: it did if it gave an answer, called tools or was interrupted."""
     if record.status in ("running", "completed"):
         return record.status == "completed"
     signs = '"tool_calls":[{', f'"name":"{INTERRUPTED_BY}"'
@@ -157,7 +157,7 @@ def _from_memory(turn: Turn) -> TranscriptTurn:
 
 
 def _from_run(record: RunRecord, rows: Sequence[Entry], apart: Container[str | None]) -> TranscriptTurn:
-    """`apart` are the runs that have turns of their own, though they may have been sent to this one as steers."""
+    """A run's turn. `apart` are the runs that have turns of their own, though they were sent to this one as steers."""
     request, result = request_of(record), result_of(record, rows)
     attached = request.get("attachments", ())
     messages = [TranscriptMessage(role="user", text=request["task"], at=record.accepted_at, attachments=attached)]

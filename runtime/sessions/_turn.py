@@ -17,9 +17,10 @@ _LEAST_ROOM = 100
 
 
 def remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
-    """A run that failed is remembered only if it called tools, since what they did stays done, or was interrupted.
+    """The writes that add a run's turn to its session.
 
-    The steers that it read are then part of its turn, and share its result. Any others take turns of their own.
+    A run that failed has one only if it called tools, since what they did stays done, or was interrupted. The steers
+    that it read are part of its turn, and share its result. Any others take turns of their own.
     """
     result = run.result
     assert result is not None
@@ -63,14 +64,14 @@ def remember_turn(run: TaskRun, root: AgentProcess | None) -> list[Write]:
 
 
 def _with_calls(said: Message, run: TaskRun, but: AgentProcess | None = None) -> Message:
-    """An interrupted turn has no answer to stand for its tool calls, so those that are not shown are told."""
+    """The last message of a turn. An interrupted one has no answer, so it tells of the calls that are not shown."""
     if run.interrupted_by and (calls := _finished_calls(run, but)):
         return Message(role="assistant", text=f"{said.text}\n\n{calls}")
     return said
 
 
 def _steers_read_by(run: TaskRun, result: Result) -> list[Received]:
-    """Those that a run has read. If it has an answer, only those that an agent read and then answered."""
+    """The steers that a run has read. If it has an answer, only those that an agent read and then answered."""
     read: dict[str | None, Received] = {}
     for agent in run.processes.values():
         if agent.history.steers and _counts_as_reader(agent, result):

@@ -115,7 +115,7 @@ class _Collecting:
 
 
 async def export_run(stored: Stored, id: str) -> dict[str, Any]:
-    """Raises UsageError, "unknown_run" or "too_large", and BeamtreeError, "unreadable"."""
+    """The document. Raises UsageError, "unknown_run" or "too_large", and BeamtreeError, "unreadable"."""
     reader = StepReader(collecting := _Collecting(stored), id)
     rows, record = await reader.catch_up(), reader.record
     await reader.all()

@@ -21,7 +21,7 @@ _NO_INTERNAL_CALLS = "An earlier version did not record the requests of its summ
 
 
 class RunSteps:
-    """Give it a run's entries in order.
+    """A run's steps, as far as it has been given the run's entries, in order.
 
     Attributes:
         position: The `seq` of the entry that comes next.
@@ -59,13 +59,13 @@ class RunSteps:
             self.lacks[f"Agent {row.task} has entries that cannot be read; a backup may have them."] = None
 
     def end(self) -> None:
-        """The run has finished."""
+        """Close the steps that are open, now that the run has finished."""
         self.number = number_of(self.position)
         for stream in self.streams.values():
             stream.abandon()
 
     def since(self, after: int) -> list[Step]:
-        """Those that entries after that number have changed, in the order of their last changes."""
+        """The steps that entries after that number have changed, in the order of their last changes."""
         ids = takewhile(lambda id: self.changed[id] > after, reversed(self.changed))
         return [self.steps[id] for id in ids][::-1]
 
@@ -196,7 +196,7 @@ class AgentSteps:
         return self._change(step)
 
     def _kept(self, run: str) -> None:
-        """The steps so far are copies, which another run has paid for."""
+        """Mark the steps so far as copies, which another run has paid for."""
         for step in filter(None, (self._fold.steps.get(f"{self.id}:{place}") for place in range(self._place))):
             self._change(step).details.setdefault("kept_from", run)
             step.usage = None
@@ -211,7 +211,7 @@ class AgentSteps:
         self._task = self._new("task", status="open", parent=parent and parent._cause_of(given), **fields)
 
     def _cause_of(self, child: agents.Assignment) -> str | None:
-        """A tool call that delegated; or else an `ask`, whose place is part of its children's ids."""
+        """The step that started a child: a call that delegated, or an `ask`, whose place is part of the child's id."""
         if call := self._tools.get(child.tags.get("call", "")):
             return call.id
         for part in child.id.removeprefix(f"{self.id}/").split("."):
@@ -259,7 +259,7 @@ class AgentSteps:
             step.parent = tool.parent if others else tool.id
 
     def _answered(self, entry: agents.Called, purpose: str, usage: Usage, request: str = "") -> Step:
-        """What a middleware returned belongs to the last request that it made, which has the usage already."""
+        """The step of a reply. What a middleware returned joins the last request that it made, which has the usage."""
         own = [each for each in self._attempts if _is_attempt_of(each, purpose, request)] if entry.is_recorded else []
         if own:
             self._attempts = [each for each in self._attempts if not _is_attempt_of(each, purpose, request)]
@@ -384,7 +384,7 @@ def _with_reply(step: Step, reply: Reply) -> Step:
 
 
 def _is_attempt_of(step: Step, purpose: str, request: str) -> bool:
-    """Earlier versions did not say what a request was for."""
+    """Whether a request was for that purpose. Earlier versions did not say, so theirs all count."""
     return step.call_id is None or (step.details["purpose"] == purpose and step.call_id.endswith(request))
 
 

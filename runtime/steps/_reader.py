@@ -32,14 +32,17 @@ class Stored(Entries, Protocol):
 
 
 async def read_steps(stored: Stored, id: str) -> Steps:
-    """All of a run's, whole. Raises UsageError, "unknown_run"."""
+    """All of a run's steps, with their outputs whole. Raises UsageError, "unknown_run"."""
     reader = StepReader(stored, id)
     await reader.catch_up()
     return await reader.all()
 
 
 class StepReader:
-    """For one task at a time. The steps in its `fold` change as it catches up, and have large outputs as cut."""
+    """Reads one run's steps, for one caller at a time.
+
+    Those in its `fold` change as it catches up, and have large outputs as the model saw them.
+    """
 
     record: RunRecord
     fold: RunSteps
@@ -51,7 +54,7 @@ class StepReader:
         self._has_begun = False
 
     async def catch_up(self) -> list[journal.Entry]:
-        """Returns the entries that were new. Raises UsageError, "unknown_run"."""
+        """Read and return the entries that are new. Raises UsageError, "unknown_run"."""
         record = await self._record()
         # A durable actor's run is emptied again and again, and retention frees an id for another run.
         is_same = self._has_begun and record.accepted_at == self.record.accepted_at
@@ -88,13 +91,13 @@ class StepReader:
         return Steps(whole, self.fold.lacks, self.fold.usage)
 
     def attachments(self) -> list[Attachment]:
-        """References to those of its steps, and of the session's turns in the requests that have been loaded."""
+        """References to the attachments of its steps, and of the session's turns in the requests loaded so far."""
         turns = (turn for view in self.requests.views() for _, turn in view.turns)
         of_turns = (each for turn in turns for message in (*turn.brief, *turn.full) for each in message.attachments)
         return list(dict.fromkeys([*(each for x in self.fold.steps.values() for each in x.attachments), *of_turns]))
 
     async def whole(self, step: Step) -> Step:
-        """With all of an output of which the model was shown only the start."""
+        """The step with all of an output of which the model was shown only the start."""
         if (note := _note_in(step)) is None:
             return step
         if (data := await self._blob(note["blob"])) is None:  # so it is the tool's own text

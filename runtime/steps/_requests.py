@@ -19,7 +19,7 @@ _LOST = "The journal has lost parts of some requests; a backup may have them."
 
 
 class Requests:
-    """It holds each message once, and one history for each agent, so its size follows the run's.
+    """The requests of a run's model calls. It holds each message once, so its size follows the run's.
 
     Asking for an agent's requests in order folds its entries once.
     """
@@ -46,7 +46,7 @@ class Requests:
             self._loaded_up_to[step.agent] = max(first, last + 1)
 
     def of(self, step: Step) -> Request | None:
-        """None if the journal lacks any part of it."""
+        """A model step's request, or None if the journal lacks any part of it."""
         stream = self._fold.streams[step.agent]
         if (place := stream.calls.get(step.id)) is None or stream.is_damaged:
             return None
@@ -80,7 +80,7 @@ class Requests:
         return {"follows": before.id, "keeps": keeps, **rest.model_dump(mode="json", include=changed)}
 
     def views(self) -> list[View]:
-        """Those that have been loaded."""
+        """The views that have been loaded."""
         return [each for each in self._loaded.values() if isinstance(each, View)]
 
     def _messages(self, stream: AgentSteps, place: int, entry: agents.Called) -> tuple[Message, ...]:
@@ -98,7 +98,7 @@ class Requests:
         return view.sent(histories[0], [(each, each.intended) for each in histories[1:]])
 
     def _history(self, stream: AgentSteps, length: int) -> History:
-        """As it was after so many entries."""
+        """An agent's history after so many entries."""
         if (history := self._histories.get(stream.id)) is None or history.length > length:
             if not isinstance(started := stream.entries[0], agents.Started):
                 raise LookupError(stream.id)
@@ -120,7 +120,7 @@ class Requests:
                 self._loaded[entry.view] = View(turns, frozenset(view.omitted), view.text_only, view.gone)
 
     async def _turns_in(self, part: tuple[int, str] | str) -> tuple[tuple[int, Turn], ...]:
-        """None of them, if the blob is gone."""
+        """The turns of one blob, or none if it is gone."""
         if isinstance(part, str):
             return group.turns if (group := await self._load(part, TurnGroup)) else ()
         return ((part[0], turn),) if (turn := await self._load(part[1], Turn)) else ()

@@ -1,4 +1,4 @@
-"""Reads a run's entries for a `EventReader`: those that there are, and then each time that there are more.
+"""Reads a run's entries for an `EventReader`: those that there are, and then each time that there are more.
 
 The past and the present come by the same read, so there is no hole between them. A slow reader only reads later: it
 loses nothing, and nothing queues for it. The run itself is never loaded.
@@ -36,7 +36,7 @@ class Entries(Protocol):
 async def follow(
     reader: EventReader, stored: Entries, progress: Progress, resume: Callable[[], object] | None = None
 ) -> AsyncGenerator[Event, None]:
-    """Until the run has finished or is gone, or the runtime stops. `resume` is called if it should be at work."""
+    """The events until the run ends or is gone, or the runtime stops. `resume` is called if it should be at work."""
     if progress.closed:
         raise BeamtreeError("stopped", f"the runtime has stopped; attach to run {reader.run} after a restart")
     changes: set[Change] = {"end"}
@@ -90,7 +90,7 @@ async def events_since(reader: EventReader, stored: Entries, limit: int) -> list
 
 
 async def _read(reader: EventReader, stored: Entries, known: RunRecord | None) -> _Read:
-    """The record comes first, so that the entries of a run that has ended are all there."""
+    """The record and the new entries. The record is read first, so that a run that has ended has all its entries."""
     record = known or await _record(reader, stored)
     rows = await entries_from(stored, record, reader.position)
     if record.finished_at is not None:

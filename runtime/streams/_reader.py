@@ -24,7 +24,7 @@ class _DraftShown:
 
 
 class EventReader:
-    """It has had the events of a run up to `after`, and gets those that it `wants`. Raises UsageError."""
+    """One reader of a run's events. It has had those up to `after`, and gets those it `wants`. Raises UsageError."""
 
     def __init__(self, run: str, session: str | None, after: int | str, wants: Callable[[Event], bool]) -> None:
         self.run = run
@@ -42,7 +42,7 @@ class EventReader:
         return self._timeline.position if self._timeline else 0
 
     def knows(self, record: RunRecord) -> bool:
-        """False if the run that it read has gone, and another has its id."""
+        """Whether this is the run that it has read, and not a later one with the same id."""
         return not self._timeline or self._timeline.record.accepted_at == record.accepted_at
 
     def gap(self, reason: str) -> Event:
@@ -146,7 +146,7 @@ class EventReader:
 
 
 def _checked(after: int | str) -> int:
-    """Text is taken too, so that a `Last-Event-ID` header can be passed on as it is."""
+    """The number. Text is taken too, so that a `Last-Event-ID` header can be passed on as it is."""
     if isinstance(after, str) and after.isascii() and after.isdecimal() and len(after) < 20:
         return int(after)
     if type(after) is not int or after < 0:

@@ -30,7 +30,7 @@ _ASKING = ("approval_requested", "approval_flagged", "question_asked")
 
 @dataclass(slots=True, eq=False)
 class _Subscriber:
-    """What it has had from the bus.
+    """A subscription to one run, and what it has had from the bus.
 
     Attributes:
         position: The `seq` of the run's next entry when it was last here. None if it never was.
@@ -58,7 +58,7 @@ class _Subscriber:
             self.asked.add(_ask_in(event))
 
     def lacks(self, event: Event) -> bool:
-        """`follow` begins with what any reader that comes back might need."""
+        """Whether it needs an event from `follow`, which begins with what any reader that comes back might need."""
         if event.type == "reset" and event.data["reason"] == "reconnected":
             return event.task in self.replying
         if event.type == "agent_started" and event.task in self.started:
@@ -69,7 +69,7 @@ class _Subscriber:
 
 
 class Relay:
-    """It serves the subscriptions of one runtime whose journal is shared."""
+    """Moves a runtime's subscriptions from its bus to the shared journal, when their runs go elsewhere."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
@@ -130,7 +130,7 @@ class Relay:
                 self._directory.in_background(self._look_for_ending(run))
 
     async def _look_for_ending(self, run: str) -> None:
-        """A replica may come, end a run and go between two heartbeats."""
+        """Move the subscriptions to a run that has ended. A replica may come, end one and go between two heartbeats."""
         if (record := await self._journal.run(run)) and record.finished_at is not None:
             self._take_over_all(run)
 
@@ -169,7 +169,7 @@ class Relay:
             inlet.end()
 
     async def _position_now(self, run: str) -> int | None:
-        """None if the run is yet to be submitted."""
+        """The `seq` of the run's next entry, or None if it is yet to be submitted."""
         record, rows = await asyncio.gather(self._journal.run(run), self._journal.entries(run))
         return None if record is None else max([len(rows), *(row.seq + 1 for row in rows)])
 

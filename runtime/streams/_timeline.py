@@ -1,4 +1,7 @@
-"""A run's entries as numbered events: a pure fold, so an event is the same live, later and in another process."""
+"""A run's entries as numbered events: a pure fold, so an event is the same live, later and in another process.
+
+Unlike the fold in `steps`, it keeps only what is open, so that following a long run takes little memory.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +40,7 @@ def in_order(rows: Sequence[journal.Entry]) -> list[journal.Entry]:
 
 
 def number_of(position: int) -> int:
+    """The number of the event of the entry with that `seq`."""
     return ACCEPTED + 1 + position
 
 
@@ -79,12 +83,12 @@ class AgentProgress:
 
 
 class Timeline:
-    """Give it a run's entries in order.
+    """Turns a run's entries into events. Give it them in order.
 
     Attributes:
         position: The `seq` of the entry that comes next.
         agents: Those that are at work, by id.
-        replying: Those whose next step may be a model's reply.
+        replying: Those for which a model's reply may come next.
     """
 
     def __init__(self, record: RunRecord) -> None:
@@ -99,7 +103,7 @@ class Timeline:
         return replace(run_accepted(record.id, record.session, target, record.accepted_at), seq=ACCEPTED)
 
     def finished(self, record: RunRecord) -> Event:
-        """Once it has had all the entries of a run that has ended."""
+        """The last event. Ask for it once it has had all the entries of a run that has ended."""
         assert record.finished_at is not None
         event = run_finished(result_of(record), record.accepted_at, record.finished_at)
         return replace(event, seq=number_of(self.position))
@@ -216,7 +220,7 @@ def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | N
 
 
 def _of_step(agent: AgentProgress, step: durable.Step) -> _TypeAndData | None:
-    """Only a step that calls a function is told of. An idempotent one commits nothing until its end."""
+    """The event of a step of durable code, if that calls a function. An idempotent one has no entry until its end."""
     if step.type in ("effect", "idempotent") and step.call != "now()":
         agent.steps[step.id] = step.function
     if step.id not in agent.steps or step.status == "cleared":
