@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from registry.lowlevel import node_of
 from runtime.agents import SessionStore, check_name
-from runtime.durable import DIVERGED, KEPT_AWAKE
+from runtime.durable import AWAKE_MARK, DIVERGED
 from runtime.errors import BeamtreeError
 from runtime.events import Event
 from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Notify, Put, Relative, Share, Write
@@ -114,7 +114,7 @@ class Erasure:
                 runs = [each.run for each in await self._runs_of(session)]
                 letters = await journal.values("", DEAD_LETTERS)
                 marks = [name for name, x in letters.items() if _is_in(json.loads(json.loads(x))["to"], session)]
-                unmark = [Put("", name, None) for name in (*marks, KEPT_AWAKE + session)]
+                unmark = [Put("", name, None) for name in (*marks, AWAKE_MARK + session)]
                 notice = Notify(None, _FORGOTTEN, (session, directory.owner))
                 await self._remove(lease, runs, session, [*unmark, EraseSession(session), notice])
                 self._announce(session, had_actors=any(id.startswith(ACTOR_RUN) for id in runs))

@@ -8,6 +8,8 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ConfigDict
 from pydantic_core import PydanticSerializationError, to_json
 
+from runtime.errors import BeamtreeError
+
 V = TypeVar("V", bound=BaseModel)
 
 FinalStatus = Literal["completed", "failed", "cancelled", "timed_out", "suppressed"]
@@ -27,6 +29,10 @@ class Failure(Value):
 
     kind: str
     message: str
+
+
+def failure_of(error: BeamtreeError) -> Failure:
+    return Failure(kind=error.kind, message=error.message)
 
 
 def _without_tokens(text: str) -> str:

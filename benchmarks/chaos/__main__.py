@@ -21,7 +21,7 @@ from pathlib import Path
 from benchmarks.chaos import durable, shop
 from benchmarks.goals import Goals
 from runtime import BeamtreeError
-from runtime.agents import replay_run
+from runtime.agents import fold_run
 from runtime.control import Client
 from runtime.control import operations as ops
 from runtime.journal import JournalSettings, read_journal
@@ -137,7 +137,7 @@ class Chaos:
         with journal_copy(self.desk.state_dir) as journal:
             for id, _ in self.offered:
                 if id not in self.finished and (record := await journal.run(id)):
-                    self.read_run(record, replay_run(await journal.entries(id))[1])
+                    self.read_run(record, fold_run(await journal.entries(id))[1])
 
     def read_run(self, record, histories):
         for history in histories:

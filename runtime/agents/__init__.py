@@ -46,7 +46,7 @@ from runtime.agents._entries import (
 from runtime.agents._exchanges import PROGRAM, Exchange, Exchanges
 from runtime.agents._file_tools import FILE_TOOLS
 from runtime.agents._file_use import FileRead, FileWritten
-from runtime.agents._history import History, replay_run
+from runtime.agents._history import History, fold_run
 from runtime.agents._memory import NOTES_HEADING, note_id, notes_in, notes_prefix
 from runtime.agents._output import Doubtful, OutputFormat, check_keys, object_in
 from runtime.agents._process import AgentProcess, RunSettings
@@ -142,6 +142,7 @@ __all__ = [
     "digest_of",
     "digests_of",
     "find_role",
+    "fold_run",
     "folded",
     "is_code",
     "letter_of",
@@ -155,7 +156,6 @@ __all__ = [
     "parse_entry",
     "parse_row",
     "place_in_conversation",
-    "replay_run",
     "run_command",
     "says_no_answer",
     "sent_blob",

@@ -12,10 +12,10 @@ from runtime.agents._context import AgentContext
 from runtime.agents._loop import answer
 from runtime.agents._run import AgentRun
 from runtime.agents._summaries import summary_for_parent
-from runtime.durable import ProcessActor
+from runtime.durable import ProgramActor
 
 
-class Agent(ProcessActor):
+class Agent(ProgramActor):
     """The actor at an agent's key. It exits with `Reason("shutdown", status)`, or with "parked" as it leaves memory."""
 
     context_class = AgentContext

@@ -11,7 +11,7 @@ from actors import Ref
 from registry import Key
 from runtime import calls
 from runtime._attachment import Attachment
-from runtime._values import Failure
+from runtime._values import Failure, failure_of
 from runtime.agents._entries import Called, Requested, Unanswered, Warned
 from runtime.agents._file_use import Versions
 from runtime.agents._history import History
@@ -21,7 +21,7 @@ from runtime.agents._sent import Digests, blob_name, bytes_of, digest_of, keep_m
 from runtime.agents._store import entries_for
 from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
-from runtime.durable import Entry, Halted
+from runtime.durable import Entry
 from runtime.errors import BeamtreeError
 from runtime.events import Event, EventType
 from runtime.journal import Keep, Write
@@ -124,8 +124,7 @@ class AgentContext(Caller):
 
     def fail(self, error: BeamtreeError) -> None:
         """End the agent at once, for an error that its own code might swallow."""
-        status = error.status if isinstance(error, Halted) else "failed"
-        self.process.stop(status, Failure(kind=error.kind, message=error.message))
+        self.process.fail(error)
 
     def data(self) -> dict[str, Any]:
         return deepcopy(self.run.settings.data or {})
@@ -169,7 +168,7 @@ class AgentContext(Caller):
         await self.commit(*self._with_request(entry, request, call))
 
     async def record_failure(self, call: ModelCall, error: BeamtreeError) -> None:
-        entry = _unanswered(call, Failure(kind=error.kind, message=error.message), error.kind == "budget_exceeded")
+        entry = _unanswered(call, failure_of(error), error.kind == "budget_exceeded")
         if isinstance(error, MessagesRefused):
             entry = entry.model_copy(update={"refusal": {"longest": error.longest, "filtered": error.filtered}})
         await self.commit(*self._with_request(entry, call.request, call))

@@ -17,9 +17,9 @@ from runtime.calls import Intended, Returned
 from runtime.durable import (
     OWN_STREAM,
     Announced,
-    Answer,
     Cancelling,
     Crashed,
+    Decided,
     Dropped,
     Entry,
     InboxRead,
@@ -30,7 +30,7 @@ from runtime.durable import (
     Received,
     Reconciled,
     Resumed,
-    Step,
+    StepChanged,
     parse_own_entry,
 )
 from runtime.model import Message, Reply, Usage
@@ -263,10 +263,10 @@ class ProgramRejoined(Entry):
 ProgramEntry = ProgramAsked | ProgramAnswered | ProgramCalled | ProgramReturned | ProgramRejoined
 
 _AgentEntry = (
-    Started | Replied | Corrected | Question | Answer | Intended | Returned | Probed | Omitted
+    Started | Replied | Corrected | Question | Decided | Intended | Returned | Probed | Omitted
     | Received | InboxRead | Planned | Condensed | Compacted | Summarised | Warned | Crashed | Resumed | Finished
-    | Refused | FileEntry | Step | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced | Requested
-    | Unanswered | Kept | Dropped | ProgramEntry
+    | Refused | FileEntry | StepChanged | Reconciled | Cancelling | QuestionClosed | QuestionFlagged | Announced
+    | Requested | Unanswered | Kept | Dropped | ProgramEntry
 )  # fmt: skip
 
 

@@ -20,17 +20,17 @@ from runtime.agents._file_use import AnswerReused, FileRead, FileRefused, FileUs
 from runtime.agents._sent import digests_of
 from runtime.calls import Intended, Returned
 from runtime.durable import (
-    Answer,
+    Decided,
     Entry,
     InboxRead,
     Kept,
+    ProcessState,
     Question,
     Received,
     Reconciled,
     RunState,
-    State,
-    Step,
-    replay,
+    StepChanged,
+    fold_streams,
 )
 from runtime.model import Message, Reply, ToolCall, Usage
 from runtime.subsumption import quotes_a_token
@@ -69,7 +69,7 @@ class ChangedCalls:
         return result.model_copy(update={"text": result.text + note}) if note else result
 
 
-class History(State):
+class History(ProcessState):
     """The conversation of one agent, and the counts that bound it.
 
     Attributes:
@@ -173,7 +173,7 @@ class History(State):
 
     def apply(self, entry: Entry) -> None:
         match entry:
-            case Step():  # first, since a workflow has thousands
+            case StepChanged():  # first, since a workflow has thousands
                 unread = list(self.unread) if self.attachments and entry.scope in self.calling else ()
                 super().apply(entry)
                 for message in (each for each in unread if each.attachments and each not in self.unread):
@@ -238,7 +238,7 @@ class History(State):
             case Question(name=None, about=None):
                 self._runs_with(entry.call_id, entry.arguments)
                 super().apply(entry)
-            case Answer(arguments=str(arguments)):
+            case Decided(arguments=str(arguments)):
                 self._approved_with(self.questions[entry.call_id].question, arguments)
                 super().apply(entry)
             case Kept():
@@ -388,7 +388,7 @@ class History(State):
             self.sent_messages = digests_of(call.messages, self.sent_messages)
 
 
-def replay_run(rows: Iterable[journal.Entry]) -> tuple[RunState, list[History]]:
+def fold_run(rows: Iterable[journal.Entry]) -> tuple[RunState, list[History]]:
     """A run's own state, and its agents' in the order in which they started. Raises "unreadable"."""
-    own, histories = replay(rows, entries.parse_entry, History)
+    own, histories = fold_streams(rows, entries.parse_entry, History)
     return own, sorted(histories, key=lambda each: (each.first_at, each.started.assignment.depth))

@@ -21,7 +21,7 @@ from runtime.agents._history import History
 from runtime.agents._role import Role, is_code
 from runtime.agents._store import SessionStore
 from runtime.calls import Limits, Links, ModelCall
-from runtime.durable import Cancelling, Owner, Process, Waiting
+from runtime.durable import Cancelling, Process, ProcessOwner, Waiting
 from runtime.errors import UsageError
 from runtime.events import Event, EventType
 from runtime.journal import Write
@@ -50,7 +50,7 @@ class RunSettings:
     """Those that the config names for its keys, which no command is given."""
 
 
-class _AgentOwner(Owner, Protocol):
+class _AgentOwner(ProcessOwner, Protocol):
     """What an agent needs of its run."""
 
     settings: RunSettings

@@ -14,7 +14,7 @@ from runtime.agents._assignment import Assignment
 from runtime.agents._body import Body
 from runtime.agents._entries import Planned, Started
 from runtime.agents._file_use import AnswerReused
-from runtime.agents._history import History, replay_run
+from runtime.agents._history import History, fold_run
 from runtime.agents._process import AgentProcess, RunSettings
 from runtime.agents._role import Role
 from runtime.agents._store import SessionStore
@@ -99,7 +99,7 @@ class AgentRun(Run[AgentProcess]):
         return json.loads(recorded) if recorded else []
 
     def restore_agents(self, rows: list[journal.Entry]) -> RunState:
-        own, histories = replay_run(rows)
+        own, histories = fold_run(rows)
         self.add_agents(histories)
         return own
 

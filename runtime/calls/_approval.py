@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from runtime.calls._caller import Caller
 from runtime.calls._tool import CallContext, NextTool, ToolUse
-from runtime.durable import Answer, Question
+from runtime.durable import Decided, Question
 from runtime.errors import BeamtreeError
 from runtime.model import ToolCall
 from runtime.tools import InvalidArguments, Tool, ToolContext, ToolResult
@@ -81,7 +81,7 @@ async def decision(
     question: Question,
     checks: Iterable[Callable[[], None]],
     validate: Callable[[str], object],
-) -> Answer:
+) -> Decided:
     """Wait for an operator's. `validate` raises InvalidArguments for arguments that they may not give the call."""
     state = caller.process.state
     if call.id in state.answers:
@@ -99,5 +99,5 @@ async def decision(
         del validators[call.id]
 
 
-def denied(call: ToolCall, answer: Answer) -> ToolResult:
+def denied(call: ToolCall, answer: Decided) -> ToolResult:
     return ToolResult.not_run(call.name, f"an operator denied it: {answer.reason}".removesuffix(": "))

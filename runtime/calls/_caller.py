@@ -13,7 +13,7 @@ from runtime._attachment import Attachment
 from runtime._values import Failure
 from runtime.calls._budget import Budgets, Reservable, Spend
 from runtime.calls._limits import Limits
-from runtime.durable import Context, Entry, Environment
+from runtime.durable import Entry, Environment, ProcessContext
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event, EventBus, EventType
 from runtime.journal import Write
@@ -57,7 +57,7 @@ class Access(Protocol):
         """End its calls. Raises the error for which the code was cancelled, if it was."""
 
 
-class Caller(Context[Any]):
+class Caller(ProcessContext[Any]):
     """The context of a process that calls models and tools."""
 
     services: Services

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from registry import Key
 from runtime._keys import system_key
-from runtime.agents import FILE_PREFIX, History, SessionFiles, notes_in, notes_prefix, replay_run
+from runtime.agents import FILE_PREFIX, History, SessionFiles, fold_run, notes_in, notes_prefix
 from runtime.calls import read_spending
 from runtime.control import answers
 from runtime.control import operations as ops
@@ -102,7 +102,7 @@ async def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str
     for record in sorted(records.values(), key=lambda each: each.accepted_at):
         entries = await journal.entries(record.id)
         reports.append(report := report_of(record, entries, await journal.values(record.session, QUEUE)))
-        for history in replay_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
+        for history in fold_run(entries)[1] if report.agents else ():  # one that is unreadable has no agents
             histories[record.id, history.started.assignment.id] = history
         if record.id.startswith(ACTOR_RUN) and report.agents:
             from runtime.durable_actors import facts_of

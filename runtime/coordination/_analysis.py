@@ -14,7 +14,7 @@ from runtime.coordination._matching import Matching, by_words
 from runtime.coordination._reports import SpecialistReport
 from runtime.coordination._resolution import Resolution, Settlement
 from runtime.coordination._team import Strategy
-from runtime.durable import Context
+from runtime.durable import ProcessContext
 
 Product = Literal["reports", "aggregate", "resolutions", "consultations", "response"]
 PRODUCTS: tuple[Product, ...] = get_args(Product)
@@ -67,7 +67,7 @@ class ReportAnalysis:
         """The warnings that go with the response."""
         return list(dict.fromkeys([*self.settlement.warnings, *left_out(self.reports, self.settlement)]))
 
-    async def record(self, context: Context[Any], prefix: str, *products: Product) -> None:
+    async def record(self, context: ProcessContext[Any], prefix: str, *products: Product) -> None:
         """Store each product as the note "prefix/product" of the run."""
         for product in products:
             await context.record(f"{prefix}/{product}", getattr(self, product))

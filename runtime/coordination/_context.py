@@ -10,14 +10,14 @@ from runtime._attachment import Attachment
 from runtime._values import Failure, FinalStatus
 from runtime.agents import AgentProcess, AgentRun, Assignment, Outcome
 from runtime.coordination._outcome import TeamOutcome, as_team
-from runtime.durable import Children, Context
+from runtime.durable import Children, ProcessContext
 
 _EARLY = 0.002  # by which a loop's timer may fire before its moment
 NOT_NEEDED = "its answer was no longer needed"
 _WHY_STOPPED = {"timed_out": "the team's deadline passed", "cancelled": NOT_NEEDED}
 
 
-class CoordinatorContext(Context[AgentProcess]):
+class CoordinatorContext(ProcessContext[AgentProcess]):
     """The context in which a team or a plan runs: a coordinator's, or that of an `ask` in durable code."""
 
     run: AgentRun

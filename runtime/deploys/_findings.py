@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, cast
 
-from runtime.agents import AgentContext, AgentProcess, History, replay_run, tools_to_answer_with
+from runtime.agents import AgentContext, AgentProcess, History, fold_run, tools_to_answer_with
 from runtime.deploys._stored import StoredRun
 from runtime.durable import Waiting
 from runtime.durable_actors import misfit_of
@@ -41,7 +41,7 @@ class _Obstacle(NamedTuple):
 
 
 async def judge(stored: StoredRun, run: TaskRun, dead_letters: list[str], *, prompts: bool) -> Finding | None:
-    histories = replay_run(stored.entries)[1] if run.processes else []
+    histories = fold_run(stored.entries)[1] if run.processes else []
     before = {each.started.assignment.id: each for each in histories}
     agents = {agent: before.get(id) or History(agent.history.started) for id, agent in run.processes.items()}
     # The old daemon is at a step of these, and will finish it. What its loss would lead to is beside the point.

@@ -132,7 +132,7 @@ class DryJournal:
         return []
 
     async def due(self, owner: str, now: float) -> Due:
-        return Due([], None, 0, 0)
+        return Due([], None, 0)
 
     async def renew(self, owner: str) -> set[str]:
         return {self._stored.record.session}

@@ -1,38 +1,47 @@
 """Durable processes: supervised actors with a journal stream and a bounded mailbox that survive `kill -9`.
 
-Nothing here knows of models. A program is a subclass of `ProcessActor`, and acts through its `Context`.
+Nothing here knows of models. A program is a subclass of `ProgramActor`, and acts through its `ProcessContext`.
+
+Read it in this order:
+
+    _entries, _steps, _run_state    What a stream holds, and the folds that turn it into state
+    _process, _actor, _context      One process: what outlives a crash, its actor, and what its program may touch
+    _run, _session, _store          A run's processes, a session's subtree, and the lease under which they write
+    _directory, _waker, _handover   What is in memory, and what brings it in, parks it or gives it to another replica
+    _replay                         A user's durable code, with _scheduler, _operation, _matching, _waits and _questions
 """
 
 from typing import TYPE_CHECKING
 
 from runtime._lazy import lazy_exports
-from runtime.durable._actor import Coordinator, Letter, ProcessActor
-from runtime.durable._context import Children, Context, Wait
+from runtime.durable._actor import Coordinator, Letter, ProgramActor
+from runtime.durable._context import Children, ProcessContext, Wait
 from runtime.durable._decisions import Action, check_action, decide
 from runtime.durable._directory import Directory
 from runtime.durable._entries import (
     Announced,
-    Answer,
     Crashed,
+    Decided,
     Dropped,
     InboxRead,
     Kept,
+    ProcessState,
     Question,
     QuestionClosed,
     QuestionFlagged,
     Received,
     Resumed,
-    State,
     Waiting,
 )
 from runtime.durable._environment import Environment
 from runtime.durable._handover import hand_over
 from runtime.durable._origin import Origin
 from runtime.durable._outside import outside_a_step, running_durable_code
-from runtime.durable._process import MAILBOX, Halted, Owner, Process
-from runtime.durable._run import DIVERGED, OWN_STREAM, Holder, Noted, Run, RunState, parse_own_entry, replay, unreadable
-from runtime.durable._steps import Cancelling, Entry, Reconciled, Step
-from runtime.durable._store import KEPT_AWAKE, Store
+from runtime.durable._process import MAILBOX, Halted, Process, ProcessOwner
+from runtime.durable._run import DIVERGED, Run, RunHolder
+from runtime.durable._run_state import OWN_STREAM, Noted, RunState, fold_streams, parse_own_entry, unreadable
+from runtime.durable._steps import Cancelling, Entry, Reconciled, StepChanged
+from runtime.durable._store import AWAKE_MARK, Store
 from runtime.durable._waker import SUBMITTER_FIRST, marked_sessions, work_spec
 
 if TYPE_CHECKING:
@@ -48,25 +57,23 @@ else:  # only durable code needs them
     __getattr__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
+    "AWAKE_MARK",
     "DIVERGED",
-    "KEPT_AWAKE",
     "MAILBOX",
     "OWN_STREAM",
     "SUBMITTER_FIRST",
     "Action",
     "Announced",
-    "Answer",
     "Cancelling",
     "Children",
-    "Context",
     "Coordinator",
     "Crashed",
+    "Decided",
     "Directory",
     "Dropped",
     "Entry",
     "Environment",
     "Halted",
-    "Holder",
     "InboxRead",
     "Kept",
     "Letter",
@@ -74,9 +81,11 @@ __all__ = [
     "Operation",
     "Origin",
     "OutOfTime",
-    "Owner",
     "Process",
-    "ProcessActor",
+    "ProcessContext",
+    "ProcessOwner",
+    "ProcessState",
+    "ProgramActor",
     "Question",
     "QuestionClosed",
     "QuestionFlagged",
@@ -85,21 +94,21 @@ __all__ = [
     "Replay",
     "Resumed",
     "Run",
+    "RunHolder",
     "RunState",
-    "State",
-    "Step",
+    "StepChanged",
     "Store",
     "Wait",
     "Waiting",
     "check_action",
     "decide",
+    "fold_streams",
     "hand_over",
     "is_final",
     "leaves",
     "marked_sessions",
     "outside_a_step",
     "parse_own_entry",
-    "replay",
     "run_durably",
     "running_durable_code",
     "unknown_outcome",

@@ -12,10 +12,9 @@ from typing import Any
 from actors import Actor, ActorDied, Deadlock
 from actors.lowlevel import current, process_of, refuse_held_cycle
 from runtime._attachment import Attachment, blob_name
-from runtime._values import Failure
-from runtime.durable._context import Context
+from runtime.durable._context import ProcessContext
 from runtime.durable._entries import InboxRead, Received
-from runtime.durable._process import Halted, Process
+from runtime.durable._process import Process
 from runtime.durable._run import Run
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Delivered, Keep, Write
@@ -26,7 +25,17 @@ _RECHECK = Backoff(1.0, 60.0, jitter=0)  # between checks of whether code that w
 
 @dataclass(slots=True)
 class Letter:
-    """A message on its way. Should the actor die, `committed` tells its sender whether to send it again."""
+    """A message with the state of its delivery.
+
+    Attributes:
+        id: One id is delivered once.
+        waits: Its sender waits for room in a full mailbox, and is not refused.
+        withdrawn: Its sender has stopped waiting, so it must not be accepted.
+        forwarded: It has been sent to another replica.
+        readers: How many processes got it.
+        committed: Set once it is accepted. Should the actor die, this tells its sender whether to send it again.
+        attachments: With their bytes, where the message has references.
+    """
 
     message: Received
     id: str | None = None
@@ -37,7 +46,6 @@ class Letter:
     recheck: float = _RECHECK.initial
     committed: asyncio.Future[None] | None = None
     attachments: Sequence[Attachment] = ()
-    """With their bytes, where the message has references."""
 
     def check_room(self, process: Process) -> None:
         """Raises "busy", or Deadlock if the sender would wait for ever."""
@@ -64,7 +72,7 @@ class Letter:
                 await self.commit_once(run, process, partial(self._answer, run, process))
             elif process.actor and process.actor.alive and not process.ended:
                 with suppress(ActorDied):
-                    await process.actor.ref.call(ProcessActor.deliver, self, timeout=None)
+                    await process.actor.ref.call(ProgramActor.deliver, self, timeout=None)
             elif not run.left:
                 await run.changed.wait()
             if self.committed:
@@ -101,7 +109,7 @@ class Letter:
         return [Keep(run.id, blob_name(each), each.data) for each in self.attachments]
 
     def _question(self, run: Run[Any], process: Process) -> str | None:
-        """The oldest open one that this answers, of the process or, if that is the coordinator, of any."""
+        """The id of the oldest open question that this answers: of the process or, for the coordinator, of any."""
         for id, asker in run.questions.items():
             asked = asker.state.questions.get(id) if process in (asker, run.root) and not asker.ended else None
             about, wanted = asked and asked.question.about, self.message.question
@@ -110,7 +118,7 @@ class Letter:
         return None
 
     async def _answer(self, run: Run[Any], process: Process) -> list[Write]:
-        """An answer takes no slot, so a full mailbox cannot lock it out."""
+        """The writes that deliver it as an answer. That takes no slot, so a full mailbox cannot lock it out."""
         if not run.ready:
             return []
         if (id := self._question(run, process)) is None:
@@ -125,15 +133,18 @@ class Letter:
 
 
 def _sends_back(reader: Process) -> bool:
-    """The reader waits to send, and somebody waits for room in the present sender's own mailbox."""
+    """Whether the reader waits to send, and somebody waits for room in the present sender's own mailbox."""
     sender = current.get()
     return bool(sender and sender.blocked and reader.activity and reader.activity.describe()["status"] == "sending")
 
 
-class ProcessActor(Actor):
-    """A BeamtreeError from `main` is the process's result. Any other exception is a crash."""
+class ProgramActor(Actor):
+    """The actor that runs a process's program, `main`, and takes its messages.
 
-    context_class: type[Context[Any]] = Context
+    A BeamtreeError from `main` is the process's result. Any other exception is a crash.
+    """
+
+    context_class: type[ProcessContext[Any]] = ProcessContext
 
     def __init__(self, run: Run[Any], process: Process) -> None:
         self._run = run
@@ -164,8 +175,7 @@ class ProcessActor(Actor):
             if error.kind in ("draining", "stopped") and self._run.environment.drain.begun:
                 with context.waiting("draining", "the runtime to stop"):  # the next start takes the work up
                     await asyncio.Future()
-            status = error.status if isinstance(error, Halted) else "failed"
-            self._process.stop(status, Failure(kind=error.kind, message=error.message))
+            self._process.fail(error)
         except asyncio.CancelledError as error:
             if context.alive:  # not our own cancellation, but one that the program let out
                 raise RuntimeError("something that the agent awaited was cancelled") from error
@@ -196,7 +206,7 @@ class ProcessActor(Actor):
         return [self._process.receive(letter.message)]
 
 
-class Coordinator(ProcessActor):
+class Coordinator(ProgramActor):
     """The actor of a run. It reads the run back, and passes each message on once all its readers have room."""
 
     async def init(self) -> None:

@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from actors import Ref
 from actors import lowlevel as kernel
 from runtime._values import json_of
-from runtime.durable._entries import Answer, InboxRead, Question, QuestionClosed, Resumed, Waiting
+from runtime.durable._entries import Decided, InboxRead, Question, QuestionClosed, Resumed, Waiting
 from runtime.durable._process import Process
 from runtime.durable._run import Run
 from runtime.durable._steps import Entry
@@ -44,10 +44,15 @@ class Wait:
     repeats: bool = False
 
 
-class Context(Generic[P]):
+class ProcessContext(Generic[P]):
+    """A program's access to its stream, its waits and its children.
+
+    A branch is one of the program's tasks. They are counted, since a run is parked only when every one waits.
+    """
+
     prefix = ""
-    """Of the names of its run's steps."""
-    _nested: set[Context[Any]] | None = None
+    """What it puts before the name of each note."""
+    _nested: set[ProcessContext[Any]] | None = None
 
     def __init__(self, run: Run[P], process: Process, actor: Ref[Any]) -> None:
         self.run = run
@@ -60,7 +65,7 @@ class Context(Generic[P]):
         self._branches = 1
         # Waits that a replay would find as they are, each with the test of whether it still holds, and its end.
         self._durable: dict[Callable[[], bool], float] = {}
-        self._asking: dict[str, asyncio.Future[None]] = {}
+        self._wakeups: dict[str, asyncio.Future[None]] = {}
         self._deadline = math.inf
 
     @property
@@ -116,7 +121,7 @@ class Context(Generic[P]):
             await committed
 
     async def step(self, name: str, type: type[T], compute: Callable[[], T | Awaitable[T]]) -> T:
-        """The recorded result of the run's step with this name, which is computed only if there is none."""
+        """The value of the run's note with this name, which is computed and recorded only if there is none."""
         if self.prefix + name not in self.run.root.state.notes:
             value = compute()
             await self.record(name, await value if inspect.isawaitable(value) else value)
@@ -127,7 +132,7 @@ class Context(Generic[P]):
         return None if stored is None else _adapter(type).validate_json(stored)  # type: ignore[arg-type]
 
     async def record(self, name: str, value: object, *also: Write) -> None:
-        """Set a step's result, in place of any earlier one."""
+        """Set a note, in place of any earlier one."""
         self.check_alive()
         if (text := json_of(value)) != self.run.root.state.notes.get(self.prefix + name) or also:
             with self.waiting("journal", "the journal"):
@@ -148,7 +153,7 @@ class Context(Generic[P]):
             await environment.wait_confirmed()
 
     async def begin_work(self) -> None:
-        """Until `end_work` in this task. Work that takes the runtime down leaves no trace, so it is counted first."""
+        """Make a drain wait for this task until `end_work`. Work that may have killed the runtime is counted first."""
         await self.wait_confirmed()
         self.check_may_work()
         self.run.environment.drain.enter(asyncio.current_task(), self.run.session)
@@ -202,7 +207,7 @@ class Context(Generic[P]):
             self.run.note_question(id, cast("P", self.process))
             await self.commit(question)
 
-    async def receive(self, id: str, what: str, checks: Iterable[Callable[[], None]] = ()) -> Answer:
+    async def receive(self, id: str, what: str, checks: Iterable[Callable[[], None]] = ()) -> Decided:
         """The answer to a question. The checks may raise to end the wait, and are made again after each `wake`."""
         state = self.process.state
         while id not in state.answers:
@@ -213,18 +218,18 @@ class Context(Generic[P]):
         return state.answers[id]
 
     async def wait_until_woken(self, id: str, until: float = math.inf, *, may_park: bool = True) -> None:
-        """Until a `wake` of that id or of all, or that moment. With `may_park`, it is a wait as in `wait_for`."""
-        self._asking[id] = woken = asyncio.get_running_loop().create_future()
+        """Wait for a `wake` of that id or of all, or until that moment. With `may_park`, as in `wait_for`."""
+        self._wakeups[id] = woken = asyncio.get_running_loop().create_future()
         timer = None if until == math.inf else self.run.environment.clock.call_at(until, lambda: _resolve(woken))
         try:
             await (self.wait_for(woken, until) if may_park else woken)
         finally:
-            del self._asking[id]
+            del self._wakeups[id]
             if timer:
                 timer.cancel()
 
     def wake(self, id: str | None = None) -> None:
-        for woken in self._asking.values() if id is None else filter(None, [self._asking.get(id)]):
+        for woken in self._wakeups.values() if id is None else filter(None, [self._wakeups.get(id)]):
             _resolve(woken)
 
     async def wait_for(self, future: asyncio.Future[T], until: float | None = None) -> T:
@@ -261,8 +266,8 @@ class Context(Generic[P]):
         self._branches -= 1
 
     @contextmanager
-    def nesting(self, other: Context[Any]) -> Iterator[None]:
-        """This branch runs a program that has a context of its own."""
+    def nesting(self, other: ProcessContext[Any]) -> Iterator[None]:
+        """A block in which this branch runs a program that has a context of its own."""
         nested = self._nested = self._nested or set()
         nested.add(other)
         try:
@@ -286,7 +291,7 @@ class Context(Generic[P]):
         return process
 
     def describe(self) -> Mapping[str, object]:
-        """A hung tool beside an approval or a delegation is what an operator needs to see."""
+        """Its row in `dump`. Of several waits it shows the likeliest to hang, such as a tool beside an approval."""
         wait = min(list(self.waits), key=lambda each: (_RANKS.get(each.status, 0), bool(each.since)), default=None)
         awaited = [] if wait and wait.status != "delegating" else kernel.process_of(self.actor).awaited()
         keys = sorted(each.name for each in awaited)
@@ -309,7 +314,7 @@ class Context(Generic[P]):
 class Children(Generic[P]):
     """Children that a program waits for. Inside the `with`, each is an edge of the kernel's wait-for graph."""
 
-    def __init__(self, context: Context[P], processes: Iterable[P] = ()) -> None:
+    def __init__(self, context: ProcessContext[P], processes: Iterable[P] = ()) -> None:
         self._context = context
         self._pending: dict[P, None] = {}
         self._ended: list[P] = []

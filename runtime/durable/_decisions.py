@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from runtime._settings import suggest
 from runtime.durable._entries import Question
 from runtime.durable._run import Run
-from runtime.durable._steps import Entry, Reconciled, Step, name_in
+from runtime.durable._steps import Entry, Reconciled, StepChanged, name_in
 from runtime.errors import UsageError
 from runtime.journal import Write
 
@@ -24,9 +24,9 @@ def check_action(action: Action, value: object) -> None:
 
 
 def decide(run: Run[Any], action: Action, value: str, id: str | None, *also: Write) -> asyncio.Future[None] | None:
-    """None if the run waits for no such decision. `value` is JSON, and `id` says which, if there are several.
+    """Commit a decision. Returns None if the run waits for no such one. Raises UsageError.
 
-    Raises UsageError.
+    `value` is JSON, and `id` says which step is meant, if there are several.
     """
     open = [x.id for each in run.open for x in each.state.waiting_for() if x.kind != "question"]
     if not open:
@@ -45,20 +45,20 @@ def decide(run: Run[Any], action: Action, value: str, id: str | None, *also: Wri
 
 
 def _entries(question: Question, action: Action, value: str, at: float, position: int) -> list[Entry]:
-    """No decision on a divergence forgets a record, so code that asks for it later does not act again."""
+    """A decision's entries. None forgets a record that diverged, so code that asks for it later does not act again."""
     about, scope, name = question.about, question.scope or "", question.name
     assert about is not None
     is_about_result = about.kind == "outcome_unknown" or (name is None and about.result_schema is not None)
     replaced = question.steps if name in (None, name_in(about.id)) else ()
     if action == "retry":
-        again = Step(scope=scope, id=about.id, status="cleared", at=at)
+        again = StepChanged(scope=scope, id=about.id, status="cleared", at=at)
         return [again if is_about_result else Reconciled(scope=scope, name=name, waived=replaced, allowed=True)]
     if action == "reuse" and name:
         return [Reconciled(scope=scope, name=name, reused=question.steps)]
     if action == "result" and (is_about_result or (name and question.takes_result)):
         _check_fit(value, about.result_schema or {}, call := about.instead or about.call or "")
         id = about.id if is_about_result else f"{name}-supplied-{position}"
-        supplied = Step(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=value)
+        supplied = StepChanged(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=value)
         return [supplied, *([Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1])] if name else [])]
     choices = (
         '"result" or "retry"' if is_about_result else '"reuse" or "retry"' if name else '"retry", or mend the code'

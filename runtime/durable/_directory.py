@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeVar
 
 from actors import Actor
-from runtime._signals import Condition, Latch
+from runtime._signals import Condition, Latch, unawaited
 from runtime._values import Failure
 from runtime.durable._environment import Environment
 from runtime.durable._run import DIVERGED, Run
@@ -28,19 +28,20 @@ _ADOPT = "adopt"  # the topic of a notice that a run needs its session's owner
 
 
 class Directory(Generic[R]):
-    """It outlives every actor. A subclass says what its runs and stores are.
+    """The table of runs and sessions in memory. It outlives every actor. A subclass says what its runs and stores are.
 
     Attributes:
         owner: The name under which this runtime holds leases.
-        waking: Sessions in line for the waker.
-        asking: Runs that have been in a long wait since they were last looked at, oldest first.
-        parked: How many runs are parked, once `counted`; `parked_asking` is how many of their processes ask.
+        waking: Sessions that wait for the waker to start them.
+        waiting: Runs that have been in a long wait since they were last looked at, oldest first.
+        parked: How many runs are parked, once `counted`.
         place: For a runtime that takes no session itself. Names the replica for one that nobody has, or for a new one.
-        on_adopt: Hears of each run that it takes up; and `on_remove` of each that leaves memory, and if that has ended.
-        on_parking: Hears each call of `count_parked`.
-        on_move: Hears of a run that leaves memory with no result; or that is being loaded, with the `next_seq` that
-            the journal has, and before its `stored_seq` changes.
-        on_due: Gets the session of each parked run that is due, and is left for another runtime to wake.
+        on_adopt: Called with the id of each run that it adopts.
+        on_remove: Called with the id of each run that leaves memory, and whether that has ended.
+        on_parking: Called by each `count_parked`.
+        on_move: Called with a run that leaves memory with no result; or that is being loaded, with the `next_seq`
+            that the journal has, and before its `stored_seq` changes.
+        on_due: Called with the session of each parked run that is due, and is left for another runtime to wake.
         held: Sessions that take no new run for now, each with the moment when it does again.
         lacking: Sessions that may need what only another replica offers, each with any needs beyond its runs'.
     """
@@ -54,9 +55,9 @@ class Directory(Generic[R]):
         self.runs: dict[str, R] = {}
         self.sessions: dict[str, Session] = {}
         self.waking: OrderedDict[str, Session] = OrderedDict()
-        self.asking: dict[R, None] = {}
+        self.waiting: dict[R, None] = {}
         self._leaving: set[R] = set()
-        self.parked = self.parked_asking = 0
+        self.parked = 0
         self.place: Callable[[str | None], str | None] | None = None
         self.on_adopt: Callable[[str], object] | None = None
         self.on_remove: Callable[[str, bool], object] | None = None
@@ -67,10 +68,10 @@ class Directory(Generic[R]):
         self.held: dict[str, Latch] = {}
         self._closed: set[str] = set()
         self.next_due = math.inf
-        self.waking_grew, self.asking_grew, self.due_sooner = Condition(), Condition(), Condition()
+        self.waking_grew, self.waiting_grew, self.due_sooner = Condition(), Condition(), Condition()
         self.lacking: dict[str, set[str]] = {}
         self.handover_due = Condition()
-        self._background: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Future[None]] = set()
         environment.replicas.watches.local = self.runs
         environment.replicas.notices.listen(_ADOPT, self._adopt_as_asked)
 
@@ -89,7 +90,7 @@ class Directory(Generic[R]):
         return False
 
     def session(self, name: str, *, urgent: bool = False) -> Session:
-        """Wakes the session, if it sleeps; ahead of the others, if that is `urgent`."""
+        """The session, which is woken if it is not in memory: ahead of the others, if that is `urgent`."""
         if (session := self.sessions.get(name)) is None:
             session = self.sessions[name] = Session(self, name)
             if name not in self._closed:
@@ -136,6 +137,7 @@ class Directory(Generic[R]):
                 session.evict()
 
     async def record(self, id: str, *, wait_for_storage: bool = False) -> RunRecord:
+        """A run's record in the journal. Raises "unknown_run" or "result_evicted"."""
         journal = self.environment.journal if wait_for_storage else self.environment.journal.fail_fast
         if record := await journal.run(id):
             return record
@@ -144,8 +146,8 @@ class Directory(Generic[R]):
             raise BeamtreeError("result_evicted", f"{why}; to keep results for longer, raise journal.max_size")
         raise UsageError("unknown_run", f"the journal holds no run {id!r}; `runs` lists those that it does")
 
-    async def take_up(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
-        """None if its session is another replica's."""
+    async def adopt_unless_elsewhere(self, record: RunRecord, *, wait_for_storage: bool = False) -> R | None:
+        """Adopt a run. Returns None if its session is another replica's."""
         other = await self.other_owner(record.session, wait_for_storage=wait_for_storage)
         return None if other or self.place else self.adopt(record.id, record.session)
 
@@ -162,12 +164,12 @@ class Directory(Generic[R]):
         return None if owner == self.owner else owner
 
     async def check_here(self, session: str) -> None:
-        """Raises Elsewhere."""
+        """Raise Elsewhere unless this runtime has the session, or may take it."""
         if (other := await self.other_owner(session)) or self.place:
             raise Elsewhere(session, other)
 
     def ask_to_adopt(self, replica: str, id: str, session: str) -> Notify:
-        """The write that has another replica take up a run. Should it miss that, it finds the run as it renews."""
+        """The write that has another replica adopt a run. Should it miss that, it finds the run as it renews."""
         return Notify(replica, _ADOPT, (id, session))
 
     def _adopt_as_asked(self, id: str, session: str) -> None:
@@ -176,7 +178,7 @@ class Directory(Generic[R]):
             self.environment.replicas.update(full=True)
 
     async def _pass_on(self, session: str, runs: Iterable[str]) -> None:
-        """To whoever has the session by now."""
+        """Have whoever has the session by now adopt these runs."""
         if other := await self.other_owner(session, wait_for_storage=True):
             await self.environment.journal.commit(None, *(self.ask_to_adopt(other, id, session) for id in runs))
         elif not self.environment.drain.begun:
@@ -189,9 +191,8 @@ class Directory(Generic[R]):
             self.handover_due.notify()
 
     def in_background(self, work: Coroutine[None, None, None]) -> None:
-        self._background.add(task := asyncio.create_task(work))
+        self._background.add(task := unawaited(work))
         task.add_done_callback(self._background.discard)
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())  # the runtime has stopped
 
     async def act(self, id: str, action: Callable[[R], Awaitable[T]], *, until_true: bool = False) -> T | None:
         """Wake a run and act on it. None if it has finished. A fenced action had no effect, and is repeated.
@@ -238,16 +239,16 @@ class Directory(Generic[R]):
 
     def make_room(self, most: int) -> bool:
         """Whether fewer than `most` runs are at work, once one that only waits has been parked if need be."""
-        return len(self.runs) - len(self._leaving) < most or any(map(self.park, list(self.asking)))
+        return len(self.runs) - len(self._leaving) < most or any(map(self.park, list(self.waiting)))
 
     def park(self, run: R) -> bool:
         if parked := run.park():
-            del self.asking[run]
+            del self.waiting[run]
             self._leaving.add(run)
         return parked
 
     def adopt(self, id: str, session: str) -> R:
-        """Take up an accepted run, unless it is in memory."""
+        """Bring an accepted run into memory, unless it is there, and wake its session."""
         if (run := self.runs.get(id)) is None:
             run = self.runs[id] = self.new_run(id, session)
         awake = self.session(session)
@@ -257,8 +258,9 @@ class Directory(Generic[R]):
         return run
 
     def remove(self, run: Any, how: str | None) -> None:
+        """Drop a run that has left memory. `how` is as in `Run.leave`."""
         self._leaving.discard(run)
-        self.asking.pop(self.runs.pop(run.id), None)
+        self.waiting.pop(self.runs.pop(run.id), None)
         if (session := self.sessions.get(run.session)) and session.runs.pop(run.id, None):
             session.named |= run.in_named_session
             session.keep_awake = session.named and run.wake_at is None
@@ -280,7 +282,7 @@ class Directory(Generic[R]):
         self.count_parked(-1, math.inf)
 
     def count_parked(self, change: int, wake_at: float) -> None:
-        """Until the waker next asks the journal."""
+        """Keep `parked` and `next_due` up to date until the waker next asks the journal."""
         self.parked = max(self.parked + change, 0)
         if wake_at < self.next_due:
             self.next_due = wake_at
@@ -289,11 +291,12 @@ class Directory(Generic[R]):
             self.on_parking(change, wake_at)
 
     def note_waiting(self, run: Any) -> None:
-        self.asking[run] = None
-        if len(self.asking) == 1 or len(self.asking) > MOST_WAITING:
-            self.asking_grew.notify()
+        self.waiting[run] = None
+        if len(self.waiting) == 1 or len(self.waiting) > MOST_WAITING:
+            self.waiting_grew.notify()
 
     def session_closed(self, session: Session) -> None:
+        """Start a closed session again if it is needed. Otherwise drop it, and pass on, fail or drop its runs."""
         if session.needed and not session.fault:
             self.waking[session.name] = session
             self.waking_grew.notify()
@@ -306,7 +309,7 @@ class Directory(Generic[R]):
         for run in list(session.runs.values()):
             if session.fault and session.fault.kind == "crashed":
                 finish = run.failure(Failure(kind="crashed", message=session.fault.message))
-                committed = asyncio.ensure_future(self.environment.journal.commit(None, finish, *run.hand_over()))
+                committed = asyncio.ensure_future(self.environment.journal.commit(None, finish, *run.release_queued()))
                 committed.add_done_callback(lambda done, run=run: run.leave(None if done.exception() else "failed"))  # type: ignore[misc]
             else:
                 run.leave()

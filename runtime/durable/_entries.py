@@ -10,7 +10,7 @@ from pydantic import Field
 
 from runtime._attachment import Attachment
 from runtime._values import Value
-from runtime.durable._steps import Cancelling, Entry, Reconciled, Record, Step, Steps
+from runtime.durable._steps import Cancelling, Entry, Reconciled, StepChanged, StepLogs, StepRecord
 
 
 class Received(Entry):
@@ -31,6 +31,8 @@ class Received(Entry):
 
 
 class InboxRead(Entry):
+    """The process has read its messages that have no topic, which frees their slots."""
+
     kind: Literal["heard"] = "heard"
 
 
@@ -78,6 +80,8 @@ class Question(Entry):
 
 
 class QuestionClosed(Entry):
+    """A question no longer needs an answer."""
+
     kind: Literal["question_closed"] = "question_closed"
     call_id: str
 
@@ -90,13 +94,15 @@ class QuestionFlagged(Entry):
     unread: int
 
 
-class Asked(NamedTuple):
+class OpenQuestion(NamedTuple):
+    """A question that has no answer yet. `unread` is as in `QuestionFlagged`."""
+
     question: Question
     since: float
     unread: int = 0
 
 
-class Answer(Entry):
+class Decided(Entry):
     """A decision on an approval, with any changed `arguments`. It takes no slot, so no mailbox can lock it out.
 
     The fold adds the `question` that it answers.
@@ -111,6 +117,8 @@ class Answer(Entry):
 
 
 class Crashed(Entry):
+    """The process's actor crashed. Unless it is `restarting`, that ends the process."""
+
     kind: Literal["crashed"] = "crashed"
     reason: str
     restarting: bool = True
@@ -144,7 +152,7 @@ class Dropped(Entry):
     kind: Literal["dropped"] = "dropped"
 
 
-class State:
+class ProcessState:
     """A process's stream, folded. A program subclasses it for entries of its own."""
 
     __slots__ = (
@@ -171,24 +179,24 @@ class State:
         self.unread: list[Received] = []
         self.steers: tuple[Received, ...] = ()
         """The messages that it has had from queued runs, read or not."""
-        self.questions: dict[str, Asked] = {}
-        """Those that are open."""
-        self.steps: Steps | None = None
+        self.questions: dict[str, OpenQuestion] = {}
+        """The open questions, by id."""
+        self.steps: StepLogs | None = None
         """None until it runs durable code."""
-        self.answers: dict[str, Answer] = {}
+        self.answers: dict[str, Decided] = {}
         self.last_crash = ""
         self.restarts = 0
         self.crashes = self.interruptions = 0
-        """Since the last progress. A subclass says what counts as that."""
+        """The counts since the last progress. A subclass says what counts as that."""
 
     @property
     def began_at(self) -> float:
-        """In this run."""
+        """When it began in this run. For a copy, that is when it was copied."""
         return self.kept_at or self.first_at
 
-    def own_steps(self) -> Steps:
+    def own_steps(self) -> StepLogs:
         if self.steps is None:
-            self.steps = Steps()
+            self.steps = StepLogs()
         return self.steps
 
     def waiting_for(self) -> list[Waiting]:
@@ -200,7 +208,7 @@ class State:
                 yield question
 
     def inbox(self) -> list[str]:
-        """What an `InboxRead` would take."""
+        """The texts that an `InboxRead` would take."""
         return [each.text for each in self.unread if each.topic is None]
 
     def add(self, entry: Entry, at: float) -> None:
@@ -210,7 +218,7 @@ class State:
 
     def apply(self, entry: Entry) -> None:
         match entry:
-            case Step():
+            case StepChanged():
                 self._stepped(self.own_steps().apply(entry, self.length))
             case Received():
                 self.unread.append(entry)
@@ -219,7 +227,9 @@ class State:
             case InboxRead():
                 self.unread[:] = [each for each in self.unread if each.topic is not None]
             case Question(call_id=id):
-                self.questions[id] = Asked(entry, self.questions[id].since if id in self.questions else self.last_at)
+                self.questions[id] = OpenQuestion(
+                    entry, self.questions[id].since if id in self.questions else self.last_at
+                )
             case QuestionFlagged(call_id=id):
                 self.questions[id] = self.questions[id]._replace(unread=entry.unread)
             case QuestionClosed(call_id=id):
@@ -228,7 +238,7 @@ class State:
                 self.own_steps()[entry.scope].reconcile(entry)
             case Cancelling():
                 self.own_steps().cancelling = entry, self.length
-            case Answer(call_id=id):
+            case Decided(call_id=id):
                 asked = self.questions.pop(id, None)
                 self.answers[id] = entry.model_copy(update={"question": asked and asked.question})
             case Crashed(reason=reason):
@@ -240,7 +250,7 @@ class State:
             case Kept():
                 self.kept_at, self.crashes, self.interruptions = entry.at, 0, 0
 
-    def _stepped(self, record: Record) -> None:
+    def _stepped(self, record: StepRecord) -> None:
         if record.status == "ended":
             self.crashes = self.interruptions = 0
         if record.type != "receive" or record.status == "began":

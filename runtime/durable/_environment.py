@@ -19,28 +19,30 @@ class Drain:
     def __init__(self) -> None:
         self.begun = False
         self._under_way: dict[object, str] = {}
-        self._quiet = Condition()
+        self._emptied = Condition()
 
     def enter(self, task: object, session: str) -> None:
         self._under_way[task] = session
 
     def sessions(self) -> set[str]:
-        """Those that have work under way."""
+        """The sessions that have work under way."""
         return set(self._under_way.values())
 
     def leave(self, task: object) -> None:
         self._under_way.pop(task, None)
         if not self._under_way:
-            self._quiet.notify()
+            self._emptied.notify()
 
     async def finish(self) -> None:
         self.begun = True
         while self._under_way:
-            await self._quiet.wait()
+            await self._emptied.wait()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Environment:
+    """The services that all the processes of a runtime share."""
+
     registry: Registry
     journal: Journal
     clock: Clock

@@ -7,20 +7,20 @@ from typing import Any
 from runtime.durable._directory import Directory
 from runtime.durable._session import Session
 
-_WHILE_AT_WORK = 0.02
+_RETRY = 0.02  # seconds between tries
 
 
 async def keep_handing_over(directory: Directory[Any]) -> None:
     directory.environment.replicas.on_heartbeat.append(listener := lambda _: directory.handover_due.notify())
     try:
         while True:
-            await directory.handover_due.wait_at_most(None if hand_over(directory) else _WHILE_AT_WORK)
+            await directory.handover_due.wait_at_most(None if hand_over(directory) else _RETRY)
     finally:
         directory.environment.replicas.on_heartbeat.remove(listener)
 
 
 def hand_over(directory: Directory[Any]) -> bool:
-    """Each session goes once no step of it is under way. Returns whether none is left that could go."""
+    """Give away each session that has no step under way. Returns whether none is left that could go."""
     replicas, drain = directory.environment.replicas, directory.environment.drain
     if replicas.successor() is None:
         return True

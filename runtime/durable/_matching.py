@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, OrderedDict, defaultdict
 from hashlib import blake2b
 
-from runtime.durable._steps import Record, StepLog, StepType, name_in
+from runtime.durable._steps import StepLog, StepRecord, StepType, name_in
 
 
-class Matcher:
-    """A step's id is its name, a hash of what identifies the call, and how many equal calls came before it.
+class StepMatcher:
+    """Gives each call of one replay its step's id.
+
+    That is its name, a hash of what identifies the call, and how many equal calls came before it.
 
     Attributes:
         effects: The records with an effect that the code has not asked for, oldest first.
@@ -23,7 +25,7 @@ class Matcher:
         self.effects = OrderedDict(
             (id, each) for id, each in log.records.items() if each.has_effect and not each.waived
         )
-        self._by_name: defaultdict[str, OrderedDict[str, Record]] = defaultdict(OrderedDict)
+        self._by_name: defaultdict[str, OrderedDict[str, StepRecord]] = defaultdict(OrderedDict)
         for id, each in log.records.items():
             if name := each.reused_by or (each.type in ("sleep", "timer") and name_in(id)):
                 self._by_name[name][id] = each
@@ -49,11 +51,11 @@ class Matcher:
             return any(name_in(id) == name for id in self.effects)
         return bool(self.effects)
 
-    def unclaimed_waits(self) -> list[Record]:
+    def unclaimed_waits(self) -> list[StepRecord]:
         return [each for id, each in self._log.open.items() if id in self._unclaimed and not each.has_effect]
 
-    def _stand_in(self, name: str, type: StepType) -> Record | None:
-        """One that an operator chose; or a sleep at this place, so that a new or random length does not start over."""
+    def _stand_in(self, name: str, type: StepType) -> StepRecord | None:
+        """A record with another id: one that an operator chose, or a sleep at this place whose length differs."""
         record = next(iter(self._by_name[name].values()), None)
         if record and type in ("sleep", "timer") and self.effects:
             return record if record.began < next(iter(self.effects.values())).began else None

@@ -19,7 +19,7 @@ _STEP = "__step__"
 
 @dataclass(slots=True, eq=False)
 class Operation:
-    """A sleep, a timer and a receive are the replay's own work. Any other has a `perform`.
+    """A step that the code has asked for. All but a sleep, a timer and a receive have a `perform`.
 
     Attributes:
         call: As people read it.
@@ -65,6 +65,7 @@ def rebuilt(error: Raised, id: str) -> Exception:
 
 
 def step_of(error: BaseException) -> str | None:
+    """The id of the step that raised it, if one did."""
     return vars(error).get(_STEP)
 
 

@@ -8,7 +8,7 @@ from runtime._values import Value
 
 
 class Origin(Value):
-    """Of a retry or a fork.
+    """Where a retry or a fork came from.
 
     Attributes:
         run: The run that it was copied from.

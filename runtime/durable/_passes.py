@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from runtime.durable._context import Context
+from runtime.durable._context import ProcessContext
 from runtime.durable._entries import Question, QuestionClosed
 from runtime.durable._questions import Undecided
 from runtime.durable._replay import OutOfTime, Replay
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 async def run_durably(
-    context: Context[Any],
+    context: ProcessContext[Any],
     scope: str,
     code: Callable[[Replay], Coroutine[Any, Any, T]],
     *,
@@ -36,7 +36,7 @@ async def run_durably(
                 await _wait_for_operator(context, undecided.question)
 
 
-async def _wait_for_operator(context: Context[Any], question: Question) -> None:
+async def _wait_for_operator(context: ProcessContext[Any], question: Question) -> None:
     """Any wake ends the wait of code that diverged, since it may have been mended."""
     state, id, about = context.process.state, question.call_id, question.about
     assert about is not None

@@ -11,8 +11,8 @@ from actors import Actor, Reason, Ref
 from actors import lowlevel as kernel
 from registry import Key
 from registry.lowlevel import node_of
-from runtime._values import Failure, FinalStatus, storable
-from runtime.durable._entries import Crashed, Received, State, Waiting
+from runtime._values import Failure, FinalStatus, failure_of, storable
+from runtime.durable._entries import Crashed, ProcessState, Received, Waiting
 from runtime.durable._steps import Entry
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
@@ -35,8 +35,8 @@ class Halted(BeamtreeError):
         self.status = kind
 
 
-class Owner(Protocol):
-    """The run of a process."""
+class ProcessOwner(Protocol):
+    """What a process needs of its run."""
 
     id: str
     max_crashes: int
@@ -61,7 +61,7 @@ class Process:
         actor: Its latest incarnation, which may be dead and about to be restarted.
         awaited: The children that it waits for. One that nobody waits for any more is cancelled with its parent.
         blocked_by: Processes that it waits for, and that are not its children.
-        arriving: Its actor has a message in hand that is not yet an entry.
+        arriving: Its actor has taken a message that is not yet an entry.
         interrupted: It was read back from the journal, and has begun no work since.
         ended: Its final status, or "parked". From then on it writes nothing.
         closed: That end is durable, and its actor has left the registry.
@@ -69,7 +69,9 @@ class Process:
 
     blocked_by: Sequence[Process] = ()
 
-    def __init__(self, run: Owner, store: Store, id: str, key: Key, state: State, parent: Self | None) -> None:
+    def __init__(
+        self, run: ProcessOwner, store: Store, id: str, key: Key, state: ProcessState, parent: Self | None
+    ) -> None:
         self.run = run
         self.store = store
         self.id = id
@@ -97,7 +99,7 @@ class Process:
 
     @property
     def leads(self) -> bool:
-        """No working process but the coordinator stands above it."""
+        """Whether no working process but the coordinator is above it."""
         return self.parent is None or self.parent.ended is not None
 
     def write(self, entry: Entry) -> Append:
@@ -123,12 +125,12 @@ class Process:
 
     @property
     def is_full(self) -> bool:
-        """Messages that are on their way to the journal count too."""
+        """Whether its mailbox has no room. Messages that are on their way to the journal count too."""
         return max(self.actor.size if self.actor else 0, len(self.state.unread)) >= self.capacity
 
     @property
     def has_senders(self) -> bool:
-        """Somebody waits for it to take a message."""
+        """Whether somebody waits for it to take a message."""
         return self.arriving or bool(self.actor and (self.actor.blocked or self.actor.queue))
 
     def receive(self, message: Received) -> Append:
@@ -146,7 +148,7 @@ class Process:
 
     @property
     def may_yet_receive(self) -> bool:
-        """It runs durable code that does more than wait for its children."""
+        """Whether it runs durable code that does more than wait for its children."""
         if not (steps := self.state.steps):
             return False
         is_busy = self.activity is None or self.activity.wakes_at() is None or bool(self.state.questions)
@@ -172,6 +174,10 @@ class Process:
         """End it with no result, unless it has ended. Like an exit signal, this acts at once and takes no slot."""
         raise NotImplementedError
 
+    def fail(self, error: BeamtreeError) -> None:
+        """Stop it for an error that its program raised."""
+        self.stop(error.status if isinstance(error, Halted) else "failed", failure_of(error))
+
     def finish(self, status: FinalStatus, committed: asyncio.Future[None]) -> None:
         """End it, once its last entry is queued. Children that nobody else waits for are cancelled."""
         for _ in (each for each in self.state.unread if each.run is None):
@@ -189,6 +195,7 @@ class Process:
         self._child.stop(Reason("shutdown", how))
 
     def waits_for(self, other: Process) -> bool:
+        """Whether it waits for the other, however indirectly."""
         stack: list[Process] = [self]
         seen = set(stack)
         while stack:
@@ -206,16 +213,16 @@ class Process:
         return []
 
     def on_crash(self, restarting: bool) -> None:
-        """Its actor has crashed, and that is in its state."""
+        """Called when a crash of its actor is in its state."""
 
     def on_question(self, waiting: Waiting) -> None:
-        """It needs a person."""
+        """Called when it needs a person."""
 
     def on_question_closed(self, id: str) -> None:
-        """It no longer does, for that question."""
+        """Called when that question no longer needs an answer."""
 
     def on_close(self) -> None:
-        """It has closed."""
+        """Called once it is `closed`."""
 
     @property
     def is_launched(self) -> bool:

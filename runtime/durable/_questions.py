@@ -8,7 +8,7 @@ from typing import Any
 from runtime._recorded import brief
 from runtime.durable._entries import Question, Waiting
 from runtime.durable._operation import Operation
-from runtime.durable._steps import Record, name_in
+from runtime.durable._steps import StepRecord, name_in
 
 
 class Undecided(Exception):
@@ -18,7 +18,9 @@ class Undecided(Exception):
         self.question = question
 
 
-class Questions:
+class QuestionWriter:
+    """Makes the `Question` entries of one scope of a process's code."""
+
     def __init__(self, key: str, scope: str) -> None:
         self._key = key
         self._scope = scope
@@ -27,19 +29,23 @@ class Questions:
         about = {"prompt": receive.prompt, "topic": receive.topic, "deadline": until}
         return self._question("question", receive.id, receive.prompt or "", about)
 
-    def unknown(self, record: Record, operation: Operation, why: str, cleanup: list[Record]) -> Undecided:
-        """`cleanup` are the effects that the code made as the exception left it."""
+    def unknown(self, record: StepRecord, operation: Operation, why: str, cleanup: list[StepRecord]) -> Undecided:
+        """For a step whose outcome is unknown. `cleanup` are the code's effects as that exception left it."""
         about = {"call": record.call, "result_schema": operation.codec.schema()}
         why += f". The code then made {', '.join(each.call for each in cleanup[:5])}" if cleanup else ""
         return Undecided(self._question("outcome_unknown", record.id, why, about, steps=[x.id for x in cleanup]))
 
-    def misfit(self, record: Record, operation: Operation, error: ValueError) -> Undecided:
+    def misfit(self, record: StepRecord, operation: Operation, error: ValueError) -> Undecided:
+        """For a recorded result that does not fit its type."""
         why = f"the recorded result of {record.call} does not fit the type that it now has ({brief(error)})"
         about = {"call": record.call, "result_schema": operation.codec.schema()}
         return Undecided(self._question("diverged", record.id, why, about))
 
-    def diverged(self, unclaimed: Mapping[str, Record], instead: Operation | None, now: str) -> Undecided:
-        """`now` is what the code does if it makes no call. One decision covers a changed call in a whole loop."""
+    def diverged(self, unclaimed: Mapping[str, StepRecord], instead: Operation | None, now: str) -> Undecided:
+        """For code that no longer asks for recorded effects. One decision covers a changed call in a whole loop.
+
+        `now` is what the code does, if it makes no call `instead`.
+        """
         first, name = next(iter(unclaimed.values())), instead.name if instead else None
         record = next((each for each in unclaimed.values() if name_in(each.id) == name), first)
         why = f"the run recorded {record.call}, but its code now {f'calls {instead.call}' if instead else now}"

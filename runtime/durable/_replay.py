@@ -1,6 +1,6 @@
 """One pass of a piece of durable code: through its recorded steps, and on.
 
-The code runs only inside `Scheduler.settle`. It is given one result at a time, in the order of their commits, and
+The code runs only inside `CodeScheduler.settle`. It is given one result at a time, in the order of their commits, and
 settles after each. New work begins only once it has had every result that it asked for. Live and replay are the
 same loop, so the code cannot tell them apart.
 """
@@ -19,22 +19,21 @@ from typing import Any
 
 from runtime._recorded import Raised, codec_of
 from runtime._values import json_of
-from runtime.durable._context import Context
+from runtime.durable._context import ProcessContext
 from runtime.durable._entries import QuestionClosed
-from runtime.durable._matching import Matcher
+from runtime.durable._matching import StepMatcher
 from runtime.durable._operation import Operation, is_final, leaves, rebuilt, step_of, unknown_outcome
-from runtime.durable._questions import Questions, Undecided
-from runtime.durable._scheduler import Scheduler
-from runtime.durable._steps import Entry, Record, Step, StepStatus
-from runtime.durable._waits import Waits
+from runtime.durable._questions import QuestionWriter, Undecided
+from runtime.durable._scheduler import CodeScheduler
+from runtime.durable._steps import Entry, StepChanged, StepRecord, StepStatus
+from runtime.durable._waits import TIMER_SLACK, Waits
 from runtime.errors import BeamtreeError, OutcomeUnknown, UsageError
 from runtime.journal import Write
 
 MAX_HISTORY_CHARS = 256_000_000
 _WHOLE_CALL_CHARS = 16_000_000  # code may pass one large text to each of its steps
 _RESULTS_PER_TURN = 200  # of the real loop, so that a long replay holds nobody up
-_WORTH_PARKING = 5.0
-_EARLY = 0.001  # by which a loop's timer may fire before its moment
+_WORTH_PARKING = 5.0  # seconds
 _UNKNOWN = "a crash interrupted it, and it was not repeated"
 
 
@@ -43,25 +42,26 @@ class OutOfTime(Exception):
 
 
 class Replay:
-    """`timeout` bounds the time in which the code waits for no message, moment or person. Then it ends, cancelled.
+    """Runs the code once, and answers its operations from the record or by performing them.
 
+    `timeout` bounds the time in which the code waits for no message, moment or person. Then it ends, cancelled.
     With `retried`, an exception of the code's own is a crash, so what it has under way is left for the next pass.
     """
 
-    def __init__(self, context: Context[Any], scope: str, timeout: float | None, *, retried: bool) -> None:
+    def __init__(self, context: ProcessContext[Any], scope: str, timeout: float | None, *, retried: bool) -> None:
         self.context = context
         self._retried = retried
         self.scope = scope
         self._state = context.process.state
         self._steps = self._state.own_steps()
         self._log = self._steps[scope]
-        self._matcher = Matcher(self._log, salt := f"{context.process.id}\0{scope}")
+        self._matcher = StepMatcher(self._log, salt := f"{context.process.id}\0{scope}")
         self._log.unreached = self._matcher.effects
         self._name = f"#replay/{scope}"
         self._wake = partial(context.wake, self._name)
         seed = zlib.crc32(f"{context.run.id_for_code}\0{salt}".encode())
-        self._scheduler = Scheduler(seed, self._start_timer, self._wake)
-        self._questions = Questions(str(context.process.key), scope)
+        self._scheduler = CodeScheduler(seed, self._start_timer, self._wake)
+        self._questions = QuestionWriter(str(context.process.key), scope)
         self._waits = Waits()
         self._requested: list[Operation] = []
         self._held: dict[Operation, None] = {}  # new effects, until every recorded one has been asked for
@@ -137,8 +137,8 @@ class Replay:
             return self.context.run.commit()
         return self.context.process.append(self._step(operation, "began"))
 
-    def record_of(self, operation: Operation) -> Record | None:
-        """If it has begun, and not ended."""
+    def record_of(self, operation: Operation) -> StepRecord | None:
+        """Its record, if it has begun and not ended."""
         return self._log.open.get(operation.id)
 
     # The loop
@@ -163,7 +163,6 @@ class Replay:
             self._abandon(operation)
         self._scheduler.close()
         # These refer back to this. As cycles, parked runs would stay in memory until a full collection.
-        self._scheduler.start_timer = lambda *_: lambda: None
         self._waits = Waits()
         for operations in (self._requested, self._held, self._running, self._cancelled, self._unknown):
             operations.clear()
@@ -177,10 +176,10 @@ class Replay:
                 raise self._halt
             if main.done():
                 return await self._end(main)
-            if self._cleaning_until and self._cleaning_until <= self.context.now() + _EARLY:
+            if self._cleaning_until and self._cleaning_until <= self.context.now() + TIMER_SLACK:
                 self.context.check_may_work()
                 raise OutOfTime
-            if self._time_left <= _EARLY:
+            if self._time_left <= TIMER_SLACK:
                 return await self._withdraw_all()
             self._withdraw_cancelled()
             self._start_requested()
@@ -210,7 +209,7 @@ class Replay:
                 self._scheduler.settle()
                 await asyncio.sleep(0)
 
-    def _give(self, operation: Operation, record: Record) -> None:
+    def _give(self, operation: Operation, record: StepRecord) -> None:
         assert operation.deliver is not None
         self._scheduler.time = max(self._scheduler.time, record.at - self._log.first_at)
         if operation.cancelled:
@@ -233,7 +232,7 @@ class Replay:
                 self._withdraw(operation)
 
     def _withdraw(self, operation: Operation) -> None:
-        """An effect that has begun stays so, since nobody knows what it did."""
+        """Stop an operation. An effect that has begun stays so, since nobody knows what it did."""
         self._held.pop(operation, None)
         self._waits.remove(operation)
         if operation in self._running:
@@ -274,7 +273,7 @@ class Replay:
             self._catch_up(ended=False)
 
     def _catch_up(self, *, ended: bool) -> None:
-        """The code has asked for every recorded effect. Once it can ask for no more, the rest is the old code's."""
+        """Once the code has every recorded effect and can ask for no more, clear the old code's waits and questions."""
         if divergence := self._divergence:
             self._divergence = None
             self._old_questions.discard(divergence)
@@ -282,16 +281,18 @@ class Replay:
         if ended or not self._may_ask_for_more():
             self._caught_up = True
             for record in self._matcher.unclaimed_waits():
-                self._entries.append(Step(scope=self.scope, id=record.id, status="cleared", at=self.context.now()))
+                self._entries.append(
+                    StepChanged(scope=self.scope, id=record.id, status="cleared", at=self.context.now())
+                )
             for id in self._old_questions:
                 self._close_question(id)
 
     def _may_ask_for_more(self) -> bool:
-        """It has not settled, or changed code may have put a new step before recorded ones."""
+        """Whether the code has not settled, or changed code may have put a new step before recorded ones."""
         new = (each.type == "idempotent" or each.name in self._log.allowed for each in self._running)
         return bool(self._scheduler.ready) or any(new)
 
-    def _start_wait(self, wait: Operation, record: Record | None) -> None:
+    def _start_wait(self, wait: Operation, record: StepRecord | None) -> None:
         if wait.cancelled:
             if wait.id not in self._log.records and wait.type != "receive":  # or a replay would match it to another
                 self._entries.append(self._step(wait, "cleared"))
@@ -329,7 +330,7 @@ class Replay:
         self._finished.append((operation, outcome))
 
     async def _commit_results(self, *, with_waits: bool = True) -> bool:
-        """Whether there was anything to commit. A message is first, so nothing can cancel the receive that took it."""
+        """Commit what is new; False if nothing is. A message goes first, so that nothing can cancel its receive."""
         if with_waits and self._waits:
             self._end_waits()
         if not (self._finished or self._entries):
@@ -351,7 +352,7 @@ class Replay:
         return True
 
     def _end_waits(self) -> None:
-        """Those that have their message or are due. The questions of the others are asked."""
+        """End the waits that have their message or are due, and ask the questions of the others."""
         unread = self._state.unread
         if taken := self._waits.pop_receiver(unread):
             receive, message = taken
@@ -372,11 +373,10 @@ class Replay:
             return await asyncio.sleep(0)
         time_left = math.inf if waits.paused or self._state.questions else self._time_left
         until = min(waits.next_due(), self._cleaning_until or began + time_left)
-        rests = waits.paused or (waits and not self._running)
         may_park = bool(waits or self._running) and self._cleaning_until is None
-        if rests:
+        if waits.paused or (waits and not self._running):
             since = next((asked.since for x in waits.questions if (asked := self._state.questions.get(x.id))), None)
-            with context.waiting(*waits.describe(), since), context.run.resting(until - began >= _WORTH_PARKING):
+            with context.waiting(*waits.describe(), since), context.run.long_wait(until - began >= _WORTH_PARKING):
                 await context.wait_until_woken(self._name, until, may_park=may_park)
         else:
             await context.wait_until_woken(self._name, until, may_park=may_park)
@@ -407,7 +407,7 @@ class Replay:
         await self._commit_results(with_waits=False)
 
     def _check_not_diverged(self, *, ended: bool, error: BaseException | None = None) -> None:
-        """Code that only waits for a moment, or for something outside, may yet ask for the rest."""
+        """Raise Undecided if recorded effects are left over. Code that waits for a moment or a person may yet ask."""
         if not self._matcher.effects or (not ended and self._may_ask_for_more()):
             return
         if ended or self._held or (self._waits and self._waits.next_due() == math.inf and not self._waits.questions):
@@ -415,7 +415,7 @@ class Replay:
             raise self._questions.diverged(self._matcher.effects, next(iter(self._held), None), now)
 
     async def _let_work_finish(self) -> None:
-        """So that stopping the code leaves no outcome unknown."""
+        """Wait for the steps that have begun, so that stopping the code leaves no outcome unknown."""
         while self.context.alive:
             if not await self._commit_results(with_waits=False):
                 if self._cleaning_until or self._steps.cancelling or not any(each.working for each in self._running):
@@ -424,12 +424,12 @@ class Replay:
 
     # Entries
 
-    def _step(self, operation: Operation, status: StepStatus, **fields: Any) -> Step:
+    def _step(self, operation: Operation, status: StepStatus, **fields: Any) -> StepChanged:
         if status == "began" or operation.id not in self._log.records:
             fields |= {"type": operation.type, "call": operation.call}
             if operation.whole_call and self._log.whole_call_chars + len(operation.whole_call) <= _WHOLE_CALL_CHARS:
                 fields["whole_call"] = operation.whole_call
-        return Step(scope=self.scope, id=operation.id, status=status, at=self.context.now(), **fields)
+        return StepChanged(scope=self.scope, id=operation.id, status=status, at=self.context.now(), **fields)
 
     def _close_question(self, id: str) -> None:
         if id in self._state.questions:

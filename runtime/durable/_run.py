@@ -6,100 +6,33 @@ import asyncio
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import groupby
-from typing import Annotated, Any, ClassVar, Generic, Literal, Protocol, TypeVar
-
-from pydantic import Field, TypeAdapter
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 from actors import Actor, Ref
 from actors.lowlevel import log
 from runtime import journal
 from runtime._signals import Condition
-from runtime._values import Failure, FinalStatus, json_of
-from runtime.durable._entries import Announced, Answer, Crashed, InboxRead, QuestionClosed, Received, State
+from runtime._values import Failure, FinalStatus, failure_of, json_of
+from runtime.durable._entries import Decided, QuestionClosed
 from runtime.durable._environment import Environment
 from runtime.durable._origin import Origin
 from runtime.durable._process import Process
-from runtime.durable._steps import Entry
+from runtime.durable._run_state import OWN_STREAM, Noted, RunState
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
 from runtime.journal import Park, Put, RunRecord, Unpark, Waiter, Write
 from supervisors import DynamicSupervisor
 
-S = TypeVar("S", bound=State)
 P = TypeVar("P", bound=Process)
 
 DIVERGED = "diverged/"  # the prefix that marks parked runs to wake when the code may have changed
-OWN_STREAM = "#notes"
 
 
-class Noted(Entry):
-    """The result of one of the run's named steps, as JSON."""
-
-    kind: Literal["noted"] = "noted"
-    name: str
-    value: str
-
-
-class RunState(State):
-    """The coordinator's stream, folded. `messages` are for the processes that have yet to start."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.notes: dict[str, str] = {}
-        self.messages: list[Received] = []
-
-    def apply(self, entry: Entry) -> None:
-        if isinstance(entry, Noted):
-            self.notes[entry.name] = entry.value
-            if entry.name == "steered":  # format 1 kept the messages so
-                self.messages = [Received(text=text) for text in json.loads(entry.value)]
-        elif isinstance(entry, Received):
-            self.messages.append(entry)
-        elif isinstance(entry, InboxRead):
-            self.unread.clear()
-        super().apply(entry)
-
-
-_OWN_ENTRY: TypeAdapter[Entry | tuple[str, str]] = TypeAdapter(
-    Annotated[Noted | Received | InboxRead | Crashed | Announced, Field(discriminator="kind")] | tuple[str, str],
-    config={"defer_build": True},
-)
-
-
-def parse_own_entry(data: str) -> Entry:
-    entry = _OWN_ENTRY.validate_json(data)
-    return Noted(name=entry[0], value=entry[1]) if isinstance(entry, tuple) else entry
-
-
-def replay(
-    rows: Iterable[journal.Entry], parse: Callable[[str], Entry], begin: Callable[[Any], S]
-) -> tuple[RunState, list[S]]:
-    """The run's state, and that of each process, which `begin` makes from its first entry. Raises "unreadable"."""
-    own, others = RunState(), []
-    for stream, group in groupby(rows, key=lambda row: row.task):
-        state: State | None = own if stream == OWN_STREAM else None
-        for row in group:
-            try:
-                entry = parse_own_entry(row.data) if state is own else parse(row.data)
-                if state is None:
-                    others.append(state := begin(entry))
-                state.add(entry, row.at)
-            except Exception as error:
-                raise unreadable(row.run, f"entry {row.seq} of {stream!r}", error) from None
-    return own, others
-
-
-def unreadable(run: str, part: str, error: Exception) -> BeamtreeError:
-    why = f"{part} of run {run} cannot be read ({type(error).__name__}); restore a backup, or submit the task again"
-    return BeamtreeError("unreadable", why)
-
-
-class Holder(Protocol):
-    """Whoever keeps a run in memory."""
+class RunHolder(Protocol):
+    """What a run needs of its directory."""
 
     coordinator_class: type[Actor]
     on_move: Callable[[Any, int | None], object]
@@ -128,6 +61,9 @@ class Run(Generic[P]):
     """A run that is in memory. Its processes belong to it, so a parent that crashes finds them again by id.
 
     Attributes:
+        open: Its processes that have not closed.
+        questions: The process that asks each open question, by id.
+        halted: How all its processes are to end, once it has been cancelled or has timed out.
         fresh: It was accepted just now, so there is nothing to read back.
         ready: It has been read back under its session's present lease, and has not begun to leave.
         left: It has left memory: with a result, parked, or because it is another runtime's.
@@ -175,7 +111,7 @@ class Run(Generic[P]):
     max_history, cleanup_time = 100_000, 10.0
     step_watchers: tuple[Callable[[], None], ...] = ()
     receipts: frozenset[tuple[str, str]] = frozenset()
-    _resting = 0
+    _long_waits = 0
     in_named_session = False
     asks_again: bool | None = None
     lacks: str | None = None
@@ -186,7 +122,7 @@ class Run(Generic[P]):
     store: Store
     root: _Root
 
-    def __init__(self, environment: Environment, holder: Holder, id: str, session: str) -> None:
+    def __init__(self, environment: Environment, holder: RunHolder, id: str, session: str) -> None:
         self.environment = environment
         self.id = id
         self.session = session
@@ -214,7 +150,7 @@ class Run(Generic[P]):
 
     @property
     def is_wrapping_up(self) -> bool:
-        """All its processes have ended, so its result, or its next process, is a moment away."""
+        """Whether all its processes have ended, so that its result, or its next process, is a moment away."""
         return (
             (self.ready or (hasattr(self, "root") and bool(self.root.ended)))
             and not self.lacks
@@ -223,15 +159,15 @@ class Run(Generic[P]):
 
     @property
     def waits_long(self) -> bool:
-        """Some of it waits for a person, a message or a later moment, so it may be worth parking."""
-        return bool(self.questions or self._resting)
+        """Whether some of it waits for a person, a message or a later moment, so it may be worth parking."""
+        return bool(self.questions or self._long_waits)
 
     @property
     def diverged(self) -> bool:
         return any(x.kind == "diverged" for each in set(self.questions.values()) for x in each.state.waiting_for())
 
     async def wait_for_change(self) -> None:
-        """Raises its `fault`, since waking it again would only meet that again."""
+        """Wait for `changed`. Raises its `fault`, since waking it again would only meet that again."""
         await self.changed.wait()
         if self.fault:
             raise BeamtreeError(self.fault.kind, self.fault.message)
@@ -239,7 +175,7 @@ class Run(Generic[P]):
     # What a subclass supplies
 
     def restore(self, record: RunRecord | None, rows: list[journal.Entry]) -> RunState:
-        """Replay the rows, and `add` each process. A fresh run has no record."""
+        """Fold the rows, and `add` each process. A fresh run has no record."""
         raise NotImplementedError
 
     def failure(self, error: Failure) -> Write:
@@ -250,8 +186,8 @@ class Run(Generic[P]):
         """Who gets a message to the run now, and whether it is kept for processes that start later."""
         raise NotImplementedError
 
-    def hand_over(self) -> Sequence[Write]:
-        """Tell the runs that wait for its end. Returns the writes that must go with its `Finish`."""
+    def release_queued(self) -> Sequence[Write]:
+        """Wake the runs that are queued behind it. Returns the writes that must go with its `Finish`."""
         return ()
 
     def needs(self) -> set[str]:
@@ -259,15 +195,15 @@ class Run(Generic[P]):
         return set()
 
     def flag_approvals(self) -> None:
-        """A message has come that may bear on what it asks a person."""
+        """Called when a message has come that may bear on what it asks a person."""
 
     def on_commit(self) -> None:
-        """One of its commits is durable."""
+        """Called when one of its commits is durable."""
 
     # Loading
 
     def start(self, store: Store, workers: Ref[DynamicSupervisor], coordinators: Ref[DynamicSupervisor]) -> None:
-        """Called whenever the session's tree is whole again."""
+        """Start its coordinator. Called again whenever the session's subtree has restarted."""
         if getattr(self, "store", None) is not store:
             self.store, self.ready, self.halted, self.wake_at = store, False, None, None
             self.processes, self.open, self.questions = {}, {}, {}
@@ -279,6 +215,7 @@ class Run(Generic[P]):
             self.root.start(coordinators, self.coordinator_class or self._holder.coordinator_class)
 
     async def load(self) -> None:
+        """Read it back from the journal. It is then `ready`, unless it has finished or cannot be read."""
         record, rows, stored = None, list[journal.Entry](), self.environment.journal
         try:
             if not self.fresh:
@@ -301,7 +238,7 @@ class Run(Generic[P]):
         except BeamtreeError as error:
             if error.kind == "journal_closed":
                 raise
-            return self.abort(Failure(kind=error.kind, message=error.message))
+            return self.abort(failure_of(error))
         self.ready, self.root.state.crashes = True, 0
         if halted := self.root.state.notes.get("halted"):
             self._halt(*json.loads(halted))
@@ -327,19 +264,21 @@ class Run(Generic[P]):
     # Writing
 
     def commit(self, *writes: Write) -> asyncio.Future[None]:
+        """Queue the writes now. Should the journal refuse them, the run fails."""
         self.active_at = self.environment.clock.now() if self.waits_long else 0.0
         committed = self.store.commit(*writes)
         committed.add_done_callback(partial(self._check, reaches=self.next_seq if self.ready else None))
         return committed
 
     def record(self, name: str, value: str, *also: Write) -> asyncio.Future[None]:
+        """Set one of its notes."""
         return self.root.append(Noted(name=name, value=value), *also)
 
     def _check(self, committed: asyncio.Future[None], concluding: bool = False, reaches: int | None = None) -> None:
-        """Memory is ahead of a commit that the journal refused, so the run cannot go on. Its session can."""
+        """Abort the run if the journal refused a commit, since memory is then ahead of it. Its session goes on."""
         error = None if committed.cancelled() else committed.exception()
         if isinstance(error, BeamtreeError) and (self.ready or concluding):
-            self.abort(Failure(kind=error.kind, message=error.message))
+            self.abort(failure_of(error))
         elif error is None:
             self.stored_seq = reaches or self.stored_seq
             self.on_commit()
@@ -357,18 +296,18 @@ class Run(Generic[P]):
         return [process.write(QuestionClosed(call_id=id))]
 
     @contextmanager
-    def resting(self, for_long: bool) -> Iterator[None]:
-        """Some of its code sleeps, or waits for a message."""
-        self._resting += for_long
-        if for_long:
+    def long_wait(self, is_long: bool = True) -> Iterator[None]:
+        """A block in which some of its code sleeps or waits for a message, so that the run may be parked."""
+        self._long_waits += is_long
+        if is_long:
             self.active_at = self.environment.clock.now()
             self._holder.note_waiting(self)
         try:
             yield
         finally:
-            self._resting -= for_long
+            self._long_waits -= is_long
 
-    def answer(self, answer: Answer, *also: Write) -> asyncio.Future[None]:
+    def answer(self, answer: Decided, *also: Write) -> asyncio.Future[None]:
         process = self.questions.pop(answer.call_id)
         if process.activity:
             process.activity.wake(answer.call_id)
@@ -396,12 +335,13 @@ class Run(Generic[P]):
     def conclude(self, status: FinalStatus, *writes: Write, last_resort: bool = False) -> None:
         """Commit its `Finish`. The run leaves once that is durable, even if the coordinator has died by then."""
         self.ready = False
-        committed = self.store.commit(*writes, *self.hand_over())
+        committed = self.store.commit(*writes, *self.release_queued())
         if not last_resort:
             committed.add_done_callback(partial(self._check, concluding=True))
         self.root.finish(status, committed)
 
     def abort(self, error: Failure) -> None:
+        """Fail the run at once, without its coordinator."""
         if not self.store.lost:
             log(logging.ERROR, "run.aborted", run=self.id, kind=error.kind, cause=error.message)
             self.ready = False
@@ -443,12 +383,12 @@ class Run(Generic[P]):
             self.leave(self.root.ended)
 
     def leave(self, how: str | None = None) -> None:
-        """`how` is the end of its coordinator, if it had one."""
+        """Leave memory. `how` is the `ended` of its coordinator, if it had one."""
         if not self.left:
             self.left, self.ready = True, False
             self._holder.remove(self, how)
             self.changed.notify()
-            for process in self.processes.values():  # they refer to each other, and collecting cycles is dear
+            for process in self.processes.values():  # they refer to each other, and collecting cycles is slow
                 process.children.clear()
             self.processes.clear()
             if hasattr(self, "root") and self.root.closed:

@@ -26,11 +26,11 @@ StartTimer = Callable[[float, Callable[[], None]], Callable[[], None]]
 _MOST_ROUNDS = 1000  # code that polls with `sleep(0)` never settles, so a count decides, which a replay repeats
 _MOST_CANCELS = 100
 
-_owner: ContextVar[Scheduler] = ContextVar("scheduler")
+_owner: ContextVar[CodeScheduler] = ContextVar("scheduler")
 _threads = threading.local()
 
 
-class Scheduler:
+class CodeScheduler:
     """The tasks of one piece of code. `time` is what its loop's clock reads, and `seed` fixes the order of sets."""
 
     def __init__(self, seed: int, start_timer: StartTimer, on_ready: Callable[[], None]) -> None:
@@ -88,11 +88,11 @@ class Scheduler:
                         task.exception()
         self.tasks.clear()
         self.ready.clear()
-        self.start_timer = lambda *_: lambda: None  # it refers to the replay, and collecting cycles is dear
+        self.start_timer = lambda *_: lambda: None  # it refers to the replay, and collecting cycles is slow
 
 
 class _Task(asyncio.Task[Any]):
-    """asyncio keeps tasks in sets, so their hashes must be the same in every replay."""
+    """A task whose hash is the same in every replay, since asyncio keeps tasks in sets."""
 
     __slots__ = ("_hash",)
 
@@ -117,11 +117,11 @@ class _Timer(asyncio.TimerHandle):
 
 
 class _Loop(CodeLoop):
-    """One for each thread, since an `asyncio.Event` or a lock is tied to the loop that first waits for it."""
+    """The loop that a thread's schedulers share, since an Event or a lock is tied to the first loop to wait on it."""
 
-    running: Scheduler | None = None
+    running: CodeScheduler | None = None
 
-    def _owner_of(self, context: Context) -> Scheduler:
+    def _owner_of(self, context: Context) -> CodeScheduler:
         if (owner := context.get(_owner) or self.running) is None:
             raise outside_a_step("share a future with other code")
         return owner

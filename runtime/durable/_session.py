@@ -28,13 +28,13 @@ from runtime.replicas import Elsewhere
 from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, Supervisor, TooManyRestarts
 from supervisors.lowlevel import ChildHandle
 
-KEEP_AWAKE = 86_400.0
+KEEP_AWAKE_SECONDS = 86_400.0
 EVICTED = "evicted"
 _BUDGET = RestartBudget(max_restarts=6, max_seconds=60.0)
 
 
-class Host(Protocol):
-    """Whoever keeps a session in memory."""
+class SessionHolder(Protocol):
+    """What a session needs of its directory."""
 
     environment: Environment
     owner: str
@@ -46,7 +46,7 @@ class Host(Protocol):
 
 
 class Session:
-    """It outlives its subtree's crashes. Each new `_state` takes a new lease, which fences off the one before.
+    """A session in memory. It outlives its subtree's crashes, and each new `_state` takes a new lease.
 
     Attributes:
         users: How many requests need it open.
@@ -58,8 +58,8 @@ class Session:
 
     successor: str | None = None
 
-    def __init__(self, host: Host, name: str) -> None:
-        self.host = host
+    def __init__(self, holder: SessionHolder, name: str) -> None:
+        self.holder = holder
         self.name = name
         self.runs: dict[str, Run[Any]] = {}
         self.store: Store | None = None
@@ -87,8 +87,8 @@ class Session:
         if self._idle:
             self._idle.cancel()
         if self.store and not self.needed:
-            kept = KEEP_AWAKE * (self.named and self.store.keeps_awake)
-            if seconds := max(self.host.session_idle * self.keep_awake, kept):
+            kept = KEEP_AWAKE_SECONDS * (self.named and self.store.keeps_awake)
+            if seconds := max(self.holder.session_idle * self.keep_awake, kept):
                 self._idle = asyncio.get_running_loop().call_later(seconds, self._close)
             else:
                 self._close()
@@ -107,9 +107,9 @@ class Session:
             self._tree.start(supervisor, Supervisor.spec(key, children, **options))
 
     async def open(self, on_lost: Callable[[BaseException], None]) -> Store | None:
-        if wait_confirmed := self.host.environment.wait_confirmed:
+        if wait_confirmed := self.holder.environment.wait_confirmed:
             await wait_confirmed()
-        opened = await self.host.environment.journal.open_session(self.name, self.host.owner)
+        opened = await self.holder.environment.journal.open_session(self.name, self.holder.owner)
         self._was_opened = True
         if opened is None:
             self.fault = Elsewhere(self.name)
@@ -120,11 +120,11 @@ class Session:
             self.forget(store)  # at once, since the runs' memory is now ahead of what the journal will ever hold
             on_lost(error)
 
-        store, unfinished = self.host.open_store(opened, lost), {record.id for record in opened.unfinished}
+        store, unfinished = self.holder.open_store(opened, lost), {record.id for record in opened.unfinished}
         for run in self.runs.values():
             run.fresh &= run.id in unfinished  # else another runtime has been at it
         for record in opened.unfinished:
-            self.host.adopt(record.id, self.name)
+            self.holder.adopt(record.id, self.name)
         self.store = store
         self.start_runs(self._supervisors)
         return store
@@ -153,7 +153,7 @@ class Session:
         if self._tree.supervised:
             self._close()
         else:
-            self.host.session_closed(self)
+            self.holder.session_closed(self)
             self.changed.notify()
 
     def _close(self) -> None:
@@ -162,16 +162,16 @@ class Session:
 
     def _exited(self, supervisor: Ref[DynamicSupervisor], reason: Reason, restarting: bool) -> None:
         if not restarting and self._tree.exited(supervisor):
-            if isinstance(reason.exception, TooManyRestarts) and not self.host.environment.drain.begun:
+            if isinstance(reason.exception, TooManyRestarts) and not self.holder.environment.drain.begun:
                 self.fault = BeamtreeError("crashed", f"session {self.name} keeps crashing: {reason.exception}")
             self.store = self._supervisors = None
             self.review()
-            self.host.session_closed(self)
+            self.holder.session_closed(self)
             self.changed.notify()
 
 
 class SessionState(Actor):
-    """Takes the lease in a task, so that the session can be stopped while storage is away."""
+    """The actor that holds the lease. It takes that in a task, so that it can be stopped while storage is away."""
 
     trap_exit = True
 
@@ -210,14 +210,14 @@ class SessionState(Actor):
 
 
 class Coordinators(DynamicSupervisor):
-    """Describes what all the session's runs wait for."""
+    """The supervisor of a session's coordinators. Its row in `dump` tells what all the runs wait for."""
 
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
 
     async def init(self) -> None:
-        if workers := self._session.host.environment.registry.lookup(system_key("agents", self._session.name)):
+        if workers := self._session.holder.environment.registry.lookup(system_key("agents", self._session.name)):
             self._session.start_runs((workers, self.ref))
 
     def describe(self) -> Mapping[str, object]:

@@ -17,13 +17,15 @@ class _Process(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Slot:
+    """One process's request for room. It is granted when fewer than `most` are held."""
+
     process: _Process
     most: int
     granted: asyncio.Future[None]
 
 
 class Slots:
-    """First come, first served.
+    """The slots of one runtime, granted in the order in which they were asked for.
 
     A holder that is blocked lends its slot to the others of its run, since it may be waiting for one of them.
     """
@@ -45,12 +47,12 @@ class Slots:
         self.review()
 
     def review(self) -> None:
-        """Call it also when a process has become blocked."""
+        """Grant what can be granted. Call it also when a process has become blocked."""
         while self._waiting and len(self._held) < (first := next(iter(self._waiting))).most:
             self._grant(first)
-        lenders = [each.process.run for each in self._held if each.process.blocked_by]
-        for slot in [each for each in self._waiting if each.process.run in lenders] if lenders else ():
-            if len(self._held) - len(lenders) < slot.most:
+        blocked_runs = [each.process.run for each in self._held if each.process.blocked_by]
+        for slot in [each for each in self._waiting if each.process.run in blocked_runs] if blocked_runs else ():
+            if len(self._held) - len(blocked_runs) < slot.most:
                 self._grant(slot)
 
     def _grant(self, slot: Slot) -> None:

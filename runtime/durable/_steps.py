@@ -18,15 +18,17 @@ StepStatus = Literal["began", "ended", "cleared"]
 
 
 def name_in(id: str) -> str:
-    """A step's id is its name, a hash and a number."""
+    """The name in a step's id, which is a name, a hash and a number."""
     return id.rsplit("-", 2)[0]
 
 
 class Entry(Value):
+    """One item of a stream. Its `kind` is stored, and never changes."""
+
     kind: str
 
 
-class Step(Entry):
+class StepChanged(Entry):
     """A change in one step of the code named `scope`. Only a step's first entry need have `type` and `call`.
 
     If `call` is cut, `whole_call` is for those who read the run's steps. No replay keeps it in memory.
@@ -67,7 +69,7 @@ class Reconciled(Entry):
 
 
 class Cancelling(Entry):
-    """The process is to end so, once its code has cleaned up."""
+    """The process is to end with this status, once its code has cleaned up."""
 
     kind: Literal["cancelling"] = "cancelling"
     status: FinalStatus
@@ -75,7 +77,7 @@ class Cancelling(Entry):
 
 
 @dataclass(slots=True, eq=False)
-class Record:
+class StepRecord:
     """One step as it stands. `began` and `ended` are positions in the stream, and `at` is when it last changed."""
 
     id: str
@@ -94,7 +96,7 @@ class Record:
 
     @property
     def has_effect(self) -> bool:
-        """Code that no longer asks for it would act twice, or lose a message."""
+        """Whether code that no longer asks for it would act twice, or lose a message."""
         if self.type == "receive":
             return self.value is not None
         return self.type in ("effect", "resumable") and self.status != "cleared"
@@ -113,9 +115,9 @@ class StepLog:
     __slots__ = ("allowed", "chars", "first_at", "open", "records", "unreached", "whole_call_chars")
 
     def __init__(self) -> None:
-        self.records: dict[str, Record] = {}
-        self.open: dict[str, Record] = {}
-        self.unreached: dict[str, Record] = {}
+        self.records: dict[str, StepRecord] = {}
+        self.open: dict[str, StepRecord] = {}
+        self.unreached: dict[str, StepRecord] = {}
         self.allowed = frozenset[str]()
         self.first_at = 0.0
         self.chars = self.whole_call_chars = 0
@@ -129,7 +131,7 @@ class StepLog:
             self.allowed |= {decision.name}
 
 
-class Steps(dict[str, StepLog]):
+class StepLogs(dict[str, StepLog]):
     """A process's steps, by scope.
 
     Attributes:
@@ -148,17 +150,17 @@ class Steps(dict[str, StepLog]):
     def __missing__(self, scope: str) -> StepLog:
         return self.setdefault(scope, StepLog())
 
-    def open_records(self) -> list[Record]:
+    def open_records(self) -> list[StepRecord]:
         return [record for log in list(self.values()) for record in list(log.open.values())]
 
-    def apply(self, step: Step, position: int) -> Record:
+    def apply(self, step: StepChanged, position: int) -> StepRecord:
         log = self[step.scope]
         log.first_at = log.first_at or step.at
         log.chars += len(step.call) + len(step.value or "") + (len(step.error.text) if step.error else 0)
         log.whole_call_chars += len(step.whole_call)
         if (record := log.records.get(step.id)) is None:
             assert step.type is not None
-            record = log.records[step.id] = Record(step.id, step.type, step.call, position)
+            record = log.records[step.id] = StepRecord(step.id, step.type, step.call, position)
             self.count += 1
         if log.open.pop(step.id, None) and record.is_pause:
             self.pauses.append((record.at, step.at))

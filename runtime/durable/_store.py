@@ -11,16 +11,17 @@ from registry import Key
 from runtime.durable._environment import Environment
 from runtime.journal import Opened, Put, Write
 
-KEPT_AWAKE = "suppressing/"  # the prefix under which format 1 marks the sessions to wake after a restart
+AWAKE_MARK = "suppressing/"  # the prefix under which format 1 marks the sessions to wake after a restart
 _PARKED = "parked"
 
 OnLost = Callable[[BaseException], None]
 
 
 class Store:
-    """Memory changes as a commit is queued, so it may be ahead of the journal.
+    """A session's values in memory, and its writes under one lease.
 
-    That is safe because commits keep their order, and because one that is fenced ends the session.
+    Memory changes as a commit is queued, so it may be ahead of the journal. That is safe because commits keep their
+    order, and because one that is fenced ends the session.
     """
 
     def __init__(self, environment: Environment, opened: Opened, on_lost: OnLost) -> None:
@@ -34,7 +35,7 @@ class Store:
         parked: tuple[int, dict[str, int]] = json.loads(self.values[_PARKED]) if _PARKED in self.values else (0, {})
         self.parked, self._reserved = parked
         self.processes: dict[Key, object] = {}
-        """By the keys that are taken."""
+        """The process at each key that is taken, or None until it exists."""
         self._lowest_free: defaultdict[str, int] = defaultdict(int)
 
     @property
@@ -64,10 +65,11 @@ class Store:
         return Put(self.session, name, value)
 
     def mark_use(self) -> list[Put]:
-        return [Put("", KEPT_AWAKE + self.session, str(self.environment.clock.wall()))] if self.keeps_awake else []
+        """The writes that have it woken after a restart, if it `keeps_awake`."""
+        return [Put("", AWAKE_MARK + self.session, str(self.environment.clock.wall()))] if self.keeps_awake else []
 
     def lose(self, error: BaseException | None = None) -> None:
-        """Its lease is over. If an error says so, the lease's holder is told."""
+        """End its lease. If an error is the cause, the lease's holder is told."""
         on_lost, self._on_lost = self._on_lost, None
         if on_lost and error:
             on_lost(error)
@@ -78,7 +80,7 @@ class Store:
             self.lose(error)
 
     def take_key(self, role: str, wanted: int | None = None, *, resuming: bool = False) -> Key:
-        """Reserved at once, since the journal needs it before the actor exists."""
+        """Reserve a free key. That is done at once, since the journal needs it before the actor exists."""
         floor = self._reserved.get(role, 0)
         key = Key(self.session, role, wanted) if wanted is not None and (resuming or wanted >= floor) else None
         while key is None or key in self.processes or key in self.environment.registry:

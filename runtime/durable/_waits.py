@@ -11,8 +11,12 @@ from itertools import count
 from runtime.durable._entries import Received
 from runtime.durable._operation import Operation
 
+TIMER_SLACK = 0.001  # seconds by which a loop's timer may fire before its moment
+
 
 class Waits:
+    """One replay's waits, by their moments and their topics."""
+
     def __init__(self) -> None:
         self._until: dict[Operation, float] = {}
         self._due: list[tuple[float, int, Operation]] = []
@@ -29,7 +33,7 @@ class Waits:
 
     @property
     def paused(self) -> bool:
-        """The code is in `sleep` or `receive`, not just under a timeout."""
+        """Whether the code is in `sleep` or `receive`, not just under a timeout."""
         return bool(self._receives or self._sleeps)
 
     def add(self, wait: Operation, until: float | None) -> None:
@@ -56,7 +60,7 @@ class Waits:
         return self._due[0][0] if self._due else math.inf
 
     def pop_due(self, now: float) -> Operation | None:
-        if self.next_due() > now + 0.001:  # a loop's timer may fire that much early
+        if self.next_due() > now + TIMER_SLACK:
             return None
         self.remove(wait := self._due[0][2])
         return wait

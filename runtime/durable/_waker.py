@@ -14,8 +14,8 @@ from runtime._signals import Latch
 from runtime.durable._directory import MOST_WAITING, Directory
 from runtime.durable._environment import Environment
 from runtime.durable._handover import keep_handing_over
-from runtime.durable._session import KEEP_AWAKE
-from runtime.durable._store import KEPT_AWAKE
+from runtime.durable._session import KEEP_AWAKE_SECONDS
+from runtime.durable._store import AWAKE_MARK
 from runtime.errors import BeamtreeError
 from runtime.journal import Put
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor
@@ -34,7 +34,7 @@ def work_spec(directory: Directory[Any], *, lease: float, resume: bool) -> Child
 
 
 class Waker(Actor):
-    """With `resume`, it also takes up the unfinished runs that no live runtime has."""
+    """The actor that wakes, parks and renews. With `resume`, it also adopts the runs that no live runtime has."""
 
     def __init__(self, directory: Directory[Any], lease: float, resume: bool) -> None:
         self._directory = directory
@@ -50,12 +50,12 @@ class Waker(Actor):
             self.start_task(keep_handing_over(self._directory))
 
     def describe(self) -> Mapping[str, object]:
-        held = self._directory
-        counts = {"runs": len(held.runs), "sessions": len(held.sessions), "waking": len(held.waking)}
-        return {"status": "idle", **counts, "parked_runs": held.parked}
+        directory = self._directory
+        counts = {"runs": len(directory.runs), "sessions": len(directory.sessions), "waking": len(directory.waking)}
+        return {"status": "idle", **counts, "parked_runs": directory.parked}
 
     async def _wake_sessions(self) -> None:
-        """Work in hand goes first: while the loop is busy, a burst waits in line, where a run is small."""
+        """Start sessions in batches. While the loop is busy the rest wait, since a run is small until it starts."""
         waking, supervisor = self._directory.waking, self._environment.registry.lookup(_SESSIONS)
         waking.update(self._directory.sessions)
         while supervisor:
@@ -64,7 +64,7 @@ class Waker(Actor):
             for _ in range(min(_BATCH, len(waking))):
                 waking.popitem(last=False)[1].start(supervisor)
             if waking:
-                await _wait_for_slack()
+                await _wait_until_less_busy()
 
     async def _keep_leases(self) -> None:
         directory, journal, replicas = self._directory, self._environment.journal, self._environment.replicas
@@ -97,7 +97,7 @@ class Waker(Actor):
         while not self._environment.drain.begun:
             directory.next_due = math.inf
             due = await self._environment.journal.due(directory.owner, clock.now() + _SHORTEST_WAIT)
-            directory.parked, directory.parked_asking, directory.counted = due.parked, due.asking, True
+            directory.parked, directory.counted = due.parked, True
             for id, session in due.runs:
                 if self._resume or session in directory.sessions or (directory.is_awaited(id) and not directory.place):
                     directory.adopt(id, session)
@@ -111,18 +111,20 @@ class Waker(Actor):
                 await directory.due_sooner.wait_at_most(left)
 
     async def _park_waiting(self) -> None:
-        directory, asking = self._directory, self._directory.asking
+        directory, waiting = self._directory, self._directory.waiting
         while True:
             idle_since = self._environment.clock.now() - directory.session_idle
-            for run in list(asking):
+            for run in list(waiting):
                 if not run.waits_long:
-                    del asking[run]
-                elif len(asking) > MOST_WAITING or run.active_at <= idle_since:
+                    del waiting[run]
+                elif len(waiting) > MOST_WAITING or run.active_at <= idle_since:
                     directory.park(run)
-            await directory.asking_grew.wait_at_most(min(max(directory.session_idle / 4, 0.02), 1) if asking else None)
+            await directory.waiting_grew.wait_at_most(
+                min(max(directory.session_idle / 4, 0.02), 1) if waiting else None
+            )
 
     async def _wake_marked(self) -> None:
-        """At the start, and when a replica has gone: it may have kept sessions awake, or have had other code."""
+        """Wake marked sessions and diverged runs: at the start, and when a replica that may have had them has gone."""
         directory, has_changed = self._directory, True
         while True:
             self._replica_gone, resumes = Latch(), self._resume and not self._environment.drain.begun
@@ -131,19 +133,19 @@ class Waker(Actor):
             for name in await marked_sessions(self._environment):
                 if resumes:
                     directory.session(name).named = True
-            await self._replica_gone.wait_at_most(KEEP_AWAKE)
+            await self._replica_gone.wait_at_most(KEEP_AWAKE_SECONDS)
             has_changed = self._replica_gone.is_set
 
 
 async def marked_sessions(environment: Environment) -> set[str]:
-    """Those that were kept awake within the last day, and are to be so again. Older marks are removed."""
-    marks, now = await environment.journal.values("", KEPT_AWAKE), environment.clock.wall()
-    if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE]:
+    """The sessions that were kept awake within the last day, and are to be so again. Older marks are removed."""
+    marks, now = await environment.journal.values("", AWAKE_MARK), environment.clock.wall()
+    if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE_SECONDS]:
         await environment.journal.commit(None, *stale)
-    return {name.removeprefix(KEPT_AWAKE) for name in marks.keys() - {each.name for each in stale}}
+    return {name.removeprefix(AWAKE_MARK) for name in marks.keys() - {each.name for each in stale}}
 
 
-async def _wait_for_slack() -> None:
+async def _wait_until_less_busy() -> None:
     clock = asyncio.get_running_loop().time
     give_up = clock() + _LONGEST_WAIT
     while (began := clock()) < give_up:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
-from runtime.agents import replay_run
+from runtime.agents import fold_run
 from runtime.durable_actors._records import Message, Records
 from runtime.journal import Entry
 
@@ -17,7 +17,7 @@ _LAST_SHOWN_MOMENT = 1e11
 
 def contents_of(entries: Iterable[Entry], values: bool) -> dict[str, Any]:
     """Its "state", "messages", "timers" and "dead_letters". Without `values`, only their types."""
-    records = Records(replay_run(entries)[0].notes)
+    records = Records(fold_run(entries)[0].notes)
 
     def shown(value: object) -> str:
         text = json.dumps(value, ensure_ascii=False) if values else f"<{type(value).__name__}>"

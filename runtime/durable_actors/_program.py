@@ -10,7 +10,7 @@ from typing import Any
 from actors import Refusal
 from runtime._recorded import Raised
 from runtime.agents import AgentContext
-from runtime.durable import ProcessActor, is_final, leaves
+from runtime.durable import ProgramActor, is_final, leaves
 from runtime.durable_actors._actor import DurableActor
 from runtime.durable_actors._handlers import fitting_handler
 from runtime.durable_actors._outbox import Outbox
@@ -29,7 +29,7 @@ class ActorContext(AgentContext):
 
     async def wait_for_change(self, status: str, what: str, until: float | None = None) -> None:
         """Until the mailbox or the outbox changes, or that moment. The run may leave memory meanwhile."""
-        with self.waiting(status, what), self.run.resting(True):
+        with self.waiting(status, what), self.run.long_wait():
             await self.wait_until_woken(CHANGE, math.inf if until is None else until)
 
     def fail(self, error: BeamtreeError) -> None:
@@ -52,7 +52,7 @@ class ActorContext(AgentContext):
         }
 
 
-class ActorProgram(ProcessActor):
+class ActorProgram(ProgramActor):
     context_class = ActorContext
     _process: ActorProcess
 

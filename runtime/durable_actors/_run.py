@@ -13,8 +13,8 @@ from registry import Key
 from runtime import journal
 from runtime._settings import parse_duration
 from runtime._values import Failure, FinalStatus, json_of
-from runtime.agents import AgentProcess, Assignment, History, Started, replay_run
-from runtime.durable import Children, Context, Coordinator, Noted, RunState, unreadable
+from runtime.agents import AgentProcess, Assignment, History, Started, fold_run
+from runtime.durable import Children, Coordinator, Noted, ProcessContext, RunState, unreadable
 from runtime.durable_actors._process import ActorProcess, Host
 from runtime.durable_actors._program import ActorProgram
 from runtime.durable_actors._records import Records
@@ -34,7 +34,7 @@ def request_for(key: Key) -> RunRequest:
 class ActorCoordinator(Coordinator):
     _run: ActorRun
 
-    async def main(self, context: Context[AgentProcess]) -> None:
+    async def main(self, context: ProcessContext[AgentProcess]) -> None:
         run = self._run
         await context.child(run.actor)
         run.stop_all("cancelled", Failure(kind="cancelled", message="the handler that asked for it ended first"))
@@ -63,7 +63,7 @@ class ActorRun(TaskRun):
         if account := self.store.values.get(journal.ACCOUNT):  # its asks are for whoever has its session
             self.request = self.request.model_copy(update={"account": account})
         self.use(self._runs.configuration())
-        own, histories = replay_run(rows)
+        own, histories = fold_run(rows)
         try:
             self._records = Records(own.notes)
         except ValueError as error:

@@ -220,7 +220,7 @@ class DurableActors:
         if not directory.make_room(most := limits.active_runs):
             raise BeamtreeError("busy", f"{most:,} runs are at work; try again soon, or raise limits.active_runs")
         record = await self._journal.run(id)
-        if record is None and directory.parked + len(directory.asking) >= (most := limits.waiting_runs):
+        if record is None and directory.parked + len(directory.waiting) >= (most := limits.waiting_runs):
             why = f"{most:,} runs and durable actors wait; have some end, or raise limits.waiting_runs"
             raise BeamtreeError("busy", why)
         try:

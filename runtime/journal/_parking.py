@@ -98,9 +98,8 @@ def due(db: Database, owner: str, now: float) -> Due:
         owner,
         db.now,
     )
-    [[next_at, count, asking]] = db.query(
-        f"""SELECT (SELECT r.wake_at {parked} > ? {in_order} LIMIT 1), (SELECT count(*) {parked} >= 0),
-            (SELECT count(*) FROM waiters WHERE since IS NOT NULL)""",
+    [[next_at, count]] = db.query(
+        f"""SELECT (SELECT r.wake_at {parked} > ? {in_order} LIMIT 1), (SELECT count(*) {parked} >= 0)""",
         now,
     )
-    return Due([(run, session) for run, session in runs], None if next_at == NEVER else next_at, count, asking)
+    return Due([(run, session) for run, session in runs], None if next_at == NEVER else next_at, count)

@@ -132,15 +132,13 @@ class Parked:
 
 @dataclass(frozen=True, slots=True)
 class Due:
-    """The parked runs that should wake now, and figures for all of them."""
+    """The parked runs that should wake now, and how many are parked in all."""
 
     runs: list[tuple[str, str]]
     """The id and session of each, earliest first, and at most 1,000."""
     next_at: float | None
     """The earliest `wake_at` that is still to come."""
     parked: int
-    asking: int
-    """How many waiters wait for a person."""
 
 
 @dataclass(frozen=True, slots=True)

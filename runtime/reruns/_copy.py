@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from runtime._values import storable
 from runtime.agents import Finished, Started
-from runtime.durable import OWN_STREAM, Crashed, Dropped, Entry, InboxRead, Kept, Noted, Received, Step
+from runtime.durable import OWN_STREAM, Crashed, Dropped, Entry, InboxRead, Kept, Noted, Received, StepChanged
 from runtime.journal import Append
 from runtime.model import Usage
 from runtime.reruns._original import AgentRecord, Changes, Original, PlacedEntry, leave_out
@@ -57,7 +57,7 @@ def _unread_steers(original: Original) -> Changes:
     for stream in original.streams.values():
         last = max((line.place for line, _ in stream.of(InboxRead)), default=0)
         taken = max(
-            (x.place for x, step in stream.of(Step) if step.id.startswith("receive-") and step.value), default=0
+            (x.place for x, step in stream.of(StepChanged) if step.id.startswith("receive-") and step.value), default=0
         )
         read.update(message.run for line, message in stream.of(Received) if line.place < max(last, taken))
     steers = (x for x in original.lines if isinstance(x.entry, Received) and x.entry.run and x.entry.run not in read)
@@ -75,9 +75,9 @@ def _unpaid(finished: Finished, session: str, stream: AgentRecord) -> Finished:
     return Finished(outcome=finished.outcome.model_copy(update={"key": started.key_in(session), "usage": Usage()}))
 
 
-def _timeouts(stream: AgentRecord, changes: Changes, now: float) -> Iterator[Step]:
+def _timeouts(stream: AgentRecord, changes: Changes, now: float) -> Iterator[StepChanged]:
     """Entries that clear the timeouts under way, so that each starts afresh. A sleep still ends when it was due."""
-    steps = (step for line in stream.lines if isinstance(step := changes.get(line.seq, line.entry), Step))
+    steps = (step for line in stream.lines if isinstance(step := changes.get(line.seq, line.entry), StepChanged))
     for step in {(each.scope, each.id): each for each in steps}.values():
         if step.status == "began" and step.type in ("timer", "receive") and step.until is not None:
-            yield Step(scope=step.scope, id=step.id, status="cleared", at=now)
+            yield StepChanged(scope=step.scope, id=step.id, status="cleared", at=now)

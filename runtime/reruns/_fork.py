@@ -9,7 +9,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from runtime.agents import Called, Corrected, FileWritten, Finished, Planned, ProgramCalled, Replied, Started
 from runtime.calls import Intended, Returned
-from runtime.durable import Answer, Question, Received, Step
+from runtime.durable import Decided, Question, Received, StepChanged
 from runtime.errors import UsageError
 from runtime.reruns._original import READING_TOOLS, AgentRecord, Changes, Original, PlacedEntry, leave_out
 
@@ -41,18 +41,18 @@ def _starts(stream: AgentRecord) -> Iterator[PlacedEntry]:
     begun = set[str]()
     for line in stream.lines:
         match line.entry:
-            case Started() | Called() | Corrected() | Received() | Finished() | Step(status="began"):
+            case Started() | Called() | Corrected() | Received() | Finished() | StepChanged(status="began"):
                 yield line
             case Question(about=about) if about is None or about.kind == "question":
                 yield line
             case ProgramCalled() if not isinstance(stream.lines[line.place - 1].entry, ProgramCalled):
                 yield line  # a program hears all the calls of a reply at once
-            case Intended(call_id=id) | Step(id=id) if id not in begun:
+            case Intended(call_id=id) | StepChanged(id=id) if id not in begun:
                 yield line
             case Returned(message=message) if message.call_id not in begun:
                 yield line
-        if isinstance(line.entry, Intended | Step):
-            begun.add(line.entry.id if isinstance(line.entry, Step) else line.entry.call_id)
+        if isinstance(line.entry, Intended | StepChanged):
+            begun.add(line.entry.id if isinstance(line.entry, StepChanged) else line.entry.call_id)
 
 
 def cut_before(original: Original, stream: AgentRecord, first: PlacedEntry) -> Changes:
@@ -85,9 +85,9 @@ def _results_of_begun(stream: AgentRecord, at: int) -> Iterator[PlacedEntry]:
         match line.entry:
             case Intended(call_id=id, durable=False) if line.seq < at and id in names:
                 begun.add(id)
-            case Step(id=id, status="began") as step if line.seq < at and _effect_of(step):
+            case StepChanged(id=id, status="began") as step if line.seq < at and _effect_of(step):
                 begun.add(id)
-            case Step(id=id) if id in begun:
+            case StepChanged(id=id) if id in begun:
                 begun.remove(id)
                 yield from [line] if line.seq >= at else ()
             case Returned(message=message) if message.call_id in begun:
@@ -100,9 +100,9 @@ def _unused_approvals(stream: AgentRecord, left_out: Container[int]) -> Iterator
     decided: dict[str, PlacedEntry] = {}
     for line in (each for each in stream.lines if each.seq not in left_out):
         match line.entry:
-            case Answer(call_id=id):
+            case Decided(call_id=id):
                 decided[id] = line
-            case Intended(call_id=id, durable=True) | Step(id=id, status="ended"):
+            case Intended(call_id=id, durable=True) | StepChanged(id=id, status="ended"):
                 decided.pop(id, None)
             case Returned(message=message):
                 decided.pop(message.call_id or "", None)
@@ -125,9 +125,9 @@ def effects(streams: Iterable[AgentRecord], is_kept: Container[int]) -> set[str]
                     unsettled[id] = names[id]
                 case Returned(message=message) if line.seq in is_kept:
                     unsettled.pop(message.call_id or "", None)
-                case Step(id=id, status="ended") if line.seq in is_kept:
+                case StepChanged(id=id, status="ended") if line.seq in is_kept:
                     unsettled.pop(id, None)
-                case Step(id=id) as step if name := _effect_of(step):
+                case StepChanged(id=id) as step if name := _effect_of(step):
                     unsettled[id] = name
         found.update(unsettled.values())
         if stream.is_plain_body and stream.lines[-1].seq not in is_kept:
@@ -142,7 +142,7 @@ def _outside_calls(stream: AgentRecord) -> dict[str, str]:
     return {call.id: call.name for call in calls if call.id not in within and call.name not in _WITHIN_THE_RUN}
 
 
-def _effect_of(step: Step) -> str | None:
+def _effect_of(step: StepChanged) -> str | None:
     """The name of the function that it calls, or "send". An idempotent one may be so only by its key."""
     name = step.function
     acts = step.type == "effect" or (step.type == "idempotent" and name not in ("now", "parse"))

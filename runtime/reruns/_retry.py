@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from runtime.agents import Finished, ProgramAnswered, ProgramEntry, Refused, Replied
 from runtime.calls import Intended, Returned, body_call_id
 from runtime.coordination import NOT_NEEDED
-from runtime.durable import Answer, Cancelling, Kept, Noted, Question, QuestionFlagged, Received, Step
+from runtime.durable import Cancelling, Decided, Kept, Noted, Question, QuestionFlagged, Received, StepChanged
 from runtime.reruns._original import READING_TOOLS, AgentRecord, Changes, Original, PlacedEntry, leave_out
 from runtime.reruns._retry_code import CodeRetry
 
@@ -61,7 +61,7 @@ class _RunRetry:
         outcome = agent.outcome
         if outcome and outcome.status == "suppressed" and self._suppression_stands(agent):
             return {}
-        is_workflow = any(not step.scope for _, step in agent.of(Step))
+        is_workflow = any(not step.scope for _, step in agent.of(StepChanged))
         changes = self._of_workflow(agent) if is_workflow else self._of_conversation(agent)
         if agent.completed and not changes:
             return {}
@@ -210,7 +210,7 @@ def _bad_answer(agent: AgentRecord) -> Changes:
 
 def _approval_of_body(agent: AgentRecord) -> Changes:
     """Leaves out the approval of a body. A decision covers one run's attempt, so the retry asks again."""
-    id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Answer)
+    id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Decided)
     return leave_out(line for line in agent.lines if isinstance(line.entry, kinds) and line.entry.call_id == id)
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from runtime._recorded import Raised
 from runtime._result import Result
 from runtime.agents import Warned
-from runtime.durable import Answer, Cancelling, Step
+from runtime.durable import Cancelling, Decided, StepChanged
 from runtime.errors import OutcomeUnknown
 from runtime.reruns._original import AgentRecord, Changes, PlacedEntry, leave_out
 
@@ -24,9 +24,9 @@ _MATCHED_CHARS = 200
 class _StepAttempt:
     """The latest attempt at one step. `first` has its type, and `last` its state."""
 
-    first: Step
+    first: StepChanged
     began: PlacedEntry
-    last: Step
+    last: StepChanged
     changed: PlacedEntry
 
     @property
@@ -54,7 +54,7 @@ class CodeRetry:
         self._agent = agent
         self._of_team = of_team
         self._steps: dict[str, _StepAttempt] = {}
-        for line, entry in agent.of(Step):
+        for line, entry in agent.of(StepChanged):
             if entry.scope == scope:
                 step = self._steps.get(entry.id)
                 first, began = (step.first, step.began) if step and entry.status != "began" else (entry, line)
@@ -82,7 +82,7 @@ class CodeRetry:
     def failed_steps(self, failure: str) -> Changes:
         """Clears those whose exception ended the code. One whose outcome is unknown is left for an operator."""
         changes, causes = Changes(), self._causes(failure)
-        decisions = {each.call_id: [line] for line, each in self._agent.of(Answer)}
+        decisions = {each.call_id: [line] for line, each in self._agent.of(Decided)}
         for step in self._steps.values():
             error = step.last.error
             if error and step.first.type == "effect" and error.attributes.get("kind") == '"unstorable_result"':
@@ -129,11 +129,11 @@ class CodeRetry:
 
 def repeated_steps(agent: AgentRecord, changes: Changes) -> Iterator[Warned]:
     """A warning for each function that raised, is not idempotent, and is to run again. It shows no arguments."""
-    begun = {x.id: x.function for _, x in agent.of(Step) if x.status == "began" and x.type == "effect"}
+    begun = {x.id: x.function for _, x in agent.of(StepChanged) if x.status == "began" and x.type == "effect"}
     raised = {
         begun[step.id]: step.error.class_name
-        for line, step in agent.of(Step)
-        if step.error and step.id in begun and isinstance(now := changes.get(line.seq), Step) and not now.error
+        for line, step in agent.of(StepChanged)
+        if step.error and step.id in begun and isinstance(now := changes.get(line.seq), StepChanged) and not now.error
     }
     for name, error in raised.items():
         yield Warned(text=f"step {name} raised {error}, and a retry repeats it, with all that it did before it raised")

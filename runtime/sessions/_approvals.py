@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from runtime.agents import AgentContext
-from runtime.durable import Answer
+from runtime.durable import Decided
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Entry, Write
 from runtime.model import ToolCall
@@ -62,14 +62,14 @@ async def answer_call(
         arguments = None
     if arguments is not None and not await _validated(run, call, arguments):
         return None if run.left else await _no_such_call(run, [])  # somebody else has decided
-    await run.answer(Answer(call_id=call.id, approved=approved, reason=reason, arguments=arguments), *also(call.name))
+    await run.answer(Decided(call_id=call.id, approved=approved, reason=reason, arguments=arguments), *also(call.name))
     return call.name
 
 
 def refusal(run: str, call_id: str | None, open: Sequence[ToolCall], entries: Iterable[Entry]) -> UsageError:
     """Why a decision reached no call. An agent's state forgets its answers after each step, but its entries do not."""
     stored = (json.loads(each.data) for each in entries if '"decided"' in each.data)
-    answers = [Answer.model_validate(each) for each in stored if type(each) is dict and each["kind"] == "decided"]
+    answers = [Decided.model_validate(each) for each in stored if type(each) is dict and each["kind"] == "decided"]
     meant = [each for each in answers if call_id == each.call_id or (call_id is None and not open)]
     kind = "which_call" if open else "not_waiting"
     if meant and (call_id or len(meant) == 1):

@@ -101,7 +101,7 @@ class RunDirectory(Directory[TaskRun]):
         return id in self.endings
 
     def is_full(self) -> bool:
-        return len(self.runs) - len(self.asking) >= self.configuration().settings.limits.active_runs
+        return len(self.runs) - len(self.waiting) >= self.configuration().settings.limits.active_runs
 
     def new_run(self, id: str, session: str) -> TaskRun:
         if id.startswith(ACTOR_RUN):

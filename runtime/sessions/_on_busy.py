@@ -51,7 +51,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
         elif not run.look_again:
             run.note_placed()
             what = f"run {place.waits_for}, which {'has its message' if place.joined else 'is ahead of it'}"
-            with run.resting(for_long=True), context.waiting("in_queue", what):
+            with run.long_wait(), context.waiting("in_queue", what):
                 await context.wait_until_woken(BEGAN)
     run.note_placed()
     return None

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 from runtime._attachment import Attachment
 from runtime._result import Result, Status
-from runtime._values import Value
-from runtime.agents import History, Todo, replay_run
+from runtime._values import Value, failure_of
+from runtime.agents import History, Todo, fold_run
 from runtime.durable import RunState, unreadable
 from runtime.errors import BeamtreeError
 from runtime.journal import ACTOR_RUN, Derive, Entry, RunRecord
@@ -108,14 +108,12 @@ def result_of(record: RunRecord, entries: Sequence[Entry] = (), queue: Mapping[s
     """A stored run as it stands. A part that cannot be read is the result's `error`, and spoils no list of runs."""
     try:
         if record.result is None:
-            return unfinished_result(record.id, record.session, replay_run(entries)[1], queue)
+            return unfinished_result(record.id, record.session, fold_run(entries)[1], queue)
         return Result.model_validate_json(record.result)
     except (BeamtreeError, ValueError) as fault:
         error = fault if isinstance(fault, BeamtreeError) else unreadable(record.id, "the result", fault)
         status: Status = "running" if record.finished_at is None else "failed"
-        return Result(
-            id=record.id, session=record.session, status=status, error=Failure(kind=error.kind, message=error.message)
-        )
+        return Result(id=record.id, session=record.session, status=status, error=failure_of(error))
 
 
 def request_of(record: RunRecord) -> dict[str, Any]:
@@ -136,7 +134,7 @@ def report_of(
     record: RunRecord, entries: Sequence[Entry], queue: Mapping[str, str] = _NO_QUEUE, derived: Sequence[Derive] = ()
 ) -> Report:
     try:
-        own, histories = replay_run(entries)
+        own, histories = fold_run(entries)
         result = result_of(record) if record.result else unfinished_result(record.id, record.session, histories, queue)
     except BeamtreeError as error:
         own, histories, result = RunState(), [], result_of(record, entries)

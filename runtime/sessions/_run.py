@@ -32,7 +32,7 @@ from runtime.agents import (
 )
 from runtime.calls import Access, Services, split_limits
 from runtime.coordination import CoordinatorContext, Team, as_begun
-from runtime.durable import Holder, RunState, unreadable
+from runtime.durable import RunHolder, RunState, unreadable
 from runtime.errors import UsageError
 from runtime.journal import ACCOUNT, ACTOR_RUN, Finish, RunRecord, Wake
 from runtime.model import ToolCall
@@ -71,7 +71,7 @@ Post = Callable[[Key | str, object, str | None, str], Awaitable[None]]
 """Delivers a message: to whom, what, its topic and its id."""
 
 
-class _RunHolder(Holder, Protocol):
+class _TaskRunHolder(RunHolder, Protocol):
     """What a run needs of its directory."""
 
     post: Post
@@ -99,7 +99,7 @@ class TaskRun(AgentRun):
     accepted_at: float
     look_again = _placed = False
 
-    def __init__(self, services: Services, directory: _RunHolder, id: str, session: str) -> None:
+    def __init__(self, services: Services, directory: _TaskRunHolder, id: str, session: str) -> None:
         super().__init__(services, directory, id, session)
         self.output: OutputFormat | None = None
         self.result: Result | None = None
@@ -238,7 +238,7 @@ class TaskRun(AgentRun):
             self.record(INTERRUPTED_BY, json_of(by))
         return self.halt("cancelled", f"run {by} interrupted it")
 
-    def hand_over(self) -> Sequence[journal.Write]:
+    def release_queued(self) -> Sequence[journal.Write]:
         if not hasattr(self, "store"):
             return ()
         places, writes = places_in(self.store.values), list[journal.Write]()

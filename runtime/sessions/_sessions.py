@@ -102,7 +102,7 @@ class Sessions:
                     if record.finished_at is not None:
                         return result_of(record)
                     if not (record.parked or self._closed):
-                        await directory.take_up(record, wait_for_storage=True)
+                        await directory.adopt_unless_elsewhere(record, wait_for_storage=True)
                     elif ahead is None and not self._closed:
                         ahead = await self._await_ahead(record)
                 if not (ending.result or self._closed) and changes == ending.changes:
@@ -129,7 +129,7 @@ class Sessions:
         """Resume the runs ahead of a queued one. Parked ones are resumed when due, while the returned list is held."""
         ahead = await self._services.journal.ahead_of(record.id) if request_of(record).get("on_busy") else {}
         for id in (id for id, parked in ahead.items() if not parked):
-            await self.directory.take_up(replace(record, id=id), wait_for_storage=True)
+            await self.directory.adopt_unless_elsewhere(replace(record, id=id), wait_for_storage=True)
         return [self.directory.ending(id) for id in ahead]
 
     async def result(self, id: str) -> Result:

@@ -130,7 +130,7 @@ class Submissions:
             why = f"the id {known.id!r} belongs to a run of another account, or of none"
             raise UsageError("id_taken", f"{why}; ids are shared by all, so choose another")
         if isinstance(known, RunRecord) and known.finished_at is None and (output or not known.parked):
-            await self._directory.take_up(known)
+            await self._directory.adopt_unless_elsewhere(known)
         if output and (run := self._directory.runs.get(known.id)):
             run.output = output  # the journal holds the schema, but a class may have no import path
             if run.ready and (root := run.processes.get(ROOT)) and run.request.output_schema == output.schema:
@@ -160,7 +160,7 @@ class Submissions:
         owner = await directory.other_owner(named) if named and named not in directory.sessions else None
         if self._services.drain.begun and not (able := self._replicas.successor(request.needs())):
             raise BeamtreeError("draining", "the runtime is stopping; submit the task again once it is back")
-        if directory.parked + len(directory.asking) >= limits.waiting_runs:
+        if directory.parked + len(directory.waiting) >= limits.waiting_runs:
             why = f"{limits.waiting_runs:,} runs wait or sleep; decide or cancel some, or raise limits.waiting_runs"
             raise BeamtreeError("busy", why)
         other = owner or able

@@ -124,7 +124,7 @@ class AgentSteps:
 
     def _apply(self, entry: durable.Entry) -> None:
         match entry:
-            case durable.Step():
+            case durable.StepChanged():
                 self._stepped(entry)
             case agents.Started():
                 self._started(entry)
@@ -153,7 +153,7 @@ class AgentSteps:
                 self._returned(entry)
             case durable.Question():
                 self._asked(entry)
-            case durable.Answer():
+            case durable.Decided():
                 self._decided(entry)
             case durable.QuestionClosed(call_id=id) if id in self.asks:
                 self._end(self.asks.pop(id))
@@ -292,7 +292,7 @@ class AgentSteps:
         for id in [id for id, ask in self.asks.items() if step.call_id in (id, ask.details.get("scope"))]:
             self._end(self.asks.pop(id), "unknown")
 
-    def _stepped(self, entry: durable.Step) -> None:
+    def _stepped(self, entry: durable.StepChanged) -> None:
         step = self._code.get((entry.scope, entry.id))
         if step is None or (step.status != "open" and entry.status != "cleared"):
             call, type = (step.text, step.details["type"]) if step else (entry.call, entry.type)
@@ -354,7 +354,7 @@ class AgentSteps:
         step.call_id = entry.call_id
         self.asks[entry.call_id] = step
 
-    def _decided(self, entry: durable.Answer) -> None:
+    def _decided(self, entry: durable.Decided) -> None:
         step = self._end(self.asks.pop(entry.call_id))
         step.text = entry.reason
         step.details |= {"approved": entry.approved, "arguments": entry.arguments}

@@ -147,7 +147,7 @@ class Timeline:
     def _apply(self, agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | None:
         given = agent.assignment
         match entry:
-            case durable.Step():
+            case durable.StepChanged():
                 if not entry.scope:  # a workflow
                     self.replying.pop(given.id, None)
                 return _of_step(agent, entry)
@@ -208,7 +208,7 @@ def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | N
                 "call_id": id,
                 "unread": entry.unread,
             }
-        case durable.Answer(call_id=id):
+        case durable.Decided(call_id=id):
             agent.asks.pop(id, None)
             if entry.arguments:
                 agent.changed[id] = entry.arguments
@@ -219,7 +219,7 @@ def _of_question(agent: AgentProgress, entry: durable.Entry) -> _TypeAndData | N
     return None
 
 
-def _of_step(agent: AgentProgress, step: durable.Step) -> _TypeAndData | None:
+def _of_step(agent: AgentProgress, step: durable.StepChanged) -> _TypeAndData | None:
     """The event of a step of durable code, if that calls a function. An idempotent one has no entry until its end."""
     if step.type in ("effect", "idempotent") and step.call != "now()":
         agent.steps[step.id] = step.function

@@ -68,7 +68,7 @@ class RecordedRun:
         for step in (each for each in ended if not (each.parent or _was_retried(each))):
             (self.bodies if step.details.get("answered_by") == "body" else self.calls)[step.agent].append(step)
         entries = (entry for stream in self._fold.streams.values() for entry in stream.entries)
-        done = (entry for entry in entries if isinstance(entry, durable.Step) and entry.status == "ended")
+        done = (entry for entry in entries if isinstance(entry, durable.StepChanged) and entry.status == "ended")
         self.outcomes: dict[str, str | Raised] = {entry.id: entry.error or entry.value or "null" for entry in done}
 
     def began_at(self, step: Step) -> ReplayTime:

@@ -14,7 +14,7 @@ from registry import Key
 from runtime import BeamtreeError, Runtime
 from runtime.control import Client
 from runtime.control.operations import DeadLetters, Export
-from runtime.durable import Entry, Step, Waiting
+from runtime.durable import Entry, StepChanged, Waiting
 from tests.compatibility.shop import BEGINNING, Cart, Shop, SoldOut, clock_at
 from tests.support.agents import assert_valid, until
 from tests.support.media import image, pdf
@@ -73,7 +73,7 @@ def test_the_fixture_holds_every_kind_of_entry_value_and_note():
     kinds = {each.model_fields["kind"].default for each in ours if not each.model_fields["kind"].is_required()}
     assert kinds == {each["kind"] for each in entries}, "a new kind of entry needs a fixture that holds it"
 
-    step_types = get_args(get_args(Step.model_fields["type"].annotation)[0])
+    step_types = get_args(get_args(StepChanged.model_fields["type"].annotation)[0])
     assert {each["type"] for each in entries if each["kind"] == "step"} == {None, *step_types}
     reasons = get_args(Waiting.model_fields["kind"].annotation)
     assert {each["about"]["kind"] for each in entries if each.get("about")} == set(reasons)

@@ -11,7 +11,7 @@ from pydantic import Field, TypeAdapter
 from actors import ActorDied
 from registry import Key, Registry
 from runtime import durable
-from runtime.durable import Answer, Crashed, Entry, InboxRead, Letter, Question, Received
+from runtime.durable import Crashed, Decided, Entry, InboxRead, Letter, Question, Received
 from runtime.journal import Accept, Finish
 from runtime.replicas import Replicas
 from supervisors import supervise
@@ -31,11 +31,11 @@ class Ended(Entry):
 
 
 ENTRY = TypeAdapter(
-    Annotated[Begun | Ended | Received | InboxRead | Question | Answer | Crashed, Field(discriminator="kind")]
+    Annotated[Begun | Ended | Received | InboxRead | Question | Decided | Crashed, Field(discriminator="kind")]
 )
 
 
-class Sum(durable.State):
+class Sum(durable.ProcessState):
     def __init__(self, _first):
         super().__init__()
         self.read, self.status = [], None
@@ -56,7 +56,7 @@ class AdderProcess(durable.Process):
             self.finish(status, self.append(Ended(status=status)))
 
 
-class Adder(durable.ProcessActor):
+class Adder(durable.ProgramActor):
     async def main(self, context):
         state = context.process.state
         while "0" not in state.read:
@@ -79,7 +79,7 @@ class SumRun(durable.Run):
     process_class = Adder
 
     def restore(self, record, rows):
-        own, states = durable.replay(rows, ENTRY.validate_json, Sum)
+        own, states = durable.fold_streams(rows, ENTRY.validate_json, Sum)
         for state in states:
             self.enlist(state)
         return own
@@ -118,7 +118,7 @@ class Sums(durable.Directory):
         async def answer(run):
             if not run.questions:
                 return await asyncio.sleep(1)
-            await run.answer(Answer(call_id="sign", approved=True))
+            await run.answer(Decided(call_id="sign", approved=True))
             return True
 
         await self.act("r", answer, until_true=True)

@@ -23,7 +23,7 @@ async def test_waiters_are_found_by_each_filter_longest_parked_first(journal):
     assert await keys(run="a", limit=1) == ["s/lead/0"]
     assert await keys(key="s/lead/0", session="t") == []
     assert await journal.parked(key="s/clerk/a") == [Parked("a", "s", "s/clerk/a", "clerk", 1.25, "[2]")]
-    assert await journal.due("me", time.time()) == Due([], None, 3, 3)
+    assert await journal.due("me", time.time()) == Due([], None, 3)
 
 
 async def test_runs_that_ask_are_found_whole_among_sleepers_and_waiters_are_counted_by_prefix(journal):
@@ -58,7 +58,7 @@ async def test_a_parked_run_needs_an_owner_only_once_its_time_has_come(journal):
         await journal.commit(None, Accept(run, run, ""), park(run, run, wake_at, since=None))
     await journal.open_session("theirs", "them")
     assert await journal.orphans("me") == ["due"]
-    assert await journal.due("me", now) == Due([("due", "due")], now + 500, 5, 0)
+    assert await journal.due("me", now) == Due([("due", "due")], now + 500, 5)
     assert [run for run, _ in (await journal.due("them", now + 500)).runs] == ["theirs", "due", "soon"]
     assert (await journal.due("me", now + 900)).next_at is None
     assert (await journal.open_session("later", "me")).unfinished == []
