@@ -94,12 +94,15 @@ class Sqlite(Database):
         self.execute("PRAGMA journal_mode = WAL")
         self.begin(write=True)
         migrate(self, version)
-        # The folder's lock is ours, so every earlier owner is dead.
+        self._end_leases()
+        self.unscrubbed = bool(self.query(f"SELECT 1 FROM {ERASURES}"))
+        self.commit()
+
+    def _end_leases(self) -> None:
+        """The folder's lock is ours, so every earlier owner is dead."""
         self.execute("UPDATE sessions SET owner = NULL, last_used_at = ? WHERE owner IS NOT NULL", self.now)
         for table in ("replicas", "mail", "watches"):
             self.execute(f"DELETE FROM {table}")
-        self.unscrubbed = bool(self.query(f"SELECT 1 FROM {ERASURES}"))
-        self.commit()
 
     def _inspect(self, path: Path) -> int:
         """The file's format, or 0 if it is yet to be made. Looks through a connection that cannot write."""

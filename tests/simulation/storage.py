@@ -1,0 +1,116 @@
+"""The database under the real journal: SQLite in memory, which outlives processes and fails when told to."""
+
+import asyncio
+import sqlite3
+from contextlib import contextmanager
+from unittest.mock import patch
+
+from runtime.journal import _actor, _open
+from runtime.journal._database import StorageError
+from runtime.journal._schema import current_format
+from runtime.journal._sqlite import Sqlite
+
+from .scheduler import NOON
+
+
+class Storage:
+    """One process has it at a time, as with a state folder; or, if `shared`, several do, as with PostgreSQL."""
+
+    def __init__(self, world, shared):
+        self.world = world
+        self.shared = shared
+        self.connection = None
+        self.listeners = {}
+        self.outages = 0
+        self.changes = 0  # as of the last transaction, to tell one that wrote nothing
+
+    def query(self, sql, *parameters):
+        return self.connection.execute(sql, parameters).fetchall()
+
+    def contents(self):
+        return "\n".join(self.connection.iterdump())
+
+    @contextmanager
+    def installed(self):
+        run_batch = _actor.LoopJournalActor.run
+
+        async def run(actor, batch):
+            process = self.world.running_process
+            await process.reach_storage()
+            answer = await run_batch(actor, batch)
+            await process.reach_storage()
+            return answer
+
+        def connect(*_, **options):
+            return Connection(self, self.world.running_process, **options)
+
+        with (
+            patch.object(_open, "Sqlite", connect),
+            patch.object(_open, "_postgres", connect),
+            patch.object(_actor.LoopJournalActor, "run", run),
+        ):
+            try:
+                yield
+            finally:
+                if self.connection:
+                    sqlite3.Connection.close(self.connection)
+
+
+class Connection(Sqlite):
+    def __init__(self, storage, process, now=None):
+        super().__init__(None, now=now or (lambda: NOON + storage.world.now))
+        self.format = current_format()
+        self._storage = storage
+        self._process = process
+        self._connection = storage.connection
+        self._listeners = storage.listeners
+        self.has_listeners = storage.shared
+
+    def open(self):
+        if self._connection is None:
+            super().open()
+            self._storage.connection = self._connection
+        elif not self._storage.shared:
+            self.begin(write=True)
+            self._end_leases()
+            self.commit()
+
+    def close(self):
+        """The next process uses the same one."""
+
+    def begin(self, *, write):
+        if self._storage.outages or self._process.is_cut_off or not self._process.alive:
+            raise StorageError("storage_unavailable", "the database is away")
+        super().begin(write=write)
+
+    def commit(self):
+        is_write = self._is_writing and self._connection.total_changes != self._storage.changes
+        if is_write:
+            self._process.reach("write")
+            if not self._process.alive or self._process.reach("failed write"):
+                raise StorageError("storage_unavailable", "the commit failed", in_doubt=True)
+        super().commit()
+        self._storage.changes = self._connection.total_changes
+        if is_write:
+            self._process.reach("acknowledgement")
+            if self._process.reach("lost acknowledgement"):
+                raise StorageError("storage_unavailable", "the connection broke", in_doubt=True, passing=True)
+
+    def rollback(self):
+        super().rollback()
+        self._storage.changes = self._connection.total_changes
+
+    async def listen(self, channels, hear, greeting):
+        """A notice takes time, and may be lost."""
+        process = self._process
+
+        def listener(payload):
+            if process.alive and not (process.is_cut_off or process.reach("lost notice")):
+                process.loop.call_later(self._storage.world.latency(), hear, payload)
+
+        self._listeners[listener] = channels
+        try:
+            hear(greeting)
+            await asyncio.Future()
+        finally:
+            del self._listeners[listener]
