@@ -1,54 +1,80 @@
 """Runs seeds until enough processes have died, and prints what happened and each seed that failed."""
 
 import argparse
-import gc
-import itertools
-import multiprocessing
+import os
+import pickle
+import selectors
+import signal
 import sys
-import time
+import traceback
 from collections import Counter
+from time import monotonic
 
-from .simulate import simulate
+from .outcome import Outcome
+from .planted import PLANTED
+from .simulate import simulate, warm_up
+
+_MOST_CPU_SECONDS = 60
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
-    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    parser.add_argument("seeds", type=int, nargs="*", help="run these, and print the end of any trace that fails")
+    parser.add_argument("--trace", action="store_true", help="print their whole traces")
     parser.add_argument("--deaths", type=int, default=1000)
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
-    parser.add_argument("--trace", action="store_true", help="run the first seed alone, and print all that happens")
-    arguments = parser.parse_args()
-    gc.freeze()
-    if arguments.trace:
-        outcome = simulate(arguments.seed)
-        print(outcome.report(last=0) if outcome.rule else "\n".join(outcome.lines))
-        print(f"digest {outcome.digest}")
-        return bool(outcome.rule)
+    parser.add_argument("--plant", choices=PLANTED, help="put this fault into the runtime, and stop once it is caught")
+    options = parser.parse_args()
+    seeds = options.seeds or range(options.first_seed, sys.maxsize)
+    counts, began = Counter(), monotonic()
 
-    counts, failures, began = Counter(), 0, time.monotonic()
-    seeds = range(arguments.seed, arguments.seed + arguments.deaths)  # each has several deaths
-    with multiprocessing.Pool(arguments.jobs, _warm_up) as pool:
-        for outcome in itertools.takewhile(lambda _: counts["fault: death"] < arguments.deaths, pool.imap(_run, seeds)):
-            counts.update(outcome.counts, seeds=1)
-            if outcome.rule:
-                failures += 1
-                print(f"seed {outcome.seed} broke {outcome.rule}: {outcome.why:.300}", flush=True)
-    for what, count in sorted(counts.items()):
+    def is_enough():
+        return not options.seeds and (counts["fault: death"] >= options.deaths or (options.plant and counts["failed"]))
+
+    if len(options.seeds) != 1:
+        warm_up()
+    for outcome in in_forks(seeds, options.jobs, PLANTED.get(options.plant), is_enough):
+        counts.update(outcome.counts, seeds=1, failed=bool(outcome.rule))
+        shown = outcome.lines if options.trace else outcome.lines[-40:] if outcome.rule and options.seeds else []
+        if outcome.rule or options.seeds:
+            print(*shown, outcome.verdict, sep="\n", flush=True)
+    for what, count in sorted(counts.items()) if not options.seeds else ():
         print(f"{count:9,} {what}")
-    print(f"{failures} seeds failed, in {time.monotonic() - began:.0f} s")
-    return bool(failures)
+    print(f"{counts['failed']} of {counts['seeds']} seeds failed, in {monotonic() - began:.0f} s", flush=True)
+    os._exit(bool(counts["failed"]))
 
 
-def _warm_up():
-    simulate(0)
-    gc.freeze()  # what it has imported and cached need not be looked at again
+def in_forks(seeds, jobs, plant, is_enough):
+    """The outcome of each seed, as it comes."""
+    seeds, running = iter(seeds), selectors.DefaultSelector()
+    while True:
+        while len(running.get_map()) < jobs and not is_enough() and (seed := next(seeds, None)) is not None:
+            reading, writing = os.pipe()
+            if not os.fork():
+                _run_seed(seed, plant, writing)
+            os.close(writing)
+            running.register(reading, selectors.EVENT_READ, seed)
+        if not running.get_map():
+            return
+        for key, _ in running.select():
+            running.unregister(key.fd)
+            with open(key.fd, "rb") as pipe:
+                yield pickle.loads(data) if (data := pipe.read()) else Outcome(key.data, "simulator", "it crashed")
+            os.wait()
 
 
-def _run(seed):
-    outcome = simulate(seed)
-    outcome.lines.clear()
-    return outcome
+def _run_seed(seed, plant, pipe):
+    try:
+        signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)  # for code that spins within one turn
+        if plant:
+            plant()
+        with open(pipe, "wb") as file:
+            pickle.dump(simulate(seed), file)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(0)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+main()

@@ -43,6 +43,7 @@ async def make_effect(token, ctx):
     return f"did {token}"
 
 
+@tool
 async def pay(token: str, ctx: ToolContext) -> str:
     """Must not be repeated."""
     return await make_effect(token, ctx)
@@ -62,11 +63,13 @@ async def look(token: str, ctx: ToolContext) -> str:
     return f"saw {token}"
 
 
+@tool
 async def fail(token: str) -> str:
     """Always raises."""
     raise Bug(token)
 
 
+@tool
 async def pay_twice(token: str, ctx: Context) -> str:
     """A durable tool."""
     return f"{await ctx.step(pay, token + '-a')} {await ctx.step(pay, token + '-b')}"
@@ -157,7 +160,8 @@ class Account(DurableActor[Entries]):
 
 _TOOLS = [pay, refund, look, fail, pay_twice]
 _ROLES = {
-    "clerk": Role(tools=_TOOLS, mailbox=MAILBOX, can_delegate=True, delegates=["clerk"], files=True),
+    "clerk": Role(tools=_TOOLS, mailbox=MAILBOX, can_delegate=True, delegates=["clerk", "worker"], files=True),
+    "worker": Role(tools=_TOOLS, files=True),
     "boss": Role(level=20),
     "broken": Role(body=crash),
     "fire": Role(body=fire),

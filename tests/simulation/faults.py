@@ -12,7 +12,7 @@ from .application import config_of
 from .process import ConnectionLost
 
 # Where a process can die, each with the most such points that it passes first.
-_POINTS = {"write": 30, "acknowledgement": 30, "turn": 400, "call": 2, "effect": 2, "model call": 4, "answer": 6}
+_POINTS = {"write": 20, "acknowledgement": 20, "turn": 300, "call": 2, "effect": 2, "model call": 4, "answer": 6}
 
 
 async def die(world):
@@ -20,9 +20,8 @@ async def die(world):
     for point, most in world.random.sample(sorted(_POINTS.items()), 2):
         process.traps[point] = [world.random.randint(1, most), lambda point=point: process.kill(f"at a {point}")]
     with suppress(TimeoutError):
-        await asyncio.wait_for(process.ended.wait(), 5)
-    for point in _POINTS:
-        process.traps.pop(point, None)
+        await asyncio.wait_for(process.ended.wait(), world.random.uniform(0, 5))
+    process.kill("as it waits")
 
 
 async def lose_acknowledgement(world):
@@ -88,6 +87,7 @@ async def fail_provider(world):
 async def reload(world):
     world.fault("reload", "the config is reloaded")
     await _try(world, lambda rt: rt.reload(config_of(world)))
+    await asyncio.sleep(2)
 
 
 async def deploy(world):
@@ -101,6 +101,7 @@ async def drain(world):
     world.fault("drain", f"{process.name} is told to stop")
     process.stop()
     await process.ended.wait()
+    await asyncio.sleep(3)
 
 
 async def jump_clock(world):

@@ -69,8 +69,9 @@ class Model(ScriptedModel):
         return tool_call(kind, token=token)
 
     def _plan(self, job):
-        needs = {1: [], 2: [], 3: [1, 2]}
-        return {"steps": [{"id": n, "role": "clerk", "task": f"job {job}.step{n}", "needs": needs[n]} for n in needs]}
+        """A clerk can delegate, so its step is planned in turn."""
+        steps = [(1, "worker" if "." in job else "clerk", []), (2, "worker", []), (3, "worker", [1, 2])]
+        return {"steps": [{"id": n, "role": x, "task": f"job {job}.step{n}", "needs": needs} for n, x, needs in steps]}
 
     def _answer(self, job, messages, suppresses):
         answer = f"{self.world.new_name('answer')} {WHOLE}"

@@ -66,10 +66,8 @@ async def check_end(world):
         now = await on_run(world, id, lambda run: run.result())
         is_same = (now.status, now.output, now.error) == (first.status, first.output, first.error)
         world.require(is_same, "results", f"{id} was {first.status}, and is now {now.status}")
-    if world.forgotten:
-        contents = world.storage.contents()
-        for job in world.forgotten:
-            world.require(job not in contents, "erasure", f"{job} was forgotten, and is in the journal")
+    for row in world.storage.rows_with("secret") if world.outcome.counts["workload: forget"] else ():
+        world.fail("erasure", f"the journal has a row that was forgotten: {row}")
     sql = "SELECT id FROM runs WHERE finished_at IS NULL AND id NOT LIKE '_actor:%' AND id NOT LIKE 'tick@%'"
     world.require(not (left := world.storage.query(sql)), "lost work", f"nobody submitted {left}")
 

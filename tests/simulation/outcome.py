@@ -16,9 +16,6 @@ class Outcome:
     counts: Counter = field(default_factory=Counter)
 
     @property
-    def digest(self):
-        return hashlib.sha256("\n".join(self.lines).encode()).hexdigest()[:16]
-
-    def report(self, last=60):
-        replay = f"python -m tests.simulation --seed {self.seed} --trace"
-        return "\n".join([*self.lines[-last:], f"seed {self.seed} broke {self.rule}: {self.why}", replay])
+    def verdict(self):
+        digest = hashlib.sha256("\n".join(self.lines).encode()).hexdigest()[:16]
+        return f"seed {self.seed} ({digest}) " + (f"broke {self.rule}: {self.why:.400}" if self.rule else "passed")

@@ -44,6 +44,7 @@ class Process:
         except (ActorDied, BeamtreeError) as error:
             cannot_open = self.rt is None and getattr(error, "kind", None) == "storage_unavailable"
             self.world.note(f"exits with {error!r}")
+            await asyncio.sleep(cannot_open * 2)  # systemd's pause
             self.world.require(cannot_open or self.was_attacked, "isolation", f"{self.name} died of {error!r}")
         except Exception as error:
             self.world.fail("isolation", f"{self.name} died of {error!r}", error)

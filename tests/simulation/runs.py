@@ -22,23 +22,23 @@ def excuses(world):
     return {kind for fault, kinds in _EXCUSES.items() if world.outcome.counts[fault] for kind in kinds}
 
 
-async def submit(world, id, task, *, passing=(), **options):
+async def submit(world, id, task, **options):
     async def action(rt):
         return (await rt.submit(task, id=id, **options)).id
 
-    await world.request(action, f"submits {id}: {task} {_brief(options)}", passing=passing)
+    await world.request(action, f"submits {id}: {task} {_brief(options)}")
     world.count("runs")
     world.note(f"{id} is accepted")
 
 
-async def on_run(world, id, action, what=None, *, passing=()):
+async def on_run(world, id, action, what=None):
     """`action(run)`, for a run that was accepted."""
 
     async def attached(rt):
         return await action(await rt.attach(id))
 
     try:
-        return await world.request(attached, what, passing=passing)
+        return await world.request(attached, what)
     except BeamtreeError as error:
         world.require(error.kind != "unknown_run", "lost work", f"{id} was accepted, and is gone")
         raise
@@ -111,7 +111,7 @@ async def _command(world, id, what, action):
         await on_run(world, id, action, what)
     except BeamtreeError as error:
         world.note(f"is refused: {error!r}")
-        if error.kind not in ("not_waiting", "not_working", "already_decided"):
+        if error.kind not in ("not_waiting", "not_working", "which_call"):
             raise
 
 

@@ -13,8 +13,7 @@ import random
 import sys
 import time
 from collections import deque
-from contextlib import ExitStack, contextmanager, nullcontext
-from unittest.mock import patch
+from contextlib import nullcontext
 
 from actors.lowlevel import virtual_clocks
 
@@ -137,49 +136,14 @@ class Scheduler:
         self.turns += 1
         self.now += self.random.choice(_TURN_SECONDS)
 
-    @contextmanager
-    def installed(self):
-        """Every clock and every source of randomness follows the seed, and no garbage is collected."""
-        entropy = random.Random(f"entropy {self._seed}").randbytes
-        replacements = [
-            (time, "time", lambda: self.running.wall()),
-            (time, "monotonic", lambda: self.now),
-            (time, "thread_time", lambda: 0.0),
-            (os, "urandom", entropy),
-            (os, "getpid", lambda: 1),
-            (os, "uname", lambda: os.uname_result(("Linux", "simulated", "", "", ""))),
-            (random, "_urandom", entropy),
-        ]
-        with ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            random.seed(self._seed)
-            stack.callback(sys.set_asyncgen_hooks, *sys.get_asyncgen_hooks())
-            sys.set_asyncgen_hooks(None, self._close_generator)
-            for owner, name, replacement in replacements:
-                stack.enter_context(patch.object(owner, name, replacement))
-            stack.callback(self._end)
-            yield
-
-    def _close_generator(self, generator):
-        if self.loops:
-            self.running.call_soon(self.running.create_task, generator.aclose())
-
-    def _end(self):
-        for loop in (*self.loops, *self._killed):
-            del virtual_clocks[loop]
-        self.loops = []
-
-
-@contextmanager
-def collecting_afterwards():
-    """A collection would run the `finally` blocks of killed processes, so it waits until nothing can hear them."""
-    threshold = gc.get_threshold()
-    gc.disable()
-    try:
-        yield
-    finally:
-        with patch.object(sys, "unraisablehook", lambda _: None):
-            while gc.collect():
-                pass
-        gc.set_threshold(*threshold)
-        gc.enable()
+    def install(self):
+        """From now on, every clock and every source of randomness follows the seed."""
+        time.time = lambda: self.running.wall()
+        time.monotonic = lambda: self.now
+        time.thread_time = lambda: 0.0
+        os.urandom = random._urandom = random.Random(f"entropy {self._seed}").randbytes
+        os.getpid = lambda: 1
+        os.uname = lambda: os.uname_result(("Linux", "simulated", "", "", ""))
+        random.seed(self._seed)
+        sys.set_asyncgen_hooks(None, lambda generator: self.running.create_task(generator.aclose()))
+        gc.disable()  # a collection would run the `finally` blocks of killed processes

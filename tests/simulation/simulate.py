@@ -3,22 +3,31 @@
 import asyncio
 
 from . import faults, oracles
-from .scheduler import collecting_afterwards
 from .workloads import WORKLOADS
 from .world import World
 
 _LONGEST_STORM = 300
 _TIME_TO_RECOVER = 400
+_WORLDS = []  # freeing one would run the `finally` blocks of its killed processes
 
 
 def simulate(seed):
-    """The same seed gives the same outcome, line for line."""
-    with collecting_afterwards():
-        world = World(seed)
-        world.run(_main(world))
-        outcome = world.outcome
-        del world
-    return outcome
+    """The same seed gives the same outcome, line for line. Call it in a process that then ends with `os._exit`."""
+    _WORLDS.append(world := World(seed))
+    world.run(_main(world))
+    return world.outcome
+
+
+def warm_up():
+    """Do the imports and build the schemas that each fork would else do again."""
+    _WORLDS.append(world := World(0))
+    world.run(_try_each_workload(world))
+
+
+async def _try_each_workload(world):
+    world.schedule = {"overlap": "allow"}
+    _WORLDS.append(asyncio.create_task(world.keep_one_running()))
+    await asyncio.gather(*(workload(world) for workload in WORKLOADS))
 
 
 async def _main(world):
@@ -35,7 +44,7 @@ async def _main(world):
         lasting = [group.create_task(world.keep_one_running()) for _ in range(world.replicas)]
         lasting.append(group.create_task(oracles.keep_dumping(world)))
         storm = [group.create_task(faults.keep_making(world, each, random.choice([0.5, 2, 6]))) for each in kinds]
-        storm.append(group.create_task(faults.keep_making(world, faults.die, random.choice([0.001, 0.1, 1]))))
+        storm.append(group.create_task(faults.keep_making(world, faults.die, random.choice([0.001, 0.001, 0.05, 0.5]))))
         clients = [group.create_task(_client(world, workloads)) for _ in range(random.randint(1, 3))]
 
         deaths = random.randint(5, 50)

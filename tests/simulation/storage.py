@@ -1,9 +1,6 @@
 """The database under the real journal: SQLite in memory, which outlives processes and fails when told to."""
 
 import asyncio
-import sqlite3
-from contextlib import contextmanager
-from unittest.mock import patch
 
 from runtime.journal import _actor, _open
 from runtime.journal._database import StorageError
@@ -11,6 +8,8 @@ from runtime.journal._schema import current_format
 from runtime.journal._sqlite import Sqlite
 
 from .scheduler import NOON
+
+_run_batch = _actor.LoopJournalActor.run
 
 
 class Storage:
@@ -27,37 +26,26 @@ class Storage:
     def query(self, sql, *parameters):
         return self.connection.execute(sql, parameters).fetchall()
 
-    def contents(self):
-        return "\n".join(self.connection.iterdump())
+    def rows_with(self, text):
+        """Apart from mail, which may wait a minute for a replica that has died."""
+        return [row for row in self.connection.iterdump() if text in row and not row.startswith('INSERT INTO "mail"')]
 
-    @contextmanager
-    def installed(self):
-        run_batch = _actor.LoopJournalActor.run
+    def install(self):
+        """Runtimes open this database, and each batch takes time on its way there and back."""
 
         async def run(actor, batch):
             process = self.world.running_process
             await process.reach_storage()
-            answer = await run_batch(actor, batch)
+            answer = await _run_batch(actor, batch)
             await process.reach_storage()
             return answer
 
-        def connect(*_, **options):
-            return Connection(self, self.world.running_process, **options)
-
-        with (
-            patch.object(_open, "Sqlite", connect),
-            patch.object(_open, "_postgres", connect),
-            patch.object(_actor.LoopJournalActor, "run", run),
-        ):
-            try:
-                yield
-            finally:
-                if self.connection:
-                    sqlite3.Connection.close(self.connection)
+        _actor.LoopJournalActor.run = run
+        _open.Sqlite = _open._postgres = lambda *_, now=None: Connection(self, self.world.running_process, now)
 
 
 class Connection(Sqlite):
-    def __init__(self, storage, process, now=None):
+    def __init__(self, storage, process, now):
         super().__init__(None, now=now or (lambda: NOON + storage.world.now))
         self.format = current_format()
         self._storage = storage
@@ -88,6 +76,7 @@ class Connection(Sqlite):
         if is_write:
             self._process.reach("write")
             if not self._process.alive or self._process.reach("failed write"):
+                self.rollback()
                 raise StorageError("storage_unavailable", "the commit failed", in_doubt=True)
         super().commit()
         self._storage.changes = self._connection.total_changes

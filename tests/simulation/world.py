@@ -7,7 +7,6 @@ import traceback
 from collections import Counter
 from contextlib import nullcontext
 from random import Random
-from unittest.mock import patch
 
 from actors import ActorError
 from runtime import BeamtreeError
@@ -22,7 +21,7 @@ from .scheduler import Scheduler
 from .storage import Storage
 
 # The errors after which the manual tells a caller to try again.
-PASSING = {"storage_unavailable", "draining", "stopped", "journal_closed", "restarting", "not_running", "owner_silent"}
+PASSING = ["busy", "storage_unavailable", "draining", "stopped", "journal_closed", "restarting", "not_running"]
 _LATENCIES = [(1e-5, 1e-4), (1e-5, 1e-4, 1e-3, 5e-3), (1e-4, 1e-3, 1e-2, 5e-2)]
 
 
@@ -46,7 +45,7 @@ class World:
         self.loop = self.scheduler.new_loop("client")
         self.processes = []
         self.effects, self.under_way, self.approved, self.denied = Counter(), {}, set(), set()
-        self.results, self.at_work, self.forked, self.forgotten = {}, {}, set(), []
+        self.results, self.at_work, self.forked = {}, {}, set()
         self.schedule, self.skipped = None, []
         self.version = 1
         self.healed = False
@@ -96,12 +95,11 @@ class World:
 
     def _on_log(self, record):
         text, error = record.getMessage(), record.exc_info and record.exc_info[1]
-        if self.scheduler.loops:
-            self.note(f"log {text}")
-            if "schedule.skipped" in text:
-                self.skipped.append(text)
-            if error and not isinstance(error, BeamtreeError | ActorError | TooManyRestarts | Bug):
-                self.fail("isolation", f"the runtime's own code raised {error!r}", error)
+        self.note(f"log {text}")
+        if "schedule.skipped" in text:
+            self.skipped.append(text)
+        if error and not isinstance(error, BeamtreeError | ActorError | TooManyRestarts | Bug):
+            self.fail("isolation", f"the runtime's own code raised {error!r}", error)
         return False
 
     # Processes
@@ -143,7 +141,7 @@ class World:
             try:
                 return await process.request(action)
             except (ConnectionLost, ActorError, BeamtreeError) as error:
-                if isinstance(error, BeamtreeError) and error.kind not in PASSING and error.kind not in passing:
+                if isinstance(error, BeamtreeError) and error.kind not in (*PASSING, *passing):
                     raise
                 if what:
                     self.note(f"{what} raised {error!r}")
@@ -153,17 +151,16 @@ class World:
         await asyncio.sleep(self.random.choice([0, 0, 0.002, 0.05, 0.4, 2]))
 
     def run(self, main):
+        """It takes over this Python process for good."""
+        self.scheduler.install()
+        self.storage.install()
+        Watchdog.watching = lambda _: nullcontext()  # a thread, which looks for a blocked loop
         logger = logging.getLogger("beamtree")
-        with (
-            self.scheduler.installed(),
-            self.storage.installed(),
-            patch.object(Watchdog, "watching", lambda _: nullcontext()),  # a thread, which looks for a blocked loop
-            patch.object(logger, "filters", [self._on_log]),
-            patch.object(logger, "isEnabledFor", lambda level: level >= logging.INFO),
-        ):
-            task = self.loop.create_task(main)
-            self.scheduler.run(lambda: task.done() or self.outcome.rule)
-            if task.done() and (error := task.exception()):
-                while isinstance(error, ExceptionGroup):
-                    error = error.exceptions[0]
-                self.fail("errors", f"a client got {error!r}", error)
+        logger.filters = [self._on_log]
+        logger.setLevel(logging.INFO)
+        task = self.loop.create_task(main)
+        self.scheduler.run(lambda: task.done() or self.outcome.rule)
+        if task.done() and (error := task.exception()):
+            while isinstance(error, ExceptionGroup):
+                error = error.exceptions[0]
+            self.fail("errors", f"a client got {error!r}", error)

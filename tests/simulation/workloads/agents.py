@@ -20,8 +20,8 @@ def write_script(world, job, *, depth=1):
             write_script(world, f"{job}.{n}.{child}", depth=depth - 1)
 
 
-async def start(world, *, script=None, **options):
-    job = world.new_name("agent")
+async def start(world, prefix="agent", *, script=None, **options):
+    job = world.new_name(prefix)
     write_script(world, job)
     if script:
         world.model.scripts[job] = script
@@ -127,7 +127,7 @@ async def stream(world):
 
 
 async def forget(world):
-    job = await start(world)
+    """At the end, the journal must have no "secret"."""
+    job = await start(world, "secret")
     await world.pause()
-    await world.request(lambda rt: rt.forget(f"s-{job}"), f"forgets {job}", passing=["busy"])
-    world.forgotten.append(job)
+    await world.request(lambda rt: rt.forget(f"s-{job}"), f"forgets {job}")
