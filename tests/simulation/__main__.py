@@ -3,6 +3,7 @@
 import argparse
 import os
 import pickle
+import resource
 import selectors
 import signal
 import sys
@@ -15,6 +16,7 @@ from .planted import PLANTED
 from .simulate import simulate, warm_up
 
 _MOST_CPU_SECONDS = 60
+_MOST_BYTES = 3 * 2**30
 
 
 def main():
@@ -67,6 +69,7 @@ def in_forks(seeds, jobs, plant, is_enough):
 def _run_seed(seed, plant, pipe):
     try:
         signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)  # for code that spins within one turn
+        resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
         if plant:
             plant()
         with open(pipe, "wb") as file:
