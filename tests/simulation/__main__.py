@@ -36,7 +36,9 @@ def main():
 
     if len(options.seeds) != 1:
         warm_up()
-    for outcome in in_forks(seeds, options.jobs, PLANTED.get(options.plant), is_enough):
+    if options.plant:
+        PLANTED[options.plant].plant()
+    for outcome in in_forks(seeds, options.jobs, is_enough):
         counts.update(outcome.counts, seeds=1, failed=bool(outcome.rule))
         shown = outcome.lines if options.trace else outcome.lines[-40:] if outcome.rule and options.seeds else []
         if outcome.rule or options.seeds:
@@ -47,32 +49,30 @@ def main():
     os._exit(bool(counts["failed"]))
 
 
-def in_forks(seeds, jobs, plant, is_enough):
+def in_forks(seeds, jobs, is_enough):
     """The outcome of each seed, as it comes."""
     seeds, running = iter(seeds), selectors.DefaultSelector()
     while True:
         while len(running.get_map()) < jobs and not is_enough() and (seed := next(seeds, None)) is not None:
             reading, writing = os.pipe()
             if not os.fork():
-                _run_seed(seed, plant, writing)
+                _run_seed(seed, writing)
             os.close(writing)
             running.register(reading, selectors.EVENT_READ, seed)
         if not running.get_map():
             return
         for key, _ in running.select():
             running.unregister(key.fd)
-            with open(key.fd, "rb") as pipe:
+            with os.fdopen(key.fd, "rb") as pipe:
                 yield pickle.loads(data) if (data := pipe.read()) else Outcome(key.data, "simulator", "it crashed")
             os.wait()
 
 
-def _run_seed(seed, plant, pipe):
+def _run_seed(seed, pipe):
     try:
         signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)  # for code that spins within one turn
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
-        if plant:
-            plant()
-        with open(pipe, "wb") as file:
+        with os.fdopen(pipe, "wb") as file:
             pickle.dump(simulate(seed), file)
     except BaseException:
         traceback.print_exc()

@@ -21,7 +21,8 @@ async def die(world):
         process.traps[point] = [world.random.randint(1, most), lambda point=point: process.kill(f"at a {point}")]
     with suppress(TimeoutError):
         await asyncio.wait_for(process.ended.wait(), world.random.uniform(0, 5))
-    process.kill("as it waits")
+    if not process.is_held:  # let it come back, and find its sessions taken
+        process.kill("as it waits")
 
 
 async def lose_acknowledgement(world):
@@ -66,12 +67,14 @@ async def take_storage_away(world):
 async def cut_off(world):
     """Storage refuses one process, or says nothing to it."""
     process, how = await world.any_process(), world.random.choice(["is_cut_off", "is_silenced"])
+    await _until_at_work(world, process)
     await _for_a_while(world, "cut off", process, how, process.name)
 
 
 async def pause(world):
     """As SIGSTOP."""
     process = await world.any_process()
+    await _until_at_work(world, process)
     await _for_a_while(world, "pause", process.loop, "paused", process.name)
 
 
@@ -122,8 +125,19 @@ async def keep_making(world, fault, mean_pause):
         await fault(world)
 
 
+async def _until_at_work(world, process):
+    """A process mostly waits, and is then hard to harm."""
+    reached = asyncio.Event()
+    process.traps[world.random.choice(["batch", "call", "effect", "model call"])] = [
+        world.random.randint(1, 3),
+        reached.set,
+    ]
+    with suppress(TimeoutError):
+        await asyncio.wait_for(reached.wait(), 2)
+
+
 def _duration(world):
-    return world.random.choice([0.05, 0.5, 2, world.lease * 1.5])
+    return world.random.choice([0.05, 0.5, 2, world.lease * 1.5, world.lease * 2.5])
 
 
 async def _for_a_while(world, kind, target, flag, name):

@@ -50,6 +50,10 @@ class Process:
             self.world.fail("isolation", f"{self.name} died of {error!r}", error)
         self._end()
 
+    @property
+    def is_held(self):
+        return self.loop.paused or self.is_silenced or self.is_cut_off
+
     def stop(self):
         """As SIGTERM."""
         self._stop.set()
@@ -79,6 +83,7 @@ class Process:
         return True
 
     async def reach_storage(self):
+        self.reach("batch")
         await asyncio.sleep(self.world.latency())
         while self.is_silenced:
             await asyncio.sleep(0.5)

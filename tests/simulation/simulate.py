@@ -38,7 +38,9 @@ async def _main(world):
         overlap, missed = random.choice(["skip", "queue", "allow"]), random.choice(["latest", "skip", "all"])
         world.schedule = {"overlap": overlap, "missed": missed}
     drawn = ", ".join(each.__name__ for each in (*workloads, *kinds))
-    world.note(f"{world.replicas} replicas, lease {world.lease} s, idle {world.session_idle} s, {world.schedule}: {drawn}")
+    world.note(
+        f"{world.replicas} replicas, lease {world.lease} s, idle {world.session_idle} s, {world.schedule}: {drawn}"
+    )
 
     async with asyncio.TaskGroup() as group:
         lasting = [group.create_task(world.keep_one_running()) for _ in range(world.replicas)]

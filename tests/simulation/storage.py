@@ -9,6 +9,13 @@ from runtime.journal._sqlite import Sqlite
 
 from .scheduler import NOON
 
+# Who joins as a replica, and whose session each entry goes into. A run's first entries need no lease.
+_TRIGGERS = [
+    "joins AFTER INSERT ON replicas BEGIN SELECT joins(NEW.name); END",
+    "accepts AFTER INSERT ON runs BEGIN SELECT accepts(NEW.id); END",
+    """appends AFTER INSERT ON entries BEGIN
+    SELECT appends(r.id, s.owner) FROM runs r LEFT JOIN sessions s USING (session) WHERE r.id = NEW.run; END""",
+]
 _run_batch = _actor.LoopJournalActor.run
 
 
@@ -22,6 +29,21 @@ class Storage:
         self.listeners = {}
         self.outages = 0
         self.changes = 0  # as of the last transaction, to tell one that wrote nothing
+        self.accepted = set()  # in this transaction
+
+    def watch_writers(self):
+        """Only a session's owner may add to its runs."""
+        world, replicas = self.world, {}
+
+        def appends(run, owner):
+            is_owner = run in self.accepted or replicas.get(owner) is world.running_process
+            world.require(is_owner, "two writers", f"{world.running_process.name} wrote to {run}, owned by {owner}")
+
+        self.connection.create_function("joins", 1, lambda name: replicas.update({name: world.running_process}))
+        self.connection.create_function("accepts", 1, self.accepted.add)
+        self.connection.create_function("appends", 2, appends)
+        for trigger in _TRIGGERS:
+            self.connection.execute(f"CREATE TEMP TRIGGER {trigger}")
 
     def query(self, sql, *parameters):
         return self.connection.execute(sql, parameters).fetchall()
@@ -58,6 +80,8 @@ class Connection(Sqlite):
         if self._connection is None:
             super().open()
             self._storage.connection = self._connection
+            if self._storage.shared:
+                self._storage.watch_writers()
         elif not self._storage.shared:
             self.begin(write=True)
             self._end_leases()
@@ -70,6 +94,7 @@ class Connection(Sqlite):
         if self._storage.outages or self._process.is_cut_off or not self._process.alive:
             raise StorageError("storage_unavailable", "the database is away")
         super().begin(write=write)
+        self._storage.accepted.clear()
 
     def commit(self):
         is_write = self._is_writing and self._connection.total_changes != self._storage.changes

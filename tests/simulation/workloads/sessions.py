@@ -15,7 +15,9 @@ async def turns(world):
     for _ in range(QUEUED + 2):
         script = world.random.choice([["look"], ["pay"], ["refund"]])
         jobs.append(await start(world, script=script, session=session, on_busy="queue"))
-        [[unfinished]] = world.storage.query("SELECT count(*) FROM runs WHERE session = ? AND finished_at IS NULL", session)
+        [[unfinished]] = world.storage.query(
+            "SELECT count(*) FROM runs WHERE session = ? AND finished_at IS NULL", session
+        )
         world.require(unfinished <= QUEUED + 1, "bounds", f"{session} has {unfinished} unfinished runs")
         endings.append(asyncio.ensure_future(finish(world, jobs[-1])))
     completed = []

@@ -38,7 +38,8 @@ async def plan(world):
     for n in (1, 2, 3):
         write_script(world, f"{job}.step{n}", depth=0)
     await submit(world, job, f"job {job}", role="boss", plan=True)
-    result = await finish(world, job, may_end_with=["incomplete"] * bool(excuses(world)))
+    result = await finish(world, job, may_end_with=["incomplete"])
+    world.require(result.status == "completed" or excuses(world), "lost work", f"{job} met {result.error}")
     if result.status == "completed":
         first, second, third = result.members
         inputs = "".join(world.model.heard[third.output])
