@@ -9,11 +9,12 @@ import signal
 import sys
 import traceback
 from collections import Counter
+from functools import partial
 from time import monotonic
 
 from .outcome import Outcome
 from .planted import PLANTED
-from .simulate import simulate, warm_up
+from .simulate import NAMES, simulate, warm_up
 
 _MOST_CPU_SECONDS = 60
 _MOST_BYTES = 3 * 2**30
@@ -26,6 +27,7 @@ def main():
     parser.add_argument("--deaths", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
+    parser.add_argument("--only", choices=NAMES, nargs="+", default=(), help="the workloads or faults for every seed")
     parser.add_argument("--plant", choices=PLANTED, help="put this fault into the runtime, and stop once it is caught")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first_seed, sys.maxsize)
@@ -38,7 +40,7 @@ def main():
         warm_up()
     if options.plant:
         PLANTED[options.plant].plant()
-    for outcome in in_forks(seeds, options.jobs, is_enough):
+    for outcome in in_forks(partial(simulate, only=options.only), seeds, options.jobs, is_enough):
         counts.update(outcome.counts, seeds=1, failed=bool(outcome.rule))
         shown = outcome.lines if options.trace else outcome.lines[-40:] if outcome.rule and options.seeds else []
         if outcome.rule or options.seeds:
@@ -49,14 +51,14 @@ def main():
     os._exit(bool(counts["failed"]))
 
 
-def in_forks(seeds, jobs, is_enough):
+def in_forks(run, seeds, jobs, is_enough):
     """The outcome of each seed, as it comes."""
     seeds, running = iter(seeds), selectors.DefaultSelector()
     while True:
         while len(running.get_map()) < jobs and not is_enough() and (seed := next(seeds, None)) is not None:
             reading, writing = os.pipe()
             if not os.fork():
-                _run_seed(seed, writing)
+                _run_seed(run, seed, writing)
             os.close(writing)
             running.register(reading, selectors.EVENT_READ, seed)
         if not running.get_map():
@@ -68,12 +70,12 @@ def in_forks(seeds, jobs, is_enough):
             os.wait()
 
 
-def _run_seed(seed, pipe):
+def _run_seed(run, seed, pipe):
     try:
         signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)  # for code that spins within one turn
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
         with os.fdopen(pipe, "wb") as file:
-            pickle.dump(simulate(seed), file)
+            pickle.dump(run(seed), file)
     except BaseException:
         traceback.print_exc()
     finally:

@@ -43,9 +43,6 @@ async def keep_dumping(world):
 async def check_schedule(world):
     """Each instant from the first to the last has one run, or was logged as skipped."""
     ids = [id for [id] in world.storage.query("SELECT id FROM runs WHERE id LIKE 'tick@%'")]
-    for id in ids:
-        if (await finish(world, id)).status == "completed":
-            world.require(world.effects[id] == 1, "schedules", f"{id} completed without its effect")
     fired = {_instant(id) for id in ids}
     for line in world.skipped:
         if instants := [_instant(each[0]) for each in _INSTANT.finditer(line)]:
@@ -54,6 +51,9 @@ async def check_schedule(world):
     fired.update(_instant(each[0]) for [value] in queued for each in _INSTANT.finditer(value or ""))
     missing = set(range(min(fired), max(fired), PERIOD)) - fired if fired else ()
     world.require(not missing, "schedules", f"no run and no log line for the firings at {sorted(missing)}")
+    for id in ids:
+        if (await finish(world, id)).status == "completed":
+            world.require(world.effects[id] == 1, "schedules", f"{id} completed without its effect")
 
 
 def _instant(id):

@@ -6,15 +6,19 @@ from . import faults, oracles
 from .workloads import WORKLOADS
 from .world import World
 
+NAMES = [each.__name__ for each in (*WORKLOADS, *faults.OTHERS)]
 _LONGEST_STORM = 300
 _TIME_TO_RECOVER = 400
 _WORLDS = []  # freeing one would run the `finally` blocks of its killed processes
 
 
-def simulate(seed):
-    """The same seed gives the same outcome, line for line. Call it in a process that then ends with `os._exit`."""
+def simulate(seed, only=()):
+    """The same seed gives the same outcome, line for line. Call it in a process that then ends with `os._exit`.
+
+    Workloads or faults that `only` names take the place of those that the seed draws.
+    """
     _WORLDS.append(world := World(seed))
-    world.run(_main(world))
+    world.run(_main(world, only))
     return world.outcome
 
 
@@ -30,10 +34,10 @@ async def _try_each_workload(world):
     await asyncio.gather(*(workload(world) for workload in WORKLOADS))
 
 
-async def _main(world):
+async def _main(world, only):
     random = world.random
-    kinds = random.sample(faults.OTHERS, random.randint(0, 6))
-    workloads = random.sample(WORKLOADS, random.randint(1, 5))
+    kinds = _named(faults.OTHERS, only) or random.sample(faults.OTHERS, random.randint(0, 6))
+    workloads = _named(WORKLOADS, only) or random.sample(WORKLOADS, random.randint(1, 5))
     if random.random() < 0.2:
         overlap, missed = random.choice(["skip", "queue", "allow"]), random.choice(["latest", "skip", "all"])
         world.schedule = {"overlap": overlap, "missed": missed}
@@ -59,6 +63,10 @@ async def _main(world):
             await oracles.explain_standstill(world)
         for task in lasting:
             task.cancel()
+
+
+def _named(functions, names):
+    return [each for each in functions if each.__name__ in names]
 
 
 async def _client(world, workloads):

@@ -1,0 +1,62 @@
+"""The simulator takes over its process, so each test starts one."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .planted import PLANTED
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
+
+# For each planted fault: the rule that it breaks, and the workloads and faults that show it soonest.
+CAUGHT_BY = {
+    "dropped-intent": ("repeats", "agent"),
+    "dropped-step-intent": ("repeats", "workflow"),
+    "missing-fence": ("two writers", "agent pause cut_off"),
+    "forgotten-message-ids": ("repeats|actors", "actors"),
+    "early-acceptance": ("lost work", "agent"),
+    "ignored-denial": ("approval", "agent"),
+    "cut-answer": ("whole", "agent fail_provider"),
+    "uncharged-call": ("budgets", "budget"),
+}
+
+
+def simulate(arguments, **environment):
+    command = [sys.executable, "-m", "tests.simulation", *arguments.split()]
+    done = subprocess.run(
+        command,
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert not done.stderr
+    return done
+
+
+def test_every_promise_holds_through_300_deaths():
+    done = simulate("--deaths 300")
+    assert done.returncode == 0, done.stdout
+    assert int(re.search(r"(\d+) ending: completed", done.stdout)[1]) > 30
+
+
+def test_a_seed_gives_the_same_trace_in_any_process_alone_or_after_others():
+    def trace(seeds, hashing):
+        return simulate(f"{seeds} --trace", PYTHONHASHSEED=hashing).stdout.splitlines()[:-1]
+
+    alone, after_another = trace("3", "1"), trace("1 3", "2")
+    assert sum("is killed" in line for line in alone) >= 5
+    assert after_another[-len(alone) :] == alone != after_another
+
+
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(fault):
+    rule, only = CAUGHT_BY[fault]
+    done = simulate(f"--plant {fault} --deaths 2000 --only {only}")
+    assert done.returncode == 1
+    assert re.search(f"broke ({rule}):", done.stdout), done.stdout
