@@ -28,6 +28,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument("--only", choices=NAMES, nargs="+", default=(), help="the workloads or faults for every seed")
+    parser.add_argument("--replicas", type=int, help="how many processes share the journal, for every seed")
     parser.add_argument("--plant", choices=PLANTED, help="put this fault into the runtime, and stop once it is caught")
     options = parser.parse_args()
     seeds = options.seeds or range(options.first_seed, sys.maxsize)
@@ -40,7 +41,8 @@ def main():
         warm_up()
     if options.plant:
         PLANTED[options.plant].plant()
-    for outcome in in_forks(partial(simulate, only=options.only), seeds, options.jobs, is_enough):
+    run = partial(simulate, only=options.only, replicas=options.replicas)
+    for outcome in in_forks(run, seeds, options.jobs, is_enough):
         counts.update(outcome.counts, seeds=1, failed=bool(outcome.rule))
         shown = outcome.lines if options.trace else outcome.lines[-40:] if outcome.rule and options.seeds else []
         if outcome.rule or options.seeds:

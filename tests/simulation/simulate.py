@@ -12,12 +12,12 @@ _TIME_TO_RECOVER = 400
 _WORLDS = []  # freeing one would run the `finally` blocks of its killed processes
 
 
-def simulate(seed, only=()):
+def simulate(seed, only=(), replicas=None):
     """The same seed gives the same outcome, line for line. Call it in a process that then ends with `os._exit`.
 
     Workloads or faults that `only` names take the place of those that the seed draws.
     """
-    _WORLDS.append(world := World(seed))
+    _WORLDS.append(world := World(seed, replicas))
     world.run(_main(world, only))
     return world.outcome
 

@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 CAUGHT_BY = {
     "dropped-intent": ("repeats", "agent"),
     "dropped-step-intent": ("repeats", "workflow"),
-    "missing-fence": ("two writers", "agent pause cut_off"),
+    "missing-fence": ("two writers", "agent workflow pause --replicas 2"),
     "forgotten-message-ids": ("repeats|actors", "actors"),
     "early-acceptance": ("lost work", "agent"),
     "ignored-denial": ("approval", "agent"),
@@ -49,7 +49,7 @@ def test_a_seed_gives_the_same_trace_in_any_process_alone_or_after_others():
     def trace(seeds, hashing):
         return simulate(f"{seeds} --trace", PYTHONHASHSEED=hashing).stdout.splitlines()[:-1]
 
-    alone, after_another = trace("3", "1"), trace("1 3", "2")
+    alone, after_another = trace("2", "1"), trace("1 2", "2")
     assert sum("is killed" in line for line in alone) >= 5
     assert after_another[-len(alone) :] == alone != after_another
 

@@ -33,11 +33,11 @@ class World:
         version: Of the application's code, for processes that start from now on.
     """
 
-    def __init__(self, seed):
+    def __init__(self, seed, replicas=None):
         self.outcome = Outcome(seed)
         self.random = random = Random(seed)
         self.scheduler = Scheduler(seed, self._on_loop_error)
-        self.replicas = random.choice([1, 1, 1, 2, 3])
+        self.replicas = replicas or random.choice([1, 1, 1, 2, 3])
         self.lease = random.choice([3, 6, 15])
         self.session_idle = random.choice([0.02, 0.5, 5, 30])
         self.storage = Storage(self, shared=self.replicas > 1)
