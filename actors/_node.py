@@ -92,6 +92,8 @@ class Node:
         self._sweep_at = _SMALLEST_SWEEP
         self._timer: asyncio.TimerHandle | None = None
         self._timer_due = inf
+        self._newest: Expiring | None = None  # The item that was given last, while it is not in the heap.
+        self._newest_due = inf
 
     def attach(self) -> None:
         """Adopt the running loop. A node moves to another only while it has no actors."""
@@ -109,7 +111,7 @@ class Node:
         self.ready.clear()
         self.after_turn.clear()
         self._deadlines.clear()
-        self.draining, self._timer, self._timer_due = False, None, inf
+        self.draining, self._newest, self._timer, self._timer_due = False, None, None, inf
 
     def _actor_done(self, task: asyncio.Task[None]) -> None:
         self.tasks[task].ended(None if task.cancelled() else task.exception())
@@ -157,11 +159,19 @@ class Node:
         due = self.loop.time() + seconds
         if due != due:  # NaN has no place in the order, and would hold up every other deadline.
             raise ValueError("a timeout must be a number of seconds or None, not nan")
-        if len(self._deadlines) >= self._sweep_at:
-            self._sweep()
-        heapq.heappush(self._deadlines, (due, next(self._order), item))
+        # Most calls are answered before the next is made, so their deadlines need never enter the heap.
+        if self._newest is not None and not self._newest.finished:
+            self._push_newest()
+        self._newest, self._newest_due = item, due
         if due < self._timer_due:
             self._rearm()
+
+    def _push_newest(self) -> None:
+        item, self._newest = self._newest, None
+        if item is not None and not item.finished:
+            if len(self._deadlines) >= self._sweep_at:
+                self._sweep()
+            heapq.heappush(self._deadlines, (self._newest_due, next(self._order), item))
 
     def _sweep(self) -> None:
         self._deadlines = [entry for entry in self._deadlines if not entry[2].finished]
@@ -169,6 +179,7 @@ class Node:
         self._sweep_at = max(_SMALLEST_SWEEP, 2 * len(self._deadlines))
 
     def _rearm(self) -> None:
+        self._push_newest()
         if self._timer is not None:
             self._timer.cancel()
         self._timer, self._timer_due = None, self._deadlines[0][0] if self._deadlines else inf
@@ -177,6 +188,7 @@ class Node:
 
     def _expire(self) -> None:
         now = max(self.loop.time(), self._timer_due)  # A loop may fire a timer slightly early.
+        self._push_newest()
         try:
             while self._deadlines and (self._deadlines[0][0] <= now or self._deadlines[0][2].finished):
                 item = heapq.heappop(self._deadlines)[2]
