@@ -82,6 +82,7 @@ class Node:
         self.ready: deque[Waiter] = deque()
         self.after_turn: list[Callable[[], None]] = []  # Called once, when the run queue next gives way.
         self.draining = False
+        self._drain_again = False
         self.turn_ends = inf
         self.turn_is_over = False  # Set by the first actor to see that, so the run queue need not read the clock.
         self.tracers: dict[Process, list[Tracer]] = {}
@@ -130,6 +131,13 @@ class Node:
         self.draining = True
         self.loop.call_soon(self._drain, context=self.context)
 
+    def drain_next_turn(self) -> None:
+        """Have the run queue follow a new task's first step, so that its starter resumes in the same turn."""
+        if self.draining:
+            self._drain_again = True
+        else:
+            self.start_draining()
+
     def _drain(self) -> None:
         ready = self.ready
         allowance = len(ready) + WAKEUPS_PER_TURN
@@ -149,7 +157,8 @@ class Node:
                 due, self.after_turn = self.after_turn, []
                 for action in due:
                     action()
-            if ready:
+            if ready or self._drain_again:
+                self._drain_again = False
                 self.loop.call_soon(self._drain, context=self.context)
             else:
                 self.draining = False

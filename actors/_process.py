@@ -24,7 +24,6 @@ from time import monotonic
 from traceback import walk_tb
 from typing import TYPE_CHECKING, Any, Final, Protocol
 
-from actors._eager import start_eagerly
 from actors._exits import KILLED, NOPROC, SHUTDOWN, ActorDied, Ignore, Reason, Refusal, Stop, summarize
 from actors._handlers import WrongActor
 from actors._links import add_link, signal_links
@@ -161,14 +160,15 @@ class Process(Mailbox):
             self.belongings().waits[wait] = task
 
     def start(self, args: tuple[Any, ...]) -> None:
-        """Put the actor on the run queue. None of its code runs until the starter waits."""
+        """Create the actor's task. None of its code runs until the starter waits."""
         node, parent = self.node, self.parent
         self.handler = self.cls.init
-        idle = self.idle = Waiter(node)
-        task = self.task = start_eagerly(node.loop, self._run(idle, args), self.cls.__name__)
+        idle = self.idle = Waiter(node)  # While it is idle, ending it does not cancel its task.
+        # Not `create_task`, since the host's task factory may start it at once.
+        task = self.task = asyncio.Task(self._run(idle, args), loop=node.loop, name=self.cls.__name__)
         task.add_done_callback(node.on_actor_done, context=node.context)
         node.tasks[task] = self
-        idle.resolve()
+        node.drain_next_turn()
         if parent is None:
             return
         if parent.state < CLOSED:
@@ -181,7 +181,6 @@ class Process(Mailbox):
         actor, node, turn = self.actor, self.node, MESSAGES_PER_TURN
         handler: Handler
         try:
-            await idle
             self.idle = None
             if self.reason is None:
                 type(actor).__init__(actor, *args)
