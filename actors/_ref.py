@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable
 from threading import get_ident
 from typing import TYPE_CHECKING, Final, Generic, NoReturn, TypeVar, TypeVarTuple
 
-from actors._blocking import send_blocking
 from actors._exits import NOPROC, NORMAL, ActorDied, Deadlock, Reason, checked
 from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
+from actors._threads import send_blocking
 from actors._waiting import Wait, current, refuse_cycle, refuse_held_cycle
 
 if TYPE_CHECKING:

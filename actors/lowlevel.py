@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 from actors._actor import Actor
-from actors._blocking import send_blocking
 from actors._cpu import metered
 from actors._links import exits_held, send_signal
 from actors._log import log, mute_this_thread, report_crash
@@ -15,6 +14,7 @@ from actors._owned import Monitor, Timer
 from actors._process import KILL_GRACE, Process, run_continuation
 from actors._ref import CALL_TIMEOUT, STOP_TIMEOUT, Ref, deliver
 from actors._states import RUNNING, STARTING, STOPPING
+from actors._threads import CrossThreadCall, LoopInbox, send_blocking
 from actors._virtual import real_work, virtual_clock, virtual_clocks
 from actors._waiting import Cancellable, Wait, current, refuse_cycle, refuse_held_cycle
 
@@ -29,7 +29,9 @@ __all__ = [
     "STOP_TIMEOUT",
     "Alarm",
     "Cancellable",
+    "CrossThreadCall",
     "Handler",
+    "LoopInbox",
     "Message",
     "Node",
     "Output",

@@ -13,11 +13,13 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
+from functools import partial
 from inspect import isawaitable
 from types import TracebackType
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from actors import Ref
+from actors.lowlevel import CrossThreadCall, LoopInbox
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -46,8 +48,7 @@ class Portal(Generic[T]):
         self._settled = threading.Event()  # It is open, or never will be.
         self._lock = threading.Lock()
         self._open = self._closing = False
-        self._owed: set[Future[Any]] = set()
-        self._calls: set[asyncio.Task[None]] = set()
+        self._owed: dict[Future[Any], CrossThreadCall[None]] = {}
         self._interrupt: Callable[[], object] | None = None
 
     def __enter__(self) -> Self:
@@ -75,7 +76,7 @@ class Portal(Generic[T]):
         with self._lock:
             self._open = False
             if not self._closing and self._interrupt is not None:
-                self._loop.call_soon_threadsafe(self._interrupt)
+                self._inbox.post(self._interrupt)
             self._closing = True
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join()
@@ -109,9 +110,17 @@ class Portal(Generic[T]):
         with self._lock:
             if not self._open:
                 raise self._closed()
-            self._owed.add(future)
-            self._loop.call_soon_threadsafe(self._begin, future, lambda: function(*args, **kwargs))
+            work = partial(self._answer, future, partial(function, *args, **kwargs))
+            self._owed[future] = CrossThreadCall(self._inbox, work)
+        future.add_done_callback(self._finished)
         return future
+
+    def _finished(self, future: Future[Any]) -> None:
+        with self._lock:
+            if self._interrupt is not None:  # Otherwise `_run` is going through what is owed.
+                call = self._owed.pop(future)
+                if future.cancelled():
+                    call.cancel()
 
     def _refuse_own_thread(self) -> None:
         if threading.current_thread() is self._thread:
@@ -137,7 +146,7 @@ class Portal(Generic[T]):
             _settle(future.set_exception, self._closed())
 
     async def _main(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        self._inbox = LoopInbox(asyncio.get_running_loop())
         stop = asyncio.Event()
         with self._lock:
             self._interrupt = stop.set
@@ -157,23 +166,7 @@ class Portal(Generic[T]):
             with self._lock:
                 self._interrupt = None
 
-    def _begin(self, future: Future[Any], function: Callable[[], object]) -> None:
-        task = self._loop.create_task(self._answer(future, function))
-        self._calls.add(task)
-        task.add_done_callback(self._calls.discard)
-
-        def finished(future: Future[Any]) -> None:
-            with self._lock:
-                if self._interrupt is not None:
-                    self._owed.discard(future)
-                    if future.cancelled():
-                        self._loop.call_soon_threadsafe(task.cancel)
-
-        future.add_done_callback(finished)
-
     async def _answer(self, future: Future[Any], function: Callable[[], object]) -> None:
-        if future.cancelled():
-            return
         try:
             result = function()
             _settle(future.set_result, await result if isawaitable(result) else result)
