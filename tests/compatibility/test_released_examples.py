@@ -1,7 +1,12 @@
 """Every example of the released manual runs unchanged."""
 
+import os
 import re
 import runpy
+import signal
+import subprocess
+import sys
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,9 +16,18 @@ from fastapi.testclient import TestClient
 from runtime.config import load_config
 from runtime.testing import ScriptedModel, tool_call
 from tests.support.agents import results_in, task_of, tools_in
+from tests.support.faultline import answer
 from tests.support.forks import run_python
 
 TEXT = Path(__file__).with_name("released-examples.txt").read_text()
+READY = "until grep -q daemon.ready daemon.log; do sleep 0.05; done; : > daemon.log\n"
+READERS_PART = {  # what the manual's prose has its reader do after a block
+    "first-steps-sh-4": READY,
+    "first-steps-sh-5": "until beamtree why t8 | grep -q desk.py; do sleep 0.05; done\n",
+    "first-steps-sh-9": READY,
+    "first-steps-sh-10": "echo notes > notes.txt; echo task > tasks.txt\n",
+    "commands-sh-2": "cat results.jsonl; mkdir new; cd new\n",
+}
 
 
 def blocks(language):
@@ -33,6 +47,40 @@ def test_a_script_prints_what_its_comments_say(name, tmp_path):
 def test_a_config_loads(name, tmp_path):
     (tmp_path / "beamtree.toml").write_text(blocks("toml")[name])
     assert load_config(tmp_path / "beamtree.toml").model_fields_set - {"path"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(180)  # some twenty processes, none of them a fork
+def test_the_commands_can_be_typed_into_one_shell(tmp_path, faultline):
+    faultline.control(tool_rounds=1)
+    script = "".join(code + READERS_PART.get(name, "") for name, code in blocks("sh").items())
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+        "HOME": str(tmp_path),
+        "XDG_STATE_HOME": str(tmp_path),
+        "OPENAI_BASE_URL": faultline.openai_url,
+    }
+    command = ["bash", "-ec", script]
+    with subprocess.Popen(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, process_group=0) as shell:
+        try:
+            printed = shell.communicate()[0].decode()
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    assert shell.returncode == 0, printed
+    promised = [
+        answer("Triage ticket 7"),
+        "desk.py:11 in read_ticket",
+        "1 restart",
+        "desk/triage/0  interrupted",
+        answer("Triage ticket 8"),
+        "run t8  completed",
+        answer("notes\n"),
+        answer("task"),
+        "beamtree.toml is valid",
+    ]
+    assert re.search(".*".join(map(re.escape, promised)), printed, re.S), printed
 
 
 @pytest.fixture
