@@ -25,8 +25,9 @@ def decode(data: bytes) -> str:
         raise ValueError(f"it starts as {encoding.upper()} but does not go on so; save it as UTF-8") from None
     if "\0" in text:
         raise ValueError("it is not plain text, or it mixes encodings; save it as UTF-8 text")
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Joining files leaves a BOM at the start of a line, and DOS tools end a file with Ctrl-Z.
-    return re.sub("(\r\r\n|\r\n|\r|\n)\ufeff?", "\n", text).lstrip("\ufeff").removesuffix("\x1a")
+    return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a")
 
 
 def is_undecoded(text: str) -> bool:
