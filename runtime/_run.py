@@ -151,7 +151,7 @@ class Run:
         return await self._sessions.cancel(self.id)
 
     async def approve(self, call_id: str | None = None, *, arguments: Mapping[str, object] | str | None = None) -> None:
-        """Let a parked tool call go ahead. `call_id` is needed only if several wait.
+        """Let a waiting tool call go ahead. `call_id` is needed only if several wait.
 
         `arguments`, a mapping or JSON text, take the place of all the call's own. If the tool would not take them, this
         raises UsageError, "bad_arguments", and the call goes on waiting.
@@ -159,11 +159,13 @@ class Run:
         await self._sessions.commands.decide(self.id, True, call_id, arguments=arguments)
 
     async def deny(self, call_id: str | None = None, *, reason: str = "") -> None:
-        """Refuse a parked tool call. The model reads the reason."""
+        """Refuse a waiting tool call. The model reads the reason."""
         await self._sessions.commands.decide(self.id, False, call_id, reason)
 
 
 class RunFilters(TypedDict, total=False):
+    """The keyword filters of `Runtime.runs`."""
+
     status: str | Sequence[str]
     role: str | None
     team: str | None

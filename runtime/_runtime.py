@@ -335,6 +335,7 @@ class Runtime:
         await self._tree.sessions.commands.suppress(session, target, reason, turns)
 
     async def release(self, session: str, target: str) -> None:
+        """End a pause that `suppress` or an agent began."""
         await self._tree.sessions.commands.release(session, target)
 
     async def transcript(
@@ -372,7 +373,7 @@ class Runtime:
         return await self._tree.sessions.shared_state.notes(role, session)
 
     async def delete_note(self, role: str, id: str, *, session: str | None = None) -> None:
-        """Agents that start from now on are not shown it. Raises UsageError: "unknown_note"."""
+        """Delete a note, for the agents that start from now on. Raises UsageError: "unknown_note"."""
         await self._tree.sessions.shared_state.delete_note(role, id, session)
 
     # Accounts

@@ -48,7 +48,7 @@ class Chaos:
         self._has_victim.set()
 
     async def strike(self, runtime: Operations) -> None:
-        """Until cancelled. The first kill comes at once, so that even the shortest run has one."""
+        """Until cancelled. The first kill comes as the first model call begins, so that a short run has one too."""
         while True:
             while not self._working:
                 self._has_victim.clear()

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager
 from runtime.control import Operations, answers
 from runtime.control import operations as ops
 
-from ._exit import ignoring, kind_of
+from ._exit import ignoring
 from ._terminal import one_line
 
 UNFINISHED = ("running", "waiting")
@@ -34,11 +34,8 @@ async def submit(runtime: Operations, request: ops.Submit | ops.Retry | ops.Fork
     """Submit, and wait for as long as the runtime has no room. The request's id makes repeating it safe."""
     pause = 0.0
     while True:
-        try:
+        with ignoring("busy", "loop_blocked"):
             return await runtime.perform(request)
-        except Exception as error:
-            if kind_of(error) not in ("busy", "loop_blocked"):
-                raise
         from supervisors import Backoff  # a client needs the kernel only once it is refused
 
         await asyncio.sleep(pause := Backoff(0.05, 2.0, jitter=0).after(pause))

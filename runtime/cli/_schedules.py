@@ -10,7 +10,7 @@ from typing import cast
 from runtime.control import answers
 from runtime.control import operations as ops
 
-from ._exit import ignoring, kind_of
+from ._exit import ignoring
 from ._layout import count, duration, facts, failure, status
 from ._paths import Paths
 from ._terminal import note, one_line, out, out_json, styled
@@ -38,12 +38,9 @@ async def schedules(paths: Paths, fire: str | None, json: bool) -> None:
 
 
 async def _list(paths: Paths) -> answers.ScheduleList:
-    try:
+    with ignoring("no_daemon", "daemon_gone"):
         async with paths.daemon() as daemon:
             return await daemon.perform(ops.Schedules())
-    except Exception as error:
-        if kind_of(error) not in ("no_daemon", "daemon_gone"):
-            raise
     from runtime.journal import read_journal
     from runtime.schedules import read_schedules
 
