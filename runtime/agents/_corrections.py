@@ -18,7 +18,7 @@ _CANNOT_DELEGATE = "You cannot delegate now, so give your own answer."
 
 
 def correction_for(context: AgentContext, answer: Reply) -> Corrected | None:
-    """What to tell the model, if its answer will not do. Raises once it has had its chances."""
+    """What to tell the model, if its answer will not do. Raises once `limits.repairs` are used up."""
     agent, history, output = context.process, context.history, context.process.assignment.output
     last_chance = history.corrections >= context.limits.repairs
     if answer.stop == "refused":
@@ -50,7 +50,11 @@ def _for_delegation_request(
     agent, text = context.process, answer.message.text
     if not agent.role.can_delegate or is_code(agent.role):
         return None
-    remedy = _CANNOT_DELEGATE if not delegation.delegates(agent) or delegation.why_closed(context) else _CAN_DELEGATE
+    remedy = (
+        _CANNOT_DELEGATE
+        if not delegation.delegates(agent) or delegation.why_cannot_delegate(context)
+        else _CAN_DELEGATE
+    )
     if asks_to_delegate(text):
         if last_chance:
             raise BeamtreeError("bad_delegation", f"{answer.model} keeps asking for subagents in place of an answer")

@@ -106,7 +106,7 @@ def _described(context: AgentContext, role: str) -> str:
     return description
 
 
-def why_closed(context: AgentContext) -> str | None:
+def why_cannot_delegate(context: AgentContext) -> str | None:
     """Why this agent can start no subagent at all."""
     agent, limits = context.process, context.limits
     if agent.assignment.depth >= limits.depth:
@@ -194,7 +194,7 @@ async def _admit(context: AgentToolContext, id: str, subtask: Subtask) -> AgentP
     # Sharing an agent that waits for us, however indirectly, would leave both waiting for ever.
     if allowed[role].cacheable and (same := caller.run.same_work(assignment)) and not same.waits_for(parent):
         return same
-    if why := why_closed(caller):
+    if why := why_cannot_delegate(caller):
         return f"{why}; finish with what you have"
     caller.check_alive()
     return caller.run.agent(assignment)

@@ -197,6 +197,8 @@ class Warned(Entry):
 
 
 class Finished(Entry):
+    """An agent's last entry."""
+
     kind: Literal["finished"] = "finished"
     outcome: Outcome
 

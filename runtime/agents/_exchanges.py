@@ -41,14 +41,14 @@ class Exchanges(list[Exchange]):
         replies: How many count against `limits.steps_per_agent`.
         forgotten: Those that an operator said are not to be taken up.
         reused: Those that an operator said are to be taken up, each with the name of the difference to overlook.
-        habits: By the name of each difference that an operator has decided on, whether to reuse the record.
+        reuse_by_difference: For each difference that an operator has decided on, by name, whether to reuse the record.
     """
 
     def __init__(self) -> None:
         self.replies = 0
         self.forgotten: set[int] = set()
         self.reused: set[tuple[int, str | None]] = set()
-        self.habits: dict[str | None, bool] = {}
+        self.reuse_by_difference: dict[str | None, bool] = {}
 
     def open_calls(self) -> list[ToolCall]:
         """The calls that the program has been given, and of whose results no request has told."""
@@ -71,7 +71,7 @@ class Exchanges(list[Exchange]):
             case ProgramRejoined():
                 self[entry.exchange].within = entry.within
             case Reconciled(reused=(), waived=()):
-                self.habits[entry.name] = not entry.allowed
+                self.reuse_by_difference[entry.name] = not entry.allowed
             case Reconciled():
                 self.forgotten.update(map(int, entry.waived))
                 self.reused.update((int(each), entry.name) for each in entry.reused)

@@ -11,6 +11,8 @@ Versions = dict[str, str | None]
 
 
 class FileRead(Entry):
+    """The version of a file that the agent was shown."""
+
     kind: Literal["file_read"] = "file_read"
     path: str
     version: str | None

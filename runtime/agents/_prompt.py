@@ -54,8 +54,8 @@ def _sections(context: AgentContext) -> Iterator[str]:
     agent, assignment, run = context.process, context.process.assignment, context.run
     yield from (context.prompt, assignment.prompt, run.settings.instructions)
     if delegation.delegates(agent):
-        closed = delegation.why_closed(context)
-        yield f"You cannot delegate: {closed}. Answer with what you have." if closed else delegation.PROMPT
+        why = delegation.why_cannot_delegate(context)
+        yield f"You cannot delegate: {why}. Answer with what you have." if why else delegation.PROMPT
     if assignment.teammates:
         yield run.store.suppressions.prompt(agent.name, agent.level, assignment.teammates)
     yield from (given_files_prompt(context), context.memory)

@@ -24,7 +24,7 @@ _PROBE_TEXT = "Reply with one word."
 
 
 async def recover(context: AgentContext, refusal: MessagesRefused, request: Request) -> bool:
-    """Make the history one that the server takes. False if it is not to blame, as when the task is."""
+    """Make the history one that the server takes. False if the cause is elsewhere, such as in the task."""
     history, task = context.history, Message(role="user", text=context.process.assignment.task)
     is_first = not history.probes
     is_accepted = partial(_is_accepted, context, request)
@@ -51,7 +51,7 @@ async def recover(context: AgentContext, refusal: MessagesRefused, request: Requ
         more = f" and {len(named) - _MOST_NAMED} more" if len(named) > _MOST_NAMED else ""
         warning = f"left out of what {context.process.name} sends: {'; '.join(named[:_MOST_NAMED])}{more}"
         await context.commit(Omitted(parts=tuple(sorted(suspects)), warning=f"{warning} ({refusal.message})"))
-    return bool(named) or is_first  # a refusal that does not come again earns one more try
+    return bool(named) or is_first  # a refusal that does not come again allows one more try
 
 
 async def _is_accepted(context: AgentContext, request: Request, messages: tuple[Message, ...]) -> bool:

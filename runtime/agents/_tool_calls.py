@@ -88,7 +88,7 @@ async def tools_to_answer_with(context: AgentContext) -> dict[str, Tool]:
 async def tools_of(context: AgentContext, *, offered: bool) -> dict[str, Tool]:
     """The user's tools and the built-in ones. Those `offered` are worth calling now; the others answer, or refuse."""
     agent, built_in = context.process, dict[str, Tool]()
-    if delegation.delegates(agent) and not (offered and delegation.why_closed(context)):
+    if delegation.delegates(agent) and not (offered and delegation.why_cannot_delegate(context)):
         built_in |= delegation.delegation_tools(context)
     if (built_in and not agent.assignment.delegated) or context.history.todos:
         built_in |= TODO_TOOLS

@@ -41,6 +41,8 @@ class Standing(Value):
 
 
 class Ranked(Value):
+    """A recommendation, with the specialist who gave it."""
+
     specialist: str
     title: str
     priority: int

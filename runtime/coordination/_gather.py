@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from runtime._values import FinalStatus, Value
 from runtime.agents import Assignment, Outcome
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._outcome import UNNEEDED, MemberResult, TeamOutcome, as_member, failed
+from runtime.coordination._outcome import SETTLED_WITHOUT_IT, MemberResult, TeamOutcome, as_member, failed
 from runtime.coordination._policies import Everyone, PolicyError, Tally
 from runtime.durable import Children
 from runtime.model import Failure
@@ -89,6 +89,8 @@ async def gather_one(
 
 
 class _FanOut:
+    """Asks the seats, and counts their answers as they come."""
+
     def __init__(self, context: CoordinatorContext, seats: Sequence[Seat], new_tally: Callable[[], Tally]) -> None:
         self._context = context
         self._seats = seats
@@ -198,4 +200,4 @@ def _attempt(seat: Seat, outcome: Outcome, suppression: str | None) -> MemberRes
 
 def _unneeded(seat: Seat, outcome: Outcome) -> MemberResult:
     """A member that was stopped. Even if it finished meanwhile, its answer had no part in the outcome."""
-    return without_answer(as_member(seat.name, outcome), "cancelled", UNNEEDED)
+    return without_answer(as_member(seat.name, outcome), "cancelled", SETTLED_WITHOUT_IT)

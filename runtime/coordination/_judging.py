@@ -20,6 +20,8 @@ class _Choice(Value):
 
 
 class Judging:
+    """One choice among the distinct answers of a round."""
+
     def __init__(self, context: CoordinatorContext, ask: AskRole, answers: Sequence[MemberResult]) -> None:
         self._context = context
         self._ask = ask

@@ -11,7 +11,7 @@ from runtime.agents import Outcome
 from runtime.model import Failure, Usage
 
 _NOTE_CHARACTERS = 2_000
-UNNEEDED = "the outcome was settled without it"
+SETTLED_WITHOUT_IT = "the outcome was settled without it"
 
 
 class MemberResult(Value):
@@ -97,7 +97,7 @@ def empty_answers(members: Sequence[MemberResult]) -> list[str]:
 
 
 def why_absent(member: MemberResult) -> str:
-    is_unneeded = member.error is not None and member.error.message == UNNEEDED
+    is_unneeded = member.error is not None and member.error.message == SETTLED_WITHOUT_IT
     return "not waited for" if is_unneeded else agents.why_absent(member.status, member.error)
 
 

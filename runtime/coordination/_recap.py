@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable
-
 from runtime.agents import is_code
 from runtime.coordination._context import CoordinatorContext
-from runtime.coordination._outcome import MemberResult, TeamOutcome, clip, why_absent, with_notes_shown
+from runtime.coordination._gather import AskRole
+from runtime.coordination._outcome import TeamOutcome, clip, why_absent, with_notes_shown
 from runtime.coordination._team import Team
 from runtime.model import Message, Request
 from runtime.providers import estimate_tokens
@@ -18,9 +17,9 @@ _USABLE_SHARE = 0.8
 
 
 async def recap_of(
-    context: CoordinatorContext, team: Team, ask: Callable[..., Awaitable[MemberResult]], id: str, outcome: TeamOutcome
+    context: CoordinatorContext, team: Team, ask: AskRole, id: str, outcome: TeamOutcome
 ) -> tuple[str, list[str]]:
-    """The recap, and a warning if it had to be cut. `ask` takes a role, an id and the assignment's other fields."""
+    """The recap, and a warning if it had to be cut."""
     text, roles = with_notes_shown(outcome).output or "", context.run.roles
     readers = {
         (member.role, member.model or roles[member.role].model or context.run.settings.model): None

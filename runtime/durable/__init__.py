@@ -39,7 +39,15 @@ from runtime.durable._origin import Origin
 from runtime.durable._outside import outside_a_step, running_durable_code
 from runtime.durable._process import MAILBOX, Halted, Process, ProcessOwner
 from runtime.durable._run import DIVERGED, Run, RunHolder
-from runtime.durable._run_state import OWN_STREAM, Noted, RunState, fold_streams, parse_own_entry, unreadable
+from runtime.durable._run_state import (
+    OWN_STREAM,
+    Noted,
+    RunState,
+    fold_streams,
+    next_seq_after,
+    parse_own_entry,
+    unreadable,
+)
 from runtime.durable._steps import Cancelling, Entry, Reconciled, StepChanged
 from runtime.durable._store import AWAKE_MARK, Store
 from runtime.durable._waker import SUBMITTER_FIRST, marked_sessions, work_spec
@@ -107,6 +115,7 @@ __all__ = [
     "is_final",
     "leaves",
     "marked_sessions",
+    "next_seq_after",
     "outside_a_step",
     "parse_own_entry",
     "run_durably",

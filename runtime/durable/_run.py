@@ -20,7 +20,7 @@ from runtime.durable._entries import Decided, QuestionClosed
 from runtime.durable._environment import Environment
 from runtime.durable._origin import Origin
 from runtime.durable._process import Process
-from runtime.durable._run_state import OWN_STREAM, Noted, RunState
+from runtime.durable._run_state import OWN_STREAM, Noted, RunState, next_seq_after
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
 from runtime.journal import Park, Put, RunRecord, Unpark, Waiter, Write
@@ -228,8 +228,7 @@ class Run(Generic[P]):
                     self.commit(Unpark(self.id), self.store.count_parked(-1))
                     self._holder.note_unparked()
             self.fresh = False
-            # Older versions counted for each process, so there may be more entries than the highest number says.
-            self.next_seq = max(len(rows), *(row.seq + 1 for row in rows)) if rows else 0
+            self.next_seq = next_seq_after(rows)
             self._holder.on_move(self, self.next_seq)
             self.stored_seq = self.next_seq
             self.root.state = self.restore(record, rows)

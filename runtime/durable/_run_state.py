@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -76,6 +76,11 @@ def fold_streams(
             except Exception as error:
                 raise unreadable(row.run, f"entry {row.seq} of {stream!r}", error) from None
     return own, others
+
+
+def next_seq_after(rows: Sequence[journal.Entry]) -> int:
+    """The `seq` of a run's next entry. Older versions counted for each process, so the highest may be too low."""
+    return max([len(rows), *(row.seq + 1 for row in rows)])
 
 
 def unreadable(run: str, part: str, error: Exception) -> BeamtreeError:

@@ -46,7 +46,7 @@ def session_at_cut(
     original: Original, is_kept: Container[int], stored: Mapping[str, str], id: str, roles: Mapping[str, Role]
 ) -> ForkedSession:
     """The session of the fork `id`, from the `stored` values of the original's."""
-    seen = max(line.entry.after_turn for line in original.lines if isinstance(line.entry, Started))
+    seen = max(placed.entry.after_turn for placed in original.entries if isinstance(placed.entry, Started))
     turns = Conversation(stored).as_seen(seen)
     files, lost = _files_at_cut(original, is_kept, SessionFiles(stored).texts())
     values = {name: value for name, value in stored.items() if name.startswith(_NOTES)}
@@ -59,11 +59,15 @@ def session_at_cut(
 def _suppressions(original: Original, is_kept: Container[int], id: str, roles: Mapping[str, Role]) -> Suppressions:
     """The suppressions that the run's own agents had made by the cut."""
     suppressions = Suppressions()
-    for line in original.lines:
-        if isinstance(told := line.entry, Announced) and told.type.startswith("suppression_") and line.seq in is_kept:
+    for placed in original.entries:
+        if (
+            isinstance(told := placed.entry, Announced)
+            and told.type.startswith("suppression_")
+            and placed.seq in is_kept
+        ):
             change = Change(told.type, **told.data)  # type: ignore[arg-type]
             level = roles.get(change.suppressor.rpartition("/")[0], Role()).level
-            suppressions.redo(change, level, origin=f"{id}/{line.row.task}")
+            suppressions.redo(change, level, origin=f"{id}/{placed.row.task}")
     return suppressions
 
 
@@ -72,9 +76,9 @@ def _files_at_cut(
 ) -> tuple[dict[str, str], list[str]]:
     """The texts by path, and the paths of those that are as they are now since their earlier text is not known."""
     wanted: dict[str, str | None] = {}
-    for line in original.lines:
-        match line.entry:
-            case FileWritten(path=path, after=version) | FileRead(path=path, version=version) if line.seq in is_kept:
+    for placed in original.entries:
+        match placed.entry:
+            case FileWritten(path=path, after=version) | FileRead(path=path, version=version) if placed.seq in is_kept:
                 wanted[path] = version
             case FileWritten(path=path, before=version) | FileRead(path=path, version=version):
                 wanted.setdefault(path, version)
@@ -93,7 +97,7 @@ def _files_at_cut(
 
 def _known_texts(original: Original, present: Mapping[str, str]) -> dict[str | None, str]:
     """Texts by version: those given or read, and all that the changes lead to from those, in either direction."""
-    read = (x.entry.message.text for x in original.lines if isinstance(x.entry, Returned))
+    read = (x.entry.message.text for x in original.entries if isinstance(x.entry, Returned))
     texts = {version_of(text): text for text in (*present.values(), *(original.request.files or {}).values(), *read)}
     texts[None] = ""
     changes = list(_changes(original))
@@ -108,8 +112,8 @@ def _known_texts(original: Original, present: Mapping[str, str]) -> dict[str | N
 
 def _changes(original: Original) -> Iterator[_FileChange]:
     calls: dict[str, str] = {}
-    for line in original.lines:
-        match line.entry:
+    for placed in original.entries:
+        match placed.entry:
             case Replied(reply=reply):
                 calls |= {call.id: call.arguments for call in reply.message.tool_calls}
             case Intended(call_id=id, arguments=str(arguments)):

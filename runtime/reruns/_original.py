@@ -49,7 +49,7 @@ class AgentRecord:
 
     assignment: Assignment
     is_plain_body: bool
-    lines: list[PlacedEntry] = field(default_factory=list)
+    entries: list[PlacedEntry] = field(default_factory=list)
     children: list[AgentRecord] = field(default_factory=list)
 
     @property
@@ -59,14 +59,14 @@ class AgentRecord:
     @property
     def outcome(self) -> Outcome | None:
         """How it ended, or None if its run was aborted first."""
-        return next((x.entry.outcome for x in reversed(self.lines) if isinstance(x.entry, Finished)), None)
+        return next((x.entry.outcome for x in reversed(self.entries) if isinstance(x.entry, Finished)), None)
 
     @property
     def completed(self) -> bool:
         return bool((outcome := self.outcome) and outcome.status == "completed")
 
     def of(self, kind: type[E]) -> Iterator[tuple[PlacedEntry, E]]:
-        return ((line, line.entry) for line in self.lines if isinstance(line.entry, kind))
+        return ((placed, placed.entry) for placed in self.entries if isinstance(placed.entry, kind))
 
     def delegations(self) -> dict[str | None, list[AgentRecord]]:
         """The subagents of each call that delegated. A tool's name would not tell, since a user's may have it too."""
@@ -86,9 +86,9 @@ class Original:
     """The run that is copied. `plain_bodies` are the roles whose bodies are not durable. Raises "unreadable".
 
     Attributes:
-        lines: All its entries, in the order of their commits.
+        entries: All its entries, in the order of their commits.
         own: The coordinator's.
-        streams: Its agents', in the order in which they started.
+        agents: By id, in the order in which they started.
         notes: The entries that set each of the run's notes.
     """
 
@@ -99,37 +99,37 @@ class Original:
             self.request = RunRequest.model_validate_json(record.request)
         except ValueError as error:
             raise unreadable(record.id, "the request", error) from None
-        self.lines: list[PlacedEntry] = []
+        self.entries: list[PlacedEntry] = []
         self.own: list[PlacedEntry] = []
-        self.streams: dict[str, AgentRecord] = {}
+        self.agents: dict[str, AgentRecord] = {}
         self.notes: defaultdict[str, list[PlacedEntry]] = defaultdict(list)
         for row in in_order(rows):
             try:
-                self.lines.append(self._add(row))
+                self.entries.append(self._add(row))
             except (ValueError, LookupError) as error:
                 raise unreadable(record.id, f"entry {row.seq} of {row.task!r}", error) from None
-        for stream in self.streams.values():
-            if parent := self.streams.get(stream.assignment.parent or ""):
-                parent.children.append(stream)
+        for agent in self.agents.values():
+            if parent := self.agents.get(agent.assignment.parent or ""):
+                parent.children.append(agent)
 
     def copied(self) -> set[int]:
         """The `seq` of each entry that it has from an original of its own."""
         copies = set[int]()
-        for stream in self.streams.values():
-            if places := [line.place for line, _ in stream.of(Kept)]:
-                is_whole = places[-1] == len(stream.lines) - 2 and stream.completed
-                copies.update(line.seq for line in stream.lines[: None if is_whole else places[-1]])
+        for agent in self.agents.values():
+            if places := [placed.place for placed, _ in agent.of(Kept)]:
+                is_whole = places[-1] == len(agent.entries) - 2 and agent.completed
+                copies.update(placed.seq for placed in agent.entries[: None if is_whole else places[-1]])
         return copies
 
     def _add(self, row: journal.Entry) -> PlacedEntry:
         if isinstance(entry := parse_row(row), Started):
-            self.streams[row.task] = AgentRecord(entry.assignment, entry.assignment.role in self._plain_bodies)
-        lines = self.own if row.task == OWN_STREAM else self.streams[row.task].lines
-        lines.append(line := PlacedEntry(row, len(lines), entry))
+            self.agents[row.task] = AgentRecord(entry.assignment, entry.assignment.role in self._plain_bodies)
+        entries = self.own if row.task == OWN_STREAM else self.agents[row.task].entries
+        entries.append(placed := PlacedEntry(row, len(entries), entry))
         if isinstance(entry, Noted):
-            self.notes[entry.name].append(line)
-        return line
+            self.notes[entry.name].append(placed)
+        return placed
 
 
-def leave_out(lines: Iterable[PlacedEntry]) -> Changes:
-    return dict.fromkeys(line.seq for line in lines)
+def leave_out(entries: Iterable[PlacedEntry]) -> Changes:
+    return dict.fromkeys(placed.seq for placed in entries)

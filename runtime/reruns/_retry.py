@@ -47,12 +47,14 @@ def unfinished(original: Original) -> Changes:
 
 
 class _RunRetry:
+    """Works out the changes for a run: from its team or plan down to each agent."""
+
     def __init__(self, original: Original) -> None:
         self._original = original
 
     def of_run(self) -> Changes:
-        streams = self._original.streams.values()
-        own = [each for each in streams if not (each.assignment.for_code or "call" in each.assignment.tags)]
+        agents = self._original.agents.values()
+        own = [each for each in agents if not (each.assignment.for_code or "call" in each.assignment.tags)]
         return self._of_plan(own) if self._original.request.plan else self._of_team(own, "")
 
     # One agent
@@ -65,7 +67,7 @@ class _RunRetry:
         changes = self._of_workflow(agent) if is_workflow else self._of_conversation(agent)
         if agent.completed and not changes:
             return {}
-        end = (x for x in agent.lines if type(x.entry) in (Finished, Cancelling))
+        end = (x for x in agent.entries if type(x.entry) in (Finished, Cancelling))
         return _bad_answer(agent) | changes | leave_out(end) | _approval_of_body(agent)
 
     def _suppression_stands(self, agent: AgentRecord) -> bool:
@@ -93,7 +95,7 @@ class _RunRetry:
                 continue
             if len(results := rounds[number].results) == len(rounds[number].names):
                 later = (child for each in rounds[number + 1 :] for id in each.begun for child in children.get(id, ()))
-                changes |= _from(agent, max(line.place for line in results.values()) + 1) | self._without(later)
+                changes |= _from(agent, max(placed.place for placed in results.values()) + 1) | self._without(later)
             return changes
         return {}
 
@@ -109,7 +111,7 @@ class _RunRetry:
             else:
                 below = CodeRetry(agent, id, self._of_team).failed_asks(said.text if said and said.is_error else None)
             if below and result:
-                refusals = (x for x in agent.lines[result.place + 1 : result.place + 2] if type(x.entry) is Refused)
+                refusals = (x for x in agent.entries[result.place + 1 : result.place + 2] if type(x.entry) is Refused)
                 below |= leave_out([result, *refusals])
             changes |= below
         return changes
@@ -117,7 +119,7 @@ class _RunRetry:
     # Several
 
     def _of_team(self, agents: Sequence[AgentRecord], prefix: str) -> Changes:
-        """Reopens each fan-out that only closers, and members that did nothing, have followed."""
+        """Reopens each fan-out that has been followed only by agents that can start again."""
         fan_outs = defaultdict[str, list[AgentRecord]](list)
         for agent in agents:
             fan_outs[_closing_of(agent, prefix)].append(agent)
@@ -125,9 +127,9 @@ class _RunRetry:
         for name, members in fan_outs.items():
             closing = next(iter(self._original.notes.get(name, ())), None)
             verdict = closing and isinstance(closing.entry, Noted) and json.loads(closing.entry.value)["verdict"]
-            later = [each for each in agents if closing and each.lines[0].seq > closing.seq]
+            later = [each for each in agents if closing and each.entries[0].seq > closing.seq]
             is_settled = verdict and verdict["status"] == "completed"
-            if is_settled or members[0].lines[0].seq in changes or not all(map(_may_be_redone, later)):
+            if is_settled or members[0].entries[0].seq in changes or not all(map(_may_be_redone, later)):
                 continue
             changes |= (own := _merged(map(self._of_agent, members)))
             if closing and (own or verdict):
@@ -139,13 +141,13 @@ class _RunRetry:
         """Reopens the plan's steps that failed. One whose input failed never began, and is made afresh."""
         changes: Changes = {}
         for agent in agents:
-            if agent.lines[0].seq in changes or agent.id in self._original.notes:  # its plan stands
+            if agent.entries[0].seq in changes or agent.id in self._original.notes:  # its plan stands
                 continue
             if _is_blank(agent) and agent.outcome and agent.outcome.status == "cancelled":
                 changes |= self._without([agent])
                 continue
             was_used = agent.completed or agent.id.endswith(".report")
-            later = [each for each in agents if was_used and each.lines[0].seq > agent.lines[-1].seq]
+            later = [each for each in agents if was_used and each.entries[0].seq > agent.entries[-1].seq]
             may_be_redone = (_is_blank(x) or (x.id.endswith(".report") and _may_be_redone(x)) for x in later)
             if all(may_be_redone) and (own := self._of_agent(agent)):
                 changes |= own | self._without(later) | leave_out(self._original.notes.get(f"{agent.id}/closing", ()))
@@ -155,19 +157,19 @@ class _RunRetry:
         """Leaves them out whole, so that they are started again if they are needed."""
         gone = [each for agent in agents for each in agent.family()]
         notes = (self._original.notes.get(f"{each.id}/{name}", ()) for each in gone for name in ("closing", "prompt"))
-        return leave_out(line for lines in (*(each.lines for each in gone), *notes) for line in lines)
+        return leave_out(placed for entries in (*(each.entries for each in gone), *notes) for placed in entries)
 
 
 def _rounds(agent: AgentRecord) -> list[_ToolRound]:
     rounds: list[_ToolRound] = []
-    for line in agent.lines:
-        match line.entry:
+    for placed in agent.entries:
+        match placed.entry:
             case Replied(reply=reply):
                 rounds.append(_ToolRound({call.id: call.name for call in reply.message.tool_calls}))
             case Intended(call_id=id):
                 rounds[-1].begun.append(id)
             case Returned(message=message):
-                rounds[-1].results[message.call_id or ""] = line
+                rounds[-1].results[message.call_id or ""] = placed
     return rounds
 
 
@@ -182,7 +184,7 @@ def _is_blank(agent: AgentRecord) -> bool:
 
 
 def _has_only(agent: AgentRecord, kinds: Container[str]) -> bool:
-    return all(line.entry.kind in kinds for line in agent.lines)
+    return all(placed.entry.kind in kinds for placed in agent.entries)
 
 
 def _may_be_redone(agent: AgentRecord) -> bool:
@@ -196,27 +198,29 @@ def _may_be_redone(agent: AgentRecord) -> bool:
 
 def _bad_answer(agent: AgentRecord) -> Changes:
     """Leaves out the last reply, if that is what the agent failed for."""
-    replies = [line for line in agent.lines if isinstance(line.entry, ProgramEntry)] or [
+    replies = [placed for placed in agent.entries if isinstance(placed.entry, ProgramEntry)] or [
         x for x, _ in agent.of(Replied)
     ]
     if not (agent.outcome and (error := agent.outcome.error) and replies):
         return {}
-    if not isinstance(last := (line := replies[-1]).entry, Replied | ProgramAnswered):  # a program has acted on it
-        return leave_out(line for line, _ in agent.of(Replied))
+    if not isinstance(last := (placed := replies[-1]).entry, Replied | ProgramAnswered):  # a program has acted on it
+        return leave_out(placed for placed, _ in agent.of(Replied))
     is_bad = last.reply.stop == "length" or error.kind in _BAD_ANSWERS
     is_last_word = isinstance(last, ProgramAnswered) or not last.reply.message.tool_calls
-    return _from(agent, line.place) if is_bad and is_last_word else {}
+    return _from(agent, placed.place) if is_bad and is_last_word else {}
 
 
 def _approval_of_body(agent: AgentRecord) -> Changes:
     """Leaves out the approval of a body. A decision covers one run's attempt, so the retry asks again."""
     id, kinds = body_call_id(agent.id), (Question, QuestionFlagged, Decided)
-    return leave_out(line for line in agent.lines if isinstance(line.entry, kinds) and line.entry.call_id == id)
+    return leave_out(
+        placed for placed in agent.entries if isinstance(placed.entry, kinds) and placed.entry.call_id == id
+    )
 
 
 def _from(agent: AgentRecord, place: int) -> Changes:
     """Leaves out the rest of a stream. Its messages stay, and are unread again."""
-    return leave_out(line for line in agent.lines[place:] if not isinstance(line.entry, Received | Kept))
+    return leave_out(placed for placed in agent.entries[place:] if not isinstance(placed.entry, Received | Kept))
 
 
 def _closing_of(agent: AgentRecord, prefix: str) -> str:
@@ -227,9 +231,9 @@ def _closing_of(agent: AgentRecord, prefix: str) -> str:
     return f"{prefix}{agent.id}/closing"
 
 
-def _is_note(line: PlacedEntry, prefix: str) -> bool:
+def _is_note(placed: PlacedEntry, prefix: str) -> bool:
     """Format 1 kept the run's messages in a note."""
-    return isinstance(line.entry, Noted) and line.entry.name.startswith(prefix) and line.entry.name != "steered"
+    return isinstance(placed.entry, Noted) and placed.entry.name.startswith(prefix) and placed.entry.name != "steered"
 
 
 def _merged(parts: Iterable[Changes]) -> Changes:

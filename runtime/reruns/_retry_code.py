@@ -1,7 +1,7 @@
 """Which of the steps of a piece of durable code a retry takes again.
 
-A failure that the code caught, and followed with an effect, is part of the way that it took, and stands. Should the
-code now go another way than its recorded effects, the replay finds that, and waits for an operator.
+A failure that the code caught, and followed with an effect, decided what the code did, and stands. Should the
+code now ask for other effects than those recorded, the replay finds that, and waits for an operator.
 """
 
 from __future__ import annotations
@@ -54,14 +54,14 @@ class CodeRetry:
         self._agent = agent
         self._of_team = of_team
         self._steps: dict[str, _StepAttempt] = {}
-        for line, entry in agent.of(StepChanged):
+        for placed, entry in agent.of(StepChanged):
             if entry.scope == scope:
                 step = self._steps.get(entry.id)
-                first, began = (step.first, step.began) if step and entry.status != "began" else (entry, line)
-                self._steps[entry.id] = _StepAttempt(first, began, entry, line)
+                first, began = (step.first, step.began) if step and entry.status != "began" else (entry, placed)
+                self._steps[entry.id] = _StepAttempt(first, began, entry, placed)
         effects = (x.began.seq for x in self._steps.values() if x.first.type in ("effect", "resumable"))
         self._last_effect = max(effects, default=-1)
-        self._cancelled_at = next((line.seq for line, _ in agent.of(Cancelling)), None)
+        self._cancelled_at = next((placed.seq for placed, _ in agent.of(Cancelling)), None)
         self._base = f"{agent.id}/{scope and f'{scope}.'}"
         self._children = defaultdict[str, list[AgentRecord]](list)
         for child in (each for each in agent.children if each.assignment.for_code and each.id.startswith(self._base)):
@@ -82,7 +82,7 @@ class CodeRetry:
     def failed_steps(self, failure: str) -> Changes:
         """Clears those whose exception ended the code. One whose outcome is unknown is left for an operator."""
         changes, causes = Changes(), self._causes(failure)
-        decisions = {each.call_id: [line] for line, each in self._agent.of(Decided)}
+        decisions = {each.call_id: [placed] for placed, each in self._agent.of(Decided)}
         for step in self._steps.values():
             error = step.last.error
             if error and step.first.type == "effect" and error.attributes.get("kind") == '"unstorable_result"':
@@ -132,8 +132,8 @@ def repeated_steps(agent: AgentRecord, changes: Changes) -> Iterator[Warned]:
     begun = {x.id: x.function for _, x in agent.of(StepChanged) if x.status == "began" and x.type == "effect"}
     raised = {
         begun[step.id]: step.error.class_name
-        for line, step in agent.of(StepChanged)
-        if step.error and step.id in begun and isinstance(now := changes.get(line.seq), StepChanged) and not now.error
+        for placed, step in agent.of(StepChanged)
+        if step.error and step.id in begun and isinstance(now := changes.get(placed.seq), StepChanged) and not now.error
     }
     for name, error in raised.items():
         yield Warned(text=f"step {name} raised {error}, and a retry repeats it, with all that it did before it raised")

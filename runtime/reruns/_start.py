@@ -49,7 +49,7 @@ async def retry(
     on_busy = {None: "parallel", "reject": "reject"}.get(original.request.on_busy, "queue")
     given = {"model": model, "timeout": timeout, "on_busy": on_busy, "origin": origin}
     request = _request(original, limits, id=new_id, session=record.session, **given)
-    warned = {each.id: list(repeated_steps(each, changes)) for each in original.streams.values()}
+    warned = {each.id: list(repeated_steps(each, changes)) for each in original.agents.values()}
     entries = copy_of(original, changes, new_id, record.session, _now(sessions), warned)
     accepted, ending = await sessions.submit(request, along=[Derive(new_id, "retry", id), *entries])
     warnings = dict.fromkeys((*accepted.warnings, *(x.text for each in warned.values() for x in each)))
@@ -78,15 +78,15 @@ async def fork(
         return known
     original = await _read(sessions, record)
     agent, first = find_step(original, step)
-    if message is not None and any(line.seq < first.seq for line, _ in agent.of(ProgramAsked)):
+    if message is not None and any(placed.seq < first.seq for placed, _ in agent.of(ProgramAsked)):
         why = f"{agent.assignment.role} is a program, which reads no message once it has begun; fork without one"
-        raise UsageError("bad_request", f"{why}, or at {agent.lines[0].step_id}")
+        raise UsageError("bad_request", f"{why}, or at {agent.entries[0].step_id}")
     role_changes = _role_changes(sessions, original, agent, prompt, model)
     changes = cut_before(original, agent, first)
-    is_kept = {line.seq for line in original.lines if line.seq not in changes}
-    if model and agent.assignment.model and isinstance(started := agent.lines[0].entry, Started):
+    is_kept = {placed.seq for placed in original.entries if placed.seq not in changes}
+    if model and agent.assignment.model and isinstance(started := agent.entries[0].entry, Started):
         assignment = agent.assignment.model_copy(update={"model": (model,)})  # a seat's model wins over its role's
-        changes[agent.lines[0].seq] = started.model_copy(update={"assignment": assignment})
+        changes[agent.entries[0].seq] = started.model_copy(update={"assignment": assignment})
 
     session = _name("s", f"{new_id}\0{id}\0{record.accepted_at!r}")  # the same for a request that comes twice at once
     stored = await sessions.journal.values(record.session)
@@ -175,7 +175,7 @@ def _warnings(lost_files: Sequence[str]) -> list[Entry]:
 
 async def _effects_after(sessions: Sessions, original: Original, is_kept: set[int]) -> set[str]:
     """The names of the effects past the cut: the original's, and those of its retries, which carried its work on."""
-    found = effects(original.streams.values(), is_kept)
+    found = effects(original.agents.values(), is_kept)
     record: RunRecord | None = original.record
     while record and (record := await sessions.journal.run(_retry_id(record))):
         found |= await _own_effects(sessions, record)
@@ -196,7 +196,7 @@ async def _effects_of_forks(sessions: Sessions, id: str) -> set[str]:
 
 async def _own_effects(sessions: Sessions, record: RunRecord) -> set[str]:
     rerun = await _read(sessions, record)
-    return effects(rerun.streams.values(), rerun.copied())
+    return effects(rerun.agents.values(), rerun.copied())
 
 
 def _plain_bodies(sessions: Sessions) -> set[str]:

@@ -1,4 +1,4 @@
-"""The way in: submit a task, wait for its result, and act on a run or a session."""
+"""The interface to runs: submit a task, wait for its result, and act on a run or a session."""
 
 from typing import TYPE_CHECKING
 

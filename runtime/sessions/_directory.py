@@ -229,6 +229,6 @@ class RunDirectory(Directory[TaskRun]):
 
 
 async def _wait_ready(run: TaskRun) -> None:
-    """Until it has been read back, or has left memory."""
+    """Wait until it has been read back, or has left memory."""
     while not (run.ready or run.left):
         await run.changed.wait()

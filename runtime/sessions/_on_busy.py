@@ -27,7 +27,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
     """Returns once the run may begin, or has been cancelled; or with its result, if another run has answered it."""
     store = run.store
     while not run.has_begun and context.recorded(BEGAN, float) is None:
-        run.look_again = False
+        run.ahead_changed = False
         ahead = await run.environment.journal.ahead_of(run.id)
         context.check_alive()
         place = place_in(store.values, run.id)
@@ -48,7 +48,7 @@ async def wait_for_turn(context: CoordinatorContext, run: TaskRun) -> Result | N
             await _move(context, run, place._replace(behind=behind, joined=joined))
         elif not place.settled:
             await _settle(context, run, place, ahead)
-        elif not run.look_again:
+        elif not run.ahead_changed:
             run.note_placed()
             what = f"run {place.waits_for}, which {'has its message' if place.joined else 'is ahead of it'}"
             with run.long_wait(), context.waiting("in_queue", what):

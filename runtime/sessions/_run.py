@@ -91,13 +91,13 @@ class TaskRun(AgentRun):
 
     Attributes:
         checked: This runtime has the roles and models that it needs.
-        look_again: The runs ahead of it have changed since it last asked for them.
+        ahead_changed: The runs ahead of it have changed since it last asked for them.
     """
 
     process_class = Agent
     request: RunRequest
     accepted_at: float
-    look_again = _placed = False
+    ahead_changed = _placed = False
 
     def __init__(self, services: Services, directory: _TaskRunHolder, id: str, session: str) -> None:
         super().__init__(services, directory, id, session)
@@ -223,7 +223,7 @@ class TaskRun(AgentRun):
         self.changed.notify()
 
     def wake_in_queue(self) -> None:
-        self.look_again = True
+        self.ahead_changed = True
         if self.ready and self.root.activity:
             self.root.activity.wake(BEGAN)
 

@@ -22,6 +22,8 @@ _AT_ONCE = 250  # runs: a few milliseconds of work
 
 
 class Searchable(Protocol):
+    """As much of a journal as a search needs."""
+
     async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]: ...
 
 
@@ -30,6 +32,8 @@ ReadStanding = Callable[[RunRecord], Awaitable[Result]]
 
 
 class Match(NamedTuple):
+    """A run that passed the filters."""
+
     record: RunRecord
     result: Result
     origin: Origin | None

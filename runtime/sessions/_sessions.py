@@ -36,7 +36,7 @@ _HANDED_OVER_WITHIN = 5.0
 
 
 class Sessions:
-    """The way in to a runtime's runs. Use it on the runtime's loop.
+    """The interface to a runtime's runs. Use it on the runtime's loop.
 
     Failures are BeamtreeError, or UsageError for the caller's own mistake.
     """

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class SharedState:
+    """Reads what outlasts a run, for callers outside any run."""
+
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
         self._journal = directory.environment.journal.fail_fast

@@ -2,7 +2,7 @@
 
 A subscription hears the bus for as long as the run's events are all published here. From then on it is fed from the
 journal, starting at the first entry that was not committed here. It never changes back: `follow` serves a run that is
-here too, so there is one seam however often the run moves.
+here too, so it changes source once, however often the run moves.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from dataclasses import dataclass, field, replace
 
 from actors.lowlevel import log
 from runtime._signals import Latch
+from runtime.durable import next_seq_after
 from runtime.errors import BeamtreeError
 from runtime.events import Event, Inlet
 from runtime.journal import MEMBERS, MISSED
@@ -171,7 +172,7 @@ class Relay:
     async def _position_now(self, run: str) -> int | None:
         """The `seq` of the run's next entry, or None if it is yet to be submitted."""
         record, rows = await asyncio.gather(self._journal.run(run), self._journal.entries(run))
-        return None if record is None else max([len(rows), *(row.seq + 1 for row in rows)])
+        return None if record is None else next_seq_after(rows)
 
     async def _wait_accepted(self, run: str) -> None:
         changed = Latch()

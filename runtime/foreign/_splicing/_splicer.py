@@ -88,9 +88,9 @@ class Splicer:
         if not (heard or isinstance(found, ExchangeNode)):
             heard = self._remembered(request)
         if not (heard or isinstance(found, ExchangeNode)) and (perhaps := self._heard.perhaps_rewritten_as(request)):
-            if REWRITTEN not in self._exchanges.habits:
+            if REWRITTEN not in self._exchanges.reuse_by_difference:
                 return self._rewrite(perhaps.node, perhaps.request, request)
-            heard = perhaps if self._exchanges.habits[REWRITTEN] else None
+            heard = perhaps if self._exchanges.reuse_by_difference[REWRITTEN] else None
         seen = as_the_model_saw(request, heard, self._items)
         echo = place.start if heard and (place := seen.place_of(heard.marks)) else len(seen.items)
         if heard:
@@ -196,7 +196,7 @@ class Splicer:
     def _next(self, node: ExchangeNode) -> ExchangeNode | None:
         """The request that went on from it: the first to be answered, or else the last to be tried."""
         free = [x for x in node.children if x.number not in self._exchanges.forgotten and not x.is_side_request]
-        if not free and self._exchanges.habits.get(REWRITTEN):
+        if not free and self._exchanges.reuse_by_difference.get(REWRITTEN):
             return self._perhaps_next(node)
         return max(free, key=_precedence, default=None)
 
@@ -211,12 +211,12 @@ class Splicer:
     def _undecided(self, node: ExchangeNode) -> Difference | None:
         """What an operator must decide before the record is followed from there, since a tool might run again."""
         while node.reply and not self._replay:
-            after, habits = self._next(node), self._exchanges.habits
+            after, decided = self._next(node), self._exchanges.reuse_by_difference
             if after is None:
-                other = None if REWRITTEN in habits or not self._not_idempotent(node) else self._perhaps_next(node)
+                other = None if REWRITTEN in decided or not self._not_idempotent(node) else self._perhaps_next(node)
                 return self._rewrite(node, node.request, other.request) if other else None
             if (calls := self._to_hear(node, after)) is not None:
-                if not (again := self._not_idempotent(node, calls)) or _changed_by(again) in habits:
+                if not (again := self._not_idempotent(node, calls)) or _changed_by(again) in decided:
                     return None
                 roles = (f"{x.request.prompt} {' '.join(x.request.tools)}" for x in (node, after))
                 return difference(node.number, next(roles), next(roles), again)._replace(name=_changed_by(again))
@@ -243,7 +243,7 @@ class Splicer:
             return [each for each in calls if each not in has_run] or None
         others = [each for each in calls if each not in tool_calls]
         if after.parent and not after.exchange.asked.extends:
-            is_passed = self._exchanges.habits.get(_changed_by(self._not_idempotent(node)))
+            is_passed = self._exchanges.reuse_by_difference.get(_changed_by(self._not_idempotent(node)))
             return others or (None if is_passed else calls)
         if after.request.prompt == node.request.prompt:  # so nothing was handed off, whatever the call's name
             others = [each for each in others if is_output(each, node.request)]
