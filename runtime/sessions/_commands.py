@@ -24,7 +24,7 @@ from runtime.sessions._approvals import NoSuchCall, answer_call, arguments_text,
 from runtime.sessions._directory import RunDirectory
 from runtime.sessions._messages import Messages, within_timeout
 from runtime.sessions._run import TaskRun
-from runtime.subsumption import Change, Suppressions
+from runtime.subsumption import Change, Suppressions, split_target
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class Commands:
     async def _suppress_here(
         self, session: str, target: str, reason: str, turns: int, which: WhichAgent | None
     ) -> list[Change]:
-        level = find_role(self._directory.configuration().settings.roles, target.partition("/")[0]).level
+        level = find_role(self._directory.configuration().settings.roles, split_target(target)[0]).level
         if which:
             await self._messages.wake_agent(key := _key_of(session, target))
 
@@ -180,7 +180,7 @@ def _note_decision(run: TaskRun, receipt: str | None, reply: str) -> list[Write]
 
 
 def _key_of(session: str, target: str) -> Key:
-    role, _, index = target.partition("/")
-    if not (index.isascii() and index.isdigit()):
+    role, index = split_target(target)
+    if index is None:
         raise UsageError("bad_request", f"with a run, the target is one agent, as role/index; not {target!r:.80}")
-    return Key(session, role, int(index))
+    return Key(session, role, index)

@@ -22,6 +22,7 @@ from runtime.sessions._coordinator import RunCoordinator
 from runtime.sessions._events import run_finished
 from runtime.sessions._request import DEFAULT, RunRequest
 from runtime.sessions._run import Configuration, Post, TaskRun
+from runtime.subsumption import split_target
 
 _CONFIGURATIONS_KEPT = 1000
 _MOST_ANNOUNCED = 10_000
@@ -204,8 +205,7 @@ class RunDirectory(Directory[TaskRun]):
                 if agent.activity:
                     agent.activity.wake()
         if store.parked:
-            role, _, index = target.partition("/")
-            self.in_background(self.wake_parked(store.session, role, int(index) if index else None))
+            self.in_background(self.wake_parked(store.session, *split_target(target)))
 
     def note_subscriber(self, session: str | None, run: str | None, types: Container[str]) -> None:
         """Wake parked runs to announce their approvals: the run that it follows, or those from before a restart."""

@@ -10,9 +10,9 @@
 from runtime.subsumption._controller import SubsumptionController, SuppressionInfo
 from runtime.subsumption._layers import SubsumptionLayer
 from runtime.subsumption._session import Change, Suppressions
-from runtime.subsumption._tokens import quotes_a_token, why_ignored
+from runtime.subsumption._tokens import quotes_a_token, split_target, why_ignored
 
 __all__ = [
     "Change", "SubsumptionController", "SubsumptionLayer", "SuppressionInfo", "Suppressions", "quotes_a_token",
-    "why_ignored",
+    "split_target", "why_ignored",
 ]  # fmt: skip

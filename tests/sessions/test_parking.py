@@ -265,3 +265,15 @@ async def test_being_parked_gives_a_run_neither_more_time_nor_less():
         await other.cancel()
         await run.steer("hello")
         assert ((await run.result()).status, now() - began) == ("timed_out", pytest.approx(1000, abs=0.5))
+
+
+@pytest.mark.parametrize("target", ["cashier/first", "cashier/0/1", "cashier/"])
+async def test_a_suppression_whose_target_names_no_agent_is_refused(target):
+    async with virtual_runtime(**desk()) as rt:
+        run = await parked(rt)
+        with pytest.raises(BeamtreeError) as refused:
+            await rt.suppress("s", target, "wait")
+        assert refused.value.kind == "unknown_role"
+        assert "cashier" in refused.value.message.partition(";")[2]
+        await run.approve()
+        assert (await run.result()).output == "go: paid"
