@@ -45,7 +45,7 @@ class Actor:
         return cls._handlers_.get(handler) or outside_handler(cls, handler)
 
     @classmethod
-    def _embody_(cls, process: Process) -> Self:
+    def _instance_for_(cls, process: Process) -> Self:
         actor = object.__new__(cls)
         actor.__process = process
         return actor
@@ -90,7 +90,7 @@ class Actor:
     @property
     def exit_stack(self) -> AsyncExitStack:
         """Unwound however the actor ends: after its tasks have ended, and before it is restarted."""
-        owned = self.__process.belongings()
+        owned = self.__process.ensure_owned()
         if owned.stack is None:
             owned.stack = AsyncExitStack()
         return owned.stack
@@ -105,7 +105,7 @@ class Actor:
         Its exceptions count as the handler's. It is cancelled if the actor ends, or if every caller that waits for it
         gives up; but a task from `start_task` outlasts its callers.
         """
-        self.__process.belongings().defer(work)
+        self.__process.ensure_owned().defer(work)
         return cast("R", None)
 
     def reply_later(self, keep: Callable[[Reply[R]], object]) -> R:
@@ -113,7 +113,7 @@ class Actor:
 
         Until it is answered or the caller gives up, it counts towards `max_deferred`. `keep` may raise a Refusal.
         """
-        self.__process.belongings().reply_later(keep)
+        self.__process.ensure_owned().reply_later(keep)
         return cast("R", None)
 
     def caller(self) -> Ref[Any] | None:
@@ -132,23 +132,23 @@ class Actor:
 
     def start_task(self, work: Awaitable[R]) -> asyncio.Task[R]:
         """Run `work` beside the handlers until the actor ends. If it raises, the actor crashes."""
-        return self.__process.belongings().start_task(work)
+        return self.__process.ensure_owned().start_task(work)
 
     def send_after(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
         """Send this actor a message later."""
-        return Timer(self.__process.belongings(), seconds, handler, args, repeat=False)
+        return Timer(self.__process.ensure_owned(), seconds, handler, args, repeat=False)
 
     def send_every(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
         """Send this actor a message again and again. At most one is queued at a time."""
-        return Timer(self.__process.belongings(), seconds, handler, args, repeat=True)
+        return Timer(self.__process.ensure_owned(), seconds, handler, args, repeat=True)
 
     def send_when_idle(self, seconds: float, handler: Callable[[Self, *Ts], Awaitable[object]], /, *args: *Ts) -> Timer:
         """Send this actor a message whenever it has had none for `seconds`. It replaces an earlier such timer."""
-        return IdleTimer(self.__process.belongings(), seconds, handler, args)
+        return IdleTimer(self.__process.ensure_owned(), seconds, handler, args)
 
     def monitor(self, other: Ref[Any]) -> Monitor:
         """Have `handle_down` run when `other` ends; with NOPROC if it already has."""
-        return Monitor(self.__process.belongings(), _incarnation(other))
+        return Monitor(self.__process.ensure_owned(), _incarnation(other))
 
     def link(self, other: Ref[Any]) -> None:
         """Tie two actors together: when either ends, the other gets an exit signal.

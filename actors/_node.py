@@ -38,6 +38,8 @@ class DeadLetter:
 
 
 class Expiring(Protocol):
+    """Something with a deadline, such as a call or an alarm."""
+
     finished: bool
 
     def expire(self) -> None: ...

@@ -20,7 +20,7 @@ _STOP_SECONDS = 5.0
 
 
 class ProcessActor(Actor):
-    """Lives as long as its program, and takes all that the program has started with it.
+    """An actor that runs a program. It lives as long as that does, and takes all that the program started with it.
 
     Exit status 0 is a normal exit, and any other a crash with ProcessExited. A shutdown sends SIGTERM, and SIGKILL
     when the child's `shutdown` time is up. A subclass adds handlers that use `self.process`.

@@ -146,7 +146,7 @@ class _Owed:
 
 
 class Owned:
-    """Made on first use, so that an actor that owns nothing pays nothing."""
+    """One actor's tasks, timers, monitors and exit stack. It is made on first use, since most actors own nothing."""
 
     __slots__ = (
         "awaited", "deferred", "idle_timer", "pending", "process", "sharers", "stack", "tasks", "unanswered", "waits",

@@ -6,7 +6,7 @@ Every end, whatever its cause, takes the same three steps:
 2. clean up: its own task waits for its other tasks, and unwinds the exit stack.
 3. report: its supervisor, callers and monitors are told, so that a restart finds the resources free.
 
-Cancellation is only a request, so step 3 does not wait for ever. An actor that overstays is reported anyway, and
+Cancellation is only a request, so step 3 does not wait for ever. An actor that is overdue is reported anyway, and
 is listed as a zombie, and cancelled again and again, until its last task ends.
 """
 
@@ -53,7 +53,10 @@ _numbering = threading.RLock()  # A finalizer may log an actor's name at any mom
 
 
 class Keeper(Protocol):
-    """Whoever started a process. It is told first, and synchronously, and it writes the crash report."""
+    """Whoever started a process, such as its supervisor.
+
+    It is told of the start and the end first, and synchronously, and it writes the crash report.
+    """
 
     restarts: int
     last_exit: str | None
@@ -63,14 +66,20 @@ class Keeper(Protocol):
 
 
 class Watcher(Protocol):
+    """Whatever is told of a process's end, such as a monitor or a wait."""
+
     def notify(self, reason: Reason) -> None: ...
 
 
 class Tracer(Protocol):
+    """Wraps each handler of a process while it is traced."""
+
     def wrap(self, handler: Handler, is_signal: bool) -> Handler: ...
 
 
 class Process(Mailbox):
+    """The kernel's record of one incarnation of an actor: the mailbox, the task that reads it, links and watchers."""
+
     __slots__ = (
         "_number", "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "keeper", "key", "links",
         "owned", "parent", "progress", "reason", "reported", "state", "task", "waiting", "watchers",
@@ -92,7 +101,7 @@ class Process(Mailbox):
         Mailbox.__init__(self, node, capacity, overflow)
         self.cls = cls
         self.handlers = cls._handlers_
-        self.actor = cls._embody_(self)
+        self.actor = cls._instance_for_(self)
         self.keeper = keeper
         self.key = key
         self.parent = parent
@@ -150,14 +159,14 @@ class Process(Mailbox):
         """The actors whose end its tasks wait for. It may be called from another thread."""
         return [each for find in list(self.owned.awaited) for each in find()] if self.owned else []
 
-    def belongings(self) -> Owned:
+    def ensure_owned(self) -> Owned:
         if self.owned is None:
             self.owned = Owned(self)
         return self.owned
 
     def task_waits(self, wait: Wait, task: asyncio.Task[Any] | None) -> None:
         if self.state < CLOSED:
-            self.belongings().waits[wait] = task
+            self.ensure_owned().waits[wait] = task
 
     def start(self, args: tuple[Any, ...]) -> None:
         """Create the actor's task. None of its code runs until the starter waits."""
@@ -293,7 +302,7 @@ class Process(Mailbox):
         self.handler = culprit or self.handler
         if self.idle is None and not reason.clean:
             self.alarm = Alarm(self.node, CLEANUP_TIMEOUT, partial(self.kill, reason))  # The handler may not give way.
-        self._rouse()
+        self._wake_or_cancel()
         return True
 
     def kill(self, reason: Reason = KILLED) -> None:
@@ -302,7 +311,7 @@ class Process(Mailbox):
             self.reason = reason
             if self.idle is None:
                 self._set_alarm(CLEANUP_TIMEOUT if reason.clean else KILL_GRACE)
-            self._rouse()  # Ahead of its links, so that a supervisor hears of the cause before the effects.
+            self._wake_or_cancel()  # Ahead of its links, so that a supervisor hears of the cause before the effects.
             self._close()
         elif self.state == CLOSED and self.idle is None and not self.reported and self.exit_reason.clean:
             self.reason = reason
@@ -324,7 +333,7 @@ class Process(Mailbox):
         """End after the messages that are already queued."""
         self.post(_stop, reason)
 
-    def _rouse(self) -> None:
+    def _wake_or_cancel(self) -> None:
         if self.idle is not None:
             self.idle.resolve()
         else:
@@ -399,9 +408,9 @@ class Process(Mailbox):
     def _set_alarm(self, seconds: float | None) -> None:
         if self.alarm is not None:
             self.alarm.cancel()
-        self.alarm = None if seconds is None else Alarm(self.node, seconds, self._overstayed)
+        self.alarm = None if seconds is None else Alarm(self.node, seconds, self._exit_overdue)
 
-    def _overstayed(self) -> None:
+    def _exit_overdue(self) -> None:
         if self.state == CLEANING:
             self.task.cancel()  # The exit stack moves on to its next callback.
             self._set_alarm(CLEANUP_TIMEOUT)

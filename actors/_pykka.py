@@ -32,7 +32,7 @@ from actors._log import log
 from actors._mailbox import Handler
 from actors._node import handler_name
 from actors._process import CANCELLED_AGAIN, Process
-from actors._pykka_inbox import Call, Inbox, Label
+from actors._pykka_inbox import Inbox, KernelMessage, Label
 from actors._ref import Ref
 from actors._virtual import real_work
 
@@ -91,10 +91,10 @@ class _Thread:
         if (envelope := self.inbox.get()) is None:
             return False
         message = envelope.message
-        self.running = message.method if isinstance(message, Call) else Label(message)
+        self.running = message.method if isinstance(message, KernelMessage) else Label(message)
         self._process.progress = monotonic()
         try:
-            if isinstance(message, Call):
+            if isinstance(message, KernelMessage):
                 self._call(actor, message)
             else:
                 self._receive(actor, envelope)
@@ -103,7 +103,7 @@ class _Thread:
             raise
         return True
 
-    def _call(self, actor: pykka.ThreadingActor, call: Call) -> None:
+    def _call(self, actor: pykka.ThreadingActor, call: KernelMessage) -> None:
         try:
             value = _as_overridden(call.method, self._cls)(actor, *call.args)
         except Refusal as refusal:
@@ -210,7 +210,7 @@ class PykkaActor(Actor, Generic[T_co]):
 
     async def _on_thread(self, method: Callable[..., object], args: tuple[object, ...], *, is_cast: bool) -> Any:
         reply = asyncio.get_running_loop().create_future()
-        self._thread.inbox.post(Envelope(Call(method, args, reply, is_cast)))
+        self._thread.inbox.post(Envelope(KernelMessage(method, args, reply, is_cast)))
         with real_work():
             return await reply  # If the thread ends first, `_run_thread` interrupts this wait.
 

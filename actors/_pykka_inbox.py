@@ -20,7 +20,7 @@ from actors._ref import CALL_TIMEOUT
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class KernelMessage:
     """A message from the kernel's mailbox, on its way to the thread."""
 
     method: Callable[..., object]
@@ -30,7 +30,7 @@ class Call:
 
 
 class Inbox:
-    """Thread-safe. Every envelope is either taken by `get` or answered here, however late it comes."""
+    """A pykka actor's thread-safe queue. Every envelope is taken by `get` or answered here, however late it comes."""
 
     def __init__(self, process: Process) -> None:
         self.reader: int | None = None
@@ -130,7 +130,7 @@ class Inbox:
 
     def _bounce(self, envelope: Envelope[Any]) -> None:
         message = envelope.message
-        if isinstance(message, Call) and not message.is_cast:
+        if isinstance(message, KernelMessage) and not message.is_cast:
             return  # The kernel answers its caller.
         if envelope.reply_to is not None or not isinstance(message, _ActorStop):
             self.reject(envelope, ActorDeadError(f"{self._process.name} ended before it got the message"), "exited")
@@ -142,7 +142,7 @@ class Label:
     def __init__(self, message: object) -> None:
         if isinstance(message, ProxyCall | ProxyGetAttr | ProxySetAttr):
             self.__qualname__ = ".".join(message.attr_path)
-        elif isinstance(message, Call):
+        elif isinstance(message, KernelMessage):
             self.__qualname__ = handler_name(message.method)
         else:
             self.__qualname__ = "on_stop" if isinstance(message, _ActorStop) else "on_receive"

@@ -32,7 +32,10 @@ _HOW_TO_CAST: Final = (
 
 
 class Ref(Generic[A_co]):
-    """A message is a handler and its positional arguments. Every `timeout` is in seconds; None waits for ever."""
+    """The address of one incarnation of an actor.
+
+    A message is a handler and its positional arguments. Every `timeout` is in seconds; None waits for ever.
+    """
 
     __slots__ = ("__weakref__", "_process")
 

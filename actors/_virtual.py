@@ -8,6 +8,8 @@ from typing import Protocol
 
 
 class VirtualClock(Protocol):
+    """The clock of a loop on virtual time, which must not jump ahead while real work is under way."""
+
     @property
     def working(self) -> bool:
         """Whether real work is under way."""

@@ -75,7 +75,7 @@ class Waiter:
 
 
 class NextTurn(Waiter):
-    """Awaiting it puts the task at the back of the run queue."""
+    """A wait that puts the task at the back of the run queue."""
 
     __slots__ = ()
 
@@ -85,6 +85,8 @@ class NextTurn(Waiter):
 
 
 class Cancellable(Protocol):
+    """What owes a deferred reply, and is cancelled if the caller gives up."""
+
     def cancel(self) -> object: ...
 
 

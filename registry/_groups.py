@@ -11,6 +11,8 @@ from actors.lowlevel import Process
 
 @dataclass(frozen=True, slots=True)
 class Membership:
+    """One actor's place in one group. It watches the actor, to take it out at its end."""
+
     groups: Groups
     group: Hashable
     process: Process
@@ -20,7 +22,7 @@ class Membership:
 
 
 class Groups:
-    """A group exists for as long as it has a member. Each member has a value."""
+    """The members of each group, each with a value. A group exists for as long as it has a member."""
 
     def __init__(self) -> None:
         self._members: dict[Hashable, dict[Process, object]] = {}

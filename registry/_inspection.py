@@ -31,7 +31,7 @@ _MOST_ITEMS = 100
 
 
 class _Brief(reprlib.Repr):
-    """reprlib sorts all of a dict or a set, and writes all of a subclass out, and meanwhile no actor runs."""
+    """A bounded `repr`. reprlib sorts a whole dict or set, and writes a whole subclass, while no actor runs."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -62,6 +62,8 @@ class MessageInfo:
 
 @dataclass(frozen=True, slots=True)
 class Inspection:
+    """What one actor holds at one moment, as text and keys."""
+
     snapshot: Snapshot
     state: Mapping[str, str]
     """The attributes of the instance, as text."""

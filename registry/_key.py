@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True, order=True)
 class Key:
-    """Written `session/role/index`. A session may hold "/"; a role may not."""
+    """The name of an actor, written `session/role/index`. A session may hold "/"; a role may not."""
 
     session: str
     role: str

@@ -46,6 +46,8 @@ class Delivery:
 
 @dataclass(frozen=True, slots=True)
 class _Alias:
+    """Watches an actor, to free a further key of its at its end."""
+
     table: Table
     key: Key
     process: Process
@@ -56,6 +58,8 @@ class _Alias:
 
 @dataclass(frozen=True, slots=True)
 class _Value:
+    """Watches an actor, to drop the value under its key at its end."""
+
     table: Table
     key: Key
     process: Process

@@ -13,7 +13,7 @@ _RESTART = "restart"
 Waker = Callable[[Key], Awaitable[object]]
 
 
-class _Group(dict[int, Process]):
+class _RoleHolders(dict[int, Process]):
     """The holders of one role in one session. Every free index below `scanned` is in `freed`."""
 
     __slots__ = ("freed", "scanned")
@@ -40,11 +40,11 @@ class _Group(dict[int, Process]):
 
 
 class Table:
-    """A dead process stays in the table for as long as its supervisor means to restart it."""
+    """The holder of each key. A dead process stays for as long as its supervisor means to restart it."""
 
     def __init__(self) -> None:
-        self._by_session: dict[str, dict[str, _Group]] = {}
-        self._by_role: dict[str, dict[str, _Group]] = {}
+        self._by_session: dict[str, dict[str, _RoleHolders]] = {}
+        self._by_role: dict[str, dict[str, _RoleHolders]] = {}
         self._waiting: dict[Key, dict[Wait, None]] = {}
         self.values: dict[Key, object] = {}  # Each lasts as long as the incarnation that holds its key.
         self.down: dict[Key, tuple[Process, str]] = {}
@@ -64,7 +64,7 @@ class Table:
         roles = self._by_session.setdefault(key.session, {})
         group = roles.get(key.role)
         if group is None:
-            group = roles[key.role] = self._by_role.setdefault(key.role, {})[key.session] = _Group()
+            group = roles[key.role] = self._by_role.setdefault(key.role, {})[key.session] = _RoleHolders()
         group[key.index] = process
         self.announce(key)
 
@@ -91,7 +91,7 @@ class Table:
             for index, process in group.copy().items():
                 yield Key(session_name, role_name, index), process
 
-    def _groups(self, session: str | None, role: str | None) -> Iterator[tuple[str, str, _Group]]:
+    def _groups(self, session: str | None, role: str | None) -> Iterator[tuple[str, str, _RoleHolders]]:
         if session is None and role is not None:
             for name, group in self._by_role.get(role, {}).copy().items():
                 yield name, role, group
@@ -126,7 +126,7 @@ class Table:
                 wait.resolve()
 
 
-def _prune(index: dict[str, dict[str, _Group]], outer: str, inner: str) -> None:
+def _prune(index: dict[str, dict[str, _RoleHolders]], outer: str, inner: str) -> None:
     del index[outer][inner]
     if not index[outer]:
         del index[outer]

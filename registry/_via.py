@@ -27,7 +27,7 @@ Ts = TypeVarTuple("Ts")
 
 
 class Via(Generic[A_co]):
-    """Has the methods of a Ref, and looks the key up afresh for each.
+    """An address by key. It has the methods of a Ref, and looks the key up afresh for each.
 
     `call` and `cast` wait out a restart, within their timeout. A message that has reached an actor is never sent
     again: if that actor then dies, the caller gets ActorDied.

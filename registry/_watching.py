@@ -57,7 +57,7 @@ def crash_of(process: Process, action: str) -> Crash:
 
 
 class _Trace:
-    """It stops by itself, so a reader that stalls costs the actor no more than `count` messages."""
+    """The record of one actor's messages. It stops by itself after `count`, even if its reader stalls."""
 
     def __init__(self, process: Process, count: int, seconds: float, values: bool) -> None:
         self.events: asyncio.Queue[Handled | None] = asyncio.Queue()

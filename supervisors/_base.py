@@ -27,6 +27,8 @@ class TooManyRestarts(Exception):
 
 @dataclass(frozen=True, slots=True)
 class ChildInfo:
+    """One child, as its supervisor lists it."""
+
     spec: ChildSpec[Any]
     ref: Ref[Any] | None
     """None while the child is down."""
@@ -35,6 +37,8 @@ class ChildInfo:
 
 @dataclass(frozen=True, slots=True)
 class ChildCounts:
+    """A supervisor's children in numbers, as OTP's `count_children` gives them."""
+
     specs: int
     active: int
     supervisors: int
@@ -42,7 +46,7 @@ class ChildCounts:
 
 
 class BaseSupervisor(Actor):
-    """Treats each child by itself: no child's start, backoff or shutdown holds up another's."""
+    """A supervisor that treats each child by itself: no child's start, backoff or shutdown holds up another's."""
 
     trap_exit = True
 

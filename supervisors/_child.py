@@ -41,6 +41,8 @@ class ChildError(Refusal):
 
 
 class Phase(Enum):
+    """Where a child is between its starts and stops."""
+
     STOPPED = auto()
     STARTING = auto()  # In `init`, because somebody asked.
     RESTARTING = auto()  # In `init`, because the supervisor is restarting it.
@@ -78,6 +80,8 @@ class _Forgotten:
 
 
 class Child:
+    """A supervisor's record of one child: its spec, its present process, and its restarts."""
+
     __slots__ = (
         "alarm", "caller", "delay", "id", "kept", "last_exit", "on_trial", "parent", "phase", "process", "restarts",
         "spec", "up_since", "window",

@@ -77,6 +77,8 @@ class _Items(Generic[T]):
 
 
 class _Map(Generic[T]):
+    """The state of one `map_tasks`: the items to come, the jobs that run, and those that have ended."""
+
     def __init__(self, items: Iterable[T] | AsyncIterable[T]) -> None:
         self.changed = asyncio.Event()
         self.items = _Items(items, self.changed)

@@ -43,6 +43,8 @@ class TaskResult(Generic[T, R]):
 
 @dataclass(slots=True, eq=False)
 class Job:
+    """A task's function and its outcome, shared by the actor that runs it and the handle that waits for it."""
+
     function: Callable[..., Awaitable[Any]]
     args: tuple[Any, ...]
     timeout: float | None = None
@@ -58,6 +60,8 @@ class Job:
 
 
 class Task(Actor):
+    """The actor that runs one Job."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -203,7 +207,7 @@ def end_with_owner(work: Cancellable) -> Callable[[], None]:
     owner = current.get()
     if owner is None or not owner.alive:  # What a dead actor's exit stack starts is left to run.
         return lambda: None
-    pending = owner.belongings().pending
+    pending = owner.ensure_owned().pending
     pending[work] = None
     return lambda: pending.pop(work, None)
 

@@ -51,7 +51,7 @@ async def run_daemon(
 
 
 class _Daemon:
-    """It takes the signals before the runtime starts, so that an early one is neither lost nor fatal."""
+    """The handling of signals round a host. It begins first, so that an early signal is neither lost nor fatal."""
 
     def __init__(self, config: Config, state_dir: Path) -> None:
         self._config = config

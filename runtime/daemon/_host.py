@@ -29,6 +29,8 @@ class Host(Protocol):
 
 
 class OpenHost(Protocol):
+    """Starts a Host for as long as it is entered, and gives it with its operations."""
+
     def __call__(
         self, config: Config, state_dir: Path, *, model: str | None
     ) -> AbstractAsyncContextManager[tuple[Host, Operations]]: ...

@@ -84,7 +84,7 @@ def _printable(_logger: object, _method: str, event: EventDict) -> EventDict:
 
 
 class _Stderr:
-    """A log that can no longer be written, as on a full disk, must not crash the actor that wrote to it."""
+    """The log's output. One that can no longer be written, as on a full disk, must not crash the actor that logs."""
 
     def msg(self, line: str) -> None:
         try:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from actors.lowlevel import log
 
-_PATIENCE = 2.0  # `sudo` and the like pass a signal on, so that it comes twice at once
+_DUPLICATE_SECONDS = 2.0  # `sudo` and the like pass a signal on, so that it comes twice at once
 
 
 def on_stop_signal(stop: Callable[[], object]) -> None:
@@ -27,7 +27,7 @@ def on_stop_signal(stop: Callable[[], object]) -> None:
         nonlocal unheard_since
         if unheard_since is None:
             unheard_since = time.monotonic()
-        elif time.monotonic() - unheard_since >= _PATIENCE:
+        elif time.monotonic() - unheard_since >= _DUPLICATE_SECONDS:
             cause = "it was told twice to stop while its event loop was blocked"
             log(logging.ERROR, "daemon.died", cause=cause, remedy="start it again; accepted runs resume")
             os._exit(1)

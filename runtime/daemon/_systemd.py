@@ -12,6 +12,8 @@ log = structlog.get_logger()
 
 
 class Systemd:
+    """The service manager's notification socket, as the environment names it."""
+
     def __init__(self) -> None:
         # Taken out of the environment, so that tools and MCP servers cannot speak for the service.
         address = os.environ.pop("NOTIFY_SOCKET", "")

@@ -258,7 +258,7 @@ class ProcessContext(Generic[P]):
     def start_branch(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run one more branch, in a task of the actor's."""
         self._branches += 1
-        task = kernel.process_of(self.actor).belongings().start_task(work)
+        task = kernel.process_of(self.actor).ensure_owned().start_task(work)
         task.add_done_callback(self._branch_ended)
         return task
 
@@ -319,7 +319,7 @@ class Children(Generic[P]):
         self._pending: dict[P, None] = {}
         self._ended: list[P] = []
         self._arrival: asyncio.Future[None] | None = None
-        self._edges = kernel.process_of(context.actor).belongings().awaited
+        self._edges = kernel.process_of(context.actor).ensure_owned().awaited
         for process in processes:
             self.add(process)
 

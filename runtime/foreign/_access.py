@@ -96,7 +96,7 @@ class _Incarnation:
         return self._later
 
     def _start(self) -> None:
-        self._actor.belongings().start_task(self._serve()).add_done_callback(self._ended)
+        self._actor.ensure_owned().start_task(self._serve()).add_done_callback(self._ended)
 
     async def _serve(self) -> None:
         try:

@@ -50,7 +50,10 @@ class Withdrawn(Exception):
 
 
 class Call:
-    """The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short."""
+    """One call of a tool, on its way to a result.
+
+    The tool's timeout bounds the wait for a worker, and then afresh the work: a queue never cuts the work short.
+    """
 
     queues_without_limit = False
 

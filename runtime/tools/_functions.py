@@ -26,7 +26,7 @@ _NAMES_CONTEXT = re.compile(r"(runtime\.)?Context( \| None)?")
 
 
 class Annotations:
-    """Those of one function. One that cannot be read is an error only if it is the result's, and that is needed."""
+    """A function's type hints. One that cannot be read is an error only if it is the result's, and that is needed."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         inner = definition(function)

@@ -25,7 +25,7 @@ from runtime._attachment import Attachment
 from runtime.tools._importing import folder_package
 from runtime.tools._invoke import EndingForks, finish, invoke
 from runtime.tools._result import ToolResult, explain
-from runtime.tools._sources import Snapshot, SnapshotFinder
+from runtime.tools._sources import SnapshotFinder, SourceSnapshot
 
 ID_BYTES = 16
 REPLY = struct.Struct("!??IQ")
@@ -38,7 +38,7 @@ class Imports(NamedTuple):
 
     path: list[str]
     folders: list[str]
-    snapshot: Snapshot
+    snapshot: SourceSnapshot
 
 
 def request(id: bytes, job: bytes | None = None, imports: Imports | None = None) -> bytes:

@@ -23,7 +23,7 @@ class WorkerUnfit(NotRun):
 
 
 class _Turn:
-    """The pool says when a worker is ready for a call, and holds it until the caller says to go."""
+    """One call's claim on a worker. The pool says when that is ready, and holds it until the caller says to go."""
 
     def __init__(self) -> None:
         self.ready = asyncio.Event()
@@ -52,7 +52,7 @@ async def run_in_pool(pool: Via[Any], call: Call) -> ToolResult | Unfinished:
 
 
 class Pool(DynamicSupervisor):
-    """Each worker serves one call at a time. One whose work does not end well is dismissed, never used again."""
+    """A supervisor of workers that each serve one call at a time. One whose work ends badly is never used again."""
 
     size: ClassVar[int]
     worker: ClassVar[ChildSpec[Any]]

@@ -59,7 +59,10 @@ class _Broken(Exception):
 
 
 class ToolProcess(Actor):
-    """A model reads what the worker printed only when it dies, and only if no other call can have printed it."""
+    """One worker of the process pool.
+
+    A model reads what the worker printed only when it dies, and only if no other call can have printed it.
+    """
 
     _call: Call | None = None
     _imports: Imports | None = None
@@ -137,6 +140,8 @@ class ToolProcess(Actor):
 
 
 class ProcessPool(Pool):
+    """The pool of processes for isolated tools."""
+
     size = max(8, os.cpu_count() or 1)
     worker = ChildSpec(ToolProcess, system_key("tool_process"), restart="temporary")
 

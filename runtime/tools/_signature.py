@@ -33,7 +33,7 @@ _MAX_PROBLEM_CHARS = 300
 
 
 class InvalidArguments(Exception):
-    """The message tells the model what to correct."""
+    """Arguments that do not fit a tool's parameters. The message tells the model what to correct."""
 
 
 class Signature:
@@ -248,7 +248,7 @@ def _read_docstring(function: Callable[..., Any]) -> tuple[str, dict[str, str]]:
 
 
 class _LeanSchema(GenerateJsonSchema):
-    """Titles only repeat the names, and the schema is paid for in every request."""
+    """Makes JSON schemas without titles, which only repeat the names and are paid for in every request."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 

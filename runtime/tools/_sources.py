@@ -28,27 +28,32 @@ _LOOK_EVERY_SECONDS = 1.0
 
 
 class Source(NamedTuple):
+    """One file's bytes, and its time of modification when they were read."""
+
     text: bytes
     modified: float
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
-    """`files` are by path. `modules` gives the path of each that the runtime has imported, in case it goes missing."""
+class SourceSnapshot:
+    """The source files that workers import from.
+
+    `files` are by path. `modules` gives the path of each that the runtime has imported, in case it goes missing.
+    """
 
     files: dict[str, Source] = field(default_factory=dict)
     modules: dict[str, str] = field(default_factory=dict)
 
-    def outdates(self, earlier: Snapshot) -> bool:
+    def outdates(self, earlier: SourceSnapshot) -> bool:
         """Whether a module has been imported afresh since, as by `importlib.reload`, with other text."""
         return any(self.files[path].text != source.text for path, source in earlier.files.items())
 
 
 class _Sources:
-    """The runtime's side. `snapshot` is replaced whenever it changes."""
+    """Keeps the source of isolated tools, in the runtime's process. `snapshot` is replaced whenever it changes."""
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot()
+        self.snapshot = SourceSnapshot()
         self._specs: dict[str, ModuleSpec] = {}
         self._packages: set[str] = set()
         self._folders: set[Path] = set()
@@ -78,7 +83,7 @@ class _Sources:
             if paths or modules != self.snapshot.modules:
                 files = {path: source for path in paths if (source := _read(path))}
                 self._specs, self._changed = specs, self._changed - paths
-                self.snapshot = Snapshot(self.snapshot.files | files, modules)
+                self.snapshot = SourceSnapshot(self.snapshot.files | files, modules)
 
     def warn_of_changes(self) -> None:
         """Once for each file."""
@@ -122,10 +127,10 @@ def _differs(path: str, kept: Source) -> bool:
 
 
 class SnapshotFinder:
-    """The worker's side. It stands just before the finder of files."""
+    """Imports from a snapshot, in a worker. It stands just before the finder of files."""
 
     def __init__(self) -> None:
-        self.snapshot = Snapshot()
+        self.snapshot = SourceSnapshot()
         sys.meta_path.insert(sys.meta_path.index(PathFinder), self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -139,7 +144,7 @@ class SnapshotFinder:
 
 
 class _Loader(SourceFileLoader):
-    """Cached bytecode is used only if it was made from the file as it was then."""
+    """Loads a module from its kept source. Cached bytecode is used only if it was made from that source."""
 
     def __init__(self, name: str, path: str, source: Source) -> None:
         super().__init__(name, path)

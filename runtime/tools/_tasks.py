@@ -20,7 +20,7 @@ async def run_in_task(call: Call, work: Unfinished | None = None) -> ToolResult:
     thread has begun; without it, the call begins in the task.
     """
     owner, running = current.get(), _begin(call) if work is None else finish(work)
-    task = owner.belongings().start_task(running) if owner else asyncio.create_task(running)
+    task = owner.ensure_owned().start_task(running) if owner else asyncio.create_task(running)
     task.set_name(f"tool {call.tool.name}")
     try:
         with real_work(if_connected=True):

@@ -22,6 +22,8 @@ _WORKER = system_key("tool_thread")
 
 
 class _Runner(pykka.ThreadingActor):
+    """The pykka actor on whose thread the tool's function runs."""
+
     def run(self, call: Call) -> ToolResult | Unfinished:
         call.thread = threading.get_ident()  # first, so that a caller who gives up now sees it
         try:
@@ -36,6 +38,8 @@ _run_on_thread = threaded(_Runner.run)
 
 
 class ToolThread(PykkaActor[_Runner]):
+    """One worker of the thread pool: the supervised side of a `_Runner`."""
+
     _pykka_class = _Runner
     _call: Call | None = None
 
@@ -53,6 +57,8 @@ class ToolThread(PykkaActor[_Runner]):
 
 
 class ThreadPool(Pool):
+    """The pool of threads for blocking tools."""
+
     size = 64
     worker = ChildSpec(ToolThread, _WORKER, restart="temporary", shutdown="brutal_kill")
 

@@ -29,7 +29,7 @@ VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what every model API accepts
 
 @dataclass(frozen=True, eq=False)
 class Tool(Generic[P, R]):
-    """Made by `tool`. Calling it calls the function, with no validation, timeout or isolation."""
+    """A function that a model may call, made by `tool`. Calling it yourself skips validation, timeout and isolation."""
 
     function: Callable[P, R]
     name: str
@@ -86,6 +86,8 @@ class Tool(Generic[P, R]):
 
 
 class _Options(TypedDict, total=False):
+    """The keyword options of `tool`."""
+
     name: str
     description: str
     idempotent: bool

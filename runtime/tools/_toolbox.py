@@ -38,7 +38,7 @@ _MAX_CACHED = 4096
 
 
 class ToolSupervisor(Supervisor):
-    """Reads the list of servers at each start, since a reload may have changed it."""
+    """The supervisor of the pools and MCP servers. It reads their list at each start, since a reload may change it."""
 
     def __init__(self, servers: Servers) -> None:
         pools = [ThreadPool.spec(_THREADS), ProcessPool.spec(_PROCESSES)]

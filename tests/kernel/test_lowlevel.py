@@ -64,8 +64,8 @@ async def test_a_held_mailbox_has_no_reserve_for_a_cycle(root):
 async def test_a_full_holder_that_awaits_the_sender_s_end_refuses_it(root, registry, send):
     ref, process = await full_keeper(root)
     middle, sender = await spawn(root, "middle"), await spawn(root, "sender")
-    process.belongings().awaited[lambda: [process_of(middle)]] = None
-    process_of(middle).belongings().awaited[lambda: [process_of(sender)]] = None
+    process.ensure_owned().awaited[lambda: [process_of(middle)]] = None
+    process_of(middle).ensure_owned().awaited[lambda: [process_of(sender)]] = None
     assert registry.snapshot(key("keeper")).waits_for == key("middle")
     with pytest.raises(ActorDied, match=r"s/sender/0 -> s/keeper/0 -> s/middle/0 -> s/sender/0; .* raise its capacity"):
         await sender.call(Puppet.do, lambda _: getattr(ref, send)(Keeper.keep, 3))

@@ -42,7 +42,10 @@ _GAVE_UP_WAITING = (408, 499)  # what gateways answer while the tool may be at w
 
 
 class Connection:
-    """`doubt` is called when the server may have gone or changed its tools; `list_tools` then tells which."""
+    """One session with a server.
+
+    `doubt` is called when the server may have gone or changed its tools; `list_tools` then tells which.
+    """
 
     _client: mcp.Client
 

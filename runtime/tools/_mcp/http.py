@@ -20,7 +20,7 @@ _statuses: ContextVar[list[int]] = ContextVar("statuses")
 
 
 class Http:
-    """`last_error` is what tells a bad key from a bad path; None if the latest request succeeded."""
+    """The HTTP transport to one server. `last_error` tells a bad key from a bad path; None after a success."""
 
     def __init__(
         self, url: str, headers: dict[str, str], connect_timeout: float, max_message_bytes: int, most_calls: int

@@ -28,7 +28,10 @@ _STOPPED = "it has been stopped"
 
 
 class Server:
-    """Calls go straight to the connection, not through the actor: only so is it known whether one was sent."""
+    """One configured server, across its connections.
+
+    Calls go straight to the connection, not through the actor: only so is it known whether one was sent.
+    """
 
     def __init__(self, name: str, settings: McpSettings, folder: Path | None) -> None:
         self.name = name
@@ -67,7 +70,7 @@ class Server:
 
 
 class McpServer(Actor):
-    """Connects after `init`, so that a slow or broken server holds up nothing but its own tools."""
+    """The actor that keeps a Server connected. It connects after `init`, so a slow one holds up only its own tools."""
 
     trap_exit = True
 

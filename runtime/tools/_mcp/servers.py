@@ -22,6 +22,8 @@ from supervisors import Supervisor, delete_child, start_child, terminate_child
 
 
 class Servers:
+    """The MCP servers of one runtime, by name, with the tools that each last listed."""
+
     def __init__(self, settings: Mapping[str, McpSettings], folder: Path | None) -> None:
         _require_sdk(settings)
         self.by_name = {name: Server(name, each, folder) for name, each in settings.items()}

@@ -26,6 +26,8 @@ _CHATTER = ("notifications/message", "notifications/progress")  # nothing listen
 
 
 class Stdio:
+    """A server's process, with one JSON message on each line of its stdin and stdout."""
+
     def __init__(
         self,
         command: Command,

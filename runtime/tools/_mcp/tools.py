@@ -20,7 +20,10 @@ from runtime.tools._tool import VALID_NAME, Tool
 
 @dataclass(frozen=True)
 class RemoteFunction:
-    """Names its server rather than holding it, so that it follows a reload. The server validates the arguments."""
+    """The function of an MCP tool, whose server validates the arguments.
+
+    It names its server rather than holding it, so that it follows a reload.
+    """
 
     server: str
     name: str
