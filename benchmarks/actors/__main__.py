@@ -16,6 +16,7 @@ PEERS = ("beamtree", "asyncio", "beam", "pykka")
 # label, measure, and the goal as the most that beamtree may take relative to a peer
 ROWS = (
     ("call, µs", "call_cpu_us", "asyncio", 0.7),
+    ("call, µs", "call_cpu_us", "beam", 2.0),
     ("cast, µs", "cast_cpu_us", "asyncio", 1.0),
     ("ring hop, µs", "ring_cpu_us", "asyncio", None),
     ("idle actor, bytes", "rss_bytes_per_actor", "beam", 0.75),
@@ -44,7 +45,7 @@ def goals(results):
         if peer in results:
             ratio = results["beamtree"][measure] / results[peer][measure.replace("_init", "")]  # BEAM always runs one.
             met = None if limit is None else ratio <= limit
-            yield measure, {"peer": peer, "ratio": round(ratio, 3), "limit": limit, "met": met}
+            yield f"{measure} against {peer}", {"ratio": round(ratio, 3), "limit": limit, "met": met}
 
 
 def table(results, judged):
@@ -52,7 +53,7 @@ def table(results, judged):
     for label, measure, peer, limit in ROWS:
         cells = (f"{result[measure]:>11,.1f}" if measure in result else " " * 11 for result in results.values())
         verdict = f"not judged: {peer} did not run"
-        if goal := judged.get(measure):
+        if goal := judged.get(f"{measure} against {peer}"):
             verdict = f"{goal['ratio']:.2f} x {peer}"
             verdict += f" (goal {limit}: {'met' if goal['met'] else 'MISSED'})" if limit else ""
         yield f"{label:<22}{''.join(cells)}   {verdict}"
