@@ -24,7 +24,7 @@ def handlers_of(cls: type) -> dict[Handler, Handler]:
     """A message that names Base.handler runs the subclass's override, as a method call would."""
     table = {
         method: method if name.startswith("__") else getattr(cls, name)
-        for base in cls.__mro__
+        for base in cls.__mro__[:-1]  # `object` has no handlers.
         for name, method in vars(base).items()
         if isfunction(method) or iscoroutinefunction(method)
     }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +26,8 @@ _HINTS = (
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Raises ValueError with the cause and the remedy."""
+    import tomllib  # a program with no config file comes to this module too
+
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)

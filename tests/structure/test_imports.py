@@ -55,7 +55,7 @@ def test_a_first_answer_loads_no_feature_that_it_does_not_use(tmp_path):
         modules, schemas = json.loads(subprocess.check_output(command, cwd=tmp_path))
     features = [f"runtime.{name}" for name in UNUSED_FEATURES.split()]
     assert all(find_spec(name) for name in features)
-    assert {*UNUSED_PACKAGES.split(), *features, "structlog"}.intersection(modules) == set()
+    assert {*UNUSED_PACKAGES.split(), *features, "structlog", "tomllib"}.intersection(modules) == set()
     assert schemas == []
 
 

@@ -21,12 +21,18 @@ def _near(subject: str, complaint: str, gap: int = 40) -> str:
     return rf"(?:{subject}){between}(?:{complaint})|(?:{complaint}){between}(?:{subject})"
 
 
-def _any(*patterns: str) -> re.Pattern[str]:
-    return re.compile("|".join(patterns))
+class _AnyOf:
+    """Alternative patterns, compiled at the first error and not at every start."""
+
+    def __init__(self, *patterns: str) -> None:
+        self._pattern = "|".join(patterns)
+
+    def search(self, text: str) -> re.Match[str] | None:
+        return re.search(self._pattern, text)
 
 
 # These read an error in lower case, with spaces for underscores.
-_NO_MONEY = _any(
+_NO_MONEY = _AnyOf(
     _near(
         r"\b(balance|credits?|funds|budget(?! tokens)|(spend|spending|cost|billing) (hard )?(limit|cap))\b",
         r"insufficient|exhausted|exceed|reached|deplet|too low|not enough|\b(no|out of|used (up|all)|negative|empty)\b",
@@ -36,19 +42,19 @@ _NO_MONEY = _any(
     r"(enable|activate) billing|billing (to be enabled|is (disabled|not enabled))|余额不足|欠费",
     _near(r"monthly (\w+ )?(limit|quota)", r"exceed|reached|exhausted"),
 )
-_OF_MONEY = _any(r"\b(recharge|top.up|credits?|balance|billing|payment|trial|free tier|usage limit)\b")
-_PASSING_LIMIT = _any(
+_OF_MONEY = _AnyOf(r"\b(recharge|top.up|credits?|balance|billing|payment|trial|free tier|usage limit)\b")
+_PASSING_LIMIT = _AnyOf(
     r"per.(second|min)|\b[rt]p[sm]\b|rate.?limit( reached| exceeded|ed)|(try again|retry) (in|after) \d"
 )
-_OF_A_RATE = _any(r"\brate|too many requests|concurren|quota")
-_NAMED_NO_MONEY = _any(r"insufficient quota|billing|credit balance|spend limit|usage limits")
-_TOO_LONG = _any(
+_OF_A_RATE = _AnyOf(r"\brate|too many requests|concurren|quota")
+_NAMED_NO_MONEY = _AnyOf(r"insufficient quota|billing|credit balance|spend limit|usage limits")
+_TOO_LONG = _AnyOf(
     r"context length exceeded|exceed context size|request too large|(prompt|input) is too long",
     r"maximum (context|prompt|model) length|exceeds? (the )?(model's )?(available |maximum )?context",
     r"input token count.{0,40}exceeds|reduce the length of the messages|exceeded model token limit",
     r"(greater|longer) than the (model's )?context length|context window exceeds",
 )
-_MAY_BE_TOO_LONG = _any(  # said with a 429 or a 5xx, the same words are about a rate or a timeout
+_MAY_BE_TOO_LONG = _AnyOf(  # said with a 429 or a 5xx, the same words are about a rate or a timeout
     _near(
         r"\b(prompt|inputs?|context|conversation|messages|payload|request (body|size|entity))\b(?![\[.]\d)",
         r"too (long|large|big)|exceed|overflow|(longer|larger) than|(not|n't) fit",
@@ -57,7 +63,7 @@ _MAY_BE_TOO_LONG = _any(  # said with a 429 or a 5xx, the same words are about a
     r"\b(input|prompt|context) (length|size|window|tokens)\b.{0,40}(should be|must be|is only|limit|maximum|at most)",
     r"token limit|超长|超过.{0,12}长度",
 )
-_WRONG_KEY = _any(
+_WRONG_KEY = _AnyOf(
     _near(
         r"api.?key|\b(access|auth|bearer|security) token\b|credentials?\b",
         r"invalid|incorrect|not valid|wrong|expired|revoked|missing|not found",
@@ -65,12 +71,12 @@ _WRONG_KEY = _any(
     ),
     r"unauthenticated|authentication (error|failed)",
 )
-_FILTERED = _any(
+_FILTERED = _AnyOf(
     r"content.?(filter|policy|management|moderation|exists risk)|moderation|guardrail|data.?inspection|high.risk",
     r"(prompt|input|content|message).{0,30}(flagged|blocked)|(unsafe|sensitive|inappropriate|prohibited) content",
     r"usage polic|safety (system|filter|polic|reason)|invalid prompt\b(?!:)|(bio|cyber) policy|policy violation|敏感",
 )
-_NO_ATTACHMENTS = _any(
+_NO_ATTACHMENTS = _AnyOf(
     _near(
         r"\b(images?|vision|multi.?modal|pdfs?|documents?|file (inputs?|content|data|parts?))\b",
         r"(not|n't|only) (\w+ )?(support|accept|allow|enabled)|unsupported|not an?\b|no endpoints|missing data",
@@ -80,15 +86,15 @@ _NO_ATTACHMENTS = _any(
 )
 
 # These read it in lower case, as it was written.
-_CAP = _any(r"max_?(new_|output_?|completion_)?tokens|(output|completion) tokens|maximum tokens you requested")
-_ABOVE = _any(r"too (large|high|big)|at most|exceed|maximum|range|less than|greater than|between|limit|[<>]")
-_INPUT = _any(r"\b(input|prompt|messages)|context.(length|limit|size)|per.min|budget_tokens")
+_CAP = _AnyOf(r"max_?(new_|output_?|completion_)?tokens|(output|completion) tokens|maximum tokens you requested")
+_ABOVE = _AnyOf(r"too (large|high|big)|at most|exceed|maximum|range|less than|greater than|between|limit|[<>]")
+_INPUT = _AnyOf(r"\b(input|prompt|messages)|context.(length|limit|size)|per.min|budget_tokens")
 _NUMBER = re.compile(r"(?<![\w.-])(\d{1,3}(?:,\d{3})+|\d{3,9})(?![\w-]|\.\d)( \(exclusive)?")
-_CONVERSATION = _any(  # but not the words of a validator, or the keys of an error that a gateway quotes
+_CONVERSATION = _AnyOf(  # but not the words of a validator, or the keys of an error that a gateway quotes
     r"\b(messages|contents?|roles?)\b|\b(message|input)\b(?!['\"]\s*:| should)|tool.(call|use|result)|function.call"
 )
-_A_PLACE_IN_THE_REQUEST = _any(r"\b(messages|input|contents|tools)(\[|\.)\d|for function|['\"](role|content)['\"]:")
-_NOT_THE_CONVERSATION = _any(
+_A_PLACE_IN_THE_REQUEST = _AnyOf(r"\b(messages|input|contents|tools)(\[|\.)\d|for function|['\"](role|content)['\"]:")
+_NOT_THE_CONVERSATION = _AnyOf(
     _near(
         r"\b(model|deployment)(?![a-z'])", r"not.?found|not exist|unknown|invalid model|no such|decommission", gap=60
     ),
