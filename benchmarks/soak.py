@@ -72,7 +72,7 @@ class Soak:
 
     async def offer(self, per_second, runs):
         for number in itertools.count():
-            runs.create_task(self.see_through(number))
+            runs.create_task(self.execute_run(number))
             await asyncio.sleep(self.random.expovariate(per_second))
 
     def choose(self, number):
@@ -93,7 +93,7 @@ class Soak:
             ]
         )
 
-    async def see_through(self, number):
+    async def execute_run(self, number):
         id, task = f"run-{number}", f"Task {number}."
         options, act = self.choose(number)
         try:

@@ -61,8 +61,7 @@ from runtime.agents._role import (
     with_built_in_roles,
 )
 from runtime.agents._run import GIVEN_FILES, AgentRun
-from runtime.agents._sent import blob_name as sent_blob
-from runtime.agents._sent import digest_of, digests_of, place_in_conversation, slices_of
+from runtime.agents._sent import digest_of, digests_of, place_in_conversation, sent_blob, slices_of
 from runtime.agents._session_files import FILE_PREFIX, SessionFiles, version_of
 from runtime.agents._store import SUPPRESSIONS, SessionStore
 from runtime.agents._tool_calls import tools_to_answer_with

@@ -17,7 +17,7 @@ from runtime.agents._file_use import Versions
 from runtime.agents._history import History
 from runtime.agents._process import AgentProcess
 from runtime.agents._run import AgentRun
-from runtime.agents._sent import Digests, blob_name, bytes_of, digest_of, keep_messages
+from runtime.agents._sent import Digests, bytes_of, digest_of, keep_messages, sent_blob
 from runtime.agents._store import entries_for
 from runtime.agents._view import PLAIN, View, task_message
 from runtime.calls import CallContext, Caller, ModelCall, Spend, closing_call
@@ -194,7 +194,7 @@ class AgentContext(Caller):
     def _with_request(self, entry: Called, request: Request, call: ModelCall | None) -> list[Entry | Write]:
         """The entry with what names its request, and the blobs that the run lacks of that."""
         data = bytes_of(request.model_copy(update={"messages": (), "max_output_tokens": None}))
-        name, (view, blobs) = blob_name(digest_of(data)), self._view_of(call)
+        name, (view, blobs) = sent_blob(digest_of(data)), self._view_of(call)
         fields: dict[str, object] = {"sent": name, "max_output_tokens": request.max_output_tokens}
         if view:
             fields["view"] = view

@@ -19,7 +19,7 @@ from runtime.model import Message
 Part = str | tuple[int, int]
 
 
-def blob_name(digest: str) -> str:
+def sent_blob(digest: str) -> str:
     return f"sent/{digest}"
 
 
@@ -53,7 +53,7 @@ class Digests:
 def keep_messages(run: str, messages: Mapping[str, Message], kept: Container[Attachment]) -> Iterator[Keep]:
     """The writes that store messages by their hashes, with their attachments unless those are `kept` already."""
     for digest, message in messages.items():
-        yield Keep(run, blob_name(digest), bytes_of(message))
+        yield Keep(run, sent_blob(digest), bytes_of(message))
         yield from keep_attachments(run, (each for each in message.attachments if each not in kept))
 
 

@@ -14,7 +14,7 @@ from runtime._values import Value
 from runtime.agents._conversation import NO_PARTS, Turn, briefing, messages_in, summary_briefing
 from runtime.agents._history import History
 from runtime.agents._omissions import contents_of, with_notes, without, without_gone
-from runtime.agents._sent import blob_name, bytes_of, digest_of
+from runtime.agents._sent import bytes_of, digest_of, sent_blob
 from runtime.journal import Keep
 from runtime.model import Message
 
@@ -135,4 +135,4 @@ def _group_json(turns: list[_Stored]) -> bytes:
 
 
 def _blob_of(run: str, data: bytes) -> Keep:
-    return Keep(run, blob_name(digest_of(data)), data)
+    return Keep(run, sent_blob(digest_of(data)), data)

@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 from runtime import BeamtreeError, Limits, Middleware, Role, Runtime, Team, UsageError
-from runtime.agents._sent import blob_name, digests_of
+from runtime.agents._sent import digests_of, sent_blob
 from runtime.config import load_config
 from runtime.model import Message, Request
 from runtime.testing import ScriptedModel, fault, tool_call
@@ -105,7 +105,7 @@ async def test_summaries_probes_repairs_and_judges_pass_through_and_each_request
         blob, digests, recorded = rt._tree.services.journal.blob, (), []
         for entry in (each for each in await entries(rt, "r") if each["kind"] == "requested"):
             digests = digests_of(entry["messages"], digests)
-            messages = tuple([Message.model_validate_json(await blob("r", blob_name(each))) for each in digests])
+            messages = tuple([Message.model_validate_json(await blob("r", sent_blob(each))) for each in digests])
             rest = {"messages": messages, "max_output_tokens": entry["max_output_tokens"]}
             recorded.append(Request.model_validate_json(await blob("r", entry["sent"])).model_copy(update=rest))
         assert recorded == answered
