@@ -16,8 +16,9 @@ from runtime.control import Client
 from runtime.control.operations import DeadLetters, Export
 from runtime.durable import Entry, StepChanged, Waiting
 from tests.compatibility.shop import BEGINNING, Cart, Shop, SoldOut, clock_at
-from tests.support.agents import assert_valid, until
+from tests.support.agents import assert_valid
 from tests.support.media import image, pdf
+from tests.support.waiting import until
 
 HERE = Path(__file__).parent
 OF_LIVE_REPLICAS = {"replicas", "mail", "watches", "reservations"}  # their rows go with the process that wrote them

@@ -22,8 +22,8 @@ from runtime.control.operations import Fire
 from runtime.journal import Accept, Finish, OwnedJournal, Rewind
 from runtime.testing import crash
 from tests.compatibility.shop import BEGINNING, Cart, Shop, SoldOut, clock_at
-from tests.support.agents import until
 from tests.support.media import image, pdf
+from tests.support.waiting import until
 
 ACME = {
     "account": "acme",

@@ -83,14 +83,15 @@ class Live:
 
         return await until(look)
 
-    async def tool_begun(self, run):
-        """The status "tool" comes before the call's intent is committed, and a kill in between repeats the call."""
+    async def hanging(self, key, **expected):
+        """As `actor`, once it is inside `wait_for_ever`. Its status is "tool" before the call begins."""
 
-        async def has_begun():
-            steps = (await self.perform(ops.Steps(run)))["steps"]
-            return any(step["kind"] == "tool" and step["details"]["attempts"] for step in steps)
+        async def is_inside():
+            return any("wait_for_ever" in frame for frame in (await self.perform(ops.Why(key)))["stack"])
 
-        await until(has_begun)
+        row = await self.actor(key, status="tool", **expected)
+        await until(is_inside)
+        return row
 
 
 @asynccontextmanager

@@ -59,7 +59,7 @@ async def test_a_wait_that_times_out_or_is_given_up_leaves_the_run_working_until
 async def test_a_killed_agent_comes_back_and_its_restart_is_counted(tmp_path):
     async with serving(tmp_path) as live:
         await live.perform(ops.Submit("work", role="hanger", session="s", id="r"))
-        await live.tool_begun("r")
+        await live.hanging("s/hanger/0")
         assert await live.perform(ops.Kill("s/hanger/0")) == {"message": "killed s/hanger/0"}
         assert (await live.perform(ops.Wait("r")))["status"] == "completed"
 
@@ -114,7 +114,7 @@ async def test_a_message_reaches_one_agent_a_role_a_session_or_a_run(live):
     for id, role in (("a", "mailer"), ("b", "mailer"), ("c", "hanger")):
         await live.perform(ops.Submit("work", role=role, session="s", id=id))
     await live.actor("s/mailer/1", status="waiting")
-    await live.actor("s/hanger/0", status="tool")
+    await live.hanging("s/hanger/0")
     messages = (
         ops.Send("all", "s"),
         ops.Send("role", "s", "mailer"),

@@ -288,7 +288,7 @@ async def test_top_ranks_by_cpu_mailbox_and_restarts(live, monkeypatch):
 
 async def test_crashes_of_users_actors_and_tasks_are_events_and_those_of_agents_are_not_repeated(live):
     await live.perform(ops.Submit("work", role="hanger", session="s"))
-    await live.actor("s/hanger/0", status="tool")
+    await live.hanging("s/hanger/0")
     await live.perform(ops.Kill("s/hanger/0"))
     await live.perform(ops.Kill("_runtime/_tools/0"))
     with live.rt.events(["actor_crashed"]) as crashes:
@@ -309,7 +309,7 @@ async def test_crashes_of_users_actors_and_tasks_are_events_and_those_of_agents_
 async def test_an_offline_dump_has_each_agents_unread_messages_and_capacity(tmp_path):
     async with serving(tmp_path) as live:
         await live.perform(ops.Submit("delegate", role="boss", session="s"))
-        await live.actor("s/hanger/0", status="tool")
+        await live.hanging("s/hanger/0")
         for text in ("one", "two"):
             await live.rt.send(Key("s", "hanger"), text)
     offline = OfflineOperations(JournalSettings(), tmp_path, {"hanger": 7})

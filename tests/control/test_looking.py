@@ -66,7 +66,7 @@ async def test_streaming_rate_limited_hung_and_suppressed_agents_are_told_apart(
 
         await live.actor("streamer/streamer/0", status="streaming")
         throttled = await live.actor("throttled/throttled/0", status="rate_limited")
-        hung = await live.actor("hanger/hanger/0", status="tool")
+        hung = await live.hanging("hanger/hanger/0")
         paused = await live.actor("paused/paused/0", status="suppressed")
         assert "limited" in throttled["waiting_on"]
         assert hung["waiting_on"] == "tool wait_for_ever"
@@ -87,7 +87,7 @@ async def test_streaming_rate_limited_hung_and_suppressed_agents_are_told_apart(
 
 async def test_suppressing_an_agent_does_not_hide_the_hung_tool_that_its_run_waits_for(live):
     await live.perform(ops.Submit("work", role="hanger", session="s"))
-    await live.actor("s/hanger/0", status="tool")
+    await live.hanging("s/hanger/0")
     await live.perform(ops.Suppress("s", "hanger"))
     await live.actor("s/hanger/0", status="suppressed")
     assert "s/hanger/0" in await stuck_keys(live, 0)
@@ -148,7 +148,7 @@ async def test_an_idle_runtime_has_nothing_stuck_at_any_threshold(live):
 
 async def test_a_parent_is_not_stuck_and_why_leads_from_it_to_the_hung_tool(live):
     await live.perform(ops.Submit("delegate the secret plan", role="boss", session="s", id="r"))
-    child = await live.actor("s/hanger/0", status="tool")
+    child = await live.hanging("s/hanger/0")
     assert (child["depth"], child["parent_key"], child["run"], child["layer"]) == (1, "s/boss/0", "r", 1)
     assert child["tokens"] > 0
     assert {key for key in await stuck_keys(live, 0) if key.startswith("s/")} == {"s/hanger/0"}
@@ -164,7 +164,7 @@ async def test_a_parent_is_not_stuck_and_why_leads_from_it_to_the_hung_tool(live
 
 async def test_why_remembers_a_hung_agents_events_after_the_bus_has_forgotten_them(live):
     await live.perform(ops.Submit("work", role="hanger", session="s"))
-    await live.actor("s/hanger/0", status="tool")
+    await live.hanging("s/hanger/0")
     await asyncio.gather(*(live.rt.ask("writer", f"task {n}") for n in range(200)))
     assert await live.perform(ops.Events(key="s/hanger/0")) == {"events": []}
     assert (await live.perform(ops.Why("s/hanger/0")))["events"][-1]["type"] == "tool_started"
@@ -257,7 +257,7 @@ async def test_a_dead_runtimes_journal_gives_dump_runs_and_show(tmp_path):
     async with serving(tmp_path) as live:
         await live.rt.ask("writer", "hello", id="done")
         await live.perform(ops.Submit("delegate the secret", role="boss", session="s", id="left"))
-        await live.actor("s/hanger/0", status="tool")
+        await live.hanging("s/hanger/0")
     offline = OfflineOperations(JournalSettings(), tmp_path)
 
     tree = await offline.perform(ops.Dump())

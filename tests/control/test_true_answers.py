@@ -29,10 +29,10 @@ async def test_a_command_for_an_agent_that_has_ended_does_not_reach_the_next_at_
 
     async with serving(tmp_path, script=script) as live:
         await live.perform(ops.Submit("one", role="hanger", session="s", id="old"))
-        await live.actor(KEY, status="tool")
+        await live.hanging(KEY)
         await live.perform(ops.Cancel("old"))
         await live.perform(ops.Submit("two", role="hanger", session="s", id="new"))
-        task = (await live.actor(KEY, status="tool", run="new"))["task_id"]
+        task = (await live.hanging(KEY, run="new"))["task_id"]
 
         for meant in ({"run": "old"}, {"run": "new", "task_id": "another"}):
             for operation in (
@@ -44,9 +44,8 @@ async def test_a_command_for_an_agent_that_has_ended_does_not_reach_the_next_at_
                 assert (error.kind, error.message.partition(":")[0]) == ("not_working", "that agent has ended")
         for operation in (ops.Kill(KEY, task_id=task), ops.Suppress("s", "hanger", run="new")):
             assert (await refusal(live, operation)).kind == "bad_request"
-        await live.actor(KEY, status="tool", restarts=0)
+        await live.hanging(KEY, restarts=0)
 
-        await live.tool_begun("new")
         await live.perform(ops.Kill(KEY, "new", task))
         assert "outcome unknown" in (await live.perform(ops.Wait("new")))["output"]
         assert (await live.perform(ops.Dump()))["restarts"] == 1  # though that agent has gone
@@ -84,7 +83,7 @@ async def test_a_kill_says_that_an_idempotent_call_runs_again_and_how_to_cancel(
         message = (await live.perform(ops.Kill(KEY)))["message"]
         assert "tool wait_for_ever will run again" in message
         assert message.endswith("beamtree cancel r")
-        await live.actor(KEY, status="tool", restarts=1)
+        await live.hanging(KEY, restarts=1)
 
 
 @pytest.mark.one_process
