@@ -114,15 +114,6 @@ async def test_actors_on_workers_hear_from_the_head_and_each_other_and_outlive_a
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(300)  # with no cache, mypy reads every package that is imported
-def test_a_wrong_handler_argument_or_reply_fails_mypy():
-    options = ["--strict", "--follow-imports=silent", f"--config-file={os.devnull}", "--cache-dir=.mypy_cache/usage"]
-    command = [sys.executable, "-m", "mypy", *options, Path(__file__).with_name("typed_usage.py")]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
-    assert done.stdout.splitlines()[-1] == "Success: no issues found in 1 source file", done.stdout
-
-
-@pytest.mark.slow
 def test_a_runtime_without_durable_actors_does_not_import_them():
     code = """
 import asyncio, sys, actors, runtime

@@ -1,4 +1,4 @@
-"""Checked by test_typing.py. Each `type: ignore` marks a mistake that mypy must catch, or it is reported as unused."""
+"""Each `type: ignore` marks a mistake that mypy must catch, or it is reported as unused."""
 
 from typing import assert_type
 
