@@ -2,7 +2,7 @@ from contextlib import AsyncExitStack
 
 import pytest_asyncio
 
-from tests.dashboard.harness import chromium, serving
+from tests.dashboard.harness import chromium, serving, sign_in
 
 PATIENCE_MS = 30_000
 
@@ -36,9 +36,7 @@ async def visit(page, tmp_path):
 
         async def start(**options):
             site = await stack.enter_async_context(serving(tmp_path, **options))
-            # Or on a slow machine it would poll ever less often. A test's `page.clock` must be installed before this.
-            await page.add_init_script("performance.now = () => 0")
-            await page.goto(f"{site.url}/#token={site.token}")
+            await sign_in(page, site.url, site.token)
             await page.wait_for_selector(".row")
             return site
 

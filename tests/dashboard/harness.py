@@ -40,3 +40,17 @@ async def chromium():
             yield browser
         finally:
             await browser.close()
+
+
+async def sign_in(page, url, token):
+    """A test's `page.clock` must be installed before this."""
+    await page.add_init_script("performance.now = () => 0")  # or on a slow machine it would poll ever less often
+    await page.goto(f"{url}/#token={token}")
+
+
+def row(page, key):
+    return page.locator(f".row[data-key='{key}']")
+
+
+def button(within, name):
+    return within.get_by_role("button", name=name, exact=True)

@@ -12,7 +12,7 @@ from runtime import Limits, Role, tool
 from runtime.providers import ProviderSettings
 from runtime.testing import ScriptedModel, hang, tool_call
 from supervisors import ChildSpec, RestartBudget
-from tests.dashboard.harness import serving
+from tests.dashboard.harness import row, serving, sign_in
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
 
@@ -23,10 +23,6 @@ class Clerk(Actor):
 
     async def block(self, until):
         until.acquire(timeout=120)
-
-
-def row(page, key):
-    return page.locator(f".row[data-key='{key}']")
 
 
 async def test_a_hung_tool_is_stuck_and_a_click_says_why_and_kills_its_agent(page, visit):
@@ -142,7 +138,7 @@ async def test_a_blocked_loop_is_named_while_it_is_blocked(page, tmp_path):
     try:
         with unseen:
             site = await asyncio.wait_for(asyncio.wrap_future(started), 60)
-            await page.goto(f"{site.url}/#token={site.token}")
+            await sign_in(page, site.url, site.token)
             await expect(row(page, "office/clerk/0")).to_be_visible()
             signed_in.set()
             await expect(banner).to_contain_text(re.compile("^office/clerk/0 has blocked the event loop"))

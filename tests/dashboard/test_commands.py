@@ -8,12 +8,9 @@ from playwright.async_api import expect
 
 from runtime import Role, tool
 from runtime.testing import ScriptedModel, tool_call
+from tests.dashboard.harness import button
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
 
 
 def row(page, key="s/clerk/0"):

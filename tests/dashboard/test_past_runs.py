@@ -8,12 +8,9 @@ from playwright.async_api import expect
 from runtime import tool
 from runtime.agents import Role
 from runtime.testing import ScriptedModel, fault, tool_call
+from tests.dashboard.harness import button
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
 
 
 async def test_runs_are_searched_filtered_and_paged(page, visit):

@@ -12,7 +12,7 @@ from runtime.agents import Role
 from runtime.model import Message, Reply, Usage
 from runtime.providers import Fault, ProviderSettings
 from runtime.testing import ScriptedModel, tool_call
-from tests.dashboard.harness import serving
+from tests.dashboard.harness import button, serving
 from tests.support import workflows
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
@@ -35,10 +35,6 @@ class Dictated:
             text += word
             await listener.text(word)
         return Reply(message=Message(role="assistant", text=text), stop="end", usage=Usage(), model=model)
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
 
 
 def steps(page, kind):

@@ -2,14 +2,11 @@ import pytest
 from playwright.async_api import expect
 
 from registry import Key
+from tests.dashboard.harness import button
 from tests.support import workflows
 from tests.support.waiting import until
 
 pytestmark = [pytest.mark.browser, pytest.mark.asyncio(loop_scope="package")]
-
-
-def button(within, name):
-    return within.get_by_role("button", name=name, exact=True)
 
 
 async def fill(page, text):
