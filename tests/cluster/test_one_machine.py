@@ -1,4 +1,7 @@
-"""`serve --workers 2` with nothing set up: a private Ray, and the head's SQLite."""
+"""`serve --workers 2` with nothing set up: a private Ray, and the head's SQLite.
+
+Ray takes seconds to start, so checks that leave it in order share one.
+"""
 
 import asyncio
 import contextlib
@@ -23,7 +26,7 @@ from tests.support.waiting import until
 pytestmark = [pytest.mark.ray, pytest.mark.timeout(180)]
 
 
-async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline):
+async def test_an_operator_sees_and_steers_the_whole_cluster_and_nothing_outlives_its_raylet(project, faultline):
     configure(project, faultline, lease=60)
     project.write("actors.py", "raise SystemExit('a module of the user shadowed ours')")
     with pytest.MonkeyPatch.context() as patch:
@@ -38,22 +41,17 @@ async def test_an_operator_sees_and_steers_the_whole_cluster(project, faultline)
             await check_a_worker_whose_root_dies(served)
             await check_restarting_a_worker(served)
             assert served.daemon.out == ""
+            await check_no_process_outlives("raylet", served)
 
 
-async def test_workers_share_notes_and_the_head_gives_out_files(project, faultline):
-    configure(project, faultline, lease=60, more="[roles.scribe]\nmemory = true\nfiles = true")
+async def test_the_head_has_the_configs_actors_and_the_shared_notes_and_no_worker_outlives_it(project, faultline):
+    pool = '[actors.pool]\nstart = "supervisors:DynamicSupervisor"'
+    configure(project, faultline, lease=60, more=f"{pool}\n[roles.scribe]\nmemory = true\nfiles = true")
     faultline.control(tool="remember")
     async with serving(project) as served:
-        perform = served.client.perform
-        await asyncio.gather(*(served.run(f"r{n}", role="scribe", session=f"s{n}") for n in range(40)))
-        events = (await perform(ops.Events(types=["tool_finished"])))["events"]
-        assert {event["data"]["worker"] for event in events} == {"worker-1", "worker-2"}
-        first, *rest = (await perform(ops.Memory("scribe")))["notes"]
-        await perform(ops.DeleteNote("scribe", first["id"]))
-        assert (len(rest), (await perform(ops.Memory("scribe")))["notes"]) == (39, rest)
-
-        await served.submit("given", role="scribe", session="s0", files={"./a.md": "text"})
-        assert await perform(ops.Files("s0")) == {"files": {"a.md": "text"}}
+        await check_the_configs_actors_run_once_and_any_actor_can_be_inspected(served)
+        await check_workers_share_notes_and_the_head_gives_out_files(served)
+        await check_no_process_outlives("head", served)
 
 
 async def test_the_head_fires_a_schedule_and_workers_run_it_through_the_loss_of_one(project, faultline):
@@ -155,7 +153,7 @@ async def check_a_blocked_worker(served):
 
 
 async def check_reload(served, faultline):
-    configure(served.project, faultline, more='[roles.newcomer]\ntools = ["desk:pay"]')
+    configure(served.project, faultline, lease=60, more='[roles.newcomer]\ntools = ["desk:pay"]')
     await served.client.perform(ops.Reload())
     assert all_answered(await asyncio.gather(*(served.run(f"new-{n}", role="newcomer") for n in range(10))))
     assert len({by for run, by in served.noted() if run.startswith("new")}) == 2
@@ -194,6 +192,55 @@ async def check_a_worker_whose_root_dies(served):
     served.let_go()
     assert all_answered(await results)
     assert (survivors(pid), served.repeated_effects()) == ([], [])
+
+
+async def check_the_configs_actors_run_once_and_any_actor_can_be_inspected(served):
+    perform = served.client.perform
+    assert [(row["key"], row["worker"]) for row in (await served.dump(session="app"))["actors"]] == [
+        ("app/pool/0", "head")
+    ]
+    async with served.client.trace(ops.Trace("app/pool/0")) as messages:
+        await perform(ops.Kill("app/pool/0"))
+        assert [each async for each in messages] == []
+    await until(lambda: "app/pool/0" in served.daemon.err)
+    await perform(ops.Restart("app/pool/0"))
+    assert [row["key"] for row in (await served.dump(top="restarts"))["actors"]] == ["app/pool/0"]
+    assert (await perform(ops.Inspect("app/pool/0")))["links"] == ["_runtime/_actors/0"]
+    found = await perform(ops.Inspect("_worker-1/_actors/0"))
+    assert (found["actor"]["worker"], found["links"]) == ("worker-1", ["_worker-1/_root/0"])
+    with pytest.raises(UsageError, match="only the head's actors"):
+        async with served.client.trace(ops.Trace("_worker-1/_root/0")):
+            pass
+
+
+async def check_workers_share_notes_and_the_head_gives_out_files(served):
+    perform = served.client.perform
+    await asyncio.gather(*(served.run(f"r{n}", role="scribe", session=f"s{n}") for n in range(40)))
+    events = (await perform(ops.Events(types=["tool_finished"])))["events"]
+    assert {event["data"]["worker"] for event in events} == {"worker-1", "worker-2"}
+    first, *rest = (await perform(ops.Memory("scribe")))["notes"]
+    await perform(ops.DeleteNote("scribe", first["id"]))
+    assert (len(rest), (await perform(ops.Memory("scribe")))["notes"]) == (39, rest)
+
+    await served.submit("given", role="scribe", session="s0", files={"./a.md": "text"})
+    assert await perform(ops.Files("s0")) == {"files": {"a.md": "text"}}
+
+
+async def check_no_process_outlives(victim, served):
+    """The lease must be long, so that it is not for the head's silence that they end."""
+
+    async def both_workers():
+        return len(workers := await served.workers()) == 2 and workers
+
+    head, workers = served.daemon.popen.pid, await until(both_workers)
+    ray_and_all = family_of(head)
+    [raylet] = [pid for pid in ray_and_all if Path(f"/proc/{pid}/comm").read_text() == "raylet\n"]
+    try:
+        os.kill(head if victim == "head" else raylet, signal.SIGKILL)
+        assert served.daemon.wait().status == (-signal.SIGKILL if victim == "head" else 1)
+        assert survivors(*workers.values(), raylet, within=30) == []
+    finally:
+        end_all(ray_and_all)
 
 
 async def test_workers_end_themselves_under_a_paused_head_and_its_clients_still_get_their_answers(project, faultline):
@@ -249,21 +296,6 @@ async def test_a_worker_that_is_blocked_past_its_lease_begins_no_call_that_it_ha
         assert re.search(r"was silent .* has blocked the event loop .*desk.py:\d+ in pay", served.daemon.err)
 
 
-@pytest.mark.parametrize("victim", ["head", "raylet"])
-async def test_neither_workers_nor_the_head_outlive_the_death_of_the(victim, project, faultline):
-    configure(project, faultline, lease=60)  # so it is not for its silence that they end
-    async with serving(project) as served:
-        head, workers = served.daemon.popen.pid, await until(served.workers)
-        ray_and_all = family_of(head)
-        [raylet] = [pid for pid in ray_and_all if Path(f"/proc/{pid}/comm").read_text() == "raylet\n"]
-        try:
-            os.kill(head if victim == "head" else raylet, signal.SIGKILL)
-            assert served.daemon.wait().status == (-signal.SIGKILL if victim == "head" else 1)
-            assert survivors(*workers.values(), raylet, within=30) == []
-        finally:
-            end_all(ray_and_all)
-
-
 async def test_a_stop_lets_the_steps_on_every_worker_finish_and_leaves_no_process(project, faultline):
     configure(project, faultline)
     ids = [f"held-{n}" for n in range(6)]
@@ -292,24 +324,3 @@ def test_an_address_that_leads_nowhere_is_refused_at_once(project, address, stat
     with project.start("serve", env=environment()) as daemon:
         ended = daemon.wait()
     assert (ended.status, cause in ended.err, "Traceback" in ended.err) == (status, True, False)
-
-
-async def test_the_configs_actors_run_once_on_the_head_and_any_actor_can_be_inspected(project, faultline):
-    configure(project, faultline, more='[actors.pool]\nstart = "supervisors:DynamicSupervisor"', lease=60)
-    async with serving(project) as served:
-        perform = served.client.perform
-        assert [(row["key"], row["worker"]) for row in (await served.dump(session="app"))["actors"]] == [
-            ("app/pool/0", "head")
-        ]
-        async with served.client.trace(ops.Trace("app/pool/0")) as messages:
-            await perform(ops.Kill("app/pool/0"))
-            assert [each async for each in messages] == []
-        await until(lambda: "app/pool/0" in served.daemon.err)
-        await perform(ops.Restart("app/pool/0"))
-        assert [row["key"] for row in (await served.dump(top="restarts"))["actors"]] == ["app/pool/0"]
-        assert (await perform(ops.Inspect("app/pool/0")))["links"] == ["_runtime/_actors/0"]
-        found = await perform(ops.Inspect("_worker-1/_actors/0"))
-        assert (found["actor"]["worker"], found["links"]) == ("worker-1", ["_worker-1/_root/0"])
-        with pytest.raises(UsageError, match="only the head's actors"):
-            async with served.client.trace(ops.Trace("_worker-1/_root/0")):
-                pass
