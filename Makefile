@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+INSTALL ?= $(BIN)/python -m pip install --disable-pip-version-check
 PEERS := .venv-peers/foreign
 TASK ?= What are the pros and cons of working from home?
 
@@ -26,17 +26,16 @@ bench: $(VENV)/.has-dev
 peers: $(PEERS)/.has-peers  ## Other people's frameworks, for `pytest -m peers`.
 
 # uv takes a fifth of pip's CPU for these, and compiles none of the many modules that are never imported.
-$(PEERS)/.has-peers: tests/peers/requirements.txt tests/peers/package.json | $(BIN)/python
+$(PEERS)/.has-peers: tests/peers/requirements.txt tests/peers/package.json | $(VENV)/.has-dev
 	$(PYTHON) -m venv --clear --without-pip $(PEERS)
-	$(BIN)/python -m pip --python $(PEERS)/bin/python install --quiet --disable-pip-version-check uv==0.13.15
-	$(PEERS)/bin/uv pip install --python $(PEERS)/bin/python --quiet --no-cache --no-deps --requirement $<
+	$(BIN)/uv pip install --python $(PEERS)/bin/python --quiet --no-cache --no-deps --requirement $<
 	cp tests/peers/package.json $(PEERS)
 	npm install --prefix $(PEERS) --silent --no-package-lock --ignore-scripts --no-audit --no-fund
 	@touch $@
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing beamtree[$*] into $(VENV)" >&2
-	@$(INSTALL) ".[$*]"
+	@$(INSTALL) --quiet --constraint constraints.txt --editable ".[$*]"
 	@touch $@
 
 # Debian's python3 comes without ensurepip unless python3-venv is installed.

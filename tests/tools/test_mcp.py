@@ -226,8 +226,8 @@ asyncio.run(main())
 async def test_the_reference_time_server_works(tmp_path):
     """It is installed apart, since it pins its own version of the SDK."""
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
-    pip = [sys.executable, "-m", "pip", "--python", tmp_path / "bin" / "python", "--disable-pip-version-check"]
-    subprocess.run([*pip, "install", "-q", "--no-compile", "mcp-server-time"], check=True)
+    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-cache"]
+    subprocess.run([*install, "--python", tmp_path / "bin" / "python", "mcp-server-time"], check=True)
     command = ["bin/mcp-server-time", "--local-timezone", "UTC"]
     async with running({"time": McpSettings(command=command)}, tmp_path) as bench:
         assert list(await bench.toolbox.resolve(["time.*"])) == ["time_get_current_time", "time_convert_time"]
