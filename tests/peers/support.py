@@ -13,6 +13,7 @@ from pathlib import Path
 from benchmarks.peers import ENVIRONMENT, PEERS
 from tests.support.faultline._apis import ROUTES
 from tests.support.faultline._conversation import Invalid, Reply, dumps, validate
+from tests.support.processes import QUICK_START
 
 INSTALLED = PEERS / "foreign"
 
@@ -33,7 +34,7 @@ class Program:
         return {
             "command": [interpreter, str(Path(__file__).parent / "programs" / self.file)],
             "model": f"{self.api}/m",
-            "env": ENVIRONMENT | env | {"PYTHONPATH": ""},
+            "env": ENVIRONMENT | env | {"PYTHONPATH": QUICK_START},
         }
 
 

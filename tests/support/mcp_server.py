@@ -1,5 +1,10 @@
 """An MCP server that misbehaves on request: `python mcp_server.py` for stdio, or `... --http FD` on a socket."""
 
+# ruff: noqa: E402
+import gc
+
+gc.disable()  # or the imports would take twice as long
+
 import asyncio
 import os
 import signal

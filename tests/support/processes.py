@@ -1,9 +1,12 @@
-"""Watching processes that are not our children, and so cannot be waited for."""
+"""Processes that other programs start. They are not our children, and so cannot be waited for."""
 
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+QUICK_START = str(Path(__file__).with_name("quick_start"))
+"""A folder for their PYTHONPATH. Its one file says why."""
 
 
 def stat_of(pid: int) -> list[str]:

@@ -12,12 +12,17 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from tests.support.processes import stat_of, survivors
+from tests.support.processes import QUICK_START, stat_of, survivors
 from tests.support.waiting import until_blocking
 
 ISOLATED = Path(__file__).with_name("isolated")
-ENVIRONMENT = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "0" * 64, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-"""For nodes, and for whoever joins them. The last keeps Ray from seeking its own address by way of an outside one."""
+ENVIRONMENT = {
+    "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), QUICK_START])),
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": "0" * 64,
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray would seek its own address by way of an outside one
+}
+"""For nodes, and for whoever joins them."""
 
 
 def is_isolated() -> bool:

@@ -71,7 +71,8 @@ class ReusedProcess(_process.Process):
 @contextmanager
 def reusing_workers():
     """Starts Ray and connects to it."""
-    variables = ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[2]), "RAY_USAGE_STATS_ENABLED": "0"}
+    paths = os.pathsep.join([str(Path(__file__).parents[2]), ENVIRONMENT["PYTHONPATH"]])
+    variables = ENVIRONMENT | {"PYTHONPATH": paths, "RAY_USAGE_STATS_ENABLED": "0"}
     with (
         patch.dict(os.environ, variables),
         ray_cluster() as cluster,
