@@ -13,6 +13,7 @@ from contextlib import contextmanager
 
 _PYTHONS_DEFAULTS = (700, 2000)
 _THRESHOLD = 50_000
+_FEW = 1000
 _FROZEN_BY_PYTHON = 1000  # 3.12 freezes a few hundred objects by itself; any `gc.freeze()` takes in several thousand
 
 
@@ -38,10 +39,12 @@ def making_long_lived() -> Iterator[None]:
         yield
         return
     gc.disable()
+    before = gc.get_count()[0]
     try:
         yield
     finally:
-        if gc.get_freeze_count() < _FROZEN_BY_PYTHON:  # what the host has frozen must stay so
+        # What the host has frozen must stay so. Counting it walks it all, which is not worth it for a few objects.
+        if gc.get_count()[0] - before > _FEW and gc.get_freeze_count() < _FROZEN_BY_PYTHON:
             gc.freeze()
             gc.unfreeze()
         gc.enable()

@@ -1,5 +1,6 @@
 """What a program pays for before its first answer."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from runtime._lazy import import_late
 from tests.support.faultline import Faultline
 
 FIRST_ANSWER = """
@@ -75,3 +77,10 @@ def test_an_import_brings_on_no_collection_then_or_later_and_leaves_nothing_froz
 def test_an_import_leaves_the_collector_as_the_host_set_it(tmp_path):
     assert after_a_large_import(tmp_path, "hosts = [[]]; gc.freeze()", "is_collected(hosts)") == [False]
     assert after_a_large_import(tmp_path, "gc.disable()", "gc.isenabled()") == [False]
+
+
+def test_a_small_import_does_not_walk_what_the_host_has_frozen(tmp_path, monkeypatch):
+    (tmp_path / "small.py").write_text("made = [[]]")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: pytest.fail("it counted the frozen objects"))
+    assert import_late("small").made == [[]]
