@@ -39,17 +39,20 @@ def _fork_on_request(tests: socket.socket) -> dict | None:
         message, descriptors, _, _ = socket.recv_fds(tests, 1 << 20, 64)
         if not message:
             return None
-        reader, writer = os.pipe()
+        ours, theirs = socket.socketpair()
         if (parent := os.fork()) == 0:
-            if pid := os.fork():
-                os.write(writer, str(pid).encode())
+            if os.fork():
                 os._exit(0)
-            _close(reader, writer)
+            ours.close()
+            with theirs:
+                theirs.send(str(os.getpid()).encode())
+                theirs.recv(1)  # until its parent has ended, and the tests have adopted it
             return json.loads(message) | {"descriptors": descriptors}
-        _close(writer, *descriptors)
-        os.waitpid(parent, 0)
-        tests.send(os.read(reader, 64))
-        _close(reader)
+        theirs.close()
+        _close(*descriptors)
+        with ours:
+            os.waitpid(parent, 0)
+            tests.send(ours.recv(64))
 
 
 def _close(*descriptors: int) -> None:
