@@ -79,8 +79,7 @@ def _in_child() -> None:
 
 def _leave_signals_to_parent() -> None:
     """An event loop hears of signals through a socket, so ending the child with SIGTERM would stop the parent."""
-    if signal.set_wakeup_fd(-1) == -1:
-        return
+    signal.set_wakeup_fd(-1)  # from Python 3.12 asyncio has done this, but it leaves its handlers
     for number in _LOOP_SIGNALS:
         package = str(getattr(signal.getsignal(number), "__module__", "")).partition(".")[0]
         if package in ("asyncio", "uvloop", "runtime"):

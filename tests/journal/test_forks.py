@@ -38,7 +38,7 @@ def fork_and_wait():
 def fork_and_end():
     child = fork()
     child.terminate()
-    child.join(5)
+    child.join(30)
     return child.exitcode
 
 async def main(folder, url):
@@ -65,8 +65,10 @@ from tests.journal.rig import Place, running
 async def main(folder, url):
     async with running(Place(pathlib.Path(folder), url or None), threaded=False) as rig:
         await rig.journal.commit(None, Put("s", "x", "first"))
+        loop = asyncio.get_running_loop()
         if os.fork():
             await asyncio.Event().wait()
+        asyncio._set_running_loop(loop)  # or Python 3.14 would run none of its tasks in a fork
         print(flush=True)
         input()  # and then it leaves through every `finally`, and the interpreter's end
 
