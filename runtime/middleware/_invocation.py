@@ -1,4 +1,4 @@
-"""One call's way through the user's middleware. It trusts nothing that they pass on, return or swallow."""
+"""One call's way through the user's middleware. Whatever a middleware passes on, returns or swallows is checked."""
 
 from __future__ import annotations
 

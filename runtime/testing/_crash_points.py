@@ -66,20 +66,20 @@ class CrashPoint:
         """
         try:
             with nullcontext() if virtual_clock() else virtual_time():
-                first = _Life(new_runtime())
+                first = _RuntimeUnderTest(new_runtime())
                 async with storage(first.settings) as journal:
                     outcome = await first.run(journal, drive, timeout, self)
                     self.crashed = outcome is _CRASHED
                     if self.crashed:
                         await asyncio.sleep(downtime)
-                        outcome = await _Life(new_runtime()).run(journal, drive, timeout)
+                        outcome = await _RuntimeUnderTest(new_runtime()).run(journal, drive, timeout)
                     return cast("T", outcome)
         except Exception as error:
             error.add_note(f"{'after' if self.crashed else 'before'} the crash at {self}")
             raise
 
 
-class _Life:
+class _RuntimeUnderTest:
     """One runtime, from its start to its crash or its orderly end."""
 
     def __init__(self, rt: Runtime) -> None:

@@ -31,7 +31,7 @@ class Recording:
     def __init__(self, document: Mapping[str, object], source: str = "the document") -> None:
         from runtime.testing._recorded_run import RecordedRun
 
-        self._past = RecordedRun(document, source)
+        self._original = RecordedRun(document, source)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -46,18 +46,18 @@ class Recording:
 
     @property
     def steps(self) -> Steps:
-        return self._past.steps
+        return self._original.steps
 
     @property
     def result(self) -> Result | None:
         """None if the run had not finished."""
-        return self._past.result
+        return self._original.result
 
     @property
     def tool_results(self) -> dict[str, ToolResult]:
         """By call id, whole."""
         steps = (each for each in self.steps if each.kind == "tool" and each.result is not None)
-        return {step.call_id or "": self._past.result_of(step) for step in steps}
+        return {step.call_id or "": self._original.result_of(step) for step in steps}
 
     def model(self, *, ignore: Collection[str] = ()) -> ScriptedModel:
         """A model that gives each recorded request its reply, once, for a runtime whose tools really run.
@@ -66,11 +66,11 @@ class Recording:
         """
         from runtime.testing._differences import Comparison
 
-        past, comparison = self._past, Comparison(ignore)
-        unused = sorted((step for calls in past.calls.values() for step in calls), key=lambda step: step.seq)
+        original, comparison = self._original, Comparison(ignore)
+        unused = sorted((step for calls in original.calls.values() for step in calls), key=lambda step: step.seq)
 
         def respond(request: Request) -> Reply | Exception:
-            answer = past.answer_by_content(request, unused, comparison)
+            answer = original.answer_by_content(request, unused, comparison)
             return answer.model_copy(update={"usage": _unpriced(answer)}) if isinstance(answer, Reply) else answer
 
         return ScriptedModel(respond)
@@ -86,9 +86,9 @@ class Recording:
         from runtime.testing._replay import replay
 
         __tracebackhide__ = True
-        outcome = await replay(self._past, runtime, Comparison(ignore), team)
+        outcome = await replay(self._original, runtime, Comparison(ignore), team)
         if isinstance(outcome, str):
-            raise AssertionError(f"The code no longer does what {self._past.source} recorded.\n{outcome}")
+            raise AssertionError(f"The code no longer does what {self._original.source} recorded.\n{outcome}")
         return outcome
 
 

@@ -30,7 +30,7 @@ from runtime.tools import Call, Toolbox, ToolResult, recording
 
 
 @dataclass(slots=True)
-class _Asking:
+class _ModelCall:
     """One model call on its way through the user's middleware. `final` is the recorded step that ends it."""
 
     context: MiddlewareContext
@@ -39,33 +39,36 @@ class _Asking:
 
 _RESOLUTION = 1e-6  # of virtual time
 _TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+")
-_ASKING: ContextVar[_Asking] = ContextVar("asking")
+_MODEL_CALL: ContextVar[_ModelCall] = ContextVar("model_call")
 
 
 class Playback:
     """One replay's way through a recording. It is also the outermost middleware.
 
-    The journal has replies and results only as the user's middleware returned them. So that is given them, to see
-    what it lets through, and whatever it makes of them a second time is dropped.
+    The journal has replies and results only as the user's middleware returned them. The replay passes those through
+    the middleware again, to see whether it refuses any, and ignores what it changes this time.
 
     Attributes:
-        difference: The first that was found, in words.
+        original: The run as it was recorded.
+        difference: The first one that was found between that and the replay, in words.
         stood_in_for: The agents whose body or command has not run.
     """
 
-    def __init__(self, past: RecordedRun, comparison: Comparison) -> None:
-        self.past = past
+    def __init__(self, original: RecordedRun, comparison: Comparison) -> None:
+        self.original = original
         self._loop = asyncio.get_running_loop()
         self.difference: asyncio.Future[str] = self._loop.create_future()
         self.stood_in_for: set[str] = set()
         self._began = self._loop.time()
         self._comparison = comparison
-        self._calls = {agent: list(steps) for agent, steps in past.calls.items()}
-        self._bodies = {agent: list(steps) for agent, steps in past.bodies.items()}
+        self._calls = {agent: list(steps) for agent, steps in original.calls.items()}
+        self._bodies = {agent: list(steps) for agent, steps in original.bodies.items()}
         self._steps: dict[str, tuple[Caller, Operation]] = {}
         self._done: dict[str, list[tuple[ReplayTime, Step]]] = {}  # by agent, the latest first
         done = (
-            (past.ended_at(each), each) for each in past.effects.values() if each.kind == "step" and action_of(each)
+            (original.ended_at(each), each)
+            for each in original.effects.values()
+            if each.kind == "step" and action_of(each)
         )
         for moment, step in sorted(((at, each) for at, each in done if at), key=itemgetter(0), reverse=True):
             self._done.setdefault(step.agent, []).append((moment, step))
@@ -77,8 +80,8 @@ class Playback:
         if not self.difference.done():
             self.difference.set_result(how)
 
-    async def until(self, moment: ReplayTime | None) -> None:
-        """With None, for ever."""
+    async def wait_until(self, moment: ReplayTime | None) -> None:
+        """Wait for a moment of the recording; with None, for ever."""
         due: asyncio.Future[None] = self._loop.create_future()
         if moment and self._began + moment.seconds <= self._loop.time() + _RESOLUTION:
             return
@@ -98,29 +101,29 @@ class Playback:
         return [calls[0] for agent, calls in self._calls.items() if calls and agent not in self._code]
 
     async def _stop(self, how: str | None) -> NoReturn:
-        """It never returns. With None there is no difference: the recorded agent was ended while it waited here."""
+        """Report a difference, and wait for ever. With None, the recorded agent too was ended while it waited here."""
         if how:
             self.differs(how)
         while True:
-            await self.until(None)
+            await self.wait_until(None)
 
     # Models
 
     async def model(
         self, ctx: MiddlewareContext, request: Request, next: Callable[[Request], Awaitable[Reply]]
     ) -> Reply:
-        token = _ASKING.set(asking := _Asking(ctx))
+        token = _MODEL_CALL.set(model_call := _ModelCall(ctx))
         try:
             reply = await next(request)
         finally:
-            _ASKING.reset(token)
-        final = asking.final or await self._answered_by_middleware(ctx)
+            _MODEL_CALL.reset(token)
+        final = model_call.final or await self._answered_by_middleware(ctx)
         calls = self._calls[final.agent]
         if any(each is final for each in calls):  # the middleware then asked again, for a reply that was not kept
             calls[:] = [each for each in calls if each.call_id != final.call_id or each.seq > final.seq]
-        await self.until(self.past.ended_at(final))
-        answer = self.past.answer_to(final)
-        if answer is None and (ending := self.past.endings.get(final.agent)) and ending.error:
+        await self.wait_until(self.original.ended_at(final))
+        answer = self.original.answer_to(final)
+        if answer is None and (ending := self.original.endings.get(final.agent)) and ending.error:
             raise BeamtreeError(ending.error.kind, ending.error.message)  # it refused a reply, which was not kept
         return answer if isinstance(answer, Reply) else reply
 
@@ -136,22 +139,22 @@ class Playback:
         return [each for each in calls if each.details["purpose"] == ctx.purpose]
 
     async def complete(self, request: Request) -> Reply:
-        asking, past = _ASKING.get(), self.past
-        call = await self._call_for(asking.context, request)
+        model_call, original = _MODEL_CALL.get(), self.original
+        call = await self._call_for(model_call.context, request)
         (calls := self._calls[call.agent]).remove(call)
-        await self.until(past.ended_at(call))
-        if isinstance(answer := past.answer_to(call), BeamtreeError):
+        await self.wait_until(original.ended_at(call))
+        if isinstance(answer := original.answer_to(call), BeamtreeError):
             raise answer
-        later = (each for each in calls if each.call_id == call.call_id and isinstance(past.answer_to(each), Reply))
-        asking.final = call if answer else next(later, call)
-        reply = past.answer_to(asking.final) or reply_with("", call)
+        later = (each for each in calls if each.call_id == call.call_id and isinstance(original.answer_to(each), Reply))
+        model_call.final = call if answer else next(later, call)
+        reply = original.answer_to(model_call.final) or reply_with("", call)
         return cast("Reply", reply).model_copy(update={"usage": call.usage or Usage()})
 
     async def _call_for(self, ctx: MiddlewareContext, request: Request) -> Step:
         """An agent's own steps come in order. The pieces of a summary are asked for side by side."""
         agent, waiting = ctx.caller.process.id, self._waiting(ctx)
         if not waiting:
-            if self.past.was_cut_short(agent) and not self._calls.get(agent):
+            if self.original.was_cut_short(agent) and not self._calls.get(agent):
                 await self._stop(None)
             last = printable(request.messages[-1].text) if request.messages else ""
             what = "asks the model" if ctx.purpose == "answer" else f"asks the model for a {ctx.purpose}"
@@ -171,13 +174,13 @@ class Playback:
     async def tool(
         self, ctx: MiddlewareContext, call: PendingCall, next: Callable[[PendingCall], Awaitable[ToolResult]]
     ) -> ToolResult:
-        result, step = await next(call), self.past.effects.get(call.id)
+        result, step = await next(call), self.original.effects.get(call.id)
         if step and call.id in self._answered:
-            return self.past.result_of(step)
+            return self.original.result_of(step)
         if step and step.details["attempts"] and call.id not in cast("AgentContext", ctx.caller).process.begun:
             await self._stop(f"{no_longer(step)}\nThe model is told: {printable(result.text)}")
         if step and step.result != result.text and _TIME.sub("", step.result or "") == _TIME.sub("", result.text):
-            return self.past.result_of(step)  # the specialists' tools date their reports
+            return self.original.result_of(step)  # the specialists' tools date their reports
         return result
 
     async def perform(self, call: Call) -> ToolResult:
@@ -186,21 +189,21 @@ class Playback:
             step = await self._expect(context.caller, id, f"calls {call.tool.name}({context.use.call.arguments})")
         elif id in self._steps:
             step = await self._expect(self._steps[id][0], id, _action_of_step(self._steps[id][1]))
-        elif (prompt := self.past.notes.get(f"{id}/prompt")) is None:
+        elif (prompt := self.original.notes.get(f"{id}/prompt")) is None:
             return await self._stop(f"{context.key.role} now has a prompt function, whose text was not recorded")
         else:
             return cast("ToolResult", recording(partial(loads, prompt), call.tool.name, str))
         async with call.deadline:
             await call.announce()
-        await self.until(self.past.ended_at(step))
+        await self.wait_until(self.original.ended_at(step))
         self._answered.add(id)
         if step.kind == "step":  # `_perform_step` has its outcome
             return cast("ToolResult", recording(lambda: None, call.tool.name, Any))
-        return self.past.result_of(step)
+        return self.original.result_of(step)
 
     async def _expect(self, caller: Caller, id: str, now: str) -> Step:
         """The recorded step with that id, if it is the same call."""
-        step, agent = self.past.effects.get(id), caller.process.id
+        step, agent = self.original.effects.get(id), caller.process.id
         if step and is_same_action(action_of(step), now):
             return step
         if step and action_of(step):
@@ -209,10 +212,10 @@ class Playback:
             await self._stop(f"At step {step.id}, {name_of(step)} now {printable(now)}, which was not run")
         made = {each for log in (caller.process.state.steps or {}).values() for each in log.records}
         made |= {*self._steps, *self._answered}
-        others = (x for x in self.past.effects.values() if (x.agent, x.kind) == (agent, "step") and action_of(x))
+        others = (x for x in self.original.effects.values() if (x.agent, x.kind) == (agent, "step") and action_of(x))
         if instead := next((each for each in others if each.call_id not in made), None):
             await self._stop(changed(instead, now))
-        return await self._stop(None if self.past.was_cut_short(agent) else f"{_name(caller)} now {printable(now)}")
+        return await self._stop(None if self.original.was_cut_short(agent) else f"{_name(caller)} now {printable(now)}")
 
     # Code
 
@@ -228,28 +231,28 @@ class Playback:
         """An `ask` is really made. Any other step goes as far as its approval and its intent."""
         id, is_resumable = operation.id, operation.type == "resumable"
         self._steps[id] = caller, operation
-        if is_resumable or (id not in self.past.effects and not self.past.was_cut_short(caller.process.id)):
+        if is_resumable or (id not in self.original.effects and not self.original.was_cut_short(caller.process.id)):
             await self._expect(caller, id, _action_of_step(operation))
         if is_resumable and operation.on_cancel:
-            await self._check_none_skipped(caller, self.past.effects[id])
+            await self._check_none_skipped(caller, self.original.effects[id])
             return await perform(operation)
         if not is_resumable:  # else it is a `send`, and its message comes from the recording
             await perform(operation)
-        if (step := self.past.effects.get(id)) is None:
+        if (step := self.original.effects.get(id)) is None:
             return await self._stop(None)
-        await self.until(self.past.ended_at(step))
+        await self.wait_until(self.original.ended_at(step))
         await self._check_none_skipped(caller, step)
-        return self.past.outcomes[id]
+        return self.original.outcomes[id]
 
     async def _check_none_skipped(self, caller: Caller, step: Step) -> None:
         """By now the code must have made each step that was done before this one began."""
         done, logs = self._done.get(step.agent, []), (caller.process.state.steps or {}).values()
-        while done and done[-1][0] < self.past.began_at(step):
+        while done and done[-1][0] < self.original.began_at(step):
             id = (earlier := done.pop()[1]).call_id
             is_made = id in self._steps or any(id in log.records for log in logs)
             if not is_made and earlier.details["scope"] == step.details["scope"]:
                 records = (each for log in logs for each in log.records.values() if each.type != "timer")
-                new = next((each for each in records if each.id not in self.past.effects), None)
+                new = next((each for each in records if each.id not in self.original.effects), None)
                 await self._stop(changed(earlier, f"makes the step {new.call}") if new else no_longer(earlier))
 
     async def body(self, _: str, context: Any) -> str:
@@ -257,12 +260,14 @@ class Playback:
         self._code.add(agent := context.caller.process.id)
         self.stood_in_for.add(agent)
         if answers := self._bodies.get(agent):
-            await self.until(self.past.ended_at(answer := answers.pop(0)))
+            await self.wait_until(self.original.ended_at(answer := answers.pop(0)))
             return answer.text
-        if (ending := self.past.endings.get(agent)) and ending.error and not self.past.was_cut_short(agent):
-            await self.until(self.past.ended_at(ending))
+        if (ending := self.original.endings.get(agent)) and ending.error and not self.original.was_cut_short(agent):
+            await self.wait_until(self.original.ended_at(ending))
             raise BeamtreeError(ending.error.kind, ending.error.message)
-        return await self._stop(None if self.past.was_cut_short(agent) else f"{_name(context.caller)} now runs a body")
+        return await self._stop(
+            None if self.original.was_cut_short(agent) else f"{_name(context.caller)} now runs a body"
+        )
 
 
 class RecordedProviders(Providers):
