@@ -17,4 +17,5 @@ def is_system_key(key: Key) -> bool:
     return key.role.startswith("_") and key.session != UNNAMED
 
 
+ROOT = system_key("root")
 ACTORS = system_key("actors")

@@ -58,7 +58,9 @@ class ClusterOperations:
         elif self._is_the_heads_own(operation):
             answer = await self._local.perform(operation)
         else:
-            answer = await self._loop.run(partial(self._route, operation), patient=isinstance(operation, ops.Wait))
+            answer = await self._loop.run(
+                partial(self._route, operation), wait_if_blocked=isinstance(operation, ops.Wait)
+            )
         return cast("ops.A", answer)
 
     @asynccontextmanager
@@ -66,7 +68,7 @@ class ClusterOperations:
         """A run is watched even if its text is not wanted, so that its ending cannot be missed."""
         topic = (None, events.run) if events.run else (events.session, None)
         watchers = int(events.after is None and bool(events.run or not events.types or "text" in events.types))
-        pool = await self._loop.run(partial(asyncio.shield, self.pool), patient=True)
+        pool = await self._loop.run(partial(asyncio.shield, self.pool), wait_if_blocked=True)
         self._loop.call_soon(partial(pool.watch, topic, watchers))
         try:
             async with self._local.follow(events) as feed:
@@ -83,7 +85,7 @@ class ClusterOperations:
     def _is_the_heads_own(self, operation: ops.Operation[Any]) -> bool:
         """The config's actors run on the head."""
         if isinstance(operation, ops.Kill | ops.Restart):
-            return operation.key.startswith(f"{RUNTIME_SESSION}/") or self._local.keeps_actor(operation.key)
+            return operation.key.startswith(f"{RUNTIME_SESSION}/") or self._local.owns_actor(operation.key)
         return not isinstance(operation, ops.Submit | ops.Wait)
 
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:

@@ -17,9 +17,9 @@ from runtime.cluster._link import LinkClosed
 from runtime.cluster._merge import as_its_own, session_of
 from runtime.cluster._pool import Peer, Pool
 from runtime.cluster._protocol import ToWorker
-from runtime.control import check_amounts
+from runtime.control import check_amounts, unknown_actor
 from runtime.control import operations as ops
-from runtime.errors import BeamtreeError, UsageError
+from runtime.errors import BeamtreeError
 
 _PATIENCE = 30.0  # for there to be any worker
 _PAUSE = 0.1
@@ -127,7 +127,7 @@ class Router:
         for peer in self._pool.ready.values():
             if session == session_of(peer.name):
                 return peer
-        raise UsageError("unknown_actor", f"no actor has the key {key}; it may have finished. `dump` lists them")
+        raise unknown_actor(key)
 
 
 def _is_repeatable(operation: ops.Operation[Any]) -> bool:

@@ -28,15 +28,16 @@ __all__ = [
     "through_queue",
     "top_of",
     "tracing",
+    "unknown_actor",
     "users_line",
 ]
 
 _EXPORTS = {
     "_actor": "control_spec",
+    "_arguments": "check_amounts unknown_actor",
     "_frames": "frames_of users_line",
     "_local": "LocalOperations",
     "_offline": "OfflineOperations",
-    "_runs": "check_amounts",
     "_top": "top_of",
     "_tracing": "exporting_spans tracing",
     "_why": "through_queue",
@@ -44,10 +45,10 @@ _EXPORTS = {
 
 if TYPE_CHECKING:
     from runtime.control._actor import control_spec
+    from runtime.control._arguments import check_amounts, unknown_actor
     from runtime.control._frames import frames_of, users_line
     from runtime.control._local import LocalOperations
     from runtime.control._offline import OfflineOperations
-    from runtime.control._runs import check_amounts
     from runtime.control._top import top_of
     from runtime.control._tracing import exporting_spans, tracing
     from runtime.control._why import through_queue

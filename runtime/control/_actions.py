@@ -10,12 +10,13 @@ from typing import Any
 
 from actors import ActorDied, Ref, StartFailed
 from actors.lowlevel import Process
-from registry import Key, Registry, Snapshot
+from registry import Key, Registry
 from registry.lowlevel import process_at
-from runtime._keys import ACTORS, system_key
+from runtime._keys import ACTORS, ROOT
 from runtime.calls import Spending
 from runtime.control import operations as ops
 from runtime.control._actor import CONTROL
+from runtime.control._arguments import parse_key, unknown_actor
 from runtime.control._messages import OperatorMessages, attachments_of
 from runtime.control._rows import runtime_facts
 from runtime.control.answers import Done, Json, NoteList
@@ -24,8 +25,6 @@ from runtime.errors import BeamtreeError, UsageError
 from runtime.schedules import Scheduler
 from runtime.sessions import Result, RunRequest, Sessions, WhichAgent
 from supervisors import BaseSupervisor, ChildError, Supervisor, recycle_child, restart_child, terminate_child
-
-ROOT = system_key("root")
 
 
 class Actions:
@@ -86,7 +85,7 @@ class Actions:
             case ops.Deny(id, call_id, reason):
                 return f"denied {await sessions.decide(id, False, call_id, reason)} in run {id}"
             case ops.Suppress(session, target, reason, turns):
-                made = (await sessions.suppress(session, target, reason, turns, _meant(operation)))[-1]
+                made = (await sessions.suppress(session, target, reason, turns, _which_agent(operation)))[-1]
                 effect = "a task under way ends at its next step, or at once if it only waits"
                 return f"suppressed {made.target} in session {session} for {_count(made.turns, 'turn')}; {effect}"
             case ops.Release(session, target):
@@ -96,9 +95,9 @@ class Actions:
                 await self._sessions.shared_state.delete_note(role, id, session)
                 return f"deleted note {id} of {role}"
             case ops.Kill(key):
-                return await self._kill(parse_key(key), _meant(operation))
+                return await self._kill(parse_key(key), _which_agent(operation))
             case ops.Restart(key):
-                return await self._restart(parse_key(key), _meant(operation))
+                return await self._restart(parse_key(key), _which_agent(operation))
         raise TypeError(f"{operation!r} is not an operation")
 
     async def _wait(self, id: str, timeout: float | None) -> Result:
@@ -107,14 +106,14 @@ class Actions:
                 return await self._sessions.wait(id)
         return await self._sessions.result(id)
 
-    async def _supervised(self, key: Key, meant: WhichAgent | None) -> Process | None:
+    async def _supervised(self, key: Key, which: WhichAgent | None) -> Process | None:
         """The actor that is listed under `key`, even if it is down."""
         if key == ROOT:
             raise UsageError("bad_request", f"{key} is the root, which nothing would restart; use `stop`")
         if process_at(self._registry, key) is None:
             await self._sessions.messages.wake_agent(key)
-        if meant:
-            self._sessions.commands.check_holder(key, meant)
+        if which:
+            self._sessions.commands.check_holder(key, which)
         process = process_at(self._registry, key)
         if (facts := self._facts(key)).get("abandoned"):
             cause = f"{key} is the thread of tool {facts['tool']} of run {facts['run']}, which nothing can stop"
@@ -128,11 +127,11 @@ class Actions:
     def _facts(self, key: Key) -> Mapping[str, Any]:
         return runtime_facts(actor) if (actor := self._registry.snapshot(key)) else {}
 
-    async def _kill(self, key: Key, meant: WhichAgent | None) -> str:
-        if (process := await self._supervised(key, meant)) is None:
+    async def _kill(self, key: Key, which: WhichAgent | None) -> str:
+        if (process := await self._supervised(key, which)) is None:
             raise unknown_actor(str(key))
         if process.alive:
-            repeats = _repeats(self._facts(key))
+            repeats = _warning_of_repeats(self._facts(key))
             process.ref.kill()
             return f"killed {key}{repeats}"
         if not self._is_dropped(key):
@@ -140,11 +139,11 @@ class Actions:
         await terminate_child(_supervisor_of(key, process), process.ref)
         return f"{key} was down already, and is no longer listed as dropped"
 
-    async def _restart(self, key: Key, meant: WhichAgent | None) -> str:
+    async def _restart(self, key: Key, which: WhichAgent | None) -> str:
         if key == CONTROL:
             raise UsageError("bad_request", f"{key} carries this request, so it could not answer; use `kill`")
-        process = await self._supervised(key, meant)
-        repeats = _repeats(self._facts(key))
+        process = await self._supervised(key, which)
+        repeats = _warning_of_repeats(self._facts(key))
         try:
             if process is None:  # it may be one of the config's that has ended
                 await restart_child(self._registry.via(ACTORS, Supervisor), key)
@@ -161,13 +160,13 @@ class Actions:
         return (actor := self._registry.snapshot(key)) is not None and actor.status == "dropped"
 
 
-def _meant(operation: ops.Kill | ops.Restart | ops.Suppress) -> WhichAgent | None:
+def _which_agent(operation: ops.Kill | ops.Restart | ops.Suppress) -> WhichAgent | None:
     if operation.run is None and operation.task_id is not None:
         raise UsageError("bad_request", "a task_id is unique only within its run; give the run too")
     return None if operation.run is None else WhichAgent(operation.run, operation.task_id)
 
 
-def _repeats(facts: Mapping[str, Any]) -> str:
+def _warning_of_repeats(facts: Mapping[str, Any]) -> str:
     if not (calls := facts.get("repeats")):
         return ""
     remedy = command_on_run("cancel", facts["run"])
@@ -178,26 +177,6 @@ def _supervisor_of(key: Key, process: Process) -> Ref[BaseSupervisor]:
     if (parent := process.parent) is None or not parent.alive or not issubclass(parent.cls, BaseSupervisor):
         raise BeamtreeError("not_restarted", f"{key} has no running supervisor; use `kill`")
     return parent.ref
-
-
-def unknown_actor(key: str) -> UsageError:
-    return UsageError("unknown_actor", f"no actor has the key {key}; it may have finished. `dump` lists them")
-
-
-def parse_key(text: str) -> Key:
-    try:
-        return Key.parse(text)
-    except ValueError as error:
-        raise UsageError("bad_request", str(error)) from None
-
-
-def find_actor(registry: Registry, text: str) -> Snapshot:
-    """Works from any thread."""
-    key = parse_key(text)
-    found = registry.snapshot(key) or next((zombie for zombie in registry.zombies() if zombie.key == key), None)
-    if found is None:
-        raise unknown_actor(text)
-    return found
 
 
 def note_list(notes: dict[str, str]) -> NoteList:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from runtime.control.answers import Condition, Event, Handled
     from runtime.control.operations import A, Events, Operation, Trace
 
-_GREETING_TIMEOUT = 10.0
+_ANSWER_TIMEOUT = 10.0
 _WAIT_FOR_ALL = 0.5
 _FRAMING = 24  # bytes, for a request's number and its chunk
 _ABSENT = ("no_daemon", "daemon_gone")
@@ -37,7 +37,7 @@ class Client:
 
     Entering raises "no_daemon" if nothing listens. Operations raise "daemon_gone" once it has gone away.
 
-    Of several replicas in the folder it reaches the fittest, or the one with that `pid`, and stays with it.
+    Of several replicas in the folder it reaches the readiest, or the one with that `pid`, and stays with it.
     """
 
     def __init__(self, state_dir: Path, *, pid: int | None = None) -> None:
@@ -88,28 +88,28 @@ class Client:
         self._socket = clients[0]._socket
         if len(clients) == 1:
             return False
-        looks = {asyncio.create_task(client._health()): client for client in clients}
+        checks = {asyncio.create_task(client._health()): client for client in clients}
         try:
-            _, silent = await asyncio.wait(looks, timeout=_WAIT_FOR_ALL)
-            while not (answered := [each for each in looks if each.done() and not each.exception()]) and silent:
+            _, silent = await asyncio.wait(checks, timeout=_WAIT_FOR_ALL)
+            while not (answered := [each for each in checks if each.done() and not each.exception()]) and silent:
                 _, silent = await asyncio.wait(silent, return_when=asyncio.FIRST_COMPLETED)
             reasons = dict.fromkeys(silent, "it is slow to answer, or paused")
         finally:
-            for look in looks:
-                look.cancel()
-            failures = await asyncio.gather(*looks, return_exceptions=True)
+            for check in checks:
+                check.cancel()
+            failures = await asyncio.gather(*checks, return_exceptions=True)
         if not answered:
             raise next((x for x in failures if isinstance(x, Exception) and not _is_absent(x)), self._absent())
-        best = min(answered, key=lambda look: _unfitness(look.result()))
+        best = min(answered, key=lambda check: _rank(check.result()))
         reasons |= {each: reason for each in answered if (reason := each.result()["reason"])}
-        self._not_ready = {pid_of(looks[each]._socket): reason for each, reason in reasons.items() if each is not best}
-        self._socket = looks[best]._socket
+        self._not_ready = {pid_of(checks[each]._socket): reason for each, reason in reasons.items() if each is not best}
+        self._socket = checks[best]._socket
         return True
 
     async def _health(self) -> Condition:
         async with self:
             try:
-                async with asyncio.timeout(_GREETING_TIMEOUT):
+                async with asyncio.timeout(_ANSWER_TIMEOUT):
                     return await self.perform(Health())
             except TimeoutError:
                 raise self._silent() from None
@@ -172,15 +172,15 @@ class Client:
                 f"POST {path} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n".encode() + body
             )
             self._connections.add(writer.transport)
-            await self._greeting(reader)
+            await self._read_headers(reader)
         except BaseException:
             writer.transport.abort()
             raise
         return reader, writer
 
-    async def _greeting(self, reader: asyncio.StreamReader) -> None:
+    async def _read_headers(self, reader: asyncio.StreamReader) -> None:
         try:
-            async with asyncio.timeout(_GREETING_TIMEOUT):
+            async with asyncio.timeout(_ANSWER_TIMEOUT):
                 head = await reader.readuntil(b"\r\n\r\n")
                 if not head.startswith(b"HTTP/1.1 200"):
                     raise _error(**json.loads(await reader.readline())["error"])
@@ -192,7 +192,7 @@ class Client:
     def _silent(self) -> Exception:
         return _error(
             "not_answering",
-            f"the daemon in {self._state_dir} did not answer in {_GREETING_TIMEOUT:.0f} s; "
+            f"the daemon in {self._state_dir} did not answer in {_ANSWER_TIMEOUT:.0f} s; "
             "see whether it is suspended, or in native code that holds the GIL",
         )
 
@@ -236,7 +236,8 @@ class CommandClient(Client):
             connection.abort()
 
 
-def _unfitness(health: Condition) -> tuple[bool, ...]:
+def _rank(health: Condition) -> tuple[bool, ...]:
+    """The lowest is the best replica to use."""
     return health["temporary"], not health["alive"], health["reason"] == "draining", not health["ready"]
 
 

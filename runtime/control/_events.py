@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack, aclosing, suppress
@@ -12,7 +13,7 @@ from typing import TYPE_CHECKING, Self, cast
 
 from runtime._settings import suggest
 from runtime.control import answers
-from runtime.control._actions import parse_key
+from runtime.control._arguments import parse_key
 from runtime.control._main_loop import MainLoop
 from runtime.control.operations import Events
 from runtime.errors import UsageError
@@ -74,36 +75,53 @@ def _reader_for(wanted: Events) -> EventReader:
     return EventReader(wanted.run or "", wanted.session, wanted.after or 0, partial(matches, wanted))
 
 
-class ResumedFeed:
-    """A run's events `after` a number, for a reader on any thread. If the reader stops, the journal keeps the rest."""
+class _Feed(ABC):
+    """Events for a reader on any thread, which takes them from the runtime's loop a batch at a time."""
 
-    def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
-        from runtime.streams import follow
-
-        self._events = follow(_reader_for(wanted), sessions.directory.environment.journal, bus.progress)
+    def __init__(self, loop: MainLoop) -> None:
         self._loop = loop
         self._batch: deque[Event] = deque()
-        self._ready: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_BATCH)
-        self._started = ExitStack()
+        self._cleanup = ExitStack()
 
     async def open(self) -> None:
         await self._loop.run(self._start)
 
     def close(self) -> None:
-        self._loop.call_soon(self._started.close)
+        self._loop.call_soon(self._cleanup.close)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> answers.Event:
+        return as_json(await self._next())
+
+    async def _next(self) -> Event:
         if not self._batch:
-            await self._loop.run(self._pull, patient=True)
+            await self._loop.run(self._pull, wait_if_blocked=True)
         if not self._batch:
             raise StopAsyncIteration
-        return as_json(self._batch.popleft())
+        return self._batch.popleft()
+
+    @abstractmethod
+    async def _start(self) -> None: ...
+
+    @abstractmethod
+    async def _pull(self) -> None:
+        """Add the next events to the batch, or none at the end."""
+
+
+class ResumedFeed(_Feed):
+    """A run's events `after` a number. While the reader does not read, the journal keeps the rest."""
+
+    def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
+        from runtime.streams import follow
+
+        super().__init__(loop)
+        self._events = follow(_reader_for(wanted), sessions.directory.environment.journal, bus.progress)
+        self._ready: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_BATCH)
 
     async def _start(self) -> None:
-        self._started.callback(asyncio.create_task(self._fill()).cancel)
+        self._cleanup.callback(asyncio.create_task(self._fill()).cancel)
 
     async def _fill(self) -> None:
         try:
@@ -122,44 +140,26 @@ class ResumedFeed:
             self._batch.append(event)
 
 
-class LiveFeed:
-    """Events for a reader on any thread, who pulls them a batch at a time.
-
-    If the reader stops, nothing is pulled, and the subscription's own bound applies.
-    """
+class LiveFeed(_Feed):
+    """The events from now on. While the reader does not read, the subscription's own bound applies."""
 
     def __init__(self, wanted: Events, bus: EventBus, sessions: Sessions, loop: MainLoop) -> None:
         check_filter(wanted)
+        super().__init__(loop)
         self._wanted = wanted
         self._bus = bus
         self._sessions = sessions
-        self._loop = loop
-        self._subscribed = ExitStack()
-        self._batch: deque[Event] = deque()
 
-    async def open(self) -> None:
-        await self._loop.run(self._subscribe)
+    async def _next(self) -> Event:
+        while not matches(self._wanted, event := await super()._next()):
+            pass
+        return event
 
-    def close(self) -> None:
-        self._loop.call_soon(self._subscribed.close)
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> answers.Event:
-        while True:
-            if not self._batch:
-                await self._loop.run(self._pull, patient=True)
-            if not self._batch:
-                raise StopAsyncIteration
-            if matches(self._wanted, event := self._batch.popleft()):
-                return as_json(event)
-
-    async def _subscribe(self) -> None:
+    async def _start(self) -> None:
         wanted = self._wanted
         session = wanted.session or (wanted.key and parse_key(wanted.key).session)
         subscription = self._bus.subscribe(session=session, run=wanted.run, types=wanted.types or None)
-        self._subscription = self._subscribed.enter_context(subscription)
+        self._subscription = self._cleanup.enter_context(subscription)
         if wanted.run is not None and (ending := await self._past_ending(wanted.run)):
             await self._gather(math.inf)
             subscription.close()
@@ -185,7 +185,7 @@ class LiveFeed:
 
 
 class AgentEvents:
-    """Each working agent's last few events. Those of one that hung long ago have left the bus's short memory."""
+    """Each working agent's last few events. The bus keeps too few to explain an agent that hung long ago."""
 
     TYPES = EVENT_TYPES - {"text", "gap", "run_accepted", "run_finished", "actor_crashed"}
 

@@ -20,6 +20,8 @@ _LOOP_ENTRIES = (asyncio.Handle._run.__code__, asyncio.Runner.run.__code__)  # u
 
 
 class Frame(NamedTuple):
+    """One line of a stack."""
+
     file: str
     line: int
     function: str

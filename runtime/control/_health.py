@@ -14,8 +14,8 @@ from runtime._clock import Clock
 from runtime._keys import system_key
 from runtime.config import Config
 from runtime.control import answers
-from runtime.control._access import Access
 from runtime.control._actor import CONTROL
+from runtime.control._main_loop import MainLoop
 from runtime.control._rows import plain
 from runtime.control._watchdog import describe_blockage
 from runtime.errors import BeamtreeError
@@ -34,7 +34,7 @@ class HealthCheck:
 
     def __init__(
         self,
-        access: Access,
+        loop: MainLoop,
         registry: Registry,
         sessions: Sessions,
         config: Callable[[], Config],
@@ -44,7 +44,7 @@ class HealthCheck:
     ) -> None:
         environment = sessions.directory.environment
         self.probe = DatabaseProbe(environment.replicas, environment.journal, environment.clock)
-        self._access = access
+        self._loop = loop
         self._registry = registry
         self._sessions = sessions
         self._replicas = environment.replicas
@@ -54,7 +54,7 @@ class HealthCheck:
         self._started = time.monotonic()
 
     async def check(self) -> answers.Condition:
-        frozen = self._access.watchdog.frozen()
+        frozen = self._loop.watchdog.frozen()
         dropped = self._registry.dropped()
         reason = describe_blockage(frozen) if frozen else await self._why_not_ready() or _describe_dropped(dropped)
         control, path = self._registry.snapshot(CONTROL), self._config().path
@@ -74,23 +74,23 @@ class HealthCheck:
         return condition
 
     async def _why_not_ready(self) -> str | None:
-        if self._access.is_starting():
+        if self._loop.is_starting():
             return "starting"
         if self._sessions.draining:
             return "draining"
-        out_of_touch = await self.probe.trouble() if self._shared else None
+        probe_failure = await self.probe.failure() if self._shared else None
         journal = self._registry.snapshot(system_key("journal"))
-        return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else out_of_touch
+        return str(trouble) if journal and (trouble := journal.extras.get("trouble")) else probe_failure
 
 
 class DatabaseProbe:
-    """A test, for any thread, of whether a replica is in touch with the database. Build it on the loop.
+    """A test, for any thread, of whether a replica can reach the database. Build it on the loop.
 
     An idle replica would not find out before its next heartbeat that the database is away, so asking makes it read.
     """
 
     def __init__(self, replicas: Replicas, journal: Journal, clock: Clock) -> None:
-        self.heard_at: float | None = None
+        self.heartbeat_at: float | None = None
         """When the last heartbeat was answered."""
         self._replicas = replicas
         self._journal = journal
@@ -100,8 +100,8 @@ class DatabaseProbe:
         self._read_at = -math.inf
         replicas.on_heartbeat.append(self._note_heartbeat)
 
-    async def trouble(self) -> str | None:
-        if self.heard_at is None:
+    async def failure(self) -> str | None:
+        if self.heartbeat_at is None:
             return "starting"
         if self._read is None or (self._read.done() and self._clock.now() - self._read_at >= _READ_EVERY):
             self._read_at = self._clock.now()
@@ -122,7 +122,7 @@ class DatabaseProbe:
             self._read.cancel()
 
     def _note_heartbeat(self, lapsed: bool) -> None:
-        self.heard_at = self._clock.now()
+        self.heartbeat_at = self._clock.now()
 
     async def _try_reading(self) -> str | None:
         try:

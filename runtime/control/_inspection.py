@@ -11,7 +11,7 @@ from actors import ActorDied
 from registry import Handled, Key, Registry
 from runtime._keys import is_system_key
 from runtime.control import answers
-from runtime.control._actions import find_actor, parse_key, unknown_actor
+from runtime.control._arguments import find_actor, parse_key, unknown_actor
 from runtime.control._main_loop import MainLoop
 from runtime.control._rows import row_of
 from runtime.control.operations import Dump, Inspect, Trace

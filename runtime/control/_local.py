@@ -17,15 +17,16 @@ from runtime._keys import APP_SESSION, is_system_key
 from runtime.config import Config
 from runtime.control import _events, answers
 from runtime.control import operations as ops
-from runtime.control._access import Access
-from runtime.control._actions import Actions, parse_key
+from runtime.control._actions import Actions
 from runtime.control._actor import CONTROL
+from runtime.control._arguments import check_amounts, parse_key
 from runtime.control._health import HealthCheck
 from runtime.control._inspection import traced
+from runtime.control._main_loop import MainLoop
 from runtime.control._observer import Observer
 from runtime.control._owners import Owners
 from runtime.control._reload import Reloader
-from runtime.control._runs import check_amounts, list_runs, search_for
+from runtime.control._runs import list_runs, search_for
 from runtime.control._why import through_queue
 from runtime.errors import UsageError
 from runtime.events import EventBus
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
     from runtime._erasure import Erasure
     from runtime.control._steps import StepReaders
 
-_QUIET = 0.05
+_POLL_EVERY = 0.05
 
 
 class LocalOperations:
@@ -73,18 +74,17 @@ class LocalOperations:
         self._shows_parked = shows_parked
         self._shared = shared  # with other replicas than its own workers
         self._directory = sessions.directory
-        self._access = access = Access(registry)
-        self.loop = access.loop
-        self.observer = Observer(access, registry, sessions, providers, bus, shows_parked=shows_parked)
-        self._health = HealthCheck(access, registry, sessions, config, temporary=temporary, shared=shared)
+        self.loop = loop = MainLoop(registry)
+        self.observer = Observer(loop, registry, sessions, providers, bus, shows_parked=shows_parked)
+        self._health = HealthCheck(loop, registry, sessions, config, temporary=temporary, shared=shared)
         self._actions = Actions(registry, sessions, scheduler)
-        self._owners = Owners(access, self._directory, self._health.probe, self._answer_here)
+        self._owners = Owners(loop, self._directory, self._health.probe, self._answer_here)
         self._reloader = Reloader(config().path)
         self._watching = ExitStack()
         bus.listen(lambda event: self._forget(event.session or ""), ["session_forgotten"])
 
     def __enter__(self) -> Self:
-        self._watching.enter_context(self._access.watchdog.watching())
+        self._watching.enter_context(self.loop.watchdog.watching())
         self._watching.callback(self._health.probe.close)
         return self
 
@@ -107,7 +107,7 @@ class LocalOperations:
                 return await self._answer_here(operation)
             case ops.Events(after=int()):
                 journal = self._directory.environment.journal.fail_fast
-                return await self._access.on_loop(partial(_events.since, operation, journal))
+                return await self.loop.run_once_started(partial(_events.since, operation, journal))
             case ops.Events():
                 return _events.latest(operation, self._bus.recent())
             case ops.DeadLetters():
@@ -119,16 +119,17 @@ class LocalOperations:
             case ops.Metrics():
                 return await self.observer.metrics()
             case ops.Runs():
-                return await list_runs(operation, *await self._access.on_loop(partial(self._runs, operation)))
+                return await list_runs(operation, *await self.loop.run_once_started(partial(self._runs, operation)))
             case ops.Steps() | ops.Export():
-                return await self._access.on_loop(lambda: self._steps.answer(operation))
+                return await self.loop.run_once_started(lambda: self._steps.answer(operation))
             case ops.Forget(session):
-                return {"message": await self._access.on_loop(lambda: self.erasure.forget(session))}
+                return {"message": await self.loop.run_once_started(lambda: self.erasure.forget(session))}
             case ops.Stop():
-                return await self._access.on_loop(self._stop)
+                return await self.loop.run_once_started(self._stop)
             case ops.Reload():
-                return await self._access.on_loop(self._reload)
-        return await self._access.on_loop(partial(self._actions.do, operation), patient=isinstance(operation, ops.Wait))
+                return await self.loop.run_once_started(self._reload)
+        act = partial(self._actions.do, operation)
+        return await self.loop.run_once_started(act, wait_if_blocked=isinstance(operation, ops.Wait))
 
     async def _answer_here(self, operation: ops.Operation[Any]) -> Any:
         match operation:
@@ -140,10 +141,10 @@ class LocalOperations:
                 return await self.observer.inspect(operation)
             case ops.Kill(key) if self._may_hold_up_the_start(key):
                 return await self.loop.run(partial(self._actions.do, operation))
-        return await self._access.on_loop(partial(self._actions.do, operation))
+        return await self.loop.run_once_started(partial(self._actions.do, operation))
 
     async def _at_owner(self, operation: ops.Why | ops.Inspect | ops.Kill | ops.Restart) -> Any:
-        is_here = not self._shared or self.keeps_actor(operation.key)
+        is_here = not self._shared or self.owns_actor(operation.key)
         return await (self._answer_here(operation) if is_here else self._owners.answer(operation))
 
     async def wait_answered(self, seconds: float) -> None:
@@ -151,17 +152,17 @@ class LocalOperations:
         replicas = self._directory.environment.replicas
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                quiet = 0 if self._unanswered() else 2
-                while quiet < 2 and replicas.successor():  # a request may be between two operations
-                    await asyncio.sleep(_QUIET)
-                    quiet = 0 if self._unanswered() else quiet + 1
+                idle_polls = 0 if self._unanswered() else 2
+                while idle_polls < 2 and replicas.successor():  # a request may be between two operations
+                    await asyncio.sleep(_POLL_EVERY)
+                    idle_polls = 0 if self._unanswered() else idle_polls + 1
 
     def _unanswered(self) -> bool:
         return (control := self._registry.snapshot(CONTROL)) is not None and "unanswered" in control.extras
 
     def _may_hold_up_the_start(self, key: str) -> bool:
         """A kill of a user's actor that hangs in its first `init` cannot wait for the start, as other commands do."""
-        actor = self._registry.snapshot(parse_key(key)) if self._access.is_starting() else None
+        actor = self._registry.snapshot(parse_key(key)) if self.loop.is_starting() else None
         return actor is not None and actor.status == "starting" and not is_system_key(actor.key)
 
     @asynccontextmanager
@@ -201,7 +202,7 @@ class LocalOperations:
         if "_steps" in vars(self):
             self._steps.clear()
 
-    def keeps_actor(self, key: str) -> bool:
+    def owns_actor(self, key: str) -> bool:
         """Whether it is listed here, or is named in the config and has ended."""
         return self.observer.has_actor(key) or any(key == f"{APP_SESSION}/{name}/0" for name in self._config().actors)
 

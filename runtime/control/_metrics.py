@@ -12,8 +12,7 @@ from prometheus_client.utils import floatToGoString
 
 from registry import Snapshot
 from runtime.control._meters import SECONDS, Meters
-from runtime.control._rows import is_stuck, runtime_facts
-from runtime.control._waits import WAITS, wait_of
+from runtime.control._rows import WAITS, is_stuck, runtime_facts, wait_of
 from runtime.control.answers import Json
 from runtime.control.operations import STUCK_AFTER
 
@@ -54,6 +53,8 @@ async def exposition(
 
 
 class _Scrape:
+    """A collector of metrics that are made already."""
+
     def __init__(self, metrics: list[Metric]) -> None:
         self._metrics = metrics
 

@@ -13,16 +13,25 @@ from registry import Registry
 from registry.lowlevel import node_of
 from runtime.control import _events, answers
 from runtime.control import operations as ops
-from runtime.control._access import Access
-from runtime.control._actions import find_actor, parse_key
+from runtime.control._arguments import find_actor, parse_key
 from runtime.control._health import replica_names
 from runtime.control._inspection import inspection, parked_inspection
+from runtime.control._main_loop import MainLoop
 from runtime.control._meters import Meters
-from runtime.control._rows import is_wanted, needing_person, parked_row, plain, row_of
+from runtime.control._rows import (
+    MOST_PARKED,
+    WAIT_PREFIXES,
+    WAITS,
+    is_wanted,
+    needing_person,
+    parked_row,
+    parked_to_list,
+    plain,
+    row_of,
+)
 from runtime.control._runs import waiting_in
 from runtime.control._slices import in_slices
 from runtime.control._top import add_shares, measure_shares, top_of
-from runtime.control._waits import MOST_PARKED, PREFIXES, WAITS, to_list
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import UsageError
 from runtime.events import EventBus
@@ -40,7 +49,7 @@ class Observer:
 
     def __init__(
         self,
-        access: Access,
+        loop: MainLoop,
         registry: Registry,
         sessions: Sessions,
         providers: Providers,
@@ -49,7 +58,7 @@ class Observer:
         shows_parked: bool,
     ) -> None:
         self.agent_events = _events.AgentEvents()
-        self._access = access
+        self._loop = loop
         self._registry = registry
         self._sessions = sessions
         self._directory = sessions.directory
@@ -73,7 +82,7 @@ class Observer:
 
     async def dump(self, wanted: ops.Dump) -> answers.Tree:
         shares = await measure_shares(self._registry) if wanted.top == "cpu" else None
-        blockage = self._access.watchdog.blockage()
+        blockage = self._loop.watchdog.blockage()
         snapshots = in_slices(self._registry.snapshots(session=wanted.session, role=wanted.role, unnamed=True))
         unfiltered = replace(wanted, stuck=False)
         rows = [row async for each in snapshots if is_wanted(row := row_of(each, wanted, blockage), unfiltered)]
@@ -100,9 +109,9 @@ class Observer:
         async def read() -> list[Parked]:
             first = await find(key=key, limit=MOST_PARKED)
             if len(first) == MOST_PARKED:  # those that need a person may be behind any number that sleep
-                return to_list(await find(asking=MOST_PARKED, limit=MOST_PARKED), first, wanted)
+                return parked_to_list(await find(asking=MOST_PARKED, limit=MOST_PARKED), first, wanted)
             asking = {each.run for each in first if each.since is not None}
-            return to_list((each for each in first if each.run in asking), first, wanted)
+            return parked_to_list((each for each in first if each.run in asking), first, wanted)
 
         waiters = await self._about_parked(read) or ()
         return [parked_row(each, wanted, self._directory.environment.clock.now()) for each in waiters]
@@ -111,10 +120,10 @@ class Observer:
         """Parked runs are in the journal, so this is None while the loop is blocked or storage is away."""
         directory = self._directory
         may_be_some = directory.parked or directory.environment.replicas.shared or not directory.counted
-        return await self._access.try_on_loop(read) if self._shows_parked and may_be_some else []
+        return await self._loop.try_run(read) if self._shows_parked and may_be_some else []
 
     async def why(self, asked: ops.Why) -> answers.Explanation:
-        blockage = self._access.watchdog.blockage()
+        blockage = self._loop.watchdog.blockage()
         as_row = partial(row_of, wanted=ops.Dump(prompts=asked.prompts), blockage=blockage)
 
         def awaited(key: str) -> answers.Actor | None:
@@ -145,7 +154,7 @@ class Observer:
     async def _needs_of(self, agent: answers.Actor, prompts: bool) -> list[answers.Waiting]:
         if not (agent.get("waits_for_person") and "run" in agent):
             return []
-        result = await self._access.try_on_loop(partial(self._sessions.result, agent["run"]))
+        result = await self._loop.try_run(partial(self._sessions.result, agent["run"]))
         needs = waiting_in(result, prompts=prompts, arguments=True) if result else []
         return [each for each in needs if each["key"] == agent["key"]]
 
@@ -154,11 +163,11 @@ class Observer:
         if not self.has_actor(asked.key) and (parked := await self._parked(shown, key=asked.key)):
             found = parked_inspection(parked[0], asked)
         else:
-            found = inspection(self._registry, asked, self._access.watchdog.blockage())
+            found = inspection(self._registry, asked, self._loop.watchdog.blockage())
         if found["actor"].get("run") == (run := ACTOR_RUN + asked.key):
             from runtime.durable_actors import contents_of
 
-            entries = await self._access.try_on_loop(partial(self._journal.entries, run))
+            entries = await self._loop.try_run(partial(self._journal.entries, run))
             contents = contents_of(entries or (), asked.prompts)
             return cast("answers.Inspection", {**found, **contents, "tasks": []})
         return found
@@ -170,7 +179,7 @@ class Observer:
         held = self._registry.dead_letters()
         letters: list[Any] = [{"to": x.to, "handler": x.handler, "reason": x.why, "at": x.at} for x in held]
         read = partial(self._journal.values, "", DEAD_LETTERS)
-        stored = await self._access.try_on_loop(read) if self._shows_parked else None
+        stored = await self._loop.try_run(read) if self._shows_parked else None
         for letter in (json.loads(json.loads(each)) for each in (stored or {}).values()):
             letters.append({name: letter[name] for name in ("to", "handler", "reason", "at")})
         return {"dead_letters": sorted(letters, key=lambda letter: letter["at"])}
@@ -178,10 +187,10 @@ class Observer:
     async def metrics(self) -> answers.Exposition:
         from runtime.control._metrics import exposition  # its library takes a megabyte
 
-        count = partial(self._journal.count_waiters, PREFIXES)
+        count = partial(self._journal.count_waiters, WAIT_PREFIXES)
         if (counts := await self._about_parked(count)) is not None:
             self._parked_waits = dict(zip(WAITS, counts, strict=False))
-        blockage = self._access.watchdog.blockage()
+        blockage = self._loop.watchdog.blockage()
         text = await exposition(
             self._meters,
             in_slices(self._registry.snapshots(unnamed=True)),
@@ -189,7 +198,7 @@ class Observer:
             parked_runs=self._directory.parked if self._shows_parked else 0,
             parked_waits=self._parked_waits,
             replicas=len(replica_names(self._directory.environment.replicas)),
-            lag=self._access.watchdog.lag,
+            lag=self._loop.watchdog.lag,
             blocked=blockage["seconds"] if blockage else 0,
         )
         return {"text": text}

@@ -20,11 +20,19 @@ from runtime.calls import read_spending
 from runtime.control import answers
 from runtime.control import operations as ops
 from runtime.control._actions import note_list, spending_list
+from runtime.control._arguments import check_amounts
 from runtime.control._events import since
-from runtime.control._rows import agent_row, is_wanted, needing_person, replica_row
-from runtime.control._runs import check_amounts, list_runs, search_for
+from runtime.control._rows import (
+    MOST_PARKED,
+    agent_row,
+    is_meant_to_wait,
+    is_wanted,
+    needing_person,
+    parked_to_list,
+    replica_row,
+)
+from runtime.control._runs import list_runs, search_for
 from runtime.control._top import top_of
-from runtime.control._waits import MOST_PARKED, is_meant_to_wait, to_list
 from runtime.durable import MAILBOX
 from runtime.errors import UsageError
 from runtime.journal import JournalReader, JournalSettings, RunRecord, read_consistently
@@ -62,8 +70,8 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
         case ops.Dump():
             return await _dump(journal, operation, mailboxes)
         case ops.Runs():
-            standing = partial(_standing, journal)
-            return await list_runs(operation, *await search_for(operation, journal, time.time(), standing))
+            read_result = partial(_result_so_far, journal)
+            return await list_runs(operation, *await search_for(operation, journal, time.time(), read_result))
         case ops.Show(id):
             if (record := await journal.run(id)) is None:
                 raise UsageError("unknown_run", f"the journal has no run {id!r}; `runs` lists them")
@@ -86,7 +94,7 @@ async def _answer(operation: ops.Operation[Any], journal: JournalReader, mailbox
     raise _needs_a_runtime(operation.name)
 
 
-async def _standing(journal: JournalReader, record: RunRecord) -> Result:
+async def _result_so_far(journal: JournalReader, record: RunRecord) -> Result:
     return result_of(record, await journal.entries(record.id))
 
 
@@ -94,7 +102,7 @@ async def _dump(journal: JournalReader, wanted: ops.Dump, mailboxes: Mapping[str
     """Progress is measured against the journal's last entry, so the stuck are those that were when it died."""
     find = partial(journal.parked, session=wanted.session, role=wanted.role, run=wanted.run)
     asking = await find(asking=sys.maxsize)
-    waiters = [*asking, *to_list(asking, await find(limit=MOST_PARKED), wanted)]
+    waiters = [*asking, *parked_to_list(asking, await find(limit=MOST_PARKED), wanted)]
     parked = filter(None, [await journal.run(id) for id in {each.run for each in waiters}])
     unparked = await journal.runs(session=wanted.session, unfinished=True, unparked=True)
     records = {each.id: each for each in (*reversed(unparked), *parked)}

@@ -1,4 +1,4 @@
-"""Puts a question about a session to the replica that has it."""
+"""Forwards an operation on a session to the replica that owns it."""
 
 from __future__ import annotations
 
@@ -12,9 +12,9 @@ from pydantic import TypeAdapter, ValidationError
 
 from runtime.control import answers
 from runtime.control import operations as ops
-from runtime.control._access import Access
-from runtime.control._actions import parse_key
+from runtime.control._arguments import parse_key
 from runtime.control._health import DatabaseProbe
+from runtime.control._main_loop import MainLoop
 from runtime.control._rows import replica_row
 from runtime.errors import BeamtreeError, UsageError
 from runtime.replicas import Replicas
@@ -33,12 +33,12 @@ class Owners:
 
     def __init__(
         self,
-        access: Access,
+        loop: MainLoop,
         directory: RunDirectory,
         probe: DatabaseProbe,
         answer_here: Callable[[ops.Operation[Any]], Awaitable[Any]],
     ) -> None:
-        self._access = access
+        self._loop = loop
         self._directory = directory
         self._replicas = replicas = directory.environment.replicas
         self._probe = probe
@@ -56,7 +56,7 @@ class Owners:
                     raise
                 cause = f"{operation.key} is not on this replica, which cannot ask the journal where it is just now"
                 raise BeamtreeError("owner_unknown", f"{cause}; `dump` says why, and lists the others") from None
-        answer: Any = await self._access.on_loop(partial(self._ask, owner, session, operation))
+        answer: Any = await self._loop.run_once_started(partial(self._ask, owner, session, operation))
         if "message" in answer:
             return {"message": f"on replica {owner}: {answer['message']}"}
         for row in answer.get("chain") or [answer["actor"]]:
@@ -76,7 +76,7 @@ class Owners:
             name = session or (record.session if record else "")
             return name, await journal.owner(name)
 
-        return await self._access.try_on_loop(read)
+        return await self._loop.try_run(read)
 
     def _is_another(self, owner: str) -> bool:
         """Whether it is neither this replica nor one of its workers."""
@@ -90,7 +90,7 @@ class Owners:
         silent = []
         if found and (owner := found[1]) and self._is_another(owner):
             try:
-                tree = await self._access.on_loop(partial(self._ask, owner, found[0], wanted))
+                tree = await self._loop.run_once_started(partial(self._ask, owner, found[0], wanted))
             except BeamtreeError:
                 silent = [owner]
             for row in tree["actors"] if tree else ():
@@ -102,7 +102,7 @@ class Owners:
             replica_row(own, len(self._directory.sessions)),
             *map(replica_row, self._replicas.others.values()),
         ]
-        tree["replicas_age"] = round(now - (self._probe.heard_at or own.started_at), 1)
+        tree["replicas_age"] = round(now - (self._probe.heartbeat_at or own.started_at), 1)
         if found:
             tree["owner"] = found[1]
         if silent:

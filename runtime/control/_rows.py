@@ -1,4 +1,4 @@
-"""From the registry's snapshots to the rows of a dump, and the rule for what is stuck."""
+"""The rows of a dump: how snapshots and parked agents become rows, which are listed, and which are stuck."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from typing import Any, cast
 from registry import Key, Snapshot
 from runtime._keys import is_system_key
 from runtime.control import answers
-from runtime.control._waits import is_meant_to_wait, wait_of
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
 from runtime.journal import Parked
 from runtime.replicas import Replica
 
-_AT_REST = frozenset({"idle", "draining", "in_queue"})
-_IN_TRANSIT = frozenset({"starting", "stopping", "restarting"})
+_IDLE_STATUSES = frozenset({"idle", "draining", "in_queue"})
+_CHANGING_STATUSES = frozenset({"starting", "stopping", "restarting"})
 _MAX_NESTING = 8
 _OUR_MODULES = ("actors.", "supervisors.", "runtime.")
 _ROW_FIELDS = frozenset({*Actor.__annotations__, "suppressions"})
@@ -26,6 +25,21 @@ _ONLY_SHOWN: dict[str, type | tuple[type, ...]] = {
     "tokens": int, "cost": (int, float), "layer": int, "depth": int, "tags": list, "run": str, "task": object,
     "task_id": str, "provider": str, "function": str,
 }  # fmt: skip
+
+MOST_PARKED = 1000
+_MOST_UNFILTERED = 20
+
+# Each kind of wait, by its `status` and the start of its `waiting_on`. Those come first in a parked agent's
+# description, so the journal can count each kind by a prefix.
+WAITS = {
+    "approval": ("waiting", "approval"),
+    "question": ("waiting", "an answer"),
+    "outcome_unknown": ("outcome_unknown", ""),
+    "diverged": ("diverged", ""),
+    "sleeping": ("sleeping", ""),
+    "receiving": ("receiving", ""),
+}
+WAIT_PREFIXES = tuple(f'{{"status":"{status}","waiting_on":"{what}' for status, what in WAITS.values())
 
 
 def is_stuck(snapshot: Snapshot, after: float) -> bool:
@@ -40,11 +54,11 @@ def is_stuck(snapshot: Snapshot, after: float) -> bool:
     if _only_owes_replies(snapshot) and is_system_key(snapshot.key):
         return False
     facts = runtime_facts(snapshot)
-    if snapshot.status in _AT_REST or facts.get("waits_for"):
+    if snapshot.status in _IDLE_STATUSES or facts.get("waits_for"):
         return False
     if "task_id" in facts and is_meant_to_wait(snapshot.status, snapshot.waiting_on):
         return False
-    has_work = snapshot.handler or snapshot.waiting_on or "idle" in facts or snapshot.status in _IN_TRANSIT
+    has_work = snapshot.handler or snapshot.waiting_on or "idle" in facts or snapshot.status in _CHANGING_STATUSES
     return bool(has_work) and _idle(snapshot) >= after
 
 
@@ -128,7 +142,7 @@ def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
         **facts,
         "idle": round(idle, 3),
         "stuck": idle >= wanted.stuck_after
-        and facts["status"] not in _AT_REST
+        and facts["status"] not in _IDLE_STATUSES
         and not (facts["waits_for"] or is_meant_to_wait(facts["status"], facts["waiting_on"])),
     }
     return agent_row(row, wanted)
@@ -161,6 +175,31 @@ def is_wanted(row: Actor, wanted: Dump) -> bool:
         and wanted.run in (None, row.get("run"))
         and (row["stuck"] or not wanted.stuck)
     )
+
+
+def wait_of(status: str, waiting_on: str | None) -> str | None:
+    """One of `WAITS`, or None for an agent that is at work or waits for other agents."""
+    return next(
+        (name for name, (its, what) in WAITS.items() if status == its and str(waiting_on).startswith(what)), None
+    )
+
+
+def is_meant_to_wait(status: str, waiting_on: str | None) -> bool:
+    """Such an agent is never stuck. One that waits for an approval is, after the threshold."""
+    return wait_of(status, waiting_on) not in (None, "approval")
+
+
+def parked_to_list(asking: Iterable[Parked], others: Iterable[Parked], wanted: Dump) -> list[Parked]:
+    """The runs that need a person come first. Unless a filter asks for them, a few of the rest stand for all."""
+    listed = list(asking)
+    known = {each.run for each in listed}
+    most = _MOST_UNFILTERED if wanted.session is None and wanted.role is None and wanted.run is None else MOST_PARKED
+    sampled: set[str] = set()
+    for waiter in others:
+        if waiter.run not in known and (waiter.run in sampled or len(sampled) < most):
+            sampled.add(waiter.run)
+            listed.append(waiter)
+    return listed[:MOST_PARKED]
 
 
 def needing_person(rows: Iterable[Actor]) -> int:

@@ -4,23 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import fields
-from typing import Any, cast
+from typing import cast
 
 from runtime.control._slices import in_slices
 from runtime.control.answers import RunList, RunSummary, Waiting
-from runtime.control.operations import Operation, Runs
-from runtime.errors import UsageError
+from runtime.control.operations import Runs
 from runtime.sessions import TEAM, Filters, Match, ReadStanding, Result, Searchable, find_runs, request_of, target_of
-
-MAX_LIMIT = 10_000
-
-
-def check_amounts(operation: Operation[Any]) -> None:
-    for name, value in vars(operation).items():
-        if name != "value" and isinstance(value, int | float) and not value >= 0:
-            raise UsageError("bad_request", f"{name} must be 0 or more, not {value}")
-    if getattr(operation, "limit", 0) > MAX_LIMIT:
-        raise UsageError("bad_request", f"limit must be at most {MAX_LIMIT}; narrow the list with a filter")
 
 
 async def search_for(

@@ -9,7 +9,7 @@ T = TypeVar("T")
 SLICE = 250  # rows: a few milliseconds of work
 
 
-async def give_way() -> None:
+async def pause_between_slices() -> None:
     """Really sleep: a thread that only yields takes the GIL back at every system call that the main loop makes."""
     await asyncio.sleep(0.001)
 
@@ -19,4 +19,4 @@ async def in_slices(items: Iterable[T]) -> AsyncIterator[T]:
     for count, item in enumerate(items, start=1):
         yield item
         if count % SLICE == 0:
-            await give_way()
+            await pause_between_slices()

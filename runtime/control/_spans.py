@@ -28,6 +28,8 @@ _FINISH_REASONS = {"end": "stop", "tool_calls": "tool_call", "length": "length",
 
 @dataclass(slots=True)
 class _Agent:
+    """An agent's open span, with those of its calls."""
+
     span: Span
     may_plan: bool
     model_calls: list[tuple[str | None, Span]] = field(default_factory=list)  # by `call_id`, which few have
@@ -46,6 +48,8 @@ class _Agent:
 
 @dataclass(slots=True)
 class _Run:
+    """A run's open span, with those of its agents."""
+
     span: Span
     agents: dict[str | None, _Agent] = field(default_factory=dict)
     planners: dict[str | None, Span] = field(default_factory=dict)  # each ends before its steps begin

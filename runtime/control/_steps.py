@@ -29,6 +29,8 @@ _TEXTS = ("text", "arguments", "result")
 
 @dataclass(slots=True)
 class _CachedReader:
+    """A run's reader, kept for the next poll."""
+
     reader: StepReader
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     expiry: asyncio.TimerHandle | None = None
@@ -78,17 +80,17 @@ async def _page(reader: StepReader, wanted: ops.Steps) -> answers.StepList:
             cursor, more = fold.changed[chosen[n - 1].id], True
             break
         steps.append(shown := await _as_json(reader, step, wanted.chars))
-        weight = _STEP_CHARS + sum(len(shown[name] or "") for name in _TEXTS)
+        step_size = _STEP_CHARS + sum(len(shown[name] or "") for name in _TEXTS)
         if wanted.requests or wanted.step:
             await reader.requests.load([step])
             if request := reader.requests.of(step):
-                shown["request"], weight = request.model_dump(mode="json"), weight + _weight(request)
+                shown["request"], step_size = request.model_dump(mode="json"), step_size + _size_of(request)
         if wanted.changes and step.kind == "model":
             await reader.requests.load([step])
             shown["changes"] = reader.requests.changes_in(step)
-            weight += len(json_of(shown["changes"]))
+            step_size += len(json_of(shown["changes"]))
             await asyncio.sleep(0)
-        size, since_turn = size + weight, since_turn + weight
+        size, since_turn = size + step_size, since_turn + step_size
         if since_turn > _TURN_CHARS:
             since_turn = await asyncio.sleep(0, 0)
     return {
@@ -141,5 +143,5 @@ def _cut(value: Any, chars: int, name: str, cut: dict[str, int]) -> Any:
     return value
 
 
-def _weight(request: Request) -> int:
+def _size_of(request: Request) -> int:
     return len(request.system) + sum(_STEP_CHARS + len(each.text) for each in request.messages)

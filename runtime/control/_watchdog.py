@@ -26,12 +26,12 @@ FROZEN_AFTER = 2.0
 
 
 @dataclass(slots=True)
-class _Suspect:
+class _RunningTask:
     """The task that was running while a ping went unanswered."""
 
     task: object
     since: float
-    sightings: int = 0
+    samples: int = 0
     logged: bool = False
 
 
@@ -44,7 +44,7 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._answered = True
-        self._suspect: _Suspect | None = None
+        self._running: _RunningTask | None = None
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -66,16 +66,16 @@ class Watchdog:
         return self._held_for(FROZEN_AFTER)
 
     def _held_for(self, seconds: float) -> Blockage | None:
-        suspect = self._suspect
-        if suspect is None or self._answered or suspect.sightings * PING_EVERY < seconds:
+        seen = self._running
+        if seen is None or self._answered or seen.samples * PING_EVERY < seconds:
             return None
         running = self._registry.running()
         frames = frames_of(self._loop_thread)
-        if not frames or asyncio.current_task(self._loop) is not suspect.task or not self._loop.is_running():
+        if not frames or asyncio.current_task(self._loop) is not seen.task or not self._loop.is_running():
             return None
         file, line, function = nearest_to_user(frames)
         return {
-            "seconds": round(time.monotonic() - suspect.since, 1),
+            "seconds": round(time.monotonic() - seen.since, 1),
             "actor": str(running.key) if running else None,
             "file": file,
             "line": line,
@@ -88,18 +88,18 @@ class Watchdog:
             if self._answered:
                 self._ping()
             else:
-                self._sight(asyncio.current_task(self._loop))
+                self._sample(asyncio.current_task(self._loop))
 
-    def _sight(self, task: object) -> None:
-        if self._suspect is None or self._suspect.task is not task:
-            self._suspect = _Suspect(task, time.monotonic() - PING_EVERY)
-        self._suspect.sightings += 1
-        if not self._suspect.logged and (blockage := self.blockage()):
-            self._suspect.logged = True
+    def _sample(self, task: object) -> None:
+        if self._running is None or self._running.task is not task:
+            self._running = _RunningTask(task, time.monotonic() - PING_EVERY)
+        self._running.samples += 1
+        if not self._running.logged and (blockage := self.blockage()):
+            self._running.logged = True
             log(logging.WARNING, "loop.blocked", **blockage)
 
     def _ping(self) -> None:
-        self._suspect, self._answered = None, False
+        self._running, self._answered = None, False
         with suppress(RuntimeError):  # it was closed without stopping the runtime
             self._loop.call_soon_threadsafe(self._answer, time.monotonic())
 
@@ -110,5 +110,5 @@ class Watchdog:
 
 def describe_blockage(blockage: Blockage) -> str:
     place = f"{blockage['file']}:{blockage['line']} in {blockage['function']}"
-    culprit = blockage["actor"] or "code outside any actor"
-    return f"{culprit} has blocked the event loop for {blockage['seconds']:.1f} s, at {place}"
+    blocker = blockage["actor"] or "code outside any actor"
+    return f"{blocker} has blocked the event loop for {blockage['seconds']:.1f} s, at {place}"

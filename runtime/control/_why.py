@@ -9,7 +9,7 @@ from typing import Any
 
 from registry import Key, Registry, Snapshot
 from runtime._keys import system_key
-from runtime.control._actions import find_actor
+from runtime.control._arguments import find_actor
 from runtime.control._frames import below_ours, frames_of, users_line
 from runtime.control._rows import plain, runtime_facts
 from runtime.control._slices import in_slices
@@ -22,7 +22,7 @@ _TOOL_THREAD = system_key("tool_thread")
 
 
 async def chain_from(start: Actor, find: Callable[[str], Actor | None]) -> list[Actor]:
-    """The path to whoever holds `start` up the most: of those that wait for nobody, the one longest at a standstill."""
+    """The path to whoever holds `start` up the most: of those that wait for nobody, the longest without progress."""
     paths = [[start]]
     seen = {start["key"]}
     ends = []
@@ -73,8 +73,8 @@ def find_subject(registry: Registry, text: str) -> Snapshot:
 
 def _suppression_of(key: Key, registry: Registry) -> Json | None:
     state = registry.snapshot(system_key("state", key.session))
-    standing = plain(state.extras.get("suppressions", ())) if state else ()
-    return next((held for held in standing if held["target"] in (key.role, f"{key.role}/{key.index}")), None)
+    suppressions = plain(state.extras.get("suppressions", ())) if state else ()
+    return next((held for held in suppressions if held["target"] in (key.role, f"{key.role}/{key.index}")), None)
 
 
 def stack_of(actor: Actor, registry: Registry) -> list[str]:

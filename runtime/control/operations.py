@@ -39,7 +39,7 @@ class Absent(Enum):
 
 
 class Operation(Generic[A_co]):
-    """`name` is the operation's route, and one that only `reads` may be sent as a GET."""
+    """A request to a runtime. `name` is its route, and one that only `reads` may be sent as a GET."""
 
     name: ClassVar[str]
     reads: ClassVar[bool]
@@ -51,7 +51,7 @@ class Operation(Generic[A_co]):
 
 
 class Operations(Protocol):
-    """A runtime as its clients see it. Both methods work from any thread's event loop."""
+    """A runtime as its clients see it. Each method works from any thread's event loop."""
 
     async def perform(self, operation: Operation[A]) -> A:
         """Thousands may be in flight. Cancelling one ends the wait, and does not undo what it began."""

@@ -20,8 +20,9 @@ class CountingWatchdog(Watchdog):
 
 
 async def test_operations_that_only_wait_add_no_work_however_many_they_are(monkeypatch):
-    monkeypatch.setattr(_main_loop, "_LOOK_EVERY", 0.05)
-    loop, gate = _main_loop.MainLoop(watchdog := CountingWatchdog(Registry())), Gate()
+    monkeypatch.setattr(_main_loop, "_CHECK_EVERY", 0.05)
+    loop, gate = _main_loop.MainLoop(Registry()), Gate()
+    watchdog = loop.watchdog = CountingWatchdog(Registry())
 
     async def flood():
         return await asyncio.gather(*(loop.run(gate) for _ in range(1000)))
@@ -36,7 +37,7 @@ async def test_operations_that_only_wait_add_no_work_however_many_they_are(monke
 
 
 async def test_a_refusal_is_freed_without_the_garbage_collector():
-    loop = _main_loop.MainLoop(Watchdog(Registry()))
+    loop = _main_loop.MainLoop(Registry())
 
     async def refuse():
         raise BeamtreeError("busy", "left for the collector")

@@ -66,7 +66,7 @@ async def test_a_stale_socket_means_no_daemon_and_is_replaced(tmp_path):
 
 
 async def test_a_daemon_that_never_answers_is_given_up_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(_client, "_GREETING_TIMEOUT", 0.05)
+    monkeypatch.setattr(_client, "_ANSWER_TIMEOUT", 0.05)
     with socket.socket(socket.AF_UNIX) as silent, _socket.socket_address(tmp_path) as address:
         silent.bind(address)
         silent.listen()

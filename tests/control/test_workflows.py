@@ -6,7 +6,7 @@ import json
 import pytest
 
 from runtime import Context, Role, ask_user
-from runtime.control import OfflineOperations, _observer, _waits
+from runtime.control import OfflineOperations, _observer, _rows
 from runtime.control import operations as ops
 from runtime.control._http import _wire
 from runtime.control._messages import read_answer
@@ -217,7 +217,7 @@ async def test_dump_and_the_metrics_tell_each_wait_and_call_none_stuck(tmp_path,
 @pytest.mark.one_process
 async def test_sleepers_neither_flood_a_dump_nor_hide_a_run_that_needs_a_person(tmp_path, monkeypatch):
     monkeypatch.setattr(_observer, "MOST_PARKED", 6)
-    monkeypatch.setattr(_waits, "_MOST_RESTING", 2)
+    monkeypatch.setattr(_rows, "_MOST_UNFILTERED", 2)
     async with serving(tmp_path, roles=workflows.roles(), limits={"session_idle": 0}) as live:
         for number in range(8):
             await start(live, "sleeper", 9999, f"s{number}")

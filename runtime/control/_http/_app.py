@@ -27,7 +27,7 @@ def tcp_app(operations: Operations, guard: AccessGuard, max_body: int) -> web.Ap
     public = app.add_routes([*_probes(operations), *dashboard_routes()])  # these give nothing away
     app.middlewares.append(_guarded(guard, public))
     app.add_routes(_routes(operations))
-    app.on_response_prepare.append(_keep_private)
+    app.on_response_prepare.append(_add_security_headers)
     return app
 
 
@@ -93,7 +93,7 @@ def _refuse(request: web.Request, error: BeamtreeError) -> web.Response:
     return _wire.json_response(body, status)
 
 
-async def _keep_private(_: web.Request, response: web.StreamResponse) -> None:
+async def _add_security_headers(_: web.Request, response: web.StreamResponse) -> None:
     response.headers["Server"] = "beamtree"
     response.headers["X-Content-Type-Options"] = "nosniff"
     response.headers.setdefault("Cache-Control", "no-store")

@@ -27,6 +27,8 @@ _DATA_URL = re.compile(r"data:([^,]{0,200});base64,")
 
 
 class _Part(BaseModel):
+    """One part of a message's content: text, an image or a file."""
+
     type: str
     text: str = ""
     image_url: dict[str, str | None] | str = ""
@@ -47,6 +49,8 @@ class _Part(BaseModel):
 
 
 class _Message(BaseModel):
+    """One message of a chat completion's request."""
+
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_Part] | str | None = None
 
@@ -112,11 +116,13 @@ class OpenAI:
         self._started = int(time.time())
 
     async def models(self, _: web.Request) -> web.Response:
-        return _wire.json_response({"object": "list", "data": [self._card(*m) for m in (await self._named()).items()]})
+        return _wire.json_response(
+            {"object": "list", "data": [self._model_object(*m) for m in (await self._named()).items()]}
+        )
 
     async def model(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]
-        return _wire.json_response(self._card(name, await self._find(name)))
+        return _wire.json_response(self._model_object(name, await self._find(name)))
 
     async def complete(self, request: web.Request) -> web.StreamResponse:
         chat = _wire.parse(_ChatRequest, await _wire.read_body(request))
@@ -149,7 +155,7 @@ class OpenAI:
         stream = await _wire.EventStream.open(request)
         await stream.send(_delta(head, {"role": "assistant", "content": ""}))
         try:
-            result = await stream.keeping_alive(self._answer_telling(head["id"], stream))
+            result = await stream.keeping_alive(self._wait_with_comments(head["id"], stream))
         except BeamtreeError as error:
             await stream.send(_wire.encode(openai_failure(error, 502)))
             return stream.response
@@ -160,7 +166,7 @@ class OpenAI:
         await stream.send(b"[DONE]")
         return stream.response
 
-    async def _answer_telling(self, run: str, stream: _wire.EventStream) -> Result:
+    async def _wait_with_comments(self, run: str, stream: _wire.EventStream) -> Result:
         """Comments give the commands that move on a run which waits for a person."""
         while (result := await self._operations.perform(Wait(run, _wire.KEEP_ALIVE)))["status"] in _UNFINISHED:
             for call in result["approvals"]:
@@ -185,7 +191,7 @@ class OpenAI:
             raise UsageError("unknown_model", f"no role or team is named {name[:80]!r}; {suggest(name[:80], named)}")
         return named[name]
 
-    def _card(self, name: str, model: Model) -> Json:
+    def _model_object(self, name: str, model: Model) -> Json:
         card = {"id": name, "object": "model", "created": self._started, "owned_by": "beamtree"}
         return {**card, "kind": model["kind"], "description": model["description"]}
 

@@ -28,7 +28,7 @@ from runtime.control.operations import Operations
 
 _SOCKET_CONNECTIONS = 512
 _IDLE_CONNECTION = 30.0
-_LAST_WORDS = 0.1  # for answers that are ready when we stop
+_SHUTDOWN_SECONDS = 0.1  # for answers that are ready when we stop
 
 _Site = tuple[Listener | SharedPort, web.Application, int]
 
@@ -99,7 +99,7 @@ async def _serving(
         access_log=None,
         auto_decompress=False,
         keepalive_timeout=_IDLE_CONNECTION,
-        shutdown_timeout=_LAST_WORDS,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
     )
     await runner.setup()
     handlers = runner.server

@@ -14,7 +14,7 @@ from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
 from runtime._settings import suggest
-from runtime.control._slices import SLICE, give_way
+from runtime.control._slices import SLICE, pause_between_slices
 from runtime.control.answers import Json
 from runtime.control.operations import Operation
 from runtime.errors import BeamtreeError, UsageError
@@ -124,7 +124,7 @@ async def encode_gradually(answer: Mapping[str, Any]) -> AsyncIterator[bytes]:
         piece = encode(rows[:SLICE])[1:-1]
         del rows[:SLICE]
         yield piece + (b"," if rows else b"]}")
-        await give_way()
+        await pause_between_slices()
 
 
 def failure_json(error: BeamtreeError) -> Json:
@@ -153,7 +153,7 @@ async def open_stream(request: web.Request, content_type: str) -> web.StreamResp
 
 
 class EventStream:
-    """Server-sent events. Sending waits for the reader, so nothing piles up here."""
+    """Server-sent events. Sending waits for the reader, so nothing is buffered here."""
 
     def __init__(self, response: web.StreamResponse) -> None:
         self.response = response
