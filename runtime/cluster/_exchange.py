@@ -1,7 +1,7 @@
 """Carries a link's batches, with one Ray call for a question and its answer.
 
 The head's call takes a batch to the worker, which holds it until it has a batch to send back. The next call brings the
-answers. If the head has news meanwhile, it makes that call early, and the one that was held comes back empty.
+answers. If the head has more to send meanwhile, it makes that call early, and the one that was held comes back empty.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ from typing import Any
 
 from runtime.cluster._link import Link
 
-_FOR_ANSWERS = 0.01  # a commit takes less, and a permit may take any time
+_WAIT_FOR_ANSWERS = 0.01  # a commit takes less, and a permit may take any time
 
 
-async def carry(link: Link, exchange: Callable[[int, bytes], Awaitable[bytes]]) -> None:
+async def exchange_batches(link: Link, exchange: Callable[[int, bytes], Awaitable[bytes]]) -> None:
     """The head's side. `exchange` reaches the worker's `WorkerEndpoint`; only its failure ends this."""
     out: list[asyncio.Future[bytes]] = []
     try:
@@ -26,20 +26,20 @@ async def carry(link: Link, exchange: Callable[[int, bytes], Awaitable[bytes]]) 
                 link.deliver(await out.pop(0))
             await asyncio.wait(list[asyncio.Future[Any]]((out[0], link.due)), return_when=asyncio.FIRST_COMPLETED)
             if out[0].done() and (asked := link.deliver(out.pop().result())):
-                await asyncio.wait(asked, timeout=_FOR_ANSWERS)
+                await asyncio.wait(asked, timeout=_WAIT_FOR_ANSWERS)
     finally:
         for call in out:
-            _ = call.cancel() or call.cancelled() or call.exception()  # a second failure is no news
+            _ = call.cancel() or call.cancelled() or call.exception()  # only the first failure is raised
 
 
 class WorkerEndpoint:
-    """The worker's side."""
+    """The worker's side of `exchange_batches`."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
         self._early: dict[int, bytes] = {}
         self._delivered = 0
-        self._relieved: asyncio.Future[None] | None = None
+        self._superseded: asyncio.Future[None] | None = None
 
     async def exchange(self, number: int, batch: bytes) -> bytes:
         """Each call comes by a thread of its own, so one may overtake the one before."""
@@ -50,8 +50,8 @@ class WorkerEndpoint:
             self._delivered += 1
         if overtaken:
             return b""
-        if self._relieved:
-            self._relieved.set_result(None)
-        relieved = self._relieved = asyncio.get_running_loop().create_future()
-        await asyncio.wait([relieved, self._link.due], return_when=asyncio.FIRST_COMPLETED)
-        return b"" if relieved.done() else self._link.take()
+        if self._superseded:
+            self._superseded.set_result(None)
+        superseded = self._superseded = asyncio.get_running_loop().create_future()
+        await asyncio.wait([superseded, self._link.due], return_when=asyncio.FIRST_COMPLETED)
+        return b"" if superseded.done() else self._link.take()

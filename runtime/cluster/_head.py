@@ -20,11 +20,11 @@ from runtime._descriptors import allow_many_sockets
 from runtime._keys import system_key
 from runtime._runtime import HostedRuntime
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._member import START_SECONDS, member_spec
 from runtime.cluster._operations import ClusterOperations
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._process import is_own_node_alive
 from runtime.cluster._protocol import ToWorker
+from runtime.cluster._proxy import START_SECONDS, proxy_spec
 from runtime.cluster._ray import Placement
 from runtime.cluster._reassigner import Reassigner
 from runtime.cluster._router import Router
@@ -34,12 +34,14 @@ from runtime.control import LocalOperations, Operations, exporting_spans
 from runtime.errors import BeamtreeError
 from supervisors import ChildSpec, Supervisor, start_child
 
-_STRAGGLERS = 15.0  # how long the start waits for more workers, once it has one
-_LATE_ANSWER = 1.0
+_WAIT_FOR_OTHERS = 15.0  # how long the start waits for more workers, once it has one
+_ANSWER_MARGIN = 1.0
 _CHECK_RAY_EVERY = 1.0
 
 
 class Head:
+    """The head of a cluster: its own runtime, and the pool of workers. The daemon runs it as it does a Runtime."""
+
     def __init__(self, config: Config, state_dir: Path, model: str | None, placement: Placement) -> None:
         self._config = config
         self._placement = placement
@@ -54,7 +56,7 @@ class Head:
         allow_many_sockets()
         with exporting_spans():
             async with self._runtime as runtime:
-                self._pool = Pool(runtime.tree, self._setup(self._config))
+                self._pool = WorkerPool(runtime.tree, self._setup(self._config))
                 self._operations.pool.set_result(self._pool)
                 _announce_through(Router(self._pool), runtime.tree)
                 if self._config.path:
@@ -95,7 +97,7 @@ class Head:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + seconds
         self._pool.tree.sessions.begin_drain()
-        finished = all(await asyncio.gather(*(_drain(peer, seconds) for peer in self._pool.ready.values())))
+        finished = all(await asyncio.gather(*(_drain(worker, seconds) for worker in self._pool.ready.values())))
         await self._pool.tree.operations.wait_answered(deadline - loop.time())
         return finished
 
@@ -114,7 +116,7 @@ class Head:
     def _spec(self) -> ChildSpec[Supervisor]:
         # On a private Ray nobody competes for CPUs, and a replacement need not wait for a paused worker's.
         cpus = int(self._placement.remote)
-        children: list[ChildSpec[Any]] = [member_spec(self._pool, n + 1, cpus) for n in range(self._placement.workers)]
+        children: list[ChildSpec[Any]] = [proxy_spec(self._pool, n + 1, cpus) for n in range(self._placement.workers)]
         children.append(ChildSpec(Reassigner, system_key("keeper"), (self._pool,)))
         return Supervisor.spec(system_key("cluster"), children, max_restarts=20)
 
@@ -126,13 +128,13 @@ class Head:
             remedy = "each needs a free CPU in Ray; see `ray status`"
             raise BeamtreeError("no_cluster", f"no worker was up in {START_SECONDS:g} s; {remedy}") from None
         with suppress(TimeoutError):
-            async with asyncio.timeout(_STRAGGLERS):
+            async with asyncio.timeout(_WAIT_FOR_OTHERS):
                 await self._pool.wait_started(self._placement.workers)
         self._operations.started = True
 
-    async def _reload(self, peer: Peer) -> None:
+    async def _reload(self, worker: WorkerHandle) -> None:
         with suppress(LinkClosed):
-            await peer.link.call(ToWorker.reload, self._pool.setup)
+            await worker.link.call(ToWorker.reload, self._pool.setup)
 
 
 def _announce_through(router: Router, tree: Tree) -> None:
@@ -142,10 +144,10 @@ def _announce_through(router: Router, tree: Tree) -> None:
     tree.services.bus.on_subscribe = directory.note_subscriber
 
 
-async def _drain(peer: Peer, seconds: float) -> bool:
+async def _drain(worker: WorkerHandle, seconds: float) -> bool:
     with suppress(LinkClosed, TimeoutError, BeamtreeError):
-        async with asyncio.timeout(seconds + _LATE_ANSWER):
-            return await peer.link.call(ToWorker.drain, seconds)
+        async with asyncio.timeout(seconds + _ANSWER_MARGIN):
+            return await worker.link.call(ToWorker.drain, seconds)
     return False
 
 

@@ -17,11 +17,11 @@ from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
 
 
 class HeadService:
-    """Serves `ToHead` on its `link`. `runs` are those in the worker's memory."""
+    """The head's end of one worker's `link`, which serves `ToHead`. `runs` are those in the worker's memory."""
 
     def __init__(self, worker: str, tree: Tree, note_load: Callable[[int], None]) -> None:
         self.link = Link(self)
-        self.resignation: str | None = None
+        self.why_stopped: str | None = None
         self.runs: set[str] = set()
         self._worker = worker
         self._services = tree.services
@@ -44,8 +44,8 @@ class HeadService:
         self.link.runs = runs
         self._note_load(runs)
 
-    def resign(self, why: str) -> None:
-        self.resignation = why
+    def report_stopped(self, why: str) -> None:
+        self.why_stopped = why
 
     async def run_batch(self, batch: Batch) -> Answer:
         return await cast("OwnedJournal", self._services.journal).run_batch(batch)

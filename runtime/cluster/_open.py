@@ -1,4 +1,4 @@
-"""The way in, which works without Ray for long enough to say that it is missing."""
+"""Opens a cluster. It imports Ray late, so that it can say when Ray is missing."""
 
 from __future__ import annotations
 

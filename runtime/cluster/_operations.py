@@ -1,6 +1,6 @@
 """The operations of a whole cluster.
 
-The head answers most as any replica does. Those that look at actors ask every worker, and wait for none that is silent.
+The head answers most as any replica does. Those that show actors ask every worker, and wait for none that is silent.
 The `Router` takes a few to one worker.
 """
 
@@ -14,8 +14,8 @@ from typing import Any, Self, TypeVar, cast
 
 from runtime._keys import RUNTIME_SESSION
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._merge import as_its_own, label_as_heads, merge, relabel, relabel_inspection, session_of
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._merge import for_worker, label_as_head, merge, relabel, relabel_inspection, session_of
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._router import Router
 from runtime.control import LocalOperations, answers, through_queue
 from runtime.control import operations as ops
@@ -24,17 +24,17 @@ from runtime.errors import BeamtreeError, UsageError
 T = TypeVar("T")
 
 _MERGED = (ops.Dump, ops.DeadLetters, ops.Metrics)
-_LOOK_EVERY = 0.5
-_LONGEST_LOOK = 30.0
+_CHECK_EVERY = 0.5
+_QUERY_TIMEOUT = 30.0
 
 
 class ClusterOperations:
-    """Build it on the head's loop. It answers from then on, and has workers to ask once its `pool` is set."""
+    """The `Operations` of a cluster. Build it on the head's loop. It has workers to ask once its `pool` is set."""
 
     def __init__(self, local: LocalOperations) -> None:
         self._local = local
         self._loop = local.loop
-        self.pool: asyncio.Future[Pool] = asyncio.get_running_loop().create_future()
+        self.pool: asyncio.Future[WorkerPool] = asyncio.get_running_loop().create_future()
         self.started = False
 
     def __enter__(self) -> Self:
@@ -47,7 +47,7 @@ class ClusterOperations:
     async def perform(self, operation: ops.Operation[ops.A]) -> ops.A:
         answer: object
         if isinstance(operation, _MERGED):
-            parts = await _look_at_all(self._peers(vars(operation).get("session")), operation)
+            parts = await _query_all(self._workers(vars(operation).get("session")), operation)
             answer = merge(operation, await self._local.perform(operation), parts)  # by now it knows who is silent
         elif isinstance(operation, ops.Why):
             answer = await through_queue(await self._why(operation), operation, self.perform)
@@ -89,66 +89,66 @@ class ClusterOperations:
         return not isinstance(operation, ops.Submit | ops.Wait)
 
     async def _inspect(self, asked: ops.Inspect) -> answers.Inspection:
-        for peer, found in (await _look_at_all(self._peers(asked.key.partition("/")[0]), asked)).items():
+        for worker, found in (await _query_all(self._workers(asked.key.partition("/")[0]), asked)).items():
             if found:
-                return relabel_inspection(found, peer)
+                return relabel_inspection(found, worker)
         found = await self._local.perform(asked)
-        label_as_heads(found["actor"])
+        label_as_head(found["actor"])
         return found
 
     async def _route(self, operation: ops.Operation[Any]) -> object:
         return await Router(await asyncio.shield(self.pool)).perform(operation)
 
-    def _peers(self, session: str | None = None) -> list[Peer]:
+    def _workers(self, session: str | None = None) -> list[WorkerHandle]:
         """Those that may have the session."""
         anywhere = session is None or not session.startswith("_")
         ready = self.pool.result().ready.values() if self.pool.done() else ()
-        return [peer for peer in ready if anywhere or session == session_of(peer.name)]
+        return [worker for worker in ready if anywhere or session == session_of(worker.name)]
 
     async def _why(self, asked: ops.Why) -> answers.Explanation:
         refusals: list[UsageError] = []
-        parts = await _look_at_all(peers := self._peers(asked.key.partition("/")[0]), asked, refusals)
-        for peer, found in parts.items():
+        parts = await _query_all(workers := self._workers(asked.key.partition("/")[0]), asked, refusals)
+        for worker, found in parts.items():
             if found:
                 cause = self._local.observer.cause_here(found)
-                return {**found, "cause": cause, "chain": [relabel(row, peer) for row in found["chain"]]}
+                return {**found, "cause": cause, "chain": [relabel(row, worker) for row in found["chain"]]}
         try:
             found = await self._local.perform(asked)
         except UsageError as error:
-            if error.kind == "unknown_actor" and (silent := [peer.name for peer in peers if peer.quiet]):
+            if error.kind == "unknown_actor" and (silent := [worker.name for worker in workers if worker.is_silent]):
                 cause = f"{asked.key} may be on {' or '.join(silent)}, which is paused or cut off"
                 raise BeamtreeError("loop_blocked", f"{cause}; its sessions move after journal.lease") from None
             # The worker that has the session may know why there is no such actor.
             better = (each for each in refusals if each.message != error.message and not asked.key.startswith("_"))
             raise next(better, error) from None
         for row in found["chain"]:
-            label_as_heads(row)
+            label_as_head(row)
         return found
 
     async def _health(self) -> answers.Condition:
         health = await self._local.perform(ops.Health())
         health["temporary"] = False
-        if health["ready"] and not (self.started and any(not peer.quiet for peer in self._peers())):
+        if health["ready"] and not (self.started and any(not worker.is_silent for worker in self._workers())):
             health["ready"], health["reason"] = False, "no worker answers" if self.started else "starting"
         return health
 
 
-async def _look_at_all(
-    peers: list[Peer], operation: ops.Operation[T], refusals: list[UsageError] | None = None
-) -> dict[Peer, T | None]:
-    looks = (_look_at(peer, operation, refusals) for peer in peers)
-    return dict(zip(peers, await asyncio.gather(*looks), strict=True))
+async def _query_all(
+    workers: list[WorkerHandle], operation: ops.Operation[T], refusals: list[UsageError] | None = None
+) -> dict[WorkerHandle, T | None]:
+    queries = (_query(worker, operation, refusals) for worker in workers)
+    return dict(zip(workers, await asyncio.gather(*queries), strict=True))
 
 
-async def _look_at(peer: Peer, operation: ops.Operation[T], refusals: list[UsageError] | None) -> T | None:
-    """None if it has no answer. A worker whose loop is blocked is quiet too, but still answers, so it is asked."""
-    look = asyncio.ensure_future(peer.process.look(as_its_own(operation, peer.name)))
+async def _query(worker: WorkerHandle, operation: ops.Operation[T], refusals: list[UsageError] | None) -> T | None:
+    """None if it has no answer. A worker whose loop is blocked is silent too, but still answers, so it is asked."""
+    query = asyncio.ensure_future(worker.process.query(for_worker(operation, worker.name)))
     try:
-        for waits in range(int(_LONGEST_LOOK / _LOOK_EVERY)):
-            await asyncio.wait([look], timeout=_LOOK_EVERY)
-            if look.done():
-                return look.result()
-            if waits and peer.quiet:
+        for waits in range(int(_QUERY_TIMEOUT / _CHECK_EVERY)):
+            await asyncio.wait([query], timeout=_CHECK_EVERY)
+            if query.done():
+                return query.result()
+            if waits and worker.is_silent:
                 break
     except UsageError as refusal:
         if refusals is not None:
@@ -156,5 +156,5 @@ async def _look_at(peer: Peer, operation: ops.Operation[T], refusals: list[Usage
     except (LinkClosed, BeamtreeError):
         pass
     finally:
-        look.cancel()
+        query.cancel()
     return None

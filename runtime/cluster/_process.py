@@ -27,7 +27,7 @@ _TICK = 0.25
 
 
 class BeamtreeWorker:
-    """Its methods run on Ray's threads, and the Runtime has one to itself. So `look` answers while that is blocked."""
+    """The Ray actor. Its methods run on Ray's threads, so `query` answers while the runtime's loop is blocked."""
 
     def __init__(self) -> None:
         self._worker = Worker()
@@ -47,7 +47,7 @@ class BeamtreeWorker:
     def stop(self) -> None:
         asyncio.run_coroutine_threadsafe(self._worker.stop(), self._loop).result()
 
-    def look(self, operation: Operation[Any]) -> object:
+    def query(self, operation: Operation[Any]) -> object:
         return asyncio.run(outcome_of(lambda: self._worker.perform(operation), CALL_FAILED))  # Ray logs what is raised
 
     def _end_without_head(self) -> None:
@@ -64,12 +64,12 @@ class BeamtreeWorker:
         os._exit(1)
 
 
-class Process:
-    """The head owns the actor, so Ray ends it when the head ends. Whatever finds it dead raises LinkClosed."""
+class WorkerProcess:
+    """The head's handle on a Ray actor, which ends with the head. A call that finds it dead raises LinkClosed."""
 
     def __init__(self, *, cpus: int) -> None:
         options = {"num_cpus": cpus, "scheduling_strategy": "SPREAD", "enable_task_events": False}
-        threads = {"max_concurrency": 4, "concurrency_groups": {"looks": 4}}
+        threads = {"max_concurrency": 4, "concurrency_groups": {"queries": 4}}
         self._actor: Any = cast("Any", ray.remote)(**options, **threads)(BeamtreeWorker).remote()
 
     async def wait_placed(self) -> None:
@@ -78,9 +78,9 @@ class Process:
     async def exchange(self, number: int, batch: bytes) -> bytes:
         return cast("bytes", await _answer(self._actor.exchange.remote, number, batch))
 
-    async def look(self, operation: Operation[A]) -> A:
+    async def query(self, operation: Operation[A]) -> A:
         """For the operations that only read. From any thread."""
-        outcome = await _answer(self._actor.look.options(concurrency_group="looks").remote, operation)
+        outcome = await _answer(self._actor.query.options(concurrency_group="queries").remote, operation)
         if isinstance(outcome, Exception):
             raise outcome
         return cast("A", outcome)

@@ -12,7 +12,7 @@ from runtime.events import Change, Draft, Progress
 
 
 class ProgressSender:
-    """On a worker, until it is closed. While the link is crowded, text waits for the run's next change."""
+    """A worker's sender of one run's progress. While the link is backlogged, text waits for the next change."""
 
     def __init__(self, link: Link, progress: Progress, run: str) -> None:
         self._link = link
@@ -36,7 +36,7 @@ class ProgressSender:
 
     def _send(self) -> None:
         committed, self._changes, self._due = "commit" in self._changes, set(), None
-        updates = [] if self._link.crowded else self._updates()
+        updates = [] if self._link.is_backlogged else self._updates()
         if committed or updates:
             self._link.cast(ToHead.progress, self._run, committed, updates)
 

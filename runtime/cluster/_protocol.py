@@ -19,24 +19,28 @@ Topic = tuple[str | None, str | None]
 DraftUpdate = tuple[str, Draft | str | None]
 """An agent's id in its run, with its new draft, more text for the one that it has, or None at that one's end."""
 
-_LONGEST_BEAT = 0.5
-TRUSTED_BEATS = 4
-"""How long a worker goes by an answered heartbeat. The head gives it up at the fifth beat of silence, or later."""
+_LONGEST_INTERVAL = 0.5
+TRUSTED_HEARTBEATS = 4
+"""For how many intervals a worker relies on an answered heartbeat. The head gives it up after five, or later."""
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """What a worker says of itself once it has started."""
+
     owner: str
     """The name on its sessions' leases."""
     host: str
     pid: int
 
 
-def beat_for(lease: float) -> float:
-    return min(_LONGEST_BEAT, lease / 5)
+def heartbeat_interval(lease: float) -> float:
+    return min(_LONGEST_INTERVAL, lease / 5)
 
 
 class ToWorker(Protocol):
+    """What the head may ask of a worker."""
+
     async def start(self, setup: Setup, head: str) -> Identity:
         """`head` is the head's name as a replica."""
 
@@ -69,10 +73,12 @@ class ToWorker(Protocol):
 
 
 class ToHead(Protocol):
-    async def heartbeat(self, runs: int) -> None:
-        """Once a beat, with how many runs the worker has in hand."""
+    """What a worker may ask of the head."""
 
-    def resign(self, why: str) -> None:
+    async def heartbeat(self, runs: int) -> None:
+        """Once in each interval, with how many runs the worker has in memory."""
+
+    def report_stopped(self, why: str) -> None:
         """It will do no more, though its process lives."""
 
     async def run_batch(self, batch: Batch) -> Answer: ...

@@ -42,8 +42,8 @@ class Placement:
     remote: bool
 
 
-class _ToTheLog(io.TextIOBase):
-    """Ray prints news of its nodes and processes, in colour."""
+class _LogWriter(io.TextIOBase):
+    """A stdout that goes to the log, since Ray prints notices of its nodes and processes, in colour."""
 
     def write(self, text: str) -> int:
         if text.strip():
@@ -69,7 +69,7 @@ def _connection(settings: ClusterSettings) -> Iterator[Placement]:
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMP_DIR else "/tmp"
     with (
         tempfile.TemporaryDirectory(prefix="beamtree-", dir=parent, ignore_cleanup_errors=True) as folder,
-        redirect_stdout(cast("TextIO", _ToTheLog())),
+        redirect_stdout(cast("TextIO", _LogWriter())),
     ):
         # Ray puts the current folder first on the workers' path, where a user's actors.py would shadow ours.
         with chdir(folder):

@@ -1,70 +1,70 @@
-"""Sees that every unfinished run has a worker, and so has every session that is kept awake."""
+"""Gives a worker to every unfinished run, and to every session that is kept awake."""
 
 from __future__ import annotations
 
 import asyncio
 
 from actors import Actor
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._protocol import ToWorker
 from runtime.durable import SUBMITTER_FIRST, marked_sessions
 from runtime.sessions import result_of, run_finished
 
 
 class Reassigner(Actor):
-    """It only hurries things: should it forget a lost worker, that worker's leases run out by themselves."""
+    """The actor that gives ownerless sessions to workers. Should it miss a lost worker, its leases still expire."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._journal = pool.tree.services.journal
         self._to_wake: set[str] = set()
         self._others: set[str] = set()
-        self._look = asyncio.Event()
+        self._heartbeat_came = asyncio.Event()
 
     async def init(self) -> None:
         listeners = self._pool.replicas.on_heartbeat
-        listeners.append(listener := lambda _: self._look.set())
+        listeners.append(listener := lambda _: self._heartbeat_came.set())
         self.exit_stack.callback(listeners.remove, listener)
         self._pool.tree.sessions.directory.on_due = self._resume
         self.start_task(self._handle_lost_workers())
-        self.start_task(self._look_for_orphans())
+        self.start_task(self._place_orphans())
 
     async def _handle_lost_workers(self) -> None:
         while True:
-            peer = await self._pool.lost.get()
-            self.start_task(self._end(peer))
-            if peer.identity:
-                self.start_task(self._take_over_from(peer.identity.owner))
+            worker = await self._pool.lost.get()
+            self.start_task(self._end(worker))
+            if worker.identity:
+                self.start_task(self._take_over_from(worker.identity.owner))
 
-    async def _end(self, peer: Peer) -> None:
+    async def _end(self, worker: WorkerHandle) -> None:
         """At once: a call of its must not begin, or go on, after the run has heard that its outcome is unknown."""
-        await peer.process.kill()
-        if peer.identity:  # it may have opened sessions since it was given up
-            await self._journal.expire(peer.identity.owner)
+        await worker.process.kill()
+        if worker.identity:  # it may have opened sessions since it was given up
+            await self._journal.expire(worker.identity.owner)
 
     async def _take_over_from(self, owner: str) -> None:
         await self._journal.expire(owner)
         await self._announce_missed_endings()
 
-    async def _look_for_orphans(self) -> None:
+    async def _place_orphans(self) -> None:
         """After each of the head's heartbeats, which come when a replica joins, leaves or dies.
 
         After an outage, when every lease has run out though the workers are well, a heartbeat gives them time to renew.
         """
         pool, sessions = self._pool, self._pool.tree.sessions
-        await self._read_marks()
+        await self._find_marked()
         while not sessions.draining:
-            self._look.clear()
+            self._heartbeat_came.clear()
             gone, self._others = self._others - pool.replicas.others.keys(), set(pool.replicas.others)
             age = 0.0 if gone else min(SUBMITTER_FIRST, pool.tree.services.clock.now() - pool.replicas.own.started_at)
             for session in await self._journal.orphans(sessions.directory.owner, age):
                 self._resume(session)
             if gone:
-                await self._read_marks()
+                await self._find_marked()
             await self._wake_marked()
-            await self._look.wait()
+            await self._heartbeat_came.wait()
 
-    async def _read_marks(self) -> None:
+    async def _find_marked(self) -> None:
         """A replica that has gone may have kept sessions awake, or have had other code."""
         await self._pool.tree.sessions.directory.wake_diverged()
         self._to_wake |= await marked_sessions(self._pool.tree.services)

@@ -12,7 +12,7 @@ from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, 
 
 
 class RemoteAdmission:
-    """An `Admission`. A request costs one round trip, and its stream none."""
+    """The head's `Admission`, from a worker. A request costs one round trip, and its stream none."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -58,6 +58,8 @@ class RemoteBudget:
 
 
 class _RemoteReservation:
+    """A reservation that the head holds under a number."""
+
     def __init__(self, link: Link, number: int, claim: Claim) -> None:
         self.claim = claim
         self._link = link

@@ -19,7 +19,7 @@ _fields_of = attrgetter("type", "session", "run", "key", "task", "depth", "data"
 
 
 class Reporter:
-    """Only text is ever dropped. The other events are few, since no step begins without the head's permit."""
+    """A worker's sender of events. It drops only text: the rest are few, since each step needs the head's permit."""
 
     def __init__(self, link: Link, bus: EventBus, erasing: Container[str]) -> None:
         self._link = link
@@ -42,7 +42,7 @@ class Reporter:
     def _send_text(self, event: Event) -> None:
         if self._watched.isdisjoint([(None, None), (event.session, None), (None, event.run)]):
             return
-        if self._link.crowded:
+        if self._link.is_backlogged:
             self._lost[event.session, event.run] += 1
         else:
             self._send(event)
@@ -58,7 +58,7 @@ def log_through(link: Link, level: int) -> None:
     loop = asyncio.get_running_loop()
 
     def send(_logger: object, method: str, fields: EventDict) -> EventDict:
-        if not link.crowded:
+        if not link.is_backlogged:
             its_level = logging.getLevelNamesMapping().get(method.upper(), logging.ERROR)
             event = str(fields.pop("event", ""))
             plain = {name: _plain(value) for name, value in fields.items() if name != "level"}

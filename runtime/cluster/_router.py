@@ -14,21 +14,21 @@ from typing import Any
 
 from registry import Key
 from runtime.cluster._link import LinkClosed
-from runtime.cluster._merge import as_its_own, session_of
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._merge import for_worker, session_of
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._protocol import ToWorker
 from runtime.control import check_amounts, unknown_actor
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 
-_PATIENCE = 30.0  # for there to be any worker
+_WAIT_FOR_A_WORKER = 30.0
 _PAUSE = 0.1
 
 
 class Router:
-    """Use it on the head's loop. It takes `Submit`, `Wait`, `Kill` and `Restart`."""
+    """The way from the head to a worker for `Submit`, `Wait`, `Kill` and `Restart`. Use it on the head's loop."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: WorkerPool) -> None:
         self._pool = pool
         self._sessions = pool.tree.sessions
 
@@ -52,15 +52,15 @@ class Router:
 
     async def _send(self, operation: ops.Operation[Any]) -> Any:
         while not self._needs_no_worker(operation):
-            peer = await self._choose(operation)
+            worker = await self._choose(operation)
             try:
-                return await self._ask(peer, operation)
+                return await self._ask(worker, operation)
             except LinkClosed:
                 if not _is_repeatable(operation):
                     effect = "this may or may not have taken effect; look, and try again"
-                    raise BeamtreeError("worker_lost", f"{peer.name} was lost, and {effect}") from None
+                    raise BeamtreeError("worker_lost", f"{worker.name} was lost, and {effect}") from None
             except BeamtreeError as error:
-                if not self._is_moving(error.kind, peer):
+                if not self._is_moving(error.kind, worker):
                     raise
             await asyncio.sleep(_PAUSE)
         return await self._pool.tree.operations.perform(operation)
@@ -71,28 +71,28 @@ class Router:
             return True
         return _is_repeatable(operation) and not self._pool.ready and self._pool.replicas.successor() is not None
 
-    def _is_moving(self, refusal: str, peer: Peer) -> bool:
+    def _is_moving(self, refusal: str, worker: WorkerHandle) -> bool:
         """A worker that stops while the daemon goes on is about to be replaced, even if the pool has yet to hear."""
         if refusal in ("stopped", "draining"):
-            return peer not in self._pool or not self._sessions.draining
-        return refusal == "not_running" and peer not in self._pool
+            return worker not in self._pool or not self._sessions.draining
+        return refusal == "not_running" and worker not in self._pool
 
-    async def _ask(self, peer: Peer, operation: ops.Operation[Any]) -> Any:
-        if peer.quiet and not _is_repeatable(operation):
-            silence = f"{peer.name} has been silent for {peer.silence:g} s"
+    async def _ask(self, worker: WorkerHandle, operation: ops.Operation[Any]) -> Any:
+        if worker.is_silent and not _is_repeatable(operation):
+            silence = f"{worker.name} has been silent for {worker.silent_for:g} s"
             raise BeamtreeError("loop_blocked", f"{silence}; nothing was done. Try again once it is back or replaced")
-        answer = await peer.link.call(ToWorker.perform, as_its_own(operation, peer.name))
+        answer = await worker.link.call(ToWorker.perform, for_worker(operation, worker.name))
         if isinstance(operation, ops.Submit) and self._pool.sessions.get(answer["session"]) is None:
-            self._pool.sessions.put(answer["session"], peer)
+            self._pool.sessions.put(answer["session"], worker)
         return answer
 
-    async def _choose(self, operation: ops.Operation[Any]) -> Peer:
+    async def _choose(self, operation: ops.Operation[Any]) -> WorkerHandle:
         pool = self._pool
-        if peer := pool.runs.where(vars(operation).get("id")):
-            return peer
+        if worker := pool.runs.where(vars(operation).get("id")):
+            return worker
         session, owner = await self._find(operation)
         try:
-            async with asyncio.timeout(None if isinstance(operation, ops.Wait) else _PATIENCE):
+            async with asyncio.timeout(None if isinstance(operation, ops.Wait) else _WAIT_FOR_A_WORKER):
                 await pool.wait_any()
         except TimeoutError:
             raise BeamtreeError("busy", "no worker is up; `dump` shows what they wait for") from None
@@ -123,10 +123,10 @@ class Router:
             pass
         return None, None
 
-    def _named(self, session: str, key: str) -> Peer:
-        for peer in self._pool.ready.values():
-            if session == session_of(peer.name):
-                return peer
+    def _named(self, session: str, key: str) -> WorkerHandle:
+        for worker in self._pool.ready.values():
+            if session == session_of(worker.name):
+                return worker
         raise unknown_actor(key)
 
 

@@ -25,6 +25,8 @@ _MOST_SOURCE_BYTES = 20_000_000
 
 @dataclass(frozen=True, slots=True)
 class Setup:
+    """What the head sends a worker at its start and at each reload."""
+
     config: Config = field(repr=False)
     environment: dict[str, str] = field(repr=False)
     sources: dict[Path, bytes] = field(repr=False)
@@ -46,19 +48,19 @@ class Setup:
             structlog.get_logger().bind().get_effective_level() if structlog.is_configured() else logging.INFO,
         )
 
-    def install(self, spare: Path) -> Config:
-        """On a worker. Unless this machine has the same modules in the same place, it gets copies in `spare`."""
+    def install(self, copy_folder: Path) -> Config:
+        """On a worker. Unless this machine has the same modules in the same place, it gets copies in `copy_folder`."""
         os.environ.update(self.environment)
         with suppress(OSError):
             os.chdir(self.cwd)
         path = self.config.path
-        if path is None or not (spare.exists() or self._differs_from(path.parent)):
+        if path is None or not (copy_folder.exists() or self._differs_from(path.parent)):
             return self.config
-        spare.mkdir(mode=0o700, exist_ok=True)
+        copy_folder.mkdir(mode=0o700, exist_ok=True)
         for name, source in self.sources.items():
-            (spare / name).parent.mkdir(parents=True, exist_ok=True)
-            (spare / name).write_bytes(source)
-        return self.config.model_copy(update={"path": spare / path.name})
+            (copy_folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (copy_folder / name).write_bytes(source)
+        return self.config.model_copy(update={"path": copy_folder / path.name})
 
     def _differs_from(self, folder: Path) -> bool:
         try:

@@ -8,6 +8,7 @@ import os
 import secrets
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
@@ -17,10 +18,10 @@ from actors.lowlevel import log
 from runtime._assembly import Parts, Tree
 from runtime._descriptors import allow_many_sockets
 from runtime._runtime import HostedRuntime
-from runtime.cluster._contact import Contact, now
+from runtime._signals import Condition
 from runtime.cluster._link import Link
 from runtime.cluster._progress import ProgressSender
-from runtime.cluster._protocol import TRUSTED_BEATS, Identity, ToHead, Topic, beat_for
+from runtime.cluster._protocol import TRUSTED_HEARTBEATS, Identity, ToHead, Topic, heartbeat_interval
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._reporter import Reporter, log_through
 from runtime.cluster._setup import Setup
@@ -29,9 +30,41 @@ from runtime.control import Operation
 from runtime.errors import UsageError
 from runtime.journal import relayed_journal
 
+_CLOCK = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)  # it goes on while the machine sleeps
+
+
+def _now() -> float:
+    return time.clock_gettime(_CLOCK)
+
+
+class HeadContact:
+    """A worker's knowledge that its head is alive, and has not given it up.
+
+    A permit or a commit's answer may have been delayed by a pause, so neither shows that a call may still begin. An
+    answered heartbeat does, for a time that is counted from its sending and ends before the head would give up.
+    """
+
+    def __init__(self) -> None:
+        self._parent = os.getppid()
+        self._until = 0.0
+        self._confirmed = Condition()
+
+    @property
+    def orphaned(self) -> bool:
+        """Ray on this machine has died, as a private one does with the head. From any thread."""
+        return os.getppid() != self._parent
+
+    def confirm(self, until: float) -> None:
+        self._until = until
+        self._confirmed.notify()
+
+    async def wait_confirmed(self) -> None:
+        while _now() >= self._until or self.orphaned:
+            await self._confirmed.wait()
+
 
 class Worker:
-    """Serves `ToWorker` on its `link`.
+    """A worker's runtime, and its end of the `link`, which serves `ToWorker`.
 
     This end is never closed. Without a head, calls wait until the process ends: if they failed, so would runs that
     another worker could finish.
@@ -39,39 +72,39 @@ class Worker:
 
     def __init__(self) -> None:
         self.link = Link(self)
-        self.contact = Contact()
+        self.contact = HeadContact()
         self.config: Config | None = None
         """What it started with, once it has."""
         self._admission = RemoteAdmission(self.link)
-        self._spare = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
+        self._copy_folder = Path(tempfile.gettempdir(), f"beamtree-{secrets.token_hex(8)}")
         self._followed: dict[str, ProgressSender] = {}
         self._stopping = asyncio.Event()
         self._tree: Tree | None = None
-        self._life: asyncio.Task[None] | None = None
+        self._running: asyncio.Task[None] | None = None
 
     async def start(self, setup: Setup, head: str) -> Identity:
         allow_many_sockets()
         log_through(self.link, setup.log_level)
         started = asyncio.get_running_loop().create_future()
-        self._life = asyncio.create_task(self._live(setup, head, started))
-        await asyncio.wait([started, self._life], return_when=asyncio.FIRST_COMPLETED)
-        if self._life.done():
-            self._life.result()
+        self._running = asyncio.create_task(self._run(setup, head, started))
+        await asyncio.wait([started, self._running], return_when=asyncio.FIRST_COMPLETED)
+        if self._running.done():
+            self._running.result()
         return Identity(self._runtime.tree.sessions.directory.owner, os.uname().nodename, os.getpid())
 
-    async def _live(self, setup: Setup, head: str, started: asyncio.Future[None]) -> None:
+    async def _run(self, setup: Setup, head: str, started: asyncio.Future[None]) -> None:
         async with AsyncExitStack() as stack:
-            stack.callback(shutil.rmtree, self._spare, ignore_errors=True)
-            config, journal = setup.install(self._spare), None
+            stack.callback(shutil.rmtree, self._copy_folder, ignore_errors=True)
+            config, journal = setup.install(self._copy_folder), None
             await _import_code(config)
             if config.journal.postgres_url() is None:
                 relay = relayed_journal(
-                    lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_last_call, self._listen
+                    lambda batch: self.link.call(ToHead.run_batch, batch), self.link.wait_until_due, self._listen
                 )
                 journal = await stack.enter_async_context(relay)
             parts = Parts(journal, self._admission, RemoteBudget(self.link), self.contact.wait_confirmed, head=head)
             self._runtime = HostedRuntime(config, parts=parts, resume=False)
-            self._heartbeats = asyncio.create_task(self._send_heartbeats(beat_for(config.journal.lease)))
+            self._heartbeats = asyncio.create_task(self._send_heartbeats(heartbeat_interval(config.journal.lease)))
             await stack.enter_async_context(self._runtime)
             self._join(self._runtime.tree)
             self.config = config
@@ -100,34 +133,34 @@ class Worker:
 
     async def stop(self) -> None:
         self._stopping.set()
-        if self._life:
-            await self._life
+        if self._running:
+            await self._running
 
     async def stop_without_head(self) -> None:
         """A head that was only paused may be back before the process has ended."""
-        self.link.cast(ToHead.resign, "it had not heard from the head for twice journal.lease")
+        self.link.cast(ToHead.report_stopped, "it had not heard from the head for twice journal.lease")
         await self.stop()
 
-    async def _send_heartbeats(self, beat: float) -> None:
+    async def _send_heartbeats(self, interval: float) -> None:
         """From before the runtime starts, since that joins the replicas only while the head answers."""
         while (tree := self._tree) is None or tree.root.alive:
             self.link.runs = runs = len(tree.sessions.directory.runs) if tree else 0
-            sent = now()
+            sent = _now()
             await self.link.call(ToHead.heartbeat, runs)
-            self.contact.confirm(sent + TRUSTED_BEATS * beat)
-            await asyncio.sleep(beat)
+            self.contact.confirm(sent + TRUSTED_HEARTBEATS * interval)
+            await asyncio.sleep(interval)
         if not self._stopping.is_set():
-            self.link.cast(ToHead.resign, f"its root supervisor has died: {await tree.root.wait()}")
+            self.link.cast(ToHead.report_stopped, f"its root supervisor has died: {await tree.root.wait()}")
 
     async def perform(self, operation: Operation[Any]) -> Any:
-        """One that only looks may come from any thread."""
+        """One that only reads may come from any thread."""
         return await self._runtime.tree.operations.perform(operation)
 
     async def serve(self, name: str, data: str) -> str:
         return await self._runtime.tree.services.replicas.calls.serve(name, data)
 
     async def reload(self, setup: Setup) -> None:
-        config = setup.install(self._spare)
+        config = setup.install(self._copy_folder)
         try:
             await _import_code(config)
         except UsageError as error:  # the head and the other workers have taken it, so this one does too

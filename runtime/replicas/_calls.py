@@ -1,4 +1,4 @@
-"""Calls from one replica to another. The request and the reply are letters in the journal, and a notice brings each.
+"""Calls from one replica to another. The request and the reply are `Mail` in the journal, and a notice brings each.
 
 A replica that is lost may or may not have done what it was asked. So a call must be safe to make again, as one with a
 message's id is.
@@ -48,8 +48,8 @@ class Elsewhere(BeamtreeError):
         return type(self), (self.session, self.replica)
 
 
-class _Letter(Value):
-    """Other versions read it, so a field may be added but never changed.
+class _Envelope(Value):
+    """The body of one `Mail`. Other versions read it, so a field may be added but never changed.
 
     `name` is the call's, or the kind of its error; `data` is its arguments or its result as JSON, or the message.
     """
@@ -71,7 +71,7 @@ class _Sent(NamedTuple):
 class Remote(Generic[*Ts, R]):
     """A function that every replica has. Its arguments and its result cross as JSON, by its annotations."""
 
-    def __init__(self, calls: Calls, name: str, function: Callable[[*Ts], Awaitable[R]]) -> None:
+    def __init__(self, calls: ReplicaCalls, name: str, function: Callable[[*Ts], Awaitable[R]]) -> None:
         self._calls = calls
         self._name = name
         self._function = function
@@ -103,8 +103,8 @@ class Remote(Generic[*Ts, R]):
         return TypeAdapter(get_type_hints(self._function)["return"])
 
 
-class Calls:
-    """Use it on the runtime's loop.
+class ReplicaCalls:
+    """The calls that this replica makes and serves. Use it on the runtime's loop.
 
     Attributes:
         direct: Ways to the `serve` of some replicas that need no mail, as a head has to its workers. By name.
@@ -121,7 +121,7 @@ class Calls:
         self._known: set[str] = set()
         self._heartbeats = 0
         self._has_mail = Latch()
-        members.on_heartbeat.append(self._review)
+        members.on_heartbeat.append(self._after_heartbeat)
         for topic in (MAIL, MISSED):
             notices.listen(topic, lambda: self._has_mail.set())
 
@@ -177,7 +177,7 @@ class Calls:
             return await direct(name, data)
         with self._requests.open(_Sent(to, self._heartbeats)) as request:
             if to not in self._members.others:
-                self._members.hurry()
+                self._members.heartbeat_now()
             await self._journal.fail_fast.commit(None, self._mail(to, "call", request.number, name, data))
             return cast("str", await request.wait())
 
@@ -193,27 +193,27 @@ class Calls:
             self._has_mail = Latch()
             # Mail that waited out a pause may have been withdrawn.
             await self._members.lease_term.wait_current(self._clock)
-            if letters := await self._journal.mail(self._members.own.name):
-                commit_unawaited(self._journal, *(DropMail(each.to, each.id) for each in letters))
+            if mail := await self._journal.mail(self._members.own.name):
+                commit_unawaited(self._journal, *(DropMail(each.to, each.id) for each in mail))
                 self._has_mail.set()  # there may be more than one read gives
-                for each in letters:
-                    self._receive(_Letter.model_validate_json(each.body))
+                for each in mail:
+                    self._receive(_Envelope.model_validate_json(each.body))
 
     def close(self) -> None:
         self._serving.close()
         self._requests.close()
 
-    def _receive(self, letter: _Letter) -> None:
-        key = letter.sender, letter.number
-        if letter.type == "call":
-            self._serving.start(key, letter.name, partial(self.serve, letter.name, letter.data))
-        elif letter.type == "cancel":
+    def _receive(self, envelope: _Envelope) -> None:
+        key = envelope.sender, envelope.number
+        if envelope.type == "call":
+            self._serving.start(key, envelope.name, partial(self.serve, envelope.name, envelope.data))
+        elif envelope.type == "cancel":
             self._serving.withdraw(key)
-        elif letter.type == "result":
-            self._requests.answer(letter.number, letter.data)
+        elif envelope.type == "result":
+            self._requests.answer(envelope.number, envelope.data)
         else:
-            error = UsageError if letter.type == "usage_error" else BeamtreeError
-            self._requests.answer(letter.number, error(letter.name, letter.data))
+            error = UsageError if envelope.type == "usage_error" else BeamtreeError
+            self._requests.answer(envelope.number, error(envelope.name, envelope.data))
 
     def _reply(self, key: tuple[str, int], outcome: str | BeamtreeError) -> None:
         to, number = key
@@ -229,7 +229,7 @@ class Calls:
         to, number = request.about.to, request.number
         commit_unawaited(self._journal, DropMail(to, self._mail_id("call", number)), self._mail(to, "cancel", number))
 
-    def _review(self, lapsed: bool) -> None:
+    def _after_heartbeat(self, lapsed: bool) -> None:
         """After a heartbeat. If this replica has lapsed, those that called it have asked another by now."""
         alive = self._members.others.keys()
         gone, self._known = self._known - alive, set(alive)
@@ -244,11 +244,11 @@ class Calls:
             if lapsed or to in gone or (to not in alive and self._heartbeats > heartbeats + 1):
                 request.settle(replica_lost(to))
             elif to not in alive:
-                self._members.hurry()
+                self._members.heartbeat_now()
 
     def _mail(self, to: str, type: Any, number: int, name: str = "", data: str = "") -> Mail:
-        letter = _Letter(type=type, sender=self._members.own.name, number=number, name=name, data=data)
-        return Mail(to, self._mail_id(type, number), letter.model_dump_json(exclude_defaults=True))
+        envelope = _Envelope(type=type, sender=self._members.own.name, number=number, name=name, data=data)
+        return Mail(to, self._mail_id(type, number), envelope.model_dump_json(exclude_defaults=True))
 
     def _mail_id(self, type: str, number: int) -> str:
         return f"{self._members.own.name}/{type}/{number}"

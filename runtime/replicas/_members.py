@@ -55,7 +55,7 @@ class Replica(Value):
 
 
 class LeaseTerm:
-    """Until when this process's leases are sure to last. After a pause, it may not have heard that they are lost."""
+    """The time for which this process's leases are sure to last. After a pause, they may be lost unnoticed."""
 
     def __init__(self) -> None:
         self._until = math.inf
@@ -76,7 +76,7 @@ class LeaseTerm:
 
 
 class Members:
-    """Use it on the runtime's loop. Any thread may read `own` and `others`, which are replaced and never changed.
+    """The live replicas. Use it on the runtime's loop; any thread may read `own` and `others`, which are replaced.
 
     Attributes:
         shared: Other runtimes may use the journal.
@@ -100,22 +100,22 @@ class Members:
         self._clock = clock
         self._due = Latch()
         self._first_expiry = math.inf
-        notices.listen(MEMBERS, lambda name: None if name == self.own.name else self.hurry())
-        notices.listen(MISSED, self.hurry)
+        notices.listen(MEMBERS, lambda name: None if name == self.own.name else self.heartbeat_now())
+        notices.listen(MISSED, self.heartbeat_now)
 
     def update(self, **facts: object) -> None:
         """Change what this replica says of itself. The others hear of it at once."""
         if (own := self.own.model_copy(update=facts)) != self.own:
             self.own = own
-            self.hurry()
+            self.heartbeat_now()
 
     @property
     def has_peers(self) -> bool:
         """Whether any other is alive, apart from those of its own cluster."""
         return any(each.head is None or each.head != self.own.head for each in self.others.values())
 
-    def hurry(self) -> None:
-        """Have the next heartbeat now."""
+    def heartbeat_now(self) -> None:
+        """Bring the next heartbeat forward."""
         if self.shared:
             self._due.set()
 

@@ -14,7 +14,7 @@ from runtime.journal import Journal, Notify, Write
 
 
 class Notices:
-    """A topic that nobody listens to is ignored, since it may be a later version's."""
+    """This replica's sender and receiver of notices. An unknown topic is ignored, as a later version's may be."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

@@ -11,7 +11,7 @@ from runtime._clock import Clock
 from runtime._keys import system_key
 from runtime.errors import BeamtreeError
 from runtime.journal import Journal
-from runtime.replicas._calls import Calls
+from runtime.replicas._calls import ReplicaCalls
 from runtime.replicas._members import Members
 from runtime.replicas._notices import Notices
 from runtime.replicas._watches import Watches
@@ -21,25 +21,28 @@ _LEAVING_SECONDS = 2.0
 
 
 class Replicas(Members):
-    """It outlives its actor. Whoever renews the leases sends its heartbeats."""
+    """The live replicas, with the `calls`, `notices` and `watches` between them.
+
+    It outlives its actor. Whoever renews the leases sends its heartbeats.
+    """
 
     def __init__(self, journal: Journal, clock: Clock, *, shared: bool = False) -> None:
         self.notices = Notices(journal)
         super().__init__(journal, clock, self.notices, shared=shared)
-        self.calls = Calls(journal, clock, self, self.notices)
+        self.calls = ReplicaCalls(journal, clock, self, self.notices)
         self.watches = Watches(journal, self, self.notices)
         self.leaving = False
 
-    def child_specs(self) -> list[ChildSpec[Listener]]:
-        return [ChildSpec(Listener, system_key("replicas"), (self, self._journal))] if self.shared else []
+    def child_specs(self) -> list[ChildSpec[NoticeListener]]:
+        return [ChildSpec(NoticeListener, system_key("replicas"), (self, self._journal))] if self.shared else []
 
     def begin_leaving(self) -> None:
         """The tree is about to stop, and not only the listener."""
         self.leaving = True
 
 
-class Listener(Actor):
-    """Hears the notices for this replica, and reads its mail. It stops after all that works, and before the journal."""
+class NoticeListener(Actor):
+    """The actor that receives this replica's notices and mail. It stops after the work, and before the journal."""
 
     trap_exit = True
 

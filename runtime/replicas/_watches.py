@@ -10,14 +10,14 @@ from runtime.journal import MISSED, PROGRESS, Journal, Unwatch, Watch
 from runtime.replicas._members import Members
 from runtime.replicas._notices import Notices, commit_unawaited
 
-_SECOND_LOOK = 0.05  # for a commit that was under way as the watch was stored
+_TELL_AGAIN_AFTER = 0.05  # for a commit that was under way as the watch was stored
 
 Watcher = Callable[[bool], object]
 """Hears that it should read the run again, and whether that may have ended."""
 
 
 class Watches:
-    """A watch is stored only while there are other replicas, and only for a run that is not in `local`."""
+    """The runs that are watched here. A watch is stored only if there are other replicas and the run is not `local`."""
 
     def __init__(self, journal: Journal, members: Members, notices: Notices) -> None:
         self.local: Container[str] = ()
@@ -26,7 +26,7 @@ class Watches:
         self._watchers: dict[str, dict[object, tuple[Watcher, bool]]] = {}
         self._stored: dict[str, bool] = {}
         self._others: set[str] = set()
-        members.on_heartbeat.append(self._review_all)
+        members.on_heartbeat.append(self._after_heartbeat)
         notices.listen(PROGRESS, lambda run, ended: self._tell([run], ended))
         notices.listen(MISSED, lambda: self._tell(list(self._stored)))
 
@@ -57,7 +57,7 @@ class Watches:
         """Of one that was `local`, and so had no watch."""
         self._tell([run])
 
-    def _review_all(self, lapsed: bool) -> None:
+    def _after_heartbeat(self, lapsed: bool) -> None:
         if lapsed:  # its watches may have been removed
             commit_unawaited(self._journal, *(Unwatch(run, self._members.own.name) for run in self._stored))
             self._stored.clear()
@@ -69,7 +69,7 @@ class Watches:
 
     def _tell_twice(self, run: str) -> None:
         self._tell([run])
-        asyncio.get_running_loop().call_later(_SECOND_LOOK, self._tell, [run])
+        asyncio.get_running_loop().call_later(_TELL_AGAIN_AFTER, self._tell, [run])
 
     def _tell(self, runs: Iterable[str], ended: bool = True) -> None:
         for run in runs:

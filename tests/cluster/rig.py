@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from runtime.cluster._exchange import WorkerEndpoint, carry
+from runtime.cluster._exchange import WorkerEndpoint, exchange_batches
 from runtime.control import Client
 from runtime.control import operations as ops
 from tests.support.cli import Process, Project
@@ -54,7 +54,7 @@ async def joined(head, worker):
         calls.append(batch)
         return endpoint.exchange(number, batch)
 
-    carrier = asyncio.create_task(carry(head, exchange))
+    carrier = asyncio.create_task(exchange_batches(head, exchange))
     try:
         yield calls
     finally:

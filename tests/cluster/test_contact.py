@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from runtime import Role, Runtime
-from runtime.cluster._exchange import WorkerEndpoint, carry
+from runtime.cluster._exchange import WorkerEndpoint, exchange_batches
 from runtime.cluster._head_service import HeadService
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._setup import Setup
@@ -44,7 +44,7 @@ async def delaying(model, question):
     setup = {"roles": {"clerk": Role(tools=[f"{__name__}:pay"])}, "resume": False}
     async with served(model) as wire, Runtime(Config(journal={"lease": LEASE}), model=wire, **setup) as head:
         service = HeadService("worker-1", head._tree, lambda runs: None)
-        carrier = asyncio.create_task(carry(service.link, exchange))
+        carrier = asyncio.create_task(exchange_batches(service.link, exchange))
         await service.link.call(ToWorker.start, Setup.gather(head._config, remote=False), "its head")
         try:
             yield worker, pause

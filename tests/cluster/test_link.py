@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from runtime.cluster import _link
-from runtime.cluster._exchange import WorkerEndpoint, carry
+from runtime.cluster._exchange import WorkerEndpoint, exchange_batches
 from runtime.cluster._link import Link, LinkClosed
 from runtime.cluster._reporter import Reporter
 from runtime.errors import BeamtreeError, UsageError
@@ -78,7 +78,7 @@ async def test_commits_made_at_slightly_different_times_share_a_call():
             await journal.commit(None)
 
     worker = Link(None)
-    relay = relayed_journal(partial(worker.call, Head.run_batch), worker.wait_last_call)
+    relay = relayed_journal(partial(worker.call, Head.run_batch), worker.wait_until_due)
     async with joined(Link(Head()), worker) as calls, relay as journal:
         await asyncio.gather(*map(run, (0, 5, 10)))
     assert len(calls) == 1 + 20
@@ -116,7 +116,7 @@ async def test_order_is_kept_both_ways_however_the_calls_are_delayed(seed):
             await asyncio.sleep(chance.random() / 20)
         await link.call(Far.double, 1)
 
-    carrier = asyncio.create_task(carry(head, exchange))
+    carrier = asyncio.create_task(exchange_batches(head, exchange))
     await asyncio.gather(talk(head), talk(worker))
     carrier.cancel()
     await asyncio.wait([carrier])
@@ -131,7 +131,7 @@ async def test_a_full_batch_holds_up_the_next_only_if_there_are_many_runs_to_fil
         link.cast(Far.note, n)
     link.take()
     began = loop.time()
-    await link.wait_last_call()
+    await link.wait_until_due()
     assert loop.time() - began == pytest.approx(seconds)
 
 
@@ -211,7 +211,7 @@ async def test_only_text_that_somebody_reads_crosses():
 
 
 async def test_text_for_a_head_that_is_behind_becomes_a_gap_and_the_ending_is_kept(monkeypatch):
-    monkeypatch.setattr(_link, "_CROWDED", 2)
+    monkeypatch.setattr(_link, "_BACKLOGGED", 2)
     link, bus = Link(None), EventBus()
     Reporter(link, bus, ()).watch((None, None), True)
     for type in ["text"] * 5 + ["run_finished"]:

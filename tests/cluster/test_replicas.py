@@ -11,9 +11,9 @@ from registry import Key
 from runtime import BeamtreeError, Role
 from runtime._assembly import Parts
 from runtime._runtime import HostedRuntime
-from runtime.cluster._exchange import WorkerEndpoint, carry
+from runtime.cluster._exchange import WorkerEndpoint, exchange_batches
 from runtime.cluster._head_service import HeadService
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._protocol import ToWorker
 from runtime.cluster._router import Router
 from runtime.cluster._setup import Setup
@@ -45,7 +45,7 @@ class Cluster:
         parts = Parts(place=lambda session: self.pool.replica_for(session))
         head = HostedRuntime(Config(journal={"lease": lease}), parts=parts, roles=roles, resume=False)
         self.head = await self._stack.enter_async_context(head)
-        self.pool = Pool(head.tree, Setup.gather(head.config, remote=False))
+        self.pool = WorkerPool(head.tree, Setup.gather(head.config, remote=False))
         self.perform, self.journal = Router(self.pool).perform, head.tree.services.journal
         run = self.journal._store.run
 
@@ -59,10 +59,10 @@ class Cluster:
         worker, service = Worker(), HeadService("worker", self.head.tree, lambda runs: None)
         endpoint = WorkerEndpoint(worker.link)
         self._stack.callback(service.close)
-        self._stack.callback(asyncio.create_task(carry(service.link, endpoint.exchange)).cancel)
+        self._stack.callback(asyncio.create_task(exchange_batches(service.link, endpoint.exchange)).cancel)
         identity = await service.link.call(ToWorker.start, self.pool.setup, self.pool.replicas.own.name)
         self._stack.push_async_callback(worker.stop)
-        self.pool.add(peer := Peer(len(self.workers), None, service.link, service.runs, identity))
+        self.pool.add(peer := WorkerHandle(len(self.workers), None, service.link, service.runs, identity))
         self.workers[peer] = worker
         views = [self.pool.replicas, *(each._tree.services.replicas for each in self.workers.values())]
         await until(
@@ -147,19 +147,19 @@ async def test_a_worker_that_does_not_hear_from_its_head_lets_its_leases_and_its
 
 @pytest.mark.ray  # only to import it
 async def test_a_worker_that_reaches_its_head_but_not_the_journal_is_given_up(monkeypatch):
-    from runtime.cluster import _member
+    from runtime.cluster import _proxy
 
     worker = Worker()
     process = SimpleNamespace(wait_placed=partial(asyncio.sleep, 0), exchange=WorkerEndpoint(worker.link).exchange)
-    monkeypatch.setattr(_member, "Process", lambda cpus: process)
+    monkeypatch.setattr(_proxy, "WorkerProcess", lambda cpus: process)
     async with cluster_of(0, lease=1) as cluster:
         member = await cluster.head.start_child(
-            ChildSpec(_member.Member, None, (cluster.pool, 1, 0), restart="temporary")
+            ChildSpec(_proxy.WorkerProxy, None, (cluster.pool, 1, 0), restart="temporary")
         )
         [peer] = (await until(lambda: cluster.pool.ready)).values()
         await until(lambda: peer.was_listed)
         monkeypatch.setattr(worker._tree.services.replicas, "renew", asyncio.Event().wait)
         assert "cannot reach the journal" in str(await member.wait())
         assert cluster.pool.ready == {}
-        worker._life.cancel()
+        worker._running.cancel()
         worker._heartbeats.cancel()

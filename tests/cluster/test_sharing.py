@@ -11,7 +11,7 @@ from runtime import Runtime
 from runtime.calls import SPENT, AccountLimit, Claim, Spend
 from runtime.cluster._head_service import HeadService
 from runtime.cluster._link import Link
-from runtime.cluster._pool import Peer, Pool
+from runtime.cluster._pool import WorkerHandle, WorkerPool
 from runtime.cluster._protocol import Identity, ToHead
 from runtime.cluster._remote import RemoteAdmission, RemoteBudget
 from runtime.cluster._router import Router
@@ -132,8 +132,8 @@ async def test_a_client_never_hears_that_a_worker_is_stopping_while_the_daemon_g
 
     refusals = [refusal]
     async with Runtime(resume=False) as head, joined(link := Link(None), Link(SimpleNamespace(perform=perform))):
-        pool = Pool(head._tree, Setup.gather(head._config, remote=False))
-        pool.add(Peer(1, None, link, identity=Identity("its leases", "host", 1)))
+        pool = WorkerPool(head._tree, Setup.gather(head._config, remote=False))
+        pool.add(WorkerHandle(1, None, link, identity=Identity("its leases", "host", 1)))
         assert await Router(pool).perform(ops.Wait("r")) == "its result"
         refusals.append(refusal)
         pool.tree.sessions.begin_drain()
@@ -147,12 +147,12 @@ async def test_a_follower_hears_an_ending_that_its_worker_committed_and_died_bef
     from runtime.cluster._reassigner import Reassigner
 
     async with Runtime(resume=False) as head:
-        pool = Pool(head._tree, Setup.gather(head._config, remote=False))
+        pool = WorkerPool(head._tree, Setup.gather(head._config, remote=False))
         pool.watch((None, "r"), +1)
         result = Result(id="r", session="s", status="completed", output="done").model_dump_json()
         await pool.tree.services.journal.commit(None, Accept("r", "s", "{}"), Finish("r", "completed", result))
         with head.events(run="r") as events:
             await head.start_child(ChildSpec(Reassigner, None, (pool,)))
             dead = SimpleNamespace(kill=lambda: asyncio.sleep(0))
-            pool.lost.put_nowait(Peer(1, dead, Link(None), identity=Identity("its leases", "host", 1)))
+            pool.lost.put_nowait(WorkerHandle(1, dead, Link(None), identity=Identity("its leases", "host", 1)))
             assert [(event.type, event.data["status"]) async for event in events] == [("run_finished", "completed")]

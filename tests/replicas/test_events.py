@@ -176,7 +176,7 @@ async def test_a_run_ends_for_its_subscriber_when_a_replica_came_and_went_betwee
     heard = Heard(run.events(["run_finished"]))
     await asyncio.sleep(6)
     assert await owner_of(a, "s") is None
-    replicas_of(a).hurry = lambda: None
+    replicas_of(a).heartbeat_now = lambda: None
     virtual_fleet._lives, lives = {}, virtual_fleet._lives  # so that the start does not wait for a to hear of it
     (b,) = await start(virtual_fleet, shop, "b", resume=False)
     virtual_fleet._lives |= lives

@@ -319,7 +319,7 @@ async def test_a_new_run_is_left_to_the_replica_that_accepted_it(virtual_fleet, 
     open_session = journal.open_session
 
     async def after_the_others_heartbeat(*args, **options):
-        replicas_of(b).hurry()
+        replicas_of(b).heartbeat_now()
         await asyncio.sleep(0.5)
         return await open_session(*args, **options)
 

@@ -16,7 +16,7 @@ import cloudpickle
 import ray
 
 from runtime import Runtime, Team
-from runtime.cluster import _member, _process
+from runtime.cluster import _process, _proxy
 from runtime.cluster._exchange import WorkerEndpoint
 from runtime.cluster._head import Head
 from runtime.cluster._ray import Placement
@@ -41,7 +41,7 @@ class ReusableWorker(_process.BeamtreeWorker):
         self._endpoint = WorkerEndpoint(self._worker.link)
 
 
-class ReusedProcess(_process.Process):
+class ReusedProcess(_process.WorkerProcess):
     idle = []  # noqa: RUF012
 
     def __init__(self, *, cpus):
@@ -130,7 +130,7 @@ class OnWorkers(Runtime):
             processes = []
             stack.callback(lambda: [each.give_back() for each in processes])
             stack.enter_context(patch.object(Setup, "__reduce_ex__", _by_value))
-            stack.enter_context(patch.object(_member, "Process", new_process))
+            stack.enter_context(patch.object(_proxy, "WorkerProcess", new_process))
             self._head = Head(config, config.runtime.state_dir, None, Placement(2, remote=False))
             operations = await stack.enter_async_context(self._head.running())
             stack.push_async_callback(self._head.drain, 0)
