@@ -17,7 +17,7 @@ from runtime.agents import SessionStore, check_name
 from runtime.durable import AWAKE_MARK, DIVERGED
 from runtime.errors import BeamtreeError
 from runtime.events import Event
-from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Notify, Put, Relative, Share, Write
+from runtime.journal import EraseReceipts, EraseRuns, EraseSession, Lease, Notify, Put, RelatedRun, Share, Write
 from runtime.replicas import Elsewhere
 from runtime.schedules import Scheduler
 from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, DURABLE_ACTORS, Sessions
@@ -89,7 +89,7 @@ class Erasure:
     async def _erase_with_forks(self, session: str, seen: set[str]) -> int:
         """A session that began as a fork goes whole. Any other loses only the forks that were put into it."""
         seen.add(session)
-        forks: defaultdict[str, list[Relative]] = defaultdict(list)
+        forks: defaultdict[str, list[RelatedRun]] = defaultdict(list)
         for each in await self._services.journal.fail_fast.family(session):
             forks[each.session].append(each)
         count = 0
@@ -142,7 +142,7 @@ class Erasure:
         await self._directory.act_on_session(session, remove)
         return len(runs)
 
-    async def _runs_of(self, session: str) -> list[Relative]:
+    async def _runs_of(self, session: str) -> list[RelatedRun]:
         return [each for each in await self._services.journal.fail_fast.family(session) if each.session == session]
 
     async def _cancel(self, runs: Sequence[str]) -> None:

@@ -35,7 +35,7 @@ from runtime.control._top import add_shares, measure_shares, top_of
 from runtime.control._why import cause_of, chain_from, find_subject, stack_of
 from runtime.errors import UsageError
 from runtime.events import EventBus
-from runtime.journal import Parked
+from runtime.journal import ParkedWaiter
 from runtime.providers import Providers
 from runtime.sessions import ACTOR_RUN, DEAD_LETTERS, Sessions
 
@@ -106,7 +106,7 @@ class Observer:
     async def _parked(self, wanted: ops.Dump, key: str | None = None) -> list[answers.Actor]:
         find = partial(self._journal.parked, session=wanted.session, role=wanted.role, run=wanted.run)
 
-        async def read() -> list[Parked]:
+        async def read() -> list[ParkedWaiter]:
             first = await find(key=key, limit=MOST_PARKED)
             if len(first) == MOST_PARKED:  # those that need a person may be behind any number that sleep
                 return parked_to_list(await find(asking=MOST_PARKED, limit=MOST_PARKED), first, wanted)

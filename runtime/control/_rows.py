@@ -12,7 +12,7 @@ from runtime._keys import is_system_key
 from runtime.control import answers
 from runtime.control.answers import Actor, Blockage, Json
 from runtime.control.operations import Dump
-from runtime.journal import Parked
+from runtime.journal import ParkedWaiter
 from runtime.replicas import Replica
 
 _IDLE_STATUSES = frozenset({"idle", "draining", "in_queue"})
@@ -123,7 +123,7 @@ def row_of(snapshot: Snapshot, wanted: Dump, blockage: Blockage | None) -> Actor
     return cast("Actor", row if wanted.prompts else _without_prompts(row))
 
 
-def parked_row(waiter: Parked, wanted: Dump, now: float) -> Actor:
+def parked_row(waiter: ParkedWaiter, wanted: Dump, now: float) -> Actor:
     """The row of an agent that has left memory, from what it described then."""
     key, facts = Key.parse(waiter.key), json.loads(waiter.data)
     idle = max(facts["idle"] + now - facts.pop("at"), 0.0)
@@ -189,7 +189,7 @@ def is_meant_to_wait(status: str, waiting_on: str | None) -> bool:
     return wait_of(status, waiting_on) not in (None, "approval")
 
 
-def parked_to_list(asking: Iterable[Parked], others: Iterable[Parked], wanted: Dump) -> list[Parked]:
+def parked_to_list(asking: Iterable[ParkedWaiter], others: Iterable[ParkedWaiter], wanted: Dump) -> list[ParkedWaiter]:
     """The runs that need a person come first. Unless a filter asks for them, a few of the rest stand for all."""
     listed = list(asking)
     known = {each.run for each in listed}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from runtime.errors import BeamtreeError
 from runtime.journal import (
-    Due,
+    DueRuns,
     Entry,
     Finish,
     JournalReader,
@@ -131,8 +131,8 @@ class DryJournal:
     async def parked(self, **filters: object) -> list[object]:
         return []
 
-    async def due(self, owner: str, now: float) -> Due:
-        return Due([], None, 0)
+    async def due(self, owner: str, now: float) -> DueRuns:
+        return DueRuns([], None, 0)
 
     async def renew(self, owner: str) -> set[str]:
         return {self._stored.record.session}

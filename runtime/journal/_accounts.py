@@ -10,6 +10,7 @@ import time
 
 from runtime.errors import BeamtreeError
 from runtime.journal._database import Database
+from runtime.journal._leases import touch_sessions
 from runtime.journal._writes import Accept
 
 ACCOUNT = "account"
@@ -34,11 +35,7 @@ def session_taken(session: str) -> str:
 def claim_sessions(db: Database, accepts: list[Accept]) -> None:
     """Once the runs are inserted. Raises "session_taken" for one whose session is not its account's."""
     claims = {each.session: each.account for each in accepts if each.account is not None}
-    db.change(  # locks each row, so that claims take turns with one another and with opening the session
-        """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
-        ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
-        [(session, int(db.now * 1e6), 0.0, db.now) for session in sorted(claims)],
-    )
+    touch_sessions(db, claims)  # so that claims take turns with one another, and with opening the session
     named = f"session_values WHERE session IN (ROWS) AND name = '{ACCOUNT}'"
     owners: dict[str, str | None] = dict(db.select("session, value", named, [(each.session,) for each in accepts]))
     unowned = [(session,) for session in claims if session not in owners]

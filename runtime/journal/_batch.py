@@ -18,6 +18,8 @@ After = tuple[Any, ...] | None
 
 @dataclass(frozen=True, slots=True)
 class Commit:
+    """Writes to apply all or none, under a lease if there is one. `size` is about how many bytes they take."""
+
     lease: Lease | None
     writes: tuple[Write, ...]
     size: int
@@ -25,6 +27,8 @@ class Commit:
 
 @dataclass(frozen=True, slots=True)
 class OpenSession:
+    """Take a session's lease, and read its unfinished runs and its values under `prefix`."""
+
     session: str
     owner: str
     prefix: str
@@ -32,17 +36,23 @@ class OpenSession:
 
 @dataclass(frozen=True, slots=True)
 class Renew:
+    """Extend all of an owner's leases."""
+
     owner: str
 
 
 @dataclass(frozen=True, slots=True)
 class Heartbeat:
+    """Keep a replica listed as alive, with its `facts` as JSON."""
+
     name: str
     facts: str
 
 
 @dataclass(frozen=True, slots=True)
 class Release:
+    """Give up a lease, or pass it `to` a replica."""
+
     lease: Lease
     to: str | None = None
     was_empty: bool = False
@@ -50,6 +60,8 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Expire:
+    """End all of an owner's leases now."""
+
     owner: str
 
 

@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from runtime.journal._database import Beyond, Dangling, Database
+from runtime.journal._database import Dangling, Database, PrefixEnd
 from runtime.journal._errors import unknown_run
 from runtime.journal._writes import Keep, Share
 
@@ -75,7 +75,7 @@ def move_outputs_to_blobs(db: Database) -> None:
     outputs = db.query(
         "SELECT run, task, seq FROM entries WHERE task BETWEEN ? AND ? ORDER BY run, task, seq",
         FORMAT_1_OUTPUTS,
-        Beyond(FORMAT_1_OUTPUTS),
+        PrefixEnd(FORMAT_1_OUTPUTS),
         lenient=True,
     )
     for run, task, seq in outputs:

@@ -1,6 +1,6 @@
 """Applies a group of commits as if they were one.
 
-If any of them fails, so does the group; the store then splits it until the culprit stands alone. So an error's
+If any of them fails, so does the group; the store then splits it until the failing one stands alone. So an error's
 message need only be right for a group of one.
 """
 
@@ -16,6 +16,7 @@ from runtime.journal._blobs import keep, share
 from runtime.journal._database import Database
 from runtime.journal._erasure import erase_receipts, erase_runs, erase_sessions
 from runtime.journal._errors import quoted
+from runtime.journal._leases import touch_sessions
 from runtime.journal._messages import note_delivered
 from runtime.journal._notices import notify
 from runtime.journal._parking import set_parking, wake
@@ -115,19 +116,12 @@ def _check_leases(db: Database, leases: set[Lease]) -> None:
 
 
 def _note_use(db: Database, unleased: list[Commit]) -> None:
-    """Retention finds values by their session's row, which only taking a lease would otherwise create.
-
-    Its epoch starts from the time, as a lease's does, so that it is above those of a session that was removed.
-    """
+    """Retention finds values by their session's row, which only taking a lease would otherwise create."""
     writes = [write for commit in unleased for write in commit.writes]
     sessions = {write.session for write in writes if isinstance(write, Put | Swap | Add | Push)}
     # The row's lock has other clients' runs numbered, and counted, before or after this one.
     sessions.update(write.session for write in writes if type(write) is Accept and write.most_ahead is not None)
-    db.change(
-        """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
-        ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
-        [(session, int(db.now * 1e6), 0.0, db.now) for session in sorted(sessions - {""})],
-    )
+    touch_sessions(db, sessions - {""})
 
 
 _APPLIERS: dict[type, Callable[[Database, list[Any]], None]] = {  # in the order in which they must run

@@ -25,14 +25,14 @@ _STATEMENT_BYTES = 8_000_000
 _ROWS = re.compile(r"ROWS(?:\(([\w, ]+)\))?")
 
 # Neither database takes NUL or a lone surrogate as text. Such a character is stored as U+FFFF and its number,
-# and so is the very last character, which leaves it free for `Beyond`.
+# and so is the very last character, which leaves it free for `PrefixEnd`.
 _UNSTORABLE = re.compile("[\0\ud800-\udfff\uffff\U0010ffff]")
 _ESCAPED = re.compile("\uffff([0-9a-f]{6})")
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True, slots=True)
-class Beyond:
+class PrefixEnd:
     """As a parameter: text that sorts after all that starts with the prefix."""
 
     prefix: str
@@ -237,7 +237,7 @@ def _expanded(sql: str, width: int, count: int) -> str:
 
 def stored(value: object) -> object:
     if not isinstance(value, str):
-        return f"{stored(value.prefix)}\U0010ffff" if isinstance(value, Beyond) else value
+        return f"{stored(value.prefix)}\U0010ffff" if isinstance(value, PrefixEnd) else value
     if value.isascii() and "\0" not in value:
         return value
     if "\0" not in value and "\uffff" not in value and "\U0010ffff" not in value:

@@ -7,15 +7,15 @@ import json
 from runtime.journal._blobs import remove_unused
 from runtime.journal._database import Database
 from runtime.journal._evictions import keep_ids_taken
-from runtime.journal._records import SENDER_CHARS, SENDERS, Relative
+from runtime.journal._records import SENDER_CHARS, SENDERS, RelatedRun
 from runtime.journal._replicas import notify_watchers
 from runtime.journal._writes import EraseReceipts, EraseRuns, EraseSession
 
 
-def family(db: Database, session: str) -> list[Relative]:
+def family(db: Database, session: str) -> list[RelatedRun]:
     """A session's runs, oldest first, and then their forks in other sessions, each after its origin."""
     own = db.select("n, id, finished_at", "runs WHERE session IN (ROWS)", [(session,)])
-    found = {id: Relative(id, session, finished_at is not None, False) for _, id, finished_at in sorted(own)}
+    found = {id: RelatedRun(id, session, finished_at is not None, False) for _, id, finished_at in sorted(own)}
     origins = list(found)
     while origins:
         forks = db.select(
@@ -24,7 +24,7 @@ def family(db: Database, session: str) -> list[Relative]:
             [(id,) for id in origins],
         )
         new = {
-            id: Relative(id, its_session, finished_at is not None, n == first)
+            id: RelatedRun(id, its_session, finished_at is not None, n == first)
             for n, id, its_session, finished_at, first in sorted(forks)
             if id not in found
         }

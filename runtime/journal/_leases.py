@@ -6,14 +6,14 @@ so safety never rests on a clock.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from runtime.journal import _queries as queries
 from runtime.journal._batch import Expire, OpenSession, PagedRead, Release, Renew
 from runtime.journal._database import Database
 from runtime.journal._pages import Page, Pager
-from runtime.journal._parking import NEVER, passed
+from runtime.journal._parking import NEVER, due_by
 from runtime.journal._records import Lease
 from runtime.journal._replicas import leave
 
@@ -107,7 +107,7 @@ def owned(db: Database, owner: str) -> list[tuple[str, str]]:
     """The id and session of each unfinished run in the owner's sessions, but for those parked and not due."""
     source = """sessions s CROSS JOIN runs r
         WHERE s.owner = ? AND r.session = s.session AND r.finished_at IS NULL AND r.wake_at <= ?"""
-    runs = db.select_where("r.n, r.id, r.session", source, owner, passed(db))
+    runs = db.select_where("r.n, r.id, r.session", source, owner, due_by(db))
     return [(run, session) for _, run, session in sorted(runs)]
 
 
@@ -118,5 +118,14 @@ def orphans(db: Database, owner: str, age: float = 0.0) -> list[str]:
     """
     source = """runs r WHERE r.finished_at IS NULL AND r.wake_at <= ? AND r.accepted_at <= ? AND NOT EXISTS (
         SELECT 1 FROM sessions s WHERE s.session = r.session AND s.owner <> ? AND s.expires_at > ?)"""
-    runs = db.select_where("r.n, r.session", source, passed(db), db.now - age if age else NEVER, owner, db.now)
+    runs = db.select_where("r.n, r.session", source, due_by(db), db.now - age if age else NEVER, owner, db.now)
     return list(dict.fromkeys(session for _, session in sorted(runs)))
+
+
+def touch_sessions(db: Database, sessions: Iterable[str]) -> None:
+    """Lock these sessions' rows, and mark them as used now. A new row's epoch starts from the time, as in `_take`."""
+    db.change(
+        """INSERT INTO sessions (session, epoch, expires_at, last_used_at) ROWS
+        ON CONFLICT (session) DO UPDATE SET last_used_at = excluded.last_used_at""",
+        [(session, int(db.now * 1e6), 0.0, db.now) for session in sorted(sessions)],
+    )

@@ -1,7 +1,7 @@
 """Parked runs: those that only wait, and have left memory.
 
-A run's `wake_at` says it all: AWAKE, a time, or NEVER. So one range of an index holds the unfinished runs that need
-an owner now, however many others are parked.
+A run's `wake_at` is AWAKE, a time, or NEVER. So one range of an index holds the unfinished runs that need an
+owner now, however many others are parked.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from runtime.journal._database import Database
 from runtime.journal._errors import unknown_run
-from runtime.journal._records import Due
+from runtime.journal._records import DueRuns
 from runtime.journal._writes import Park, Unpark, Wake
 
 AWAKE = -1.0
@@ -20,7 +20,7 @@ _MOST_DUE = 1000
 _CLOCK_STEP = 0.0001  # the database's time is rounded to this
 
 
-def passed(db: Database) -> float:
+def due_by(db: Database) -> float:
     """A run needs an owner if its `wake_at` is no later than this."""
     return db.now + _CLOCK_STEP
 
@@ -85,7 +85,7 @@ def _wake_at(write: Park | Unpark) -> float:
     return float(min(max(write.wake_at, 0), NEVER))
 
 
-def due(db: Database, owner: str, now: float) -> Due:
+def due(db: Database, owner: str, now: float) -> DueRuns:
     """The parked runs whose `wake_at` is `now` or earlier, in sessions with no live owner other than `owner`."""
     parked = "FROM runs r WHERE r.finished_at IS NULL AND r.wake_at"
     in_order = "ORDER BY r.finished_at, r.wake_at"  # as the index has them
@@ -102,4 +102,4 @@ def due(db: Database, owner: str, now: float) -> Due:
         f"""SELECT (SELECT r.wake_at {parked} > ? {in_order} LIMIT 1), (SELECT count(*) {parked} >= 0)""",
         now,
     )
-    return Due([(run, session) for run, session in runs], None if next_at == NEVER else next_at, count)
+    return DueRuns([(run, session) for run, session in runs], None if next_at == NEVER else next_at, count)

@@ -26,17 +26,17 @@ from runtime.journal._schema import current_format, migrate, stored_format
 
 # A client that is paused inside a transaction holds locks that others need, so the server ends it.
 _PAUSE_SECONDS = 3
-_PATIENCE = f"{_PAUSE_SECONDS}s"
+_TIMEOUT = f"{_PAUSE_SECONDS}s"
 _BYTES_A_SECOND = 1_000_000  # the slowest that a client at work may be
 _SET_UP = f"""
     SET search_path = beamtree; SET jit = off; SET default_transaction_isolation = 'read committed';
-    SET idle_in_transaction_session_timeout = '{_PATIENCE}'; SET lock_timeout = '{_PATIENCE}';
+    SET idle_in_transaction_session_timeout = '{_TIMEOUT}'; SET lock_timeout = '{_TIMEOUT}';
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
 # That timeout misses a client that was paused in the middle of sending a statement, or of reading its result.
 _END_PAUSED_CLIENTS = f"""
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND application_name LIKE 'beamtree%'
-        AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - interval '{_PATIENCE}'"""
+        AND wait_event_type = 'Client' AND xact_start IS NOT NULL AND state_change < now() - interval '{_TIMEOUT}'"""
 _DEFAULTS = {
     "connect_timeout": "5",
     "keepalives_idle": "5",
@@ -47,7 +47,7 @@ _DEFAULTS = {
 _MIGRATION_LOCK = int.from_bytes(b"beamtree")
 _BUDGET_LOCKS = 32  # budgets share them, since the server has room for only so many
 _WRITERS = r"^beamtree(-[0-9]+)?$"  # their application_name: from format 2 on, it ends in the format
-_LOOKS_FOR_OLDER = 10
+_CHECKS_FOR_OLDER = 10
 _RECONNECT_AFTER = 0.5
 _SAMPLED_BYTES, _ROUGHLY_SAMPLED_BYTES = 16_000_000, 500_000
 _PAYLOADS = {
@@ -137,7 +137,7 @@ class Postgres(Database):
 
     def _refuse_if_in_use(self, version: int) -> None:
         """An older runtime shows by its connection, or else, while it is between two, by its leases."""
-        for _ in range(_LOOKS_FOR_OLDER):  # the connection of one that has just stopped takes a moment to go
+        for _ in range(_CHECKS_FOR_OLDER):  # the connection of one that has just stopped takes a moment to go
             older = self.query(
                 """SELECT pid FROM pg_stat_activity
                 WHERE datname = current_database() AND application_name ~ ? AND application_name <> ?""",

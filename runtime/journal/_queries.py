@@ -13,10 +13,10 @@ from typing import Any
 from runtime.errors import BeamtreeError
 from runtime.journal._batch import After
 from runtime.journal._blobs import FORMAT_1_OUTPUTS
-from runtime.journal._database import Beyond, Database, Row, Undecodable
+from runtime.journal._database import Database, PrefixEnd, Row, Undecodable
 from runtime.journal._pages import Listing, Query
-from runtime.journal._parking import passed
-from runtime.journal._records import Entry, Found, Origin, Parked, RunRecord
+from runtime.journal._parking import due_by
+from runtime.journal._records import Entry, FoundRun, Origin, ParkedWaiter, RunRecord
 
 _ENTRIES = Listing("entries", ("run", "task", "seq"), ("at",), ("data",), "task, seq")
 _VALUES = Listing("session_values", ("session", "name"), ("amount",), ("value",), "name")
@@ -55,11 +55,11 @@ def needing_owner(db: Database, after: After, session: str) -> Query[RunRecord]:
     """A session's unfinished runs, oldest first, but for those parked and not due."""
     condition = "session = ? AND finished_at IS NULL AND wake_at <= ?"
     if after is None:
-        return Query(_listed_run, _RUNS, condition, (session, passed(db)))
-    return Query(_listed_run, _RUNS, f"{condition} AND n > ?", (session, passed(db), after[0]), alone=True)
+        return Query(_listed_run, _RUNS, condition, (session, due_by(db)))
+    return Query(_listed_run, _RUNS, f"{condition} AND n > ?", (session, due_by(db), after[0]), alone=True)
 
 
-def found(db: Database, after: After, numbers: Sequence[int]) -> Query[Found]:
+def found(db: Database, after: After, numbers: Sequence[int]) -> Query[FoundRun]:
     """The runs with these numbers, newest first."""
     others = (*_runs(db).others, *(_ORIGIN if db.format > 1 else ["NULL"] * len(_ORIGIN)))
     left = [n for n in numbers if after is None or n < after[0]]
@@ -69,7 +69,7 @@ def found(db: Database, after: After, numbers: Sequence[int]) -> Query[Found]:
 
 def entries(db: Database, after: After, run: str, task: str | None = None, *, since: int = 0) -> Query[Entry]:
     """A run's entries, by task, and by `seq` within a task. None has a `seq` below `since`."""
-    first, last = ("", Beyond("")) if task is None else (task, task)
+    first, last = ("", PrefixEnd("")) if task is None else (task, task)
     outputs = f"substr(task, 1, {len(FORMAT_1_OUTPUTS)}) <> '{FORMAT_1_OUTPUTS}'"
     of_run = "run = ?" if db.format > 1 else f"{outputs} AND run = ?"
     if after is None:
@@ -81,9 +81,11 @@ def entries(db: Database, after: After, run: str, task: str | None = None, *, si
 def values(db: Database, after: After, session: str, prefix: str = "") -> Query[tuple[str, str]]:
     """A session's values, in order of name. A counter reads as its number, such as "3" or "0.25"."""
     if after is None:
-        return Query(_named_value, _VALUES, "session = ? AND name BETWEEN ? AND ?", (session, prefix, Beyond(prefix)))
+        return Query(
+            _named_value, _VALUES, "session = ? AND name BETWEEN ? AND ?", (session, prefix, PrefixEnd(prefix))
+        )
     condition = "session = ? AND name > ? AND name <= ?"
-    return Query(_named_value, _VALUES, condition, (session, after[1], Beyond(prefix)), alone=True)
+    return Query(_named_value, _VALUES, condition, (session, after[1], PrefixEnd(prefix)), alone=True)
 
 
 def value(db: Database, after: After, session: str, name: str) -> Query[str]:
@@ -111,7 +113,7 @@ def parked(
     key: str | None = None,
     limit: int | None = None,
     asking: int | None = None,
-) -> Query[Parked] | None:
+) -> Query[ParkedWaiter] | None:
     """The waiters of parked runs, longest parked first. Format 1 has none.
 
     With `asking`, only those of the runs in which that many, the longest waiting, wait for a person.
@@ -142,9 +144,9 @@ def _listed_run(row: Row) -> RunRecord:
     return RunRecord(id, session, _or_empty(request), status, _or_empty(result), accepted_at, finished_at, bool(parked))
 
 
-def _found(row: Row) -> Found:
+def _found(row: Row) -> FoundRun:
     *facts, origin, kind, step, request, result = row
-    return Found(row[0], _listed_run([*facts, request, result]), Origin(origin, kind, step) if origin else None)
+    return FoundRun(row[0], _listed_run([*facts, request, result]), Origin(origin, kind, step) if origin else None)
 
 
 def _run(row: Row) -> RunRecord:
@@ -173,9 +175,9 @@ def _format_1_blob(row: Row) -> bytes:
     return text.encode(errors="replace")
 
 
-def _parked(row: Row) -> Parked:
+def _parked(row: Row) -> ParkedWaiter:
     _, run, key, session, role, since, data = row
-    return Parked(run, session, key, role, None if since is None else float(since), _or_empty(data))
+    return ParkedWaiter(run, session, key, role, None if since is None else float(since), _or_empty(data))
 
 
 def _check(row: Row, what: str, name: str) -> None:

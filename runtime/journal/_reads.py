@@ -17,7 +17,7 @@ from runtime.journal import _queries as queries
 from runtime.journal._batch import After, Large, PagedRead, Read, SharedRead, SingleRead
 from runtime.journal._database import Database
 from runtime.journal._pages import Page, Query
-from runtime.journal._records import Found, Search
+from runtime.journal._records import FoundRun, Search
 
 P = ParamSpec("P")
 Args = TypeVarTuple("Args")
@@ -89,10 +89,10 @@ class Reads(ABC):
     _slice = _shared(_search.slices)
     _found = _paged(queries.found, list)
 
-    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]:
-        """What one short look finds among the runs numbered below `before`, newest first, which may be nothing.
+    async def search(self, search: Search, before: int, limit: int) -> tuple[list[FoundRun], int | None]:
+        """What one slice finds among the runs numbered below `before`, newest first, which may be nothing.
 
-        With it comes the `before` of the next look, or None if no run is left.
+        With it comes the `before` of the next slice, or None if no run is left.
         """
         numbers, further = await self._slice(search, before, limit)
         return await self._found(numbers) if numbers else [], further

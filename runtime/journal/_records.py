@@ -66,7 +66,7 @@ class Origin(NamedTuple):
     step: str | None
 
 
-class Found(NamedTuple):
+class FoundRun(NamedTuple):
     """A run, with its number: a later run has a higher one."""
 
     number: int
@@ -119,7 +119,7 @@ class Waiter:
 
 
 @dataclass(frozen=True, slots=True)
-class Parked:
+class ParkedWaiter:
     """A `Waiter` as it is read back, with its run and session."""
 
     run: str
@@ -131,7 +131,7 @@ class Parked:
 
 
 @dataclass(frozen=True, slots=True)
-class Due:
+class DueRuns:
     """The parked runs that should wake now, and how many are parked in all."""
 
     runs: list[tuple[str, str]]
@@ -142,7 +142,7 @@ class Due:
 
 
 @dataclass(frozen=True, slots=True)
-class Relative:
+class RelatedRun:
     """A run of a session, or one that was forked from those, at any remove."""
 
     run: str

@@ -16,13 +16,13 @@ _GRACE = 1 / 2
 _MOST_MAIL = 500
 
 
-def beat(lease: float, db: Database, heartbeats: Sequence[Heartbeat]) -> list[HeartbeatReply]:
-    return [_beat(lease, db, each) for each in heartbeats]
+def record_heartbeats(lease: float, db: Database, heartbeats: Sequence[Heartbeat]) -> list[HeartbeatReply]:
+    return [_record_heartbeat(lease, db, each) for each in heartbeats]
 
 
-def _beat(lease: float, db: Database, own: Heartbeat) -> HeartbeatReply:
-    if own.name in (held_up := held_up_by_outage(lease, db)):  # the first one back must not take the others' work
-        until = [(name, db.now + lease * _GRACE) for name in held_up]
+def _record_heartbeat(lease: float, db: Database, own: Heartbeat) -> HeartbeatReply:
+    if own.name in (cut_off := alive_before_outage(lease, db)):  # the first one back must not take the others' work
+        until = [(name, db.now + lease * _GRACE) for name in cut_off]
         for table, name in (("sessions", "owner"), ("replicas", "name")):
             db.change(
                 f"""UPDATE {table} SET expires_at = given.until FROM ROWS(replica, until)
@@ -51,7 +51,7 @@ def alive(db: Database) -> list[LiveReplica]:
     return [LiveReplica(name, facts, at - db.now, sessions) for name, at, facts, sessions in rows if at > db.now]
 
 
-def held_up_by_outage(lease: float, db: Database) -> list[str]:
+def alive_before_outage(lease: float, db: Database) -> list[str]:
     """If none has been heard for long, the database was away. These are the replicas that were alive until then."""
     expiries = db.query("SELECT name, expires_at FROM replicas ORDER BY name")
     last_heard = max((at - lease for _, at in expiries), default=db.now)

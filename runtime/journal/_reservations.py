@@ -17,7 +17,7 @@ from runtime.errors import BeamtreeError
 from runtime.journal._accounts import day_prefix, spending_prefix
 from runtime.journal._database import Database
 from runtime.journal._records import RESERVATION_LOST, Amounts, Reserve, Verdict
-from runtime.journal._replicas import held_up_by_outage
+from runtime.journal._replicas import alive_before_outage
 from runtime.journal._writes import MarkSent, Unreserve
 
 _MEASURES = ("steps", "tokens", "cost")
@@ -68,7 +68,7 @@ def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[Ver
             kept = tuple(budget for _, budget in sorted(earlier[id]))
             verdicts.append(Verdict(kept if len(kept) == len(its_names) else its_names))
             continue
-        verdicts.append(verdict := _judge(request, its_names, [uses[name].seen_by(id) for name in its_names]))
+        verdicts.append(verdict := _decide(request, its_names, [uses[name].seen_by(id) for name in its_names]))
         if verdict.full is None:
             served += [(id,)] if request.lines else []
             for name in its_names:
@@ -85,7 +85,7 @@ def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[Ver
     return verdicts
 
 
-def _judge(request: Reserve, names: tuple[str, ...], uses: list[_Use]) -> Verdict:
+def _decide(request: Reserve, names: tuple[str, ...], uses: list[_Use]) -> Verdict:
     limits, amount = list(request.limits.values()), request.amount
     for n, (use, limit) in enumerate(zip(uses, limits, strict=True)):
         in_use = any(use.reserved)
@@ -103,7 +103,7 @@ def _uses(lease: float, db: Database, budgets: Collection[str], asking: set[str]
     columns = "n, budget, replica, expires_at, state, id, steps, tokens, cost, spent_steps, spent_tokens, spent_cost"
     rows = db.select(columns, _USE, listed := [(name,) for name in budgets])
     dead = {replica for _, _, replica, expires_at, *_ in rows if replica and (expires_at or 0) <= db.now} - asking
-    if dead and (dead := dead - set(held_up_by_outage(lease, db))):
+    if dead and (dead := dead - set(alive_before_outage(lease, db))):
         gone = f"SELECT n FROM reservations WHERE replica IN (ROWS) {db.SKIP_LOCKED}"
         db.change(f"DELETE FROM reservations WHERE n IN ({gone})", [(name,) for name in dead])
         rows = db.select(columns, _USE, listed)

@@ -28,6 +28,8 @@ _LOG_SECONDS = 60
 
 
 class _Candidate(NamedTuple):
+    """A finished run or an idle session that could be removed, with when it was last used."""
+
     at: float
     is_session: bool
     name: str
@@ -67,17 +69,17 @@ class Retention:
             self.size, self._unmeasured = db.used_bytes(limit), 0
             self._excess = self.size - limit
         cutoff = db.now - self.max_age
-        doomed = self._choose(_oldest(db, math.inf if self._excess > 0 else cutoff), cutoff)
-        if doomed:
-            keep_ids_taken(db, [each.name for each in doomed if each.at >= cutoff and not each.is_session])
-            self._excess -= _remove(db, doomed) - sum(each.blob_size for each in doomed)
+        chosen = self._choose(_oldest(db, math.inf if self._excess > 0 else cutoff), cutoff)
+        if chosen:
+            keep_ids_taken(db, [each.name for each in chosen if each.at >= cutoff and not each.is_session])
+            self._excess -= _remove(db, chosen) - sum(each.blob_size for each in chosen)
             self.due = True
         else:
             self._excess = 0
             db.execute("DELETE FROM receipts WHERE at < ?", db.now - _RECEIPTS_KEPT_FOR)
             remove_abandoned(db)
             self.due = remove_expired(db) or remove_old_spending(db, self.spending_max_age) or db.shrink(self.max_size)
-        return sum(each.at >= cutoff for each in doomed)
+        return sum(each.at >= cutoff for each in chosen)
 
     def log_evictions(self, count: int, now: float) -> None:
         """One line a minute at most, with the count since the last."""
@@ -88,14 +90,14 @@ class Retention:
             self._unlogged, self._logged_at = 0, now
 
     def _choose(self, candidates: list[_Candidate], cutoff: float) -> list[_Candidate]:
-        doomed, freed = [], 0
+        chosen, freed = [], 0
         for candidate in candidates:
             if freed >= _STEP_BYTES or (candidate.at >= cutoff and freed >= self._excess):
                 break
-            doomed.append(candidate)
+            chosen.append(candidate)
             freed += candidate.size
         self._excess -= freed
-        return doomed
+        return chosen
 
 
 def _oldest(db: Database, before: float) -> list[_Candidate]:
@@ -134,10 +136,10 @@ def _oldest(db: Database, before: float) -> list[_Candidate]:
     return sorted(found, key=lambda each: each.at)[:_STEP_ITEMS]
 
 
-def _remove(db: Database, doomed: list[_Candidate]) -> int:
+def _remove(db: Database, chosen: list[_Candidate]) -> int:
     """Returns the size of the blobs that went with them."""
-    runs = [(each.name,) for each in doomed if not each.is_session]
-    sessions = [(each.name,) for each in doomed if each.is_session]
+    runs = [(each.name,) for each in chosen if not each.is_session]
+    sessions = [(each.name,) for each in chosen if each.is_session]
     blobs = db.select("blob", "run_blobs WHERE run IN (ROWS)", runs)
     blobs += db.select("blob", "session_blobs WHERE session IN (ROWS)", sessions)
     db.change(

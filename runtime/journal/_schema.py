@@ -85,7 +85,7 @@ MIGRATIONS: tuple[tuple[str | Callable[[Database], None], ...], ...] = (
         "CREATE INDEX runs_by_account ON runs (account, n) WHERE account IS NOT NULL",
         "CREATE INDEX runs_by_target ON runs (target, n) WHERE target IS NOT NULL",
         "CREATE INDEX runs_by_error ON runs (error_kind, n) WHERE error_kind IS NOT NULL",
-        # Replicas. All of it is passing: a replica's rows go soon after it does.
+        # Replicas. All of it is temporary: a replica's rows go soon after it does.
         """CREATE TABLE replicas (
             name {text} NOT NULL PRIMARY KEY, expires_at DOUBLE PRECISION NOT NULL, facts TEXT NOT NULL) {by_key}""",
         "CREATE TABLE mail (n {serial}, recipient {text} NOT NULL, id {text} NOT NULL, body TEXT NOT NULL)",

@@ -40,11 +40,11 @@ class _Failed(Exception):
     """A scrub could not be finished. The message has the cause and the remedy."""
 
 
-def scrub(db: Database, turn: threading.Lock, stop: threading.Event) -> None:
-    """`turn` is held by whoever uses `db`. Raises "not_scrubbed"."""
+def scrub(db: Database, lock: threading.Lock, stop: threading.Event) -> None:
+    """`lock` is held by whoever uses `db`. Raises "not_scrubbed"."""
     assert isinstance(db, Sqlite)
     try:
-        _Scrub(db, turn, stop).run()
+        _Scrub(db, lock, stop).run()
     except (_Failed, StorageError, sqlite3.Error, OSError) as error:
         cause = str(error) if isinstance(error, _Failed | StorageError) else f"{error}; check the disk's free space"
         why = f"what was forgotten can no longer be read, but the journal's files still hold it: {cause}"
@@ -52,8 +52,10 @@ def scrub(db: Database, turn: threading.Lock, stop: threading.Event) -> None:
 
 
 class _Scrub:
-    def __init__(self, db: Sqlite, turn: threading.Lock, stop: threading.Event) -> None:
-        self._db, self._turn, self._stop = db, turn, stop
+    """One pass that writes the file afresh."""
+
+    def __init__(self, db: Sqlite, lock: threading.Lock, stop: threading.Event) -> None:
+        self._db, self._lock, self._stop = db, lock, stop
 
     def run(self) -> None:
         db = self._db
@@ -108,7 +110,7 @@ class _Scrub:
                     db.changes, old = None, db.replace_file(copy)
             old.close()
         finally:
-            with self._turn:
+            with self._lock:
                 db.changes = None
             remove_copy(file)
 
@@ -126,7 +128,7 @@ class _Scrub:
 
     @contextmanager
     def _using_db(self) -> Iterator[None]:
-        with self._turn:
+        with self._lock:
             if self._stop.is_set():
                 raise _Failed("the runtime is stopping; start it again")
             yield

@@ -8,7 +8,7 @@ from collections import defaultdict
 
 from runtime.errors import BeamtreeError
 from runtime.journal._blobs import keep
-from runtime.journal._database import Beyond, Database
+from runtime.journal._database import Database, PrefixEnd
 from runtime.journal._writes import Add, Keep, Push, Put, Swap
 
 _DIGITS = 20  # an item's name starts with its place in the order: nanoseconds, but never less than the last one's
@@ -78,7 +78,7 @@ def push(db: Database, pushes: list[Push]) -> None:
 
 def _push_onto(db: Database, session: str, prefix: str, pushes: list[Push]) -> None:
     sql = "SELECT name, value FROM session_values WHERE session = ? AND name BETWEEN ? AND ? ORDER BY name"
-    stored = {name: json.loads(value) for name, value in db.query(sql, session, prefix, Beyond(prefix))}
+    stored = {name: json.loads(value) for name, value in db.query(sql, session, prefix, PrefixEnd(prefix))}
     names = {text: name for name, text in stored.items()}  # format 1 could store a text twice; the newest counts
     items = {name: text for name, text in stored.items() if names[text] == name}
     last = int(next(reversed(items)).removeprefix(prefix)[:_DIGITS]) if items else 0

@@ -21,7 +21,7 @@ from runtime.journal._database import Database, StorageError
 from runtime.journal._leases import Leases
 from runtime.journal._pages import Pager, read_large
 from runtime.journal._records import Lease, Reserve
-from runtime.journal._replicas import beat, held_up_by_outage
+from runtime.journal._replicas import alive_before_outage, record_heartbeats
 from runtime.journal._reservations import reserve
 from runtime.journal._retention import Retention
 
@@ -42,20 +42,20 @@ class JournalStore:
         self._writers = 0
         self._connected_for = 1
         # A thread cannot be killed, so the last actor's may still be at work when the next one starts.
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._scrubbing = threading.Lock()
         self._closing = threading.Event()
         self._leases = Leases(lease_seconds)
         self._pid = os.getpid()
 
     def open(self) -> None:
-        with self._turn:
+        with self._lock:
             self.db.open()
 
     def run(self, batch: Batch) -> Answer:
         if self._is_forked():
             return StorageFailure("a forked process cannot use its parent's journal")
-        with self._turn:
+        with self._lock:
             answer = self._run_with_retries(batch)
             if not isinstance(answer, StorageFailure):
                 # Retention keeps step with the writes, so that no load can outrun it.
@@ -66,7 +66,7 @@ class JournalStore:
 
     def sweep(self) -> None:
         """Take a step of retention, if one is due."""
-        with self._turn:
+        with self._lock:
             self._sweep()
 
     @property
@@ -79,7 +79,7 @@ class JournalStore:
             from runtime.journal._scrubbing import scrub
 
             with self._scrubbing:
-                scrub(self.db, self._turn, self._closing)
+                scrub(self.db, self._lock, self._closing)
 
     def take_over(self) -> None:
         """A new writer has started. If it follows another, it gets a new connection."""
@@ -91,11 +91,11 @@ class JournalStore:
         self._closing.set()
         if self._scrubbing.acquire(timeout=_CLOSING_SECONDS):  # its copy must be gone before the folder's lock is
             self._scrubbing.release()
-        if self._turn.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
+        if self._lock.acquire(timeout=_CLOSING_SECONDS):  # else a thread hangs on the connection, and keeps it
             try:
                 self.db.close()
             finally:
-                self._turn.release()
+                self._lock.release()
 
     def _is_forked(self) -> bool:
         return os.getpid() != self._pid
@@ -107,7 +107,7 @@ class JournalStore:
             Commit: apply_commits,
             ops.Release: leases.release,
             ops.Expire: leases.expire,
-            ops.Heartbeat: partial(beat, leases.seconds),
+            ops.Heartbeat: partial(record_heartbeats, leases.seconds),
             ops.OpenSession: partial(leases.open, pager),
             ops.Renew: leases.renew,
             **read_handlers(pager),
@@ -258,7 +258,7 @@ def _lock_sessions(db: Database, batch: Batch, lease: float) -> None:
             case ops.Renew(owner) | ops.Expire(owner):
                 owners.add(owner)
             case ops.Heartbeat():
-                owners.update(held_up_by_outage(lease, db))
+                owners.update(alive_before_outage(lease, db))
     db.lock_sessions({name for name in names if isinstance(name, str)}, owners)
 
 

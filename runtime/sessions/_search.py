@@ -11,7 +11,7 @@ from runtime._result import Result
 from runtime._settings import suggest
 from runtime._values import FinalStatus
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import NEWEST, Found, Origin, RunRecord, Search
+from runtime.journal import NEWEST, FoundRun, Origin, RunRecord, Search
 from runtime.sessions._request import DEFAULT, PLANNER, TEAM
 from runtime.sessions._result import request_of, result_of, target_of
 
@@ -24,7 +24,7 @@ _AT_ONCE = 250  # runs: a few milliseconds of work
 class Searchable(Protocol):
     """As much of a journal as a search needs."""
 
-    async def search(self, search: Search, before: int, limit: int) -> tuple[list[Found], int | None]: ...
+    async def search(self, search: Search, before: int, limit: int) -> tuple[list[FoundRun], int | None]: ...
 
 
 ReadStanding = Callable[[RunRecord], Awaitable[Result]]

@@ -1,7 +1,7 @@
 import asyncio
 import time
 
-from runtime.journal import Accept, Due, Finish, Park, Parked, Put, Unpark, Waiter, read_journal
+from runtime.journal import Accept, DueRuns, Finish, Park, ParkedWaiter, Put, Unpark, Waiter, read_journal
 from tests.journal.rig import outcomes, refused, running
 from tests.support.waiting import until
 
@@ -22,8 +22,8 @@ async def test_waiters_are_found_by_each_filter_longest_parked_first(journal):
     assert await keys(session="s", role="clerk") == ["s/clerk/a", "s/clerk/b"]
     assert await keys(run="a", limit=1) == ["s/lead/0"]
     assert await keys(key="s/lead/0", session="t") == []
-    assert await journal.parked(key="s/clerk/a") == [Parked("a", "s", "s/clerk/a", "clerk", 1.25, "[2]")]
-    assert await journal.due("me", time.time()) == Due([], None, 3)
+    assert await journal.parked(key="s/clerk/a") == [ParkedWaiter("a", "s", "s/clerk/a", "clerk", 1.25, "[2]")]
+    assert await journal.due("me", time.time()) == DueRuns([], None, 3)
 
 
 async def test_runs_that_ask_are_found_whole_among_sleepers_and_waiters_are_counted_by_prefix(journal):
@@ -58,7 +58,7 @@ async def test_a_parked_run_needs_an_owner_only_once_its_time_has_come(journal):
         await journal.commit(None, Accept(run, run, ""), park(run, run, wake_at, since=None))
     await journal.open_session("theirs", "them")
     assert await journal.orphans("me") == ["due"]
-    assert await journal.due("me", now) == Due([("due", "due")], now + 500, 5)
+    assert await journal.due("me", now) == DueRuns([("due", "due")], now + 500, 5)
     assert [run for run, _ in (await journal.due("them", now + 500)).runs] == ["theirs", "due", "soon"]
     assert (await journal.due("me", now + 900)).next_at is None
     assert (await journal.open_session("later", "me")).unfinished == []
@@ -71,7 +71,7 @@ async def test_parking_outlives_the_runtime_and_can_be_read_without_one(durable)
     async with running(durable) as rig:
         await rig.journal.commit(None, Accept("r", "s", ""), park("r"))
     with read_journal(durable.settings(), durable.folder) as reader:
-        assert await reader.parked(session="s") == [Parked("r", "s", "s/clerk/r", "clerk", 5.5, "{}")]
+        assert await reader.parked(session="s") == [ParkedWaiter("r", "s", "s/clerk/r", "clerk", 5.5, "{}")]
         assert (await reader.run("r")).parked
 
 
