@@ -7,17 +7,17 @@ and writes those notes again, so that its history stays short.
 
 from runtime.durable_actors._actor import DurableActor, check_class
 from runtime.durable_actors._address import DurableVia
-from runtime.durable_actors._fit import misfit_of
-from runtime.durable_actors._inside import contents_of, facts_of
-from runtime.durable_actors._records import Delivery, Reply
+from runtime.durable_actors._inspection import contents_of, facts_of
+from runtime.durable_actors._records import ActorReply, Delivery
+from runtime.durable_actors._run import misfit_of
 from runtime.durable_actors._service import DurableActors
 
 __all__ = [
+    "ActorReply",
     "Delivery",
     "DurableActor",
     "DurableActors",
     "DurableVia",
-    "Reply",
     "check_class",
     "contents_of",
     "facts_of",

@@ -16,7 +16,7 @@ from runtime.agents import check_size
 from runtime.durable import MAILBOX
 from runtime.durable_actors._address import DurableVia
 from runtime.durable_actors._handlers import first_problem, handler_for, handlers_of
-from runtime.durable_actors._records import Message, Outgoing
+from runtime.durable_actors._records import ActorMessage, Outgoing
 from runtime.errors import UsageError
 from runtime.sessions import DURABLE_ACTORS
 from runtime.workflows import Context
@@ -40,7 +40,7 @@ class Effects:
     most_chars: int
     class_at: Callable[[Key], type]
     sent: list[Outgoing] = field(default_factory=list)
-    timers: dict[str, tuple[float, Message] | None] = field(default_factory=dict)
+    timers: dict[str, tuple[float, ActorMessage] | None] = field(default_factory=dict)
     ends: bool = False
 
 

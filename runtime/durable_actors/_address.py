@@ -11,7 +11,7 @@ from registry.lowlevel import node_of
 from runtime.agents import check_name
 from runtime.durable import outside_a_step, running_durable_code
 from runtime.durable_actors._handlers import handler_for
-from runtime.durable_actors._records import Message, Reply
+from runtime.durable_actors._records import ActorMessage, ActorReply
 from runtime.errors import UsageError
 from runtime.sessions import RunDirectory
 
@@ -21,14 +21,16 @@ Ts = TypeVarTuple("Ts")
 
 
 class _Actors(Protocol):
+    """What an address needs of `DurableActors`."""
+
     directory: RunDirectory
 
     def class_at(self, key: Key) -> type[Any]: ...
-    async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None: ...
+    async def request(self, key: Key, message: ActorMessage, timeout: float | None) -> ActorReply | None: ...
 
 
 class DurableVia(Generic[A_co]):
-    """Its first message starts the actor, and any later one wakes it.
+    """The address of a durable actor. Its first message starts the actor, and any later one wakes it.
 
     A message with an `id` takes effect once, so it is safe to send again after any error. Each method waits for room
     in the mailbox, and raises `actors.CallTimeout`, UsageError, or BeamtreeError: "draining", "stopped", "busy"

@@ -12,7 +12,7 @@ from pydantic import PydanticUserError, ValidationError
 from runtime._attachment import Collected
 from runtime._recorded import Codec, codec_of
 from runtime._settings import suggest
-from runtime.durable_actors._records import Message, Reply
+from runtime.durable_actors._records import ActorMessage, ActorReply
 from runtime.errors import BeamtreeError, UsageError
 
 
@@ -32,25 +32,25 @@ class Handler:
             why = f"the annotations of {self._label} cannot be used ({str(error).partition('. ')[0]}); {remedy}"
             raise UsageError("bad_handler", why) from None
 
-    def message(self, args: Sequence[object], most_chars: int, **fields: Any) -> Message:
+    def message(self, args: Sequence[object], most_chars: int, **fields: Any) -> ActorMessage:
         try:
             self._signature.bind(None, *args)
         except TypeError as error:
             raise UsageError("bad_request", f"{self._label} does not take these arguments: {error}") from None
         texts = [_stored(self._parameter(n), x, f"argument {n + 1} of {self._label}") for n, x in enumerate(args)]
         check_fits(f"the message to {self._label}", sum(map(len, texts)), most_chars)
-        return Message(handler=self.name, args=tuple(texts), **fields)
+        return ActorMessage(handler=self.name, args=tuple(texts), **fields)
 
-    def arguments(self, message: Message) -> list[object]:
+    def arguments(self, message: ActorMessage) -> list[object]:
         self._signature.bind(None, *message.args)
         return [self._parameter(n).decode(text) for n, text in enumerate(message.args)]
 
-    def reply(self, value: object, most_chars: int) -> Reply:
+    def reply(self, value: object, most_chars: int) -> ActorReply:
         text = _stored(self._result, value, f"the reply of {self._label}")
         check_fits(f"the reply of {self._label}", len(text), most_chars)
-        return Reply(handler=self.name, value=text)
+        return ActorReply(handler=self.name, value=text)
 
-    def result(self, reply: Reply) -> Any:
+    def result(self, reply: ActorReply) -> Any:
         """Returns or raises what the handler did."""
         if reply.handler != self.name:
             why = f"that id was used for a message to {reply.handler}, so {self.name} was not called; choose another"
@@ -75,7 +75,7 @@ def find_handler(cls: type, name: str) -> Handler:
     return handlers[name]
 
 
-def fitting_handler(cls: type, message: Message) -> tuple[Handler, list[object]]:
+def fitting_handler(cls: type, message: ActorMessage) -> tuple[Handler, list[object]]:
     """With the stored message's arguments. Raises "bad_message" if the code has changed too much."""
     try:
         handler = find_handler(cls, message.handler)

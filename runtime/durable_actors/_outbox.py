@@ -22,8 +22,8 @@ _BATCH, _RECEIVERS_AT_ONCE = 100, 100
 _BACKOFF = Backoff(0.1, 10.0, jitter=0)
 
 
-class Outbox:
-    """It has a task for each receiver, so one that is full or away holds up no other."""
+class OutboxSender:
+    """The sender of one actor's outbox. It has a task for each receiver, so one that is full delays no other."""
 
     def __init__(
         self, context: AgentContext, actor: ActorProcess, start_task: Callable[[Awaitable[None]], object]

@@ -20,14 +20,14 @@ from runtime.agents import AgentProcess, History
 from runtime.durable import MAILBOX, Noted
 from runtime.durable_actors._actor import DurableActor, Effects
 from runtime.durable_actors._records import (
-    DeadLetter,
+    ActorMessage,
+    ActorRecords,
+    ActorReply,
     Delivery,
-    Message,
+    NoteTable,
     Outgoing,
-    Records,
-    Reply,
-    Table,
-    Timer,
+    StoredDeadLetter,
+    StoredTimer,
     V,
     callers_of,
 )
@@ -49,18 +49,18 @@ _EARLY = 0.001
 _serial = itertools.count()
 
 
-class Host(Protocol):
-    """The durable actors of one runtime."""
+class ActorHost(Protocol):
+    """What an actor's process needs of `DurableActors`."""
 
     directory: RunDirectory
 
-    async def send(self, delivery: Delivery) -> Reply | None: ...
+    async def send(self, delivery: Delivery) -> ActorReply | None: ...
     def class_at(self, key: Key) -> type[DurableActor[Any]]: ...
-    def answer(self, key: Key, stamp: str, message: Message, reply: Reply) -> None: ...
+    def answer(self, key: Key, stamp: str, message: ActorMessage, reply: ActorReply) -> None: ...
 
 
 class ActorProcess(AgentProcess):
-    """The message in hand is the first of the mailbox, and stays there until its handler's commit.
+    """A durable actor's process. The current message is the mailbox's first, and stays until its handler's commit.
 
     Attributes:
         senders: How many wait for room in its mailbox.
@@ -70,7 +70,7 @@ class ActorProcess(AgentProcess):
 
     run: TaskRun
 
-    def __init__(self, run: TaskRun, key: Key, history: History, host: Host, records: Records) -> None:
+    def __init__(self, run: TaskRun, key: Key, history: History, host: ActorHost, records: ActorRecords) -> None:
         super().__init__(run, run.store, key, history, None)
         self.host = host
         self.records = records
@@ -143,20 +143,20 @@ class ActorProcess(AgentProcess):
         return bool(self.senders) or super().has_senders
 
     @property
-    def is_held_up(self) -> bool:
+    def outbox_is_full(self) -> bool:
         """It handles no message until its outbox has room."""
         return len(self.records.outbox) >= _FULL_OUTBOX
 
     def has_room(self, delivery: Delivery) -> bool:
         if not delivery.sender:
             return len(self.records.mailbox) < self.capacity
-        return len(self.records.mailbox) < self.capacity + _HEADROOM or self._is_held_up_by(delivery.sender)
+        return len(self.records.mailbox) < self.capacity + _HEADROOM or self._is_blocked_by(delivery.sender)
 
-    def _is_held_up_by(self, sender: str) -> bool:
-        """Its outbox waits for that actor, or for one here that is held up by it. Waiting for room would deadlock."""
+    def _is_blocked_by(self, sender: str) -> bool:
+        """Its outbox waits for that actor, or for one here that is blocked by it. Waiting for room would deadlock."""
         actors, seen = [self], {str(self.key)}
         for actor in actors:  # it grows as we go
-            receivers = {each.to for each in actor.records.outbox.values()} - seen if actor.is_held_up else set()
+            receivers = {each.to for each in actor.records.outbox.values()} - seen if actor.outbox_is_full else set()
             if sender in receivers:
                 return True
             seen |= receivers
@@ -164,7 +164,7 @@ class ActorProcess(AgentProcess):
             actors += filter(None, (getattr(run, "actor", None) for run in runs))
         return False
 
-    def accept(self, messages: Iterable[Message], *also: Write) -> tuple[str, asyncio.Future[None]]:
+    def accept(self, messages: Iterable[ActorMessage], *also: Write) -> tuple[str, asyncio.Future[None]]:
         """Returns the stamp of the last, and the commit."""
         stamped = {self._stamp(): each for each in messages}
         committed = self._commit(*(self._put(self.records.mailbox, *each) for each in stamped.items()), *also)
@@ -181,7 +181,7 @@ class ActorProcess(AgentProcess):
 
     # The end of a message
 
-    def complete(self, actor: DurableActor[Any], reply: Reply) -> None:
+    def complete(self, actor: DurableActor[Any], reply: ActorReply) -> None:
         """Commit all that a handler did. Raises UsageError, and changes nothing, if that cannot be stored."""
         records, effects = self.records, actor._effects_
         stored, state = (None, None) if effects.ends else write_state(type(actor), actor.state, effects.most_chars)
@@ -194,7 +194,7 @@ class ActorProcess(AgentProcess):
                 writes.append(self._put(records.mailbox, stamp, None))
         now = self.store.environment.clock.now()
         for name, timer in timers.items():
-            writes.append(self._put(records.timers, name, timer and Timer(due=now + timer[0], message=timer[1])))
+            writes.append(self._put(records.timers, name, timer and StoredTimer(due=now + timer[0], message=timer[1])))
         for each in effects.sent:
             if each.to == str(self.key):
                 writes.append(self._put(records.mailbox, self._stamp(), each.message))
@@ -207,22 +207,22 @@ class ActorProcess(AgentProcess):
         # A renewal is what gives the next message its own budgets and its own count of crashes.
         if effects.ends or self.children or history.unread or history.crashes or history.interruptions:
             writes.append(self._renewal())
-        self._take(effects.stamp, reply, writes)
+        self._finish_message(effects.stamp, reply, writes)
 
     def stop(self, status: FinalStatus, error: Failure) -> None:
-        """Give up the message in hand, which becomes a dead letter. The actor goes on after a renewal."""
+        """Give up the current message, which becomes a dead letter. The actor goes on after a renewal."""
         if self.ended:
             return
         if self.records.mailbox and not self.must_renew:
             stamp, message = next(iter(self.records.mailbox.items()))
             why = f"{self.key} gave up a message to {message.handler}, and its state is as before: {error.message}"
-            reply = Reply(handler=message.handler, refused=Raised.of(BeamtreeError("dead_letter", why)))
+            reply = ActorReply(handler=message.handler, refused=Raised.of(BeamtreeError("dead_letter", why)))
             log(logging.ERROR, "actor.dead_letter", key=str(self.key), handler=message.handler, cause=error.message)
             closed = [write for id in list(self.state.questions) for write in self.run.close_question(id)]
-            self._take(stamp, reply, [*closed, *self._dead_letter(stamp, error.message), self._renewal()])
-        self.make_way()
+            self._finish_message(stamp, reply, [*closed, *self._dead_letter(stamp, error.message), self._renewal()])
+        self.end_for_renewal()
 
-    def make_way(self) -> None:
+    def end_for_renewal(self) -> None:
         """End this process, for its coordinator to renew the run."""
         if not self.ended:
             self.finish("completed", self.run.commit())
@@ -256,7 +256,7 @@ class ActorProcess(AgentProcess):
             why = f"a handler may send {_MOST_SENT:,} messages, and fill its own mailbox to as many; send fewer at once"
             raise UsageError("too_large", why)
 
-    def _take(self, stamp: str, reply: Reply, writes: list[Write]) -> None:
+    def _finish_message(self, stamp: str, reply: ActorReply, writes: list[Write]) -> None:
         message, key, host = self.records.mailbox[stamp], self.key, self.host
         if message.id is not None:
             text = reply.model_dump_json(exclude_defaults=True)
@@ -277,14 +277,14 @@ class ActorProcess(AgentProcess):
         listed = json.dumps({"to": str(self.key), "handler": message.handler, "reason": reason, "at": at, "n": stamp})
         return [
             *writes,
-            self._put(letters, stamp, DeadLetter(message=message, reason=reason, at=at)),
+            self._put(letters, stamp, StoredDeadLetter(message=message, reason=reason, at=at)),
             Push("", DEAD_LETTERS, listed, _DEAD_LETTER_LIST_CHARS, self.run.id, DEAD_LETTERS + stamp),
         ]
 
     def _renewal(self) -> Write:
         return self.run.root.write(Noted(name=RENEW, value="true"))
 
-    def _put(self, table: Table[V], name: str, value: V | None) -> Write:
+    def _put(self, table: NoteTable[V], name: str, value: V | None) -> Write:
         if value is None:
             table.pop(name, None)
         else:

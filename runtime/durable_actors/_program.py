@@ -13,18 +13,20 @@ from runtime.agents import AgentContext
 from runtime.durable import ProgramActor, is_final, leaves
 from runtime.durable_actors._actor import DurableActor
 from runtime.durable_actors._handlers import fitting_handler
-from runtime.durable_actors._outbox import Outbox
+from runtime.durable_actors._outbox import OutboxSender
 from runtime.durable_actors._process import CHANGE, ActorProcess
-from runtime.durable_actors._records import Message, Reply
+from runtime.durable_actors._records import ActorMessage, ActorReply
 from runtime.errors import BeamtreeError
 from runtime.tools import explain
 from runtime.workflows import Context, run_code
 
-_LOOK_AGAIN = 60.0
+_RETRY_AFTER = 60.0
 _MOST_ENTRIES, _MOST_CHARS = 1000, 4_000_000  # that a run's history gains before it is renewed
 
 
 class ActorContext(AgentContext):
+    """The context of a durable actor's program."""
+
     process: ActorProcess
 
     async def wait_for_change(self, status: str, what: str, until: float | None = None) -> None:
@@ -53,22 +55,24 @@ class ActorContext(AgentContext):
 
 
 class ActorProgram(ProgramActor):
+    """One incarnation of a durable actor. It handles messages until its run must be renewed."""
+
     context_class = ActorContext
     _process: ActorProcess
 
     async def main(self, context: ActorContext) -> None:
         actor, records = self._process, self._process.records
-        outbox = Outbox(context, actor, self.start_task)
+        outbox = OutboxSender(context, actor, self.start_task)
         while not actor.must_renew:
             outbox.send_all()
             next_timer = actor.fire_timers()
             if not records.mailbox:
                 await context.wait_for_change("idle", "a message", next_timer)
-            elif actor.is_held_up:
+            elif actor.outbox_is_full:
                 await context.wait_for_change("sending", f"room at {next(iter(records.outbox.values())).to}")
             elif problem := _problem_of(actor):
                 actor.host.directory.note_lacking(actor.key.session)
-                await context.wait_for_change("misconfigured", problem, context.now() + _LOOK_AGAIN)
+                await context.wait_for_change("misconfigured", problem, context.now() + _RETRY_AFTER)
             else:
                 stamp, message = next(iter(records.mailbox.items()))
                 # A renewal forgets the steps, so it must not come in the middle of a message.
@@ -79,7 +83,7 @@ class ActorProgram(ProgramActor):
                     break
                 await asyncio.sleep(0)
             context.check_alive()
-        actor.make_way()
+        actor.end_for_renewal()
 
 
 def _problem_of(actor: ActorProcess) -> str | None:
@@ -97,7 +101,7 @@ def _has_long_history(actor: ActorProcess) -> bool:
     return entries > _MOST_ENTRIES + 2 * live or actor.written > _MOST_CHARS
 
 
-async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
+async def _handle(context: ActorContext, stamp: str, message: ActorMessage) -> None:
     """Raises BeamtreeError to give the message up, and anything else to crash and try it again."""
     process, tries = context.process, list[DurableActor[Any]]()
     if (accepted := process.accepting.pop(stamp, None)) and not accepted.done():
@@ -106,12 +110,12 @@ async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
     async with context.work():
         process.keep_defaults()
 
-    async def code(ctx: Context) -> Reply:
+    async def code(ctx: Context) -> ActorReply:
         tries[:] = [actor := process.instance(stamp, ctx)]  # an operator's decision makes it run again
         handler, arguments = fitting_handler(type(actor), message)
         value = await handler.function(actor, *arguments)
-        is_heard = message.waits or message.id is not None
-        return handler.reply(value, context.limits.task_chars) if is_heard else Reply(handler=handler.name)
+        needs_reply = message.waits or message.id is not None
+        return handler.reply(value, context.limits.task_chars) if needs_reply else ActorReply(handler=handler.name)
 
     try:
         reply = await run_code(context, stamp, code)
@@ -123,6 +127,6 @@ async def _handle(context: ActorContext, stamp: str, message: Message) -> None:
             return
         if isinstance(first, BeamtreeError) or not isinstance(first, Refusal):
             raise first if isinstance(first, BeamtreeError) else BeamtreeError("step_failed", explain(first)) from None
-        reply = Reply(handler=message.handler, refused=Raised.of(first))
+        reply = ActorReply(handler=message.handler, refused=Raised.of(first))
     context.check_alive()
     process.complete(tries[0], reply)

@@ -16,8 +16,8 @@ V = TypeVar("V", bound=Value)
 DELETED = "null"
 
 
-class Message(Value):
-    """`args` are JSON. `waits` says that it is a call, and `timer` names the timer that sent it."""
+class ActorMessage(Value):
+    """A message for a handler. `args` are JSON, `waits` marks a call, and `timer` names the timer that sent it."""
 
     handler: str
     args: tuple[str, ...] = ()
@@ -26,28 +26,38 @@ class Message(Value):
     timer: str | None = None
 
 
-class Timer(Value):
+class StoredTimer(Value):
+    """A message that joins the mailbox at the moment `due`."""
+
     due: float
-    message: Message
+    message: ActorMessage
 
 
 class Outgoing(Value):
+    """A message in the outbox, with its receiver's key."""
+
     to: str
-    message: Message
+    message: ActorMessage
 
 
-class DeadLetter(Value):
-    message: Message
+class StoredDeadLetter(Value):
+    """A message that the actor gave up."""
+
+    message: ActorMessage
     reason: str
     at: float
 
 
 class StoredState(Value):
+    """The state as JSON, with the `state_version` of the class that wrote it."""
+
     version: int
     data: str
 
 
-class Reply(Value):
+class ActorReply(Value):
+    """What a handler returned, as JSON, or else its refusal."""
+
     handler: str
     value: str = "null"
     refused: Raised | None = None
@@ -58,7 +68,7 @@ class Delivery:
     """Messages on their way to one actor: a caller's one, or some from the outbox of `sender`, each with its stamp."""
 
     to: Key
-    messages: tuple[Message, ...]
+    messages: tuple[ActorMessage, ...]
     sender: str | None = None
     stamps: tuple[str, ...] = ()
 
@@ -78,7 +88,7 @@ def senders_of(key: Key) -> str:
     return f"{key}{SENDERS}"
 
 
-class Table(dict[str, V], Generic[V]):
+class NoteTable(dict[str, V], Generic[V]):
     """The notes of a run whose names start with a prefix, oldest first."""
 
     def __init__(self, prefix: str, model: type[V], notes: Mapping[str, str]) -> None:
@@ -92,16 +102,16 @@ class Table(dict[str, V], Generic[V]):
         return self.prefix + name, self[name].model_dump_json(exclude_defaults=True) if name in self else DELETED
 
 
-class Records:
-    """One actor's. Messages are named by stamps, which are unique and rise for as long as its key is used."""
+class ActorRecords:
+    """All that one actor has stored. A message's name is its stamp, which sorts after every earlier one's."""
 
     def __init__(self, notes: Mapping[str, str]) -> None:
-        self.state = Table("state", StoredState, notes)
+        self.state = NoteTable("state", StoredState, notes)
         """Its one item has the name ""."""
-        self.mailbox = Table("mailbox/", Message, notes)
-        self.timers = Table("timers/", Timer, notes)
-        self.outbox = Table("outbox/", Outgoing, notes)
-        self.dead_letters = Table("dead_letters/", DeadLetter, notes)
+        self.mailbox = NoteTable("mailbox/", ActorMessage, notes)
+        self.timers = NoteTable("timers/", StoredTimer, notes)
+        self.outbox = NoteTable("outbox/", Outgoing, notes)
+        self.dead_letters = NoteTable("dead_letters/", StoredDeadLetter, notes)
 
     @property
     def is_blank(self) -> bool:

@@ -15,10 +15,11 @@ from runtime._settings import parse_duration
 from runtime._values import Failure, FinalStatus, json_of
 from runtime.agents import AgentProcess, Assignment, History, Started, fold_run
 from runtime.durable import Children, Coordinator, Noted, ProcessContext, RunState, unreadable
-from runtime.durable_actors._process import ActorProcess, Host
+from runtime.durable_actors._handlers import fitting_handler
+from runtime.durable_actors._process import ActorHost, ActorProcess
 from runtime.durable_actors._program import ActorProgram
-from runtime.durable_actors._records import Records
-from runtime.errors import UsageError
+from runtime.durable_actors._records import ActorRecords
+from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Park, Rewind, RunRecord, Unpark, Waiter, Write
 from runtime.sessions import ACTOR_RUN, Result, RunDirectory, RunRequest, TaskRun
 
@@ -32,6 +33,8 @@ def request_for(key: Key) -> RunRequest:
 
 
 class ActorCoordinator(Coordinator):
+    """The coordinator of a durable actor's run. It renews the run once the actor's process has ended."""
+
     _run: ActorRun
 
     async def main(self, context: ProcessContext[AgentProcess]) -> None:
@@ -44,13 +47,13 @@ class ActorCoordinator(Coordinator):
 
 
 class ActorRun(TaskRun):
-    """`renewed` says that it takes over from a run that has just left memory, and not from a crash."""
+    """A durable actor's run in memory. `renewed` says that it follows a renewal, and not a crash."""
 
     coordinator_class = ActorCoordinator
     forgets_calls = True
     actor: ActorProcess
 
-    def __init__(self, directory: RunDirectory, host: Host, id: str) -> None:
+    def __init__(self, directory: RunDirectory, host: ActorHost, id: str) -> None:
         self.key = Key.parse(id.removeprefix(ACTOR_RUN))
         super().__init__(directory.environment, directory, id, self.key.session)
         self.take(request_for(self.key), None)
@@ -65,7 +68,7 @@ class ActorRun(TaskRun):
         self.use(self._runs.configuration())
         own, histories = fold_run(rows)
         try:
-            self._records = Records(own.notes)
+            self._records = ActorRecords(own.notes)
         except ValueError as error:
             raise unreadable(self.id, "a record", error) from None
         self.add_agents(histories or [History(self._started())])
@@ -91,7 +94,7 @@ class ActorRun(TaskRun):
         return super().readers(topic)[0], False
 
     def halt(self, status: FinalStatus, why: str) -> asyncio.Future[None]:
-        """A cancel is of the message in hand, and not of the actor."""
+        """A cancel is of the current message, and not of the actor."""
         if self.ready:
             self.actor.stop(status, Failure(kind=status, message="an operator cancelled it"))
         return self.commit()
@@ -102,7 +105,7 @@ class ActorRun(TaskRun):
         if not self.ready or self.actor.records.outbox:
             return False
         if self.actor.records.is_blank:
-            self.actor.make_way()
+            self.actor.end_for_renewal()
             return False
         is_idle = not self.actor.records.mailbox
         if not super().park():
@@ -123,7 +126,7 @@ class ActorRun(TaskRun):
     def leave(self, how: str | None = None) -> None:
         goes_on = how == "renewed" and not (self.left or self.environment.drain.begun)
         super().leave(how)
-        vars(self).pop("actor", None)  # they refer to each other, and collecting cycles is dear
+        vars(self).pop("actor", None)  # they refer to each other, and collecting cycles is slow
         if goes_on and isinstance(successor := self._runs.adopt(self.id, self.session), ActorRun):
             successor.renewed = True
 
@@ -158,6 +161,22 @@ class ActorRun(TaskRun):
     def _started(self) -> Started:
         assignment = Assignment(id=_PROCESS, role=self.key.role, task=self.request.task)
         return Started(assignment=assignment, index=self.key.index, after_turn=0)
+
+
+def misfit_of(run: TaskRun) -> Failure | None:
+    """The first reason why the code as it is now cannot take an actor's state, or a message that the actor holds."""
+    assert isinstance(run, ActorRun)
+    actor, records = run.actor, run.actor.records
+    try:
+        cls, _ = actor.read()
+        for message in (*records.mailbox.values(), *(each.message for each in records.timers.values())):
+            fitting_handler(cls, message)
+        for each in records.outbox.values():
+            fitting_handler(actor.host.class_at(Key.parse(each.to)), each.message)
+    except BeamtreeError as error:
+        about = "it holds a message, but " if error.kind == "bad_message" else ""
+        return Failure(kind=error.kind, message=about + error.message)
+    return None
 
 
 @cache

@@ -16,34 +16,34 @@ from runtime._signals import Latch
 from runtime.agents import check_name
 from runtime.durable import Store
 from runtime.durable_actors._actor import DurableActor
-from runtime.durable_actors._records import Delivery, Message, Reply
+from runtime.durable_actors._records import ActorMessage, ActorReply, Delivery
 from runtime.durable_actors._run import ActorRun, request_for
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Accept, Delivered, Rewind
 from runtime.replicas import Elsewhere, new_name
 from runtime.sessions import ACTOR_RUN, RunDirectory
 
-_LOOK_FOR_A_CYCLE = 1.0  # seconds; actors other than the receiver may close one
+_CHECK_FOR_A_CYCLE = 1.0  # seconds; actors other than the receiver may close one
 
 
 @dataclass
-class _Awaited:
+class _PendingReply:
     """A reply, for as long as somebody waits for it."""
 
-    reply: Reply | None = None
-    came: Latch = field(default_factory=Latch)
+    reply: ActorReply | None = None
+    arrived: Latch = field(default_factory=Latch)
 
 
 @dataclass
-class _Waking:
-    """The senders that are in line to wake an actor. `elsewhere` is the last that one of them heard of its owner."""
+class _WakeQueue:
+    """The senders that wait to wake an actor. `elsewhere` is the last that one of them learnt of its owner."""
 
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     elsewhere: Elsewhere | None = None
 
 
 class DurableActors:
-    """Use it on the runtime's loop."""
+    """The durable actors of one runtime. Use it on the runtime's loop."""
 
     def __init__(self, directory: RunDirectory, classes: Callable[[], Mapping[str, type[DurableActor[Any]]]]) -> None:
         self._replicas = directory.environment.replicas
@@ -52,8 +52,8 @@ class DurableActors:
         self._classes = classes
         self._journal = directory.environment.journal.fail_fast
         self._locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
-        self._waking: WeakValueDictionary[Key, _Waking] = WeakValueDictionary()
-        self._awaited: WeakValueDictionary[tuple[Key, bool, str], _Awaited] = WeakValueDictionary()
+        self._waking: WeakValueDictionary[Key, _WakeQueue] = WeakValueDictionary()
+        self._awaited: WeakValueDictionary[tuple[Key, bool, str], _PendingReply] = WeakValueDictionary()
         self._callers: set[asyncio.Timeout] = set()
         self._closed = False
 
@@ -69,7 +69,7 @@ class DurableActors:
         check_name("session", key.session)
         return cls
 
-    async def request(self, key: Key, message: Message, timeout: float | None) -> Reply | None:
+    async def request(self, key: Key, message: ActorMessage, timeout: float | None) -> ActorReply | None:
         """A caller's message. Raises CallTimeout or BeamtreeError."""
         try:
             async with asyncio.timeout(timeout) as caller:
@@ -84,10 +84,10 @@ class DurableActors:
                 raise BeamtreeError("stopped", f"the runtime stopped before {key} answered; {effect}") from None
             raise CallTimeout(f"{key} did not answer in {timeout:g} s; {effect}. `why` shows its wait") from None
 
-    async def send(self, delivery: Delivery) -> Reply | None:
+    async def send(self, delivery: Delivery) -> ActorReply | None:
         """Take a delivery to the replica that has its session. Returns the reply, if it is a call's."""
 
-        def forward(owner: str) -> Awaitable[Reply | None]:
+        def forward(owner: str) -> Awaitable[ActorReply | None]:
             nonlocal delivery
             delivery = _with_receipt(delivery)  # the owner may be one that this replica has yet to hear of
             return self._deliver_there(owner, delivery)
@@ -107,15 +107,15 @@ class DurableActors:
         """Tell those who wait for the replies of its actors that none will come."""
         for name, awaited in list(self._awaited.items()):
             if name[0].session == session:
-                awaited.came.set()
+                awaited.arrived.set()
                 del self._awaited[name]
 
-    def answer(self, key: Key, stamp: str, message: Message, reply: Reply) -> None:
+    def answer(self, key: Key, stamp: str, message: ActorMessage, reply: ActorReply) -> None:
         if awaited := self._awaited.get(_name_of(key, stamp, message)):
             awaited.reply = reply
-            awaited.came.set()
+            awaited.arrived.set()
 
-    async def deliver(self, delivery: Delivery) -> Reply | None:
+    async def deliver(self, delivery: Delivery) -> ActorReply | None:
         """Here. Raises Elsewhere, and does nothing, if another replica has the session or is about to."""
         key, message = delivery.to, delivery.messages[0]
         if key.role not in self._classes() and (able := self._replicas.successor({key.role})):
@@ -134,32 +134,32 @@ class DurableActors:
                 raise BeamtreeError("forgotten", f"the session of {key} was forgotten, and this message with it")
         return awaited.reply if message.waits else None
 
-    async def _wait_for_reply(self, delivery: Delivery, awaited: _Awaited) -> None:
+    async def _wait_for_reply(self, delivery: Delivery, awaited: _PendingReply) -> None:
         """The actor may move to another replica meanwhile, and its reply is then only in the journal."""
         key, receipt, journal = delivery.to, delivery.receipt, self.directory.environment.journal
 
-        async def look() -> None:
+        async def read_reply() -> None:
             if receipt and (stored := await journal.reply(key.session, *receipt)):
-                self.answer(key, "", delivery.messages[0], Reply.model_validate_json(stored))
+                self.answer(key, "", delivery.messages[0], ActorReply.model_validate_json(stored))
 
         watches, run = self._replicas.watches, ACTOR_RUN + str(key)
-        with watches.watching(run, lambda _: self.directory.in_background(look()), every_commit=True):
-            await awaited.came.wait()
+        with watches.watching(run, lambda _: self.directory.in_background(read_reply()), every_commit=True):
+            await awaited.arrived.wait()
 
-    async def _try_to_accept(self, delivery: Delivery) -> _Awaited | None:
+    async def _try_to_accept(self, delivery: Delivery) -> _PendingReply | None:
         """None if the session's lease changed meanwhile. Nothing was done then."""
         key, first, receipt = delivery.to, delivery.messages[0], delivery.receipt
-        store = await self._wake_in_turn(key)
-        awaited = self._expect(key, "", first) if first.id is not None else _Awaited()
+        store = await self._wake_in_order(key)
+        awaited = self._expect(key, "", first) if first.id is not None else _PendingReply()
         known = receipt and await self._journal.reply(key.session, *receipt)
         if known is not None and not delivery.sender:
-            awaited.reply = Reply.model_validate_json(known) if known else awaited.reply
+            awaited.reply = ActorReply.model_validate_json(known) if known else awaited.reply
             return awaited
         messages = delivery.messages
         if known and not (messages := messages[sum(stamp <= known for stamp in delivery.stamps) :]):
             return awaited
-        async with self._lock(key, "line", bool(delivery.sender)):
-            run = await self._with_room(delivery)
+        async with self._lock(key, "room", bool(delivery.sender)):
+            run = await self._run_with_room(delivery)
             if receipt and run.store is not store:
                 return None
             if first.waits:
@@ -176,29 +176,29 @@ class DurableActors:
             return None
         return awaited
 
-    async def _wake_in_turn(self, key: Key) -> Store:
-        """Senders keep their order. Those in line share one look for the owner, or each would wait for its own."""
-        line = self._waking.setdefault(key, _Waking())
-        known_before = line.elsewhere
-        async with line.lock:
-            if line.elsewhere and line.elsewhere is not known_before:
-                raise Elsewhere(key.session, line.elsewhere.replica)
+    async def _wake_in_order(self, key: Key) -> Store:
+        """Senders keep their order. Those that wait share one search for the owner, or each would wait for its own."""
+        queue = self._waking.setdefault(key, _WakeQueue())
+        known_before = queue.elsewhere
+        async with queue.lock:
+            if queue.elsewhere and queue.elsewhere is not known_before:
+                raise Elsewhere(key.session, queue.elsewhere.replica)
             try:
-                return (await self._woken(key)).store
+                return (await self._ready_run(key)).store
             except Elsewhere as error:
-                line.elsewhere = Elsewhere(key.session, error.replica)  # with no traceback, which would hold the line
+                queue.elsewhere = Elsewhere(key.session, error.replica)  # a traceback would keep the queue alive
                 raise
 
-    async def _with_room(self, delivery: Delivery) -> ActorRun:
-        while not (actor := (run := await self._woken(delivery.to)).actor).has_room(delivery):
+    async def _run_with_room(self, delivery: Delivery) -> ActorRun:
+        while not (actor := (run := await self._ready_run(delivery.to)).actor).has_room(delivery):
             actor.senders += 1
             try:
-                await run.changed.wait_at_most(_LOOK_FOR_A_CYCLE if delivery.sender else None)
+                await run.changed.wait_at_most(_CHECK_FOR_A_CYCLE if delivery.sender else None)
             finally:
                 actor.senders -= 1
         return run
 
-    async def _woken(self, key: Key) -> ActorRun:
+    async def _ready_run(self, key: Key) -> ActorRun:
         """Its run, which is ready until the caller next waits."""
         directory, id = self.directory, ACTOR_RUN + str(key)
         while True:
@@ -208,13 +208,13 @@ class DurableActors:
             if (run := cast("ActorRun | None", directory.runs.get(id))) is None:
                 async with self._lock(key, "start"):
                     if id not in directory.runs:
-                        await directory.act_on_session(key.session, partial(self._take_up, key, id))
+                        await directory.act_on_session(key.session, partial(self._load_or_start, key, id))
             elif run.ready:
                 return run
             else:
                 await run.wait_for_change()
 
-    async def _take_up(self, key: Key, id: str, store: Store) -> None:
+    async def _load_or_start(self, key: Key, id: str, store: Store) -> None:
         """Under the session's lease, so that only one runtime starts it."""
         directory, limits = self.directory, self.directory.configuration().settings.limits
         if not directory.make_room(most := limits.active_runs):
@@ -235,14 +235,14 @@ class DurableActors:
         else:
             directory.adopt(id, key.session)
 
-    def _expect(self, key: Key, stamp: str, message: Message) -> _Awaited:
-        return self._awaited.setdefault(_name_of(key, stamp, message), _Awaited())
+    def _expect(self, key: Key, stamp: str, message: ActorMessage) -> _PendingReply:
+        return self._awaited.setdefault(_name_of(key, stamp, message), _PendingReply())
 
     def _lock(self, *name: object) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
 
-def _name_of(key: Key, stamp: str, message: Message) -> tuple[Key, bool, str]:
+def _name_of(key: Key, stamp: str, message: ActorMessage) -> tuple[Key, bool, str]:
     return key, message.id is None, stamp if message.id is None else message.id
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from runtime.errors import BeamtreeError
 from runtime.journal import JournalReader, RunRecord
 from runtime.replicas import Replica
-from runtime.schedules._claims import Claim
+from runtime.schedules._claims import ScheduleClaim
 from runtime.schedules._settings import STATE_PREFIX, Schedule
 from runtime.schedules._state import Rules
 
@@ -20,8 +20,8 @@ async def describe_schedule(
     stored: str | None,
     find_run: Callable[[str], Awaitable[RunRecord | None]],
     now: float,
-    trouble: BeamtreeError | None = None,
-    others: Collection[Claim] = (),
+    failure: BeamtreeError | None = None,
+    others: Collection[ScheduleClaim] = (),
 ) -> dict[str, Any]:
     rules = Rules(name, schedule)
     state = rules.read(stored, now, others)
@@ -36,7 +36,7 @@ async def describe_schedule(
         "next_at": next_at,
         "next_local": timing.local(next_at).isoformat(" "),
         **state.model_dump(mode="json", include={"last", "running", "queued", "skipped"}),
-        "trouble": trouble and {"kind": trouble.kind, "message": trouble.message},
+        "trouble": failure and {"kind": failure.kind, "message": failure.message},
     }
 
 

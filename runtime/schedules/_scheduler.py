@@ -13,31 +13,31 @@ from runtime.calls import Services
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import Event
 from runtime.journal import Put, Swap
-from runtime.schedules._claims import Claim, claims_of_others
+from runtime.schedules._claims import ScheduleClaim, claims_of_others
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule
 from supervisors import ChildError, Supervisor, delete_child, start_child, terminate_child
 
 if TYPE_CHECKING:
-    from runtime.schedules._firing import Firing
+    from runtime.schedules._driver import ScheduleDriver
 
 _KEPT_UNCLAIMED = 3600.0  # seconds; the only replica that has a schedule may be restarting
 
 
 class Scheduler:
-    """Use it on the runtime's loop. It changes nothing in the journal until it is started, as one that `fires` is."""
+    """A runtime's schedules. Use it on the loop. It writes nothing until it is started, as one that `fires` is."""
 
     def __init__(self, services: Services, schedules: Mapping[str, Schedule], *, fires: bool) -> None:
         self._services = services
         self._schedules = schedules
         self._fires = fires
-        self._firings: dict[str, Firing] = {}
+        self._drivers: dict[str, ScheduleDriver] = {}
         self._started: tuple[Ref[Supervisor], Runner] | None = None
         self._is_supervised = False
         self._changing = asyncio.Lock()
         self._replicas = services.replicas
         self._claimed_at: dict[str, float] = {}  # of the schedules that only other replicas have, or had
         self._fire_there = self._replicas.calls.expose("fire", self._fire_here)
-        self._claims: dict[str, Claim] = {}
+        self._claims: dict[str, ScheduleClaim] = {}
         self._claim()  # so that its first heartbeat says so
 
     async def start(self, root: Ref[Supervisor], runner: Runner) -> None:
@@ -57,7 +57,7 @@ class Scheduler:
         async with self._changing:
             self._schedules = schedules
             self._claim()
-            if self._started and (schedules or self._firings):
+            if self._started and (schedules or self._drivers):
                 await self._match_actors(*self._started)
 
     def _claim(self) -> None:
@@ -65,22 +65,28 @@ class Scheduler:
         for name, schedule in self._schedules.items() if self._fires else ():
             from runtime.schedules._timing import Timing
 
-            claim = Claim(str(Timing(schedule.cron, schedule.every, schedule.timezone)), self._services.clock.now())
+            timing = str(Timing(schedule.cron, schedule.every, schedule.timezone))
+            claim = ScheduleClaim(timing, self._services.clock.now())
             self._claims[name] = earlier[name] if name in earlier and earlier[name].timing == claim.timing else claim
         self._replicas.update(schedules=self._claims)
 
     async def _match_actors(self, root: Ref[Supervisor], runner: Runner) -> None:
-        from runtime.schedules._actors import SCHEDULES, ScheduleSupervisor, schedule_spec, supervisor_spec
-        from runtime.schedules._firing import Firing
+        from runtime.schedules._driver import (
+            SCHEDULES,
+            ScheduleDriver,
+            ScheduleSupervisor,
+            schedule_spec,
+            supervisor_spec,
+        )
 
-        services, firings = self._services, self._firings
+        services, drivers = self._services, self._drivers
         if not self._is_supervised:
-            await start_child(root, supervisor_spec(firings))
+            await start_child(root, supervisor_spec(drivers))
             services.bus.listen(self._note_ending, ["run_finished"])
             self._is_supervised = True
         supervisor = services.registry.via(SCHEDULES, ScheduleSupervisor)
-        for name in firings.keys() - self._schedules.keys():
-            key = schedule_spec(firings.pop(name)).key
+        for name in drivers.keys() - self._schedules.keys():
+            key = schedule_spec(drivers.pop(name)).key
             with suppress(ChildError):  # the supervisor has been restarted without it
                 await terminate_child(supervisor, key)
                 await delete_child(supervisor, key)
@@ -89,18 +95,18 @@ class Scheduler:
             else:
                 self._forget(name)
         for name, schedule in self._schedules.items():
-            if name in firings:
-                firings[name].change(schedule, self._claims[name].since)
+            if name in drivers:
+                drivers[name].change(schedule, self._claims[name].since)
                 continue
-            firing = Firing(name, schedule, self._claims[name].since, services, runner)
+            driver = ScheduleDriver(name, schedule, self._claims[name].since, services, runner)
             with suppress(BeamtreeError):  # its actor tries again, and reports it
-                await firing.register()
-            await start_child(supervisor, schedule_spec(firing))
-            firings[name] = firing
+                await driver.register()
+            await start_child(supervisor, schedule_spec(driver))
+            drivers[name] = driver
 
     async def fire(self, name: str) -> tuple[str, str | None]:
         """Fire one now, under its `overlap`. Returns the run's id, and why it is queued, if it is."""
-        if name not in self._firings and (able := claims_of_others(self._replicas, name)):
+        if name not in self._drivers and (able := claims_of_others(self._replicas, name)):
             return await self._fire_there(min(able, key=lambda each: self._replicas.others[each].draining), name)
         return await self._fire_here(name)
 
@@ -110,9 +116,9 @@ class Scheduler:
             raise UsageError("unknown_schedule", f"there is no schedule {name!r:.80}; {remedy}")
         if not self._fires:
             raise UsageError("not_firing", "a temporary runtime fires no schedules; start one with `beamtree serve`")
-        if name not in self._firings:
+        if name not in self._drivers:
             raise BeamtreeError("restarting", f"the schedule {name} is starting; try again")
-        return await self._firings[name].fire_by_hand()
+        return await self._drivers[name].fire_by_hand()
 
     async def list(self) -> dict[str, Any]:
         from runtime.schedules._listing import describe_schedule
@@ -120,9 +126,9 @@ class Scheduler:
         journal, rows = self._services.journal.fail_fast, []
         for name, schedule in self._schedules.items():
             stored = await journal.value("", STATE_PREFIX + name)
-            trouble = self._firings[name].trouble if name in self._firings else None
+            failure = self._drivers[name].failure if name in self._drivers else None
             now, others = self._services.clock.now(), claims_of_others(self._replicas, name).values()
-            rows.append(await describe_schedule(name, schedule, stored, journal.run, now, trouble, others))
+            rows.append(await describe_schedule(name, schedule, stored, journal.run, now, failure, others))
         return {"schedules": rows, "firing": self._fires or any(x.schedules for x in self._replicas.others.values())}
 
     async def forget_runs(self, session: str | None, runs: Container[str]) -> None:
@@ -133,7 +139,7 @@ class Scheduler:
 
             schedule = self._schedules.get(name.removeprefix(STATE_PREFIX))
             is_its_own = bool(session and schedule and schedule.session == session)
-            if new := without_runs(stored, runs, nor_the_last=is_its_own):
+            if new := without_runs(stored, runs, drop_last=is_its_own):
                 try:
                     await journal.commit(None, Swap("", name, stored, new))
                 except BeamtreeError as error:
@@ -144,8 +150,8 @@ class Scheduler:
 
     def _note_replicas(self, lapsed: bool) -> None:
         now = self._services.clock.now()
-        for firing in self._firings.values():
-            firing.note_replicas()
+        for driver in self._drivers.values():
+            driver.note_replicas()
         self._claimed_at |= {name: now for each in self._replicas.others.values() for name in each.schedules}
         for name, at in list(self._claimed_at.items()):
             if name in self._schedules:
@@ -159,5 +165,5 @@ class Scheduler:
         asyncio.ensure_future(self._services.journal.commit(None, Put("", STATE_PREFIX + name, None))).cancel()
 
     def _note_ending(self, event: Event) -> None:
-        if firing := self._firings.get((event.run or "").partition("@")[0]):
-            firing.wake()
+        if driver := self._drivers.get((event.run or "").partition("@")[0]):
+            driver.wake()

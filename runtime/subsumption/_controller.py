@@ -10,7 +10,7 @@ from runtime.subsumption._layers import DUTIES, SubsumptionLayer
 
 DEFAULT_TURNS = 3
 MAX_TURNS = 10
-MAX_STANDING = 10_000
+MAX_IN_FORCE = 10_000
 MAX_REASON = 300
 OPERATOR_RANK = max(SubsumptionLayer) + 1
 
@@ -35,7 +35,7 @@ class SuppressionInfo(dict[str, Any]):
 
 @dataclass(frozen=True, slots=True)
 class Suppression:
-    """One act. `rank` is the suppressor's layer, or OPERATOR_RANK; `origin` is the task that it lapses with."""
+    """One target's pause. `rank` is the suppressor's layer, or OPERATOR_RANK; it lapses with the task `origin`."""
 
     target: str
     suppressor: str
@@ -49,11 +49,11 @@ class Suppression:
 
 
 class RefusedError(Exception):
-    """An act that the rules do not allow. Its text says why."""
+    """A suppression or a release that the rules do not allow. Its text says why."""
 
 
-class Ledger:
-    """The suppressions that stand. Several may stand on one target, each running down by itself.
+class SuppressionTable:
+    """The suppressions in force. One target may have several, each of which counts down by itself.
 
     `dump` reads this from another thread, so `all` and `longest` copy a table before they go through it.
     """
@@ -61,77 +61,77 @@ class Ledger:
     def __init__(self, standing: Iterable[Suppression] = ()) -> None:
         self._by_target: dict[str, dict[tuple[str, str], Suppression]] = {}
         self._size = 0
-        for act in standing:
-            self._put(act)
+        for each in standing:
+            self._put(each)
 
     def __len__(self) -> int:
         return self._size
 
     def all(self) -> list[Suppression]:
-        return [act for acts in list(self._by_target.values()) for act in list(acts.values())]
+        return [each for found in list(self._by_target.values()) for each in list(found.values())]
 
     def longest(self, targets: Iterable[str]) -> Suppression | None:
-        acts = (act for target in targets for act in list(self._by_target.get(target, {}).values()))
-        return max(acts, key=lambda act: (act.turns, act.rank, act.suppressor), default=None)
+        found = (each for target in targets for each in list(self._by_target.get(target, {}).values()))
+        return max(found, key=lambda each: (each.turns, each.rank, each.suppressor), default=None)
 
-    def add(self, act: Suppression, target_level: int) -> Suppression:
-        """Return the act as it now stands, or raise RefusedError."""
+    def add(self, new: Suppression, target_level: int) -> Suppression:
+        """Return the suppression as it is now in force, or raise RefusedError."""
         layer = SubsumptionLayer.of(target_level)
-        reason = " ".join(act.reason.split())[:MAX_REASON]
-        if act.suppressor == act.target and act.rank != OPERATOR_RANK:
-            raise RefusedError(f"{act.suppressor} cannot suppress itself")
-        if act.rank <= layer:
+        reason = " ".join(new.reason.split())[:MAX_REASON]
+        if new.suppressor == new.target and new.rank != OPERATOR_RANK:
+            raise RefusedError(f"{new.suppressor} cannot suppress itself")
+        if new.rank <= layer:
             raise RefusedError(
-                f"{act.suppressor} ({SubsumptionLayer(act.rank).name}) cannot suppress {act.target} ({layer.name}): "
+                f"{new.suppressor} ({SubsumptionLayer(new.rank).name}) cannot suppress {new.target} ({layer.name}): "
                 "only a strictly higher layer can"
             )
         if not reason:
-            raise RefusedError(f"suppressing {act.target} needs a reason")
-        if not isinstance(act.turns, int) or act.turns < 1:  # a fraction would never count down to zero
-            raise RefusedError(f"turns must be a whole number from 1 to {MAX_TURNS}, not {act.turns!r}")
-        earlier = self._by_target.get(act.target, {}).get((act.suppressor, act.origin))
-        if earlier is None and len(self) >= MAX_STANDING and act.rank != OPERATOR_RANK:
-            raise RefusedError(f"{MAX_STANDING} suppressions stand already; release some or let them expire")
-        turns = max(min(act.turns, MAX_TURNS), earlier.turns if earlier else 0)
-        return self._put(replace(act, reason=reason, turns=turns))
+            raise RefusedError(f"suppressing {new.target} needs a reason")
+        if not isinstance(new.turns, int) or new.turns < 1:  # a fraction would never count down to zero
+            raise RefusedError(f"turns must be a whole number from 1 to {MAX_TURNS}, not {new.turns!r}")
+        earlier = self._by_target.get(new.target, {}).get((new.suppressor, new.origin))
+        if earlier is None and len(self) >= MAX_IN_FORCE and new.rank != OPERATOR_RANK:
+            raise RefusedError(f"{MAX_IN_FORCE} suppressions stand already; release some or let them expire")
+        turns = max(min(new.turns, MAX_TURNS), earlier.turns if earlier else 0)
+        return self._put(replace(new, reason=reason, turns=turns))
 
     def release(self, releaser: str, rank: int, target: str, *, matches: Callable[[str], bool]) -> list[Suppression]:
-        """Lift what `releaser` may of the acts on the targets that match, or raise RefusedError if that is none."""
+        """Lift the suppressions of matching targets that `releaser` may lift. Raises RefusedError if there are none."""
         held = self.longest(filter(matches, self._by_target))
         if held is None:
             raise RefusedError(f"{target} is not suppressed")
-        lifted = self.remove(lambda act: matches(act.target) and (act.suppressor == releaser or rank > act.rank))
+        lifted = self.remove(lambda each: matches(each.target) and (each.suppressor == releaser or rank > each.rank))
         if not lifted:
             raise RefusedError(f"{releaser} cannot release {target}: only {held.suppressor} or a layer above it can")
         return lifted
 
     def remove(self, which: Callable[[Suppression], bool]) -> list[Suppression]:
-        removed = [act for act in self.all() if which(act)]
-        for act in removed:
-            del self._by_target[act.target][act.suppressor, act.origin]
-            if not self._by_target[act.target]:
-                del self._by_target[act.target]
+        removed = [each for each in self.all() if which(each)]
+        for each in removed:
+            del self._by_target[each.target][each.suppressor, each.origin]
+            if not self._by_target[each.target]:
+                del self._by_target[each.target]
         self._size -= len(removed)
         return removed
 
     def tick(self) -> list[Suppression]:
-        """Count one turn off every act, and return those that ran out."""
-        for act in self.all():
-            self._put(replace(act, turns=act.turns - 1))
-        return self.remove(lambda act: act.turns == 0)
+        """Count one turn off every suppression, and return those that ran out."""
+        for each in self.all():
+            self._put(replace(each, turns=each.turns - 1))
+        return self.remove(lambda each: each.turns == 0)
 
-    def _put(self, act: Suppression) -> Suppression:
-        acts = self._by_target.setdefault(act.target, {})
-        self._size += (act.suppressor, act.origin) not in acts
-        acts[act.suppressor, act.origin] = act
-        return act
+    def _put(self, new: Suppression) -> Suppression:
+        found = self._by_target.setdefault(new.target, {})
+        self._size += (new.suppressor, new.origin) not in found
+        found[new.suppressor, new.origin] = new
+        return new
 
 
 class SubsumptionController:
     """The rules of subsumption over ids and levels of your own. It needs no runtime."""
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._table = SuppressionTable()
 
     @staticmethod
     def get_layer_for_level(level: int) -> SubsumptionLayer:
@@ -147,30 +147,30 @@ class SubsumptionController:
         turns: int = DEFAULT_TURNS,
     ) -> tuple[bool, str]:
         """Pause an agent of a strictly lower layer, for 10 turns at most. It never shortens an earlier pause."""
-        act = Suppression(target_id, suppressor_id, SubsumptionLayer.of(suppressor_level), reason, turns)
+        new = Suppression(target_id, suppressor_id, SubsumptionLayer.of(suppressor_level), reason, turns)
         try:
-            act = self._ledger.add(act, target_level)
+            new = self._table.add(new, target_level)
         except RefusedError as refusal:
             return False, str(refusal)
-        return True, f"{target_id} is suppressed for {_turns(act.turns)}"
+        return True, f"{target_id} is suppressed for {_turns(new.turns)}"
 
     def release_suppression(self, releaser_id: str, releaser_level: int, target_id: str) -> tuple[bool, str]:
         """Lift the releaser's own suppressions of the target, and those made from a layer below the releaser's."""
         rank = SubsumptionLayer.of(releaser_level)
         try:
-            self._ledger.release(releaser_id, rank, target_id, matches=lambda target: target == target_id)
+            self._table.release(releaser_id, rank, target_id, matches=lambda target: target == target_id)
         except RefusedError as refusal:
             return False, str(refusal)
-        if held := self._ledger.longest([target_id]):
+        if held := self._table.longest([target_id]):
             return True, f"{target_id} is released by {releaser_id}, but still suppressed by {held.suppressor}"
         return True, f"{target_id} is released"
 
     def is_suppressed(self, agent_id: str) -> bool:
-        return self._ledger.longest([agent_id]) is not None
+        return self._table.longest([agent_id]) is not None
 
     def get_suppression_info(self, agent_id: str) -> SuppressionInfo | None:
         """The suppression of that agent that has longest to run."""
-        held = self._ledger.longest([agent_id])
+        held = self._table.longest([agent_id])
         return held.info() if held else None
 
     def get_execution_order(self, agents: Iterable[AgentT]) -> list[AgentT]:
@@ -180,7 +180,7 @@ class SubsumptionController:
 
     def tick_suppressions(self) -> list[str]:
         """End a turn. Returns the ids that are free again."""
-        targets = dict.fromkeys(act.target for act in self._ledger.tick())
+        targets = dict.fromkeys(each.target for each in self._table.tick())
         return [target for target in targets if not self.is_suppressed(target)]
 
     def format_for_prompt(self, agent_id: str, level: int) -> str:
@@ -188,7 +188,7 @@ class SubsumptionController:
         layer = SubsumptionLayer.of(level)
         below = [other.name for other in SubsumptionLayer if other < layer]
         above = [other.name for other in SubsumptionLayer if other > layer]
-        return prompt_section(agent_id, layer, below, above, self._ledger.longest([agent_id]))
+        return prompt_section(agent_id, layer, below, above, self._table.longest([agent_id]))
 
 
 def prompt_section(
@@ -210,8 +210,8 @@ def prompt_section(
     return "\n".join(lines)
 
 
-def describe(act: Suppression) -> str:
-    return f"suppressed by {act.suppressor}, {_turns(act.turns)} left ({act.reason})"
+def describe(held: Suppression) -> str:
+    return f"suppressed by {held.suppressor}, {_turns(held.turns)} left ({held.reason})"
 
 
 def _turns(count: int) -> str:

@@ -9,6 +9,8 @@ _LOWEST_LEVELS = (1, 10, 20, 40)  # of the layers above SURVIVAL
 
 
 class SubsumptionLayer(IntEnum):
+    """A layer of authority. An agent may suppress only those on a lower one."""
+
     SURVIVAL = 0
     WORKER = 1
     TACTICAL = 2

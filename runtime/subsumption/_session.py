@@ -12,15 +12,15 @@ from runtime.subsumption._controller import (
     DEFAULT_TURNS,
     MAX_REASON,
     OPERATOR_RANK,
-    Ledger,
     RefusedError,
     Suppression,
     SuppressionInfo,
+    SuppressionTable,
     describe,
     prompt_section,
 )
 from runtime.subsumption._layers import SubsumptionLayer
-from runtime.subsumption._tokens import Quoted, Token, split_target, take_tokens
+from runtime.subsumption._tokens import QuotedTokens, Token, split_target, take_tokens
 
 OPERATOR = "operator"  # no agent has this id, since an agent's holds a "/"
 MAX_TOKENS_PER_REPLY = 100
@@ -45,24 +45,24 @@ class Change:
 
 
 class Suppressions:
-    """An agent's id is "role/index". A target is such an id, or "role" for all of that role, now and later.
+    """One session's suppressions. A target is an agent's id, "role/index", or "role" for all of it, now and later.
 
     Whoever owns this stores `to_json()` with the step that changed it, so that replay applies no token twice.
     """
 
     def __init__(self) -> None:
-        self._ledger = Ledger()
+        self._table = SuppressionTable()
 
     def __bool__(self) -> bool:
-        return bool(self._ledger)
+        return bool(self._table)
 
     def to_json(self) -> str:
-        return json.dumps({"version": 1, "standing": [astuple(act) for act in self._ledger.all()]})
+        return json.dumps({"version": 1, "standing": [astuple(each) for each in self._table.all()]})
 
     @classmethod
     def from_json(cls, text: str) -> Self:
         loaded = cls()
-        loaded._ledger = Ledger(Suppression(*fields) for fields in json.loads(text)["standing"])
+        loaded._table = SuppressionTable(Suppression(*fields) for fields in json.loads(text)["standing"])
         return loaded
 
     def apply(
@@ -79,13 +79,13 @@ class Suppressions:
         if not tokens:
             return text, []
         tokens = list(dict.fromkeys(tokens))
-        quoted, rank = Quoted(inputs), SubsumptionLayer.of(level)
+        quoted, rank = QuotedTokens(inputs), SubsumptionLayer.of(level)
         changes: list[Change] = []
         for token in tokens[:MAX_TOKENS_PER_REPLY]:
             try:
                 if token in quoted:
                     raise RefusedError("the same token stands in the agent's input")
-                changes += self._obey(token, agent, rank, origin, levels)
+                changes += self._apply_token(token, agent, rank, origin, levels)
             except RefusedError as refusal:
                 changes.append(_refused(token.target, agent, refusal))
         if len(tokens) > MAX_TOKENS_PER_REPLY:
@@ -95,11 +95,11 @@ class Suppressions:
 
     def suppress(self, target: str, level: int, reason: str, turns: int = DEFAULT_TURNS) -> list[Change]:
         """An operator pauses a target, whose role has that `level`. No agent can release it."""
-        act = Suppression(_join(*split_target(target)), OPERATOR, OPERATOR_RANK, reason, turns)
+        new = Suppression(_join(*split_target(target)), OPERATOR, OPERATOR_RANK, reason, turns)
         try:
-            return self._add(act, level)
+            return self._add(new, level)
         except RefusedError as refusal:
-            return [_refused(act.target, OPERATOR, refusal)]
+            return [_refused(new.target, OPERATOR, refusal)]
 
     def release(self, target: str) -> list[Change]:
         """An operator lifts every suppression of a target. Releasing a role frees its numbered agents too."""
@@ -110,34 +110,34 @@ class Suppressions:
 
     def covering(self, agent_ids: Iterable[str]) -> SuppressionInfo | None:
         """The longest suppression of any of these agents: pass an agent and its ancestors."""
-        held = self._covering(agent_ids) if self._ledger else None
+        held = self._covering(agent_ids) if self._table else None
         return held.info() if held else None
 
     def origins(self, agent_ids: Iterable[str]) -> list[str]:
         """The tasks in which the suppressions of these agents were made. An operator's origin is empty."""
         targets = {target for agent in agent_ids for target in (agent, split_target(agent)[0])}
-        return list(dict.fromkeys(act.origin for act in self._ledger.all() if act.target in targets))
+        return list(dict.fromkeys(each.origin for each in self._table.all() if each.target in targets))
 
     def standing(self) -> list[dict[str, object]]:
         """Every suppression in force, for an operator to read."""
-        return [{"target": act.target, **act.info()} for act in self._ledger.all()]
+        return [{"target": each.target, **each.info()} for each in self._table.all()]
 
     def lapse(self, origin: str) -> list[Change]:
         """That task failed or was cancelled, so those it suppressed carry on."""
-        lapsed = self._ledger.remove(lambda act: act.origin == origin and act.rank != OPERATOR_RANK)
-        return [_released(act, f"lapsed: the task of {act.suppressor} did not complete") for act in lapsed]
+        lapsed = self._table.remove(lambda each: each.origin == origin and each.rank != OPERATOR_RANK)
+        return [_released(each, f"lapsed: the task of {each.suppressor} did not complete") for each in lapsed]
 
     def redo(self, change: Change, level: int, origin: str) -> None:
         """Make a change that was announced elsewhere. `level` is its suppressor's."""
         if change.type == "suppression_created":
             rank = SubsumptionLayer.of(level)
-            act = Suppression(change.target, change.suppressor, rank, change.reason, change.turns, origin)
-            self._ledger = Ledger([*self._ledger.all(), act])
+            new = Suppression(change.target, change.suppressor, rank, change.reason, change.turns, origin)
+            self._table = SuppressionTable([*self._table.all(), new])
         elif change.type != "suppression_refused":
-            self._ledger.remove(lambda act: (act.target, act.suppressor) == (change.target, change.suppressor))
+            self._table.remove(lambda each: (each.target, each.suppressor) == (change.target, change.suppressor))
 
     def end_turn(self) -> list[Change]:
-        return [Change("suppression_expired", act.target, act.suppressor, act.reason) for act in self._ledger.tick()]
+        return [Change("suppression_expired", each.target, each.suppressor, each.reason) for each in self._table.tick()]
 
     def prompt(self, agent: str, level: int, teammates: Mapping[str, int]) -> str:
         """The agent's prompt section, given its team's roles and their levels. Empty if all are on its layer."""
@@ -147,14 +147,14 @@ class Suppressions:
         above = [f"@{role} ({other.name})" for role, other in layers.items() if other > layer]
         if not below and not above:
             return ""
-        paused = [act for act in self._ledger.all() if layers.get(split_target(act.target)[0], layer) < layer]
+        paused = [each for each in self._table.all() if layers.get(split_target(each.target)[0], layer) < layer]
         section = prompt_section(agent, layer, below, above, self._covering([agent]))
-        return "\n".join([section, *(f"@{act.target} is {describe(act)}." for act in paused[:_MAX_LISTED])])
+        return "\n".join([section, *(f"@{each.target} is {describe(each)}." for each in paused[:_MAX_LISTED])])
 
     def _covering(self, agent_ids: Iterable[str]) -> Suppression | None:
-        return self._ledger.longest(target for agent in agent_ids for target in (agent, split_target(agent)[0]))
+        return self._table.longest(target for agent in agent_ids for target in (agent, split_target(agent)[0]))
 
-    def _obey(self, token: Token, agent: str, rank: int, origin: str, levels: Mapping[str, int]) -> list[Change]:
+    def _apply_token(self, token: Token, agent: str, rank: int, origin: str, levels: Mapping[str, int]) -> list[Change]:
         name, index = split_target(token.target)
         role = name if name in levels else next((role for role in levels if role.casefold() == name.casefold()), None)
         if role is None:
@@ -165,26 +165,26 @@ class Suppressions:
             Suppression(_join(role, index), agent, rank, token.reason, DEFAULT_TURNS, origin), levels[role]
         )
 
-    def _add(self, act: Suppression, target_level: int) -> list[Change]:
-        act = self._ledger.add(act, target_level)
-        return [Change("suppression_created", act.target, act.suppressor, act.reason, act.turns)]
+    def _add(self, new: Suppression, target_level: int) -> list[Change]:
+        new = self._table.add(new, target_level)
+        return [Change("suppression_created", new.target, new.suppressor, new.reason, new.turns)]
 
     def _release(self, releaser: str, rank: int, role: str, index: int | None) -> list[Change]:
         target = _join(role, index)
-        if self._ledger.longest([role]) and not self._ledger.longest([target]):
+        if self._table.longest([role]) and not self._table.longest([target]):
             raise RefusedError(f"{target} is suppressed with all of its role; release {role}")
-        lifted = self._ledger.release(
+        lifted = self._table.release(
             releaser, rank, target, matches=lambda other: target in (other, split_target(other)[0])
         )
-        return [_released(act, f"released by {releaser}") for act in lifted]
+        return [_released(each, f"released by {releaser}") for each in lifted]
 
 
 def _join(role: str, index: int | None) -> str:
     return role if index is None else f"{role}/{index}"
 
 
-def _released(act: Suppression, why: str) -> Change:
-    return Change("suppression_released", act.target, act.suppressor, why)
+def _released(held: Suppression, why: str) -> Change:
+    return Change("suppression_released", held.target, held.suppressor, why)
 
 
 def _refused(target: str, suppressor: str, why: object) -> Change:

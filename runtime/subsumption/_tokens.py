@@ -25,6 +25,8 @@ _INVISIBLE = re.compile(r"[\u00ad\u200b-\u200f\u2060\ufeff]+")
 
 @dataclass(frozen=True, slots=True)
 class Token:
+    """One [[...]] in a reply. Its `verb` is "suppress" or "release"."""
+
     verb: str
     target: str
     reason: str
@@ -59,7 +61,7 @@ def why_ignored(text: str, *, whole: bool) -> list[str]:
     return list(reasons)[:_MOST_TOLD]
 
 
-class Quoted:
+class QuotedTokens:
     """The tokens that stand in an agent's inputs, however they are spelt there and whatever reason they give."""
 
     def __init__(self, inputs: Iterable[str]) -> None:

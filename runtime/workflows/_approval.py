@@ -34,7 +34,9 @@ async def approval(
     may_repeat = acts and calls.is_guarded_by_fork(caller, tool.name)
     if not calls.needs_approval(caller, step.id, tool.approval or may_repeat):
         return None
-    question = Question(call_id=step.id, scope=replay.scope, name=tool.name, arguments=_shown(tool, annotations, args))
+    question = Question(
+        call_id=step.id, scope=replay.scope, name=tool.name, arguments=_arguments_json(tool, annotations, args)
+    )
     if asked := caller.process.state.questions.get(step.id):
         question = asked.question
     validate = partial(_with_arguments, tool, annotations, args)
@@ -56,7 +58,7 @@ def as_approved(
     tool: Tool | PlainFunction, annotations: Annotations, args: Arguments, call: ToolCall | None
 ) -> tuple[Callable[..., Any], Arguments]:
     """The function and the arguments that make that call. Raises "not_run" if changed code cannot make it."""
-    if call is None or (call.name, call.arguments) == (tool.name, _shown(tool, annotations, args)):
+    if call is None or (call.name, call.arguments) == (tool.name, _arguments_json(tool, annotations, args)):
         return tool.function, args
     try:
         if call.name == tool.name:
@@ -71,7 +73,7 @@ def _call_in(question: Question) -> ToolCall:
     return ToolCall(id=question.call_id, name=question.name or "", arguments=question.arguments)
 
 
-def _shown(tool: Tool | PlainFunction, annotations: Annotations, args: Arguments) -> str:
+def _arguments_json(tool: Tool | PlainFunction, annotations: Annotations, args: Arguments) -> str:
     if (named := _by_name(tool, annotations, args)) is None:
         named = {"args": unwrapped(tool.function, args)[0], **unwrapped(tool.function, ())[1]}
     return json.dumps(plain_data(named))

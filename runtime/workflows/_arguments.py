@@ -38,8 +38,8 @@ def call_text(name: str, args: tuple[object, ...], keywords: Mapping[str, object
     return f"{name}({', '.join([*map(text_of, args), *named])})"
 
 
-def shown(call: str) -> tuple[str, str]:
-    """For messages; and all of it, if that is more."""
+def shorten_call(call: str) -> tuple[str, str]:
+    """The call's text for messages, and its whole text if that had to be cut."""
     if len(call) <= _SHOWN_CHARS:
         return encodable(call), ""
     return encodable(f"{call[:_SHOWN_CHARS]}...)"), encodable(call)
@@ -50,7 +50,7 @@ def text_of(value: object) -> str:
 
 
 def plain_data(value: object, around: tuple[int, ...] = ()) -> object:
-    """An object that is not data, such as a client, stands for itself by its class alone. So does one within itself."""
+    """The value as JSON's types. An object that is not data, or is within itself, is given by its class alone."""
     if value is None or isinstance(value, str | int | float):
         return value
     if id(value) in around or len(around) >= _MOST_LEVELS:

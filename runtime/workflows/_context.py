@@ -27,10 +27,10 @@ from runtime.errors import UsageError
 from runtime.model import ToolCall
 from runtime.tools import DurableContext, Endpoint, step_function
 from runtime.workflows._approval import approval, as_approved, has_asked
-from runtime.workflows._arguments import call_text, shown, unwrapped
-from runtime.workflows._children import cancel_children, perform_ask
-from runtime.workflows._sending import perform_send
-from runtime.workflows._step import bound, perform_step
+from runtime.workflows._arguments import call_text, shorten_call, unwrapped
+from runtime.workflows._ask import cancel_children, perform_ask
+from runtime.workflows._send import perform_send
+from runtime.workflows._step import bind_context, perform_step
 
 T = TypeVar("T")
 M = TypeVar("M", bound=BaseModel)
@@ -42,7 +42,7 @@ _PROMPT_CHARS = 100_000
 
 @dataclass(frozen=True)
 class Context(DurableContext):
-    """Makes durable code of the body or the tool that has a parameter annotated with it.
+    """The calls of durable code. A body or a tool becomes durable code by having a parameter of this type.
 
     After a crash that code runs again from the top, and each of these calls gives what it gave before. So between
     them the code must do the same every time: no I/O, no clock, no random numbers, no state from outside.
@@ -105,7 +105,7 @@ class Context(DurableContext):
                 approved = await self._request(Operation("idempotent", tool.name, call, codec, asking), id)
             function, args = as_approved(tool, annotations, args, approved)
             async with asyncio.timeout(tool.timeout if tool.timeout_is_set else None):
-                return await bound(function, annotations, args, self)()
+                return await bind_context(function, annotations, args, self)()
         perform = partial(perform_step, self._replay, tool, annotations, args)
         step = Operation("idempotent" if tool.idempotent else "effect", tool.name, call, annotations.result[1], perform)
         return await self._request(step, id)
@@ -164,7 +164,7 @@ class Context(DurableContext):
         if result.output is None:
             raise RunFailed(result)
         try:
-            return await parsed(self, output.model_validate_json, result.output) if output else result.output
+            return await parse_recorded(self, output.model_validate_json, result.output) if output else result.output
         except ValidationError as error:
             why = Failure(kind="invalid_output", message=f"the recorded answer of {whom} is no {error.title}")
             raise RunFailed(result.model_copy(update={"error": why})) from error
@@ -211,7 +211,7 @@ class Context(DurableContext):
         return self._replay.context  # type: ignore[return-value]
 
     def _request(self, operation: Operation, id: str | None = None) -> Awaitable[Any]:
-        operation.call, operation.whole_call = shown(identity := operation.call)
+        operation.call, operation.whole_call = shorten_call(identity := operation.call)
         if id is not None:
             check_name("step id", id)
             operation.name = identity = id
@@ -223,8 +223,8 @@ class Context(DurableContext):
         return self._replay.request(operation, identity)
 
 
-async def parsed(context: Context, parse: Callable[[str], M], text: str) -> M:
-    """A model whose defaults differ each time, as those of `uuid4` do, is recorded."""
+async def parse_recorded(context: Context, parse: Callable[[str], M], text: str) -> M:
+    """The parsed model. One whose defaults differ each time, as those of `uuid4` do, is recorded as a step."""
     if (model := parse(text)) == parse(text):
         return model
     try:

@@ -11,7 +11,7 @@ from runtime.durable import OutOfTime, Replay, is_final, leaves, outside_a_step,
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import ToolCall
 from runtime.tools import Tool, ToolResult, explain, failure_of, result_of
-from runtime.workflows._context import Context, parsed
+from runtime.workflows._context import Context, parse_recorded
 
 T = TypeVar("T")
 
@@ -43,14 +43,15 @@ async def _run(
 
 
 async def run_body(agent: AgentContext, role: str) -> object:
-    """An exception that a step recorded fails the agent, since a restart could only meet it again."""
+    """Run a role's body. An exception that a step recorded fails the agent, since a restart would meet it again."""
     process, steps = agent.process, agent.history.own_steps()
 
     async def code(context: Context) -> object:
         body = agent.run.body_of(role, replayed=True)  # in each pass, since a reload may have mended it
         if not (body and body.is_durable):
             raise UsageError("bad_role", f"{role} no longer has a body that takes a Context; restore it, or cancel")
-        task = await parsed(context, body.parse, process.assignment.task) if body.model else process.task_for(body)
+        text = process.assignment.task
+        task = await parse_recorded(context, body.parse, text) if body.model else process.task_for(body)
         return await body(task, context)
 
     try:
@@ -66,7 +67,7 @@ async def run_body(agent: AgentContext, role: str) -> object:
 
 
 async def run_tool(agent: AgentContext, tool: Tool, call: ToolCall) -> ToolResult:
-    """A timeout that the user set is one of the code's own timers, and runs on. The default stands still in a wait."""
+    """Run a tool that is durable code. A timeout that the user set runs on in a wait; the default does not."""
     if fault := tool.check(call.arguments):
         return ToolResult(fault, is_error=True)
     timed_out = ToolResult.outcome_unknown(tool.name, f"it timed out after {tool.timeout or 0:g} s")

@@ -15,10 +15,12 @@ from runtime.durable import Operation, Replay, unknown_outcome
 from runtime.errors import BeamtreeError, UsageError
 from runtime.tools import Annotations, Call, PlainFunction, Tool, ToolContext, ToolResult, outcome_of, plain, recording
 from runtime.workflows._approval import approval, as_approved
-from runtime.workflows._arguments import call_text, shown, unwrapped
+from runtime.workflows._arguments import call_text, shorten_call, unwrapped
 
 
-def bound(function: Callable[..., Any], annotations: Annotations, args: tuple[Any, ...], context: ToolContext) -> Any:
+def bind_context(
+    function: Callable[..., Any], annotations: Annotations, args: tuple[Any, ...], context: ToolContext
+) -> Any:
     """The call, with the context for a parameter that asks for one."""
     if (place := annotations.context) is None:
         return partial(function, *args)
@@ -40,7 +42,7 @@ async def perform_step(
     except BeamtreeError as error:
         return Raised.of(error)
     if approved:  # its record, and any question about its outcome, name what really ran
-        step.call, step.whole_call = shown(call_text(tool.name, *unwrapped(function, args)))
+        step.call, step.whole_call = shorten_call(call_text(tool.name, *unwrapped(function, args)))
     caller.check_may_work()
     if isinstance(tool, Tool) and tool.isolate:
         caller.services.toolbox.check([tool])
@@ -59,7 +61,7 @@ async def perform_step(
         if not tool.idempotent:
             await replay.begin(step)
 
-    invoke = partial(recording, bound(function, annotations, args, context), tool.name, annotations.result[0])
+    invoke = partial(recording, bind_context(function, annotations, args, context), tool.name, annotations.result[0])
     call = Call(tool, invoke, context, before_start, caller.may_begin)
     call.queues_without_limit = True  # code may gather thousands, and would get the refusal again in every replay
     await caller.publish("tool_started", name=tool.name, call_id=step.id, **calls.changes_to(caller, step.id))

@@ -8,7 +8,7 @@ import pytest
 
 from registry import Key
 from runtime import BeamtreeError, Context, Limits, Role, UsageError
-from runtime.durable_actors._records import Message
+from runtime.durable_actors._records import ActorMessage
 from runtime.journal import Mail
 from runtime.testing import ScriptedModel, tool_call
 from tests.replicas.rig import Link, fleet_on, name_of, owner_of, replicas_of, take_session
@@ -208,7 +208,7 @@ async def test_a_replica_that_lacks_a_class_passes_on_a_message_for_a_session_th
     old = await fleet.start(**shop.options("old", without=["cart"]))
     await fleet.start(**shop.options("new"))
     for _ in ("nobody has the session", "the other has it"):
-        await old.tree.durable_actors().request(CART, Message(handler="where", waits=True), 20)
+        await old.tree.durable_actors().request(CART, ActorMessage(handler="where", waits=True), 20)
 
 
 async def test_a_plan_goes_to_a_replica_that_has_the_roles_of_its_steps(virtual_fleet, shop):

@@ -15,7 +15,7 @@ from runtime._clock import Clock
 from runtime.config import Config
 from runtime.control import operations as ops
 from runtime.journal import JournalSettings, Put, open_journal
-from runtime.schedules import _firing
+from runtime.schedules import _driver
 from runtime.testing import ScriptedModel
 from supervisors import supervise
 from tests.support.agents import dumped
@@ -90,7 +90,7 @@ async def new_world(**settings):
 @pytest.fixture(autouse=True)
 def rare_looks(monkeypatch):
     """Days pass quickly; and a firing that relied on the look each minute would be seen to be late."""
-    monkeypatch.setattr(_firing, "_LONGEST_SLEEP", DAY)
+    monkeypatch.setattr(_driver, "_LONGEST_SLEEP", DAY)
     monkeypatch.setattr("runtime.journal._actor._SWEEP_SECONDS", HOUR)
 
 
@@ -397,7 +397,7 @@ async def test_a_teams_runs_keep_to_their_session_and_the_last_error_is_shown():
 
 
 async def test_a_runtime_without_schedules_loads_none_of_their_rules(monkeypatch):
-    for name in ("cronsim", "runtime.schedules._timing", "runtime.schedules._firing", "runtime.schedules._actors"):
+    for name in ("cronsim", "runtime.schedules._timing", "runtime.schedules._driver"):
         monkeypatch.setitem(sys.modules, name, None)  # importing it now fails
     async with new_world() as world, world.runtime() as rt:
         await rt.reload(world.config({}))

@@ -1,6 +1,7 @@
 """Carries out one schedule: reads its state, applies the rules, and starts and cancels its runs.
 
 Each change is a `Swap` of the state that was read, so of several runtimes on one journal only one makes it.
+Each schedule has an actor, `_runtime/_schedule.NAME/0`, under `_runtime/_schedules/0`.
 """
 
 from __future__ import annotations
@@ -10,26 +11,30 @@ import logging
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 
+from actors import Actor
 from actors.lowlevel import log
+from runtime._keys import system_key
 from runtime._signals import Latch
 from runtime.calls import Services
 from runtime.errors import BeamtreeError, UsageError
 from runtime.journal import Swap
 from runtime.schedules._claims import claims_of_others
 from runtime.schedules._settings import STATE_PREFIX, Runner, Schedule, request_for
-from runtime.schedules._state import Rules, State
-from supervisors import Backoff
+from runtime.schedules._state import Rules, ScheduleState
+from supervisors import Backoff, ChildSpec, Supervisor
+from supervisors.lowlevel import SUPERVISOR_DEFAULTS
 
+SCHEDULES = system_key("schedules")
 _LONGEST_SLEEP = 60.0  # the machine may be suspended, or a notice missed
 _BACKOFF = Backoff(0.25, 15.0, jitter=0)
 
 
-class Firing:
-    """It outlives its actor. `since` is when this replica got the schedule's times.
+class ScheduleDriver:
+    """The work of one schedule. It outlives its actor. `since` is when this replica got the schedule's times.
 
     Attributes:
         state: As last read or written.
-        trouble: Why the last attempt got no further, until one does.
+        failure: Why the last attempt got no further, until one does.
     """
 
     def __init__(self, name: str, schedule: Schedule, since: float, services: Services, runner: Runner) -> None:
@@ -44,11 +49,11 @@ class Firing:
         self._watches: dict[str, ExitStack] = {}
         self.state = self.rules.read(None, self._up_since)
         self._stored: str | None = None
-        self._turn = asyncio.Lock()
-        self._news = Latch()
+        self._lock = asyncio.Lock()
+        self._woken = Latch()
         self._next_at = self.rules.timing.next(self._up_since)
-        self.trouble: BeamtreeError | None = None
-        self._trouble_since = 0.0
+        self.failure: BeamtreeError | None = None
+        self._failure_since = 0.0
 
     def change(self, schedule: Schedule, since: float) -> None:
         self.rules, self._since = Rules(self.rules.name, schedule), since
@@ -62,11 +67,11 @@ class Firing:
             self.wake()
 
     def wake(self) -> None:
-        self._news.set()
+        self._woken.set()
 
     async def register(self) -> None:
         """Record that the schedule exists, so that firings are owed from now on."""
-        async with self._turn:
+        async with self._lock:
             await self._save(await self._load())
 
     async def work(self) -> None:
@@ -78,25 +83,25 @@ class Firing:
     async def _work(self) -> None:
         retry = _BACKOFF.initial
         while True:
-            self._news = Latch()
-            async with self._turn:
+            self._woken = Latch()
+            async with self._lock:
                 await self._attempt()
             self._watch(self.state.running)
             pause = min(self._next_at - self._clock.now(), _LONGEST_SLEEP)
-            if self.trouble:
+            if self.failure:
                 pause = min(pause, retry) if pause > 0 else retry
-            retry = _BACKOFF.after(retry) if self.trouble else _BACKOFF.initial
-            await self._news.wait_at_most(max(pause, 0.001))
+            retry = _BACKOFF.after(retry) if self.failure else _BACKOFF.initial
+            await self._woken.wait_at_most(max(pause, 0.001))
 
     async def fire_by_hand(self) -> tuple[str, str | None]:
         """Returns the run's id, and why it has not started yet, if it has not."""
-        async with self._turn:
+        async with self._lock:
             while True:
                 state, id = self.rules.fire_by_hand(await self._load(), self._clock.now())
                 if id not in state.queued:
-                    if self.trouble and not state.running:
-                        why = f"{state.queued[0]} is queued already, and waits since {self.trouble.message}"
-                        raise BeamtreeError(self.trouble.kind, why)
+                    if self.failure and not state.running:
+                        why = f"{state.queued[0]} is queued already, and waits since {self.failure.message}"
+                        raise BeamtreeError(self.failure.kind, why)
                     why = f"{self.rules.name} skips firings while run {(state.running + state.queued)[0]} is unfinished"
                     raise UsageError("overlap", f"{why}; wait for that run, or cancel it")
                 if await self._save(state):
@@ -105,16 +110,16 @@ class Firing:
             await self._attempt()
         if id not in self.state.queued:
             return id, None
-        return id, self.trouble.message if self.trouble else "an earlier firing is unfinished"
+        return id, self.failure.message if self.failure else "an earlier firing is unfinished"
 
     def describe(self) -> Mapping[str, object]:
         """From any thread."""
-        state, trouble = self.state, self.trouble
+        state, failure = self.state, self.failure
         next_at = self.rules.in_force(state).next(state.through)
         facts = {"schedule": self.rules.name, "next_at": next_at, "running": state.running, "queued": len(state.queued)}
-        if trouble:
-            idle = self._clock.now() - self._trouble_since
-            return {"status": "waiting", "waiting_on": f"{trouble.kind}: {trouble.message}", "idle": idle, **facts}
+        if failure:
+            idle = self._clock.now() - self._failure_since
+            return {"status": "waiting", "waiting_on": f"{failure.kind}: {failure.message}", "idle": idle, **facts}
         return {"status": "idle", **facts}
 
     def _watch(self, runs: Iterable[str]) -> None:
@@ -132,14 +137,14 @@ class Firing:
             while await self._step():
                 pass
         except BeamtreeError as error:
-            if self.trouble is None:
-                self._trouble_since = self._clock.now()
-            if self.trouble is None or self.trouble.kind != error.kind:
+            if self.failure is None:
+                self._failure_since = self._clock.now()
+            if self.failure is None or self.failure.kind != error.kind:
                 level = logging.INFO if error.kind == "draining" else logging.WARNING
                 log(level, "schedule.delayed", schedule=self.rules.name, kind=error.kind, cause=error.message)
-            self.trouble = error
+            self.failure = error
         else:
-            self.trouble = None
+            self.failure = None
         self._next_at = self.rules.in_force(self.state).next(self.state.through)
 
     async def _step(self) -> bool:
@@ -162,7 +167,7 @@ class Firing:
             return False
         return True
 
-    async def _start(self, id: str, then: State) -> None:
+    async def _start(self, id: str, then: ScheduleState) -> None:
         swap = self._swap(then)
         try:
             await self._runner.submit(request_for(self.rules.schedule, id), along=(swap,))
@@ -172,16 +177,16 @@ class Firing:
         if await self._journal.value("", swap.name) == swap.old:  # the id was taken, so that run stands for this one
             await self._save(then)
 
-    async def _load(self) -> State:
+    async def _load(self) -> ScheduleState:
         self._stored = await self._journal.value("", STATE_PREFIX + self.rules.name)
         text = self._stored or self.state.model_dump_json()  # one that lacks the schedule may have removed it
         records = await asyncio.gather(*map(self._journal.run, self._read(text).running))
         return self.rules.observe(self._read(text), records)  # a reload may have come by now
 
-    def _read(self, stored: str) -> State:
+    def _read(self, stored: str) -> ScheduleState:
         return self.rules.read(stored, self._since, self._others.values())
 
-    async def _save(self, state: State) -> bool:
+    async def _save(self, state: ScheduleState) -> bool:
         """False if another runtime has changed the state since it was loaded."""
         if (swap := self._swap(state)).new != swap.old:
             try:
@@ -193,5 +198,33 @@ class Firing:
         self._stored, self.state = swap.new, state
         return True
 
-    def _swap(self, state: State) -> Swap:
+    def _swap(self, state: ScheduleState) -> Swap:
         return Swap("", STATE_PREFIX + self.rules.name, self._stored, state.model_dump_json())
+
+
+class ScheduleActor(Actor):
+    """The actor that runs one schedule's driver."""
+
+    def __init__(self, driver: ScheduleDriver) -> None:
+        self._driver = driver
+
+    async def init(self) -> None:
+        self.start_task(self._driver.work())
+
+    def describe(self) -> Mapping[str, object]:
+        return self._driver.describe()
+
+
+class ScheduleSupervisor(Supervisor):
+    """The supervisor of the schedules' actors. It lists them at each start, since a reload may have changed them."""
+
+    def __init__(self, drivers: Mapping[str, ScheduleDriver]) -> None:
+        super().__init__([schedule_spec(each) for each in drivers.values()])
+
+
+def supervisor_spec(drivers: Mapping[str, ScheduleDriver]) -> ChildSpec[ScheduleSupervisor]:
+    return ChildSpec(ScheduleSupervisor, SCHEDULES, (drivers,), **SUPERVISOR_DEFAULTS)
+
+
+def schedule_spec(driver: ScheduleDriver) -> ChildSpec[ScheduleActor]:
+    return ChildSpec(ScheduleActor, system_key(f"schedule.{driver.rules.name}"), (driver,))

@@ -8,25 +8,25 @@ from datetime import UTC, datetime
 from typing import Any
 
 from runtime.agents import fold_run
-from runtime.durable_actors._records import Message, Records
+from runtime.durable_actors._records import ActorMessage, ActorRecords
 from runtime.journal import Entry
 
-_LONGEST, _MESSAGES_SHOWN = 200, 100
+_LONGEST_SHOWN, _MESSAGES_SHOWN = 200, 100
 _LAST_SHOWN_MOMENT = 1e11
 
 
 def contents_of(entries: Iterable[Entry], values: bool) -> dict[str, Any]:
     """Its "state", "messages", "timers" and "dead_letters". Without `values`, only their types."""
-    records = Records(fold_run(entries)[0].notes)
+    records = ActorRecords(fold_run(entries)[0].notes)
 
     def shown(value: object) -> str:
         text = json.dumps(value, ensure_ascii=False) if values else f"<{type(value).__name__}>"
-        return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({len(text):,} characters)"
+        return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}... ({len(text):,} characters)"
 
-    def arguments(message: Message) -> list[str]:
+    def arguments(message: ActorMessage) -> list[str]:
         return [shown(json.loads(each)) for each in message.args]
 
-    def call(message: Message, at: float) -> str:
+    def call(message: ActorMessage, at: float) -> str:
         moment = datetime.fromtimestamp(min(at, _LAST_SHOWN_MOMENT), UTC)
         return f"{message.handler}({', '.join(arguments(message))}) at {moment:%Y-%m-%d %H:%M:%S} UTC"
 
@@ -44,7 +44,7 @@ def contents_of(entries: Iterable[Entry], values: bool) -> dict[str, Any]:
 
 def facts_of(notes: Mapping[str, Any]) -> dict[str, object]:
     """For its row in a dump, from the notes in its run's report."""
-    tables = Records({})
+    tables = ActorRecords({})
     mailbox, outbox = (
         [value for name, value in notes.items() if value and name.startswith(table.prefix)]
         for table in (tables.mailbox, tables.outbox)

@@ -21,7 +21,7 @@ _RETRY = 1.0
 async def perform_send(
     replay: Replay, to: Key | str, message: object, topic: str | None, step: Operation
 ) -> str | Raised:
-    """What would pass, such as storage being away, is waited out and not recorded."""
+    """Send the message. A temporary failure, such as storage being away, is tried again and not recorded."""
     sender: Caller = replay.context  # type: ignore[assignment]
     check_not_suppressed(sender)
     if is_guarded_by_fork(sender, "send"):

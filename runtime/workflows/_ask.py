@@ -22,7 +22,7 @@ async def perform_ask(
     attachments: tuple[Attachment, ...] | None,
     step: Operation,
 ) -> str | Raised:
-    """The children's `Result`."""
+    """Start the children or find them again, and return their `Result` as JSON."""
     asker: AgentContext = replay.context  # type: ignore[assignment]
     if not replay.record_of(step):
         calls.check_not_suppressed(asker)
@@ -44,8 +44,8 @@ async def perform_ask(
             agents = [asker.run.processes[id]]
             for each in agents:  # it grows as we go
                 agents += each.children
-    if news := [each for each in outcome.warnings if each not in asker.history.warnings]:
-        await asker.commit(*(Warned(text=each) for each in news))
+    if warnings := [each for each in outcome.warnings if each not in asker.history.warnings]:
+        await asker.commit(*(Warned(text=each) for each in warnings))
     usage = sum((each.history.usage for each in agents), Usage())
     return storable(as_result(outcome, asker.run.id, asker.run.session, usage))[1]
 
