@@ -85,7 +85,7 @@ class Listener(Protocol):
     """Hears how one request is going."""
 
     def heard(self) -> None:
-        """Bytes arrived, so the stream is not silent."""
+        """Bytes arrived that complete no text, so the stream is not silent."""
 
     def quotas(self, quotas: Sequence[Quota]) -> None: ...
 

@@ -6,7 +6,7 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
 from contextlib import aclosing, suppress
 from functools import cache
 from pkgutil import resolve_name
@@ -228,11 +228,18 @@ async def _receive(response: httpx2.Response, stream: EventStream, listener: Lis
         states_limits = any(b"ratelimit" in name.lower() for name, _ in response.headers.raw)
         if states_limits and (stated := quotas(dict(response.headers.items()), time.time())):
             listener.quotas(stated)
-        chunks: Any = response.aiter_bytes()
+        chunks = _body_of(response)
         async with aclosing(chunks):
             await _read(chunks, stream, listener, sdk.transport_errors)
     finally:
         await response.aclose()
+
+
+def _body_of(response: httpx2.Response) -> Any:
+    """A generator of its bytes. Those that are not compressed skip httpx2's decoder, which costs CPU for each chunk."""
+    is_plain = not (response.is_stream_consumed or "content-encoding" in response.headers)
+    raw = aiter(response.stream) if is_plain and isinstance(response.stream, AsyncIterable) else None
+    return raw if isinstance(raw, AsyncGenerator) else response.aiter_bytes()
 
 
 async def _read(
@@ -246,9 +253,10 @@ async def _read(
                 stream.reply()
                 return  # only what follows the proof of completion was lost
             raise Fault("broken_stream", f"the connection broke in mid-reply ({describe(error)})") from None
-        listener.heard()
         if text := stream.feed(b"\n\n" if chunk is None else chunk):  # the last event may lack its blank line
             await listener.text(text)
+        else:
+            listener.heard()
         if chunk is None:
             return
     if stream.overran:
