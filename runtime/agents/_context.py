@@ -152,12 +152,15 @@ class AgentContext(Caller):
             return call.cut, call
 
     async def commit_call(self, entry: Called, call: ModelCall) -> None:
-        """Commit a call's entry with what it was sent, which is stored once however many calls share it."""
+        await self.commit(*self.record_of(entry, call))
+
+    def record_of(self, entry: Called, call: ModelCall) -> list[Entry | Write]:
+        """A call's entry with what it was sent, which is stored once however many calls share it."""
         if call.is_recorded:
             view, blobs = self._view_of(call)
             entry = entry.model_copy(update={"is_recorded": True, "view": view})
-            return await self.commit(entry, *call.writes, *blobs)
-        return await self.commit(*self._with_request(entry, call.request, call), *call.writes)
+            return [entry, *call.writes, *blobs]
+        return [*self._with_request(entry, call.request, call), *call.writes]
 
     @property
     def replies(self) -> int:

@@ -162,7 +162,11 @@ async def _commit(context: AgentContext, reply: Reply, call: calls.ModelCall) ->
         taken = context.run.call_ids, call_ids(context.view.conversation(context.history))
         reply = with_unique_ids(reply, *taken, all_new=context.run.forgets_calls)
         context.run.call_ids.update(each.id for each in reply.message.tool_calls)
-    await context.commit_call(Replied(reply=reply, had_tokens=call.had_tokens), call)
+    record = context.record_of(Replied(reply=reply, had_tokens=call.had_tokens), call)
+    if context.middleware or context.process.awaited_by or call.cut:  # a link or a summary may act before any commit
+        await context.commit(*record)
+    else:  # an intent or the outcome follows at once. That is waited for, and the two share a write to disk
+        context.commit_nowait(*record)
 
 
 async def _request(context: AgentContext) -> Request:

@@ -137,5 +137,5 @@ class DryJournal:
     async def renew(self, owner: str) -> set[str]:
         return {self._stored.record.session}
 
-    async def release(self, lease: Lease, to: str | None) -> None:
+    async def release(self, lease: Lease, to: str | None, **options: bool) -> None:
         pass

@@ -81,9 +81,14 @@ class ProcessContext(Generic[P]):
 
     async def commit(self, *parts: Entry | Write) -> None:
         """Add entries to the stream, in one commit with any other writes."""
-        self.check_alive()
+        committed = self.commit_nowait(*parts)
         with self.waiting("journal", "the journal"):
-            await self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
+            await committed
+
+    def commit_nowait(self, *parts: Entry | Write) -> asyncio.Future[None]:
+        """Queue that commit. Commits keep their order, so waiting for a later one waits for this one too."""
+        self.check_alive()
+        return self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
 
     async def commit_steps(self, entries: Iterable[Entry], *also: Write) -> None:
         """Commit entries of durable code, and tell of the questions that they open and close."""

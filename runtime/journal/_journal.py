@@ -68,12 +68,15 @@ class Journal(Reads):
         """
         return cast("set[str]", await self._ask(Renew(owner)))
 
-    def release(self, lease: Lease, to: str | None = None, *, was_empty: bool = False) -> Awaitable[None]:
+    def release(
+        self, lease: Lease, to: str | None = None, *, was_empty: bool = False, urgent: bool = True
+    ) -> Awaitable[None]:
         """Give a session up, or to a replica; queued at once, like a commit. Does nothing if the lease is stale.
 
         One that `was_empty` and still is leaves no row, so that opening a forgotten session does not keep its name.
+        A release that is not `urgent` goes with the next call, which saves a write to disk.
         """
-        return self._outbox.put(Release(lease, to, was_empty), wait_for_storage=self._wait_for_storage)
+        return self._outbox.put(Release(lease, to, was_empty), wait_for_storage=self._wait_for_storage, urgent=urgent)
 
     async def expire(self, owner: str) -> None:
         """Make all an owner's leases stale now, and take it off the list of replicas, since it has stopped."""

@@ -53,18 +53,17 @@ class Outbox:
     def __len__(self) -> int:
         return len(self._queued) + len(self._sending)
 
-    def put(self, operation: Operation, *, wait_for_storage: bool) -> asyncio.Future[Any]:
-        loop = asyncio.get_running_loop()
-        call = _Call(operation, wait_for_storage, loop.create_future())
+    def put(self, operation: Operation, *, wait_for_storage: bool, urgent: bool = True) -> asyncio.Future[Any]:
+        """An operation that is not `urgent` goes with the next that is."""
+        call = _Call(operation, wait_for_storage, asyncio.get_running_loop().create_future())
         if self._closed:
             _settle(call, _closed())
         elif self.stuck is not None and not wait_for_storage:
             _settle(call, Unavailable.of(self.stuck))
         else:
             self._queued.append(call)
-            if self._sender is None:
-                # In a context of its own: it works for every caller, and must not die with, or act as, this one.
-                self._sender = loop.create_task(self._send_all(), name="journal", context=contextvars.Context())
+            if urgent:
+                self._start_sending()
         return call.result
 
     async def read_out_of_turn(self, read: Read) -> Any:
@@ -77,6 +76,7 @@ class Outbox:
     async def close(self) -> None:
         """Give what is queued a last chance, and fail the rest."""
         self._closed = True
+        self._start_sending()
         if (sender := self._sender) is None:
             return
         try:
@@ -88,6 +88,11 @@ class Outbox:
             for call in unsent:
                 _settle(call, _closed())
         await asyncio.wait([sender])
+
+    def _start_sending(self) -> None:
+        if self._sender is None and self._queued:
+            # In a context of its own: it works for every caller, and must not die with, or act as, this one.
+            self._sender = asyncio.create_task(self._send_all(), name="journal", context=contextvars.Context())
 
     async def _send_all(self) -> None:
         try:
