@@ -89,6 +89,10 @@ class Directory(Generic[R]):
         """Whether it has as many runs at work as it may."""
         return False
 
+    def has_backlog(self) -> bool:
+        """Whether its runs have work queued that no limit holds back, so that more runs would only wait behind it."""
+        return self.environment.journal.has_backlog()
+
     def session(self, name: str, *, urgent: bool = False) -> Session:
         """The session, which is woken if it is not in memory: ahead of the others, if that is `urgent`."""
         if (session := self.sessions.get(name)) is None:

@@ -21,7 +21,7 @@ from runtime.journal import Put
 from supervisors import ChildSpec, DynamicSupervisor, Supervisor
 
 _SESSIONS = system_key("sessions")
-_BATCH = 256  # those woken together take each step together, which is cheaper, and share their commits
+_BATCH = 128  # those woken together take each step together, which is cheaper, and share their commits
 _LONGEST_WAIT = 1.5
 SUBMITTER_FIRST = 3.0  # a run that is newer is no orphan: the replica that accepted it is about to open its session
 _SHORTEST_WAIT = 0.001  # a run that is due sooner is woken now: virtual time would never get there
@@ -55,7 +55,7 @@ class Waker(Actor):
         return {"status": "idle", **counts, "parked_runs": directory.parked}
 
     async def _wake_sessions(self) -> None:
-        """Start sessions in batches. While the loop is busy the rest wait, since a run is small until it starts."""
+        """Start sessions in batches. While there is work enough the rest wait, since a run is small until it starts."""
         waking, supervisor = self._directory.waking, self._environment.registry.lookup(_SESSIONS)
         waking.update(self._directory.sessions)
         while supervisor:
@@ -64,7 +64,17 @@ class Waker(Actor):
             for _ in range(min(_BATCH, len(waking))):
                 waking.popitem(last=False)[1].start(supervisor)
             if waking:
-                await _wait_until_less_busy()
+                await self._wait_until_less_busy()
+
+    async def _wait_until_less_busy(self) -> None:
+        clock = asyncio.get_running_loop().time
+        give_up = clock() + _LONGEST_WAIT
+        while (began := clock()) < give_up:
+            cpu = time.thread_time()
+            await asyncio.sleep(_SAMPLE)
+            is_busy = time.thread_time() - cpu >= _BUSY * (clock() - began)
+            if not (is_busy or self._directory.has_backlog()):
+                return
 
     async def _keep_leases(self) -> None:
         directory, journal, replicas = self._directory, self._environment.journal, self._environment.replicas
@@ -143,13 +153,3 @@ async def marked_sessions(environment: Environment) -> set[str]:
     if stale := [Put("", name, None) for name, at in marks.items() if float(at) < now - KEEP_AWAKE_SECONDS]:
         await environment.journal.commit(None, *stale)
     return {name.removeprefix(AWAKE_MARK) for name in marks.keys() - {each.name for each in stale}}
-
-
-async def _wait_until_less_busy() -> None:
-    clock = asyncio.get_running_loop().time
-    give_up = clock() + _LONGEST_WAIT
-    while (began := clock()) < give_up:
-        cpu = time.thread_time()
-        await asyncio.sleep(_SAMPLE)
-        if time.thread_time() - cpu < _BUSY * (clock() - began):
-            return

@@ -15,6 +15,8 @@ from runtime.journal._reads import Reads
 from runtime.journal._records import HeartbeatReply, Lease, Opened, Reserve, Verdict
 from runtime.journal._writes import Accept, Write
 
+_BACKLOG = 32
+
 
 class Journal(Reads):
     """Durable runs, their steps, and sessions' values.
@@ -36,6 +38,10 @@ class Journal(Reads):
         read but not written, its reads answer from what is stored, without the commits that are waiting.
         """
         return Journal(self._outbox, self._listen, wait_for_storage=False)
+
+    def has_backlog(self) -> bool:
+        """Whether many calls wait for storage's answer."""
+        return len(self._outbox) > _BACKLOG
 
     def commit(self, lease: Lease | None, *writes: Write) -> Awaitable[None]:
         """Apply all the writes or none, exactly once; they are durable when the result is ready.

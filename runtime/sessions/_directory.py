@@ -104,6 +104,10 @@ class RunDirectory(Directory[TaskRun]):
     def is_full(self) -> bool:
         return len(self.runs) - len(self.waiting) >= self.configuration().settings.limits.active_runs
 
+    def has_backlog(self) -> bool:
+        dispatchers = self.environment.providers.dispatchers
+        return super().has_backlog() or bool(dispatchers and dispatchers.has_backlog())
+
     def new_run(self, id: str, session: str) -> TaskRun:
         if id.startswith(ACTOR_RUN):
             return self.new_actor_run(id)

@@ -103,6 +103,9 @@ class Dispatchers:
         queue = self._queues.get(provider)
         return queue is not None and bool(len(queue) or queue.limiter.in_flight)
 
+    def has_backlog(self) -> bool:
+        return any(queue.is_catching_up(self._now()) for queue in self._queues.values())
+
     def dismiss_all(self) -> None:
         for queue in self._queues.values():
             queue.dismiss(_STOPPED)

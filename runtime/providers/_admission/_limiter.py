@@ -208,6 +208,12 @@ class Limiter:
             max(heard.breaker.delay(now), heard.stated.delay(wanted, now)),
         )
 
+    def is_unlimited(self, ticket: Ticket, now: float) -> bool:
+        """Whether nothing that was configured, stated or learned holds a ticket back."""
+        limits, delays = self.limits_of(ticket.key, now), self.delays(ticket, now)
+        on_key = limits.rate.learned or limits.rate.paused_until > now or limits.allowance.delay(_wanted(ticket), now)
+        return not (on_key or delays.provider or delays.model or delays.key_on_model)
+
     def free_places(self) -> int:
         return self._places - len(self._grants)
 

@@ -53,6 +53,10 @@ class WaitQueue:
     def keys_held(self) -> int:
         return len(self._alarms)
 
+    def is_catching_up(self, now: float) -> bool:
+        """Whether calls wait only for a turn of the loop or for the pace of a first burst, and so for no limit."""
+        return any(self.limiter.is_unlimited(ticket, now) for ticket in self._queue.heads())
+
     def open(self) -> None:
         """A dispatcher takes over. The last one may have crashed between two steps of a change to the queue."""
         self.served, self._dismissal, self._queue = True, None, FairQueue()
