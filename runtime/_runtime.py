@@ -38,7 +38,7 @@ from runtime.durable import outside_a_step, running_durable_code
 from runtime.errors import BeamtreeError, UsageError
 from runtime.events import DropStrategy, EventBus, Subscription
 from runtime.model import Failure, Message, Reply, Request
-from runtime.providers import Observer, ProviderSettings, Wire
+from runtime.providers import CallObserver, ProviderSettings, Wire
 from runtime.schedules import Schedule
 from runtime.sessions import Ending, Result, RunRequest, find_runs
 from runtime.tools import McpSettings
@@ -394,7 +394,7 @@ class Runtime:
         session: str = "",
         account: str | None = None,
         timeout: float | None = None,
-        observer: Observer | None = None,
+        observer: CallObserver | None = None,
     ) -> Reply:
         """One model call through the dispatcher, with no agent, journal or budget. Check the reply's `stop`."""
         if isinstance(request, str):

@@ -18,7 +18,10 @@ _MOST_ROWS = 100_000
 
 @dataclass(frozen=True, slots=True)
 class Spending:
-    """One account's, on one UTC day. `steps` are model calls, and `seconds` the time of the runs that ended then."""
+    """What one account spent on one UTC day.
+
+    `steps` are model calls, and `seconds` the time of the runs that ended then.
+    """
 
     account: str
     day: date

@@ -26,6 +26,8 @@ LEAST_OUTPUT = 256  # a call with less room than this would only be cut off
 
 
 class Spend(NamedTuple):
+    """An amount in each of the measures that budgets count."""
+
     steps: float = 0
     tokens: float = 0
     cost: float = 0
@@ -129,6 +131,8 @@ class Counters(NamedTuple):
 
 
 class Budget:
+    """What one run, session or day has spent and reserved. Calls that do not fit yet wait in order."""
+
     def __init__(self, scope: Scope, spent: Spend, account: str | None = None) -> None:
         self.spent = spent
         self._account = account
@@ -165,6 +169,8 @@ class Budget:
 
 
 class _LocalReservation:
+    """A `Reservation` in a budget that this process keeps."""
+
     def __init__(self, budget: Budget, claim: Claim, counters: Counters | None) -> None:
         self.claim = claim
         self._budget = budget

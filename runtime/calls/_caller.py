@@ -30,6 +30,8 @@ R = TypeVar("R")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Services(Environment):
+    """What a runtime gives all its calls, beyond what any durable process has."""
+
     providers: Providers
     toolbox: Toolbox
     bus: EventBus

@@ -17,7 +17,10 @@ from runtime.journal import Add, Journal, day_prefix, spending_prefix
 
 
 class _Daily:
-    """Starts each UTC day from the journal's counters. A call is charged to the latest day that one has begun on."""
+    """A budget that starts each UTC day from the journal's counters.
+
+    A call is charged to the latest day that one has begun on.
+    """
 
     def __init__(self, journal: Journal, clock: Clock, prefix_at: Callable[[float], str], budget: Budget) -> None:
         self._journal = journal
@@ -42,12 +45,17 @@ class _Daily:
 
 
 class _RuntimeDay(_Daily):
+    """The whole runtime's daily budget."""
+
     def _writes(self, limit: Spend, spent: Spend) -> list[Add]:
         return spent.counted(limit, "", self._day)
 
 
 class _AccountDay(_Daily):
-    """It counts every measure, limited or not: the counters are also the record of what the account has spent."""
+    """One account's daily budget.
+
+    It counts every measure, limited or not: the counters are also the record of what the account has spent.
+    """
 
     def __init__(self, journal: Journal, clock: Clock, account: str) -> None:
         super().__init__(journal, clock, partial(spending_prefix, account=account), Budget("day", Spend(), account))
@@ -58,7 +66,7 @@ class _AccountDay(_Daily):
 
 
 class DayBudget:
-    """A `Reservable`.
+    """The daily budgets, as a `Reservable` that decides in memory.
 
     An account is in memory only while one of its calls waits for a reservation or holds one. Its next call reads the
     counters again, and a read sees every commit that was queued before it.
@@ -82,7 +90,7 @@ class DayBudget:
             if limit == UNLIMITED:
                 return own
             try:
-                return _Both(own, await self._runtime.reserve(own.claim, limit))
+                return _DayReservation(own, await self._runtime.reserve(own.claim, limit))
             except BaseException:
                 own.settle(Spend())
                 raise
@@ -94,7 +102,7 @@ class DayBudget:
         return account.reserved.plus(claim.most).exceeds(free) is not None
 
 
-class _Both:
+class _DayReservation:
     """A call's share of its account's budget and of the runtime's."""
 
     def __init__(self, account: Reservation, runtime: Reservation) -> None:

@@ -127,6 +127,8 @@ async def send(caller: Caller, call: ModelCall) -> Reply:
 
 
 class _Observer:
+    """Shows a call's waits in `dump`, publishes its text, and makes its checks before each request."""
+
     def __init__(self, caller: Caller, call: ModelCall, wait: Wait) -> None:
         self._caller = caller
         self._call = call

@@ -28,7 +28,7 @@ _SETTLED = "settled"  # the topic of the notice; its argument is an account, or 
 _Limits = Mapping[str | None, Spend]
 
 
-class _Line:
+class _BudgetQueue:
     """This replica's calls that wait for room in one budget."""
 
     def __init__(self) -> None:
@@ -37,14 +37,14 @@ class _Line:
 
 
 class SharedDayBudget:
-    """A `Reservable`."""
+    """The daily budgets, as a `Reservable` that asks the journal."""
 
     def __init__(self, journal: Journal, clock: Clock, replicas: Replicas) -> None:
         self._journal = journal
         self._clock = clock
         self._replicas = replicas
         self._numbers = itertools.count()
-        self._lines: WeakValueDictionary[str | None, _Line] = WeakValueDictionary()
+        self._lines: WeakValueDictionary[str | None, _BudgetQueue] = WeakValueDictionary()
         replicas.notices.listen(_SETTLED, self._wake)
         replicas.on_heartbeat.append(lambda _: self._wake(*self._lines))  # a replica may have died, or the day ended
 
@@ -55,13 +55,13 @@ class SharedDayBudget:
         return await self._try(claim, limits, ()) or await self._wait_in_line(claim, limits)
 
     async def _wait_in_line(self, claim: Claim, limits: _Limits) -> Reservation:
-        lines = [self._lines.get(whose) or self._lines.setdefault(whose, _Line()) for whose in limits]
+        lines = [self._lines.get(whose) or self._lines.setdefault(whose, _BudgetQueue()) for whose in limits]
         async with lines[0].turn:  # so an account has one call at a time in line for the runtime's budget
             while True:
                 if reservation := await self._try(claim, limits, lines):
                     return reservation
 
-    async def _try(self, wanted: Claim, limits: _Limits, lines: Sequence[_Line]) -> Reservation | None:
+    async def _try(self, wanted: Claim, limits: _Limits, lines: Sequence[_BudgetQueue]) -> Reservation | None:
         """It has its turn in the first of the lines, if there are any. None if it must go back to wait in that one."""
         name, claim, heads = self._replicas.own.name, wanted, list(lines[:1])
         reservation = _SharedReservation(self._journal, f"{name}/{next(self._numbers)}", limits, claim)
@@ -96,7 +96,10 @@ class SharedDayBudget:
 
 
 class _SharedReservation:
-    """What it must undo depends on the journal's answers. So it hears each, even if its caller has left."""
+    """A `Reservation` that the journal holds.
+
+    What it must undo depends on the journal's answers. So it hears each, even if its caller has left.
+    """
 
     def __init__(self, journal: Journal, id: str, limits: _Limits, claim: Claim) -> None:
         self.claim = claim

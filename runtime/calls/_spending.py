@@ -57,7 +57,7 @@ async def budget(caller: Caller, call: ModelCall, next: NextModel) -> Reply:
 
 
 class _Reservations:
-    """Those of one request, one in each budget."""
+    """The reservations of one request, one in each budget."""
 
     def __init__(self, caller: Caller, claim: Claim) -> None:
         self.claim = claim

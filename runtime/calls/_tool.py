@@ -25,8 +25,9 @@ from runtime.tools import Endpoint, Tool, ToolContext, ToolResult
 
 
 class Intended(Entry):
-    """Committed just before a tool begins. With no `Returned` after it, nobody knows whether the tool ran.
+    """The entry that is committed just before a tool begins.
 
+    With no `Returned` after it, nobody knows whether the tool ran.
     It has `arguments` if a middleware gave the call others than the model's.
     """
 
@@ -37,7 +38,7 @@ class Intended(Entry):
 
 
 class Returned(Entry):
-    """The flags are those of `ToolUse`. Format 1 has neither."""
+    """The entry for a tool call's result. The flags are those of `ToolUse`; format 1 has neither."""
 
     kind: Literal["returned"] = "returned"
     message: Message

@@ -13,7 +13,7 @@ from runtime.cluster._progress import receive_progress
 from runtime.cluster._protocol import DraftUpdate, ToWorker
 from runtime.events import Event
 from runtime.journal import Answer, Batch, OwnedJournal
-from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
+from runtime.providers import Denial, Permit, Quota, Ticket, TicketOutcome
 
 
 class HeadService:
@@ -36,7 +36,7 @@ class HeadService:
         for run in list(self.runs):
             self.note_removed(run, has_ended=False)
         for ticket in list(self._tickets):
-            self.settle(ticket, Outcome("cancelled"))
+            self.settle(ticket, TicketOutcome("cancelled"))
         for number, reservation in list(self._reservations.items()):
             self.spend(number, reservation.claim.if_lost if number in self._charged else Spend())
 
@@ -61,7 +61,7 @@ class HeadService:
     def observe(self, ticket: str, quotas: Sequence[Quota]) -> None:
         self._services.providers.admission.observe(self._tickets[ticket], quotas)
 
-    def settle(self, ticket: str, outcome: Outcome) -> None:
+    def settle(self, ticket: str, outcome: TicketOutcome) -> None:
         if held := self._tickets.pop(ticket, None):  # else it was cancelled before it was asked for here
             self._services.providers.admission.settle(held, outcome)
 

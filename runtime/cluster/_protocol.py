@@ -11,7 +11,7 @@ from runtime.cluster._setup import Setup
 from runtime.control import Operation
 from runtime.events import Draft
 from runtime.journal import Answer, Batch
-from runtime.providers import Denial, Outcome, Permit, Quota, Ticket
+from runtime.providers import Denial, Permit, Quota, Ticket, TicketOutcome
 
 Topic = tuple[str | None, str | None]
 """A session, or a run, or neither for everything."""
@@ -90,7 +90,7 @@ class ToHead(Protocol):
 
     def observe(self, ticket: str, quotas: Sequence[Quota]) -> None: ...
 
-    def settle(self, ticket: str, outcome: Outcome) -> None: ...
+    def settle(self, ticket: str, outcome: TicketOutcome) -> None: ...
 
     async def reserve(self, number: int, claim: Claim, limit: Spend, account: AccountLimit | None) -> Claim: ...
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from runtime.calls import AccountLimit, Claim, Reservation, Spend
 from runtime.cluster._link import Link
 from runtime.cluster._protocol import ToHead
-from runtime.providers import Denial, Outcome, Permit, ProviderSnapshot, Quota, Ticket
+from runtime.providers import Denial, Permit, ProviderSnapshot, Quota, Ticket, TicketOutcome
 
 
 class RemoteAdmission:
@@ -32,7 +32,7 @@ class RemoteAdmission:
     def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
         self._link.cast(ToHead.observe, ticket.id, quotas)
 
-    def settle(self, ticket: Ticket, outcome: Outcome) -> None:
+    def settle(self, ticket: Ticket, outcome: TicketOutcome) -> None:
         self._link.cast(ToHead.settle, ticket.id, outcome)
 
     def snapshot(self) -> list[ProviderSnapshot]:

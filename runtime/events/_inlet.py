@@ -9,7 +9,7 @@ from runtime.events._subscription import Subscription
 
 
 class Inlet:
-    """The subscription keeps its filter, its bound and its `drop_strategy`."""
+    """The writing end of a subscription, which keeps its filter, its bound and its `drop_strategy`."""
 
     def __init__(self, subscription: Subscription, run: str) -> None:
         self.run = run

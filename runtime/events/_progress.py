@@ -26,8 +26,9 @@ class Draft:
 
 
 class Progress:
-    """Nothing queues here. A follower hears that something changed, and looks when it is ready.
+    """The followers of runs, and the drafts of their replies.
 
+    Nothing queues here. A follower hears that something changed, and looks when it is ready.
     Attributes:
         may_miss: Other processes commit too, so followers must also look now and then.
         on_follow: Hears of a run's first follower, and that its last has left.

@@ -9,13 +9,13 @@ from runtime.providers._admission import (
     Admission,
     Denial,
     Dispatchers,
-    Outcome,
     Permit,
     ProviderSnapshot,
     Share,
     Ticket,
+    TicketOutcome,
 )
-from runtime.providers._attempt import Observer
+from runtime.providers._attempt import CallObserver
 from runtime.providers._providers import Providers
 from runtime.providers._settings import ModelSettings, ProviderSettings
 from runtime.providers._tokens import estimate_tokens
@@ -27,14 +27,13 @@ __all__ = [
     "MEND_JSON",
     "Admission",
     "Api",
+    "CallObserver",
     "Denial",
     "Dispatchers",
     "Fault",
     "Listener",
     "MessagesRefused",
     "ModelSettings",
-    "Observer",
-    "Outcome",
     "Permit",
     "ProviderSettings",
     "ProviderSnapshot",
@@ -42,6 +41,7 @@ __all__ = [
     "Quota",
     "Share",
     "Ticket",
+    "TicketOutcome",
     "VerbatimReply",
     "VerbatimRequest",
     "Wire",

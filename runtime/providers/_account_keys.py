@@ -21,6 +21,8 @@ MOST_ACCOUNTS = 10_000
 
 
 class AccountKeys:
+    """Finds each account's key at one provider, and keeps the latest."""
+
     def __init__(self, provider: str, settings: ProviderSettings, load: Load) -> None:
         self._provider = provider
         self._settings = settings
@@ -104,7 +106,10 @@ class AccountKeys:
 
 
 class AccountKey:
-    """A `KeySource`. Its `id` tells keys apart in a provider's queue, without the key; it is empty if there is none."""
+    """One account's key, as a `KeySource`.
+
+    Its `id` tells keys apart in a provider's queue, without the key; it is empty if there is none.
+    """
 
     def __init__(self, account: str, keys: AccountKeys) -> None:
         self.name = f"{keys.source_of(account)} for account {account!r}"

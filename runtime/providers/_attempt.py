@@ -14,7 +14,7 @@ from runtime.providers._wire import Fault, Quota, Send
 LONGEST_REQUEST = 3600.0  # keep-alive pings must not hold a permit for ever
 
 
-class Observer(Protocol):
+class CallObserver(Protocol):
     """Follows a call. An exception from it ends the call."""
 
     def waiting(self, what: str, provider: str) -> None:
@@ -27,7 +27,7 @@ class Observer(Protocol):
 
 
 class Attempt:
-    """The `Listener` of one request.
+    """One request to one model, and the `Listener` of its stream.
 
     A chunk only notes the time. One timer looks at that note when it fires, and sets itself again if need be.
     """
@@ -38,7 +38,7 @@ class Attempt:
     )  # fmt: skip
 
     def __init__(
-        self, settings: ProviderSettings, observer: Observer | None, on_quotas: Callable[[Sequence[Quota]], None]
+        self, settings: ProviderSettings, observer: CallObserver | None, on_quotas: Callable[[Sequence[Quota]], None]
     ) -> None:
         self.spoke = False
         self._settings = settings

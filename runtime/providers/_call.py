@@ -17,8 +17,8 @@ from actors.lowlevel import log
 from runtime._call_ids import call_ids, with_unique_ids
 from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request, Usage
-from runtime.providers._admission import Admission, Denial, Outcome, Permit, Ticket
-from runtime.providers._attempt import Attempt, Observer
+from runtime.providers._admission import Admission, Denial, Permit, Ticket, TicketOutcome
+from runtime.providers._attempt import Attempt, CallObserver
 from runtime.providers._route import Route
 from runtime.providers._tokens import estimate_tokens
 from runtime.providers._verbatim import VerbatimReply
@@ -29,11 +29,13 @@ BACKOFF = Backoff(0.25, 8.0, jitter=0.5)
 _LONGEST_TURN = 8.0  # seconds of waiting for one closed provider before trying the next again
 _RETRIES_IN_PLACE = 2  # a request that fails every time must not be each probe, or the first after each pause
 _USUAL_OUTPUT_TOKENS = 500
-_CANCELLED = Outcome("cancelled")
+_CANCELLED = TicketOutcome("cancelled")
 _NOT_THE_REQUESTS_FAULT = ("out_of_money", "server_error", "unreachable", "local_setup", "missing_key")
 
 
-class Call:
+class RoutedCall:
+    """One model call, which tries its routes in order until one gives a whole reply."""
+
     def __init__(
         self,
         admission: Admission,
@@ -41,7 +43,7 @@ class Call:
         request: Request,
         session: str,
         layer: int,
-        observer: Observer | None,
+        observer: CallObserver | None,
         before_send: Callable[[], Awaitable[None]] | None,
         account: str | None = None,
         load: Callable[[Request], Awaitable[Request]] | None = None,
@@ -127,11 +129,11 @@ class Call:
                 self._waiting(route, "model")
                 attempt = Attempt(route.provider.settings, self._observer, partial(self._admission.observe, ticket))
                 reply = await attempt.run(route.provider.sender(key), route.model, route.name, request)
-                outcome = Outcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
+                outcome = TicketOutcome("ok", "", None, reply.usage.input_tokens, reply.usage.output_tokens)
             except Fault as error:
                 fault = error.with_traceback(None)  # its frames hold the request's body, and the call may wait long
                 read = ticket.input_tokens * attempt.spoke
-                outcome = Outcome(fault.kind, fault.message, fault.retry_after, read, down=fault.down)
+                outcome = TicketOutcome(fault.kind, fault.message, fault.retry_after, read, down=fault.down)
             finally:
                 self._admission.settle(ticket, outcome)
             if fault is None:

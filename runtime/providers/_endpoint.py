@@ -22,8 +22,11 @@ _LONGEST_KEY = 1 << 16
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """`ambient`: the SDK's usual variables chose it, so its other variables (organisation, headers) apply too."""
+class ProviderEndpoint:
+    """A provider's URL, key and headers.
+
+    `ambient`: the SDK's usual variables chose it, so its other variables (organisation, headers) apply too.
+    """
 
     url: str = field(repr=False)
     key: str = field(default="", repr=False)
@@ -70,13 +73,13 @@ def key_identity(name: str, settings: ProviderSettings) -> tuple[str, str]:
     if settings.wire or settings.api == "local" or settings.client is not None or settings.api_key_function:
         return "", name
     sources = (settings.api_key_file or _key_variable(settings) or "", *sorted(settings.headers_env.values()))
-    return Endpoint(settings.base_url or _VENDOR_URLS[_vendor(settings)]).address, " ".join(map(str, sources))
+    return ProviderEndpoint(settings.base_url or _VENDOR_URLS[_vendor(settings)]).address, " ".join(map(str, sources))
 
 
-def find_endpoint(name: str, settings: ProviderSettings) -> Endpoint:
+def find_endpoint(name: str, settings: ProviderSettings) -> ProviderEndpoint:
     """Read the environment. Raises UsageError if it lacks the key."""
     if settings.client is not None:
-        return Endpoint("")  # known once the client is made
+        return ProviderEndpoint("")  # known once the client is made
     vendor, variable = _vendor(settings), _key_variable(settings)
     url = settings.base_url or os.environ.get(f"{vendor}_BASE_URL", "").strip() or _VENDOR_URLS[vendor]
     if not is_http_url(url):
@@ -89,7 +92,7 @@ def find_endpoint(name: str, settings: ProviderSettings) -> Endpoint:
     key = read_key(name, variable) if variable else ""
     secret = {header: read_key(name, each) for header, each in settings.headers_env.items()}
     plain = {header: value.strip() for header, value in settings.headers.items()}
-    return Endpoint(url, key, variable, ambient, plain | secret, tuple(secret.values()))
+    return ProviderEndpoint(url, key, variable, ambient, plain | secret, tuple(secret.values()))
 
 
 def read_key_file(path: Path) -> str:

@@ -13,8 +13,8 @@ from actors import ActorDied, StartFailed
 from registry import Key, Registry
 from runtime._keys import system_key
 from runtime.providers._admission import Dispatchers
-from runtime.providers._endpoint import Endpoint, find_endpoint
-from runtime.providers._limits import ModelLimits
+from runtime.providers._endpoint import ProviderEndpoint, find_endpoint
+from runtime.providers._model_limits import ModelLimits
 from runtime.providers._renewable_key import Load
 from runtime.providers._settings import ModelSettings, ProviderSettings, has_account_keys
 from runtime.providers._verbatim import Api
@@ -30,7 +30,7 @@ SUPERVISOR = system_key("providers")
 
 
 @dataclass
-class Surroundings:
+class SharedParts:
     """What a runtime's providers share. `dispatchers` is None if admission is served from elsewhere."""
 
     registry: Registry
@@ -40,16 +40,19 @@ class Surroundings:
 
 
 class Provider:
-    """One that is `removed` from the config still serves the runs that began with it, but holds nothing when idle."""
+    """A provider's settings, its wire and what is known of its models.
 
-    def __init__(self, name: str, settings: ProviderSettings, surroundings: Surroundings) -> None:
-        registry, dispatchers = surroundings.registry, surroundings.dispatchers
+    One that is `removed` from the config still serves the runs that began with it, but holds nothing when idle.
+    """
+
+    def __init__(self, name: str, settings: ProviderSettings, shared: SharedParts) -> None:
+        registry, dispatchers = shared.registry, shared.dispatchers
         self.name = name
         self.removed = False
         self.calls = 0  # those under way that may yet use it
         self.settings = settings
         self.limits: defaultdict[str, ModelLimits] = defaultdict(ModelLimits)
-        self._surroundings = surroundings
+        self._shared = shared
         self._registry = registry
         self._supervisor = registry.via(SUPERVISOR, Supervisor)
         self._dispatchers = dispatchers
@@ -70,7 +73,7 @@ class Provider:
             self._own_wire = LocalWire(self.name, self.settings, self._registry, self._server)
         elif self._own_wire is None:
             endpoint = find_endpoint(self.name, self.settings)
-            self._own_wire = HttpWire(self.name, self.settings, endpoint, self._surroundings.load)
+            self._own_wire = HttpWire(self.name, self.settings, endpoint, self._shared.load)
         return self._own_wire
 
     def speaks(self, api: Api) -> bool:
@@ -78,7 +81,7 @@ class Provider:
         settings = self.settings
         if settings.wire is not None or settings.api in (api, "local"):
             return True
-        is_vendors = not settings.base_url or Endpoint(settings.base_url).is_vendors
+        is_vendors = not settings.base_url or ProviderEndpoint(settings.base_url).is_vendors
         return is_vendors and "anthropic" not in (api, settings.api)
 
     def sender(self, key: AccountKey | None) -> Send:
@@ -91,7 +94,7 @@ class Provider:
             return None
         from runtime.providers._account_keys import AccountKeys
 
-        return AccountKeys(self.name, self.settings, self._surroundings.load)
+        return AccountKeys(self.name, self.settings, self._shared.load)
 
     @property
     def ready(self) -> bool:
@@ -121,7 +124,7 @@ class Provider:
     async def start(self) -> None:
         async with self._releasing:
             pass
-        if not self._surroundings.running:
+        if not self._shared.running:
             raise Fault("not_running", "the runtime is not running; call inside `async with Runtime()`")
         if self._needs not in self._registry:
             for spec in self.dispatcher_specs():
@@ -172,7 +175,7 @@ class Provider:
             raise Fault("not_running", str(error)) from None
 
     async def _stop(self, key: Key) -> None:
-        if not self._surroundings.running:
+        if not self._shared.running:
             return
         with suppress(ChildError, ActorDied):
             await terminate_child(self._supervisor, key)

@@ -1,4 +1,4 @@
-"""The door through which every model call goes."""
+"""The way in for every model call, and the providers' part of the supervision tree."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from runtime._settings import suggest
 from runtime.errors import BeamtreeError, UsageError
 from runtime.model import Reply, Request
 from runtime.providers._admission import Admission, Denial, Dispatchers, Permit, ProviderSnapshot, Ticket
-from runtime.providers._attempt import Observer
-from runtime.providers._call import Call
+from runtime.providers._attempt import CallObserver
+from runtime.providers._call import RoutedCall
 from runtime.providers._endpoint import ollama_url
-from runtime.providers._provider import SUPERVISOR, Provider, Surroundings
+from runtime.providers._provider import SUPERVISOR, Provider, SharedParts
 from runtime.providers._renewable_key import Load
 from runtime.providers._route import Route
 from runtime.providers._settings import ModelSettings, ProviderSettings
@@ -31,7 +31,9 @@ _BUILT_IN = {
 
 
 class Providers:
-    """Models are named "provider/model". An `admission` decides when requests go, in place of our dispatchers.
+    """A runtime's providers, through which every model call goes.
+
+    Models are named "provider/model". An `admission` decides when requests go, in place of our dispatchers.
 
     `load` finds what a "module:name" in the settings refers to.
     """
@@ -49,7 +51,7 @@ class Providers:
         if admission is None:
             admission = self.dispatchers = Dispatchers()
         self.admission = admission
-        self._surroundings = Surroundings(registry, self.dispatchers, load)
+        self._shared = SharedParts(registry, self.dispatchers, load)
         self._configured = set(settings)
         self._providers = {name: self._make(name, each) for name, each in settings.items()}
 
@@ -116,7 +118,7 @@ class Providers:
         account: str | None = None,
         layer: int = 1,
         timeout: float | None = None,
-        observer: Observer | None = None,
+        observer: CallObserver | None = None,
         before_send: Callable[[], Awaitable[None]] | None = None,
         load: Callable[[Request], Awaitable[Request]] | None = None,
     ) -> Reply:
@@ -132,7 +134,7 @@ class Providers:
         for route in routes:
             route.provider.calls += 1
         try:
-            call = Call(self.admission, routes, request, session, layer, observer, before_send, account, load)
+            call = RoutedCall(self.admission, routes, request, session, layer, observer, before_send, account, load)
             return await call.run(timeout)
         finally:
             for route in routes:
@@ -173,13 +175,13 @@ class Providers:
             elif self._providers[name].settings != wanted:
                 await self._providers[name].change(wanted)
             self._providers[name].removed = False
-            if self._surroundings.running:
+            if self._shared.running:
                 await self._providers[name].start()
         for provider in list(self._providers.values()):
             await provider.release()
 
     def _exited(self, reason: Reason, restarting: bool) -> None:
-        self._surroundings.running = restarting
+        self._shared.running = restarting
         if self.dispatchers and not restarting:
             self.dispatchers.dismiss_all()
 
@@ -189,7 +191,7 @@ class Providers:
         return [spec for name in sorted(names) for spec in self._providers[name].dispatcher_specs()]
 
     def _make(self, name: str, settings: ProviderSettings) -> Provider:
-        return Provider(name, settings, self._surroundings)
+        return Provider(name, settings, self._shared)
 
     def _routes(self, models: str | Sequence[str], *, under_way: bool = True) -> list[Route]:
         names = [models] if isinstance(models, str) else dict.fromkeys(models)
@@ -215,11 +217,14 @@ class Providers:
 
 
 class ProvidersSupervisor(Supervisor):
-    """Its restart costs no call: those that wait keep their places, and a connection closes only once it is idle."""
+    """The supervisor of the dispatchers and the local model.
+
+    Its restart costs no call: those that wait keep their places, and a connection closes only once it is idle.
+    """
 
     def __init__(self, providers: Providers) -> None:
         self._providers = providers._providers
-        providers._surroundings.running = True
+        providers._shared.running = True
         super().__init__(providers._dispatcher_specs())
         self.exit_stack.push_async_callback(self._close_connections)
 

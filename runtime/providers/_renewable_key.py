@@ -27,6 +27,8 @@ class KeySource(Protocol):
 
 
 class RenewableKey:
+    """A provider's own key from a file or a function, as a `KeySource`."""
+
     def __init__(self, settings: ProviderSettings, load: Load) -> None:
         self.name = "api_key_file" if settings.api_key_file else "api_key_function"
         self.recent: deque[str] = deque(maxlen=4)  # a slow request may be told of one that has been replaced since

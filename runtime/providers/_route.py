@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from runtime.model import Reply, Request
-from runtime.providers._limits import ModelLimits, configured_cap, default_cap
+from runtime.providers._model_limits import ModelLimits, configured_cap, default_cap
 from runtime.providers._provider import Provider
 from runtime.providers._settings import ModelSettings
 from runtime.providers._wire import Fault
@@ -14,6 +14,8 @@ from runtime.providers._wire import Fault
 
 @dataclass(slots=True, eq=False)
 class Route:
+    """One model that a call may use, with that call's faults and output cap there."""
+
     provider: Provider
     model: str
     faults: int = 0  # of every kind, where `failures` are those that use up attempts

@@ -23,6 +23,8 @@ _KEY_HEADERS = ("authorization", "api-key", "x-api-key")
 
 
 class RateSettings(Settings):
+    """Limits on requests and tokens for each minute."""
+
     requests_per_minute: _Rate | None = None
     tokens_per_minute: _Rate | None = None
 

@@ -12,7 +12,7 @@ Api = Literal["openai-chat", "openai-responses", "anthropic"]
 
 
 class VerbatimRequest(Request):
-    """A server is sent `body`, with only its model, its output cap and its streaming changed.
+    """A request in a provider's protocol. A server is sent `body`, with only its model, cap and streaming changed.
 
     The fields of a Request say the same for whatever reads no protocol: estimates of tokens, and scripted models.
 
@@ -27,6 +27,6 @@ class VerbatimRequest(Request):
 
 
 class VerbatimReply(Reply):
-    """`events` has the data of each event of its stream."""
+    """A reply with `events`, the data of each event of its stream."""
 
     events: SkipValidation[list[bytes]] = Field(repr=False)

@@ -1,4 +1,4 @@
-"""The seam between a call and whatever answers it: an SDK, the local server or a scripted model."""
+"""The interface between a call and whatever answers it: an SDK, the local server or a scripted model."""
 
 from __future__ import annotations
 
@@ -98,5 +98,7 @@ Send = Callable[[str, Request, Listener], Awaitable[Reply]]
 
 @runtime_checkable
 class Wire(Protocol):
+    """Whatever answers a request."""
+
     async def send(self, model: str, request: Request, listener: Listener) -> Reply:
         """Make one request, with no retries. Raise `Fault` unless the reply is complete."""

@@ -19,7 +19,7 @@ from runtime.cluster._setup import Setup
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
 from runtime.journal import Accept, Finish
-from runtime.providers import Denial, Outcome, Permit, ProviderSettings, Ticket
+from runtime.providers import Denial, Permit, ProviderSettings, Ticket, TicketOutcome
 from runtime.sessions import Result
 from supervisors import ChildSpec
 from tests.cluster.rig import joined
@@ -36,7 +36,7 @@ class Worker:
         return asyncio.ensure_future(self.admission.acquire(Ticket(id, "main", "m", **options), self.told.append))
 
     def settle(self, id, *outcome):
-        self.admission.settle(Ticket(id, "main", "m"), Outcome(*outcome))
+        self.admission.settle(Ticket(id, "main", "m"), TicketOutcome(*outcome))
 
 
 @asynccontextmanager

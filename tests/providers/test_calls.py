@@ -7,7 +7,7 @@ import pytest
 
 from runtime._keys import system_key
 from runtime.errors import UsageError
-from runtime.providers import Denial, Outcome, Permit, Providers, ProviderSettings, Ticket
+from runtime.providers import Denial, Permit, Providers, ProviderSettings, Ticket, TicketOutcome
 from runtime.testing import ScriptedModel, crash, fault, hang
 from supervisors import Supervisor, supervise
 from tests.providers.support import Timed, Watcher, ask, failure, many, now, state
@@ -269,7 +269,7 @@ async def test_another_process_is_admitted_with_no_key_here_and_shares_the_limit
     assert await providers.admit(Ticket("1", "anthropic", "m"), waits.append) == Permit()
     assert isinstance(await providers.admit(Ticket("2", "nobody", "m"), waits.append), Denial)
     await providers.admit(theirs := Ticket("3", "p", "m"), waits.append)
-    asyncio.get_running_loop().call_later(7, providers.admission.settle, theirs, Outcome("ok"))
+    asyncio.get_running_loop().call_later(7, providers.admission.settle, theirs, TicketOutcome("ok"))
     began = now()
     await providers.complete("p", ask())
     assert now() - began == pytest.approx(7)

@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 
 from runtime.errors import BeamtreeError, UsageError
 from runtime.providers import ProviderSettings
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from tests.providers.canned import Canned, delta, error, message, response, says, sse, text_block
 from tests.providers.support import APIS, Watcher, ask, every_api, state
 
@@ -186,7 +186,7 @@ async def test_a_key_that_the_server_echoes_appears_nowhere(start, server, api, 
 
 
 def test_a_key_is_hidden_in_a_url_too():
-    assert Endpoint("http://localhost", "a/b+c==").redact("at ?key=a%2Fb%2Bc%3D%3D") == "at ?key=[key]"
+    assert ProviderEndpoint("http://localhost", "a/b+c==").redact("at ?key=a%2Fb%2Bc%3D%3D") == "at ?key=[key]"
 
 
 @every_api

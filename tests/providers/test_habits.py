@@ -9,7 +9,7 @@ from pydantic import BaseModel, create_model
 from runtime import Role, Runtime
 from runtime.model import Message, Reasoning, ToolCall
 from runtime.providers import ProviderSettings
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from tests.providers.canned import block, delta, error, fragment, message, response, says, sse, text_block, tool_block
 from tests.providers.support import APIS, LOOKUP, ask, failure, results_of
 
@@ -149,7 +149,7 @@ async def test_a_refused_schema_is_asked_for_in_words_and_others_are_still_enfor
 @pytest.mark.parametrize("api", [CHAT, RESPONSES])
 @pytest.mark.parametrize("vendors", [True, False])
 async def test_a_schema_does_not_silence_a_compatible_servers_tools(start, server, monkeypatch, api, vendors):
-    monkeypatch.setattr(Endpoint, "is_vendors", vendors)
+    monkeypatch.setattr(ProviderEndpoint, "is_vendors", vendors)
     providers, system = await start(p=server.provider(api, says(api))), f"Fit {json.dumps(SCHEMA)}"
     await providers.complete("p/m", ask(system=system, tools=(LOOKUP,), output_schema=SCHEMA))
     assert (enforced(server.bodies[0]), prompt_of(server.bodies[0])) == (vendors, system)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from runtime import ProviderSettings, Role, Runtime
 from runtime.model import Message, Reply, ToolCall, Usage
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from runtime.providers._think_tags import ThinkFilter, without_think_tags
 from tests.providers.canned import Canned, delta, error, fragment, response, says, sse
 from tests.providers.support import APIS, LOOKUP, Timed, Watcher, ask, every_api, failure, results_of
@@ -191,7 +191,7 @@ def format_in(body):
 @pytest.mark.parametrize("api", [CHAT, RESPONSES])
 @pytest.mark.parametrize("vendors", [True, False])
 async def test_a_schema_is_strict_and_is_closed_for_a_server_that_needs_it(start, server, monkeypatch, api, vendors):
-    monkeypatch.setattr(Endpoint, "is_vendors", vendors)
+    monkeypatch.setattr(ProviderEndpoint, "is_vendors", vendors)
     refusal = error(400, "Invalid schema for response_format: 'additionalProperties' is required to be false")
     providers = await start(p=server.provider(api, *[refusal] * (not vendors), says(api)))
     for shape in (Order, Tally):

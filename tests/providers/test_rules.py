@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from runtime.providers import ModelSettings, ProviderSettings, estimate_tokens
-from runtime.providers._admission import Outcome, Ticket
+from runtime.providers._admission import Ticket, TicketOutcome
 from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import LONGEST_COOL_DOWN, PROBE_LEASE, RUN_OF_FAULTS, Breaker
 from runtime.providers._admission._buckets import Bucket
@@ -144,7 +144,7 @@ class Simulation:
             if self.ends and self.ends[0][0] <= self.now + delay:
                 self.now, _, ticket, kind = heapq.heappop(self.ends)
                 self.serving -= kind == "ok"
-                self.limiter.settle(ticket, Outcome(kind, retry_after=None if kind == "ok" else 1), self.now)
+                self.limiter.settle(ticket, TicketOutcome(kind, retry_after=None if kind == "ok" else 1), self.now)
             elif delay:
                 self.now += delay + 1e-9
             else:
@@ -300,11 +300,11 @@ def test_an_error_stands_with_its_age_until_a_later_request_of_that_model_and_ke
     others = Ticket("d", "p", "fallback"), Ticket("e", "p", "m", key="an account's")
     for ticket in (early, failing):
         limiter.grant(ticket, 0)
-    limiter.settle(failing, Outcome("server_error", "HTTP 503"), 1)
+    limiter.settle(failing, TicketOutcome("server_error", "HTTP 503"), 1)
     for ticket in (*others, later):
         limiter.grant(ticket, 2)
     for ticket in (early, *others):
-        limiter.settle(ticket, Outcome("ok"), 3)
+        limiter.settle(ticket, TicketOutcome("ok"), 3)
     assert (limiter.snapshot(0, 5).current_error, limiter.snapshot(0, 5).current_error_age) == ("HTTP 503", 4)
-    limiter.settle(later, Outcome("ok"), 6)
+    limiter.settle(later, TicketOutcome("ok"), 6)
     assert (limiter.snapshot(0, 7).current_error, limiter.snapshot(0, 7).last_error) == (None, "HTTP 503")

@@ -9,7 +9,7 @@ import pytest
 from runtime.errors import BeamtreeError
 from runtime.model import Message, Reasoning, ToolCall, Usage
 from runtime.providers import estimate_tokens
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from tests.providers.canned import (
     block,
     delta,
@@ -261,7 +261,7 @@ async def test_any_history_is_valid_on_any_protocol(start, faultline, api):
 
 
 async def test_anthropic_is_told_of_past_tools_that_are_no_longer_offered(start, server, monkeypatch):
-    monkeypatch.setattr(Endpoint, "is_vendors", True)
+    monkeypatch.setattr(ProviderEndpoint, "is_vendors", True)
     providers = await start(p=server.provider(MESSAGES, message(tool_block(0, "1", "lookup"), stop="tool_use")))
     await providers.complete("p/m", ask("hello", *results_of(await providers.complete("p/m", ask()))))
     first, second = server.bodies
@@ -299,7 +299,7 @@ async def test_anthropic_is_asked_to_cache_the_conversation_and_a_long_system_pr
 
 
 async def test_the_vendors_own_endpoints_get_their_newer_parameters(start, server, monkeypatch):
-    assert Endpoint("https://api.openai.com/v1").is_vendors
+    assert ProviderEndpoint("https://api.openai.com/v1").is_vendors
     monkeypatch.setattr("runtime.providers._endpoint._VENDOR_HOSTS", ("127.0.0.1",))
     providers = await start(a=server.provider(CHAT, says(CHAT)), b=server.provider(MESSAGES, says(MESSAGES)))
     for model in ("a/m", "b/m"):

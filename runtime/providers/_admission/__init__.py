@@ -1,7 +1,7 @@
 """When a request may go: the fair queue, configured and learned limits, pauses and the circuit breaker."""
 
 from runtime.providers._admission._dispatcher import Dispatchers
-from runtime.providers._admission._protocol import Admission, Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._protocol import Admission, Denial, Permit, ProviderSnapshot, Ticket, TicketOutcome
 from runtime.providers._admission._share import Share
 
-__all__ = ["Admission", "Denial", "Dispatchers", "Outcome", "Permit", "ProviderSnapshot", "Share", "Ticket"]
+__all__ = ["Admission", "Denial", "Dispatchers", "Permit", "ProviderSnapshot", "Share", "Ticket", "TicketOutcome"]

@@ -40,7 +40,7 @@ def _growth(seconds: float, doubling: float) -> float:
 
 
 class AdaptiveRate:
-    """With `gentle` false, nothing is paced before the first 429."""
+    """The rate at which one key's requests leave. With `gentle` false, nothing is paced before the first 429."""
 
     def __init__(self, *, gentle: bool = True) -> None:
         self.paused_until = -math.inf

@@ -19,6 +19,8 @@ _RECENT_SECONDS, _RECENT_REQUESTS = 10.0, 20
 
 
 class Breaker:
+    """A circuit that opens when requests keep failing, then lets one probe through at a time until one succeeds."""
+
     def __init__(self) -> None:
         self.opened_at: float | None = None
         self._changed_at = float("-inf")

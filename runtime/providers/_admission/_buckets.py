@@ -12,7 +12,7 @@ _ROUNDING = 1e-9
 
 
 class Bucket:
-    """Starts full. An amount above its capacity goes when it is full, and leaves it in debt."""
+    """A token bucket, which starts full. An amount above its capacity goes when it is full, and leaves it in debt."""
 
     def __init__(self, rate: float, capacity: float) -> None:
         self.rate = rate

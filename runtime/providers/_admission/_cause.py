@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from runtime.providers._admission._protocol import Outcome, Ticket
+from runtime.providers._admission._protocol import Ticket, TicketOutcome
 
 _WITHOUT_A_REPLY = ("unreachable", "stalled")
 _STATUS = re.compile(r"HTTP \d{3}")
@@ -13,14 +13,17 @@ _STATUS = re.compile(r"HTTP \d{3}")
 
 @dataclass(slots=True)
 class Cause:
-    """A server's error may quote the request. So only that request's session gets its `words`, and others the gist."""
+    """The reason for a pause or an open circuit.
+
+    A server's error may quote the request. So only that request's session gets its `words`, and others the gist.
+    """
 
     gist: str = ""
     words: str = ""
     asker: tuple[str, str | None] | None = None  # a session and its account
 
     @classmethod
-    def of(cls, ticket: Ticket, outcome: Outcome) -> Cause:
+    def of(cls, ticket: Ticket, outcome: TicketOutcome) -> Cause:
         if outcome.kind in _WITHOUT_A_REPLY:
             return cls(outcome.message)
         what = status[0] if (status := _STATUS.match(outcome.message)) else outcome.kind

@@ -19,7 +19,7 @@ from runtime._keys import system_key
 from runtime._signals import Latch
 from runtime.providers._admission._adaptive_rate import LONGEST_PAUSE, AdaptiveRate
 from runtime.providers._admission._limiter import KeyLimits, Limiter
-from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._protocol import Denial, Permit, ProviderSnapshot, Ticket, TicketOutcome
 from runtime.providers._admission._share import WHOLE, Share
 from runtime.providers._admission._wait_queue import SHORTEST_SLEEP, WaitQueue
 from runtime.providers._endpoint import key_identity
@@ -59,12 +59,14 @@ class Dispatcher(Actor):
 
 
 class _Scopes(NamedTuple):
+    """The names by which other processes know a provider and its key."""
+
     provider: str
     key: str
 
 
 class Dispatchers:
-    """An `Admission`.
+    """The queue and the limits of every provider in this process, as an `Admission`.
 
     A scope names a provider or a key alike in each process that has it, and holds no secret. An account's key has its
     provider's scope, a slash and its ticket's `key`. The local model has none, since each process runs its own.
@@ -178,7 +180,7 @@ class Dispatchers:
             queue.limiter.observe(ticket, quotas, self._now())
             queue.resume(ticket.key)
 
-    def settle(self, ticket: Ticket, outcome: Outcome) -> None:
+    def settle(self, ticket: Ticket, outcome: TicketOutcome) -> None:
         if (queue := self._queues.get(ticket.provider)) is None:
             return
         breaker = queue.limiter.breaker(ticket, self._now())

@@ -12,7 +12,7 @@ from runtime.providers._admission._adaptive_rate import AdaptiveRate
 from runtime.providers._admission._breaker import Breaker
 from runtime.providers._admission._buckets import Allowance, Amounts, amounts
 from runtime.providers._admission._cause import Cause
-from runtime.providers._admission._protocol import Denial, Outcome, Permit, ProviderSnapshot, Ticket
+from runtime.providers._admission._protocol import Denial, Permit, ProviderSnapshot, Ticket, TicketOutcome
 from runtime.providers._admission._share import WHOLE, Share
 from runtime.providers._settings import ModelSettings, ProviderSettings, RateSettings
 from runtime.providers._wire import OUTAGES, Quota
@@ -51,7 +51,7 @@ class _Model:
 
 
 @dataclass(slots=True)
-class _Heard:
+class _ModelAtKey:
     """What the server has said of one model, to one key."""
 
     in_flight: int = 0
@@ -70,11 +70,13 @@ class _Key:
     limits: KeyLimits
     in_flight: int = 0
     no_money: tuple[float, Cause] | None = None
-    models: defaultdict[str, _Heard] = field(default_factory=lambda: defaultdict(_Heard))
+    models: defaultdict[str, _ModelAtKey] = field(default_factory=lambda: defaultdict(_ModelAtKey))
 
 
 @dataclass(frozen=True, slots=True)
 class _Grant:
+    """A permit that is out: when it was given, and its key's running totals then."""
+
     at: float
     spent: Amounts
     key: _Key
@@ -82,6 +84,8 @@ class _Grant:
 
 @dataclass(slots=True)
 class _Error:
+    """The latest fault of one model."""
+
     at: float
     message: str
     session: str
@@ -118,6 +122,8 @@ class Delays(NamedTuple):
 
 
 class Limiter:
+    """One provider's limits, pauses and circuits. It says how long a ticket must wait, and hears how each ended."""
+
     def __init__(self, name: str, settings: ProviderSettings, key: KeyLimits, concurrency: int, now: float) -> None:
         self.name = name
         self.share = WHOLE
@@ -242,7 +248,7 @@ class Limiter:
             for quota in quotas:
                 model.stated.adopt(quota, model.spent[quota.measure] - grant.spent[quota.measure], now)
 
-    def settle(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
+    def settle(self, ticket: Ticket, outcome: TicketOutcome, now: float) -> None:
         if (grant := self._grants.pop(ticket.id, None)) is None:
             return
         key, model, heard = grant.key, self._model(ticket.model), grant.key.models[ticket.model]
@@ -299,7 +305,7 @@ class Limiter:
             shared_among=self.share.among,
         )
 
-    def _succeeded(self, model: _Heard, grant: _Grant, now: float) -> None:
+    def _succeeded(self, model: _ModelAtKey, grant: _Grant, now: float) -> None:
         self._reached = self._genuine = True
         self._proven_level = max(self._proven_level, len(self._grants))
         self._served_since = min(self._served_since, now)
@@ -307,7 +313,7 @@ class Limiter:
         grant.key.limits.rate.succeeded()
         model.breaker.succeeded(grant.at, now)
 
-    def _failed(self, ticket: Ticket, grant: _Grant, outcome: Outcome, now: float) -> None:
+    def _failed(self, ticket: Ticket, grant: _Grant, outcome: TicketOutcome, now: float) -> None:
         key, cause = grant.key, Cause.of(ticket, outcome)
         self._faults[outcome.kind] += 1
         self._errors[ticket.model] = _Error(now, outcome.message, ticket.session, ticket.key)

@@ -12,7 +12,7 @@ from runtime.providers._wire import Quota
 
 @dataclass(frozen=True, slots=True)
 class Ticket:
-    """Asks leave for one request.
+    """What a call shows to get a permit for one request.
 
     `age` is the seconds since its call began. `patience` is how much longer the caller cares to wait for a provider
     that is down or paused; `has_fallback` says that it has somewhere else to go. It waits for `backoff` seconds
@@ -38,14 +38,17 @@ class Ticket:
 
 @dataclass(frozen=True, slots=True)
 class Permit:
-    """`in_outage`: the provider is expected back, and this request is a probe of its open circuit."""
+    """Permission to send one request.
+
+    `in_outage`: the provider is expected back, and this request is a probe of its open circuit.
+    """
 
     in_outage: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Denial:
-    """`final`: this call should not ask this provider again."""
+    """A refusal of a ticket. If it is `final`, this call should not ask this provider again."""
 
     kind: str
     message: str
@@ -53,7 +56,7 @@ class Denial:
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class TicketOutcome:
     """How a ticket ended: "ok", "cancelled", or the kind of its fault. `down` is as in `Fault`."""
 
     kind: str
@@ -66,7 +69,9 @@ class Outcome:
 
 @dataclass(frozen=True, slots=True)
 class ProviderSnapshot:
-    """`concurrency` and `requests_per_minute` are the limits in force, whether configured or learned.
+    """A provider's state, as `dump` shows it.
+
+    `concurrency` and `requests_per_minute` are the limits in force, whether configured or learned.
     `tokens_per_minute` is the configured one. Of what is configured, these are this process's share, which is one of
     `shared_among`.
 
@@ -95,13 +100,15 @@ class ProviderSnapshot:
 
 
 class Admission(Protocol):
+    """Whoever gives out permits: this process's dispatchers, or a cluster's head."""
+
     async def acquire(self, ticket: Ticket, waiting: Callable[[str], None]) -> Permit | Denial:
         """Wait for the ticket's turn. `waiting` hears why: "backoff", "queue", "rate_limited" or "circuit_open"."""
 
     def observe(self, ticket: Ticket, quotas: Sequence[Quota]) -> None:
         """Pass on what the response's headers said, without waiting for the stream to end."""
 
-    def settle(self, ticket: Ticket, outcome: Outcome) -> None:
+    def settle(self, ticket: Ticket, outcome: TicketOutcome) -> None:
         """End a ticket, be it queued, granted or denied. Every `acquire` is followed by this, even a cancelled one."""
 
     def snapshot(self) -> list[ProviderSnapshot]:

@@ -1,4 +1,4 @@
-"""Whose turn it is.
+"""The fair order of a provider's waiting calls.
 
 Tickets wait in a lane per layer and model. Lanes share turns by weight (stride scheduling), so a higher layer goes
 first and a lower one is never starved, and a model at its own limit holds up no other. Within a lane accounts take
@@ -29,6 +29,8 @@ _Group = tuple[str | None, str]  # an account, and the key that it uses
 
 @dataclass(slots=True)
 class _Lane:
+    """The tickets of one layer and model. Its next turn is `due`, and each turn puts that off by its `stride`."""
+
     stride: int
     due: float
     accounts: OrderedDict[_Group, _Sessions] = field(default_factory=OrderedDict)
@@ -42,7 +44,7 @@ class _Lane:
 
 
 class FairQueue:
-    """No operation's cost grows with the number of tickets or of accounts."""
+    """Tickets, in the order of their turns. No operation's cost grows with the number of tickets or of accounts."""
 
     def __init__(self) -> None:
         self._lanes: dict[tuple[int, str, bool], _Lane] = {}

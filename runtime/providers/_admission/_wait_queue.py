@@ -23,6 +23,8 @@ _GRANTS_PER_TURN = 4
 
 @dataclass(slots=True)
 class _Waiter:
+    """A call in the queue. `told` is the last reason for waiting that it was given."""
+
     ticket: Ticket
     arrived: float
     waiting: Callable[[str], None]
@@ -31,7 +33,10 @@ class _Waiter:
 
 
 class WaitQueue:
-    """It outlives its dispatcher, as an ETS table with an heir does: a crash forgets no call, permit or pause."""
+    """One provider's waiting calls, which it answers as its limiter allows.
+
+    It outlives its dispatcher, as an ETS table with an heir does: a crash forgets no call, permit or pause.
+    """
 
     def __init__(self, limiter: Limiter) -> None:
         self.limiter = limiter

@@ -109,6 +109,8 @@ def _fill_in_signatures(body: Json) -> bool:
 
 
 class ChatDecoder(Decoder):
+    """Assembles a reply from Chat Completions' chunks."""
+
     def __init__(self, target: Target, request_body: Json) -> None:
         super().__init__(target, request_body)
         self._text: list[str] = []

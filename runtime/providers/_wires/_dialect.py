@@ -13,7 +13,7 @@ from typing import Any, Literal
 import jiter
 
 from runtime.model import Attachment, Message, Reasoning, Reply, Request, ToolCall, Usage
-from runtime.providers._limits import CAP_FIELDS
+from runtime.providers._model_limits import CAP_FIELDS
 from runtime.providers._settings import ModelSettings
 from runtime.providers._tokens import CHARACTERS_PER_TOKEN
 from runtime.providers._wire import MEND_JSON
@@ -92,7 +92,9 @@ class Decoder(ABC):
 
 @dataclass(frozen=True, slots=True)
 class Dialect:
-    """`optional` maps each parameter that a server may not know to its other name, or to None if it can be dropped.
+    """One protocol: how a request is written, and how its reply is read.
+
+    `optional` maps each parameter that a server may not know to its other name, or to None if it can be dropped.
 
     `fillers` are for fields that a server may demand of turns which another model wrote. Each puts a placeholder where
     a body lacks its field, and says whether it had to.

@@ -17,8 +17,8 @@ from pydantic_core import to_json
 from actors.lowlevel import real_work
 from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
-from runtime.providers._endpoint import Endpoint
-from runtime.providers._limits import DEFAULT_CAP
+from runtime.providers._endpoint import ProviderEndpoint
+from runtime.providers._model_limits import DEFAULT_CAP
 from runtime.providers._renewable_key import KeySource, Load, RenewableKey
 from runtime.providers._settings import ModelSettings, ProviderSettings, renews_key
 from runtime.providers._tokens import estimate_message, estimate_tokens
@@ -61,7 +61,11 @@ def encode(api: Api, request: Request, model: str) -> Json:
 
 
 class HttpWire:
-    def __init__(self, name: str, settings: ProviderSettings, endpoint: Endpoint, load: Load = resolve_name) -> None:
+    """A `Wire` to a server. It loads the SDK at first use, and adapts to what the server refuses."""
+
+    def __init__(
+        self, name: str, settings: ProviderSettings, endpoint: ProviderEndpoint, load: Load = resolve_name
+    ) -> None:
         self.endpoint = endpoint
         self._name = name
         self._settings = settings
@@ -208,7 +212,7 @@ class HttpWire:
                 raise
         return await sdk.post(path, content, renewed, headers)
 
-    def _explain(self, fault: Fault, endpoint: Endpoint, key: KeySource | None) -> str:
+    def _explain(self, fault: Fault, endpoint: ProviderEndpoint, key: KeySource | None) -> str:
         """One line without the key: where, what, and the remedy."""
         words = endpoint.redact(fault.message, key.recent if key else ()).split()
         said = "".join(filter(str.isprintable, " ".join(words)[:_MESSAGE_LENGTH])).rstrip(".")

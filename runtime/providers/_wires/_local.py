@@ -6,7 +6,7 @@ from actors import ActorDied, Ref
 from registry import Key, Registry
 from runtime.errors import BeamtreeError
 from runtime.model import Reply, Request
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from runtime.providers._settings import ProviderSettings
 from runtime.providers._tokens import estimate_tokens
 from runtime.providers._wire import Fault, Listener
@@ -15,6 +15,8 @@ from runtime.providers.local import LocalEndpoint, LocalServer
 
 
 class LocalWire:
+    """A `Wire` to the local model's present server."""
+
     def __init__(self, name: str, settings: ProviderSettings, registry: Registry, key: Key) -> None:
         self._name = name
         self._settings = settings
@@ -61,7 +63,7 @@ class LocalWire:
         stale, url = self._http, f"{server.url}/v1"
         if stale and stale.endpoint.url == url:
             return server, stale
-        http = self._http = HttpWire(self._name, self._settings, Endpoint(url))
+        http = self._http = HttpWire(self._name, self._settings, ProviderEndpoint(url))
         if stale:
             await stale.close(for_good=True)
         return server, http

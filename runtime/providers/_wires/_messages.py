@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from runtime.model import Attachment, Message, Reply, Request, ToolCall, Usage
-from runtime.providers._limits import default_cap
+from runtime.providers._model_limits import default_cap
 from runtime.providers._wire import Fault
 from runtime.providers._wires._dialect import (
     Decoder,
@@ -174,6 +174,8 @@ def _has_a_mapping(node: object) -> bool:
 
 
 class MessagesDecoder(Decoder):
+    """Assembles a reply from Messages' events."""
+
     def __init__(self, target: Target, request_body: Json) -> None:
         super().__init__(target, request_body)
         self._blocks: dict[int, Json] = {}

@@ -36,7 +36,10 @@ _MOST_QUIRKS = 10_000
 
 
 class ServerQuirks:
-    """Whether to retry depends on what the refused request held: many can be refused for one cause at once."""
+    """The changes that one server's models need in their requests.
+
+    Whether to retry depends on what the refused request held: many can be refused for one cause at once.
+    """
 
     def __init__(self, dialect: Dialect) -> None:
         self._dialect = dialect

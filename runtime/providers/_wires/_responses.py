@@ -100,6 +100,8 @@ def _fill_in_reasoning(body: Json) -> bool:
 
 
 class ResponsesDecoder(Decoder):
+    """Assembles a reply from Responses' events."""
+
     def __init__(self, target: Target, request_body: Json) -> None:
         super().__init__(target, request_body)
         self._text: list[str] = []

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 
 from runtime._collector import making_long_lived
 from runtime._lazy import import_late
-from runtime.providers._endpoint import Endpoint
+from runtime.providers._endpoint import ProviderEndpoint
 from runtime.providers._renewable_key import Load
 from runtime.providers._wire import Fault
 from runtime.providers._wires._errors import status_fault
@@ -37,12 +37,14 @@ def import_alone(name: str) -> Any:
 
 
 class Sdk:
-    """Construction imports the SDK, which takes seconds: do it in a thread.
+    """A client of a vendor's SDK, for one endpoint.
+
+    Construction imports the SDK, which takes seconds: do it in a thread.
 
     `vendors` is false for a compatible server. `users` counts the requests under way, which closing waits for.
     """
 
-    def __init__(self, name: str, endpoint: Endpoint) -> None:
+    def __init__(self, name: str, endpoint: ProviderEndpoint) -> None:
         self.endpoint = endpoint
         self.vendors = endpoint.is_vendors
         self.users = 0
@@ -140,7 +142,7 @@ class GivenSdk(Sdk):
             raise Fault("bad_config", f"`client` is a {type(self._given).__name__}, and not {wanted}; mend either")
         held = (getattr(self._given, each, None) for each in ("api_key", "auth_token", "access_token"))
         secrets = tuple(each for each in held if isinstance(each, str))
-        super().__init__(name, Endpoint(str(client.base_url), other_secrets=secrets))
+        super().__init__(name, ProviderEndpoint(str(client.base_url), other_secrets=secrets))
         self.vendors |= any(cloud in type(self._given).__name__ for cloud in ("Azure", "Bedrock", "Vertex", "Foundry"))
         self._known_errors = (self._sdk.APIStatusError, *self.transport_errors)
         if _frames_its_streams(self._given):
@@ -200,7 +202,7 @@ def _terse(client_class: type) -> Any:
     return type(client_class.__name__, (client_class,), {"platform_headers": lambda _: {}})
 
 
-def _headers(sdk: Any, endpoint: Endpoint) -> dict[str, object]:
+def _headers(sdk: Any, endpoint: ProviderEndpoint) -> dict[str, object]:
     """The config's headers. Those that an SDK fills from the environment are meant for the vendor alone."""
     headers: dict[str, object] = {}
     if not endpoint.ambient:

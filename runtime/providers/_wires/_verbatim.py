@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from runtime.providers._limits import CAP_FIELDS
+from runtime.providers._model_limits import CAP_FIELDS
 from runtime.providers._verbatim import VerbatimRequest
 from runtime.providers._wires._dialect import Json, Target, cap_in, output_cap
 from runtime.providers._wires._responses import from_chat

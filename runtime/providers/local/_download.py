@@ -21,6 +21,8 @@ _SHA256_DIGITS = 64
 
 @dataclass(frozen=True)
 class HubFile:
+    """A file of a Hugging Face repository."""
+
     name: str
     url: str
     size: int

@@ -23,7 +23,10 @@ from supervisors import Backoff, ChildSpec, RestartBudget
 
 @dataclass(frozen=True, slots=True)
 class LocalEndpoint:
-    """Good for one incarnation of the server. Under `url`, /v1 speaks Chat Completions, Responses and Messages."""
+    """The address of the local model's server.
+
+    Good for one incarnation of the server. Under `url`, /v1 speaks Chat Completions, Responses and Messages.
+    """
 
     url: str
     model: str
@@ -39,7 +42,10 @@ def local_server_spec(settings: LocalSettings, key: Key) -> ChildSpec[LocalServe
 
 
 class LocalServer(ProcessActor):
-    """Starts at once, and comes up in the background. Failing to is an answer for its callers, not a crash."""
+    """The actor that owns the local model's server.
+
+    Starts at once, and comes up in the background. Failing to is an answer for its callers, not a crash.
+    """
 
     def __init__(self, settings: LocalSettings) -> None:
         self._settings = settings

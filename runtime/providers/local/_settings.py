@@ -16,7 +16,10 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*((/\w[\w.+-]*)+\.gguf)?", re.ASCII |
 
 
 class LocalSettings(Settings):
-    """`weights` is a Hugging Face repository of safetensors, a GGUF file in one, or a path to either kind."""
+    """The local model's settings.
+
+    `weights` is a Hugging Face repository of safetensors, a GGUF file in one, or a path to either kind.
+    """
 
     weights: str = DEMO_WEIGHTS
     context_window: int = Field(default=4096, ge=512)

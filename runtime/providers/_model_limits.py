@@ -10,6 +10,8 @@ CAP_FIELDS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 class ModelLimits:
+    """The longest input that one model has taken, and the output caps that it allows and needs."""
+
     def __init__(self) -> None:
         self.longest_input = 0  # of the requests that worked, in estimated tokens
         self.highest_cap: int | None = None  # as the server's refusal gave it
