@@ -4,6 +4,7 @@ Each effect has a token, and goes into the world's ledger, which no fault touche
 """
 
 import asyncio
+from contextlib import suppress
 from functools import partial
 
 from pydantic import BaseModel
@@ -19,6 +20,7 @@ STEPS_PER_AGENT = 9
 DEPTH = 2
 QUEUED = 3
 PERIOD = 7
+RELAYED = MAILBOX + 2
 
 
 class Bug(Exception):
@@ -119,6 +121,31 @@ def workflow(version):
     return body
 
 
+async def order(task: str, ctx: Context) -> str:
+    """It ships if it is told to in time, and else undoes its booking."""
+    await ctx.step(pay, f"{task}-book")
+    try:
+        async with asyncio.timeout(2):
+            await ctx.receive("mail")
+    except asyncio.CancelledError:
+        await ctx.step(pay, f"{task}-undo")
+        raise
+    except TimeoutError:
+        return await ctx.step(pay, f"{task}-undo")
+    return await ctx.step(pay, f"{task}-ship")
+
+
+async def sender(task: str, ctx: Context) -> str:
+    for n in range(RELAYED):
+        await ctx.send(task, n, topic="mail")
+    return "sent"
+
+
+async def receiver(task: str, ctx: Context) -> list[object]:
+    await ctx.sleep(float(task))
+    return [await ctx.receive("mail") for _ in range(RELAYED)]
+
+
 async def crash(task: str) -> str:
     raise Bug(task)
 
@@ -150,6 +177,16 @@ class Account(DurableActor[Entries]):
         await self.ctx.step(pay, entry)
         return await self.add(entry)
 
+    async def consult(self, entry: str) -> list[str]:
+        """A handler that has had a child is followed by a renewal of the actor's run."""
+        with suppress(RunFailed):
+            await self.ctx.ask("worker", f"job {entry}")
+        return await self.add(entry)
+
+    async def close(self) -> list[str]:
+        self.end()
+        return self.state.entries
+
     async def poison(self, entry: str) -> list[str]:
         await self.add(entry)
         raise Bug(entry)
@@ -164,6 +201,9 @@ _ROLES = {
     "worker": Role(tools=_TOOLS, files=True),
     "boss": Role(level=20),
     "broken": Role(body=crash),
+    "order": Role(body=order),
+    "sender": Role(body=sender),
+    "receiver": Role(body=receiver, mailbox=MAILBOX),
     "fire": Role(body=fire),
 }
 _WORKFLOWS = {version: Role(body=workflow(version), mailbox=MAILBOX) for version in (1, 2, 3)}

@@ -12,6 +12,8 @@ from runtime.model import Message, Reply, Usage
 from runtime.testing import ScriptedModel, fault, hang, tool_call
 
 WHOLE = "[whole]"
+LONG = "long"  # a job with such a name has a window of `_WINDOW` messages
+_WINDOW = 6
 _JOB = re.compile(r"\bjob ([\w.]*\w)")
 _FAULTS = ["server_error", "broken_stream", "unreachable", "rate_limited", "bad_reply", "hang", "cut"]
 
@@ -35,10 +37,15 @@ class Model(ScriptedModel):
     async def _reply(self, request):
         world, messages = self.world, request.messages
         self.requests.clear()
-        start = max(n for n, each in enumerate(messages) if each.role == "user" and _JOB.search(each.text))
-        names = _JOB.findall(messages[start].text)
+        if request.system.startswith("Summarise"):
+            return self._summary(messages)
+        starts = (n for n, each in enumerate(messages) if each.role == "user" and _JOB.search(each.text))
+        start = max(starts, default=0)
+        names = _JOB.findall(messages[start].text) or ["steer"]
         job = max(reversed(names), key=len)  # a member is also shown its team's task, and a turn may follow another
         self._check(messages)
+        if job.startswith(LONG) and len(messages) > _WINDOW:
+            return fault("context_overflow")
         if world.random.random() < self.share_of_faults:
             return self._fault(job)
         self.billed[job] += 1
@@ -47,6 +54,8 @@ class Model(ScriptedModel):
         await asyncio.sleep(world.random.choice([0.001, 0.02, 0.3, 1]))
         script = self.scripts.get(job, ())
         rounds = sum(bool(each.tool_calls) for each in messages[start:])
+        if job.startswith(LONG):
+            rounds = 1 + max(map(int, re.findall(rf"{job}\.(\d)", repr(messages))), default=-1)
         if "Write a plan" in request.system + messages[start].text:
             return self._plan(job)
         if request.tools and (rounds < len(script) or "forever" in script):
@@ -67,6 +76,12 @@ class Model(ScriptedModel):
             case "refuse":
                 return _cut("I will not", "refused")
         return tool_call(kind, token=token)
+
+    def _summary(self, messages):
+        """The tokens, from which the next round follows."""
+        self.world.count("summaries")
+        self.world.running_process.reach("model call")
+        return " ".join(["Done:", *re.findall(rf"{LONG}\w+\.\d", messages[-1].text)])
 
     def _plan(self, job):
         """A clerk can delegate, so its step is planned in turn."""

@@ -13,6 +13,7 @@ from .process import ConnectionLost
 from .runs import finish, on_run
 
 _DUMP_SECONDS = 10
+_LONGEST_WAIT = 30
 _INSTANT = re.compile(r"tick@([\d:T-]+Z)")
 
 
@@ -52,7 +53,7 @@ async def check_schedule(world):
     missing = set(range(min(fired), max(fired), PERIOD)) - fired if fired else ()
     world.require(not missing, "schedules", f"no run and no log line for the firings at {sorted(missing)}")
     for id in ids:
-        if (await finish(world, id)).status == "completed":
+        if (await finish(world, id, may_end_with=["cancelled"])).status == "completed":
             world.require(world.effects[id] == 1, "schedules", f"{id} completed without its effect")
 
 
@@ -70,6 +71,20 @@ async def check_end(world):
         world.fail("erasure", f"the journal has a row that was forgotten: {row}")
     sql = "SELECT id FROM runs WHERE finished_at IS NULL AND id NOT LIKE '_actor:%' AND id NOT LIKE 'tick@%'"
     world.require(not (left := world.storage.query(sql)), "lost work", f"nobody submitted {left}")
+
+
+async def check_idle(world):
+    """With no work left, no session keeps an actor or a lease."""
+
+    async def awake(rt):
+        return [str(key) for key in rt.registry.select() if key.session != "_runtime"]
+
+    await asyncio.sleep(world.session_idle + 3 * world.lease + _LONGEST_WAIT)
+    for process in [each for each in world.processes if each.rt]:
+        with suppress(ConnectionLost):
+            world.require(not (left := await process.request(awake)), "bounds", f"{process.name} still has {left}")
+    sql = "SELECT session FROM sessions s JOIN replicas r ON r.name = s.owner"
+    world.require(not (held := world.storage.query(sql)), "bounds", f"{held} still have owners")
 
 
 async def explain_standstill(world):

@@ -60,6 +60,20 @@ async def finish(world, id, *, may_end_with=()):
     return result
 
 
+async def cancel_then_retry(world, id, *, may_end_with=()):
+    """The retry's result, or the run's own if the cancel came too late."""
+    await world.pause()
+    cancelled = await on_run(world, id, lambda run: run.cancel(), f"cancels {id}")
+    result = await finish(world, id, may_end_with=["cancelled", *may_end_with])
+    world.require(cancelled.status == result.status, "results", f"{id} was {cancelled.status}, then {result.status}")
+    if result.status == "completed":
+        return result
+    retry = await on_run(world, id, lambda run: run.retry(), f"retries {id}")
+    again = await on_run(world, id, lambda run: run.retry())
+    world.require(retry.id == again.id, "repeats", f"{id} has two retries")
+    return await finish(world, retry.id, may_end_with=may_end_with)
+
+
 async def look_at(world, id):
     async def action(run):
         with suppress(TimeoutError):

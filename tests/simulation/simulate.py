@@ -39,7 +39,7 @@ async def _main(world, only):
     kinds = _named(faults.OTHERS, only) or random.sample(faults.OTHERS, random.randint(0, 6))
     workloads = _named(WORKLOADS, only) or random.sample(WORKLOADS, random.randint(1, 5))
     if random.random() < 0.2:
-        overlap, missed = random.choice(["skip", "queue", "allow"]), random.choice(["latest", "skip", "all"])
+        overlap, missed = random.choice(["skip", "queue", "allow", "cancel"]), random.choice(["latest", "skip", "all"])
         world.schedule = {"overlap": overlap, "missed": missed}
     drawn = ", ".join(each.__name__ for each in (*workloads, *kinds))
     world.note(
@@ -92,3 +92,5 @@ async def _check(world, clients):
     if world.schedule:
         await oracles.check_schedule(world)
     await oracles.check_end(world)
+    if not world.schedule:
+        await oracles.check_idle(world)

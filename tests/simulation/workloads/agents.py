@@ -6,7 +6,8 @@ from itertools import pairwise
 from runtime import BeamtreeError
 
 from ..application import DEPTH, STEPS_PER_AGENT
-from ..runs import check_answer, finish, on_run, submit
+from ..model import LONG
+from ..runs import cancel_then_retry, check_answer, finish, on_run, submit
 
 _ROUNDS = ["pay", "pay", "both", "look", "refund", "fail", "pay_twice", "append"]
 
@@ -59,15 +60,13 @@ async def messages(world):
 
 async def cancel_and_retry(world):
     job = await start(world)
-    await world.pause()
-    cancelled = await on_run(world, job, lambda run: run.cancel(), f"cancels {job}")
-    result = await finish(world, job, may_end_with=["cancelled"])
-    world.require(cancelled.status == result.status, "results", f"{job} was {cancelled.status}, then {result.status}")
-    if result.status != "completed":
-        retry = await on_run(world, job, lambda run: run.retry(), f"retries {job}")
-        again = await on_run(world, job, lambda run: run.retry())
-        world.require(retry.id == again.id, "repeats", f"{job} has two retries")
-        check_answer(world, job, await finish(world, retry.id))
+    check_answer(world, job, await cancel_then_retry(world, job))
+
+
+async def overflow(world):
+    """Its conversation passes the model's window, more than once."""
+    job = await start(world, LONG, script=["pay", "look", "both", "pay_twice", "look", "pay", "pay"])
+    check_answer(world, job, await finish(world, job))
 
 
 async def fork(world):

@@ -7,8 +7,8 @@ from contextlib import suppress
 from registry import Key
 from runtime import BeamtreeError
 
-from ..application import Account
-from ..runs import decide, excuses, finish, on_run, submit
+from ..application import RELAYED, Account
+from ..runs import cancel_then_retry, decide, excuses, finish, on_run, submit
 from .agents import write_script
 
 _STEPS = ["pay", "pay", "edited", "both", "race", "refund", "ask", "question", "receive", "sleep"]
@@ -49,6 +49,53 @@ def _is_right(world, kind, token, value):
     return value == f"did {token}" and effects[token] == 1
 
 
+async def retried_workflow(world):
+    job, steps = world.new_name("flow"), world.random.choices(["pay", "both", "race", "ask"], k=3)
+    await submit(world, job, " ".join([job, *steps]), role="flow")
+    if (result := await cancel_then_retry(world, job)).status == "completed":
+        for n, (kind, value) in enumerate(zip(steps, json.loads(result.output), strict=True)):
+            world.require(_is_right(world, kind, f"{job}.{n}", value), "workflows", f"{job}.{n} gave {value!r}")
+
+
+async def order(world):
+    """A message, a cancel and the workflow's own timeout race."""
+    await submit(world, job := world.new_name("order"), job, role="order")
+    ending = asyncio.ensure_future(finish(world, job, may_end_with=["cancelled"]))
+    for action in world.random.sample([lambda run: run.send("go", topic="mail", id="go"), lambda run: run.cancel()], 2):
+        await world.pause()
+        with suppress(BeamtreeError):  # if it has ended
+            await on_run(world, job, action)
+    result = await ending
+    made = [f"did {job}-{each}" for each in ("ship", "undo") if world.effects[f"{job}-{each}"]]
+    is_right = made == [result.output] if result.status == "completed" else len(made) < 2
+    world.require(is_right, "workflows", f"{job} is {result.status}, after {made}")
+
+
+async def relay(world):
+    """One workflow sends another, in another session, more than its mailbox holds."""
+    receiver, sender = world.new_name("receiver"), world.new_name("sender")
+    await submit(world, receiver, world.random.choice(["0", "3", "40"]), role="receiver")
+    await submit(world, sender, receiver, role="sender")
+    receiving = asyncio.ensure_future(finish(world, receiver, may_end_with=["cancelled"]))
+    if (await finish(world, sender, may_end_with=["step_failed"])).status != "completed":
+        await on_run(world, receiver, lambda run: run.cancel())
+    if (result := await receiving).status == "completed":
+        world.require(json.loads(result.output) == list(range(RELAYED)), "messages", f"{receiver} read {result.output}")
+    else:
+        world.require(excuses(world), "messages", f"{receiver} met {result.error}")
+
+
+async def ending_actor(world):
+    """It starts afresh after each end, and still knows the ids from before."""
+    name = world.new_name("owner")
+    for life in "ab":
+        entries = [f"{name}.{life}{n}" for n in range(2)]
+        for entry in [*entries, f"{name}.a0"]:
+            await _ask(world, name, "cast", Account.add, entry, id=entry)
+        closed = await _ask(world, name, "call", Account.close, id=life)
+        world.require(closed == entries, "actors", f"{name} ended with {closed}, and not {entries}")
+
+
 async def actors(world):
     """Two accounts, each with a client that sends more than the mailbox holds."""
     names = [world.new_name("owner") for _ in range(2)]
@@ -75,7 +122,9 @@ async def actors(world):
 async def _send(world, name, other):
     sent = []
     for n in range(world.random.randint(2, 6)):
-        handlers = [Account.add, Account.transfer, Account.remind, Account.withdraw] * 2 + [Account.poison]
+        handlers = [Account.add, Account.transfer, Account.remind, Account.withdraw, Account.consult] * 2 + [
+            Account.poison
+        ]
         entry, handler, how = f"{name}.{n}", world.random.choice(handlers), world.random.choice(["call", "cast"])
         try:
             reply = await _ask(world, name, how, handler, entry, *[other] * (handler is Account.transfer), id=entry)

@@ -2,7 +2,7 @@
 
 from runtime import Team
 
-from ..runs import check_answer, excuses, finish, submit
+from ..runs import cancel_then_retry, check_answer, excuses, finish, submit
 from .agents import write_script
 
 
@@ -33,6 +33,16 @@ async def team(world):
         world.require(result.output is None, "whole", f"{job} passed off two answers of three as all")
 
 
+async def retried_team(world):
+    job = world.new_name("team")
+    members = [{"role": "clerk", "subtask": f"job {job}.{n}"} for n in range(2)]
+    for n in range(2):
+        write_script(world, f"{job}.{n}")
+    await submit(world, job, f"job {job}", team=Team(roles=members, order=world.random.choice(["parallel", "layered"])))
+    for n, member in enumerate((await cancel_then_retry(world, job, may_end_with=["no_answer"])).members):
+        check_answer(world, f"{job}.{n}", member)
+
+
 async def plan(world):
     job = world.new_name("plan")
     for n in (1, 2, 3):
@@ -42,5 +52,5 @@ async def plan(world):
     world.require(result.status == "completed" or excuses(world), "lost work", f"{job} met {result.error}")
     if result.status == "completed":
         first, second, third = result.members
-        inputs = "".join(world.model.heard[third.output])
+        inputs = "\n\n".join(world.model.heard[third.output])
         world.require(first.output in inputs and second.output in inputs, "plans", f"step 3 of {job} lacked an input")
