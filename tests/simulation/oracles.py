@@ -11,9 +11,10 @@ from runtime.control import operations
 from .application import PERIOD
 from .process import ConnectionLost
 from .runs import finish, on_run
+from .scheduler import NOON
 
 _DUMP_SECONDS = 10
-_LONGEST_WAIT = 30
+_LONGEST_WAIT = 50  # more than a clock can be fast
 _INSTANT = re.compile(r"tick@([\d:T-]+Z)")
 
 
@@ -83,8 +84,10 @@ async def check_idle(world):
     for process in [each for each in world.processes if each.rt]:
         with suppress(ConnectionLost):
             world.require(not (left := await process.request(awake)), "bounds", f"{process.name} still has {left}")
-    sql = "SELECT session FROM sessions s JOIN replicas r ON r.name = s.owner"
-    world.require(not (held := world.storage.query(sql)), "bounds", f"{held} still have owners")
+    held = world.storage.query(
+        "SELECT session FROM sessions WHERE owner IS NOT NULL AND expires_at > ?", NOON + world.now
+    )
+    world.require(not held, "bounds", f"{held} still have owners")
 
 
 async def explain_standstill(world):

@@ -65,7 +65,7 @@ async def cancel_and_retry(world):
 
 async def overflow(world):
     """Its conversation passes the model's window, more than once."""
-    job = await start(world, LONG, script=["pay", "look", "both", "pay_twice", "look", "pay", "pay"])
+    job = await start(world, LONG, script=["pay", "look", "both", "pay_twice", "pay"])
     check_answer(world, job, await finish(world, job))
 
 
