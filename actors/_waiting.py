@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable, Generator
 from contextvars import Context, ContextVar
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._exits import CallTimeout, Deadlock, Reason
@@ -52,9 +51,9 @@ class Waiter:
         """Gives nothing; read `value` afterwards. That spares every waiting task a generator."""
         if self.finished:
             self.result()
-            return repeat(self, 0)  # type: ignore[return-value]
+            return iter(())  # type: ignore[return-value]
         self._asyncio_future_blocking = True
-        return repeat(self, 1)  # type: ignore[return-value]
+        return iter((self,))  # type: ignore[return-value]
 
     def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
         self.resume = resume

@@ -1,12 +1,13 @@
 """What the runtime's durable actors stand on."""
 
 import asyncio
+import itertools
 from functools import partial
 
 import pytest
 
 from actors import SHUTDOWN, Actor, ActorDied, CallTimeout, Deadlock, MailboxFull, Reason
-from actors.lowlevel import process_of
+from actors.lowlevel import Alarm, Node, process_of
 from registry.lowlevel import table_of
 from supervisors import ChildSpec, count_children, start_child
 from supervisors.lowlevel import ChildHandle
@@ -98,3 +99,14 @@ async def test_a_handle_retries_a_failed_start_and_stops_its_child_with_a_reason
     await settle()
     assert (exits, log) == ([("error", True), ("shutdown", False)], [f"terminate {reason}"])
     assert (handle.supervised, (await count_children(root)).specs) == (False, 0)
+
+
+@pytest.mark.parametrize("delays", [*itertools.permutations([1, 2, 3]), (1, 2, 2), (2, 2, 1)])
+async def test_alarms_go_off_on_time_in_whatever_order_they_were_set(delays):
+    node, fired = Node(), []
+    node.attach()
+    began = node.loop.time()
+    for number, delay in enumerate(delays):
+        Alarm(node, delay, lambda number=number: fired.append((round(node.loop.time() - began), number)))
+    await asyncio.sleep(4)
+    assert fired == sorted((delay, number) for number, delay in enumerate(delays))
