@@ -1,4 +1,7 @@
-"""A vendor's SDK, reduced to what we need of it: authentication, proxies, TLS and a raw streamed POST."""
+"""A vendor's SDK, reduced to what we need of it: authentication, proxies, TLS and a raw streamed POST.
+
+The SDK builds a request until one has worked. Those like it then go straight to the SDK's HTTP client.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,9 @@ import os
 import sys
 import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Awaitable
+from contextlib import nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -36,6 +41,27 @@ def import_alone(name: str) -> Any:
         return import_late(name)
 
 
+class _Template:
+    """The URL and the headers of a request that an SDK built, for later ones that differ only in their body.
+
+    To build the same again would cost a fifth of a fan-out's CPU.
+    """
+
+    def __init__(self, request: httpx2.Request, key: str | None, headers: Headers) -> None:
+        self.made_for = key, headers
+        self._make = partial(type(request), request.method, request.url, extensions=request.extensions)
+        self._headers = [each for each in request.headers.raw if each[0].lower() != b"content-length"]
+
+    @staticmethod
+    def can_repeat(response: httpx2.Response, content: bytes) -> bool:
+        """Not if it was redirected, if the SDK changed its body, or if it has a header that would go stale."""
+        goes_stale = any(name == "cookie" or "idempotency" in name for name in response.request.headers)
+        return not (response.history or goes_stale or response.request.content != content)
+
+    def send(self, client: httpx2.AsyncClient, content: bytes) -> Awaitable[httpx2.Response]:
+        return client.send(self._make(headers=self._headers, cookies=client.cookies, content=content), stream=True)
+
+
 class Sdk:
     """A client of a vendor's SDK, for one endpoint.
 
@@ -48,6 +74,7 @@ class Sdk:
         self.endpoint = endpoint
         self.vendors = endpoint.is_vendors
         self.users = 0
+        self._templates: dict[str, _Template] = {}  # the latest, by path
         with _importing, making_long_lived():
             import aiohttp
             import httpx2
@@ -72,19 +99,28 @@ class Sdk:
     async def post(self, path: str, content: bytes, key: str | None, headers: Headers = None) -> httpx2.Response:
         """The response, with its body unread; the caller closes it. `key` replaces the endpoint's. Raises Fault."""
         try:
-            response: httpx2.Response = await self._post(path, content, key, headers)
+            response = await self._post(path, content, key, headers)
+            if response.is_success:
+                return response
+            fault = await self._status_fault(response)
         except self._sdk.APIStatusError as error:
             fault = status_fault(error.status_code, error.body, dict(error.response.headers), time.time())
         except self.transport_errors as error:
             fault = self._transport_fault(error)
-        else:
-            return response
         raise fault  # outside the handler, since the SDK's exception holds the request's headers
 
     async def close(self) -> None:
         await self._client.close()
 
-    def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
+    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> httpx2.Response:
+        if (template := self._templates.get(path)) and template.made_for == (key, headers):
+            return await template.send(self._http_client, content)
+        response: httpx2.Response = await self._post_through_sdk(path, content, key, headers)
+        if _Template.can_repeat(response, content):
+            self._templates[path] = _Template(response.request, key, headers)
+        return response
+
+    def _post_through_sdk(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
         url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
         options = self._options | {"headers": {"Authorization": f"Bearer {key}"}} if key else self._options
         if headers:
@@ -97,7 +133,7 @@ class Sdk:
 
         sdk, endpoint = self._sdk, self.endpoint
         private_tls = endpoint.is_loopback and endpoint.url.lower().startswith("https")
-        http_client = sdk.DefaultAioHttpClient(
+        self._http_client: httpx2.AsyncClient = sdk.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=0, keepalive_expiry=5.0),  # 0 is no limit: admission has ours
             trust_env=not endpoint.is_loopback,  # a proxy cannot reach this machine's loopback
             verify=httpx2.create_ssl_context() if private_tls else True,  # but SSL_CERT_FILE holds there too
@@ -109,11 +145,26 @@ class Sdk:
             "max_retries": 0,
             "timeout": _timeout(),
             "default_headers": _headers(sdk, endpoint),
-            "http_client": http_client,
+            "http_client": self._http_client,
         }
         if sdk.__name__ == "openai":
             return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
         return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
+
+    async def _status_fault(self, response: httpx2.Response) -> Fault:
+        """Reads the response, and closes it. Its status stands even if its body breaks off."""
+        data = bytearray()
+        try:
+            with suppress(*self.transport_errors):
+                async for chunk in response.aiter_bytes():
+                    data += chunk
+        finally:
+            await response.aclose()
+        text = data.decode(errors="replace").strip()
+        body: object = text
+        with suppress(ValueError, RecursionError):
+            body = json.loads(text)
+        return status_fault(response.status_code, body, dict(response.headers), time.time())
 
     def _transport_fault(self, error: BaseException) -> Fault:
         causes = [error]
