@@ -56,7 +56,7 @@ async def test_commits_go_on_while_a_large_journal_is_copied_and_each_is_kept_on
 
     def with_work_before(function):
         def wrapped(*args):
-            if not rig.journal._store._turn.locked():
+            if not rig.journal._store._lock.locked():
                 asyncio.run_coroutine_threadsafe(work(), loop).result(20)
             return function(*args)
 
@@ -116,7 +116,7 @@ async def test_a_program_that_opens_the_file_just_before_the_rename_keeps_it_in_
             store = rig.journal._store
 
             def read_during_the_last_sync(path):
-                if store._turn.locked() and store.db.is_unused():
+                if store._lock.locked() and store.db.is_unused():
                     other.execute("SELECT count(*) FROM runs").fetchall()
 
             patch.setattr(_scrubbing, "sync", read_during_the_last_sync)
