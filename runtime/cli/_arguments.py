@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -56,18 +57,24 @@ class _Subcommands:
         return command
 
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
+@cache
+def _parsers(version: str) -> tuple[_Parser, Mapping[str, _Parser]]:
+    """The program's parser, and each command's."""
     parser = _Parser(
         prog="beamtree",
         description="A supervision runtime for LLM agents. With no command, runs the daemon.",
         epilog="Exit status: 0 done, 1 the work failed, 2 bad usage or config, 3 no daemon where one is needed.",
         allow_abbrev=False,
     )
-    parser.add_argument("--version", action="version", version=_version() if "--version" in arguments else "")
+    parser.add_argument("--version", action="version", version=version)
     commands = _Subcommands(parser)
     for add in (_add_work, _add_looking, _add_sessions, _add_acting, _add_setup):
         add(commands)
-    known = commands.parsers.choices
+    return parser, commands.parsers.choices
+
+
+def parse(arguments: Sequence[str]) -> dict[str, Any]:
+    parser, known = _parsers(_version() if "--version" in arguments else "")
     name, *rest = arguments or ["serve"]
     if name in ("-h", "--help", "--version"):
         parser.parse_args([name])

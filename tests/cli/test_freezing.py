@@ -28,3 +28,4 @@ async def test_a_late_sdk_is_frozen_but_the_work_after_it_is_not(monkeypatch):
         await asyncio.sleep(5)
         assert is_collected(work)
     assert is_collected(early)
+    gc.freeze()  # as conftest.py had it
