@@ -11,6 +11,12 @@ from runtime.config import Config, HttpSettings
 # The whole browser also draws a window's toolbars for each test, and so takes three times the CPU.
 PROGRAMS = ["chromium-headless-shell", "chromium", "chromium-browser"]
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+# The page waits a second between polls, and longer after slow answers. Tests would spend most of their time on that.
+QUICK_POLLS = """
+performance.now = () => 0;
+const later = setTimeout;
+window.setTimeout = (callback, ms, ...more) => later(callback, ms === 1000 ? 250 : ms, ...more);
+"""
 
 
 @dataclass
@@ -44,7 +50,7 @@ async def chromium():
 
 async def sign_in(page, url, token):
     """A test's `page.clock` must be installed before this."""
-    await page.add_init_script("performance.now = () => 0")  # or on a slow machine it would poll ever less often
+    await page.add_init_script(QUICK_POLLS)
     await page.goto(f"{url}/#token={token}")
 
 
