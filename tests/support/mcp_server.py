@@ -3,7 +3,7 @@
 # ruff: noqa: E402
 import gc
 
-gc.disable()  # or the imports would take twice as long
+gc.disable()  # collections would only slow the imports
 
 import asyncio
 import os

@@ -1,6 +1,6 @@
-"""Halves the CPU that Ray's processes and other frameworks take to start. Python runs it if it is on PYTHONPATH.
+"""Saves a third of the CPU that Ray and other frameworks take to start. Python runs it if it is on PYTHONPATH.
 
-That half is the garbage collector's, which walks the classes that imports have made again and again, and at the exit.
+That third is the garbage collector's, which walks the imports' classes again and again, and at the exit.
 """
 
 import atexit
