@@ -301,6 +301,8 @@ class Directory(Generic[R]):
 
     def session_closed(self, session: Session) -> None:
         """Start a closed session again if it is needed. Otherwise drop it, and pass on, fail or drop its runs."""
+        if self.sessions.get(session.name) is not session:  # evicted between its supervisor's death and its own
+            return
         if session.needed and not session.fault:
             self.waking[session.name] = session
             self.waking_grew.notify()

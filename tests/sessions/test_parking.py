@@ -277,3 +277,16 @@ async def test_a_suppression_whose_target_names_no_agent_is_refused(target):
         assert "cashier" in refused.value.message.partition(";")[2]
         await run.approve()
         assert (await run.result()).output == "go: paid"
+
+
+@pytest.mark.parametrize("turns", range(4))
+async def test_a_session_that_is_evicted_just_as_its_supervisor_is_killed_closes_once(turns, caplog):
+    async with virtual_runtime(model=ScriptedModel(lambda request: "ok")) as rt:
+        await rt.run("go", role="writer", session="chat")
+        session = rt.tree.sessions.directory.sessions["chat"]
+        rt.registry.lookup(Key("_runtime", "_sessions")).kill()
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        session.evict()
+        assert (await rt.run("go", role="writer", session="chat")).output == "ok"
+    assert "on_exit_failed" not in caplog.text
