@@ -59,7 +59,9 @@ def _entries(question: Question, action: Action, value: str, at: float, position
         _check_fit(value, about.result_schema or {}, call := about.instead or about.call or "")
         id = about.id if is_about_result else f"{name}-supplied-{position}"
         supplied = StepChanged(scope=scope, id=id, status="ended", at=at, type="idempotent", call=call, value=value)
-        return [supplied, *([Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1])] if name else [])]
+        if name is None:
+            return [supplied]
+        return [supplied, Reconciled(scope=scope, name=name, reused=(id,), waived=replaced[:1], before=about.id)]
     choices = (
         '"result" or "retry"' if is_about_result else '"reuse" or "retry"' if name else '"retry", or mend the code'
     )

@@ -56,7 +56,12 @@ class StepMatcher:
 
     def _stand_in(self, name: str, type: StepType) -> StepRecord | None:
         """A record with another id: one that an operator chose, or a sleep at this place whose length differs."""
-        record = next(iter(self._by_name[name].values()), None)
+        records = self._by_name[name]
+        while (record := next(iter(records.values()), None)) and self._is_claimed(record.before):
+            del records[record.id]
         if record and type in ("sleep", "timer") and self.effects:
             return record if record.began < next(iter(self.effects.values())).began else None
         return record
+
+    def _is_claimed(self, id: str | None) -> bool:
+        return id in self._log.records and id not in self._unclaimed

@@ -58,6 +58,9 @@ class Reconciled(Entry):
 
     The `reused` records answer calls with that `name`, whatever their arguments. The `waived` ones no longer hold new
     effects up. With `allowed`, calls with that name may run while records of other names are not yet asked for.
+
+    A supplied result is for a call that came `before` a recorded effect. Code that asks for that effect first, as code
+    that is rolled back does, has no such call, and its later ones must not get the result.
     """
 
     kind: Literal["reconciled"] = "reconciled"
@@ -66,6 +69,7 @@ class Reconciled(Entry):
     reused: tuple[str, ...] = ()
     waived: tuple[str, ...] = ()
     allowed: bool = False
+    before: str | None = Field(default=None, exclude_if=operator.not_)
 
 
 class Cancelling(Entry):
@@ -92,6 +96,7 @@ class StepRecord:
     value: str | None = None
     error: Raised | None = None
     reused_by: str | None = None
+    before: str | None = None
     waived: bool = False
 
     @property
@@ -124,7 +129,7 @@ class StepLog:
 
     def reconcile(self, decision: Reconciled) -> None:
         for id in decision.reused:
-            self.records[id].reused_by = decision.name
+            self.records[id].reused_by, self.records[id].before = decision.name, decision.before
         for id in decision.waived:
             self.records[id].waived = True
         if decision.allowed and decision.name:

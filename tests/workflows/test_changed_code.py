@@ -168,6 +168,32 @@ async def test_letting_an_inserted_effect_pass_repeats_no_other(decision, curren
             assert ((await settled(run)).status, calls[2:]) == (status, made)
 
 
+async def ship() -> None:
+    calls.append("ship")
+
+
+@pytest.mark.parametrize("recorded", [(pay, 7), (ship,)])
+async def test_after_a_rollback_a_supplied_result_does_not_take_the_place_of_a_later_call(recorded):
+    async def before(task, ctx: Context):
+        await ctx.step(*recorded)
+        await ctx.sleep(100)
+        return await ctx.step(pay, 8)
+
+    async def after(task, ctx: Context):
+        await ctx.step(pay, 7, "EUR")
+        return await before(task, ctx)
+
+    async with storage() as journal:
+        await began(journal, before)
+        async with life(journal, after) as rt:
+            await settled(run := await rt.attach("r"))
+            await run.resolve("result", "by hand")
+            assert (await settled(run)).status == "running"
+        async with life(journal, before) as rt:
+            assert (await (await rt.attach("r")).result()).output == "receipt 2"
+    assert calls[1:] == ["8 USD"]
+
+
 async def test_one_decision_covers_a_changed_call_in_a_loop():
     def paying(*currency):
         async def flow(task, ctx: Context):
