@@ -75,17 +75,18 @@ async def check_end(world):
 
 
 async def check_idle(world):
-    """With no work left, no session keeps an actor or a lease."""
+    """With no work left, no session keeps an actor or a lease, unless it has a suppression to show."""
 
     async def awake(rt):
-        return [str(key) for key in rt.registry.select() if key.session != "_runtime"]
+        return [str(key) for key in rt.registry.select() if not key.session.startswith(("_runtime", "paused"))]
 
     await asyncio.sleep(world.session_idle + 3 * world.lease + _LONGEST_WAIT)
     for process in [each for each in world.processes if each.rt]:
         with suppress(ConnectionLost):
             world.require(not (left := await process.request(awake)), "bounds", f"{process.name} still has {left}")
     held = world.storage.query(
-        "SELECT session FROM sessions WHERE owner IS NOT NULL AND expires_at > ?", NOON + world.now
+        "SELECT session FROM sessions WHERE session NOT LIKE 'paused%' AND owner IS NOT NULL AND expires_at > ?",
+        NOON + world.now,
     )
     world.require(not held, "bounds", f"{held} still have owners")
 

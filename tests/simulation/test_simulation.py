@@ -12,6 +12,11 @@ from .planted import PLANTED
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(180)]
 
+FOUND = {
+    1096: "a session closed twice, when a drain met the death of its supervisor",
+    1211: "after a rollback, a result that an operator had supplied took the place of a later step",
+    1270: "the same",
+}
 # For each planted fault: the rule that it breaks, and the workloads and faults that show it soonest.
 CAUGHT_BY = {
     "dropped-intent": ("repeats", "agent"),
@@ -43,6 +48,12 @@ def test_every_promise_holds_through_300_deaths():
     done = simulate("--deaths 300")
     assert done.returncode == 0, done.stdout
     assert int(re.search(r"(\d+) ending: completed", done.stdout)[1]) > 30
+
+
+def test_the_seeds_that_found_faults_pass():
+    """A change to the runtime changes what a seed does, so each fault also has a test of its own."""
+    done = simulate(" ".join(map(str, FOUND)))
+    assert done.returncode == 0, done.stdout
 
 
 def test_a_seed_gives_the_same_trace_in_any_process_alone_or_after_others():

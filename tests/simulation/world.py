@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import nullcontext
 from random import Random
 
-from actors import ActorError
+from actors import ActorError, StartFailed
 from runtime import BeamtreeError
 from runtime.control._watchdog import Watchdog
 from supervisors import TooManyRestarts
@@ -98,7 +98,7 @@ class World:
         self.note(f"log {text}")
         if "schedule.skipped" in text:
             self.skipped.append(text)
-        if error and not isinstance(error, BeamtreeError | ActorError | TooManyRestarts | Bug):
+        if error and not isinstance(error, BeamtreeError | ActorError | StartFailed | TooManyRestarts | Bug):
             self.fail("isolation", f"the runtime's own code raised {error!r}", error)
         return False
 
