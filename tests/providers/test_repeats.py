@@ -7,6 +7,13 @@ from runtime.providers._wires._sdk import Sdk
 from tests.providers.canned import Canned, error, says
 from tests.providers.support import ask, every_api
 
+
+def in_latin_1(request):
+    request.transport.write("HTTP/1.1 502 Passerelle erronée\r\nConnection: close\r\n\r\n".encode("latin-1"))
+    request.transport.close()
+    return Canned()
+
+
 FAULTS = [
     error(400, "prompt is too long", code="context_length_exceeded"),
     error(401, "who?", {"x-request-id": "r1"}),
@@ -15,6 +22,7 @@ FAULTS = [
     Canned("<html>Bad gateway</html>", 502),
     Canned("", 304),
     lambda request: request.transport.abort() or Canned(),
+    in_latin_1,
 ]
 
 

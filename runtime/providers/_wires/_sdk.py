@@ -93,7 +93,8 @@ class Sdk:
             aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, httpx2.ConnectError, httpx2.ConnectTimeout
         )  # fmt: skip
         self.transport_errors: tuple[type[Exception], ...] = (
-            self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError
+            self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError,
+            UnicodeEncodeError,  # the transport lets it out for a status line that is not UTF-8
         )  # fmt: skip
 
     async def post(self, path: str, content: bytes, key: str | None, headers: Headers = None) -> httpx2.Response:
