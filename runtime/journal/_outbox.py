@@ -51,7 +51,8 @@ class Outbox:
         """Why the operations that are waiting cannot go through."""
 
     def __len__(self) -> int:
-        return len(self._queued) + len(self._sending)
+        """How many operations wait for storage. Those that wait only for an urgent one do not count."""
+        return len(self._queued) + len(self._sending) if self._sender else 0
 
     def put(self, operation: Operation, *, wait_for_storage: bool, urgent: bool = True) -> asyncio.Future[Any]:
         """An operation that is not `urgent` goes with the next that is."""

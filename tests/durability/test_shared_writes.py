@@ -52,7 +52,7 @@ async def test_a_release_waits_for_the_next_write_unless_another_runtime_may_wan
     async with storage() as journal, runtime_on(FaultyJournal(journal), **options) as rt:
         result = await rt.run("go", role="cashier")
         await asyncio.sleep(1)
-        assert len(journal._outbox) == (0 if shared else 1)
+        assert len(journal._outbox._queued) == (0 if shared else 1)
         assert await journal.owner(result.session) is None
 
 

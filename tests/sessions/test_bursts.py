@@ -37,3 +37,13 @@ async def test_a_burst_waits_in_line_while_its_first_calls_are_paced(monkeypatch
 @pytest.mark.parametrize("limit", [{"max_concurrent": 10}, {"requests_per_minute": 1200}])
 async def test_a_limit_keeps_no_session_in_line_since_only_the_providers_queue_is_fair(limit):
     assert await started_at_first(**limit) == BURST
+
+
+async def test_the_releases_of_sessions_that_have_closed_keep_no_others_in_line():
+    async def quick(request):
+        await asyncio.sleep(0.005)
+        return "Done."
+
+    async with Runtime(model=ScriptedModel(quick)) as rt, asyncio.timeout(1):
+        results = await asyncio.gather(*(rt.run("go") for _ in range(BURST)))
+        assert {each.status for each in results} == {"completed"}
