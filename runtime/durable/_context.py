@@ -81,12 +81,17 @@ class ProcessContext(Generic[P]):
 
     async def commit(self, *parts: Entry | Write) -> None:
         """Add entries to the stream, in one commit with any other writes."""
-        committed = self.commit_nowait(*parts)
+        committed = self._queue(parts)
         with self.waiting("journal", "the journal"):
             await committed
 
-    def commit_nowait(self, *parts: Entry | Write) -> asyncio.Future[None]:
-        """Queue that commit. Commits keep their order, so waiting for a later one waits for this one too."""
+    def commit_nowait(self, *parts: Entry | Write) -> None:
+        """Queue that commit, and have a drain wait for it. Waiting for a later commit waits for this one too."""
+        committed, drain = self._queue(parts), self.run.environment.drain
+        drain.enter(committed, self.run.session)
+        committed.add_done_callback(drain.leave)
+
+    def _queue(self, parts: Iterable[Entry | Write]) -> asyncio.Future[None]:
         self.check_alive()
         return self.run.commit(*(self.process.write(part) if isinstance(part, Entry) else part for part in parts))
 

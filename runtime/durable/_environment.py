@@ -14,7 +14,7 @@ from runtime.replicas import Replicas
 
 
 class Drain:
-    """The work that an orderly stop waits for, each piece by the task that does it. Once `begun`, no more begins."""
+    """The work that an orderly stop waits for, each piece by its task or its commit. Once `begun`, no more begins."""
 
     def __init__(self) -> None:
         self.begun = False

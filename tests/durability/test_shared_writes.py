@@ -6,6 +6,7 @@ import pytest
 
 from runtime import Role, tool
 from runtime.journal import Append
+from runtime.journal._batch import StorageFailure
 from runtime.journal._store import JournalStore
 from runtime.testing import ScriptedModel, tool_call
 from tests.support.faults import FaultyJournal, runtime_on, storage
@@ -81,3 +82,20 @@ async def test_a_reply_that_the_journal_refuses_fails_the_run_and_calls_no_tool(
         assert (result.status, result.error.kind, len(payments)) == ("failed", "unstorable", paid)
         assert [each.kind for each in await run.steps()].count("model") == paid
         assert [each.type async for each in run.events(after=0)][-1] == "run_finished"
+
+
+async def test_a_drain_waits_until_a_reply_is_stored(monkeypatch):
+    run_batch = JournalStore.run
+
+    async def reply_as_storage_goes_away(request):
+        monkeypatch.setattr(JournalStore, "run", lambda *_: StorageFailure("the disk is full"))
+        await asyncio.sleep(2)
+        asyncio.get_running_loop().call_later(10, setattr, JournalStore, "run", run_batch)
+        return tool_call("pay")
+
+    options = cashier(lambda: "paid") | {"model": ScriptedModel(reply_as_storage_goes_away)}
+    async with storage() as journal, runtime_on(FaultyJournal(journal), **options) as rt:
+        await rt.submit("go", role="cashier")
+        await asyncio.sleep(1)
+        assert not await rt.drain(5)
+        assert await rt.drain(30)
