@@ -203,7 +203,8 @@ class SessionState(Actor):
     async def terminate(self, reason: Reason) -> None:
         if self._store and reason.clean:  # nobody waits for it: a lease that is not released ends with its owner
             store, journal, to = self._store, self._store.environment.journal, self._session.successor
-            urgent = store.was_empty or store.environment.replicas.shared  # else nobody else can want the session
+            # A named session's retention counts from its release, and another replica may be waiting for it.
+            urgent = self._session.named or store.was_empty or store.environment.replicas.shared
             unawaited(journal.release(store.lease, to, was_empty=store.was_empty, urgent=urgent))
 
     def describe(self) -> Mapping[str, object]:
