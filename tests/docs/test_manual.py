@@ -16,6 +16,7 @@ import pytest
 from runtime.config import load_config
 from tests.support.cli import Project
 from tests.support.forks import run_python
+from tests.support.waiting import until_blocking
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -68,6 +69,8 @@ class Shell:
             case ["beamtree", *arguments]:
                 ran = self.project.run(*arguments)
                 assert ran.status == 0, ran.err
+                if "--detach" in arguments:  # a reader types slowly enough for the run to reach its question
+                    until_blocking(lambda: "an answer to a question" in self.project.run("dump").out)
                 return ran.out
         pytest.fail(f"this test cannot run: {line}")
 

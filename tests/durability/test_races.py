@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import sqlite3
 from collections import Counter
 from contextlib import closing, contextmanager
@@ -20,6 +21,7 @@ from tests.support.waiting import until
 RUNS = 12
 PATIENCE = 20  # less than an operator's request waits for its session
 VICTIMS = ["_session", "_state", "_agents", "_coordinator", "_sessions", "_resumer", "_journal", "clerk", "lead"]
+_KILLED = re.compile(r"killed|shutdown: failed_to_start_child \(\S+ failed to start \(killed\)\)")
 CASHIER = {"cashier": Role(tools=[tool(lambda: None, name="refund", approval=True)])}
 
 
@@ -115,7 +117,8 @@ async def play(seed, act, victim):
             await asyncio.gather(scene.kill(victim), *(act(scene, f"run-{n}") for n in range(RUNS)))
             await until(lambda: all(each.key.session == "_runtime" for each in rt.registry.snapshots()))
     assert max(scene.effects.values(), default=1) == 1
-    errors = [line for line in logs if line["log_level"] == "error" and line.get("reason") != "killed"]
+    # A victim that was still starting takes its supervisor's start with it.
+    errors = [line for line in logs if line["log_level"] == "error" and not _KILLED.fullmatch(line.get("reason", ""))]
     assert not errors, errors[0]
     if scene.model.requests:
         assert_valid(scene.model.requests)

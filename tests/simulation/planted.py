@@ -32,7 +32,7 @@ PLANTED = {
         "await caller.commit(Intended(call_id=call.id, arguments=use.other_arguments))",
         "pass",
     ),
-    "dropped-step-intent": Planted("runtime.durable._replay:Replay.begin", "operation.id in self._log.open", "True"),
+    "dropped-step-intent": Planted("runtime.workflows._step:perform_step", "await replay.begin(step)", "pass"),
     "missing-fence": Planted("runtime.journal._commits:_check_leases", "len(held) < len(leases)", "False"),
     "forgotten-message-ids": Planted("runtime.journal._messages:replies", "found.get(i)", "None"),
     "early-acceptance": Planted(

@@ -154,7 +154,8 @@ class _Sessions:
         self.commands = self.messages = self
         self.check_session_owner = pool.tree.sessions.check_session_owner
         self.shared_state = pool.tree.sessions.shared_state
-        self.result, self.spending = pool.tree.sessions.result, pool.tree.sessions.spending
+        self.finished_event, self.spending = pool.tree.sessions.finished_event, pool.tree.sessions.spending
+        self.result = pool.tree.sessions.result
         self.directory = SimpleNamespace(ending=lambda id: Ending(), session=lambda name: None)
         self.directory.environment = pool.tree.services
 
