@@ -52,7 +52,7 @@ _numbers = itertools.count(1)
 _numbering = threading.RLock()  # A finalizer may log an actor's name at any moment.
 
 
-class Keeper(Protocol):
+class Starter(Protocol):
     """Whoever started a process, such as its supervisor.
 
     It is told of the start and the end first, and synchronously, and it writes the crash report.
@@ -81,8 +81,8 @@ class Process(Mailbox):
     """The kernel's record of one incarnation of an actor: the mailbox, the task that reads it, links and watchers."""
 
     __slots__ = (
-        "_number", "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "keeper", "key", "links",
-        "owned", "parent", "progress", "reason", "reported", "state", "task", "waiting", "watchers",
+        "_number", "_ref", "actor", "alarm", "call", "cls", "handler", "handlers", "ignored", "key", "links", "owned",
+        "parent", "progress", "reason", "reported", "starter", "state", "task", "waiting", "watchers",
     )  # fmt: skip
 
     task: asyncio.Task[None]
@@ -92,7 +92,7 @@ class Process(Mailbox):
         self,
         node: Node,
         cls: type[Actor],
-        keeper: Keeper,
+        starter: Starter,
         key: object = None,
         parent: Process | None = None,
         capacity: int = DEFAULT_CAPACITY,
@@ -102,7 +102,7 @@ class Process(Mailbox):
         self.cls = cls
         self.handlers = cls._handlers_
         self.actor = cls._instance_for_(self)
-        self.keeper = keeper
+        self.starter = starter
         self.key = key
         self.parent = parent
         self._ref: Ref[Any] | weakref.ref[Ref[Any]] = Ref(self)
@@ -196,7 +196,7 @@ class Process(Mailbox):
                 await actor.init()
                 if self.state == STARTING:
                     self.state, self.handler = RUNNING, None
-                    self.keeper.started(self)
+                    self.starter.started(self)
             while self.reason is None:
                 if not self.queue:
                     self.queue = self.handler = None
@@ -467,7 +467,7 @@ class Process(Mailbox):
         self.reported = True
         self.progress = monotonic()
         reason = self.exit_reason
-        self.keeper.exited(self)
+        self.starter.exited(self)
         if (call := self.take_call()) is not None:
             call.fail(ActorDied(self.name, reason))
         if self.owned is not None:

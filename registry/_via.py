@@ -140,4 +140,4 @@ class Via(Generic[A_co]):
         if holder.reason is not None:
             return False
         # A restart may fail and be tried again, and would take its queued messages with it.
-        return holder.state == RUNNING or not holder.keeper.restarts or holder.key != self.key
+        return holder.state == RUNNING or not holder.starter.restarts or holder.key != self.key

@@ -159,7 +159,7 @@ class BaseSupervisor(Actor):
         return child
 
     def _child_at(self, process: Process | None) -> Child | None:
-        child = process and process.keeper
+        child = process and process.starter
         if not isinstance(child, Child) or self._children.get(child.id) is not child:
             return None
         # Until a restart succeeds, nobody has been given a newer Ref.

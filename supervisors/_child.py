@@ -70,7 +70,7 @@ class Parent(Protocol):
 
 
 class _Forgotten:
-    """The keeper of a dead process whose record is gone."""
+    """The starter of a dead process whose record is gone."""
 
     restarts = 0
     last_exit: str | None = None
@@ -133,7 +133,7 @@ class Child:
             raise StartFailed(self.name, Reason.of(error)) from error
         if table.down:
             self._unlist()
-            other = table.down[key][0].keeper if key in table.down else None
+            other = table.down[key][0].starter if key in table.down else None
             if isinstance(other, Child):  # A new child under its key takes the place of a dropped one.
                 other.parent._forget(other)
         node.restarts += phase is Phase.RESTARTING and hasattr(self, "process")
@@ -159,7 +159,7 @@ class Child:
 
     def _may_replace(self, holder: Process) -> bool:
         """A key kept for a restart goes to its owner or, as in OTP, to whoever that same restart starts first."""
-        owner = holder.keeper
+        owner = holder.starter
         if not holder.reported or not isinstance(owner, Child):
             return False
         if owner is self:
@@ -243,7 +243,7 @@ class Child:
         if self.kept:
             self._unlist()
         if self.last_exit is not None:
-            self.process.keeper = _Forgotten()
+            self.process.starter = _Forgotten()
 
     def set_alarm(self, seconds: float | None, action: Callable[[], object] | None = None) -> None:
         if self.alarm is not None:

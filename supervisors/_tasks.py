@@ -70,7 +70,7 @@ class Task(Actor):
 
     async def init(self) -> None:
         self._job.ref = self.ref
-        if isinstance(child := process_of(self.ref).keeper, Child):
+        if isinstance(child := process_of(self.ref).starter, Child):
             shutdown = child.spec.shutdown
             self._grace_ = None if shutdown == "infinity" else KILL_GRACE if shutdown == "brutal_kill" else shutdown
         work: Any = self._work(self._job)

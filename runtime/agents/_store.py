@@ -11,7 +11,7 @@ from runtime.agents._session_files import FILE_PREFIX, SessionFiles
 from runtime.calls import SPENT, Budget, Services, Spend
 from runtime.durable import Announced, Process, Store
 from runtime.events import Event
-from runtime.journal import Opened, Put, Write
+from runtime.journal import OpenedSession, Put, Write
 from runtime.subsumption import Change, Suppressions
 
 SUPPRESSIONS = "suppressions"
@@ -28,7 +28,7 @@ class SessionStore(Store):
     def __init__(
         self,
         services: Services,
-        opened: Opened,
+        opened: OpenedSession,
         on_lost: Callable[[BaseException], None],
         on_suppressed: Callable[[SessionStore, str], None],
     ) -> None:

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from runtime._clock import Clock
 from runtime._signals import Latch, unawaited
 from runtime.calls._budget import UNLIMITED, AccountLimit, Budget, Claim, Reservation, Spend
-from runtime.journal import Add, Journal, MarkSent, Notify, Reserve, Unreserve, Verdict, Write
+from runtime.journal import Add, Journal, MarkSent, Notify, Reserve, ReserveReply, Unreserve, Write
 from runtime.replicas import Replicas
 
 T = TypeVar("T")
@@ -111,8 +111,8 @@ class _SharedReservation:
         self._charged = Spend()
         self._asking: asyncio.Future[Any] | None = None
 
-    async def ask(self, claim: Claim, replica: str, lines: int) -> Verdict:
-        def hear(verdict: Verdict) -> None:
+    async def ask(self, claim: Claim, replica: str, lines: int) -> ReserveReply:
+        def hear(verdict: ReserveReply) -> None:
             self._budgets = verdict.budgets
             self._is_stored |= verdict.full is None or (verdict.may_clear and lines > 0)
 

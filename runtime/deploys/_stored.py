@@ -18,7 +18,7 @@ from runtime.journal import (
     JournalSettings,
     Keep,
     Lease,
-    Opened,
+    OpenedSession,
     Park,
     Push,
     Rewind,
@@ -104,8 +104,8 @@ class DryJournal:
             committed.set_result(None)
         return committed
 
-    async def open_session(self, session: str, owner: str) -> Opened:
-        return Opened(Lease(session, owner, 1), dict(self._stored.values), [self._stored.record])
+    async def open_session(self, session: str, owner: str) -> OpenedSession:
+        return OpenedSession(Lease(session, owner, 1), dict(self._stored.values), [self._stored.record])
 
     async def run(self, id: str) -> RunRecord | None:
         return self._stored.record if id == self._stored.record.id else None

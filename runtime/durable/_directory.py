@@ -17,7 +17,7 @@ from runtime.durable._run import DIVERGED, Run
 from runtime.durable._session import EVICTED, Session
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError, UsageError
-from runtime.journal import Lease, Notify, Opened, RunRecord, Wake
+from runtime.journal import Lease, Notify, OpenedSession, RunRecord, Wake
 from runtime.replicas import Elsewhere
 
 T = TypeVar("T")
@@ -78,7 +78,7 @@ class Directory(Generic[R]):
     def new_run(self, id: str, session: str) -> R:
         raise NotImplementedError
 
-    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> Store:
+    def open_store(self, opened: OpenedSession, on_lost: Callable[[BaseException], None]) -> Store:
         return Store(self.environment, opened, on_lost)
 
     def is_awaited(self, id: str) -> bool:

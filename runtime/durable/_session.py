@@ -23,7 +23,7 @@ from runtime.durable._process import BACKOFF
 from runtime.durable._run import Run
 from runtime.durable._store import Store
 from runtime.errors import BeamtreeError
-from runtime.journal import Opened
+from runtime.journal import OpenedSession
 from runtime.replicas import Elsewhere
 from supervisors import ChildSpec, DynamicSupervisor, RestartBudget, Supervisor, TooManyRestarts
 from supervisors.lowlevel import ChildHandle
@@ -40,7 +40,7 @@ class SessionHolder(Protocol):
     owner: str
     session_idle: float
 
-    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> Store: ...
+    def open_store(self, opened: OpenedSession, on_lost: Callable[[BaseException], None]) -> Store: ...
     def adopt(self, id: str, session: str) -> Run[Any]: ...
     def session_closed(self, session: Session) -> None: ...
 

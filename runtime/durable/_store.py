@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from registry import Key
 from runtime.durable._environment import Environment
-from runtime.journal import Opened, Put, Write
+from runtime.journal import OpenedSession, Put, Write
 
 AWAKE_MARK = "suppressing/"  # the prefix under which format 1 marks the sessions to wake after a restart
 _PARKED = "parked"
@@ -24,7 +24,7 @@ class Store:
     order, and because one that is fenced ends the session.
     """
 
-    def __init__(self, environment: Environment, opened: Opened, on_lost: OnLost) -> None:
+    def __init__(self, environment: Environment, opened: OpenedSession, on_lost: OnLost) -> None:
         self.environment = environment
         self.session = opened.lease.session
         self.lease = opened.lease

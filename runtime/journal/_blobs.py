@@ -10,7 +10,7 @@ import hashlib
 import json
 from collections.abc import Iterable
 
-from runtime.journal._database import Dangling, Database, PrefixEnd
+from runtime.journal._database import Database, MissingReference, PrefixEnd
 from runtime.journal._errors import unknown_run
 from runtime.journal._writes import Keep, Share
 
@@ -27,7 +27,7 @@ def keep(db: Database, keeps: list[Keep]) -> None:
     try:
         if db.change(insert + "NOTHING", rows) == len(rows):
             return
-    except Dangling:
+    except MissingReference:
         raise unknown_run(run for run, _ in named) from None
     replaced = db.select(
         "b.blob",

@@ -66,7 +66,7 @@ class Duplicate(Exception):
     """A row with that key exists."""
 
 
-class Dangling(Exception):
+class MissingReference(Exception):
     """A row refers to one that does not exist."""
 
 
@@ -167,7 +167,7 @@ class Database(ABC):
 
     @abstractmethod
     def _execute(self, sql: str, parameters: list[Any]) -> tuple[list[Row], int]:
-        """The rows, and how many were changed. Raises StorageError, Duplicate or Dangling where they apply."""
+        """The rows, and how many were changed. Raises StorageError, Duplicate or MissingReference where they apply."""
 
     def query(self, sql: str, *parameters: object, lenient: bool = False) -> list[Row]:
         """Text that is not UTF-8 raises "unreadable", or if `lenient` is given as `Undecodable`."""

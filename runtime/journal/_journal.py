@@ -9,10 +9,10 @@ from runtime.errors import BeamtreeError
 from runtime.journal._batch import Commit, Expire, Heartbeat, OpenSession, Operation, Read, Release, Renew
 from runtime.journal._commits import estimate_bytes
 from runtime.journal._leases import opening_reads
-from runtime.journal._notices import Hear, Listen
+from runtime.journal._notices import Listen, NoticeHandler
 from runtime.journal._outbox import Outbox, Unavailable
 from runtime.journal._reads import Reads
-from runtime.journal._records import HeartbeatReply, Lease, Opened, Reserve, Verdict
+from runtime.journal._records import HeartbeatReply, Lease, OpenedSession, Reserve, ReserveReply
 from runtime.journal._writes import Accept, Write
 
 _BACKLOG = 32
@@ -54,13 +54,13 @@ class Journal(Reads):
         wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
         return self._outbox.put(Commit(lease, writes, estimate_bytes(writes)), wait_for_storage=wait_for_storage)
 
-    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
+    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> OpenedSession | None:
         """Take the session's lease, which makes every earlier one stale. None if another live owner has it."""
         if (taken := await self._ask(opening := OpenSession(session, owner, prefix))) is None:
             return None
         (lease, first_values, first_runs), (values, runs) = taken, opening_reads(opening)
         try:
-            return Opened(
+            return OpenedSession(
                 lease, dict(await self._read_from(first_values, values)), await self._read_from(first_runs, runs)
             )
         except BeamtreeError:
@@ -92,11 +92,11 @@ class Journal(Reads):
         """Keep a replica listed for another lease period. All get notice if it is new or its facts are."""
         return cast("HeartbeatReply", await self._ask(Heartbeat(replica, facts)))
 
-    def reserve(self, request: Reserve) -> Awaitable[Verdict]:
+    def reserve(self, request: Reserve) -> Awaitable[ReserveReply]:
         """Ask for a share of the budgets; queued at once, like a commit. An `Unreserve` must wait for the answer."""
         return self._outbox.put(request, wait_for_storage=self._wait_for_storage)
 
-    async def listen(self, replica: str, hear: Hear) -> None:
+    async def listen(self, replica: str, hear: NoticeHandler) -> None:
         """Hear a replica's notices, until cancelled. The first, and the first after any break, is MISSED."""
         await self._listen(replica, hear)
 

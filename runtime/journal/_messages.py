@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from runtime.journal._database import Dangling, Database
+from runtime.journal._database import Database, MissingReference
 from runtime.journal._errors import unknown_run
 from runtime.journal._parking import NEVER
 from runtime.journal._writes import Delivered
@@ -22,7 +22,7 @@ def note_delivered(db: Database, writes: list[Delivered]) -> None:
             WHERE excluded.body <> '' """,
             [(*name, x.run, "read", NEVER if x.lasting else db.now, x.reply or "") for name, x in last.items()],
         )
-    except Dangling:
+    except MissingReference:
         raise unknown_run(each.run for each in writes) from None
 
 

@@ -11,9 +11,9 @@ from runtime.journal._database import Database
 from runtime.journal._records import MISSED
 from runtime.journal._writes import Notify
 
-Hear = Callable[[str], None]
+NoticeHandler = Callable[[str], None]
 """Gets a JSON list of notices, each a list of its topic and its arguments."""
-Listen = Callable[[str, Hear], Awaitable[None]]
+Listen = Callable[[str, NoticeHandler], Awaitable[None]]
 
 _MOST_BYTES = 7900  # PostgreSQL takes under 8,000
 MAY_HAVE_MISSED = json.dumps([[MISSED]])

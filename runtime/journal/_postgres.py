@@ -20,7 +20,7 @@ from psycopg.conninfo import conninfo_to_dict
 from runtime._descriptors import keep_from_forks
 from runtime.errors import UsageError
 from runtime.journal._commits import ROW_BYTES
-from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, stored
+from runtime.journal._database import Database, Duplicate, MissingReference, Row, StorageError, stored
 from runtime.journal._patterns import as_regex, in_json
 from runtime.journal._schema import current_format, migrate, stored_format
 
@@ -279,7 +279,7 @@ class Postgres(Database):
         if isinstance(error, errors.UniqueViolation):
             return Duplicate()
         if isinstance(error, errors.ForeignKeyViolation):
-            return Dangling()
+            return MissingReference()
         if connection.closed:
             self.disconnect()
             return self._unavailable(error, "check that PostgreSQL is running", passing=True)

@@ -95,7 +95,7 @@ class Lease:
 
 
 @dataclass(frozen=True, slots=True)
-class Opened:
+class OpenedSession:
     """All that a session needs to wake: its lease, its values, and its unfinished runs, oldest first.
 
     A parked run is left out, unless its `wake_at` has passed.
@@ -186,7 +186,7 @@ class Reserve:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class ReserveReply:
     """The answer to a `Reserve`.
 
     Attributes:

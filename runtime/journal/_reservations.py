@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from runtime.errors import BeamtreeError
 from runtime.journal._accounts import day_prefix, spending_prefix
 from runtime.journal._database import Database
-from runtime.journal._records import RESERVATION_LOST, Amounts, Reserve, Verdict
+from runtime.journal._records import RESERVATION_LOST, Amounts, Reserve, ReserveReply
 from runtime.journal._replicas import alive_before_outage
 from runtime.journal._writes import MarkSent, Unreserve
 
@@ -52,7 +52,7 @@ class _Use:
         self.taken, self.reserved = _sum(self.taken, amount), _sum(self.reserved, amount)
 
 
-def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[Verdict]:
+def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[ReserveReply]:
     """A batch may be sent again, so a request that was granted before is granted as it was."""
     earlier = defaultdict[str, list[tuple[int, str]]](list)
     ids = [(each.id,) for each in requests]
@@ -66,7 +66,7 @@ def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[Ver
         id, amount = request.id, request.amount
         if id in earlier:  # if a row has gone since, or the day, it cannot be marked as sent
             kept = tuple(budget for _, budget in sorted(earlier[id]))
-            verdicts.append(Verdict(kept if len(kept) == len(its_names) else its_names))
+            verdicts.append(ReserveReply(kept if len(kept) == len(its_names) else its_names))
             continue
         verdicts.append(verdict := _decide(request, its_names, [uses[name].seen_by(id) for name in its_names]))
         if verdict.full is None:
@@ -85,7 +85,7 @@ def reserve(lease: float, db: Database, requests: Sequence[Reserve]) -> list[Ver
     return verdicts
 
 
-def _decide(request: Reserve, names: tuple[str, ...], uses: list[_Use]) -> Verdict:
+def _decide(request: Reserve, names: tuple[str, ...], uses: list[_Use]) -> ReserveReply:
     limits, amount = list(request.limits.values()), request.amount
     for n, (use, limit) in enumerate(zip(uses, limits, strict=True)):
         in_use = any(use.reserved)
@@ -94,8 +94,8 @@ def _decide(request: Reserve, names: tuple[str, ...], uses: list[_Use]) -> Verdi
             in_use and use is not uses[-1] and _exceeds(_sum(use.reserved, amount, amount), uses[-1].taken, limits[-1])
         )
         if holds_most or _exceeds(amount, use.taken, limit):
-            return Verdict(names, n, use.taken, may_clear=in_use)
-    return Verdict(names)
+            return ReserveReply(names, n, use.taken, may_clear=in_use)
+    return ReserveReply(names)
 
 
 def _uses(lease: float, db: Database, budgets: Collection[str], asking: set[str]) -> dict[str, _Use]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from runtime.errors import BeamtreeError
 from runtime.journal._accounts import claim_sessions
 from runtime.journal._blobs import remove_unused
-from runtime.journal._database import Dangling, Database, Duplicate
+from runtime.journal._database import Database, Duplicate, MissingReference
 from runtime.journal._errors import quoted, unknown_run
 from runtime.journal._evictions import refuse_evicted
 from runtime.journal._parking import AWAKE, NEVER, remove_waiters
@@ -64,7 +64,7 @@ def append(db: Database, appends: list[Append]) -> None:
     except Duplicate:
         names = quoted(each.task for each in appends)
         raise BeamtreeError("fenced", f"another writer has journalled this step of task {names} already") from None
-    except Dangling:
+    except MissingReference:
         raise unknown_run(each.run for each in appends) from None
 
 

@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Protocol
 
 from runtime._descriptors import identity, never_close_in_forks
 from runtime.errors import UsageError
-from runtime.journal._database import Dangling, Database, Duplicate, Row, StorageError, Undecodable
+from runtime.journal._database import Database, Duplicate, MissingReference, Row, StorageError, Undecodable
 from runtime.journal._folder import HeldFile, remove_copy, sync
 from runtime.journal._patterns import as_glob, as_like, in_json
 from runtime.journal._schema import current_format, migrate, stored_format
@@ -355,7 +355,7 @@ class Sqlite(Database):
         if extended in (sqlite3.SQLITE_CONSTRAINT_UNIQUE, sqlite3.SQLITE_CONSTRAINT_PRIMARYKEY):
             return Duplicate()
         if extended == sqlite3.SQLITE_CONSTRAINT_FOREIGNKEY:
-            return Dangling()
+            return MissingReference()
         if extended is None or (code := extended & 0xFF) in _FAULTS_OF_THE_DATA:
             return ValueError(str(error))
         if code in _CORRUPT:

@@ -17,7 +17,7 @@ from runtime.agents import OutputFormat, RunSettings, SessionStore
 from runtime.calls import Services
 from runtime.coordination import DEFAULT_TEAM, Team
 from runtime.durable import Directory
-from runtime.journal import ACTOR_RUN, Opened
+from runtime.journal import ACTOR_RUN, OpenedSession
 from runtime.sessions._coordinator import RunCoordinator
 from runtime.sessions._events import run_finished
 from runtime.sessions._request import DEFAULT, RunRequest
@@ -158,7 +158,7 @@ class RunDirectory(Directory[TaskRun]):
                 ending.notify()
         self.count_parked(0, 0.0)
 
-    def open_store(self, opened: Opened, on_lost: Callable[[BaseException], None]) -> SessionStore:
+    def open_store(self, opened: OpenedSession, on_lost: Callable[[BaseException], None]) -> SessionStore:
         return SessionStore(self.environment, opened, on_lost, self._tell_suppressed)
 
     async def wake_parked(self, session: str, role: str | None, index: int | None) -> None:

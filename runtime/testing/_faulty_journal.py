@@ -9,7 +9,7 @@ from typing import Any
 
 from registry import Registry
 from runtime._clock import Clock
-from runtime.journal import Journal, JournalSettings, Lease, Opened, Write, open_journal
+from runtime.journal import Journal, JournalSettings, Lease, OpenedSession, Write, open_journal
 from supervisors import supervise
 
 
@@ -71,9 +71,9 @@ class FaultyJournal:
         asyncio.ensure_future(committed).cancel()  # it goes through all the same
         return asyncio.Future()
 
-    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> Opened | None:
+    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> OpenedSession | None:
         self._owners.add(owner)
-        opened: Opened | None = await self.__getattr__("open_session")(session, owner, prefix=prefix)
+        opened: OpenedSession | None = await self.__getattr__("open_session")(session, owner, prefix=prefix)
         return opened
 
     async def heartbeat(self, replica: str, facts: str) -> Any:

@@ -1,6 +1,7 @@
 """An operator acts within a few turns of the loop of a crash, before it or after."""
 
 import asyncio
+import itertools
 import random
 import re
 import sqlite3
@@ -80,8 +81,9 @@ class Scene:
 
     async def approve(self, name):
         run = await self.submit(name, role="cashier")
+        turns = itertools.count()
         while (await self.rt._tree.sessions.result(name)).status != "waiting":
-            await asyncio.sleep(0)
+            await asyncio.sleep(0 if next(turns) < 200 else 0.002)  # spinning starves the journal's thread
         await run.approve()
         assert (await run.result()).status == "completed"
 
