@@ -120,7 +120,7 @@ OTHERS = [
 
 
 async def keep_making(world, fault, mean_pause):
-    while True:
+    while not world.healed:  # on Python 3.11, `wait_for` can swallow the cancel
         await asyncio.sleep(world.random.expovariate(1 / mean_pause))
         await fault(world)
 
