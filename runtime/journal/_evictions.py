@@ -24,7 +24,7 @@ def keep_ids_taken(db: Database, ids: list[str]) -> None:
         """INSERT INTO evictions (hash, status, finished_at) ROWS
         ON CONFLICT (hash) DO UPDATE SET status = excluded.status, finished_at = excluded.finished_at""",
         sorted(
-            (_hash(id), status, float(finished_at))
+            (hash_of_id(id), status, float(finished_at))
             for id, chosen, status, finished_at in runs
             if (not _GENERATED_ID.fullmatch(id) if chosen is None else chosen)  # format 1 did not record it
             and finished_at is not None
@@ -53,11 +53,12 @@ def refuse_evicted(db: Database, ids: list[str]) -> None:
 
 def evicted(db: Database, ids: Sequence[tuple[str]]) -> list[str | None]:
     """The final status of a run that was removed for size, while its id stays taken."""
-    hashes = [_hash(id) for [id] in ids]
+    hashes = [hash_of_id(id) for [id] in ids]
     rows = db.select("hash, status, finished_at", "evictions WHERE hash IN (ROWS)", [(each,) for each in hashes])
     taken = {digest: status for digest, status, finished_at in rows if finished_at > db.now - _TAKEN_FOR}
     return [taken.get(each) for each in hashes]
 
 
-def _hash(id: str) -> str:
+def hash_of_id(id: str) -> str:
+    """What stands for a run in a row that may outlast its erasure."""
     return hashlib.sha256(id.encode(errors="surrogatepass")).hexdigest()[:32]

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from runtime.journal._batch import BATCH_BYTES, Heartbeat
 from runtime.journal._database import Database
+from runtime.journal._evictions import hash_of_id
 from runtime.journal._notices import notify
 from runtime.journal._records import MAIL, MEMBERS, PROGRESS, HeartbeatReply, LiveReplica
 from runtime.journal._writes import DropMail, Mail, Notify, Unwatch, Watch
@@ -91,7 +92,8 @@ def mail(db: Database, replica: str) -> list[Mail]:
 
 
 def set_watches(db: Database, writes: list[Watch | Unwatch]) -> None:
-    last = {(each.run, each.replica): each for each in writes}
+    """A watch has only the hash of its run's id, since one that a dead replica left outlasts a `forget`."""
+    last = {(hash_of_id(each.run), each.replica): each for each in writes}
     db.change(
         "DELETE FROM watches WHERE (run, replica) IN (SELECT run, replica FROM ROWS(run, replica))",
         [key for key, write in last.items() if isinstance(write, Unwatch)],
@@ -105,5 +107,7 @@ def set_watches(db: Database, writes: list[Watch | Unwatch]) -> None:
 
 def notify_watchers(db: Database, ended: Mapping[str, bool]) -> None:
     """`ended` has each run that this transaction changes, and whether that is its end."""
-    watches = db.select("run, replica, every_commit", "watches WHERE run IN (ROWS)", [(run,) for run in ended])
+    runs = {hash_of_id(run): run for run in ended}
+    rows = db.select("run, replica, every_commit", "watches WHERE run IN (ROWS)", [(each,) for each in runs])
+    watches = ((runs[digest], to, every) for digest, to, every in rows)
     notify(db, [Notify(to, PROGRESS, (run, ended[run])) for run, to, every in watches if every or ended[run]])

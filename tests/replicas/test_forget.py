@@ -57,6 +57,18 @@ async def test_an_owner_that_comes_back_does_not_store_the_forgotten_name_again(
     assert virtual_fleet.query("SELECT session FROM sessions") == []
 
 
+async def test_a_replica_that_died_waiting_for_a_run_does_not_keep_its_forgotten_id(far_and_near, virtual_fleet):
+    far, near, _ = far_and_near
+    await near.submit("1000", role="nap", session="s", id="alice")
+    waiting = asyncio.ensure_future((await far.attach("alice")).result())
+    await asyncio.sleep(0.5)
+    await virtual_fleet.kill(far)
+    await near.forget("s")
+    [[watched]] = virtual_fleet.query("SELECT run FROM watches")
+    assert "alice" not in watched
+    await asyncio.gather(waiting, return_exceptions=True)
+
+
 @pytest.mark.parametrize("trips", range(7, 18, 2))
 async def test_a_run_that_another_accepts_meanwhile_goes_too_or_keeps_its_account(far_and_near, trips):
     far, near, _ = far_and_near

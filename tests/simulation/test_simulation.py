@@ -16,6 +16,7 @@ FOUND = {
     1096: "a session closed twice, when a drain met the death of its supervisor",
     1211: "after a rollback, a result that an operator had supplied took the place of a later step",
     1270: "the same",
+    12220: "a forgotten run's id stayed in the journal, in the watch of a replica that had died",
 }
 # For each planted fault: the rule that it breaks, and the workloads and faults that show it soonest.
 CAUGHT_BY = {
