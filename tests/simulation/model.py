@@ -98,6 +98,7 @@ class Model(ScriptedModel):
         kind = self.world.random.choice(_FAULTS)
         self.world.fault("provider", f"the model meets {job} with {kind}")
         if kind == "cut":
+            self.world.count("cut replies")
             return _cut("part of an", "length")
         if kind == "hang":
             return hang(after="part of an")

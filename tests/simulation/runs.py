@@ -12,6 +12,7 @@ from .model import WHOLE
 _PROVIDER = {"server_error", "broken_stream", "stalled", "unreachable", "rate_limited", "bad_reply", "truncated"}
 _EXCUSES = {
     "fault: provider": {*_PROVIDER, "provider_unavailable", "queue_timeout"},
+    "cut replies": {"step_limit"},  # each takes a step
     "fault: actor killed": {"crashed"},
     "fault: operator's command": {"crashed"},
 }
