@@ -38,7 +38,10 @@ class StepMatcher:
             id = f"{name}-{digest}-{self._counts[digest]}"
             if id in self._unclaimed or id not in self._log.records:
                 break
-        if self._unclaimed and (record := self._unclaimed.get(id) or self._stand_in(name, type)):
+        record = self._unclaimed.get(id)
+        if self._unclaimed and (record is None or record.overruled):
+            record = self._stand_in(name, type) or record
+        if record:
             id = record.id
             del self._unclaimed[id]
             self.effects.pop(id, None)

@@ -82,7 +82,10 @@ class Cancelling(Entry):
 
 @dataclass(slots=True, eq=False)
 class StepRecord:
-    """One step as it stands. `began` and `ended` are positions in the stream, and `at` is when it last changed."""
+    """One step as it stands. `began` and `ended` are positions in the stream, and `at` is when it last changed.
+
+    An operator cleared one that is `to_retry`. It is `overruled` if they then chose results for calls with its name.
+    """
 
     id: str
     type: StepType
@@ -98,6 +101,8 @@ class StepRecord:
     reused_by: str | None = None
     before: str | None = None
     waived: bool = False
+    to_retry: bool = False
+    overruled: bool = False
 
     @property
     def has_effect(self) -> bool:
@@ -130,6 +135,8 @@ class StepLog:
     def reconcile(self, decision: Reconciled) -> None:
         for id in decision.reused:
             self.records[id].reused_by, self.records[id].before = decision.name, decision.before
+        for id, record in self.records.items() if decision.reused else ():
+            record.overruled |= record.to_retry and name_in(id) == decision.name
         for id in decision.waived:
             self.records[id].waived = True
         if decision.allowed and decision.name:
@@ -169,6 +176,7 @@ class StepLogs(dict[str, StepLog]):
             self.count += 1
         if log.open.pop(step.id, None) and record.is_pause:
             self.pauses.append((record.at, step.at))
+        record.to_retry, record.overruled = (record.status, step.status) == ("ended", "cleared"), False
         record.status, record.at, record.value, record.error = step.status, step.at, step.value, step.error
         if step.status == "began":
             record.type, record.began = step.type or record.type, position

@@ -17,6 +17,7 @@ FOUND = {
     1211: "after a rollback, a result that an operator had supplied took the place of a later step",
     1270: "the same",
     12220: "a forgotten run's id stayed in the journal, in the watch of a replica that had died",
+    23162: "after a retry and a rollback, a step ignored the result that an operator supplied, and acted again",
 }
 # For each planted fault: the rule that it breaks, and the workloads and faults that show it soonest.
 CAUGHT_BY = {

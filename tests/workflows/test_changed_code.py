@@ -194,6 +194,36 @@ async def test_after_a_rollback_a_supplied_result_does_not_take_the_place_of_a_l
     assert calls[1:] == ["8 USD"]
 
 
+async def pay_slowly(amount: int, currency: str = "USD") -> str:
+    await asyncio.sleep(5)
+    return await pay(amount, currency)
+
+
+@pytest.mark.parametrize(("decision", "output"), [(("reuse",), "receipt 1"), (("result", "by hand"), "by hand")])
+async def test_a_decision_holds_for_a_call_that_was_to_be_retried_before_a_rollback(decision, output):
+    def paying(currency):
+        async def flow(task, ctx: Context):
+            receipt = await ctx.step(pay_slowly, 7, currency)
+            await ctx.sleep(100)
+            return receipt
+
+        return flow
+
+    async with storage() as journal:
+        await began(journal, paying("EUR"))
+        async with life(journal, paying("EUR")) as rt:
+            assert (await settled(run := await rt.attach("r"))).waiting_for[0].kind == "outcome_unknown"
+            rt.tree.services.drain.begun = True  # so that the retry has not begun when the process dies
+            await run.resolve("retry")
+        async with life(journal, paying("USD")) as rt:
+            await settled(await rt.attach("r"), 10)
+        async with life(journal, paying("EUR")) as rt:
+            assert (await settled(run := await rt.attach("r"))).waiting_for[0].kind == "diverged"
+            await run.resolve(*decision)
+            assert (await settled(run, 200)).output == output
+    assert calls == ["7 USD"]
+
+
 async def test_one_decision_covers_a_changed_call_in_a_loop():
     def paying(*currency):
         async def flow(task, ctx: Context):
