@@ -212,13 +212,15 @@ async def test_a_decision_holds_for_a_call_that_was_to_be_retried_before_a_rollb
     async with storage() as journal:
         await began(journal, paying("EUR"))
         async with life(journal, paying("EUR")) as rt:
-            assert (await settled(run := await rt.attach("r"))).waiting_for[0].kind == "outcome_unknown"
+            run = await rt.attach("r")
+            assert (await settled(run)).waiting_for[0].kind == "outcome_unknown"
             rt.tree.services.drain.begun = True  # so that the retry has not begun when the process dies
             await run.resolve("retry")
         async with life(journal, paying("USD")) as rt:
             await settled(await rt.attach("r"), 10)
         async with life(journal, paying("EUR")) as rt:
-            assert (await settled(run := await rt.attach("r"))).waiting_for[0].kind == "diverged"
+            run = await rt.attach("r")
+            assert (await settled(run)).waiting_for[0].kind == "diverged"
             await run.resolve(*decision)
             assert (await settled(run, 200)).output == output
     assert calls == ["7 USD"]
