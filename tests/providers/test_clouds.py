@@ -147,7 +147,8 @@ async def test_a_private_certificate_is_trusted_on_loopback_too(start, tmp_path,
         providers = await start(before=settings, after=settings)
         assert "certificate" in (await failure(providers.complete("before/m", ask()))).message
         monkeypatch.setenv("SSL_CERT_FILE", str(pem))
-        assert (await providers.complete("after/m", ask())).message.text == "hi"
+        for _ in range(2):  # the second is a repeat
+            assert (await providers.complete("after/m", ask())).message.text == "hi"
 
 
 @pytest.mark.parametrize(

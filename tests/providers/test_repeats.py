@@ -1,10 +1,12 @@
 """A request that reuses an earlier one's URL and headers fares as one that the SDK has built."""
 
+import gzip
+
 import pytest
 
 from runtime.errors import BeamtreeError
 from runtime.providers._wires._sdk import Sdk
-from tests.providers.canned import Canned, error, says
+from tests.providers.canned import Canned, CannedServer, error, says
 from tests.providers.support import ask, every_api
 
 
@@ -22,7 +24,6 @@ FAULTS = [
     Canned("<html>Bad gateway</html>", 502),
     Canned("", 304),
     lambda request: request.transport.abort() or Canned(),
-    in_latin_1,
 ]
 
 
@@ -41,7 +42,7 @@ async def test_later_requests_differ_from_the_first_only_in_their_body(start, se
     providers = await start(p=settings | {"base_url": f"{server.url}?version=1"})
     for text in ("one", "and a longer one"):
         await providers.complete("p/m", ask(text))
-    first, second = ({k: v for k, v in each.items() if k != "Content-Length"} for each in server.headers)
+    first, second = ({k.lower(): v for k, v in each.items() if k != "Content-Length"} for each in server.headers)
     assert (second, server.paths[1], len(built)) == (first, server.paths[0], 1)
     assert "and a longer one" in str(server.bodies[1])
 
@@ -92,3 +93,61 @@ async def test_a_servers_latest_cookie_goes_back_to_it(start, server, api):
     for _ in range(3):
         await providers.complete("p/m", ask())
     assert [each.get("cookie") for each in server.headers] == [None, "route=0", "route=1"]
+
+
+@every_api
+async def test_a_status_line_that_is_not_utf_8_is_a_server_error(start, server, api):
+    providers = await start(p=server.provider(api, in_latin_1, says(api), in_latin_1, says(api)))
+    for _ in range(2):
+        await providers.complete("p/m", ask())
+    assert len(server.bodies) == 4
+
+
+@every_api
+async def test_a_redirect_that_begins_later_is_followed_and_takes_no_key_elsewhere(start, server, monkeypatch, api):
+    monkeypatch.setenv("KEY", "secret")
+    async with CannedServer() as elsewhere:
+        elsewhere.responses.append(says(api))
+        moved = Canned("", 307, {"location": elsewhere.url})
+        providers = await start(p=server.provider(api, says(api), moved, api_key_env="KEY"))
+        for _ in range(2):
+            await providers.complete("p/m", ask())
+    assert elsewhere.bodies == server.bodies[1:]
+    assert "secret" not in str(elsewhere.headers)
+    assert elsewhere.url.endswith(elsewhere.headers[0]["host"])
+
+
+@every_api
+async def test_configured_headers_go_with_every_request_and_follow_no_later_redirect(start, server, built, api):
+    headers = {"Host": "gateway", "Cookie": "team=blue", "Accept-Encoding": "identity"}
+    providers = await start(p=server.provider(api, says(api), Canned("", 307, {"location": "/on"}), headers=headers))
+    await providers.complete("p/m", ask())
+    with pytest.raises(BeamtreeError, match="HTTP 307"):
+        await providers.complete("p/m", ask())
+    assert ([{name: each[name] for name in headers} for each in server.headers], len(built)) == ([headers] * 2, 1)
+
+
+@every_api
+async def test_a_compressed_stream_is_read_each_time(start, server, api):
+    compressed = Canned(gzip.compress(says(api).body.encode()), headers={"content-encoding": "gzip"})
+    providers = await start(p=server.provider(api, says(api), compressed))
+    plain, again = [await providers.complete("p/m", ask()) for _ in range(2)]
+    assert (again, len(server.bodies)) == (plain, 2)
+
+
+@every_api
+async def test_every_request_goes_through_a_proxy(start, server, monkeypatch, api):
+    monkeypatch.setenv("http_proxy", server.url)
+    monkeypatch.setenv("no_proxy", "")
+    providers = await start(p=server.provider(api, says(api), base_url="http://provider.invalid"))
+    for _ in range(2):
+        await providers.complete("p/m", ask())
+    assert [path.startswith("http://provider.invalid/") for path in server.paths] == [True, True]
+
+
+@every_api
+async def test_only_the_start_of_an_endless_error_is_read(start, server, api):
+    providers = await start(p=server.provider(api, says(api), Canned("no " * 400_000, 401, ending="hang")))
+    await providers.complete("p/m", ask())
+    with pytest.raises(BeamtreeError, match="HTTP 401"):
+        await providers.complete("p/m", ask())

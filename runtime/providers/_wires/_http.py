@@ -6,11 +6,10 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from contextlib import aclosing, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_json
 
@@ -28,12 +27,10 @@ from runtime.providers._wires._dialect import Dialect, Json, Target, cap_in
 from runtime.providers._wires._errors import allowed_cap, names_a_parameter, names_attachments
 from runtime.providers._wires._headers import quotas
 from runtime.providers._wires._quirks import ServerQuirks
+from runtime.providers._wires._response import Response
 from runtime.providers._wires._sdk import GivenSdk, Headers, Sdk, describe, name_of
 from runtime.providers._wires._sse import EventStream
 from runtime.providers._wires._verbatim import as_read, body_to_send, our_parameters
-
-if TYPE_CHECKING:
-    import httpx2
 
 # By name, so that a runtime loads only those that it speaks.
 _DIALECTS = {
@@ -200,7 +197,7 @@ class HttpWire:
 
     async def _post(
         self, sdk: Sdk, source: KeySource | None, path: str, content: bytes, headers: Headers = None
-    ) -> httpx2.Response:
+    ) -> Response:
         """A key that is refused is fetched again, and tried once more if it has changed."""
         if source is None:
             return await sdk.post(path, content, None, headers)
@@ -227,47 +224,38 @@ class HttpWire:
         return f"{endpoint.address}: {said}{remedy.get(fault.kind, '')}"
 
 
-async def _receive(response: httpx2.Response, stream: EventStream, listener: Listener, sdk: Sdk) -> None:
+async def _receive(response: Response, stream: EventStream, listener: Listener, sdk: Sdk) -> None:
     try:
-        states_limits = any(b"ratelimit" in name.lower() for name, _ in response.headers.raw)
-        if states_limits and (stated := quotas(dict(response.headers.items()), time.time())):
+        states_limits = any(b"ratelimit" in name.lower() for name, _ in response.raw_headers)
+        if states_limits and (stated := quotas(response.headers(), time.time())):
             listener.quotas(stated)
-        chunks = _body_of(response)
-        async with aclosing(chunks):
-            await _read(chunks, stream, listener, sdk.transport_errors)
+        await _read(response.read, stream, listener, sdk.transport_errors)
     finally:
-        await response.aclose()
-
-
-def _body_of(response: httpx2.Response) -> Any:
-    """A generator of its bytes. Those that are not compressed skip httpx2's decoder, which costs CPU for each chunk."""
-    is_plain = not (response.is_stream_consumed or "content-encoding" in response.headers)
-    raw = aiter(response.stream) if is_plain and isinstance(response.stream, AsyncIterable) else None
-    return raw if isinstance(raw, AsyncGenerator) else response.aiter_bytes()
+        await response.close()
 
 
 async def _read(
-    chunks: AsyncIterator[bytes], stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
+    read: Callable[[], Awaitable[bytes]], stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
 ) -> None:
     while not stream.ended:
         try:
-            chunk = await anext(chunks, None)
+            chunk = await read()
         except errors as error:
             with suppress(Fault):
                 stream.reply()
                 return  # only what follows the proof of completion was lost
             raise Fault("broken_stream", f"the connection broke in mid-reply ({describe(error)})") from None
-        if text := stream.feed(b"\n\n" if chunk is None else chunk):  # the last event may lack its blank line
+        if text := stream.feed(chunk or b"\n\n"):  # the last event may lack its blank line
             await listener.text(text)
         else:
             listener.heard()
-        if chunk is None:
+        if not chunk:
             return
     if stream.overran:
         return
     with suppress(TimeoutError, *errors):
         async with asyncio.timeout(_LINGER):
-            async for _ in chunks:
+            while await read():
                 pass
 
 

@@ -1,6 +1,6 @@
 """A vendor's SDK, reduced to what we need of it: authentication, proxies, TLS and a raw streamed POST.
 
-The SDK builds a request until one has worked. Those like it then go straight to the SDK's HTTP client.
+The SDK makes a request until one has worked. Those like it are then left to `Repeats`.
 """
 
 from __future__ import annotations
@@ -12,9 +12,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable
 from contextlib import nullcontext, suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -24,13 +22,18 @@ from runtime.providers._endpoint import ProviderEndpoint
 from runtime.providers._renewable_key import Load
 from runtime.providers._wire import Fault
 from runtime.providers._wires._errors import status_fault
+from runtime.providers._wires._response import Response
 
 if TYPE_CHECKING:
     import httpx2
 
+    from runtime.providers._wires._repeats import Repeats
+
 Headers = dict[str, str] | None
 
 CONNECT_TIMEOUT = 5.0
+_KEEPALIVE = 5.0
+_LONGEST_ERROR = 1 << 20  # bytes of an error's body that are read
 _NO_KEY = "none"  # given no key, an SDK would look for one in the environment
 _importing = threading.Lock()  # two threads that import shared packages in different orders can see them half made
 
@@ -39,27 +42,6 @@ def import_alone(name: str) -> Any:
     """A module that shares packages with the SDKs. One that has been imported does not wait for another's import."""
     with nullcontext() if name in sys.modules else _importing:
         return import_late(name)
-
-
-class _Template:
-    """The URL and the headers of a request that an SDK built, for later ones that differ only in their body.
-
-    To build the same again would cost a fifth of a fan-out's CPU.
-    """
-
-    def __init__(self, request: httpx2.Request, key: str | None, headers: Headers) -> None:
-        self.made_for = key, headers
-        self._make = partial(type(request), request.method, request.url, extensions=request.extensions)
-        self._headers = [each for each in request.headers.raw if each[0].lower() != b"content-length"]
-
-    @staticmethod
-    def can_repeat(response: httpx2.Response, content: bytes) -> bool:
-        """Not if it was redirected, if the SDK changed its body, or if it has a header that would go stale."""
-        goes_stale = any(name == "cookie" or "idempotency" in name for name in response.request.headers)
-        return not (response.history or goes_stale or response.request.content != content)
-
-    def send(self, client: httpx2.AsyncClient, content: bytes) -> Awaitable[httpx2.Response]:
-        return client.send(self._make(headers=self._headers, cookies=client.cookies, content=content), stream=True)
 
 
 class Sdk:
@@ -74,7 +56,7 @@ class Sdk:
         self.endpoint = endpoint
         self.vendors = endpoint.is_vendors
         self.users = 0
-        self._templates: dict[str, _Template] = {}  # the latest, by path
+        self._repeats: Repeats | None = None
         with _importing, making_long_lived():
             import aiohttp
             import httpx2
@@ -89,19 +71,17 @@ class Sdk:
         self._options: dict[str, Any] = {"headers": headers, "max_retries": 0, "timeout": _timeout()}
         # The SDK's own joining parses the URL thrice, and puts the path after the query.
         self._prefix, self._query = str(self._client.base_url).rstrip("/"), urlsplit(endpoint.url).query
-        self._connect_errors = (
-            aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, httpx2.ConnectError, httpx2.ConnectTimeout
-        )  # fmt: skip
+        self._connect_errors = (aiohttp.ClientConnectionError, httpx2.ConnectError, httpx2.ConnectTimeout)
         self.transport_errors: tuple[type[Exception], ...] = (
             self._sdk.APIConnectionError, httpx2.HTTPError, aiohttp.ClientError, OSError,
             UnicodeEncodeError,  # the transport lets it out for a status line that is not UTF-8
         )  # fmt: skip
 
-    async def post(self, path: str, content: bytes, key: str | None, headers: Headers = None) -> httpx2.Response:
-        """The response, with its body unread; the caller closes it. `key` replaces the endpoint's. Raises Fault."""
+    async def post(self, path: str, content: bytes, key: str | None, headers: Headers = None) -> Response:
+        """`key` replaces the endpoint's. Raises Fault."""
         try:
             response = await self._post(path, content, key, headers)
-            if response.is_success:
+            if 200 <= response.status < 300:
                 return response
             fault = await self._status_fault(response)
         except self._sdk.APIStatusError as error:
@@ -112,14 +92,16 @@ class Sdk:
 
     async def close(self) -> None:
         await self._client.close()
+        if self._repeats:
+            await self._repeats.close()
 
-    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> httpx2.Response:
-        if (template := self._templates.get(path)) and template.made_for == (key, headers):
-            return await template.send(self._http_client, content)
-        response: httpx2.Response = await self._post_through_sdk(path, content, key, headers)
-        if _Template.can_repeat(response, content):
-            self._templates[path] = _Template(response.request, key, headers)
-        return response
+    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Response:
+        if self._repeats and (repeated := await self._repeats.post(path, (key, headers), content)):
+            return repeated
+        response = await self._post_through_sdk(path, content, key, headers)
+        if self._repeats:
+            self._repeats.learn(path, (key, headers), content, response)
+        return Response.of(response)
 
     def _post_through_sdk(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
         url = f"{self._prefix}{path}?{self._query}" if self._query else self._prefix + path
@@ -132,12 +114,15 @@ class Sdk:
     def _make_client(self) -> Any:
         import httpx2
 
-        sdk, endpoint = self._sdk, self.endpoint
-        private_tls = endpoint.is_loopback and endpoint.url.lower().startswith("https")
-        self._http_client: httpx2.AsyncClient = sdk.DefaultAioHttpClient(
-            limits=httpx2.Limits(max_connections=0, keepalive_expiry=5.0),  # 0 is no limit: admission has ours
-            trust_env=not endpoint.is_loopback,  # a proxy cannot reach this machine's loopback
-            verify=httpx2.create_ssl_context() if private_tls else True,  # but SSL_CERT_FILE holds there too
+        from runtime.providers._wires._repeats import Repeats
+
+        sdk, endpoint, tls = self._sdk, self.endpoint, httpx2.create_ssl_context()
+        if not (is_proxied := not endpoint.is_loopback and _has_proxy()):  # a proxy cannot reach our loopback
+            self._repeats = Repeats(endpoint.headers, tls, CONNECT_TIMEOUT, _KEEPALIVE)
+        http_client = sdk.DefaultAioHttpClient(
+            limits=httpx2.Limits(max_connections=0, keepalive_expiry=_KEEPALIVE),  # 0 is no limit: admission has ours
+            trust_env=is_proxied,
+            verify=tls,
             follow_redirects=not endpoint.headers,  # only Authorization is withheld from another host
         )
         options = {
@@ -146,26 +131,26 @@ class Sdk:
             "max_retries": 0,
             "timeout": _timeout(),
             "default_headers": _headers(sdk, endpoint),
-            "http_client": self._http_client,
+            "http_client": http_client,
         }
         if sdk.__name__ == "openai":
             return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
         return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
 
-    async def _status_fault(self, response: httpx2.Response) -> Fault:
+    async def _status_fault(self, response: Response) -> Fault:
         """Reads the response, and closes it. Its status stands even if its body breaks off."""
         data = bytearray()
         try:
             with suppress(*self.transport_errors):
-                async for chunk in response.aiter_bytes():
+                while len(data) < _LONGEST_ERROR and (chunk := await response.read()):
                     data += chunk
         finally:
-            await response.aclose()
+            await response.close()
         text = data.decode(errors="replace").strip()
         body: object = text
         with suppress(ValueError, RecursionError):
             body = json.loads(text)
-        return status_fault(response.status_code, body, dict(response.headers), time.time())
+        return status_fault(response.status, body, response.headers(), time.time())
 
     def _transport_fault(self, error: BaseException) -> Fault:
         causes = [error]
@@ -206,10 +191,11 @@ class GivenSdk(Sdk):
         if self._made_here:
             await self._given.close()
 
-    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Any:
+    async def _post(self, path: str, content: bytes, key: str | None, headers: Headers) -> Response:
         body, options = json.loads(content), {"headers": headers} if headers else {}
         try:  # the client reads the model from the body, and moves it into the path
-            return await self._client.post(path, cast_to=self._response_class, body=body, stream=True, options=options)
+            posted = self._client.post(path, cast_to=self._response_class, body=body, stream=True, options=options)
+            return Response.of(await posted)
         except self._known_errors:
             raise
         except Exception as error:  # from a cloud's library for credentials, whose text may hold a secret
@@ -241,6 +227,13 @@ async def _pass_on(request: object, call_next: Any) -> Any:
 
 def _frames_its_streams(client: object) -> bool:
     return any(cls.__name__ == "AsyncAnthropicBedrock" for cls in type(client).__mro__)
+
+
+def _has_proxy() -> bool:
+    """Whether a proxy may apply. It is then for the SDK to say to which hosts."""
+    from urllib.request import getproxies
+
+    return not getproxies().keys().isdisjoint(("http", "https", "all"))
 
 
 def _timeout() -> httpx2.Timeout:
