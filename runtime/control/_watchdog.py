@@ -20,18 +20,19 @@ from registry import Registry
 from runtime.control._frames import frames_of, nearest_to_user
 from runtime.control.answers import Blockage
 
-PING_EVERY = 0.2
+PING_EVERY = 0.4  # each ping wakes two threads, which is most of what an idle runtime costs
+SAMPLE_EVERY = 0.2
 BLOCKED_AFTER = 0.6
 FROZEN_AFTER = 2.0
 
 
 @dataclass(slots=True)
 class _RunningTask:
-    """The task that was running while a ping went unanswered."""
+    """The task that was running while a ping went unanswered. `sampled` sums the pauses between its sightings."""
 
     task: object
     since: float
-    samples: int = 0
+    sampled: float = 0.0
     logged: bool = False
 
 
@@ -44,7 +45,7 @@ class Watchdog:
         self._loop = asyncio.get_running_loop()
         self._loop_thread = threading.get_ident()
         self._answered = True
-        self._running: _RunningTask | None = None
+        self._running = _RunningTask(None, 0.0)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -67,7 +68,7 @@ class Watchdog:
 
     def _held_for(self, seconds: float) -> Blockage | None:
         seen = self._running
-        if seen is None or self._answered or seen.samples * PING_EVERY < seconds:
+        if self._answered or seen.sampled < seconds:
             return None
         running = self._registry.running()
         frames = frames_of(self._loop_thread)
@@ -84,22 +85,27 @@ class Watchdog:
         }
 
     def _watch(self, done: threading.Event) -> None:
-        while not done.wait(PING_EVERY):
+        pause = PING_EVERY
+        while not done.wait(pause):
+            task = asyncio.current_task(self._loop)
             if self._answered:
+                self._running, pause = _RunningTask(task, time.monotonic()), PING_EVERY
                 self._ping()
             else:
-                self._sample(asyncio.current_task(self._loop))
+                self._sample(task, pause)
+                pause = SAMPLE_EVERY
 
-    def _sample(self, task: object) -> None:
-        if self._running is None or self._running.task is not task:
-            self._running = _RunningTask(task, time.monotonic() - PING_EVERY)
-        self._running.samples += 1
+    def _sample(self, task: object, pause: float) -> None:
+        if task is self._running.task:
+            self._running.sampled += pause
+        else:
+            self._running = _RunningTask(task, time.monotonic())
         if not self._running.logged and (blockage := self.blockage()):
             self._running.logged = True
             log(logging.WARNING, "loop.blocked", **blockage)
 
     def _ping(self) -> None:
-        self._running, self._answered = None, False
+        self._answered = False
         with suppress(RuntimeError):  # it was closed without stopping the runtime
             self._loop.call_soon_threadsafe(self._answer, time.monotonic())
 

@@ -45,7 +45,7 @@ asyncio.run(main())
 
 @pytest.fixture
 def impatient(monkeypatch):
-    for name, seconds in (("PING_EVERY", 0.02), ("BLOCKED_AFTER", 0.3), ("FROZEN_AFTER", 0.3)):
+    for name, seconds in (("PING_EVERY", 0.04), ("SAMPLE_EVERY", 0.02), ("BLOCKED_AFTER", 0.3), ("FROZEN_AFTER", 0.3)):
         monkeypatch.setattr(_watchdog, name, seconds)
 
 

@@ -125,7 +125,7 @@ async def answers(state_dir):
 
 
 async def test_a_deleted_socket_comes_back_and_open_connections_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(_listeners, "_CHECK_SECONDS", 0.01)
+    monkeypatch.setattr(_listeners.Listener, "_check_every", 0.01)
     async with Runtime(state_dir=tmp_path), Client(tmp_path) as connected:
         for _ in range(2):
             (tmp_path / "control.sock").unlink()

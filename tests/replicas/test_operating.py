@@ -141,7 +141,7 @@ async def test_a_folder_is_shared_only_by_runtimes_on_one_database(tmp_path, pos
 
 @pytest.mark.postgres
 async def test_a_rolling_deploy_on_one_port_answers_those_who_wait(tmp_path, postgres, url, shop, monkeypatch):
-    monkeypatch.setattr(_listeners, "_CHECK_SECONDS", 0.05)
+    monkeypatch.setattr(_listeners.ReplicaListener, "_check_every", 0.05)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         config = Config(http=HttpSettings(enabled=True, port=taken.getsockname()[1]))
         async with fleet_on(url, lease=600) as fleet:

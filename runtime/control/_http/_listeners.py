@@ -23,7 +23,6 @@ from runtime.control._socket import SOCKET_NAME, new_replica_socket, pid_of, soc
 from runtime.errors import BeamtreeError, UsageError
 
 _LINGER = 1.0
-_CHECK_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 _LOG_SECONDS = 60.0
 _ACCEPTS_A_TURN = 100
@@ -32,6 +31,8 @@ _ACCEPTS_A_TURN = 100
 class Listener:
     """A listening socket. It accepts by itself, because asyncio logs every failure, and hides sockets from us."""
 
+    _check_every = 5.0  # seconds
+
     def __init__(self, listening: socket.socket) -> None:
         self.socket = listening
         self._logged_at = -math.inf
@@ -39,11 +40,11 @@ class Listener:
     async def serve(self, protocol: Callable[[], asyncio.Protocol]) -> None:
         """Accept connections until cancelled."""
         loop = asyncio.get_running_loop()
-        check_at = loop.time() + _CHECK_SECONDS
+        check_at = loop.time() + self._check_every
         while True:
             if loop.time() >= check_at:
                 self._restore()
-                check_at = loop.time() + _CHECK_SECONDS
+                check_at = loop.time() + self._check_every
             if not await self._wait_for_connection():
                 continue
             accepted = self._accept()
@@ -63,7 +64,7 @@ class Listener:
         loop.add_reader(self.socket, ready.set)
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_CHECK_SECONDS):
+                async with asyncio.timeout(self._check_every):
                     await ready.wait()
         finally:
             loop.remove_reader(self.socket)
@@ -145,6 +146,8 @@ class UnixListener(Listener):
 
 class ReplicaListener(UnixListener):
     """One of several sockets in a state folder. It takes the link `control.sock` whenever that leads to nobody."""
+
+    _check_every = 1.0  # a replica is killed far more often than a socket's file is deleted
 
     def __init__(self, state_dir: Path) -> None:
         super().__init__(state_dir, new_replica_socket())
