@@ -180,7 +180,7 @@ class _Observer:
             if (bus := caller.services.bus).progress.followers:
                 bus.progress.note(caller.run.id, "text")
             if bus.wants("text", caller.run.session, caller.run.id):
-                await caller.publish("text", text=chunk)
+                await bus.publish(caller.event("text", text=chunk))
 
     async def reset(self, reason: str) -> None:
         caller, call = self._caller, self._call

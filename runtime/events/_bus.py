@@ -48,7 +48,10 @@ class EventBus:
         """Whether such an event is worth building. All but text are, since `recent` keeps them."""
         if type != "text" or self._listeners.get(type):
             return True
-        return bool(self._subscriptions) and any(type in each._types for each in self._audience(session, run))
+        for subscription in self._audience(session, run) if self._subscriptions else ():
+            if type in subscription._types:
+                return True
+        return False
 
     def subscribe(
         self,

@@ -136,6 +136,13 @@ class ChatDecoder(Decoder):
             return ""
         self._finish = choices[0].get("finish_reason") or self._finish
         delta = choices[0].get("delta") or {}
+        if len(delta) != 1 or type(text := delta.get("content")) is not str:  # nearly all have nothing but text
+            text = self._take(delta)
+        self._text.append(text)
+        return text
+
+    def _take(self, delta: Json) -> str:
+        """Returns its text."""
         for part in delta.get("tool_calls") or ():
             function = part.get("function") or {}
             name, arguments = function.get("name"), function.get("arguments")
@@ -151,7 +158,6 @@ class ChatDecoder(Decoder):
             text = "".join(part["text"] for part in text if part.get("type") == "text")
         if refusal := delta.get("refusal"):
             self._refused, text = True, text + refusal
-        self._text.append(text)
         return text
 
     def _add_details(self, pieces: Iterable[Json]) -> None:
