@@ -104,6 +104,15 @@ class Directory(Generic[R]):
             self.waking.move_to_end(name, last=False)
         return session
 
+    def open_along(self, name: str, committed: asyncio.Future[None]) -> None:
+        """Take a new session's lease in the write to disk of a commit that has just been queued, and wake it after.
+
+        Should the commit fail, the session closes again, and so gives up its lease.
+        """
+        if not (committed.done() or self.has_backlog() or self.environment.wait_confirmed):
+            opening = unawaited(self.environment.journal.open_session(name, self.owner))
+            committed.add_done_callback(lambda _: setattr(self.session(name), "opening", opening))
+
     @asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[None]:
         """Put a session in `held`, once nobody else has."""

@@ -54,9 +54,11 @@ class Session:
         keep_awake: It is likely to be used again soon, so it stays open for a while.
         fault: Why it cannot be opened here.
         successor: The replica that is given its lease when it closes.
+        opening: Its first lease, if that was asked for before the session was woken.
     """
 
     successor: str | None = None
+    opening: asyncio.Future[OpenedSession | None] | None = None
 
     def __init__(self, holder: SessionHolder, name: str) -> None:
         self.holder = holder
@@ -109,7 +111,8 @@ class Session:
     async def open(self, on_lost: Callable[[BaseException], None]) -> Store | None:
         if wait_confirmed := self.holder.environment.wait_confirmed:
             await wait_confirmed()
-        opened = await self.holder.environment.journal.open_session(self.name, self.holder.owner)
+        opening, self.opening = self.opening, None
+        opened = await (opening or self.holder.environment.journal.open_session(self.name, self.holder.owner))
         self._was_opened = True
         if opened is None:
             self.fault = Elsewhere(self.name)

@@ -54,9 +54,16 @@ class Journal(Reads):
         wait_for_storage = self._wait_for_storage and Accept not in map(type, writes)
         return self._outbox.put(Commit(lease, writes, estimate_bytes(writes)), wait_for_storage=wait_for_storage)
 
-    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> OpenedSession | None:
-        """Take the session's lease, which makes every earlier one stale. None if another live owner has it."""
-        if (taken := await self._ask(opening := OpenSession(session, owner, prefix))) is None:
+    def open_session(self, session: str, owner: str, *, prefix: str = "") -> Awaitable[OpenedSession | None]:
+        """Take the session's lease, which makes every earlier one stale; queued at once, like a commit.
+
+        None if another live owner has it.
+        """
+        opening = OpenSession(session, owner, prefix)
+        return self._read_opened(opening, self._outbox.put(opening, wait_for_storage=self._wait_for_storage))
+
+    async def _read_opened(self, opening: OpenSession, taking: Awaitable[Any]) -> OpenedSession | None:
+        if (taken := await taking) is None:
             return None
         (lease, first_values, first_runs), (values, runs) = taken, opening_reads(opening)
         try:

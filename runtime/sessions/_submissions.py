@@ -206,6 +206,8 @@ class Submissions:
         if other:
             writes.append(self._directory.ask_to_adopt(other, run.id, run.session))
         committed = self._accepting[run.id] = asyncio.ensure_future(self._journal.commit(None, *writes, *along))
+        if not (chosen_session or other):
+            self._directory.open_along(run.session, committed)
         committed.add_done_callback(partial(self._on_committed, run, other))
         self._directory.runs[run.id] = run
         return committed

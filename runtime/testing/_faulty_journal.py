@@ -71,10 +71,10 @@ class FaultyJournal:
         asyncio.ensure_future(committed).cancel()  # it goes through all the same
         return asyncio.Future()
 
-    async def open_session(self, session: str, owner: str, *, prefix: str = "") -> OpenedSession | None:
+    def open_session(self, session: str, owner: str, *, prefix: str = "") -> Awaitable[OpenedSession | None]:
         self._owners.add(owner)
-        opened: OpenedSession | None = await self.__getattr__("open_session")(session, owner, prefix=prefix)
-        return opened
+        opening: Awaitable[OpenedSession | None] = self.__getattr__("open_session")(session, owner, prefix=prefix)
+        return opening
 
     async def heartbeat(self, replica: str, facts: str) -> Any:
         self._owners.add(replica)

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from runtime import Role, tool
+from runtime.errors import BeamtreeError
 from runtime.journal import Append
 from runtime.journal._batch import StorageFailure
 from runtime.journal._store import JournalStore
@@ -19,7 +20,7 @@ def cashier(pay):
     return {"model": model, "roles": {"cashier": Role(tools=[tool(pay, name="pay")])}, "shared": False}
 
 
-async def test_a_lone_run_takes_seven_transactions_and_its_tool_follows_the_one_with_its_intent(monkeypatch):
+async def test_a_lone_run_takes_six_transactions_and_its_tool_follows_the_one_with_its_intent(monkeypatch):
     seen, run_batch = [], JournalStore.run
 
     def noting(store, batch):
@@ -36,8 +37,7 @@ async def test_a_lone_run_takes_seven_transactions_and_its_tool_follows_the_one_
         assert (await rt.run("go", role="cashier")).output == "Paid."
         await asyncio.sleep(1)
         assert seen == [
-            ["Accept"],
-            ["OpenSession"],
+            ["Accept", "OpenSession"],
             ["started"],
             ["replied", "Keep", "intended"],
             "paid",
@@ -55,6 +55,17 @@ async def test_a_release_waits_for_the_next_write_unless_another_runtime_may_wan
         await asyncio.sleep(1)
         assert len(journal._outbox._queued) == (0 if shared else 1)
         assert await journal.owner(result.session) is None
+
+
+async def test_a_run_that_is_refused_leaves_no_lease_on_the_session_that_it_would_have_had(monkeypatch):
+    async with storage() as journal, runtime_on(faulty := FaultyJournal(journal), **cashier(lambda: "paid")) as rt:
+        monkeypatch.setattr(faulty, "commit", lambda *args: journal.commit(*args, "no write"))
+        monkeypatch.setattr("runtime.sessions._submissions.new_name", lambda prefix: prefix)
+        with pytest.raises(BeamtreeError, match="cannot take this"):
+            await rt.submit("go", role="cashier")
+        assert await journal.owner("s") is not None
+        await asyncio.sleep(1)
+        assert (await journal.owner("s"), rt.registry.select(role="_state")) == (None, {})
 
 
 class RefusingJournal(FaultyJournal):

@@ -140,7 +140,7 @@ async def test_a_client_paused_while_reading_a_long_answer_does_not_keep_its_ses
     async with wire.to(database) as place, running(place) as paused, running(database) as other:
         await other.journal.commit(None, Put("s", "long", "long answer " * 300_000))
         wire.freeze_answer_at = b"long answer"
-        late = asyncio.create_task(paused.journal.open_session("s", "paused"))
+        late = asyncio.ensure_future(paused.journal.open_session("s", "paused"))
         await wire.sprung.wait()
         try:
             async with asyncio.timeout(20):
