@@ -27,9 +27,14 @@ class Clock:
 
     def now(self) -> float:
         (then, reading), wall, awake = self._last, self.wall(), self._loop.time()
-        if abs(wall - reading - (awake + self._slept - then)) > 0.25:  # else the machine has not slept since
-            self._slept = _suspended()
         ticks = awake + self._slept
+        error = abs(wall - reading - (ticks - then))
+        if error > 0.25:  # else the machine has not slept since
+            self._slept = _suspended()
+            ticks = awake + self._slept
+        elif error <= (ticks - then) * _SLEW:  # the two agree, as they nearly always do
+            self._last = ticks, wall
+            return wall
         passed = max(ticks - then, 0.0)
         reading += passed
         reading += max(-passed * _SLEW, min(wall - reading, passed * _SLEW))

@@ -132,11 +132,12 @@ class EventBus:
         return waits
 
     def _audience(self, session: str | None, run: str | None) -> list[Subscription]:
-        audience = list(self._subscriptions.get((None, None), ()))
-        if session is not None:
-            audience += self._subscriptions.get((session, None), ())
-        if run is not None:
-            audience += [each for each in self._subscriptions.get((None, run), ()) if not each._is_taken_over]
+        groups = self._subscriptions
+        audience = [*groups.get((None, None), ())]
+        if session is not None and (group := groups.get((session, None))):
+            audience += group
+        if run is not None and (group := groups.get((None, run))):
+            audience += [each for each in group if not each._is_taken_over]
         return audience
 
     def _detach(self, subscription: Subscription) -> None:

@@ -52,11 +52,12 @@ class EventStream:
         self._size = size
         if self._head is not None and len(self._head) < _HEAD:
             self._head += chunk[:_HEAD]
-        self._line.append(chunk)
-        if b"\n" not in chunk:
-            return ""
-        *lines, rest = b"".join(self._line).split(b"\n")
-        self._line = [rest] if rest else []
+        lines = chunk.split(b"\n")
+        rest = lines.pop()
+        if self._line and lines:
+            lines[0], self._line = b"".join([*self._line, lines[0]]), []
+        if rest:
+            self._line.append(rest)
         try:
             return self._read(lines)
         except _MALFORMED as error:
