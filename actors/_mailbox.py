@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, TypeAlias
 
 from actors._exits import ActorDied, MailboxFull, Reason
 from actors._node import Node
-from actors._waiting import Wait, Waiter
+from actors._waiting import Wait
 
 Overflow: TypeAlias = Literal["block", "drop_oldest", "drop_newest"]
 Handler: TypeAlias = Callable[..., Awaitable[Any]]
@@ -39,7 +39,7 @@ class Mailbox:
         self.held: int | None = None
         self.queue: deque[Message] | None = None
         self.blocked: OrderedDict[Wait, Message] | None = None
-        self.idle: Waiter | None = None
+        self.idle: Wait | None = None
 
     @property
     def name(self) -> str:

@@ -19,7 +19,7 @@ from actors._virtual import virtual_clocks
 
 if TYPE_CHECKING:
     from actors._process import Process, Tracer
-    from actors._waiting import Waiter
+    from actors._waiting import Wait
 
 WAKEUPS_PER_TURN = 128
 SECONDS_PER_TURN = 0.005
@@ -81,7 +81,7 @@ class Node:
         self.restarts = 0  # By all its supervisors.
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
-        self.ready: deque[Waiter] = deque()
+        self.ready: deque[Wait] = deque()
         self.after_turn: list[Callable[[], None]] = []  # Called once, when the run queue next gives way.
         self.draining = False
         self._drain_again = False

@@ -33,7 +33,7 @@ from actors._node import Alarm, Node, handler_name
 from actors._owned import IdleTimer, Owned, Timer
 from actors._ref import Ref
 from actors._states import CLEANING, CLOSED, RUNNING, STARTING, STOPPING
-from actors._waiting import NextTurn, Wait, Waiter, current
+from actors._waiting import NextTurn, Wait, current
 
 if TYPE_CHECKING:
     from actors._actor import Actor
@@ -172,7 +172,7 @@ class Process(Mailbox):
         """Create the actor's task. None of its code runs until the starter waits."""
         node, parent = self.node, self.parent
         self.handler = self.cls.init
-        idle = self.idle = Waiter(node)  # While it is idle, ending it does not cancel its task.
+        idle = self.idle = Wait(self, "a message")  # While it is idle, ending it does not cancel its task.
         # Not `create_task`, since the host's task factory may start it at once.
         task = self.task = asyncio.Task(self._run(idle, args), loop=node.loop, name=self.cls.__name__)
         task.add_done_callback(node.on_actor_done, context=node.context)
@@ -185,7 +185,7 @@ class Process(Mailbox):
         else:
             self.kill(SHUTDOWN)  # Nobody would ever stop it.
 
-    async def _run(self, idle: Waiter, args: tuple[Any, ...]) -> None:
+    async def _run(self, idle: Wait, args: tuple[Any, ...]) -> None:
         current.set(self)
         actor, node, turn = self.actor, self.node, MESSAGES_PER_TURN
         handler: Handler
@@ -212,7 +212,7 @@ class Process(Mailbox):
                     node.turn_is_over = True
                     if self.handler is not None:  # One that has only just been woken still gets a message.
                         self.handler = None
-                        await NextTurn(node)
+                        await NextTurn(self, "its turn")
                         continue
                 handler, args, call = self.queue.popleft()
                 if call is SIGNAL:

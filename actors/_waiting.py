@@ -8,7 +8,7 @@ from contextvars import Context, ContextVar
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actors._exits import CallTimeout, Deadlock, Reason
-from actors._node import Node, handler_name
+from actors._node import handler_name
 
 if TYPE_CHECKING:
     from actors._process import Process
@@ -16,20 +16,40 @@ if TYPE_CHECKING:
 current: ContextVar[Process | None] = ContextVar("actor", default=None)
 
 
-class Waiter:
-    """A future for exactly one task. It has just the methods that `asyncio.Task` asks of a future-like object."""
+class Cancellable(Protocol):
+    """What owes a deferred reply, and is cancelled if the caller gives up."""
 
-    __slots__ = ("_asyncio_future_blocking", "_loop", "context", "error", "finished", "node", "resume", "value")
+    def cancel(self) -> object: ...
+
+
+class Wait:
+    """One task's wait for an actor, and so an edge of the wait-for graph. `what` is a handler, or words for people.
+
+    It is a future, with just the methods that `asyncio.Task` asks of one. An idle actor waits on one too: CPython
+    specializes each method for one class, and a second class on the path of a call makes it 8% slower.
+    """
+
+    __slots__ = (
+        "_asyncio_future_blocking", "_loop", "context", "error", "finished", "node", "resume", "sender", "target",
+        "task", "value", "what",
+    )  # fmt: skip
 
     context: Context
     value: Any
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, target: Process, what: object) -> None:
+        node = self.node = target.node
         self._loop = node.loop
+        self.target = target
+        self.what = what
         self.finished = False
         self.error: BaseException | None = None
         self.resume: Callable[[object], object] | None = None
+        self.sender: Process | None = None
+        self.task: Cancellable | None = None  # What owes the reply, once it is deferred.
+
+    def __str__(self) -> str:
+        return f"{self.target.name} ({self.what if isinstance(self.what, str) else handler_name(self.what)})"
 
     def resolve(self, value: object = None) -> None:
         """The first outcome wins; a late one is dropped."""
@@ -46,6 +66,34 @@ class Waiter:
         if not self.finished:
             self.error = error
             self.resolve()
+
+    def expire(self) -> None:
+        self.fail(CallTimeout(f"timed out waiting for {self}, which is {self.target.activity()}"))
+
+    def notify(self, reason: Reason) -> None:
+        self.resolve(reason)
+
+    async def outcome(self, timeout: float | None = None) -> Any:
+        """Wait, and meanwhile show as what the current actor is waiting on."""
+        if timeout is not None:
+            self.node.expire_after(timeout, self)
+        waiter = current.get()
+        if waiter is not None:
+            if (task := asyncio.current_task(self._loop)) is waiter.task:
+                waiter.waiting = self
+            else:
+                waiter.task_waits(self, task)
+        try:
+            await self
+        finally:
+            if waiter is not None:
+                if waiter.waiting is self:
+                    waiter.waiting = None
+                elif waiter.owned is not None:
+                    waiter.owned.waits.pop(self, None)
+        return self.value
+
+    # What a task asks of a future
 
     def __await__(self) -> Generator[Any, None, None]:
         """Gives nothing; read `value` afterwards. That spares every waiting task a generator."""
@@ -73,7 +121,7 @@ class Waiter:
         return True
 
 
-class NextTurn(Waiter):
+class NextTurn(Wait):
     """A wait that puts the task at the back of the run queue."""
 
     __slots__ = ()
@@ -81,59 +129,6 @@ class NextTurn(Waiter):
     def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
         super().add_done_callback(resume, context=context)
         self.resolve()
-
-
-class Cancellable(Protocol):
-    """What owes a deferred reply, and is cancelled if the caller gives up."""
-
-    def cancel(self) -> object: ...
-
-
-class Wait(Waiter):
-    """A wait for another actor, and so an edge of the wait-for graph. `what` is a handler, or words for people."""
-
-    __slots__ = ("sender", "target", "task", "what")
-
-    sender: Process | None
-
-    def __init__(self, target: Process, what: object) -> None:
-        # Waiter.__init__, inlined: every call makes one of these.
-        node = self.node = target.node
-        self._loop = node.loop
-        self.finished = False
-        self.error = self.resume = self.sender = None
-        self.target = target
-        self.what = what
-        self.task: Cancellable | None = None  # What owes the reply, once it is deferred.
-
-    def __str__(self) -> str:
-        return f"{self.target.name} ({self.what if isinstance(self.what, str) else handler_name(self.what)})"
-
-    def expire(self) -> None:
-        self.fail(CallTimeout(f"timed out waiting for {self}, which is {self.target.activity()}"))
-
-    def notify(self, reason: Reason) -> None:
-        self.resolve(reason)
-
-    async def outcome(self, timeout: float | None = None) -> Any:
-        """Wait, and meanwhile show as what the current actor is waiting on."""
-        if timeout is not None:
-            self.node.expire_after(timeout, self)
-        waiter = current.get()
-        if waiter is not None:
-            if (task := asyncio.current_task(self._loop)) is waiter.task:
-                waiter.waiting = self
-            else:
-                waiter.task_waits(self, task)
-        try:
-            await self
-        finally:
-            if waiter is not None:
-                if waiter.waiting is self:
-                    waiter.waiting = None
-                elif waiter.owned is not None:
-                    waiter.owned.waits.pop(self, None)
-        return self.value
 
 
 def refuse_cycle(target: Process) -> None:
