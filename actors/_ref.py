@@ -12,7 +12,7 @@ from actors._links import send_signal
 from actors._mailbox import Message
 from actors._states import CLOSED
 from actors._threads import send_blocking
-from actors._waiting import Wait, current, refuse_cycle, refuse_held_cycle
+from actors._waiting import Wait, current_process, refuse_cycle, refuse_held_cycle
 
 if TYPE_CHECKING:
     from actors._actor import Actor
@@ -67,7 +67,7 @@ class Ref(Generic[A_co]):
         node = target.node
         if get_ident() != node.thread:
             raise wrong_thread()
-        sender = current.get()
+        sender = current_process()
         if sender is not None:
             if sender.state >= CLOSED and sender.silenced():
                 await _die_again()
@@ -118,7 +118,7 @@ class Ref(Generic[A_co]):
         once that is full too, Deadlock; then nothing was sent.
         """
         target = self._process
-        queue, sender = target.queue, current.get()
+        queue, sender = target.queue, current_process()
         if sender is not None and sender.state >= CLOSED and sender.silenced():
             await _die_again()
         message = (handler, args, None)
@@ -168,7 +168,7 @@ class Ref(Generic[A_co]):
     def exit(self, reason: Reason) -> None:
         """Send an exit signal. It ends an actor that does not trap exits, unless the reason is NORMAL."""
         if _can_reach(self._process):
-            send_signal(self._process, current.get(), checked(reason))
+            send_signal(self._process, current_process(), checked(reason))
 
     def kill(self) -> None:
         """End the actor at once, without `terminate`. Its exit stack is still unwound."""
@@ -208,7 +208,7 @@ def deliver(target: Process, message: Message) -> bool:
 def _can_reach(target: Process) -> bool:
     if get_ident() != target.node.thread:
         raise wrong_thread()
-    sender = current.get()
+    sender = current_process()
     return target.state < CLOSED and (sender is None or sender.state < CLOSED or not sender.silenced())
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from actors._process import Process
 
 current: ContextVar[Process | None] = ContextVar("actor", default=None)
+current_process = current.get  # Where `current` is imported, `current.get()` makes a bound method each time.
 
 
 class Cancellable(Protocol):
@@ -103,7 +104,7 @@ class Wait:
         self._asyncio_future_blocking = True
         return iter((self,))  # type: ignore[return-value]
 
-    def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
+    def add_done_callback(self, resume: Callable[[object], object], /, *, context: Context) -> None:
         self.resume = resume
         self.context = context
 
@@ -126,7 +127,7 @@ class NextTurn(Wait):
 
     __slots__ = ()
 
-    def add_done_callback(self, resume: Callable[[object], object], *, context: Context) -> None:
+    def add_done_callback(self, resume: Callable[[object], object], /, *, context: Context) -> None:
         super().add_done_callback(resume, context=context)
         self.resolve()
 
