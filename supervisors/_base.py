@@ -13,12 +13,12 @@ from actors import Actor, CallTimeout, Reason, Ref, Stop
 from actors.lowlevel import KILL_GRACE, Process, Wait, process_of
 from registry import Key, Registry
 from registry.lowlevel import table_of
-from supervisors._child import Child, ChildError, Phase
+from supervisors._child import Child, ChildError
 from supervisors._restarts import RestartBudget, RestartWindow
 from supervisors._spec import ChildSpec
 
 ORPHAN_GRACE = 4.0  # Seconds. Within the time that an exit stack is given.
-_DOWN = (Phase.STOPPED, Phase.PENDING)
+_DOWN = ("stopped", "pending")
 
 
 class TooManyRestarts(Exception):
@@ -111,9 +111,9 @@ class BaseSupervisor(Actor):
 
     def _stopped(self, which: Hashable) -> Child:
         child = self._known(which)
-        if child.phase in (Phase.PENDING, Phase.RESTARTING, Phase.EXITED):
+        if child.phase in ("pending", "restarting", "exited"):
             raise ChildError("restarting", f"{child.name} is being restarted; use terminate_child first")
-        if child.phase is not Phase.STOPPED:
+        if child.phase != "stopped":
             raise ChildError("running", f"{child.name} is running; use terminate_child first")
         return child
 
@@ -121,21 +121,21 @@ class BaseSupervisor(Actor):
         child = self._known(which)
         if child.spec.restart == "temporary":
             raise ChildError("invalid", f"{child.name} is temporary, so it is never restarted")
-        if child.in_init or child.phase in (Phase.STOPPING, Phase.RECYCLING):
+        if child.in_init or child.phase in ("stopping", "recycling"):
             raise ChildError("restarting", f"{child.name} is starting or stopping; try again when it has finished")
         child.set_alarm(None)
         return await self._recycle(child)
 
     async def _recycle(self, child: Child) -> Ref[Any]:
         # In a task that the caller cannot cancel, or the child might be left down.
-        relaunch = self.start_task(self._relaunch(child, child.stop(Phase.RECYCLING)))
+        relaunch = self.start_task(self._relaunch(child, child.stop("recycling")))
         return self.defer(_outcome_of(child, relaunch))
 
     async def _relaunch(self, child: Child, old: Process | None) -> Wait | None:
         await wait_for_all([old])
-        if child.phase is not Phase.PENDING:
+        if child.phase != "pending":
             return None
-        child.start(Phase.RESTARTING)
+        child.start("restarting")
         child.caller = Wait(child.process, "init")
         return child.caller
 
@@ -167,13 +167,13 @@ class BaseSupervisor(Actor):
 
     async def _which_children(self) -> list[ChildInfo]:
         return [
-            ChildInfo(child.spec, _living(child), child.phase in (Phase.PENDING, Phase.RESTARTING))
+            ChildInfo(child.spec, _living(child), child.phase in ("pending", "restarting"))
             for child in self._children.values()
         ]
 
     async def _count_children(self) -> ChildCounts:
         children = self._children.values()
-        active = sum(_living(child) is not None and child.phase is not Phase.RESTARTING for child in children)
+        active = sum(_living(child) is not None and child.phase != "restarting" for child in children)
         supervisors = sum(issubclass(child.spec.cls, BaseSupervisor) for child in children)
         return ChildCounts(len(children), active, supervisors, len(children) - supervisors)
 
@@ -186,7 +186,7 @@ class BaseSupervisor(Actor):
             child.retire("stopped")
 
     async def _decide(self, child: Child, process: Process) -> None:
-        if child.process is not process or child.phase is not Phase.EXITED:
+        if child.process is not process or child.phase != "exited":
             return  # A request, or a sibling's restart, has dealt with it meanwhile.
         now = process.node.loop.time()
         if not child.wants_restart:
@@ -227,14 +227,14 @@ class BaseSupervisor(Actor):
         await self._resume(child)
 
     async def _end_backoff(self, child: Child, process: Process) -> None:
-        if child.process is process and child.phase is Phase.PENDING:
+        if child.process is process and child.phase == "pending":
             child.set_alarm(None)
             await self._resume(child)
 
     async def _resume(self, child: Child) -> None:
         """Start whatever was waiting on `child` and need wait no longer."""
-        if child.phase is Phase.PENDING and child.alarm is None:
-            child.start(Phase.RESTARTING)
+        if child.phase == "pending" and child.alarm is None:
+            child.start("restarting")
 
     # Stopping
 
@@ -248,7 +248,7 @@ class BaseSupervisor(Actor):
 
     def _closed_(self) -> None:
         children = getattr(self, "_children", {})  # It may have been killed before its constructor ran.
-        for child in [child for child in children.values() if child.phase is Phase.STOPPED]:
+        for child in [child for child in children.values() if child.phase == "stopped"]:
             self._forget(child)
         if children:
             self.exit_stack.push_async_callback(self._abandon_children)
@@ -257,12 +257,12 @@ class BaseSupervisor(Actor):
         """After a kill, the children go down through their links. Their keys should be free before a restart."""
         leaving = []
         for child in list(self._children.values()):
-            if child.phase in (Phase.EXITED, Phase.PENDING):
+            if child.phase in ("exited", "pending"):
                 child.retire("stopped")
-            elif child.phase in (Phase.STOPPING, Phase.RECYCLING):
-                child.phase = Phase.STOPPING
+            elif child.phase in ("stopping", "recycling"):
+                child.phase = "stopping"
                 child.set_alarm(None)
-            if child.phase is not Phase.STOPPED:
+            if child.phase != "stopped":
                 leaving.append(child.process)
         try:
             await wait_for_all(leaving, ORPHAN_GRACE)

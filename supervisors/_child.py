@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Hashable
-from enum import Enum, auto
 from typing import Any, Literal, Protocol, Self, TypeAlias
 
 from actors import SHUTDOWN, Reason, Ref, Refusal, StartFailed
@@ -19,6 +18,18 @@ from supervisors._spec import ChildSpec
 
 ChildErrorKind: TypeAlias = Literal[
     "already_started", "already_present", "max_children", "ignored", "not_found", "running", "restarting", "invalid"
+]
+
+# Where a child is between its starts and stops. Not an Enum, whose members are slow to reach on Python 3.11.
+Phase: TypeAlias = Literal[
+    "stopped",
+    "starting",  # In `init`, because somebody asked.
+    "restarting",  # In `init`, because the supervisor is restarting it.
+    "running",
+    "exited",  # Ended by itself; the supervisor has yet to decide.
+    "stopping",
+    "recycling",  # Stopping, to be restarted with its siblings.
+    "pending",  # Down until its backoff is over, or its turn comes.
 ]
 
 
@@ -38,19 +49,6 @@ class ChildError(Refusal):
 
     def __str__(self) -> str:
         return str(self.args[1])
-
-
-class Phase(Enum):
-    """Where a child is between its starts and stops."""
-
-    STOPPED = auto()
-    STARTING = auto()  # In `init`, because somebody asked.
-    RESTARTING = auto()  # In `init`, because the supervisor is restarting it.
-    RUNNING = auto()
-    EXITED = auto()  # Ended by itself; the supervisor has yet to decide.
-    STOPPING = auto()
-    RECYCLING = auto()  # Stopping, to be restarted with its siblings.
-    PENDING = auto()  # Down until its backoff is over, or its turn comes.
 
 
 class Parent(Protocol):
@@ -93,7 +91,7 @@ class Child:
         self.parent = parent
         self.spec = spec
         self.id = object() if known_as is None else known_as
-        self.phase = Phase.STOPPED
+        self.phase: Phase = "stopped"
         self.on_trial = False  # Added by start_child, and forgotten if that start fails.
         self.kept = False  # Dropped, and listed as such whenever it is down, until a start succeeds.
         self.restarts = 0
@@ -110,7 +108,7 @@ class Child:
 
     @property
     def in_init(self) -> bool:
-        return self.phase is Phase.STARTING or self.phase is Phase.RESTARTING
+        return self.phase in ("starting", "restarting")
 
     @property
     def wants_restart(self) -> bool:
@@ -119,13 +117,13 @@ class Child:
         restart = self.spec.restart
         return restart == "permanent" or (restart == "transient" and not self.process.exit_reason.clean)
 
-    def start(self, phase: Phase = Phase.STARTING) -> None:
+    def start(self, phase: Phase = "starting") -> None:
         """Take the key and begin `init`. Raises ChildError if the key is taken, or StartFailed."""
         spec, table = self.spec, table_of(self.parent._registry)
         key, node = spec.key, node_of(self.parent._registry)
         holder = None if key is None else table.get(key)
         taken = holder is not None and not self._may_replace(holder)
-        if holder is not None and taken and phase is Phase.STARTING:
+        if holder is not None and taken and phase == "starting":
             raise ChildError("already_started", f"{key} is already registered", holder.ref)
         try:
             process = Process(node, spec.cls, self, key, self.parent._process, spec.capacity, spec.overflow)
@@ -136,9 +134,10 @@ class Child:
             other = table.down[key][0].starter if key in table.down else None
             if isinstance(other, Child):  # A new child under its key takes the place of a dropped one.
                 other.parent._forget(other)
-        node.restarts += phase is Phase.RESTARTING and hasattr(self, "process")
+        if phase == "restarting":
+            self.restarts += 1
+            node.restarts += hasattr(self, "process")
         self.process, self.phase, self.up_since = process, phase, None
-        self.restarts += phase is Phase.RESTARTING
         process.start(spec.args)
         if taken:
             process.kill(Reason.of(ChildError("already_started", f"{key} was taken by another actor")))
@@ -167,23 +166,23 @@ class Child:
         ancestor = self.parent._process
         while ancestor is not None and ancestor is not holder.parent:
             ancestor = ancestor.parent
-        return ancestor is not None and owner.phase is Phase.PENDING and owner.alarm is None
+        return ancestor is not None and owner.phase == "pending" and owner.alarm is None
 
-    def stop(self, phase: Phase = Phase.STOPPING, reason: Reason = SHUTDOWN) -> Process | None:
+    def stop(self, phase: Phase = "stopping", reason: Reason = SHUTDOWN) -> Process | None:
         """Begin to shut down. Returns the process to wait for, if there is one."""
         if self.kept:
             self.kept = False
             self._unlist()
-            if self.phase is Phase.STOPPED and phase is Phase.STOPPING:
+            if self.phase == "stopped" and phase == "stopping":
                 self.parent._child_stopped(self)
-        if self.phase is Phase.STOPPED:
-            self.phase = Phase.PENDING if phase is Phase.RECYCLING else Phase.STOPPED
+        if self.phase == "stopped":
+            self.phase = "pending" if phase == "recycling" else "stopped"
             return None
-        if self.phase is Phase.EXITED or self.phase is Phase.PENDING:
+        if self.phase in ("exited", "pending"):
             self._conclude(phase)
             return None
         process, shutdown = self.process, self.spec.shutdown
-        already_asked, self.phase = self.phase in (Phase.STOPPING, Phase.RECYCLING), phase
+        already_asked, self.phase = self.phase in ("stopping", "recycling"), phase
         if shutdown == "brutal_kill":
             process.kill()
         elif not already_asked:
@@ -198,9 +197,9 @@ class Child:
         return process
 
     def _conclude(self, phase: Phase) -> None:
-        if phase is Phase.STOPPING:
+        if phase == "stopping":
             self.retire("stopped")
-        elif self.phase is not Phase.PENDING:
+        elif self.phase != "pending":
             self.hold("restarted")
 
     def hold(self, action: str, **fields: object) -> None:
@@ -208,7 +207,7 @@ class Child:
         if self.spec.key is None:
             self._list("restarting")
         self._tell(action, restarting=True, **fields)
-        self.phase = Phase.PENDING
+        self.phase = "pending"
 
     def retire(self, action: str) -> None:
         """Stay down for good."""
@@ -222,7 +221,7 @@ class Child:
         self.retire("dropped")
 
     def _stay_down(self) -> None:
-        self.phase = Phase.STOPPED
+        self.phase = "stopped"
         if self.kept and self.parent._process is not None and self.parent._process.alive:
             self._list("dropped")
         else:
@@ -259,12 +258,12 @@ class Child:
         self.set_alarm(None)
         if self.spec.key is not None:
             table_of(self.parent._registry).release(self.spec.key, self.process)
-        elif self.phase is Phase.PENDING:
+        elif self.phase == "pending":
             self._unlist()
 
     def _tell(self, action: str, *, restarting: bool, **fields: object) -> None:
         process = self.process
-        reason = SHUTDOWN if self.phase is Phase.PENDING else process.exit_reason
+        reason = SHUTDOWN if self.phase == "pending" else process.exit_reason
         if self._worth_reporting(reason, action):
             report_crash(process, action, **fields)
         if self.spec.on_exit is not None:
@@ -279,14 +278,14 @@ class Child:
         parent = self.process.parent
         if parent is not None and parent.reason is reason and not parent.alive:
             return False  # It only went down with its parent, which has its own report.
-        return self.phase is Phase.EXITED or self.spec.shutdown != "brutal_kill"
+        return self.phase == "exited" or self.spec.shutdown != "brutal_kill"
 
     # Called by the process
 
     def started(self, process: Process) -> None:
         self.up_since, self.kept = process.node.loop.time(), False
         if self.in_init:
-            self.phase = Phase.RUNNING
+            self.phase = "running"
             if self.alarm is not None:
                 self.set_alarm(None)
         if self.restarts and self.spec.key is not None:
@@ -299,17 +298,17 @@ class Child:
         self.set_alarm(None)
         self.last_exit = str(process.exit_reason)
         caller, self.caller = self.caller, None
-        if self.phase is Phase.STARTING:
+        if self.phase == "starting":
             self._release()
             if (caller is None or caller.finished) and self._worth_reporting(process.exit_reason, "left stopped"):
                 report_crash(process, "left stopped")  # Whoever asked has gone, and will not hear of it.
             self._stay_down()
-        elif self.phase is Phase.STOPPING or self.phase is Phase.RECYCLING:
+        elif self.phase in ("stopping", "recycling"):
             self._conclude(self.phase)
         elif process.ignored:
             self.retire("left stopped")
         else:
-            self.phase = Phase.EXITED
+            self.phase = "exited"
             if not self.wants_restart:
                 self._release()
             self.parent._child_exited(self)

@@ -10,7 +10,7 @@ from actors.lowlevel import exits_held, process_of
 from registry import Key
 from registry.lowlevel import table_of
 from supervisors._base import BaseSupervisor, wait_for_all
-from supervisors._child import Child, ChildError, Phase
+from supervisors._child import Child, ChildError
 from supervisors._restarts import RestartBudget
 from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option
 
@@ -49,7 +49,7 @@ class DynamicSupervisor(BaseSupervisor):
 
     async def _launch(self, spec: ChildSpec[Any], known_as: Hashable) -> None:
         child = self._children[known_as] = Child(self, spec, known_as)
-        child.start(Phase.RESTARTING)  # Nobody waits for this start, so a failure is retried like a crash.
+        child.start("restarting")  # Nobody waits for this start, so a failure is retried like a crash.
         child.restarts = 0
 
     async def _stop_launched(self, known_as: Hashable, reason: Reason) -> None:

@@ -12,7 +12,7 @@ from actors.lowlevel import STARTING, Process, current, send_signal
 from registry import Registry
 from registry.lowlevel import node_of
 from supervisors._base import BaseSupervisor, subtree
-from supervisors._child import Child, Phase
+from supervisors._child import Child
 from supervisors._spec import ChildSpec, not_a_spec
 
 A = TypeVar("A", bound=Actor)
@@ -68,7 +68,7 @@ async def supervise(spec: ChildSpec[A], registry: Registry | None = None) -> Asy
     try:
         yield await _start(root)
     finally:
-        died_unasked = root.phase is Phase.STOPPED
+        died_unasked = root.phase == "stopped"
         await _shut_down(root)
     reason = root.process.exit_reason
     if died_unasked and (reason.exception is not None or not reason.clean):

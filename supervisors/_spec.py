@@ -82,7 +82,8 @@ class ChildSpec(Generic[A_co]):
             raise TypeError(f"args must be a tuple, such as (value,), not a {type(args).__name__}")
         _set(self, "cls", cls)
         _set(self, "key", key)
-        _set(self, "args", args)
+        if args:
+            _set(self, "args", args)
         if options:
             for name, value in options.items():
                 if name not in ChildOptions.__annotations__:

@@ -9,7 +9,7 @@ from actors import SHUTDOWN, Reason, Ref, StartFailed, Stop
 from actors.lowlevel import process_of
 from registry import Key
 from supervisors._base import BaseSupervisor, TooManyRestarts, wait_for_all
-from supervisors._child import Child, ChildError, Phase
+from supervisors._child import Child, ChildError
 from supervisors._restarts import RestartBudget
 from supervisors._spec import SUPERVISOR_DEFAULTS, ChildOptions, ChildSpec, bad_option, not_a_spec
 
@@ -90,7 +90,7 @@ class Supervisor(BaseSupervisor):
         if (present := self._children.get(child.id)) is None:
             child.on_trial = True
             return child
-        if present.phase is Phase.STOPPED:
+        if present.phase == "stopped":
             raise ChildError("already_present", f"{child.name} is stopped; use restart_child or delete_child")
         raise ChildError("already_started", f"{child.name} is already started", _ref_of(present))
 
@@ -116,14 +116,14 @@ class Supervisor(BaseSupervisor):
 
     def _waiting_for(self, child: Child) -> list[Child]:
         """Under rest_for_one, the children that are down only because this one's restart has failed."""
-        down = [each for each in self._children.values() if each.phase in (Phase.PENDING, Phase.EXITED)]
+        down = [each for each in self._children.values() if each.phase in ("pending", "exited")]
         if self._strategy != "rest_for_one" or down[:1] != [child] or child.up_since is not None:
             return []
-        return [each for each in down[1:] if each.phase is Phase.PENDING]
+        return [each for each in down[1:] if each.phase == "pending"]
 
     async def _restore(self, spec: ChildSpec[Any]) -> None:
         child = self._admit(spec)
-        child.start(Phase.RESTARTING)
+        child.start("restarting")
         self._children[child.id] = child
 
     async def _reorder(self, ids: Sequence[Hashable]) -> None:
@@ -134,9 +134,9 @@ class Supervisor(BaseSupervisor):
             self._track(child)
             return await super()._recycle(child)
         await self._restart(child)
-        if child.phase is Phase.RUNNING:
+        if child.phase == "running":
             return child.process.ref
-        if child.phase is Phase.PENDING:
+        if child.phase == "pending":
             raise ChildError("restarting", f"{child.name} has stopped, and is waiting for a sibling to start")
         raise StartFailed(child.name, child.process.exit_reason)
 
@@ -166,20 +166,20 @@ class Supervisor(BaseSupervisor):
                 group = group[group.index(child) :]
             for sibling in reversed([each for each in group if each is child or not each.kept]):
                 temporary = sibling.spec.restart == "temporary"
-                await wait_for_all([sibling.stop(Phase.STOPPING if temporary else Phase.RECYCLING)])
+                await wait_for_all([sibling.stop("stopping" if temporary else "recycling")])
         await self._resume(child)
 
     async def _resume(self, child: Child) -> None:
         if self._strategy == "one_for_one":
             await super()._resume(child)
             return
-        down = [each for each in self._children.values() if each.phase is Phase.PENDING]
+        down = [each for each in self._children.values() if each.phase == "pending"]
         if self._strategy == "one_for_all" and any(each.alarm for each in down):
             return
         for each in down:
             if each.alarm is not None:
                 return
-            each.start(Phase.RESTARTING)
+            each.start("restarting")
             try:
                 await self._started(each)
             except (StartFailed, ChildError) as error:
@@ -197,7 +197,7 @@ def _id_of(spec: ChildSpec[Any]) -> Hashable:
 
 
 def _ref_of(child: Child) -> Ref[Any] | None:
-    return None if child.phase is Phase.PENDING else child.process.ref
+    return None if child.phase == "pending" else child.process.ref
 
 
 def _is_ignore(error: Exception) -> bool:
