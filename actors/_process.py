@@ -456,7 +456,7 @@ class Process(Mailbox):
             self._become_zombie()
         else:
             self.node.zombies.pop(self, None)
-            self.owned = self.queue = None
+            self.owned = self.queue = self.idle = None
             self._ref = weakref.ref(self.ref)
             if hasattr(self, "actor"):  # A task that was started after the end comes here again.
                 del self.actor  # A Ref may outlive its actor by weeks; the actor's state should not.

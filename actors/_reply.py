@@ -50,7 +50,7 @@ class Reply(Generic[R_contra]):
         call = self._call
         if call is None or not self.wanted:
             return None
-        if get_ident() != call.node.thread:
+        if get_ident() != call.target.node.thread:
             raise wrong_thread()
         self._call = None
         self._settled()

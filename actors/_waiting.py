@@ -31,16 +31,15 @@ class Wait:
     """
 
     __slots__ = (
-        "_asyncio_future_blocking", "_loop", "context", "error", "finished", "node", "resume", "sender", "target",
-        "task", "value", "what",
+        "_asyncio_future_blocking", "_loop", "context", "error", "finished", "resume", "sender", "target", "task",
+        "value", "what",
     )  # fmt: skip
 
     context: Context
     value: Any
 
     def __init__(self, target: Process, what: object) -> None:
-        node = self.node = target.node
-        self._loop = node.loop
+        self._loop = target.node.loop
         self.target = target
         self.what = what
         self.finished = False
@@ -58,7 +57,7 @@ class Wait:
             self.finished = True
             self.value = value
             if self.resume is not None:
-                node = self.node
+                node = self.target.node
                 node.ready.append(self)
                 if not node.draining:
                     node.start_draining()
@@ -77,7 +76,7 @@ class Wait:
     async def outcome(self, timeout: float | None = None) -> Any:
         """Wait, and meanwhile show as what the current actor is waiting on."""
         if timeout is not None:
-            self.node.expire_after(timeout, self)
+            self.target.node.expire_after(timeout, self)
         waiter = current.get()
         if waiter is not None:
             if (task := asyncio.current_task(self._loop)) is waiter.task:
