@@ -82,7 +82,6 @@ class Node:
         self.dead_letters: deque[DeadLetter] = deque(maxlen=DEAD_LETTERS_KEPT)
         self.exits: deque[Process] | None = None  # Those that have yet to reach their links.
         self.ready: deque[Wait] = deque()
-        self.after_turn: list[Callable[[], None]] = []  # Called once, when the run queue next gives way.
         self.draining = False
         self._drain_again = False
         self.turn_ends = inf
@@ -112,7 +111,6 @@ class Node:
         own_clock = isinstance(loop, asyncio.BaseEventLoop) and abs(loop.time() - time.monotonic()) > 1
         self._turn_seconds = inf if own_clock or loop in virtual_clocks else SECONDS_PER_TURN
         self.ready.clear()
-        self.after_turn.clear()
         self._deadlines.clear()
         self.draining, self._newest, self._timer, self._timer_due = False, None, None, inf
 
@@ -155,10 +153,6 @@ class Node:
                 # A task reads its outcome from what it is handed, and reads a real future fastest.
                 waiter.context.run(resume, self._success if waiter.error is None else waiter)
         finally:
-            if self.after_turn:
-                due, self.after_turn = self.after_turn, []
-                for action in due:
-                    action()
             if ready or self._drain_again:
                 self._drain_again = False
                 self.loop.call_soon(self._drain, context=self.context)

@@ -144,11 +144,7 @@ class Child:
             return
         if key is not None:
             table.put(key, process)
-        node.after_turn.append(self._time_the_start)  # Most starts are over by then, and so need no alarm.
-
-    def _time_the_start(self) -> None:
-        if self.process.state == STARTING and self.alarm is None:
-            self.set_alarm(self.spec.start_timeout, self._start_timed_out)
+        self.set_alarm(spec.start_timeout, self._start_timed_out)
 
     async def wait_started(self) -> Ref[Any]:
         """Raises StartFailed or ChildError."""
