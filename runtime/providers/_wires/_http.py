@@ -6,7 +6,6 @@ import asyncio
 import json
 import re
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 from pkgutil import resolve_name
@@ -229,17 +228,17 @@ async def _receive(response: Response, stream: EventStream, listener: Listener, 
         states_limits = any(b"ratelimit" in name.lower() for name, _ in response.raw_headers)
         if states_limits and (stated := quotas(response.headers(), time.time())):
             listener.quotas(stated)
-        await _read(response.read, stream, listener, sdk.transport_errors)
+        await _read(response, stream, listener, sdk.transport_errors)
     finally:
         await response.close()
 
 
 async def _read(
-    read: Callable[[], Awaitable[bytes]], stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
+    response: Response, stream: EventStream, listener: Listener, errors: tuple[type[Exception], ...]
 ) -> None:
     while not stream.ended:
         try:
-            chunk = await read()
+            chunk = await response.read()
         except errors as error:
             with suppress(Fault):
                 stream.reply()
@@ -251,11 +250,11 @@ async def _read(
             listener.heard()
         if not chunk:
             return
-    if stream.overran:
+    if stream.overran or response.has_arrived():
         return
     with suppress(TimeoutError, *errors):
         async with asyncio.timeout(_LINGER):
-            while await read():
+            while await response.read():
                 pass
 
 

@@ -70,7 +70,7 @@ class Repeats:
         async def close() -> None:
             response.release()
 
-        return Response(response.status, response.raw_headers, response.content.readany, close)
+        return Response(response.status, response.raw_headers, response.content.readany, close, response.content.is_eof)
 
     async def close(self) -> None:
         if self._session:

@@ -11,12 +11,16 @@ if TYPE_CHECKING:
 
 
 class Response(NamedTuple):
-    """A response whose body is unread. `read` gives the bytes that have come, or none at the end. Always `close` it."""
+    """A response whose body is unread. `read` gives the bytes that have come, or none at the end. Always `close` it.
+
+    `has_arrived` is true once the body's end is known to have come.
+    """
 
     status: int
     raw_headers: Sequence[tuple[bytes, bytes]]
     read: Callable[[], Awaitable[bytes]]
     close: Callable[[], Awaitable[None]]
+    has_arrived: Callable[[], bool] = lambda: False
 
     @classmethod
     def of(cls, response: httpx2.Response) -> Response:
