@@ -109,9 +109,15 @@ class Directory(Generic[R]):
 
         Should the commit fail, the session closes again, and so gives up its lease.
         """
-        if not (committed.done() or self.has_backlog() or self.environment.wait_confirmed):
-            opening = unawaited(self.environment.journal.open_session(name, self.owner))
-            committed.add_done_callback(lambda _: setattr(self.session(name), "opening", opening))
+        # In a burst the session waits in line, and is smaller with no lease. A cluster's worker asks its head first.
+        if committed.done() or self.has_backlog() or self.environment.wait_confirmed:
+            return
+        opening = unawaited(self.environment.journal.open_session(name, self.owner))
+
+        def wake(_: object) -> None:
+            self.session(name).opening = opening
+
+        committed.add_done_callback(wake)
 
     @asynccontextmanager
     async def holding(self, name: str) -> AsyncIterator[None]:

@@ -106,10 +106,10 @@ class JournalStore:
         return {
             Commit: apply_commits,
             ops.Release: leases.release,
-            ops.Expire: leases.expire,
             ops.Heartbeat: partial(record_heartbeats, leases.seconds),
             ops.OpenSession: partial(leases.open, pager),
             ops.Renew: leases.renew,
+            ops.Expire: leases.expire,  # after them, so that an owner that leaves keeps nothing
             **read_handlers(pager),
             Reserve: partial(reserve, leases.seconds),  # last, for the order of locks
         }

@@ -68,6 +68,12 @@ async def test_a_run_that_is_refused_leaves_no_lease_on_the_session_that_it_woul
         assert (await journal.owner("s"), rt.registry.select(role="_state")) == (None, {})
 
 
+async def test_an_owner_that_leaves_keeps_no_lease_that_it_asked_for_in_the_same_write():
+    async with storage() as journal:
+        await asyncio.gather(journal.open_session("s", "leaving"), journal.expire("leaving"))
+        assert await journal.owner("s") is None
+
+
 class RefusingJournal(FaultyJournal):
     """Cannot store a reply that has the words."""
 
