@@ -136,6 +136,12 @@ async def test_anthropics_auth_token_serves_when_there_is_no_key(start, server, 
     assert keys_seen(server) == [KEY]
 
 
+async def test_a_local_server_without_tls_needs_no_certificate_file(start, server, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "gone.pem"))
+    providers = await start(p=server.provider(CHAT, says(CHAT)))
+    assert (await providers.complete("p/m", ask())).message.text == "hi"
+
+
 @pytest.mark.parametrize("api", [CHAT, MESSAGES])
 async def test_a_private_certificate_is_trusted_on_loopback_too(start, tmp_path, monkeypatch, api):
     pem, key = tmp_path / "cert.pem", tmp_path / "key.pem"

@@ -110,9 +110,9 @@ async def test_a_redirect_that_begins_later_is_followed_and_takes_no_key_elsewhe
         elsewhere.responses.append(says(api))
         moved = Canned("", 307, {"location": elsewhere.url})
         providers = await start(p=server.provider(api, says(api), moved, api_key_env="KEY"))
-        for _ in range(2):
+        for _ in range(3):
             await providers.complete("p/m", ask())
-    assert elsewhere.bodies == server.bodies[1:]
+    assert (elsewhere.bodies, len(server.bodies)) == (server.bodies[2:], 4)  # only one is sent twice
     assert "secret" not in str(elsewhere.headers)
     assert elsewhere.url.endswith(elsewhere.headers[0]["host"])
 
@@ -124,7 +124,7 @@ async def test_configured_headers_go_with_every_request_and_follow_no_later_redi
     await providers.complete("p/m", ask())
     with pytest.raises(BeamtreeError, match="HTTP 307"):
         await providers.complete("p/m", ask())
-    assert ([{name: each[name] for name in headers} for each in server.headers], len(built)) == ([headers] * 2, 1)
+    assert ([{name: each[name] for name in headers} for each in server.headers], len(built)) == ([headers] * 3, 2)
 
 
 @every_api
@@ -146,8 +146,21 @@ async def test_every_request_goes_through_a_proxy(start, server, monkeypatch, ap
 
 
 @every_api
-async def test_only_the_start_of_an_endless_error_is_read(start, server, api):
-    providers = await start(p=server.provider(api, says(api), Canned("no " * 400_000, 401, ending="hang")))
-    await providers.complete("p/m", ask())
+@pytest.mark.parametrize("worked", [0, 1])
+async def test_only_the_start_of_an_endless_error_is_read(start, server, api, worked):
+    endless = Canned("no " * 400_000, 401, ending="hang")
+    providers = await start(p=server.provider(api, *[says(api)] * worked, endless))
+    for _ in range(worked):
+        await providers.complete("p/m", ask())
     with pytest.raises(BeamtreeError, match="HTTP 401"):
         await providers.complete("p/m", ask())
+
+
+@every_api
+async def test_a_redirect_loop_that_begins_later_shows_no_part_of_the_url(start, server, api):
+    settings = server.provider(api, says(api), Canned("", 307, {"location": "/secret"}), max_attempts=1, max_wait=0)
+    providers = await start(p=settings)
+    await providers.complete("p/m", ask())
+    with pytest.raises(BeamtreeError, match="redirects") as raised:
+        await providers.complete("p/m", ask())
+    assert "secret" not in str(raised.value)

@@ -16,6 +16,7 @@ from yarl import URL
 from runtime.providers._wires._response import Response
 
 _SET_BY_AIOHTTP = frozenset({"accept-encoding", "content-length", "cookie", "host"})
+_REDIRECTS = frozenset({301, 302, 303, 307, 308})
 
 
 @dataclass(slots=True)
@@ -30,14 +31,13 @@ class _Template:
 class Repeats:
     """The latest request that worked at each path, and the connections on which it is repeated.
 
-    `configured` names the headers that the config adds. With any, no redirect is followed.
+    `configured` names the headers that the config adds.
     """
 
     def __init__(
         self, configured: Collection[str], tls: ssl.SSLContext, connect_timeout: float, keepalive: float
     ) -> None:
         self._left_out = _SET_BY_AIOHTTP.difference(map(str.lower, configured))
-        self._follows = not configured
         self._tls = tls
         self._timeout = aiohttp.ClientTimeout(sock_connect=connect_timeout)
         self._keepalive = keepalive
@@ -60,12 +60,14 @@ class Repeats:
         self._session.cookie_jar.update_cookies_from_headers(response.headers.get_list("set-cookie"), url)
 
     async def post(self, path: str, variant: object, content: bytes) -> Response | None:
-        """None if it is for the SDK to make, since no such request has worked yet."""
+        """None if it is for the SDK to make, since no such request has worked yet, or the server now redirects it."""
         if not (self._session and (template := self._templates.get(path)) and template.variant == variant):
             return None
-        response = await self._session.post(
-            template.url, headers=template.headers, data=content, allow_redirects=self._follows
-        )
+        response = await self._session.post(template.url, headers=template.headers, data=content, allow_redirects=False)
+        if response.status in _REDIRECTS:
+            response.release()
+            self._templates.pop(path, None)
+            return None
 
         async def close() -> None:
             response.release()

@@ -116,14 +116,18 @@ class Sdk:
 
         from runtime.providers._wires._repeats import Repeats
 
-        sdk, endpoint, tls = self._sdk, self.endpoint, httpx2.create_ssl_context()
-        if not (is_proxied := not endpoint.is_loopback and _has_proxy()):  # a proxy cannot reach our loopback
+        sdk, endpoint = self._sdk, self.endpoint
+        is_proxied = _has_proxy() and not endpoint.is_loopback  # a proxy cannot reach our loopback
+        is_plain_loopback = endpoint.is_loopback and urlsplit(endpoint.url).scheme == "http"
+        tls = httpx2.create_ssl_context(trust_env=not is_plain_loopback)  # a stale SSL_CERT_FILE must not stop it
+        if not is_proxied:
             self._repeats = Repeats(endpoint.headers, tls, CONNECT_TIMEOUT, _KEEPALIVE)
         http_client = sdk.DefaultAioHttpClient(
             limits=httpx2.Limits(max_connections=0, keepalive_expiry=_KEEPALIVE),  # 0 is no limit: admission has ours
             trust_env=is_proxied,
             verify=tls,
             follow_redirects=not endpoint.headers,  # only Authorization is withheld from another host
+            event_hooks={"response": [self._raise_status_fault]},
         )
         options = {
             "base_url": urlsplit(endpoint.url)._replace(query="", fragment="").geturl(),
@@ -136,6 +140,11 @@ class Sdk:
         if sdk.__name__ == "openai":
             return _terse(sdk.AsyncOpenAI)(**options, admin_api_key="")
         return _terse(sdk.AsyncAnthropic)(**options, open_telemetry=False)
+
+    async def _raise_status_fault(self, response: httpx2.Response) -> None:
+        """Before the SDK sees an error, since it would read the body to its end, however long."""
+        if response.is_error:
+            raise await self._status_fault(Response.of(response))
 
     async def _status_fault(self, response: Response) -> Fault:
         """Reads the response, and closes it. Its status stands even if its body breaks off."""
@@ -155,6 +164,8 @@ class Sdk:
     def _transport_fault(self, error: BaseException) -> Fault:
         causes = [error]
         while cause := causes[-1].__cause__:
+            if isinstance(cause, Fault):  # ours, which the SDK has wrapped
+                return cause.with_traceback(None)
             causes.append(cause)
         if any(isinstance(cause, self._connect_errors) for cause in causes):
             return Fault("unreachable", f"no connection ({describe(causes[-1])})")
