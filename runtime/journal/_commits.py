@@ -56,6 +56,10 @@ from runtime.journal._writes import (
 
 ROW_BYTES = 120  # about what a row and its index entries take, besides the payload
 _IN_ORDER_WITH: dict[type, type] = {Add: Put, Unpark: Park, Unwatch: Watch, Unreserve: MarkSent}
+_PAYLOADS: dict[type, str] = {
+    Append: "data", Put: "value", Accept: "request", Finish: "result", Push: "text", Swap: "new", Delivered: "reply",
+    Mail: "body", Keep: "data",
+}  # fmt: skip
 
 
 def apply_commits(db: Database, commits: Sequence[Commit]) -> list[None]:
@@ -87,18 +91,13 @@ def sessions_of(commit: Commit) -> set[str]:
 
 
 def estimate_bytes(writes: Sequence[Write]) -> int:
-    total = 0
+    total = ROW_BYTES * len(writes)
     for write in writes:
-        match write:
-            case Append(data=str(text)) | Put(value=str(text)) | Accept(request=str(text)) | Finish(result=str(text)):
-                total += len(text)
-            case Push(text=str(text)) | Swap(new=str(text)) | Delivered(reply=str(text)) | Mail(body=str(text)):
-                total += len(text)
-            case Keep(data=bytes(data)):
-                total += len(data)
-            case Park(waiters=tuple(waiters)):
-                total += sum(ROW_BYTES + len(each.data) for each in waiters)
-    return total + ROW_BYTES * len(writes)
+        if (field := _PAYLOADS.get(type(write))) and isinstance(payload := getattr(write, field), (str, bytes)):
+            total += len(payload)
+        elif type(write) is Park:
+            total += sum(ROW_BYTES + len(each.data) for each in write.waiters)
+    return total
 
 
 def _check_leases(db: Database, leases: set[Lease]) -> None:

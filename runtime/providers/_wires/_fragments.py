@@ -147,7 +147,7 @@ def _with_parts_joined(groups: Iterable[_Group]) -> list[_Group]:
         pieces: list[str] = []
         for count, first in enumerate(takewhile(lambda each: each.name == joined[-1].name, reversed(joined)), 1):
             pieces[:0] = first.pieces
-            if first.text.lstrip().startswith("{") and _meaning("".join(pieces)) is not None:
+            if first.text.lstrip().startswith("{") and _is_json("".join(pieces)):
                 first.pieces = pieces
                 joined[-count:] = [first]
                 if len(joined) > 1 and not (head := joined[-2]).pieces and head.name == first.name:
@@ -157,13 +157,13 @@ def _with_parts_joined(groups: Iterable[_Group]) -> list[_Group]:
 
 
 def _is_whole(group: _Group) -> bool:
-    return _meaning(group.text) is not None
+    return _is_json(group.text)
 
 
 def _arguments_of(group: _Group) -> list[str]:
     """One text for each call in the group. What cannot be read for certain stays as it is, for the model to mend."""
     text = group.text
-    if not text.strip() or _meaning(text) is not None:
+    if not text.strip() or _is_json(text):
         return [text if text.strip() else "{}"]
     offsets = [0, *accumulate(map(len, group.pieces))]
     openings = [at for offset in offsets if text.startswith("{", at := _next_word(text, offset))]
@@ -207,7 +207,7 @@ def _past_snapshots(text: str, at: int, openings: list[int]) -> int:
     for opening in openings:
         if opening > at:
             unfinished, again = text[at:opening], text[opening : opening + 4 * (opening - at)]
-            if unfinished.rstrip().endswith("}") and _meaning(unfinished) is not None:
+            if unfinished.rstrip().endswith("}") and _is_json(unfinished):
                 break
             if again.startswith(unfinished) or _squeezed(again).startswith(_squeezed(unfinished)):
                 at = opening
@@ -226,12 +226,20 @@ def _meant(texts: list[str]) -> list[str]:
     return [
         text
         for text, own in zip(firsts.values(), squeezed, strict=True)
-        if _meaning(text) is not None or not any(other != own and other.startswith(own) for other in squeezed)
+        if _is_json(text) or not any(other != own and other.startswith(own) for other in squeezed)
     ] or [next((text for text in texts if _squeezed(text) == "{}"), "{}")]
 
 
 def _key(text: str) -> str:
     return _meaning(text) or text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        _JSON.decode(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _meaning(text: str) -> str | None:
