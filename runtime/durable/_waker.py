@@ -22,7 +22,7 @@ from supervisors import ChildSpec, DynamicSupervisor, Supervisor
 
 _SESSIONS = system_key("sessions")
 _BATCH = 64  # those woken together take each step together, which is cheaper, and share their commits
-_LONGEST_WAIT = 0.75
+_LONGEST_WAIT = 0.375  # so 170 start each second, even if it is other work that keeps the loop busy
 SUBMITTER_FIRST = 3.0  # a run that is newer is no orphan: the replica that accepted it is about to open its session
 _SHORTEST_WAIT = 0.001  # a run that is due sooner is woken now: virtual time would never get there
 _BUSY, _SAMPLE = 0.7, 0.02  # a share of the time, over that many seconds

@@ -31,7 +31,7 @@ async def started_at_first(**limits):
 
 async def test_a_burst_waits_in_line_while_its_first_calls_are_paced(monkeypatch):
     monkeypatch.setattr(_dispatcher, "AdaptiveRate", lambda gentle: _adaptive_rate.AdaptiveRate())  # as for a server
-    assert await started_at_first() == 64
+    assert await started_at_first() == 2 * 64  # the second batch has waited as long as any does
 
 
 @pytest.mark.parametrize("limit", [{"max_concurrent": 10}, {"requests_per_minute": 1200}])
