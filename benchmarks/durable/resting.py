@@ -7,6 +7,7 @@ from statistics import median
 
 from pydantic import BaseModel
 
+from actors.lowlevel import process_of
 from benchmarks.waiting import IN_HAND, WARM_UP, megabytes, wait_asleep
 from registry import Key
 from runtime import Context, DurableActor, Limits, Role, Runtime
@@ -71,9 +72,10 @@ class Actors:
 
 async def _leave_resting(rt, kind, numbers):
     """A few hundred at a time, as they would come over days."""
+    waker = process_of(rt.registry.lookup(Key("_runtime", "_resumer"))).actor  # it counts the sessions in line too
     for start in range(0, len(numbers), IN_HAND):
         await asyncio.gather(*(kind.make(rt, number) for number in numbers[start : start + IN_HAND]))
-        while len(rt.registry.select(role="_session")) > IN_HAND:
+        while waker.describe()["sessions"] > IN_HAND:
             await asyncio.sleep(0.01)
     await wait_asleep(rt)
 
