@@ -11,6 +11,7 @@ import asyncio
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -72,7 +73,7 @@ class Watchdog:
             return None
         running = self._registry.running()
         frames = frames_of(self._loop_thread)
-        if not frames or asyncio.current_task(self._loop) is not seen.task or not self._loop.is_running():
+        if not frames or self._current_task() != seen.task or not self._loop.is_running():
             return None
         file, line, function = nearest_to_user(frames)
         return {
@@ -84,10 +85,15 @@ class Watchdog:
             "stack": [str(frame) for frame in frames],
         }
 
+    def _current_task(self) -> object:
+        """A weak reference, or None between tasks. A task that has ended would keep its actor and its run in memory."""
+        task = asyncio.current_task(self._loop)
+        return task and weakref.ref(task)
+
     def _watch(self, done: threading.Event) -> None:
         pause = PING_EVERY
         while not done.wait(pause):
-            task = asyncio.current_task(self._loop)
+            task = self._current_task()
             if self._answered:
                 self._running, pause = _RunningTask(task, time.monotonic()), PING_EVERY
                 self._ping()
@@ -96,7 +102,7 @@ class Watchdog:
                 pause = SAMPLE_EVERY
 
     def _sample(self, task: object, pause: float) -> None:
-        if task is self._running.task:
+        if task == self._running.task:
             self._running.sampled += pause
         else:
             self._running = _RunningTask(task, time.monotonic())

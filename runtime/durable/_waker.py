@@ -34,7 +34,10 @@ def work_spec(directory: Directory[Any], *, lease: float, resume: bool) -> Child
 
 
 class Waker(Actor):
-    """The actor that wakes, parks and renews. With `resume`, it also adopts the runs that no live runtime has."""
+    """The actor that wakes, parks and renews. With `resume`, it also adopts the runs that no live runtime has.
+
+    Its endless loops keep no run or store in a variable, which would hold it in memory after it has left.
+    """
 
     def __init__(self, directory: Directory[Any], lease: float, resume: bool) -> None:
         self._directory = directory
@@ -82,15 +85,11 @@ class Waker(Actor):
             if self._environment.wait_confirmed:  # without its head it can do nothing, so the others must take over
                 await self._environment.wait_confirmed()
             replicas.update(full=directory.is_full())
-            held = [session.store for session in directory.sessions.values() if session.store]
             asked_at = self._environment.clock.now()
             others = replicas.others.keys()
-            still_ours = await replicas.renew()
+            await self._renew()
             if gone := others - replicas.others.keys():
                 self._replica_gone.set()
-            for store in held:
-                if store.session not in still_ours and not store.lost:
-                    store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
             replicas.lease_term.extend(asked_at + self._lease)
             for id, session in await journal.owned(directory.owner) if replicas.shared else ():
                 if id not in directory.runs and session not in directory.held:  # another replica has accepted it
@@ -101,6 +100,14 @@ class Waker(Actor):
                     directory.session(session)
             # From the asking, since calls wait while a renewal that was answered late is already overdue.
             await replicas.wait_due(asked_at + self._lease / 3)
+
+    async def _renew(self) -> None:
+        """Renew its leases, and end the sessions whose lease it has lost."""
+        held = [session.store for session in self._directory.sessions.values() if session.store]
+        still_ours = await self._environment.replicas.renew()
+        for store in held:
+            if store.session not in still_ours and not store.lost:
+                store.lose(BeamtreeError("fenced", f"the lease of {store.session} has passed to another process"))
 
     async def _wake_due(self) -> None:
         directory, clock = self._directory, self._environment.clock
@@ -123,15 +130,19 @@ class Waker(Actor):
     async def _park_waiting(self) -> None:
         directory, waiting = self._directory, self._directory.waiting
         while True:
-            idle_since = self._environment.clock.now() - directory.session_idle
-            for run in list(waiting):
-                if not run.waits_long:
-                    del waiting[run]
-                elif len(waiting) > MOST_WAITING or run.active_at <= idle_since:
-                    directory.park(run)
+            self._park_idle()
             await directory.waiting_grew.wait_at_most(
                 min(max(directory.session_idle / 4, 0.02), 1) if waiting else None
             )
+
+    def _park_idle(self) -> None:
+        directory, waiting = self._directory, self._directory.waiting
+        idle_since = self._environment.clock.now() - directory.session_idle
+        for run in list(waiting):
+            if not run.waits_long:
+                del waiting[run]
+            elif len(waiting) > MOST_WAITING or run.active_at <= idle_since:
+                directory.park(run)
 
     async def _wake_marked(self) -> None:
         """Wake marked sessions and diverged runs: at the start, and when a replica that may have had them has gone."""

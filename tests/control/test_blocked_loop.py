@@ -7,12 +7,13 @@ import logging
 import subprocess
 import threading
 import time
-from contextlib import contextmanager
+import weakref
+from contextlib import ExitStack, contextmanager
 
 import aiohttp
 import pytest
 
-from registry import Key
+from registry import Key, Registry
 from runtime.control import Client, _watchdog
 from runtime.control import operations as ops
 from runtime.errors import BeamtreeError
@@ -138,3 +139,21 @@ async def test_a_pause_of_the_whole_process_is_blamed_on_nobody(impatient, tmp_p
         ctypes.PyDLL(None).usleep(400_000)  # keeps the GIL, as a garbage collection does
         time.sleep(0.01)  # and again
     assert reports == []
+
+
+async def test_a_task_that_was_running_at_a_ping_is_freed_when_it_ends(monkeypatch):
+    monkeypatch.setattr(_watchdog, "PING_EVERY", 0.01)
+    monkeypatch.setattr(_watchdog, "SAMPLE_EVERY", 1000)
+    watchdog, sampled = _watchdog.Watchdog(Registry()), threading.Event()
+    monkeypatch.setattr(watchdog, "_ping", lambda: setattr(watchdog, "_answered", False))
+    sample = watchdog._sample
+    monkeypatch.setattr(watchdog, "_sample", lambda *seen: (sample(*seen), sampled.set()))
+
+    async def hold_the_loop(stack):
+        stack.enter_context(watchdog.watching())
+        sampled.wait()
+
+    with ExitStack() as stack:
+        task = weakref.ref(asyncio.create_task(hold_the_loop(stack)))
+        await task()
+        await until(lambda: task() is None)

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import sqlite3
+import weakref
 from contextlib import closing
 
 import pytest
@@ -13,6 +14,7 @@ from runtime import BeamtreeError, DurableActor, Limits, Role, Runtime
 from runtime.config import Config, ConfigError
 from runtime.control import OfflineOperations
 from runtime.control import operations as ops
+from runtime.durable import Run
 from runtime.durable_actors import _program, _run
 from runtime.journal import JournalSettings, Put
 from tests.durable_actors import shop
@@ -303,10 +305,12 @@ def test_a_class_that_could_only_fail_is_refused_with_the_config(options, said):
 )
 async def test_idle_actors_leave_no_objects_behind(start, key_of):
     async with start(limits=Limits(session_idle=1)) as rt:
-        counts = []
+        counts, services = [], rt.tree.services
         for first in (0, 300, 600):
             await asyncio.gather(*(rt.actor(key_of(first + n), Tally).call(Tally.bump) for n in range(300)))
             await asyncio.sleep(100)
             gc.collect()
-            counts.append(len(gc.get_objects()))
-        assert counts[2] - counts[1] < 100
+            assert not [each for each in gc.get_objects() if isinstance(each, Run) and each.environment is services]
+            # A sqlite3 connection drops its weak references to dead cursors only once in 200 statements.
+            counts.append(sum(type(each) is not weakref.ref or each() is not None for each in gc.get_objects()))
+        assert counts[2] - counts[1] < 30
