@@ -14,6 +14,8 @@ from tests.support.waiting import until
 
 pytestmark = pytest.mark.postgres
 
+IN_TRANSACTION = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND state = 'idle in transaction'"
+
 
 class Wire:
     """Stands between a client and the test's server, and breaks or freezes at a chosen message."""
@@ -24,6 +26,7 @@ class Wire:
         self.freeze_answer_at = None
         self.sprung = asyncio.Event()
         self.thawed = asyncio.Event()
+        self._frozen = False
 
     @asynccontextmanager
     async def to(self, place):
@@ -41,6 +44,19 @@ class Wire:
             yield Place(None, f"{address}?host={folder}&port=5433")
             await asyncio.wait(links)
 
+    async def _freeze(self):
+        self._frozen = True
+        self.sprung.set()
+        await self.thawed.wait()
+
+    async def _hear(self, from_server):
+        """A paused client hears nothing, not even that the server has ended it. Else it would connect again."""
+        try:
+            return await from_server.read(1 << 20)
+        finally:
+            if self._frozen:
+                await self.thawed.wait()
+
     async def _up(self, reader, writer, lost):
         while data := await reader.read(1 << 20):
             if self.lose_answer_to and self.lose_answer_to in data:
@@ -49,21 +65,19 @@ class Wire:
             if self.freeze_in and self.freeze_in in data:
                 cut, self.freeze_in = data.index(self.freeze_in), None
                 writer.write(data[:cut])
-                self.sprung.set()
-                await self.thawed.wait()
+                await self._freeze()
                 data = data[cut:]
             writer.write(data)
         writer.close()
 
     async def _down(self, reader, writer, lost):
-        while data := await reader.read(1 << 20):
+        while data := await self._hear(reader):
             if lost.is_set():
                 self.sprung.set()
                 break
             if self.freeze_answer_at and self.freeze_answer_at in data:
                 self.freeze_answer_at = None
-                self.sprung.set()
-                await self.thawed.wait()
+                await self._freeze()
             writer.write(data)
         writer.close()
 
@@ -116,8 +130,10 @@ async def test_a_commit_whose_acknowledgement_is_lost_is_applied_once(database):
         assert await rig.journal.value("s", "n") == "1"
 
 
-@pytest.mark.parametrize("where", [b"COMMIT", b"in mid-statement"])
-async def test_a_client_paused_in_a_transaction_does_not_keep_its_session(database, where):
+@pytest.mark.parametrize(
+    ("where", "ended_first"), [(b"COMMIT", False), (b"COMMIT", True), (b"in mid-statement", False)]
+)
+async def test_a_client_paused_in_a_transaction_does_not_keep_its_session(database, where, ended_first):
     wire = Wire()
     async with wire.to(database) as place, running(place, lease="10ms") as paused, running(database) as other:
         lease = (await paused.journal.open_session("s", "paused")).lease
@@ -127,6 +143,8 @@ async def test_a_client_paused_in_a_transaction_does_not_keep_its_session(databa
         late = paused.journal.commit(lease, Put("s", "x", "in mid-statement"))
         await wire.sprung.wait()
         try:
+            if ended_first:  # by the server, before anyone wants its locks
+                await until(lambda: not database.sql(IN_TRANSACTION))
             async with asyncio.timeout(20):
                 opened = await until(lambda: other.journal.open_session("s", "other"))
         finally:
