@@ -151,7 +151,7 @@ class Waker(Actor):
             self._replica_gone, resumes = Latch(), self._resume and not self._environment.drain.begun
             if resumes and has_changed:
                 await directory.wake_diverged()
-            for name in await marked_sessions(self._environment):
+            for name in sorted(await marked_sessions(self._environment)):
                 if resumes:
                     directory.session(name).named = True
             await self._replica_gone.wait_at_most(KEEP_AWAKE_SECONDS)

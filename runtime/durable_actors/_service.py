@@ -54,7 +54,7 @@ class DurableActors:
         self._locks: WeakValueDictionary[tuple[object, ...], asyncio.Lock] = WeakValueDictionary()
         self._waking: WeakValueDictionary[Key, _WakeQueue] = WeakValueDictionary()
         self._awaited: WeakValueDictionary[tuple[Key, bool, str], _PendingReply] = WeakValueDictionary()
-        self._callers: set[asyncio.Timeout] = set()
+        self._callers: dict[asyncio.Timeout, None] = {}  # in order, so that a stop is the same every time
         self._closed = False
 
     def new_run(self, id: str) -> ActorRun:
@@ -73,11 +73,11 @@ class DurableActors:
         """A caller's message. Raises CallTimeout or BeamtreeError."""
         try:
             async with asyncio.timeout(timeout) as caller:
-                self._callers.add(caller)
+                self._callers[caller] = None
                 try:
                     return await self.send(Delivery(key, (message,)))
                 finally:
-                    self._callers.discard(caller)
+                    del self._callers[caller]
         except TimeoutError:
             effect = "the message may yet be handled, and one with an id is safe to send again"
             if self._closed:

@@ -314,3 +314,18 @@ async def test_idle_actors_leave_no_objects_behind(start, key_of):
             # A sqlite3 connection drops its weak references to dead cursors only once in 200 statements.
             counts.append(sum(type(each) is not weakref.ref or each() is not None for each in gc.get_objects()))
         assert counts[2] - counts[1] < 30
+
+
+async def test_callers_hear_of_a_stop_in_the_order_of_their_calls(start):
+    heard = []
+
+    async def call(cart, n):
+        with pytest.raises(BeamtreeError, match="the runtime stopped before"):
+            await cart.call(Cart.nap, 1000, timeout=None)
+        heard.append(n)
+
+    async with start() as rt:
+        callers = asyncio.gather(*(call(rt.actor(Key(f"s{n}", "cart"), Cart), n) for n in range(30)))
+        await asyncio.sleep(1)
+    await callers
+    assert heard == list(range(30))

@@ -21,6 +21,8 @@ _MOST_BYTES = 3 * 2**30
 
 
 def main():
+    if "PYTHONHASHSEED" not in os.environ:  # or the order of a set of strings would differ from run to run
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONHASHSEED": "0"})
     parser = argparse.ArgumentParser(prog="python -m tests.simulation", description=__doc__)
     parser.add_argument("seeds", type=int, nargs="*", help="run these, and print the end of any trace that fails")
     parser.add_argument("--trace", action="store_true", help="print their whole traces")
