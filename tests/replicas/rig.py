@@ -71,6 +71,8 @@ class Fleet:
                     await stop.wait()
 
         life = asyncio.create_task(live())
+        self._stack.push_async_callback(asyncio.wait, [life])
+        self._stack.callback(life.cancel)  # in case this start is cancelled
         await until(lambda: started.is_set() or life.done())
         if life.done():
             life.result()
